@@ -1,0 +1,47 @@
+"""Collapse the dequantize chains of low-bit ONNX models into MatMulNBits nodes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fuser.errors import CheckError, FuserError
+
+if TYPE_CHECKING:
+    from fuser import kernels
+    from fuser.api import explain, fuse
+    from fuser.runtime.sessions import ops_library_path, session
+    from fuser.runtime.verification import verify
+    from fuser.unfusing import unfuse
+
+__all__ = [
+    "CheckError",
+    "FuserError",
+    "explain",
+    "fuse",
+    "kernels",
+    "ops_library_path",
+    "session",
+    "unfuse",
+    "verify",
+]
+
+# Importing onnx takes over a second, which `--help` and users of the kernels alone should not pay.
+_HOMES = {
+    "explain": "fuser.api",
+    "fuse": "fuser.api",
+    "ops_library_path": "fuser.runtime.sessions",
+    "session": "fuser.runtime.sessions",
+    "unfuse": "fuser.unfusing",
+    "verify": "fuser.runtime.verification",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "kernels":
+        return import_module("fuser.kernels")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'fuser' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,81 @@
+"""The report of a run. Its fields are the JSON form's, so they only ever grow."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+FORMAT_VERSION = 1
+
+Status = Literal["fused", "rewritten", "kept", "left"]
+"""A chain was fused; an already fused node was rewritten for the target, or kept; a chain was left."""
+
+Proof = Literal["bit-exact", "rounding", "sampled"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One link of a chain and the tensor it gives. A stored tensor's `op` is "Initializer" or "Input"."""
+
+    op: str
+    name: str
+    dtype: str | None
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a weight was left. `node` is the name of the step at fault."""
+
+    code: str
+    node: str
+    message: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class WeightReport:
+    """One low-bit weight as one node reads it. What could not be determined is None."""
+
+    name: str
+    node: str
+    consumer: str
+    status: Status
+    chain: tuple[Step, ...]
+    """From the stored codes to the consumer, before the run."""
+    result: tuple[Step, ...] = ()
+    """What stands in the chain's place. Empty where nothing changed."""
+    k: int | None = None
+    n: int | None = None
+    bits: int | None = None
+    block_size: int | None = None
+    zero_point: Literal["none", "integer", "float"] | None = None
+    bytes_before: int = 0
+    bytes_after: int = 0
+    proof: Proof | None = None
+    accuracy: str | None = None
+    moves: tuple[str, ...] = ()
+    """Lossless changes that fitted the weight to the target, as short phrases."""
+    reason: Reason | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    """Every low-bit weight of a model, in graph order, and the model's totals before and after."""
+
+    source: str | None
+    output: str | None
+    target: str
+    accuracy: str | None
+    weights: tuple[WeightReport, ...]
+    operators_before: Mapping[str, int]
+    operators_after: Mapping[str, int]
+    bytes_before: int
+    """Of all stored tensors."""
+    bytes_after: int
+    runtime_version: str | None = None
+    """The oldest runtime that runs the new nodes, such as "onnxruntime 1.24"."""
+    notes: tuple[str, ...] = ()
+
+    def count(self, status: Status) -> int:
+        return sum(weight.status == status for weight in self.weights)
