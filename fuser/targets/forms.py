@@ -1,0 +1,54 @@
+"""A form is everything about one low-bit node that a runtime's behaviour depends on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+OPS = ("matmul", "gather")
+BITS = (2, 4, 8)
+DTYPES = ("float32", "float16", "bfloat16", "float64")
+ZERO_POINTS = ("none", "packed", "float")
+ACCURACIES = ("exact", "int16", "int8")
+PARTS = ("b", "scales", "zero_points")
+
+
+def is_block_size(size: int) -> bool:
+    return size >= 16 and size & (size - 1) == 0
+
+
+@dataclass(frozen=True)
+class Form:
+    """A "matmul" is MatMulNBits. A "gather" is GatherBlockQuantized on uint8 rows, blocked along the row."""
+
+    op: str
+    bits: int
+    block_size: int
+    dtype: str
+    zero_point: str
+    accuracy: str = "exact"
+    bias: bool = False
+    partial_block: bool = False
+    g_idx: bool = False
+    variable: frozenset[str] = frozenset()
+    """The inputs that are not constant: any of PARTS, and "g_idx"."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A set of forms: those that meet every test.
+
+    A test names a field of Form and the values it may have. Two more are about the inputs:
+    "variable" holds if any that it lists is not constant, and "constant" if all of them are.
+    """
+
+    tests: Mapping[str, tuple[object, ...]]
+
+    def holds(self, form: Form) -> bool:
+        return all(_meets(form, key, values) for key, values in self.tests.items())
+
+
+def _meets(form: Form, key: str, values: tuple[object, ...]) -> bool:
+    if key == "variable":
+        return not form.variable.isdisjoint(values)
+    if key == "constant":
+        return form.variable.isdisjoint(values)
+    return getattr(form, key) in values

@@ -1,0 +1,123 @@
+"""Version 1 of the profile format: a parsed TOML file in, a Profile out."""
+
+import re
+from collections.abc import Callable
+
+from fuser.targets.forms import ACCURACIES, BITS, DTYPES, PARTS, ZERO_POINTS, Condition, is_block_size
+from fuser.targets.profile import Fault, Figure, Need, Profile, Support
+from fuser.targets.tables import FLAG, POSITIVE, TEXT, Kind, Table, one_of
+
+FORMAT = 1
+TILE_COLUMNS = 16
+
+_WHOLE = Kind(f"a whole number, such as {FORMAT}", lambda value: type(value) is int and value > 0)
+_BLOCK = Kind("a power of 2 from 16", lambda value: type(value) is int and is_block_size(value))
+_RANK = one_of(1, 2)
+_VERSION = Kind(
+    'a version in quotes, such as "1.24"',
+    lambda value: isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", value) is not None,
+)
+_TESTS = {
+    "bits": one_of(*BITS),
+    "block_size": _BLOCK,
+    "dtype": one_of(*DTYPES),
+    "zero_point": one_of(*ZERO_POINTS),
+    "accuracy": one_of(*ACCURACIES),
+    "bias": FLAG,
+    "partial_block": FLAG,
+    "g_idx": FLAG,
+    "variable": one_of(*PARTS),
+    "constant": one_of(*PARTS),
+}
+_TOP_KEYS = (
+    *("format", "name", "runtime", "description", "evidence", "checked", "accuracies"),
+    *("preferred_block_size", "scales_ranks", "zero_point_ranks", "fuses_at_load"),
+    *("tile_columns", "fallback", "matmul", "gather"),
+)
+_GATHER_KEYS = (
+    *("bits", "block_sizes", "dtypes", "zero_points", "partial_block", "must_be_constant"),
+    *("unsupported", "wrong", "cost", "factor", "version"),
+)
+_MATMUL_KEYS = (*_GATHER_KEYS, "bias", "g_idx")
+
+
+def parse_profile(top: Table, load_fallback: Callable[[str], Profile]) -> Profile:
+    # The format comes first: a later one may have keys that this one does not know.
+    if "format" in top.data and (found := top.one("format", _WHOLE)) != FORMAT:
+        top.fail(f"this is a format {found} profile, and this onnx-fuser reads format {FORMAT}; upgrade it")
+    top.allow(_TOP_KEYS)
+    matmul_table, gather_table = top.table("matmul"), top.table("gather")
+    if matmul_table is None:
+        top.fail("the [matmul] section is missing")
+    matmul = _support(matmul_table, _MATMUL_KEYS)
+    gather = _support(gather_table, _GATHER_KEYS) if gather_table else None
+    top.one("format", _WHOLE)
+
+    tile_columns = top.one("tile_columns", one_of(TILE_COLUMNS), None)
+    fallback = top.one("fallback", TEXT, None)
+    if (tile_columns is None) != (fallback is None):
+        top.fail("tile_columns and fallback go together; give both or neither")
+    accuracies = top.many("accuracies", one_of(*ACCURACIES), ("exact",))
+    if "exact" not in accuracies:
+        top.fail('accuracies must include "exact", which is what new nodes get by default')
+    if "int16" in accuracies and tile_columns is None:
+        top.fail('accuracies has "int16", which MatMulNBits cannot express; only tiled targets have it')
+    nearest = min(matmul.block_sizes, key=lambda size: abs(size - 128))
+    name = top.one("name", TEXT)
+    return Profile(
+        name=name,
+        runtime=top.one("runtime", TEXT, name),
+        description=top.one("description", TEXT, ""),
+        evidence=top.one("evidence", one_of("probed", "source", "tested"), "source"),
+        checked=top.one("checked", TEXT, ""),
+        accuracies=accuracies,
+        preferred_block_size=top.one("preferred_block_size", one_of(*matmul.block_sizes), nearest),
+        scales_ranks=top.many("scales_ranks", _RANK, (2, 1)),
+        zero_point_ranks=top.many("zero_point_ranks", _RANK, (2, 1)),
+        fuses_at_load=top.one("fuses_at_load", FLAG, False),
+        tile_columns=tile_columns,
+        fallback=None if fallback is None else load_fallback(fallback),
+        matmul=matmul,
+        gather=gather,
+    )
+
+
+def _support(table: Table, keys: tuple[str, ...]) -> Support:
+    table.allow(keys, misplaced=_TOP_KEYS)
+    return Support(
+        bits=table.many("bits", _TESTS["bits"]),
+        block_sizes=tuple(sorted(table.many("block_sizes", _BLOCK))),
+        dtypes=table.many("dtypes", _TESTS["dtype"]),
+        zero_points=table.many("zero_points", _TESTS["zero_point"]),
+        bias=table.one("bias", FLAG, False),
+        partial_block=table.one("partial_block", FLAG, False),
+        g_idx=table.one("g_idx", FLAG, False),
+        must_be_constant=table.many("must_be_constant", one_of(*PARTS), PARTS, empty=True),
+        unsupported=tuple(map(_fault, table.tables("unsupported"))),
+        wrong=tuple(map(_fault, table.tables("wrong"))),
+        costs=tuple(map(_figure, table.tables("cost"))),
+        factors=tuple(map(_figure, table.tables("factor"))),
+        versions=tuple(map(_need, table.tables("version"))),
+    )
+
+
+def _condition(rule: Table, *other_keys: str) -> Condition:
+    rule.allow((*_TESTS, *other_keys), misplaced=_TOP_KEYS)
+    return Condition({key: rule.many(key, kind) for key, kind in _TESTS.items() if key in rule.data})
+
+
+def _fault(rule: Table) -> Fault:
+    when = _condition(rule, "why")
+    if not when.tests:
+        rule.fail("the rule has no condition, so it would forbid every form")
+    return Fault(when, rule.one("why", TEXT))
+
+
+def _figure(rule: Table) -> Figure:
+    when = _condition(rule, "value", "measured", "why")
+    value = float(rule.one("value", POSITIVE))
+    return Figure(when, value, rule.one("measured", FLAG, False), rule.one("why", TEXT, ""))
+
+
+def _need(rule: Table) -> Need:
+    return Need(_condition(rule, "needs"), rule.one("needs", _VERSION))
