@@ -1,0 +1,229 @@
+"""The commands. Each imports what it runs, so that `--help` loads neither onnx nor numpy."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.text import Text
+from typer import Argument, Context, Exit, Option, Typer
+
+import fuser
+from fuser.cli import options
+from fuser.cli.console import emit, progress_bar, show, show_rows
+from fuser.errors import CheckError, FuserError
+from fuser.reports.explanation import render_explanation
+from fuser.reports.json_form import dump_json, report_json
+from fuser.reports.phrases import counted
+from fuser.reports.plain import printable
+from fuser.reports.summary import render_summary
+
+if TYPE_CHECKING:
+    from fuser.runtime.verification import Verification
+
+app = Typer(
+    add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+)
+targets_app = Typer(rich_markup_mode=None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from fuser.cli.about import version
+
+        emit(f"onnx-fuser {version('onnx-fuser')}\n")
+        raise Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Collapse the dequantize chains of low-bit ONNX models into fast, proved MatMulNBits nodes.
+
+    Exit codes: 0 done, 1 a check failed and nothing was written, 2 bad usage or bad input.
+    """
+
+
+@app.command()
+def fuse(
+    model: options.Model,
+    out: Annotated[
+        Path | None, Argument(metavar="OUT", help="Where to write. Without it, only report.")
+    ] = None,
+    output: Annotated[Path | None, Option("-o", "--output", metavar="OUT", help="The same as OUT.")] = None,
+    target: options.Target = "onnxruntime",
+    accuracy: options.Accuracy = None,
+    freeze_initializers: options.Freeze = False,
+    check: Annotated[bool, Option("--check", help="Run both models, and write only if they agree.")] = False,
+    input_shapes: options.InputShapes = None,
+    inputs: options.Inputs = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    strict: Annotated[bool, Option("--strict", help="Write only if no low-bit weight is left.")] = False,
+    save_as_external_data: options.ExternalData = False,
+    report: Annotated[
+        Path | None, Option(metavar="X.json|X.html", help="Also write the full report to this file.")
+    ] = None,
+) -> None:
+    """Fuse a model's low-bit weights, and say what was left."""
+    if out and output:
+        raise FuserError("the output is given twice: use OUT or -o, not both")
+    shapes = options.parse_shapes(input_shapes)
+    try:
+        with progress_bar("Fusing") as progress:
+            result = fuser.fuse(
+                model,
+                out or output,
+                target=target,
+                accuracy=accuracy,
+                freeze_initializers=freeze_initializers,
+                strict=strict,
+                check=check,
+                input_shapes=shapes,
+                inputs=inputs,
+                rtol=rtol,
+                atol=atol,
+                save_as_external_data=save_as_external_data,
+                report=report,
+                progress=progress,
+            )
+    except CheckError as error:
+        if error.report:
+            show(render_summary(replace(error.report, output=None)))
+        _show_check(error.verification)
+        raise
+    show(render_summary(result.report))
+    _show_check(result.verification)
+
+
+def _show_check(verification: "Verification | None") -> None:
+    if verification is not None:
+        from fuser.runtime.tables import render_verification
+
+        show("")
+        show(render_verification(verification))
+
+
+@app.command()
+def explain(
+    model: options.Model,
+    target: options.Target = "onnxruntime",
+    accuracy: options.Accuracy = None,
+    freeze_initializers: options.Freeze = False,
+    json: options.Json = False,
+) -> None:
+    """Show each low-bit weight: what it is, and fused or why not."""
+    with progress_bar("Reading") as progress:
+        report = fuser.explain(
+            model,
+            target=target,
+            accuracy=accuracy,
+            freeze_initializers=freeze_initializers,
+            progress=progress,
+        )
+    if json:
+        emit(report_json(report))
+    else:
+        show(render_explanation(report))
+
+
+@app.command()
+def verify(
+    a: Annotated[Path, Argument(metavar="A", help="The original, run with optimization off.")],
+    b: Annotated[Path, Argument(metavar="B", help="The result, run as it will be deployed.")],
+    input_shapes: options.InputShapes = None,
+    inputs: options.Inputs = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+) -> None:
+    """Run two models on the same inputs and compare their outputs."""
+    shapes = options.parse_shapes(input_shapes)
+    from fuser.runtime.tables import render_verification
+
+    verification = fuser.verify(a, b, input_shapes=shapes, inputs=inputs, rtol=rtol, atol=atol)
+    show(render_verification(verification))
+    if not verification.passed:
+        raise CheckError(verification.summary)
+
+
+@app.command()
+def unfuse(
+    model: options.Model,
+    out: Annotated[Path, Argument(metavar="OUT", help="Where to write.")],
+    style: Annotated[
+        str, Option(metavar="qdq|unpack", help="Low-bit tensors, or bytes that the graph unpacks.")
+    ] = "qdq",
+    save_as_external_data: options.ExternalData = False,
+) -> None:
+    """Turn fused nodes back into standard ONNX operators."""
+    result = fuser.unfuse(model, out, style=style, save_as_external_data=save_as_external_data)
+    show(Text(printable(f"Unfused {counted(result.count, 'weight')}, and wrote {out}")))
+
+
+@app.command()
+def bench(
+    models: Annotated[list[Path], Argument(metavar="MODEL...", help="Ratios are to the first.")],
+    depth: Annotated[str, Option(metavar="N,N", help="Context lengths at which to time a decoder.")] = "0",
+    threads: Annotated[int | None, Option(metavar="N", help="Threads for each model.")] = None,
+    profile: Annotated[bool, Option("--profile", help="Also show the time by operator type.")] = False,
+    input_shapes: options.InputShapes = None,
+    inputs: options.Inputs = None,
+    json: options.Json = False,
+) -> None:
+    """Compare the load time, memory and speed of models."""
+    depths, shapes = options.parse_depths(depth), options.parse_shapes(input_shapes)
+    from fuser.runtime import benchmark
+    from fuser.runtime.tables import render_bench
+
+    result = benchmark.bench(
+        models, depth=depths, profile=profile, threads=threads, input_shapes=shapes, inputs=inputs
+    )
+    if json:
+        emit(dump_json(result))
+    else:
+        show(render_bench(result))
+
+
+@targets_app.callback(invoke_without_command=True)
+def targets(context: Context) -> None:
+    """List the targets, or probe a runtime for a new profile."""
+    if context.invoked_subcommand is None:
+        from fuser.cli.about import target_rows
+
+        show_rows(target_rows(), ("target", "runtime", "accuracy", "blocks"))
+
+
+@targets_app.command()
+def probe(
+    provider: Annotated[
+        str, Argument(metavar="PROVIDER", help="An onnxruntime execution provider, or openvino.")
+    ] = "CPUExecutionProvider",
+) -> None:
+    """Test what an installed runtime computes correctly, and print its profile."""
+    from fuser.targets.probe import probe as probe_runtime
+
+    emit(probe_runtime(provider))
+
+
+app.add_typer(targets_app, name="targets")
+
+
+@app.command()
+def tune() -> None:
+    """Time the kernels on this machine, and keep the best settings."""
+    from fuser.kernels import tuning
+
+    with progress_bar("Tuning") as progress:
+        rows = tuning.tune(progress=progress)
+    show_rows(rows)
+
+
+@app.command()
+def info() -> None:
+    """Show the versions and kernels in use, and what is missing."""
+    from fuser.cli.about import version_rows
+    from fuser.kernels.info import describe
+
+    show_rows([*version_rows(), *describe()])

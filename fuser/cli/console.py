@@ -1,0 +1,57 @@
+"""Where the command writes: results to standard output, errors and progress to standard error."""
+
+import io
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from fuser.reports.plain import printable
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        # rich would exit with 1.
+        raise BrokenPipeError
+
+
+def show(renderable: RenderableType) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may be in a script that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    _Console(markup=False, highlight=False, emoji=False).print(renderable)
+
+
+def show_rows(rows: Iterable[Sequence[str]], headings: Sequence[str] = ()) -> None:
+    rows = list(rows)
+    table = Table(box=None, show_header=bool(headings), pad_edge=False)
+    for heading in headings or ("", ""):
+        table.add_column(heading, overflow="fold")
+    for label, *cells in rows:
+        table.add_row(Text(printable(label), "bold"), *(Text(printable(cell)) for cell in cells))
+    show(table)
+
+
+def emit(text: str) -> None:
+    """Write text that a program will read: never wrapped or styled."""
+    sys.stdout.write(text)
+
+
+def complain(message: str) -> None:
+    print(f"onnx-fuser: {printable(message)}", file=sys.stderr)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """Give a `progress` callback that draws a bar, or None where standard error is no terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

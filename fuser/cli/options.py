@@ -1,0 +1,81 @@
+"""The options that several commands share, and the parsing of their values."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fuser.errors import FuserError
+
+_SHAPES_FLAG = "--input-shapes"
+# The last colon ends the name, so that `input:0:1,8` works. Nothing after it is a scalar.
+_SHAPE = re.compile(r"(.+):((?:[0-9]+,)*[0-9]+)?")
+_LIKE_A_SHAPE = re.compile(r"[^-].*:[-0-9,x]*")
+
+Model = Annotated[Path, Argument(metavar="IN", help="The ONNX model.", show_default=False)]
+Target = Annotated[
+    str,
+    Option(
+        metavar="T", help="The runtime to write for: a name from `onnx-fuser targets`, or a profile file."
+    ),
+]
+Accuracy = Annotated[
+    str | None,
+    Option(
+        metavar="exact|int16|int8",
+        help="The activations' precision. Without it, new nodes are exact and old ones keep theirs.",
+    ),
+]
+Freeze = Annotated[
+    bool,
+    Option("--freeze-initializers", help="Treat initializers that are also graph inputs as constants."),
+]
+InputShapes = Annotated[
+    list[str] | None,
+    Option(_SHAPES_FLAG, metavar="NAME:D,D ...", help="Shapes of the inputs to make, such as x:1,8 y:1,8."),
+]
+Inputs = Annotated[Path | None, Option(metavar="FILE.npz", help="Inputs to use in place of made ones.")]
+Rtol = Annotated[
+    float | None, Option(metavar="R", help="Relative tolerance. The default follows type and accuracy.")
+]
+Atol = Annotated[
+    float | None, Option(metavar="A", help="Absolute tolerance. The default follows type and accuracy.")
+]
+ExternalData = Annotated[
+    bool, Option("--save-as-external-data", help="Write the weights to a data file beside the model.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
+
+
+def spread_shapes(arguments: Sequence[str]) -> list[str]:
+    """Repeat `--input-shapes` before each of its further values: typer's options take only one."""
+    spread: list[str] = []
+    for argument in arguments:
+        follows_a_shape = bool(spread) and (
+            spread[-2:-1] == [_SHAPES_FLAG] or spread[-1].startswith(f"{_SHAPES_FLAG}=")
+        )
+        if follows_a_shape and _LIKE_A_SHAPE.fullmatch(argument):
+            spread.append(_SHAPES_FLAG)
+        spread.append(argument)
+    return spread
+
+
+def parse_shapes(values: Sequence[str] | None) -> dict[str, tuple[int, ...]] | None:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for value in values or ():
+        match = _SHAPE.fullmatch(value)
+        if match is None:
+            raise FuserError(f"{_SHAPES_FLAG}: {value!r} is not a name and its sizes, such as x:1,8")
+        name, sizes = match.groups()
+        if name in shapes:
+            raise FuserError(f"{_SHAPES_FLAG}: {name!r} is given twice")
+        shapes[name] = tuple(map(int, sizes.split(","))) if sizes else ()
+    return shapes or None
+
+
+def parse_depths(value: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[0-9]+(,[0-9]+)*", value):
+        raise FuserError(f"--depth: {value!r} is not a list of context lengths, such as 0,2048")
+    return tuple(map(int, value.split(",")))

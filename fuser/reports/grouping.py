@@ -1,0 +1,106 @@
+"""Gather a model's repeated layers, so that a report shows each kind of chain once."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from fuser.reports.data import Step, WeightReport
+
+Weights = tuple[WeightReport, ...]
+
+_NUMBER = re.compile(r"(\d+)")
+_ORDER = ("left", "fused", "rewritten", "kept")
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Weights of one shape. In `name`, a `*` stands for the numbers in which their names differ."""
+
+    name: str
+    weights: Weights
+
+
+def by_chain(weights: Iterable[WeightReport]) -> list[Weights]:
+    """Weights whose operators, types and outcome are the same, whatever their shapes. Refusals first."""
+
+    def kind(weight: WeightReport) -> Hashable:
+        before, after = ((step.op, step.dtype) for step in weight.chain), (step.op for step in weight.result)
+        form = weight.bits, weight.zero_point, weight.proof, weight.accuracy, weight.moves
+        return weight.status, tuple(before), tuple(after), form, _cause(weight), fault_index(weight)
+
+    return sorted(_group(weights, kind), key=lambda group: _ORDER.index(group[0].status))
+
+
+def by_reason(weights: Iterable[WeightReport]) -> list[Weights]:
+    """The weights that were left, by cause, the most frequent first."""
+    return sorted(_group((weight for weight in weights if weight.reason), _cause), key=len, reverse=True)
+
+
+def by_warning(weights: Iterable[WeightReport]) -> list[tuple[str, Weights]]:
+    """Each warning as its first weight has it, and all the weights that have one like it."""
+    found: dict[str, tuple[str, list[WeightReport]]] = {}
+    for weight in weights:
+        for warning in weight.warnings:
+            found.setdefault(_masked(warning), (warning, []))[1].append(weight)
+    return [(warning, tuple(members)) for warning, members in found.values()]
+
+
+def by_layer(weights: Sequence[WeightReport], most: int) -> list[Layers]:
+    """By name and shape, or by shape alone where that would give more than `most` rows."""
+    groups = _group(weights, lambda weight: (_masked(weight.name), weight.k, weight.n, weight.block_size))
+    if len(groups) > most:
+        groups = _group(weights, lambda weight: (weight.k, weight.n, weight.block_size))
+    return [Layers(common_name(group), group) for group in groups]
+
+
+def common_name(weights: Sequence[WeightReport]) -> str:
+    names = [weight.name for weight in weights]
+    if len({_masked(name) for name in names}) > 1:
+        return f"{names[0]}, ..."
+    pieces = zip(*(_NUMBER.split(name) for name in names), strict=True)
+    return "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+
+
+def fault_index(weight: WeightReport) -> int | None:
+    """The place in the chain of the step at fault, if it is on the chain."""
+    if weight.reason is None or not weight.reason.node:
+        return None
+    return next((i for i, step in enumerate(weight.chain) if step.name == weight.reason.node), None)
+
+
+def abridged(steps: Sequence[Step], fault: int | None, most: int) -> list[tuple[Step, bool] | int]:
+    """Each step to show, with whether it is at fault, and the length of each run that is left out.
+
+    The ends always stay: they say how the codes are stored, and how they are scaled and read.
+    """
+    head = most // 3
+    shown: list[tuple[Step, bool] | int] = []
+    hidden: list[Step] = []
+    for index, step in enumerate(steps):
+        if head <= index < len(steps) - (most - head) and index != fault:
+            hidden.append(step)
+            continue
+        if hidden:
+            shown.append(len(hidden) if len(hidden) > 1 else (hidden[0], False))
+            hidden = []
+        shown.append((step, index == fault))
+    return shown
+
+
+def _cause(weight: WeightReport) -> Hashable:
+    if weight.reason is None:
+        return None
+    # Messages quote names and sizes, which differ between layers that fail alike.
+    message = re.sub(r"(?<!\w)'[^']*'", "''", weight.reason.message)
+    return weight.reason.code, _masked(message)
+
+
+def _masked(text: str) -> str:
+    return _NUMBER.sub("0", text)
+
+
+def _group(weights: Iterable[WeightReport], key: Callable[[WeightReport], Hashable]) -> list[Weights]:
+    groups: dict[Hashable, list[WeightReport]] = {}
+    for weight in weights:
+        groups.setdefault(key(weight), []).append(weight)
+    return [tuple(group) for group in groups.values()]

@@ -1,0 +1,31 @@
+"""Reports as JSON. docs/report.md lists the fields."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import get_args
+
+from fuser.reports.data import FORMAT_VERSION, Report, Status
+
+
+def report_json(report: Report) -> str:
+    counts = {status: report.count(status) for status in get_args(Status)}
+    return dump_json({"format_version": FORMAT_VERSION, "counts": counts, **_plain(report)})
+
+
+def dump_json(value: object) -> str:
+    """Write nested dataclasses. The text is ASCII, so it is safe in any terminal and encoding."""
+    return json.dumps(value, indent=2, default=_encode) + "\n"
+
+
+def _encode(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else _plain(value)
+
+
+def _plain(value: object) -> dict[str, object]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    raise TypeError(f"a {type(value).__name__} has no JSON form")

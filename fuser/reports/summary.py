@@ -1,0 +1,57 @@
+"""What `onnx-fuser fuse` prints: the totals before and after, and what was left."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from fuser.reports import phrases, terminal
+from fuser.reports.data import Report
+from fuser.reports.grouping import by_reason, common_name
+from fuser.reports.terminal import Field, field, text
+
+
+def render_summary(report: Report) -> RenderableType:
+    outcome = f"Wrote {report.output}" if report.output else "No model was written."
+    return Group(*_totals(report), *_refusals(report), *terminal.remarks(report), Text(), text(outcome))
+
+
+def _totals(report: Report) -> Iterator[RenderableType]:
+    yield terminal.title(report)
+    yield terminal.target(report)
+    if proofs := phrases.proofs(report):
+        yield field("proof", proofs)
+    moves = Counter(move for weight in report.weights for move in weight.moves)
+    if moves:
+        yield field("fitted", "; ".join(f"{move} ({count:,})" for move, count in moves.most_common()))
+    yield field("size", f"{phrases.size(report.bytes_before)} -> {phrases.size(report.bytes_after)}")
+    before, after = sum(report.operators_before.values()), sum(report.operators_after.values())
+    yield field("nodes", f"{before:,} -> {after:,}")
+    if changes := phrases.operator_changes(report):
+        yield Field("operators", _aligned(changes))
+
+
+def _aligned(changes: list[tuple[str, int, int]]) -> list[Text]:
+    """Cells of one width, which fall into as many columns as the terminal has room for."""
+    rows = [(text(op), f"{before:,}", f"{after:,}") for op, before, after in changes]
+    name_width, before_width, after_width = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        Text.assemble(
+            op, f"{before:>{name_width - len(op) + before_width + 1}} -> {after:<{after_width + 2}}"
+        )
+        for op, before, after in rows
+    ]
+
+
+def _refusals(report: Report) -> Iterator[RenderableType]:
+    for weights in by_reason(report.weights):
+        reason = weights[0].reason
+        assert reason is not None
+        yield Text()
+        yield text(f"Left {phrases.counted(len(weights), 'weight')}: {reason.code}", "bold yellow")
+        yield field("weights" if len(weights) > 1 else "weight", common_name(weights))
+        yield field("why", reason.message)
+        yield field("first at" if len(weights) > 1 else "at", reason.node)
+        if reason.advice:
+            yield field("advice", reason.advice)

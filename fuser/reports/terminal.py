@@ -1,0 +1,66 @@
+"""The pieces that the summary and the explanation share. All text from the model goes through `text`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.text import Text
+
+from fuser.reports import phrases
+from fuser.reports.data import Report
+from fuser.reports.grouping import by_warning
+from fuser.reports.plain import printable
+
+_LABEL_WIDTH = 10
+
+
+def text(content: str, style: str = "") -> Text:
+    return Text(printable(content), style)
+
+
+@dataclass(frozen=True)
+class Field:
+    """A label, and beside it items that wrap under one another. Lines break between items if they can."""
+
+    label: str
+    items: Iterable[Text]
+    style: str = "dim"
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        margin = Text(f"  {self.label}".ljust(_LABEL_WIDTH + 2), self.style)
+        width = max(options.max_width - len(margin), 8)
+        lines: list[Text] = []
+        for item in self.items:
+            if lines and lines[-1].cell_len + 1 + item.cell_len <= width:
+                lines[-1] = Text.assemble(lines[-1], " ", item)
+            else:
+                lines.extend(item.wrap(console, width, overflow="fold"))
+        for line in lines:
+            line.rstrip()
+            yield Text.assemble(margin, line)
+            margin = Text(" " * len(margin))
+
+
+def field(label: str, content: str, style: str = "dim") -> Field:
+    return Field(label, [text(content)], style)
+
+
+def title(report: Report) -> Text:
+    return text(phrases.headline(report), "bold yellow" if report.count("left") else "bold green")
+
+
+def target(report: Report) -> Field:
+    parts = [report.target, phrases.accuracies(report)]
+    needs = f"; needs {report.runtime_version} or later" if report.runtime_version else ""
+    return field("target", ", ".join(filter(None, parts)) + needs)
+
+
+def remarks(report: Report) -> Iterator[RenderableType]:
+    warnings = by_warning(report.weights)
+    if warnings or report.notes:
+        yield Text()
+    for warning, weights in warnings:
+        others = f" and {len(weights) - 1:,} more" if len(weights) > 1 else ""
+        yield field("warning", f"{weights[0].name}{others}: {warning}", "bold yellow")
+    for note in report.notes:
+        yield field("note", note, "cyan")
