@@ -1,0 +1,1 @@
+"""Running models in onnxruntime: sessions with our operators, `verify` and `bench`."""

@@ -1,0 +1,132 @@
+"""Loading and running a model in onnxruntime for a measurement, with failures as one line.
+
+The processes whose memory `bench` reports import this, so it imports neither onnx nor onnx-ir.
+"""
+
+import ctypes
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from fuser.bitpack import pack_bits
+from fuser.errors import FuserError
+from fuser.runtime.sessions import ops_library_path
+
+Arrays = dict[str, NDArray[Any]]
+
+# Types that onnxruntime does not take from numpy: their ONNX type number and width in bits.
+_FOREIGN = {
+    np.dtype(ml_dtypes.bfloat16): (16, 16),
+    np.dtype(ml_dtypes.uint4): (21, 4),
+    np.dtype(ml_dtypes.int4): (22, 4),
+    np.dtype(ml_dtypes.uint2): (25, 2),
+    np.dtype(ml_dtypes.int2): (26, 2),
+}
+
+
+class EngineError(FuserError):
+    """onnxruntime refused to load or run a model."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    optimize: bool = True
+    tiled: bool = False  # the model holds ai.fuser operators
+    exact: bool = False  # what onnxruntime fuses at load keeps float activations
+    threads: int | None = None
+    data_folder: Path | None = None  # the external data of a model given as bytes
+    profile: Path | None = None
+
+
+class Engine:
+    """One loaded model."""
+
+    def __init__(self, model: Path | bytes, settings: Settings) -> None:
+        options = _options(settings)
+        with _refusals("load it"):
+            self.session = ort.InferenceSession(
+                model if isinstance(model, bytes) else str(model), options, providers=["CPUExecutionProvider"]
+            )
+        inputs = [*self.session.get_inputs(), *self.session.get_overridable_initializers()]
+        self._inputs = {value.name for value in inputs}
+        self._outputs = {value.name: value.type for value in self.session.get_outputs()}
+
+    def run(self, feed: Mapping[str, NDArray[Any]], names: Sequence[str] | None = None) -> Arrays:
+        """The outputs `names` (default: all). Arrays that the model has no input for are passed over."""
+        wanted = list(self._outputs if names is None else names)
+        with _refusals("run it"):
+            values = {name: _to_value(array) for name, array in feed.items() if name in self._inputs}
+            if any(self._outputs[name] == "tensor(bfloat16)" for name in wanted):
+                results = map(_from_value, self.session.run_with_ort_values(wanted, values))
+            else:
+                results = self.session.run(wanted, values)
+            return dict(zip(wanted, results, strict=True))
+
+    def bind(self, feed: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+        """The feed converted once, so that `call` times the model alone."""
+        with _refusals("take its inputs"):
+            return {name: _to_value(array) for name, array in feed.items() if name in self._inputs}
+
+    def call(self, bound: dict[str, Any]) -> None:
+        with _refusals("run it"):
+            self.session.run_with_ort_values(None, bound)
+
+
+def _options(settings: Settings) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4  # what matters is raised
+    options.intra_op_num_threads = settings.threads or 0
+    # An idle pool that spins takes cores from whichever model runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if not settings.optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_mem_pattern = False  # it would plan room for the dequantized weights in one block
+    if settings.exact:
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
+    if settings.data_folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(settings.data_folder))
+    if settings.profile:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(settings.profile)
+    if settings.tiled:
+        options.register_custom_ops_library(ops_library_path())
+    return options
+
+
+@contextmanager
+def _refusals(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's exceptions have no other common base
+        text = " ".join(str(error).split())
+        text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", text)
+        text = re.sub(r"\S+\.(cc|h):\d+ [^()]*\(.*?\)( const)? ", "", text)  # C++ source and signature
+        raise EngineError(f"onnxruntime cannot {action}: {text[:400]}") from error
+
+
+def _to_value(array: NDArray[Any]) -> Any:
+    if array.dtype not in _FOREIGN:
+        return ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
+    number, bits = _FOREIGN[array.dtype]
+    raw = array.ravel().view(np.uint8)
+    if bits < 8:
+        raw = pack_bits(raw & np.uint8(2**bits - 1), bits)
+    value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, number)
+    ctypes.memmove(value.data_ptr(), raw.tobytes(), raw.nbytes)
+    return value
+
+
+def _from_value(value: Any) -> Any:
+    if value.data_type() != "tensor(bfloat16)":
+        return value.numpy()
+    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(raw, ml_dtypes.bfloat16).reshape(value.shape())

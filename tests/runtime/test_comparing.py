@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+
+from fuser.runtime.comparing import compare
+from fuser.runtime.tolerances import Tolerance
+
+LIMIT = Tolerance(rtol=1e-2, atol=0.0, accuracy="exact", dtype="float32")
+LOWEST = np.finfo(np.float32).min
+
+
+def floats(want, got, name="y"):
+    return compare(name, np.array(want, np.float32), np.array(got, np.float32), LIMIT)
+
+
+def test_errors_are_relative_to_the_largest_value():
+    found = floats([100, 0], [100, 0.5])
+    assert (found.passed, found.largest_error, found.relative_error) == (True, 0.5, 0.005)
+    assert not floats([100, 0], [100, 1.5]).passed
+
+
+def test_top1_is_the_share_of_rows_and_only_for_logits():
+    want, got = [[1, 2], [2, 1]], [[1, 2], [1, 2]]
+    assert floats(want, got, "logits").top1_agreement == 0.5
+    assert floats(want, got).top1_agreement is None
+
+
+@pytest.mark.parametrize(
+    ("want", "got", "passed"),
+    [
+        ([], [], True),
+        (3, 3, True),
+        ([0, 0], [0, 0], True),
+        ([0, 0], [0, 1e-9], False),
+        ([np.nan], [np.nan], False),
+        ([-np.inf, 1], [-np.inf, 1], True),
+        ([-np.inf, 1], [np.inf, 1], False),
+        ([1, 1], [np.inf, 1], False),
+        ([-np.inf, 1], [-np.inf, 2], False),
+        ([LOWEST, 1], [LOWEST, 1], True),
+        ([LOWEST, 1], [LOWEST, 2], False),
+    ],
+)
+def test_edge_values(want, got, passed):
+    assert floats(want, got).passed == passed
+
+
+def test_integers_must_be_equal():
+    assert (
+        compare("ids", np.array([1000, 1]), np.array([1000, 2]), LIMIT).problem == "differs in 1 of 2 values"
+    )
+
+
+def test_sequences_and_maps_are_compared_by_member():
+    one = np.ones(2)
+    assert compare("y", [one, {"a": 1.0}], [one, {"a": 1.0}], LIMIT).passed
+    assert not compare("y", [one, {"a": 1.0}], [one, {"a": 2.0}], LIMIT).passed
+    assert not compare("y", [one, one], [one], LIMIT).passed
