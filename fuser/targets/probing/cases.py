@@ -1,0 +1,76 @@
+"""What the probe tries, and what it can find."""
+
+import json
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import combinations, product
+from typing import Any, Literal
+
+from fuser.targets.forms import BITS, DTYPES, PARTS, ZERO_POINTS, Form
+
+BLOCK_SIZES = tuple(2**power for power in range(4, 13))
+BASE_BLOCK_SIZE = 32
+_SUBSETS = [frozenset(parts) for count in range(4) for parts in combinations(PARTS, count)]
+
+Verdict = Literal["ok", "wrong", "refused", "ignored", "crashed"]
+"""With "ignored" the result is right, but accuracy level 4 made no difference."""
+
+
+@dataclass(frozen=True)
+class Case:
+    form: Form
+    scales_rank: int = 2
+    zero_point_rank: int = 2
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), default=sorted)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Case":
+        form = Form(**{**fields["form"], "variable": frozenset(fields["form"]["variable"])})
+        return cls(**{**fields, "form": form})
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    detail: str = ""
+
+
+def base_forms() -> list[Form]:
+    """Every mix of width, type, zero point and accuracy, with nothing else unusual."""
+    return [
+        Form(op, bits, BASE_BLOCK_SIZE, dtype, zero_point, accuracy)
+        for op, accuracy in (("matmul", "exact"), ("matmul", "int8"), ("gather", "exact"))
+        for bits, dtype, zero_point in product(BITS, DTYPES, ZERO_POINTS)
+    ]
+
+
+def variations(base: Form) -> Iterator[Form]:
+    """The base with one thing changed."""
+    yield from (replace(base, block_size=size) for size in BLOCK_SIZES)
+    yield from (replace(base, variable=parts) for parts in _subsets(base))
+    yield replace(base, partial_block=True)
+    if base.op == "matmul":
+        yield replace(base, bias=True)
+        yield replace(base, g_idx=True)
+
+
+def mixtures(bases: Sequence[Form], count: int) -> Iterator[Form]:
+    """A fixed sample of bases with several things changed, for faults that need more than one."""
+    rng = random.Random(0)
+    for _ in range(count):
+        base = rng.choice(bases)
+        yield replace(
+            base,
+            block_size=rng.choice(BLOCK_SIZES[:6]),
+            partial_block=rng.random() < 0.5,
+            bias=base.op == "matmul" and rng.random() < 0.5,
+            g_idx=base.op == "matmul" and rng.random() < 0.15,
+            variable=rng.choice(_subsets(base)) if rng.random() < 0.4 else frozenset(),
+        )
+
+
+def _subsets(base: Form) -> list[frozenset[str]]:
+    return [parts for parts in _SUBSETS if base.zero_point != "none" or "zero_points" not in parts]

@@ -1,0 +1,105 @@
+"""Turns findings into the lists and rules of a profile. Every form that failed ends up rejected."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fuser.targets.forms import ACCURACIES, DTYPES, PARTS, ZERO_POINTS, Condition, Form
+from fuser.targets.probing.cases import Finding
+from fuser.targets.profile import Fault, Support
+
+_FIELDS = ("dtype", "block_size", "bias", "partial_block", "g_idx", "bits", "zero_point", "accuracy")
+_USUAL = Form("matmul", 4, 32, "float32", "none")
+_WORDS = (*DTYPES, *ZERO_POINTS, *ACCURACIES, *PARTS)
+
+
+def support_from(findings: Mapping[Form, Finding]) -> Support | None:
+    """The findings of one operator; None if no form of it works."""
+    good = [form for form, finding in findings.items() if finding.verdict == "ok"]
+    if not good:
+        return None
+
+    def seen(field: str) -> tuple[Any, ...]:
+        return _ordered([getattr(form, field) for form in good])
+
+    listed = Support(
+        bits=seen("bits"),
+        block_sizes=seen("block_size"),
+        dtypes=seen("dtype"),
+        zero_points=seen("zero_point"),
+        bias=True in seen("bias"),
+        partial_block=True in seen("partial_block"),
+        g_idx=True in seen("g_idx"),
+        must_be_constant=tuple(part for part in PARTS if not any(part in form.variable for form in good)),
+        unsupported=(),
+        wrong=(),
+        costs=(),
+        factors=(),
+        versions=(),
+    )
+    wrong = {form: finding for form, finding in findings.items() if finding.verdict == "wrong"}
+    failed = {
+        form: finding
+        for form, finding in findings.items()
+        if finding.verdict not in ("ok", "wrong")
+        and form.accuracy in seen("accuracy")
+        and not listed.lack(form)
+    }
+    return replace(listed, wrong=_faults(wrong, good), unsupported=_faults(failed, good))
+
+
+def _faults(bad: Mapping[Form, Finding], good: Sequence[Form]) -> tuple[Fault, ...]:
+    faults: list[Fault] = []
+    for form in sorted(bad, key=lambda form: len(_unusual(form)) + len(form.variable)):
+        if not any(fault.when.holds(form) for fault in faults):
+            faults.append(Fault(_widest(form, good), bad[form].detail))
+    return _merged(faults)
+
+
+def _unusual(form: Form) -> list[str]:
+    return [field for field in _FIELDS if getattr(form, field) != getattr(_USUAL, field)]
+
+
+def _widest(form: Form, good: Sequence[Form]) -> Condition:
+    """Describe the form in full, then drop each test that no working form needs, the least telling first."""
+
+    def spares(tests: Mapping[str, tuple[object, ...]]) -> bool:
+        return not any(map(Condition(tests).holds, good))
+
+    tests: dict[str, tuple[object, ...]] = {field: (getattr(form, field),) for field in _FIELDS}
+    if constant := tuple(part for part in PARTS if part not in form.variable):
+        tests["constant"] = constant
+    if form.variable:
+        options = [{**tests, "variable": (part,)} for part in PARTS if part in form.variable]
+        tests = next(filter(spares, options), options[0])
+    for part in constant:
+        fewer = {**tests, "constant": tuple(other for other in tests["constant"] if other != part)}
+        tests = fewer if spares(fewer) else tests
+    unusual = _unusual(form)
+    for key in (*sorted(_FIELDS, key=unusual.__contains__), "variable"):
+        fewer = {other: values for other, values in tests.items() if other != key}
+        tests = fewer if spares(fewer) else tests
+    return Condition({key: values for key, values in tests.items() if values})
+
+
+def _merged(faults: Sequence[Fault]) -> tuple[Fault, ...]:
+    """Join rules that differ in the values of one test."""
+    merged: list[Fault] = []
+    for fault in faults:
+        for place, earlier in enumerate(merged):
+            ours, theirs = fault.when.tests, earlier.when.tests
+            differing = [key for key in ours if ours[key] != theirs.get(key)]
+            # The earlier rule's words have to fit both, so only reasons that start alike are joined.
+            alike = fault.why.split()[:4] == earlier.why.split()[:4]
+            if alike and ours.keys() == theirs.keys() and len(differing) == 1 and differing != ["constant"]:
+                key = differing[0]
+                tests = {**theirs, key: _ordered([*theirs[key], *ours[key]])}
+                merged[place] = Fault(Condition(tests), earlier.why)
+                break
+        else:
+            merged.append(fault)
+    return tuple(merged)
+
+
+def _ordered(values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(sorted(set(values), key=lambda value: _WORDS.index(value) if value in _WORDS else value))

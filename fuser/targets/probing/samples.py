@@ -1,0 +1,132 @@
+"""Tiny models of a given form, with inputs and the float64 result that the specification gives."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from fuser.bitpack import pack_bits
+from fuser.targets.probing.cases import Case
+
+Arrays = dict[str, NDArray[Any]]
+
+SHAPES = ((5, 3), (32, 4), (16, 1))
+"""(N, blocks). Kernels branch on ragged N, on an odd count of zero points, and on a single block."""
+_ROWS = (1, 5)
+
+
+@dataclass
+class Sample:
+    """A model under construction. It is run once for each count of rows."""
+
+    nodes: list[onnx.NodeProto] = field(default_factory=list)
+    inputs: list[onnx.ValueInfoProto] = field(default_factory=list)
+    outputs: list[onnx.ValueInfoProto] = field(default_factory=list)
+    constants: Arrays = field(default_factory=dict)
+    feeds: list[Arrays] = field(default_factory=lambda: [{} for _ in _ROWS])
+    expected: list[list[NDArray[np.float64]]] = field(default_factory=lambda: [[] for _ in _ROWS])
+
+    def model(self, opset: int = 21) -> onnx.ModelProto:
+        constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
+        graph = helper.make_graph(self.nodes, "sample", self.inputs, self.outputs, constants)
+        imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+        return helper.make_model(graph, opset_imports=imports, ir_version=10)
+
+    def store(self, name: str, array: NDArray[Any] | None, variable: bool = False) -> str:
+        if array is None:
+            return ""
+        if variable:
+            self.inputs.append(_info(name, array.dtype, array.shape))
+            for feed in self.feeds:
+                feed[name] = array
+        else:
+            self.constants[name] = array
+        return name
+
+    def flow(self, name: str, given: list[NDArray[Any]], dtype: Any, wanted: list[NDArray[Any]]) -> None:
+        """Declare the input and the output of one node, with their values in each run."""
+        self.inputs.append(_info(f"x{name}", given[0].dtype, ("rows", *given[0].shape[1:])))
+        self.outputs.append(_info(f"y{name}", dtype, ("rows", wanted[0].shape[1])))
+        for feed, expected, x, y in zip(self.feeds, self.expected, given, wanted, strict=True):
+            feed[f"x{name}"] = x
+            expected.append(y)
+
+
+def sample(case: Case, shapes: tuple[tuple[int, int], ...] = SHAPES) -> Sample:
+    """One node per shape. The values do not depend on the accuracy, so the two levels can be compared."""
+    built, rng = Sample(), np.random.default_rng(0)
+    for place, (n, blocks) in enumerate(shapes):
+        _add_node(built, case, str(place), n, blocks, rng)
+    return built
+
+
+def _add_node(built: Sample, case: Case, name: str, n: int, blocks: int, rng: np.random.Generator) -> None:
+    form, matmul = case.form, case.form.op == "matmul"
+    dtype = np.dtype(ml_dtypes.bfloat16 if form.dtype == "bfloat16" else form.dtype)
+    levels, padded = 2**form.bits, blocks * form.block_size
+    # A gathered row is as long as its bytes say, so it can only lack whole bytes.
+    k = padded - form.partial_block * (5 if matmul else 4)
+    codes = rng.integers(levels, size=(n, padded), dtype=np.uint8)
+    scales = (rng.uniform(0.5, 2, (n, blocks)) * rng.choice([-1, 1], (n, blocks)) / levels).astype(dtype)
+    zeros: NDArray[Any] = np.full((n, blocks), levels // 2)
+    stored_zeros = None
+    if form.zero_point == "packed":
+        zeros = rng.integers(levels, size=(n, blocks), dtype=np.uint8)
+        stored_zeros = pack_bits(zeros, form.bits)
+    elif form.zero_point == "float":
+        zeros = stored_zeros = rng.uniform(0, levels - 1, (n, blocks)).astype(dtype)
+    groups = np.arange(k, dtype=np.int32) // form.block_size
+    groups = rng.permutation(groups) if form.g_idx else groups
+    weight = (codes[:, :k] - zeros.astype(np.float64)[:, groups]) * scales.astype(np.float64)[:, groups]
+
+    def store(part: str, array: NDArray[Any] | None, rank: int = 0) -> str:
+        array = array.reshape(-1) if array is not None and rank == 1 else array
+        return built.store(f"{part}{name}", array, part in form.variable)
+
+    rest = [
+        store("scales", scales, case.scales_rank),
+        store("zero_points", stored_zeros, case.zero_point_rank),
+    ]
+    attributes: dict[str, Any] = {"bits": form.bits, "block_size": form.block_size}
+    given: list[NDArray[Any]]
+    if matmul:
+        bias = (rng.normal(size=n) * k**0.5).astype(dtype) if form.bias else None
+        given = [rng.normal(size=(rows, k)).astype(dtype) for rows in _ROWS]
+        shift = 0.0 if bias is None else bias.astype(np.float64)
+        wanted = [x.astype(np.float64) @ weight.T + shift for x in given]
+        inputs = [f"x{name}", store("b", pack_bits(codes, form.bits).reshape(n, blocks, -1)), *rest]
+        inputs += [store("g_idx", groups if form.g_idx else None), store("bias", bias)]
+        attributes |= {"K": k, "N": n} | ({"accuracy_level": 4} if form.accuracy == "int8" else {})
+    else:
+        given = [rng.integers(-n, n, rows) for rows in _ROWS]
+        wanted = [weight[indices] for indices in given]
+        inputs = [store("b", pack_bits(codes[:, :k], form.bits)), f"x{name}", *rest]
+        attributes |= {"gather_axis": 0, "quantize_axis": 1}
+    while not inputs[-1]:
+        inputs.pop()
+    op = "MatMulNBits" if matmul else "GatherBlockQuantized"
+    node = helper.make_node(op, inputs, [f"y{name}"], f"node{name}", domain="com.microsoft", **attributes)
+    built.nodes.append(node)
+    built.flow(name, given, dtype, wanted)
+
+
+def plain_chain() -> Sample:
+    """Blocked DequantizeLinear into MatMul, which a runtime may fuse by itself."""
+    built, rng = Sample(), np.random.default_rng(0)
+    codes = rng.integers(-8, 8, (128, 32), dtype=np.int8)
+    scales = rng.uniform(0.5, 2, (4, 32)).astype(np.float32)
+    stored = [built.store("codes", codes.astype(ml_dtypes.int4)), built.store("scales", scales)]
+    built.nodes.append(helper.make_node("DequantizeLinear", stored, ["w"], axis=0, block_size=32))
+    built.nodes.append(helper.make_node("MatMul", ["x", "w"], ["y"]))
+    given = [rng.normal(size=(rows, 128)).astype(np.float32) for rows in _ROWS]
+    weight = codes * scales.astype(np.float64).repeat(32, axis=0)
+    built.flow("", given, np.dtype(np.float32), [x @ weight for x in given])
+    return built
+
+
+def _info(name: str, dtype: np.dtype[Any], shape: tuple[int | str, ...]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)

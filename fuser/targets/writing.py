@@ -1,0 +1,63 @@
+"""A Profile as TOML text, which `load_profile` reads back to an equal one."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from fuser.targets.forms import Condition
+from fuser.targets.profile import Profile, Support
+from fuser.targets.schema import FORMAT
+
+
+def to_toml(profile: Profile) -> str:
+    top = {
+        "format": FORMAT,
+        "name": profile.name,
+        "runtime": profile.runtime,
+        "description": profile.description,
+        "evidence": profile.evidence,
+        "checked": profile.checked,
+        "accuracies": profile.accuracies,
+        "preferred_block_size": profile.preferred_block_size,
+        "scales_ranks": profile.scales_ranks,
+        "zero_point_ranks": profile.zero_point_ranks,
+        "fuses_at_load": profile.fuses_at_load,
+        "tile_columns": profile.tile_columns,
+        "fallback": profile.fallback and profile.fallback.name,
+    }
+    tables = [_keys(top), *_tables("matmul", profile.matmul)]
+    if profile.gather:
+        tables += _tables("gather", profile.gather)
+    return "\n".join(tables)
+
+
+def _tables(op: str, support: Support) -> Iterator[str]:
+    lists = {
+        "bits": support.bits,
+        "block_sizes": support.block_sizes,
+        "dtypes": support.dtypes,
+        "zero_points": support.zero_points,
+        **({"bias": support.bias, "g_idx": support.g_idx} if op == "matmul" else {}),
+        "partial_block": support.partial_block,
+        "must_be_constant": support.must_be_constant,
+    }
+    yield f"[{op}]\n{_keys(lists)}"
+
+    def rule(kind: str, when: Condition, **rest: object) -> str:
+        tests = {key: values[0] if len(values) == 1 else values for key, values in when.tests.items()}
+        return f"[[{op}.{kind}]]\n{_keys({**tests, **rest})}"
+
+    for kind, faults in (("wrong", support.wrong), ("unsupported", support.unsupported)):
+        yield from (rule(kind, fault.when, why=fault.why) for fault in faults)
+    for kind, figures in (("cost", support.costs), ("factor", support.factors)):
+        for figure in figures:
+            yield rule(kind, figure.when, value=figure.value, measured=figure.measured, why=figure.why)
+    yield from (rule("version", need.when, needs=need.version) for need in support.versions)
+
+
+def _keys(values: Mapping[str, object]) -> str:
+    # JSON's strings, numbers, booleans and arrays are TOML's too.
+    return "".join(
+        f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
+        for key, value in values.items()
+        if value not in (None, "")
+    )
