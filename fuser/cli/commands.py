@@ -145,7 +145,7 @@ def verify(
     verification = fuser.verify(a, b, input_shapes=shapes, inputs=inputs, rtol=rtol, atol=atol)
     show(render_verification(verification))
     if not verification.passed:
-        raise CheckError(verification.summary)
+        raise CheckError(f"{b} does not match {a}")
 
 
 @app.command()
@@ -167,6 +167,7 @@ def bench(
     models: Annotated[list[Path], Argument(metavar="MODEL...", help="Ratios are to the first.")],
     depth: Annotated[str, Option(metavar="N,N", help="Context lengths at which to time a decoder.")] = "0",
     threads: Annotated[int | None, Option(metavar="N", help="Threads for each model.")] = None,
+    rounds: Annotated[int, Option(metavar="N", help="Turns that each model takes.")] = 15,
     profile: Annotated[bool, Option("--profile", help="Also show the time by operator type.")] = False,
     input_shapes: options.InputShapes = None,
     inputs: options.Inputs = None,
@@ -178,7 +179,13 @@ def bench(
     from fuser.runtime.tables import render_bench
 
     result = benchmark.bench(
-        models, depth=depths, profile=profile, threads=threads, input_shapes=shapes, inputs=inputs
+        models,
+        depth=depths,
+        profile=profile,
+        threads=threads,
+        rounds=rounds,
+        input_shapes=shapes,
+        inputs=inputs,
     )
     if json:
         emit(dump_json(result))
@@ -197,14 +204,16 @@ def targets(context: Context) -> None:
 
 @targets_app.command()
 def probe(
-    provider: Annotated[
-        str, Argument(metavar="PROVIDER", help="An onnxruntime execution provider, or openvino.")
-    ] = "CPUExecutionProvider",
+    runtime: Annotated[
+        str, Argument(metavar="RUNTIME", help="A target, or an onnxruntime execution provider.")
+    ] = "onnxruntime",
 ) -> None:
     """Test what an installed runtime computes correctly, and print its profile."""
     from fuser.targets.probe import probe as probe_runtime
 
-    emit(probe_runtime(provider))
+    with progress_bar("Probing") as progress:
+        profile = probe_runtime(runtime, progress)
+    emit(profile)
 
 
 app.add_typer(targets_app, name="targets")

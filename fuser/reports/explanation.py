@@ -30,7 +30,7 @@ def render_explanation(report: Report) -> RenderableType:
 def _kind(weights: Weights) -> Iterator[RenderableType]:
     first = weights[0]
     heading = _HEADINGS[first.status].format(phrases.counted(len(weights), "weight"))
-    facts = filter(None, [first.reason and first.reason.code, phrases.encoding(first), first.proof])
+    facts = filter(None, [first.reason and first.reason.code, phrases.encoding(weights), first.proof])
     yield Text()
     yield Text.assemble(
         text(heading, "bold yellow" if first.reason else "bold"), text(f": {', '.join(facts)}".rstrip(": "))
@@ -38,13 +38,11 @@ def _kind(weights: Weights) -> Iterator[RenderableType]:
     yield Field("chain", _chain(first.chain, fault_index(first)))
     if first.result:
         yield Field("becomes", _chain(first.result, None))
+        before, after = sum(w.bytes_before for w in weights), sum(w.bytes_after for w in weights)
+        yield field("size", f"{phrases.size(before)} -> {phrases.size(after)}")
     if first.moves:
         yield field("fitted", "; ".join(first.moves))
-    if first.reason:
-        yield field("why", first.reason.message)
-        yield field("first at" if len(weights) > 1 else "at", first.reason.node)
-        if first.reason.advice:
-            yield field("advice", first.reason.advice)
+    yield from terminal.refusal(weights)
     yield Padding(_layers(weights), (0, 0, 0, 2), expand=False)
 
 
@@ -62,7 +60,7 @@ def _chain(steps: Sequence[Step], fault: int | None) -> list[Text]:
         dtype = "" if previous and previous.dtype == step.dtype else (step.dtype or "").lower()
         shape = "" if previous and previous.shape == step.shape else phrases.dimensions(step)
         if at_fault:
-            op = text(f">>{step.op}<<", "bold red")
+            op = text(f"{step.op} (at fault)", "bold red")
         else:
             op = text("" if step.op == "Initializer" and dtype + shape else step.op)
         items.append(Text.assemble(arrow, Text(" ").join(filter(None, [op, text(dtype + shape, "cyan")]))))
@@ -71,18 +69,18 @@ def _chain(steps: Sequence[Step], fault: int | None) -> list[Text]:
 
 
 def _layers(weights: Weights) -> Table:
+    # The heading gives a block size that all share, which leaves more room for names.
+    mixed = len({weight.block_size for weight in weights}) > 1
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column("weight", overflow="fold")
-    for heading in ("count", "K x N", "block", "size"):
+    for heading in ("count", "K x N", "size", *(["block"] if mixed else [])):
         table.add_column(heading, justify="right", no_wrap=True)
     rows = by_layer(weights, _MOST_ROWS)
     for layers in rows[:_MOST_ROWS]:
         first = layers.weights[0]
         size = phrases.size(sum(weight.bytes_before for weight in layers.weights))
-        if first.result:
-            size += f" -> {phrases.size(sum(weight.bytes_after for weight in layers.weights))}"
-        cells = layers.name, f"{len(layers.weights):,}", phrases.matrix(first), str(first.block_size or "?")
-        table.add_row(*map(text, cells), size)
+        block = [str(first.block_size or "?")] if mixed else []
+        table.add_row(text(layers.name), f"{len(layers.weights):,}", phrases.matrix(first), size, *block)
     if rest := rows[_MOST_ROWS:]:
         count = sum(len(layers.weights) for layers in rest)
         table.add_row(text("other shapes (see --json)", "dim"), f"{count:,}")

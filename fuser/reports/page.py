@@ -37,7 +37,7 @@ class _Html(str):
     """Markup, as opposed to text."""
 
 
-def _tag(name: str, *children: str, **attributes: object) -> _Html:
+def _tag(name: str, /, *children: str, **attributes: object) -> _Html:
     """An element. In an attribute's name, `_` is `-`, and a last `_` is dropped."""
     spelled = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(printable(str(value)))}"'
@@ -122,9 +122,7 @@ def _totals(report: Report) -> str:
 
 def _remarks(report: Report) -> str:
     warnings = (
-        _tag(
-            "p", _tag("b", f"Warning on {phrases.counted(len(weights), 'weight')}: "), text, class_="warning"
-        )
+        _tag("p", _tag("b", f"Warning on {phrases.first_of(weights)}: "), text, class_="warning")
         for text, weights in by_warning(report.weights)
     )
     return _tag("div", *warnings, *(_tag("p", note, class_="note") for note in report.notes), id="remarks")
@@ -136,7 +134,7 @@ def _badge(weight: WeightReport) -> str:
 
 def _kind(index: int, weights: Weights) -> str:
     first = weights[0]
-    facts = [first.reason and first.reason.code, phrases.encoding(first), first.proof, *first.moves]
+    facts = [first.reason and first.reason.code, phrases.encoding(weights), first.proof, *first.moves]
     detail = _tag("span", " \N{MIDDLE DOT} ".join(filter(None, facts)), class_="muted")
     parts: list[str] = [_tag("h3", _badge(first), phrases.counted(len(weights), "weight"), detail)]
     if first.reason:

@@ -1,6 +1,7 @@
 """The wording that the terminal and the HTML page share."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from fuser.reports.data import Report, Step, WeightReport
 
@@ -39,12 +40,19 @@ def matrix(weight: WeightReport) -> str:
     return "?" if weight.k is None or weight.n is None else f"{weight.k} x {weight.n}"
 
 
-def encoding(weight: WeightReport) -> str:
-    """Such as `4-bit, integer zero point`, less what is unknown."""
+def encoding(weights: Sequence[WeightReport]) -> str:
+    """Such as `4-bit, block 32, no zero point` for weights of one kind, less what is unknown or differs."""
+    weight = weights[0]
     parts = [f"{weight.bits}-bit"] if weight.bits else []
+    if weight.block_size and all(other.block_size == weight.block_size for other in weights):
+        parts.append(f"block {weight.block_size}")
     if weight.zero_point:
         parts.append(f"{'no' if weight.zero_point == 'none' else weight.zero_point} zero point")
     return ", ".join(parts)
+
+
+def first_of(weights: Sequence[WeightReport]) -> str:
+    return weights[0].name + (f" and {len(weights) - 1:,} more" if len(weights) > 1 else "")
 
 
 def headline(report: Report) -> str:

@@ -51,7 +51,4 @@ def _refusals(report: Report) -> Iterator[RenderableType]:
         yield Text()
         yield text(f"Left {phrases.counted(len(weights), 'weight')}: {reason.code}", "bold yellow")
         yield field("weights" if len(weights) > 1 else "weight", common_name(weights))
-        yield field("why", reason.message)
-        yield field("first at" if len(weights) > 1 else "at", reason.node)
-        if reason.advice:
-            yield field("advice", reason.advice)
+        yield from terminal.refusal(weights)

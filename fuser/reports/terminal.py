@@ -8,7 +8,7 @@ from rich.text import Text
 
 from fuser.reports import phrases
 from fuser.reports.data import Report
-from fuser.reports.grouping import by_warning
+from fuser.reports.grouping import Weights, by_warning
 from fuser.reports.plain import printable
 
 _LABEL_WIDTH = 10
@@ -42,7 +42,8 @@ class Field:
 
 
 def field(label: str, content: str, style: str = "dim") -> Field:
-    return Field(label, [text(content)], style)
+    """A field with no content takes no line."""
+    return Field(label, [text(content)] if content else [], style)
 
 
 def title(report: Report) -> Text:
@@ -55,12 +56,19 @@ def target(report: Report) -> Field:
     return field("target", ", ".join(filter(None, parts)) + needs)
 
 
+def refusal(weights: Weights) -> Iterator[Field]:
+    """Why weights that fail alike were left, in the words of the first."""
+    if reason := weights[0].reason:
+        yield field("why", reason.message)
+        yield field("first at" if len(weights) > 1 else "at", reason.node)
+        yield field("advice", reason.advice)
+
+
 def remarks(report: Report) -> Iterator[RenderableType]:
     warnings = by_warning(report.weights)
     if warnings or report.notes:
         yield Text()
     for warning, weights in warnings:
-        others = f" and {len(weights) - 1:,} more" if len(weights) > 1 else ""
-        yield field("warning", f"{weights[0].name}{others}: {warning}", "bold yellow")
+        yield field("warning", f"{phrases.first_of(weights)}: {warning}", "bold yellow")
     for note in report.notes:
         yield field("note", note, "cyan")
