@@ -104,6 +104,7 @@ class _Entrant:
         ways = [
             (None, False, settings),
             ("loads only without its stale value_info", True, settings),
+            ("loads only with session.disable_quant_qdq, so in float", True, replace(settings, qdq=False)),
             ("loads only with graph optimization off", True, replace(settings, optimize=False)),
         ]
         refusals = []

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.runtime.tolerances import Tolerance
@@ -76,7 +76,7 @@ def _compare_floats(
 
     error, magnitude = np.abs(got[finite] - want[finite]), np.abs(want[finite])
     # Entries masked with the type's lowest number are judged by themselves, or they would excuse any error.
-    masked = magnitude >= float(ml_dtypes.finfo(expected.dtype).max) / 2
+    masked = magnitude >= float(ir.DataType.from_numpy(expected.dtype).max) / 2
     scale = np.maximum(magnitude, magnitude[~masked].max(initial=0.0))
     largest = float(error.max(initial=0.0))
     with np.errstate(divide="ignore"):

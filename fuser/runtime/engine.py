@@ -41,6 +41,7 @@ class Settings:
     optimize: bool = True
     tiled: bool = False  # the model holds ai.fuser operators
     exact: bool = False  # what onnxruntime fuses at load keeps float activations
+    qdq: bool = True  # onnxruntime fuses DequantizeLinear at load; if not, it folds the weights to float
     threads: int | None = None
     data_folder: Path | None = None  # the external data of a model given as bytes
     profile: Path | None = None
@@ -91,6 +92,8 @@ def _options(settings: Settings) -> Any:
         options.enable_mem_pattern = False  # it would plan room for the dequantized weights in one block
     if settings.exact:
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
+    if not settings.qdq:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     if settings.data_folder:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(settings.data_folder))

@@ -4,7 +4,6 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
@@ -24,7 +23,7 @@ class Feed:
     def describe(self) -> str:
         """The first few shapes, as --input-shapes takes them."""
         shapes = [f"{name}:{','.join(map(str, array.shape))}" for name, array in self.arrays.items()]
-        return " ".join(shapes[:4] + ["..."] * (len(shapes) > 4)) or "no inputs"
+        return " ".join(shapes[:3] + ["..."] * (len(shapes) > 3)) or "no inputs"
 
 
 def make_feed(specs: list[InputSpec], wanted: Sizes, given: Given) -> Feed:
@@ -66,9 +65,8 @@ def _values(spec: InputSpec, dtype: ir.DataType, shape: Shape, sizes: Sizes, bra
     if spec.role is Role.SCALES:
         return random.uniform(0.005, 0.02, shape)
     if spec.role is Role.CODES:
-        return random.integers(
-            dtype.min, dtype.max, shape, np.int64 if dtype.min else np.uint64, endpoint=True
-        )
+        words = np.dtype(f"u{max(dtype.bitwidth // 8, 1)}")  # the cast to the input's type wraps around
+        return random.integers(0, 2**dtype.bitwidth, shape, words)
     if dtype.is_floating_point():
         return random.standard_normal(shape, np.float32)
     if spec.name.startswith("token_type") and not spec.rows:
@@ -80,8 +78,4 @@ def _values(spec: InputSpec, dtype: ir.DataType, shape: Shape, sizes: Sizes, bra
 
 def _causal_mask(dtype: ir.DataType, new: int, total: int) -> NDArray[Any]:
     visible = np.tri(new, total, total - new, dtype=bool)
-    return (
-        np.where(visible, 0.0, float(ml_dtypes.finfo(dtype.numpy()).min))
-        if dtype.is_floating_point()
-        else visible
-    )
+    return np.where(visible, 0.0, float(dtype.min)) if dtype.is_floating_point() else visible

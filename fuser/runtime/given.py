@@ -6,6 +6,7 @@ import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ def _read_arrays(given: Inputs) -> Arrays:
     if isinstance(given, Mapping):
         return {name: np.asarray(array) for name, array in given.items()}
     try:
-        with np.lib.npyio.NpzFile(given, allow_pickle=False) as archive:
+        with Path(given).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except OSError as error:
         raise FuserError(f"cannot read {os.fspath(given)}: {error.strerror or error}") from None

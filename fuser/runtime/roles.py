@@ -141,7 +141,7 @@ def _depth(node: ir.Node, types: Types) -> int | None:
 
 
 def _size(value: ir.Value | None, axis: int, types: Types) -> int | None:
-    shape = value and (types.get(value, (None, None))[1] or value.shape)
+    shape = None if value is None else types.get(value, (None, None))[1] or value.shape
     if shape is None or not -len(shape) <= axis < len(shape):
         return None
     return size if isinstance(size := shape[axis], int) else None

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import PurePath
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
@@ -33,15 +35,23 @@ def render_verification(verification: Verification) -> RenderableType:
 
 
 def render_bench(bench: Bench) -> RenderableType:
+    names = _short_names([load.model for load in bench.loads])
     loads = _table("model", "load", "RSS")
     for load in bench.loads:
-        loads.add_row(_text(load.model), _duration(load.seconds), _megabytes(load.rss_bytes))
+        loads.add_row(_text(names[load.model]), _duration(load.seconds), _megabytes(load.rss_bytes))
     parts: list[RenderableType] = [loads]
-    parts += [_text(f"Note: {load.model} {load.note}", "yellow") for load in bench.loads if load.note]
+    parts += [_text(f"Note: {names[load.model]} {load.note}", "yellow") for load in bench.loads if load.note]
     for measurement in bench.measurements:
-        parts += ["", *_measurement(measurement)]
+        timings = tuple(replace(timing, model=names[timing.model]) for timing in measurement.timings)
+        parts += ["", *_measurement(replace(measurement, timings=timings))]
     threads = f"--threads {bench.threads}" if bench.threads else "onnxruntime's default threads"
     return Group(*parts, "", _text(f"Medians of {bench.rounds} interleaved rounds, {threads}", "dim"))
+
+
+def _short_names(paths: list[str]) -> dict[str, str]:
+    """File names, where they tell the models apart."""
+    names = {path: PurePath(path).name for path in paths}
+    return names if len(set(names.values())) == len(names) else {path: path for path in paths}
 
 
 def _heading(title: str, tolerance: Tolerance) -> Text:

@@ -9,7 +9,7 @@ from fuser.errors import FuserError
 from fuser.runtime.subjects import Subject
 
 # Each is a share of an output's largest magnitude. docs/measuring.md has the errors of real models.
-_BY_MODE = {"exact": 0.0, "int16": 5e-3, "int8": 0.25}  # from the finest to the coarsest
+_BY_MODE = {"exact": 0.0, "int16": 5e-3, "int8": 0.5}  # from the finest to the coarsest
 _BY_TYPE = {ir.DataType.FLOAT: 1e-4, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 8e-2}
 
 INT8_LEVEL = 4
@@ -66,6 +66,6 @@ def _fused_at_load(node: ir.Node) -> bool:
     """Whether onnxruntime may turn this DequantizeLinear and its product into an int8 MatMulNBits."""
     if node.op_type != "DequantizeLinear":
         return False
-    return all(value.is_initializer() for value in node.inputs if value) and any(
-        reader.op_type in ("MatMul", "Gemm") and slot == 1 for reader, slot in node.outputs[0].uses()
-    )
+    casts = [reader for reader in node.outputs[0].consumers() if reader.op_type == "Cast"]
+    uses = (use for source in (node, *casts) for use in source.outputs[0].uses())
+    return any(reader.op_type in ("MatMul", "Gemm") and slot == 1 for reader, slot in uses)

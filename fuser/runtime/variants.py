@@ -73,7 +73,7 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 def _expose(graph: onnx.GraphProto, places: Mapping[str, Place], depth: int = 0) -> None:
     """Append one output per place, in order. Names carry the depth: a branch may not shadow its parent."""
-    found = set()
+    found: set[str] = set()
     for node in (node for node in graph.node if node.op_type == "If"):
         inside = {name: at for name, at in places.items() if at[0] and at[0][0][0] == node.output[0]}
         for branch in (attribute for attribute in node.attribute if attribute.name in BRANCHES):

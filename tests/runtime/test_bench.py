@@ -85,6 +85,13 @@ def test_a_model_that_onnxruntime_refuses_is_loaded_another_way_and_said_to_be(t
     assert "stale value_info" in shown(result)
 
 
+def test_dequantize_in_a_branch_is_timed_whatever_onnxruntime_makes_of_it(tmp_path):
+    """Some releases fail to load it when optimizing, because the weights are in the outer graph."""
+    result = bench([saved(decoder("qdq"), tmp_path / "merged.onnx")], **QUICK)
+    assert result.loads[0].note in (None, "loads only with session.disable_quant_qdq, so in float")
+    assert [each.kind for each in result.measurements] == ["decode", "prefill"]
+
+
 def test_a_failure_names_the_model_and_leaves_no_process(tmp_path):
     model = parsed("(float[n, m] x) => (float[7] y) <int64[1] s = {7}> { y = Reshape(x, s) }")
     children = psutil.Process().children()

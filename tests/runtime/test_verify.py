@@ -76,6 +76,10 @@ def test_both_branches_of_a_merged_decoder_are_run_and_traced(layer):
     assert (found.first_divergence and found.first_divergence.node) == layer
 
 
+def test_an_original_that_loads_only_unoptimized_serves_as_the_reference():
+    assert fuser.verify(decoder("qdq"), decoder("stock")).passed
+
+
 def test_float16_has_its_own_tolerance():
     original = mlp(dtype=np.float16)
     found = fuser.verify(original, mlp("stock", dtype=np.float16))
