@@ -64,5 +64,5 @@ def _run(arguments: list[str]) -> int:
 
 def _discard_output() -> None:
     """Python flushes standard output at exit, which would fail again and print a traceback."""
-    if sys.stdout is sys.__stdout__:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if sys.__stdout__ and sys.stdout == sys.__stdout__:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.__stdout__.fileno())

@@ -30,7 +30,9 @@ def render_explanation(report: Report) -> RenderableType:
 def _kind(weights: Weights) -> Iterator[RenderableType]:
     first = weights[0]
     heading = _HEADINGS[first.status].format(phrases.counted(len(weights), "weight"))
-    facts = filter(None, [first.reason and first.reason.code, phrases.encoding(weights), first.proof])
+    facts = filter(
+        None, [first.reason.code if first.reason else None, phrases.encoding(weights), first.proof]
+    )
     yield Text()
     yield Text.assemble(
         text(heading, "bold yellow" if first.reason else "bold"), text(f": {', '.join(facts)}".rstrip(": "))

@@ -134,7 +134,12 @@ def _badge(weight: WeightReport) -> str:
 
 def _kind(index: int, weights: Weights) -> str:
     first = weights[0]
-    facts = [first.reason and first.reason.code, phrases.encoding(weights), first.proof, *first.moves]
+    facts = [
+        first.reason.code if first.reason else None,
+        phrases.encoding(weights),
+        first.proof,
+        *first.moves,
+    ]
     detail = _tag("span", " \N{MIDDLE DOT} ".join(filter(None, facts)), class_="muted")
     parts: list[str] = [_tag("h3", _badge(first), phrases.counted(len(weights), "weight"), detail)]
     if first.reason:
