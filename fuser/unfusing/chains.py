@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from fuser.editing import Patch
 from fuser.files import Spool
 from fuser.operators import Packed
+from fuser.operators.constants import constant_array
 
 _BITWISE_OPSET = 18
 
@@ -110,7 +111,10 @@ def dequantize_linear(
     """`count` is the number of scales. A single one is written per tensor, which all runtimes take."""
     if count > 1:
         return patch.op("DequantizeLinear", codes, scales, zeros, axis=axis, block_size=block)
-    zeros = None if zeros is None else patch.reshape(zeros, [1])
+    if zeros is not None:
+        # onnxruntime cannot reshape a 4-bit type.
+        stored = constant_array(zeros)
+        zeros = patch.reshape(zeros, [1]) if stored is None else patch.constant("zero_point", stored.reshape(1))
     return patch.op("DequantizeLinear", codes, patch.reshape(scales, [1]), zeros)
 
 

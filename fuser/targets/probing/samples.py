@@ -97,7 +97,8 @@ def _add_node(built: Sample, case: Case, name: str, n: int, blocks: int, rng: np
         bias = (rng.normal(size=n) * k**0.5).astype(dtype) if form.bias else None
         given = [rng.normal(size=(rows, k)).astype(dtype) for rows in _ROWS]
         shift = 0.0 if bias is None else bias.astype(np.float64)
-        wanted = [x.astype(np.float64) @ weight.T + shift for x in given]
+        # einsum stays off BLAS, whose threads take longer to wake than these products do.
+        wanted = [np.einsum("mk,nk->mn", x.astype(np.float64), weight) + shift for x in given]
         inputs = [f"x{name}", store("b", pack_bits(codes, form.bits).reshape(n, blocks, -1)), *rest]
         inputs += [store("g_idx", groups if form.g_idx else None), store("bias", bias)]
         attributes |= {"K": k, "N": n} | ({"accuracy_level": 4} if form.accuracy == "int8" else {})

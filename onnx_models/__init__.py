@@ -1,0 +1,1 @@
+"""The regression models, and the code that builds them."""

@@ -1,0 +1,91 @@
+"""Models with low-bit nodes, and ways to run and inspect them."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import fuser
+from fuser import files, operators
+from fuser.targets import Form
+from fuser.targets.probing.cases import Case
+from fuser.targets.probing.child import relative_error
+from fuser.targets.probing.samples import sample
+from matchers.scopes import all_nodes
+
+LOW_BIT = {"MatMulNBits", "GatherBlockQuantized", "TiledMatMulNBits", "TiledGather"}
+
+
+def form(op="matmul", bits=4, block_size=32, dtype="float32", zero_point="none", variable=(), **rest):
+    return Form(op, bits, block_size, dtype, zero_point, variable=frozenset(variable), **rest)
+
+
+def one_node(n=5, blocks=3, rank=2, **fields):
+    """A Sample with one node: input x0, tensors b0, scales0, zero_points0, g_idx0 and bias0, output y0."""
+    return sample(Case(form(**fields), rank, rank), ((n, blocks),))
+
+
+def label(fields):
+    return ",".join(f"{key}={value}" for key, value in fields.items()).replace(" ", "") or "plain"
+
+
+def run(model, feeds, optimize=False):
+    """The outputs for each feed. Unoptimized by default, since onnxruntime fuses chains at level 4."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if any(opset.domain == "ai.fuser" for opset in model.opset_import):
+        options.register_custom_ops_library(native_library())
+    session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return [session.run(None, feed) for feed in feeds]
+
+
+def native_library():
+    try:
+        return fuser.ops_library_path()
+    except fuser.FuserError:
+        pytest.skip("the native library is not built")
+
+
+def error(model, built, optimize=False):
+    """How far `model` is from the sample's float64 results, as a share of the largest."""
+    return relative_error(built, run(model, built.feeds, optimize))
+
+
+def tolerance(dtype):
+    return {"float16": 4e-3}.get(np.dtype(dtype).name, 1e-5)
+
+
+def ops(model):
+    """The operators of every graph and function."""
+    found, scopes = [], [model.graph, *model.functions]
+    for scope in scopes:
+        for node in scope.node:
+            found.append(node.op_type)
+            scopes.extend(attr.g for attr in node.attribute if attr.type == onnx.AttributeProto.GRAPH)
+    return found
+
+
+def weights(model):
+    loaded = files.load(model).model
+    types = files.infer_types(loaded)
+    return [packed for node in all_nodes(loaded) for packed in operators.read(node, types) or ()]
+
+
+def assert_standard(model):
+    onnx.checker.check_model(model, full_check=True)
+    assert not LOW_BIT & set(ops(model))
+    assert not {"com.microsoft", "ai.fuser"} & {opset.domain for opset in model.opset_import}
+
+
+def opset(model):
+    return next(entry.version for entry in model.opset_import if entry.domain == "")
+
+
+def parse(text, **tensors):
+    """A model from ONNX's text form, with initializers."""
+    model = onnx.parser.parse_model(text)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(a, name) for name, a in tensors.items())
+    return model
