@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 from functools import cache
 from importlib import resources
@@ -37,10 +38,14 @@ def shipped() -> list[Profile]:
 
 
 def profile_from_text(text: str, where: str) -> Profile:
+    lines = re.split(r"\r\n?|\n", text)
     try:
-        top = Table(tomllib.loads(text), where)
+        top = Table(tomllib.loads("\n".join(lines)), where)
     except (ValueError, RecursionError) as error:
-        raise FuserError(f"{where} is not valid TOML: {error}") from None
+        # Quoted with escapes, the line shows what cannot be seen, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        quoted = f": {shown(lines[int(place[1]) - 1])}" if place else ""
+        raise FuserError(f"{where} is not valid TOML: {error}{quoted}") from None
 
     def load_fallback(name: str) -> Profile:
         untiled = [other for other in SHIPPED if other != "fuser"]

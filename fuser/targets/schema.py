@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from fuser.targets.forms import ACCURACIES, BITS, DTYPES, PARTS, ZERO_POINTS, Condition, is_block_size
 from fuser.targets.profile import Fault, Figure, Need, Profile, Support
-from fuser.targets.tables import FLAG, POSITIVE, TEXT, Kind, Table, one_of
+from fuser.targets.tables import FLAG, NOTE, POSITIVE, TEXT, Kind, Table, one_of
 
 FORMAT = 1
 TILE_COLUMNS = 16
@@ -67,9 +67,9 @@ def parse_profile(top: Table, load_fallback: Callable[[str], Profile]) -> Profil
     return Profile(
         name=name,
         runtime=top.one("runtime", TEXT, name),
-        description=top.one("description", TEXT, ""),
+        description=top.one("description", NOTE, ""),
         evidence=top.one("evidence", one_of("probed", "source", "tested"), "source"),
-        checked=top.one("checked", TEXT, ""),
+        checked=top.one("checked", NOTE, ""),
         accuracies=accuracies,
         preferred_block_size=top.one("preferred_block_size", one_of(*matmul.block_sizes), nearest),
         scales_ranks=top.many("scales_ranks", _RANK, (2, 1)),
@@ -116,7 +116,7 @@ def _fault(rule: Table) -> Fault:
 def _figure(rule: Table) -> Figure:
     when = _condition(rule, "value", "measured", "why")
     value = float(rule.one("value", POSITIVE))
-    return Figure(when, value, rule.one("measured", FLAG, False), rule.one("why", TEXT, ""))
+    return Figure(when, value, rule.one("measured", FLAG, False), rule.one("why", NOTE, ""))
 
 
 def _need(rule: Table) -> Need:

@@ -44,6 +44,7 @@ def suggestion(word: object, choices: Collection[object]) -> str:
 
 FLAG = Kind("true or false", lambda value: isinstance(value, bool))
 TEXT = Kind("text in quotes", lambda value: isinstance(value, str) and bool(value.strip()))
+NOTE = Kind("text in quotes", lambda value: isinstance(value, str))
 POSITIVE = Kind("a number above 0", lambda value: type(value) in (int, float) and 0 < value < math.inf)
 
 

@@ -114,7 +114,9 @@ def dequantize_linear(
     if zeros is not None:
         # onnxruntime cannot reshape a 4-bit type.
         stored = constant_array(zeros)
-        zeros = patch.reshape(zeros, [1]) if stored is None else patch.constant("zero_point", stored.reshape(1))
+        zeros = (
+            patch.reshape(zeros, [1]) if stored is None else patch.constant("zero_point", stored.reshape(1))
+        )
     return patch.op("DequantizeLinear", codes, patch.reshape(scales, [1]), zeros)
 
 
