@@ -20,6 +20,10 @@ def choose(problem: Problem, backend: str | None = None, split_k: int | None = N
         raise FuserError(f"split_k must be a positive integer or None, got {split_k!r}")
 
     named = _named(backend)
+    if backend is not None and named[0].backend == "triton":
+        from fuser.kernels.gpu.backend import as_named
+
+        problem = as_named(problem, backend)
     obstacles = {variant: _obstacle(variant, problem, split_k) for variant in named}
     able = [variant for variant in named if obstacles[variant] is None]
     if able:

@@ -89,6 +89,7 @@ _CPU_TYPES = ("float32", "float16")
 BACKENDS = {
     "native": "fuser.kernels.native",
     "numpy": "fuser.kernels.fallback",
+    "triton": "fuser.kernels.gpu.backend",
 }
 
 VARIANTS = (
@@ -98,6 +99,10 @@ VARIANTS = (
         for algorithm in ALGORITHMS
     ),
     Variant("numpy", "numpy", "panel", "cpu", ("exact",), _CPU_TYPES, splits_k=False),
+    *(
+        Variant("triton", "triton", algorithm, "cuda", ("exact",), (*_CPU_TYPES, "bfloat16"), splits_k=True)
+        for algorithm in ("atomic", "gemv", "splitk", "gemm")
+    ),
 )
 
 
