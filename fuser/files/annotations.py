@@ -23,9 +23,14 @@ def drop_wrong_annotations(model: ir.Model) -> list[str]:
         for value in (*stored, *(output for node in graph for output in node.outputs)):
             declared, inferred = facts.of_declaration(value), known.get(value, UNKNOWN)
             producer = value.producer()
+            if value.type is None and inferred.dtype and (producer is None or value.is_graph_output()):
+                # Once the operators before it are custom ones, a runtime may not be able to tell.
+                value.type = ir.TensorType(inferred.dtype)
             if producer is not None and not suspect.isdisjoint(producer.inputs):
                 suspect.add(value)
-            if facts.conflict(declared, inferred):
+            if facts.conflict(declared, inferred) or (
+                _pins(declared, inferred) and not value.is_graph_output()
+            ):
                 suspect.add(value)
             elif value not in suspect or value.is_graph_output() or _confirmed(declared, inferred):
                 continue
@@ -43,6 +48,12 @@ def drop_wrong_annotations(model: ir.Model) -> list[str]:
         names = ", ".join(repr(value.name) for value in corrected[:3]) + ", ..." * (len(corrected) > 3)
         notes.append(f"Corrected the declared type or shape of the graph's outputs: {names}.")
     return notes
+
+
+def _pins(declared: Fact, inferred: Fact) -> bool:
+    """Whether a size that the inputs leave open is fixed, as after a batch axis was made dynamic."""
+    pairs = zip(declared.dims or (), inferred.dims or (), strict=False)
+    return any(isinstance(said, int) and isinstance(found, str) for said, found in pairs)
 
 
 def _confirmed(declared: Fact, inferred: Fact) -> bool:

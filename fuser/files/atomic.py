@@ -5,6 +5,7 @@ import shutil
 import stat
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from fuser.files.faults import blaming, shown
 from fuser.files.tensors import Bytes
 
 _STAGE_PREFIX = ".onnx-fuser-stage-"
+_SECONDS_TO_LOCK = 60
 
 
 def check_output(output: str | os.PathLike[str]) -> None:
@@ -90,9 +92,9 @@ def staging(output: Path) -> Iterator[Path]:
 
 def _sweep(folder: Path) -> None:
     for stage in folder.glob(f"{_STAGE_PREFIX}*"):
-        # An empty one may belong to a run that has yet to lock it.
+        # One that is new and empty may belong to a run that has yet to lock it.
         with suppress(OSError):
-            if any(stage.iterdir()):
+            if any(stage.iterdir()) or time.time() - stage.stat().st_mtime > _SECONDS_TO_LOCK:
                 with _lock(stage, wait=False) as abandoned:
                     if abandoned:
                         shutil.rmtree(stage)

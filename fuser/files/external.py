@@ -22,7 +22,7 @@ class DataFiles:
         # in the first, to a file in the second.
         self._folders = [] if model_path is None else [model_path.absolute().parent]
         if model_path is not None and model_path.is_symlink():
-            self._folders.append(model_path.resolve().parent)
+            self._folders.append(Path(os.path.realpath(model_path)).parent)
         self._files: dict[tuple[str, Path | None], DiskFile] = {}
         self._spans: dict[tuple[Path, int, int], Payload] = {}
 

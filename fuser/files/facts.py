@@ -35,18 +35,18 @@ class Fact(NamedTuple):
         return np.array(self.items, dtype=object).reshape([int(dim or 0) for dim in self.dims])
 
     def type_proto(self) -> onnx.TypeProto:
-        if self.container is not None:
-            return onnx.TypeProto.FromString(self.container)
-        if self.dtype is None:
-            return onnx.TypeProto()
-        return onnx.helper.make_tensor_type_proto(int(self.dtype), self.dims)
+        if self.dtype is not None:
+            return onnx.helper.make_tensor_type_proto(int(self.dtype), self.dims)
+        proto = onnx.TypeProto()
+        proto.ParseFromString(self.container or b"")
+        return proto
 
 
 UNKNOWN = Fact()
 
 
 def of_tensor(tensor: ir.TensorProtocol) -> Fact:
-    dims = tuple(tensor.shape.numpy())  # type: ignore[attr-defined]
+    dims = tuple(tensor.shape.numpy())
     if tensor.dtype in _FOLLOWED and len(dims) <= 1 and tensor.size <= MOST_ITEMS:
         return Fact(tensor.dtype, dims, tuple(tensor.numpy().reshape(-1).tolist()))
     return Fact(tensor.dtype, dims)

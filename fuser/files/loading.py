@@ -47,7 +47,8 @@ def load(model_or_path: Loadable) -> Source:
         validation.check_fields(skeleton)
         notes = repairs.mend_opsets(skeleton)
         validation.check_nodes(skeleton)
-        notes += repairs.mend_node_names(every_scope(skeleton))
+        scopes = every_scope(skeleton)
+        notes += repairs.mend_node_names(scopes) + repairs.mend_passed_through(scopes)
         model = _build(skeleton, adopter)
         notes += drop_wrong_annotations(model)
         notes += repairs.note_if_too_new(skeleton)
@@ -104,7 +105,7 @@ def _build(skeleton: onnx.ModelProto, adopter: Adopter) -> ir.Model:
         assert value.const_value is not None
         value.const_value = tensor = redeem(value.const_value)
         if value.name not in declared and not (value.is_graph_input() or value.is_graph_output()):
-            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
             value.meta[UNDECLARED] = True
     owners: list[ir.Node | ir.Function] = [*model.functions.values(), *(n for graph in graphs for n in graph)]
     for owner in owners:

@@ -64,6 +64,18 @@ def mend_node_names(scopes: list[Scope]) -> list[str]:
     return [f"Renamed {nodes} that shared a name with another, such as {renamed[0]!r}."]
 
 
+def mend_passed_through(scopes: list[Scope]) -> list[str]:
+    """An input that is also an output is declared twice, and onnx-ir would let the output's word stand."""
+    notes = []
+    for graph in (scope for scope in scopes if isinstance(scope, onnx.GraphProto)):
+        inputs = {info.name: info.type for info in graph.input if info.HasField("type")}
+        for info in graph.output:
+            if inputs.get(info.name, info.type) != info.type:
+                info.type.CopyFrom(inputs[info.name])
+                notes.append(f"Gave output {info.name!r} the type and shape of the input that it is.")
+    return notes
+
+
 def note_if_too_new(model: onnx.ModelProto) -> list[str]:
     opset = next((entry.version for entry in model.opset_import if not entry.domain), 0)
     too_new = []

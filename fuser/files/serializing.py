@@ -107,7 +107,7 @@ class _Views:
             name=tensor.name or None,
             doc_string=tensor.doc_string or None,
             data_type=int(tensor.dtype),
-            dims=tensor.shape.numpy(),  # type: ignore[attr-defined]
+            dims=tensor.shape.numpy(),
         )
         if isinstance(tensor, SparseTensor):
             proto.raw_data = self.sparse.issue(tensor)

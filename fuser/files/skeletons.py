@@ -37,13 +37,13 @@ def skeleton_of_file(path: Path, payloads: Tickets[Payload]) -> onnx.ModelProto:
     starts_as_onnx = head.startswith(b"\x08")
     try:
         hollow = _Hollower(file, payloads).message(onnx.ModelProto.DESCRIPTOR, 0, file.size, 0)
-        model = onnx.ModelProto.FromString(hollow)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(hollow)
     except (wire.Malformed, DecodeError) as error:
         cause = "this is not an ONNX model"
         if starts_as_onnx and isinstance(error, wire.Overrun):
             cause = f"the model is truncated or damaged: a field runs past its end ({file.size:,} bytes)"
         elif starts_as_onnx:
-            cause = "the model is damaged: it cannot be parsed"
+            cause = "it cannot be parsed: it is damaged, or not an ONNX model"
         raise InvalidModel(other_format(head) or cause) from None
     if not model.HasField("graph"):
         cause = "it holds no graph: it is truncated, or not an ONNX model"

@@ -37,7 +37,7 @@ class Source:
                 return model if self.given_as_ir else to_proto(model)
             # The input may be gone by now, replaced by this very file.
             file = self.saved.get(saved_to) or DiskFile(saved_to)
-            proto = onnx.ModelProto.FromString(file.read(0, file.size))
+            proto: onnx.ModelProto = onnx.ModelProto.FromString(file.read(0, file.size))
         if not self.given_as_ir:
             return proto
         result = ir.serde.deserialize_model(proto)

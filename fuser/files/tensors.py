@@ -85,7 +85,7 @@ class SparseTensor(ir.LazyTensor):
 def payload_of(tensor: ir.TensorProtocol) -> Payload:
     if isinstance(tensor, StoredTensor):
         return tensor.payload
-    return Payload(raw_size(tensor.dtype, tensor.shape.numpy()), tensor.tobytes)  # type: ignore[attr-defined]
+    return Payload(raw_size(tensor.dtype, tensor.shape.numpy()), tensor.tobytes)
 
 
 def has_raw_form(tensor: ir.TensorProtocol) -> bool:

@@ -117,7 +117,8 @@ def _schema_fault(node: onnx.NodeProto, version: int) -> str | None:
             if not name and formal.option == _SINGLE:
                 return f"lacks its {kind} {formal.name!r}"
     given = {attr.name: attr.type for attr in node.attribute}
-    for name, expected in schema.attributes.items():
+    attributes: dict[str, Any] = schema.attributes
+    for name, expected in attributes.items():
         if name not in given and expected.required:
             return f"lacks its attribute {name!r}"
         if given.get(name, int(expected.type)) != int(expected.type):
