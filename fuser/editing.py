@@ -1,7 +1,8 @@
 """Adds nodes and constants to a model under fresh names, in forms that its opset allows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,43 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from matchers.scopes import all_graphs, bodies
+
+# Integer constants up to this size (shapes, axes) are stored once, however often they are asked for.
+_SHARED_ELEMENTS = 16
+
+
+def data_type(name: str) -> ir.DataType:
+    return ir.DataType.BFLOAT16 if name == "bfloat16" else ir.DataType.from_numpy(np.dtype(name))
+
+
+@contextmanager
+def constant_initializers(model: ir.Model) -> Iterator[None]:
+    """Before IR 4 every initializer is listed as an input, and is a constant all the same.
+
+    Inside this block none is listed, so that they can come and go as in any later model.
+    """
+    if model.ir_version >= 4:
+        yield
+        return
+    graph, order = model.graph, {value: place for place, value in enumerate(model.graph.inputs)}
+    unlist_initializers(model)
+    yield
+    for value in graph.initializers.values():
+        assert value.const_value is not None
+        value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
+    listed = sorted([*graph.inputs, *graph.initializers.values()], key=lambda v: order.get(v, len(order)))
+    graph.inputs.clear()
+    graph.inputs.extend(listed)
+
+
+def unlist_initializers(model: ir.Model) -> int:
+    """Take the initializers out of the graph's inputs, and say how many there were."""
+    inputs = model.graph.inputs
+    real = [value for value in inputs if not value.is_initializer()]
+    count = len(inputs) - len(real)
+    inputs.clear()
+    inputs.extend(real)
+    return count
 
 
 class Editor:
@@ -19,6 +57,7 @@ class Editor:
         self._taken: set[str | None] = set()
         self._suffixes: defaultdict[str, int] = defaultdict(int)
         self._node_names: Counter[str | None] = Counter()
+        self._constants: dict[object, ir.Value] = {}
         for graph in all_graphs(model):
             self._taken.update(value.name for value in graph.inputs)
             self._taken.update(graph.initializers)
@@ -36,14 +75,15 @@ class Editor:
         return name
 
     def constant(self, stem: str, data: NDArray[Any] | ir.TensorProtocol) -> ir.Value:
-        """Store a tensor in the main graph, where every subgraph can read it."""
-        name = self.fresh(stem)
+        """Store a tensor in the main graph, where every subgraph can read it. One tensor is stored once."""
         tensor = ir.Tensor(data) if isinstance(data, np.ndarray) else data
-        tensor.name = name
-        value = ir.Value(name=name, const_value=tensor)
-        # Before IR 4 every initializer has to be a graph input too.
-        self.model.ir_version = max(self.model.ir_version, 4)
-        self.model.graph.register_initializer(value)
+        key: object = id(tensor)  # The value keeps the tensor, and so its id, alive.
+        if tensor.size <= _SHARED_ELEMENTS and tensor.dtype == ir.DataType.INT64:
+            key = (tensor.shape.numpy(), tensor.tobytes())
+        if (value := self._constants.get(key)) is None or not value.is_initializer():
+            tensor.name = self.fresh(stem)
+            value = self._constants[key] = ir.Value(name=tensor.name, const_value=tensor)
+            self.model.graph.register_initializer(value)
         return value
 
     def at(self, node: ir.Node) -> "Patch":
@@ -51,7 +91,7 @@ class Editor:
 
     def inherited_name(self, node: ir.Node) -> str:
         """The name for the node that takes this one's place: its own, if no other node shares it."""
-        if node.name and self._node_names[node.name] == 1:
+        if node.name and self._node_names.pop(node.name, 0) == 1:
             return node.name
         return self.fresh(f"{node.outputs[0].name}/fused")
 
@@ -67,7 +107,13 @@ class Patch:
         self.nodes: list[ir.Node] = []
 
     def node(
-        self, op: str, inputs: Sequence[ir.Value | None], *, domain: str = "", outputs: int = 1, **attrs: Any
+        self,
+        op: str,
+        inputs: Sequence[ir.Value | None],
+        attrs: Mapping[str, Any],
+        *,
+        domain: str = "",
+        outputs: int = 1,
     ) -> ir.Node:
         name = self.editor.fresh(f"{self.stem}/{op}")
         inputs = list(inputs)
@@ -82,7 +128,7 @@ class Patch:
         return node
 
     def op(self, op: str, *inputs: ir.Value | None, domain: str = "", **attrs: Any) -> ir.Value:
-        return self.node(op, inputs, domain=domain, **attrs).outputs[0]
+        return self.node(op, inputs, attrs, domain=domain).outputs[0]
 
     def constant(self, role: str, data: NDArray[Any] | ir.TensorProtocol) -> ir.Value:
         return self.editor.constant(f"{self.stem}/{role}", data)
@@ -92,6 +138,10 @@ class Patch:
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self.op("Cast", value, to=int(dtype))
+
+    def convert(self, value: ir.Value, source: str, to: str) -> ir.Value:
+        """A Cast between two float types, given by name, if they differ."""
+        return value if source == to else self.cast(value, data_type(to))
 
     def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
         return self.op("Reshape", value, self.ints(shape))

@@ -1,5 +1,11 @@
 """The errors that users see."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fuser.reports.data import Report
+    from fuser.runtime.verification import Verification
+
 
 class FuserError(Exception):
     """Bad usage or bad input. The message is one line that names the cause; the CLI exits with 2."""
@@ -7,3 +13,10 @@ class FuserError(Exception):
 
 class CheckError(FuserError):
     """A check failed, or `strict` found a weight left. Nothing was written; the CLI exits with 1."""
+
+    def __init__(
+        self, message: str, report: "Report | None" = None, verification: "Verification | None" = None
+    ) -> None:
+        super().__init__(message)
+        self.report = report
+        self.verification = verification

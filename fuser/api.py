@@ -1,0 +1,141 @@
+"""`fuse` and `explain`."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fuser import files
+from fuser.errors import CheckError, FuserError
+from fuser.pipeline.deciding import Progress
+from fuser.pipeline.run import run
+from fuser.reports.data import Report
+from fuser.reports.phrases import counted
+from fuser.reports.writing import check_report_path, write_report
+from fuser.targets import Profile, load_profile
+from fuser.targets.forms import ACCURACIES
+
+if TYPE_CHECKING:
+    from fuser.runtime.given import Inputs, InputShapes
+    from fuser.runtime.verification import Verification
+
+StrPath = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class FuseResult:
+    report: Report
+    verification: "Verification | None"
+    """What `check` found."""
+    _build: Callable[[], Any] = field(repr=False, compare=False)
+
+    @cached_property
+    def model(self) -> Any:
+        """Of the kind passed in (a ModelProto for a path). It refers to external data where the output does."""
+        return self._build()
+
+
+def fuse(
+    model_or_path: files.Loadable,
+    output: StrPath | None = None,
+    *,
+    target: StrPath = "onnxruntime",
+    accuracy: str | None = None,
+    freeze_initializers: bool = False,
+    strict: bool = False,
+    check: bool = False,
+    input_shapes: "InputShapes | None" = None,
+    inputs: "Inputs | None" = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    save_as_external_data: bool = False,
+    report: StrPath | None = None,
+    progress: Progress | None = None,
+) -> FuseResult:
+    """Fuse every low-bit weight that can be proved unchanged, and write the model if `output` is given.
+
+    A model passed in is not changed. Raises CheckError, and writes nothing, if `strict` finds a weight
+    left or `check` finds other results than the original's; FuserError for bad usage or bad input.
+    """
+    profile = _profile(target, accuracy)
+    limits: dict[str, Any] = {"input_shapes": input_shapes, "inputs": inputs, "rtol": rtol, "atol": atol}
+    if not check and (unused := [name for name, value in limits.items() if value is not None]):
+        raise FuserError(f"--{unused[0].replace('_', '-')} has no effect without --check")
+    path = None if output is None else Path(output)
+    if path is not None:
+        files.check_output(path)
+    if report is not None:
+        _check_report(Path(report), model_or_path, path)
+
+    source = files.load(model_or_path)
+    found = run(
+        source, profile, files.Spool(path), accuracy=accuracy, freeze=freeze_initializers, progress=progress
+    )
+    if strict and (left := found.count("left")):
+        raise CheckError(
+            f"--strict: {counted(left, 'low-bit weight')} left unfused, so nothing was written", found
+        )
+
+    verification: Verification | None = None
+
+    def verify_staged(staged: Path) -> None:
+        from fuser.runtime.verification import verify
+
+        nonlocal verification
+        verification = verify(model_or_path, staged, **limits)
+        if not verification.passed:
+            raise CheckError(
+                f"--check failed, so nothing was written: {verification.summary}", found, verification
+            )
+
+    save = partial(files.save, source.model, source=source, external_data=save_as_external_data)
+    if path is not None:
+        save(path, check=verify_staged if check else None)
+        found = replace(found, output=str(path))
+    elif check:
+        with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
+            save(Path(folder, "fused.onnx"), check=verify_staged)
+    if report is not None:
+        write_report(found, report)
+    return FuseResult(found, verification, partial(source.as_given, source.model, path))
+
+
+def explain(
+    model_or_path: files.Loadable,
+    *,
+    target: StrPath = "onnxruntime",
+    accuracy: str | None = None,
+    freeze_initializers: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Each low-bit weight: what it is, and what `fuse` with the same options would do with it."""
+    return fuse(
+        model_or_path,
+        target=target,
+        accuracy=accuracy,
+        freeze_initializers=freeze_initializers,
+        progress=progress,
+    ).report
+
+
+def _profile(target: StrPath, accuracy: str | None) -> Profile:
+    profile = load_profile(target)
+    if accuracy is not None and accuracy not in ACCURACIES:
+        raise FuserError(f"accuracy must be exact, int16 or int8, and not {accuracy!r}")
+    if accuracy is not None and accuracy not in profile.accuracies:
+        offered = " and ".join(profile.accuracies)
+        raise FuserError(
+            f"target {profile.name} has no {accuracy} mode, only {offered}; --target fuser has it"
+        )
+    return profile
+
+
+def _check_report(report: Path, *models: object) -> None:
+    check_report_path(report)
+    if any(
+        isinstance(model, str | PathLike) and Path(model).resolve() == report.resolve() for model in models
+    ):
+        raise FuserError(f"{report}: the report would overwrite the model")

@@ -1,0 +1,81 @@
+"""Decides for every weight of a model, on several threads."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import onnx_ir as ir
+
+from fuser import operators
+from fuser.fitting.fitter import Fitter
+from fuser.operators import Packed, Types
+from fuser.operators.constants import origin
+from fuser.pipeline.chains import decide_chain
+from fuser.pipeline.decision import Context, Decision
+from fuser.pipeline.existing import decide_existing
+from matchers.consumers.use import Site
+from matchers.lazy.cone import stored_tensor
+from matchers.sites import find_sites
+
+Progress = Callable[[int, int], None]
+Task = Site | Sequence[Packed]
+
+# Each thread holds one weight's codes, and numpy leaves the interpreter lock too seldom to feed more.
+MOST_THREADS = 4
+
+# Below this many stored bytes a weight is all interpreter time, which threads only fight over.
+_THREADED_BYTES = 1 << 16
+
+
+def decide_all(context: Context, types: Types, progress: Progress | None) -> list[Decision]:
+    """In running order. The readers of one stored tensor are one job, so that they can share its packing."""
+    dag = context.dag
+    existing = [weights for node in dag.graph if (weights := operators.read(node, types))]
+    jobs: defaultdict[ir.Value, list[Task]] = defaultdict(list)
+    for weights in existing:
+        jobs[origin(weights[0].b)].append(weights)
+    for site in find_sites(dag):
+        jobs[max(dag.leaves(site.weight), key=_size, default=site.weight)].append(site)
+
+    by_node: defaultdict[ir.Node, list[Decision]] = defaultdict(list)
+    largest = max(map(_size, jobs), default=0)
+    with ThreadPoolExecutor(_threads() if largest >= _THREADED_BYTES else 1) as pool:
+        # The largest first: the output head would otherwise run alone at the end.
+        futures = [pool.submit(_run, context, jobs[key]) for key in sorted(jobs, key=_size, reverse=True)]
+        try:
+            for done, future in enumerate(as_completed(futures), 1):
+                future.result()
+                if progress is not None:
+                    progress(done, len(futures))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    for decision in (decision for future in futures for decision in future.result()):
+        by_node[decision.node].append(decision)
+    return [decision for node in dag.ordered(by_node) for decision in by_node[node]]
+
+
+def _threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MOST_THREADS)
+
+
+def _size(value: ir.Value) -> int:
+    tensor = stored_tensor(value)
+    return 0 if tensor is None or tensor.dtype.is_string() else tensor.nbytes
+
+
+def _is_lookup(task: Task) -> bool:
+    return task.node.op_type == "Gather" if isinstance(task, Site) else task[0].form.op == "gather"
+
+
+def _run(context: Context, tasks: Sequence[Task]) -> list[Decision]:
+    fitter = Fitter(context.profile, context.spool, shared=len(tasks) > 1)
+    decisions: list[Decision] = []
+    # Products choose the packing, since their speed depends on it. A tied embedding follows.
+    for task in sorted(tasks, key=_is_lookup):
+        if not isinstance(task, Site):
+            decisions.extend(decide_existing(context, task, fitter))
+        elif (decision := decide_chain(context, task, fitter)) is not None:
+            decisions.append(decision)
+    return decisions

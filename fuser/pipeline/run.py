@@ -1,0 +1,58 @@
+"""Fuses a loaded model in place, and reports."""
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from fuser.editing import constant_initializers, unlist_initializers
+from fuser.files import Source, Spool, infer_types, stored_bytes
+from fuser.pipeline.applying import apply_all
+from fuser.pipeline.deciding import Progress, decide_all
+from fuser.pipeline.decision import Context
+from fuser.pipeline.functions import inline_weight_functions
+from fuser.pipeline.notes import runtime_version, speed_notes
+from fuser.reports.data import Report
+from fuser.targets import Profile
+from matchers.dag import Dag
+from matchers.scopes import all_nodes
+
+
+def run(
+    source: Source,
+    profile: Profile,
+    spool: Spool,
+    *,
+    accuracy: str | None,
+    freeze: bool,
+    progress: Progress | None,
+) -> Report:
+    model, notes = source.model, list(source.notes)
+    operators_before, bytes_before = _operators(model), stored_bytes(model)
+    with constant_initializers(model):
+        if freeze and (frozen := unlist_initializers(model)):
+            notes.append(f"initializers that are graph inputs no longer: {frozen}")
+        if inlined := inline_weight_functions(model):
+            notes.append(
+                f"local functions inlined, as they hold or read low-bit weights: {', '.join(inlined)}"
+            )
+        types = infer_types(model)
+        context = Context(Dag(model, types), profile, accuracy, spool)
+        decisions = decide_all(context, types, progress)
+        weights = apply_all(context, decisions)
+    return Report(
+        source=None if source.path is None else str(source.path),
+        output=None,
+        target=profile.name,
+        accuracy=accuracy,
+        weights=tuple(weights),
+        operators_before=operators_before,
+        operators_after=_operators(model),
+        bytes_before=bytes_before,
+        bytes_after=stored_bytes(model),
+        runtime_version=runtime_version(decisions, profile),
+        notes=(*notes, *speed_notes(decisions, profile)),
+    )
+
+
+def _operators(model: ir.Model) -> dict[str, int]:
+    return dict(sorted(Counter(node.op_type for node in all_nodes(model)).items()))

@@ -1,0 +1,1 @@
+"""Writes the fused nodes, and the few standard ones around them."""

@@ -1,0 +1,1 @@
+"""Constant subgraphs as lazy tensors, which can be computed one slab at a time."""

@@ -1,0 +1,206 @@
+"""ONNX's operators that only move elements, lowered to the layout primitives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from matchers.lazy.elementwise import computed_as
+from matchers.lazy.expr import Array, Broadcast, Concat, Expr, Lookup, Reshape, Take, Transpose, Window, known
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node with its operands as lazy tensors."""
+
+    node: ir.Node
+    operands: Sequence[Expr | None]
+    compute: Callable[[Expr], Array]
+
+    @property
+    def data(self) -> Expr:
+        if self.operands[0] is None:
+            raise ValueError("its first input is missing")
+        return self.operands[0]
+
+    def operand(self, index: int) -> Expr | None:
+        return self.operands[index] if index < len(self.operands) else None
+
+    def array(self, index: int) -> Array:
+        if (expr := self.operand(index)) is None:
+            raise ValueError(f"its input {index} is missing")
+        return self.compute(expr)
+
+    def ints(self, index: int, attribute: str = "") -> list[int] | None:
+        """A list that is an input, or was an attribute in older opsets."""
+        if self.operand(index) is not None:
+            return [int(item) for item in self.array(index).ravel()]
+        return list(attr.as_ints()) if (attr := self.node.attributes.get(attribute)) else None
+
+    def axis(self, default: int) -> int:
+        return normalize_axis_index(self.node.attributes.get_int("axis", default), len(self.data.shape))
+
+
+def repeat(data: Expr, axis: int, times: int) -> Expr:
+    """Each element `times` times in a row, as np.repeat."""
+    before, length, after = data.shape[:axis], data.shape[axis], data.shape[axis + 1 :]
+    spread = Broadcast(Reshape(data, (*before, length, 1, *after)), (*before, length, times, *after))
+    return Reshape(spread, (*before, length * times, *after))
+
+
+def _reshape(call: Call) -> Expr:
+    shape = call.ints(1, "shape") or []
+    if not call.node.attributes.get_int("allowzero", 0):
+        shape = [dim or call.data.shape[axis] for axis, dim in enumerate(shape)]
+    if shape.count(-1) == 1:
+        shape[shape.index(-1)] = call.data.size // -prod(shape)
+    return Reshape(call.data, shape)
+
+
+def _flatten(call: Call) -> Expr:
+    axis, shape = call.node.attributes.get_int("axis", 1), call.data.shape
+    return Reshape(call.data, (prod(shape[:axis]), prod(shape[axis:])))
+
+
+def _squeeze(call: Call) -> Expr:
+    shape = call.data.shape
+    named = normalize_axis_tuple(call.ints(1, "axes") or [], len(shape))
+    axes = named or [axis for axis, dim in enumerate(shape) if dim == 1]
+    return Reshape(call.data, [dim for axis, dim in enumerate(shape) if axis not in axes])
+
+
+def _unsqueeze(call: Call) -> Expr:
+    axes, shape = call.ints(1, "axes") or [], list(call.data.shape)
+    for axis in sorted(normalize_axis_tuple(axes, len(shape) + len(axes))):
+        shape.insert(axis, 1)
+    return Reshape(call.data, shape)
+
+
+def _transpose(call: Call) -> Expr:
+    return Transpose(call.data, call.node.attributes.get_ints("perm") or range(len(call.data.shape))[::-1])
+
+
+def _tile(call: Call) -> Expr:
+    pairs = list(zip(call.ints(1) or [], call.data.shape, strict=True))
+    single = Reshape(call.data, [dim for _, length in pairs for dim in (1, length)])
+    return Reshape(Broadcast(single, [dim for pair in pairs for dim in pair]), [prod(pair) for pair in pairs])
+
+
+def _slice(call: Call) -> Expr:
+    starts, ends, data = call.ints(1, "starts") or [], call.ints(2, "ends") or [], call.data
+    axes = normalize_axis_tuple(call.ints(3, "axes") or list(range(len(starts))), len(data.shape))
+    for axis, start, end, step in zip(axes, starts, ends, call.ints(4) or [1] * len(starts), strict=True):
+        length = data.shape[axis]
+        if step < 0 and end >= 2**31 - 1:
+            raise ValueError("runtimes disagree on a backward Slice that ends at the largest integer")
+        # Python would start a backward slice before the first element; ONNX starts it on that element.
+        data = Take(data, axis, range(length)[max(start, -length) : end : step])
+    return data
+
+
+def _concat(call: Call) -> Expr:
+    return Concat([expr for expr in call.operands if expr is not None], call.axis(0))
+
+
+def _from_zero(indices: Array, length: int) -> Array:
+    if indices.dtype.kind != "i" or ((indices < -length) | (indices >= length)).any():
+        raise IndexError("an index is out of range")
+    return np.where(indices < 0, indices + length, indices).ravel()
+
+
+def _gather(call: Call) -> Expr:
+    data, indices, axis = call.data, call.operands[1], call.axis(0)
+    if indices is None or not indices.dtype.is_integer():
+        raise ValueError("it has no integer indices")
+    if axis == 0 and indices.size > data.size and not data.fed:
+        return Lookup(data, indices)
+    picked = Take(data, axis, _from_zero(call.array(1), data.shape[axis]))
+    return Reshape(picked, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
+
+
+def _scatter_rows(call: Call) -> Expr | None:
+    """ScatterND of whole rows, which is how torch exports an assignment to a slice."""
+    data, indices, updates = call.operands
+    if data is None or indices is None or updates is None or indices.shape[-1] != 1:
+        return None
+    if call.node.attributes.get_string("reduction", "none") != "none":
+        return None
+    length = data.shape[0]
+    rows = _from_zero(call.array(1), length)
+    if len(np.unique(rows)) != len(rows):
+        raise ValueError("it writes a row twice, in no defined order")
+    if not len(rows):
+        return data
+    updates = Reshape(updates, (len(rows), *data.shape[1:]))
+    first, last = int(rows[0]), int(rows[0]) + len(rows)
+    if np.array_equal(rows, np.arange(first, last)):
+        parts = [Take(data, 0, range(first)), updates, Take(data, 0, range(last, length))]
+        return Concat([part for part in parts if part.shape[0]], 0)
+    origin = np.arange(length)
+    origin[rows] = length + np.arange(len(rows))
+    return Take(Concat([data, updates], 0), 0, origin)
+
+
+def _pad(call: Call) -> Expr | None:
+    if call.node.attributes.get_string("mode", "constant") != "constant" or call.operand(1) is None:
+        return None
+    data, pads = call.data, call.ints(1) or []
+    fill = Reshape(call.operand(2) or known(np.zeros((), computed_as(data.dtype))), ())
+    axes = normalize_axis_tuple(call.ints(3) or list(range(len(data.shape))), len(data.shape))
+    for axis, front, back in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        kept = Take(data, axis, range(max(-front, 0), data.shape[axis] - max(-back, 0)))
+        before, after = (Broadcast(fill, Window(axis, 0, max(n, 0)).shape(data.shape)) for n in (front, back))
+        data = Concat([part for part in (before, kept, after) if part is kept or part.size], axis)
+    return data
+
+
+def _shape(call: Call) -> Expr:
+    attrs = call.node.attributes
+    return known(np.array(call.data.shape[attrs.get_int("start", 0) : attrs.get_int("end")], np.int64))
+
+
+def _constant_of_shape(call: Call) -> Expr:
+    tensor = call.node.attributes.get_tensor("value")
+    fill = np.zeros((), np.float32) if tensor is None else tensor.numpy().reshape(())
+    return Broadcast(known(fill), call.ints(0) or [])
+
+
+def _split(call: Call) -> list[Expr]:
+    axis, count = call.axis(0), len(call.node.outputs)
+    length = call.data.shape[axis]
+    sizes = call.ints(1, "split") or [-(-length // count)] * count
+    edges = [min(edge, length) for edge in accumulate(sizes, initial=0)]
+    return [Take(call.data, axis, range(start, stop)) for start, stop in pairwise(edges)]
+
+
+_LOWERINGS: dict[str, Callable[[Call], Expr | None]] = {
+    "Identity": lambda call: call.data,
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "Transpose": _transpose,
+    "Expand": lambda call: Broadcast(call.data, call.ints(1) or []),
+    "Tile": _tile,
+    "Slice": _slice,
+    "Concat": _concat,
+    "Gather": _gather,
+    "ScatterND": _scatter_rows,
+    "Pad": _pad,
+    "Shape": _shape,
+    "Size": lambda call: known(np.array(call.data.size, np.int64)),
+    "ConstantOfShape": _constant_of_shape,
+}
+
+
+def lower(call: Call) -> list[Expr] | None:
+    """The node's outputs, or None if it is not one of the operators written here."""
+    if call.node.op_type == "Split":
+        return _split(call)
+    lowering = _LOWERINGS.get(call.node.op_type)
+    result = lowering(call) if lowering else None
+    return None if result is None else [result]

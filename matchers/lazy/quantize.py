@@ -1,0 +1,58 @@
+"""DequantizeLinear and QuantizeLinear, spelled out as the arithmetic they stand for."""
+
+import numpy as np
+import onnx_ir as ir
+
+from matchers.lazy.elementwise import FLOAT, apply, cast, computed_as, integer_range
+from matchers.lazy.expr import Expr, Map, Reshape, Take, Window, known
+from matchers.lazy.layout import Call, repeat
+from matchers.refusals import Refusal
+
+
+def _spread(call: Call, index: int) -> Expr | None:
+    """The scale or the zero point in float32, broadcastable against the data."""
+    operand = call.operand(index)
+    if operand is None:
+        return None
+    operand, shape = cast(operand, FLOAT), call.data.shape
+    if operand.size == 1:
+        return Reshape(operand, ())
+    axis, block = call.axis(1), call.node.attributes.get_int("block_size", 0)
+    if not block:
+        return Reshape(operand, (shape[axis], *[1] * (len(shape) - axis - 1)))
+    if operand.shape != Window(axis, 0, -(-shape[axis] // block)).shape(shape):
+        raise ValueError(f"shape {list(operand.shape)} does not fit {list(shape)} in blocks of {block}")
+    return Take(repeat(operand, axis, min(block, shape[axis])), axis, range(shape[axis]))
+
+
+def _integers_only(dtype: ir.DataType, node: ir.Node) -> None:
+    if not dtype.is_integer():
+        raise Refusal(
+            "float-codes", node, f"its codes are {dtype.name.lower()}, whose levels are not evenly spaced"
+        )
+
+
+def dequantize(call: Call) -> Expr:
+    _integers_only(call.data.dtype, call.node)
+    stored_scale, scale, zero = call.operand(1), _spread(call, 1), _spread(call, 2)
+    if stored_scale is None or scale is None:
+        raise ValueError("it has no scale")
+    levels = cast(call.data, FLOAT)
+    dtype = ir.DataType(call.node.attributes.get_int("output_dtype", 0) or stored_scale.dtype)
+    return apply("Mul", levels if zero is None else apply("Sub", levels, zero), scale, dtype=dtype)
+
+
+def quantize(call: Call) -> Expr:
+    stored_zero, scale = call.operand(2), _spread(call, 1)
+    named = call.node.attributes.get_int("output_dtype", 0)
+    dtype = stored_zero.dtype if stored_zero else ir.DataType(named or ir.DataType.UINT8)
+    _integers_only(dtype, call.node)
+    if scale is None or call.node.attributes.get_int("precision", 0) not in (0, FLOAT):
+        raise ValueError("it has no scale, or does not divide in float32")
+    low, high = integer_range(dtype)
+    return Map(
+        "QuantizeLinear",
+        lambda x, step, zero: np.clip(np.rint(x / step) + zero, low, high).astype(computed_as(dtype)),
+        [cast(call.data, FLOAT), scale, _spread(call, 2) or known(np.zeros((), np.float32))],
+        dtype,
+    )

@@ -1,0 +1,40 @@
+"""Why a weight is left as it is."""
+
+from typing import Literal
+
+import onnx_ir as ir
+
+Code = Literal[
+    "overridable",
+    "non-linear",
+    "float-delta",
+    "codebook",
+    "float-codes",
+    "scales-along-n",
+    "irregular-scales",
+    "too-wide",
+    "not-finite",
+    "batched",
+    "unknown-rank",
+    "unsupported-consumer",
+    "unsupported-type",
+    "cannot-evaluate",
+    "too-large",
+    "input-layout",
+    "target",
+    "proof-failed",
+]
+
+
+class Refusal(Exception):
+    """A reason code, the node (or stored value) at fault, and a sentence. Raised, then kept as data."""
+
+    def __init__(self, code: Code, at: ir.Node | ir.Value | None, message: str) -> None:
+        super().__init__(message)
+        self.code: Code = code
+        self.at = at
+        self.message = message
+
+    def detached(self) -> "Refusal":
+        """A copy without the traceback, whose frames would keep whole weights alive."""
+        return Refusal(self.code, self.at, self.message)

@@ -1,0 +1,72 @@
+"""Finds the places where a computed weight meets activations."""
+
+import onnx_ir as ir
+
+from matchers.consumers import CONSUMERS
+from matchers.consumers.use import Site
+from matchers.dag import Dag, Depends
+from matchers.lazy.elementwise import FLOAT_TYPES
+
+
+def find_sites(dag: Dag) -> list[Site]:
+    """Every node input that may be a low-bit weight, in running order, be its reader supported or not."""
+    sites: list[Site] = []
+    for node in dag.ordered(dag.graph):
+        if node.outputs and dag.is_stored(node.outputs[0]):
+            continue
+        site = _consumer_site(dag, node)
+        if site is not None:
+            sites.append(site)
+        sites.extend(
+            Site(node, index, value)
+            for index, value in enumerate(node.inputs)
+            if value is not None and _is_chain(dag, value) and not (site and site.index == index)
+        )
+    # An Expand that a consumer took for its batch is no reader of its own.
+    expands = {site.node.inputs[site.index] for site in sites if site.batch is not None}
+    return [site for site in sites if not (site.node.outputs and site.node.outputs[0] in expands)]
+
+
+def _is_chain(dag: Dag, value: ir.Value) -> bool:
+    producer = value.producer()
+    computed = producer is not None and producer.op_type != "Constant"
+    return computed and dag.is_stored(value) and dag.dtype(value) in (*FLOAT_TYPES, None)
+
+
+def _consumer_site(dag: Dag, node: ir.Node) -> Site | None:
+    if node.domain or node.op_type not in CONSUMERS or len(node.inputs) < 2 or len(node.outputs) != 1:
+        return None
+    first, second = node.inputs[:2]
+    if first is None or second is None:
+        return None
+    allowed = CONSUMERS[node.op_type].weight_inputs
+    for index in allowed:
+        value = (first, second)[index]
+        if _is_chain(dag, value):
+            return Site(node, index, value)
+        producer = value.producer()
+        if node.op_type == "MatMul" and producer is not None and producer.op_type == "Expand":
+            data, shape = (*producer.inputs, None, None)[:2]
+            if data is not None and _is_chain(dag, data) and not producer.domain:
+                return Site(node, index, data, shape)
+    # Quantized activations also arrive as integer inputs, so only the usual side counts, and only if
+    # the other is not stored.
+    from_inputs = Depends.CODES in dag.depends(second) or _has_input_scales(dag, second)
+    if from_inputs and Depends.ACTIVATIONS not in dag.depends(second) and not dag.is_stored(first):
+        return Site(node, 1, second) if allowed[0] == 1 and second.producer() is not None else None
+    return None
+
+
+def _has_input_scales(dag: Dag, value: ir.Value) -> bool:
+    """Stored codes under scales that are a graph input."""
+    if dag.depends(value) != Depends.INPUT:
+        return False
+    tensors = [leaf for leaf in dag.leaves(value) if dag.is_constant(leaf)]
+    return any(
+        (dtype := dag.dtype(leaf)) is not None and dtype.is_integer() and dtype.bitwidth < 64
+        for leaf in tensors
+    )
+
+
+def is_consumer(site: Site, dag: Dag) -> bool:
+    return _consumer_site(dag, site.node) == site
