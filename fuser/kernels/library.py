@@ -24,7 +24,7 @@ class CProblem(ctypes.Structure):
 
 
 class CPlan(ctypes.Structure):
-    _fields_ = _integers("algorithm", "split_k", "tasks")
+    _fields_ = _integers("algorithm", "split_k")
 
 
 class CTuning(ctypes.Structure):

@@ -29,7 +29,7 @@ def default_isa() -> str:
 def threads() -> int:
     """ONNX_FUSER_THREADS, or else the processors that this process may use."""
     if named := os.environ.get("ONNX_FUSER_THREADS"):
-        if not named.isdecimal() or not 1 <= int(named) <= MAX_THREADS:
+        if not named.isdecimal() or len(named) > 9 or not 1 <= int(named) <= MAX_THREADS:
             raise FuserError(f"ONNX_FUSER_THREADS must be from 1 to {MAX_THREADS}, got {named!r}")
         return int(named)
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -76,15 +76,6 @@ class TiledWeight:
         self._blob = layout.pack(operands.b, scales, zero_points)
         self._bias = None if operands.bias is None else np.array(operands.bias, np.float32, order="C")
         self._threads = threads()
-        self._arguments = (
-            self._blob.ctypes.data,
-            self._blob.size,
-            None if self._bias is None else self._bias.ctypes.data,
-        )
-
-    def __reduce__(self) -> Any:
-        # A copy would hold the addresses of this object's arrays.
-        raise TypeError("a prepared weight cannot be copied or pickled: prepare it again")
 
     def __call__(self, a: NDArray[Any], problem: Problem, choice: Choice) -> NDArray[Any]:
         if not (a.flags.c_contiguous and a.flags.aligned):
@@ -95,7 +86,9 @@ class TiledWeight:
             _c_problem(problem, self._half_scales),
             library.CPlan(ALGORITHMS.index(choice.variant.algorithm), choice.split_k),
             a.ctypes.data,
-            *self._arguments,
+            self._blob.ctypes.data,
+            self._blob.size,
+            None if self._bias is None else self._bias.ctypes.data,
             result.ctypes.data,
             self._threads,
         )

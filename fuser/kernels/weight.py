@@ -44,7 +44,7 @@ class Weight:
         return self._packed(a.reshape(m, form.k), problem, choice).reshape(shape)
 
     def _choose(self, m: int, a: Any, accuracy: str, split_k: int | None) -> tuple[Problem, Choice]:
-        key = (m, a.dtype, accuracy, split_k)
+        key = (m, a.dtype, repr(accuracy), repr(split_k))  # neither is checked yet
         if (known := self._choices.get(key)) is None:
             problem = replace(self._form, m=m, dtype=type_name(a), accuracy=accuracy)
             known = problem, choose(problem, self._backend, split_k)

@@ -1,15 +1,11 @@
 """onnxruntime sessions that can run the ai.fuser operators."""
 
 import os
-import weakref
 
 import onnxruntime
 
 from fuser.errors import FuserError
 from fuser.kernels import crossovers, library, native
-
-# onnxruntime refuses a second registration of one domain on the same options.
-_registered: "weakref.WeakSet[onnxruntime.SessionOptions]" = weakref.WeakSet()
 
 
 def ops_library_path() -> str:
@@ -29,9 +25,7 @@ def session(
     operators = ops_library_path()
     model = path if isinstance(path, bytes) else os.fspath(path)
     try:
-        if options not in _registered:
-            options.register_custom_ops_library(operators)
-            _registered.add(options)
+        options.register_custom_ops_library(operators)
         return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # onnxruntime's errors have no base class of their own
         name = "the model" if isinstance(model, bytes) else model

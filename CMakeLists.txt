@@ -1,0 +1,88 @@
+# The native kernels. Without a usable C++ compiler this installs a note that says why, and succeeds.
+cmake_minimum_required(VERSION 3.20)
+project(onnx_fuser LANGUAGES NONE)
+
+option(FUSER_CASES "Build the test driver, tests/kernels/cases.cpp, instead of the library" OFF)
+option(FUSER_EMULATE_VNNI "Run the AVX-VNNI kernels through SIMDe, for testing" OFF)
+
+function(skip_native reason)
+  if(FUSER_CASES)
+    message(FATAL_ERROR "${reason}")
+  endif()
+  message(WARNING "The native kernels are not built: ${reason}")
+  file(WRITE "${PROJECT_BINARY_DIR}/not_built.txt" "${reason}; install GCC or Clang, and reinstall onnx-fuser\n")
+  install(FILES "${PROJECT_BINARY_DIR}/not_built.txt" DESTINATION fuser/kernels)
+endfunction()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  skip_native("no working C++ compiler was found at installation")
+  return()
+endif()
+enable_language(CXX)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles([[
+  #include <optional>
+  using Ints = int __attribute__((vector_size(16)));
+  using Floats = float __attribute__((vector_size(16)));
+  int main() { return std::optional<int>(__builtin_convertvector(Floats{}, Ints)[0]).value(); }
+]] FUSER_COMPILER_SUFFICES)
+if(MSVC OR NOT FUSER_COMPILER_SUFFICES)
+  skip_native("${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} lacks C++17 or GCC's vector extensions")
+  return()
+endif()
+
+set(cpp "${PROJECT_SOURCE_DIR}/fuser/kernels/cpp")
+set(sources c_api.cpp gather.cpp gemm.cpp isa.cpp plan.cpp pool.cpp problem.cpp isa/portable.cpp)
+list(TRANSFORM sources PREPEND "${cpp}/")
+if(FUSER_CASES)
+  add_executable(onnx_fuser ${sources} tests/kernels/cases.cpp)
+  set_target_properties(onnx_fuser PROPERTIES OUTPUT_NAME cases)
+else()
+  add_library(onnx_fuser SHARED ${sources} "${cpp}/ort/node.cpp" "${cpp}/ort/operators.cpp")
+  set_target_properties(onnx_fuser PROPERTIES PREFIX lib CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+    # onnxruntime closes the library with its session options; the pool's threads and the domain outlive them.
+    target_link_options(onnx_fuser PRIVATE -Wl,-z,nodelete -Wl,-z,defs)
+  endif()
+  install(TARGETS onnx_fuser LIBRARY DESTINATION fuser/kernels RUNTIME DESTINATION fuser/kernels)
+endif()
+
+find_package(Threads REQUIRED)
+target_link_libraries(onnx_fuser PRIVATE Threads::Threads)
+target_include_directories(onnx_fuser PRIVATE "${cpp}")
+# Kernels say where they fuse a multiply and an add, and their rounding relies on there being no others.
+target_compile_options(onnx_fuser PRIVATE -Wall -Wextra -ffp-contract=off -fno-fast-math -fno-strict-aliasing)
+
+# Only isa/<name>.cpp gets an instruction set's flags; isa.cpp decides at run time which to call.
+function(add_instruction_set name header statement)
+  string(TOUPPER "FUSER_HAS_${name}" available)
+  list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
+  check_cxx_source_compiles("#include <${header}>\nint main() { ${statement}; }" ${available})
+  if(${available})
+    target_sources(onnx_fuser PRIVATE "${cpp}/isa/${name}.cpp")
+    set_source_files_properties("${cpp}/isa/${name}.cpp" PROPERTIES COMPILE_OPTIONS "${ARGN}")
+    target_compile_definitions(onnx_fuser PRIVATE ${available})
+  endif()
+endfunction()
+
+set(avx2 -mavx2 -mfma -mf16c)
+set(x86 "static_assert(sizeof(void*) == 8); volatile __m256i x{}; x =")
+add_instruction_set(avx2 immintrin.h "${x86} _mm256_maddubs_epi16(x, x)" ${avx2})
+if(FUSER_EMULATE_VNNI)
+  target_compile_definitions(onnx_fuser PRIVATE FUSER_EMULATE_VNNI)
+  add_instruction_set(avxvnni simde/x86/avx512/dpbusd.h "${x86} simde_mm256_dpbusd_epi32(x, x, x)" ${avx2})
+elseif(FUSER_HAS_AVX2)
+  add_instruction_set(avxvnni immintrin.h "${x86} _mm256_dpbusd_avx_epi32(x, x, x)" ${avx2} -mavxvnni)
+  add_instruction_set(avx512vnni immintrin.h "${x86} _mm256_dpbusd_epi32(x, x, x)" ${avx2} -mavx512vl -mavx512vnni)
+else()
+  add_instruction_set(neon arm_neon.h "volatile int32x4_t x{}; x = vdotq_s32(x, int8x16_t{}, int8x16_t{})"
+                      -march=armv8.2-a+dotprod)
+endif()

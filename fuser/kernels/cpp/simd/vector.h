@@ -1,0 +1,42 @@
+// The vector types that the micro-kernels are written in. A lane is 32 bits, and holds one output column.
+//
+// Each instruction set's header defines FUSER_LANES, includes this one, and adds what the compiler's
+// vector operators do not give:
+//
+//   splat, splat_word, fma
+//   accumulate, pin                    an FMA, or any result, kept in a register and in program order
+//   load_halves, store_halves, load_bytes, max_lane, sum_lanes, narrow
+//   dot_small, widen                   4 codes below 16 times 4 int8 per lane; up to 8 add up before widen
+//   dot_bytes, kByteBias               the same for (code - kByteBias) of 8 bits, added up in 32 bits
+//   k...Rows                           the register tiles
+//
+// Everything is in an unnamed namespace, so no function is merged across instruction sets.
+#pragma once
+
+#include "half.h"
+#include "kernel.h"
+
+#define FUSER_INLINE inline __attribute__((always_inline))
+#ifdef FUSER_NO_UNROLL  // for sanitizer builds, which would take minutes to compile
+#define FUSER_UNROLL
+#else
+#define FUSER_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace fuser {
+namespace {
+
+constexpr int kLanes = FUSER_LANES;
+constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kVectors = kTileN / kLanes;  // across a tile
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Bytes16 = uint8_t __attribute__((vector_size(16)));
+
+FUSER_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+FUSER_INLINE Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
+
+}  // namespace
+}  // namespace fuser
