@@ -36,7 +36,7 @@ class Graph:
             raise AttributeError(op)
         return partial(self.node, op)
 
-    def node(self, op, *inputs, outputs=1, domain="", **attributes):
+    def node(self, op, *inputs, outputs=1, domain=None, **attributes):
         inputs = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         names = [f"{op.lower()}_{next(self.numbers)}" for _ in range(outputs)]
         self.nodes.append(helper.make_node(op, inputs, names, names[0], domain=domain, **attributes))

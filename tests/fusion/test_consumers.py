@@ -23,6 +23,12 @@ def test_dynamic_activations(g, target, declared):
     fused(g.case(g.MatMul(g.input(g.normal(2, 3, K), declared), qdq(g))), target=target)
 
 
+def test_a_dimension_with_no_name_stays_unknown_to_later_nodes(g, target):
+    # Inferred as -1, it makes onnxruntime abort in Slice's shape inference.
+    y = g.MatMul(g.input(g.normal(2, 3, K), ("batch", None, K)), qdq(g))
+    fused(g.case(g.Slice(y, [1], [2**62], [1], [1])), target=target)
+
+
 def test_no_rows(g, target):
     fused(g.case(g.MatMul(g.input(g.normal(0, K), ("rows", K)), qdq(g))), target=target)
 

@@ -25,7 +25,7 @@ def test_scales_without_blocks(g, target, per_channel, bits, signed):
 
 
 @pytest.mark.parametrize(
-    ("k", "block"), [(96, 48), (100, 48), (2048, 1024), (160, 80), (33, 16), (200, 128), (7, 16)]
+    ("k", "block"), [(96, 48), (100, 48), (2048, 1024), (160, 80), (33, 16), (200, 128), (7, 16), (64, 8)]
 )
 def test_any_block(g, target, k, block):
     w = weight(g, k=k, block=block)

@@ -10,8 +10,8 @@ from tests.fusion.checking import assert_close, assert_settled, fused, preserved
 from tests.fusion.spellings import DEQUANTIZERS, EXTRACTORS, looked_up, packed, weight
 
 BREAKS = ("non-linear", "float-delta", "stray-scale", "along-n", "codebook", "stray-code", "wrap-around")
-# What these leave is still affine in some wider codes, which may fuse.
-MAY_FUSE = ("stray-code", "wrap-around")
+# These can still be held without loss, in wider codes or in a block of their own.
+MAY_FUSE = ("stray-code", "wrap-around", "stray-scale")
 
 
 def stored(draw, g, codes, bits):
@@ -123,4 +123,4 @@ def test_no_breaking_change_changes_a_result(change, data):
     case, _ = data.draw(chains(change))
     report = preserved(case).report
     if change not in MAY_FUSE:
-        assert [weight.status for weight in report.weights] == ["left"], change
+        assert not report.count("fused")

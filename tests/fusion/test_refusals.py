@@ -38,6 +38,11 @@ def test_a_non_linear_step(g, op):
     assert left(g.case(g.MatMul(g.x(3, K), g.Identity(step))), "non-linear").node == step
 
 
+def test_codes_stored_as_floats_are_reported_when_left(g):
+    w = weight(g)
+    left(product(g, g.Tanh(sub_mul(g, w.codes.astype(np.float16), w))), "non-linear")
+
+
 def test_a_weight_times_itself(g):
     matrix = qdq(g)
     left(g.case(g.MatMul(g.x(3, K), g.Mul(matrix, matrix))), "non-linear", "irregular-scales")
@@ -88,7 +93,7 @@ def test_one_stray_scale_far_into_a_large_weight(g):
 
 
 def test_blocks_too_small_for_any_kernel(g):
-    left(g.case(g.MatMul(g.x(3, K), qdq(g, weight(g, block=8)))), "irregular-scales", "target")
+    left(g.case(g.MatMul(g.x(3, K), qdq(g, weight(g, block=2)))), "irregular-scales", "target")
 
 
 @pytest.mark.parametrize("code", [16, -1, 200, 1000, 2.5])

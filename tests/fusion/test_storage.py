@@ -129,10 +129,10 @@ def test_plain_dequantize_and_matmul(g, target, signed, dtype):
 
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_every_width(g, target, bits):
-    w = weight(g, bits=bits)
+    w = weight(g, n=32, bits=bits)
     (report,) = fused(product(g, blocked(g, w.codes, w)), target=target).report.weights
     assert report.proof == "bit-exact"
-    assert report.bytes_after < N * K * (0.5 if bits <= 4 else 1) * 1.6
+    assert report.bytes_after < w.codes.size * (0.5 if bits <= 4 else 1) * 1.6
 
 
 def test_two_bit_codes_in_words(g, target):
