@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,3 +38,28 @@ def pretend(monkeypatch):
         return DEVICES[arch]
 
     return start
+
+
+@pytest.fixture
+def report_gpus(monkeypatch):
+    """`report_gpus("sm_80", ...)` turns the interpreter off, and has torch report those GPUs."""
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("triton")
+
+    def report(*archs):
+        def properties(name):
+            arch = archs[torch.device(name).index]
+            common = {"name": "A GPU", "multi_processor_count": 108, "shared_memory_per_block": 2**16}
+            if arch.startswith("gfx"):
+                return SimpleNamespace(gcnArchName=f"{arch}:sramecc+:xnack-", **common)
+            major, minor = divmod(int(arch.removeprefix("sm_")), 10)
+            return SimpleNamespace(major=major, minor=minor, shared_memory_per_block_optin=101376, **common)
+
+        monkeypatch.delenv("TRITON_INTERPRET")
+        monkeypatch.setattr(torch.version, "hip", "7.0" if archs and archs[0].startswith("gfx") else None)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(archs))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(archs))
+        monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+
+    yield report
+    devices.gpu.cache_clear()

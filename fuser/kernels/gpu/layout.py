@@ -39,7 +39,7 @@ class DeviceWeight:
 
     @property
     def padded_n(self) -> int:
-        return self.scales.shape[1]
+        return int(self.scales.shape[1])
 
     @property
     def nbytes(self) -> int:

@@ -15,7 +15,7 @@ from fuser.kernels.operands import REAL_TYPES, check_operands, type_name
 from fuser.kernels.variants import Problem
 
 
-class MatMulNBits(torch.nn.Module):
+class MatMulNBits(torch.nn.Module):  # type: ignore[misc]  # mypy does not read torch
     """`x @ weight.T + bias` for inference, from a node whose weight is constant.
 
     The repacked weight is in buffers, so it follows `.to(device)` and `.half()`, and is stored once.
