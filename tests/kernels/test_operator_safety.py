@@ -1,0 +1,122 @@
+"""A malformed ai.fuser node gets an error from onnxruntime, never a crash."""
+
+import random
+
+import numpy as np
+import pytest
+from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+
+from fuser import FuserError
+from tests.kernels.weights import activations, gather_model, needs_native, random_weight, session, tiled_model
+
+pytestmark = needs_native
+WEIGHT = random_weight(20, 70, zero_point="packed", bias=True)
+FEED = {"a": activations(3, 70)}
+RUN_ERRORS = (Fail, InvalidArgument)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"layout_version": 2}, "layout_version 2 is unknown"),
+        ({"layout_version": None}, "layout_version is missing"),
+        ({"K": 0}, "K must be from 1"),
+        ({"K": 2**62}, "K must be from 1"),
+        ({"K": "70"}, "K is missing or is not an integer"),
+        ({"bits": 3}, "bits must be 2, 4 or 8, got 3"),
+        ({"bits": 2**32 + 4}, "bits must be 2, 4 or 8"),
+        ({"block_size": 48}, "power of two"),
+        ({"block_size": 8}, "block_size must be from 16"),
+        ({"tile_shape": [32, 8]}, r"tile_shape must be \[32, 16\]"),
+        ({"zero_point": b"\xff\n"}, r"zero_point must be one of none, packed, float, got '\?\?'"),
+        ({"scale_type": "bfloat16"}, "scale_type must be one of"),
+        ({"accuracy": "int4"}, "accuracy must be one of"),
+        ({"N": 20}, "N is missing or is not a list"),
+        ({"N": [-1]}, "N must be from 0"),
+        ({"N": [10, 10]}, "N has 2 entries for 1 outputs"),
+        ({"split_k": 0}, "split_k must be from 1"),
+    ],
+)
+def test_a_bad_attribute_is_refused_at_load(changes, message):
+    with pytest.raises(FuserError, match=f"TiledMatMulNBits 'layer': .*{message}"):
+        session(tiled_model(WEIGHT, **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("w", WEIGHT.blob()[:-1], "W must hold 2 tiles of 1008 bytes, got 2015"),
+        ("w", np.zeros(0, np.uint8), "W must hold 2 tiles"),
+        ("w", WEIGHT.blob().reshape(2, -1), "W must be uint8 with one axis"),
+        ("bias", np.zeros(19, np.float32), r"bias must be \[20\]"),
+        ("bias", np.zeros((), np.float32), r"bias must be \[20\]"),
+        ("a", activations(3, 69), r"last axis of A must be K=70, got shape \[3, 69\]"),
+        ("a", np.zeros((), np.float32), "last axis of A"),
+    ],
+)
+def test_a_bad_size_is_refused_before_it_is_read(name, value, message):
+    model = tiled_model(WEIGHT)
+    for tensor in model.graph.initializer:
+        if tensor.name == name:
+            tensor.CopyFrom(numpy_helper.from_array(value, name))
+    with pytest.raises(RUN_ERRORS, match=message):
+        session(model).run(None, {"a": value} if name == "a" else FEED)
+
+
+@pytest.mark.parametrize("ids", [[20], [-21], [0, 2**63 - 1], [-(2**63)]])
+def test_an_index_out_of_range(ids):
+    with pytest.raises(RUN_ERRORS, match="an index must be from -20 to 19"):
+        session(gather_model(WEIGHT)).run(None, {"ids": np.array(ids)})
+
+
+def test_gather_checks_its_types():
+    with pytest.raises(RUN_ERRORS, match="indices must be int32 or int64"):
+        session(gather_model(WEIGHT, "int8")).run(None, {"ids": np.zeros(4, np.int8)})
+    with pytest.raises(RUN_ERRORS, match="declared with a type other than output_type"):
+        session(gather_model(WEIGHT, dtype="float16", output_type=1)).run(None, {"ids": np.zeros(4, int)})
+    with pytest.raises(FuserError, match="output_type must be 1"):
+        session(gather_model(WEIGHT, output_type=11))
+
+
+def mutate(model, rng):
+    node, numbers = (
+        model.graph.node[0],
+        [-(2**63), -1, 0, 1, 2, 4, 8, 16, 17, 20, 32, 70, 96, 2**31, 2**63 - 1],
+    )
+    kind = rng.choice(["attribute"] * 4 + ["size", "bytes", "input", "output"])
+    if kind == "attribute":
+        attribute = rng.choice(node.attribute)
+        values = [rng.choice(numbers), rng.choices(numbers, k=rng.randint(1, 3)), 0.5, "", "float", "float16"]
+        attribute.CopyFrom(helper.make_attribute(attribute.name, rng.choices(values, [6, 3, 1, 1, 1, 1])[0]))
+    elif kind == "size":
+        tensor = rng.choice(model.graph.initializer)
+        values = np.resize(numpy_helper.to_array(tensor), rng.choice([0, 1, 19, 1008, 2015, 3024]))
+        tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    elif kind == "bytes":
+        tensor = rng.choice(model.graph.initializer)
+        tensor.raw_data = rng.randbytes(len(tensor.raw_data))
+    elif kind == "input":
+        node.input[rng.randrange(len(node.input))] = rng.choice(["", *node.input])
+    else:
+        node.output.insert(rng.randint(0, 1), rng.choice(["", "extra"]))
+
+
+@pytest.mark.parametrize("gather", [False, True])
+def test_seeded_mutations_give_an_answer_or_an_error(gather):
+    rng, answers, errors = random.Random(5), 0, 0
+    feed = {"ids": np.array([[0, 19]])} if gather else FEED
+    for _ in range(300):
+        model = gather_model(WEIGHT) if gather else tiled_model(WEIGHT, accuracy="int8", split_k=2)
+        if rng.random() < 0.5:  # a known rank turns shape inference on
+            for size in next(iter(feed.values())).shape:
+                model.graph.input[0].type.tensor_type.shape.dim.add().dim_value = size
+        for _ in range(rng.randint(1, 2)):
+            mutate(model, rng)
+        try:
+            session(model).run(None, feed)
+            answers += 1
+        except (FuserError, *RUN_ERRORS):
+            errors += 1
+    assert answers > 20
+    assert errors > 150

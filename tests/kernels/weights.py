@@ -1,0 +1,147 @@
+"""Seeded weights, the float64 product they should give, and one-node models that hold them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+import fuser
+from fuser.kernels import library, native
+from fuser.kernels.tiled import DOMAIN, TileLayout
+from fuser.kernels.variants import VARIANTS
+
+# Relative L2 error in float32. int8's is what a step of 1/127 of a group's largest value costs.
+TOLERANCE = {"exact": 1e-5, "int16": 1e-4, "int8": 1.2e-2}
+HALF_ROUNDING = 2**-11
+
+NATIVE = [v.name for v in VARIANTS if v.backend == "native" and native.unavailable(v) is None]
+needs_native = pytest.mark.skipif(library.missing() is not None, reason=str(library.missing()))
+
+
+@dataclass
+class Weight:
+    n: int
+    k: int
+    bits: int
+    block_size: int
+    zero_point: str
+    b: np.ndarray
+    scales: np.ndarray
+    zero_points: np.ndarray | None
+    bias: np.ndarray | None
+
+    @property
+    def layout(self):
+        return TileLayout(self.k, self.bits, self.block_size, self.zero_point, self.scales.dtype.name)
+
+    def blob(self):
+        return self.layout.pack(self.b, self.scales, self.zero_points)
+
+    def prepare(self, backend=None):
+        operands = self.b, self.scales, self.zero_points, self.bias
+        return fuser.kernels.prepare(
+            *operands, k=self.k, bits=self.bits, block_size=self.block_size, backend=backend
+        )
+
+    def dense(self):
+        """[n, k] in float64, by way of single bits: it shares no code with the product."""
+
+        def codes(packed):
+            bits = np.unpackbits(packed.reshape(self.n, -1), axis=1, bitorder="little")
+            return bits.reshape(self.n, -1, self.bits) @ 2.0 ** np.arange(self.bits)
+
+        block = np.arange(self.k) // self.block_size
+        zero = 2.0 ** (self.bits - 1)
+        if self.zero_points is not None:
+            zero = (codes(self.zero_points) if self.zero_point == "packed" else self.zero_points)[:, block]
+        return (codes(self.b)[:, : self.k] - zero) * self.scales[:, block].astype(np.float64)
+
+    def product(self, a):
+        return a.astype(np.float64) @ self.dense().T + (0 if self.bias is None else self.bias)
+
+
+def random_weight(n, k, bits=4, block_size=32, zero_point="none", dtype="float32", bias=False, seed=0):
+    """The padding of a partial block is junk, and scales take both signs."""
+    rng = np.random.default_rng([seed, n, k])
+    blocks = -(-k // block_size)
+    b = rng.integers(0, 256, (n, blocks, block_size * bits // 8), np.uint8)
+    scales = (rng.uniform(0.5, 1.5, (n, blocks)) * rng.choice([-1, 1], (n, blocks)) / 2**bits).astype(dtype)
+    zero_points = {
+        "none": None,
+        "packed": rng.integers(0, 256, (n, -(-blocks * bits // 8)), np.uint8),
+        "float": rng.uniform(0, 2**bits - 1, (n, blocks)).astype(dtype),
+    }[zero_point]
+    biases = rng.standard_normal(n).astype(dtype) if bias else None
+    return Weight(n, k, bits, block_size, zero_point, b, scales, zero_points, biases)
+
+
+def activations(*shape, dtype="float32", seed=1):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual.astype(np.float64) - expected) / np.linalg.norm(expected)
+
+
+def tolerance(accuracy, dtype="float32"):
+    return TOLERANCE[accuracy] + (HALF_ROUNDING if dtype == "float16" else 0)
+
+
+def model_of(nodes, inputs, outputs, constants):
+    """`inputs` and `outputs` map names to a numpy type, or to that and a shape."""
+
+    def declared(values):
+        pairs = {name: kind if isinstance(kind, tuple) else (kind, None) for name, kind in values.items()}
+        return [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+            for name, (dtype, shape) in pairs.items()
+        ]
+
+    initializers = [numpy_helper.from_array(v, name) for name, v in constants.items() if v is not None]
+    graph = helper.make_graph(nodes, "test", declared(inputs), declared(outputs), initializers)
+    opsets = [helper.make_opsetid(*pair) for pair in (("", 21), (DOMAIN, 1), ("com.microsoft", 1))]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def tiled_model(*members, dtype="float32", **changes):
+    """A TiledMatMulNBits from a to y0, y1, ... An attribute changed to None is left out."""
+    attributes = members[0].layout.attributes() | {"N": [w.n for w in members], "accuracy": "exact"} | changes
+    constants = {"w": np.concatenate([w.blob() for w in members])}
+    if members[0].bias is not None:
+        constants["bias"] = np.concatenate([w.bias for w in members]).astype(dtype)
+    outputs = {f"y{i}": dtype for i in range(len(members))}
+    node = helper.make_node(
+        "TiledMatMulNBits", ["a", *constants], outputs, "layer", domain=DOMAIN, **attributes
+    )
+    return model_of([node], {"a": dtype}, outputs, constants)
+
+
+def gather_model(weight, index_type="int64", dtype="float32", **changes):
+    output_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    attributes = weight.layout.attributes() | {"N": [weight.n], "output_type": output_type} | changes
+    node = helper.make_node("TiledGather", ["w", "ids"], ["y"], "table", domain=DOMAIN, **attributes)
+    return model_of([node], {"ids": index_type}, {"y": dtype}, {"w": weight.blob()})
+
+
+def session(model, threads=1):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    return fuser.session(model.SerializeToString(), options)
+
+
+def stock_product(weight, a, level=0):
+    """onnxruntime's own MatMulNBits."""
+    constants = {"b": weight.b, "scales": weight.scales, "zeros": weight.zero_points, "bias": weight.bias}
+    names = [name if constants.get(name) is not None else "" for name in ("b", "scales", "zeros", "", "bias")]
+    form = {"K": weight.k, "N": weight.n, "bits": weight.bits, "block_size": weight.block_size}
+    node = helper.make_node(
+        "MatMulNBits", ["a", *names], ["y"], domain="com.microsoft", accuracy_level=level, **form
+    )
+    model = model_of([node], {"a": a.dtype}, {"y": a.dtype}, constants)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"a": a})[0]
