@@ -34,7 +34,7 @@ class FuseResult:
 
     @cached_property
     def model(self) -> Any:
-        """Of the kind passed in (a ModelProto for a path). It refers to external data where the output does."""
+        """Of the kind passed in (a ModelProto for a path), with external data where the output has it."""
         return self._build()
 
 

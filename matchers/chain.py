@@ -57,7 +57,7 @@ class Chain:
     def match(self, reading: Reading) -> Match:
         n, k, evaluator = self.n, self.k, self.cone.evaluator
         if not is_whole(evaluator.window(reading.codes, Window(0, 0, min(n, 32)))):
-            raise diagnosis.bad_codes(reading.codes, evaluator, n)
+            raise diagnosis.bad_codes(reading.codes, self.root, evaluator, n)
         given = {name: expr for name in ("scale", "zero", "offset") if (expr := getattr(reading, name))}
         blocks = find_blocks([partial(evaluator.window, expr) for expr in given.values()], n, k)
         if blocks is None:
@@ -76,7 +76,7 @@ class Chain:
         least_bits = 4 if source is not None and source.dtype.bitwidth == 4 else 2
         levels = find_levels(codes, n, k, blocks.group, least_bits)
         if levels is None:
-            raise diagnosis.bad_codes(reading.codes, evaluator, n)
+            raise diagnosis.bad_codes(reading.codes, self.root, evaluator, n)
         offset = found.get("offset")
         weight = Weight(
             codes=levels.codes,
@@ -94,8 +94,8 @@ class Chain:
         for index in range(1, self.root.size // (self.n * self.k)):
             other = self._as_matrix([self.root], index)
             for window in slabs(self.n, self.k):
-                rows = [self.cone.evaluator.window(expr, window) for expr in (self._matrix, other)]
-                if not np.array_equal(*rows):
+                ours, theirs = (self.cone.evaluator.window(expr, window) for expr in (self._matrix, other))
+                if not np.array_equal(ours, theirs):
                     raise Refusal("batched", self.root.node, "it is a batch of different matrices")
 
     def original(self, window: Window) -> Array:

@@ -5,13 +5,16 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from matchers.affine import Reading, code_operands
+from matchers.affine import Reading, code_operands, could_be_codes
 from matchers.blocks import SMALLEST_GROUP, find_blocks
 from matchers.lazy.cone import Cone
+from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.lazy.evaluate import Evaluator, slabs
 from matchers.lazy.expr import Expr, Layout, Lookup, Map, Stored, walk
 from matchers.levels import is_whole
 from matchers.refusals import Refusal
+
+_SAMPLE_ELEMENTS = 4096
 
 
 def _holds_codes(dtype: ir.DataType) -> bool:
@@ -34,6 +37,17 @@ def looks_low_bit(cone: Cone) -> bool:
     if (root := cone.exprs.get(cone.value)) is not None:
         return stored_codes(root) is not None
     return any(_holds_codes(leaf.dtype) and leaf.dtype.bitwidth < 64 for leaf in cone.leaves.values())
+
+
+def has_float_codes(cone: Cone) -> bool:
+    """Whether the cone's main stored tensor is floats that, by a sample, are a few whole numbers."""
+    root = cone.exprs.get(cone.value)
+    leaves = [leaf for leaf in cone.leaves.values() if leaf.dtype in FLOAT_TYPES and not leaf.fed]
+    samples = (
+        leaf.read().flat[:_SAMPLE_ELEMENTS] for leaf in leaves if root and could_be_codes(leaf, root.size)
+    )
+    # Two values make a mask.
+    return any(is_whole(sample) and 2 < len(np.unique(sample)) <= 256 for sample in samples)
 
 
 def _spine(root: Expr) -> list[Expr]:
@@ -61,13 +75,15 @@ def no_codes(root: Expr) -> Refusal:
     return Refusal("non-linear", core.node, "no stored codes reach the weight in a straight line")
 
 
-def bad_codes(codes: Expr, evaluator: Evaluator, n: int) -> Refusal:
+def bad_codes(codes: Expr, root: Expr, evaluator: Evaluator, n: int) -> Refusal:
     core = _spine(codes)[-1]
     at = core.value if isinstance(core, Stored) else core.node
     op = core.node.op_type if core.node else ""
     whole = all(is_whole(evaluator.window(codes, window)) for window in slabs(n, codes.shape[1]))
     if isinstance(core, Lookup) or op.startswith("Gather"):
         return Refusal("codebook", at, "the codes index a table whose entries are not evenly spaced")
+    if not whole and isinstance(core, Stored) and (stored := stored_codes(root)) and stored is not core:
+        return Refusal("non-linear", _last(root, "Div"), "the codes are in a divisor")
     if whole:
         return Refusal("too-wide", at, "the codes of one block span more than 256 levels")
     if isinstance(core, Stored):

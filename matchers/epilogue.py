@@ -95,7 +95,7 @@ def _steps(dag: Dag, use: Use, output: ir.Value, n: int) -> Iterator[_Step]:
         if (column := _column(dag, use, other, n)) is None or (node.op_type == "Div" and not column.all()):
             return
         if node.op_type in ("Sub", "Div"):
-            column = -column if node.op_type == "Sub" else 1 / column
+            column = -column if node.op_type == "Sub" else np.reciprocal(column)
         output = node.outputs[0]
         yield _Step(node.op_type in ("Mul", "Div"), column, output)
 

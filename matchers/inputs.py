@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -22,7 +21,7 @@ from matchers.lazy.elementwise import FLOAT, integer_range
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Expr, Layout, Map, Stored, walk
 from matchers.refusals import Refusal
-from matchers.weight import Match, per_column
+from matchers.weight import EPSILON, Match, per_column
 
 # Small inputs are sampled more often, until this many values were tried or the rounds run out.
 _SAMPLED_VALUES = 4096
@@ -165,13 +164,13 @@ def _parameter_wirings(
 ) -> list[Feed | Array]:
     if expr is None or not expr.fed:
         return [wanted]
-    found = []
+    found: list[Feed] = []
     for feed in _feeds(expr, *wanted.shape):
         values = feed.read(samples(feed.value))[:, : wanted.shape[1]].astype(np.float32)
         shift = float(np.round(wanted[0, 0] - values[0, 0])) if may_shift else 0
         if np.allclose(values + shift, wanted, rtol=0, atol=1e-4 * may_shift):
             found.append(replace(feed, shift=shift))
-    return list(sorted(found, key=lambda feed: feed.shift != 0))
+    return [*sorted(found, key=lambda feed: feed.shift != 0)]
 
 
 def _feeds(expr: Expr, n: int, columns: int) -> Iterator[Feed]:
@@ -216,7 +215,7 @@ def _agrees(weight: FedWeight, dag: Dag, value: ir.Value, use: Use, samples: Sam
         return np.broadcast_to(matrix[:, :columns], (n, columns))
 
     codes, scale, zero = part(weight.codes, k), part(weight.scale, groups), part(weight.zero, groups)
-    tolerance = 4 * float(ml_dtypes.finfo(chain.precision().numpy()).eps)
+    tolerance = 4 * EPSILON[chain.precision()]
     for window in slabs(n, k):
         zeros, scales = (per_column(window.of(x), weight.group, k).astype(np.float32) for x in (zero, scale))
         wired, original = (window.of(codes) - zeros) * scales, chain.original(window)

@@ -95,7 +95,7 @@ def _width_by_group(codes: NDArray[np.uint8], group: int, least_bits: int, to_be
 
 
 def _origin(low: int, high: int, bits: int) -> int:
-    """The value of code 0: that of the unsigned or the signed type where one fits, so codes stay as stored."""
+    """The value of code 0: as in the unsigned or the signed type if one fits, so codes stay as stored."""
     return next(
         origin for origin in (0, -(2 ** (bits - 1)), low) if origin <= low and high - origin < 2**bits
     )

@@ -11,6 +11,13 @@ from matchers.lazy.expr import Array, Window
 
 Floats = NDArray[np.float32]
 
+EPSILON = {
+    ir.DataType.DOUBLE: 2.0**-52,
+    ir.DataType.FLOAT: 2.0**-23,
+    ir.DataType.FLOAT16: 2.0**-10,
+    ir.DataType.BFLOAT16: 2.0**-7,
+}
+
 
 @dataclass(frozen=True, eq=False)
 class Weight:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -12,7 +11,7 @@ from fuser.reports.data import Proof
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Window
 from matchers.refusals import Refusal
-from matchers.weight import Match, per_column
+from matchers.weight import EPSILON, Match, per_column
 
 # How far `rounding` may be off, in epsilons of the largest magnitude in the block.
 EPSILONS = 4
@@ -26,7 +25,7 @@ def prove(match: Match, packing: Packing) -> Proof:
     if not np.array_equal(np.sort(packing.columns[used]), np.arange(packing.k)):
         raise Refusal("proof-failed", None, "the packed columns are not the weight's, each once")
     in_order = np.array_equal(packing.columns[: packing.k], np.arange(packing.k))
-    epsilon = float(ml_dtypes.finfo(match.precision.numpy()).eps)
+    epsilon = EPSILON[match.precision]
     for window in slabs(packing.n, packing.node_k):
         with np.errstate(all="ignore"):
             ours, theirs = decode(window), match.original(window)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from itertools import product
 from math import log2, sqrt
 
-import ml_dtypes
 import numpy as np
 
 from fuser.fitting.zeros import IntegerZeros, float_zeros, integer_zeros
@@ -14,7 +13,7 @@ from fuser.operators.packed import DTYPE_NAMES
 from fuser.targets import Form, Profile
 from matchers.levels import WIDTHS
 from matchers.refusals import Refusal
-from matchers.weight import Match
+from matchers.weight import EPSILON, Match
 
 # In the profile's unit, a float32 MatMul's time. They rank recipes whose kernels cost about the same.
 _EXTRA_NODE = 0.02
@@ -98,7 +97,7 @@ def _encodings(
 ) -> Iterator[tuple[Form, IntegerZeros | None, bool, float]]:
     """Form, zero points, planes and a penalty, for every width and type that loses nothing."""
     weight, own = match.weight, DTYPE_NAMES[match.dtype]
-    epsilon = float(ml_dtypes.finfo(match.precision.numpy()).eps)
+    epsilon = EPSILON[match.precision]
     floats = float_zeros(weight)
     for dtype in dict.fromkeys((own, "float32")):
         penalty = _OTHER_TYPE * (dtype != own)

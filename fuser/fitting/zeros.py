@@ -54,7 +54,7 @@ def integer_zeros(weight: Weight, bits: int, epsilon: float, *, centred: bool = 
     wanted = np.where(weight.scale == 0, np.float32(middle), np.rint(float_zeros(weight)))
     shift = np.zeros((1, 1), np.float32)
     least, most = wanted.min(), wanted.max()
-    as_stored = bits == weight.bits and 0 <= least and most <= top and (least < most or least == middle)
+    as_stored = bits == weight.bits and least >= 0 and most <= top and (least < most or least == middle)
     if not as_stored:
         low, high = (edge.astype(np.float32) for edge in group_extremes(weight.codes, weight.group))
         shift = np.clip(middle - wanted, -low, top - high)

@@ -17,7 +17,7 @@ from matchers.consumers import CONSUMERS
 from matchers.consumers.use import Site, Use
 from matchers.dag import Depends
 from matchers.damage import exporter_damage
-from matchers.diagnosis import looks_low_bit
+from matchers.diagnosis import has_float_codes, looks_low_bit
 from matchers.epilogue import Epilogue, find_epilogue
 from matchers.inputs import Feed, Samples, match_inputs
 from matchers.lazy.cone import Cone, constant_array
@@ -63,13 +63,18 @@ class _Attempt:
             if self.report.bits is None and not self._is_weight():
                 return None
             return Decision(self.site.node, describe.left(self._named(refusal.at), refusal))
+        if self.report.k == 1:
+            return (
+                None  # A vector in an outer product, such as rotary frequencies. A block would only pad it.
+            )
         return replace(decision, report=self._named(), shapes=self._shape_readers())
 
     def _is_weight(self) -> bool:
         """A quantized bias or gain that an Add or a Mul reads is not one."""
+        if is_consumer(self.site, self.dag):
+            return looks_low_bit(self.cone) or has_float_codes(self.cone)
         root = self.cone.exprs.get(self.site.weight)
-        matrix = root is None or sum(dim > 1 for dim in root.shape) > 1
-        return (matrix or is_consumer(self.site, self.dag)) and looks_low_bit(self.cone)
+        return (root is None or sum(dim > 1 for dim in root.shape) > 1) and looks_low_bit(self.cone)
 
     def _named(self, culprit: ir.Node | ir.Value | None = None) -> WeightReport:
         steps = describe.chain_steps(self.cone, self.site.node, culprit)

@@ -83,7 +83,7 @@ class _Wiring:
         return patch.reshape(patch.cast(codes_, _UINT8), shape)
 
     def _elements(self, feed: Feed, columns: Array) -> ir.Value:
-        """[n, columns] as Feed.read gives them, less the shift. Codes are int32, which every opset can divide."""
+        """[n, columns] as Feed.read gives them, less the shift. Codes are int32, for any opset."""
         patch = self.patch
         if feed.bits is None:
             return self._picked(self._matrix(feed, feed.value), feed.rows, feed.columns, columns)

@@ -45,7 +45,8 @@ def _owns_its_constants(node: ir.Node) -> bool:
 
 def _tensor(node: ir.Node, index: int) -> ir.TensorProtocol:
     value = node.inputs[index]
-    assert value is not None and (tensor := constant_tensor(value)) is not None
+    tensor = value and constant_tensor(value)
+    assert tensor is not None
     return tensor
 
 

@@ -59,7 +59,7 @@ def transposed(perm: Sequence[int]) -> tuple[Link, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """`result * factor`, or `result + operand * factor`: a step that the node itself takes after the product."""
+    """`result * factor`, or `result + operand * factor`: a step of the node itself, after the product."""
 
     operand: ir.Value | None
     factor: float = 1.0

@@ -54,10 +54,10 @@ class Cone:
         if self.value in self.exprs:
             return self.exprs[self.value]
         self.exprs.update(self.leaves)
-        for leaf, expr in self.leaves.items():
-            if expr.fed and expr.size > INPUT_ELEMENTS:
+        for leaf, stored in self.leaves.items():
+            if stored.fed and stored.size > INPUT_ELEMENTS:
                 raise Refusal(
-                    "too-large", leaf, f"a graph input of {expr.size:,} elements is too large to sample"
+                    "too-large", leaf, f"a graph input of {stored.size:,} elements is too large to sample"
                 )
         limit = max(FREE_ELEMENTS, ELEMENTS_PER_STORED_BYTE * self.stored_bytes)
         for node in self.nodes:
