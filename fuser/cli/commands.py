@@ -222,10 +222,10 @@ app.add_typer(targets_app, name="targets")
 @app.command()
 def tune() -> None:
     """Time the kernels on this machine, and keep the best settings."""
-    from fuser.kernels import tuning
+    from fuser.kernels.tuning import tune as tune_kernels
 
     with progress_bar("Tuning") as progress:
-        rows = tuning.tune(progress=progress)
+        rows = tune_kernels(progress=progress)
     show_rows(rows)
 
 

@@ -1,6 +1,7 @@
 """What `onnx-fuser explain` prints: each kind of chain once, and under it the layers that have it."""
 
 from collections.abc import Iterator, Sequence
+from os.path import commonprefix
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -73,17 +74,26 @@ def _chain(steps: Sequence[Step], fault: int | None) -> list[Text]:
 def _layers(weights: Weights) -> Table:
     # The heading gives a block size that all share, which leaves more room for names.
     mixed = len({weight.block_size for weight in weights}) > 1
+    rows = by_layer(weights, _MOST_ROWS)
+    ending = _shared_ending([layers.name for layers in rows])
     table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column("weight", overflow="fold")
+    table.add_column(text(f"weight (+ {ending})" if ending else "weight"), overflow="fold")
     for heading in ("count", "K x N", "size", *(["block"] if mixed else [])):
         table.add_column(heading, justify="right", no_wrap=True)
-    rows = by_layer(weights, _MOST_ROWS)
     for layers in rows[:_MOST_ROWS]:
         first = layers.weights[0]
         size = phrases.size(sum(weight.bytes_before for weight in layers.weights))
         block = [str(first.block_size or "?")] if mixed else []
-        table.add_row(text(layers.name), f"{len(layers.weights):,}", phrases.matrix(first), size, *block)
+        name = text(layers.name.removesuffix(ending))
+        table.add_row(name, f"{len(layers.weights):,}", phrases.matrix(first), size, *block)
     if rest := rows[_MOST_ROWS:]:
         count = sum(len(layers.weights) for layers in rest)
         table.add_row(text("other shapes (see --json)", "dim"), f"{count:,}")
     return table
+
+
+def _shared_ending(names: Sequence[str]) -> str:
+    """A long ending that an exporter gave every name, such as `.parametrizations.weight.original0`."""
+    parts = commonprefix([name.split(".")[:0:-1] for name in names]) if len(set(names)) > 1 else []
+    ending = "".join(f".{part}" for part in reversed(parts))
+    return ending if len(ending) > len(".weight_quantized") else ""

@@ -86,6 +86,14 @@ def test_block_sizes_that_differ_get_a_column():
     assert text.endswith("block w 1 64 x 8 328 B 32 v 1 64 x 8 328 B 16")
 
 
+def test_a_long_ending_that_all_names_share_is_given_once():
+    ending = ".parametrizations.weight.original0"
+    weights = [replace(weight, name=weight.name + ending) for weight in samples.llama().weights]
+    text = shown(render_explanation(samples.report(*weights)))
+    assert text.count(ending) == 1
+    assert re.search(r"model\.layers\.\*\.self_attn\.q_proj +32 ", text)
+
+
 def test_different_causes_are_not_merged():
     first = samples.left(samples.fused("w", 64, 8))
     second = replace(first, reason=replace(first.reason, message="Something else is wrong"))
