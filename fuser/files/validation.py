@@ -123,6 +123,8 @@ def _schema_fault(node: onnx.NodeProto, version: int) -> str | None:
             return f"lacks its attribute {name!r}"
         if given.get(name, int(expected.type)) != int(expected.type):
             return f"needs its attribute {name!r} to be of type {expected.type.name}"
-    if (node.domain, node.op_type) == ("", "Constant") and len(given) != 1:
+    if (node.domain, node.op_type) == ("", "Constant") and (
+        len(given) != 1 or not given.keys() <= attributes.keys()
+    ):
         return "needs exactly one value"
     return None

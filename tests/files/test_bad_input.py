@@ -181,6 +181,7 @@ def sparse_attribute(model):
         (lambda m: m.graph.node[4].ClearField("attribute"), "lacks its attribute 'to'"),
         (lambda m: m.graph.node[4].attribute[0].CopyFrom(helper.make_attribute("to", "f")), "of type INT"),
         (lambda m: m.graph.node[-1].input.append("x"), "cannot have 3 inputs"),
+        (lambda m: m.graph.node.append(node("Constant", "", "c", valve=1)), "exactly one value"),
         (lambda m: m.training_info.add(), "training_info"),
         (sparse_attribute, "sparse attribute 'table'"),
         (lambda m: [m.metadata_props.add(key="k", value=v) for v in "ab"], "'k' has two values"),
