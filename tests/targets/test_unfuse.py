@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
@@ -12,6 +13,7 @@ from fuser.bitpack import pack_bits
 from fuser.kernels.tiled import TileLayout
 from fuser.targets.probing.child import relative_error
 from fuser.targets.probing.samples import Sample
+from fuser.targets.profile import version_key
 from tests.targets.builders import assert_standard, error, label, one_node, ops, opset, parse, run, tolerance
 
 EVERYTHING = ("b", "scales", "zero_points")
@@ -119,6 +121,8 @@ def test_groups_of_unequal_size(style):
 def test_any_gather_agrees_with_onnxruntime(
     style, variable, with_zeros, dtype, shape, gather_axis, quantize_axis
 ):
+    if dtype is np.uint8 and with_zeros and version_key(onnxruntime.__version__) < (1, 27):
+        pytest.skip("this onnxruntime miscomputes an odd count of packed zero points")
     rng = np.random.default_rng(0)
     grid = list(shape)
     grid[quantize_axis] = -(-grid[quantize_axis] // 16)
