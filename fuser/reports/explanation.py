@@ -1,7 +1,7 @@
 """What `onnx-fuser explain` prints: each kind of chain once, and under it the layers that have it."""
 
 from collections.abc import Iterator, Sequence
-from os.path import commonprefix
+from itertools import takewhile
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -94,6 +94,9 @@ def _layers(weights: Weights) -> Table:
 
 def _shared_ending(names: Sequence[str]) -> str:
     """A long ending that an exporter gave every name, such as `.parametrizations.weight.original0`."""
-    parts = commonprefix([name.split(".")[:0:-1] for name in names]) if len(set(names)) > 1 else []
-    ending = "".join(f".{part}" for part in reversed(parts))
+    if len(set(names)) < 2:
+        return ""
+    from_the_end = zip(*(name.split(".")[:0:-1] for name in names), strict=False)
+    shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, from_the_end)]
+    ending = "".join(f".{part}" for part in reversed(shared))
     return ending if len(ending) > len(".weight_quantized") else ""
