@@ -22,9 +22,15 @@ def find_sites(dag: Dag) -> list[Site]:
             for index, value in enumerate(node.inputs)
             if value is not None and _is_chain(dag, value) and not (site and site.index == index)
         )
-    # An Expand that a consumer took for its batch is no reader of its own.
-    expands = {site.node.inputs[site.index] for site in sites if site.batch is not None}
-    return [site for site in sites if not (site.node.outputs and site.node.outputs[0] in expands)]
+    # A node that only carries a weight on to its consumer is no reader: a batch's Expand, or a Mul by
+    # scales that are a graph input.
+    carriers: set[ir.Node | None] = set()
+    for site in sites:
+        if site.batch is not None and (expanded := site.node.inputs[site.index]) is not None:
+            carriers.add(expanded.producer())
+        elif not dag.is_stored(site.weight):
+            carriers.update(dag.cone(site.weight))
+    return [site for site in sites if site.node not in carriers]
 
 
 def _is_chain(dag: Dag, value: ir.Value) -> bool:
@@ -34,12 +40,13 @@ def _is_chain(dag: Dag, value: ir.Value) -> bool:
 
 
 def _consumer_site(dag: Dag, node: ir.Node) -> Site | None:
-    if node.domain or node.op_type not in CONSUMERS or len(node.inputs) < 2 or len(node.outputs) != 1:
+    consumer = CONSUMERS.get((node.domain, node.op_type))
+    if consumer is None or len(node.inputs) < 2 or len(node.outputs) != 1:
         return None
     first, second = node.inputs[:2]
     if first is None or second is None:
         return None
-    allowed = CONSUMERS[node.op_type].weight_inputs
+    allowed = consumer.weight_inputs
     for index in allowed:
         value = (first, second)[index]
         if _is_chain(dag, value):

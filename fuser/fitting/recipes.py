@@ -122,4 +122,5 @@ def _encodings(
                 yield replace(form, bits=4, zero_point="packed"), zeros, True, penalty
             if np.isfinite(floats).all() and (any_value or holds(dtype, floats)):
                 yield replace(form, zero_point="float"), None, False, penalty + 2 * _TIE
-            fitted |= bits in profile.matmul.bits and zeros.residue is None
+            plainest = replace(form, block_size=profile.block_sizes[0], zero_point="packed", bias=False)
+            fitted |= zeros.residue is None and profile.rejects(plainest) is None

@@ -87,7 +87,7 @@ class _Attempt:
         shape = self.cone.lower().shape
         if not is_consumer(site, self.dag):
             raise site.unsupported(f"it is read by {site.node.op_type}, as input {site.index}")
-        use = CONSUMERS[site.node.op_type].match(site, shape, self.dag)
+        use = CONSUMERS[site.node.domain, site.node.op_type].match(site, shape, self.dag)
         if Depends.INPUT in depends:
             self._check_allowed()
             return self._fuse_inputs(use)

@@ -41,13 +41,15 @@ def decide_existing(context: Context, weights: Sequence[Packed], fitter: Fitter)
 
 
 def _decide(context: Context, packed: Packed, fitter: Fitter, *, force: bool) -> Decision:
-    report = _as_it_is(context, packed)
+    report, profile = _as_it_is(context, packed), context.profile
     try:
         if packed.plain and not packed.form.variable:
             try:
                 return _repack(context, packed, fitter, report, force)
             except Refusal as refusal:
-                if packed.node.domain == DOMAIN:
+                if packed.node.domain == DOMAIN or (
+                    refusal.code == "target" and profile.rejects(packed.form)
+                ):
                     raise
                 return _mend(context, packed, report, refusal.message)
         return _mend(context, packed, report, packed.obstacle or _why_variable(context, packed))

@@ -19,10 +19,11 @@ class Consumer(NamedTuple):
     """Which of the first two inputs may be the weight, the usual one first."""
 
 
+# By domain and operator.
 CONSUMERS = {
-    "MatMul": Consumer(match_matmul, (1, 0)),
-    "Gemm": Consumer(match_gemm, (1, 0)),
-    "Einsum": Consumer(match_einsum, (1, 0)),
-    "Conv": Consumer(match_conv, (1,)),
-    "Gather": Consumer(match_gather, (0,)),
+    ("", "MatMul"): Consumer(match_matmul, (1, 0)),
+    ("", "Gemm"): Consumer(match_gemm, (1, 0)),
+    ("", "Einsum"): Consumer(match_einsum, (1, 0)),
+    ("", "Conv"): Consumer(match_conv, (1,)),
+    ("", "Gather"): Consumer(match_gather, (0,)),
 }

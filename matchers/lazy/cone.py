@@ -66,10 +66,6 @@ class Cone:
             try:
                 results = dict(zip(node.outputs, self._lower(node), strict=True))
             except BAD_OPERANDS as error:
-                if "too large" in str(error) or "too big" in str(error):
-                    raise Refusal(
-                        "too-large", node, "its result has more elements than can be counted"
-                    ) from error
                 raise Refusal(
                     "cannot-evaluate", node, f"{node.op_type} cannot be computed: {error}"
                 ) from error

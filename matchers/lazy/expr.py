@@ -5,6 +5,7 @@ result needs. That is what keeps a dequantized weight from ever existing at full
 """
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple
 
@@ -89,6 +90,14 @@ def known(array: Array) -> Stored:
     return Stored(lambda: array, array.shape, ir.DataType.from_numpy(array.dtype))
 
 
+def _broadcast_shape(*shapes: Sequence[int]) -> Shape:
+    """np.broadcast_shapes fails on sizes past 64 bits, which have to reach the size limit."""
+    axes = [set(dims) - {1} for dims in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(dims) > 1 for dims in axes):
+        raise ValueError(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+    return tuple(min(dims, default=1) for dims in reversed(axes))
+
+
 def _broadcast_need(expr: Expr, rank: int, window: Window) -> Need:
     axis = window.axis - (rank - len(expr.shape))
     return expr, None if axis < 0 or expr.shape[axis] == 1 else window._replace(axis=axis)
@@ -100,7 +109,7 @@ class Map(Expr):
     def __init__(
         self, op: str, function: Callable[..., Array], inputs: Sequence[Expr], dtype: ir.DataType
     ) -> None:
-        super().__init__(inputs, np.broadcast_shapes(*(expr.shape for expr in inputs)), dtype)
+        super().__init__(inputs, _broadcast_shape(*(expr.shape for expr in inputs)), dtype)
         self.op = op
         self.function = function
 
@@ -160,7 +169,7 @@ class Layout(Expr):
 
 class Broadcast(Layout):
     def __init__(self, data: Expr, shape: Sequence[int]) -> None:
-        super().__init__((data,), np.broadcast_shapes(data.shape, tuple(shape)), data.dtype)
+        super().__init__((data,), _broadcast_shape(data.shape, shape), data.dtype)
 
     def applied_to(self, inputs: Sequence[Expr]) -> Expr:
         return Broadcast(inputs[0], self.shape)
