@@ -1,0 +1,177 @@
+"""The contenders of benchmarks/gemm.py. Each runs the same stack of independent layers.
+
+A layer has an input of its own, so a run chooses which layers work: the others are given no rows.
+"""
+
+import importlib.util
+import sys
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Protocol
+
+import numpy as np
+import onnx
+import onnxruntime
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+import fuser
+from fuser.kernels.reference import dequantize
+from fuser.kernels.tiled import DOMAIN, TileLayout
+
+LEVELS = {"level 0": 0, "level 4": 4}
+OPENVINO = "OpenVINO"
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Form:
+    k: int
+    n: int
+    block_size: int
+    zero_point: str
+    bits: int = 4
+
+    def layout(self, dtype: str = "float32") -> TileLayout:
+        return TileLayout(self.k, self.bits, self.block_size, self.zero_point, dtype)
+
+    def __str__(self) -> str:
+        zero = "no" if self.zero_point == "none" else self.zero_point
+        return f"{self.k}x{self.n}, block {self.block_size}, {zero} zero points"
+
+
+class Stack:
+    """Seeded layers of one form. They all differ, as runtimes store equal weights once."""
+
+    def __init__(self, form: Form, count: int) -> None:
+        self.form = form
+        self.layers = [self._layer(np.random.default_rng(seed)) for seed in range(count)]
+
+    def _layer(self, rng: np.random.Generator) -> tuple[Array, Array, Array | None]:
+        form, blocks = self.form, self.form.layout().blocks
+        b = np.frombuffer(rng.bytes(form.n * blocks * form.block_size * form.bits // 8), np.uint8)
+        scales = (0.5 + rng.random((form.n, blocks), np.float32)) / 2**form.bits
+        zero_points: Array | None = None
+        if form.zero_point == "packed":
+            zero_points = rng.integers(0, 256, (form.n, -(-blocks * form.bits // 8)), np.uint8)
+        elif form.zero_point == "float":
+            zero_points = rng.random((form.n, blocks), np.float32) * (2**form.bits - 1)
+        return b.reshape(form.n, blocks, -1), scales, zero_points
+
+    def expected(self, a: Array, columns: int, dtype: str = "float32") -> Array:
+        """The first columns of the first layer's product, in float64."""
+        b, scales, zero_points = self.layers[0]
+        weight = dequantize(
+            b[:columns],
+            scales[:columns].astype(dtype),
+            None if zero_points is None else zero_points[:columns],
+            k=self.form.k,
+            bits=self.form.bits,
+            block_size=self.form.block_size,
+        )
+        return a.astype(np.float64) @ weight.astype(np.float64).T
+
+    def stock_model(self, level: int) -> bytes:
+        form = self.form
+        attributes = {"K": form.k, "N": form.n, "bits": form.bits, "block_size": form.block_size}
+        constants = [[x for x in layer if x is not None] for layer in self.layers]
+        return self._model("com.microsoft", "MatMulNBits", attributes | {"accuracy_level": level}, constants)
+
+    def tiled_model(self, accuracy: str, dtype: str) -> bytes:
+        layout = self.form.layout(dtype)
+        attributes = layout.attributes() | {"N": [self.form.n], "accuracy": accuracy}
+        constants = [[layout.pack(b, scales.astype(dtype), zeros)] for b, scales, zeros in self.layers]
+        return self._model(DOMAIN, "TiledMatMulNBits", attributes, constants, dtype)
+
+    def _model(
+        self, domain: str, op: str, attributes: Any, constants: list[list[Array]], dtype: str = "float32"
+    ) -> bytes:
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(domain, 1)]
+        model = helper.make_model(onnx.GraphProto(name="stack"), opset_imports=opsets, ir_version=10)
+        graph, kind = model.graph, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        for i, arrays in enumerate(constants):
+            names = [f"w{i}_{j}" for j in range(len(arrays))]
+            graph.initializer.extend(map(numpy_helper.from_array, arrays, names))
+            graph.node.append(helper.make_node(op, [f"a{i}", *names], [f"y{i}"], domain=domain, **attributes))
+            graph.input.append(helper.make_tensor_value_info(f"a{i}", kind, [f"m{i}", self.form.k]))
+            graph.output.append(helper.make_tensor_value_info(f"y{i}", kind, [f"m{i}", self.form.n]))
+        return bytes(model.SerializeToString())
+
+
+class Contender(Protocol):
+    def run(self, a: Array, layers: Collection[int]) -> tuple[float, Array]:
+        """Multiply `a` by each of `layers`. Gives the seconds taken, and the last result."""
+
+
+def contender(name: str, stack: Stack, threads: int) -> Contender:
+    """`name` is a peer, or one of our accuracies, which may be followed by " float16"."""
+    if name == OPENVINO:
+        return _OpenVino(stack, threads)
+    if name in LEVELS:
+        return _OnnxRuntime(stack, stack.stock_model(LEVELS[name]), threads, "float32")
+    accuracy, _, dtype = name.partition(" ")
+    return _OnnxRuntime(stack, stack.tiled_model(accuracy, dtype or "float32"), threads, dtype or "float32")
+
+
+def openvino() -> Any:
+    """The module, or None if it is not installed."""
+    if importlib.util.find_spec("openvino") is None:
+        return None
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # a stub then sends nothing
+    return import_module("openvino")
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+class _OnnxRuntime:
+    def __init__(self, stack: Stack, model: bytes, threads: int, dtype: str) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = fuser.session(model, options)
+        self._count, self._n, self._dtype = len(stack.layers), stack.form.n, dtype
+
+    def run(self, a: Array, layers: Collection[int]) -> tuple[float, Array]:
+        # Buffers are bound and touched beforehand, and shared as a model's arena shares them.
+        a, result = a.astype(self._dtype, copy=False), np.ones((len(a), self._n), self._dtype)
+        binding = self._session.io_binding()
+        for i in range(self._count):
+            m = len(a) if i in layers else 0
+            binding.bind_input(f"a{i}", "cpu", 0, a.dtype.type, (m, a.shape[1]), a.ctypes.data)
+            binding.bind_output(f"y{i}", "cpu", 0, a.dtype.type, (m, self._n), result.ctypes.data)
+        return _seconds(lambda: self._session.run_with_iobinding(binding)), result
+
+
+class _OpenVino:
+    """With its default quantization of activations, on float32 inputs and outputs."""
+
+    SETTLING_SECONDS = 0.002  # its threads spin after a run, and would slow the next contender
+
+    def __init__(self, stack: Stack, threads: int) -> None:
+        self._ov, self._count, self._n = openvino(), len(stack.layers), stack.form.n
+        core = self._ov.Core()
+        config = {
+            "INFERENCE_NUM_THREADS": threads,
+            "INFERENCE_PRECISION_HINT": "f32",
+            "ENABLE_CPU_PINNING": False,
+        }
+        compiled = core.compile_model(core.read_model(stack.stock_model(0)), "CPU", config)
+        self._request = compiled.create_infer_request()
+        self._shapes: object = None
+
+    def run(self, a: Array, layers: Collection[int]) -> tuple[float, Array]:
+        for i in range(self._count):
+            self._request.set_tensor(f"a{i}", self._ov.Tensor(a if i in layers else a[:0]))
+        if self._shapes != (shapes := (len(a), sorted(layers))):
+            self._request.infer(share_outputs=True)  # new shapes make it choose kernels and allocate
+            self._shapes = shapes
+        seconds = _seconds(lambda: self._request.infer(share_outputs=True))
+        time.sleep(self.SETTLING_SECONDS)
+        return seconds, self._request.get_tensor(f"y{max(layers)}").data
