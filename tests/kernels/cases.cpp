@@ -71,12 +71,15 @@ struct Inputs {
     for (size_t i = 0; i < bias.size() / size; ++i) put(bias.data(), i, c.half, uniform(-1, 1));
   }
 
-  static bool is_extreme(const Case& c) { return c.values == Values::kHighest || c.values == Values::kLowest; }
+  static bool is_extreme(const Case& c) {
+    return c.values == Values::kHighest || c.values == Values::kLowest;
+  }
 
   // Written from the description of the layout, without the kernels' readers.
   void fill_block(const Case& c, int64_t column, int64_t block) {
     const int64_t lane = column % kTileN, top = (1 << c.bits) - 1;
-    uint8_t* codes = &blob[column / kTileN * layout.tile_bytes + block * (layout.code_bytes + layout.trailer_bytes)];
+    uint8_t* codes =
+        &blob[column / kTileN * layout.tile_bytes + block * (layout.code_bytes + layout.trailer_bytes)];
     uint8_t* zeros = codes + layout.code_bytes + kTileN * (c.half ? 2 : 4);
     const int64_t extreme = c.values == Values::kHighest ? top : 0;
     const double scale = put(codes + layout.code_bytes, lane, c.half, uniform(0.5, 1.5) / top);
@@ -87,7 +90,8 @@ struct Inputs {
     for (int64_t i = 0; i < c.block_size; ++i) {
       const int64_t code = is_extreme(c) ? extreme : random_bits() & top, bit = i * c.bits;
       codes[(bit / 32 * kTileN + lane) * 4 + bit % 32 / 8] |= code << bit % 8;
-      if (const int64_t step = block * c.block_size + i; step < c.k) weights[column * c.k + step] = (code - zero) * scale;
+      if (const int64_t step = block * c.block_size + i; step < c.k)
+        weights[column * c.k + step] = (code - zero) * scale;
     }
   }
 };
@@ -124,13 +128,16 @@ double error_of(const std::vector<double>& actual, const std::vector<double>& ex
 }
 
 void append(std::vector<double>& values, const Bytes& bytes, bool half) {
-  for (size_t i = 0; i < bytes.size() / (half ? 2 : 4); ++i) values.push_back(load_scalar(bytes.data(), i, half));
+  for (size_t i = 0; i < bytes.size() / (half ? 2 : 4); ++i)
+    values.push_back(load_scalar(bytes.data(), i, half));
 }
 
-std::vector<double> multiply(const Isa& isa, const Case& c, const Inputs& in, Accuracy accuracy, Algorithm algorithm) {
+std::vector<double> multiply(const Isa& isa, const Case& c, const Inputs& in, Accuracy accuracy,
+                             Algorithm algorithm) {
   std::vector<Bytes> outputs;
   std::vector<Member> members;
-  for (int64_t n : c.widths) members.push_back({n, outputs.emplace_back(c.m * n * (c.half ? 2 : 4), 0xFF).data()});
+  for (int64_t n : c.widths)
+    members.push_back({n, outputs.emplace_back(c.m * n * (c.half ? 2 : 4), 0xFF).data()});
   const Problem problem{in.layout, c.m, in.tiles, accuracy};
   const void* bias = in.bias.empty() ? nullptr : in.bias.data();
   gemm(isa, problem, make_plan(isa, problem, algorithm, c.split_k),
@@ -147,7 +154,8 @@ std::vector<Case> all_cases() {
       for (ZeroPoint zero : {ZeroPoint::kNone, ZeroPoint::kPacked, ZeroPoint::kFloat}) {
         for (int64_t m : {1, 2, 3, 4, 5, 13}) {
           const int64_t k = 40 + random_bits() % 260, split_k = 1 + random_bits() % 3;
-          cases.push_back({m, k, {21, 7}, bits, block_size, zero, random_bits() % 2 == 0, split_k, Values::kRandom});
+          cases.push_back(
+              {m, k, {21, 7}, bits, block_size, zero, random_bits() % 2 == 0, split_k, Values::kRandom});
         }
         for (Values values : {Values::kHighest, Values::kLowest, Values::kNotFinite}) {
           cases.push_back({4, 160, {16}, bits, block_size, zero, false, 1, values});
@@ -172,9 +180,10 @@ int main(int argc, char** argv) try {
       ++checks;
       if (error < kTolerance[accuracy] + (c.half ? 0x1p-11 : 0)) return;
       ++failures;
-      std::printf("%s accuracy %d algorithm %d: error %g at M=%d K=%d, %d bits, block %d, zero %d, values %d\n",
-                  what, accuracy, algorithm, error, int(c.m), int(c.k), c.bits, int(c.block_size),
-                  int(c.zero_point), int(c.values));
+      std::printf(
+          "%s accuracy %d algorithm %d: error %g at M=%d K=%d, %d bits, block %d, zero %d, values %d\n", what,
+          accuracy, algorithm, error, int(c.m), int(c.k), c.bits, int(c.block_size), int(c.zero_point),
+          int(c.values));
     };
 
     Bytes row(c.k * (c.half ? 2 : 4));
@@ -186,7 +195,8 @@ int main(int argc, char** argv) try {
     const std::vector<double> expected = expected_results(c, in);
     for (int named = 1; named < argc; ++named) {
       for (int variant = 0; variant < 6; ++variant) {
-        const auto actual = multiply(isa_named(argv[named]), c, in, Accuracy(variant / 2), Algorithm(variant % 2));
+        const auto actual =
+            multiply(isa_named(argv[named]), c, in, Accuracy(variant / 2), Algorithm(variant % 2));
         judge(argv[named], variant / 2, variant % 2, error_of(actual, expected));
       }
     }

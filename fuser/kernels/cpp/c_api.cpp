@@ -26,7 +26,8 @@ const char* guarded(Action action) noexcept {
 Problem checked(const FuserProblem& given) {
   const auto zero_point = ZeroPoint(in_range("zero_point", given.zero_point, 0, 2));
   return {make_layout(given.k, given.bits, given.block_size, zero_point, given.half_scales != 0),
-          in_range("M", given.m, 0, kMaxDimension), ceil_div(in_range("N", given.n, 0, kMaxDimension), kTileN),
+          in_range("M", given.m, 0, kMaxDimension),
+          ceil_div(in_range("N", given.n, 0, kMaxDimension), kTileN),
           Accuracy(in_range("accuracy", given.accuracy, 0, 2))};
 }
 

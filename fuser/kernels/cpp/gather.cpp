@@ -14,9 +14,10 @@ void dequantize_column(const Layout& layout, const uint8_t* weight, int64_t colu
     const uint8_t* scales = block + layout.code_bytes;
     const uint8_t* zeros = scales + (layout.half_scales ? 2 : 4) * kTileN;
     const float scale = load_scalar(scales, lane, layout.half_scales);
-    const float zero = layout.zero_point == ZeroPoint::kNone     ? float(1 << (layout.bits - 1))
-                       : layout.zero_point == ZeroPoint::kPacked ? float(zeros[lane])
-                                                                 : load_scalar(zeros, lane, layout.half_scales);
+    const float zero = layout.zero_point == ZeroPoint::kNone ? float(1 << (layout.bits - 1))
+                       : layout.zero_point == ZeroPoint::kPacked
+                           ? float(zeros[lane])
+                           : load_scalar(zeros, lane, layout.half_scales);
     const int64_t end = std::min(layout.k, step + layout.block_size);
     for (int64_t index = lane; step < end; index += kTileN) {
       const uint32_t word = load<uint32_t>(block + 4 * index);

@@ -102,7 +102,8 @@ class Product {
       } else {
         // Integers cannot carry NaN or Inf, and a zero point applied to a sum turns Inf into NaN.
         const Problem exact{layout_, rows_.size(), tiles_, Accuracy::kExact};
-        Product(isa_, exact, {Algorithm::kPanel, plan_.split_k, plan_.tasks}, operands_, executor_).run(rows_);
+        Product(isa_, exact, {Algorithm::kPanel, plan_.split_k, plan_.tasks}, operands_, executor_)
+            .run(rows_);
       }
     }
   }
@@ -130,7 +131,8 @@ class Product {
         uint8_t* records = records_ + rows.begin * row_bytes_;
         for (int64_t row = rows.begin; row < rows.end; ++row, records += kernel_.record_bytes) {
           const uint8_t* values = activations + (rows_.begin + row) * layout_.k * value_bytes_;
-          if (!kernel_.prepare(values, operands_.half, layout_.k, records, rows.size() * kernel_.record_bytes)) {
+          if (!kernel_.prepare(values, operands_.half, layout_.k, records,
+                               rows.size() * kernel_.record_bytes)) {
             ordinary = false;
           }
         }
@@ -167,9 +169,9 @@ class Product {
       for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
         const uint8_t* base = operands_.weight + tile * layout_.tile_bytes;
         // What is unpacked next: this depth of the next tile, or the next depth of the strip's first.
-        const int64_t upcoming = tile + 1 < tiles.end  ? layout_.tile_bytes + first
-                                 : index + 1 < spans ? after - (tile - tiles.begin) * layout_.tile_bytes
-                                                     : layout_.tile_bytes + offset_of(depth.begin);
+        const int64_t upcoming = tile + 1 < tiles.end ? layout_.tile_bytes + first
+                                 : index + 1 < spans  ? after - (tile - tiles.begin) * layout_.tile_bytes
+                                                      : layout_.tile_bytes + offset_of(depth.begin);
         const Span span{&layout_,      base + first, base + trailer,
                         groups.size(), scratch,      reinterpret_cast<uintptr_t>(base) + upcoming};
         if (kernel_.unpack) kernel_.unpack(span, scratch);
@@ -224,10 +226,12 @@ class Product {
       const Range shared{std::max(start, columns.begin), std::min(start + member->n, columns.end)};
       if (shared.size() > 0) {
         const int64_t column = shared.begin - start;
-        const void* bias = biases ? biases + (unpadded_start + column) * (operands_.half_bias ? 2 : 4) : nullptr;
-        void* out = static_cast<uint8_t*>(member->result) + ((rows_.begin + row) * member->n + column) * value_bytes_;
-        isa_.kernels.store(sums + (shared.begin - columns.begin), shared.size(), bias, operands_.half_bias, out,
-                           operands_.half);
+        const void* bias =
+            biases ? biases + (unpadded_start + column) * (operands_.half_bias ? 2 : 4) : nullptr;
+        void* out =
+            static_cast<uint8_t*>(member->result) + ((rows_.begin + row) * member->n + column) * value_bytes_;
+        isa_.kernels.store(sums + (shared.begin - columns.begin), shared.size(), bias, operands_.half_bias,
+                           out, operands_.half);
       }
       start += round_up(member->n, kTileN);
       unpadded_start += member->n;

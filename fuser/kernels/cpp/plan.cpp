@@ -31,8 +31,8 @@ SharedTuning tunings[kIsaCount];
 int64_t tasks_worth(const Problem& problem) {
   static const int64_t most = kTasksPerProcessor * std::clamp(std::thread::hardware_concurrency(), 2u, 128u);
   const double products = double(problem.m) * double(problem.layout.k) * kTileN;
-  const double tile_cycles =
-      products / kProductsPerCycle[int(problem.accuracy)] + double(problem.layout.tile_bytes) / kBytesPerCycle;
+  const double tile_cycles = products / kProductsPerCycle[int(problem.accuracy)] +
+                             double(problem.layout.tile_bytes) / kBytesPerCycle;
   const double worth = tile_cycles * double(problem.tiles) / kTaskCycles;
   int64_t tasks = 1;
   while (tasks < most && double(2 * tasks) <= worth) tasks *= 2;
@@ -57,7 +57,8 @@ Plan make_plan(const Isa& isa, const Problem& problem, std::optional<Algorithm> 
   const Tuning tuning = tuning_of(isa);
   const int64_t k = problem.layout.k, tasks = tasks_worth(problem);
   if (!algorithm) {
-    algorithm = problem.m >= tuning.panel_rows[int(problem.accuracy)] ? Algorithm::kPanel : Algorithm::kStream;
+    algorithm =
+        problem.m >= tuning.panel_rows[int(problem.accuracy)] ? Algorithm::kPanel : Algorithm::kStream;
   }
   if (!split_k) {
     const int64_t unsplit = std::max<int64_t>(1, problem.tiles * ceil_div(problem.m, kBlockRows));

@@ -18,7 +18,8 @@ FUSER_INLINE void prefetch(uintptr_t address) {
 }
 
 FUSER_INLINE Floats load_reals(const uint8_t* values, int64_t vector, bool half) {
-  return half ? load_halves(values + vector * (kVectorBytes / 2)) : load<Floats>(values + vector * kVectorBytes);
+  return half ? load_halves(values + vector * (kVectorBytes / 2))
+              : load<Floats>(values + vector * kVectorBytes);
 }
 
 // What turns a group's codes into weights: (code - zero) * scale.

@@ -60,7 +60,8 @@ constexpr Function<86, Status*(const KernelInfo*, const char*, int64_t*)> Kernel
 constexpr Function<87, Status*(const KernelInfo*, const char*, char*, size_t*)> KernelInfoGetAttribute_string;
 constexpr Function<88, Status*(const KernelContext*, size_t*)> KernelContext_GetInputCount;
 constexpr Function<90, Status*(const KernelContext*, size_t, const Value**)> KernelContext_GetInput;
-constexpr Function<91, Status*(KernelContext*, size_t, const int64_t*, size_t, Value**)> KernelContext_GetOutput;
+constexpr Function<91, Status*(KernelContext*, size_t, const int64_t*, size_t, Value**)>
+    KernelContext_GetOutput;
 constexpr Function<93, void(Status*)> ReleaseStatus;
 constexpr Function<99, void(TypeAndShape*)> ReleaseTensorTypeAndShapeInfo;
 constexpr Function<130, Status*(SessionOptions*, const char*, const char*)> AddSessionConfigEntry;
@@ -69,7 +70,8 @@ constexpr Function<163, Status*(const KernelInfo*, const char*, int64_t*, size_t
 constexpr Function<231, Status*(const KernelInfo*, size_t*)> KernelInfo_GetOutputCount;
 constexpr Function<237, Status*(const SessionOptions*, const char*, int*)> HasSessionConfigEntry;
 constexpr Function<244, Status*(const KernelInfo*, char*, size_t*)> KernelInfo_GetNodeName;
-constexpr Function<268, Status*(const InferContext*, size_t, TypeAndShape**)> ShapeInferContext_GetInputTypeShape;
+constexpr Function<268, Status*(const InferContext*, size_t, TypeAndShape**)>
+    ShapeInferContext_GetInputTypeShape;
 constexpr Function<269, Status*(const InferContext*, const char*, const Attribute**)>
     ShapeInferContext_GetAttribute;
 constexpr Function<270, Status*(const InferContext*, size_t, const TypeAndShape*)>

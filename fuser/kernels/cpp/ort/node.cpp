@@ -59,8 +59,8 @@ std::vector<int64_t> Attributes::integers(const char* name) const {
 }
 
 int Attributes::choice(const char* name, std::initializer_list<const char*> choices) const {
-  const auto value =
-      read_text([&](char* out, size_t* size) { return KernelInfoGetAttribute_string(info_, name, out, size); });
+  const auto value = read_text(
+      [&](char* out, size_t* size) { return KernelInfoGetAttribute_string(info_, name, out, size); });
   if (!value) throw absent(name, "a string");
   std::string known;
   for (const char* const& choice : choices) {
@@ -77,7 +77,8 @@ Layout Attributes::layout() const {
   }
   const auto zero_point = ZeroPoint(choice("zero_point", {"none", "packed", "float"}));
   const bool half_scales = choice("scale_type", {"float32", "float16"}) == 1;
-  const Layout layout = make_layout(integer("K"), integer("bits"), integer("block_size"), zero_point, half_scales);
+  const Layout layout =
+      make_layout(integer("K"), integer("bits"), integer("block_size"), zero_point, half_scales);
   if (integers("tile_shape") != std::vector<int64_t>{layout.block_size, kTileN}) {
     throw Error("tile_shape must be [" + to_string(layout.block_size) + ", " + to_string(kTileN) + "]");
   }
@@ -105,7 +106,8 @@ std::string Attributes::node_name() const {
 int64_t Shape::count(size_t axes) const {
   int64_t product = 1;
   for (size_t axis = 0; axis < axes; ++axis) {
-    if (__builtin_mul_overflow(product, dims[axis], &product)) throw Error("shape " + text() + " is too large");
+    if (__builtin_mul_overflow(product, dims[axis], &product))
+      throw Error("shape " + text() + " is too large");
   }
   return product;
 }

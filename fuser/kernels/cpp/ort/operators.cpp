@@ -116,7 +116,8 @@ class Gather {
     const int64_t count = indices.shape.count(indices.shape.rank);
     const int64_t row_bytes = layout_.k * (type_ == kFloat16 ? 2 : 4);
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t row = indices.type == kInt32 ? load<int32_t>(numbers + 4 * i) : load<int64_t>(numbers + 8 * i);
+      const int64_t row =
+          indices.type == kInt32 ? load<int32_t>(numbers + 4 * i) : load<int64_t>(numbers + 8 * i);
       in_range("an index", row, -rows_, rows_ - 1);
       dequantize_column(layout_, weight, row < 0 ? row + rows_ : row,
                         static_cast<uint8_t*>(result.data) + i * row_bytes, type_ == kFloat16);
