@@ -85,7 +85,7 @@ def _decoder(packing: Packing) -> Callable[[Window], Array]:
             zeros = np.full((1, 1), 2 ** (form.bits - 1))
         elif form.zero_point == "packed":
             zeros = unpack_bits(zeros, form.bits)[:, : packing.blocks]
-        values = unpack_bits(b, form.bits).reshape(count, packing.blocks, -1).astype(wide)
+        values: Array = unpack_bits(b, form.bits).reshape(count, packing.blocks, -1).astype(wide)
         values -= zeros.astype(wide)[..., None]
         values *= scales.astype(wide)[..., None]
         matrix = values.reshape(count, -1)

@@ -16,7 +16,7 @@ from matchers.refusals import Refusal
 from matchers.weight import EPSILON, Match
 
 # In the profile's unit, a float32 MatMul's time. They rank recipes whose kernels cost about the same.
-_EXTRA_NODE = 0.02
+_DRAWBACK = 0.02
 _OTHER_TYPE = 0.5
 _TIE = 0.001
 
@@ -81,15 +81,19 @@ def _candidates(match: Match, wanted: Form, profile: Profile) -> Iterator[Recipe
         for columns, bias in product(dict.fromkeys((whole if planes else k, whole)), {wanted.bias, False}):
             node = replace(form, block_size=block, bias=bias, partial_block=columns != whole)
             recipe = Recipe(node, zeros, stride, columns, planes)
-            extra_nodes = (columns != weight.k) + (bias != wanted.bias) + planes + 3 * recipe.is_corrected
+            drawbacks = (columns != weight.k) + (bias != wanted.bias) + planes + 3 * recipe.is_corrected
             cost = (
                 profile.cost(node) * whole / weight.k * (1 + planes) + recipe.is_corrected * groups / weight.k
             )
+            drawbacks += _ends_inside_a_byte(node, whole // block) and not profile.tiled
             # Costs are measured on cached weights. Wider codes also cost memory, and so bandwidth.
-            rank = (
-                cost * sqrt(max(1, node.bits / weight.bits)) + _EXTRA_NODE * extra_nodes + penalty + strayed
-            )
+            rank = cost * sqrt(max(1, node.bits / weight.bits)) + _DRAWBACK * drawbacks + penalty + strayed
             yield replace(recipe, cost=cost, rank=rank)
+
+
+def _ends_inside_a_byte(form: Form, blocks: int) -> bool:
+    """onnxruntime before 1.27 misreads such an embedding's zero points, so a smaller block is better."""
+    return form.op == "gather" and form.zero_point == "packed" and blocks * form.bits % 8 != 0
 
 
 def _encodings(

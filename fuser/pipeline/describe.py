@@ -54,11 +54,15 @@ def _dims(shape: ir.Shape | None) -> tuple[int | str | None, ...] | None:
     return None if shape is None else tuple(dim if isinstance(dim, int) else dim.value for dim in shape)
 
 
+def _type(dtype: ir.DataType | None) -> str | None:
+    return None if dtype is None else type_name(dtype)
+
+
 def _step(op: str, name: str, value: ir.Value, dag: Dag, cone: Cone | None = None) -> Step:
     if cone is not None and (expr := cone.exprs.get(value)) is not None:
         return Step(op, name, type_name(expr.dtype), expr.shape)
     dtype = dag.dtype(value)
-    return Step(op, name, None if dtype is None else type_name(dtype), _dims(dag.shape(value)))
+    return Step(op, name, _type(dtype), _dims(dag.shape(value)))
 
 
 def stored_step(value: ir.Value, dag: Dag) -> Step:
@@ -75,7 +79,7 @@ def node_step(node: ir.Node, dag: Dag, output: ir.Value | None = None) -> Step:
 def codes_of(cone: Cone) -> ir.Value:
     """The stored tensor that names a weight."""
     root = cone.exprs.get(cone.value)
-    leaf = root and (stored_codes(root) or root.source)
+    leaf = None if root is None else stored_codes(root) or root.source
     if leaf is not None and leaf.value is not None:
         return leaf.value
     return max(cone.leaves, key=lambda value: cone.leaves[value].capacity, default=cone.value)
@@ -95,14 +99,13 @@ def chain_steps(cone: Cone, consumer: ir.Node, culprit: ir.Node | ir.Value | Non
 def new_steps(nodes: Sequence[ir.Node]) -> tuple[Step, ...]:
     """The packed tensor, and the nodes that took a chain's place."""
     tensors = [(v, t) for node in nodes if node.domain for v in node.inputs if v and (t := stored_tensor(v))]
-    first = [Step("Initializer", name_of(v), type_name(t.dtype), t.shape.numpy()) for v, t in tensors[:1]]
+    first = [
+        Step("Initializer", name_of(v), type_name(t.dtype), tuple(t.shape.numpy())) for v, t in tensors[:1]
+    ]
     outputs = [(node, node.outputs[0]) for node in nodes]
     return (
         *first,
-        *(
-            Step(node.op_type, name_of(node), y.dtype and type_name(y.dtype), _dims(y.shape))
-            for node, y in outputs
-        ),
+        *(Step(node.op_type, name_of(node), _type(y.dtype), _dims(y.shape)) for node, y in outputs),
     )
 
 

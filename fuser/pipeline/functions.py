@@ -1,8 +1,8 @@
 """Inlines the local functions that stand between a low-bit weight and its consumer."""
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
+from fuser.inlining import functions_holding, inline
 from fuser.operators import is_packed
 from matchers.dag import Dag
 from matchers.lazy.cone import stored_tensor
@@ -17,7 +17,7 @@ def inline_weight_functions(model: ir.Model) -> list[str]:
     while model.functions:
         dag = Dag(model, {})
         calls = [node for node in dag.graph if node.op_identifier() in model.functions]
-        holders = _holders(model)
+        holders = functions_holding(model, _has_codes)
         wanted = {
             node.op_identifier()
             for node in calls
@@ -25,9 +25,8 @@ def inline_weight_functions(model: ir.Model) -> list[str]:
         }
         if not wanted:
             break
-        chosen = {model.functions[key] for key in wanted}
-        InlinePass(criteria=chosen.__contains__)(model)
-        inlined.extend(sorted(function.name for function in chosen))
+        inline(model, wanted)
+        inlined.extend(sorted(name for _, name, _ in wanted))
     return inlined
 
 
@@ -53,16 +52,3 @@ def _is_given_codes(dag: Dag, call: ir.Node) -> bool:
         or any(node.op_type == "DequantizeLinear" for node in dag.cone(value))
         for value in stored
     )
-
-
-def _holders(model: ir.Model) -> set[ir.OperatorIdentifier]:
-    """The functions that hold codes themselves, or call one that does."""
-    bodies = {key: list(function.all_nodes()) for key, function in model.functions.items()}
-    holders: set[ir.OperatorIdentifier] = set()
-    while more := {
-        key
-        for key, nodes in bodies.items()
-        if key not in holders and any(_has_codes(node) or node.op_identifier() in holders for node in nodes)
-    }:
-        holders |= more
-    return holders

@@ -1,6 +1,8 @@
 """What holds for the fused model as a whole: the runtime it needs, and whether it will be slower."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 
 from fuser.pipeline.decision import Decision
 from fuser.targets import Profile
@@ -11,8 +13,26 @@ _NOTICEABLE = 1.2
 
 
 def runtime_version(decisions: Sequence[Decision], profile: Profile) -> str | None:
-    versions = [decision.version for decision in decisions if decision.version]
-    return f"{profile.runtime} {max(versions, key=version_key)}" if versions else None
+    needed = _newest(decisions)
+    return needed and f"{profile.runtime} {needed}"
+
+
+def _newest(decisions: Sequence[Decision]) -> str | None:
+    return max(
+        (decision.version for decision in decisions if decision.version), key=version_key, default=None
+    )
+
+
+def version_notes(decisions: Sequence[Decision], profile: Profile) -> list[str]:
+    needed = _newest(decisions)
+    with suppress(PackageNotFoundError, ValueError):
+        installed = version(profile.runtime)
+        if needed and version_key(installed)[:2] < version_key(needed):
+            return [
+                f"{profile.runtime} {installed} is installed, and may refuse or miscompute this model: "
+                f"run it on {needed} or later"
+            ]
+    return []
 
 
 def speed_notes(decisions: Sequence[Decision], profile: Profile) -> list[str]:

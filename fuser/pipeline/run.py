@@ -10,7 +10,7 @@ from fuser.pipeline.applying import apply_all
 from fuser.pipeline.deciding import Progress, decide_all
 from fuser.pipeline.decision import Context
 from fuser.pipeline.functions import inline_weight_functions
-from fuser.pipeline.notes import runtime_version, speed_notes
+from fuser.pipeline.notes import runtime_version, speed_notes, version_notes
 from fuser.reports.data import Report
 from fuser.targets import Profile
 from matchers.dag import Dag
@@ -50,7 +50,7 @@ def run(
         bytes_before=bytes_before,
         bytes_after=stored_bytes(model),
         runtime_version=runtime_version(decisions, profile),
-        notes=(*notes, *speed_notes(decisions, profile)),
+        notes=(*notes, *version_notes(decisions, profile), *speed_notes(decisions, profile)),
     )
 
 

@@ -67,7 +67,7 @@ class Rewriter:
     def _core(self, patch: Patch, x: ir.Value, fusion: Fusion) -> ir.Value:
         weight, form, rank = fusion.weight, fusion.form, fusion.use.rank
         if isinstance(weight, Packing) and form.op == "gather":
-            return look_up(patch, x, rank, weight)
+            return look_up(patch, x, weight)
         column = fusion.epilogue.bias
         bias = None if column is None else patch.constant("bias", column.astype(form.dtype))
         inside = bias if form.bias else None

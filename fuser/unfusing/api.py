@@ -10,10 +10,10 @@ from typing import Any
 import onnx_ir as ir
 
 from fuser import files, operators
-from fuser.editing import Editor, remove_dead
+from fuser.editing import Editor, constant_initializers, remove_dead
 from fuser.errors import FuserError
+from fuser.inlining import functions_holding, inline
 from fuser.kernels.tiled import DOMAIN
-from fuser.unfusing.functions import inline_all, inline_low_bit
 from fuser.unfusing.opsets import raise_opset
 from fuser.unfusing.rewriter import Rewriter, check_supported, opset_needed
 from matchers.scopes import all_nodes
@@ -52,14 +52,15 @@ def unfuse(
     if path is not None:
         files.check_output(path)
     source = files.load(model_or_path)
-    count = _rewrite(source.model, style, files.Spool(near=path))
+    with constant_initializers(source.model):
+        count = _rewrite(source.model, style, files.Spool(near=path))
     if path is not None:
         files.save(source.model, path, source=source, external_data=save_as_external_data)
     return UnfuseResult(count, lambda: source.as_given(source.model, path))
 
 
 def _rewrite(model: ir.Model, style: str, spool: files.Spool) -> int:
-    inline_low_bit(model)
+    inline(model, functions_holding(model, operators.is_packed))
     types = files.infer_types(model)
     weights = [packed for node in all_nodes(model) for packed in operators.read(node, types) or ()]
     if not weights:
@@ -70,7 +71,7 @@ def _rewrite(model: ir.Model, style: str, spool: files.Spool) -> int:
     needed = max(opset_needed(packed, types, style) for packed in weights)
     if needed > model.opset_imports.get("", 0):
         # A function has to share the model's opset, and its attributes are known only where it is called.
-        inline_all(model)
+        inline(model, set(model.functions))
         raise_opset(model, needed, advice="; --style unpack keeps any opset from 11" * (style == "qdq"))
 
     rewriter = Rewriter(Editor(model), spool, types, style)

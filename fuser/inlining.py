@@ -1,33 +1,28 @@
 """Inlines model-local functions. Inside one, a node has no types, and its attributes may be references."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from fuser import operators
 from fuser.errors import FuserError
 from matchers.scopes import all_nodes
 
 
-def inline_low_bit(model: ir.Model) -> None:
-    """Inline the functions that hold a low-bit node, or call one that does."""
+def functions_holding(model: ir.Model, test: Callable[[ir.Node], bool]) -> set[ir.OperatorIdentifier]:
+    """The functions that hold such a node, or call one that does."""
     chosen: set[ir.OperatorIdentifier] = set()
     while found := {
         key
         for key, function in model.functions.items()
         if key not in chosen
-        and any(operators.is_packed(node) or node.op_identifier() in chosen for node in function.all_nodes())
+        and any(test(node) or node.op_identifier() in chosen for node in function.all_nodes())
     }:
         chosen |= found
-    _inline(model, chosen)
+    return chosen
 
 
-def inline_all(model: ir.Model) -> None:
-    _inline(model, set(model.functions))
-
-
-def _inline(model: ir.Model, chosen: Collection[ir.OperatorIdentifier]) -> None:
+def inline(model: ir.Model, chosen: Collection[ir.OperatorIdentifier]) -> None:
     if not chosen:
         return
     try:
