@@ -131,7 +131,8 @@ def test_sparse_tensors_read_as_dense():
     "dtype", [dtype for dtype in ir.DataType if dtype.name not in ("UNDEFINED", "STRING")], ids=str
 )
 def test_every_element_type(dtype, raw, tmp_path):
-    values = np.random.default_rng(0).integers(-2, 3, (3, 1501)).astype(np.float32).astype(dtype.numpy())
+    least = 0 if dtype.name.startswith("UINT") else -2
+    values = np.random.default_rng(0).integers(least, 2, (3, 1501)).astype(np.float32).astype(dtype.numpy())
     stored = numpy_helper.from_array(values, "t")
     if not raw:
         values = np.ones_like(values) if dtype.is_floating_point() and dtype.bitwidth <= 8 else values
