@@ -154,6 +154,7 @@ class Patch:
         new.name, old.name = old.name, self.editor.fresh(f"{old.name}/replaced")
         new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
         new.metadata_props.update(old.metadata_props)
+        new.meta.update(old.meta)  # onnx-ir keeps quantization annotations here.
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def inherit(self, node: ir.Node) -> None:

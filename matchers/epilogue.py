@@ -16,6 +16,8 @@ from matchers.lazy.cone import constant_array
 from matchers.lazy.expr import Array, Window
 from matchers.weight import Floats, Match
 
+_FOLDED_TYPES = ("float32", "float16", "bfloat16")
+
 
 @dataclass(frozen=True, eq=False)
 class Epilogue:
@@ -106,7 +108,7 @@ def _column(
     """A constant as one number per output column, if it varies along N alone and adds no axis."""
     assert use.column_axis is not None
     array = constant_array(dag, value, most=n)
-    if array is None or array.dtype == np.float64 or array.size not in (1, n):
+    if array is None or array.dtype.name not in _FOLDED_TYPES or array.size not in (1, n):
         return None
     shape = shape or array.shape
     if len(shape) > (use.rank or 1):

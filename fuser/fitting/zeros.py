@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from matchers.lazy.expr import Array
 from matchers.weight import Floats, Weight, group_extremes, per_column
 
 
@@ -62,7 +63,7 @@ def integer_zeros(weight: Weight, bits: int, epsilon: float, *, centred: bool = 
             shift = np.clip(np.clip(wanted, 0, top) - wanted, -low, top - high)
     zero = np.full_like(wanted, middle) if centred else np.clip(wanted + shift, 0, top)
     residue = (zero - shift - weight.zero) * weight.scale
-    negligible: Floats | float = 0.0
+    negligible: Array | float = 0.0
     if weight.offset is not None:
         residue += weight.offset
         negligible = epsilon * np.abs(weight.offset)

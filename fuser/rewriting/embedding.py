@@ -35,13 +35,9 @@ def look_up(patch: Patch, indices: ir.Value, packing: Packing) -> ir.Value:
     places = np.argsort(packing.columns, kind="stable")[: packing.k]
     rows = take_last(patch, rows, length, places)
     if packing.correction is not None:
-        table = patch.constant("correction_rows", np.ascontiguousarray(packing.correction.numpy().T))
-        extra = take_last(
-            patch,
-            patch.op("Gather", table, indices),
-            table.const_value.shape.numpy()[1],
-            places // packing.stride,
-        )
+        table = np.ascontiguousarray(packing.correction.numpy().T)
+        per_group = patch.op("Gather", patch.constant("correction_rows", table), indices)
+        extra = take_last(patch, per_group, table.shape[1], places // packing.stride)
         rows = patch.op("Add", rows, extra)
     return patch.convert(rows, dtype, form.dtype)
 

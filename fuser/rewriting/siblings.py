@@ -45,7 +45,7 @@ def _owns_its_constants(node: ir.Node) -> bool:
 
 def _tensor(node: ir.Node, index: int) -> ir.TensorProtocol:
     value = node.inputs[index]
-    tensor = value and constant_tensor(value)
+    tensor = None if value is None else constant_tensor(value)
     assert tensor is not None
     return tensor
 

@@ -107,6 +107,8 @@ def cast(data: Expr, to: ir.DataType) -> Expr:
         return data
     if not (to.is_integer() or to in FLOAT_TYPES or to == ir.DataType.BOOL):
         raise TypeError(f"a Cast to {to.name.lower()} is not supported")
+    if not (data.dtype.is_integer() or data.dtype.is_floating_point() or data.dtype == ir.DataType.BOOL):
+        raise TypeError(f"a Cast from {data.dtype.name.lower()} is not supported")
     return Map("Cast", partial(_convert, source=data.dtype, to=to), [data], to)
 
 

@@ -124,7 +124,6 @@ def test_a_tied_embedding_and_head_are_stored_once(g, target, form):
     case = g.case(g.MatMul(g.Tanh(g.Gather(table, g.input(np.array([[3, 255, 0]])))), g.Transpose(table)))
     result = fused(case, 2, target=target)
     assert stored_bytes(result.model) < 1.6 * w.codes.size * form.get("bits", 4) / 8
-    # onnxruntime would fold any other reader, such as a Reshape, into a second copy in memory.
     largest = max(result.model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
     readers = sorted(node.op_type for node in result.model.graph.node if largest.name in node.input)
     assert readers in (["MatMulNBits", "Reshape"], ["TiledGather", "TiledMatMulNBits"])
