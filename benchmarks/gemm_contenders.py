@@ -150,7 +150,7 @@ class _OnnxRuntime:
 
 
 class _OpenVino:
-    """With its default quantization of activations, on float32 inputs and outputs."""
+    """Left to its default on quantizing activations; the table of errors shows what it did."""
 
     SETTLING_SECONDS = 0.002  # its threads spin after a run, and would slow the next contender
 

@@ -40,6 +40,9 @@ class Scratch {
 
 thread_local Scratch pass_scratch, task_scratch;
 
+// Rows a multiple of 2 KB apart would crowd a block's activations into a few of L2's sets.
+int64_t staggered(int64_t row_bytes) { return row_bytes % 2048 ? row_bytes : row_bytes + 1024; }
+
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
@@ -84,7 +87,7 @@ class Product {
                     ? isa.kernels.exact(layout_, plan.algorithm)
                     : isa.kernels.integer(layout_, problem.accuracy, plan.algorithm)),
         groups_(ceil_div(layout_.k, kernel_.group)),
-        row_bytes_(groups_ * kernel_.record_bytes),
+        row_bytes_(staggered(groups_ * kernel_.record_bytes)),
         value_bytes_(operands.half ? 2 : 4) {}
 
   void run(Range rows) {
