@@ -62,7 +62,7 @@ def distinct_tiles(arch, count):
 def shipped(arch):
     """Each shipped tile in the plain format, and the three extremes in the formats that strain them."""
     formats = [
-        {"block_size": 32, "zero_point": "packed", "k": 4112},
+        {"block_size": 32, "zero_point": "packed", "k": 4099, "n": 4099},
         {"dtype": "bfloat16", "zero_point": "packed"},
         {"dtype": "float32", "block_size": 32, "zero_point": "packed"},
         {"bits": 2, "block_size": 16, "zero_point": "float"},

@@ -35,7 +35,7 @@ def test_every_format_with_nvidia_instructions(pretend, dtype, bits, zero_point)
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx942", "gfx1201"])
 def test_each_gpus_largest_tile(pretend, arch, dtype):
     pretend(arch)
-    m, n = (300, 260) if dtype == "float16" else (70, 40)
+    m, n = (300, 272) if dtype == "float16" else (70, 40)
     layer = make_layer(n, 70, zero_point="packed", dtype=dtype)
     a = rows_for(layer, m)
     assert_product(layer, a, layer.prepare("triton")(a))

@@ -29,7 +29,7 @@ class Launch:
 def multiply(a: torch.Tensor, weight: DeviceWeight, plan: Plan, device: Device) -> torch.Tensor:
     """Multiply activations [m, k] on the current stream of their GPU, without waiting for it."""
     with torch.cuda.device_of(a):
-        result, steps = launches(a.contiguous(), weight, plan, device)
+        result, steps = launches(a, weight, plan, device)
         for step in steps:
             step.kernel[step.grid](**step.arguments, **step.options)
     return result
@@ -39,11 +39,13 @@ def launches(
     a: torch.Tensor, weight: DeviceWeight, plan: Plan, device: Device
 ) -> tuple[torch.Tensor, list[Launch]]:
     """The result, not yet filled, and the launches that fill it."""
-    m, n, k = a.shape[0], weight.n, weight.k
+    a = _aligned(a)
+    (m, k), n = a.shape, weight.n
     working = _working_type(a.dtype, weight, device)
     tile = tiles.fit(
         plan.tile,
         device,
+        n=n,
         bits=weight.bits,
         block_size=weight.block_size,
         dtype=type_name(a),
@@ -88,6 +90,18 @@ def launches(
         sums = {"planes": planes, "out": result, "size": m * n, "SPLITS": splits, "BLOCK": _SUMS_PER_PROGRAM}
         steps.append(Launch(add_planes, (-(-m * n // _SUMS_PER_PROGRAM),), sums, {"enable_fp_fusion": True}))
     return result, steps
+
+
+def _aligned(a: torch.Tensor) -> torch.Tensor:
+    """Rows that Triton can prove aligned. It loads others one value at a time, and spills registers.
+
+    Zeros up to a multiple of 16 stay within the weight's last block.
+    """
+    if spare := -a.shape[1] % 16:
+        a = torch.nn.functional.pad(a, (0, spare))
+    if not a.is_contiguous() or a.data_ptr() % 16:
+        a = a.clone(memory_format=torch.contiguous_format)
+    return a
 
 
 def _working_type(dtype: torch.dtype, weight: DeviceWeight, device: Device) -> str:

@@ -69,11 +69,14 @@ def candidates(algorithm: str, m: int, device: Device) -> list[Tile]:
     return [Tile(128, 128, 64, 4, 2), Tile(128, 256, 64, 8, 2), *small]
 
 
-def fit(tile: Tile, device: Device, *, bits: int, block_size: int, dtype: str, wide: bool) -> Tile:
+def fit(tile: Tile, device: Device, *, n: int, bits: int, block_size: int, dtype: str, wide: bool) -> Tile:
     """Adapt `tile` to a format. `wide` says that weights are decoded in float32, in twice the registers."""
     if tile.rows > 1 and wide:
         rows = min(tile.rows, 32 if dtype == "float32" else 64)
         tile = Tile(rows, 64, 64, 4, 3)
+    if n % 16 and tile.rows * tile.columns > 128 * 128:
+        # Unaligned results are stored one by one, each through an address that takes two registers.
+        tile = replace(tile, rows=128, columns=128, warps=8)
     if tile.depth < 256 // bits:
         # A step is a whole chunk of the layout: 128 at 2 bits. A smaller tile makes room for it.
         tile = Tile(min(tile.rows, 16 if dtype == "float32" else 64), 64, 256 // bits, 4, 3)
