@@ -152,7 +152,7 @@ class Patch:
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Let `new`, made by this patch, take over the name and the readers of `old`."""
         new.name, old.name = old.name, self.editor.fresh(f"{old.name}/replaced")
-        new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+        new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
         new.metadata_props.update(old.metadata_props)
         new.meta.update(old.meta)  # onnx-ir keeps quantization annotations here.
         old.replace_all_uses_with(new, replace_graph_outputs=True)

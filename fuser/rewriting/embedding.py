@@ -22,6 +22,8 @@ def look_up(patch: Patch, indices: ir.Value, packing: Packing) -> ir.Value:
         )
         patch.inherit(node)
         rows, length = node.outputs[0], packing.node_k
+        # onnxruntime infers no type for this operator where the indices are a scalar, or of unknown rank.
+        rows.dtype = data_type(form.dtype)
     else:
         rows, length = _gather_blocks(patch, indices, packing), packing.blocks * form.block_size
     dtype = form.dtype

@@ -179,3 +179,8 @@ def test_a_scale_is_not_folded_across_a_cast(g):
 def test_a_bias_that_can_be_overridden_stays_an_input(g, target):
     bias = g.constant(g.normal(N), g.x(N))
     fused(g.case(g.Add(g.MatMul(g.x(3, K), qdq(g)), bias)), target=target)
+
+
+@pytest.mark.parametrize(("indices", "shape"), [(np.int64(3), ()), (np.array([[1, 2]]), None)])
+def test_an_embedding_of_a_scalar_or_of_unknown_rank(g, target, indices, shape):
+    fused(g.case(g.Tanh(g.Gather(qdq(g, axis=1), g.input(indices, shape)))), target=target)
