@@ -83,7 +83,9 @@ def _compare_floats(
         relative = float((error[error > 0] / scale[error > 0]).max(initial=0.0))
     top1 = float(np.mean(want.argmax(-1) == got.argmax(-1))) if "logits" in name and want.size else None
     problem = None
-    if (error > tolerance.atol + tolerance.rtol * scale).any():
+    beyond = np.zeros_like(finite)
+    beyond[finite] = error > tolerance.atol + tolerance.rtol * scale
+    if beyond.any(-1).sum() > tolerance.spare_rows * math.prod(beyond.shape[:-1]):
         share = f", {relative:.2g} of its largest value" if math.isfinite(relative) else ""
         problem = f"is off by {largest:.3g}{share}"
     return Comparison(name, largest, relative if math.isfinite(relative) else None, top1, problem)

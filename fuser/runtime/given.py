@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fuser.errors import FuserError
 from fuser.runtime.engine import Arrays
-from fuser.runtime.roles import InputSpec
+from fuser.runtime.roles import InputSpec, Role
 
 Shape = tuple[int, ...]
 InputShapes = Mapping[str, Sequence[int]]
@@ -25,6 +25,14 @@ Inputs = Mapping[str, ArrayLike] | str | os.PathLike[str]
 class Given:
     shapes: dict[str, Shape] = field(default_factory=dict)  # those of the arrays too
     arrays: Arrays = field(default_factory=dict)
+
+    def lasting(self, specs: list[InputSpec]) -> "Given":
+        """What holds for any step of a decoder: all but its tokens, masks, positions, cache and branch."""
+        kept = {spec.name for spec in specs if not spec.per_step and spec.role is not Role.BRANCH}
+        return Given(
+            {name: shape for name, shape in self.shapes.items() if name in kept},
+            {name: array for name, array in self.arrays.items() if name in kept},
+        )
 
 
 def read_given(specs: list[InputSpec], input_shapes: InputShapes | None, inputs: Inputs | None) -> Given:

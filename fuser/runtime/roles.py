@@ -32,6 +32,13 @@ class InputSpec:
     rows: int | None  # the size of the smallest table it indexes
     optional: bool  # an initializer gives its default
 
+    @property
+    def per_step(self) -> bool:
+        """Whether a decoder gets this anew at each step."""
+        return self.role in (Role.TOKENS, Role.MASK, Role.POSITIONS, Role.CACHE) or self.name.endswith(
+            "embeds"
+        )
+
 
 # Operators that hand on the values of their first input.
 _CARRIERS = frozenset(

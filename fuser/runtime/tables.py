@@ -56,6 +56,8 @@ def _short_names(paths: list[str]) -> dict[str, str]:
 
 def _heading(title: str, tolerance: Tolerance) -> Text:
     limits = f"rtol {tolerance.rtol:g}, atol {tolerance.atol:g}"
+    if tolerance.spare_rows:
+        limits += f", in {1 - tolerance.spare_rows:.1%} of rows"
     return Text.assemble((title, "bold"), f" ({tolerance.dtype}, {tolerance.accuracy}; {limits})")
 
 
@@ -68,12 +70,13 @@ def _outputs(outputs: Sequence[Comparison]) -> Table:
     table.add_column("result", overflow="fold")
     for key, family in families.items():
         row = worst(family)
+        problem = row.problem if row.largest_error is None or row.passed else "too far"
         table.add_row(
             _text(f"{key} (worst of {len(family)})" if len(family) > 1 else row.name),
             _number(row.largest_error, ".2e"),
             _number(row.relative_error, ".1e"),
             _number(row.top1_agreement, ".0%"),
-            _text(row.problem, "red") if row.problem else _text("ok", "green"),
+            _text(problem, "red") if problem else _text("ok", "green"),
         )
     return table
 

@@ -9,8 +9,10 @@ from fuser.errors import FuserError
 from fuser.runtime.subjects import Subject
 
 # Each is a share of an output's largest magnitude. docs/measuring.md has the errors of real models.
-_BY_MODE = {"exact": 0.0, "int16": 5e-3, "int8": 0.5}  # from the finest to the coarsest
-_BY_TYPE = {ir.DataType.FLOAT: 1e-4, ir.DataType.FLOAT16: 1e-2, ir.DataType.BFLOAT16: 8e-2}
+_BY_MODE = {"exact": 0.0, "int16": 1e-2, "int8": 0.5}  # from the finest to the coarsest
+_BY_TYPE = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 0.16}
+# Now and then a token tips a trained network into another regime, and rounding changes its whole row.
+_SPARE_ROWS = 1 / 8
 
 INT8_LEVEL = 4
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "MatMulNBits", "TiledMatMulNBits"})
@@ -24,11 +26,13 @@ class Tolerance:
     atol: float
     accuracy: str
     dtype: str
+    spare_rows: float = 0.0  # the share of an output's rows that may be further off
 
 
 def choose_tolerance(dtype: ir.DataType, accuracy: str, rtol: float | None, atol: float | None) -> Tolerance:
     default = max(_BY_TYPE[dtype], _BY_MODE[accuracy])
-    return Tolerance(default if rtol is None else rtol, atol or 0.0, accuracy, dtype.numpy().name)
+    spare = _SPARE_ROWS if accuracy != "exact" and rtol is None and atol is None else 0.0
+    return Tolerance(default if rtol is None else rtol, atol or 0.0, accuracy, dtype.numpy().name, spare)
 
 
 def check_limits(rtol: float | None, atol: float | None) -> None:

@@ -12,8 +12,9 @@ from fuser.errors import FuserError
 from fuser.runtime.comparing import Comparison, compare, worst
 from fuser.runtime.engine import Arrays, Engine, EngineError, Settings
 from fuser.runtime.feeds import Feed, make_feed
-from fuser.runtime.given import Inputs, InputShapes, read_given
-from fuser.runtime.roles import describe_inputs, is_decoder
+from fuser.runtime.given import Given, Inputs, InputShapes, read_given
+from fuser.runtime.priming import primed
+from fuser.runtime.roles import InputSpec, describe_inputs, is_decoder
 from fuser.runtime.shapes import Sizes
 from fuser.runtime.subjects import Subject
 from fuser.runtime.tolerances import (
@@ -61,16 +62,14 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
         original = Subject(a, "the original", Path(folder, "a.onnx"))
         result = Subject(b, "the result", Path(folder, "b.onnx"))
-        pair = _Pair(original, result, _feeds(original, input_shapes, inputs))
+        pair = _Pair(original, result, input_shapes, inputs)
         dtype, accuracy = coarsest_type(original), coarsest_accuracy(original.model, result.model)
         at_exact = None if accuracy == "exact" else choose_tolerance(dtype, "exact", rtol, atol)
         return pair.verify(choose_tolerance(dtype, accuracy, rtol, atol), at_exact)
 
 
-def _feeds(original: Subject, input_shapes: InputShapes | None, inputs: Inputs | None) -> list[Feed]:
+def _feeds(specs: list[InputSpec], given: Given) -> list[Feed]:
     """Many rows with no past, then few with one: kernels differ by rows, and merged decoders by past."""
-    specs = describe_inputs(original)
-    given = read_given(specs, input_shapes, inputs)
     first = make_feed(specs, Sizes(batch=2, sequence=9), given)
     second = make_feed(specs, Sizes(batch=1, sequence=1 if is_decoder(specs) else 16, past=7), given)
     same = all(np.array_equal(array, second.arrays[name]) for name, array in first.arrays.items())
@@ -78,8 +77,14 @@ def _feeds(original: Subject, input_shapes: InputShapes | None, inputs: Inputs |
 
 
 class _Pair:
-    def __init__(self, original: Subject, result: Subject, feeds: list[Feed]) -> None:
-        self._original, self._result, self._feeds = original, result, feeds
+    def __init__(
+        self, original: Subject, result: Subject, input_shapes: InputShapes | None, inputs: Inputs | None
+    ) -> None:
+        self._original, self._result = original, result
+        self._specs = describe_inputs(original)
+        self._given = read_given(self._specs, input_shapes, inputs)
+        self._feeds = _feeds(self._specs, self._given)
+        self._primed = False
         self._stale = False  # the original loads only without its value_info
 
     def verify(self, tolerance: Tolerance, at_exact: Tolerance | None) -> Verification:
@@ -95,7 +100,7 @@ class _Pair:
                 actual = self._run(self._result, exact=True)
                 found = replace(found, outputs_at_exact=_compare(expected, actual, at_exact))
         except EngineError as error:
-            return replace(found, summary=f"{self._result.label}: {error}")
+            return replace(found, summary=f"the result is unusable: {error}")
 
         # Rounding noise would blur the trace, so a failure at exact is the one to follow.
         for outputs, limit in ((found.outputs_at_exact, at_exact), (found.outputs, tolerance)):
@@ -131,6 +136,9 @@ class _Pair:
             engine = Engine(variant.serialized(), replace(settings, data_folder=variant.data_folder))
         else:
             engine = Engine(subject.path, settings)
+        if not self._primed:  # the original runs first
+            self._feeds = [primed(feed, engine, self._specs, self._given) for feed in self._feeds]
+            self._primed = True
         results = []
         for feed in self._feeds:
             try:

@@ -20,7 +20,7 @@ class Workload:
 def is_stepped(specs: list[InputSpec], given: Given) -> bool:
     """Whether this is a decoder whose past and tokens are ours to choose."""
     return is_decoder(specs) and not any(
-        (spec.name in given.arrays and _follows_step(spec))
+        (spec.name in given.arrays and spec.per_step)
         or (spec.name in given.shapes and spec.role is Role.CACHE)
         for spec in specs
     )
@@ -32,18 +32,12 @@ def feed_for(workload: Workload, specs: list[InputSpec], given: Given) -> Feed:
         return make_feed(specs, wanted, given)
     # The given shapes choose the batch and the prompt's length. The rest of each step follows from them.
     prompt, _ = resolve(specs, wanted, given.shapes)
-    stepped = {spec.name for spec in specs if _follows_step(spec)}
-    others = Given({name: shape for name, shape in given.shapes.items() if name not in stepped}, given.arrays)
     if workload.kind == "decode":
         # Decoding follows at least one token. With none, a merged decoder would take its prompt branch.
         step = Sizes(prompt.batch, 1, max(workload.depth, 1))
     else:
         step = Sizes(prompt.batch, prompt.sequence, workload.depth)
-    feed = make_feed(specs, step, others)
+    feed = make_feed(specs, step, given.lasting(specs))
     if workload.depth and feed.sizes.past != workload.depth:
         raise FuserError(f"its cache has the fixed length {feed.sizes.past}, so --depth does not apply")
     return feed
-
-
-def _follows_step(spec: InputSpec) -> bool:
-    return spec.role in (Role.TOKENS, Role.MASK, Role.POSITIONS, Role.CACHE) or spec.name.endswith("embeds")

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from onnx_ir import DataType
 
 from fuser.runtime.comparing import compare
-from fuser.runtime.tolerances import Tolerance
+from fuser.runtime.tolerances import Tolerance, choose_tolerance
 
 LIMIT = Tolerance(rtol=1e-2, atol=0.0, accuracy="exact", dtype="float32")
 LOWEST = np.finfo(np.float32).min
@@ -42,6 +43,17 @@ def test_top1_is_the_share_of_rows_and_only_for_logits():
 )
 def test_edge_values(want, got, passed):
     assert floats(want, got).passed == passed
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "rtol", "wrong_rows", "passed"),
+    [("int8", None, 2, True), ("int8", None, 3, False), ("int8", 0.5, 1, False), ("exact", None, 1, False)],
+)
+def test_only_the_defaults_for_rounded_activations_spare_a_few_rows(accuracy, rtol, wrong_rows, passed):
+    want = np.ones((16, 4), np.float32)
+    got = want.copy()
+    got[:wrong_rows] = 0
+    assert compare("y", want, got, choose_tolerance(DataType.FLOAT, accuracy, rtol, None)).passed == passed
 
 
 def test_integers_must_be_equal():

@@ -3,8 +3,10 @@ import pytest
 from onnx import numpy_helper
 
 from fuser import FuserError
+from fuser.runtime.engine import Engine, Settings
 from fuser.runtime.feeds import make_feed
 from fuser.runtime.given import read_given
+from fuser.runtime.priming import primed
 from fuser.runtime.roles import describe_inputs
 from fuser.runtime.shapes import Sizes
 from fuser.runtime.subjects import Subject
@@ -47,6 +49,17 @@ def test_the_other_inputs_follow_a_given_shape(given, batch, sequence, past):
     assert arrays["input_ids"].shape == arrays["position_ids"].shape == (batch, sequence)
     assert arrays["attention_mask"].shape == (batch, past + sequence)
     assert arrays["past_key_values.0.key"].shape == (batch, 1, past, WIDTH)
+
+
+def test_a_primed_cache_is_the_models_own_unless_one_is_given(tmp_path):
+    subject = Subject(decoder(), "model", tmp_path / "model.onnx")
+    specs, engine, name = describe_inputs(subject), Engine(subject.path, Settings()), "past_key_values.0.key"
+    given = read_given(specs, {"input_ids": (2, 3)}, None)
+    written = engine.run(feed(decoder(), Sizes(2, 5)))["present.0.key"]
+    assert np.array_equal(primed(make_feed(specs, STEP, given), engine, specs, given).arrays[name], written)
+
+    given = read_given(specs, None, {name: np.zeros_like(written)})
+    assert not primed(make_feed(specs, STEP, given), engine, specs, given).arrays[name].any()
 
 
 def test_a_four_dimensional_mask_is_causal():
