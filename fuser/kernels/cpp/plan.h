@@ -14,8 +14,8 @@ constexpr int64_t kBlockRows = 144;
 
 // What `onnx-fuser tune` measures. These are the shipped defaults.
 struct Tuning {
-  int64_t panel_rows[3] = {12, 12, 24};  // by Accuracy: the fewest rows that go to the panel kernel
-  int64_t split_depth = 512;             // the least of K that a part is given when K is split unasked
+  int64_t panel_rows[3] = {24, 12, 16};  // by Accuracy: the fewest rows that go to the panel kernel
+  int64_t split_depth = 256;             // the least of K that a part is given when K is split unasked
 };
 
 Tuning tuning_of(const Isa& isa);

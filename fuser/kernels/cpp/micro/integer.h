@@ -11,11 +11,27 @@ namespace {
 
 constexpr int kIntegerPanelDepth = 768;
 
+// How a group's codes, one per byte, meet int8 activations.
+template <bool WholeBytes, int Group>
+struct ByteDots {
+  static constexpr int kSteps = Group / 4;
+  static constexpr int kBias = WholeBytes ? kByteBias : 0;
+
+  static FUSER_INLINE Ints dot(Ints sums, Words codes, Words values) {
+    return WholeBytes ? dot_bytes(sums, codes, values) : dot_small(sums, codes, values);
+  }
+
+  static FUSER_INLINE Ints times(Ints sums, int16_t factor) {
+    return WholeBytes ? sums * factor : widen(sums, factor);
+  }
+
+  // Whether the records' `centring` is all that the zero point asks for.
+  static FUSER_INLINE bool is_centred(ZeroPoint kind) { return kind == ZeroPoint::kNone; }
+};
+
 template <int Bits, int Group>
-struct PackedSource : TileReader<Bits, Group> {
+struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits == 8, Group> {
   using TileReader<Bits, Group>::TileReader;
-  static constexpr int kGroup = Group;
-  static constexpr bool kWholeBytes = Bits == 8;
 
   // Four codes of each column, one per byte.
   FUSER_INLINE Words codes(int step, int vector) const {
@@ -25,22 +41,22 @@ struct PackedSource : TileReader<Bits, Group> {
   }
 };
 
-template <int Group>
+template <int Steps>
 struct PanelGroup {
-  Words codes[Group / 4][kVectors];
+  Words codes[Steps][kVectors];
   Affine affine;
 };
 
-template <bool WholeBytes, int Group>
-class PanelSource {
+template <class Dots>
+class PanelSource : public Dots {
  public:
-  static constexpr int kGroup = Group;
-  static constexpr bool kWholeBytes = WholeBytes;
+  using Group = PanelGroup<Dots::kSteps>;
 
   FUSER_INLINE explicit PanelSource(const Span& span)
-      : group_(reinterpret_cast<const PanelGroup<Group>*>(span.panel)), upcoming_(span.upcoming) {}
+      : group_(reinterpret_cast<const Group*>(span.panel)), upcoming_(span.upcoming) {}
 
   FUSER_INLINE Words codes(int step, int vector) const { return group_->codes[step][vector]; }
+  FUSER_INLINE Floats scale(int vector) const { return group_->affine.scale[vector]; }
   FUSER_INLINE const Affine& affine() const { return group_->affine; }
   FUSER_INLINE void prefetch_ahead() const { prefetch<kPanelPrefetchLines, kToL2>(upcoming_); }
 
@@ -50,17 +66,17 @@ class PanelSource {
   }
 
  private:
-  const PanelGroup<Group>* group_;
+  const Group* group_;
   uintptr_t upcoming_;
 };
 
-template <int Bits, int Group>
+template <class Tile>
 void unpack_codes(const Span& span, uint8_t* panel) {
-  PackedSource<Bits, Group> tile(span);
-  auto* group = reinterpret_cast<PanelGroup<Group>*>(panel);
+  Tile tile(span);
+  auto* group = reinterpret_cast<PanelGroup<Tile::kSteps>*>(panel);
   for (int64_t left = span.groups; left > 0; --left, ++group, tile.next()) {
     FUSER_UNROLL
-    for (int step = 0; step < Group / 4; ++step) {
+    for (int step = 0; step < Tile::kSteps; ++step) {
       FUSER_UNROLL
       for (int v = 0; v < kVectors; ++v) group->codes[step][v] = tile.codes(step, v);
     }
@@ -75,7 +91,7 @@ void unpack_codes(const Span& span, uint8_t* panel) {
 
 template <class Source, int Planes>
 struct Integer {
-  using Record = Quantized<Source::kGroup, Planes>;
+  using Record = Quantized<4 * Source::kSteps, Planes>;
   using Sums = Ints[Planes][kVectors];  // of one row
 
   static FUSER_INLINE void add_step(const Words (&codes)[kVectors], const Record& record, int step,
@@ -85,19 +101,15 @@ struct Integer {
       const Words values = splat_word(load<uint32_t>(record.planes[p] + 4 * step));
       FUSER_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        Ints& sum = sums[p][v];
-        sum = Source::kWholeBytes ? dot_bytes(sum, codes[v], values) : dot_small(sum, codes[v], values);
-        pin(sum);
+        sums[p][v] = Source::dot(sums[p][v], codes[v], values);
+        pin(sums[p][v]);
       }
     }
   }
 
   static FUSER_INLINE Ints join_planes(const Sums& sums, int vector) {
-    const auto scaled = [](Ints sum, int16_t factor) {
-      return Source::kWholeBytes ? sum * factor : widen(sum, factor);
-    };
-    const Ints last = scaled(sums[Planes - 1][vector], 1);
-    return Planes == 2 ? scaled(sums[0][vector], kPlaneRatio) + last : last;
+    const Ints last = Source::times(sums[Planes - 1][vector], 1);
+    return Planes == 2 ? Source::times(sums[0][vector], kPlaneRatio) + last : last;
   }
 
   template <int Rows>
@@ -105,12 +117,13 @@ struct Integer {
     static void multiply(const Span& span, const uint8_t* records, float* strip) {
       Source source(span);
       Totals<Rows, Rows == 1> totals(strip);
+      const bool centred = Source::is_centred(span.layout->zero_point);
       const auto* record = reinterpret_cast<const Record*>(records);
       for (int64_t left = span.groups; left > 0; --left, record += Rows, source.next()) {
         source.prefetch_ahead();
         Sums sums[Rows] = {};
         FUSER_UNROLL
-        for (int step = 0; step < Source::kGroup / 4; ++step) {
+        for (int step = 0; step < Source::kSteps; ++step) {
           Words codes[kVectors];
           FUSER_UNROLL
           for (int v = 0; v < kVectors; ++v) codes[v] = source.codes(step, v);
@@ -118,36 +131,68 @@ struct Integer {
           for (int r = 0; r < Rows; ++r) add_step(codes, record[r], step, sums[r]);
         }
 
-        const Affine& affine = source.affine();
+        // Stage by stage over the whole tile: one long chain per sum would clog the scheduler.
+        Ints whole[Rows][kVectors];
+        Floats dots[Rows][kVectors];
+        stage(whole, [&](int r, int v) FUSER_LAMBDA { return join_planes(sums[r], v); });
+        stage(dots, [&](int r, int v) FUSER_LAMBDA { return to_floats(whole[r][v]); });
+        if (centred) {
+          stage(dots, [&](int r, int v) FUSER_LAMBDA {
+            return fma(dots[r][v], splat(record[r].scale), splat(record[r].centring));
+          });
+        } else {
+          const Affine& affine = source.affine();
+          stage(dots, [&](int r, int v) FUSER_LAMBDA {
+            const Floats zero = Source::kBias ? affine.zero[v] - float(Source::kBias) : affine.zero[v];
+            return fma(zero, splat(record[r].negated_sum), dots[r][v]);
+          });
+          stage(dots, [&](int r, int v) FUSER_LAMBDA { return dots[r][v] * splat(record[r].scale); });
+        }
         FUSER_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          const Floats negated_sum = splat(record[r].negated_sum), scale = splat(record[r].scale);
+        for (int v = 0; v < kVectors; ++v) {
+          const Floats scale = source.scale(v);
           FUSER_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            const Floats zero = Source::kWholeBytes ? affine.zero[v] - float(kByteBias) : affine.zero[v];
-            const Floats centred = fma(zero, negated_sum, to_floats(join_planes(sums[r], v)));
-            totals.add(r, v, centred * scale, affine.scale[v]);
-          }
+          for (int r = 0; r < Rows; ++r) totals.add(r, v, dots[r][v], scale);
         }
       }
       totals.finish();
     }
+
+    template <class Vector, class Step>
+    static FUSER_INLINE void stage(Vector (&results)[Rows][kVectors], Step step) {
+      FUSER_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        FUSER_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          results[r][v] = step(r, v);
+          pin(results[r][v]);
+        }
+      }
+    }
   };
 };
+
+// Completes `kernel` as one that unpacks panels from a Tile.
+template <class Tile, class Dots, int Planes, int Rows>
+void set_panel(Kernel& kernel) {
+  constexpr int kFitting = kPanelBytes / sizeof(PanelGroup<Dots::kSteps>);
+  const int wanted = kIntegerPanelDepth / kernel.group;
+  kernel.panel_groups = wanted < kFitting ? wanted : kFitting;
+  kernel.unpack = unpack_codes<Tile>;
+  set_rows<Integer<PanelSource<Dots>, Planes>::template Micro, Rows>(kernel);
+}
 
 // A row of int16 takes the registers of two rows of int8.
 template <int Bits, int Group, int Planes>
 Kernel integer_kernel_of(Algorithm algorithm) {
-  using Stream = Integer<PackedSource<Bits, Group>, Planes>;
-  using Panel = Integer<PanelSource<Bits == 8, Group>, Planes>;
+  using Tile = PackedSource<Bits, Group>;
   Kernel kernel = kernel_reading<Quantizer<Bits, Group, Planes>>();
   if (algorithm == Algorithm::kStream) {
-    set_rows<Stream::template Micro, (Bits == 8 ? kByteRows : kIntegerStreamRows) / Planes>(kernel);
+    set_rows<Integer<Tile, Planes>::template Micro, (Bits == 8 ? kByteRows : kIntegerStreamRows) / Planes>(
+        kernel);
   } else {
-    constexpr int kWanted = kIntegerPanelDepth / Group, kFitting = kPanelBytes / sizeof(PanelGroup<Group>);
-    kernel.panel_groups = kWanted < kFitting ? kWanted : kFitting;
-    kernel.unpack = unpack_codes<Bits, Group>;
-    set_rows<Panel::template Micro, (Bits == 8 ? kByteRows : kIntegerPanelRows) / Planes>(kernel);
+    set_panel<Tile, ByteDots<Bits == 8, Group>, Planes, (Bits == 8 ? kByteRows : kIntegerPanelRows) / Planes>(
+        kernel);
   }
   return kernel;
 }

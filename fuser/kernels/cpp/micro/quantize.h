@@ -29,22 +29,29 @@ FUSER_INLINE Bytes16 extraction_order() {
   return Bytes16{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 }
 
-template <int Group, int Planes>
+template <int Bytes, int Planes>
 struct Quantized {
-  uint8_t planes[Planes][Group];
+  uint8_t planes[Planes][Bytes];
   float scale;
   float negated_sum;  // of the values before scaling: a whole number, held exactly
+  float centring;     // what the default zero point adds to a scaled dot product
 };
+
+// The magnitude that a group's largest level stands for. 0 if integers cannot carry the group.
+template <int Group>
+FUSER_INLINE float range_of(const Activations<Group>& group) {
+  const int32_t most = group.magnitude_bits();
+  const int32_t bits = most > kLargestOrdinary ? 0 : most > kSmallestRange ? most : kSmallestRange;
+  return load<float>(&bits);
+}
 
 template <int Bits, int Group, int Planes>
 struct Quantizer : Quantized<Group, Planes> {
   static constexpr int kGroup = Group;
 
   FUSER_INLINE bool write(const Activations<Group>& group) {
-    const int32_t most = group.magnitude_bits();
-    if (most > kLargestOrdinary) return false;
-    const int32_t range_bits = most > kSmallestRange ? most : kSmallestRange;
-    const float range = load<float>(&range_bits);
+    const float range = range_of(group);
+    if (range == 0) return false;
     const Floats inverse = splat(kLargestByte / range);
 
     Ints levels[Planes][Group / kLanes];
@@ -70,6 +77,7 @@ struct Quantizer : Quantized<Group, Planes> {
     }
     this->scale = range * (1.0f / (Planes == 2 ? kLargestByte * kPlaneRatio : kLargestByte));
     this->negated_sum = -sum_lanes(sum);
+    this->centring = this->negated_sum * float((1 << (Bits - 1)) - (Bits == 8 ? kByteBias : 0)) * this->scale;
     return true;
   }
 };

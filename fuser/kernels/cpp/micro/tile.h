@@ -46,11 +46,13 @@ class TileReader {
     return load<Words>(codes_ + index * kWordRowBytes + vector * kVectorBytes);
   }
 
+  FUSER_INLINE Floats scale(int vector) const { return load_reals(trailer_, vector, half_); }
+
   FUSER_INLINE Affine affine() const {
     Affine result;
     const uint8_t* zeros = trailer_ + (half_ ? 2 : 4) * kTileN;
     FUSER_UNROLL
-    for (int v = 0; v < kVectors; ++v) result.scale[v] = load_reals(trailer_, v, half_);
+    for (int v = 0; v < kVectors; ++v) result.scale[v] = scale(v);
     FUSER_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       result.zero[v] = zero_point_ == ZeroPoint::kNone     ? splat(1 << (Bits - 1))

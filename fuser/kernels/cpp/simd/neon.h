@@ -24,7 +24,10 @@ FUSER_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
 
-FUSER_INLINE void pin(Ints& x) { __asm__ volatile("" : "+w"(x)); }
+template <class Vector>
+FUSER_INLINE void pin(Vector& x) {
+  __asm__ volatile("" : "+w"(x));
+}
 
 FUSER_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
   sum = fma(a, b, sum);

@@ -21,7 +21,9 @@ FUSER_INLINE Floats splat(float x) { return Floats{x, x, x, x}; }
 FUSER_INLINE Words splat_word(uint32_t x) { return Words{x, x, x, x}; }
 FUSER_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 FUSER_INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum += a * b; }
-FUSER_INLINE void pin(Ints&) {}
+
+template <class Vector>
+FUSER_INLINE void pin(Vector&) {}
 
 inline Floats load_halves(const uint8_t* from) {
   Floats x{};

@@ -17,6 +17,7 @@
 #include "kernel.h"
 
 #define FUSER_INLINE inline __attribute__((always_inline))
+#define FUSER_LAMBDA __attribute__((always_inline))
 #ifdef FUSER_NO_UNROLL  // for sanitizer builds, which would take minutes to compile
 #define FUSER_UNROLL
 #else

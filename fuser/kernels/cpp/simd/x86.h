@@ -22,7 +22,10 @@ FUSER_INLINE Words splat_word(uint32_t x) { return Words(_mm256_set1_epi32(int32
 FUSER_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 // Left to itself, GCC reorders the long chains of a register tile and then spills them.
-FUSER_INLINE void pin(Ints& x) { __asm__ volatile("" : "+x"(x)); }
+template <class Vector>
+FUSER_INLINE void pin(Vector& x) {
+  __asm__ volatile("" : "+x"(x));
+}
 
 FUSER_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
   __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
