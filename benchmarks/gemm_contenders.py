@@ -111,9 +111,9 @@ def contender(name: str, stack: Stack, threads: int) -> Contender:
     if name == OPENVINO:
         return _OpenVino(stack, threads)
     if name in LEVELS:
-        return _OnnxRuntime(stack, stack.stock_model(LEVELS[name]), threads, "float32")
+        return OnnxRuntime(stack, stack.stock_model(LEVELS[name]), threads, "float32")
     accuracy, _, dtype = name.partition(" ")
-    return _OnnxRuntime(stack, stack.tiled_model(accuracy, dtype or "float32"), threads, dtype or "float32")
+    return OnnxRuntime(stack, stack.tiled_model(accuracy, dtype or "float32"), threads, dtype or "float32")
 
 
 def openvino() -> Any:
@@ -130,7 +130,7 @@ def _seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-class _OnnxRuntime:
+class OnnxRuntime:
     def __init__(self, stack: Stack, model: bytes, threads: int, dtype: str) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads

@@ -31,12 +31,8 @@ def find_blocks(parameters: Sequence[Rows], n: int, k: int) -> Blocks | None:
 
 
 def _differ(a: Array, b: Array) -> Array:
-    """By column. The bits are compared, so that a NaN equals itself, but zeros of either sign are equal."""
-    suspects = np.flatnonzero((a != b).any(axis=0))
-    differing = np.zeros(a.shape[1], bool)
-    a, b = a[:, suspects], b[:, suspects]
-    differing[suspects] = ((a != b) & ((a == a) | (b == b))).any(axis=0)
-    return differing
+    """By column. The bits are compared, so that a NaN equals itself."""
+    return np.asarray((a.view(np.uint32) != b.view(np.uint32)).any(axis=0))
 
 
 def _runs(parameters: Sequence[Rows], n: int, k: int) -> Blocks | None:
@@ -64,6 +60,7 @@ def _scattered(parameters: Sequence[Rows], n: int, k: int) -> Blocks | None:
         for rows in parameters:
             values = rows(window)
             if _differ(values, values[:, leader]).any():
+                # Adding 0 turns -0 into 0.
                 keys = np.ascontiguousarray(
                     np.vstack([leader.astype(np.uint32), (values + 0).view(np.uint32)]).T
                 )
