@@ -1,7 +1,8 @@
 """Fit, pack and prove, for the readers of one stored weight."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 import numpy as np
@@ -16,21 +17,56 @@ from fuser.targets import Form, Profile
 from matchers.refusals import Refusal
 from matchers.weight import Match, Weight
 
+# A tied head takes a form that its embedding can read too, at up to this many times its best time.
+WORTH_TYING = 1.6
+
 
 class Fitter:
-    """With `shared`, equal weights get the same tensors: so a tied embedding reads its head's."""
+    """With `shared`, equal weights get the same tensors: so a tied embedding reads its head's.
 
-    def __init__(self, profile: Profile, spool: Spool, *, shared: bool) -> None:
+    `tied` says that one of the readers is an embedding. `unscaled` is an earlier fitter's `repeated()`.
+    """
+
+    def __init__(
+        self, profile: Profile, spool: Spool, *, shared: bool, tied: bool, unscaled: Set[bytes] = frozenset()
+    ) -> None:
         self.profile = profile
+        self.shared = shared
         self._spool = spool
-        self._packed: dict[bytes, Packing] | None = {} if shared else None
+        self._tied = tied
+        self._unscaled = unscaled
+        self._packed: dict[bytes, Packing] = {}
+        self._readers: defaultdict[bytes, set[object]] = defaultdict(set)
+
+    def may_scale(self, weight: Weight, reader: object) -> bool:
+        """A scale folded into one reader's weight would make it a second copy of the others'."""
+        if not self.shared:
+            return True
+        key = _digest(weight)
+        self._readers[key].add(reader)
+        return key not in self._unscaled
+
+    def repeated(self) -> set[bytes]:
+        """The weights for which more than one reader has asked `may_scale`."""
+        return {key for key, readers in self._readers.items() if len(readers) > 1}
 
     def recipes(self, match: Match, wanted: Form) -> list[Recipe]:
-        return find_recipes(replace(match, weight=without_flat_groups(match.weight)), wanted, self.profile)
+        recipes = find_recipes(replace(match, weight=without_flat_groups(match.weight)), wanted, self.profile)
+        if not self._tied or wanted.op == "gather":
+            return recipes
+
+        def is_for_head_only(recipe: Recipe) -> bool:
+            lookup = replace(recipe.form, op="gather", accuracy="exact", bias=False)
+            # A partial block gives the two nodes different lengths of row, and a later `fuse` two weights.
+            ragged = lookup.partial_block
+            slow = recipe.cost > WORTH_TYING * recipes[0].cost
+            return ragged or slow or self.profile.rejects(lookup) is not None
+
+        return sorted(recipes, key=is_for_head_only)
 
     def fit(self, match: Match, wanted: Form, recipes: Sequence[Recipe] = ()) -> tuple[Packing, Proof]:
-        key = b"" if self._packed is None else _digest(match.weight)
-        if self._packed and (packing := self._reuse(self._packed.get(key), wanted)):
+        key = _digest(match.weight) if self.shared else b""
+        if packing := self._reuse(self._packed.get(key), wanted):
             try:
                 return packing, prove(match, packing)
             except Refusal:
@@ -47,7 +83,7 @@ class Fitter:
             except Refusal as refusal:
                 failed[kind] = refusal.detached()
                 continue
-            if self._packed is not None:
+            if self.shared:
                 self._packed.setdefault(key, packing)
             return packing, proof
         raise next(iter(failed.values()))

@@ -116,7 +116,8 @@ class _Attempt:
 
     def _fuse_stored(self, use: Use, match: Match) -> Decision:
         node, profile = self.site.node, self.context.profile
-        epilogue = find_epilogue(self.dag, use, node.outputs[0], match.weight.n, match)
+        scalable = match if self.fitter.may_scale(match.weight, node) else None
+        epilogue = find_epilogue(self.dag, use, node.outputs[0], match.weight.n, scalable)
         wanted = asked_form(use.kind, match.dtype, self.context.accuracy, epilogue)
         packing, proof = self.fitter.fit(epilogue.applied_to(match), wanted)
         report = describe.with_packing(self.report, packing)

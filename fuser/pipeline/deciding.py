@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import onnx_ir as ir
@@ -70,12 +70,25 @@ def _is_lookup(task: Task) -> bool:
 
 
 def _run(context: Context, tasks: Sequence[Task]) -> list[Decision]:
-    fitter = Fitter(context.profile, context.spool, shared=len(tasks) > 1)
+    """Whether one reader's choice stores the weight twice shows only once all have chosen."""
+    decisions, repeated = _attempt(context, tasks, set(), force=False)
+    fusions = [decision.fusion for decision in decisions if decision.fusion]
+    scaled = bool(repeated) and any(fusion.epilogue.scale is not None for fusion in fusions)
+    # If one output or node leaves the stored tensor, all must, or it would stay too.
+    split = bool(fusions) and any(d.report.status == "kept" for d in decisions)
+    return _attempt(context, tasks, repeated, force=split)[0] if scaled or split else decisions
+
+
+def _attempt(
+    context: Context, tasks: Sequence[Task], unscaled: Set[bytes], *, force: bool
+) -> tuple[list[Decision], Set[bytes]]:
+    tied = any(map(_is_lookup, tasks))
+    fitter = Fitter(context.profile, context.spool, shared=len(tasks) > 1, tied=tied, unscaled=unscaled)
     decisions: list[Decision] = []
     # Products choose the packing, since their speed depends on it. A tied embedding follows.
     for task in sorted(tasks, key=_is_lookup):
         if not isinstance(task, Site):
-            decisions.extend(decide_existing(context, task, fitter))
+            decisions.extend(decide_existing(context, packed, fitter, force=force) for packed in task)
         elif (decision := decide_chain(context, task, fitter)) is not None:
             decisions.append(decision)
-    return decisions
+    return decisions, fitter.repeated()

@@ -1,6 +1,5 @@
 """Decides for a node that is low-bit already: keep it, repack it, or mend what can be mended in place."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +10,7 @@ from fuser.editing import Patch
 from fuser.fitting.fitter import Fitter
 from fuser.kernels.tiled import DOMAIN
 from fuser.operators import Packed
-from fuser.operators.constants import origin
+from fuser.operators.constants import constant_array, origin
 from fuser.operators.weights import as_match
 from fuser.pipeline import describe
 from fuser.pipeline.chains import asked_form, check_opset
@@ -29,18 +28,8 @@ from matchers.refusals import Refusal
 WORTH_REPACKING = 0.7
 
 
-def decide_existing(context: Context, weights: Sequence[Packed], fitter: Fitter) -> list[Decision]:
-    """`weights` are one node's. If one of them moves out, all must, or the node would stay too."""
-    decisions = [_decide(context, packed, fitter, force=False) for packed in weights]
-    if len(weights) > 1 and any(decision.fusion for decision in decisions):
-        return [
-            d if d.fusion else _decide(context, p, fitter, force=True)
-            for d, p in zip(decisions, weights, strict=True)
-        ]
-    return decisions
-
-
-def _decide(context: Context, packed: Packed, fitter: Fitter, *, force: bool) -> Decision:
+def decide_existing(context: Context, packed: Packed, fitter: Fitter, *, force: bool) -> Decision:
+    """With `force`, it is repacked even if it could be kept."""
     report, profile = _as_it_is(context, packed), context.profile
     try:
         if packed.plain and not packed.form.variable:
@@ -91,13 +80,23 @@ def _accuracy(context: Context, packed: Packed) -> tuple[str, tuple[str, ...]]:
     return own, ()
 
 
+def _level(context: Context, packed: Packed) -> int:
+    """The node's own accuracy level, unless an accuracy was asked for."""
+    return 0 if context.accuracy else packed.node.attributes.get_int("accuracy_level", 0)
+
+
+def _keeps_level(context: Context, packed: Packed) -> bool:
+    """Levels 2 and 3 count as exact, but let a runtime compute in 16 bits, which `--accuracy` forbids."""
+    return not context.accuracy or packed.node.attributes.get_int("accuracy_level", 0) not in (2, 3)
+
+
 def _corrections(packed: Packed) -> tuple[str, ...]:
     stock = load_profile("onnxruntime")
     faults = [
         fault for fault in stock.matmul.wrong if packed.form.op == "matmul" and fault.when.holds(packed.form)
     ]
     return tuple(
-        f"results follow the operator's specification now; onnxruntime computed otherwise: {fault.why}"
+        f"results follow the operator's specification now; onnxruntime can compute otherwise: {fault.why}"
         for fault in faults
         if packed.node.domain != DOMAIN
     )
@@ -127,7 +126,9 @@ def _repack(context: Context, packed: Packed, fitter: Fitter, report: WeightRepo
         raise Refusal("input-layout", packed.bias, "the bias of a joint node is not constant")
     following = Epilogue(None, None, terms, packed.output)
     if is_matmul:
-        following = find_epilogue(dag, use, packed.output, packed.n, match, takes_bias=profile.matmul.bias)
+        # Other nodes read the same codes, and scales of its own would copy them.
+        scalable = None if fitter.shared else match
+        following = find_epilogue(dag, use, packed.output, packed.n, scalable, takes_bias=profile.matmul.bias)
     epilogue = following
     if own_bias is not None:
         bias = own_bias.astype(np.float32) * (1 if following.scale is None else following.scale)
@@ -141,7 +142,8 @@ def _repack(context: Context, packed: Packed, fitter: Fitter, report: WeightRepo
         and profile.rejects(form) is None
         and _ranks_fit(packed, profile)
     )
-    unchanged = following.output is packed.output and accuracy == form.accuracy and not form.g_idx
+    same_level = accuracy == form.accuracy and _keeps_level(context, packed)
+    unchanged = following.output is packed.output and same_level and not form.g_idx
     if suits and unchanged and not force and recipes[0].cost > WORTH_REPACKING * profile.cost(form):
         return Decision(node, report, version=profile.version_needed(form), form=form)
     check_opset(dag.opset)
@@ -151,12 +153,11 @@ def _repack(context: Context, packed: Packed, fitter: Fitter, report: WeightRepo
         report, packing.form, form.dtype, epilogue.scale is not None, following.bias is not None
     )
     report = replace(report, status="rewritten", proof=proof, warnings=(*warnings, *_corrections(packed)))
-    level = node.attributes.get_int("accuracy_level", 0) if context.accuracy is None else 0
     stock = profile.fallback or profile
     return Decision(
         node,
         report,
-        Fusion(node, use, epilogue, form.dtype, packing.form, packing, level),
+        Fusion(node, use, epilogue, form.dtype, packing.form, packing, _level(context, packed)),
         version=profile.version_needed(packing.form),
         costs=(stock.cost(form), packing.cost) if is_matmul and node.domain != DOMAIN else None,
         form=packing.form,
@@ -193,16 +194,17 @@ def _mend(context: Context, packed: Packed, report: WeightReport, obstacle: str)
     decision = Decision(
         node, replace(report, warnings=warnings), version=profile.version_needed(chosen), form=chosen
     )
-    if not editable or (chosen == form and _ranks_fit(packed, profile)):
+    if not editable or (chosen == form and _ranks_fit(packed, profile) and _keeps_level(context, packed)):
         return decision
     report = describe.with_moves(
         describe.with_form(report, chosen), chosen, form.dtype, False, form.bias != chosen.bias
     )
     report = replace(report, status="rewritten", warnings=(*warnings, *_corrections(packed)))
-    return replace(decision, report=report, mend=partial(_write_again, packed, chosen, profile))
+    mend = partial(_write_again, packed, chosen, profile, _level(context, packed))
+    return replace(decision, report=report, mend=mend)
 
 
-def _write_again(packed: Packed, form: Form, profile: Profile, patch: Patch) -> ir.Value:
+def _write_again(packed: Packed, form: Form, profile: Profile, level: int, patch: Patch) -> ir.Value:
     inputs = [*packed.node.inputs, None, None, None][:6]
     ranked = (
         (2, packed.scales_rank, profile.scales_ranks),
@@ -210,7 +212,11 @@ def _write_again(packed: Packed, form: Form, profile: Profile, patch: Patch) -> 
     )
     for index, rank, allowed in ranked:
         if (value := inputs[index]) is not None and rank not in (None, *allowed):
-            inputs[index] = patch.reshape(value, [packed.n, -1] if allowed[0] == 2 else [-1])
-    level = packed.node.attributes.get_int("accuracy_level", 0)
+            shape = [packed.n, -1] if allowed[0] == 2 else [-1]
+            # Behind a Reshape a constant is one no longer, and `form` would not be what is written.
+            array = constant_array(value)
+            inputs[index] = (
+                patch.reshape(value, shape) if array is None else patch.constant("rows", array.reshape(shape))
+            )
     y = matmul_nbits(patch, inputs if form.bias else inputs[:5], form, packed.k, packed.n, level)
     return y if form.bias or inputs[5] is None else patch.op("Add", y, inputs[5])
