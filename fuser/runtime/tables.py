@@ -9,7 +9,9 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from fuser.reports.phrases import counted
 from fuser.reports.plain import printable
+from fuser.reports.terminal import text
 from fuser.runtime.benchmark import Bench, Measurement, Timing
 from fuser.runtime.comparing import Comparison, worst
 from fuser.runtime.tolerances import Tolerance
@@ -20,8 +22,8 @@ _MOST_OPERATORS = 8
 
 
 def render_verification(verification: Verification) -> RenderableType:
-    parts: list[RenderableType] = [_text(f"Inputs: {run}", "dim") for run in verification.runs]
-    parts += [_text(f"Note: {note}", "yellow") for note in verification.notes]
+    parts: list[RenderableType] = [text(f"Inputs: {run}", "dim") for run in verification.runs]
+    parts += [text(f"Note: {note}", "yellow") for note in verification.notes]
     for title, outputs, tolerance in (
         ("As deployed", verification.outputs, verification.tolerance),
         ("With float activations", verification.outputs_at_exact, verification.tolerance_at_exact),
@@ -29,7 +31,7 @@ def render_verification(verification: Verification) -> RenderableType:
         if outputs and tolerance:
             parts += ["", _heading(title, tolerance), _outputs(outputs)]
     if found := verification.first_divergence:
-        parts += ["", _text(f"{found.op_type} {found.node}: {found.value.name} {found.value.problem}")]
+        parts += ["", text(f"{found.op_type} {found.node}: {found.value.name} {found.value.problem}")]
     verdict, style = ("Passed", "green") if verification.passed else ("Failed", "red")
     return Group(*parts, "", Text.assemble((verdict, f"bold {style}"), ": ", printable(verification.summary)))
 
@@ -38,14 +40,16 @@ def render_bench(bench: Bench) -> RenderableType:
     names = _short_names([load.model for load in bench.loads])
     loads = _table("model", "load", "RSS")
     for load in bench.loads:
-        loads.add_row(_text(names[load.model]), _duration(load.seconds), _megabytes(load.rss_bytes))
+        loads.add_row(text(names[load.model]), _duration(load.seconds), _megabytes(load.rss_bytes))
     parts: list[RenderableType] = [loads]
-    parts += [_text(f"Note: {names[load.model]} {load.note}", "yellow") for load in bench.loads if load.note]
+    parts += [text(f"Note: {names[load.model]} {load.note}", "yellow") for load in bench.loads if load.note]
     for measurement in bench.measurements:
         timings = tuple(replace(timing, model=names[timing.model]) for timing in measurement.timings)
         parts += ["", *_measurement(replace(measurement, timings=timings))]
     threads = f"--threads {bench.threads}" if bench.threads else "onnxruntime's default threads"
-    return Group(*parts, "", _text(f"Medians of {bench.rounds} interleaved rounds, {threads}", "dim"))
+    return Group(
+        *parts, "", text(f"Medians of {counted(bench.rounds, 'interleaved round')}, {threads}", "dim")
+    )
 
 
 def _short_names(paths: list[str]) -> dict[str, str]:
@@ -72,11 +76,11 @@ def _outputs(outputs: Sequence[Comparison]) -> Table:
         row = worst(family)
         problem = row.problem if row.largest_error is None or row.passed else "too far"
         table.add_row(
-            _text(f"{key} (worst of {len(family)})" if len(family) > 1 else row.name),
+            text(f"{key} (worst of {len(family)})" if len(family) > 1 else row.name),
             _number(row.largest_error, ".2e"),
             _number(row.relative_error, ".1e"),
             _number(row.top1_agreement, ".0%"),
-            _text(problem, "red") if problem else _text("ok", "green"),
+            text(problem, "red") if problem else text("ok", "green"),
         )
     return table
 
@@ -88,7 +92,7 @@ def _measurement(measurement: Measurement) -> Iterator[RenderableType]:
     table = _table("model", "median", "spread", *["tokens/s"] * stepped, "speedup", "RSS")
     for timing in measurement.timings:
         table.add_row(
-            _text(timing.model),
+            text(timing.model),
             _duration(timing.median_seconds),
             f"{timing.spread:.0%}",
             *[_number(timing.tokens_per_second, ",.1f")] * stepped,
@@ -98,7 +102,7 @@ def _measurement(measurement: Measurement) -> Iterator[RenderableType]:
     yield table
     for timing in measurement.timings:
         if timing.inputs != measurement.timings[0].inputs:
-            yield _text(f"Note: {timing.model} has other inputs: {timing.inputs}", "yellow")
+            yield text(f"Note: {timing.model} has other inputs: {timing.inputs}", "yellow")
         if timing.operators:
             yield from ("", _operators(timing))
 
@@ -107,7 +111,7 @@ def _operators(timing: Timing) -> Table:
     table = _table(f"operators of {timing.model}", "calls", "time", "share")
     for operator in timing.operators[:_MOST_OPERATORS]:
         table.add_row(
-            _text(operator.op_type), str(operator.calls), _duration(operator.seconds), f"{operator.share:.0%}"
+            text(operator.op_type), str(operator.calls), _duration(operator.seconds), f"{operator.share:.0%}"
         )
     if rest := timing.operators[_MOST_OPERATORS:]:
         calls, seconds, share = map(
@@ -119,13 +123,7 @@ def _operators(timing: Timing) -> Table:
 
 def _table(names: str, *figures: str) -> Table:
     columns = [Column(heading, justify="right", no_wrap=True) for heading in figures]
-    return Table(
-        Column(_text(names), overflow="fold"), *columns, box=None, pad_edge=False, header_style="dim"
-    )
-
-
-def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style)
+    return Table(Column(text(names), overflow="fold"), *columns, box=None, pad_edge=False, header_style="dim")
 
 
 def _number(value: float | None, form: str) -> str:

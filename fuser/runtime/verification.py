@@ -109,6 +109,11 @@ class _Pair:
                 return replace(
                     found, summary=_mismatch(outputs, limit, divergence), first_divergence=divergence
                 )
+        if all(_is_empty(value) for run in expected for value in run.values()):
+            raise FuserError(
+                f"every output is empty on the inputs {runs[0]}, so they prove nothing "
+                "(choose others with --input-shapes or --inputs)"
+            )
         return replace(found, passed=True, summary=_match(found))
 
     def _expected(self, *, exact: bool) -> list[Arrays]:
@@ -166,6 +171,10 @@ def _compare(expected: list[Arrays], actual: list[Arrays], tolerance: Tolerance)
         worst([compare(name, want[name], got.get(name), tolerance) for want, got in runs])
         for name in expected[0]
     )
+
+
+def _is_empty(output: object) -> bool:
+    return isinstance(output, np.ndarray) and output.size == 0
 
 
 def _match(found: Verification) -> str:

@@ -7,7 +7,7 @@ from rich.console import Console
 import fuser
 from fuser import FuserError
 from fuser.runtime.tables import render_verification
-from tests.runtime.builders import decoder, mlp, parsed, saved, stale
+from tests.runtime.builders import WIDTH, decoder, mlp, parsed, saved, stale
 
 
 @pytest.fixture
@@ -136,6 +136,11 @@ def test_an_original_with_stale_value_info_is_run_without_it(tmp_path):
 def test_a_result_that_does_not_load_fails_the_check(tmp_path):
     found = fuser.verify(mlp(), saved(stale(mlp("stock")), tmp_path / "stale.onnx"))
     assert not found.passed and "cannot load" in found.summary and "Failed" in shown(found)
+
+
+def test_inputs_that_give_only_empty_outputs_do_not_pass():
+    with pytest.raises(FuserError, match="every output is empty on the inputs x:0,"):
+        fuser.verify(mlp(), mlp("stock", faults={"first": "scale"}), input_shapes={"x": (0, WIDTH)})
 
 
 def test_an_original_that_does_not_run_is_bad_input():
