@@ -8,7 +8,7 @@ from typing import cast
 import typer
 
 from fuser.cli.commands import app
-from fuser.cli.console import complain
+from fuser.cli.console import complain, plain_warnings
 from fuser.cli.options import spread_shapes
 from fuser.errors import CheckError, FuserError
 
@@ -25,7 +25,8 @@ _UsageError = cast(type[typer.BadParameter], typer.BadParameter.__base__)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and give its exit code."""
     try:
-        code = _run(list(sys.argv[1:] if arguments is None else arguments))
+        with plain_warnings():
+            code = _run(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
     except BrokenPipeError:
         _discard_output()

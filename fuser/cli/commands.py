@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from rich.text import Text
 from typer import Argument, Context, Exit, Option, Typer
 
 import fuser
@@ -14,8 +13,8 @@ from fuser.errors import CheckError, FuserError
 from fuser.reports.explanation import render_explanation
 from fuser.reports.json_form import dump_json, report_json
 from fuser.reports.phrases import counted
-from fuser.reports.plain import printable
 from fuser.reports.summary import render_summary
+from fuser.reports.terminal import text
 
 if TYPE_CHECKING:
     from fuser.runtime.verification import Verification
@@ -159,7 +158,7 @@ def unfuse(
 ) -> None:
     """Turn fused nodes back into standard ONNX operators."""
     result = fuser.unfuse(model, out, style=style, save_as_external_data=save_as_external_data)
-    show(Text(printable(f"Unfused {counted(result.count, 'weight')}, and wrote {out}")))
+    show(text(f"Unfused {counted(result.count, 'weight')}, and wrote {out}"))
 
 
 @app.command()

@@ -2,15 +2,16 @@
 
 import io
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
-from rich.text import Text
 
 from fuser.reports.plain import printable
+from fuser.reports.terminal import text
 
 
 class _Console(Console):
@@ -32,17 +33,25 @@ def show_rows(rows: Iterable[Sequence[str]], headings: Sequence[str] = ()) -> No
     for heading in headings or ("", ""):
         table.add_column(heading, overflow="fold")
     for label, *cells in rows:
-        table.add_row(Text(printable(label), "bold"), *(Text(printable(cell)) for cell in cells))
+        table.add_row(text(label, "bold"), *map(text, cells))
     show(table)
 
 
-def emit(text: str) -> None:
+def emit(content: str) -> None:
     """Write text that a program will read: never wrapped or styled."""
-    sys.stdout.write(text)
+    sys.stdout.write(content)
 
 
 def complain(message: str) -> None:
     print(f"onnx-fuser: {printable(message)}", file=sys.stderr)
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """A warning is one line, without the source code that Python would quote."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+        yield
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -146,6 +147,17 @@ def test_bad_usage_gets_one_line_and_exit_code_2(cli, line, cause):
     assert (code, out, new_files(), err.count("\n")) == (2, "", [], 1)
     assert err.startswith("onnx-fuser: ")
     assert cause in err
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_warning_is_one_line(cli, monkeypatch):
+    def describe():
+        warnings.warn("the cache is damaged", stacklevel=1)
+        return []
+
+    monkeypatch.setattr("fuser.kernels.info.describe", describe)
+    code, _, err = cli("info")
+    assert (code, err) == (0, "onnx-fuser: warning: the cache is damaged\n")
 
 
 def test_escape_codes_in_an_error_stay_text(cli):
