@@ -21,6 +21,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from benchmarks.markdown import print_row
 from fuser import kernels
 from fuser.errors import CheckError, FuserError
 from fuser.kernels import reference
@@ -171,14 +172,14 @@ def race(
         yield Result(m, n, k, seconds, spread, moved / seconds["ours"] / bandwidth)
 
 
-def table_row(result: Result) -> str:
+def table_row(result: Result) -> list[object]:
     ours = result.seconds["ours"]
     speedups = [
         f"{result.seconds[peer] / ours:.2f}x" if peer in result.seconds else "-"
         for peer in ("float16", "int4")
     ]
     cells = [f"{result.n}x{result.k}", result.m, f"{ours * 1e6:.1f}", f"{result.spread:.0%}", *speedups]
-    return f"| {' | '.join(map(str, cells))} | {result.bandwidth_share:.0%} |"
+    return [*cells, f"{result.bandwidth_share:.0%}"]
 
 
 def benchmark(place: str, block_size: int, rows: Sequence[int]) -> dict[str, Any]:
@@ -187,7 +188,7 @@ def benchmark(place: str, block_size: int, rows: Sequence[int]) -> dict[str, Any
     print("| N x K | M | µs | spread | over float16 | over torch int4 | of bandwidth |\n" + "|---" * 7 + "|")
     for n, k in tuning.SHAPES:
         for result in race(n, k, block_size, rows, place, bandwidth):
-            print(table_row(result), flush=True)
+            print_row(table_row(result))
             results.append(result)
     print()
     for label, counted, goal in (("M up to 16", range(17), 3.5), ("M = 1024", (1024,), 0.9)):

@@ -5,6 +5,8 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from matchers.lazy.cone import stored_tensor
+
 _SAME_ELEMENTS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
@@ -15,7 +17,7 @@ def constant_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     producer = value.producer()
     if producer is not None and any(attr.is_ref() for attr in producer.attributes.values()):
         return None
-    return ir.convenience.get_const_tensor(value)
+    return stored_tensor(value)
 
 
 def constant_array(value: ir.Value) -> NDArray[Any] | None:
