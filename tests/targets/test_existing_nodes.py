@@ -10,10 +10,10 @@ from tests.fusion.checking import assert_close, assert_settled, run
 from tests.targets.builders import error, native_library, one_node, ops, weights
 
 
-def chain(g, n=24, k=64):
+def chain(g, n=24, k=64, dtype=np.float32):
     """A symmetric 4-bit weight [n, k] in groups of 32."""
-    codes = g.cast(g.rng.integers(-8, 8, (n, k), dtype=np.int8), np.float32)
-    return g.Mul(codes, g.Gather(g.normal(n, 2), np.arange(k) // 32, axis=1))
+    codes = g.cast(g.rng.integers(-8, 8, (n, k), dtype=np.int8), dtype)
+    return g.Mul(codes, g.Gather(g.normal(n, 2, dtype=dtype), np.arange(k) // 32, axis=1))
 
 
 def tied(k=64, scaled=False):
@@ -85,3 +85,14 @@ def test_scales_stay_constant_when_their_rank_is_mended():
     result = fuser.fuse(built.model(opset=10))
     assert ops(result.model) == ["MatMulNBits"]
     assert error(result.model, built) < 2e-2
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_int8_in_float16_survives_between_float32_operators(optimize):
+    g = Graph()
+    weight, x, two = g.Transpose(chain(g, dtype=np.float16)), g.x(3, 64, dtype=np.float16), np.float16(2)
+    products = [g.MatMul(step(x, two), weight) for step in (g.Mul, g.Add)]
+    case = g.case(*(g.Add(product, g.x(3, 24, dtype=np.float16)) for product in products))
+    model = fuser.fuse(case.model, accuracy="int8").model
+    assert [packed.form.accuracy for packed in weights(model)] == ["int8"] * 2
+    assert_close(run(model, case.feeds, optimize=optimize), run(case.model, case.feeds), 2e-2)
