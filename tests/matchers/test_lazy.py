@@ -89,9 +89,22 @@ def move(g, value, shape, kind):
     )
 
 
-KINDS = (
-    "reshape transpose expand tile slice gather concat split pad scatter lookup cumsum flatten add".split()
-)  # noqa: SIM905
+KINDS = [
+    "reshape",
+    "transpose",
+    "expand",
+    "tile",
+    "slice",
+    "gather",
+    "concat",
+    "split",
+    "pad",
+    "scatter",
+    "lookup",
+    "cumsum",
+    "flatten",
+    "add",
+]
 
 
 @settings(max_examples=250)
