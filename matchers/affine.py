@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from matchers.blocks import SMALLEST_GROUP
 from matchers.lazy.elementwise import FLOAT, FLOAT_TYPES, apply, cast, integer_range
 from matchers.lazy.evaluate import Evaluator
 from matchers.lazy.expr import Broadcast, Expr, Layout, Lookup, Map, known, walk
@@ -35,6 +36,10 @@ class Reading:
     @property
     def is_plain(self) -> bool:
         return self.zero is None and self.scale is None and self.offset is None
+
+    @property
+    def dense_parameters(self) -> int:
+        return sum(_is_dense(expr, self.codes.size) for expr in (self.zero, self.scale, self.offset) if expr)
 
     def plus(self, term: Expr) -> "Reading":
         # Before scaling a term belongs to the zero point, which so stays an integer where it was one.
@@ -80,6 +85,11 @@ def could_be_codes(expr: Expr, size: int) -> bool:
     return expr.capacity >= size
 
 
+def _is_dense(expr: Expr, size: int) -> bool:
+    """Whether it may vary too often to be one number per group of `size` elements."""
+    return expr.variety * SMALLEST_GROUP > size
+
+
 def code_operands(expr: Expr) -> Sequence[Expr]:
     """The inputs through which the codes may reach this tensor, the likeliest first."""
     if isinstance(expr, Layout):
@@ -93,22 +103,31 @@ def code_operands(expr: Expr) -> Sequence[Expr]:
         return expr.inputs[:1]
     if expr.op not in ("Add", "Sub", "Mul"):
         return ()
-    if expr.op != "Mul" and expr.inputs[0].source is expr.inputs[1].source:
+    one_source = expr.inputs[0].source is expr.inputs[1].source
+    if expr.op != "Mul" and one_source and all(_is_dense(side, expr.size) for side in expr.inputs):
         return ()  # As in `byte - 16 * high`: unpacking, and no zero point.
     ranked = sorted(expr.inputs, key=lambda side: _promise(side, expr.size), reverse=True)
     return [side for side in ranked if side is ranked[0] or could_be_codes(side, expr.size)]
 
 
-def _promise(expr: Expr, size: int) -> tuple[bool, int]:
+def _promise(expr: Expr, size: int) -> tuple[bool, int, int]:
     integers = expr.source is not None and expr.source.dtype.is_integer()
-    return integers and could_be_codes(expr, size), expr.capacity
+    return integers and could_be_codes(expr, size), expr.capacity, expr.variety
 
 
 def readings(root: Expr, evaluator: Evaluator) -> list[Reading]:
     found: dict[Expr, list[Reading]] = {}
     for expr in walk(root, code_operands):
-        found[expr] = list(_readings(expr, found, evaluator))[:MOST_READINGS]
+        found[expr] = _pruned(list(_readings(expr, found, evaluator)))
     return found[root]
+
+
+def _pruned(candidates: list[Reading]) -> list[Reading]:
+    """A sum of bit planes has a reading for each plane, with the others as a dense zero point. Those go."""
+    if len(candidates) <= MOST_READINGS:
+        return candidates
+    half = MOST_READINGS // 2
+    return candidates[:half] + sorted(candidates[half:], key=lambda reading: reading.dense_parameters)[:half]
 
 
 def _readings(expr: Expr, found: dict[Expr, list[Reading]], evaluator: Evaluator) -> Iterator[Reading]:
@@ -134,6 +153,16 @@ def _readings(expr: Expr, found: dict[Expr, list[Reading]], evaluator: Evaluator
             levels = Lookup(known(grid.levels), expr.inputs[1])
             yield Reading(levels, _scalar(grid.zero), _scalar(grid.step))
         yield Reading(expr)
+        if isinstance(expr, Map) and expr.op == "Where" and expr.dtype in FLOAT_TYPES:
+            yield from _two_levels(expr)
+
+
+def _two_levels(choice: Map) -> Iterator[Reading]:
+    """`Where(bit, high, low)` is a 1-bit weight, if the levels come per group."""
+    bit, high, low = choice.inputs
+    if max(high.size, low.size) > 1 and not any(_is_dense(level, choice.size) for level in (high, low)):
+        high, low = cast(high, FLOAT), cast(low, FLOAT)
+        yield Reading(_shaped(bit, choice), None, apply("Sub", high, low), low)
 
 
 def _keeps_every_value(conversion: Expr) -> bool:

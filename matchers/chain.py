@@ -46,13 +46,24 @@ class Chain:
         self.check_batch()
         refusals = []
         candidates = self.readings()
-        for reading in candidates:
+        for reading in self._narrow_first(candidates):
             try:
                 yield self.match(reading)
             except Refusal as refusal:
                 refusals.append(refusal.detached())
         if len(refusals) == len(candidates):
             raise refusals[0] if refusals else diagnosis.no_codes(self.root)
+
+    def _narrow_first(self, candidates: list[Reading]) -> list[Reading]:
+        """`(byte & 0xF0) / 16` also reads as 8-bit codes under a scale, which would double the weight."""
+        if len(candidates) < 2 or self._fits_nibbles(candidates[0]) is not False:
+            return candidates
+        return sorted(candidates, key=lambda reading: not self._fits_nibbles(reading))
+
+    def _fits_nibbles(self, reading: Reading) -> bool | None:
+        """By the first row. None if its codes are not whole."""
+        row = self.cone.evaluator.window(reading.codes, Window(0, 0, 1))
+        return float(row.max()) - float(row.min()) < 16 if is_whole(row) else None
 
     def match(self, reading: Reading) -> Match:
         n, k, evaluator = self.n, self.k, self.cone.evaluator

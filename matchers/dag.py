@@ -22,7 +22,7 @@ _RANDOM = frozenset(
 _UNPACKING = frozenset(
     {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice"}
     | {"Split", "Concat", "Gather", "Shape", "Cast", "CastLike", "DequantizeLinear", "Floor", "Where"}
-    | {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift", "Mod", "Div", "Mul", "Add", "Sub"}
+    | {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift", "Mod", "Div", "Mul", "Add", "Sub", "Neg"}
     | {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 )
 

@@ -84,9 +84,13 @@ class FedWeight:
 
 
 class Samples:
-    """Seeded contents for graph inputs: every code, and floats of either sign."""
+    """Seeded contents for graph inputs: every code, and floats of either sign.
 
-    def __init__(self, seed: int) -> None:
+    With an `end` (0 or 1), all codes are the lowest or the highest of their type, where arithmetic wraps.
+    """
+
+    def __init__(self, seed: int, end: int | None = None) -> None:
+        self._end = end
         self._random = np.random.default_rng(seed)
         self._drawn: dict[ir.Value, Array] = {}
 
@@ -96,7 +100,10 @@ class Samples:
             shape = value.shape.numpy()
             if value.dtype in CODE_TYPES:
                 low, high = integer_range(value.dtype)
-                drawn: Array = self._random.integers(low, high + 1, shape, np.int8 if low else np.uint8)
+                if self._end is not None:
+                    low = high = (low, high)[self._end]
+                storage = np.int8 if value.dtype.is_signed() else np.uint8
+                drawn: Array = self._random.integers(low, high + 1, shape, storage)
             else:
                 drawn = self._random.choice([-1, 1], shape) * self._random.uniform(0.25, 8, shape)
             self._drawn[value] = np.asarray(drawn).astype(value.dtype.numpy())
@@ -110,13 +117,16 @@ def match_inputs(dag: Dag, value: ir.Value, use: Use) -> FedWeight:
     _check_structure(chain.root)
     smallest = min(leaf.size for leaf in chain.cone.leaves.values() if leaf.fed)
     rounds = int(np.clip(_SAMPLED_VALUES // smallest, *_ROUNDS))
+    trials: list[tuple[int, int | None]] = [(seed, None) for seed in range(rounds)]
+    if rounds * smallest < _SAMPLED_VALUES // 2:
+        trials += [(0, 0), (0, 1)]  # So few values may well miss the ends of their range.
     for reading in chain.readings():
         try:
             match = chain.match(reading)
         except Refusal:
             continue
         for weight in _wirings(reading, match, samples):
-            if all(_agrees(weight, dag, value, use, Samples(seed)) for seed in range(rounds)):
+            if all(_agrees(weight, dag, value, use, Samples(*trial)) for trial in trials):
                 return weight
     message = "its graph inputs are not codes, scales and zero points in a layout that can be wired as it is"
     raise Refusal("input-layout", chain.root.node, message)
@@ -127,7 +137,7 @@ def _check_structure(root: Expr) -> None:
         if not (expr.fed and isinstance(expr, Map)):
             continue
         floats = any(value.dtype not in CODE_TYPES for value in expr.fed)
-        arithmetic = expr.op in ("Cast", "Add", "Sub", "Mul")
+        arithmetic = expr.op in ("Cast", "Add", "Sub", "Mul", "Neg")
         varied = any(not x.fed and x.source and x.source.size > _LARGEST_MASK for x in expr.inputs)
         if not arithmetic and (floats or varied):
             raise Refusal("input-layout", expr.node, f"{expr.op} on a graph input is not a step of unpacking")
@@ -164,6 +174,9 @@ def _parameter_wirings(
 ) -> list[Feed | Array]:
     if expr is None or not expr.fed:
         return [wanted]
+    # An epsilon on a scale vanishes beside the samples, and not beside real scales.
+    if not may_shift and any(isinstance(x, Map) and x.fed and x.op in ("Add", "Sub") for x in walk(expr)):
+        return []
     found: list[Feed] = []
     for feed in _feeds(expr, *wanted.shape):
         values = feed.read(samples(feed.value))[:, : wanted.shape[1]].astype(np.float32)

@@ -1,11 +1,21 @@
 """Finds the places where a computed weight meets activations."""
 
+import networkx as nx
 import onnx_ir as ir
 
 from matchers.consumers import CONSUMERS
 from matchers.consumers.use import Site
-from matchers.dag import Dag, Depends
+from matchers.dag import CODE_TYPES, Dag, Depends
 from matchers.lazy.elementwise import FLOAT_TYPES
+
+# Operators that read codes with no chain before them. Their weights are listed, and left.
+_INTEGER_PRODUCTS = frozenset(
+    {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
+    | {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QGemm", "QAttention"}
+)
+
+# How many nodes may unpack gathered rows before a scale meets them.
+_UNPACKING_DEPTH = 12
 
 
 def find_sites(dag: Dag) -> list[Site]:
@@ -20,7 +30,9 @@ def find_sites(dag: Dag) -> list[Site]:
         sites.extend(
             Site(node, index, value)
             for index, value in enumerate(node.inputs)
-            if value is not None and _is_chain(dag, value) and not (site and site.index == index)
+            if value is not None
+            and (_is_chain(dag, value) or (node.op_type in _INTEGER_PRODUCTS and _is_codes(dag, value)))
+            and not (site and site.index == index)
         )
     # A node that only carries a weight on to its consumer is no reader: a batch's Expand, or a Mul by
     # scales that are a graph input.
@@ -39,6 +51,17 @@ def _is_chain(dag: Dag, value: ir.Value) -> bool:
     return computed and dag.is_stored(value) and dag.dtype(value) in (*FLOAT_TYPES, None)
 
 
+def _is_codes(dag: Dag, value: ir.Value) -> bool:
+    return dag.is_stored(value) and dag.dtype(value) in CODE_TYPES
+
+
+def _is_scaled_later(dag: Dag, node: ir.Node) -> bool:
+    return any(
+        later.op_type in ("DequantizeLinear", "Mul") and dag.dtype(later.outputs[0]) in FLOAT_TYPES
+        for later in nx.single_source_shortest_path_length(dag.graph, node, _UNPACKING_DEPTH)
+    )
+
+
 def _consumer_site(dag: Dag, node: ir.Node) -> Site | None:
     consumer = CONSUMERS.get((node.domain, node.op_type))
     if consumer is None or len(node.inputs) < 2 or len(node.outputs) != 1:
@@ -46,6 +69,8 @@ def _consumer_site(dag: Dag, node: ir.Node) -> Site | None:
     first, second = node.inputs[:2]
     if first is None or second is None:
         return None
+    if node.op_type == "Gather" and _is_codes(dag, first) and (dag.rank(first) or 0) > 1:
+        return Site(node, 0, first) if _is_scaled_later(dag, node) else None
     allowed = consumer.weight_inputs
     for index in allowed:
         value = (first, second)[index]

@@ -42,10 +42,9 @@ def match_einsum(site: Site, shape: Shape, dag: Dag) -> Use:
         return [x for label in labels for x in (map(str, range(dots)) if label == _DOTS else [label])]
 
     data_axes, free_axes, output_axes = spelled(data), spelled(free), spelled(output)
-    if (known := dag.shape(site.other)) is not None:
-        sizes = dict(zip(data_axes, known, strict=False))
-        if any(sizes.get(label) == 1 != shape[axis] for label, axis in zip(summed, k_axes, strict=True)):
-            raise refusal  # Einsum broadcasts an axis of 1, and a matrix product does not.
+    sizes = dict(zip(data_axes, dag.shape(site.other) or (), strict=False))
+    if any((sizes.get(label) == 1) != (shape[axis] == 1) for label, axis in zip(summed, k_axes, strict=True)):
+        raise refusal  # Einsum broadcasts an axis of 1, on either side, and a matrix product does not.
     before = transposed([data_axes.index(label) for label in free_axes + summed])
     if len(summed) > 1:
         before += (link("Reshape", [*[0] * len(free_axes), prod(shape[axis] for axis in k_axes)]),)

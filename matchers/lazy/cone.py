@@ -6,7 +6,7 @@ from functools import partial
 import onnx_ir as ir
 
 from matchers.dag import Dag
-from matchers.lazy import elementwise, fallback, layout, quantize
+from matchers.lazy import einsum, elementwise, fallback, indexing, layout, quantize, sequences
 from matchers.lazy.evaluate import BAD_OPERANDS, Evaluator
 from matchers.lazy.expr import Array, Expr, Stored
 from matchers.refusals import Refusal
@@ -20,6 +20,8 @@ ELEMENTS_PER_STORED_BYTE = 256
 INPUT_ELEMENTS = 1 << 30
 
 _QUANTIZERS = {"DequantizeLinear": quantize.dequantize, "QuantizeLinear": quantize.quantize}
+# Each gives None for the cases that it leaves to the fallback.
+_PARTIAL = {**indexing.LOWERINGS, "Einsum": einsum.lower}
 
 
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
@@ -46,6 +48,7 @@ class Cone:
         self.nodes = dag.cone(value)
         self.evaluator = Evaluator()
         self.exprs: dict[ir.Value, Expr] = {}
+        self._sequences: dict[ir.Value, list[Expr]] = {}
         self.leaves = {leaf: expr for leaf in dag.leaves(value) if (expr := _leaf(leaf, sample)) is not None}
         self.stored_bytes = sum(-(-leaf.size * _bits(leaf.dtype) // 8) for leaf in self.leaves.values())
 
@@ -64,12 +67,14 @@ class Cone:
             if node.outputs[0] in self.leaves:
                 continue
             try:
-                results = dict(zip(node.outputs, self._lower(node), strict=True))
+                lowered = self._lower(node)
+                is_sequence = node.op_type in sequences.WRITERS
+                results = {} if is_sequence else dict(zip(node.outputs, lowered, strict=True))
             except BAD_OPERANDS as error:
                 raise Refusal(
                     "cannot-evaluate", node, f"{node.op_type} cannot be computed: {error}"
                 ) from error
-            for expr in results.values():
+            for expr in lowered:
                 if expr.size > limit:
                     message = (
                         f"{node.op_type} expands {self.stored_bytes:,} stored bytes to {expr.size:,} elements"
@@ -77,13 +82,17 @@ class Cone:
                     raise Refusal("too-large", node, f"{message}, past the limit of {limit:,}")
                 _attribute(expr, node)
             self.exprs.update(results)
+            if is_sequence:
+                self._sequences[node.outputs[0]] = lowered
         if self.value not in self.exprs:
             raise Refusal("cannot-evaluate", self.value, "it is not a dense tensor")
         return self.exprs[self.value]
 
     def _lower(self, node: ir.Node) -> list[Expr]:
         operands = [None if value is None else self.exprs.get(value) for value in node.inputs]
-        if any(value not in self.exprs for value in self.dag.operands(node)):
+        items = self._sequences.get(node.inputs[0]) if node.inputs and node.inputs[0] is not None else None
+        tensors = list(self.dag.operands(node))[items is not None :]
+        if any(value not in self.exprs for value in tensors):
             raise ValueError("it reads something that is not a dense tensor")
         call = layout.Call(node, operands, partial(self._now, node))
         if node.op_type in _QUANTIZERS and node.domain in ("", "com.microsoft"):
@@ -92,6 +101,10 @@ class Cone:
             raise ValueError(f"it is not a standard operator, but one of {node.domain}")
         if next(bodies(node), None) is not None:
             raise ValueError("control flow in a constant is never run, as it may not end")
+        if items is not None or node.op_type in sequences.WRITERS:
+            return sequences.lower(call, items or [])
+        if node.op_type in _PARTIAL and (result := _PARTIAL[node.op_type](call)) is not None:
+            return [result]
         if node.op_type == "CastLike" and (like := node.inputs[1]) is not None:
             return [elementwise.cast(call.data, self.dag.dtype(like) or self.exprs[like].dtype)]
         if (moved := layout.lower(call)) is not None:

@@ -50,6 +50,9 @@ class Expr:
         """The stored tensor that contributes most."""
         self.capacity: int = richest.capacity if richest else 0
         """How many codes the stored data behind this tensor could hold."""
+        by_shape = {expr.shape: expr.variety for expr in sorted(self.inputs, key=lambda expr: expr.variety)}
+        self.variety: int = min(self.size, prod(by_shape.values())) if by_shape else self.size
+        """About how many elements are no repeats of others. It tells codes from their expanded scales."""
         self.fed: frozenset[ir.Value] = frozenset().union(*(expr.fed for expr in self.inputs))
         """The graph inputs behind it."""
 
@@ -282,6 +285,7 @@ class Concat(Layout):
         super().__init__(parts, Window(axis, 0, length).shape(parts[0].shape), parts[0].dtype)
         self.axis = axis
         self.capacity = sum({part.source: part.capacity for part in parts}.values())
+        self.variety = sum(part.variety for part in parts)
 
     def applied_to(self, inputs: Sequence[Expr]) -> Expr:
         return Concat(inputs, self.axis)

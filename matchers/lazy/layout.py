@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from matchers.lazy.elementwise import computed_as
-from matchers.lazy.expr import Array, Broadcast, Concat, Expr, Lookup, Reshape, Take, Transpose, Window, known
+from matchers.lazy.expr import Array, Broadcast, Concat, Expr, Reshape, Take, Transpose, Window, known
 
 
 @dataclass(frozen=True)
@@ -106,45 +106,6 @@ def _concat(call: Call) -> Expr:
     return Concat([expr for expr in call.operands if expr is not None], call.axis(0))
 
 
-def _from_zero(indices: Array, length: int) -> Array:
-    if indices.dtype.kind != "i" or ((indices < -length) | (indices >= length)).any():
-        raise IndexError("an index is out of range")
-    return np.where(indices < 0, indices + length, indices).ravel()
-
-
-def _gather(call: Call) -> Expr:
-    data, indices, axis = call.data, call.operands[1], call.axis(0)
-    if indices is None or not indices.dtype.is_integer():
-        raise ValueError("it has no integer indices")
-    if axis == 0 and indices.size > data.size and not data.fed:
-        return Lookup(data, indices)
-    picked = Take(data, axis, _from_zero(call.array(1), data.shape[axis]))
-    return Reshape(picked, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
-
-
-def _scatter_rows(call: Call) -> Expr | None:
-    """ScatterND of whole rows, which is how torch exports an assignment to a slice."""
-    data, indices, updates = call.operands
-    if data is None or indices is None or updates is None or indices.shape[-1] != 1:
-        return None
-    if call.node.attributes.get_string("reduction", "none") != "none":
-        return None
-    length = data.shape[0]
-    rows = _from_zero(call.array(1), length)
-    if len(np.unique(rows)) != len(rows):
-        raise ValueError("it writes a row twice, in no defined order")
-    if not len(rows):
-        return data
-    updates = Reshape(updates, (len(rows), *data.shape[1:]))
-    first, last = int(rows[0]), int(rows[0]) + len(rows)
-    if np.array_equal(rows, np.arange(first, last)):
-        parts = [Take(data, 0, range(first)), updates, Take(data, 0, range(last, length))]
-        return Concat([part for part in parts if part.shape[0]], 0)
-    origin = np.arange(length)
-    origin[rows] = length + np.arange(len(rows))
-    return Take(Concat([data, updates], 0), 0, origin)
-
-
 def _pad(call: Call) -> Expr | None:
     if call.node.attributes.get_string("mode", "constant") != "constant" or call.operand(1) is None:
         return None
@@ -169,12 +130,14 @@ def _constant_of_shape(call: Call) -> Expr:
     return Broadcast(known(fill), call.ints(0) or [])
 
 
+def pieces(data: Expr, axis: int, sizes: Sequence[int]) -> list[Expr]:
+    edges = [min(edge, data.shape[axis]) for edge in accumulate(sizes, initial=0)]
+    return [Take(data, axis, range(start, stop)) for start, stop in pairwise(edges)]
+
+
 def _split(call: Call) -> list[Expr]:
     axis, count = call.axis(0), len(call.node.outputs)
-    length = call.data.shape[axis]
-    sizes = call.ints(1, "split") or [-(-length // count)] * count
-    edges = [min(edge, length) for edge in accumulate(sizes, initial=0)]
-    return [Take(call.data, axis, range(start, stop)) for start, stop in pairwise(edges)]
+    return pieces(call.data, axis, call.ints(1, "split") or [-(-call.data.shape[axis] // count)] * count)
 
 
 _LOWERINGS: dict[str, Callable[[Call], Expr | None]] = {
@@ -188,8 +151,6 @@ _LOWERINGS: dict[str, Callable[[Call], Expr | None]] = {
     "Tile": _tile,
     "Slice": _slice,
     "Concat": _concat,
-    "Gather": _gather,
-    "ScatterND": _scatter_rows,
     "Pad": _pad,
     "Shape": _shape,
     "Size": lambda call: known(np.array(call.data.size, np.int64)),
