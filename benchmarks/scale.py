@@ -28,6 +28,7 @@ from benchmarks.smollm2.exports import exported
 
 TINY = Size(layers=1, hidden=64, intermediate=128, vocabulary=128)
 NARROW = Size(hidden=256, intermediate=704, vocabulary=1024)
+ROUNDS = 3
 PARTS = ("layers", "nodes", "run", "onnxslim")
 
 
@@ -135,21 +136,19 @@ def load_and_run(size: Size) -> None:
 
 
 def beside_onnxslim(model: Path) -> None:
-    with scratch() as folder:
-        ours = jobs.measure(jobs.fuse, model, folder / "fused.onnx", "onnxruntime")
-        theirs = jobs.measure(jobs.slim, model, folder / "slim.onnx")
-        rows = [
-            [
-                tool,
-                f"{measured.wall_seconds:.1f} s",
-                megabytes(measured.peak_bytes),
-                megabytes(bytes_of(output)),
-            ]
-            for tool, measured, output in (
-                ("onnx-fuser", ours, folder / "fused.onnx"),
-                ("onnxslim", theirs, folder / "slim.onnx"),
-            )
-        ]
+    """The two take turns, and the round with the median ratio is shown."""
+    rounds = []
+    for _ in range(ROUNDS):
+        with scratch() as folder:
+            fused, slim = folder / "fused.onnx", folder / "slim.onnx"
+            pair = jobs.measure(jobs.fuse, model, fused, "onnxruntime"), jobs.measure(jobs.slim, model, slim)
+            rounds.append(pair)
+            sizes = bytes_of(fused), bytes_of(slim)
+    ours, theirs = sorted(rounds, key=lambda pair: pair[1].wall_seconds / pair[0].wall_seconds)[ROUNDS // 2]
+    rows = [
+        [tool, f"{measured.wall_seconds:.1f} s", megabytes(measured.peak_bytes), megabytes(size)]
+        for tool, measured, size in zip(("onnx-fuser", "onnxslim"), (ours, theirs), sizes, strict=True)
+    ]
     print_table([f"{model.name}, {megabytes(bytes_of(model))}", "whole process", "peak RSS", "output"], rows)
     print(
         f"onnx-fuser fused {ours.result['fused']} of {ours.result['weights']} weights, at "

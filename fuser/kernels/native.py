@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fuser.cores import usable_cores
 from fuser.errors import FuserError
 from fuser.kernels import crossovers, library
 from fuser.kernels.operands import Operands
@@ -32,8 +33,7 @@ def threads() -> int:
         if not named.isdecimal() or len(named) > 9 or not 1 <= int(named) <= MAX_THREADS:
             raise FuserError(f"ONNX_FUSER_THREADS must be from 1 to {MAX_THREADS}, got {named!r}")
         return int(named)
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, MAX_THREADS)
+    return min(usable_cores(), MAX_THREADS)
 
 
 def unavailable(variant: Variant) -> str | None:

@@ -39,9 +39,10 @@ def apply_all(context: Context, decisions: Sequence[Decision]) -> list[WeightRep
             rewriter.take_over(patch, node.outputs[0], patch.op("Constant", value=ir.tensor(array)))
     remove_dead(list(shapes))
 
-    reports = {
-        d: replace(d.report, result=new_steps(written[d])) if d in written else d.report for d in decisions
-    }
+    reports = {decision: decision.report for decision in decisions}
+    for decision, nodes in written.items():
+        replaced = decision.fusion.epilogue.output if decision.fusion else decision.node.outputs[0]
+        reports[decision] = replace(decision.report, result=new_steps(nodes, replaced, context.dag))
     if context.profile.tiled:
         joint = join_siblings(Editor(model), context.spool)
         for decision, report in reports.items():

@@ -1,15 +1,14 @@
 """Decides for every weight of a model, on several threads."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import onnx_ir as ir
 
-from fuser import operators
+from fuser.cores import usable_cores
 from fuser.fitting.fitter import Fitter
-from fuser.operators import Packed, Types
+from fuser.operators import Packed
 from fuser.operators.constants import origin
 from fuser.pipeline.chains import decide_chain
 from fuser.pipeline.decision import Context, Decision
@@ -28,10 +27,11 @@ MOST_THREADS = 4
 _THREADED_BYTES = 1 << 16
 
 
-def decide_all(context: Context, types: Types, progress: Progress | None) -> list[Decision]:
+def decide_all(
+    context: Context, existing: Sequence[Sequence[Packed]], progress: Progress | None
+) -> list[Decision]:
     """In running order. The readers of one stored tensor are one job, so that they can share its packing."""
     dag = context.dag
-    existing = [weights for node in dag.graph if (weights := operators.read(node, types))]
     jobs: defaultdict[ir.Value, list[Task]] = defaultdict(list)
     for weights in existing:
         jobs[origin(weights[0].b)].append(weights)
@@ -40,7 +40,7 @@ def decide_all(context: Context, types: Types, progress: Progress | None) -> lis
 
     by_node: defaultdict[ir.Node, list[Decision]] = defaultdict(list)
     largest = max(map(_size, jobs), default=0)
-    with ThreadPoolExecutor(_threads() if largest >= _THREADED_BYTES else 1) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS) if largest >= _THREADED_BYTES else 1) as pool:
         # The largest first: the output head would otherwise run alone at the end.
         futures = [pool.submit(_run, context, jobs[key]) for key in sorted(jobs, key=_size, reverse=True)]
         try:
@@ -53,11 +53,6 @@ def decide_all(context: Context, types: Types, progress: Progress | None) -> lis
     for decision in (decision for future in futures for decision in future.result()):
         by_node[decision.node].append(decision)
     return [decision for node in dag.ordered(by_node) for decision in by_node[node]]
-
-
-def _threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MOST_THREADS)
 
 
 def _size(value: ir.Value) -> int:

@@ -28,7 +28,8 @@ _ADVICE: dict[Code, str] = {
     "not-finite": "Check the quantizer's calibration: the original computes NaN or Inf here too.",
     "batched": "Export each matrix of the batch as a MatMul of its own.",
     "unknown-rank": "Declare the shapes of the model's inputs; their sizes may be symbolic.",
-    "unsupported-consumer": "Only matrix products, pointwise Conv and embeddings have a low-bit form.",
+    "unsupported-consumer": "Dequantize the weight first, and read it with a matrix product, a pointwise "
+    "Conv or a Gather: only those have a low-bit form.",
     "unsupported-type": "Export with float32, float16 or bfloat16 activations.",
     "cannot-evaluate": "Fold that node to a constant in the exporter, or spell it with standard operators.",
     "too-large": "Check the node's shape input; if it is meant, store the tensor rather than compute it.",
@@ -82,7 +83,9 @@ def codes_of(cone: Cone) -> ir.Value:
     leaf = None if root is None else stored_codes(root) or root.source
     if leaf is not None and leaf.value is not None:
         return leaf.value
-    return max(cone.leaves, key=lambda value: cone.leaves[value].capacity, default=cone.value)
+    # Shapes and indices are int64.
+    ranks = {value: (x.dtype != ir.DataType.INT64, x.capacity) for value, x in cone.leaves.items()}
+    return max(ranks, key=ranks.__getitem__, default=cone.value)
 
 
 def chain_steps(cone: Cone, consumer: ir.Node, culprit: ir.Node | ir.Value | None = None) -> tuple[Step, ...]:
@@ -96,17 +99,14 @@ def chain_steps(cone: Cone, consumer: ir.Node, culprit: ir.Node | ir.Value | Non
     return (stored_step(codes, dag), *steps, node_step(consumer, dag))
 
 
-def new_steps(nodes: Sequence[ir.Node]) -> tuple[Step, ...]:
-    """The packed tensor, and the nodes that took a chain's place."""
+def new_steps(nodes: Sequence[ir.Node], replaced: ir.Value, dag: Dag) -> tuple[Step, ...]:
+    """The packed tensor, and the nodes that took a chain's place. The last gives what `replaced` was."""
     tensors = [(v, t) for node in nodes if node.domain for v in node.inputs if v and (t := stored_tensor(v))]
     first = [
         Step("Initializer", name_of(v), type_name(t.dtype), tuple(t.shape.numpy())) for v, t in tensors[:1]
     ]
-    outputs = [(node, node.outputs[0]) for node in nodes]
-    return (
-        *first,
-        *(Step(node.op_type, name_of(node), _type(y.dtype), _dims(y.shape)) for node, y in outputs),
-    )
+    inner = [node_step(node, dag) for node in nodes[:-1]]
+    return (*first, *inner, node_step(nodes[-1], dag, replaced))
 
 
 def bytes_of(values: Iterable[ir.Value]) -> int:

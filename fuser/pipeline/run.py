@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from fuser.editing import constant_initializers, unlist_initializers
 from fuser.files import Source, Spool, infer_types, stored_bytes
+from fuser.operators import read_all
 from fuser.pipeline.applying import apply_all
 from fuser.pipeline.deciding import Progress, decide_all
 from fuser.pipeline.decision import Context
@@ -37,7 +38,7 @@ def run(
             )
         types = infer_types(model)
         context = Context(Dag(model, types), profile, accuracy, spool)
-        decisions = decide_all(context, types, progress)
+        decisions = decide_all(context, read_all(source, types), progress)
         weights = apply_all(context, decisions)
     return Report(
         source=None if source.path is None else str(source.path),

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-OPS = ("matmul", "gather")
 BITS = (2, 4, 8)
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 ZERO_POINTS = ("none", "packed", "float")

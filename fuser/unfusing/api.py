@@ -53,16 +53,17 @@ def unfuse(
         files.check_output(path)
     source = files.load(model_or_path)
     with constant_initializers(source.model):
-        count = _rewrite(source.model, style, files.Spool(near=path))
+        count = _rewrite(source, style, files.Spool(near=path))
     if path is not None:
         files.save(source.model, path, source=source, external_data=save_as_external_data)
     return UnfuseResult(count, lambda: source.as_given(source.model, path))
 
 
-def _rewrite(model: ir.Model, style: str, spool: files.Spool) -> int:
+def _rewrite(source: files.Source, style: str, spool: files.Spool) -> int:
+    model = source.model
     inline(model, functions_holding(model, operators.is_packed))
     types = files.infer_types(model)
-    weights = [packed for node in all_nodes(model) for packed in operators.read(node, types) or ()]
+    weights = [packed for of_node in operators.read_all(source, types) for packed in of_node]
     if not weights:
         return 0
     for packed in weights:
