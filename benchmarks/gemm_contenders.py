@@ -4,9 +4,11 @@ A layer has an input of its own, so a run chooses which layers work: the others 
 """
 
 import importlib.util
+import os
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Protocol
@@ -23,6 +25,7 @@ from fuser.kernels.tiled import DOMAIN, TileLayout
 
 LEVELS = {"level 0": 0, "level 4": 4}
 OPENVINO = "OpenVINO"
+_CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 Array = NDArray[Any]
 
@@ -130,23 +133,46 @@ def _seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+@contextmanager
+def _on_first_core() -> Iterator[None]:
+    """Linux may wake a pool's thread on the caller's core, and the run then takes twice as long."""
+    if _CORES:
+        os.sched_setaffinity(0, _CORES[:1])
+    try:
+        yield
+    finally:
+        if _CORES:
+            os.sched_setaffinity(0, _CORES)
+
+
 class OnnxRuntime:
     def __init__(self, stack: Stack, model: bytes, threads: int, dtype: str) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if 1 < threads <= len(_CORES):
+            # The option counts processors from 1, and leaves the calling thread out.
+            others = ";".join(str(core + 1) for core in _CORES[1:threads])
+            options.add_session_config_entry("session.intra_op_thread_affinities", others)
         self._session = fuser.session(model, options)
         self._count, self._n, self._dtype = len(stack.layers), stack.form.n, dtype
 
     def run(self, a: Array, layers: Collection[int]) -> tuple[float, Array]:
         # Buffers are bound and touched beforehand, and shared as a model's arena shares them.
         a, result = a.astype(self._dtype, copy=False), np.ones((len(a), self._n), self._dtype)
+        idle, working = self._bound(a, result, ()), self._bound(a, result, layers)
+        with _on_first_core():
+            # Reads no weight. Without it, whoever runs first pays for everyone's cold onnxruntime code.
+            self._session.run_with_iobinding(idle)
+            return _seconds(lambda: self._session.run_with_iobinding(working)), result
+
+    def _bound(self, a: Array, result: Array, layers: Collection[int]) -> onnxruntime.IOBinding:
         binding = self._session.io_binding()
         for i in range(self._count):
             m = len(a) if i in layers else 0
             binding.bind_input(f"a{i}", "cpu", 0, a.dtype.type, (m, a.shape[1]), a.ctypes.data)
             binding.bind_output(f"y{i}", "cpu", 0, a.dtype.type, (m, self._n), result.ctypes.data)
-        return _seconds(lambda: self._session.run_with_iobinding(binding)), result
+        return binding
 
 
 class _OpenVino:
