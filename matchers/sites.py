@@ -4,7 +4,7 @@ import networkx as nx
 import onnx_ir as ir
 
 from matchers.consumers import CONSUMERS
-from matchers.consumers.use import Site
+from matchers.consumers.use import OUTPUT, Site
 from matchers.dag import CODE_TYPES, Dag, Depends
 from matchers.lazy.elementwise import FLOAT_TYPES
 
@@ -23,6 +23,9 @@ def find_sites(dag: Dag) -> list[Site]:
     sites: list[Site] = []
     for node in dag.ordered(dag.graph):
         if node.outputs and dag.is_stored(node.outputs[0]):
+            sites.extend(
+                Site(node, OUTPUT, y) for y in node.outputs if y.is_graph_output() and _is_chain(dag, y)
+            )
             continue
         site = _consumer_site(dag, node)
         if site is not None:

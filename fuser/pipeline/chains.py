@@ -14,7 +14,7 @@ from fuser.rewriting.rewriter import Fusion
 from fuser.targets import Form, Profile
 from matchers.chain import Chain
 from matchers.consumers import CONSUMERS
-from matchers.consumers.use import Site, Use
+from matchers.consumers.use import OUTPUT, Site, Use
 from matchers.dag import Depends
 from matchers.damage import exporter_damage
 from matchers.diagnosis import has_float_codes, looks_low_bit
@@ -85,6 +85,8 @@ class _Attempt:
     def _fuse(self) -> Decision:
         site, depends = self.site, self.dag.depends(self.site.weight)
         shape = self.cone.lower().shape
+        if site.index == OUTPUT:
+            raise site.unsupported("the dequantized weight is an output of its graph")
         if not is_consumer(site, self.dag):
             raise site.unsupported(f"it is read by {site.node.op_type}, as input {site.index}")
         use = CONSUMERS[site.node.domain, site.node.op_type].match(site, shape, self.dag)

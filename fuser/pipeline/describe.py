@@ -94,7 +94,7 @@ def chain_steps(cone: Cone, consumer: ir.Node, culprit: ir.Node | ir.Value | Non
     inside = dag.graph.subgraph(cone.nodes)
     starts = {node for node in cone.nodes if codes in node.inputs}
     reached = {node for layer in nx.bfs_layers(inside, list(starts)) for node in layer}
-    shown = [node for node in cone.nodes if node in reached or node is culprit]
+    shown = [node for node in cone.nodes if (node in reached or node is culprit) and node is not consumer]
     steps = [_step(node.op_type, name_of(node), node.outputs[0], dag, cone) for node in shown]
     return (stored_step(codes, dag), *steps, node_step(consumer, dag))
 

@@ -11,6 +11,9 @@ from matchers.dag import Dag
 from matchers.lazy.expr import Array, Shape
 from matchers.refusals import Refusal
 
+# As a Site's index: the node gives the weight, and it leaves the graph as an output.
+OUTPUT = -1
+
 
 @dataclass(frozen=True)
 class Site:

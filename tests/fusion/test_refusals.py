@@ -251,3 +251,9 @@ def test_strict_writes_nothing_when_a_weight_is_left(g, tmp_path):
     assert not list(tmp_path.iterdir())
     fuser.fuse(case.model, tmp_path / "out.onnx")
     assert operators(onnx.load(tmp_path / "out.onnx"))["MatMulNBits"] == 1
+
+
+def test_a_weight_that_only_leaves_as_an_output(g):
+    matrix = qdq(g)
+    reason = left(g.case(matrix, g.Relu(g.x(3))), "unsupported-consumer")
+    assert (reason.node, reason.message) == (matrix, "the dequantized weight is an output of its graph")
