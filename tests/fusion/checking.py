@@ -6,8 +6,10 @@ from collections import Counter
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 
 import fuser
+from fuser.targets.profile import version_key
 
 FUSED_OPERATORS = ("MatMulNBits", "GatherBlockQuantized", "TiledMatMulNBits", "TiledGather")
 FLOATS = (
@@ -82,6 +84,10 @@ def preserved(case, *, tolerance=None, **options):
     result = fuser.fuse(case.model, **options)
     model, report = result.model, result.report
     assert case.model.SerializeToString() == original, "the model passed in was changed"
+    needed = (report.runtime_version or "").removeprefix("onnxruntime ")
+    if needed[:1].isdecimal() and version_key(ort.__version__) < version_key(needed):
+        assert any("may refuse or miscompute" in note for note in report.notes)
+        pytest.skip(f"the report asks for onnxruntime {needed}")
 
     assert_close(run(model, case.feeds), expected, tolerance)
     if not report.count("left"):
