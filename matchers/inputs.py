@@ -21,7 +21,7 @@ from matchers.lazy.elementwise import FLOAT, integer_range
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Expr, Layout, Map, Stored, walk
 from matchers.refusals import Refusal
-from matchers.weight import EPSILON, Match, per_column
+from matchers.weight import EPSILON, EPSILONS, Match, per_column
 
 # Small inputs are sampled more often, until this many values were tried or the rounds run out.
 _SAMPLED_VALUES = 4096
@@ -228,7 +228,7 @@ def _agrees(weight: FedWeight, dag: Dag, value: ir.Value, use: Use, samples: Sam
         return np.broadcast_to(matrix[:, :columns], (n, columns))
 
     codes, scale, zero = part(weight.codes, k), part(weight.scale, groups), part(weight.zero, groups)
-    tolerance = 4 * EPSILON[chain.precision()]
+    tolerance = EPSILONS * EPSILON[chain.precision()]
     for window in slabs(n, k):
         zeros, scales = (per_column(window.of(x), weight.group, k).astype(np.float32) for x in (zero, scale))
         wired, original = (window.of(codes) - zeros) * scales, chain.original(window)

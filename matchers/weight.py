@@ -17,6 +17,8 @@ EPSILON = {
     ir.DataType.FLOAT16: 2.0**-10,
     ir.DataType.BFLOAT16: 2.0**-7,
 }
+# How many of them a weight may be off by, and still count as only rounded.
+EPSILONS = 4
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,10 +11,7 @@ from fuser.reports.data import Proof
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Window
 from matchers.refusals import Refusal
-from matchers.weight import EPSILON, Match, per_column
-
-# How far `rounding` may be off, in epsilons of the largest magnitude in the block.
-EPSILONS = 4
+from matchers.weight import EPSILON, EPSILONS, Match, per_column
 
 
 def prove(match: Match, packing: Packing) -> Proof:

@@ -64,9 +64,8 @@ class _Attempt:
                 return None
             return Decision(self.site.node, describe.left(self._named(refusal.at), refusal))
         if self.report.k == 1:
-            return (
-                None  # A vector in an outer product, such as rotary frequencies. A block would only pad it.
-            )
+            # A vector in an outer product, such as rotary frequencies. A block would only pad it.
+            return None
         return replace(decision, report=self._named(), shapes=self._shape_readers())
 
     def _is_weight(self) -> bool:
@@ -149,8 +148,7 @@ class _Attempt:
     def _decision(self, fusion: Fusion, profile: Profile) -> Decision:
         scale, bias = (part is not None for part in (fusion.epilogue.scale, fusion.epilogue.bias))
         self.report = describe.with_moves(self.report, fusion.form, fusion.dtype, scale, bias)
-        version = profile.version_needed(fusion.form)
-        return Decision(fusion.node, self.report, fusion, version=version, form=fusion.form)
+        return Decision(fusion.node, self.report, fusion, version=profile.version_needed(fusion.form))
 
     def _cost_before(self, match: Match) -> float | None:
         """What onnxruntime makes of the chain when it loads it. None if it dequantizes on every run."""

@@ -9,7 +9,7 @@ from fuser.editing import Patch
 from fuser.files import Spool
 from fuser.reports.data import WeightReport
 from fuser.rewriting.rewriter import Fusion
-from fuser.targets import Form, Profile
+from fuser.targets import Profile
 from matchers.dag import Dag
 from matchers.lazy.expr import Array
 
@@ -34,4 +34,3 @@ class Decision:
     version: str | None = None
     costs: tuple[float, float] | None = None
     """Time at one row before and after, in the profile's unit, where both are known."""
-    form: Form | None = None

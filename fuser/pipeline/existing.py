@@ -145,7 +145,7 @@ def _repack(context: Context, packed: Packed, fitter: Fitter, report: WeightRepo
     same_level = accuracy == form.accuracy and _keeps_level(context, packed)
     unchanged = following.output is packed.output and same_level and not form.g_idx
     if suits and unchanged and not force and recipes[0].cost > WORTH_REPACKING * profile.cost(form):
-        return Decision(node, report, version=profile.version_needed(form), form=form)
+        return Decision(node, report, version=profile.version_needed(form))
     check_opset(dag.opset)
     packing, proof = fitter.fit(match, wanted, recipes)
     report = describe.with_packing(report, packing)
@@ -160,7 +160,6 @@ def _repack(context: Context, packed: Packed, fitter: Fitter, report: WeightRepo
         Fusion(node, use, epilogue, form.dtype, packing.form, packing, _level(context, packed)),
         version=profile.version_needed(packing.form),
         costs=(stock.cost(form), packing.cost) if is_matmul and node.domain != DOMAIN else None,
-        form=packing.form,
     )
 
 
@@ -191,9 +190,7 @@ def _mend(context: Context, packed: Packed, report: WeightReport, obstacle: str)
     if chosen.accuracy != accuracy:
         why = profile.rejects(replace(chosen, accuracy=accuracy)) or obstacle
         warnings += (f"{chosen.accuracy}, and not {accuracy}: {why}",)
-    decision = Decision(
-        node, replace(report, warnings=warnings), version=profile.version_needed(chosen), form=chosen
-    )
+    decision = Decision(node, replace(report, warnings=warnings), version=profile.version_needed(chosen))
     if not editable or (chosen == form and _ranks_fit(packed, profile) and _keeps_level(context, packed)):
         return decision
     report = describe.with_moves(

@@ -22,15 +22,19 @@ FLOATS = (
 TOLERANCE = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-12}
 
 
-def run(model, feeds, *, optimize=False):
+def open_session(model, optimize, library=fuser.ops_library_path):
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if any(opset.domain == "ai.fuser" for opset in model.opset_import):
-        options.register_custom_ops_library(fuser.ops_library_path())
-    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, feeds)
+        options.register_custom_ops_library(library())
+    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def run(model, feeds, *, optimize=False):
+    return open_session(model, optimize).run(None, feeds)
 
 
 def graphs(graph):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 
 import fuser
@@ -12,6 +11,7 @@ from fuser.targets.probing.cases import Case
 from fuser.targets.probing.child import relative_error
 from fuser.targets.probing.samples import sample
 from matchers.scopes import all_nodes
+from tests.fusion.checking import open_session
 
 LOW_BIT = {"MatMulNBits", "GatherBlockQuantized", "TiledMatMulNBits", "TiledGather"}
 
@@ -31,14 +31,7 @@ def label(fields):
 
 def run(model, feeds, optimize=False):
     """The outputs for each feed. Unoptimized by default, since onnxruntime fuses chains at level 4."""
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
-    if not optimize:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if any(opset.domain == "ai.fuser" for opset in model.opset_import):
-        options.register_custom_ops_library(native_library())
-    session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    session = open_session(model, optimize, native_library)
     return [session.run(None, feed) for feed in feeds]
 
 
