@@ -22,7 +22,7 @@ import onnxruntime
 
 import fuser
 from benchmarks.markdown import print_table
-from fuser.files import stored_bytes
+from fuser.storage.tensors import stored_bytes
 
 OURS = "onnx-fuser"
 FUSED = ("MatMulNBits", "GatherBlockQuantized")

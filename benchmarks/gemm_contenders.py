@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 import fuser
+from fuser.formats import DOMAIN
+from fuser.formats.tiled import TileLayout
 from fuser.kernels.reference import dequantize
-from fuser.kernels.tiled import DOMAIN, TileLayout
 
 LEVELS = {"level 0": 0, "level 4": 4}
 OPENVINO = "OpenVINO"

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser import files
+from fuser import io
 
 BLOCK_SIZE = 32
 HEAD_SIZE = 64
@@ -40,7 +40,7 @@ class Size:
 
 def write(size: Size, path: Path) -> None:
     model = build(size)
-    files.save(model, path, source=files.Source(model), external_data=True)
+    io.save(model, path, source=io.Source(model), external_data=True)
 
 
 def build(size: Size) -> ir.Model:

@@ -8,9 +8,9 @@ from fuser.errors import CheckError, FuserError
 if TYPE_CHECKING:
     from fuser import kernels
     from fuser.api import explain, fuse
+    from fuser.passes.unfuse import unfuse
     from fuser.runtime.sessions import ops_library_path, session
-    from fuser.runtime.verification import verify
-    from fuser.unfusing import unfuse
+    from fuser.runtime.verify.verification import verify
 
 __all__ = [
     "CheckError",
@@ -30,8 +30,8 @@ _HOMES = {
     "fuse": "fuser.api",
     "ops_library_path": "fuser.runtime.sessions",
     "session": "fuser.runtime.sessions",
-    "unfuse": "fuser.unfusing",
-    "verify": "fuser.runtime.verification",
+    "unfuse": "fuser.passes.unfuse",
+    "verify": "fuser.runtime.verify.verification",
 }
 
 

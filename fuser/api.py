@@ -8,19 +8,20 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fuser import files
+from fuser import io
 from fuser.errors import CheckError, FuserError
-from fuser.pipeline.deciding import Progress
-from fuser.pipeline.run import run
-from fuser.reports.data import Report
+from fuser.formats import ACCURACIES
+from fuser.pipeline import run
+from fuser.progress import Progress
 from fuser.reports.phrases import counted
 from fuser.reports.writing import check_report_path, write_report
+from fuser.results.report import Report
+from fuser.storage.spool import Spool
 from fuser.targets import Profile, load_profile
-from fuser.targets.forms import ACCURACIES
 
 if TYPE_CHECKING:
-    from fuser.runtime.given import Inputs, InputShapes
-    from fuser.runtime.verification import Verification
+    from fuser.results.verification import Verification
+    from fuser.runtime.inputs.given import Inputs, InputShapes
 
 StrPath = str | PathLike[str]
 
@@ -39,7 +40,7 @@ class FuseResult:
 
 
 def fuse(
-    model_or_path: files.Loadable,
+    model_or_path: io.Loadable,
     output: StrPath | None = None,
     *,
     target: StrPath = "onnxruntime",
@@ -66,13 +67,13 @@ def fuse(
         raise FuserError(f"--{unused[0].replace('_', '-')} has no effect without --check")
     path = None if output is None else Path(output)
     if path is not None:
-        files.check_output(path)
+        io.check_output(path)
     if report is not None:
         _check_report(Path(report), model_or_path, path)
 
-    source = files.load(model_or_path)
+    source = io.load(model_or_path)
     found = run(
-        source, profile, files.Spool(path), accuracy=accuracy, freeze=freeze_initializers, progress=progress
+        source, profile, Spool(path), accuracy=accuracy, freeze=freeze_initializers, progress=progress
     )
     if strict and (left := found.count("left")):
         raise CheckError(
@@ -82,7 +83,7 @@ def fuse(
     verification: Verification | None = None
 
     def verify_staged(staged: Path) -> None:
-        from fuser.runtime.verification import verify
+        from fuser.runtime.verify.verification import verify
 
         nonlocal verification
         verification = verify(model_or_path, staged, **limits)
@@ -91,7 +92,7 @@ def fuse(
                 f"--check failed, so nothing was written: {verification.summary}", found, verification
             )
 
-    save = partial(files.save, source.model, source=source, external_data=save_as_external_data)
+    save = partial(io.save, source.model, source=source, external_data=save_as_external_data)
     if path is not None:
         save(path, check=verify_staged if check else None)
         found = replace(found, output=str(path))
@@ -104,7 +105,7 @@ def fuse(
 
 
 def explain(
-    model_or_path: files.Loadable,
+    model_or_path: io.Loadable,
     *,
     target: StrPath = "onnxruntime",
     accuracy: str | None = None,

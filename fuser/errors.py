@@ -1,10 +1,7 @@
 """The errors that users see."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from fuser.reports.data import Report
-    from fuser.runtime.verification import Verification
+from fuser.results.report import Report
+from fuser.results.verification import Verification
 
 
 class FuserError(Exception):
@@ -15,7 +12,7 @@ class CheckError(FuserError):
     """A check failed, or `strict` found a weight left. Nothing was written; the CLI exits with 1."""
 
     def __init__(
-        self, message: str, report: "Report | None" = None, verification: "Verification | None" = None
+        self, message: str, report: Report | None = None, verification: Verification | None = None
     ) -> None:
         super().__init__(message)
         self.report = report

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import fuser
 from benchmarks.smollm2.exports import exported
-from fuser.reports.data import Report
+from fuser.results.report import Report
 
 AS_EXPORTED = "as exported"
 FUSIONS = {

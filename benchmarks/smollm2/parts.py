@@ -16,7 +16,7 @@ from benchmarks.markdown import print_table
 from benchmarks.smollm2.exports import tokenizer_file
 from benchmarks.smollm2.forms import AS_EXPORTED, FUSIONS, Forms
 from benchmarks.smollm2.language import LanguageModel
-from fuser.runtime.benchmark import bench
+from fuser.runtime.bench.benchmark import bench
 from fuser.runtime.engine import Settings
 
 PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"

@@ -17,7 +17,7 @@ from fuser.reports.summary import render_summary
 from fuser.reports.terminal import text
 
 if TYPE_CHECKING:
-    from fuser.runtime.verification import Verification
+    from fuser.results.verification import Verification
 
 app = Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
@@ -99,7 +99,7 @@ def fuse(
 
 def _show_check(verification: "Verification | None") -> None:
     if verification is not None:
-        from fuser.runtime.tables import render_verification
+        from fuser.reports.measurements import render_verification
 
         show("")
         show(render_verification(verification))
@@ -139,7 +139,7 @@ def verify(
 ) -> None:
     """Run two models on the same inputs and compare their outputs."""
     shapes = options.parse_shapes(input_shapes)
-    from fuser.runtime.tables import render_verification
+    from fuser.reports.measurements import render_verification
 
     verification = fuser.verify(a, b, input_shapes=shapes, inputs=inputs, rtol=rtol, atol=atol)
     show(render_verification(verification))
@@ -174,8 +174,8 @@ def bench(
 ) -> None:
     """Compare the load time, memory and speed of models."""
     depths, shapes = options.parse_depths(depth), options.parse_shapes(input_shapes)
-    from fuser.runtime import benchmark
-    from fuser.runtime.tables import render_bench
+    from fuser.reports.measurements import render_bench
+    from fuser.runtime.bench import benchmark
 
     result = benchmark.bench(
         models,
@@ -208,7 +208,7 @@ def probe(
     ] = "onnxruntime",
 ) -> None:
     """Test what an installed runtime computes correctly, and print its profile."""
-    from fuser.targets.probe import probe as probe_runtime
+    from fuser.targets.probing.probe import probe as probe_runtime
 
     with progress_bar("Probing") as progress:
         profile = probe_runtime(runtime, progress)

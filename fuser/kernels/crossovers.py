@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from fuser.formats import ACCURACIES
+from fuser.formats.tiled import MAX_DIMENSION
 from fuser.kernels import cache, library
-from fuser.kernels.tiled import MAX_DIMENSION
-from fuser.kernels.variants import ACCURACIES
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from fuser.errors import FuserError
-from fuser.kernels.variants import ACCURACIES, VARIANTS, Choice, Problem, Variant, backend_of
+from fuser.formats import ACCURACIES
+from fuser.kernels.variants import VARIANTS, Choice, Problem, Variant, backend_of
 
 
 def choose(problem: Problem, backend: str | None = None, split_k: int | None = None) -> Choice:

@@ -2,10 +2,11 @@
 
 import itertools
 
+from fuser.formats import ACCURACIES
 from fuser.kernels import cache, crossovers, library, native
 from fuser.kernels.dispatch import choose
 from fuser.kernels.gpu import tuning as gpu
-from fuser.kernels.variants import ACCURACIES, VARIANTS, Problem
+from fuser.kernels.variants import VARIANTS, Problem
 
 SHOWN_ROWS = (1, 128)
 

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from fuser.cores import usable_cores
 from fuser.errors import FuserError
+from fuser.formats import ACCURACIES, ZERO_POINTS
+from fuser.formats.tiled import MAX_DIMENSION, TileLayout, holds
 from fuser.kernels import crossovers, library
 from fuser.kernels.operands import Operands
-from fuser.kernels.tiled import MAX_DIMENSION, ZERO_POINTS, TileLayout, holds
-from fuser.kernels.variants import ACCURACIES, ALGORITHMS, Choice, Problem, Variant
+from fuser.kernels.variants import ALGORITHMS, Choice, Problem, Variant
 
 ANY_ALGORITHM = -1
 ANY_SPLIT = 0

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fuser.errors import FuserError
-from fuser.kernels.tiled import check_format
+from fuser.formats.tiled import check_format
 
 REAL_TYPES = ("float32", "float16", "bfloat16")
 

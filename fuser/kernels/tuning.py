@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from fuser.formats import ACCURACIES
 from fuser.kernels import cache, crossovers, library, native, prepare
 from fuser.kernels.gpu import tuning as gpu
-from fuser.kernels.variants import ACCURACIES, ALGORITHMS
+from fuser.kernels.variants import ALGORITHMS
 from fuser.kernels.weight import Weight
 
 ROWS = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96)

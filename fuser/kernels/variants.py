@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Protocol, cast
 
+from fuser.formats import ACCURACIES
 from fuser.kernels.operands import Operands
 
-ACCURACIES = ("exact", "int16", "int8")
 INSTRUCTION_SETS = ("avxvnni", "avx512vnni", "avx2", "neon", "portable")
 ALGORITHMS = ("stream", "panel")
 

@@ -1,21 +1,22 @@
 """Reads and validates the low-bit operators that a model already has."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.files import Source
-from fuser.files.faults import shown
-from fuser.kernels.tiled import DOMAIN
-from fuser.operators.checks import Checker, Types
-from fuser.operators.gather import read_gather
-from fuser.operators.matmul import read_matmul
-from fuser.operators.packed import Arrays, Packed
-from fuser.operators.tiled import read_tiled_gather, read_tiled_matmul
-from matchers.scopes import all_nodes
+from fuser.formats import DOMAIN
+from fuser.operators.checks import Checker
+from fuser.operators.lowbit.gather_block_quantized import read_gather
+from fuser.operators.lowbit.matmul_nbits import read_matmul
+from fuser.operators.lowbit.packed import Arrays, Packed
+from fuser.operators.lowbit.tiled import read_tiled_gather, read_tiled_matmul
+from fuser.storage.faults import shown
+from matchers.graph.dag import Types
+from matchers.graph.scopes import all_nodes
 
-__all__ = ["Arrays", "Packed", "Types", "is_packed", "read", "read_all"]
+__all__ = ["Arrays", "Packed", "is_packed", "read", "read_all"]
 
 _READERS: dict[tuple[str, str], Callable[[Checker], tuple[Packed, ...]]] = {
     ("com.microsoft", "MatMulNBits"): read_matmul,
@@ -35,11 +36,11 @@ def read(node: ir.Node, types: Types) -> tuple[Packed, ...] | None:
     return None if reader is None else reader(Checker(node, types))
 
 
-def read_all(source: Source, types: Types) -> list[tuple[Packed, ...]]:
+def read_all(model: ir.Model, types: Types, path: Path | None) -> list[tuple[Packed, ...]]:
     """For each low-bit node, in running order. An error names the file too."""
     try:
-        return [weights for node in all_nodes(source.model) if (weights := read(node, types))]
+        return [weights for node in all_nodes(model) if (weights := read(node, types))]
     except FuserError as error:
-        if source.path is None:
+        if path is None:
             raise
-        raise FuserError(f"{shown(source.path)}: {error}") from None
+        raise FuserError(f"{shown(path)}: {error}") from None

@@ -1,24 +1,19 @@
 """Checks on one node. Each failure is one line: node, input or attribute, expected, actual."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NoReturn
 
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.operators.constants import constant_tensor, origin
-from fuser.operators.packed import DTYPE_NAMES
-from fuser.targets.forms import BITS, is_block_size
+from fuser.formats import BITS, is_block_size
+from fuser.operators.lowbit.packed import DTYPE_NAMES
+from matchers.graph.constants import constant_tensor, origin
+from matchers.graph.dag import Types
+from matchers.graph.naming import describe
 
-Types = Mapping[ir.Value, tuple[ir.DataType | None, ir.Shape | None]]
 Dims = tuple[int | None, ...]
-
-
-def describe(node: ir.Node) -> str:
-    if node.name:
-        return f"{node.op_type} node {node.name!r}"
-    return f"{node.op_type} node of output {node.outputs[0].name!r}" if node.outputs else node.op_type
 
 
 def _listed(words: Sequence[str]) -> str:

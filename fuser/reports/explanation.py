@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from fuser.reports import phrases, terminal
-from fuser.reports.data import Report, Step
 from fuser.reports.grouping import Weights, abridged, by_chain, by_layer, fault_index
 from fuser.reports.terminal import Field, field, text
+from fuser.results.report import Report, Step
 
 _MOST_STEPS = 9
 _MOST_ROWS = 12

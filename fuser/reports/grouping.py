@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from fuser.reports.data import Step, WeightReport
+from fuser.results.report import Step, WeightReport
 
 Weights = tuple[WeightReport, ...]
 

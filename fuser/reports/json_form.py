@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import get_args
 
-from fuser.reports.data import FORMAT_VERSION, Report, Status
+from fuser.results.report import FORMAT_VERSION, Report, Status
 
 
 def report_json(report: Report) -> str:

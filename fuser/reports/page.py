@@ -11,9 +11,9 @@ from importlib.resources import files
 from pathlib import PurePath
 
 from fuser.reports import phrases
-from fuser.reports.data import Report, Step, WeightReport
 from fuser.reports.grouping import Weights, abridged, by_chain, by_layer, by_warning, fault_index
 from fuser.reports.markup import Html, tag
+from fuser.results.report import Report, Step, WeightReport
 
 _MOST_STEPS = 36
 _MOST_LAYERS = 12

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from fuser.reports.data import Report, Step, WeightReport
+from fuser.results.report import Report, Step, WeightReport
 
 STORED = ("Initializer", "Input")
 """The `op` of a step that is a stored tensor, not a node."""

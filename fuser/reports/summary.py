@@ -7,9 +7,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from fuser.reports import phrases, terminal
-from fuser.reports.data import Report
 from fuser.reports.grouping import by_reason, common_name
 from fuser.reports.terminal import Field, field, text
+from fuser.results.report import Report
 
 
 def render_summary(report: Report) -> RenderableType:

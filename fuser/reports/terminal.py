@@ -7,9 +7,9 @@ from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
 
 from fuser.reports import phrases
-from fuser.reports.data import Report
 from fuser.reports.grouping import Weights, by_warning
 from fuser.reports.plain import printable
+from fuser.results.report import Report
 
 _LABEL_WIDTH = 10
 

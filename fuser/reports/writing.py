@@ -4,10 +4,10 @@ from os import PathLike
 from pathlib import Path
 
 from fuser.errors import FuserError
-from fuser.files import check_output, write_text
-from fuser.reports.data import Report
+from fuser.io import check_output, write_text
 from fuser.reports.json_form import report_json
 from fuser.reports.page import report_html
+from fuser.results.report import Report
 
 _FORMS = {".json": report_json, ".html": report_html}
 

@@ -5,19 +5,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
-from fuser import files
-from fuser.kernels.tiled import DOMAIN
-
-Types = dict[ir.Value, tuple[ir.DataType | None, ir.Shape | None]]
+from fuser import io
+from fuser.formats import DOMAIN
+from matchers.graph.dag import Types
+from matchers.shapes.inference import infer_types
 
 
 class Subject:
     """`scratch` is a path where a copy may be written; `label` names a model that is not a file."""
 
     def __init__(self, model_or_path: Any, label: str, scratch: Path) -> None:
-        self._source = files.load(model_or_path)
+        self._source = io.load(model_or_path)
         self._scratch = scratch
         self.model = self._source.model
         self.is_file = self._source.path is not None
@@ -32,9 +30,9 @@ class Subject:
     @cached_property
     def copy(self) -> Path:
         """The model as we read it, so without any value_info that contradicts its operators."""
-        files.save(self.model, self._scratch, source=self._source, external_data=self._source.external)
+        io.save(self.model, self._scratch, source=self._source, external_data=self._source.external)
         return self._scratch
 
     @cached_property
     def types(self) -> Types:
-        return files.infer_types(self.model)
+        return infer_types(self.model)

@@ -3,15 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-BITS = (2, 4, 8)
 DTYPES = ("float32", "float16", "bfloat16", "float64")
-ZERO_POINTS = ("none", "packed", "float")
-ACCURACIES = ("exact", "int16", "int8")
 PARTS = ("b", "scales", "zero_points")
-
-
-def is_block_size(size: int) -> bool:
-    return size >= 16 and size & (size - 1) == 0
 
 
 @dataclass(frozen=True)

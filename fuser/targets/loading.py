@@ -11,7 +11,7 @@ from pathlib import Path
 from fuser.errors import FuserError
 from fuser.targets.profile import Profile
 from fuser.targets.schema import parse_profile
-from fuser.targets.tables import Table, shown, suggestion
+from fuser.targets.toml_tables import Table, shown, suggestion
 
 SHIPPED = ("onnxruntime", "fuser", "cuda", "webgpu", "directml", "migraphx", "openvino")
 _MAX_BYTES = 1 << 20

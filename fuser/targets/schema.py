@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable
 
-from fuser.targets.forms import ACCURACIES, BITS, DTYPES, PARTS, ZERO_POINTS, Condition, is_block_size
+from fuser.formats import ACCURACIES, BITS, ZERO_POINTS, is_block_size
+from fuser.targets.forms import DTYPES, PARTS, Condition
 from fuser.targets.profile import Fault, Figure, Need, Profile, Support
-from fuser.targets.tables import FLAG, NOTE, POSITIVE, TEXT, Kind, Table, one_of
+from fuser.targets.toml_tables import FLAG, NOTE, POSITIVE, TEXT, Kind, Table, one_of
 
 FORMAT = 1
 TILE_COLUMNS = 16

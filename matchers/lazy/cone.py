@@ -5,12 +5,13 @@ from functools import partial
 
 import onnx_ir as ir
 
-from matchers.dag import Dag
+from matchers.graph.constants import stored_tensor
+from matchers.graph.dag import Dag
+from matchers.graph.refusals import Refusal
+from matchers.graph.scopes import bodies
 from matchers.lazy import einsum, elementwise, fallback, indexing, layout, quantize, sequences
 from matchers.lazy.evaluate import BAD_OPERANDS, Evaluator
 from matchers.lazy.expr import Array, Expr, Stored
-from matchers.refusals import Refusal
-from matchers.scopes import bodies
 
 # No tensor in a cone may have more elements than the larger of these two allows. The second leaves room
 # for 1-bit codes broadcast over a batch of 32.
@@ -22,21 +23,6 @@ INPUT_ELEMENTS = 1 << 30
 _QUANTIZERS = {"DequantizeLinear": quantize.dequantize, "QuantizeLinear": quantize.quantize}
 # Each gives None for the cases that it leaves to the fallback.
 _PARTIAL = {**indexing.LOWERINGS, "Einsum": einsum.lower}
-
-
-def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
-    """The tensor of an initializer or of a dense Constant node."""
-    node = value.producer()
-    if node is None:
-        return value.const_value
-    if (
-        node.op_type != "Constant"
-        or node.domain
-        or len(node.attributes) != 1
-        or "sparse_value" in node.attributes
-    ):
-        return None
-    return ir.convenience.get_const_tensor(value)
 
 
 class Cone:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.refusals import Refusal
 from matchers.lazy.expr import Array, Expr, Map, Need, Window, compact
-from matchers.refusals import Refusal
 
 HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.refusals import Refusal
 from matchers.lazy.elementwise import FLOAT, apply, cast, computed_as, integer_range
 from matchers.lazy.expr import Expr, Map, Reshape, Take, Window, known
 from matchers.lazy.layout import Call, repeat
-from matchers.refusals import Refusal
 
 
 def _spread(call: Call, index: int) -> Expr | None:

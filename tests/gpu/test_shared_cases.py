@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("torch")
 pytest.importorskip("triton")
 
-from fuser.kernels.tiled import BITS, ZERO_POINTS
+from fuser.formats import BITS, ZERO_POINTS
 from tests.kernels import test_products as shared
 from tests.kernels.weights import activations, error, random_weight, stock_product, tolerance
 

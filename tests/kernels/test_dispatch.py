@@ -10,9 +10,10 @@ import pytest
 
 import fuser
 from fuser import FuserError
+from fuser.formats import ACCURACIES
 from fuser.kernels import info, library, matmul_nbits, native, prepare, tuning
 from fuser.kernels.dispatch import choose
-from fuser.kernels.variants import ACCURACIES, VARIANTS, Problem
+from fuser.kernels.variants import VARIANTS, Problem
 from tests.kernels.weights import NATIVE, activations, error, needs_native, random_weight, tolerance
 
 WEIGHT = random_weight(6, 70, zero_point="packed", bias=True)

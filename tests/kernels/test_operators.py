@@ -10,9 +10,8 @@ import pytest
 from onnx import helper
 
 import fuser
+from fuser.formats import ACCURACIES, BITS, ZERO_POINTS
 from fuser.kernels.reference import dequantize
-from fuser.kernels.tiled import BITS, ZERO_POINTS
-from fuser.kernels.variants import ACCURACIES
 from tests.kernels.weights import (
     NATIVE,
     activations,

@@ -9,9 +9,8 @@ import numpy as np
 import onnx
 import pytest
 
+from fuser.formats import ACCURACIES, BITS, ZERO_POINTS
 from fuser.kernels import matmul_nbits
-from fuser.kernels.tiled import BITS, ZERO_POINTS
-from fuser.kernels.variants import ACCURACIES
 from tests.kernels.weights import (
     NATIVE,
     activations,

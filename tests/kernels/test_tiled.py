@@ -8,8 +8,10 @@ import onnx
 import pytest
 
 from fuser import FuserError
+from fuser.formats import BITS, ZERO_POINTS
+from fuser.formats.tiled import SCALE_TYPES
 from fuser.kernels.reference import dequantize
-from fuser.kernels.tiled import BITS, SCALE_TYPES, ZERO_POINTS, TileLayout
+from fuser.kernels.tiled import TileLayout
 from tests.kernels.weights import error, random_weight, tolerance
 
 DATA = Path(__file__).parent / "data"

@@ -8,8 +8,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import fuser
+from fuser.formats import DOMAIN
+from fuser.formats.tiled import TileLayout
 from fuser.kernels import library, native
-from fuser.kernels.tiled import DOMAIN, TileLayout
 from fuser.kernels.variants import VARIANTS
 
 # Relative L2 error in float32. int8's is what a step of 1/127 of a group's largest value costs.

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from matchers.dag import Dag
+from matchers.graph.dag import Dag
+from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.lazy.evaluate import Evaluator
 from matchers.lazy.expr import Window
-from matchers.refusals import Refusal
 from tests.fusion.building import Graph
 from tests.fusion.checking import run
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fuser.reports.data import Reason, Report, Step, WeightReport
+from fuser.results.report import Reason, Report, Step, WeightReport
 
 PROJECTIONS = {
     **{f"self_attn.{name}_proj": (4096, 4096) for name in "qkvo"},

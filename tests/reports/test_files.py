@@ -8,10 +8,10 @@ from typing import get_args
 import pytest
 
 from fuser import FuserError
-from fuser.reports.data import Reason, Report, Step, WeightReport
 from fuser.reports.plain import printable
 from fuser.reports.writing import check_report_path, write_report
-from matchers.refusals import Code
+from fuser.results.report import Reason, Report, Step, WeightReport
+from matchers.graph.refusals import Code
 from tests.reports import samples
 
 

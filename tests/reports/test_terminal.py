@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from fuser.reports.data import Reason, WeightReport
 from fuser.reports.explanation import render_explanation
 from fuser.reports.phrases import size
 from fuser.reports.plain import printable
 from fuser.reports.summary import render_summary
+from fuser.results.report import Reason, WeightReport
 from tests.reports import samples
 
 both_forms = pytest.mark.parametrize("render", [render_summary, render_explanation])

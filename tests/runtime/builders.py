@@ -10,7 +10,8 @@ from onnx.helper import make_node
 from onnx.helper import make_tensor_value_info as declare
 
 from fuser.bitpack import pack_bits
-from fuser.kernels.tiled import DOMAIN, TileLayout
+from fuser.formats import DOMAIN
+from fuser.formats.tiled import TileLayout
 
 WIDTH, BLOCK, VOCABULARY = 64, 32, 50
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64

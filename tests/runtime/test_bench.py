@@ -7,10 +7,10 @@ import pytest
 from rich.console import Console
 
 from fuser import FuserError
-from fuser.runtime import benchmark
-from fuser.runtime.benchmark import bench
-from fuser.runtime.tables import render_bench
-from fuser.runtime.worker import Worker
+from fuser.reports.measurements import render_bench
+from fuser.runtime.bench import benchmark
+from fuser.runtime.bench.benchmark import bench
+from fuser.runtime.bench.worker import Worker
 from tests.runtime.builders import decoder, mlp, parsed, saved, stale
 
 QUICK = {"rounds": 3, "turn_seconds": 0, "threads": 1}

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from onnx_ir import DataType
 
-from fuser.runtime.comparing import compare
-from fuser.runtime.tolerances import Tolerance, choose_tolerance
+from fuser.results.verification import Tolerance
+from fuser.runtime.verify.comparing import compare
+from fuser.runtime.verify.tolerances import choose_tolerance
 
 LIMIT = Tolerance(rtol=1e-2, atol=0.0, accuracy="exact", dtype="float32")
 LOWEST = np.finfo(np.float32).min

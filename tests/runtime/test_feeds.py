@@ -4,11 +4,11 @@ from onnx import numpy_helper
 
 from fuser import FuserError
 from fuser.runtime.engine import Engine, Settings
-from fuser.runtime.feeds import make_feed
-from fuser.runtime.given import read_given
-from fuser.runtime.priming import primed
-from fuser.runtime.roles import describe_inputs
-from fuser.runtime.shapes import Sizes
+from fuser.runtime.inputs.feeds import make_feed
+from fuser.runtime.inputs.given import read_given
+from fuser.runtime.inputs.priming import primed
+from fuser.runtime.inputs.roles import describe_inputs
+from fuser.runtime.inputs.sizes import Sizes
 from fuser.runtime.subjects import Subject
 from tests.runtime.builders import VOCABULARY, WIDTH, decoder, mlp, parsed
 

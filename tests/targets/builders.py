@@ -5,12 +5,13 @@ import onnx
 import pytest
 
 import fuser
-from fuser import files, operators
+from fuser import io, operators
 from fuser.targets import Form
 from fuser.targets.probing.cases import Case
 from fuser.targets.probing.child import relative_error
 from fuser.targets.probing.samples import sample
-from matchers.scopes import all_nodes
+from matchers.graph.scopes import all_nodes
+from matchers.shapes.inference import infer_types
 from tests.fusion.checking import open_session
 
 LOW_BIT = {"MatMulNBits", "GatherBlockQuantized", "TiledMatMulNBits", "TiledGather"}
@@ -62,8 +63,8 @@ def ops(model):
 
 
 def weights(model):
-    loaded = files.load(model).model
-    types = files.infer_types(loaded)
+    loaded = io.load(model).model
+    types = infer_types(loaded)
     return [packed for node in all_nodes(loaded) for packed in operators.read(node, types) or ()]
 
 

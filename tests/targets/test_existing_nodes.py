@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fuser
-from fuser.operators.constants import origin
+from matchers.graph.constants import origin
 from tests.fusion.building import Graph
 from tests.fusion.checking import assert_close, assert_settled, run
 from tests.targets.builders import error, native_library, one_node, ops, weights

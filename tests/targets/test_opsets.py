@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from fuser import FuserError, unfuse
-from fuser.unfusing.opsets import CHANGES, OLDEST
+from fuser.graph.opsets import CHANGES, OLDEST
 from tests.targets.builders import assert_standard, one_node, opset, parse, run
 
 

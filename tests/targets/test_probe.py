@@ -8,8 +8,8 @@ import pytest
 from fuser import FuserError
 from fuser.targets import load_profile
 from fuser.targets.loading import profile_from_text
-from fuser.targets.probe import Survey, probe, profile_from, survey
 from fuser.targets.probing.cases import Case, Finding, base_forms
+from fuser.targets.probing.probe import Survey, probe, profile_from, survey
 from fuser.targets.probing.runner import Runner, child_command
 from fuser.targets.profile import version_key
 from fuser.targets.writing import to_toml

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fuser import FuserError
-from fuser.kernels.tiled import TILE_N
+from fuser.formats.tiled import TILE_N
 from fuser.targets import SHIPPED, load_profile, shipped
 from fuser.targets.loading import profile_from_text
 from fuser.targets.writing import to_toml

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from fuser import FuserError, unfuse
 from fuser.bitpack import pack_bits
-from fuser.kernels.tiled import TileLayout
+from fuser.formats.tiled import TileLayout
 from fuser.targets.probing.child import relative_error
 from fuser.targets.probing.samples import Sample
 from fuser.targets.profile import version_key

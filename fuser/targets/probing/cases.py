@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from itertools import combinations, product
 from typing import Any, Literal
 
-from fuser.targets.forms import BITS, DTYPES, PARTS, ZERO_POINTS, Form
+from fuser.formats import BITS, ZERO_POINTS
+from fuser.targets.forms import DTYPES, PARTS, Form
 
 BLOCK_SIZES = tuple(2**power for power in range(4, 13))
 BASE_BLOCK_SIZE = 32

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fuser.targets.forms import ACCURACIES, DTYPES, PARTS, ZERO_POINTS, Condition, Form
+from fuser.formats import ACCURACIES, ZERO_POINTS
+from fuser.targets.forms import DTYPES, PARTS, Condition, Form
 from fuser.targets.probing.cases import Finding
 from fuser.targets.profile import Fault, Support
 

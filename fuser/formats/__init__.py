@@ -1,0 +1,17 @@
+"""How a low-bit weight is described and laid out, for the profiles, the operators and the kernels."""
+
+from matchers.weights.widths import BITS
+
+__all__ = ["ACCURACIES", "BITS", "DOMAIN", "INT8_LEVEL", "ZERO_POINTS", "is_block_size"]
+
+DOMAIN = "ai.fuser"
+"""Of our own operators."""
+ZERO_POINTS = ("none", "packed", "float")
+ACCURACIES = ("exact", "int16", "int8")
+"""From the finest to the coarsest. The native library numbers them, and the zero points, in this order."""
+INT8_LEVEL = 4
+"""MatMulNBits' `accuracy_level` for int8 activations."""
+
+
+def is_block_size(size: int) -> bool:
+    return size >= 16 and size & (size - 1) == 0

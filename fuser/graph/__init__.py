@@ -1,0 +1,1 @@
+"""Changes a graph: new nodes, dead nodes, inlined functions and a higher opset."""

@@ -1,0 +1,185 @@
+"""Adds nodes and constants to a model under fresh names, in forms that its opset allows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from matchers.graph.scopes import all_graphs, bodies
+
+# Integer constants up to this size (shapes, axes) are stored once, however often they are asked for.
+_SHARED_ELEMENTS = 16
+
+
+def data_type(name: str) -> ir.DataType:
+    return ir.DataType.BFLOAT16 if name == "bfloat16" else ir.DataType.from_numpy(np.dtype(name))
+
+
+@contextmanager
+def constant_initializers(model: ir.Model) -> Iterator[None]:
+    """Before IR 4 every initializer is listed as an input, and is a constant all the same.
+
+    Inside this block none is listed, so that they can come and go as in any later model.
+    """
+    if model.ir_version >= 4:
+        yield
+        return
+    graph, order = model.graph, {value: place for place, value in enumerate(model.graph.inputs)}
+    unlist_initializers(model)
+    yield
+    for value in graph.initializers.values():
+        assert value.const_value is not None
+        value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
+    listed = sorted([*graph.inputs, *graph.initializers.values()], key=lambda v: order.get(v, len(order)))
+    graph.inputs.clear()
+    graph.inputs.extend(listed)
+
+
+def unlist_initializers(model: ir.Model) -> int:
+    """Take the initializers out of the graph's inputs, and say how many there were."""
+    inputs = model.graph.inputs
+    real = [value for value in inputs if not value.is_initializer()]
+    count = len(inputs) - len(real)
+    inputs.clear()
+    inputs.extend(real)
+    return count
+
+
+class Editor:
+    """The names in use in one model."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self._taken: set[str | None] = set()
+        self._suffixes: defaultdict[str, int] = defaultdict(int)
+        self._node_names: Counter[str | None] = Counter()
+        self._constants: dict[object, ir.Value] = {}
+        for graph in all_graphs(model):
+            self._taken.update(value.name for value in graph.inputs)
+            self._taken.update(graph.initializers)
+            for node in graph:
+                self._node_names[node.name] += 1
+                self._taken.add(node.name)
+                self._taken.update(value.name for value in node.outputs)
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._suffixes[stem] += 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        self._taken.add(name)
+        return name
+
+    def constant(self, stem: str, data: NDArray[Any] | ir.TensorProtocol) -> ir.Value:
+        """Store a tensor in the main graph, where every subgraph can read it. One tensor is stored once."""
+        tensor = ir.Tensor(data) if isinstance(data, np.ndarray) else data
+        key: object = id(tensor)  # The value keeps the tensor, and so its id, alive.
+        if tensor.size <= _SHARED_ELEMENTS and tensor.dtype == ir.DataType.INT64:
+            key = (tensor.shape.numpy(), tensor.tobytes())
+        if (value := self._constants.get(key)) is None or not value.is_initializer():
+            tensor.name = self.fresh(stem)
+            value = self._constants[key] = ir.Value(name=tensor.name, const_value=tensor)
+            self.model.graph.register_initializer(value)
+        return value
+
+    def at(self, node: ir.Node) -> "Patch":
+        return Patch(self, node)
+
+    def inherited_name(self, node: ir.Node) -> str:
+        """The name for the node that takes this one's place: its own, if no other node shares it."""
+        if node.name and self._node_names.pop(node.name, 0) == 1:
+            return node.name
+        return self.fresh(f"{node.outputs[0].name}/fused")
+
+
+class Patch:
+    """New nodes that go in just before an old one."""
+
+    def __init__(self, editor: Editor, anchor: ir.Node) -> None:
+        self.editor = editor
+        self.anchor = anchor
+        self.stem = anchor.name or anchor.outputs[0].name or anchor.op_type
+        self.opset = editor.model.opset_imports.get("", 1)
+        self.nodes: list[ir.Node] = []
+
+    def node(
+        self,
+        op: str,
+        inputs: Sequence[ir.Value | None],
+        attrs: Mapping[str, Any],
+        *,
+        domain: str = "",
+        outputs: int = 1,
+    ) -> ir.Node:
+        name = self.editor.fresh(f"{self.stem}/{op}")
+        inputs = list(inputs)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        values = [ir.Value(name=self.editor.fresh(f"{name}_output")) for _ in range(outputs)]
+        node = ir.node(op, inputs, attrs, domain=domain, outputs=values, name=name)
+        self.anchor.prepend(node)
+        self.nodes.append(node)
+        if domain:
+            self.editor.model.opset_imports.setdefault(domain, 1)
+        return node
+
+    def op(self, op: str, *inputs: ir.Value | None, domain: str = "", **attrs: Any) -> ir.Value:
+        return self.node(op, inputs, attrs, domain=domain).outputs[0]
+
+    def constant(self, role: str, data: NDArray[Any] | ir.TensorProtocol) -> ir.Value:
+        return self.editor.constant(f"{self.stem}/{role}", data)
+
+    def ints(self, values: Sequence[int]) -> ir.Value:
+        return self.constant("ints", np.array(values, np.int64))
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        return self.op("Cast", value, to=int(dtype))
+
+    def convert(self, value: ir.Value, source: str, to: str) -> ir.Value:
+        """A Cast between two float types, given by name, if they differ."""
+        return value if source == to else self.cast(value, data_type(to))
+
+    def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+        return self.op("Reshape", value, self.ints(shape))
+
+    def slice(self, value: ir.Value, axis: int, start: int, end: int) -> ir.Value:
+        return self.op("Slice", value, self.ints([start]), self.ints([end]), self.ints([axis]))
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Let `new`, made by this patch, take over the name and the readers of `old`."""
+        new.name, old.name = old.name, self.editor.fresh(f"{old.name}/replaced")
+        new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
+        new.metadata_props.update(old.metadata_props)
+        new.meta.update(old.meta)  # onnx-ir keeps quantization annotations here.
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def inherit(self, node: ir.Node) -> None:
+        """Give `node` the anchor's name and metadata."""
+        node.name = self.editor.inherited_name(self.anchor)
+        node.doc_string = self.anchor.doc_string
+        node.metadata_props.update(self.anchor.metadata_props)
+
+
+def remove_dead(replaced: Sequence[ir.Node]) -> None:
+    """Remove the replaced nodes, and every node and initializer that only they needed."""
+    pending = list(replaced)
+    while pending:
+        node = pending.pop()
+        if node.graph is None or any(out.uses() or out.is_graph_output() for out in node.outputs):
+            continue
+        if next(bodies(node), None) is not None:
+            continue
+        inputs = [value for value in node.inputs if value is not None]
+        node.graph.remove(node, safe=True)
+        for value in inputs:
+            if (producer := value.producer()) is not None:
+                pending.append(producer)
+            elif value.is_initializer() and not (
+                value.uses() or value.is_graph_input() or value.is_graph_output()
+            ):
+                assert value.graph is not None and value.name is not None
+                del value.graph.initializers[value.name]

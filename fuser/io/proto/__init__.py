@@ -1,0 +1,1 @@
+"""What reading and writing share: protobuf's messages and its wire format."""

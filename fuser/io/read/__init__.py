@@ -1,0 +1,1 @@
+"""Loads a model, checks it, and mends what has only one meaning."""

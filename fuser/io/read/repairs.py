@@ -1,0 +1,114 @@
+"""Mends what keeps a model from loading and has only one possible meaning. Each returns its notes."""
+
+from functools import cache
+
+import onnx
+
+from fuser.io.proto.walks import Scope, scopes_within
+
+_ONE_VERSION_DOMAINS = ("com.microsoft", "ai.fuser")
+# Every onnxruntime that can be installed beside this package loads these.
+_SAFE_IR_VERSION, _SAFE_OPSET = 11, 23
+
+
+def mend_opsets(model: onnx.ModelProto) -> list[str]:
+    """Spell the standard domain "", import each domain once, and add the imports that can be guessed."""
+    notes = []
+    used_anywhere: set[str] = set()
+    owners: list[onnx.ModelProto | onnx.FunctionProto] = [*model.functions, model]
+    for owner in owners:
+        used = set()
+        for scope in scopes_within(owner.graph if isinstance(owner, onnx.ModelProto) else owner):
+            for node in scope.node:
+                if node.domain == "ai.onnx":
+                    node.domain = ""
+                used.add(node.domain)
+        used_anywhere |= used
+        versions: dict[str, int] = {}
+        for entry in owner.opset_import:
+            domain = "" if entry.domain == "ai.onnx" else entry.domain
+            if versions.get(domain, entry.version) != entry.version:
+                notes.append(
+                    f"Opset {domain or 'ai.onnx'!r} is imported twice; kept version {entry.version}."
+                )
+            versions[domain] = entry.version
+        for domain in _ONE_VERSION_DOMAINS:
+            if domain in (used_anywhere if owner is model else used) and domain not in versions:
+                versions[domain] = 1
+                notes.append(f"Added the missing opset import for {domain}.")
+        del owner.opset_import[:]
+        for domain, version in versions.items():
+            owner.opset_import.add(domain=domain, version=version)
+    return list(dict.fromkeys(notes))
+
+
+def mend_node_names(scopes: list[Scope]) -> list[str]:
+    """onnxruntime refuses a graph in which two nodes share a name."""
+    taken = {node.name for scope in scopes for node in scope.node}
+    suffixes: dict[str, int] = {}
+    renamed = []
+    for scope in scopes:
+        seen = set()
+        for node in scope.node:
+            name = node.name
+            if name and name in seen:
+                while node.name in taken:
+                    suffixes[name] = suffixes.get(name, 0) + 1
+                    node.name = f"{name}_{suffixes[name]}"
+                taken.add(node.name)
+                renamed.append(name)
+            seen.add(name)
+    if not renamed:
+        return []
+    nodes = "1 node" if len(renamed) == 1 else f"{len(renamed)} nodes"
+    return [f"Renamed {nodes} that shared a name with another, such as {renamed[0]!r}."]
+
+
+def mend_passed_through(scopes: list[Scope]) -> list[str]:
+    """An input that is also an output is declared twice, and onnx-ir would let the output's word stand."""
+    notes = []
+    for graph in (scope for scope in scopes if isinstance(scope, onnx.GraphProto)):
+        inputs = {info.name: info.type for info in graph.input if info.HasField("type")}
+        for info in graph.output:
+            if inputs.get(info.name, info.type) != info.type:
+                info.type.CopyFrom(inputs[info.name])
+                notes.append(f"Gave output {info.name!r} the type and shape of the input that it is.")
+    return notes
+
+
+def note_if_too_new(model: onnx.ModelProto) -> list[str]:
+    opset = next((entry.version for entry in model.opset_import if not entry.domain), 0)
+    too_new = []
+    if model.ir_version > _SAFE_IR_VERSION and not _runtime_loads(model.ir_version, _SAFE_OPSET):
+        too_new.append(f"IR version {model.ir_version}")
+    if opset > _SAFE_OPSET and not _runtime_loads(_SAFE_IR_VERSION, opset):
+        too_new.append(f"opset {opset}")
+    if not too_new:
+        return []
+    import onnxruntime
+
+    return [
+        f"The model has {' and '.join(too_new)}, newer than the installed onnxruntime "
+        f"{onnxruntime.__version__} can load. Running it, fused or not, needs a newer one."
+    ]
+
+
+@cache
+def _runtime_loads(ir_version: int, opset: int) -> bool:
+    """onnxruntime does not publish its limits, so it is shown a graph that has only these versions."""
+    import onnxruntime
+
+    value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1])
+    probe = onnx.helper.make_model(
+        onnx.helper.make_graph([], "probe", [value], [value]),
+        ir_version=ir_version,
+        opset_imports=[onnx.helper.make_opsetid("", opset)],
+    )
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    try:
+        onnxruntime.InferenceSession(probe.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    except Exception:  # Its errors share no base class.
+        return False
+    return True

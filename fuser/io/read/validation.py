@@ -1,0 +1,121 @@
+"""Refuses a model that is damaged, or that holds something which could not be written back."""
+
+from typing import Any
+
+import onnx
+
+from fuser.io.proto.walks import describe, scopes_within
+from fuser.io.read.skeletons import refuse_bad_text, refuse_unknown_fields
+from fuser.storage.faults import InvalidModel
+from matchers.graph.schemas import schema_of
+
+_KINDS = onnx.AttributeProto
+_VALUE_FIELDS = {
+    _KINDS.FLOAT: "f",
+    _KINDS.INT: "i",
+    _KINDS.STRING: "s",
+    _KINDS.TENSOR: "t",
+    _KINDS.GRAPH: "g",
+    _KINDS.SPARSE_TENSOR: "sparse_tensor",
+    _KINDS.TYPE_PROTO: "tp",
+    _KINDS.FLOATS: "floats",
+    _KINDS.INTS: "ints",
+    _KINDS.STRINGS: "strings",
+    _KINDS.TENSORS: "tensors",
+    _KINDS.GRAPHS: "graphs",
+    _KINDS.SPARSE_TENSORS: "sparse_tensors",
+    _KINDS.TYPE_PROTOS: "type_protos",
+}
+_VALUE_FIELD_NAMES = frozenset(_VALUE_FIELDS.values())
+_SINGLE = onnx.defs.OpSchema.FormalParameterOption.Single
+
+
+def check_fields(model: onnx.ModelProto) -> None:
+    if model.training_info:
+        raise InvalidModel(
+            "its training_info cannot be carried over, because it may update the weights; "
+            "export the model for inference"
+        )
+    pending: list[Any] = [model]
+    while pending:
+        message = pending.pop()
+        refuse_unknown_fields(message)
+        for field, value in message.ListFields():
+            if field.message_type is None:
+                refuse_bad_text(message, field, value)
+                continue
+            pending.extend(value if hasattr(value, "add") else [value])
+            if field.name == "metadata_props":
+                _check_metadata(value)
+    if model.ir_version < 3:
+        raise InvalidModel(f"its IR version is {model.ir_version}, and the oldest that can be read is 3")
+    if not model.opset_import:
+        raise InvalidModel("it imports no opset: it is truncated, or was not written whole")
+
+
+def _check_metadata(entries: Any) -> None:
+    seen: dict[str, str] = {}
+    for entry in entries:
+        if seen.setdefault(entry.key, entry.value) != entry.value:
+            raise InvalidModel(f"the metadata key {entry.key!r} has two values, and one would be lost")
+
+
+def check_nodes(model: onnx.ModelProto) -> None:
+    """Past this, a standard node has the inputs and attributes of its schema."""
+    local = {(function.domain, function.name) for function in model.functions}
+    model_opsets = {entry.domain: entry.version for entry in model.opset_import}
+    for root in (model.graph, *model.functions):
+        in_function = isinstance(root, onnx.FunctionProto)
+        opsets = model_opsets | {entry.domain: entry.version for entry in getattr(root, "opset_import", ())}
+        for scope in scopes_within(root):
+            for node in scope.node:
+                if not node.domain and opsets.get("", 0) < 1:
+                    raise InvalidModel(f"it imports no version of the standard opset for {describe(node)}")
+                fault = _attribute_fault(node, in_function) if node.op_type else "has no operator"
+                if fault is None and (node.domain, node.op_type) not in local:
+                    fault = _schema_fault(node, opsets.get(node.domain, 0))
+                if fault is not None:
+                    raise InvalidModel(f"{describe(node)} {fault}")
+
+
+def _attribute_fault(node: onnx.NodeProto, in_function: bool) -> str | None:
+    seen = set()
+    for attr in node.attribute:
+        if attr.name in seen:
+            return f"has two attributes named {attr.name!r}"
+        seen.add(attr.name)
+        if attr.ref_attr_name and not in_function:
+            return f"refers to the attribute {attr.ref_attr_name!r} outside a function"
+        filled = {field.name for field, _ in attr.ListFields()} & _VALUE_FIELD_NAMES
+        if not attr.ref_attr_name and (attr.type not in _VALUE_FIELDS or filled - {_VALUE_FIELDS[attr.type]}):
+            return f"has an attribute {attr.name!r} whose value is not of its stated type"
+        if not attr.ref_attr_name and not filled and attr.type in (_KINDS.TENSOR, _KINDS.GRAPH):
+            return f"has an attribute {attr.name!r} with no value"
+    return None
+
+
+def _schema_fault(node: onnx.NodeProto, version: int) -> str | None:
+    schema = schema_of(node.domain, node.op_type, version)
+    if schema is None:
+        return None
+    for kind, names, formals, least, most in (
+        ("input", node.input, schema.inputs, schema.min_input, schema.max_input),
+        ("output", node.output, schema.outputs, schema.min_output, schema.max_output),
+    ):
+        if not least <= len(names) <= most:
+            return f"cannot have {len(names)} {kind}s in opset {version}"
+        for name, formal in zip(names, formals, strict=False):
+            if not name and formal.option == _SINGLE:
+                return f"lacks its {kind} {formal.name!r}"
+    given = {attr.name: attr.type for attr in node.attribute}
+    attributes: dict[str, Any] = schema.attributes
+    for name, expected in attributes.items():
+        if name not in given and expected.required:
+            return f"lacks its attribute {name!r}"
+        if given.get(name, int(expected.type)) != int(expected.type):
+            return f"needs its attribute {name!r} to be of type {expected.type.name}"
+    if (node.domain, node.op_type) == ("", "Constant") and (
+        len(given) != 1 or not given.keys() <= attributes.keys()
+    ):
+        return "needs exactly one value"
+    return None

@@ -1,0 +1,1 @@
+"""Writes a model and its data, atomically."""

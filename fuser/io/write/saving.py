@@ -1,0 +1,146 @@
+"""Saves a model and its data as one step.
+
+No file that a model uses is ever written to. The data goes in under a name that is free, and renaming
+the model file is the only commit. Only then is the replaced model's data removed.
+"""
+
+import filecmp
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from fuser.errors import FuserError
+from fuser.io.proto.walks import Tickets, every_scope, named_tensors
+from fuser.io.read.skeletons import skeleton_of_file
+from fuser.io.source import Source
+from fuser.io.write import atomic
+from fuser.io.write.encoding import DataLayout, Piece, single_file, size_of, stream
+from fuser.storage.disk import DiskFile
+from fuser.storage.faults import InvalidModel, blaming
+from fuser.storage.tensors import stored_bytes
+
+LARGEST_FILE = 2_000_000_000
+"""A larger model gets a data file. Protobuf's own limit is a little higher."""
+_DIGEST_CHARS = 12
+
+
+def save(
+    model: ir.Model,
+    output: Path,
+    *,
+    source: Source,
+    external_data: bool = False,
+    check: Callable[[Path], None] | None = None,
+) -> None:
+    """`check` gets a complete copy before the commit. If it raises, nothing is left."""
+    atomic.check_output(output)
+    with blaming(output, "write it"):
+        entry = output.parent.resolve() / output.name
+        # Once the input itself is replaced, nothing needs its data. A link's target is not replaced.
+        needed = frozenset() if source.real_path == entry else source.data_files
+        if entry in source.data_files or (output.exists() and output.resolve() in source.data_files):
+            raise InvalidModel("cannot write it: the input's weights are in this file")
+        with atomic.staging(entry) as stage:
+            staged = stage / entry.name
+            data = _stage(model, staged, entry, needed, external_data or source.external)
+            if check is not None:
+                check(staged)
+            old_data = _own_data(entry)
+            _commit(staged, data, entry)
+        for path in old_data:
+            if (data is None or path.name != data.name) and path not in needed:
+                _remove_if_unused(path)
+        source.saved[output] = DiskFile(entry, hold_if_small=True)
+
+
+def _stage(
+    model: ir.Model, staged: Path, output: Path, needed: frozenset[Path], external: bool
+) -> Path | None:
+    """Write the model under its final names. Returns its data file, if it has one."""
+    pieces: list[Piece] = []
+    data = None
+    if not external and stored_bytes(model) <= LARGEST_FILE:
+        pieces = single_file(model)
+    if not pieces or size_of(pieces) > LARGEST_FILE:
+        layout = DataLayout(model)
+        if layout.pieces:
+            data = _stage_data(layout, staged, output, needed)
+        pieces = layout.model_file(data.name if data else "")
+        if size_of(pieces) > onnx.checker.MAXIMUM_PROTOBUF:
+            raise InvalidModel("cannot write it: the graph is over 2 GiB without its weights")
+    atomic.write_synced(staged, stream(pieces))
+    return data
+
+
+def _stage_data(layout: DataLayout, staged: Path, output: Path, needed: frozenset[Path]) -> Path:
+    data = staged.with_name(f"{output.name}.data")
+    if data.name != os.fsencode(data.name).decode(errors="replace"):
+        raise InvalidModel("cannot write it: a model can only name a data file whose name is UTF-8")
+    atomic.write_synced(data, stream(layout.pieces))
+    plain = output.with_name(data.name)
+    if not os.path.lexists(plain) or (plain not in needed and _same_bytes(plain, data)):
+        return data
+    with data.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    for start in range(0, len(digest) - _DIGEST_CHARS, _DIGEST_CHARS):
+        named = output.with_name(f"{output.name}.{digest[start : start + _DIGEST_CHARS]}.data")
+        if not os.path.lexists(named) or (named not in needed and _same_bytes(named, data)):
+            return data.rename(data.with_name(named.name))
+    raise InvalidModel("cannot write it: every name for its data file is in use")
+
+
+def _same_bytes(old: Path, new: Path) -> bool:
+    """Then the old file's name serves again, so a repeated run writes the same model."""
+    return not old.is_symlink() and filecmp.cmp(old, new, shallow=False)
+
+
+def _commit(staged: Path, data: Path | None, output: Path) -> None:
+    created = None
+    try:
+        if data is not None:
+            final = output.with_name(data.name)
+            if not os.path.lexists(final):
+                created = final
+            elif not _same_bytes(final, data):
+                raise InvalidModel(f"cannot write it: another program has just written {final.name!r}")
+            atomic.copy_mode(output, data)
+            data.replace(final)
+            atomic.sync_folder(output.parent)
+        atomic.commit(staged, output)
+    finally:
+        # The disk is asked, because Ctrl-C can land between the rename and any flag.
+        if created is not None and staged.exists():
+            created.unlink(missing_ok=True)
+
+
+def _locations(model: Path) -> set[str]:
+    """The data files that a model names. A file that is no model names none."""
+    try:
+        skeleton = skeleton_of_file(model, Tickets())
+    except (InvalidModel, FuserError, OSError):
+        return set()
+    tensors = (tensor for scope in every_scope(skeleton) for _, tensor in named_tensors(scope))
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return {os.path.normpath(os.fsdecode(entry.value)) for entry in entries if entry.key == "location"}
+
+
+def _own_data(output: Path) -> list[Path]:
+    """The data files of the model about to be replaced, if they have the names that we give."""
+    ours = re.compile(rf"{re.escape(output.name)}(\.[0-9a-f]{{{_DIGEST_CHARS}}})?\.data")
+    if output.is_symlink():
+        return []
+    return [output.with_name(name) for name in _locations(output) if ours.fullmatch(name)]
+
+
+def _remove_if_unused(data: Path) -> None:
+    """A copy of the replaced model, kept beside it as a backup, still names the same data."""
+    with suppress(OSError):
+        models = (path for path in data.parent.iterdir() if ".onnx" in path.name and path.suffix != ".data")
+        if not data.is_symlink() and not any(data.name in _locations(path) for path in models):
+            data.unlink()

@@ -1,0 +1,1 @@
+"""The operators that hold a low-bit weight."""

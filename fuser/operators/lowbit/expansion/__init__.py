@@ -1,0 +1,1 @@
+"""A low-bit weight as a chain of standard operators."""

@@ -1,0 +1,151 @@
+"""The explicit chain. It reads no value, so it also serves weights that are graph inputs.
+
+    B -> Reshape -> mask and shift -> Concat -> Reshape -> Cast -> Sub -> Mul -> Reshape -> Slice
+
+In the qdq style one DequantizeLinear stands for Cast, Sub and Mul wherever it can.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from fuser.graph.editing import Patch
+from fuser.operators import Packed
+from fuser.storage.spool import Spool
+from matchers.graph.constants import constant_array
+
+_BITWISE_OPSET = 18
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Values in MatMulNBits' layouts, of any rank."""
+
+    b: ir.Value
+    scales: ir.Value
+    zero_points: ir.Value | None
+    dtype: ir.DataType
+    """Of the scales."""
+
+
+def own_operands(packed: Packed) -> Operands:
+    assert packed.scales is not None
+    return Operands(packed.b, packed.scales, packed.zero_points, packed.dtype)
+
+
+def store(patch: Patch, spool: Spool, packed: Packed) -> Operands:
+    b, scales, zeros, _ = packed.arrays()
+    dtype = working_type(packed, scales)
+    if zeros is not None and packed.form.zero_point == "float":
+        zeros = zeros.astype(dtype.numpy())
+    return Operands(
+        spooled(patch, spool, "packed", b),
+        spooled(patch, spool, "scales", scales.astype(dtype.numpy())),
+        None if zeros is None else spooled(patch, spool, "zero_points", zeros),
+        dtype,
+    )
+
+
+def working_type(packed: Packed, scales: NDArray[Any]) -> ir.DataType:
+    """A tiled weight may hold its scales in another type than its activations'. The wider loses nothing."""
+    return max(packed.dtype, ir.DataType.from_numpy(scales.dtype), key=lambda dtype: dtype.itemsize)
+
+
+def spooled(patch: Patch, spool: Spool, role: str, array: NDArray[Any]) -> ir.Value:
+    tensor = spool.add(np.ascontiguousarray(array), ir.DataType.from_numpy(array.dtype), array.shape)
+    return patch.constant(role, tensor)
+
+
+def dequantize(patch: Patch, packed: Packed, operands: Operands, qdq: bool) -> ir.Value:
+    """The weight as [n, k] floats."""
+    form, n, blocks, dtype = packed.form, packed.n, packed.blocks, operands.dtype
+    padded = blocks * form.block_size
+    codes = unpack(patch, operands.b, [n, padded * form.bits // 8], form.bits)
+    zeros = operands.zero_points
+    if zeros is not None and form.zero_point == "packed":
+        zeros = unpack(patch, zeros, [n, -(-blocks * form.bits // 8)], form.bits, keep=blocks)
+
+    def cut(value: ir.Value) -> ir.Value:
+        return value if padded == packed.k else patch.slice(value, 1, 0, packed.k)
+
+    def affine(codes: ir.Value, scales: ir.Value, zeros: ir.Value | None) -> ir.Value:
+        if zeros is None:
+            zeros = patch.constant("zero_point", np.array(2 ** (form.bits - 1), dtype.numpy()))
+        elif form.zero_point == "packed":
+            zeros = patch.cast(zeros, dtype)
+        return patch.op("Mul", patch.op("Sub", patch.cast(codes, dtype), zeros), scales)
+
+    if packed.g_idx is not None:
+        groups = packed.g_idx if padded == packed.k else patch.slice(packed.g_idx, 0, 0, packed.k)
+
+        def per_column(value: ir.Value) -> ir.Value:
+            return patch.op("Gather", patch.reshape(value, [n, blocks]), groups, axis=1)
+
+        weight = affine(cut(codes), per_column(operands.scales), None if zeros is None else per_column(zeros))
+    elif qdq and fits_dequantize_linear(packed):
+        if zeros is None:
+            zeros = patch.constant("zero_points", np.full((n, blocks), 2 ** (form.bits - 1), np.uint8))
+        scales = patch.reshape(operands.scales, [n, blocks])
+        weight = cut(dequantize_linear(patch, codes, scales, zeros, 1, form.block_size, n * blocks))
+    else:
+        weight = affine(
+            patch.reshape(codes, [n, blocks, form.block_size]),
+            patch.reshape(operands.scales, [n, blocks, 1]),
+            None if zeros is None else patch.reshape(zeros, [n, blocks, 1]),
+        )
+        weight = cut(patch.reshape(weight, [n, padded]))
+    return weight if dtype == packed.dtype else patch.cast(weight, packed.dtype)
+
+
+def fits_dequantize_linear(packed: Packed) -> bool:
+    return packed.form.zero_point != "float" and packed.form.dtype != "float64"
+
+
+def dequantize_linear(
+    patch: Patch, codes: ir.Value, scales: ir.Value, zeros: ir.Value | None, axis: int, block: int, count: int
+) -> ir.Value:
+    """`count` is the number of scales. A single one is written per tensor, which all runtimes take."""
+    if count > 1:
+        return patch.op("DequantizeLinear", codes, scales, zeros, axis=axis, block_size=block)
+    if zeros is not None:
+        # onnxruntime cannot reshape a 4-bit type.
+        stored = constant_array(zeros)
+        zeros = (
+            patch.reshape(zeros, [1]) if stored is None else patch.constant("zero_point", stored.reshape(1))
+        )
+    return patch.op("DequantizeLinear", codes, patch.reshape(scales, [1]), zeros)
+
+
+def unpack(
+    patch: Patch, value: ir.Value, shape: Sequence[int], bits: int, keep: int | None = None
+) -> ir.Value:
+    """Bytes of `shape` as one uint8 per code, lowest bits first. `keep` cuts the last axis."""
+    if bits == 8:
+        return patch.reshape(value, shape)
+    column, shifts = patch.reshape(value, [*shape, 1]), range(0, 8, bits)
+    bitwise = patch.opset >= _BITWISE_OPSET
+    # Div takes uint8 only from opset 14, and in few runtimes.
+    word = np.uint8 if bitwise else np.int32
+    column = column if bitwise else patch.cast(column, ir.DataType.INT32)
+
+    def number(role: str, value: int) -> ir.Value:
+        return patch.constant(role, np.array(value, word))
+
+    def down(shift: int) -> ir.Value:
+        if bitwise:
+            return patch.op("BitShift", column, number("shift", shift), direction="RIGHT")
+        return patch.op("Div", column, number("divisor", 2**shift))
+
+    low_op, limit = (
+        ("BitwiseAnd", number("mask", 2**bits - 1)) if bitwise else ("Mod", number("modulus", 2**bits))
+    )
+    parts = [down(shift) if shift else column for shift in shifts]
+    parts[:-1] = [patch.op(low_op, part, limit) for part in parts[:-1]]
+    width = shape[-1] * len(shifts)
+    codes = patch.reshape(patch.op("Concat", *parts, axis=len(shape)), [*shape[:-1], width])
+    codes = codes if keep in (None, width) else patch.slice(codes, len(shape) - 1, 0, keep or 0)
+    return codes if bitwise else patch.cast(codes, ir.DataType.UINT8)

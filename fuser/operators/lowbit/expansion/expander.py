@@ -1,0 +1,131 @@
+"""Chooses the chain for each weight, and puts it in the node's place.
+
+MatMulNBits(A, ...)                 ->  MatMul(A, weight) [-> Add(bias)]
+GatherBlockQuantized(..., indices)  ->  Gather(weight, indices)
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from fuser.errors import FuserError
+from fuser.formats import DOMAIN
+from fuser.graph.editing import Editor, Patch
+from fuser.operators import Packed
+from fuser.operators.checks import Checker
+from fuser.operators.lowbit.expansion import any_table as tables
+from fuser.operators.lowbit.expansion import chains, quantized
+from fuser.operators.lowbit.gather_block_quantized import Geometry, geometry
+from fuser.storage.spool import Spool
+from matchers.graph.constants import constant_tensor
+from matchers.graph.dag import Types
+from matchers.graph.naming import describe
+
+T = TypeVar("T")
+QDQ_OPSET = 21
+
+
+def check_supported(packed: Packed, types: Types) -> None:
+    if packed.plain:
+        return
+    if packed.node.op_type == "GatherBlockQuantized":
+        check = Checker(packed.node, types)
+        if isinstance(geometry(check), Geometry) and check.dtype(check.required(2, "scales")):
+            return
+    raise FuserError(f"cannot unfuse {describe(packed.node)}: {packed.obstacle}")
+
+
+def opset_needed(packed: Packed, types: Types, style: str) -> int:
+    nibble_inputs = Checker(packed.node, types).dtype(packed.b) != ir.DataType.UINT8 and any(
+        constant_tensor(value) is None for value in (packed.b, packed.zero_points) if value is not None
+    )
+    if style == "qdq" or nibble_inputs:
+        return QDQ_OPSET
+    # 13 brought bfloat16; 11, negative indices; 10, Mod and Slice's inputs.
+    return 13 if packed.form.dtype == "bfloat16" else 11 if packed.form.op == "gather" else 10
+
+
+class Rewriter:
+    def __init__(self, editor: Editor, spool: Spool, types: Types, style: str) -> None:
+        self._editor = editor
+        self._spool = spool
+        self._types = types
+        self._qdq = style == "qdq"
+        self._stored: dict[Hashable, Any] = {}
+
+    def rewrite(self, packed: Packed) -> None:
+        patch = self._editor.at(packed.node)
+        if packed.form.op == "matmul":
+            result = product = self._matmul(patch, packed)
+            if (bias := _bias(patch, packed)) is not None:
+                result = patch.op("Add", product, bias)
+        else:
+            result = product = self._gather(patch, packed)
+        heir = product.producer()
+        if heir is not None and packed.output is packed.node.outputs[0]:
+            patch.inherit(heir)
+        patch.replace(packed.output, result)
+
+    def _matmul(self, patch: Patch, packed: Packed) -> ir.Value:
+        # [K, N] straight into MatMul is what runtimes match. But onnxruntime fails to load that
+        # in a subgraph whose weights are in the outer graph, so there it is [N, K] and a Transpose.
+        direct = packed.node.graph is self._editor.model.graph
+        stored = self._quantized(patch, packed, block_axis=0 if direct else 1)
+        if stored is None:
+            rows = self._unpacked(patch, packed)
+            return patch.op("MatMul", packed.input, patch.op("Transpose", rows, perm=[1, 0]))
+        weight = quantized.dequantize(patch, packed, stored)
+        weight = weight if direct else patch.op("Transpose", weight, perm=[1, 0])
+        source = (
+            packed.input if stored.order is None else patch.op("Gather", packed.input, stored.order, axis=-1)
+        )
+        return patch.op("MatMul", source, weight)
+
+    def _gather(self, patch: Patch, packed: Packed) -> ir.Value:
+        axis = 0
+        if (stored := self._quantized(patch, packed, block_axis=1)) is not None:
+            table = quantized.dequantize(patch, packed, stored)
+        elif packed.plain and (not packed.form.variable or self._has_matmul_layout(packed)):
+            table = self._unpacked(patch, packed)
+        else:
+            shape = geometry(Checker(packed.node, self._types))
+            assert isinstance(shape, Geometry)
+            table, axis = tables.dequantize(patch, packed, shape, self._qdq), shape.gather_axis
+        return patch.op("Gather", table, packed.input, axis=axis)
+
+    def _quantized(self, patch: Patch, packed: Packed, block_axis: int) -> quantized.Stored | None:
+        if not self._qdq or not quantized.suits(packed):
+            return None
+        return self._once(packed, block_axis, lambda: quantized.store(patch, self._spool, packed, block_axis))
+
+    def _unpacked(self, patch: Patch, packed: Packed) -> ir.Value:
+        if self._has_matmul_layout(packed):
+            operands = chains.own_operands(packed)
+        else:
+            operands = self._once(packed, None, lambda: chains.store(patch, self._spool, packed))
+        return chains.dequantize(patch, packed, operands, self._qdq)
+
+    def _has_matmul_layout(self, packed: Packed) -> bool:
+        """Whether the node's own inputs can feed the unpack chain, so that nothing is read or copied."""
+        if packed.node.domain == DOMAIN:
+            return False
+        in_bytes = Checker(packed.node, self._types).dtype(packed.b) == ir.DataType.UINT8
+        return packed.form.op == "matmul" or (in_bytes and not packed.form.partial_block)
+
+    def _once(self, packed: Packed, layout: int | None, store: Callable[[], T]) -> T:
+        """Nodes that shared their stored tensors share the new ones."""
+        form = packed.form
+        key = (packed.stored, packed.first_column, packed.n, packed.k, form.bits, form.block_size, form.dtype)
+        if (key, layout) not in self._stored:
+            self._stored[key, layout] = store()
+        stored: T = self._stored[key, layout]
+        return stored
+
+
+def _bias(patch: Patch, packed: Packed) -> ir.Value | None:
+    if packed.bias is None or len(packed.node.outputs) == 1:
+        return packed.bias
+    if (own := packed.bias_array()) is not None:
+        return patch.constant("bias", own.copy())
+    return patch.slice(packed.bias, 0, packed.first_column, packed.first_column + packed.n)

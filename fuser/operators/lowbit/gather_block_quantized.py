@@ -1,0 +1,158 @@
+"""com.microsoft GatherBlockQuantized(data, indices, scales, zero_points?).
+
+int4 and uint4 data hold one code per element and default to a zero point of 0. uint8 data holds
+8 // bits codes per byte along its last axis, as do its zero points, which default to 2**(bits-1).
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from fuser.bitpack import pack_bits
+from fuser.operators.checks import Checker, Dims
+from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
+from fuser.targets.forms import Form
+from matchers.graph.constants import constant_tensor, elements, origin
+
+INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+_NIBBLES = (ir.DataType.INT4, ir.DataType.UINT4)
+_FLOAT_CODES = (
+    *(ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2),
+    *(ir.DataType.FLOAT8E5M2FNUZ, ir.DataType.FLOAT4E2M1),
+)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Any table of integer codes, plain or not. `dims` counts codes, not bytes; axes are not negative."""
+
+    stored_type: ir.DataType
+    dims: tuple[int, ...]
+    gather_axis: int
+    quantize_axis: int
+
+
+def geometry(check: Checker) -> Geometry | str:
+    """The node's table, or why it cannot be described."""
+    data = check.required(0, "data")
+    stored_type = check.typed("data", data, [ir.DataType.UINT8, *_NIBBLES, *_FLOAT_CODES])
+    known = check.dims(data)
+    if stored_type in _FLOAT_CODES:
+        return "its codes are floats"
+    if stored_type is None or known is None or None in known:
+        return "the type or shape of its data cannot be inferred"
+    dims = [dim or 0 for dim in known]
+    if not dims or 0 in dims:
+        return "its data is empty or a scalar"
+    rank = len(dims)
+    gather_axis = _axis(check, "gather_axis", 0, rank)
+    quantize_axis = _axis(check, "quantize_axis", 1, rank)
+    bits = check.bits()
+    if stored_type == ir.DataType.UINT8:
+        dims[-1] *= 8 // bits
+        if gather_axis != 0:
+            check.fail("attribute gather_axis", "0 for uint8 data", gather_axis)
+        if bits < 8 and quantize_axis != rank - 1:
+            return "its codes are packed along one axis and blocked along another"
+    elif bits != 4:
+        check.fail("attribute bits", f"4 for {stored_type.name.lower()} data", bits)
+    return Geometry(stored_type, tuple(dims), gather_axis, quantize_axis)
+
+
+def _axis(check: Checker, name: str, default: int, rank: int) -> int:
+    if not -rank <= (axis := check.integer(name, default)) < rank:
+        check.fail(f"attribute {name}", f"{-rank} to {rank - 1}", axis)
+    return axis % rank
+
+
+def read_gather(check: Checker) -> tuple[Packed, ...]:
+    check.arity(4)
+    data, indices = check.required(0, "data"), check.required(1, "indices")
+    scales, zero_points = check.required(2, "scales"), check.optional(3)
+    check.typed("indices", indices, INDEX_TYPES)
+    dtype = check.typed("scales", scales, DTYPE_NAMES)
+    table = geometry(check)
+    if isinstance(table, str):
+        obstacle: str | None = table
+        bits, block_size, n, k = check.integer("bits", 4), check.integer("block_size", 128), 0, 0
+    else:
+        bits, block_size = check.bits(), check.block_size(128)
+        n, k = table.dims[table.gather_axis], table.dims[table.quantize_axis]
+        _check_shapes(check, table, bits, block_size)
+        obstacle = None
+        if (len(table.dims), table.gather_axis, table.quantize_axis) != (2, 0, 1):
+            obstacle = "it does not gather the rows of a matrix with blocks along each row"
+        if dtype is None:
+            obstacle = "the type of its scales cannot be inferred"
+
+    parts = {"b": data, "scales": scales, "zero_points": zero_points}
+    # MatMulNBits has no default of 0, so that of unsigned nibbles is spelled out.
+    symmetric = zero_points is None and check.dtype(data) != ir.DataType.UINT4
+    form = Form(
+        op="gather",
+        bits=bits,
+        block_size=block_size,
+        dtype=DTYPE_NAMES[dtype or ir.DataType.FLOAT],
+        zero_point="none" if symmetric else "packed",
+        partial_block=block_size > 0 and k % block_size != 0,
+        variable=frozenset(
+            part
+            for part, value in parts.items()
+            if value is not None and constant_tensor(origin(value)) is None
+        ),
+    )
+    packed = Packed(
+        node=check.node,
+        output=check.node.outputs[0],
+        input=indices,
+        form=form,
+        k=k,
+        n=n,
+        stored=tuple(value for value in parts.values() if value is not None),
+        b=data,
+        load=_load,
+        scales=scales,
+        zero_points=zero_points,
+        scales_rank=check.rank(scales),
+        zero_point_rank=check.rank(zero_points),
+        obstacle=obstacle,
+    )
+    return (packed,)
+
+
+def _check_shapes(check: Checker, table: Geometry, bits: int, block_size: int) -> None:
+    data = check.required(0, "data")
+    stored: Dims = check.dims(data) or ()
+    check.shaped("data", data, stored)
+    dims = list(table.dims)
+    dims[table.quantize_axis] = -(-dims[table.quantize_axis] // block_size)
+    check.shaped("scales", check.required(2, "scales"), dims)
+    if (zero_points := check.optional(3)) is not None:
+        check.typed("zero_points", zero_points, [table.stored_type])
+        if table.stored_type == ir.DataType.UINT8:
+            dims[-1] = -(-dims[-1] * bits // 8)
+        check.shaped("zero_points", zero_points, dims)
+
+
+def _load(packed: Packed) -> Arrays:
+    n, blocks, form = packed.n, packed.blocks, packed.form
+    rows = _as_bytes(elements(packed.b).reshape(n, -1))
+    if spare := blocks * form.block_size * form.bits // 8 - rows.shape[1]:
+        rows = np.pad(rows, [(0, 0), (0, spare)])
+    zero_points = None
+    if packed.zero_points is not None:
+        zero_points = _as_bytes(elements(packed.zero_points).reshape(n, -1))
+    elif form.zero_point == "packed":
+        zero_points = np.zeros((n, -(-blocks // 2)), np.uint8)
+    return Arrays(rows.reshape(n, blocks, -1), elements(packed.scales).reshape(n, blocks), zero_points, None)
+
+
+def _as_bytes(rows: NDArray[Any]) -> NDArray[np.uint8]:
+    """Unsigned packed codes. Signed codes and their zero points both move up by 8."""
+    if rows.dtype == np.uint8:
+        return rows
+    shift = 8 if rows.dtype == ir.DataType.INT4.numpy() else 0
+    return pack_bits((rows.astype(np.int8) + shift).view(np.uint8), 4)

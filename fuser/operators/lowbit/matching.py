@@ -1,0 +1,50 @@
+"""An existing node's weight, in the matchers' terms, so that it can go the way of any chain."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from fuser.bitpack import unpack_bits
+from fuser.operators.lowbit.packed import Packed
+from matchers.graph.refusals import Refusal
+from matchers.lazy.evaluate import slabs
+from matchers.lazy.expr import Array, Window
+from matchers.weights.blocks import find_blocks
+from matchers.weights.weight import Match, Weight
+
+
+def as_match(packed: Packed) -> Match:
+    """By the operator's specification, whatever a runtime makes of it."""
+    form, n, k = packed.form, packed.n, packed.k
+    b, stored_scales, stored_zeros, g_idx = packed.arrays()
+    scales = stored_scales.astype(np.float32)
+    if stored_zeros is None:
+        zeros = np.full_like(scales, 2 ** (form.bits - 1))
+    elif form.zero_point == "packed":
+        zeros = unpack_bits(stored_zeros, form.bits)[:, : packed.blocks].astype(np.float32)
+    else:
+        zeros = stored_zeros.astype(np.float32)
+    if not (np.isfinite(scales).all() and np.isfinite(zeros).all()):
+        raise Refusal("not-finite", packed.node, "a scale or zero point is NaN or Inf")
+    block_of = np.arange(k) // form.block_size if g_idx is None else g_idx
+
+    def stored_codes(window: Window) -> Array:
+        return unpack_bits(window.of(b), form.bits).reshape(window.stop - window.start, -1)[:, :k]
+
+    def by_column(values: Array) -> Callable[[Window], Array]:
+        return lambda window: np.take(window.of(values), block_of, axis=1)
+
+    def original(window: Window) -> Array:
+        return np.asarray((stored_codes(window) - by_column(zeros)(window)) * by_column(scales)(window))
+
+    group, order, parameters = form.block_size, None, [scales, zeros]
+    if g_idx is not None:
+        blocks = find_blocks([by_column(scales), by_column(zeros)], n, k)
+        if blocks is None:
+            raise Refusal("irregular-scales", packed.g_idx, "g_idx does not form equal groups along K")
+        group, order, parameters = blocks.group, blocks.order, list(blocks.parameters)
+    codes = np.empty((n, k), np.uint8)
+    for window in slabs(n, k):
+        window.of(codes)[...] = stored_codes(window)[:, slice(None) if order is None else order]
+    weight = Weight(codes, form.bits, group, parameters[0], parameters[1], order=order)
+    return Match(weight, packed.dtype, packed.dtype, original)

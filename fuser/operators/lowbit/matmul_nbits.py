@@ -1,0 +1,112 @@
+"""com.microsoft MatMulNBits(A, B, scales, zero_points?, g_idx?, bias?)."""
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.formats import INT8_LEVEL
+from fuser.operators.checks import Checker
+from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
+from fuser.targets.forms import Form
+from matchers.graph.constants import constant_array, constant_tensor, elements, origin
+
+OMITTED = "its weight is empty, which stands for an omitted projection"
+
+
+def read_matmul(check: Checker) -> tuple[Packed, ...]:
+    check.arity(6)
+    k, n, bits, block_size = check.size("K"), check.size("N"), check.bits(), check.block_size()
+    level = check.integer("accuracy_level", 0, within=range(5))
+    a, b, scales = check.required(0, "A"), check.required(1, "B"), check.required(2, "scales")
+    zero_points, g_idx, bias = check.optional(3), check.optional(4), check.optional(5)
+
+    check.activations(a, k)
+    check.typed("B", b, [ir.DataType.UINT8])
+    dtype = check.typed("A", a, DTYPE_NAMES)
+    dtype = check.typed("scales", scales, [dtype] if dtype else DTYPE_NAMES) or dtype
+    floats = [dtype] if dtype else list(DTYPE_NAMES)
+    if bias is not None:
+        check.typed("bias", bias, floats)
+        check.shaped("bias", bias, [n])
+    zero_point = "none"
+    zero_type: ir.DataType | None = ir.DataType.UINT8
+    if zero_points is not None:
+        zero_type = check.typed("zero_points", zero_points, [ir.DataType.UINT8, *floats])
+        zero_point = "packed" if zero_type == ir.DataType.UINT8 else "float"
+
+    obstacle = None
+    if check.integer("weight_prepacked", 0):
+        obstacle = "its weight is prepacked in a layout of the CUDA provider"
+    elif 0 in (check.dims(b) or ()):
+        obstacle = OMITTED
+    elif dtype is None or zero_type is None:
+        obstacle = "the types of its inputs cannot be inferred"
+
+    # Runtimes prepack only what is constant as it stands, so scales behind a Reshape count as variable.
+    parts = {"b": origin(b), "scales": scales, "zero_points": zero_points, "g_idx": g_idx}
+    form = Form(
+        op="matmul",
+        bits=bits,
+        block_size=block_size,
+        dtype=DTYPE_NAMES[dtype or ir.DataType.FLOAT],
+        zero_point=zero_point,
+        accuracy="int8" if level == INT8_LEVEL else "exact",
+        bias=bias is not None,
+        partial_block=k % block_size != 0,
+        g_idx=g_idx is not None,
+        variable=frozenset(
+            part for part, value in parts.items() if value is not None and constant_tensor(value) is None
+        ),
+    )
+    packed = Packed(
+        node=check.node,
+        output=check.node.outputs[0],
+        input=a,
+        form=form,
+        k=k,
+        n=n,
+        stored=tuple(value for value in (b, scales, zero_points, g_idx) if value is not None),
+        b=b,
+        load=_load,
+        scales=scales,
+        zero_points=zero_points,
+        g_idx=g_idx,
+        bias=bias,
+        scales_rank=check.rank(scales),
+        zero_point_rank=check.rank(zero_points),
+        obstacle=obstacle,
+    )
+    if packed.plain:
+        _check_shapes(check, packed, scales)
+    return (packed,)
+
+
+def _check_shapes(check: Checker, packed: Packed, scales: ir.Value) -> None:
+    n, blocks, form = packed.n, packed.blocks, packed.form
+    check.shaped("B", packed.b, [n, blocks, form.block_size * form.bits // 8])
+    _check_rows(check, "scales", scales, n, blocks)
+    if packed.zero_points is not None:
+        width = -(-blocks * form.bits // 8) if form.zero_point == "packed" else blocks
+        _check_rows(check, "zero_points", packed.zero_points, n, width)
+    if packed.g_idx is not None:
+        check.typed("g_idx", packed.g_idx, [ir.DataType.INT32])
+        check.shaped("g_idx", packed.g_idx, [packed.k], [blocks * form.block_size])
+        if (groups := constant_array(packed.g_idx)) is not None:
+            groups = groups[: packed.k]
+            if (stray := groups[(groups < 0) | (groups >= blocks)]).size:
+                check.fail_input("g_idx", packed.g_idx, f"values from 0 to {blocks - 1}", stray[0])
+
+
+def _check_rows(check: Checker, role: str, value: ir.Value, n: int, width: int) -> None:
+    # onnxruntime refuses [n, width, 1], but it means the same, and fitting repairs it.
+    if check.dims(value) != (n, width, 1):
+        check.shaped(role, value, [n, width], [n * width])
+
+
+def _load(packed: Packed) -> Arrays:
+    n = packed.n
+    return Arrays(
+        elements(packed.b).reshape(n, packed.blocks, -1),
+        elements(packed.scales).reshape(n, -1),
+        None if packed.zero_points is None else elements(packed.zero_points).reshape(n, -1),
+        None if packed.g_idx is None else elements(packed.g_idx)[: packed.k].astype(np.int32),
+    )

@@ -1,0 +1,81 @@
+"""One weight of an existing low-bit node, whichever operator holds it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from fuser.targets.forms import Form
+from matchers.graph.constants import constant_array
+
+DTYPE_NAMES = {
+    ir.DataType.FLOAT: "float32",
+    ir.DataType.FLOAT16: "float16",
+    ir.DataType.BFLOAT16: "bfloat16",
+    ir.DataType.DOUBLE: "float64",
+}
+
+
+class Arrays(NamedTuple):
+    """A weight with MatMulNBits' layouts and meaning."""
+
+    b: NDArray[np.uint8]
+    """[n, blocks, bytes per block]"""
+    scales: NDArray[Any]
+    """[n, blocks]"""
+    zero_points: NDArray[Any] | None
+    """None for 2**(bits-1); uint8 [n, ceil(blocks * bits / 8)]; or float [n, blocks]"""
+    g_idx: NDArray[np.int32] | None
+    """[k]: the block whose scale and zero point each column takes"""
+
+
+@dataclass(frozen=True)
+class Packed:
+    node: ir.Node
+    output: ir.Value
+    input: ir.Value
+    """The activations, or the indices."""
+    form: Form
+    k: int
+    n: int
+    stored: tuple[ir.Value, ...]
+    """The node's inputs that hold the weight."""
+    b: ir.Value
+    """For a tiled operator, the one tensor that holds codes, scales and zero points."""
+    load: Callable[["Packed"], Arrays] = field(repr=False, compare=False)
+    scales: ir.Value | None = None
+    zero_points: ir.Value | None = None
+    g_idx: ir.Value | None = None
+    bias: ir.Value | None = None
+    scales_rank: int | None = None
+    """None where the input is absent, or its rank is not known."""
+    zero_point_rank: int | None = None
+    obstacle: str | None = None
+    """Why the node, though valid, cannot be seen as [n, k] codes in blocks along k."""
+    first_column: int = 0
+    """Where this output's part of the bias starts, in a node with several outputs."""
+
+    @property
+    def plain(self) -> bool:
+        return self.obstacle is None
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.k // self.form.block_size)
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return next(dtype for dtype, name in DTYPE_NAMES.items() if name == self.form.dtype)
+
+    def arrays(self) -> Arrays:
+        """Read the weight. Only for a plain node whose `form.variable` is empty."""
+        assert self.plain and not self.form.variable
+        return self.load(self)
+
+    def bias_array(self) -> NDArray[Any] | None:
+        """This output's bias; None if there is none, or it is not constant."""
+        bias = None if self.bias is None else constant_array(self.bias)
+        return None if bias is None else bias[self.first_column : self.first_column + self.n]

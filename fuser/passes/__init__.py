@@ -1,0 +1,1 @@
+"""The passes. `fuser/pipeline.py` gives their order."""

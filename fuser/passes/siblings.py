@@ -1,0 +1,72 @@
+"""Joins tiled products of one activation (Q/K/V, gate/up) into one node with several outputs.
+
+They then share one quantization of the activations, and one parallel region.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.formats import DOMAIN
+from fuser.graph.editing import Editor, remove_dead
+from fuser.storage.spool import Spool
+from matchers.graph.constants import constant_tensor
+from matchers.graph.scopes import all_graphs
+
+# Memory follows the largest tensor, so joining stops here. Layers this large gain nothing by it.
+LARGEST_JOINT_BYTES = 128 << 20
+
+
+def join_siblings(editor: Editor, spool: Spool) -> dict[ir.Node, ir.Node]:
+    """Gives, for each node that was joined, the node that now does its work."""
+    joint: dict[ir.Node, ir.Node] = {}
+    for graph in all_graphs(editor.model):
+        families: defaultdict[object, list[ir.Node]] = defaultdict(list)
+        for node in graph:
+            if (node.domain, node.op_type) == (DOMAIN, "TiledMatMulNBits") and _owns_its_constants(node):
+                alike = sorted(
+                    (name, str(attr.value)) for name, attr in node.attributes.items() if name != "N"
+                )
+                families[node.inputs[0], *alike].append(node)
+        for family in families.values():
+            if len(family) > 1 and sum(_tensor(node, 1).nbytes for node in family) <= LARGEST_JOINT_BYTES:
+                joint.update(dict.fromkeys(family, _join(editor, spool, family)))
+    remove_dead(list(joint))
+    return joint
+
+
+def _owns_its_constants(node: ir.Node) -> bool:
+    """A weight that another node reads too would be stored twice."""
+    stored = [value for value in node.inputs[1:] if value is not None]
+    return len(stored[0].uses()) == 1 and all(constant_tensor(value) is not None for value in stored)
+
+
+def _tensor(node: ir.Node, index: int) -> ir.TensorProtocol:
+    value = node.inputs[index]
+    tensor = None if value is None else constant_tensor(value)
+    assert tensor is not None
+    return tensor
+
+
+def _join(editor: Editor, spool: Spool, family: Sequence[ir.Node]) -> ir.Node:
+    first = family[0]
+    patch = editor.at(first)
+    widths = {node: node.attributes["N"].as_ints() for node in family}
+    blobs = [_tensor(node, 1) for node in family]
+    blob = spool.add((blob.numpy() for blob in blobs), ir.DataType.UINT8, [sum(blob.size for blob in blobs)])
+    biases = {node: _tensor(node, 2).numpy() for node in family if len(node.inputs) > 2 and node.inputs[2]}
+    bias = None
+    if biases:
+        dtype = next(iter(biases.values())).dtype
+        parts = [biases.get(node, np.zeros(sum(widths[node]), dtype)) for node in family]
+        bias = patch.constant("bias", np.concatenate(parts))
+    outputs = [output for node in family for output in node.outputs]
+    attributes = {**first.attributes, "N": [width for node in family for width in widths[node]]}
+    inputs = [first.inputs[0], patch.constant("joint_weight", blob), bias]
+    node = patch.node(first.op_type, inputs, attributes, domain=DOMAIN, outputs=len(outputs))
+    patch.inherit(node)
+    for old, new in zip(outputs, node.outputs, strict=True):
+        patch.replace(old, new)
+    return node

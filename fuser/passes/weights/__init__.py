@@ -1,0 +1,1 @@
+"""The `weights` pass: match, fit to the target, prove, write."""

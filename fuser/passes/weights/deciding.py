@@ -1,0 +1,88 @@
+"""Decides for every weight of a model, on several threads."""
+
+from collections import defaultdict
+from collections.abc import Sequence, Set
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import onnx_ir as ir
+
+from fuser.cores import usable_cores
+from fuser.operators import Packed
+from fuser.passes.weights.chains import decide_chain
+from fuser.passes.weights.decision import Context, Decision
+from fuser.passes.weights.existing import decide_existing
+from fuser.passes.weights.fitting.fitter import Fitter
+from fuser.progress import Progress
+from matchers.graph.constants import origin, stored_tensor
+from matchers.weights.consumers.use import Site
+from matchers.weights.sites import find_sites
+
+Task = Site | Sequence[Packed]
+
+# Each thread holds one weight's codes, and numpy leaves the interpreter lock too seldom to feed more.
+MOST_THREADS = 4
+
+# Below this many stored bytes a weight is all interpreter time, which threads only fight over.
+_THREADED_BYTES = 1 << 16
+
+
+def decide_all(
+    context: Context, existing: Sequence[Sequence[Packed]], progress: Progress | None
+) -> list[Decision]:
+    """In running order. The readers of one stored tensor are one job, so that they can share its packing."""
+    dag = context.dag
+    jobs: defaultdict[ir.Value, list[Task]] = defaultdict(list)
+    for weights in existing:
+        jobs[origin(weights[0].b)].append(weights)
+    for site in find_sites(dag):
+        jobs[max(dag.leaves(site.weight), key=_size, default=site.weight)].append(site)
+
+    by_node: defaultdict[ir.Node, list[Decision]] = defaultdict(list)
+    largest = max(map(_size, jobs), default=0)
+    with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS) if largest >= _THREADED_BYTES else 1) as pool:
+        # The largest first: the output head would otherwise run alone at the end.
+        futures = [pool.submit(_run, context, jobs[key]) for key in sorted(jobs, key=_size, reverse=True)]
+        try:
+            for done, future in enumerate(as_completed(futures), 1):
+                future.result()
+                if progress is not None:
+                    progress(done, len(futures))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    for decision in (decision for future in futures for decision in future.result()):
+        by_node[decision.node].append(decision)
+    return [decision for node in dag.ordered(by_node) for decision in by_node[node]]
+
+
+def _size(value: ir.Value) -> int:
+    tensor = stored_tensor(value)
+    return 0 if tensor is None or tensor.dtype.is_string() else tensor.nbytes
+
+
+def _is_lookup(task: Task) -> bool:
+    return task.node.op_type == "Gather" if isinstance(task, Site) else task[0].form.op == "gather"
+
+
+def _run(context: Context, tasks: Sequence[Task]) -> list[Decision]:
+    """Whether one reader's choice stores the weight twice shows only once all have chosen."""
+    decisions, repeated = _attempt(context, tasks, set(), force=False)
+    fusions = [decision.fusion for decision in decisions if decision.fusion]
+    scaled = bool(repeated) and any(fusion.epilogue.scale is not None for fusion in fusions)
+    # If one output or node leaves the stored tensor, all must, or it would stay too.
+    split = bool(fusions) and any(d.report.status == "kept" for d in decisions)
+    return _attempt(context, tasks, repeated, force=split)[0] if scaled or split else decisions
+
+
+def _attempt(
+    context: Context, tasks: Sequence[Task], unscaled: Set[bytes], *, force: bool
+) -> tuple[list[Decision], Set[bytes]]:
+    tied = any(map(_is_lookup, tasks))
+    fitter = Fitter(context.profile, context.spool, shared=len(tasks) > 1, tied=tied, unscaled=unscaled)
+    decisions: list[Decision] = []
+    # Products choose the packing, since their speed depends on it. A tied embedding follows.
+    for task in sorted(tasks, key=_is_lookup):
+        if not isinstance(task, Site):
+            decisions.extend(decide_existing(context, packed, fitter, force=force) for packed in task)
+        elif (decision := decide_chain(context, task, fitter)) is not None:
+            decisions.append(decision)
+    return decisions, fitter.repeated()

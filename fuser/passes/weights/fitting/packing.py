@@ -1,0 +1,153 @@
+"""Follows a recipe: from a weight to the tensors that its node reads."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from fuser.bitpack import pack_bits
+from fuser.formats.tiled import TileLayout, holds
+from fuser.passes.weights.fitting.recipes import Recipe, round_up
+from fuser.passes.weights.fitting.zeros import float_zeros
+from fuser.storage.spool import Spool
+from fuser.targets import Form, Profile
+from matchers.lazy.evaluate import slabs
+from matchers.lazy.expr import Array
+from matchers.weights.weight import Weight, per_column
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """A packed weight. It holds no large array: the tensors are in the spool."""
+
+    form: Form
+    n: int
+    k: int
+    """Of the weight."""
+    columns: NDArray[np.int64]
+    """For each column of one plane of the node, the weight's column. `k` marks padding."""
+    planes: bool
+    stride: int
+    cost: float
+    moves: tuple[str, ...]
+    b: ir.TensorProtocol
+    """With a layout, the whole tiled weight."""
+    layout: TileLayout | None = None
+    scales: ir.TensorProtocol | None = None
+    zero_points: ir.TensorProtocol | None = None
+    correction: ir.TensorProtocol | None = None
+    """[groups, n], float32: what each group of `stride` columns adds to each of its weights."""
+
+    @property
+    def node_k(self) -> int:
+        return len(self.columns) * (1 + self.planes)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.node_k // self.form.block_size)
+
+    @property
+    def tensors(self) -> list[ir.TensorProtocol]:
+        return [x for x in (self.b, self.scales, self.zero_points, self.correction) if x is not None]
+
+
+def pack(weight: Weight, recipe: Recipe, profile: Profile, spool: Spool) -> Packing:
+    def store(array: Array, rank: int | None = None) -> ir.TensorProtocol:
+        return spool.add(
+            array, ir.DataType.from_numpy(array.dtype), (array.size,) if rank == 1 else array.shape
+        )
+
+    form, places = recipe.form, _places(weight, recipe)
+    columns = np.full(recipe.k, weight.k)
+    columns[places] = np.arange(weight.k) if weight.order is None else weight.order
+    b = _codes(weight, recipe, places)
+    scales, zero_points = _parameters(weight, recipe)
+    moves = _moves(weight, recipe)
+
+    def packing(b: Array, layout: TileLayout | None = None) -> Packing:
+        residue = None if recipe.zeros is None else recipe.zeros.residue
+        correction = None if residue is None else store(residue.T)
+        shape = (form, weight.n, weight.k, columns, recipe.planes, recipe.stride)
+        return Packing(*shape, recipe.cost, moves, store(b), layout, correction=correction)
+
+    floats = [scales] if zero_points is None or form.zero_point != "float" else [scales, zero_points]
+    if profile.tiled:
+        scale_type = "float16" if all(holds("float16", values) for values in floats) else "float32"
+        k = recipe.k * (1 + recipe.planes)
+        layout = TileLayout(k, form.bits, form.block_size, form.zero_point, scale_type)
+        return packing(layout.pack(b, scales, zero_points), layout)
+    if zero_points is not None and form.zero_point == "float":
+        zero_points = zero_points.astype(form.dtype)
+    # GatherBlockQuantized takes matrices only.
+    is_matmul = form.op == "matmul"
+    ranks = (profile.scales_ranks[0], profile.zero_point_ranks[0]) if is_matmul else (2, 2)
+    return replace(
+        packing(b if is_matmul else b.reshape(weight.n, -1)),
+        scales=store(scales.astype(form.dtype), ranks[0]),
+        zero_points=None if zero_points is None else store(zero_points, ranks[1]),
+    )
+
+
+def _places(weight: Weight, recipe: Recipe) -> NDArray[np.int64]:
+    """The node's column for each column of the codes."""
+    group, within = np.divmod(np.arange(weight.k), weight.group)
+    return np.asarray(group * recipe.stride + within)
+
+
+def _codes(weight: Weight, recipe: Recipe, places: NDArray[np.int64]) -> NDArray[np.uint8]:
+    bits, block = recipe.form.bits, recipe.form.block_size
+    width = round_up(recipe.k, block)
+    shift = None if recipe.zeros is None else recipe.zeros.shift
+    packed = np.empty((weight.n, width * (1 + recipe.planes) * bits // 8), np.uint8)
+    for window in slabs(weight.n, width):
+        codes = window.of(weight.codes)
+        if shift is not None:
+            codes = codes + per_column(window.of(shift).astype(np.uint8), weight.group, weight.k)
+        if width != weight.k:
+            spread = np.zeros((len(codes), width), np.uint8)
+            spread[:, places if places[-1] >= weight.k else slice(weight.k)] = codes
+            codes = spread
+        window.of(packed)[...] = pack_bits(
+            np.hstack([codes >> 4, codes & 15]) if recipe.planes else codes, bits
+        )
+    return packed.reshape(weight.n, -1, block * bits // 8)
+
+
+def _parameters(weight: Weight, recipe: Recipe) -> tuple[Array, Array | None]:
+    """Scales, and zero points as the node takes them, one per block."""
+    form = recipe.form
+    blocks = -(-recipe.k // form.block_size)
+
+    def per_block(values: Array) -> Array:
+        return (
+            values
+            if recipe.stride == form.block_size
+            else per_column(values, recipe.stride // form.block_size, blocks)
+        )
+
+    scales = per_block(weight.scale)
+    if recipe.zeros is None:
+        return scales, per_block(float_zeros(weight))
+    zeros = per_block(recipe.zeros.zero)
+    if recipe.planes:
+        scales, zeros = np.hstack([scales * 16, scales]), np.hstack([zeros >> 4, zeros & 15])
+    return scales, None if form.zero_point == "none" else pack_bits(zeros, form.bits)
+
+
+def _moves(weight: Weight, recipe: Recipe) -> tuple[str, ...]:
+    form, single, zeros = recipe.form, weight.group >= weight.k, recipe.zeros
+    spelled_out = zeros is not None and not recipe.planes and zeros.is_symmetric(form.bits)
+    moves = {
+        "K sorted by group, activations gathered to match": weight.order is not None,
+        f"{weight.bits} bits widened to {form.bits}": form.bits > weight.bits,
+        "8 bits as two 4-bit planes": recipe.planes,
+        f"one scale per column as blocks of {form.block_size}": single and weight.k > form.block_size,
+        f"groups of {weight.group} split into blocks of {form.block_size}": not single
+        and recipe.stride == weight.group != form.block_size,
+        f"groups of {weight.group} padded to {recipe.stride}": not single and recipe.stride != weight.group,
+        f"K padded to {recipe.k}": recipe.k > weight.k and (single or recipe.stride == weight.group),
+        "integer zero points, and a correction from group sums": recipe.is_corrected,
+        "zero point spelled out": spelled_out and form.zero_point == "packed",
+    }
+    return tuple(move for move, made in moves.items() if made)

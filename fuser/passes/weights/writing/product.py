@@ -1,0 +1,65 @@
+"""A packed weight against activations: [..., K] -> [..., N].
+
+x -> [pad, gather] -> [twice, for planes] -> MatMulNBits -> [+ group sums of x @ correction]
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.formats import DOMAIN, INT8_LEVEL
+from fuser.graph.axes import pad_last, regroup, sum_last, take_last
+from fuser.graph.editing import Patch
+from fuser.passes.weights.fitting.packing import Packing
+from fuser.targets import Form
+
+
+def matmul_nbits(
+    patch: Patch, inputs: Sequence[ir.Value | None], form: Form, k: int, n: int, level: int = 0
+) -> ir.Value:
+    """`level` is an existing node's own, which for exact may be any of 0 to 3."""
+    level = INT8_LEVEL if form.accuracy == "int8" else level % INT8_LEVEL
+    attributes = {"K": k, "N": n, "bits": form.bits, "block_size": form.block_size}
+    if level:
+        attributes["accuracy_level"] = level
+    node = patch.node("MatMulNBits", inputs, attributes, domain="com.microsoft")
+    patch.inherit(node)
+    return node.outputs[0]
+
+
+def arrange(patch: Patch, x: ir.Value, rank: int | None, packing: Packing) -> ir.Value:
+    """The activations in the node's column order, with zeros against padding."""
+    columns, k = packing.columns, packing.k
+    if np.array_equal(columns[:k], np.arange(k)):
+        return pad_last(patch, x, rank, len(columns) - k)
+    padded = len(columns) > k
+    return take_last(patch, pad_last(patch, x, rank, int(padded)), k + padded, columns)
+
+
+def multiply(
+    patch: Patch, x: ir.Value, rank: int | None, packing: Packing, bias: ir.Value | None, level: int
+) -> ir.Value:
+    """`x` is arranged, and of the form's type."""
+    form = packing.form
+    a = patch.op("Concat", x, x, axis=-1) if packing.planes else x
+    b = patch.constant("weight", packing.b)
+    if packing.layout is not None:
+        attributes = {**packing.layout.attributes(), "N": [packing.n], "accuracy": form.accuracy}
+        node = patch.node("TiledMatMulNBits", [a, b, bias], attributes, domain=DOMAIN)
+        patch.inherit(node)
+        y = node.outputs[0]
+    else:
+        assert packing.scales is not None
+        scales = patch.constant("scales", packing.scales)
+        zeros = None if packing.zero_points is None else patch.constant("zero_points", packing.zero_points)
+        y = matmul_nbits(patch, [a, b, scales, zeros, None, bias], form, packing.node_k, packing.n, level)
+    if packing.correction is None:
+        return y
+    # In float32, since a sum of float16 activations may overflow where their product does not.
+    groups, width = packing.correction.shape.numpy()[0], len(packing.columns)
+    size = min(packing.stride, width)
+    x = pad_last(patch, patch.convert(x, form.dtype, "float32"), rank, groups * size - width)
+    sums = sum_last(patch, regroup(patch, x, rank, 1, [groups, size]))
+    extra = patch.op("MatMul", sums, patch.constant("correction", packing.correction))
+    return patch.op("Add", y, patch.convert(extra, "float32", form.dtype))

@@ -1,0 +1,61 @@
+"""What `verify` found. Users read these fields, so they only ever grow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """An output passes where |a - b| <= atol + rtol * max|a|."""
+
+    rtol: float
+    atol: float
+    accuracy: str
+    dtype: str
+    spare_rows: float = 0.0  # the share of an output's rows that may be further off
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The errors are None where there are no two numbers to subtract; `problem` then says why."""
+
+    name: str
+    largest_error: float | None = None
+    relative_error: float | None = None  # the largest error over the largest expected magnitude
+    top1_agreement: float | None = None  # for logits: the share of rows that pick the same entry
+    problem: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.problem is None
+
+
+@dataclass(frozen=True)
+class Divergence:
+    node: str
+    op_type: str
+    value: Comparison  # the value that both models have, at or just after the node
+    input_differs: bool  # so the fault lies before the node
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Each output's figures are those of its worst run."""
+
+    passed: bool
+    summary: str
+    outputs: tuple[Comparison, ...]
+    tolerance: Tolerance
+    runs: tuple[str, ...]  # the input shapes of each
+    # A model that rounds its activations is run again without: there a wrong weight cannot hide.
+    outputs_at_exact: tuple[Comparison, ...] = ()
+    tolerance_at_exact: Tolerance | None = None
+    first_divergence: Divergence | None = None
+    notes: tuple[str, ...] = ()
+
+
+def worst(comparisons: Sequence[Comparison]) -> Comparison:
+    """Several runs of one output as one: the failed or least accurate run, and the lowest agreement."""
+    chosen = max(comparisons, key=lambda each: (not each.passed, each.relative_error or 0.0))
+    agreements = [each.top1_agreement for each in comparisons if each.top1_agreement is not None]
+    return replace(chosen, top1_agreement=min(agreements, default=None))

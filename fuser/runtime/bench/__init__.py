@@ -1,0 +1,1 @@
+"""Times models, each in a process of its own."""

@@ -1,0 +1,1 @@
+"""Makes up a model's inputs, or reads those that the user gives."""

@@ -1,0 +1,133 @@
+"""Tensors whose bytes stay where they are until someone reads them."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from matchers.graph.scopes import bodies
+
+Bytes = bytes | memoryview
+
+SMALL_BYTES = 1024
+"""Smaller tensors always stay in the model file: runtimes need shapes and axes there to infer shapes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Payload:
+    """Bytes in ONNX's raw layout. `read` keeps nothing, and any thread may call it."""
+
+    size: int
+    read: Callable[[], Bytes]
+
+    @classmethod
+    def of(cls, data: Bytes) -> "Payload":
+        return cls(len(data), lambda: data)
+
+
+def raw_size(dtype: ir.DataType, dims: Sequence[int]) -> int:
+    return (math.prod(dims) * dtype.bitwidth + 7) // 8
+
+
+class StoredTensor(ir.LazyTensor):
+    def __init__(
+        self,
+        payload: Payload,
+        dtype: ir.DataType,
+        dims: Sequence[int],
+        *,
+        name: str | None = None,
+        doc_string: str | None = None,
+        metadata_props: Mapping[str, str] | None = None,
+    ) -> None:
+        dims = tuple(dims)
+
+        def decode() -> ir.TensorProtocol:
+            raw = np.frombuffer(payload.read(), np.uint8)
+            if dtype.bitwidth < 8:
+                return ir.PackedTensor(raw, dtype, shape=ir.Shape(dims))
+            return ir.Tensor(raw.view(dtype.numpy()).reshape(dims), dtype)
+
+        super().__init__(
+            decode,
+            dtype,
+            ir.Shape(dims, frozen=True),
+            name=name,
+            doc_string=doc_string,
+            metadata_props=dict(metadata_props) if metadata_props else None,
+        )
+        self.payload = payload
+
+    def tobytes(self) -> bytes:
+        return bytes(self.payload.read())
+
+
+class SparseTensor(ir.LazyTensor):
+    """Reads as the dense tensor that it stands for, and is saved sparse, as it came."""
+
+    def __init__(self, proto: onnx.SparseTensorProto, values: NDArray[Any], places: NDArray[Any]) -> None:
+        dtype, dims = ir.DataType(proto.values.data_type), tuple(proto.dims)
+
+        def densify() -> ir.TensorProtocol:
+            dense = np.zeros(math.prod(dims), values.dtype)
+            dense[places] = values
+            return ir.Tensor(dense.reshape(dims), dtype)
+
+        super().__init__(densify, dtype, ir.Shape(dims, frozen=True), name=proto.values.name)
+        self.proto = proto
+
+
+def payload_of(tensor: ir.TensorProtocol) -> Payload:
+    if isinstance(tensor, StoredTensor):
+        return tensor.payload
+    return Payload(raw_size(tensor.dtype, tensor.shape.numpy()), tensor.tobytes)
+
+
+def has_raw_form(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype != ir.DataType.STRING and not isinstance(tensor, SparseTensor)
+
+
+def every_graph(model: ir.Model) -> list[ir.Graph]:
+    """The main graph, the local functions, and the bodies inside them."""
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    for graph in graphs:
+        graphs.extend(body for node in graph for body in bodies(node))
+    return graphs
+
+
+def attribute_tensors(attr: ir.Attr) -> Sequence[ir.TensorProtocol]:
+    if attr.is_ref():
+        return ()
+    if attr.type == ir.AttributeType.TENSOR:
+        return (attr.as_tensor(),)
+    return attr.as_tensors() if attr.type == ir.AttributeType.TENSORS else ()
+
+
+def every_tensor(model: ir.Model) -> Iterator[tuple[ir.Node | None, ir.TensorProtocol]]:
+    """Each stored tensor, with the node that holds it, or None for an initializer."""
+    for graph in every_graph(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield None, value.const_value
+        for node in graph:
+            for attr in node.attributes.values():
+                for tensor in attribute_tensors(attr):
+                    yield node, tensor
+
+
+def stored_bytes(model: ir.Model) -> int:
+    """The bytes of all initializers and tensor attributes, as a file holds them. Reads no weight."""
+    return sum(_stored_size(tensor) for _, tensor in every_tensor(model))
+
+
+def _stored_size(tensor: ir.TensorProtocol) -> int:
+    if isinstance(tensor, SparseTensor):
+        return len(tensor.proto.values.raw_data) + len(tensor.proto.indices.raw_data)
+    if tensor.dtype == ir.DataType.STRING:
+        return sum(len(text) for text in tensor.numpy().flat)
+    return payload_of(tensor).size

@@ -1,0 +1,115 @@
+"""Builds a profile by running tiny models on an installed runtime, against a float64 reference."""
+
+import platform
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from fuser.errors import FuserError
+from fuser.progress import Progress
+from fuser.targets.forms import Condition, Form
+from fuser.targets.loading import load_profile
+from fuser.targets.probing.cases import BASE_BLOCK_SIZE, Case, Finding, base_forms, mixtures, variations
+from fuser.targets.probing.rules import support_from
+from fuser.targets.probing.runner import Runner, child_command
+from fuser.targets.profile import Need, Profile, Support
+from fuser.targets.writing import to_toml
+
+_BACKENDS = {
+    "onnxruntime": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "webgpu": "WebGpuExecutionProvider",
+    "directml": "DmlExecutionProvider",
+    "migraphx": "MIGraphXExecutionProvider",
+    "openvino": "openvino",
+}
+_MIXTURES = 200
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one runtime did with each case."""
+
+    version: str
+    findings: Mapping[Case, Finding]
+    fuses_at_load: bool
+
+
+def probe(runtime: str = "onnxruntime", progress: Progress | None = None) -> str:
+    """The profile, as TOML, of an onnxruntime provider or of "openvino". A target's name will do too."""
+    backend = _BACKENDS.get("onnxruntime" if runtime.lower() == "cpu" else runtime.lower(), runtime)
+    if runtime == "fuser":
+        raise FuserError("cannot probe fuser: its operators are our own; `onnx-fuser info` describes them")
+    with Runner(child_command(backend)) as runner:
+        found = survey(runner, progress)
+    header = f"# Probed with {len(found.findings)} models, none timed: any costs are the shipped ones.\n"
+    return header + to_toml(profile_from(found, backend))
+
+
+def survey(runner: Runner, progress: Progress | None = None) -> Survey:
+    """Try the base forms, then vary those that work."""
+    findings: dict[Case, Finding] = {}
+
+    def run(cases: Iterable[Case], report: Progress | None = None) -> None:
+        fresh = [case for case in dict.fromkeys(cases) if case not in findings]
+        for done, case in enumerate(fresh, 1):
+            findings[case] = runner.judge(case)
+            if report:
+                report(done, len(fresh))
+
+    run(map(Case, base_forms()))
+    if bases := [case.form for case, finding in findings.items() if finding.verdict == "ok"]:
+        forms = [form for base in bases for form in variations(base)] + list(mixtures(bases, _MIXTURES))
+        run([*map(Case, forms), *(case for base in bases for case in _flattened(base))], progress)
+    return Survey(runner.version, findings, runner.fuses_at_load())
+
+
+def _flattened(base: Form) -> list[Case]:
+    if base.op != "matmul":
+        return []
+    return [
+        Case(base, scales_rank=1),
+        *([] if base.zero_point == "none" else [Case(base, zero_point_rank=1)]),
+    ]
+
+
+def profile_from(found: Survey, backend: str) -> Profile:
+    name = next((name for name, known in _BACKENDS.items() if known == backend), None)
+    shipped = None if name is None else load_profile(name)
+    runtime = "OpenVINO" if backend == "openvino" else "onnxruntime"
+    need = Need(Condition({}), ".".join(found.version.split(".")[:2]))
+    forms = {case.form: finding for case, finding in found.findings.items() if case == Case(case.form)}
+
+    def support(op: str, known: Support | None) -> Support | None:
+        probed = support_from({form: finding for form, finding in forms.items() if form.op == op})
+        if probed is None:
+            return None
+        costs, factors = (known.costs, known.factors) if known else ((), ())
+        return replace(probed, costs=costs, factors=factors, versions=(need,))
+
+    def ranks(field: str) -> tuple[int, ...]:
+        flat = [finding for case, finding in found.findings.items() if getattr(case, field) == 1]
+        return (2, 1) if all(finding.verdict == "ok" for finding in flat) else (2,)
+
+    matmul = support("matmul", shipped.matmul if shipped else None)
+    if matmul is None:
+        example = forms[Form("matmul", 4, BASE_BLOCK_SIZE, "float32", "none")].detail
+        raise FuserError(f"{backend} ran no form of MatMulNBits correctly; the simplest: {example}")
+    int8 = any(form.accuracy == "int8" and finding.verdict == "ok" for form, finding in forms.items())
+    preferred = shipped.preferred_block_size if shipped else BASE_BLOCK_SIZE
+    device = "CPU" if backend == "openvino" else backend
+    return Profile(
+        name=name or backend,
+        runtime=runtime,
+        description=shipped.description if shipped else f"onnxruntime's {backend}",
+        evidence="probed",
+        checked=f"{runtime} {found.version}, {device}, {platform.machine()}",
+        accuracies=("exact", "int8") if int8 else ("exact",),
+        preferred_block_size=preferred if preferred in matmul.block_sizes else BASE_BLOCK_SIZE,
+        scales_ranks=ranks("scales_rank"),
+        zero_point_ranks=ranks("zero_point_rank"),
+        fuses_at_load=found.fuses_at_load,
+        tile_columns=None,
+        fallback=None,
+        matmul=matmul,
+        gather=support("gather", shipped.gather if shipped else None),
+    )

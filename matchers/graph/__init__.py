@@ -1,0 +1,1 @@
+"""The model as a DAG: its scopes, its constants and its regions."""

@@ -1,0 +1,54 @@
+"""Which values are fixed when a model loads."""
+
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+_SAME_ELEMENTS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor of an initializer or of a dense Constant node."""
+    node = value.producer()
+    if node is None:
+        return value.const_value
+    if (
+        node.op_type != "Constant"
+        or node.domain
+        or len(node.attributes) != 1
+        or "sparse_value" in node.attributes
+    ):
+        return None
+    return ir.convenience.get_const_tensor(value)
+
+
+def constant_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """A Constant's tensor, or that of an initializer which no caller can override."""
+    if value.is_graph_input():
+        return None
+    producer = value.producer()
+    if producer is not None and any(attr.is_ref() for attr in producer.attributes.values()):
+        return None
+    return stored_tensor(value)
+
+
+def constant_array(value: ir.Value) -> NDArray[Any] | None:
+    tensor = constant_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def origin(value: ir.Value) -> ir.Value:
+    """The value whose elements these are, in the same order: a tied embedding is a Reshape of the head."""
+    while (node := value.producer()) is not None and node.domain == "" and node.op_type in _SAME_ELEMENTS:
+        if not node.inputs or node.inputs[0] is None:
+            break
+        value = node.inputs[0]
+    return value
+
+
+def elements(value: ir.Value | None) -> NDArray[Any]:
+    """The flat contents of an input whose origin is known to be constant."""
+    array = None if value is None else constant_array(origin(value))
+    assert array is not None
+    return array.reshape(-1)

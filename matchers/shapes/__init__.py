@@ -1,0 +1,1 @@
+"""The type and shape of every value, with sizes as expressions over the inputs' sizes."""

@@ -1,0 +1,194 @@
+"""The type and shape of every value, from the graph's inputs and tensors alone, never from value_info.
+
+onnx's own pass stops at the first fused operator, needs the model serialized, and makes a dimension of
+each element of a long vector. So the graph is walked here, and onnx is asked about one node at a time.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from matchers.graph.dag import Types
+from matchers.graph.scopes import all_graphs, bodies
+from matchers.shapes import facts
+from matchers.shapes.facts import UNKNOWN, Fact
+from matchers.shapes.nodes import Inputs, constant, infer_node
+
+Attributes = Mapping[str, ir.Attr]
+
+_CACHE = "fuser.types"
+_DEEPEST = 64
+"""Calls nested deeper than this have unknown outputs."""
+_MOST_NODES_IN_CALLS = 1_000_000
+"""A few nested functions can stand for more nodes than could ever be visited."""
+
+
+def infer_types(model: ir.Model) -> Types:
+    """For each value of the main graph and its bodies, in a sorted model. What is unknown is None."""
+    shapes: dict[Any, ir.Shape | None] = {None: None}
+    types = {}
+    for value, fact in infer_facts(model).items():
+        if fact.dims not in shapes:
+            shapes[fact.dims] = ir.Shape(fact.dims or (), frozen=True)
+        types[value] = fact.dtype, shapes[fact.dims]
+    return types
+
+
+def infer_facts(model: ir.Model) -> Mapping[ir.Value, Fact]:
+    """Inferred again only once the model has changed."""
+    state = _state(model)
+    cached: tuple[list[Any], dict[ir.Value, Fact]] | None = model.meta.get(_CACHE)
+    if cached is None or cached[0] != state:
+        walk = _Walk(model, model.opset_imports, {}, _Shared())
+        walk.graph(model.graph, [facts.of_declaration(value) for value in model.graph.inputs])
+        cached = model.meta[_CACHE] = state, walk.known
+    return cached[1]
+
+
+def forget_types(model: ir.Model) -> None:
+    """Let go of the cached result, which keeps removed nodes and their tensors alive."""
+    model.meta.pop(_CACHE, None)
+
+
+def _state(model: ir.Model) -> list[Any]:
+    """Everything that inference reads. Nodes, values, attributes and tensors compare by identity."""
+    state: list[Any] = [model.ir_version, dict(model.opset_imports), list(model.functions.values())]
+    for graph in all_graphs(model):
+        state += [(value, facts.of_declaration(value)) for value in graph.inputs]
+        state += [(value, value.const_value) for value in graph.initializers.values()]
+        state += [(n.op_identifier(), n.inputs, n.outputs, *n.attributes.values()) for n in graph]
+        state.extend(graph.outputs)
+    return state
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.results: dict[Hashable, Sequence[Fact]] = {}
+        self.depth = 0
+        self.nodes_in_calls = 0
+
+
+class _Walk:
+    """One pass over the main graph, or over one call of a function."""
+
+    def __init__(
+        self, model: ir.Model, opsets: Mapping[str, int], bound: Attributes, shared: _Shared
+    ) -> None:
+        self._model = model
+        self._opsets = opsets
+        self._bound = bound
+        self._shared = shared
+        self.known: dict[ir.Value, Fact] = {}
+
+    def graph(self, graph: ir.Graph, inputs: Inputs) -> list[Fact]:
+        known = self.known
+        for value, fact in zip(graph.inputs, inputs, strict=False):
+            if fact is not None:
+                known[value] = fact
+        for value in graph.initializers.values():
+            # From IR 4 on, a caller may override an initializer that is also an input.
+            overridable = value.is_graph_input() and self._model.ir_version >= 4
+            if value.const_value is not None and not overridable:
+                known[value] = facts.of_tensor(value.const_value)
+        self._shared.depth += 1
+        for node in graph:
+            outputs = self._node(node, [None if v is None else known.get(v) for v in node.inputs])
+            for index, value in enumerate(node.outputs):
+                known[value] = outputs[index] if index < len(outputs) else UNKNOWN
+        self._shared.depth -= 1
+        return [known.get(value, UNKNOWN) for value in graph.outputs]
+
+    def _node(self, node: ir.Node, inputs: Inputs) -> Sequence[Fact]:
+        resolved = {
+            name: self._bound.get(attr.ref_attr_name or "") if attr.is_ref() else attr
+            for name, attr in node.attributes.items()
+        }
+        attrs = {
+            name: attr if attr.name == name else ir.Attr(name, attr.type, attr.value)
+            for name, attr in resolved.items()
+            if attr is not None and attr.value is not None
+        }
+        if (node.domain, node.op_type) == ("", "Constant"):
+            return [constant(attrs)]
+        if attrs and next(bodies(node), None) is not None:
+            return self._control_flow(node, attrs, [fact or UNKNOWN for fact in inputs])
+        version = self._opsets.get(node.domain, 0)
+        used = tuple(value.name != "" for value in node.outputs)
+        key = node.op_identifier(), version, tuple(map(_attribute_key, attrs.values())), tuple(inputs), used
+        if key not in self._shared.results:
+            function = self._model.functions.get(node.op_identifier())
+            self._shared.results[key] = (
+                infer_node(node, attrs, inputs, version)
+                if function is None
+                else self._call(function, attrs, inputs)
+            )
+        return self._shared.results[key]
+
+    def _call(self, function: ir.Function, attrs: Attributes, inputs: Inputs) -> Sequence[Fact]:
+        self._shared.nodes_in_calls += len(function)
+        if self._shared.depth > _DEEPEST or self._shared.nodes_in_calls > _MOST_NODES_IN_CALLS:
+            return []
+        opsets = {**self._model.opset_imports, **function.opset_imports}
+        walk = _Walk(self._model, opsets, {**function.attributes, **attrs}, self._shared)
+        return walk.graph(function.graph, inputs)
+
+    def _control_flow(self, node: ir.Node, attrs: Attributes, inputs: list[Fact]) -> Sequence[Fact]:
+        graphs = list(bodies(node))
+        op = "" if node.domain else node.op_type
+        if op == "Loop" and len(graphs) == 1:
+            return self._loop(graphs[0], inputs[2:])
+        if op == "Scan" and len(graphs) == 1 and self._opsets.get("", 0) >= 9 and "num_scan_inputs" in attrs:
+            return self._scan(graphs[0], attrs, inputs)
+        results = [self.graph(graph, list(map(facts.of_declaration, graph.inputs))) for graph in graphs]
+        return list(map(facts.either, *results)) if op == "If" and len(results) == 2 else []
+
+    def _loop(self, body: ir.Graph, initial: list[Fact]) -> list[Fact]:
+        # A carried value may change its shape on each turn, unless the body declares one.
+        carried = []
+        for value, fact in zip(body.inputs[2:], initial, strict=False):
+            declared = facts.of_declaration(value)
+            dims = None if facts.conflict(declared, fact) else declared.dims
+            carried.append(Fact(fact.dtype or declared.dtype, dims, container=declared.container))
+        outputs = self.graph(body, [*map(facts.of_declaration, body.inputs[:2]), *carried])[1:]
+        finals = list(map(facts.either, initial, outputs))
+        return [*finals, *(_stacked(fact, 0) for fact in outputs[len(initial) :])]
+
+    def _scan(self, body: ir.Graph, attrs: Attributes, inputs: list[Fact]) -> list[Fact]:
+        states = max(0, len(inputs) - attrs["num_scan_inputs"].as_int())
+        in_axes, out_axes = (
+            dict(enumerate(attrs[name].as_ints() if name in attrs else ()))
+            for name in ("scan_input_axes", "scan_output_axes")
+        )
+        carried = [Fact(fact.dtype, fact.dims) for fact in inputs[:states]]
+        slices = [_sliced(fact, in_axes.get(index, 0)) for index, fact in enumerate(inputs[states:])]
+        outputs = self.graph(body, [*carried, *slices])
+        stacks = [_stacked(fact, out_axes.get(index, 0)) for index, fact in enumerate(outputs[states:])]
+        return [*map(facts.either, carried, outputs), *stacks]
+
+
+def _sliced(fact: Fact, axis: int) -> Fact:
+    if fact.dims is None or not -len(fact.dims) <= axis < len(fact.dims):
+        return Fact(fact.dtype)
+    axis %= len(fact.dims)
+    return Fact(fact.dtype, fact.dims[:axis] + fact.dims[axis + 1 :])
+
+
+def _stacked(fact: Fact, axis: int) -> Fact:
+    if fact.dims is None or not -len(fact.dims) - 1 <= axis <= len(fact.dims):
+        return Fact(fact.dtype)
+    axis %= len(fact.dims) + 1
+    return Fact(fact.dtype, (*fact.dims[:axis], None, *fact.dims[axis:]))
+
+
+def _attribute_key(attr: ir.Attr) -> Hashable:
+    value = attr.value
+    if (
+        attr.type == ir.AttributeType.TENSOR
+        and not value.dtype.is_string()
+        and value.size <= facts.MOST_ITEMS
+    ):
+        return attr.name, value.dtype, value.shape.numpy(), value.tobytes()
+    if attr.type in (ir.AttributeType.INTS, ir.AttributeType.FLOATS, ir.AttributeType.STRINGS):
+        return attr.name, attr.type, tuple(value)
+    return attr.name, attr.type, value if isinstance(value, int | float | str | bytes) else id(value)

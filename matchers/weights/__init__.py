@@ -1,0 +1,1 @@
+"""Finds the low-bit weights, and reads each as codes, scales and zero points."""

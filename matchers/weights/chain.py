@@ -1,0 +1,132 @@
+"""From a weight's cone to the weights it may be: the matcher's middle, between consumer and codes."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from matchers.graph.refusals import Refusal
+from matchers.lazy.cone import Cone
+from matchers.lazy.elementwise import FLOAT, FLOAT_TYPES
+from matchers.lazy.evaluate import slabs
+from matchers.lazy.expr import Array, Expr, Reshape, Take, Transpose, Window
+from matchers.weights import diagnosis
+from matchers.weights.affine import Reading, could_be_codes, float_arithmetic, moved, readings
+from matchers.weights.blocks import find_blocks
+from matchers.weights.consumers.use import Use
+from matchers.weights.levels import find_levels, is_whole
+from matchers.weights.weight import Match, Weight
+
+
+class Chain:
+    """A cone's value seen as its consumer sees it: [n, k]."""
+
+    def __init__(self, cone: Cone, use: Use) -> None:
+        self.cone = cone
+        self.root = root = cone.lower()
+        self._axes = (*use.n_axes, *use.k_axes)
+        self.n, self.k = (prod(root.shape[axis] for axis in axes) for axes in (use.n_axes, use.k_axes))
+        if root.dtype not in FLOAT_TYPES or not root.size:
+            what = root.dtype.name.lower() if root.size else "empty"
+            raise Refusal("unsupported-type", root.node, f"the weight is {what}, and not a float matrix")
+        self._unrounded = float_arithmetic(root)
+        self._matrix = self._as_matrix([root])
+
+    def readings(self) -> list[Reading]:
+        return [
+            moved([reading], self._as_matrix)
+            for reading in readings(self.root, self.cone.evaluator)
+            if could_be_codes(reading.codes, self.n * self.k) and not _is_bare_float(reading)
+        ]
+
+    def matches(self) -> Iterator[Match]:
+        """The readings that have a block structure, likeliest first. Raises a Refusal if there is none."""
+        self.check_batch()
+        refusals = []
+        candidates = self.readings()
+        for reading in self._narrow_first(candidates):
+            try:
+                yield self.match(reading)
+            except Refusal as refusal:
+                refusals.append(refusal.detached())
+        if len(refusals) == len(candidates):
+            raise refusals[0] if refusals else diagnosis.no_codes(self.root)
+
+    def _narrow_first(self, candidates: list[Reading]) -> list[Reading]:
+        """`(byte & 0xF0) / 16` also reads as 8-bit codes under a scale, which would double the weight."""
+        if len(candidates) < 2 or self._fits_nibbles(candidates[0]) is not False:
+            return candidates
+        return sorted(candidates, key=lambda reading: not self._fits_nibbles(reading))
+
+    def _fits_nibbles(self, reading: Reading) -> bool | None:
+        """By the first row. None if its codes are not whole."""
+        row = self.cone.evaluator.window(reading.codes, Window(0, 0, 1))
+        return float(row.max()) - float(row.min()) < 16 if is_whole(row) else None
+
+    def match(self, reading: Reading) -> Match:
+        n, k, evaluator = self.n, self.k, self.cone.evaluator
+        if not is_whole(evaluator.window(reading.codes, Window(0, 0, min(n, 32)))):
+            raise diagnosis.bad_codes(reading.codes, self.root, evaluator, n)
+        given = {name: expr for name in ("scale", "zero", "offset") if (expr := getattr(reading, name))}
+        blocks = find_blocks([partial(evaluator.window, expr) for expr in given.values()], n, k)
+        if blocks is None:
+            raise diagnosis.no_blocks(reading, self.root, evaluator, n, k)
+        found = dict(zip(given, blocks.parameters, strict=True))
+        if not all(np.isfinite(values).all() for values in found.values()):
+            raise Refusal(
+                "not-finite", diagnosis.scaling_node(self.root), "a scale or zero point is NaN or Inf"
+            )
+
+        def codes(window: Window) -> Array:
+            rows = evaluator.window(reading.codes, window)
+            return rows if blocks.order is None else rows[:, blocks.order]
+
+        source = reading.codes.source
+        least_bits = 4 if source is not None and source.dtype.bitwidth == 4 else 2
+        levels = find_levels(codes, n, k, blocks.group, least_bits)
+        if levels is None:
+            raise diagnosis.bad_codes(reading.codes, self.root, evaluator, n)
+        offset = found.get("offset")
+        weight = Weight(
+            codes=levels.codes,
+            bits=levels.bits,
+            group=blocks.group,
+            scale=np.ascontiguousarray(found.get("scale", np.ones_like(levels.base))),
+            zero=np.ascontiguousarray(found.get("zero", np.float32(0)) - levels.base),
+            offset=offset if offset is not None and offset.any() else None,
+            order=blocks.order,
+        )
+        return Match(weight, self.root.dtype, self.precision(), self.original)
+
+    def check_batch(self) -> None:
+        """Axes that are neither N nor K must only repeat the matrix."""
+        for index in range(1, self.root.size // (self.n * self.k)):
+            other = self._as_matrix([self.root], index)
+            for window in slabs(self.n, self.k):
+                ours, theirs = (self.cone.evaluator.window(expr, window) for expr in (self._matrix, other))
+                if not np.array_equal(ours, theirs):
+                    raise Refusal("batched", self.root.node, "it is a batch of different matrices")
+
+    def original(self, window: Window) -> Array:
+        return self.cone.evaluator.window(self._matrix, window, self._unrounded)
+
+    def precision(self) -> ir.DataType:
+        # float16 arithmetic under float32 activations counts. bfloat16 would allow errors of 3%.
+        half = ir.DataType.FLOAT16
+        if self.root.dtype == FLOAT and any(expr.dtype == half for expr in self._unrounded):
+            return half
+        return self.root.dtype
+
+    def _as_matrix(self, exprs: Sequence[Expr], batch_index: int = 0) -> Expr:
+        (expr,) = exprs
+        batch = [axis for axis in range(len(expr.shape)) if axis not in self._axes]
+        stacked = Reshape(
+            Transpose(expr, [*batch, *self._axes]), (expr.size // (self.n * self.k), self.n, self.k)
+        )
+        return Reshape(Take(stacked, 0, range(batch_index, batch_index + 1)), (self.n, self.k))
+
+
+def _is_bare_float(reading: Reading) -> bool:
+    return reading.is_plain and diagnosis.stored_codes(reading.codes) is None

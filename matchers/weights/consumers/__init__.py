@@ -1,0 +1,29 @@
+"""The operators that can read a weight. A new one is a function here and a line in the table."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from matchers.graph.dag import Dag
+from matchers.lazy.expr import Shape
+from matchers.weights.consumers.conv import match_conv
+from matchers.weights.consumers.einsum import match_einsum
+from matchers.weights.consumers.gather import match_gather
+from matchers.weights.consumers.matmul import match_gemm, match_matmul
+from matchers.weights.consumers.use import Site, Use
+
+
+class Consumer(NamedTuple):
+    match: Callable[[Site, Shape, Dag], Use]
+    """Given the weight's shape, says how the node uses it, or raises a Refusal."""
+    weight_inputs: tuple[int, ...]
+    """Which of the first two inputs may be the weight, the usual one first."""
+
+
+# By domain and operator.
+CONSUMERS = {
+    ("", "MatMul"): Consumer(match_matmul, (1, 0)),
+    ("", "Gemm"): Consumer(match_gemm, (1, 0)),
+    ("", "Einsum"): Consumer(match_einsum, (1, 0)),
+    ("", "Conv"): Consumer(match_conv, (1,)),
+    ("", "Gather"): Consumer(match_gather, (0,)),
+}

@@ -1,0 +1,118 @@
+"""The scales and biases per column that follow a product, and fold into it.
+
+(X @ W) * c + b  ->  X @ (W * c) + b, with b as the fused node's bias
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from matchers.graph.dag import Dag
+from matchers.lazy.cone import constant_array
+from matchers.lazy.expr import Array, Window
+from matchers.weights.consumers.use import Term, Use
+from matchers.weights.weight import Floats, Match
+
+_FOLDED_TYPES = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    scale: Floats | None
+    bias: Floats | None
+    terms: Sequence[Term]
+    """The consumer's own terms that did not fold."""
+    output: ir.Value
+    """The value that the fused node stands in for."""
+
+    def applied_to(self, match: Match) -> Match:
+        if self.scale is None:
+            return match
+        column, weight = self.scale[:, None], match.weight
+
+        def original(window: Window) -> Array:
+            return np.asarray(match.original(window) * window.of(column))
+
+        offset = None if weight.offset is None else weight.offset * column
+        return replace(
+            match, weight=replace(weight, scale=weight.scale * column, offset=offset), original=original
+        )
+
+
+class _Step(NamedTuple):
+    is_scale: bool
+    column: Floats
+    output: ir.Value
+
+
+def find_epilogue(
+    dag: Dag, use: Use, output: ir.Value, n: int, match: Match | None, *, takes_bias: bool = True
+) -> Epilogue:
+    """Fold as far as nothing is lost. Without a match there are no scales to fold into."""
+    scale: Floats | None = None
+    bias: Floats | None = None
+    taken = 0
+    for step in _steps(dag, use, output, n):
+        with np.errstate(all="ignore"):
+            if step.is_scale:
+                folded = step.column if scale is None else scale * step.column
+                if match is None or not _scales_hold(match, folded):
+                    break
+                scale, bias = folded, None if bias is None else bias * step.column
+            elif takes_bias:
+                bias = step.column if bias is None else bias + step.column
+            else:
+                break
+        taken, output = taken + 1, step.output
+    return Epilogue(scale, bias, use.terms[taken:], output)
+
+
+def _scales_hold(match: Match, column: Floats) -> bool:
+    """float32 scales may round. Narrower ones would lose more than the product's own Mul does."""
+    exact = match.weight.scale.astype(np.float64) * column[:, None]
+    error = np.abs(exact.astype(np.float32).astype(match.dtype.numpy()).astype(np.float64) - exact)
+    return bool((error <= np.abs(exact) * 2.0**-24).all()) and bool(np.isfinite(exact).all())
+
+
+def _steps(dag: Dag, use: Use, output: ir.Value, n: int) -> Iterator[_Step]:
+    if use.column_axis is None:
+        return
+    for term in use.terms:
+        column = (
+            np.ones(n, np.float32) if term.operand is None else _column(dag, use, term.operand, n, term.shape)
+        )
+        if column is None:
+            return
+        yield _Step(term.operand is None, column * np.float32(term.factor), output)
+    while (node := dag.sole_reader(output)) is not None and not node.domain and len(node.inputs) == 2:
+        first = node.inputs[0] is output
+        other = node.inputs[1 if first else 0]
+        if other is None or not (
+            node.op_type in ("Add", "Mul") or (first and node.op_type in ("Sub", "Div"))
+        ):
+            return
+        if (column := _column(dag, use, other, n)) is None or (node.op_type == "Div" and not column.all()):
+            return
+        if node.op_type in ("Sub", "Div"):
+            column = -column if node.op_type == "Sub" else np.reciprocal(column)
+        output = node.outputs[0]
+        yield _Step(node.op_type in ("Mul", "Div"), column, output)
+
+
+def _column(
+    dag: Dag, use: Use, value: ir.Value, n: int, shape: tuple[int, ...] | None = None
+) -> Floats | None:
+    """A constant as one number per output column, if it varies along N alone and adds no axis."""
+    assert use.column_axis is not None
+    array = constant_array(dag, value, most=n)
+    if array is None or array.dtype.name not in _FOLDED_TYPES or array.size not in (1, n):
+        return None
+    shape = shape or array.shape
+    if len(shape) > (use.rank or 1):
+        return None
+    if array.size > 1 and (len(shape) < -use.column_axis or shape[use.column_axis] != n):
+        return None
+    return np.broadcast_to(array.ravel(), n).astype(np.float32)

@@ -1,0 +1,100 @@
+"""Turns whole numbers of any type and range into codes of the fewest bits, counted from 0."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from matchers.lazy.evaluate import slabs
+from matchers.lazy.expr import Array
+from matchers.weights.blocks import Rows
+from matchers.weights.weight import Floats, group_extremes, per_column
+from matchers.weights.widths import BITS
+
+# Zero points are float32, which holds whole numbers exactly up to here.
+_LARGEST = 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """The values were `codes + base`."""
+
+    codes: NDArray[np.uint8]
+    bits: int
+    base: Floats
+    """[n, groups]"""
+
+
+def is_whole(values: Array) -> bool:
+    if values.dtype.kind in "iub":
+        return True
+    wide = values.astype(np.float64 if values.itemsize == 8 else np.float32, copy=False)
+    return bool(np.isfinite(wide).all() and (np.rint(wide) == wide).all())
+
+
+def find_levels(rows: Rows, n: int, k: int, group: int, least_bits: int) -> Levels | None:
+    """None unless the values are whole, and each group spans at most 256 levels."""
+    codes = np.empty((n, k), np.uint8)
+    base = np.empty((n, -(-k // group)), np.float32)
+    low, high = _LARGEST, -_LARGEST
+    for window in slabs(n, k):
+        values = rows(window)
+        if not is_whole(values):
+            return None
+        if values.dtype.kind not in "iu":
+            values = values.astype(np.float32, copy=False)
+        least, most = int(values.min()), int(values.max())
+        if max(-least, most) >= _LARGEST:
+            return None
+        low, high = min(low, least), max(high, most)
+        if values.dtype.kind == "f":
+            values = values.astype(np.int32)
+        if most - least < 256:
+            # Modulo 256, as every step on uint8 is.
+            window.of(codes)[...] = values.astype(np.uint8, copy=False) - np.uint8(least % 256)
+            window.of(base)[...] = least
+            continue
+        values = values.astype(np.int32)
+        floor, ceiling = group_extremes(values, group)
+        if (ceiling - floor).max() > 255:
+            return None
+        window.of(codes)[...] = values - per_column(floor, group, k)
+        window.of(base)[...] = floor
+    together = _width(high - low, least_bits)
+    apart = _width_by_group(codes, group, least_bits, together or 16)
+    bits = apart or together
+    assert bits is not None
+    for window in slabs(n, k):
+        block = window.of(codes)
+        if apart:
+            # A zero point was folded into the values. Each group gets its own back.
+            shift = group_extremes(block, group)[0]
+            block -= per_column(shift, group, k)
+            window.of(base)[...] += shift
+        else:
+            origin = _origin(low, high, bits)
+            block += np.uint8(base[window.start, 0] - origin)
+            window.of(base)[...] = origin
+    return Levels(codes, bits, base)
+
+
+def _width(span: int, least_bits: int) -> int | None:
+    return next((bits for bits in BITS if bits >= least_bits and span < 2**bits), None)
+
+
+def _width_by_group(codes: NDArray[np.uint8], group: int, least_bits: int, to_beat: int) -> int | None:
+    """The width that the widest group needs, if that is under `to_beat`. Groups rarely show 2-bit codes."""
+    bits = max(least_bits, 4)
+    for window in slabs(*codes.shape):
+        if bits >= to_beat:
+            break
+        floor, ceiling = group_extremes(window.of(codes), group)
+        bits = _width(int((ceiling - floor).max()), bits) or to_beat
+    return bits if bits < to_beat else None
+
+
+def _origin(low: int, high: int, bits: int) -> int:
+    """The value of code 0: as in the unsigned or the signed type if one fits, so codes stay as stored."""
+    return next(
+        origin for origin in (0, -(2 ** (bits - 1)), low) if origin <= low and high - origin < 2**bits
+    )

@@ -1,0 +1,107 @@
+"""Finds the places where a computed weight meets activations."""
+
+import networkx as nx
+import onnx_ir as ir
+
+from matchers.graph.dag import CODE_TYPES, Dag, Depends
+from matchers.lazy.elementwise import FLOAT_TYPES
+from matchers.weights.consumers import CONSUMERS
+from matchers.weights.consumers.use import OUTPUT, Site
+
+# Operators that read codes with no chain before them. Their weights are listed, and left.
+_INTEGER_PRODUCTS = frozenset(
+    {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
+    | {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QGemm", "QAttention"}
+)
+
+# How many nodes may unpack gathered rows before a scale meets them.
+_UNPACKING_DEPTH = 12
+
+
+def find_sites(dag: Dag) -> list[Site]:
+    """Every node input that may be a low-bit weight, in running order, be its reader supported or not."""
+    sites: list[Site] = []
+    for node in dag.ordered(dag.graph):
+        if node.outputs and dag.is_stored(node.outputs[0]):
+            sites.extend(
+                Site(node, OUTPUT, y) for y in node.outputs if y.is_graph_output() and _is_chain(dag, y)
+            )
+            continue
+        site = _consumer_site(dag, node)
+        if site is not None:
+            sites.append(site)
+        sites.extend(
+            Site(node, index, value)
+            for index, value in enumerate(node.inputs)
+            if value is not None
+            and (_is_chain(dag, value) or (node.op_type in _INTEGER_PRODUCTS and _is_codes(dag, value)))
+            and not (site and site.index == index)
+        )
+    # A node that only carries a weight on to its consumer is no reader: a batch's Expand, or a Mul by
+    # scales that are a graph input.
+    carriers: set[ir.Node | None] = set()
+    for site in sites:
+        if site.batch is not None and (expanded := site.node.inputs[site.index]) is not None:
+            carriers.add(expanded.producer())
+        elif not dag.is_stored(site.weight):
+            carriers.update(dag.cone(site.weight))
+    return [site for site in sites if site.node not in carriers]
+
+
+def _is_chain(dag: Dag, value: ir.Value) -> bool:
+    producer = value.producer()
+    computed = producer is not None and producer.op_type != "Constant"
+    return computed and dag.is_stored(value) and dag.dtype(value) in (*FLOAT_TYPES, None)
+
+
+def _is_codes(dag: Dag, value: ir.Value) -> bool:
+    return dag.is_stored(value) and dag.dtype(value) in CODE_TYPES
+
+
+def _is_scaled_later(dag: Dag, node: ir.Node) -> bool:
+    return any(
+        later.op_type in ("DequantizeLinear", "Mul") and dag.dtype(later.outputs[0]) in FLOAT_TYPES
+        for later in nx.single_source_shortest_path_length(dag.graph, node, _UNPACKING_DEPTH)
+    )
+
+
+def _consumer_site(dag: Dag, node: ir.Node) -> Site | None:
+    consumer = CONSUMERS.get((node.domain, node.op_type))
+    if consumer is None or len(node.inputs) < 2 or len(node.outputs) != 1:
+        return None
+    first, second = node.inputs[:2]
+    if first is None or second is None:
+        return None
+    if node.op_type == "Gather" and _is_codes(dag, first) and (dag.rank(first) or 0) > 1:
+        return Site(node, 0, first) if _is_scaled_later(dag, node) else None
+    allowed = consumer.weight_inputs
+    for index in allowed:
+        value = (first, second)[index]
+        if _is_chain(dag, value):
+            return Site(node, index, value)
+        producer = value.producer()
+        if node.op_type == "MatMul" and producer is not None and producer.op_type == "Expand":
+            data, shape = (*producer.inputs, None, None)[:2]
+            if data is not None and _is_chain(dag, data) and not producer.domain:
+                return Site(node, index, data, shape)
+    # Quantized activations also arrive as integer inputs, so only the usual side counts, and only if
+    # the other is not stored.
+    from_inputs = Depends.CODES in dag.depends(second) or _has_input_scales(dag, second)
+    if from_inputs and Depends.ACTIVATIONS not in dag.depends(second) and not dag.is_stored(first):
+        return Site(node, 1, second) if allowed[0] == 1 and second.producer() is not None else None
+    return None
+
+
+def _has_input_scales(dag: Dag, value: ir.Value) -> bool:
+    """Stored codes under scales that are a graph input."""
+    if dag.depends(value) != Depends.INPUT:
+        return False
+    tensors = [leaf for leaf in dag.leaves(value) if dag.is_constant(leaf)]
+    return any(
+        (dtype := dag.dtype(leaf)) is not None and dtype.is_integer() and dtype.bitwidth < 64
+        for leaf in tensors
+    )
+
+
+def is_consumer(site: Site, dag: Dag) -> bool:
+    return _consumer_site(dag, site.node) == site

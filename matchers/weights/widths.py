@@ -1,0 +1,3 @@
+"""The widths that codes are written in. The kernels read this too, so it imports nothing."""
+
+BITS = (2, 4, 8)
