@@ -1,7 +1,7 @@
 """`fuse` and `explain`."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from os import PathLike
@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from fuser import io
 from fuser.errors import CheckError, FuserError
 from fuser.formats import ACCURACIES
-from fuser.pipeline import run
+from fuser.passes.base import Job
+from fuser.pipeline import run, skipped
 from fuser.progress import Progress
 from fuser.reports.phrases import counted
 from fuser.reports.writing import check_report_path, write_report
@@ -46,6 +47,7 @@ def fuse(
     target: StrPath = "onnxruntime",
     accuracy: str | None = None,
     freeze_initializers: bool = False,
+    skip: str | Iterable[str] = (),
     strict: bool = False,
     check: bool = False,
     input_shapes: "InputShapes | None" = None,
@@ -61,7 +63,7 @@ def fuse(
     A model passed in is not changed. Raises CheckError, and writes nothing, if `strict` finds a weight
     left or `check` finds other results than the original's; FuserError for bad usage or bad input.
     """
-    profile = _profile(target, accuracy)
+    profile, passes_to_skip = _profile(target, accuracy), skipped(skip)
     limits: dict[str, Any] = {"input_shapes": input_shapes, "inputs": inputs, "rtol": rtol, "atol": atol}
     if not check and (unused := [name for name, value in limits.items() if value is not None]):
         raise FuserError(f"--{unused[0].replace('_', '-')} has no effect without --check")
@@ -72,9 +74,9 @@ def fuse(
         _check_report(Path(report), model_or_path, path)
 
     source = io.load(model_or_path)
-    found = run(
-        source, profile, Spool(path), accuracy=accuracy, freeze=freeze_initializers, progress=progress
-    )
+    job = Job(profile, Spool(path), source.path, accuracy, freeze_initializers, passes_to_skip, progress)
+    job.findings.notes += source.notes
+    found = run(source.model, job)
     if strict and (left := found.count("left")):
         raise CheckError(
             f"--strict: {counted(left, 'low-bit weight')} left unfused, so nothing was written", found
@@ -110,6 +112,7 @@ def explain(
     target: StrPath = "onnxruntime",
     accuracy: str | None = None,
     freeze_initializers: bool = False,
+    skip: str | Iterable[str] = (),
     progress: Progress | None = None,
 ) -> Report:
     """Each low-bit weight: what it is, and what `fuse` with the same options would do with it."""
@@ -118,6 +121,7 @@ def explain(
         target=target,
         accuracy=accuracy,
         freeze_initializers=freeze_initializers,
+        skip=skip,
         progress=progress,
     ).report
 

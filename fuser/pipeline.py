@@ -1,63 +1,49 @@
-"""Fuses a loaded model in place, and reports."""
+"""The passes of `fuse`, in order."""
 
-from collections import Counter
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from fuser.graph.editing import constant_initializers, unlist_initializers
-from fuser.io import Source
-from fuser.operators import read_all
-from fuser.passes.inline import inline_weight_functions
-from fuser.passes.weights.applying import apply_all
-from fuser.passes.weights.deciding import decide_all
-from fuser.passes.weights.decision import Context
-from fuser.passes.weights.notes import runtime_version, speed_notes, version_notes
-from fuser.progress import Progress
+from fuser.errors import FuserError
+from fuser.graph.editing import constant_initializers
+from fuser.passes.base import Job, Pass
+from fuser.passes.freeze import FreezeInitializers
+from fuser.passes.inline import InlineFunctions
+from fuser.passes.release import ReleaseChains
+from fuser.passes.reporting import first_report, last_report
+from fuser.passes.siblings import JoinSiblings
+from fuser.passes.weights.applying import FuseWeights
 from fuser.results.report import Report
-from fuser.storage.spool import Spool
-from fuser.storage.tensors import stored_bytes
-from fuser.targets import Profile
-from matchers.graph.dag import Dag
-from matchers.graph.scopes import all_nodes
-from matchers.shapes.inference import infer_types
+from fuser.targets.toml_tables import suggestion
+
+PASSES: tuple[type[Pass], ...] = (
+    FreezeInitializers,
+    InlineFunctions,
+    FuseWeights,
+    ReleaseChains,
+    JoinSiblings,
+)
+LAYERS = ("shapes", "norm", "activation", "rotary", "attention")
+"""The passes that can be skipped. The word `layers` stands for them all."""
 
 
-def run(
-    source: Source,
-    profile: Profile,
-    spool: Spool,
-    *,
-    accuracy: str | None,
-    freeze: bool,
-    progress: Progress | None,
-) -> Report:
-    model, notes = source.model, list(source.notes)
-    operators_before, bytes_before = _operators(model), stored_bytes(model)
+def run(model: ir.Model, job: Job) -> Report:
+    """Changes the model in place."""
+    before = first_report(model, job)
     with constant_initializers(model):
-        if freeze and (frozen := unlist_initializers(model)):
-            notes.append(f"initializers that are graph inputs no longer: {frozen}")
-        if inlined := inline_weight_functions(model):
-            notes.append(
-                f"local functions inlined, as they hold or read low-bit weights: {', '.join(inlined)}"
-            )
-        types = infer_types(model)
-        context = Context(Dag(model, types), profile, accuracy, spool)
-        decisions = decide_all(context, read_all(model, types, source.path), progress)
-        weights = apply_all(context, decisions)
-    return Report(
-        source=None if source.path is None else str(source.path),
-        output=None,
-        target=profile.name,
-        accuracy=accuracy,
-        weights=tuple(weights),
-        operators_before=operators_before,
-        operators_after=_operators(model),
-        bytes_before=bytes_before,
-        bytes_after=stored_bytes(model),
-        runtime_version=runtime_version(decisions, profile),
-        notes=(*notes, *version_notes(decisions, profile), *speed_notes(decisions, profile)),
-    )
+        for kind in PASSES:
+            if kind.name not in job.skip:
+                kind(job)(model)
+    return last_report(before, model, job)
 
 
-def _operators(model: ir.Model) -> dict[str, int]:
-    return dict(sorted(Counter(node.op_type for node in all_nodes(model)).items()))
+def skipped(names: str | Iterable[str]) -> frozenset[str]:
+    """The passes that `--skip` names, in a list or separated by commas."""
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(item, str) for item in listed):
+        raise FuserError(f"skip takes the names of passes, not {names!r}")
+    words = {word.strip() for item in listed for word in item.split(",")} - {""}
+    known = (*LAYERS, "layers")
+    for word in sorted(words - set(known)):
+        raise FuserError(f"--skip: {word!r} is not one of {', '.join(known)}{suggestion(word, known)}")
+    return frozenset(LAYERS if "layers" in words else words)

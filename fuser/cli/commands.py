@@ -55,6 +55,7 @@ def fuse(
     target: options.Target = "onnxruntime",
     accuracy: options.Accuracy = None,
     freeze_initializers: options.Freeze = False,
+    skip: options.Skip = None,
     check: Annotated[bool, Option("--check", help="Run both models, and write only if they agree.")] = False,
     input_shapes: options.InputShapes = None,
     inputs: options.Inputs = None,
@@ -78,6 +79,7 @@ def fuse(
                 target=target,
                 accuracy=accuracy,
                 freeze_initializers=freeze_initializers,
+                skip=skip or (),
                 strict=strict,
                 check=check,
                 input_shapes=shapes,
@@ -111,6 +113,7 @@ def explain(
     target: options.Target = "onnxruntime",
     accuracy: options.Accuracy = None,
     freeze_initializers: options.Freeze = False,
+    skip: options.Skip = None,
     json: options.Json = False,
 ) -> None:
     """Show each low-bit weight: what it is, and fused or why not."""
@@ -120,6 +123,7 @@ def explain(
             target=target,
             accuracy=accuracy,
             freeze_initializers=freeze_initializers,
+            skip=skip or (),
             progress=progress,
         )
     if json:

@@ -32,6 +32,13 @@ Freeze = Annotated[
     bool,
     Option("--freeze-initializers", help="Treat initializers that are also graph inputs as constants."),
 ]
+Skip = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME,...",
+        help="Passes to leave out: shapes, norm, activation, rotary, attention, or layers for all five.",
+    ),
+]
 InputShapes = Annotated[
     list[str] | None,
     Option(_SHAPES_FLAG, metavar="NAME:D,D ...", help="Shapes of the inputs to make, such as x:1,8 y:1,8."),

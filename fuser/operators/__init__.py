@@ -1,39 +1,75 @@
-"""Reads and validates the low-bit operators that a model already has."""
+"""The registry of the fused operators that we read or write. Each has one module."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.formats import DOMAIN
+from fuser.operators import like_input
 from fuser.operators.checks import Checker
-from fuser.operators.lowbit.gather_block_quantized import read_gather
-from fuser.operators.lowbit.matmul_nbits import read_matmul
+from fuser.operators.lowbit import gather_block_quantized, matmul_nbits, tiled_gather, tiled_matmul
 from fuser.operators.lowbit.packed import Arrays, Packed
-from fuser.operators.lowbit.tiled import read_tiled_gather, read_tiled_matmul
+from fuser.operators.operator import Operator, WeightOperator
 from fuser.storage.faults import shown
-from matchers.graph.dag import Types
+from matchers.graph.dag import Dag, Types
 from matchers.graph.scopes import all_nodes
+from matchers.shapes import inference
+from matchers.shapes.inference import Shapes
+from matchers.shapes.sizes import Size
 
-__all__ = ["Arrays", "Packed", "is_packed", "read", "read_all"]
+__all__ = [
+    "OPERATORS",
+    "Arrays",
+    "Packed",
+    "dag_of",
+    "infer_shapes",
+    "is_packed",
+    "operator_of",
+    "ordinary_shapes",
+    "read",
+    "read_all",
+]
 
-_READERS: dict[tuple[str, str], Callable[[Checker], tuple[Packed, ...]]] = {
-    ("com.microsoft", "MatMulNBits"): read_matmul,
-    ("com.microsoft", "GatherBlockQuantized"): read_gather,
-    (DOMAIN, "TiledMatMulNBits"): read_tiled_matmul,
-    (DOMAIN, "TiledGather"): read_tiled_gather,
+OPERATORS: Mapping[tuple[str, str], Operator] = {
+    (operator.domain, operator.name): operator
+    for operator in (
+        matmul_nbits.OPERATOR,
+        gather_block_quantized.OPERATOR,
+        tiled_matmul.OPERATOR,
+        tiled_gather.OPERATOR,
+        *like_input.OPERATORS,
+    )
 }
+_RULES = {key: operator.infer for key, operator in OPERATORS.items() if operator.infer is not None}
+
+
+def operator_of(node: ir.Node) -> Operator | None:
+    return OPERATORS.get((node.domain, node.op_type))
+
+
+def infer_shapes(model: ir.Model, given: Mapping[Any, Size] | None = None) -> Shapes:
+    """Inference that sees through every operator of the registry."""
+    return inference.infer_shapes(model, _RULES, given)
+
+
+def ordinary_shapes(model: ir.Model) -> Shapes:
+    return inference.ordinary_shapes(model, _RULES)
+
+
+def dag_of(model: ir.Model) -> Dag:
+    return Dag(model, infer_shapes(model).types)
 
 
 def is_packed(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) in _READERS
+    return isinstance(operator_of(node), WeightOperator)
 
 
 def read(node: ir.Node, types: Types) -> tuple[Packed, ...] | None:
     """One Packed per output of a low-bit operator; None for any other node. Reads no big tensor."""
-    reader = _READERS.get((node.domain, node.op_type))
-    return None if reader is None else reader(Checker(node, types))
+    operator = operator_of(node)
+    return operator.read(Checker(node, types)) if isinstance(operator, WeightOperator) else None
 
 
 def read_all(model: ir.Model, types: Types, path: Path | None) -> list[tuple[Packed, ...]]:

@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from fuser.graph.inlining import functions_holding, inline
 from fuser.operators import is_packed
+from fuser.passes.base import Pass
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 
@@ -11,7 +12,18 @@ from matchers.graph.dag import Dag
 _SMALLEST_WEIGHT_BYTES = 16
 
 
-def inline_weight_functions(model: ir.Model) -> list[str]:
+class InlineFunctions(Pass):
+    name = "inline"
+
+    def run(self, model: ir.Model) -> bool:
+        if inlined := _inline_weight_functions(model):
+            self.job.findings.notes.append(
+                f"local functions inlined, as they hold or read low-bit weights: {', '.join(inlined)}"
+            )
+        return bool(inlined)
+
+
+def _inline_weight_functions(model: ir.Model) -> list[str]:
     """Gives their names. One body serves every call, while each call has a weight of its own."""
     inlined: list[str] = []
     while model.functions:

@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, remove_dead
+from fuser.operators.lowbit import tiled_matmul
+from fuser.passes.base import Pass
 from fuser.storage.spool import Spool
 from matchers.graph.constants import constant_tensor
 from matchers.graph.scopes import all_graphs
@@ -19,22 +21,34 @@ from matchers.graph.scopes import all_graphs
 LARGEST_JOINT_BYTES = 128 << 20
 
 
-def join_siblings(editor: Editor, spool: Spool) -> dict[ir.Node, ir.Node]:
-    """Gives, for each node that was joined, the node that now does its work."""
-    joint: dict[ir.Node, ir.Node] = {}
-    for graph in all_graphs(editor.model):
-        families: defaultdict[object, list[ir.Node]] = defaultdict(list)
-        for node in graph:
-            if (node.domain, node.op_type) == (DOMAIN, "TiledMatMulNBits") and _owns_its_constants(node):
-                alike = sorted(
-                    (name, str(attr.value)) for name, attr in node.attributes.items() if name != "N"
-                )
-                families[node.inputs[0], *alike].append(node)
-        for family in families.values():
-            if len(family) > 1 and sum(_tensor(node, 1).nbytes for node in family) <= LARGEST_JOINT_BYTES:
-                joint.update(dict.fromkeys(family, _join(editor, spool, family)))
-    remove_dead(list(joint))
-    return joint
+class JoinSiblings(Pass):
+    name = "siblings"
+
+    def run(self, model: ir.Model) -> bool:
+        if not self.job.profile.tiled:
+            return False
+        editor, joined = Editor(model), []
+        for graph in all_graphs(model):
+            for family in _families(graph):
+                joint = _join(editor, self.job.spool, family)
+                for node in family:
+                    self.job.findings.merged(node, joint, "one node with the other products of its input")
+                joined += family
+        remove_dead(joined)
+        return bool(joined)
+
+
+def _families(graph: ir.Graph) -> list[list[ir.Node]]:
+    families: defaultdict[object, list[ir.Node]] = defaultdict(list)
+    for node in graph:
+        if tiled_matmul.OPERATOR.describes(node) and _owns_its_constants(node):
+            alike = sorted((name, str(attr.value)) for name, attr in node.attributes.items() if name != "N")
+            families[node.inputs[0], *alike].append(node)
+    return [
+        family
+        for family in families.values()
+        if len(family) > 1 and sum(_tensor(node, 1).nbytes for node in family) <= LARGEST_JOINT_BYTES
+    ]
 
 
 def _owns_its_constants(node: ir.Node) -> bool:

@@ -15,10 +15,13 @@ from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, constant_initializers, remove_dead
 from fuser.graph.inlining import functions_holding, inline
 from fuser.graph.opsets import raise_opset
-from fuser.operators.lowbit.expansion.expander import Rewriter, check_supported, opset_needed
+from fuser.operators import infer_shapes
+from fuser.operators.lowbit.expansion.expander import Expander, check_supported, opset_needed
+from fuser.operators.operator import WeightOperator
 from fuser.storage.spool import Spool
+from fuser.storage.tensors import every_graph
+from matchers.graph.naming import describe
 from matchers.graph.scopes import all_nodes
-from matchers.shapes.inference import infer_types
 
 STYLES = ("qdq", "unpack")
 
@@ -63,8 +66,11 @@ def unfuse(
 
 def _rewrite(source: io.Source, style: str, spool: Spool) -> int:
     model = source.model
+    for node in (node for graph in every_graph(model) for node in graph):
+        if node.domain == DOMAIN and operators.operator_of(node) is None:
+            raise FuserError(f"cannot unfuse {describe(node)}: this release has no such {DOMAIN} operator")
     inline(model, functions_holding(model, operators.is_packed))
-    types = infer_types(model)
+    types = infer_shapes(model).types
     weights = [packed for of_node in operators.read_all(model, types, source.path) for packed in of_node]
     if not weights:
         return 0
@@ -77,9 +83,12 @@ def _rewrite(source: io.Source, style: str, spool: Spool) -> int:
         inline(model, set(model.functions))
         raise_opset(model, needed, advice="; --style unpack keeps any opset from 11" * (style == "qdq"))
 
-    rewriter = Rewriter(Editor(model), spool, types, style)
+    editor = Editor(model)
+    expander = Expander(editor, spool, types, style)
     for packed in weights:
-        rewriter.rewrite(packed)
+        operator, patch = operators.operator_of(packed.node), editor.at(packed.node)
+        assert isinstance(operator, WeightOperator)
+        patch.replace(packed.output, operator.expand(expander, patch, packed))
     remove_dead([packed.node for packed in weights])
     _drop_unused_imports(model)
     return len(weights)

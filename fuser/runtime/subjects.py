@@ -7,8 +7,8 @@ from typing import Any
 
 from fuser import io
 from fuser.formats import DOMAIN
+from fuser.operators import infer_shapes
 from matchers.graph.dag import Types
-from matchers.shapes.inference import infer_types
 
 
 class Subject:
@@ -35,4 +35,4 @@ class Subject:
 
     @cached_property
     def types(self) -> Types:
-        return infer_types(self.model)
+        return infer_shapes(self.model).types

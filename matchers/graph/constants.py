@@ -33,7 +33,7 @@ def constant_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     return stored_tensor(value)
 
 
-def constant_array(value: ir.Value) -> NDArray[Any] | None:
+def fixed_array(value: ir.Value) -> NDArray[Any] | None:
     tensor = constant_tensor(value)
     return None if tensor is None else tensor.numpy()
 
@@ -49,6 +49,6 @@ def origin(value: ir.Value) -> ir.Value:
 
 def elements(value: ir.Value | None) -> NDArray[Any]:
     """The flat contents of an input whose origin is known to be constant."""
-    array = None if value is None else constant_array(origin(value))
+    array = None if value is None else fixed_array(origin(value))
     assert array is not None
     return array.reshape(-1)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from matchers.graph.schemas import infer_outputs, lone_node
 from matchers.lazy.elementwise import computed_as
 from matchers.lazy.expr import Array, Expr, Opaque, known
 from matchers.lazy.layout import Call
@@ -20,10 +21,9 @@ _SHAPE_LIKE = 64
 
 def lower(call: Call, opset: int) -> list[Expr]:
     given = {f"x{index}": expr for index, expr in enumerate(call.operands) if expr is not None}
-    inputs = ["" if expr is None else f"x{index}" for index, expr in enumerate(call.operands)]
-    outputs = [f"y{index}" for index in range(len(call.node.outputs))]
-    proto = onnx.helper.make_node(call.node.op_type, inputs, outputs)
-    proto.attribute.extend(ir.serde.serialize_attribute(attr) for attr in call.node.attributes.values())
+    attrs = list(call.node.attributes.values())
+    proto = lone_node(call.node, attrs, call.operands)
+    outputs = list(proto.output)
 
     def run(index: int, args: Sequence[Array]) -> Array:
         from onnx.reference import ReferenceEvaluator
@@ -39,36 +39,17 @@ def lower(call: Call, opset: int) -> list[Expr]:
     if call.node.op_type in _DATA_DEPENDENT:
         args = [call.compute(expr) for expr in given.values()]
         return [known(run(index, args)) for index in range(len(outputs))]
-    types = _infer(proto, given, call, opset)
-    return [
-        Opaque(partial(run, index), list(given.values()), *_static(types.get(name)))
-        for index, name in enumerate(outputs)
+    types = [onnx.helper.make_tensor_type_proto(x.dtype, x.shape) if x else None for x in call.operands]
+    data = [
+        np.array(call.compute(x), x.dtype.numpy()) if x and x.size <= _SHAPE_LIKE else None
+        for x in call.operands
     ]
+    found = infer_outputs(call.node, attrs, opset, types, data)
+    return [Opaque(partial(run, index), list(given.values()), *_static(x)) for index, x in enumerate(found)]
 
 
 def _untyped(names: Sequence[str]) -> list[onnx.ValueInfoProto]:
     return [onnx.ValueInfoProto(name=name) for name in names]
-
-
-def _infer(
-    proto: onnx.NodeProto, given: dict[str, Expr], call: Call, opset: int
-) -> dict[str, onnx.TypeProto]:
-    types = {name: onnx.helper.make_tensor_type_proto(expr.dtype, expr.shape) for name, expr in given.items()}
-    data = {
-        name: onnx.numpy_helper.from_array(np.array(call.compute(expr), expr.dtype.numpy()))
-        for name, expr in given.items()
-        if expr.size <= _SHAPE_LIKE
-    }
-    try:
-        schema = onnx.defs.get_schema(proto.op_type, opset)
-        imports = [onnx.helper.make_opsetid("", opset)]
-        return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
-    except (
-        onnx.defs.SchemaError,
-        onnx.checker.ValidationError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
-        raise ValueError(str(error).partition("\n")[0]) from error
 
 
 def _static(proto: onnx.TypeProto | None) -> tuple[tuple[int, ...], ir.DataType]:

@@ -1,5 +1,6 @@
 """What inference knows about one value."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,8 +8,9 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-Dim = int | str | None
-"""A size, the name of a size, or nothing known."""
+from matchers.shapes.sizes import Dim
+
+Dims = tuple[Dim, ...]
 
 MOST_ITEMS = 64
 """Only tensors this small can be shapes, axes or pads, so only theirs are followed."""
@@ -16,11 +18,26 @@ INTEGERS = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL)
 _FOLLOWED = (*INTEGERS, ir.DataType.FLOAT)
 
 
+class Names:
+    """onnx knows an open size only by name, so each expression gets one for the time of a question."""
+
+    def __init__(self) -> None:
+        self._names: dict[Dim, str] = {}
+
+    def name(self, size: Dim) -> int | str | None:
+        if size is None or isinstance(size, int):
+            return size
+        return self._names.setdefault(size, f"d{len(self._names)}")
+
+    def size(self, name: str) -> Dim:
+        return next((size for size, given in self._names.items() if given == name), None)
+
+
 class Fact(NamedTuple):
     """Hashable, so that the many nodes which repeat another are inferred once."""
 
     dtype: ir.DataType | None = None
-    dims: tuple[Dim, ...] | None = None
+    dims: Dims | None = None
     items: tuple[Dim | float, ...] | None = None
     """The elements of a small tensor."""
     container: bytes | None = None
@@ -31,12 +48,13 @@ class Fact(NamedTuple):
         return self.items is not None and all(isinstance(item, int | float) for item in self.items)
 
     def array(self) -> NDArray[Any]:
-        assert self.items is not None and self.dims is not None
-        return np.array(self.items, dtype=object).reshape([int(dim or 0) for dim in self.dims])
+        assert self.dtype is not None and self.items is not None and self.dims is not None
+        return np.array(self.items, self.dtype.numpy()).reshape([int(dim or 0) for dim in self.dims])
 
-    def type_proto(self) -> onnx.TypeProto:
+    def type_proto(self, names: Names) -> onnx.TypeProto:
         if self.dtype is not None:
-            return onnx.helper.make_tensor_type_proto(int(self.dtype), self.dims)
+            dims = None if self.dims is None else [names.name(dim) for dim in self.dims]
+            return onnx.helper.make_tensor_type_proto(int(self.dtype), dims)
         proto = onnx.TypeProto()
         proto.ParseFromString(self.container or b"")
         return proto
@@ -53,6 +71,7 @@ def of_tensor(tensor: ir.TensorProtocol) -> Fact:
 
 
 def of_declaration(value: ir.Value) -> Fact:
+    """With the sizes that are numbers. A name is only a hint."""
     if isinstance(value.type, ir.SequenceType | ir.OptionalType):
         return Fact(container=ir.serde.serialize_value(value).type.SerializeToString())
     if not isinstance(value.type, ir.TensorType):
@@ -60,10 +79,10 @@ def of_declaration(value: ir.Value) -> Fact:
     dtype = value.type.dtype or None
     if value.shape is None:
         return Fact(dtype)
-    return Fact(dtype, tuple(_dim(dim if isinstance(dim, int) else dim.value) for dim in value.shape))
+    return Fact(dtype, checked_dims([dim if isinstance(dim, int) else None for dim in value.shape]))
 
 
-def of_type_proto(proto: onnx.TypeProto) -> Fact:
+def of_type_proto(proto: onnx.TypeProto, names: Names) -> Fact:
     if proto.WhichOneof("value") is None:
         return UNKNOWN
     if not proto.HasField("tensor_type"):
@@ -72,17 +91,17 @@ def of_type_proto(proto: onnx.TypeProto) -> Fact:
     dtype = dtype_numbered(tensor.elem_type)
     if not tensor.HasField("shape") or len(tensor.shape.dim) > MOST_ITEMS:
         return Fact(dtype)
-    dims = (dim.dim_value if dim.HasField("dim_value") else dim.dim_param for dim in tensor.shape.dim)
-    return Fact(dtype, tuple(map(_dim, dims)))
+    dims = [x.dim_value if x.HasField("dim_value") else names.size(x.dim_param) for x in tensor.shape.dim]
+    return Fact(dtype, checked_dims(dims))
 
 
 def dtype_numbered(number: object) -> ir.DataType | None:
     return next((dtype for dtype in ir.DataType if dtype and dtype == number), None)
 
 
-def _dim(dim: Dim) -> Dim:
-    """Exporters write -1, or an empty name, for a size that they do not know."""
-    return None if dim == "" or (isinstance(dim, int) and dim < 0) else dim
+def checked_dims(dims: Sequence[Dim]) -> Dims:
+    """Exporters write -1 for a size that they do not know."""
+    return tuple(None if isinstance(dim, int) and not 0 <= dim < 1 << 63 else dim for dim in dims)
 
 
 def either(a: Fact, b: Fact) -> Fact:

@@ -5,45 +5,93 @@ each element of a long vector. So the graph is walked here, and onnx is asked ab
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
 
 from matchers.graph.dag import Types
 from matchers.graph.scopes import all_graphs, bodies
-from matchers.shapes import facts
+from matchers.shapes import facts, sizes
+from matchers.shapes.call import Call, Rules
+from matchers.shapes.equations import Equation, solve
 from matchers.shapes.facts import UNKNOWN, Fact
-from matchers.shapes.nodes import Inputs, constant, infer_node
+from matchers.shapes.nodes import constant, infer_node
+from matchers.shapes.sizes import Dim, Size
 
+Inputs = Sequence[Fact | None]
 Attributes = Mapping[str, ir.Attr]
 
 _CACHE = "fuser.types"
+_SOLVING_ROUNDS = 3
+"""Once some sizes are known to be equal, others come out simpler and give more equations."""
 _DEEPEST = 64
 """Calls nested deeper than this have unknown outputs."""
 _MOST_NODES_IN_CALLS = 1_000_000
 """A few nested functions can stand for more nodes than could ever be visited."""
 
 
-def infer_types(model: ir.Model) -> Types:
-    """For each value of the main graph and its bodies, in a sorted model. What is unknown is None."""
-    shapes: dict[Any, ir.Shape | None] = {None: None}
-    types = {}
-    for value, fact in infer_facts(model).items():
-        if fact.dims not in shapes:
-            shapes[fact.dims] = ir.Shape(fact.dims or (), frozen=True)
-        types[value] = fact.dtype, shapes[fact.dims]
-    return types
+@dataclass(frozen=True)
+class Shapes:
+    """For each value of the main graph and its bodies."""
+
+    facts: Mapping[ir.Value, Fact]
+    equations: Sequence[Equation]
+
+    def fact(self, value: ir.Value | None) -> Fact:
+        return UNKNOWN if value is None else self.facts.get(value, UNKNOWN)
+
+    @cached_property
+    def types(self) -> Types:
+        """As a model would declare them: an open size has the name that the inputs give it, or none."""
+        declared: dict[Any, ir.Shape | None] = {None: None}
+        for fact in self.facts.values():
+            if fact.dims not in declared:
+                declared[fact.dims] = ir.Shape(map(sizes.spelled, fact.dims or ()), frozen=True)
+        return {value: (fact.dtype, declared[fact.dims]) for value, fact in self.facts.items()}
 
 
-def infer_facts(model: ir.Model) -> Mapping[ir.Value, Fact]:
-    """Inferred again only once the model has changed."""
+def infer_shapes(model: ir.Model, rules: Rules, given: Mapping[Any, Size] | None = None) -> Shapes:
+    """The model must be sorted. `rules` are for the operators that onnx does not know.
+
+    Each open axis of an input is a symbol of its own, and so is each size that only a run can tell.
+    `given` puts other sizes in the place of such symbols. The result holds for any inputs on which the
+    model runs, and is kept until the model changes.
+    """
+    return _inferred(model, _Shared(rules, given or {}, ordinary=False))
+
+
+def ordinary_shapes(model: ir.Model, rules: Rules) -> Shapes:
+    """As in ordinary use, where open sizes that meet are equal: all inputs have one batch, for example.
+
+    This tells what the axes mean. It is no ground for folding, since one of two such sizes may be 1.
+    """
+    solved: dict[Any, Size] = {}
+    shapes = infer_shapes(model, rules)
+    for _ in range(_SOLVING_ROUNDS):
+        before, solved = solved, solve(shapes.equations, solved)
+        if solved == before and (before or not shapes.equations):
+            break
+        shapes = _inferred(model, _Shared(rules, solved, ordinary=True))
+        if not solved:
+            break
+    return shapes
+
+
+def _inferred(model: ir.Model, shared: "_Shared") -> Shapes:
     state = _state(model)
-    cached: tuple[list[Any], dict[ir.Value, Fact]] | None = model.meta.get(_CACHE)
+    cached: tuple[list[Any], dict[Hashable, Shapes]] | None = model.meta.get(_CACHE)
     if cached is None or cached[0] != state:
-        walk = _Walk(model, model.opset_imports, {}, _Shared())
-        walk.graph(model.graph, [facts.of_declaration(value) for value in model.graph.inputs])
-        cached = model.meta[_CACHE] = state, walk.known
-    return cached[1]
+        cached = model.meta[_CACHE] = state, {}
+    key = shared.ordinary, *shared.given.items()
+    if key not in cached[1]:
+        walk = _Walk(model, model.opset_imports, {}, shared)
+        walk.graph(model.graph, [shared.named(facts.of_declaration(x), x.shape) for x in model.graph.inputs])
+        if len(cached[1]) > _SOLVING_ROUNDS:
+            cached[1].popitem()
+        cached[1][key] = Shapes(walk.known, tuple(shared.equations))
+    return cached[1][key]
 
 
 def forget_types(model: ir.Model) -> None:
@@ -63,10 +111,27 @@ def _state(model: ir.Model) -> list[Any]:
 
 
 class _Shared:
-    def __init__(self) -> None:
+    def __init__(self, rules: Rules, given: Mapping[Any, Size], *, ordinary: bool) -> None:
+        self.ordinary = ordinary
+        self.rules = rules
+        self.equations: dict[Equation, None] = {}
+        self.given = given
+        self._values = 0
         self.results: dict[Hashable, Sequence[Fact]] = {}
         self.depth = 0
         self.nodes_in_calls = 0
+
+    def named(self, fact: Fact, declared: ir.Shape | None = None) -> Fact:
+        """With a symbol for each size that is not known. Symbols are numbered by their value's place."""
+        self._values += 1
+        if fact.dims is None or not any(dim is None for dim in fact.dims):
+            return fact
+
+        def new(axis: int) -> Dim:
+            name = None if declared is None else getattr(declared[axis], "value", None)
+            return sizes.substituted(sizes.symbol((self._values, axis), name), self.given)
+
+        return fact._replace(dims=tuple(new(i) if dim is None else dim for i, dim in enumerate(fact.dims)))
 
 
 class _Walk:
@@ -79,6 +144,7 @@ class _Walk:
         self._opsets = opsets
         self._bound = bound
         self._shared = shared
+        self._in_call = opsets is not model.opset_imports
         self.known: dict[ir.Value, Fact] = {}
 
     def graph(self, graph: ir.Graph, inputs: Inputs) -> list[Fact]:
@@ -95,7 +161,9 @@ class _Walk:
         for node in graph:
             outputs = self._node(node, [None if v is None else known.get(v) for v in node.inputs])
             for index, value in enumerate(node.outputs):
-                known[value] = outputs[index] if index < len(outputs) else UNKNOWN
+                fact = outputs[index] if index < len(outputs) else UNKNOWN
+                # The outputs of a call are remembered for all equal calls, so no symbol arises inside one.
+                known[value] = fact if self._in_call else self._shared.named(fact)
         self._shared.depth -= 1
         return [known.get(value, UNKNOWN) for value in graph.outputs]
 
@@ -118,8 +186,12 @@ class _Walk:
         key = node.op_identifier(), version, tuple(map(_attribute_key, attrs.values())), tuple(inputs), used
         if key not in self._shared.results:
             function = self._model.functions.get(node.op_identifier())
+            values = {name: attr.value for name, attr in attrs.items()}
+            call = Call(
+                node.op_type, values, inputs, len(node.outputs), self._shared.equations, self._shared.ordinary
+            )
             self._shared.results[key] = (
-                infer_node(node, attrs, inputs, version)
+                infer_node(node, attrs, call, version, self._shared.rules)
                 if function is None
                 else self._call(function, attrs, inputs)
             )
@@ -141,7 +213,12 @@ class _Walk:
         if op == "Scan" and len(graphs) == 1 and self._opsets.get("", 0) >= 9 and "num_scan_inputs" in attrs:
             return self._scan(graphs[0], attrs, inputs)
         results = [self.graph(graph, list(map(facts.of_declaration, graph.inputs))) for graph in graphs]
-        return list(map(facts.either, *results)) if op == "If" and len(results) == 2 else []
+        if op != "If" or len(results) != 2:
+            return []
+        if inputs and inputs[0].is_constant and inputs[0].items:
+            taken = attrs["then_branch" if inputs[0].items[0] else "else_branch"].as_graph()
+            return results[graphs.index(taken)]
+        return list(map(facts.either, *results))
 
     def _loop(self, body: ir.Graph, initial: list[Fact]) -> list[Fact]:
         # A carried value may change its shape on each turn, unless the body declares one.

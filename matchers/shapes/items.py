@@ -1,22 +1,18 @@
 """Follows the small integer tensors from which a graph computes its shapes. Some items may be unknown."""
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from matchers.shapes.facts import INTEGERS, MOST_ITEMS, Dim, Fact
+from matchers.shapes import sizes
+from matchers.shapes.call import Call, Unknown
+from matchers.shapes.facts import INTEGERS, MOST_ITEMS, Fact
+from matchers.shapes.sizes import Dim
 
 _RESHAPES = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
-_ARITHMETIC: dict[str, Callable[[int, int], int | None]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": lambda a, b: a // b if a >= 0 and b > 0 else None,
-    "Equal": operator.eq,
-}
 _RANGES = {
     ir.DataType.INT64: range(-(1 << 63), 1 << 63),
     ir.DataType.INT32: range(-(1 << 31), 1 << 31),
@@ -24,93 +20,98 @@ _RANGES = {
 }
 
 
-def with_items(op: str, attrs: Mapping[str, Any], inputs: Sequence[Fact | None], output: Fact) -> Fact:
+def _less(a: Dim, b: Dim) -> bool | None:
+    return True if sizes.at_most(sizes.add(a, 1), b) else False if sizes.at_most(b, a) else None
+
+
+def _negated(truth: bool | None) -> bool | None:
+    return None if truth is None else not truth
+
+
+def _equal(a: Dim, b: Dim) -> bool | None:
+    return True if a == b else False if _less(a, b) or _less(b, a) else None
+
+
+def _divide(a: Dim, b: Dim) -> Dim:
+    return sizes.quotient(a, b) if sizes.never_negative(a) and sizes.never_negative(b) else None
+
+
+def _smaller(a: Dim, b: Dim) -> Dim:
+    if sizes.never_negative(a) and sizes.never_negative(b):
+        return sizes.least(a, b)
+    return a if sizes.at_most(a, b) else b if sizes.at_most(b, a) else None
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "Add": sizes.add,
+    "Sub": sizes.subtract,
+    "Mul": sizes.multiply,
+    "Div": _divide,
+    "Mod": lambda a, b: sizes.subtract(a, sizes.multiply(_divide(a, b), b)),
+    "Neg": lambda a: sizes.subtract(0, a),
+    "Abs": lambda a: abs(a) if isinstance(a, int) else a if sizes.never_negative(a) else None,
+    "Min": lambda *items: reduce(_smaller, items),
+    "Max": lambda *items: reduce(
+        lambda a, b: sizes.add(b, sizes.not_below_zero(sizes.subtract(a, b))), items
+    ),
+    "Equal": _equal,
+    "Less": _less,
+    "Greater": lambda a, b: _less(b, a),
+    "LessOrEqual": lambda a, b: _negated(_less(b, a)),
+    "GreaterOrEqual": lambda a, b: _negated(_less(a, b)),
+    "Not": _negated,
+}
+
+
+def with_items(call: Call, output: Fact) -> Fact:
     """The output of a standard node, with its items where they follow from the inputs."""
     dims = output.dims
-    if output.dtype not in INTEGERS or dims is None or len(dims) > 1 or not inputs or inputs[0] is None:
+    if output.dtype not in INTEGERS or dims is None or len(dims) > 1 or not call.has(0):
         return output
-    size = dims[0] if dims else 1
-    if not isinstance(size, int) or size > MOST_ITEMS:
+    count = dims[0] if dims else 1
+    if not isinstance(count, int) or count > MOST_ITEMS:
         return output
     try:
-        items = _items(op, attrs, inputs[0], inputs[1:], size)
-    except (IndexError, TypeError, ValueError):
-        return output  # The node is invalid, and a runtime will say so.
-    if items is None or len(items) != size:
+        items = _items(call, count)
+    except (Unknown, IndexError, TypeError, ValueError):
+        return output  # An invalid node is for a runtime to report.
+    if items is None or len(items) != count or (count and all(item is None for item in items)):
         return output
-    # What would wrap around is unknown, and only int64 is sure to hold a named size.
-    fits = _RANGES[output.dtype]
-    named = output.dtype == ir.DataType.INT64
-    return output._replace(
-        items=tuple(
-            x if (isinstance(x, int) and x in fits) or (named and isinstance(x, str)) else None for x in items
-        )
-    )
+    # What would wrap around is unknown, and only int64 is sure to hold an open size.
+    fits, wide = _RANGES[output.dtype], output.dtype == ir.DataType.INT64
+    kept = ((int(x) if x in fits else None) if isinstance(x, int) else x if wide else None for x in items)
+    return output._replace(items=tuple(kept))
 
 
-def _items(
-    op: str, attrs: Mapping[str, Any], first: Fact, rest: Sequence[Fact | None], size: int
-) -> Sequence[Any] | None:
+def _items(call: Call, count: int) -> Sequence[Any] | None:
+    op, attrs = call.op, call.attrs
     if op == "Shape":
-        return None if first.dims is None else first.dims[attrs.get("start", 0) : attrs.get("end")]
+        return call.dims()[attrs.get("start", 0) : attrs.get("end")]
+    if op == "Size":
+        return [sizes.product(call.dims())]
     if op == "ConstantOfShape":
-        return attrs["value"].numpy().reshape(-1).tolist() * size if "value" in attrs else None
-    if first.items is None or first.dtype not in INTEGERS:
+        return attrs["value"].numpy().reshape(-1).tolist() * count if "value" in attrs else None
+    if call.input(0).dtype not in INTEGERS or (op != "Reshape" and len(call.dims()) > 1):
         return None
+    first = call.items(0) or ()
     if op in _RESHAPES:
-        return first.items
+        return first
+    if op == "Expand":
+        return list(first) * (count if len(first) == 1 else 1)
+    if op == "ReduceProd":
+        return None if attrs.get("noop_with_empty_axes") else [sizes.product(first)]
     if op == "Slice":
-        return _slice(first.items, rest)
-    others = [fact for fact in rest if fact is not None and fact.items is not None]
-    if len(others) != len(rest):
-        return None
-    if op == "Concat":
-        return [item for fact in (first, *others) for item in fact.items or ()]
+        start, end, _, step = (next(iter(call.ints(index) or ()), None) for index in range(1, 5))
+        # Python and ONNX clamp the start of a backward slice differently.
+        return first[start:end:step] if call.has(1) and (step is None or step > 0) else None
     if op == "Gather":
-        return [first.items[index] for index in others[0].array().flat]
+        return [first[index] for index in call.ints(1) or ()]
+    operands = [call.items(index) or () for index in range(len(call.inputs))]
+    if op == "Concat":
+        return [item for operand in operands for item in operand]
+    if op != "Where" and op not in _ELEMENTWISE:
+        return None
+    columns = zip(*(np.broadcast_to(np.array(operand, object), count) for operand in operands), strict=True)
     if op == "Where":
-        rows = np.broadcast(first.array(), others[0].array(), others[1].array())
-        return [None if pick is None else a if pick else b for pick, a, b in rows]
-    if op in _ARITHMETIC:
-        pairs = np.broadcast(first.array(), others[0].array())
-        return [
-            _ARITHMETIC[op](a, b) if isinstance(a, int) and isinstance(b, int) else None for a, b in pairs
-        ]
-    return None
-
-
-def _slice(items: Sequence[Any], rest: Sequence[Fact | None]) -> Sequence[Any] | None:
-    if any(fact is not None and not fact.is_constant for fact in rest):
-        return None
-    start, end, _, step = [fact.array().item() if fact else None for fact in (*rest, None, None)][:4]
-    # Python and ONNX clamp the start of a backward slice differently.
-    return items[start:end:step] if step is None or step > 0 else None
-
-
-def dims_from_shape_input(op: str, inputs: Sequence[Fact | None]) -> tuple[Dim, ...] | None:
-    """The output's dimensions, from a shape input that is known only in part."""
-    shape = inputs[-1] if inputs else None
-    if shape is None or shape.dims is None or len(shape.dims) != 1:
-        return None
-    rank = shape.dims[0]
-    if not isinstance(rank, int) or rank > MOST_ITEMS:
-        return None
-    items = shape.items or (None,) * rank
-    # In a Reshape 0 and -1 are not sizes.
-    dims = tuple(x if isinstance(x, str) or (isinstance(x, int) and x > 0) else None for x in items)
-    if op != "Expand":
-        return dims
-    if inputs[0] is None or inputs[0].dims is None:
-        return None
-    own = inputs[0].dims
-    rank = max(rank, len(own))
-    padded = ((1,) * (rank - len(side)) + side for side in (own, dims))
-    return tuple(_broadcast(a, b) for a, b in zip(*padded, strict=True))
-
-
-def _broadcast(a: Dim, b: Dim) -> Dim:
-    if a == 1 or a == b:
-        return b
-    if b == 1:
-        return a
-    return next((dim for dim in (a, b) if isinstance(dim, int)), None)
+        return [a if a == b else None if pick is None else a if pick else b for pick, a, b in columns]
+    return [None if any(item is None for item in column) else _ELEMENTWISE[op](*column) for column in columns]

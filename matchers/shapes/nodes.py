@@ -1,47 +1,49 @@
-"""The outputs of one node that has no body, from its attributes and what is known of its inputs."""
+"""The outputs of one node that has no body, from its attributes and what is known of its inputs.
+
+onnx's own inference only copies a named size from an input to an output. So the operators that do
+arithmetic on sizes have rules here, and onnx is asked about all the others.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from matchers.graph.schemas import schema_of
+from matchers.graph.schemas import infer_outputs, schema_of
 from matchers.shapes import facts
-from matchers.shapes.facts import UNKNOWN, Dim, Fact
-from matchers.shapes.items import dims_from_shape_input, with_items
+from matchers.shapes.arithmetic import ARITHMETIC, COMPARISONS
+from matchers.shapes.call import Call, Rules, Unknown
+from matchers.shapes.facts import UNKNOWN, Fact
+from matchers.shapes.items import with_items
+from matchers.shapes.moves import MOVES
 
-Inputs = Sequence[Fact | None]
-
+_OWN_RULES = MOVES | ARITHMETIC
+# onnx would make a dimension for each element of their shape input, be there a billion.
 _SHAPE_READERS = ("Reshape", "Expand", "ConstantOfShape")
-# onnxruntime's operators whose first output has the type and shape of their first input.
-_LIKE_FIRST_INPUT = {
-    ("", "LayerNormalization"),
-    *(("com.microsoft", op) for op in ("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "RotaryEmbedding")),
-    *(("com.microsoft", f"Skip{kind}LayerNormalization") for kind in ("", "Simplified")),
-}
+# What a rule raises on a node that is invalid. Whether it can run is for a runtime to say.
+_INVALID = (ValueError, TypeError, LookupError, ArithmeticError)
 
 
-def infer_node(node: ir.Node, attrs: Mapping[str, ir.Attr], inputs: Inputs, version: int) -> list[Fact]:
+def infer_node(
+    node: ir.Node, attrs: Mapping[str, ir.Attr], call: Call, version: int, rules: Rules
+) -> Sequence[Fact]:
     """As many facts as are known, in the order of the outputs."""
-    values = {name: attr.value for name, attr in attrs.items()}
+    if (rule := rules.get((node.domain, node.op_type))) is not None:
+        with suppress(Unknown, *_INVALID):
+            return rule(call)
     if node.domain == "":
         # An operator keeps its shapes in an opset newer than onnx knows, as it has in every one so far.
         version = min(version, onnx.defs.onnx_opset_version())
-    schema = schema_of(node.domain, node.op_type, version)
-    if schema is None:
-        return _custom(node.domain, node.op_type, values, [fact or UNKNOWN for fact in inputs])
+    if (schema := schema_of(node.domain, node.op_type, version)) is None:
+        return []
     if node.domain:
-        return _by_schema(schema, node, attrs, inputs, version)
-    if node.op_type in _SHAPE_READERS and inputs and inputs[-1] is not None and not inputs[-1].is_constant:
-        # onnx would make a dimension for each element of the shape input, be there a billion.
-        dtype = (inputs[0] or UNKNOWN).dtype
-        if node.op_type == "ConstantOfShape":
-            dtype = values["value"].dtype if "value" in values else ir.DataType.FLOAT
-        return [Fact(dtype, dims_from_shape_input(node.op_type, inputs))]
-    outputs = _by_schema(schema, node, attrs, inputs, version)
-    return [with_items(node.op_type, values, inputs, output) for output in outputs]
+        return _by_schema(schema, node, attrs, call, version)
+    outputs = _by_own_rule(call) if node.op_type in _OWN_RULES else None
+    if outputs is None:
+        outputs = _by_schema(schema, node, attrs, call, version)
+    return [with_items(call, output) for output in outputs]
 
 
 def constant(attrs: Mapping[str, ir.Attr]) -> Fact:
@@ -57,87 +59,40 @@ def constant(attrs: Mapping[str, ir.Attr]) -> Fact:
     return UNKNOWN
 
 
+def _by_own_rule(call: Call) -> list[Fact] | None:
+    """None leaves the node to onnx."""
+    dtype = call.input(1 if call.op == "Where" else 0).dtype
+    if call.op in COMPARISONS:
+        dtype = ir.DataType.BOOL
+    elif call.op == "ConstantOfShape":
+        dtype = call.attrs["value"].dtype if "value" in call.attrs else ir.DataType.FLOAT
+    elif dtype is None and call.op in ("Add", "Sub", "Mul", "Div", "MatMul", "Concat"):
+        dtype = call.input(1).dtype
+    try:
+        found = _OWN_RULES[call.op](call)
+    except Unknown:
+        return [Fact(dtype)] if call.op in _SHAPE_READERS else None
+    except _INVALID:
+        return [Fact(dtype)]
+    return [Fact(dtype, facts.checked_dims(dims)) for dims in found]
+
+
 def _by_schema(
-    schema: onnx.defs.OpSchema, node: ir.Node, attrs: Mapping[str, ir.Attr], inputs: Inputs, version: int
+    schema: onnx.defs.OpSchema, node: ir.Node, attrs: Mapping[str, ir.Attr], call: Call, version: int
 ) -> list[Fact]:
-    known = {f"i{index}": fact for index, fact in enumerate(inputs) if fact is not None}
-    proto = onnx.NodeProto(
-        op_type=node.op_type,
-        domain=node.domain,
-        input=["" if fact is None else f"i{index}" for index, fact in enumerate(inputs)],
-        output=["" if out.name == "" else f"o{index}" for index, out in enumerate(node.outputs)],
-        attribute=[ir.serde.serialize_attribute(attr) for attr in attrs.values()],
-    )
-    if all(fact.dtype is not None or fact.container is not None for fact in known.values()):
-        try:
-            found = onnx.shape_inference.infer_node_outputs(
-                schema,
-                proto,
-                {name: fact.type_proto() for name, fact in known.items()},
-                {name: _tensor(fact) for name, fact in known.items() if fact.is_constant},
-                opset_imports=[onnx.helper.make_opsetid(node.domain, version)],
-            )
-            return [facts.of_type_proto(found[name]) if name in found else UNKNOWN for name in proto.output]
-        except (
-            onnx.shape_inference.InferenceError,
-            onnx.checker.ValidationError,
-            IndexError,
-            RuntimeError,
-            ValueError,
-        ):
-            pass  # The shapes stay unknown. Whether the node can run is for a runtime to say.
+    given = [fact for fact in call.inputs if fact is not None]
+    if all(fact.dtype is not None or fact.container is not None for fact in given):
+        names = facts.Names()
+        types = [None if fact is None else fact.type_proto(names) for fact in call.inputs]
+        data = [fact.array() if fact is not None and fact.is_constant else None for fact in call.inputs]
+        with suppress(ValueError):
+            found = infer_outputs(node, attrs.values(), version, types, data)
+            return [UNKNOWN if proto is None else facts.of_type_proto(proto, names) for proto in found]
     if node.op_type == "Cast" and "to" in attrs:
-        return [Fact(facts.dtype_numbered(attrs["to"].value), known.get("i0", UNKNOWN).dims)]
+        return [Fact(facts.dtype_numbered(attrs["to"].value), call.input(0).dims)]
     bound = {
         formal.type_str: fact.dtype
-        for formal, fact in zip(schema.inputs, inputs, strict=False)
+        for formal, fact in zip(schema.inputs, call.inputs, strict=False)
         if fact is not None and fact.dtype is not None and formal.is_homogeneous
     }
-    outputs = [Fact(bound.get(formal.type_str)) for formal in schema.outputs]
-    if node.op_type == "Reshape" and len(inputs) == 2:
-        return [outputs[0]._replace(dims=dims_from_shape_input("Reshape", inputs))]
-    return outputs
-
-
-def _tensor(fact: Fact) -> onnx.TensorProto:
-    assert fact.dtype is not None
-    return onnx.numpy_helper.from_array(fact.array().astype(fact.dtype.numpy()))
-
-
-def _custom(domain: str, op: str, attrs: Mapping[str, Any], inputs: list[Fact]) -> list[Fact]:
-    first, second, third = [*inputs, UNKNOWN, UNKNOWN, UNKNOWN][:3]
-    if (domain, op) in _LIKE_FIRST_INPUT:
-        return [Fact(first.dtype, first.dims)]
-    if (domain, op) == ("", "SimplifiedLayerNormalization"):
-        return [Fact(second.dtype, first.dims)]
-    if (domain, op) == ("com.microsoft", "MatMulNBits"):
-        return [_product(first.dtype or third.dtype, first, attrs.get("N"))]
-    if (domain, op) == ("com.microsoft", "GatherBlockQuantized"):
-        return [Fact(third.dtype, _gathered(first, second, attrs))]
-    if (domain, op) == ("ai.fuser", "TiledMatMulNBits") and isinstance(attrs.get("N"), Sequence):
-        return [_product(first.dtype, first, n) for n in attrs["N"]]
-    if (domain, op) == ("ai.fuser", "TiledGather"):
-        dims = None if second.dims is None else (*second.dims, _size(attrs.get("K")))
-        return [Fact(facts.dtype_numbered(attrs.get("output_type")), dims)]
-    return []
-
-
-def _size(attribute: object) -> Dim:
-    return attribute if isinstance(attribute, int) and attribute >= 0 else None
-
-
-def _product(dtype: ir.DataType | None, activations: Fact, n: object) -> Fact:
-    return Fact(dtype, (*activations.dims[:-1], _size(n)) if activations.dims else None)
-
-
-def _gathered(data: Fact, indices: Fact, attrs: Mapping[str, Any]) -> tuple[Dim, ...] | None:
-    axis, bits = attrs.get("gather_axis", 0), attrs.get("bits", 4)
-    if not data.dims or indices.dims is None or not isinstance(axis, int) or bits not in (2, 4, 8):
-        return None
-    if not -len(data.dims) <= axis < len(data.dims):
-        return None
-    dims, axis = list(data.dims), axis % len(data.dims)
-    if data.dtype in (ir.DataType.UINT8, None):
-        # Bytes hold several codes each, along the last axis.
-        dims[-1] = dims[-1] * (8 // int(bits)) if data.dtype and isinstance(dims[-1], int) else None
-    return (*dims[:axis], *indices.dims, *dims[axis + 1 :])
+    return [Fact(bound.get(formal.type_str)) for formal in schema.outputs]

@@ -6,12 +6,12 @@ import pytest
 
 import fuser
 from fuser import io, operators
+from fuser.operators import infer_shapes
 from fuser.targets import Form
 from fuser.targets.probing.cases import Case
 from fuser.targets.probing.child import relative_error
 from fuser.targets.probing.samples import sample
 from matchers.graph.scopes import all_nodes
-from matchers.shapes.inference import infer_types
 from tests.fusion.checking import open_session
 
 LOW_BIT = {"MatMulNBits", "GatherBlockQuantized", "TiledMatMulNBits", "TiledGather"}
@@ -64,7 +64,7 @@ def ops(model):
 
 def weights(model):
     loaded = io.load(model).model
-    types = infer_types(loaded)
+    types = infer_shapes(loaded).types
     return [packed for node in all_nodes(loaded) for packed in operators.read(node, types) or ()]
 
 

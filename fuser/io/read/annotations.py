@@ -2,17 +2,18 @@
 
 import onnx_ir as ir
 
+from fuser.operators import infer_shapes
 from fuser.storage.faults import InvalidModel
 from matchers.graph.scopes import all_graphs
 from matchers.shapes import facts
 from matchers.shapes.facts import UNKNOWN, Fact
-from matchers.shapes.inference import infer_facts
+from matchers.shapes.sizes import spelled
 
 
 def drop_wrong_annotations(model: ir.Model) -> list[str]:
     """Returns the notes that say what was changed."""
     _check_defaults(model.graph)
-    known = infer_facts(model)
+    known = infer_shapes(model).facts
     dropped: list[ir.Value] = []
     corrected: list[ir.Value] = []
     # An exporter derives each annotation from those before it, so below a wrong one, all that
@@ -36,7 +37,7 @@ def drop_wrong_annotations(model: ir.Model) -> list[str]:
                 continue
             if value.is_graph_output() or producer is None:
                 value.type = ir.TensorType(inferred.dtype or declared.dtype or ir.DataType.UNDEFINED)
-                value.shape = None if inferred.dims is None else ir.Shape(inferred.dims)
+                value.shape = None if inferred.dims is None else ir.Shape(map(spelled, inferred.dims))
             else:
                 value.type, value.shape = None, None
             (corrected if value.is_graph_output() else dropped).append(value)
@@ -53,7 +54,7 @@ def drop_wrong_annotations(model: ir.Model) -> list[str]:
 def _pins(declared: Fact, inferred: Fact) -> bool:
     """Whether a size that the inputs leave open is fixed, as after a batch axis was made dynamic."""
     pairs = zip(declared.dims or (), inferred.dims or (), strict=False)
-    return any(isinstance(said, int) and isinstance(found, str) for said, found in pairs)
+    return any(isinstance(said, int) and isinstance(spelled(found), str) for said, found in pairs)
 
 
 def _confirmed(declared: Fact, inferred: Fact) -> bool:

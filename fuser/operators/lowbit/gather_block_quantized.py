@@ -4,7 +4,7 @@ int4 and uint4 data hold one code per element and default to a zero point of 0. 
 8 // bits codes per byte along its last axis, as do its zero points, which default to 2**(bits-1).
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,63 +12,22 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.bitpack import pack_bits
+from fuser.graph.editing import Patch
 from fuser.operators.checks import Checker, Dims
+from fuser.operators.lowbit.expansion.expander import Expander
+from fuser.operators.lowbit.geometry import Geometry, geometry
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
+from fuser.operators.operator import MICROSOFT, WeightOperator
 from fuser.targets.forms import Form
 from matchers.graph.constants import constant_tensor, elements, origin
+from matchers.shapes import sizes
+from matchers.shapes.call import Call
+from matchers.shapes.facts import Fact
 
 INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
-_NIBBLES = (ir.DataType.INT4, ir.DataType.UINT4)
-_FLOAT_CODES = (
-    *(ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2),
-    *(ir.DataType.FLOAT8E5M2FNUZ, ir.DataType.FLOAT4E2M1),
-)
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """Any table of integer codes, plain or not. `dims` counts codes, not bytes; axes are not negative."""
-
-    stored_type: ir.DataType
-    dims: tuple[int, ...]
-    gather_axis: int
-    quantize_axis: int
-
-
-def geometry(check: Checker) -> Geometry | str:
-    """The node's table, or why it cannot be described."""
-    data = check.required(0, "data")
-    stored_type = check.typed("data", data, [ir.DataType.UINT8, *_NIBBLES, *_FLOAT_CODES])
-    known = check.dims(data)
-    if stored_type in _FLOAT_CODES:
-        return "its codes are floats"
-    if stored_type is None or known is None or None in known:
-        return "the type or shape of its data cannot be inferred"
-    dims = [dim or 0 for dim in known]
-    if not dims or 0 in dims:
-        return "its data is empty or a scalar"
-    rank = len(dims)
-    gather_axis = _axis(check, "gather_axis", 0, rank)
-    quantize_axis = _axis(check, "quantize_axis", 1, rank)
-    bits = check.bits()
-    if stored_type == ir.DataType.UINT8:
-        dims[-1] *= 8 // bits
-        if gather_axis != 0:
-            check.fail("attribute gather_axis", "0 for uint8 data", gather_axis)
-        if bits < 8 and quantize_axis != rank - 1:
-            return "its codes are packed along one axis and blocked along another"
-    elif bits != 4:
-        check.fail("attribute bits", f"4 for {stored_type.name.lower()} data", bits)
-    return Geometry(stored_type, tuple(dims), gather_axis, quantize_axis)
-
-
-def _axis(check: Checker, name: str, default: int, rank: int) -> int:
-    if not -rank <= (axis := check.integer(name, default)) < rank:
-        check.fail(f"attribute {name}", f"{-rank} to {rank - 1}", axis)
-    return axis % rank
-
-
-def read_gather(check: Checker) -> tuple[Packed, ...]:
+def read(check: Checker) -> tuple[Packed, ...]:
     check.arity(4)
     data, indices = check.required(0, "data"), check.required(1, "indices")
     scales, zero_points = check.required(2, "scales"), check.optional(3)
@@ -156,3 +115,24 @@ def _as_bytes(rows: NDArray[Any]) -> NDArray[np.uint8]:
         return rows
     shift = 8 if rows.dtype == ir.DataType.INT4.numpy() else 0
     return pack_bits((rows.astype(np.int8) + shift).view(np.uint8), 4)
+
+
+def emit(patch: Patch, inputs: Sequence[ir.Value | None], form: Form) -> ir.Node:
+    """Rows of a uint8 matrix, with blocks along each row."""
+    attributes = {"bits": form.bits, "block_size": form.block_size, "gather_axis": 0, "quantize_axis": 1}
+    return patch.node(OPERATOR.name, inputs, attributes, domain=MICROSOFT)
+
+
+def infer(call: Call) -> list[Fact]:
+    data, indices, dtype = call.input(0), call.input(1), call.input(2).dtype
+    axis, bits = call.attrs.get("gather_axis", 0), call.attrs.get("bits", 4)
+    if not data.dims or indices.dims is None or not -len(data.dims) <= axis < len(data.dims):
+        return [Fact(dtype)]
+    dims, axis = list(data.dims), axis % len(data.dims)
+    if data.dtype in (ir.DataType.UINT8, None):
+        # Bytes hold several codes each, along the last axis.
+        dims[-1] = sizes.multiply(dims[-1], 8 // bits) if data.dtype else None
+    return [Fact(dtype, (*dims[:axis], *indices.dims, *dims[axis + 1 :]))]
+
+
+OPERATOR = WeightOperator(MICROSOFT, "GatherBlockQuantized", infer, read, Expander.lookup)

@@ -1,18 +1,25 @@
 """com.microsoft MatMulNBits(A, B, scales, zero_points?, g_idx?, bias?)."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
 from fuser.formats import INT8_LEVEL
+from fuser.graph.editing import Patch
 from fuser.operators.checks import Checker
+from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
+from fuser.operators.operator import MICROSOFT, WeightOperator
 from fuser.targets.forms import Form
-from matchers.graph.constants import constant_array, constant_tensor, elements, origin
+from matchers.graph.constants import constant_tensor, elements, fixed_array, origin
+from matchers.shapes.call import Call
+from matchers.shapes.facts import Fact
 
 OMITTED = "its weight is empty, which stands for an omitted projection"
 
 
-def read_matmul(check: Checker) -> tuple[Packed, ...]:
+def read(check: Checker) -> tuple[Packed, ...]:
     check.arity(6)
     k, n, bits, block_size = check.size("K"), check.size("N"), check.bits(), check.block_size()
     level = check.integer("accuracy_level", 0, within=range(5))
@@ -90,7 +97,7 @@ def _check_shapes(check: Checker, packed: Packed, scales: ir.Value) -> None:
     if packed.g_idx is not None:
         check.typed("g_idx", packed.g_idx, [ir.DataType.INT32])
         check.shaped("g_idx", packed.g_idx, [packed.k], [blocks * form.block_size])
-        if (groups := constant_array(packed.g_idx)) is not None:
+        if (groups := fixed_array(packed.g_idx)) is not None:
             groups = groups[: packed.k]
             if (stray := groups[(groups < 0) | (groups >= blocks)]).size:
                 check.fail_input("g_idx", packed.g_idx, f"values from 0 to {blocks - 1}", stray[0])
@@ -110,3 +117,30 @@ def _load(packed: Packed) -> Arrays:
         None if packed.zero_points is None else elements(packed.zero_points).reshape(n, -1),
         None if packed.g_idx is None else elements(packed.g_idx)[: packed.k].astype(np.int32),
     )
+
+
+def emit(
+    patch: Patch, inputs: Sequence[ir.Value | None], form: Form, k: int, n: int, level: int = 0
+) -> ir.Node:
+    """`level` is an existing node's own, which for exact may be any of 0 to 3."""
+    level = INT8_LEVEL if form.accuracy == "int8" else level % INT8_LEVEL
+    attributes = {"K": k, "N": n, "bits": form.bits, "block_size": form.block_size}
+    if level:
+        attributes["accuracy_level"] = level
+    return patch.node(OPERATOR.name, inputs, attributes, domain=MICROSOFT)
+
+
+def infer(call: Call) -> list[Fact]:
+    return [product_fact(call, call.input(0).dtype or call.input(2).dtype, call.attrs.get("N"))]
+
+
+def product_fact(call: Call, dtype: ir.DataType | None, n: object) -> Fact:
+    """[..., K] -> [..., N], for any low-bit product."""
+    if not (dims := call.input(0).dims):
+        return Fact(dtype)
+    if not isinstance(dims[-1], int) and isinstance(call.attrs.get("K"), int):
+        call.same(dims[-1], call.attrs["K"])
+    return Fact(dtype, (*dims[:-1], n if isinstance(n, int) and n >= 0 else None))
+
+
+OPERATOR = WeightOperator(MICROSOFT, "MatMulNBits", infer, read, Expander.product)

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from fuser.formats import DOMAIN
 from fuser.targets.forms import Form
-from matchers.graph.constants import constant_array
+from matchers.graph.constants import fixed_array
 
 DTYPE_NAMES = {
     ir.DataType.FLOAT: "float32",
@@ -59,6 +60,10 @@ class Packed:
     """Where this output's part of the bias starts, in a node with several outputs."""
 
     @property
+    def tiled(self) -> bool:
+        return self.node.domain == DOMAIN
+
+    @property
     def plain(self) -> bool:
         return self.obstacle is None
 
@@ -77,5 +82,5 @@ class Packed:
 
     def bias_array(self) -> NDArray[Any] | None:
         """This output's bias; None if there is none, or it is not constant."""
-        bias = None if self.bias is None else constant_array(self.bias)
+        bias = None if self.bias is None else fixed_array(self.bias)
         return None if bias is None else bias[self.first_column : self.first_column + self.n]

@@ -1,56 +1,22 @@
-"""Our own TiledMatMulNBits(A, W, bias?) and TiledGather(W, indices)."""
+"""What our operators with a tiled weight share."""
 
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.formats import ACCURACIES
 from fuser.formats.tiled import TileLayout
 from fuser.operators.checks import Checker
-from fuser.operators.lowbit.gather_block_quantized import INDEX_TYPES
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
 from fuser.targets.forms import PARTS, Form
 from matchers.graph.constants import constant_tensor, elements
 from matchers.graph.naming import describe
 
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
-def read_tiled_matmul(check: Checker) -> tuple[Packed, ...]:
-    layout, widths = _layout(check), _widths(check)
-    check.arity(3, outputs=len(widths))
-    a, blob, bias = check.required(0, "A"), check.required(1, "W"), check.optional(2)
-    check.activations(a, layout.k)
-    dtype = check.typed("A", a, _FLOATS)
-    if bias is not None:
-        dtype = check.typed("bias", bias, [dtype] if dtype else _FLOATS) or dtype
-        check.shaped("bias", bias, [sum(widths)])
-    attr = check.node.attributes.get("accuracy")
-    accuracy = "exact" if attr is None else attr.value
-    if accuracy not in ACCURACIES:
-        check.fail("attribute accuracy", "exact, int16 or int8", repr(accuracy))
-    form = replace(_form("matmul", layout, dtype, blob), accuracy=accuracy, bias=bias is not None)
-    members = _members(check, layout, widths, form, a, blob)
-    unknown = None if dtype else "the type of its activations cannot be inferred"
-    return tuple(replace(member, bias=bias, obstacle=member.obstacle or unknown) for member in members)
-
-
-def read_tiled_gather(check: Checker) -> tuple[Packed, ...]:
-    check.arity(2)
-    layout, widths = _layout(check), _widths(check)
-    if len(widths) != 1:
-        check.fail("attribute N", "one number of rows", widths)
-    blob, indices = check.required(0, "W"), check.required(1, "indices")
-    check.typed("indices", indices, INDEX_TYPES)
-    if (number := check.integer("output_type", int(ir.DataType.FLOAT))) not in _FLOATS:
-        check.fail("attribute output_type", "1 (float32) or 10 (float16)", number)
-    return _members(check, layout, widths, _form("gather", layout, ir.DataType(number), blob), indices, blob)
-
-
-def _layout(check: Checker) -> TileLayout:
+def read_layout(check: Checker) -> TileLayout:
     attributes = {name: attr.value for name, attr in check.node.attributes.items()}
     listed = {name: list(value) if isinstance(value, tuple) else value for name, value in attributes.items()}
     try:
@@ -59,7 +25,7 @@ def _layout(check: Checker) -> TileLayout:
         raise FuserError(f"{describe(check.node)}: {error}") from None
 
 
-def _widths(check: Checker) -> list[int]:
+def read_widths(check: Checker) -> list[int]:
     attr = check.node.attributes.get("N")
     if attr is None or attr.type != ir.AttributeType.INTS or min(attr.value or [0]) < 1:
         check.fail(
@@ -68,7 +34,7 @@ def _widths(check: Checker) -> list[int]:
     return list(attr.as_ints())
 
 
-def _form(op: str, layout: TileLayout, dtype: ir.DataType | None, blob: ir.Value) -> Form:
+def tiled_form(op: str, layout: TileLayout, dtype: ir.DataType | None, blob: ir.Value) -> Form:
     return Form(
         op=op,
         bits=layout.bits,
@@ -80,7 +46,7 @@ def _form(op: str, layout: TileLayout, dtype: ir.DataType | None, blob: ir.Value
     )
 
 
-def _members(
+def members_of(
     check: Checker, layout: TileLayout, widths: list[int], form: Form, source: ir.Value, blob: ir.Value
 ) -> tuple[Packed, ...]:
     """The blob holds the outputs' weights one after another, each padded to whole tiles."""

@@ -1,70 +1,46 @@
-"""Carries the decisions out."""
-
-from collections.abc import Sequence
-from dataclasses import replace
+"""The pass itself: decides for every weight, and then writes them all."""
 
 import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, remove_dead
-from fuser.passes.siblings import join_siblings
+from fuser.operators import dag_of, infer_shapes, read_all
+from fuser.passes.base import Pass
+from fuser.passes.findings import WeightOutcome
+from fuser.passes.weights.deciding import decide_all
 from fuser.passes.weights.decision import Context, Decision
-from fuser.passes.weights.describe import new_steps
+from fuser.passes.weights.describe import node_step
+from fuser.passes.weights.notes import speed_notes
 from fuser.passes.weights.writing.rewriter import Rewriter
-from fuser.results.report import WeightReport
 from matchers.graph.dag import Dag
 from matchers.graph.scopes import all_nodes
 
 
-def apply_all(context: Context, decisions: Sequence[Decision]) -> list[WeightReport]:
-    """The DAG describes the model no longer when this returns."""
-    model = context.dag.model
-    editor = Editor(model)
-    rewriter = Rewriter(editor, context.profile)
-    if any(decision.fusion for decision in decisions):
-        _unhook_type_readers(context.dag, editor, rewriter)
-    written: dict[Decision, list[ir.Node]] = {}
-    for decision in decisions:
-        if decision.fusion is not None:
-            written[decision] = rewriter.apply(decision.fusion)
-        elif decision.mend is not None:
-            patch = editor.at(decision.node)
-            rewriter.take_over(patch, decision.node.outputs[0], decision.mend(patch))
-            written[decision] = patch.nodes
-    remove_dead(rewriter.replaced)
-    shapes = {node: array for decision in decisions for node, array in decision.shapes.items()}
-    for node, array in shapes.items():
-        if node.graph is not None:
-            patch = editor.at(node)
-            rewriter.take_over(patch, node.outputs[0], patch.op("Constant", value=ir.tensor(array)))
-    remove_dead(list(shapes))
+class FuseWeights(Pass):
+    name = "weights"
 
-    reports = {decision: decision.report for decision in decisions}
-    for decision, nodes in written.items():
-        replaced = decision.fusion.epilogue.output if decision.fusion else decision.node.outputs[0]
-        reports[decision] = replace(decision.report, result=new_steps(nodes, replaced, context.dag))
-    if context.profile.tiled:
-        joint = join_siblings(Editor(model), context.spool)
-        for decision, report in reports.items():
-            if any(node in joint for node in written.get(decision, [decision.node])):
-                status = "rewritten" if report.status == "kept" else report.status
-                moves = (*report.moves, "one node with the other products of its input")
-                reports[decision] = replace(report, status=status, moves=moves)
-    elif written and not any(node.domain == DOMAIN for node in all_nodes(model)):
-        model.opset_imports.pop(DOMAIN, None)
-    return list(reports.values())
+    def run(self, model: ir.Model) -> bool:
+        job, findings = self.job, self.job.findings
+        context = Context(dag_of(model), job.profile, job.accuracy, job.spool)
+        decisions = decide_all(context, read_all(model, infer_shapes(model).types, job.path), job.progress)
+        editor = Editor(model)
+        rewriter = Rewriter(editor, job.profile)
+        findings.weights += [_write(decision, context.dag, editor, rewriter) for decision in decisions]
+        findings.versions += [decision.version for decision in decisions if decision.version]
+        findings.notes += speed_notes(decisions, job.profile)
+        remove_dead(rewriter.replaced)
+        if rewriter.replaced and not any(node.domain == DOMAIN for node in all_nodes(model)):
+            model.opset_imports.pop(DOMAIN, None)
+        return bool(rewriter.replaced)
 
 
-def _unhook_type_readers(dag: Dag, editor: Editor, rewriter: Rewriter) -> None:
-    """`CastLike(activations, weight)` wants only the weight's type, and would keep its chain alive."""
-    for node in dag.graph:
-        if node.op_type != "CastLike" or node.domain or len(node.inputs) != 2:
-            continue
-        data, like = node.inputs
-        if data is None or like is None or dag.is_stored(data) or not dag.is_stored(like):
-            continue
-        if like.producer() is not None and (dtype := dag.dtype(like)) is not None:
-            patch = editor.at(node)
-            cast = patch.node("Cast", [node.inputs[0]], {**node.attributes, "to": int(dtype)})
-            patch.inherit(cast)
-            rewriter.take_over(patch, node.outputs[0], cast.outputs[0])
+def _write(decision: Decision, dag: Dag, editor: Editor, rewriter: Rewriter) -> WeightOutcome:
+    if decision.fusion is not None:
+        replaced, nodes = decision.fusion.epilogue.output, rewriter.apply(decision.fusion)
+    elif decision.mend is not None:
+        patch, replaced = editor.at(decision.node), decision.node.outputs[0]
+        rewriter.take_over(patch, replaced, decision.mend(patch))
+        nodes = patch.nodes
+    else:
+        return WeightOutcome(decision.report, [decision.node], None)
+    return WeightOutcome(decision.report, nodes, node_step(nodes[-1], dag, replaced))

@@ -15,8 +15,7 @@ from fuser.targets import Form, Profile
 from matchers.graph.dag import Depends
 from matchers.graph.naming import name_of
 from matchers.graph.refusals import Refusal
-from matchers.lazy.cone import Cone, constant_array
-from matchers.lazy.expr import Array
+from matchers.lazy.cone import Cone
 from matchers.weights.chain import Chain
 from matchers.weights.consumers import CONSUMERS
 from matchers.weights.consumers.use import OUTPUT, Site, Use
@@ -67,7 +66,7 @@ class _Attempt:
         if self.report.k == 1:
             # A vector in an outer product, such as rotary frequencies. A block would only pad it.
             return None
-        return replace(decision, report=self._named(), shapes=self._shape_readers())
+        return replace(decision, report=self._named())
 
     def _is_weight(self) -> bool:
         """A quantized bias or gain that an Add or a Mul reads is not one."""
@@ -169,11 +168,3 @@ class _Attempt:
                 Form("matmul", weight.bits, weight.group, DTYPE_NAMES[match.dtype], zero_point, "int8")
             )
         return None
-
-    def _shape_readers(self) -> dict[ir.Node, Array]:
-        values = [describe.codes_of(self.cone), *(y for node in self.cone.nodes for y in node.outputs)]
-        readers = [
-            node for value in values for node in value.consumers() if node.op_type in ("Shape", "Size")
-        ]
-        results = {node: constant_array(self.dag, node.outputs[0], most=64) for node in readers}
-        return {node: array for node, array in results.items() if array is not None}

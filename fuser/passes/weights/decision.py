@@ -1,7 +1,7 @@
 """What is decided for one weight, on any thread, before the graph is touched."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -11,7 +11,6 @@ from fuser.results.report import WeightReport
 from fuser.storage.spool import Spool
 from fuser.targets import Profile
 from matchers.graph.dag import Dag
-from matchers.lazy.expr import Array
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,6 @@ class Decision:
     fusion: Fusion | None = None
     mend: Callable[[Patch], ir.Value] | None = None
     """For an existing node that cannot be repacked: writes it anew on the same inputs."""
-    shapes: Mapping[ir.Node, Array] = field(default_factory=dict)
-    """Shape and Size nodes that read the chain, with their results. They would keep it alive."""
     version: str | None = None
     costs: tuple[float, float] | None = None
     """Time at one row before and after, in the profile's unit, where both are known."""

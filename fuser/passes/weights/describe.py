@@ -1,6 +1,6 @@
 """Chains, refusals and new nodes, as the report's plain data."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
@@ -93,16 +93,6 @@ def chain_steps(cone: Cone, consumer: ir.Node, culprit: ir.Node | ir.Value | Non
     shown = [node for node in cone.nodes if (node in reached or node is culprit) and node is not consumer]
     steps = [_step(node.op_type, name_of(node), node.outputs[0], dag, cone) for node in shown]
     return (stored_step(codes, dag), *steps, node_step(consumer, dag))
-
-
-def new_steps(nodes: Sequence[ir.Node], replaced: ir.Value, dag: Dag) -> tuple[Step, ...]:
-    """The packed tensor, and the nodes that took a chain's place. The last gives what `replaced` was."""
-    tensors = [(v, t) for node in nodes if node.domain for v in node.inputs if v and (t := stored_tensor(v))]
-    first = [
-        Step("Initializer", name_of(v), type_name(t.dtype), tuple(t.shape.numpy())) for v, t in tensors[:1]
-    ]
-    inner = [node_step(node, dag) for node in nodes[:-1]]
-    return (*first, *inner, node_step(nodes[-1], dag, replaced))
 
 
 def bytes_of(values: Iterable[ir.Value]) -> int:

@@ -18,7 +18,7 @@ from fuser.passes.weights.writing.product import matmul_nbits
 from fuser.passes.weights.writing.rewriter import Fusion
 from fuser.results.report import WeightReport
 from fuser.targets import Form, Profile, load_profile
-from matchers.graph.constants import constant_array, origin
+from matchers.graph.constants import fixed_array, origin
 from matchers.graph.dag import Depends
 from matchers.graph.naming import name_of
 from matchers.graph.refusals import Refusal
@@ -212,7 +212,7 @@ def _write_again(packed: Packed, form: Form, profile: Profile, level: int, patch
         if (value := inputs[index]) is not None and rank not in (None, *allowed):
             shape = [packed.n, -1] if allowed[0] == 2 else [-1]
             # Behind a Reshape a constant is one no longer, and `form` would not be what is written.
-            array = constant_array(value)
+            array = fixed_array(value)
             inputs[index] = (
                 patch.reshape(value, shape) if array is None else patch.constant("rows", array.reshape(shape))
             )

@@ -1,38 +1,12 @@
-"""What holds for the fused model as a whole: the runtime it needs, and whether it will be slower."""
+"""Says so if the fused weights will be slower than the original's."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 
 from fuser.passes.weights.decision import Decision
 from fuser.targets import Profile
-from fuser.targets.profile import version_key
 
 # The profiles' costs are rough. Under this ratio the note would be noise.
 _NOTICEABLE = 1.2
-
-
-def runtime_version(decisions: Sequence[Decision], profile: Profile) -> str | None:
-    needed = _newest(decisions)
-    return needed and f"{profile.runtime} {needed}"
-
-
-def _newest(decisions: Sequence[Decision]) -> str | None:
-    return max(
-        (decision.version for decision in decisions if decision.version), key=version_key, default=None
-    )
-
-
-def version_notes(decisions: Sequence[Decision], profile: Profile) -> list[str]:
-    needed = _newest(decisions)
-    with suppress(PackageNotFoundError, ValueError):
-        installed = version(profile.runtime)
-        if needed and version_key(installed)[:2] < version_key(needed):
-            return [
-                f"{profile.runtime} {installed} is installed, and may refuse or miscompute this model: "
-                f"run it on {needed} or later"
-            ]
-    return []
 
 
 def speed_notes(decisions: Sequence[Decision], profile: Profile) -> list[str]:

@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.graph.editing import Patch
-from fuser.operators import Packed
 from fuser.operators.lowbit.expansion.chains import dequantize_linear, fits_dequantize_linear, unpack
-from fuser.operators.lowbit.gather_block_quantized import Geometry
-from matchers.graph.constants import constant_array
+from fuser.operators.lowbit.geometry import Geometry
+from fuser.operators.lowbit.packed import Packed
+from matchers.graph.constants import fixed_array
 
 
 def dequantize(patch: Patch, packed: Packed, table: Geometry, qdq: bool) -> ir.Value:
@@ -42,5 +42,5 @@ def dequantize(patch: Patch, packed: Packed, table: Geometry, qdq: bool) -> ir.V
 
 def _widened(patch: Patch, nibbles: ir.Value) -> ir.Value:
     """Before opset 21 no standard operator reads a 4-bit type."""
-    array = constant_array(nibbles)
+    array = fixed_array(nibbles)
     return nibbles if array is None else patch.constant("codes", array.astype(np.int8))

@@ -14,9 +14,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.graph.editing import Patch
-from fuser.operators import Packed
+from fuser.operators.lowbit.packed import Packed
 from fuser.storage.spool import Spool
-from matchers.graph.constants import constant_array
+from matchers.graph.constants import fixed_array
 
 _BITWISE_OPSET = 18
 
@@ -113,7 +113,7 @@ def dequantize_linear(
         return patch.op("DequantizeLinear", codes, scales, zeros, axis=axis, block_size=block)
     if zeros is not None:
         # onnxruntime cannot reshape a 4-bit type.
-        stored = constant_array(zeros)
+        stored = fixed_array(zeros)
         zeros = (
             patch.reshape(zeros, [1]) if stored is None else patch.constant("zero_point", stored.reshape(1))
         )

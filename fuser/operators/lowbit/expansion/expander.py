@@ -10,13 +10,11 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, Patch
-from fuser.operators import Packed
 from fuser.operators.checks import Checker
-from fuser.operators.lowbit.expansion import any_table as tables
-from fuser.operators.lowbit.expansion import chains, quantized
-from fuser.operators.lowbit.gather_block_quantized import Geometry, geometry
+from fuser.operators.lowbit.expansion import any_table, chains, quantized
+from fuser.operators.lowbit.geometry import Geometry, geometry
+from fuser.operators.lowbit.packed import Packed
 from fuser.storage.spool import Spool
 from matchers.graph.constants import constant_tensor
 from matchers.graph.dag import Types
@@ -29,7 +27,7 @@ QDQ_OPSET = 21
 def check_supported(packed: Packed, types: Types) -> None:
     if packed.plain:
         return
-    if packed.node.op_type == "GatherBlockQuantized":
+    if packed.form.op == "gather" and not packed.tiled:
         check = Checker(packed.node, types)
         if isinstance(geometry(check), Geometry) and check.dtype(check.required(2, "scales")):
             return
@@ -46,7 +44,9 @@ def opset_needed(packed: Packed, types: Types, style: str) -> int:
     return 13 if packed.form.dtype == "bfloat16" else 11 if packed.form.op == "gather" else 10
 
 
-class Rewriter:
+class Expander:
+    """Remembers the tensors that it stores, for the next node that reads the same weight."""
+
     def __init__(self, editor: Editor, spool: Spool, types: Types, style: str) -> None:
         self._editor = editor
         self._spool = spool
@@ -54,18 +54,13 @@ class Rewriter:
         self._qdq = style == "qdq"
         self._stored: dict[Hashable, Any] = {}
 
-    def rewrite(self, packed: Packed) -> None:
-        patch = self._editor.at(packed.node)
-        if packed.form.op == "matmul":
-            result = product = self._matmul(patch, packed)
-            if (bias := _bias(patch, packed)) is not None:
-                result = patch.op("Add", product, bias)
-        else:
-            result = product = self._gather(patch, packed)
-        heir = product.producer()
-        if heir is not None and packed.output is packed.node.outputs[0]:
-            patch.inherit(heir)
-        patch.replace(packed.output, result)
+    def product(self, patch: Patch, packed: Packed) -> ir.Value:
+        product = _heir(patch, packed, self._matmul(patch, packed))
+        bias = _bias(patch, packed)
+        return product if bias is None else patch.op("Add", product, bias)
+
+    def lookup(self, patch: Patch, packed: Packed) -> ir.Value:
+        return _heir(patch, packed, self._gather(patch, packed))
 
     def _matmul(self, patch: Patch, packed: Packed) -> ir.Value:
         # [K, N] straight into MatMul is what runtimes match. But onnxruntime fails to load that
@@ -91,7 +86,7 @@ class Rewriter:
         else:
             shape = geometry(Checker(packed.node, self._types))
             assert isinstance(shape, Geometry)
-            table, axis = tables.dequantize(patch, packed, shape, self._qdq), shape.gather_axis
+            table, axis = any_table.dequantize(patch, packed, shape, self._qdq), shape.gather_axis
         return patch.op("Gather", table, packed.input, axis=axis)
 
     def _quantized(self, patch: Patch, packed: Packed, block_axis: int) -> quantized.Stored | None:
@@ -108,7 +103,7 @@ class Rewriter:
 
     def _has_matmul_layout(self, packed: Packed) -> bool:
         """Whether the node's own inputs can feed the unpack chain, so that nothing is read or copied."""
-        if packed.node.domain == DOMAIN:
+        if packed.tiled:
             return False
         in_bytes = Checker(packed.node, self._types).dtype(packed.b) == ir.DataType.UINT8
         return packed.form.op == "matmul" or (in_bytes and not packed.form.partial_block)
@@ -121,6 +116,13 @@ class Rewriter:
             self._stored[key, layout] = store()
         stored: T = self._stored[key, layout]
         return stored
+
+
+def _heir(patch: Patch, packed: Packed, value: ir.Value) -> ir.Value:
+    """The node that gives the first output keeps the old node's name."""
+    if (node := value.producer()) is not None and packed.output is packed.node.outputs[0]:
+        patch.inherit(node)
+    return value
 
 
 def _bias(patch: Patch, packed: Packed) -> ir.Value | None:

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from fuser.bitpack import pack_bits, unpack_bits
 from fuser.graph.editing import Patch
-from fuser.operators import Packed
 from fuser.operators.lowbit.expansion.chains import (
     dequantize_linear,
     fits_dequantize_linear,
     spooled,
     working_type,
 )
+from fuser.operators.lowbit.packed import Packed
 from fuser.storage.spool import Spool
 from matchers.graph.constants import elements
 

@@ -3,27 +3,19 @@
 import numpy as np
 import onnx_ir as ir
 
-from fuser.formats import DOMAIN
 from fuser.graph.axes import take_last
-from fuser.graph.editing import Patch, data_type
+from fuser.graph.editing import Patch
+from fuser.operators.lowbit import gather_block_quantized, tiled_gather
 from fuser.passes.weights.fitting.packing import Packing
 
 
 def look_up(patch: Patch, indices: ir.Value, packing: Packing) -> ir.Value:
     form, width = packing.form, len(packing.columns)
     if packing.layout is not None:
-        attributes = {
-            **packing.layout.attributes(),
-            "N": [packing.n],
-            "output_type": int(data_type(form.dtype)),
-        }
-        node = patch.node(
-            "TiledGather", [patch.constant("weight", packing.b), indices], attributes, domain=DOMAIN
-        )
+        weight = patch.constant("weight", packing.b)
+        node = tiled_gather.emit(patch, weight, indices, packing.layout, packing.n, form.dtype)
         patch.inherit(node)
         rows, length = node.outputs[0], packing.node_k
-        # onnxruntime infers no type for this operator where the indices are a scalar, or of unknown rank.
-        rows.dtype = data_type(form.dtype)
     else:
         rows, length = _gather_blocks(patch, indices, packing), packing.blocks * form.block_size
     dtype = form.dtype
@@ -54,14 +46,12 @@ def _gather_blocks(patch: Patch, indices: ir.Value, packing: Packing) -> ir.Valu
             value if len(tensor.shape) == 2 else patch.reshape(value, [packing.n, tensor.size // packing.n])
         )
 
-    form = packing.form
     inputs = [
         matrix("weight", packing.b),
         indices,
         matrix("scales", packing.scales),
         matrix("zero_points", packing.zero_points),
     ]
-    attributes = {"bits": form.bits, "block_size": form.block_size, "gather_axis": 0, "quantize_axis": 1}
-    node = patch.node("GatherBlockQuantized", inputs, attributes, domain="com.microsoft")
+    node = gather_block_quantized.emit(patch, inputs, packing.form)
     patch.inherit(node)
     return node.outputs[0]

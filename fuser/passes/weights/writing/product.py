@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.graph.axes import pad_last, regroup, sum_last, take_last
 from fuser.graph.editing import Patch
+from fuser.operators.lowbit import matmul_nbits as nbits
+from fuser.operators.lowbit import tiled_matmul
 from fuser.passes.weights.fitting.packing import Packing
 from fuser.targets import Form
 
@@ -18,12 +19,7 @@ from fuser.targets import Form
 def matmul_nbits(
     patch: Patch, inputs: Sequence[ir.Value | None], form: Form, k: int, n: int, level: int = 0
 ) -> ir.Value:
-    """`level` is an existing node's own, which for exact may be any of 0 to 3."""
-    level = INT8_LEVEL if form.accuracy == "int8" else level % INT8_LEVEL
-    attributes = {"K": k, "N": n, "bits": form.bits, "block_size": form.block_size}
-    if level:
-        attributes["accuracy_level"] = level
-    node = patch.node("MatMulNBits", inputs, attributes, domain="com.microsoft")
+    node = nbits.emit(patch, inputs, form, k, n, level)
     patch.inherit(node)
     return node.outputs[0]
 
@@ -45,8 +41,7 @@ def multiply(
     a = patch.op("Concat", x, x, axis=-1) if packing.planes else x
     b = patch.constant("weight", packing.b)
     if packing.layout is not None:
-        attributes = {**packing.layout.attributes(), "N": [packing.n], "accuracy": form.accuracy}
-        node = patch.node("TiledMatMulNBits", [a, b, bias], attributes, domain=DOMAIN)
+        node = tiled_matmul.emit(patch, [a, b, bias], packing.layout, [packing.n], form.accuracy)
         patch.inherit(node)
         y = node.outputs[0]
     else:

@@ -7,8 +7,8 @@ import pytest
 from onnx import TensorProto, helper
 
 from fuser import io
+from fuser.operators import infer_shapes
 from matchers.shapes import inference
-from matchers.shapes.inference import infer_types
 from tests.io.models import info, model_of, node, session, tensor, unpack_chain
 
 EXPORTS = sorted((Path(__file__).parents[2] / "onnx_models" / "exports").glob("*.onnx"))
@@ -16,7 +16,7 @@ FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
 def types_of(model):
-    found = infer_types(io.load(model).model)
+    found = infer_shapes(io.load(model).model).types
     return {
         value.name: (dtype, None if shape is None else [getattr(dim, "value", dim) for dim in shape])
         for value, (dtype, shape) in found.items()
@@ -119,9 +119,15 @@ def test_bodies_and_functions():
         node("Scan", "x", "columns", body=scan, num_scan_inputs=1, scan_input_axes=[1]),
         node("As", "x", "y", domain="local", kind=HALF),
     ]
-    constants = [tensor("yes", True), tensor("count", 2)]
+    constants = [tensor("count", 2)]
     types = types_of(
-        model_of(nodes, [info("x", [2, 3])], [info("y", None, HALF)], constants, functions=[function])
+        model_of(
+            nodes,
+            [info("x", [2, 3]), info("yes", [], 9)],
+            [info("y", None, HALF)],
+            constants,
+            functions=[function],
+        )
     )
     assert types["twice"] == (FLOAT, [4, 3])
     assert types["chosen"] == types["final"] == (FLOAT, [None, 3])
@@ -148,7 +154,7 @@ def test_runs_again_only_after_a_change(monkeypatch):
     infer_node = inference.infer_node
     monkeypatch.setattr(inference, "infer_node", lambda *args: calls.append(args) or infer_node(*args))
     cast = next(each for each in model.graph if each.op_type == "Cast")
-    assert infer_types(model)[cast.outputs[0]][0] == FLOAT
+    assert infer_shapes(model).types[cast.outputs[0]][0] == FLOAT
     assert not calls
     cast.attributes["to"] = ir.AttrInt64("to", HALF)
-    assert infer_types(model)[cast.outputs[0]][0] == HALF
+    assert infer_shapes(model).types[cast.outputs[0]][0] == HALF

@@ -1,0 +1,79 @@
+"""Builds the report from the findings and from the finished model."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+
+import onnx_ir as ir
+
+from fuser.operators import is_packed
+from fuser.operators.checks import type_name
+from fuser.passes.base import Job
+from fuser.passes.findings import Findings, WeightOutcome
+from fuser.results.report import Report, Step, WeightReport
+from fuser.storage.tensors import stored_bytes
+from fuser.targets.profile import version_key
+from matchers.graph.constants import stored_tensor
+from matchers.graph.naming import name_of
+from matchers.graph.scopes import all_nodes
+
+
+def first_report(model: ir.Model, job: Job) -> Report:
+    """Of a run that has changed nothing yet."""
+    operators, size = _operators(model), stored_bytes(model)
+    source = None if job.path is None else str(job.path)
+    return Report(source, None, job.profile.name, job.accuracy, (), operators, operators, size, size)
+
+
+def last_report(first: Report, model: ir.Model, job: Job) -> Report:
+    findings, runtime = job.findings, job.profile.runtime
+    needed = max(findings.versions, key=version_key, default=None)
+    return replace(
+        first,
+        weights=tuple(_weight(outcome, findings) for outcome in findings.weights),
+        operators_after=_operators(model),
+        bytes_after=stored_bytes(model),
+        runtime_version=needed and f"{runtime} {needed}",
+        notes=(*findings.notes, *_too_old(runtime, needed)),
+    )
+
+
+def _operators(model: ir.Model) -> dict[str, int]:
+    return dict(sorted(Counter(node.op_type for node in all_nodes(model)).items()))
+
+
+def _too_old(runtime: str, needed: str | None) -> list[str]:
+    with suppress(PackageNotFoundError, ValueError):
+        installed = version(runtime)
+        if needed and version_key(installed)[:2] < version_key(needed):
+            return [
+                f"{runtime} {installed} is installed, and may refuse or miscompute this model: "
+                f"run it on {needed} or later"
+            ]
+    return []
+
+
+def _weight(outcome: WeightOutcome, findings: Findings) -> WeightReport:
+    """With the tensor and the nodes that stand in the chain's place now."""
+    report, followed = outcome.report, [findings.follow(node) for node in outcome.nodes]
+    moves = [move for _, made in followed for move in made]
+    if outcome.gives is None and not moves:
+        return report
+    nodes = list(dict.fromkeys(node for node, _ in followed if node.graph is not None))
+    stored = [
+        (x, tensor)
+        for node in nodes
+        if is_packed(node)
+        for x in node.inputs
+        if x and (tensor := stored_tensor(x))
+    ]
+    steps = [
+        Step("Initializer", name_of(x), type_name(t.dtype), tuple(t.shape.numpy())) for x, t in stored[:1]
+    ]
+    steps += [Step(node.op_type, name_of(node), None, None) for node in nodes]
+    if nodes:
+        gives = outcome.gives or report.chain[-1]
+        steps[-1] = replace(steps[-1], dtype=gives.dtype, shape=gives.shape)
+    status = "rewritten" if report.status == "kept" else report.status
+    return replace(report, status=status, moves=(*report.moves, *moves), result=tuple(steps))

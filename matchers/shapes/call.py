@@ -1,0 +1,90 @@
+"""One node as a rule of inference sees it: its attributes, and what is known of its inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from matchers.shapes import sizes
+from matchers.shapes.equations import Equation
+from matchers.shapes.facts import MOST_ITEMS, UNKNOWN, Dims, Fact
+from matchers.shapes.sizes import Dim
+
+
+class Unknown(Exception):
+    """A rule needs something that is not known."""
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    attrs: Mapping[str, Any]
+    inputs: Sequence[Fact | None]
+    """None for an input that is left out."""
+    outputs: int
+    equations: dict[Equation, None]
+    """Of the whole model, in the order in which they were met."""
+    ordinary: bool = False
+    """Two open sizes that broadcast are taken to be equal."""
+
+    def input(self, index: int) -> Fact:
+        return (self.inputs[index] if index < len(self.inputs) else None) or UNKNOWN
+
+    def has(self, index: int) -> bool:
+        return index < len(self.inputs) and self.inputs[index] is not None
+
+    def dims(self, index: int = 0) -> Dims:
+        if (dims := self.input(index).dims) is None:
+            raise Unknown
+        return dims
+
+    def items(self, index: int, attribute: str = "") -> Sequence[Any] | None:
+        """A list that is an input, or was an attribute in older opsets. None if the node has neither."""
+        if not self.has(index):
+            return self.attrs.get(attribute)
+        fact = self.input(index)
+        if fact.items is not None:
+            return fact.items
+        count = sizes.product(self.dims(index))
+        if not isinstance(count, int) or count > MOST_ITEMS:
+            raise Unknown
+        return [None] * count
+
+    def ints(self, index: int, attribute: str = "") -> Sequence[int] | None:
+        items = self.items(index, attribute)
+        if items is not None and not all(isinstance(item, int) for item in items):
+            raise Unknown
+        return items
+
+    def same(self, a: Dim, b: Dim) -> Dim:
+        """Two sizes without whose equality the node fails. Gives the better known."""
+        if a is None or b is None or a == b:
+            return b if a is None else a
+        if isinstance(a, int) and isinstance(b, int):
+            raise ValueError(f"the sizes {a} and {b} differ")
+        self.equations[Equation(a, b, broadcast=False)] = None
+        return min(a, b, key=_obscurity)
+
+    def broadcast(self, *shapes: Sequence[Dim]) -> Dims:
+        result = []
+        for met in zip_longest(*map(reversed, shapes), fillvalue=1):
+            size = met[0]
+            for other in met[1:]:
+                if size != other and size not in (1, None) and other not in (1, None):
+                    self.equations[Equation(size, other, broadcast=True)] = None
+                    if self.ordinary and not isinstance(size, int) and not isinstance(other, int):
+                        size = other = min(size, other, key=_obscurity)
+                size = sizes.broadcast(size, other)
+            result.append(size)
+        return tuple(reversed(result))
+
+
+def _obscurity(size: Dim) -> tuple[bool, str]:
+    """Numbers come first, and then the sizes of the earliest inputs."""
+    return not sizes.is_polynomial(size), max((each.name for each in sizes.symbols_of(size)), default="")
+
+
+Rule = Callable[[Call], Sequence[Fact]]
+"""Gives a fact for each output that it knows. It may raise Unknown, or an error for an invalid node."""
+Rules = Mapping[tuple[str, str], Rule]
+"""By domain and operator."""

@@ -1,0 +1,64 @@
+"""Sizes that the graph needs to be equal, and what follows for the sizes of its inputs."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
+from typing import Any, NamedTuple
+
+from matchers.shapes import sizes
+from matchers.shapes.sizes import Dim, Least, Quotient, Size
+
+
+class Equation(NamedTuple):
+    left: Size
+    right: Size
+    broadcast: bool
+    """The node also runs if either side is 1."""
+
+
+def solve(equations: Iterable[Equation], solved: Mapping[Any, Size]) -> dict[Any, Size]:
+    """More symbols in terms of the others, as in ordinary use: a mask is as long as the keys that it hides."""
+    solved = dict(solved)
+    for equation in _with_namesakes(equations):
+        left, right = (sizes.substituted(side, solved) for side in (equation.left, equation.right))
+        if equation.broadcast and (isinstance(left, int) or isinstance(right, int)):
+            continue
+        found = _isolated(sizes.subtract(_uncut(left, right), _uncut(right, left)))
+        if found is not None:
+            updated = {name: sizes.substituted(size, found) for name, size in solved.items()}
+            solved = {name: size for name, size in updated.items() if size is not None} | found
+    return solved
+
+
+def _with_namesakes(equations: Iterable[Equation]) -> Iterator[Equation]:
+    """An exporter that knows two sizes to be equal may reshape one input by the size of the other.
+
+    That leaves a division that does not come out, and only the declared names say why it should.
+    """
+    for equation in equations:
+        for side in equation[:2]:
+            for division in () if isinstance(side, int) else sorted(side.atoms(Quotient), key=str):
+                above, below = (sorted(part.free_symbols, key=str) for part in division.args)
+                for a, b in product(above, below):
+                    if a != b and sizes.declared_names(a) == sizes.declared_names(b) != {""}:
+                        yield Equation(a, b, broadcast=False)
+        yield equation
+
+
+def _uncut(size: Dim, other: Dim) -> Dim:
+    """An input that is cut to the length it needs is taken to have just that length. A table is not."""
+    if isinstance(size, Least) and other in size.args:
+        whole = size.args[1 - size.args.index(other)]
+        return size if whole.is_Integer else whole
+    return size
+
+
+def _isolated(difference: Dim) -> dict[Any, Size] | None:
+    """The latest symbol that `difference == 0` gives as a size that is never negative."""
+    if difference is None or isinstance(difference, int):
+        return None
+    for name in sorted(difference.free_symbols, key=lambda each: each.name, reverse=True):
+        if factor := int(difference.as_coefficients_dict().get(name, 0)):
+            value = sizes.ratio(sizes.subtract(factor * name, difference), factor)
+            if value is not None and sizes.never_negative(value) and name not in sizes.symbols_of(value):
+                return {name: value}
+    return None

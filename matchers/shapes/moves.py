@@ -1,0 +1,170 @@
+"""The shapes of the operators that move, repeat or drop elements."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from matchers.shapes import sizes
+from matchers.shapes.call import Call, Unknown
+from matchers.shapes.facts import Dims
+from matchers.shapes.sizes import Dim
+
+TO_THE_END = 2**31 - 1
+"""Exporters end an open Slice at this, or at a larger number."""
+
+
+def _reshape(call: Call) -> list[Dims]:
+    target, own = list(call.items(1, "shape") or ()), call.input(0).dims
+    for axis, size in enumerate(target):
+        if size == 0 and not call.attrs.get("allowzero"):
+            target[axis] = None if own is None else own[axis]
+        elif size != -1 and not sizes.never_negative(size):
+            target[axis] = None
+    total = None if own is None else sizes.product(own)
+    if -1 in target:
+        rest = sizes.product(size for size in target if size != -1)
+        target[target.index(-1)] = sizes.quotient(total, rest)
+    elif target.count(None) == 1:
+        # It may be -1 or 0 at run time, but the number of elements stays.
+        target[target.index(None)] = sizes.ratio(total, sizes.product(x for x in target if x is not None))
+    elif own is not None:
+        _same_count(call, own, target)
+    return [tuple(None if size == -1 else size for size in target)]
+
+
+def _same_count(call: Call, before: Sequence[Dim], after: Sequence[Dim]) -> None:
+    left, right = list(before), list(after)
+    for size in before:
+        if size is not None and size in right:
+            left.remove(size)
+            right.remove(size)
+    a, b = sizes.product(left), sizes.product(right)
+    if not (isinstance(a, int) and isinstance(b, int)):
+        call.same(a, b)
+
+
+def _flatten(call: Call) -> list[Dims]:
+    dims, axis = call.dims(), call.attrs.get("axis", 1)
+    return [(sizes.product(dims[:axis]), sizes.product(dims[axis:]))]
+
+
+def _squeeze(call: Call) -> list[Dims]:
+    dims, named = call.dims(), call.ints(1, "axes")
+    if not named and not all(isinstance(size, int) for size in dims):
+        raise Unknown
+    axes = normalize_axis_tuple(named or [axis for axis, size in enumerate(dims) if size == 1], len(dims))
+    for axis in axes:
+        call.same(dims[axis], 1)
+    return [tuple(size for axis, size in enumerate(dims) if axis not in axes)]
+
+
+def _unsqueeze(call: Call) -> list[Dims]:
+    dims, axes = list(call.dims()), call.ints(1, "axes") or []
+    for axis in sorted(normalize_axis_tuple(axes, len(dims) + len(axes))):
+        dims.insert(axis, 1)
+    return [tuple(dims)]
+
+
+def _transpose(call: Call) -> list[Dims]:
+    dims = call.dims()
+    perm = call.attrs.get("perm") or range(len(dims))[::-1]
+    if sorted(perm) != list(range(len(dims))):
+        raise ValueError("the permutation does not fit the rank")
+    return [tuple(dims[axis] for axis in perm)]
+
+
+def _expand(call: Call) -> list[Dims]:
+    target = [size if sizes.never_negative(size) else None for size in call.items(1) or ()]
+    return [call.broadcast(call.dims(), target)]
+
+
+def _tile(call: Call) -> list[Dims]:
+    return [tuple(sizes.multiply(*pair) for pair in zip(call.dims(), call.items(1) or (), strict=True))]
+
+
+def _concat(call: Call) -> list[Dims]:
+    parts = [call.dims(index) for index in range(len(call.inputs))]
+    axis = normalize_axis_index(call.attrs["axis"], len(parts[0]))
+    met = enumerate(zip(*parts, strict=True))
+    return [tuple(reduce(sizes.add if place == axis else call.same, column) for place, column in met)]
+
+
+def _split(call: Call) -> list[Dims]:
+    dims, parts = call.dims(), call.items(1, "split")
+    axis = normalize_axis_index(call.attrs.get("axis", 0), len(dims))
+    if not parts:
+        each = sizes.quotient(sizes.add(dims[axis], call.outputs - 1), call.outputs)
+        last = sizes.subtract(dims[axis], sizes.multiply(each, call.outputs - 1))
+        parts = [*[each] * (call.outputs - 1), last]
+    else:
+        call.same(dims[axis], reduce(sizes.add, parts))
+    return [(*dims[:axis], part, *dims[axis + 1 :]) for part in parts]
+
+
+def slice_bounds(start: Dim, end: Dim, length: Dim) -> tuple[Dim, Dim]:
+    """Where a forward Slice starts and ends, counted from 0 and inside the axis."""
+
+    def inside(index: Dim) -> Dim:
+        if isinstance(index, int) and abs(index) >= TO_THE_END and not isinstance(length, int):
+            return length if index > 0 else 0
+        if sizes.never_negative(index):
+            return sizes.least(index, length)
+        if isinstance(index, int):
+            return sizes.not_below_zero(sizes.add(length, index))
+        return None
+
+    return inside(start), inside(end)
+
+
+def _slice(call: Call) -> list[Dims]:
+    dims, starts, ends = list(call.dims()), call.items(1, "starts") or (), call.items(2, "ends") or ()
+    axes = normalize_axis_tuple(call.ints(3, "axes") or list(range(len(starts))), len(dims))
+    for axis, start, end, step in zip(axes, starts, ends, call.items(4) or [1] * len(starts), strict=True):
+        length = dims[axis]
+        if isinstance(step, int) and step > 0:
+            first, last = slice_bounds(start, end, length)
+            span = sizes.not_below_zero(sizes.subtract(last, first))
+            dims[axis] = sizes.quotient(sizes.add(span, step - 1), step)
+        elif (
+            isinstance(length, int)
+            and all(isinstance(x, int) for x in (start, end, step))
+            and end < TO_THE_END
+        ):
+            dims[axis] = len(range(length)[max(start, -length) : end : step])
+        else:
+            dims[axis] = None
+    return [tuple(dims)]
+
+
+def _pad(call: Call) -> list[Dims]:
+    dims, pads = list(call.dims()), call.items(1, "pads")
+    if pads is None:
+        raise Unknown
+    axes = normalize_axis_tuple(call.ints(3) or list(range(len(dims))), len(dims))
+    for axis, front, back in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        dims[axis] = sizes.add(dims[axis], sizes.add(front, back))
+    return [tuple(dims)]
+
+
+def _gather(call: Call) -> list[Dims]:
+    dims = call.dims()
+    axis = normalize_axis_index(call.attrs.get("axis", 0), len(dims))
+    return [(*dims[:axis], *call.dims(1), *dims[axis + 1 :])]
+
+
+MOVES: dict[str, Callable[[Call], list[Dims]]] = {
+    "Reshape": _reshape,
+    "Flatten": _flatten,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "Transpose": _transpose,
+    "Expand": _expand,
+    "Tile": _tile,
+    "Concat": _concat,
+    "Split": _split,
+    "Slice": _slice,
+    "Pad": _pad,
+    "Gather": _gather,
+}
+"""Each output has the type of the first input."""

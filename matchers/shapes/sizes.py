@@ -1,0 +1,193 @@
+"""Arithmetic on sizes. A size is an int, or a sympy polynomial over the open axes of the model's inputs.
+
+What a polynomial cannot say (a minimum, a rounded division, a broadcast) is one of the functions below.
+sympy's own Min, Max and floor take milliseconds each. Like the symbols, these are never negative, so a
+polynomial with no negative coefficient is not negative either.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from itertools import islice
+from typing import Any, TypeAlias
+
+import sympy
+
+Size: TypeAlias = int | sympy.Expr
+Dim: TypeAlias = Size | None
+"""None where nothing is known."""
+
+# Past this many terms and factors an expression is forgotten, or a chain of Muls could double it each time.
+_LARGEST = 200
+_remembered = lru_cache(1 << 14)
+
+
+def symbol(place: tuple[int, int], declared: str | None) -> Any:
+    """The size of one axis of one value. Sizes that share a declared name are still two symbols."""
+    return sympy.Symbol(f"{place[0]:07}.{place[1]:02}:{declared or ''}", integer=True, nonnegative=True)
+
+
+def symbols_of(size: Dim) -> set[Any]:
+    return set() if size is None or isinstance(size, int) else set(size.free_symbols)
+
+
+def declared_names(size: Dim) -> set[str]:
+    return {each.name.partition(":")[2] for each in symbols_of(size)}
+
+
+def is_polynomial(size: Dim) -> bool:
+    return size is not None and (isinstance(size, int) or not size.atoms(sympy.Function))
+
+
+def spelled(size: Dim) -> int | str | None:
+    """The size as a model can declare it: a number, the name that the inputs give it, or nothing."""
+    if size is None or isinstance(size, int):
+        return size
+    parts = size.args if isinstance(size, Broadcast) else [size]
+    names = declared_names(size)
+    return (names.pop() or None) if len(names) == 1 and all(part.is_Symbol for part in parts) else None
+
+
+def plain(size: Any) -> Dim:
+    """In the one form in which equal sizes compare equal."""
+    return size if size is None or isinstance(size, int) else _expanded(size)
+
+
+@_remembered
+def _expanded(size: Any) -> Dim:
+    if next(islice(sympy.preorder_traversal(size), _LARGEST, None), None) is not None:
+        return None
+    size = size.expand(deep=False) if size.is_Mul or size.is_Pow else size
+    return int(size) if size.is_Integer else size
+
+
+def add(a: Dim, b: Dim) -> Dim:
+    return None if a is None or b is None else plain(a + b)
+
+
+def subtract(a: Dim, b: Dim) -> Dim:
+    return None if a is None or b is None else plain(a - b)
+
+
+def multiply(a: Dim, b: Dim) -> Dim:
+    return None if a is None or b is None else plain(a * b)
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for size in sizes:
+        total = multiply(total, size)
+    return total
+
+
+def never_negative(size: Dim) -> bool:
+    if size is None or isinstance(size, int):
+        return size is not None and size >= 0
+    return all(factor >= 0 for factor in size.as_coefficients_dict().values())
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether a <= b for all inputs."""
+    return never_negative(subtract(b, a))
+
+
+@_remembered
+def ratio(a: Dim, b: Dim) -> Dim:
+    """a / b if that is a polynomial with whole coefficients, and else None."""
+    if a is None or b is None or b == 0:
+        return None
+    if isinstance(a, int) and isinstance(b, int):
+        return None if a % b else a // b
+    fraction = sympy.sympify(a) / b
+    found = sympy.cancel(fraction) if isinstance(b, sympy.Add) else fraction
+    found = sympy.expand_mul(found, deep=False)
+    terms = found.as_coefficients_dict()
+    whole = all(factor.is_Integer and sympy.denom(term) == 1 for term, factor in terms.items())
+    return plain(found) if whole else None
+
+
+def quotient(a: Dim, b: Dim) -> Dim:
+    """a // b, where neither is negative."""
+    if a is None or b is None or b == 0:
+        return None
+    return plain(Quotient(a, b))
+
+
+def least(a: Dim, b: Dim) -> Dim:
+    """Of two sizes that are not negative."""
+    return None if a is None or b is None else plain(Least(a, b))
+
+
+def not_below_zero(size: Dim) -> Dim:
+    return None if size is None else plain(NotBelowZero(size))
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The size of an axis where two meet. Either may turn out to be 1, so they are not taken as equal."""
+    if a == 1 or a == b:
+        return b
+    if b == 1:
+        return a
+    if isinstance(a, int) and isinstance(b, int):
+        raise ValueError(f"the sizes {a} and {b} do not broadcast")
+    if isinstance(a, int) or isinstance(b, int):
+        return a if isinstance(a, int) else b
+    return None if a is None or b is None else plain(Broadcast(a, b))
+
+
+def substituted(size: Dim, values: Mapping[Any, Size]) -> Dim:
+    """With the given symbols replaced."""
+    if size is None or isinstance(size, int) or values.keys().isdisjoint(size.free_symbols):
+        return size
+    rule = {each: sympy.sympify(values[each]) for each in size.free_symbols if each in values}
+    return plain(sympy.expand_mul(size.xreplace(rule)))
+
+
+class Quotient(sympy.Function):  # type: ignore[misc]  # sympy has no types
+    @classmethod
+    def eval(cls, a: Any, b: Any) -> Any:
+        if a.is_Integer and b.is_Integer:
+            return a // b if b else None
+        if (exact := ratio(plain(a), plain(b))) is not None:
+            return sympy.sympify(exact)
+        # (2 * n + 1) // 2, as in a chunk of an even size.
+        rest, multiple = a.as_coeff_Add()
+        whole = ratio(plain(multiple), int(b)) if b.is_Integer and rest else None
+        return None if whole is None else whole + rest // b
+
+
+class Least(sympy.Function):  # type: ignore[misc]
+    @classmethod
+    def eval(cls, a: Any, b: Any) -> Any:
+        if at_most(a, b) or (isinstance(a, Least) and b in a.args):
+            return a
+        if at_most(b, a) or (isinstance(b, Least) and a in b.args):
+            return b
+        return None if a.compare(b) < 0 else cls(b, a)
+
+
+class NotBelowZero(sympy.Function):  # type: ignore[misc]
+    @classmethod
+    def eval(cls, size: Any) -> Any:
+        if never_negative(plain(size)):
+            return size
+        return sympy.S.Zero if never_negative(plain(-size)) else None
+
+
+class Broadcast(sympy.Function):  # type: ignore[misc]
+    """Its arguments are a sorted set, so that meeting the same size again changes nothing."""
+
+    @classmethod
+    def eval(cls, *sizes: Any) -> Any:
+        members = {part for size in sizes for part in (size.args if isinstance(size, cls) else [size])}
+        members.discard(sympy.S.One)
+        # A table that is cut to the tokens has their number, or the node fails.
+        members -= {
+            x
+            for x in members
+            if isinstance(x, Least) and x.args[0].is_Integer and x.args[0] > 1 and x.args[1] in members
+        }
+        fixed = [size for size in members if size.is_Integer]
+        if fixed or len(members) < 2:
+            return max(fixed) if fixed else next(iter(members), sympy.S.One)
+        ordered = tuple(sorted(members, key=sympy.default_sort_key))
+        return None if ordered == sizes else cls(*ordered)
