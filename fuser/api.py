@@ -48,6 +48,7 @@ def fuse(
     accuracy: str | None = None,
     freeze_initializers: bool = False,
     skip: str | Iterable[str] = (),
+    runtime_version: str | None = None,
     strict: bool = False,
     check: bool = False,
     input_shapes: "InputShapes | None" = None,
@@ -63,7 +64,7 @@ def fuse(
     A model passed in is not changed. Raises CheckError, and writes nothing, if `strict` finds a weight
     left or `check` finds other results than the original's; FuserError for bad usage or bad input.
     """
-    profile, passes_to_skip = _profile(target, accuracy), skipped(skip)
+    profile, passes_to_skip = _profile(target, accuracy, runtime_version), skipped(skip)
     limits: dict[str, Any] = {"input_shapes": input_shapes, "inputs": inputs, "rtol": rtol, "atol": atol}
     if not check and (unused := [name for name, value in limits.items() if value is not None]):
         raise FuserError(f"--{unused[0].replace('_', '-')} has no effect without --check")
@@ -113,6 +114,7 @@ def explain(
     accuracy: str | None = None,
     freeze_initializers: bool = False,
     skip: str | Iterable[str] = (),
+    runtime_version: str | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Each low-bit weight: what it is, and what `fuse` with the same options would do with it."""
@@ -122,11 +124,12 @@ def explain(
         accuracy=accuracy,
         freeze_initializers=freeze_initializers,
         skip=skip,
+        runtime_version=runtime_version,
         progress=progress,
     ).report
 
 
-def _profile(target: StrPath, accuracy: str | None) -> Profile:
+def _profile(target: StrPath, accuracy: str | None, release: str | None) -> Profile:
     profile = load_profile(target)
     if accuracy is not None and accuracy not in ACCURACIES:
         raise FuserError(f"accuracy must be exact, int16 or int8, and not {accuracy!r}")
@@ -135,7 +138,7 @@ def _profile(target: StrPath, accuracy: str | None) -> Profile:
         raise FuserError(
             f"target {profile.name} has no {accuracy} mode, only {offered}; --target fuser has it"
         )
-    return profile
+    return profile if release is None else profile.for_release(release)
 
 
 def _check_report(report: Path, *models: object) -> None:

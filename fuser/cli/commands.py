@@ -56,6 +56,7 @@ def fuse(
     accuracy: options.Accuracy = None,
     freeze_initializers: options.Freeze = False,
     skip: options.Skip = None,
+    runtime_version: options.RuntimeVersion = None,
     check: Annotated[bool, Option("--check", help="Run both models, and write only if they agree.")] = False,
     input_shapes: options.InputShapes = None,
     inputs: options.Inputs = None,
@@ -80,6 +81,7 @@ def fuse(
                 accuracy=accuracy,
                 freeze_initializers=freeze_initializers,
                 skip=skip or (),
+                runtime_version=runtime_version,
                 strict=strict,
                 check=check,
                 input_shapes=shapes,
@@ -114,6 +116,7 @@ def explain(
     accuracy: options.Accuracy = None,
     freeze_initializers: options.Freeze = False,
     skip: options.Skip = None,
+    runtime_version: options.RuntimeVersion = None,
     json: options.Json = False,
 ) -> None:
     """Show each low-bit weight: what it is, and fused or why not."""
@@ -124,6 +127,7 @@ def explain(
             accuracy=accuracy,
             freeze_initializers=freeze_initializers,
             skip=skip or (),
+            runtime_version=runtime_version,
             progress=progress,
         )
     if json:

@@ -39,6 +39,10 @@ Skip = Annotated[
         help="Passes to leave out: shapes, norm, activation, rotary, attention, or layers for all five.",
     ),
 ]
+RuntimeVersion = Annotated[
+    str | None,
+    Option(metavar="X", help="The oldest release of the runtime that the output must run on, such as 1.24."),
+]
 InputShapes = Annotated[
     list[str] | None,
     Option(_SHAPES_FLAG, metavar="NAME:D,D ...", help="Shapes of the inputs to make, such as x:1,8 y:1,8."),

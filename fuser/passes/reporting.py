@@ -13,7 +13,7 @@ from fuser.passes.base import Job
 from fuser.passes.findings import Findings, WeightOutcome
 from fuser.results.report import Report, Step, WeightReport
 from fuser.storage.tensors import stored_bytes
-from fuser.targets.profile import version_key
+from fuser.targets.versions import version_key
 from matchers.graph.constants import stored_tensor
 from matchers.graph.naming import name_of
 from matchers.graph.scopes import all_nodes

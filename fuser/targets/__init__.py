@@ -3,5 +3,6 @@
 from fuser.targets.forms import Form
 from fuser.targets.loading import SHIPPED, load_profile, shipped
 from fuser.targets.profile import Profile
+from fuser.targets.support import OperatorSupport
 
-__all__ = ["SHIPPED", "Form", "Profile", "load_profile", "shipped"]
+__all__ = ["SHIPPED", "Form", "OperatorSupport", "Profile", "load_profile", "shipped"]

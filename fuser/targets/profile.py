@@ -1,80 +1,13 @@
-"""A target's profile, and the questions that fitting asks of it."""
+"""A target's profile, and the questions that the passes ask of it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from fuser.targets.forms import Condition, Form
-
-_PART_NAMES = {"b": "packed weights", "scales": "scales", "zero_points": "zero points"}
-_ZERO_POINT_PHRASES = {
-    "none": "does not take a weight without zero points",
-    "packed": "does not take integer zero points",
-    "float": "does not take float zero points",
-}
-
-
-@dataclass(frozen=True)
-class Fault:
-    """Forms that the runtime refuses, or computes wrongly."""
-
-    when: Condition
-    why: str
-
-
-@dataclass(frozen=True)
-class Figure:
-    """A cost, or a factor on it. `measured` is False for an estimate."""
-
-    when: Condition
-    value: float
-    measured: bool
-    why: str
-
-
-@dataclass(frozen=True)
-class Need:
-    when: Condition
-    version: str
-
-
-@dataclass(frozen=True)
-class Support:
-    """One operator on one runtime: any mix of the listed values works, but for the faults."""
-
-    bits: tuple[int, ...]
-    block_sizes: tuple[int, ...]
-    dtypes: tuple[str, ...]
-    zero_points: tuple[str, ...]
-    bias: bool
-    partial_block: bool
-    g_idx: bool
-    must_be_constant: tuple[str, ...]
-    unsupported: tuple[Fault, ...]
-    wrong: tuple[Fault, ...]
-    costs: tuple[Figure, ...]
-    factors: tuple[Figure, ...]
-    versions: tuple[Need, ...]
-
-    def lack(self, form: Form) -> str | None:
-        """The first thing in the form that is not listed, as the end of a sentence."""
-        if form.bits not in self.bits:
-            return f"does not take {form.bits}-bit weights"
-        if form.block_size not in self.block_sizes:
-            return f"does not take blocks of {form.block_size}"
-        if form.dtype not in self.dtypes:
-            return f"does not take {form.dtype}"
-        if form.zero_point not in self.zero_points:
-            return _ZERO_POINT_PHRASES[form.zero_point]
-        if form.bias and not self.bias:
-            return "does not take a bias input"
-        if form.partial_block and not self.partial_block:
-            return "does not take a partial last block"
-        if form.g_idx and not self.g_idx:
-            return "does not take g_idx"
-        for part in self.must_be_constant:
-            if part in form.variable:
-                return f"needs constant {_PART_NAMES[part]}"
-        return None
+from fuser.errors import FuserError
+from fuser.targets.forms import Form
+from fuser.targets.support import Figure, OperatorSupport, Support
+from fuser.targets.versions import is_newer, is_version, newest
 
 
 @dataclass(frozen=True)
@@ -95,6 +28,12 @@ class Profile:
     fallback: "Profile | None"
     matmul: Support
     gather: Support | None
+    operators: Mapping[str, OperatorSupport]
+    """By operator type. One that is not listed is never written."""
+    oldest_supported: str | None
+    """Where no release is named, `operator` offers only what this one has."""
+    release: str | None = None
+    """The oldest release that the output must run on, if the user named one."""
 
     @property
     def tiled(self) -> bool:
@@ -104,11 +43,29 @@ class Profile:
     def block_sizes(self) -> tuple[int, ...]:
         return self.matmul.block_sizes
 
+    def for_release(self, version: str) -> "Profile":
+        """The same target, limited to what that release of its runtime has and computes correctly."""
+        if not is_version(version) or "." not in version:
+            raise FuserError(
+                f"--runtime-version: {version!r} is not a release of {self.runtime}; "
+                f'give its number as text, such as "{self.oldest_supported or "1.24"}"'
+            )
+        return replace(self, release=version, fallback=self.fallback and self.fallback.for_release(version))
+
+    def operator(self, name: str, dtype: str, *features: str) -> OperatorSupport | None:
+        """The operator's entry, if it may be written in that type and with those features."""
+        support = self.operators.get(name)
+        if support is None or dtype not in support.dtypes or not support.features.keys() >= set(features):
+            return None
+        # An entry that names no release says nothing about those that are no longer supported.
+        needed = newest([support.version or self.oldest_supported, support.needs(*features)])
+        return None if is_newer(needed, self.release or self.oldest_supported) else support
+
     def rejects(self, form: Form) -> str | None:
         """Why the form must not be written: it is unsupported, or known to give wrong results."""
         form, support = self._look_up(form)
         if support is None:
-            return f"{self.name} has no low-bit embedding operator"
+            return f"{self.name} has no low-bit {'embedding' if form.op == 'gather' else form.op} operator"
         subject = self.name if form.op == "matmul" else f"on an embedding, {self.name}"
         for fault in support.wrong:
             if fault.when.holds(form):
@@ -120,6 +77,8 @@ class Profile:
         for fault in support.unsupported:
             if fault.when.holds(form):
                 return f"{subject} does not support this: {fault.why}"
+        if is_newer(needed := self.version_needed(form), self.release):
+            return f"{subject} needs {self.runtime} {needed} for this, and {self.release} was asked for"
         return None
 
     def cost(self, form: Form) -> float:
@@ -137,14 +96,9 @@ class Profile:
     def version_needed(self, form: Form) -> str | None:
         """The oldest version of the runtime known to run the form, such as "1.24"."""
         form, support = self._look_up(form)
-        needs = [need.version for need in support.versions if need.when.holds(form)] if support else []
-        return max(needs, key=version_key, default=None)
+        return newest(need.version for need in support.versions if need.when.holds(form)) if support else None
 
     def _look_up(self, form: Form) -> tuple[Form, Support | None]:
         if form.zero_point == "none" and "zero_points" in form.variable:
             form = replace(form, variable=form.variable - {"zero_points"})
-        return form, self.matmul if form.op == "matmul" else self.gather
-
-
-def version_key(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split("."))
+        return form, {"matmul": self.matmul, "gather": self.gather}.get(form.op)

@@ -1,12 +1,13 @@
 """Version 1 of the profile format: a parsed TOML file in, a Profile out."""
 
-import re
 from collections.abc import Callable
 
 from fuser.formats import ACCURACIES, BITS, ZERO_POINTS, is_block_size
 from fuser.targets.forms import DTYPES, PARTS, Condition
-from fuser.targets.profile import Fault, Figure, Need, Profile, Support
-from fuser.targets.toml_tables import FLAG, NOTE, POSITIVE, TEXT, Kind, Table, one_of
+from fuser.targets.profile import Profile
+from fuser.targets.support import Fault, Figure, Need, OperatorSupport, Support
+from fuser.targets.toml_tables import FLAG, NOTE, POSITIVE, TEXT, Kind, Table, one_of, shown
+from fuser.targets.versions import is_version
 
 FORMAT = 1
 TILE_COLUMNS = 16
@@ -14,10 +15,7 @@ TILE_COLUMNS = 16
 _WHOLE = Kind(f"a whole number, such as {FORMAT}", lambda value: type(value) is int and value > 0)
 _BLOCK = Kind("a power of 2 from 16", lambda value: type(value) is int and is_block_size(value))
 _RANK = one_of(1, 2)
-_VERSION = Kind(
-    'a version in quotes, such as "1.24"',
-    lambda value: isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", value) is not None,
-)
+_VERSION = Kind('a version in quotes, such as "1.24"', is_version)
 _TESTS = {
     "bits": one_of(*BITS),
     "block_size": _BLOCK,
@@ -33,13 +31,14 @@ _TESTS = {
 _TOP_KEYS = (
     *("format", "name", "runtime", "description", "evidence", "checked", "accuracies"),
     *("preferred_block_size", "scales_ranks", "zero_point_ranks", "fuses_at_load"),
-    *("tile_columns", "fallback", "matmul", "gather"),
+    *("tile_columns", "fallback", "oldest_supported", "matmul", "gather", "operators"),
 )
 _GATHER_KEYS = (
     *("bits", "block_sizes", "dtypes", "zero_points", "partial_block", "must_be_constant"),
     *("unsupported", "wrong", "cost", "factor", "version"),
 )
 _MATMUL_KEYS = (*_GATHER_KEYS, "bias", "g_idx")
+_OPERATOR_KEYS = ("dtypes", "needs", "features", "cost", "measured", "why")
 
 
 def parse_profile(top: Table, load_fallback: Callable[[str], Profile]) -> Profile:
@@ -80,6 +79,30 @@ def parse_profile(top: Table, load_fallback: Callable[[str], Profile]) -> Profil
         fallback=None if fallback is None else load_fallback(fallback),
         matmul=matmul,
         gather=gather,
+        operators=_operators(top.table("operators")),
+        oldest_supported=top.one("oldest_supported", _VERSION, None),
+    )
+
+
+def _operators(section: Table | None) -> dict[str, OperatorSupport]:
+    if section is None:
+        return {}
+    for name in section.data:
+        if not (name.isascii() and name.isidentifier()):
+            section.fail(f"{shown(name)} is not an operator type, such as GroupQueryAttention")
+    return {name: _operator(table) for name in section.data if (table := section.table(name))}
+
+
+def _operator(table: Table) -> OperatorSupport:
+    table.allow(_OPERATOR_KEYS, misplaced=_TOP_KEYS)
+    features = table.table("features")
+    return OperatorSupport(
+        dtypes=table.many("dtypes", _TESTS["dtype"]),
+        version=table.one("needs", _VERSION, None),
+        features={name: features.one(name, _VERSION) for name in features.data} if features else {},
+        cost=float(table.one("cost", POSITIVE, 1)),
+        measured=table.one("measured", FLAG, False),
+        why=table.one("why", NOTE, ""),
     )
 
 

@@ -87,9 +87,10 @@ class Table:
     def table(self, key: str) -> "Table | None":
         if key not in self.data:
             return None
+        section = f"{self.section}.{key}" if self.section else key
         if not isinstance(self.data[key], dict):
-            self.fail(f"{key} must be a section, written [{key}]")
-        return Table(self.data[key], self.file, key, f"[{key}]")
+            self.fail(f"{key} must be a section, written [{section}]")
+        return Table(self.data[key], self.file, section, f"[{section}]")
 
     def tables(self, key: str) -> list["Table"]:
         rows, header = self.data.get(key, []), f"[[{self.section}.{key}]]"

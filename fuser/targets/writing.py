@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator, Mapping
 
 from fuser.targets.forms import Condition
-from fuser.targets.profile import Profile, Support
+from fuser.targets.profile import Profile
 from fuser.targets.schema import FORMAT
+from fuser.targets.support import OperatorSupport, Support
 
 
 def to_toml(profile: Profile) -> str:
@@ -23,11 +24,25 @@ def to_toml(profile: Profile) -> str:
         "fuses_at_load": profile.fuses_at_load,
         "tile_columns": profile.tile_columns,
         "fallback": profile.fallback and profile.fallback.name,
+        "oldest_supported": profile.oldest_supported,
     }
     tables = [_keys(top), *_tables("matmul", profile.matmul)]
     if profile.gather:
         tables += _tables("gather", profile.gather)
+    tables += [_operator(name, support) for name, support in profile.operators.items()]
     return "\n".join(tables)
+
+
+def _operator(name: str, support: OperatorSupport) -> str:
+    keys = {
+        "dtypes": support.dtypes,
+        "needs": support.version,
+        "features": support.features or None,
+        "cost": support.cost,
+        "measured": support.measured,
+        "why": support.why,
+    }
+    return f"[operators.{name}]\n{_keys(keys)}"
 
 
 def _tables(op: str, support: Support) -> Iterator[str]:
@@ -55,9 +70,11 @@ def _tables(op: str, support: Support) -> Iterator[str]:
 
 
 def _keys(values: Mapping[str, object]) -> str:
+    return "".join(f"{key} = {_value(value)}\n" for key, value in values.items() if value not in (None, ""))
+
+
+def _value(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{_value(key)} = {_value(item)}" for key, item in value.items()) + " }"
     # JSON's strings, numbers, booleans and arrays are TOML's too.
-    return "".join(
-        f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
-        for key, value in values.items()
-        if value not in (None, "")
-    )
+    return json.dumps(value, ensure_ascii=False)

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 import fuser
-from fuser.targets.profile import version_key
+from fuser.targets.versions import version_key
 
 FUSED_OPERATORS = ("MatMulNBits", "GatherBlockQuantized", "TiledMatMulNBits", "TiledGather")
 FLOATS = (

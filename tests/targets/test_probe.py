@@ -11,7 +11,7 @@ from fuser.targets.loading import profile_from_text
 from fuser.targets.probing.cases import Case, Finding, base_forms
 from fuser.targets.probing.probe import Survey, probe, profile_from, survey
 from fuser.targets.probing.runner import Runner, child_command
-from fuser.targets.profile import version_key
+from fuser.targets.versions import version_key
 from fuser.targets.writing import to_toml
 from tests.targets.builders import form
 

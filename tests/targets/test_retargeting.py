@@ -13,7 +13,7 @@ import fuser
 from fuser.targets import SHIPPED, load_profile
 from fuser.targets.probing.backends import OpenVino
 from fuser.targets.probing.child import relative_error
-from fuser.targets.profile import version_key
+from fuser.targets.versions import version_key
 from tests.targets.builders import error, label, one_node, ops, run, tolerance, weights
 
 OWN_PROFILE = str(Path(__file__).parent / "data" / "format1.toml")

@@ -13,7 +13,7 @@ from fuser.bitpack import pack_bits
 from fuser.formats.tiled import TileLayout
 from fuser.targets.probing.child import relative_error
 from fuser.targets.probing.samples import Sample
-from fuser.targets.profile import version_key
+from fuser.targets.versions import version_key
 from tests.targets.builders import assert_standard, error, label, one_node, ops, opset, parse, run, tolerance
 
 EVERYTHING = ("b", "scales", "zero_points")

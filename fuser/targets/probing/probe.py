@@ -11,7 +11,8 @@ from fuser.targets.loading import load_profile
 from fuser.targets.probing.cases import BASE_BLOCK_SIZE, Case, Finding, base_forms, mixtures, variations
 from fuser.targets.probing.rules import support_from
 from fuser.targets.probing.runner import Runner, child_command
-from fuser.targets.profile import Need, Profile, Support
+from fuser.targets.profile import Profile
+from fuser.targets.support import Need, Support
 from fuser.targets.writing import to_toml
 
 _BACKENDS = {
@@ -41,7 +42,7 @@ def probe(runtime: str = "onnxruntime", progress: Progress | None = None) -> str
         raise FuserError("cannot probe fuser: its operators are our own; `onnx-fuser info` describes them")
     with Runner(child_command(backend)) as runner:
         found = survey(runner, progress)
-    header = f"# Probed with {len(found.findings)} models, none timed: any costs are the shipped ones.\n"
+    header = f"# Probed with {len(found.findings)} models. Costs and operators are the shipped ones.\n"
     return header + to_toml(profile_from(found, backend))
 
 
@@ -112,4 +113,6 @@ def profile_from(found: Survey, backend: str) -> Profile:
         fallback=None,
         matmul=matmul,
         gather=support("gather", shipped.gather if shipped else None),
+        operators=shipped.operators if shipped else {},
+        oldest_supported=shipped.oldest_supported if shipped else None,
     )

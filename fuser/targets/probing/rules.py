@@ -7,7 +7,7 @@ from typing import Any
 from fuser.formats import ACCURACIES, ZERO_POINTS
 from fuser.targets.forms import DTYPES, PARTS, Condition, Form
 from fuser.targets.probing.cases import Finding
-from fuser.targets.profile import Fault, Support
+from fuser.targets.support import Fault, Support
 
 _FIELDS = ("dtype", "block_size", "bias", "partial_block", "g_idx", "bits", "zero_point", "accuracy")
 _USUAL = Form("matmul", 4, 32, "float32", "none")

@@ -1,0 +1,25 @@
+"""The version numbers of a runtime's releases, such as "1.24"."""
+
+import re
+from collections.abc import Iterable
+
+
+def is_version(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", value) is not None
+
+
+def version_key(version: str) -> tuple[int, ...]:
+    """Sorts releases by age. Trailing zeros are dropped, so that 1.24.0 is the same release as 1.24."""
+    parts = [int(part) for part in version.split(".")]
+    while parts and not parts[-1]:
+        parts.pop()
+    return tuple(parts)
+
+
+def newest(versions: Iterable[str | None]) -> str | None:
+    return max(filter(None, versions), key=version_key, default=None)
+
+
+def is_newer(version: str | None, other: str | None) -> bool:
+    """False where either is not known."""
+    return version is not None and other is not None and version_key(version) > version_key(other)

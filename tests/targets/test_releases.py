@@ -1,0 +1,140 @@
+"""Operators without weights in a profile, and `--runtime-version`."""
+
+from pathlib import Path
+
+import pytest
+
+import fuser
+from fuser import FuserError
+from fuser.targets import load_profile
+from fuser.targets.loading import profile_from_text
+from fuser.targets.writing import to_toml
+from tests.targets.builders import error, form, one_node, weights
+
+FORMAT_1 = (Path(__file__).parent / "data" / "format1.toml").read_text()
+TEXT = f"""oldest_supported = "2.9"
+{FORMAT_1}
+[operators.Attention]
+dtypes = ["float32", "float16"]
+needs = "2.4"
+features = {{ bias = "2.2", causal = "2.10", "in place" = "3.0" }}
+cost = 0.4
+measured = true
+why = "one pass over the keys"
+
+[operators.Norm]
+dtypes = "float32"
+"""
+
+
+def profile(text=TEXT):
+    return profile_from_text(text, "text")
+
+
+def test_only_what_is_listed_is_offered():
+    attention, norm = (
+        profile().operator("Attention", "float16", "bias"),
+        profile().operator("Norm", "float32"),
+    )
+    assert (attention.cost, attention.measured, norm.cost, norm.measured) == (0.4, True, 1, False)
+    assert [attention.needs(), attention.needs("bias"), attention.needs("bias", "causal"), norm.needs()] == [
+        "2.4",
+        "2.4",
+        "2.10",
+        None,
+    ]
+    for asked in (("Rotary", "float32"), ("Norm", "float16"), ("Attention", "float32", "window")):
+        assert profile().for_release("9.0").operator(*asked) is None
+    assert profile(FORMAT_1).operator("Attention", "float32") is None
+
+
+@pytest.mark.parametrize(
+    ("release", "offered"),
+    [
+        (None, ["plain", "norm"]),
+        ("2.3", []),
+        ("2.4", ["plain"]),
+        ("2.9.7", ["plain", "norm"]),
+        ("2.10", ["plain", "causal", "norm"]),
+        ("3.0.0", ["plain", "causal", "in place", "norm"]),
+    ],
+)
+def test_the_release_limits_operators_and_features(release, offered):
+    limited = profile() if release is None else profile().for_release(release)
+    found = {
+        "plain": limited.operator("Attention", "float32"),
+        "causal": limited.operator("Attention", "float32", "causal"),
+        "in place": limited.operator("Attention", "float32", "in place"),
+        "norm": limited.operator("Norm", "float32"),
+    }
+    assert [name for name, support in found.items() if support] == offered
+
+
+def test_operator_tables_survive_writing():
+    assert profile(to_toml(profile())) == profile()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('dtypes = "float32"\n', "", r"\[operators.Norm\]: dtypes is missing"),
+        (
+            'causal = "2.10"',
+            "causal = true",
+            r"\[operators.Attention.features\]: causal has true; expected a",
+        ),
+        ("features = {", "feature = {", 'did you mean "features"'),
+        ("cost = 0.4", "cost = 0", "cost has 0; expected a number above 0"),
+        ("[operators.Norm]", "[operators]", r"dtypes must be a section, written \[operators.dtypes\]"),
+        ("[operators.Norm]", '[operators."com.microsoft.Norm"]', "is not an operator type"),
+        ('supported = "2.9"', "supported = 2.9", "oldest_supported has 2.9; expected a version in quotes"),
+    ],
+)
+def test_mistakes_in_an_operator_table(old, new, message):
+    head, _, tail = TEXT.rpartition(old)
+    with pytest.raises(FuserError, match=message):
+        profile(head + new + tail)
+
+
+def test_an_unknown_operator_gets_no_other_operators_rules():
+    stock, unknown = load_profile("onnxruntime"), form("experts")
+    assert stock.rejects(form("gather")) is None
+    assert stock.rejects(unknown) == "onnxruntime has no low-bit experts operator"
+    assert (stock.version_needed(unknown), stock.figures(unknown)) == (None, ())
+
+
+@pytest.mark.parametrize("version", ["", "latest", "1", "v1.24", "1.24.", "1.24rc1", "1,24", 1.3])
+def test_a_bad_version_is_an_error(version):
+    with pytest.raises(FuserError, match=r'--runtime-version: .* is not a release of onnxruntime.*"1\.24"'):
+        fuser.explain(one_node().model(), runtime_version=version)
+
+
+def test_the_fallback_obeys_the_release_too():
+    assert "needs onnxruntime 1.24" in load_profile("fuser").for_release("1.23").fallback.rejects(
+        form(bits=2)
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "release"),
+    [
+        ({"bits": 2}, "1.23"),
+        ({"bits": 2, "dtype": "float16"}, "1.24"),
+        ({"bits": 2, "zero_point": "float"}, "1.24.1"),
+        ({"op": "gather", "bits": 2}, "1.24"),
+    ],
+)
+def test_a_node_that_the_release_lacks_is_rewritten(fields, release):
+    built, limited = one_node(**fields), load_profile("onnxruntime").for_release(release)
+    assert limited.rejects(form(**fields))
+    result = fuser.fuse(built.model(), runtime_version=release)
+    assert [weight.status for weight in result.report.weights] == ["rewritten"]
+    assert [limited.rejects(packed.form) for packed in weights(result.model)] == [None]
+    assert error(result.model, built) < 2e-3
+
+
+def test_a_weight_with_no_form_in_the_release_is_left():
+    chain = fuser.unfuse(one_node(op="gather").model()).model
+    (weight,) = fuser.explain(chain, runtime_version="1.22").weights
+    assert (weight.status, weight.reason.code) == ("left", "target")
+    assert "needs onnxruntime 1.23 for this, and 1.22 was asked for" in weight.reason.message
