@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fuser import io
+from fuser.checking import Check
 from fuser.errors import CheckError, FuserError
 from fuser.formats import ACCURACIES
 from fuser.passes.base import Job
@@ -83,28 +84,17 @@ def fuse(
             f"--strict: {counted(left, 'low-bit weight')} left unfused, so nothing was written", found
         )
 
-    verification: Verification | None = None
-
-    def verify_staged(staged: Path) -> None:
-        from fuser.runtime.verify.verification import verify
-
-        nonlocal verification
-        verification = verify(model_or_path, staged, **limits)
-        if not verification.passed:
-            raise CheckError(
-                f"--check failed, so nothing was written: {verification.summary}", found, verification
-            )
-
+    checker = Check(model_or_path, found, limits)
     save = partial(io.save, source.model, source=source, external_data=save_as_external_data)
     if path is not None:
-        save(path, check=verify_staged if check else None)
-        found = replace(found, output=str(path))
+        save(path, check=checker if check else None)
     elif check:
         with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
-            save(Path(folder, "fused.onnx"), check=verify_staged)
+            save(Path(folder, "fused.onnx"), check=checker)
+    found = replace(checker.report, output=None if path is None else str(path))
     if report is not None:
         write_report(found, report)
-    return FuseResult(found, verification, partial(source.as_given, source.model, path))
+    return FuseResult(found, checker.verification, partial(source.as_given, source.model, path))
 
 
 def explain(

@@ -99,6 +99,8 @@ def fuse(
         raise
     show(render_summary(result.report))
     _show_check(result.verification)
+    if result.verification and result.verification.inconclusive:
+        show(text("Warning: the runs could not confirm this result; try it on real inputs", "yellow"))
 
 
 def _show_check(verification: "Verification | None") -> None:
@@ -151,6 +153,8 @@ def verify(
 
     verification = fuser.verify(a, b, input_shapes=shapes, inputs=inputs, rtol=rtol, atol=atol)
     show(render_verification(verification))
+    if verification.inconclusive:
+        raise CheckError(f"inconclusive: these runs cannot tell whether {b} matches {a}")
     if not verification.passed:
         raise CheckError(f"{b} does not match {a}")
 

@@ -31,6 +31,8 @@ def render_verification(verification: Verification) -> RenderableType:
     if found := verification.first_divergence:
         parts += ["", text(f"{found.op_type} {found.node}: {found.value.name} {found.value.problem}")]
     verdict, style = ("Passed", "green") if verification.passed else ("Failed", "red")
+    if verification.inconclusive:
+        verdict, style = "Inconclusive", "yellow"
     return Group(*parts, "", Text.assemble((verdict, f"bold {style}"), ": ", printable(verification.summary)))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An output passes where |a - b| <= atol + rtol * max|a|."""
+    """An output passes where |a - b| <= atol + rtol * s. The size s is about max|a|, without its outliers."""
 
     rtol: float
     atol: float
@@ -21,7 +21,7 @@ class Comparison:
 
     name: str
     largest_error: float | None = None
-    relative_error: float | None = None  # the largest error over the largest expected magnitude
+    relative_error: float | None = None  # the largest error over the size that the tolerance applies to
     top1_agreement: float | None = None  # for logits: the share of rows that pick the same entry
     problem: str | None = None
 
@@ -52,6 +52,10 @@ class Verification:
     tolerance_at_exact: Tolerance | None = None
     first_divergence: Divergence | None = None
     notes: tuple[str, ...] = ()
+    # The runs decide nothing: the original is as far from itself, or its outputs are constant.
+    inconclusive: bool = False
+    # With float activations, and each fused node given the original's inputs. None where it was not needed.
+    matches_node_by_node: bool | None = None
 
 
 def worst(comparisons: Sequence[Comparison]) -> Comparison:

@@ -113,6 +113,9 @@ def _refusals(action: str) -> Iterator[None]:
         text = " ".join(str(error).split())
         text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", text)
         text = re.sub(r"\S+\.(cc|h):\d+ [^()]*\(.*?\)( const)? ", "", text)  # C++ source and signature
+        text = re.sub(
+            r"Non-zero status code .*? running (\w+) node\. Name:('.*?') Status Message:", r"\1 \2:", text
+        )
         raise EngineError(f"onnxruntime cannot {action}: {text[:400]}") from error
 
 

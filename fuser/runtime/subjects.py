@@ -1,5 +1,6 @@
 """A model to be measured: its graph to look at, and a file for onnxruntime to load."""
 
+import filecmp
 import os
 from functools import cached_property
 from pathlib import Path
@@ -7,19 +8,26 @@ from typing import Any
 
 from fuser import io
 from fuser.formats import DOMAIN
+from fuser.graph.editing import constant_initializers
+from fuser.graph.inlining import inline
 from fuser.operators import infer_shapes
-from matchers.graph.dag import Types
+from fuser.operators.expanding import expand_all
+from fuser.storage.spool import Spool
+from matchers.shapes.inference import Shapes
 
 
 class Subject:
     """`scratch` is a path where a copy may be written; `label` names a model that is not a file."""
 
     def __init__(self, model_or_path: Any, label: str, scratch: Path) -> None:
+        self._given, self._scratch = model_or_path, scratch
         self._source = io.load(model_or_path)
-        self._scratch = scratch
         self.model = self._source.model
         self.is_file = self._source.path is not None
         self.label = os.fspath(model_or_path) if self.is_file else label
+        # onnxruntime inlines functions too, and only then does each node have its types and attributes.
+        self.had_functions = bool(self.model.functions)
+        inline(self.model, set(self.model.functions))
         self.tiled = any(node.domain == DOMAIN for node in self.model.graph.all_nodes())
 
     @property
@@ -30,9 +38,29 @@ class Subject:
     @cached_property
     def copy(self) -> Path:
         """The model as we read it, so without any value_info that contradicts its operators."""
-        io.save(self.model, self._scratch, source=self._source, external_data=self._source.external)
-        return self._scratch
+        return self._saved(self._source, self._scratch)
 
     @cached_property
-    def types(self) -> Types:
-        return infer_shapes(self.model).types
+    def unfused(self) -> Path:
+        """The model with standard operators in place of the fused ones."""
+        source, path = io.load(self._given), self._scratch.with_suffix(".unfused.onnx")
+        with constant_initializers(source.model):
+            inline(source.model, set(source.model.functions))
+            expand_all(source.model, "unpack", Spool(near=path), source.path)
+        return self._saved(source, path)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return infer_shapes(self.model)
+
+    def is_same_as(self, other: "Subject") -> bool:
+        """Whether the two are equal byte for byte."""
+        ours, theirs = ([each.path, *sorted(each._source.data_files)] for each in (self, other))
+        return len(ours) == len(theirs) and all(
+            filecmp.cmp(*pair, shallow=False) for pair in zip(ours, theirs, strict=True)
+        )
+
+    @staticmethod
+    def _saved(source: io.Source, path: Path) -> Path:
+        io.save(source.model, path, source=source, external_data=source.external)
+        return path

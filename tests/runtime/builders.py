@@ -135,6 +135,11 @@ def parsed(text):
     )
 
 
+def needs_a_long_input():
+    """No shape shows that it reads the thousandth column."""
+    return parsed("(float[n, m] x) => (float[n] y) <int64 i = {999}> { y = Gather<axis=1>(x, i) }")
+
+
 def saved(model, path, external=False):
     onnx.save(model, path, save_as_external_data=external, location=f"{path.name}.data", size_threshold=100)
     return path

@@ -11,7 +11,7 @@ from fuser.reports.measurements import render_bench
 from fuser.runtime.bench import benchmark
 from fuser.runtime.bench.benchmark import bench
 from fuser.runtime.bench.worker import Worker
-from tests.runtime.builders import decoder, mlp, parsed, saved, stale
+from tests.runtime.builders import decoder, mlp, needs_a_long_input, parsed, saved, stale
 
 QUICK = {"rounds": 3, "turn_seconds": 0, "threads": 1}
 
@@ -93,7 +93,7 @@ def test_dequantize_in_a_branch_is_timed_whatever_onnxruntime_makes_of_it(tmp_pa
 
 
 def test_a_failure_names_the_model_and_leaves_no_process(tmp_path):
-    model = parsed("(float[n, m] x) => (float[7] y) <int64[1] s = {7}> { y = Reshape(x, s) }")
+    model = needs_a_long_input()
     children = psutil.Process().children()
     with pytest.raises(FuserError, match=r"bad\.onnx on the inputs x:1,128: onnxruntime cannot run"):
         bench([saved(model, tmp_path / "bad.onnx")], **QUICK)

@@ -4,10 +4,8 @@ from onnx import numpy_helper
 
 from fuser import FuserError
 from fuser.runtime.engine import Engine, Settings
-from fuser.runtime.inputs.feeds import make_feed
-from fuser.runtime.inputs.given import read_given
+from fuser.runtime.inputs.feeds import Feeder
 from fuser.runtime.inputs.priming import primed
-from fuser.runtime.inputs.roles import describe_inputs
 from fuser.runtime.inputs.sizes import Sizes
 from fuser.runtime.subjects import Subject
 from tests.runtime.builders import VOCABULARY, WIDTH, decoder, mlp, parsed
@@ -16,8 +14,7 @@ STEP = Sizes(batch=2, sequence=9, past=5)
 
 
 def feed(model, sizes=STEP, input_shapes=None, inputs=None):
-    specs = describe_inputs(Subject(model, "model", None))
-    return make_feed(specs, sizes, read_given(specs, input_shapes, inputs)).arrays
+    return Feeder(Subject(model, "model", None), input_shapes, inputs).feed(sizes).arrays
 
 
 def with_inputs(declarations):
@@ -53,13 +50,13 @@ def test_the_other_inputs_follow_a_given_shape(given, batch, sequence, past):
 
 def test_a_primed_cache_is_the_models_own_unless_one_is_given(tmp_path):
     subject = Subject(decoder(), "model", tmp_path / "model.onnx")
-    specs, engine, name = describe_inputs(subject), Engine(subject.path, Settings()), "past_key_values.0.key"
-    given = read_given(specs, {"input_ids": (2, 3)}, None)
+    engine, name = Engine(subject.path, Settings()), "past_key_values.0.key"
+    feeder = Feeder(subject, {"input_ids": (2, 3)})
     written = engine.run(feed(decoder(), Sizes(2, 5)))["present.0.key"]
-    assert np.array_equal(primed(make_feed(specs, STEP, given), engine, specs, given).arrays[name], written)
+    assert np.array_equal(primed(feeder.feed(STEP), engine.run, feeder).arrays[name], written)
 
-    given = read_given(specs, None, {name: np.zeros_like(written)})
-    assert not primed(make_feed(specs, STEP, given), engine, specs, given).arrays[name].any()
+    feeder = Feeder(subject, None, {name: np.zeros_like(written)})
+    assert not primed(feeder.feed(STEP), engine.run, feeder).arrays[name].any()
 
 
 def test_a_four_dimensional_mask_is_causal():

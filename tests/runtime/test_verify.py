@@ -7,7 +7,7 @@ from rich.console import Console
 import fuser
 from fuser import FuserError
 from fuser.reports.measurements import render_verification
-from tests.runtime.builders import WIDTH, decoder, mlp, parsed, saved, stale
+from tests.runtime.builders import WIDTH, decoder, mlp, needs_a_long_input, parsed, saved, stale
 
 
 @pytest.fixture
@@ -144,11 +144,11 @@ def test_inputs_that_give_only_empty_outputs_do_not_pass():
 
 
 def test_an_original_that_does_not_run_is_bad_input():
-    model = parsed("(float[n, m] x) => (float[7] y) <int64[1] s = {7}> { y = Reshape(x, s) }")
+    model = needs_a_long_input()
     with pytest.raises(FuserError, match=r"x:2,9 \(choose others with --input-shapes") as error:
         fuser.verify(model, model)
     assert "\n" not in str(error.value)
-    assert fuser.verify(model, model, input_shapes={"x": (1, 7)}).passed
+    assert fuser.verify(model, model, input_shapes={"x": (1, 1000)}).passed
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,8 @@ from fuser.results.bench import Bench, Load, Measurement, Timing
 from fuser.runtime.bench.worker import Worker
 from fuser.runtime.bench.workloads import Workload, feed_for, is_stepped
 from fuser.runtime.engine import EngineError, Settings
-from fuser.runtime.inputs.feeds import Feed
-from fuser.runtime.inputs.given import Inputs, InputShapes, read_given
-from fuser.runtime.inputs.roles import describe_inputs
+from fuser.runtime.inputs.feeds import Feed, Feeder
+from fuser.runtime.inputs.given import Inputs, InputShapes
 from fuser.runtime.subjects import Subject
 
 
@@ -60,9 +59,7 @@ class _Entrant:
     def __init__(self, subject: Subject, input_shapes: InputShapes | None, inputs: Inputs | None) -> None:
         self.label, self._subject = subject.label, subject
         with self.named():
-            self._specs = describe_inputs(subject)
-            self._given = read_given(self._specs, input_shapes, inputs)
-        self.stepped = is_stepped(self._specs, self._given)
+            self.feeder = Feeder(subject, input_shapes, inputs)
 
     def start(self, stack: ExitStack, threads: int | None) -> Load:
         """Load the model as it is, or else in the nearest way that onnxruntime accepts."""
@@ -88,7 +85,7 @@ class _Entrant:
 
     def feed(self, workload: Workload) -> Feed:
         with self.named():
-            return feed_for(workload, self._specs, self._given)
+            return feed_for(workload, self.feeder)
 
     @contextmanager
     def named(self, feed: Feed | None = None) -> Iterator[None]:
@@ -100,7 +97,7 @@ class _Entrant:
 
 
 def _workloads(entrants: list[_Entrant], depths: list[int]) -> list[Workload]:
-    plain = next((entrant for entrant in entrants if not entrant.stepped), None)
+    plain = next((each for each in entrants if not is_stepped(each.feeder, depths_given=depths != [0])), None)
     if plain is None:
         return [Workload(kind, depth) for depth in depths for kind in ("decode", "prefill")]
     if depths != [0]:

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from fuser.errors import FuserError
-from fuser.runtime.inputs.feeds import Feed, make_feed
-from fuser.runtime.inputs.given import Given
-from fuser.runtime.inputs.roles import InputSpec, Role, is_decoder
-from fuser.runtime.inputs.sizes import Sizes, resolve
+from fuser.runtime.inputs.feeds import Feed, Feeder
+from fuser.runtime.inputs.roles import Role, is_decoder
+from fuser.runtime.inputs.sizes import Sizes
 
 SEQUENCE = 128
 
@@ -17,27 +16,28 @@ class Workload:
     depth: int | None  # tokens in the cache
 
 
-def is_stepped(specs: list[InputSpec], given: Given) -> bool:
-    """Whether this is a decoder whose past and tokens are ours to choose."""
-    return is_decoder(specs) and not any(
+def is_stepped(feeder: Feeder, *, depths_given: bool) -> bool:
+    """Whether this is a decoder whose past and tokens are ours to choose. --depth overrules a given past."""
+    given = feeder.given
+    return is_decoder(feeder.specs) and not any(
         (spec.name in given.arrays and spec.per_step)
-        or (spec.name in given.shapes and spec.role is Role.CACHE)
-        for spec in specs
+        or (spec.name in given.shapes and spec.role is Role.CACHE and not depths_given)
+        for spec in feeder.specs
     )
 
 
-def feed_for(workload: Workload, specs: list[InputSpec], given: Given) -> Feed:
+def feed_for(workload: Workload, feeder: Feeder) -> Feed:
     wanted = Sizes(batch=1, sequence=SEQUENCE)
     if workload.depth is None:
-        return make_feed(specs, wanted, given)
+        return feeder.feed(wanted)
     # The given shapes choose the batch and the prompt's length. The rest of each step follows from them.
-    prompt, _ = resolve(specs, wanted, given.shapes)
+    prompt = feeder.fit(wanted)
     if workload.kind == "decode":
         # Decoding follows at least one token. With none, a merged decoder would take its prompt branch.
-        step = Sizes(prompt.batch, 1, max(workload.depth, 1))
+        step = Sizes(prompt.batch, 1, max(workload.depth, 1), prompt.encoded)
     else:
-        step = Sizes(prompt.batch, prompt.sequence, workload.depth)
-    feed = make_feed(specs, step, given.lasting(specs))
+        step = Sizes(prompt.batch, prompt.sequence, workload.depth, prompt.encoded)
+    feed = feeder.feed(step, given=feeder.given.lasting(feeder.specs))
     if workload.depth and feed.sizes.past != workload.depth:
         raise FuserError(f"its cache has the fixed length {feed.sizes.past}, so --depth does not apply")
     return feed

@@ -3,7 +3,6 @@
 import difflib
 import operator
 import os
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fuser.errors import FuserError
 from fuser.runtime.engine import Arrays
-from fuser.runtime.inputs.roles import InputSpec, Role
+from fuser.runtime.inputs.roles import InputSpec
 
 Shape = tuple[int, ...]
 InputShapes = Mapping[str, Sequence[int]]
@@ -28,7 +27,7 @@ class Given:
 
     def lasting(self, specs: list[InputSpec]) -> "Given":
         """What holds for any step of a decoder: all but its tokens, masks, positions, cache and branch."""
-        kept = {spec.name for spec in specs if not spec.per_step and spec.role is not Role.BRANCH}
+        kept = {spec.name for spec in specs if not spec.per_step}
         return Given(
             {name: shape for name, shape in self.shapes.items() if name in kept},
             {name: array for name, array in self.arrays.items() if name in kept},
@@ -63,14 +62,20 @@ def _whole_sizes(name: str, shape: Sequence[int]) -> Shape:
 
 def _read_arrays(given: Inputs) -> Arrays:
     if isinstance(given, Mapping):
-        return {name: np.asarray(array) for name, array in given.items()}
+        try:
+            return {name: np.asarray(array) for name, array in given.items()}
+        except ValueError as error:
+            raise FuserError(f"an input is not a rectangular array: {error}") from None
+    if not isinstance(given, str | os.PathLike):
+        raise FuserError(f"inputs must map names to arrays, or name an .npz file, not {given!r}")
     try:
         with Path(given).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except OSError as error:
         raise FuserError(f"cannot read {os.fspath(given)}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise FuserError(f"{os.fspath(given)} is not an .npz file of plain arrays: {error}") from None
+    except Exception as error:  # each decompressor, and the parser of an array's header, has its own errors
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise FuserError(f"{os.fspath(given)} is not an .npz file of plain arrays: {cause}") from None
 
 
 def _check_shape(spec: InputSpec, shape: Shape) -> None:

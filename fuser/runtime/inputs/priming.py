@@ -5,37 +5,45 @@ their whole size. Noise serves for timing, and for models whose cache cannot be 
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from fuser.errors import FuserError
-from fuser.runtime.engine import Engine
-from fuser.runtime.inputs.feeds import Feed, make_feed
-from fuser.runtime.inputs.given import Given
-from fuser.runtime.inputs.roles import InputSpec, Role
+from fuser.runtime.engine import Arrays
+from fuser.runtime.inputs.feeds import Feed, Feeder
+from fuser.runtime.inputs.roles import Role
+from fuser.runtime.inputs.values import Variation
 
 
-def primed(feed: Feed, engine: Engine, specs: list[InputSpec], given: Given) -> Feed:
+def primed(feed: Feed, run: Callable[[Arrays], Arrays], feeder: Feeder) -> Feed:
     """`feed`, with its made-up cache replaced by what the model returns for a prompt of that length."""
+    made_up = feed.arrays.keys() - feeder.given.arrays
     caches = [
-        spec.name
-        for spec in specs
-        if spec.role in (Role.CACHE, Role.ENCODER_CACHE) and spec.name in feed.arrays.keys() - given.arrays
+        spec
+        for spec in feeder.specs
+        if spec.role in (Role.CACHE, Role.ENCODER_CACHE) and spec.name in made_up
     ]
     if not caches or not feed.sizes.past:
         return feed
     try:
-        prompt = make_feed(specs, replace(feed.sizes, sequence=feed.sizes.past, past=0), given.lasting(specs))
-        outputs = {_slot(name): output for name, output in engine.run(prompt.arrays).items()}
+        # The prompt has no padding, so a result that reads a hidden key finds a real one there.
+        sizes = replace(feed.sizes, sequence=feed.sizes.past, past=0)
+        variation = Variation(feed.variation.seed, None, feed.variation.switched_on)
+        outputs = run(feeder.feed(sizes, variation, feeder.given.lasting(feeder.specs)).arrays)
     except FuserError:
         return feed  # such as a decoder that takes one token at a time
+    by_slot = {_slot(name): output for name, output in outputs.items()}
     arrays = dict(feed.arrays)
-    for name in caches:
-        output = outputs.get(_slot(name))
-        if output is not None and getattr(output, "shape", None) == arrays[name].shape:
-            arrays[name] = output.astype(arrays[name].dtype)
+    for spec in caches:
+        output = outputs[spec.cache.present] if spec.cache else by_slot.get(_slot(spec.name))
+        fits = isinstance(output, np.ndarray) and output.shape == arrays[spec.name].shape
+        if output is not None and fits and np.isfinite(output.astype(np.float32)).all():
+            arrays[spec.name] = output.astype(arrays[spec.name].dtype)
     return replace(feed, arrays=arrays)
 
 
 def _slot(name: str) -> str:
-    """The same for `past_key_values.0.key` and `present.0.key`."""
-    return re.sub("(past|present)(_key_values?)?", "cache", name)
+    """The same for `past_key_values.0.key` and `present.0.key`, and for `input.x` and `output.x`."""
+    return re.sub("^(in|out)put|(past|present)(_key_values?)?", "cache", name)

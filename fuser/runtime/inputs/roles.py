@@ -1,27 +1,42 @@
-"""What each input of a model is for, told from its name and from the operators that read it."""
+"""What each input of a model is for. The operators that read it decide, and its name only breaks ties."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import onnx_ir as ir
 
+from fuser.runtime.inputs.attention import slots
+from fuser.runtime.inputs.caches import Cache, find_cache
+from fuser.runtime.inputs.flow import CARRIERS, PICKERS, Flow, Use, scalar
+from fuser.runtime.inputs.masks import BIAS, Masking, find_masking
+from fuser.runtime.inputs.tables import input_dims, table_rows, vocabulary
 from fuser.runtime.subjects import Subject
-from matchers.graph.dag import Types
+from matchers.graph.scopes import bodies
 
 
 class Role(Enum):
     TOKENS = auto()
+    EMBEDDED = auto()  # a decoder's new tokens, given as vectors
     MASK = auto()
     POSITIONS = auto()
+    LENGTHS = auto()  # how many tokens each row has
+    LAST_KEYS = auto()  # one less
+    TOTAL = auto()  # the number of past and new tokens
     CACHE = auto()
     ENCODER_CACHE = auto()  # cross-attention keys and values, as long as the encoder's output
-    ENCODED = auto()  # the encoder's output, or its mask, given to a decoder
-    BRANCH = auto()  # a lone bool, such as a merged decoder's use_cache_branch
+    ENCODED = auto()  # the encoder's output, given to a decoder
+    BRANCH = auto()  # tells a merged decoder whether to read its cache
+    SWITCH = auto()  # any other lone bool
     SCALES = auto()
     CODES = auto()  # packed or small integers, where any bits will do
     OTHER = auto()
+
+
+PADDED_ROLES = frozenset({Role.MASK, Role.POSITIONS, Role.LENGTHS, Role.LAST_KEYS})
+_STEP_ROLES = PADDED_ROLES | {Role.TOKENS, Role.EMBEDDED, Role.TOTAL, Role.CACHE, Role.BRANCH}
+_SCALE_SLOTS = frozenset({("DequantizeLinear", 1), ("MatMulNBits", 2), ("GatherBlockQuantized", 2)})
+_ORDERINGS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 
 
 @dataclass(frozen=True)
@@ -30,126 +45,126 @@ class InputSpec:
     role: Role
     dtype: ir.DataType | None  # None: not a tensor
     dims: tuple[int | str | None, ...] | None  # None: the rank is unknown
-    rows: int | None  # the size of the smallest table it indexes
     optional: bool  # an initializer gives its default
+    rows: int | None = None  # the size of the smallest table it indexes
+    masking: Masking = Masking()  # noqa: RUF009 (it is frozen)
+    cache: Cache | None = None
+    pad: int | None = None  # the token that a model without a mask input takes for padding
+    is_signal: bool = False  # one channel that is convolved along its last axis, as sound is
 
     @property
     def per_step(self) -> bool:
         """Whether a decoder gets this anew at each step."""
-        return self.role in (Role.TOKENS, Role.MASK, Role.POSITIONS, Role.CACHE) or self.name.endswith(
-            "embeds"
-        )
-
-
-# Operators that hand on the values of their first input.
-_CARRIERS = frozenset(
-    {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-)
-_GATHERS = frozenset({"Gather", "GatherBlockQuantized", "TiledGather"})
-_SCALE_SLOTS = frozenset({("DequantizeLinear", 1), ("MatMulNBits", 2), ("GatherBlockQuantized", 2)})
+        return self.role in _STEP_ROLES
 
 
 def describe_inputs(subject: Subject) -> list[InputSpec]:
-    return [_describe(value, subject) for value in subject.model.graph.inputs]
+    flow, values = Flow(subject), subject.model.graph.inputs
+    specs = [_describe(value, flow) for value in values]
+    if any(spec.role is Role.MASK for spec in specs):
+        specs = [replace(spec, pad=None) for spec in specs]
+    caches = {value: spec for value, spec in zip(values, specs, strict=True) if spec.role is Role.CACHE}
+    if not caches:
+        return specs
+    return [
+        replace(spec, role=_in_decoder(value, spec, caches, flow))
+        for value, spec in zip(values, specs, strict=True)
+    ]
 
 
 def is_decoder(specs: list[InputSpec]) -> bool:
     return any(spec.role is Role.CACHE for spec in specs)
 
 
-def _describe(value: ir.Value, subject: Subject) -> InputSpec:
-    name = value.name or ""
+def _describe(value: ir.Value, flow: Flow) -> InputSpec:
     dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
-    readers = list(_readers(value))
-    rows = None
-    if dtype and dtype.is_integer():
-        tables = [
-            _rows(node, subject.types) for node, slot in readers if node.op_type in _GATHERS and slot == 1
-        ]
-        rows = min(filter(None, tables), default=None)
-    dims = _dims(value, subject)
-    role = _role(name.lower(), dtype, dims, rows, {(node.op_type, slot) for node, slot in readers})
-    if role is Role.TOKENS and rows is None:
-        rows = _vocabulary(subject.model.graph)
-    return InputSpec(name, role, dtype, dims, rows, value.is_initializer())
+    spec = InputSpec(value.name or "", Role.OTHER, dtype, input_dims(value, flow), value.is_initializer())
+    if dtype is None or spec.dims is None or dtype.is_string():
+        return spec
+    if dtype == ir.DataType.BOOL and all(dim == 1 for dim in spec.dims):
+        return replace(spec, role=Role.SWITCH)
+    if cache := find_cache(value, flow):
+        return replace(spec, role=Role.CACHE, cache=cache)
+    return (_floats if dtype.is_floating_point() else _integers)(value, spec, flow)
 
 
-def _role(
-    name: str,
-    dtype: ir.DataType | None,
-    dims: tuple[int | str | None, ...] | None,
-    rows: int | None,
-    slots: set[tuple[str, int]],
-) -> Role:
-    if dtype is None or dims is None:
-        return Role.OTHER
-    if dtype == ir.DataType.BOOL and all(dim == 1 for dim in dims) and "mask" not in name:
-        return Role.BRANCH
-    if name.startswith("encoder_") and len(dims) >= 2:
-        return Role.ENCODED
-    if "mask" in name and dims:
-        return Role.MASK
-    if dtype.is_floating_point():
-        if re.search("past|cache", name) and len(dims) >= 3:
-            return Role.ENCODER_CACHE if re.search("encoder|cross", name) else Role.CACHE
-        return Role.SCALES if slots & _SCALE_SLOTS or "scale" in name else Role.OTHER
-    if "position" in name and dims:
-        return Role.POSITIONS
-    if dims and (rows or name.endswith("input_ids")):
-        return Role.TOKENS
-    if dtype.is_integer() and (dtype.bitwidth <= 8 or any(op.startswith("Bit") for op, _ in slots)):
-        return Role.CODES
-    return Role.OTHER
+def _floats(value: ir.Value, spec: InputSpec, flow: Flow) -> InputSpec:
+    name, rank, readers = spec.name.lower(), len(spec.dims or ()), flow.readers(value)
+    if any((node.op_type, slot) in _SCALE_SLOTS for node, slot in readers):
+        return replace(spec, role=Role.SCALES)
+    if rank > 1 and not spec.optional and (masking := find_masking(value, flow)):
+        return replace(spec, role=Role.MASK, masking=masking)
+    if re.search("past|cache", name) and rank >= 3:
+        return replace(spec, role=Role.ENCODER_CACHE if re.search("encoder|cross", name) else Role.CACHE)
+    if re.search("mask$", name) and rank > 1 and not any("MatMul" in node.op_type for node, _ in readers):
+        additive = rank == 4 and all(node.op_type in ("Add", "Where") for node, _ in readers)
+        return replace(spec, role=Role.MASK, masking=BIAS if additive else Masking(attends=False))
+    if "scale" in name and rank:
+        return replace(spec, role=Role.SCALES)
+    convolved = any(node.op_type in ("Conv", "STFT") and slot == 0 for node, slot in readers)
+    return replace(spec, is_signal=convolved and (rank <= 2 or (spec.dims or ())[1:-1] == (1,)))
 
 
-def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
-    """The nodes, in any graph, that read these values, and the slot they read them at."""
-    pending = [value]
-    while pending:
-        for node, slot in pending.pop().uses():
-            if node.op_type in _CARRIERS and slot == 0:
-                pending.append(node.outputs[0])
-            else:
-                yield node, slot
+def _integers(value: ir.Value, spec: InputSpec, flow: Flow) -> InputSpec:
+    name, rank, readers = spec.name.lower(), len(spec.dims or ()), flow.readers(value)
+    spec = replace(spec, rows=table_rows(value, flow))
+    if any(slot == slots(node).total for node, slot in readers):
+        return replace(spec, role=Role.TOTAL)
+    if any(slot == slots(node).last_key for node, slot in readers):
+        return replace(spec, role=Role.LAST_KEYS)
+    if not rank:
+        return spec
+    if _turns_into_angles(value, flow):
+        return replace(spec, role=Role.POSITIONS)
+    if not spec.rows and (masking := find_masking(value, flow)):
+        return replace(spec, role=Role.MASK, masking=masking)
+    # A table of positions is indexed just as a table of words is.
+    if "position" in name:
+        return replace(spec, role=Role.POSITIONS)
+    if spec.rows or name.endswith("input_ids"):
+        rows = spec.rows or vocabulary(flow.subject.model.graph)
+        return replace(spec, role=Role.TOKENS, rows=rows, pad=_pad_token(readers, rows or 0))
+    if rank == 1 and any(node.op_type in _ORDERINGS for node, _ in readers):
+        return replace(spec, role=Role.LENGTHS)
+    if "mask" in name:
+        return replace(spec, role=Role.MASK)
+    assert spec.dtype is not None
+    packed = spec.dtype.bitwidth <= 8 or any(node.op_type.startswith("Bit") for node, _ in readers)
+    return replace(spec, role=Role.CODES) if packed and spec.dtype.is_integer() else spec
 
 
-def _rows(gather: ir.Node, types: Types) -> int | None:
-    if gather.op_type == "TiledGather":
-        return next(iter(gather.attributes.get_ints("N", [])), None)
-    axis = gather.attributes.get_int("axis" if gather.op_type == "Gather" else "gather_axis", 0)
-    return _size(gather.inputs[0], axis, types)
+def _turns_into_angles(value: ir.Value, flow: Flow) -> bool:
+    for node, slot in flow.readers(value, CARRIERS | PICKERS):
+        if slot == slots(node).positions:
+            return True
+        if node.op_type in ("MatMul", "Mul", "Einsum", "Div"):
+            after = flow.readers(node.outputs[0], CARRIERS | PICKERS | {"Concat"})
+            if any(reader.op_type in ("Sin", "Cos") for reader, _ in after):
+                return True
+    return False
 
 
-def _vocabulary(graph: ir.Graph) -> int | None:
-    for output in graph.outputs:
-        if "logits" in (output.name or "") and output.shape and len(output.shape) == 3:
-            return size if isinstance(size := output.shape[-1], int) else None
-    return None
+def _pad_token(readers: list[Use], rows: int) -> int | None:
+    compared = (scalar(node.inputs[1 - slot]) for node, slot in readers if node.op_type == "Equal")
+    return next((int(token) for token in compared if token is not None and 0 <= token < rows), None)
 
 
-def _dims(value: ir.Value, subject: Subject) -> tuple[int | str | None, ...] | None:
-    """The declared shape, with the sizes that a weight reading the input directly leaves no choice in."""
-    if value.shape is None:
-        return None
-    dims = [dim if isinstance(dim, int) else dim.value for dim in value.shape]
-    for node, slot in value.uses():
-        axis = 1 if node.op_type == "Conv" else len(dims) - 1
-        if slot == 0 and 0 <= axis < len(dims) and not isinstance(dims[axis], int):
-            dims[axis] = _depth(node, subject.types) or dims[axis]
-    return tuple(dims)
-
-
-def _depth(node: ir.Node, types: Types) -> int | None:
-    """The channels that a Conv takes, or the K of a product."""
-    if node.op_type == "Conv":
-        return (_size(node.inputs[1], 1, types) or 0) * node.attributes.get_int("group", 1)
-    if node.op_type == "MatMul":
-        return _size(node.inputs[1], -2, types)
-    return node.attributes.get_int("K") if node.op_type.endswith("MatMulNBits") else None
-
-
-def _size(value: ir.Value | None, axis: int, types: Types) -> int | None:
-    shape = None if value is None else types.get(value, (None, None))[1] or value.shape
-    if shape is None or not -len(shape) <= axis < len(shape):
-        return None
-    return size if isinstance(size := shape[axis], int) else None
+def _in_decoder(value: ir.Value, spec: InputSpec, caches: dict[ir.Value, InputSpec], flow: Flow) -> Role:
+    """The roles that only the relation to the cache shows."""
+    if spec.role is Role.SWITCH:
+        conditions = [node for node, _ in flow.readers(value) if node.op_type == "If"]
+        branches = [branch for node in conditions for branch in bodies(node)]
+        read = any(each in caches for body in branches for node in body.all_nodes() for each in node.inputs)
+        return Role.BRANCH if read or "cache" in spec.name else Role.SWITCH
+    rank = len(spec.dims or ())
+    if spec.role is not Role.OTHER or rank < 3 or not (spec.dtype and spec.dtype.is_floating_point()):
+        return spec.role
+    if rank > 3:
+        alike = any(len(cache.dims or ()) == rank for cache in caches.values())
+        convolved = any(node.op_type == "Conv" for node, _ in flow.readers(value))
+        return Role.ENCODER_CACHE if alike and not convolved else Role.OTHER
+    # Every layer's keys come from the new tokens. The first layer's do not come from the encoder.
+    reached = flow.reach([value])
+    writers = [each.cache.writer for each in caches.values() if each.cache]
+    feeds_all = all(writer.outputs[0] in reached for writer in writers)
+    return Role.EMBEDDED if feeds_all and not spec.name.startswith("encoder") else Role.ENCODED

@@ -1,14 +1,20 @@
-"""Concrete shapes for a model's inputs, such that batch, sequence, cache and mask agree."""
+"""Concrete shapes for a model's inputs, such that batch, sequence, cache and mask agree.
 
+Each open axis has a size that its role suggests. It gets that size unless the graph needs another.
+"""
+
+import re
 from dataclasses import dataclass, replace
 
 from fuser.errors import FuserError
+from fuser.runtime.inputs.equations import Axis, Equations
 from fuser.runtime.inputs.given import Shape
-from fuser.runtime.inputs.roles import InputSpec, Role
+from fuser.runtime.inputs.roles import InputSpec, Role, is_decoder
 
 _IMAGE_SIDE = 224
-# Lengths that models insist on although their exports declare them free: whisper's 30 s, wav2vec2's 1 s.
-_USUAL_LENGTHS = {"input_features": 3000, "input_values": 16000}
+_SAMPLES = 16000  # a second of sound; a stack of strided convolutions leaves nothing of a short signal
+_WHISPER_FRAMES = 3000
+_MEANINGS = ("batch", "sequence", "encoded", "past", "total")  # in the order in which they are settled
 
 
 @dataclass(frozen=True)
@@ -23,57 +29,46 @@ class Sizes:
         return self.past + self.sequence
 
 
-def resolve(specs: list[InputSpec], wanted: Sizes, given: dict[str, Shape]) -> tuple[Sizes, dict[str, Shape]]:
+def resolve(
+    specs: list[InputSpec], equations: Equations, wanted: Sizes, given: dict[str, Shape]
+) -> tuple[Sizes, dict[str, Shape]]:
     """The sizes nearest to `wanted` that the model and the given shapes allow, and each input's shape."""
-    specs = [spec for spec in specs if not spec.optional or spec.name in given]
-    symbols = _bound_symbols(specs, given)
-    known = {spec.name: _known_sizes(spec, given, symbols) for spec in specs}
-    sizes = _fitted(wanted, specs, known)
-
-    shapes = {}
-    # Inputs whose axes we understand go first, and the others follow them through shared symbols.
-    for spec in sorted(specs, key=lambda spec: spec.role is Role.OTHER):
-        meanings = _meanings(spec)
-        shape = list(known[spec.name])
-        for axis, dim in enumerate(spec.dims or ()):
-            if shape[axis] is not None:
-                continue
-            size = getattr(sizes, meanings[axis]) if axis in meanings else _guess(spec, axis, sizes)
-            bound = symbols.setdefault(dim, size) if isinstance(dim, str) else size
-            # Exporters give a mask the symbol of the tokens even where it covers the past too.
-            shape[axis] = size if axis in meanings else bound
-        shapes[spec.name] = tuple(size or 0 for size in shape)
-    return sizes, shapes
-
-
-def _bound_symbols(specs: list[InputSpec], given: dict[str, Shape]) -> dict[str, int]:
-    return {
-        dim: size
-        for spec in specs
-        for dim, size in zip(spec.dims or (), given.get(spec.name, ()), strict=False)
-        if isinstance(dim, str)
-    }
+    # The tokens say what the batch and the sequence are, and the other inputs follow them.
+    specs = sorted(
+        (spec for spec in specs if not spec.optional or spec.name in given),
+        key=lambda spec: spec.role not in (Role.TOKENS, Role.EMBEDDED),
+    )
+    known = {(spec.name, axis): size for spec in specs for axis, size in _fixed(spec, given).items()}
+    meanings = {(spec.name, axis): each for spec in specs for axis, each in _meanings(spec, specs).items()}
+    sizes = _fitted(wanted if is_decoder(specs) else replace(wanted, past=0), meanings, known, specs)
+    for meaning in _MEANINGS:
+        axes = [axis for axis, each in meanings.items() if each == meaning]
+        for axis in axes:
+            if axis not in known:
+                known[axis] = equations.choose([axis], getattr(sizes, meaning), known)
+                if axis == axes[0] and meaning != "total":
+                    sizes = replace(sizes, **{meaning: known[axis]})
+    _settle_the_rest(specs, equations, sizes, known)
+    ranks = {spec.name: len(given.get(spec.name, spec.dims or ())) for spec in specs}
+    return sizes, {name: tuple(known[name, axis] for axis in range(rank)) for name, rank in ranks.items()}
 
 
-def _known_sizes(spec: InputSpec, given: dict[str, Shape], symbols: dict[str, int]) -> list[int | None]:
+def _fixed(spec: InputSpec, given: dict[str, Shape]) -> dict[int, int]:
     if spec.name in given:
-        return list(given[spec.name])
+        return dict(enumerate(given[spec.name]))
     if spec.dims is None:
         raise FuserError(f"input {spec.name!r} declares no shape: give one with --input-shapes or --inputs")
-    meanings = _meanings(spec)
-    return [
-        dim if isinstance(dim, int) else None if axis in meanings else symbols.get(dim or "")
-        for axis, dim in enumerate(spec.dims)
-    ]
+    return {axis: dim for axis, dim in enumerate(spec.dims) if isinstance(dim, int)}
 
 
-def _fitted(wanted: Sizes, specs: list[InputSpec], known: dict[str, list[int | None]]) -> Sizes:
+def _fitted(
+    wanted: Sizes, meanings: dict[Axis, str], known: dict[Axis, int], specs: list[InputSpec]
+) -> Sizes:
     fixed: dict[str, int] = {}
-    for spec in specs:
-        for axis, meaning in _meanings(spec).items():
-            if (size := known[spec.name][axis]) is not None:
-                fixed.setdefault(meaning, size)
-    if not any(spec.role is Role.CACHE for spec in specs):
+    for axis, meaning in meanings.items():
+        if axis in known:
+            fixed.setdefault(meaning, known[axis])
+    if not is_decoder(specs):
         fixed["past"] = 0
     if (total := fixed.pop("total", None)) is not None:
         new = total - fixed["past"] if "past" in fixed else min(wanted.sequence, total)
@@ -81,30 +76,86 @@ def _fitted(wanted: Sizes, specs: list[InputSpec], known: dict[str, list[int | N
     return replace(wanted, **fixed)
 
 
-def _meanings(spec: InputSpec) -> dict[int, str]:
+def _meanings(spec: InputSpec, specs: list[InputSpec]) -> dict[int, str]:
     """The attribute of Sizes that each understood axis stands for."""
     dims = spec.dims or ()
     last = len(dims) - 1
     match spec.role:
-        case Role.TOKENS | Role.POSITIONS if len(dims) == 2:
-            return {0: "batch", 1: "sequence"}
+        case Role.TOKENS if len(dims) <= 2:
+            return {0: "batch", 1: "sequence"} if last else {0: "sequence"}
         case Role.POSITIONS:
-            return {last: "sequence"}
-        case Role.MASK if len(dims) == 2:
-            return {0: "batch", 1: "total"}
-        case Role.MASK if len(dims) == 4:
-            return {0: "batch", 2: "sequence", 3: "total"}
-        case Role.CACHE | Role.ENCODER_CACHE:
-            # [batch, heads, length, width] as a rule; [2, batch, ...] and transposed keys occur too.
-            batch = 1 if len(dims) == 5 else 0
-            free = [axis for axis in (last - 1, last, last - 2) if not isinstance(dims[axis], int)]
-            length = next((axis for axis in free if axis != batch), last - 1)
-            return {batch: "batch", length: "past" if spec.role is Role.CACHE else "encoded"}
+            return {last - 1: "batch", last: "sequence"} if last else {0: "sequence"}
+        case Role.EMBEDDED:
+            return {0: "batch", 1: "sequence"}
         case Role.ENCODED:
             return {0: "batch", 1: "encoded"}
-    if len(dims) == 3 and spec.name.endswith("embeds"):
-        return {0: "batch", 1: "sequence"}
+        case Role.LENGTHS | Role.LAST_KEYS if dims:
+            return {0: "batch"}
+        case Role.MASK if len(dims) <= 2 or spec.masking.attends:
+            encoded = [each.dims[1] for each in specs if each.role is Role.ENCODED and each.dims]
+            crosses = encoded and (spec.name.startswith("encoder") or (dims[-1] and dims[-1] in encoded))
+            found = {last: "encoded" if crosses else "total"}
+            # A fixed 1 on these axes is broadcast, and says nothing about the batch or the sequence.
+            if last >= 1 and dims[0] != 1:
+                found[0] = "batch"
+            if last >= 2 and dims[-2] != 1:
+                found[last - 1] = "sequence"
+            return found
+        case Role.CACHE | Role.ENCODER_CACHE:
+            length = spec.cache.axis if spec.cache else _usual_length_axis(dims)
+            found = {length: "past" if spec.role is Role.CACHE else "encoded"}
+            batch = int(len(dims) == 5 or length == 0)  # [2, batch, ...] holds both keys and values
+            return found if len(dims) == 3 and isinstance(dims[batch], int) else {batch: "batch", **found}
     return {}
+
+
+def _usual_length_axis(dims: tuple[int | str | None, ...]) -> int:
+    """[batch, heads, length, width] as a rule, but transposed keys occur too."""
+    last = len(dims) - 1
+    free = [axis for axis in (last - 1, last, last - 2) if not isinstance(dims[axis], int)]
+    return next((axis for axis in free if axis > (len(dims) == 5)), last - 1)
+
+
+def _settle_the_rest(
+    specs: list[InputSpec], equations: Equations, sizes: Sizes, known: dict[Axis, int]
+) -> None:
+    declared = {(spec.name, axis): dim for spec in specs for axis, dim in enumerate(spec.dims or ())}
+    by_name = {spec.name: spec for spec in specs}
+    named: dict[str, int] = {}
+    pending = sorted((axis for axis in declared if axis not in known), key=lambda axis: axis[1] > 0)
+    settled = [axis for axis in declared if axis in known]
+    while pending:
+        for axis in settled:
+            if isinstance(name := declared[axis], str):
+                named.setdefault(name, known[axis])
+        settled = _next_axes(pending, equations, known)
+        first = settled[0]
+        wish = _hinted(declared[first], named)
+        wish = _guess(by_name[first[0]], first[1], sizes) if wish is None else wish
+        known |= dict.fromkeys(settled, equations.choose(settled, wish, known))
+        pending = [axis for axis in pending if axis not in known]
+
+
+def _next_axes(pending: list[Axis], equations: Equations, known: dict[Axis, int]) -> list[Axis]:
+    """One axis, or those of one input that only an equation between them all decides: an image is square."""
+    first = pending[0]
+    unknowns = equations.unknowns(first, known)
+    if first[1] == 0 or {first} in unknowns:
+        return [first]
+    for axis in pending[1:]:
+        if {axis} in equations.unknowns(axis, known):
+            return [axis]
+    together = (axes for axes in unknowns if all(name == first[0] for name, _ in axes))
+    return sorted(next(together, {first}))
+
+
+def _hinted(declared: int | str | None, named: dict[str, int]) -> int | None:
+    """What a name says: it is another axis's too, or a number such as "2", or a sum of those."""
+    if not isinstance(declared, str):
+        return None
+    terms = [declared] if declared in named else re.split(r"\s*\+\s*", declared)
+    values = [int(term) if term.isdecimal() else named.get(term) for term in terms]
+    return None if None in values else sum(value or 0 for value in values)
 
 
 def _guess(spec: InputSpec, axis: int, sizes: Sizes) -> int:
@@ -112,9 +163,13 @@ def _guess(spec: InputSpec, axis: int, sizes: Sizes) -> int:
     dims = spec.dims or ()
     if axis == 0 and len(dims) > 1:
         return sizes.batch
+    if axis == len(dims) - 1 and spec.name == "input_features":
+        return _WHISPER_FRAMES
+    if axis == len(dims) - 1 and (spec.is_signal or spec.name == "input_values"):
+        return _SAMPLES
     if len(dims) != 4:
-        return _USUAL_LENGTHS.get(spec.name, sizes.sequence) if axis == len(dims) - 1 else sizes.sequence
-    if spec.role is Role.MASK:
+        return sizes.sequence
+    if spec.role is Role.MASK and axis == 1:
         return 1  # it is broadcast over the heads
     if dims[3] in (1, 3):  # an image with its channels last
         return _IMAGE_SIDE

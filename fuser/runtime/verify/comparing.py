@@ -1,13 +1,15 @@
 """How far one array is from the array it should equal."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.results.verification import Comparison, Tolerance, worst
+from fuser.runtime.engine import Arrays
+from fuser.runtime.verify.evidence import output_size
 
 
 def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Comparison:
@@ -41,27 +43,42 @@ def _compare_containers(name: str, expected: Any, actual: Any, tolerance: Tolera
 def _compare_floats(
     name: str, expected: NDArray[Any], actual: NDArray[Any], tolerance: Tolerance
 ) -> Comparison:
-    want, got = expected.astype(np.float64), actual.astype(np.float64)
-    if np.isnan(want).any():
-        return Comparison(name, problem="holds NaN in the original, so these inputs prove nothing")
-    if np.isnan(got).any():
+    """Where the original gives NaN, as at a position that sees no key, it promises nothing."""
+    wide = np.float64 if expected.dtype.itemsize > 4 else np.float32
+    want, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
+    top1 = float(np.mean(want.argmax(-1) == got.argmax(-1))) if "logits" in name and want.size else None
+    differs = (want != got) & ~np.isnan(want)
+    if not differs.any():
+        return Comparison(name, 0.0, 0.0, top1)
+    wanted, found = want[differs].astype(np.float64), got[differs].astype(np.float64)
+    if np.isnan(found).any():
         return Comparison(name, problem="holds NaN")
-    finite = np.isfinite(want) & np.isfinite(got)
-    if not np.array_equal(want[~finite], got[~finite]):
+    if np.isinf(wanted).any() or np.isinf(found).any():
         return Comparison(name, problem="is infinite in other places than the original")
 
-    error, magnitude = np.abs(got[finite] - want[finite]), np.abs(want[finite])
-    # Entries masked with the type's lowest number are judged by themselves, or they would excuse any error.
-    masked = magnitude >= float(ir.DataType.from_numpy(expected.dtype).max) / 2
-    scale = np.maximum(magnitude, magnitude[~masked].max(initial=0.0))
-    largest = float(error.max(initial=0.0))
+    error = np.abs(found - wanted)
+    scale = np.maximum(np.abs(wanted), output_size(expected, rounded=tolerance.accuracy != "exact"))
     with np.errstate(divide="ignore"):
-        relative = float((error[error > 0] / scale[error > 0]).max(initial=0.0))
-    top1 = float(np.mean(want.argmax(-1) == got.argmax(-1))) if "logits" in name and want.size else None
+        largest, relative = float(error.max()), float((error / scale).max())
     problem = None
-    beyond = np.zeros_like(finite)
-    beyond[finite] = error > tolerance.atol + tolerance.rtol * scale
+    beyond = np.zeros_like(differs)
+    beyond[differs] = error > tolerance.atol + tolerance.rtol * scale
     if beyond.any(-1).sum() > tolerance.spare_rows * math.prod(beyond.shape[:-1]):
-        share = f", {relative:.2g} of its largest value" if math.isfinite(relative) else ""
+        share = f", {relative:.2g} of its size" if math.isfinite(relative) else ""
         problem = f"is off by {largest:.3g}{share}"
     return Comparison(name, largest, relative if math.isfinite(relative) else None, top1, problem)
+
+
+def compare_runs(
+    expected: list[Arrays], actual: list[Arrays], tolerance: Tolerance
+) -> tuple[Comparison, ...]:
+    """Each output in its worst run."""
+    runs = list(zip(expected, actual, strict=True))
+    return tuple(
+        worst([compare(name, want[name], got.get(name), tolerance) for want, got in runs])
+        for name in expected[0]
+    )
+
+
+def all_pass(comparisons: Iterable[Comparison]) -> bool:
+    return all(each.passed for each in comparisons)

@@ -5,17 +5,21 @@ import math
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.formats import INT8_LEVEL
+from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.results.verification import Tolerance
 from fuser.runtime.subjects import Subject
 
-# Each is a share of an output's largest magnitude. docs/measuring.md has the errors of real models.
+# Each is a share of an output's size. docs/measuring.md has the errors of real models.
 _BY_MODE = {"exact": 0.0, "int16": 1e-2, "int8": 0.5}  # from the finest to the coarsest
 _BY_TYPE = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 0.16}
 # Now and then a token tips a trained network into another regime, and rounding changes its whole row.
 _SPARE_ROWS = 1 / 8
 
-_PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum", "Conv", "MatMulNBits", "TiledMatMulNBits"})
+_SAME_WEIGHT = frozenset({"Cast", "Identity", "Reshape", "Transpose"})
+
+
+def is_product(op_type: str) -> bool:
+    return any(word in op_type for word in ("MatMul", "Gemm", "Einsum", "Conv", "Attention"))
 
 
 def choose_tolerance(dtype: ir.DataType, accuracy: str, rtol: float | None, atol: float | None) -> Tolerance:
@@ -33,8 +37,8 @@ def check_limits(rtol: float | None, atol: float | None) -> None:
 def coarsest_type(subject: Subject) -> ir.DataType:
     """The narrowest float that the model multiplies in or returns."""
     graph = subject.model.graph
-    products = [node.outputs[0] for node in graph.all_nodes() if node.op_type in _PRODUCTS]
-    used = {subject.types.get(value, (None, None))[0] or value.dtype for value in (*graph.outputs, *products)}
+    products = [node.outputs[0] for node in graph.all_nodes() if is_product(node.op_type)]
+    used = {subject.shapes.fact(value).dtype or value.dtype for value in (*graph.outputs, *products)}
     return max(
         (dtype for dtype in _BY_TYPE if dtype in used), key=_BY_TYPE.__getitem__, default=ir.DataType.FLOAT
     )
@@ -52,13 +56,15 @@ def coarsest_accuracy(original: ir.Model, deployed: ir.Model | None = None) -> s
 def _accuracy(node: ir.Node) -> str:
     if node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level") == INT8_LEVEL:
         return "int8"
-    return node.attributes.get_string("accuracy", "exact") if node.op_type == "TiledMatMulNBits" else "exact"
+    return node.attributes.get_string("accuracy", "exact") if node.domain == DOMAIN else "exact"
 
 
 def _fused_at_load(node: ir.Node) -> bool:
     """Whether onnxruntime may turn this DequantizeLinear and its product into an int8 MatMulNBits."""
     if node.op_type != "DequantizeLinear":
         return False
-    casts = [reader for reader in node.outputs[0].consumers() if reader.op_type == "Cast"]
-    uses = (use for source in (node, *casts) for use in source.outputs[0].uses())
+    sources = [node]
+    for source in sources:
+        sources += [use for use, slot in source.outputs[0].uses() if use.op_type in _SAME_WEIGHT and not slot]
+    uses = (use for source in sources for use in source.outputs[0].uses())
     return any(reader.op_type in ("MatMul", "Gemm") and slot == 1 for reader, slot in uses)

@@ -1,20 +1,31 @@
-"""Which fused node is the first whose result differs from the original's.
+"""Compares two models node by node.
 
 A fused node, or the last of the few small nodes after it, keeps the output name of the node it replaced.
-So both models have that value, and can be made to return it.
+So both models have that value, and can be made to return it. The result then goes on with the original's
+value instead of its own. Each fused node is thus judged alone, and rounding cannot build up.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from fuser.results.verification import Comparison, Divergence, Tolerance
+from fuser.errors import FuserError
+from fuser.operators import operator_of
+from fuser.results.verification import Divergence, Tolerance
 from fuser.runtime.engine import Arrays
-from fuser.runtime.verify.comparing import compare
-from fuser.runtime.verify.variants import BRANCHES, Place, Scope
+from fuser.runtime.verify.comparing import all_pass, compare, compare_runs
+from fuser.runtime.verify.probes import BRANCHES, Place, Probes, Scope, replacement
+from fuser.runtime.verify.trial import Trial
+from fuser.runtime.verify.ways import Way, load
 
-_FUSED = frozenset({"MatMulNBits", "GatherBlockQuantized", "TiledMatMulNBits", "TiledGather"})
+Runs = list[tuple[Arrays, Arrays]]  # what the original and the result returned for each feed
+
+
+@dataclass(frozen=True)
+class Trace:
+    matches: bool = False  # every fused node does, and so do the outputs
+    divergence: Divergence | None = None
 
 
 @dataclass(frozen=True)
@@ -24,35 +35,51 @@ class _Watch:
     after: Place
 
 
-class Trace:
-    """The values to expose in both models, and the reading of them."""
+def trace(trial: Trial, tolerance: Tolerance, *, exact: bool) -> Trace:
+    shared = {
+        (scope, value.name): trial.original.shapes.fact(value).dtype or value.dtype
+        for scope, node in _walk(trial.original.model.graph)
+        for value in node.outputs
+        if value.name
+    }
+    known = set(shared)
+    nodes = ((scope, node) for scope, node in _walk(trial.result.model.graph) if _is_fused(node))
+    watches = [watch for scope, node in nodes for watch in _watches(node, scope, known)]
+    places = (place for watch in watches for place in (watch.before, watch.after) if place)
+    names = {place: f"fuser.trace.{index}" for index, place in enumerate(dict.fromkeys(places))}
+    dtypes = {names[watch.after]: shared[watch.after] for watch in watches}
+    floats = {name: int(dtype) for name, dtype in dtypes.items() if dtype and dtype.is_floating_point()}
+    try:
+        runs = _run_both(trial, Probes({name: place for place, name in names.items()}, floats), exact=exact)
+    except FuserError:
+        return Trace()
 
-    def __init__(self, original: ir.Model, fused: ir.Model) -> None:
-        shared = {
-            (scope, value.name or "") for scope, node in _walk(original.graph) for value in node.outputs
-        }
-        self._watches = [
-            watch
-            for scope, node in _walk(fused.graph)
-            if node.op_type in _FUSED
-            for watch in _watch(node, scope, shared)
-        ]
-        places = (place for watch in self._watches for place in (watch.before, watch.after) if place)
-        self._names = {place: f"fuser.trace.{index}" for index, place in enumerate(dict.fromkeys(places))}
-        self.places = {name: place for place, name in self._names.items()}
+    for watch in watches:
+        for want, got in runs:
+            after = compare(watch.after[1], want[names[watch.after]], got[names[watch.after]], tolerance)
+            if not after.passed:
+                before = watch.before and names[watch.before]
+                upstream = bool(before and not compare("", want[before], got[before], tolerance).passed)
+                node = watch.node
+                return Trace(False, Divergence(node.name or after.name, node.op_type, after, upstream))
+    return Trace(all_pass(compare_runs([want for want, _ in runs], [got for _, got in runs], tolerance)))
 
-    def first_divergence(self, runs: list[tuple[Arrays, Arrays]], tolerance: Tolerance) -> Divergence | None:
-        """`runs` holds what the original and the fused model returned for each feed."""
-        for watch in self._watches:
-            for run in runs:
-                after = self._compare(watch.after, run, tolerance)
-                if not after.passed:
-                    upstream = bool(watch.before and not self._compare(watch.before, run, tolerance).passed)
-                    return Divergence(watch.node.name or after.name, watch.node.op_type, after, upstream)
-        return None
 
-    def _compare(self, place: Place, run: tuple[Arrays, Arrays], tolerance: Tolerance) -> Comparison:
-        return compare(place[1], run[0][self._names[place]], run[1][self._names[place]], tolerance)
+def _run_both(trial: Trial, probes: Probes, *, exact: bool) -> Runs:
+    """Without optimization, so that the nodes which both models have give the same bits in both."""
+    reference = trial.reference(exact=exact)
+    run = load(trial.original, reference, replace(probes, replaced={}))
+    expected = [run(feed.arrays) for feed in trial.feeds]
+    del run
+    run = load(trial.result, Way(exact=exact), probes)
+    return [
+        (want, run(feed.arrays | {replacement(name): want[name] for name in probes.replaced}))
+        for feed, want in zip(trial.feeds, expected, strict=True)
+    ]
+
+
+def _is_fused(node: ir.Node) -> bool:
+    return operator_of(node) is not None or node.domain == "com.microsoft"
 
 
 def _walk(graph: ir.Graph, scope: Scope = ()) -> Iterator[tuple[Scope, ir.Node]]:
@@ -65,18 +92,17 @@ def _walk(graph: ir.Graph, scope: Scope = ()) -> Iterator[tuple[Scope, ir.Node]]
         yield scope, node
 
 
-def _watch(node: ir.Node, scope: Scope, shared: set[Place]) -> Iterator[_Watch]:
-    activations = node.inputs[0] if node.op_type.endswith("MatMulNBits") else None
-    before = (scope, activations.name or "") if activations else None
-    for value in node.outputs:
-        while (scope, value.name) not in shared:
-            reader = next((use for use in value.consumers() if _carries(use, node)), None)
-            if reader is None:
-                break
-            value = reader.outputs[0]
-        else:
+def _watches(node: ir.Node, scope: Scope, shared: set[Place]) -> Iterator[_Watch]:
+    first = node.inputs[0] if node.inputs else None
+    before = (scope, first.name or "") if first and "Gather" not in node.op_type else None
+    pending = list(node.outputs)
+    for value in pending:
+        if (scope, value.name) in shared:
             yield _Watch(node, before if before in shared else None, (scope, value.name or ""))
+        elif reader := next((use for use in value.consumers() if _carries(use, node)), None):
+            pending += [output for output in reader.outputs if output not in pending]
 
 
 def _carries(reader: ir.Node, fused: ir.Node) -> bool:
-    return reader.graph is fused.graph and reader.op_type not in _FUSED | {"Shape", "Size"}
+    plain = not _is_fused(reader) and reader.op_type not in ("Shape", "Size", "If")
+    return plain and reader.graph is fused.graph

@@ -1,19 +1,19 @@
 """A model file altered for one measurement. Its external data stays where it is and is never copied."""
 
 import os
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import onnx
 from onnx import TensorProto, helper
 
-from fuser.formats import INT8_LEVEL
+from fuser.formats import DOMAIN, INT8_LEVEL
+from fuser.runtime.verify.probes import Probes
 
-# Where a graph lies: the first output and the branch of each If around it. Fusing changes neither.
-Scope = tuple[tuple[str, str], ...]
-Place = tuple[Scope, str]
-
-BRANCHES = ("then_branch", "else_branch")
+RANDOM = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
 
 
 class Variant:
@@ -24,26 +24,42 @@ class Variant:
     def serialized(self) -> bytes:
         return bytes(self._model.SerializeToString())
 
-    def drop_value_info(self) -> None:
-        for graph in _graphs(self._model.graph):
-            del graph.value_info[:]
+    def with_data(self) -> onnx.ModelProto:
+        if self.data_folder:
+            onnx.load_external_data_for_model(self._model, str(self.data_folder))
+        return self._model
 
     def make_exact(self) -> None:
         """Keep the activations of every fused node in float."""
-        for node in (node for graph in _graphs(self._model.graph) for node in graph.node):
+        for node in self._nodes():
             for attribute in node.attribute:
-                if (node.op_type, attribute.name, attribute.i) == (
-                    "MatMulNBits",
-                    "accuracy_level",
-                    INT8_LEVEL,
-                ):
+                if (attribute.name, attribute.i) == ("accuracy_level", INT8_LEVEL):
                     attribute.i = 0
-                elif (node.op_type, attribute.name) == ("TiledMatMulNBits", "accuracy"):
+                elif (node.domain, attribute.name) == (DOMAIN, "accuracy"):
                     attribute.s = b"exact"
 
-    def expose(self, places: Mapping[str, Place]) -> None:
-        """Add float32 outputs of these names. One from a branch that is not taken is empty."""
-        _expose(self._model.graph, places)
+    def seed(self) -> None:
+        """Make each random operator draw the same numbers in every model that has it."""
+        for node in self._nodes():
+            if node.op_type in RANDOM and all(attribute.name != "seed" for attribute in node.attribute):
+                number = float(zlib.crc32(node.output[0].encode()) % 65536)
+                node.attribute.append(helper.make_attribute("seed", number))
+
+    def nudge(self, dtypes: Mapping[str, int], share: float) -> None:
+        """Move each entry of the named values by up to this share of itself, as other rounding would."""
+        for graph in list(_graphs(self._model.graph)):
+            for index in reversed(range(len(graph.node))):
+                outputs = graph.node[index].output
+                if outputs and (name := outputs[0]) in dtypes:
+                    outputs[0] = f"{name}.fuser.0"
+                    for node in reversed(_nudging(name, dtypes[name], share)):
+                        graph.node.insert(index + 1, node)
+
+    def probe(self, probes: Probes) -> None:
+        probes.add_to(self._model.graph)
+
+    def _nodes(self) -> Iterator[onnx.NodeProto]:
+        return (node for graph in _graphs(self._model.graph) for node in graph.node)
 
     def _locate_data(self, folder: Path) -> Path | None:
         """Follow links, as in the Hugging Face cache: for a model in memory onnxruntime refuses them."""
@@ -71,26 +87,21 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from _graphs(attribute.g)
 
 
-def _expose(graph: onnx.GraphProto, places: Mapping[str, Place], depth: int = 0) -> None:
-    """Append one output per place, in order. Names carry the depth: a branch may not shadow its parent."""
-    found: set[str] = set()
-    for node in (node for node in graph.node if node.op_type == "If"):
-        inside = {name: at for name, at in places.items() if at[0] and at[0][0][0] == node.output[0]}
-        for branch in (attribute for attribute in node.attribute if attribute.name in BRANCHES):
-            here = {
-                name: (scope[1:], value) if scope[0][1] == branch.name else ((), "")
-                for name, (scope, value) in inside.items()
-            }
-            _expose(branch.g, here, depth + 1)
-        node.output.extend(name + "'" * depth for name in inside)
-        found.update(inside)
-    for name, (_, value) in places.items():
-        output = name + "'" * depth
-        if name not in found:
-            empty = helper.make_tensor("", TensorProto.FLOAT, [0], [])
-            graph.node.append(
-                helper.make_node("Cast", [value], [output], to=TensorProto.FLOAT)
-                if value
-                else helper.make_node("Constant", [], [output], value=empty)
+def _nudging(name: str, dtype: int, share: float) -> list[onnx.NodeProto]:
+    """x + x * share * sin(1e5 * x), in which the sine stands in for a random number."""
+    own, wide, rate, step, angle, noise, size, change, moved = (f"{name}.fuser.{n}" for n in range(9))
+    return [
+        helper.make_node("Cast", [own], [wide], to=TensorProto.FLOAT),
+        *(
+            helper.make_node(
+                "Constant", [], [output], value=helper.make_tensor("", TensorProto.FLOAT, [], [x])
             )
-        graph.output.append(helper.make_tensor_value_info(output, TensorProto.FLOAT, None))
+            for output, x in ((rate, 1e5), (step, share))
+        ),
+        helper.make_node("Mul", [wide, rate], [angle]),
+        helper.make_node("Sin", [angle], [noise]),
+        helper.make_node("Mul", [wide, step], [size]),
+        helper.make_node("Mul", [size, noise], [change]),
+        helper.make_node("Add", [wide, change], [moved]),
+        helper.make_node("Cast", [moved], [name], to=dtype),
+    ]

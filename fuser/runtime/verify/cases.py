@@ -1,0 +1,66 @@
+"""The inputs that `verify` runs: each case is there for a kind of fault that the others would miss."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from fuser.runtime.inputs.feeds import Feed, Feeder
+from fuser.runtime.inputs.roles import Role, is_decoder
+from fuser.runtime.inputs.sizes import Sizes
+from fuser.runtime.inputs.values import PADDINGS, Variation
+
+_LONG = 70  # past the first tile of a kernel, and past a short window
+_MOST_SWITCHES_COMBINED = 4
+
+
+def make_cases(feeder: Feeder) -> list[Feed]:
+    decoder = is_decoder(feeder.specs)
+    # Kernels differ by the number of rows, and a merged decoder by whether it has a past.
+    plain = [Sizes(2, 9), Sizes(1, 1, 7) if decoder else Sizes(1, 16)]
+    padded = [Sizes(3, 11)] if feeder.can_pad else []
+    if decoder:
+        (padded if feeder.can_pad else plain).extend([Sizes(3, 1, 10), Sizes(3, 5, 8)])
+    if decoder or feeder.can_pad or any(spec.role is Role.TOKENS for spec in feeder.specs):
+        plain += [Sizes(1, _LONG), *[Sizes(1, 1, _LONG)] * decoder]
+
+    seeds = itertools.count()
+    feeds = [feeder.feed(sizes, Variation(next(seeds))) for sizes in plain]
+    for sizes in padded:
+        feeds += _with_each_padding(feeder, sizes, Variation(next(seeds)))
+    for switched_on in _switchings(feeder.switches):
+        feeds += [
+            feeder.feed(sizes, Variation(next(seeds), None, switched_on)) for sizes in plain[: 1 + decoder]
+        ]
+    return [feed for index, feed in enumerate(feeds) if not any(_same(feed, each) for each in feeds[:index])]
+
+
+def one_row_at_a_time(feed: Feed, feeder: Feeder) -> list[Feed]:
+    """What to try in place of a batch that the model refuses."""
+    sizes = replace(feed.sizes, batch=1)
+    if feed.sizes.batch == 1 or feeder.fit(sizes).batch > 1:
+        return []
+    if feed.variation.padding is None:
+        return [feeder.feed(sizes, feed.variation)]
+    return _with_each_padding(feeder, sizes, feed.variation)
+
+
+def _with_each_padding(feeder: Feeder, sizes: Sizes, variation: Variation) -> list[Feed]:
+    """The rows of a batch take turns, so a smaller batch needs more runs."""
+    firsts = range(0, len(PADDINGS), max(feeder.fit(sizes).batch, 1))
+    return [feeder.feed(sizes, replace(variation, padding=first)) for first in firsts]
+
+
+def _switchings(names: list[str]) -> Iterator[frozenset[str]]:
+    """Every choice but "all off", which the other cases have. Of many switches, one at a time stands out."""
+    counts = range(1, len(names) + 1)
+    for count in counts if len(names) <= _MOST_SWITCHES_COMBINED else (1, *counts[-2:]):
+        yield from map(frozenset, itertools.combinations(names, count))
+
+
+def _same(a: Feed, b: Feed) -> bool:
+    return all(
+        array.shape == b.arrays[name].shape and np.array_equal(array, b.arrays[name])
+        for name, array in a.arrays.items()
+    )

@@ -1,0 +1,86 @@
+"""When the result differs from the reference: is that the result's fault, or does the original do it too?"""
+
+import re
+from dataclasses import replace
+
+from fuser.errors import FuserError
+from fuser.results.verification import Comparison, Tolerance, worst
+from fuser.runtime.engine import EngineError
+from fuser.runtime.verify.comparing import all_pass, compare_runs
+from fuser.runtime.verify.tolerances import coarsest_type
+from fuser.runtime.verify.trial import Trial
+from fuser.runtime.verify.ways import DEPLOYED
+
+# Two samples of the same noise differ in size. An error this many times the original's own is no longer it.
+_MOST_OVER_OWN = 4
+# Rounding can change values, and a length that the model computes. It cannot drop an output or retype it.
+_ROUNDING_CAN_CAUSE = ("is off", "differs in", "has the shape")
+
+
+def compare_as_deployed(trial: Trial, tolerance: Tolerance, *, exact: bool) -> tuple[Comparison, ...]:
+    """The deployed result against the reference. Raises EngineError if onnxruntime refuses only the result.
+
+    What onnxruntime does to both models alike is not held against the result. It must then match the
+    original twice: as deployed, and when it is run as the reference was.
+    """
+    deployed, reference = replace(DEPLOYED, exact=exact), trial.reference(exact=exact)
+    expected = trial.outputs(trial.original, reference)
+    try:
+        actual = trial.outputs(trial.result, deployed)
+    except EngineError as error:
+        if not _refuses_original_alike(trial, error, exact=exact):
+            raise
+        trial.note(f"neither model can be deployed as it is, so both were run as the reference: {error}")
+        return compare_runs(expected, trial.outputs(trial.result, reference), tolerance)
+    found = compare_runs(expected, actual, tolerance)
+    if all_pass(found):
+        return found
+    try:
+        alike = compare_runs(trial.outputs(trial.original, deployed), actual, tolerance)
+        if not all_pass(alike):
+            return found
+        if not all_pass(compare_runs(expected, trial.outputs(trial.result, reference), tolerance)):
+            return found
+    except FuserError:
+        return found
+    first = next(each for each in found if not each.passed)
+    trial.note(
+        f"deploying changes both models alike (output {first.name!r} {first.problem}), "
+        "so the table compares the result with the deployed original"
+    )
+    return alike
+
+
+def _refuses_original_alike(trial: Trial, error: EngineError, *, exact: bool) -> bool:
+    try:
+        trial.outputs(trial.original, replace(DEPLOYED, exact=exact))
+    except EngineError as own:
+        return _without_names(str(own)) == _without_names(str(error))
+    return False
+
+
+def _without_names(message: str) -> str:
+    """Fusing renames nodes, and the message is cut after so many characters."""
+    return re.sub(r"""'[^']*'|"[^"]*"|\S+\.onnx|\d+""", "", message)[:200]
+
+
+def own_distances(trial: Trial, tolerance: Tolerance, *, exact: bool) -> dict[str, Comparison]:
+    """How far each output of the original moves when it is optimized, or its products round otherwise."""
+    reference = trial.reference(exact=exact)
+    expected, found = trial.outputs(trial.original, reference), []
+    ways = [replace(reference, nudged=coarsest_type(trial.original))]
+    ways += [replace(reference, optimize=True)] * (not reference.evaluator)
+    for way in ways:
+        try:
+            found.append(compare_runs(expected, trial.outputs(trial.original, way), tolerance))
+        except EngineError:
+            continue
+    return {each[0].name: worst(each) for each in zip(*found, strict=True)}
+
+
+def explains(own: Comparison | None, failed: Comparison) -> bool:
+    if own is None or not (failed.problem or "").startswith(_ROUNDING_CAN_CAUSE):
+        return False
+    if own.relative_error is None or failed.relative_error is None:
+        return not own.passed
+    return failed.relative_error <= _MOST_OVER_OWN * own.relative_error
