@@ -40,13 +40,14 @@ if(MSVC OR NOT FUSER_COMPILER_SUFFICES)
 endif()
 
 set(cpp "${PROJECT_SOURCE_DIR}/fuser/kernels/cpp")
-set(sources c_api.cpp gather.cpp gemm.cpp isa.cpp plan.cpp pool.cpp problem.cpp isa/portable.cpp)
-list(TRANSFORM sources PREPEND "${cpp}/")
+file(GLOB sources CONFIGURE_DEPENDS "${cpp}/*.cpp" "${cpp}/core/*.cpp" "${cpp}/matmul/*.cpp" "${cpp}/attention/*.cpp"
+     "${cpp}/isa/portable.cpp")
 if(FUSER_CASES)
   add_executable(onnx_fuser ${sources} tests/kernels/cases.cpp)
   set_target_properties(onnx_fuser PROPERTIES OUTPUT_NAME cases)
 else()
-  add_library(onnx_fuser SHARED ${sources} "${cpp}/ort/node.cpp" "${cpp}/ort/operators.cpp")
+  file(GLOB_RECURSE operators CONFIGURE_DEPENDS "${cpp}/ort/*.cpp")
+  add_library(onnx_fuser SHARED ${sources} ${operators})
   set_target_properties(onnx_fuser PROPERTIES PREFIX lib CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   if(CMAKE_SYSTEM_NAME STREQUAL Linux)
     # onnxruntime closes the library with its session options; the pool's threads and the domain outlive them.
@@ -61,7 +62,7 @@ target_include_directories(onnx_fuser PRIVATE "${cpp}")
 # Kernels say where they fuse a multiply and an add, and their rounding relies on there being no others.
 target_compile_options(onnx_fuser PRIVATE -Wall -Wextra -ffp-contract=off -fno-fast-math -fno-strict-aliasing)
 
-# Only isa/<name>.cpp gets an instruction set's flags; isa.cpp decides at run time which to call.
+# Only isa/<name>.cpp gets an instruction set's flags; core/isa.cpp decides at run time which to call.
 function(add_instruction_set name header statement)
   string(TOUPPER "FUSER_HAS_${name}" available)
   list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)

@@ -8,10 +8,10 @@
 #include <random>
 #include <vector>
 
-#include "gather.h"
-#include "gemm.h"
-#include "half.h"
-#include "pool.h"
+#include "matmul/gather.h"
+#include "matmul/gemm.h"
+#include "core/half.h"
+#include "core/pool.h"
 
 using namespace fuser;
 

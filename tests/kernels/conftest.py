@@ -1,6 +1,7 @@
 import pytest
 
 from fuser.kernels import crossovers
+from tests.kernels.layers import INSTRUCTION_SETS
 
 
 @pytest.fixture(autouse=True)
@@ -12,3 +13,9 @@ def tuning_file(tmp_path, monkeypatch):
     crossovers.apply.cache_clear()
     yield path
     crossovers.apply.cache_clear()
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def each_isa(request, tuning_file, monkeypatch):
+    """Pins each instruction set that runs here in turn."""
+    monkeypatch.setenv("ONNX_FUSER_ISA", request.param)

@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from fuser import FuserError
+from tests.kernels.layers import attention_model, layer_model, random_attention
 from tests.kernels.weights import activations, gather_model, needs_native, random_weight, session, tiled_model
 
 pytestmark = needs_native
@@ -79,12 +80,12 @@ def test_gather_checks_its_types():
         session(gather_model(WEIGHT, output_type=11))
 
 
-def mutate(model, rng):
+def mutate(model, rng, kinds=("attribute",) * 4 + ("size", "bytes", "input", "output")):
     node, numbers = (
         model.graph.node[0],
         [-(2**63), -1, 0, 1, 2, 4, 8, 16, 17, 20, 32, 70, 96, 2**31, 2**63 - 1],
     )
-    kind = rng.choice(["attribute"] * 4 + ["size", "bytes", "input", "output"])
+    kind = rng.choice(kinds)
     if kind == "attribute":
         attribute = rng.choice(node.attribute)
         values = [rng.choice(numbers), rng.choices(numbers, k=rng.randint(1, 3)), 0.5, "", "float", "float16"]
@@ -120,3 +121,61 @@ def test_seeded_mutations_give_an_answer_or_an_error(gather):
             errors += 1
     assert answers > 20
     assert errors > 150
+
+
+def rowwise_model(kind, shapes):
+    x = activations(2, 3, 20)
+    inputs, outputs, attributes = {
+        "Norm": (
+            {"x": x, "gain": x[0, 0], "bias": x[0, 1], "residual": x},
+            2,
+            {"centred": 1, "epsilon": 0.1},
+        ),
+        "Activation": ({"x": x, "up": x}, 1, {"function": "gelu", "halves": 0, "alpha": 1.0}),
+        "Rotary": ({"x": x, "cos": x[0, :, :8], "sin": x[1, :, :8]}, 1, {"width": 16, "interleaved": 1}),
+    }[kind]
+    return layer_model(kind, inputs, ["float32"] * outputs, shapes, **attributes)
+
+
+def mutate_layer(model, feed, rng):
+    """Change the node as `mutate` does, or the shape, the type or the values of one input."""
+    if rng.random() < 0.4:
+        mutate(model, rng, ["attribute"] * 3 + ["input", "output"])
+        return
+    declared = rng.choice(model.graph.input)
+    x = feed[declared.name]
+    shape, kind = list(x.shape), rng.choice(["size"] * 4 + ["rank", "type", "values", "values"])
+    if kind == "size" and shape:
+        axis = rng.randrange(len(shape))
+        shape[axis] = rng.choice([0, 1, abs(shape[axis] - 1), shape[axis] + 1, 2 * shape[axis]])
+    elif kind == "rank":
+        shape = rng.choice([[], shape[1:], [1, *shape], shape[::-1]])
+    elif kind == "type":
+        x = np.zeros_like(x, rng.choice(["float16", "float32", "int64", "uint8"]))
+    else:
+        x = np.frombuffer(rng.randbytes(x.nbytes), x.dtype)
+    feed[declared.name] = np.resize(x, shape)
+    known = shape if declared.type.tensor_type.HasField("shape") else None
+    declared.CopyFrom(
+        helper.make_tensor_value_info(declared.name, helper.np_dtype_to_tensor_dtype(x.dtype), known)
+    )
+
+
+@pytest.mark.parametrize("kind", ["Norm", "Activation", "Rotary", "TiledAttention"])
+def test_seeded_mutations_of_a_layer_operator_give_an_answer_or_an_error(kind):
+    rng, answers, errors = random.Random(6), 0, 0
+    for seed in range(400):
+        if kind == "TiledAttention":
+            inputs, attributes = random_attention(seed)
+            model, feed = attention_model(inputs, seed % 2, **attributes)
+        else:
+            model, feed = rowwise_model(kind, seed % 2)
+        for _ in range(rng.randint(1, 2)):
+            mutate_layer(model, feed, rng)
+        try:
+            session(model).run(None, feed)
+            answers += 1
+        except (FuserError, *RUN_ERRORS):
+            errors += 1
+    assert answers > 40
+    assert errors > 200

@@ -2,8 +2,8 @@
 
 #include <cstdio>
 
-#include "gemm.h"
-#include "pool.h"
+#include "matmul/gemm.h"
+#include "core/pool.h"
 
 using namespace fuser;
 

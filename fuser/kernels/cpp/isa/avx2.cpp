@@ -1,6 +1,9 @@
 #include "simd/x86.h"
 
-#include "micro/exact.h"
-#include "micro/shorts.h"
+#include "isa/layer.h"
+#include "matmul/micro/exact.h"
+#include "matmul/micro/shorts.h"
 
-fuser::KernelSet fuser::avx2_kernels() { return {exact_kernel, integer_kernel_with_shorts, store_row}; }
+fuser::KernelSet fuser::avx2_kernels() {
+  return {{exact_kernel, integer_kernel_with_shorts, store_row}, layer_kernels()};
+}

@@ -2,6 +2,10 @@
 #define FUSER_DPBUSD _mm256_dpbusd_epi32
 #include "simd/x86.h"
 
-#include "micro/integer.h"
+#include "matmul/micro/integer.h"
 
-fuser::KernelSet fuser::avx512vnni_kernels() { return {avx2_kernels().exact, integer_kernel, store_row}; }
+fuser::KernelSet fuser::avx512vnni_kernels() {
+  KernelSet kernels = avx2_kernels();
+  kernels.product.integer = integer_kernel;
+  return kernels;
+}

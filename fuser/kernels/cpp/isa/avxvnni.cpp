@@ -7,6 +7,10 @@
 #endif
 #include "simd/x86.h"
 
-#include "micro/integer.h"
+#include "matmul/micro/integer.h"
 
-fuser::KernelSet fuser::avxvnni_kernels() { return {avx2_kernels().exact, integer_kernel, store_row}; }
+fuser::KernelSet fuser::avxvnni_kernels() {
+  KernelSet kernels = avx2_kernels();
+  kernels.product.integer = integer_kernel;
+  return kernels;
+}

@@ -1,6 +1,9 @@
 #include "simd/neon.h"
 
-#include "micro/exact.h"
-#include "micro/integer.h"
+#include "isa/layer.h"
+#include "matmul/micro/exact.h"
+#include "matmul/micro/integer.h"
 
-fuser::KernelSet fuser::neon_kernels() { return {exact_kernel, integer_kernel, store_row}; }
+fuser::KernelSet fuser::neon_kernels() {
+  return {{exact_kernel, integer_kernel, store_row}, layer_kernels()};
+}

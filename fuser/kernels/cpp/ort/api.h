@@ -6,8 +6,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
-#include "problem.h"
+#include "core/checks.h"
 
 namespace fuser::ort {
 
@@ -24,7 +25,15 @@ struct Value;
 struct TypeAndShape;
 struct CustomOp;
 
-enum ElementType : int { kAnyType = 0, kFloat = 1, kUint8 = 2, kInt32 = 6, kInt64 = 7, kFloat16 = 10 };
+enum ElementType : int {
+  kAnyType = 0,
+  kFloat = 1,
+  kUint8 = 2,
+  kInt32 = 6,
+  kInt64 = 7,
+  kBool = 9,
+  kFloat16 = 10
+};
 enum Presence : int { kRequired = 0, kOptional = 1, kVariadic = 2 };
 enum AttributeType : int { kIntAttribute = 1, kIntsAttribute = 2 };
 constexpr int kInvalidArgument = 2;
@@ -56,15 +65,19 @@ constexpr Function<61, Status*(const TypeAndShape*, size_t*)> GetDimensionsCount
 constexpr Function<62, Status*(const TypeAndShape*, int64_t*, size_t)> GetDimensions;
 constexpr Function<63, Status*(const TypeAndShape*, const char**, size_t)> GetSymbolicDimensions;
 constexpr Function<65, Status*(const Value*, TypeAndShape**)> GetTensorTypeAndShape;
+constexpr Function<85, Status*(const KernelInfo*, const char*, float*)> KernelInfoGetAttribute_float;
 constexpr Function<86, Status*(const KernelInfo*, const char*, int64_t*)> KernelInfoGetAttribute_int64;
 constexpr Function<87, Status*(const KernelInfo*, const char*, char*, size_t*)> KernelInfoGetAttribute_string;
 constexpr Function<88, Status*(const KernelContext*, size_t*)> KernelContext_GetInputCount;
+constexpr Function<89, Status*(const KernelContext*, size_t*)> KernelContext_GetOutputCount;
 constexpr Function<90, Status*(const KernelContext*, size_t, const Value**)> KernelContext_GetInput;
 constexpr Function<91, Status*(KernelContext*, size_t, const int64_t*, size_t, Value**)>
     KernelContext_GetOutput;
 constexpr Function<93, void(Status*)> ReleaseStatus;
 constexpr Function<99, void(TypeAndShape*)> ReleaseTensorTypeAndShapeInfo;
 constexpr Function<130, Status*(SessionOptions*, const char*, const char*)> AddSessionConfigEntry;
+constexpr Function<162, Status*(const KernelInfo*, const char*, float*, size_t*)>
+    KernelInfoGetAttributeArray_float;
 constexpr Function<163, Status*(const KernelInfo*, const char*, int64_t*, size_t*)>
     KernelInfoGetAttributeArray_int64;
 constexpr Function<231, Status*(const KernelInfo*, size_t*)> KernelInfo_GetOutputCount;
@@ -123,5 +136,21 @@ inline void check(Status* status) {
   ReleaseStatus(status);
   throw error;
 }
+
+// Runs `action`, and gives what it throws to onnxruntime as a status.
+template <class Action>
+Status* guarded(Action action) noexcept {
+  try {
+    action();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return CreateStatus(kInvalidArgument, error.what());
+  }
+}
+
+struct Release {
+  void operator()(TypeAndShape* info) const { ReleaseTensorTypeAndShapeInfo(info); }
+};
+using OwnedTypeAndShape = std::unique_ptr<TypeAndShape, Release>;
 
 }  // namespace fuser::ort

@@ -14,6 +14,8 @@ constexpr int kExactStreamRows = 4;
 constexpr int kExactPanelRows = 6;
 constexpr int kIntegerStreamRows = 4;
 constexpr int kIntegerPanelRows = 6;
+constexpr int kRegisters = 32;
+constexpr int kQueryVectors = 4;
 constexpr int kByteRows = 4;
 constexpr int kByteBias = 128;  // sdot multiplies signed by signed
 

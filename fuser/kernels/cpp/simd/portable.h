@@ -11,6 +11,8 @@ constexpr int kExactStreamRows = 2;
 constexpr int kExactPanelRows = 2;
 constexpr int kIntegerStreamRows = 2;
 constexpr int kIntegerPanelRows = 2;
+constexpr int kRegisters = 16;
+constexpr int kQueryVectors = 2;
 constexpr int kByteRows = 2;
 constexpr int kByteBias = 128;
 

@@ -8,13 +8,13 @@
 //   load_halves, store_halves, load_bytes, max_lane, sum_lanes, narrow
 //   dot_small, widen                   4 codes below 16 times 4 int8 per lane; up to 8 add up before widen
 //   dot_bytes, kByteBias               the same for (code - kByteBias) of 8 bits, added up in 32 bits
-//   k...Rows                           the register tiles
+//   kRegisters, k...Rows, kQueryVectors  the register tiles of the products and of attention
 //
 // Everything is in an unnamed namespace, so no function is merged across instruction sets.
 #pragma once
 
-#include "half.h"
-#include "kernel.h"
+#include "core/half.h"
+#include "core/kernel_set.h"
 
 #define FUSER_INLINE inline __attribute__((always_inline))
 #define FUSER_LAMBDA __attribute__((always_inline))

@@ -15,6 +15,8 @@ constexpr int kExactStreamRows = 4;
 constexpr int kExactPanelRows = 6;
 constexpr int kIntegerStreamRows = 4;
 constexpr int kIntegerPanelRows = 6;
+constexpr int kRegisters = 16;
+constexpr int kQueryVectors = 3;
 constexpr int kByteRows = 4;
 
 FUSER_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }

@@ -1,0 +1,18 @@
+// Activation functions, plain or gated.
+#pragma once
+
+#include "core/reals.h"
+
+namespace fuser {
+
+enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kNone };
+
+struct Activation {
+  Nonlinearity function = Nonlinearity::kNone;
+  float alpha = 1;  // SiLU is x * sigmoid(alpha * x)
+};
+
+// y = f(gate) * up. `up` may be absent, and `y` may be either of the two.
+using ActivateRow = void (*)(Activation activation, Reals gate, Reals up, Results y, int64_t size);
+
+}  // namespace fuser

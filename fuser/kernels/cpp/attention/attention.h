@@ -1,0 +1,58 @@
+// Attention with rotary and the cache's update, on threads that the caller owns.
+#pragma once
+
+#include "core/kernel_set.h"
+#include "core/parallel.h"
+
+namespace fuser {
+
+// An array of rows, one for each batch, head and token. A stride of 0 broadcasts.
+struct Strided {
+  void* data = nullptr;
+  bool half = false;
+  int64_t size = 0;
+  int64_t batch_stride = 0, head_stride = 0, token_stride = 0;
+
+  int64_t offset(int64_t batch, int64_t head, int64_t token) const {
+    return batch * batch_stride + head * head_stride + token * token_stride;
+  }
+  Results row(int64_t batch, int64_t head, int64_t token) const {
+    const int64_t bytes = offset(batch, head, token) * (half ? 2 : 4);
+    return {data ? static_cast<uint8_t*>(data) + bytes : nullptr, half};
+  }
+};
+
+// The keys or the values. With a cache, the fresh rows are appended to the past ones in `present`, which
+// may be the very memory of `past`.
+struct History {
+  Strided fresh, past, present;
+};
+
+// The caller has checked every size. docs/kernels.md says what is computed.
+struct Attention {
+  int64_t batch, heads, kv_heads;
+  int64_t tokens, fresh_keys;
+  int64_t keys;  // the most that any batch has, and the length of the masks
+  Strided queries, result;
+  History key, value;
+
+  bool cached;
+  int64_t capacity;             // the positions in `present`
+  const int64_t* past_lengths;  // one for each batch
+
+  Scoring scoring;
+  Strided bias, keep;  // either may be absent; `keep` holds bytes
+  bool causal, guard;
+  int64_t window;
+  const float* sinks;
+
+  Rotary rotary;  // its width is 0 if there is none
+  Strided cos, sin;
+
+  int64_t group() const { return heads / kv_heads; }
+  int64_t keys_of(int64_t b) const { return past_lengths[b] + fresh_keys; }
+};
+
+void attend(const LayerKernels& kernels, const Attention& attention, const Executor& executor);
+
+}  // namespace fuser

@@ -1,0 +1,46 @@
+// One task's block of queries: which keys it must read, and how its partial results become the output.
+//
+// The queries of a key head are numbered by token, and within a token by head. So the heads of a group
+// share every key that is read, and a block spans few tokens, which wastes little under a causal mask.
+#pragma once
+
+#include "attention/masks.h"
+
+namespace fuser {
+
+class QueryBlock {
+ public:
+  // Takes the thread's task scratch.
+  QueryBlock(const LayerKernels& kernels, const Attention& attention, const Masks& masks, int64_t batch,
+             int64_t kv_head, Range queries);
+
+  // The floats that a partial result of `queries` queries takes.
+  static int64_t partial_size(const Attention& attention, int64_t queries);
+  Partial partial_at(float* memory) const;
+  Partial own_partial() const { return own_; }
+
+  // Fills `partial` from those of `keys` that some query sees.
+  void attend(Range keys, const Partial& partial) const;
+  void merge(const Partial& other, const Partial& into) const;
+  // Given the result over all visible keys, adds the hidden ones if they matter, and writes the output.
+  void finish(const Partial& partial) const;
+
+ private:
+  void add_query(int64_t row, const Masks& masks, float* features);
+  bool hidden_keys_matter(const Partial& partial) const;
+  float score_bound() const;
+  int64_t head_of(int64_t row) const { return kv_head_ * a_.group() + (first_ + row) % a_.group(); }
+  int64_t token_of(int64_t row) const { return (first_ + row) / a_.group(); }
+
+  const LayerKernels& kernels_;
+  const Attention& a_;
+  const int64_t batch_, kv_head_, first_;
+  Block block_;
+  Range existing_{0, 0};        // the keys that exist for some query
+  Range visible_{0, 0};         // those among them that some query's mask shows
+  float hidden_[kMostQueries];  // each query's highest mask value outside `visible_`
+  Partial own_, spare_;
+  float* work_;
+};
+
+}  // namespace fuser

@@ -1,0 +1,43 @@
+// Arrays of float32 or float16, as the kernels take them.
+#pragma once
+
+#include <cstdint>
+
+namespace fuser {
+
+constexpr int kCacheLine = 64;
+
+// An array that is read. An optional one that is absent has null data.
+struct Reals {
+  const void* data;
+  bool half;
+};
+
+// An array that is written.
+struct Results {
+  void* data;
+  bool half;
+};
+
+// Each translation unit gets its own copy of these, compiled for its own instruction set.
+namespace {
+
+constexpr int64_t real_bytes(bool half) { return half ? 2 : 4; }
+
+inline Reals floats(const float* data) { return {data, false}; }
+inline Results into(float* data) { return {data, false}; }
+inline Reals reading(Results array) { return {array.data, array.half}; }
+
+// The array from `index` on. An absent array stays absent.
+inline Reals from(Reals array, int64_t index) {
+  if (array.data) array.data = static_cast<const uint8_t*>(array.data) + index * real_bytes(array.half);
+  return array;
+}
+
+inline Results from(Results array, int64_t index) {
+  if (array.data) array.data = static_cast<uint8_t*>(array.data) + index * real_bytes(array.half);
+  return array;
+}
+
+}  // namespace
+}  // namespace fuser

@@ -1,0 +1,71 @@
+// What the product's driver and its per-instruction-set code share.
+#pragma once
+
+#include "core/reals.h"
+
+namespace fuser {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the tiled layout is little-endian");
+
+constexpr int kTileN = 16;
+constexpr int kMaxRows = 6;  // of any register tile
+
+// Kernels add into a strip of sums. Its rows are a tile longer than they need be, so that they fall
+// in different cache sets.
+constexpr int kStripTiles = 8;
+constexpr int kStripStride = (kStripTiles + 1) * kTileN;
+
+constexpr int kPanelBytes = 20 * 1024;  // an unpacked panel stays in L1
+constexpr int kPanelPrefetchLines = 2;  // of the next panel's packed bytes, per group multiplied
+
+enum class ZeroPoint { kNone, kPacked, kFloat };
+enum class Accuracy { kExact, kInt16, kInt8 };
+enum class Algorithm { kStream, kPanel };
+
+// The blob that tiled.py writes. A block of a tile is its codes, then a trailer of scales and zero points.
+struct Layout {
+  int64_t k;
+  int bits;
+  int64_t block_size;
+  ZeroPoint zero_point;
+  bool half_scales;
+  int64_t code_bytes;
+  int64_t trailer_bytes;
+  int64_t tile_bytes;
+};
+
+// Consecutive groups of one tile. A group is 16 or 32 steps along K, and never crosses a block.
+struct Span {
+  const Layout* layout;
+  const uint8_t* codes;    // of the first group
+  const uint8_t* trailer;  // of that group's block
+  int64_t groups;
+  const uint8_t* panel;  // the span unpacked, for a panel kernel
+  uintptr_t upcoming;    // where a panel kernel prefetches
+};
+
+// Adds the product of some rows and a span to a strip of sums. The rows' prepared activations are
+// records, ordered by group and then by row.
+using Multiply = void (*)(const Span& span, const uint8_t* records, float* sums);
+
+// One way to multiply, for one layout and accuracy.
+struct Kernel {
+  int group;
+  int rows;
+  int record_bytes;
+  int panel_groups;  // the longest span that a panel holds; 0 for a stream kernel
+  // Writes one row's records, `stride` bytes apart. False if the row holds NaN, Inf or a value near
+  // overflow, which this kernel would not pass on as IEEE arithmetic does.
+  bool (*prepare)(const void* row, bool half, int64_t k, uint8_t* records, int64_t stride);
+  void (*unpack)(const Span& span, uint8_t* panel);
+  Multiply multiply[kMaxRows];  // by number of rows, less one
+};
+
+struct ProductKernels {
+  Kernel (*exact)(const Layout& layout, Algorithm algorithm);
+  Kernel (*integer)(const Layout& layout, Accuracy accuracy, Algorithm algorithm);
+  // Writes `count` sums plus bias (which may be null) as float or half.
+  void (*store)(const float* sums, int64_t count, const void* bias, bool half_bias, void* out, bool half_out);
+};
+
+}  // namespace fuser

@@ -1,0 +1,219 @@
+// The int8 and int16 modes. A group's dot products are summed as integers, then scaled once.
+//
+// One micro-kernel serves both algorithms: it reads its codes from a Source, which is either the tile
+// itself (stream) or a panel that holds one code per byte.
+#pragma once
+
+#include "matmul/micro/quantize.h"
+
+namespace fuser {
+namespace {
+
+constexpr int kIntegerPanelDepth = 768;
+
+// How a group's codes, one per byte, meet int8 activations.
+template <bool WholeBytes, int Group>
+struct ByteDots {
+  static constexpr int kSteps = Group / 4;
+  static constexpr int kBias = WholeBytes ? kByteBias : 0;
+
+  static FUSER_INLINE Ints dot(Ints sums, Words codes, Words values) {
+    return WholeBytes ? dot_bytes(sums, codes, values) : dot_small(sums, codes, values);
+  }
+
+  static FUSER_INLINE Ints times(Ints sums, int16_t factor) {
+    return WholeBytes ? sums * factor : widen(sums, factor);
+  }
+
+  // Whether the records' `centring` is all that the zero point asks for.
+  static FUSER_INLINE bool is_centred(ZeroPoint kind) { return kind == ZeroPoint::kNone; }
+};
+
+template <int Bits, int Group>
+struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits == 8, Group> {
+  using TileReader<Bits, Group>::TileReader;
+
+  // Four codes of each column, one per byte.
+  FUSER_INLINE Words codes(int step, int vector) const {
+    constexpr int kStepsPerWord = 8 / Bits;
+    const Words word = this->word(step / kStepsPerWord, vector);
+    return word >> step % kStepsPerWord * Bits & 0x01010101u * ((1u << Bits) - 1);
+  }
+};
+
+template <int Steps>
+struct PanelGroup {
+  Words codes[Steps][kVectors];
+  Affine affine;
+};
+
+template <class Dots>
+class PanelSource : public Dots {
+ public:
+  using Group = PanelGroup<Dots::kSteps>;
+
+  FUSER_INLINE explicit PanelSource(const Span& span)
+      : group_(reinterpret_cast<const Group*>(span.panel)), upcoming_(span.upcoming) {}
+
+  FUSER_INLINE Words codes(int step, int vector) const { return group_->codes[step][vector]; }
+  FUSER_INLINE Floats scale(int vector) const { return group_->affine.scale[vector]; }
+  FUSER_INLINE const Affine& affine() const { return group_->affine; }
+  FUSER_INLINE void prefetch_ahead() const { prefetch<kPanelPrefetchLines, kToL2>(upcoming_); }
+
+  FUSER_INLINE void next() {
+    ++group_;
+    upcoming_ += kPanelPrefetchLines * kCacheLine;
+  }
+
+ private:
+  const Group* group_;
+  uintptr_t upcoming_;
+};
+
+template <class Tile>
+void unpack_codes(const Span& span, uint8_t* panel) {
+  Tile tile(span);
+  auto* group = reinterpret_cast<PanelGroup<Tile::kSteps>*>(panel);
+  for (int64_t left = span.groups; left > 0; --left, ++group, tile.next()) {
+    FUSER_UNROLL
+    for (int step = 0; step < Tile::kSteps; ++step) {
+      FUSER_UNROLL
+      for (int v = 0; v < kVectors; ++v) group->codes[step][v] = tile.codes(step, v);
+    }
+    const Affine affine = tile.affine();
+    FUSER_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      group->affine.scale[v] = affine.scale[v];
+      group->affine.zero[v] = affine.zero[v];
+    }
+  }
+}
+
+template <class Source, int Planes>
+struct Integer {
+  using Record = Quantized<4 * Source::kSteps, Planes>;
+  using Sums = Ints[Planes][kVectors];  // of one row
+
+  static FUSER_INLINE void add_step(const Words (&codes)[kVectors], const Record& record, int step,
+                                    Sums& sums) {
+    FUSER_UNROLL
+    for (int p = 0; p < Planes; ++p) {
+      const Words values = splat_word(load<uint32_t>(record.planes[p] + 4 * step));
+      FUSER_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        sums[p][v] = Source::dot(sums[p][v], codes[v], values);
+        pin(sums[p][v]);
+      }
+    }
+  }
+
+  static FUSER_INLINE Ints join_planes(const Sums& sums, int vector) {
+    const Ints last = Source::times(sums[Planes - 1][vector], 1);
+    return Planes == 2 ? Source::times(sums[0][vector], kPlaneRatio) + last : last;
+  }
+
+  template <int Rows>
+  struct Micro {
+    static void multiply(const Span& span, const uint8_t* records, float* strip) {
+      Source source(span);
+      Totals<Rows, Rows == 1> totals(strip);
+      const bool centred = Source::is_centred(span.layout->zero_point);
+      const auto* record = reinterpret_cast<const Record*>(records);
+      for (int64_t left = span.groups; left > 0; --left, record += Rows, source.next()) {
+        source.prefetch_ahead();
+        Sums sums[Rows] = {};
+        FUSER_UNROLL
+        for (int step = 0; step < Source::kSteps; ++step) {
+          Words codes[kVectors];
+          FUSER_UNROLL
+          for (int v = 0; v < kVectors; ++v) codes[v] = source.codes(step, v);
+          FUSER_UNROLL
+          for (int r = 0; r < Rows; ++r) add_step(codes, record[r], step, sums[r]);
+        }
+
+        // Stage by stage over the whole tile: one long chain per sum would clog the scheduler.
+        Ints whole[Rows][kVectors];
+        Floats dots[Rows][kVectors];
+        stage(whole, [&](int r, int v) FUSER_LAMBDA { return join_planes(sums[r], v); });
+        stage(dots, [&](int r, int v) FUSER_LAMBDA { return to_floats(whole[r][v]); });
+        if (centred) {
+          stage(dots, [&](int r, int v) FUSER_LAMBDA {
+            return fma(dots[r][v], splat(record[r].scale), splat(record[r].centring));
+          });
+        } else {
+          const Affine& affine = source.affine();
+          stage(dots, [&](int r, int v) FUSER_LAMBDA {
+            const Floats zero = Source::kBias ? affine.zero[v] - float(Source::kBias) : affine.zero[v];
+            return fma(zero, splat(record[r].negated_sum), dots[r][v]);
+          });
+          stage(dots, [&](int r, int v) FUSER_LAMBDA { return dots[r][v] * splat(record[r].scale); });
+        }
+        FUSER_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Floats scale = source.scale(v);
+          FUSER_UNROLL
+          for (int r = 0; r < Rows; ++r) totals.add(r, v, dots[r][v], scale);
+        }
+      }
+      totals.finish();
+    }
+
+    template <class Vector, class Step>
+    static FUSER_INLINE void stage(Vector (&results)[Rows][kVectors], Step step) {
+      FUSER_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        FUSER_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          results[r][v] = step(r, v);
+          pin(results[r][v]);
+        }
+      }
+    }
+  };
+};
+
+// Completes `kernel` as one that unpacks panels from a Tile.
+template <class Tile, class Dots, int Planes, int Rows>
+void set_panel(Kernel& kernel) {
+  constexpr int kFitting = kPanelBytes / sizeof(PanelGroup<Dots::kSteps>);
+  const int wanted = kIntegerPanelDepth / kernel.group;
+  kernel.panel_groups = wanted < kFitting ? wanted : kFitting;
+  kernel.unpack = unpack_codes<Tile>;
+  set_rows<Integer<PanelSource<Dots>, Planes>::template Micro, Rows>(kernel);
+}
+
+// A row of int16 takes the registers of two rows of int8.
+template <int Bits, int Group, int Planes>
+Kernel integer_kernel_of(Algorithm algorithm) {
+  using Tile = PackedSource<Bits, Group>;
+  Kernel kernel = kernel_reading<Quantizer<Bits, Group, Planes>>();
+  if (algorithm == Algorithm::kStream) {
+    set_rows<Integer<Tile, Planes>::template Micro, (Bits == 8 ? kByteRows : kIntegerStreamRows) / Planes>(
+        kernel);
+  } else {
+    set_panel<Tile, ByteDots<Bits == 8, Group>, Planes, (Bits == 8 ? kByteRows : kIntegerPanelRows) / Planes>(
+        kernel);
+  }
+  return kernel;
+}
+
+template <int Bits, int Planes>
+Kernel integer_kernel_by_group(const Layout& layout, Algorithm algorithm) {
+  return layout.block_size == 16 ? integer_kernel_of<Bits, 16, Planes>(algorithm)
+                                 : integer_kernel_of<Bits, 32, Planes>(algorithm);
+}
+
+template <int Planes>
+Kernel integer_kernel_by_bits(const Layout& layout, Algorithm algorithm) {
+  if (layout.bits == 2) return integer_kernel_by_group<2, Planes>(layout, algorithm);
+  if (layout.bits == 4) return integer_kernel_by_group<4, Planes>(layout, algorithm);
+  return integer_kernel_by_group<8, Planes>(layout, algorithm);
+}
+
+inline Kernel integer_kernel(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
+  return accuracy == Accuracy::kInt16 ? integer_kernel_by_bits<2>(layout, algorithm)
+                                      : integer_kernel_by_bits<1>(layout, algorithm);
+}
+
+}  // namespace
+}  // namespace fuser

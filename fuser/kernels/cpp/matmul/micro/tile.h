@@ -1,0 +1,122 @@
+// Reading a tile, group by group. Include one instruction set's header from simd/ first.
+#pragma once
+
+#include "simd/arrays.h"
+
+namespace fuser {
+namespace {
+
+constexpr int kStreamPrefetchBytes = 2560;  // how far a stream kernel's prefetches run ahead
+constexpr int kWordRowBytes = 4 * kTileN;   // one word of each column
+
+FUSER_INLINE Floats load_reals(const uint8_t* values, int64_t vector, bool half) {
+  return half ? load_halves(values + vector * (kVectorBytes / 2))
+              : load<Floats>(values + vector * kVectorBytes);
+}
+
+// What turns a group's codes into weights: (code - zero) * scale.
+struct Affine {
+  Floats scale[kVectors];
+  Floats zero[kVectors];
+};
+
+template <int Bits, int Group>
+class TileReader {
+ public:
+  static constexpr int kWords = Group * Bits / 32;
+  static constexpr int kGroupBytes = kWords * kWordRowBytes;
+
+  FUSER_INLINE explicit TileReader(const Span& span)
+      : codes_(span.codes),
+        trailer_(span.trailer),
+        code_bytes_(span.layout->code_bytes),
+        trailer_bytes_(span.layout->trailer_bytes),
+        zero_point_(span.layout->zero_point),
+        half_(span.layout->half_scales) {}
+
+  FUSER_INLINE Words word(int index, int vector) const {
+    return load<Words>(codes_ + index * kWordRowBytes + vector * kVectorBytes);
+  }
+
+  FUSER_INLINE Floats scale(int vector) const { return load_reals(trailer_, vector, half_); }
+
+  FUSER_INLINE Affine affine() const {
+    Affine result;
+    const uint8_t* zeros = trailer_ + (half_ ? 2 : 4) * kTileN;
+    FUSER_UNROLL
+    for (int v = 0; v < kVectors; ++v) result.scale[v] = scale(v);
+    FUSER_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      result.zero[v] = zero_point_ == ZeroPoint::kNone     ? splat(1 << (Bits - 1))
+                       : zero_point_ == ZeroPoint::kPacked ? to_floats(load_bytes(zeros + v * kLanes))
+                                                           : load_reals(zeros, v, half_);
+    }
+    return result;
+  }
+
+  // Two lines more than the codes, for the longest trailer.
+  FUSER_INLINE void prefetch_ahead() const {
+    prefetch<kWords + 2, kToL1>(reinterpret_cast<uintptr_t>(codes_) + kStreamPrefetchBytes);
+  }
+
+  FUSER_INLINE void next() {
+    codes_ += kGroupBytes;
+    if (codes_ == trailer_) {
+      codes_ += trailer_bytes_;
+      trailer_ = reinterpret_cast<const uint8_t*>(reinterpret_cast<uintptr_t>(codes_) + code_bytes_);
+    }
+  }
+
+ private:
+  const uint8_t* codes_;
+  const uint8_t* trailer_;
+  int64_t code_bytes_;
+  int64_t trailer_bytes_;
+  ZeroPoint zero_point_;
+  bool half_;
+};
+
+// The running sums of a register tile. Those of few rows stay in registers, as a trip through memory
+// would take longer than a group does; the rest are updated where they lie, to spare the registers.
+template <int Rows, bool InRegisters>
+class Totals {
+ public:
+  FUSER_INLINE explicit Totals(float* strip) : strip_(strip) {}
+
+  FUSER_INLINE void add(int row, int vector, Floats value, Floats scale) {
+    if constexpr (InRegisters) {
+      held_[row][vector] = fma(value, scale, held_[row][vector]);
+    } else {
+      __asm__ volatile("" : "+r"(strip_));  // or GCC keeps a second copy of the sums on the stack
+      store(at(row, vector), fma(value, scale, load<Floats>(at(row, vector))));
+    }
+  }
+
+  FUSER_INLINE void finish() {
+    if constexpr (InRegisters) {
+      FUSER_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        FUSER_UNROLL
+        for (int v = 0; v < kVectors; ++v) store(at(r, v), load<Floats>(at(r, v)) + held_[r][v]);
+      }
+    }
+  }
+
+ private:
+  FUSER_INLINE float* at(int row, int vector) const { return strip_ + row * kStripStride + vector * kLanes; }
+
+  float* strip_;
+  Floats held_[InRegisters ? Rows : 1][kVectors] = {};
+};
+
+// Completes `kernel` with Micro<1>::multiply to Micro<Rows>::multiply.
+template <template <int> class Micro, int Rows>
+void set_rows(Kernel& kernel) {
+  static_assert(Rows <= kMaxRows);
+  if constexpr (Rows > 1) set_rows<Micro, Rows - 1>(kernel);
+  kernel.multiply[Rows - 1] = Micro<Rows>::multiply;
+  kernel.rows = Rows;
+}
+
+}  // namespace
+}  // namespace fuser

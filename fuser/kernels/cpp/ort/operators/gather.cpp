@@ -1,0 +1,72 @@
+// ai.fuser::TiledGather reads embedding rows out of a tiled weight.
+#include "matmul/gather.h"
+
+#include "core/half.h"
+#include "ort/definition.h"
+#include "ort/tiled_weight.h"
+
+namespace fuser::ort {
+namespace {
+
+using std::to_string;
+
+class Gather {
+ public:
+  static constexpr const char* kName = "TiledGather";
+  static constexpr Parameter kInputs[] = {{"W", kUint8}, {"indices", kAnyType}};
+  // The one output is variadic, as onnxruntime guesses the type of any other kind from the inputs.
+  static constexpr Parameter kOutputs[] = {{"Y", kAnyType, kVariadic}};
+
+  explicit Gather(const Attributes& attributes) : weight_(attributes) {
+    weight_.expect_outputs(attributes.output_count());
+    if (weight_.widths.size() != 1)
+      throw Error("N must have one entry, got " + to_string(weight_.widths.size()));
+    const int64_t type = attributes.integer("output_type");
+    if (type != kFloat && type != kFloat16) {
+      throw Error("output_type must be 1 (float32) or 10 (float16), got " + to_string(type));
+    }
+    type_ = ElementType(type);
+  }
+
+  void compute(const Call& call) const {
+    const uint8_t* weight = weight_.bytes(call.input(0));
+    const Tensor indices = call.input(1);
+    if (indices.type != kInt32 && indices.type != kInt64) throw Error("indices must be int32 or int64");
+    const int64_t k = weight_.layout.k, rows = weight_.columns, count = indices.shape.count();
+    Shape shape = indices.shape;
+    shape.dims[shape.rank++] = k;
+    const Tensor result = describe(call.output(0, shape), "Y");
+    if (result.type != type_) throw Error("the output is declared with a type other than output_type");
+
+    const auto index = [&](int64_t i) -> int64_t {
+      const auto* numbers = static_cast<const uint8_t*>(indices.data);
+      return indices.type == kInt32 ? load<int32_t>(numbers + 4 * i) : load<int64_t>(numbers + 8 * i);
+    };
+    for (int64_t i = 0; i < count; ++i) in_range("an index", index(i), -rows, rows - 1);
+    const Results y{result.data, type_ == kFloat16};
+    for_rows(call.executor(), count, k, [&](Range some) {
+      for (int64_t i = some.begin; i < some.end; ++i) {
+        dequantize_column(weight_.layout, weight, (index(i) + rows) % rows, from(y, i * k).data, y.half);
+      }
+    });
+  }
+
+  static void infer(const Inference& inference) {
+    const int64_t k = inference.integer("K"), type = inference.integer("output_type");
+    std::optional<Inferred> y = inference.input(1);
+    if (!y || k == 0 || (type != kFloat && type != kFloat16)) return;
+    y->type = ElementType(type);
+    y->dims.push_back({k});
+    inference.declare(0, *y);
+  }
+
+ private:
+  TiledWeight weight_;
+  ElementType type_;
+};
+
+}  // namespace
+
+Definitions gather_operators() { return {definition<Gather>()}; }
+
+}  // namespace fuser::ort

@@ -1,0 +1,9 @@
+"""The layer operators of the domain ai.fuser in numpy: the readable definitions of what the kernels compute.
+
+Each function takes its operator's inputs in order, and its attributes as keywords. None of them checks sizes.
+"""
+
+from fuser.kernels.layers.attention import attention
+from fuser.kernels.layers.rowwise import activation, norm, rotary
+
+__all__ = ["activation", "attention", "norm", "rotary"]

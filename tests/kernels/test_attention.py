@@ -1,0 +1,92 @@
+"""TiledAttention against its numpy reference, on every instruction set that runs."""
+
+import numpy as np
+import pytest
+
+from fuser.kernels import layers
+from tests.kernels.layers import LOWEST, assert_close, attention_model, random_attention, run
+from tests.kernels.weights import activations, needs_native
+
+pytestmark = [needs_native, pytest.mark.usefixtures("each_isa")]
+each_kernel = pytest.mark.parametrize("tokens", [1, 100])
+FORM = {"heads": 2, "kv_heads": 1, "scale": 0.25}
+
+
+def plain(tokens, keys=600):
+    return {
+        "q": activations(1, 2, tokens, 16),
+        "k": activations(1, 1, keys, 16, seed=2),
+        "v": activations(1, 1, keys, 16, seed=3),
+    }
+
+
+def check(inputs, **attributes):
+    (y,) = run(attention_model(inputs, **FORM | attributes))
+    assert_close(y, layers.attention(**inputs, **FORM | attributes)[0], 1e-5)
+    return y
+
+
+def test_random_forms_match_the_reference_on_any_number_of_threads():
+    for seed in range(150):
+        inputs, attributes = random_attention(seed)
+        model = attention_model(inputs, shapes=seed % 2, **attributes)
+        (y, *presents), (expected, *caches) = run(model), layers.attention(**inputs, **attributes)
+        assert_close(y, expected, 1e-5, f"seed {seed}")
+        for present, cache in zip(presents, caches, strict=True):
+            np.testing.assert_array_equal(present, cache, strict=True)
+        if seed % 5 == 0:
+            np.testing.assert_array_equal(run(model, threads=3)[0], y)
+
+
+@each_kernel
+def test_rows_that_see_no_key(tokens):
+    # The scores are multiples of 1/4, so that their rounding under a mask has one right answer.
+    inputs = {name: np.rint(x) for name, x in plain(tokens).items()}
+    even = np.broadcast_to(np.tile(inputs["v"].mean(2), 2), (1, tokens, 32))
+
+    def under(level, **attributes):
+        return check(inputs | {"bias": np.full((1, 1, 1, 600), level, np.float32)}, **attributes)
+
+    assert_close(under(LOWEST), even)
+    assert_close(under(-1e9), even)
+    assert_close(under(-1e4), check(inputs), 1e-5)
+    assert np.isnan(under(-np.inf)).all()
+    assert not under(-np.inf, guard=1).any()
+    assert_close(check(inputs | {"keep": np.zeros((1, 1, 1, 1), bool)}, fill=-1e30), even)
+
+
+@each_kernel
+@pytest.mark.parametrize("level", [-1e4, -1e9, LOWEST])
+def test_a_hidden_key_that_outweighs_its_mask_is_not_skipped(tokens, level):
+    inputs = plain(tokens)
+    inputs["q"][..., 0], inputs["k"][..., 0], inputs["k"][0, 0, 500, 0] = 1, -200, -level
+    inputs["q"][..., 1:] = 0
+    inputs["bias"] = np.where(np.arange(600) < 70, 0, level).astype(np.float32).reshape(1, 1, 1, -1)
+    y = check(inputs, scale=1.0)
+    assert_close(y[0, 0, :16], inputs["v"][0, 0, 500])
+
+
+@each_kernel
+@pytest.mark.parametrize("guard", [0, 1])
+@pytest.mark.parametrize("name", ["q", "k", "v", "bias"])
+def test_nan_is_passed_on(tokens, name, guard):
+    inputs = plain(tokens) | {"bias": np.zeros((1, 2, tokens, 600), np.float32)}
+    inputs[name][0, 0, -1, 3] = np.nan
+    assert np.isnan(check(inputs, guard=guard)).any() == (name == "v" or not guard)
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "keys", "past"), [(0, 2, 2, 3), (2, 0, 3, 4), (2, 3, 0, 0), (1, 2, 0, 5)]
+)
+def test_empty_tensors(batch, tokens, keys, past):
+    inputs = {
+        "q": activations(batch, tokens, 8),
+        "k": activations(batch, keys, 4),
+        "v": activations(batch, keys, 5),
+    }
+    inputs |= {"past_key": activations(batch, 1, past, 4), "past_value": activations(batch, 1, past, 5)}
+    inputs["bias"] = activations(batch, 1, tokens, past + keys)
+    for y, expected in zip(
+        run(attention_model(inputs, **FORM)), layers.attention(**inputs, **FORM), strict=True
+    ):
+        assert_close(y, expected)

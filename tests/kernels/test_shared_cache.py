@@ -1,0 +1,62 @@
+"""TiledAttention with one buffer bound as both past and present, and in concurrent runs."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from fuser.kernels import layers
+from tests.kernels.layers import assert_close, attention_model, random_attention
+from tests.kernels.weights import activations, needs_native, session
+
+pytestmark = needs_native
+FORM = {"heads": 4, "kv_heads": 2, "scale": 0.3, "causal": 1}
+Q, K, V = (activations(2, heads, 300, 8, seed=seed) for seed, heads in enumerate((4, 2, 2)))
+
+
+def step(start, end, caches, claimed=None):
+    """Attend from the tokens `start` to `end`, in place. The presents are bound with the shape `claimed`."""
+    fresh = {name: x[:, :, start:end].copy() for name, x in zip("qkv", (Q, K, V), strict=True)}
+    lengths = {"past_lengths": np.array([start]), "total_length": np.array([end])}
+    model, feed = attention_model(fresh | lengths | {"past_key": caches[0], "past_value": caches[1]}, **FORM)
+    running = session(model, threads=2)
+    binding = running.io_binding()
+    for name, x in feed.items():
+        binding.bind_input(name, "cpu", 0, x.dtype, x.shape, x.ctypes.data)
+    binding.bind_output("y0")
+    for name, x in zip(("y1", "y2"), caches, strict=True):
+        binding.bind_output(name, "cpu", 0, x.dtype, claimed or x.shape, x.ctypes.data)
+    running.run_with_iobinding(binding)
+    return binding.get_outputs()[0].numpy()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_prompt_a_second_chunk_and_single_tokens_fill_one_buffer(dtype):
+    caches = np.full((2, 2, 2, 310, 8), np.nan, dtype)
+    steps = [step(start, end, caches) for start, end in ((0, 200), (200, 298), (298, 299), (299, 300))]
+    rounded = [x.astype(dtype).astype(np.float32) for x in (K, V)]
+    assert_close(np.concatenate(steps, axis=1), layers.attention(Q, *rounded, **FORM)[0], 1e-5)
+    np.testing.assert_array_equal(caches[:, :, :, :300], rounded)
+    assert np.isnan(caches[:, :, :, 300:]).all()
+
+
+@pytest.mark.parametrize(
+    ("claimed", "message"), [(None, "[Ss]hape"), ((2, 2, 11, 8), "room for 10 positions of 11")]
+)
+def test_a_buffer_that_is_too_small_is_an_error_and_is_not_written(claimed, message):
+    memory = np.zeros((2, 2, 2, 2, 10, 8), np.float32)
+    with pytest.raises(RuntimeError, match=message):
+        step(10, 11, memory[:, 0], claimed)
+    assert not memory.any()
+
+
+def test_concurrent_runs_do_not_mix():
+    for seed in range(6):
+        inputs, attributes = random_attention(seed)
+        model, feed = attention_model(inputs, **attributes)
+        running = session(model, threads=2)
+        feeds = [feed | {"q": feed["q"] * factor, "k": feed["k"] / (factor + 1)} for factor in range(8)]
+        expected = [running.run(None, one)[0] for one in feeds]
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(running.run, [None] * 8, feeds))
+        np.testing.assert_array_equal([result[0] for result in results], expected)
