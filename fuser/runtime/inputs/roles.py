@@ -50,6 +50,7 @@ class InputSpec:
     masking: Masking = Masking()  # noqa: RUF009 (it is frozen)
     cache: Cache | None = None
     pad: int | None = None  # the token that a model without a mask input takes for padding
+    named_sizes: tuple[tuple[str, int], ...] = ()  # declared names whose size a reader of this input fixes
     is_signal: bool = False  # one channel that is convolved along its last axis, as sound is
 
     @property
@@ -81,6 +82,9 @@ def _describe(value: ir.Value, flow: Flow) -> InputSpec:
     spec = InputSpec(value.name or "", Role.OTHER, dtype, input_dims(value, flow), value.is_initializer())
     if dtype is None or spec.dims is None or dtype.is_string():
         return spec
+    names = (getattr(dim, "value", None) for dim in value.shape or ())
+    fixed = ((name, dim) for name, dim in zip(names, spec.dims, strict=True) if name and isinstance(dim, int))
+    spec = replace(spec, named_sizes=tuple(fixed))
     if dtype == ir.DataType.BOOL and all(dim == 1 for dim in spec.dims):
         return replace(spec, role=Role.SWITCH)
     if cache := find_cache(value, flow):

@@ -121,7 +121,7 @@ def _settle_the_rest(
 ) -> None:
     declared = {(spec.name, axis): dim for spec in specs for axis, dim in enumerate(spec.dims or ())}
     by_name = {spec.name: spec for spec in specs}
-    named: dict[str, int] = {}
+    named = {name: size for spec in specs for name, size in spec.named_sizes}
     pending = sorted((axis for axis in declared if axis not in known), key=lambda axis: axis[1] > 0)
     settled = [axis for axis in declared if axis in known]
     while pending:

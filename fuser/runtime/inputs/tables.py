@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from fuser.runtime.inputs.attention import slots
 from fuser.runtime.inputs.flow import CARRIERS, PICKERS, Flow, scalar
 
 _GATHERS = frozenset({"Gather", "GatherBlockQuantized", "TiledGather"})
@@ -47,7 +48,18 @@ def input_dims(value: ir.Value, flow: Flow) -> tuple[int | str | None, ...] | No
         axis = 1 if node.op_type == "Conv" else len(dims) - 1
         if slot == 0 and 0 <= axis < len(dims) and not isinstance(dims[axis], int):
             dims[axis] = _depth(node, flow) or dims[axis]
+        if slot in slots(node).pasts and dims and not isinstance(dims[-1], int):
+            dims[-1] = _head_size(node, flow) or dims[-1]
     return tuple(dims)
+
+
+def _head_size(node: ir.Node, flow: Flow) -> int | None:
+    if node.op_type != "GroupQueryAttention":
+        return None
+    heads = node.attributes.get_int("num_heads", 0)
+    if node.inputs[1] is None:  # the first input holds the keys and the values too
+        heads += 2 * node.attributes.get_int("kv_num_heads", 0)
+    return (flow.size(node.inputs[0], -1) or 0) // max(heads, 1)
 
 
 def _depth(node: ir.Node, flow: Flow) -> int | None:

@@ -44,8 +44,8 @@ class Trial:
         refusals: list[FuserError] = []
         loaded = False
         for way, note in references(self.original):
-            if way.evaluator and loaded:
-                break  # the inputs are at fault, and numpy would only be more lenient with them
+            if way.form == "unfused" and loaded:
+                break  # the inputs are at fault, and other operators would only be more lenient with them
             try:
                 run = load(self.original, way)
                 loaded = True
