@@ -82,7 +82,8 @@ if(FUSER_EMULATE_VNNI)
   add_instruction_set(avxvnni simde/x86/avx512/dpbusd.h "${x86} simde_mm256_dpbusd_epi32(x, x, x)" ${avx2})
 elseif(FUSER_HAS_AVX2)
   add_instruction_set(avxvnni immintrin.h "${x86} _mm256_dpbusd_avx_epi32(x, x, x)" ${avx2} -mavxvnni)
-  add_instruction_set(avx512vnni immintrin.h "${x86} _mm256_dpbusd_epi32(x, x, x)" ${avx2} -mavx512vl -mavx512vnni)
+  add_instruction_set(avx512vnni immintrin.h "${x86} _mm256_dpbusd_epi32(x, x, x)" ${avx2} -mavx512vl -mavx512bw
+                      -mavx512dq -mavx512vnni)
 else()
   add_instruction_set(neon arm_neon.h "volatile int32x4_t x{}; x = vdotq_s32(x, int8x16_t{}, int8x16_t{})"
                       -march=armv8.2-a+dotprod)

@@ -3,7 +3,7 @@
 A tile holds 16 output columns, and is one stream. For each block along K, in order:
 
     codes        [block_size * bits / 32][16]  MatMulNBits' own little-endian 32-bit words, transposed
-    scales       [16]                          float32 or float16
+    scales       [16]                          float32, float16 or bfloat16
     zero points  [16]                          absent, one byte each, or of the scales' type
 
 The blob is the tiles one after another. Columns that pad the last tile are all zero bytes.
@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,7 +24,13 @@ from fuser.formats import BITS, ZERO_POINTS
 LAYOUT_VERSION = 1
 TILE_N = 16
 
-SCALE_TYPES = ("float32", "float16")
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype("<f4"),
+    "float16": np.dtype("<f2"),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+SCALE_TYPES = tuple(_DTYPES)
+"""The native library numbers them in this order."""
 MAX_BLOCK_SIZE = 2**20
 MAX_DIMENSION = 2**31 - 1
 
@@ -128,12 +135,16 @@ class TileLayout:
     def unpack(
         self, blob: NDArray[np.uint8], n: int
     ) -> tuple[NDArray[np.uint8], NDArray[Any], NDArray[Any] | None]:
-        """The inverse of `pack`. The unused bits that end a row of packed zero points come back as 0."""
+        """The inverse of `pack`. The unused bits that end a row of packed zero points come back as 0.
+
+        Bfloat16 comes back as float32, as no operator that reads the result on a CPU takes it.
+        """
         _expect("the tiled weight", blob, (self.nbytes(n),), np.uint8)
         records = np.ascontiguousarray(blob).view(self._record()).reshape(-1, self.blocks)
 
         def field(name: str) -> NDArray[Any]:
-            columns = np.moveaxis(records[name], -1, 1).copy()
+            stored = np.moveaxis(records[name], -1, 1)
+            columns = stored.astype(np.float32 if stored.dtype == ml_dtypes.bfloat16 else stored.dtype, "C")
             return columns.reshape(-1, *columns.shape[2:])[:n]
 
         zero_points = None if self.zero_point == "none" else field("zeros")
@@ -145,7 +156,7 @@ class TileLayout:
 
     def _record(self) -> np.dtype[np.void]:
         """One block of one tile."""
-        real = np.dtype(self.scale_type).newbyteorder("<")
+        real = _DTYPES[self.scale_type]
         fields: list[tuple[str, Any, tuple[int, ...]]] = [
             ("codes", "<u4", (self.block_size * self.bits // 32, TILE_N)),
             ("scales", real, (TILE_N,)),
@@ -155,15 +166,21 @@ class TileLayout:
         return np.dtype(fields)
 
     def _narrow(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
-        if values.dtype != self.scale_type and not holds(self.scale_type, values):
+        if values.dtype != _DTYPES[self.scale_type] and not holds(self.scale_type, values):
             raise FuserError(f"{name} of type {values.dtype} would be rounded in {self.scale_type}")
-        return values.astype(self.scale_type, copy=False)
+        return values.astype(_DTYPES[self.scale_type], copy=False)
 
 
 def holds(scale_type: str, values: NDArray[Any]) -> bool:
-    """Whether `values` lose nothing in `scale_type`. Float16 scales make a 4-bit blob a tenth smaller."""
-    with np.errstate(over="ignore", under="ignore"):
-        return np.array_equal(values.astype(scale_type), values, equal_nan=True)
+    """Whether `values` lose nothing in `scale_type`."""
+    with np.errstate(all="ignore"):
+        return np.array_equal(values.astype(_DTYPES[scale_type]).astype(np.float32), values, equal_nan=True)
+
+
+def narrowest(*arrays: NDArray[Any]) -> str:
+    """The smallest scale type that holds all `arrays`. Two-byte scales make a 4-bit blob a tenth smaller."""
+    fitting = (name for name in ("float16", "bfloat16") if all(holds(name, values) for values in arrays))
+    return next(fitting, "float32")
 
 
 def _expect(name: str, array: NDArray[Any], shape: tuple[int, ...], dtype: type | None = None) -> None:

@@ -19,7 +19,7 @@ def _integers(*names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
 
 class CProblem(ctypes.Structure):
     _fields_ = _integers(
-        "m", "n", "k", "bits", "block_size", "zero_point", "half_scales", "half_activations", "accuracy"
+        "m", "n", "k", "bits", "block_size", "zero_point", "scale_type", "half_activations", "accuracy"
     )
 
 

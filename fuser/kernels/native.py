@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fuser.cores import usable_cores
 from fuser.errors import FuserError
 from fuser.formats import ACCURACIES, ZERO_POINTS
-from fuser.formats.tiled import MAX_DIMENSION, TileLayout, holds
+from fuser.formats.tiled import MAX_DIMENSION, SCALE_TYPES, TileLayout, narrowest
 from fuser.kernels import crossovers, library
 from fuser.kernels.operands import Operands
 from fuser.kernels.variants import ALGORITHMS, Choice, Problem, Variant
@@ -52,7 +52,7 @@ def pick(problem: Problem, variants: list[Variant], split_k: int | None) -> Choi
     forced = ALGORITHMS.index(variants[0].algorithm) if len(offered) == 1 else ANY_ALGORITHM
     plan = library.CPlan(forced, min(split_k or ANY_SPLIT, MAX_DIMENSION))
     source = "measured" if crossovers.apply(isa) else "shipped"
-    library.check(library.load().fuser_plan(isa.encode(), _c_problem(problem, False), plan))
+    library.check(library.load().fuser_plan(isa.encode(), _c_problem(problem, "float32"), plan))
 
     rows = crossovers.in_use(isa).panel_rows[problem.accuracy]
     reason = f"the {source} crossover to panels is at {rows} rows" if forced == ANY_ALGORITHM else "as named"
@@ -68,12 +68,14 @@ def pack(operands: Operands) -> "TiledWeight":
 class TiledWeight:
     def __init__(self, operands: Operands) -> None:
         scales, zero_points = operands.scales.astype(np.float32), operands.zero_points
-        self._half_scales = holds("float16", scales)
+        floats = [scales]
         if operands.zero_point == "float":
             zero_points = zero_points.astype(np.float32)
-            self._half_scales &= holds("float16", zero_points)
-        scale_type = "float16" if self._half_scales else "float32"
-        layout = TileLayout(operands.k, operands.bits, operands.block_size, operands.zero_point, scale_type)
+            floats.append(zero_points)
+        self._scale_type = narrowest(*floats)
+        layout = TileLayout(
+            operands.k, operands.bits, operands.block_size, operands.zero_point, self._scale_type
+        )
         self._blob = layout.pack(operands.b, scales, zero_points)
         self._bias = None if operands.bias is None else np.array(operands.bias, np.float32, order="C")
         self._threads = threads()
@@ -84,7 +86,7 @@ class TiledWeight:
         result = np.empty((problem.m, problem.n), a.dtype)
         error = library.load().fuser_matmul(
             choice.variant.family.encode(),
-            _c_problem(problem, self._half_scales),
+            _c_problem(problem, self._scale_type),
             library.CPlan(ALGORITHMS.index(choice.variant.algorithm), choice.split_k),
             a.ctypes.data,
             self._blob.ctypes.data,
@@ -98,7 +100,7 @@ class TiledWeight:
 
 
 @functools.lru_cache(maxsize=256)
-def _c_problem(problem: Problem, half_scales: bool) -> library.CProblem:
+def _c_problem(problem: Problem, scale_type: str) -> library.CProblem:
     return library.CProblem(
         problem.m,
         problem.n,
@@ -106,7 +108,7 @@ def _c_problem(problem: Problem, half_scales: bool) -> library.CProblem:
         problem.bits,
         problem.block_size,
         ZERO_POINTS.index(problem.zero_point),
-        half_scales,
+        SCALE_TYPES.index(scale_type),
         problem.dtype == "float16",
         ACCURACIES.index(problem.accuracy),
     )

@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 from fuser.formats import ACCURACIES
 from fuser.kernels.operands import Operands
 
-INSTRUCTION_SETS = ("avxvnni", "avx512vnni", "avx2", "neon", "portable")
+INSTRUCTION_SETS = ("avx512vnni", "avxvnni", "avx2", "neon", "portable")
 ALGORITHMS = ("stream", "panel")
 
 

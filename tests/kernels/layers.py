@@ -32,6 +32,14 @@ def attention_model(inputs, shapes=False, **attributes):
     return layer_model("TiledAttention", ordered, types, shapes, **attributes)
 
 
+def product_model(members, inputs, shapes=False, **attributes):
+    given = inputs | {"w": np.concatenate([member.blob() for member in members])}
+    ordered = {name: given.get(name) for name in ("a", "w", "bias", "gain", "shift", "residual")}
+    form = members[0].layout.attributes() | {"N": [member.n for member in members], "accuracy": "exact"}
+    types = [inputs["a"].dtype] * (1 if attributes.get("gated") else len(members))
+    return layer_model("TiledLayerMatMul", ordered, types, shapes, **form | attributes)
+
+
 def run(model_and_feed, threads=1):
     model, feed = model_and_feed
     return session(model, threads).run(None, feed)

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from fuser import FuserError
-from tests.kernels.layers import attention_model, layer_model, random_attention
+from tests.kernels.layers import attention_model, layer_model, product_model, random_attention
 from tests.kernels.weights import activations, gather_model, needs_native, random_weight, session, tiled_model
 
 pytestmark = needs_native
@@ -31,7 +31,7 @@ RUN_ERRORS = (Fail, InvalidArgument)
         ({"block_size": 8}, "block_size must be from 16"),
         ({"tile_shape": [32, 8]}, r"tile_shape must be \[32, 16\]"),
         ({"zero_point": b"\xff\n"}, r"zero_point must be one of none, packed, float, got '\?\?'"),
-        ({"scale_type": "bfloat16"}, "scale_type must be one of"),
+        ({"scale_type": "float64"}, "scale_type must be one of"),
         ({"accuracy": "int4"}, "accuracy must be one of"),
         ({"N": 20}, "N is missing or is not a list"),
         ({"N": [-1]}, "N must be from 0"),
@@ -88,8 +88,18 @@ def mutate(model, rng, kinds=("attribute",) * 4 + ("size", "bytes", "input", "ou
     kind = rng.choice(kinds)
     if kind == "attribute":
         attribute = rng.choice(node.attribute)
-        values = [rng.choice(numbers), rng.choices(numbers, k=rng.randint(1, 3)), 0.5, "", "float", "float16"]
-        attribute.CopyFrom(helper.make_attribute(attribute.name, rng.choices(values, [6, 3, 1, 1, 1, 1])[0]))
+        values = [
+            rng.choice(numbers),
+            rng.choices(numbers, k=rng.randint(1, 3)),
+            0.5,
+            "",
+            "float",
+            "float16",
+            "bfloat16",
+        ]
+        attribute.CopyFrom(
+            helper.make_attribute(attribute.name, rng.choices(values, [6, 3, 1, 1, 1, 1, 1])[0])
+        )
     elif kind == "size":
         tensor = rng.choice(model.graph.initializer)
         values = np.resize(numpy_helper.to_array(tensor), rng.choice([0, 1, 19, 1008, 2015, 3024]))
@@ -123,8 +133,12 @@ def test_seeded_mutations_give_an_answer_or_an_error(gather):
     assert errors > 150
 
 
-def rowwise_model(kind, shapes):
+def small_model(kind, shapes):
     x = activations(2, 3, 20)
+    if kind == "TiledLayerMatMul":
+        inputs = {"a": x, "bias": activations(40), "gain": x[0, 0], "shift": x[0, 1], "residual": x}
+        form = {"accuracy": "int8", "norm": "layer", "function": "silu", "gated": 1, "split_k": 1}
+        return product_model([random_weight(20, 20)] * 2, inputs, shapes, **form)
     inputs, outputs, attributes = {
         "Norm": (
             {"x": x, "gain": x[0, 0], "bias": x[0, 1], "residual": x},
@@ -161,7 +175,7 @@ def mutate_layer(model, feed, rng):
     )
 
 
-@pytest.mark.parametrize("kind", ["Norm", "Activation", "Rotary", "TiledAttention"])
+@pytest.mark.parametrize("kind", ["Norm", "Activation", "Rotary", "TiledAttention", "TiledLayerMatMul"])
 def test_seeded_mutations_of_a_layer_operator_give_an_answer_or_an_error(kind):
     rng, answers, errors = random.Random(6), 0, 0
     for seed in range(400):
@@ -169,7 +183,7 @@ def test_seeded_mutations_of_a_layer_operator_give_an_answer_or_an_error(kind):
             inputs, attributes = random_attention(seed)
             model, feed = attention_model(inputs, seed % 2, **attributes)
         else:
-            model, feed = rowwise_model(kind, seed % 2)
+            model, feed = small_model(kind, seed % 2)
         for _ in range(rng.randint(1, 2)):
             mutate_layer(model, feed, rng)
         try:

@@ -29,7 +29,7 @@ DATA = Path(__file__).parent / "data"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("scale_type", ["float32", "float16"])
+@pytest.mark.parametrize("scale_type", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("accuracy", ACCURACIES)
 @pytest.mark.parametrize("split_k", [None, 3])
 def test_members_share_one_node(dtype, scale_type, accuracy, split_k):

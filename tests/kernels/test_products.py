@@ -101,7 +101,20 @@ def test_extreme_codes_and_activations_do_not_overflow(backend, accuracy, bits):
 
 
 @every_kernel
-@pytest.mark.parametrize("magnitude", [0, 1e-30, 1e25, 1e35])
+@pytest.mark.parametrize("zero_point", ["none", "packed", "float"])
+@pytest.mark.parametrize("bits", BITS)
+def test_codes_close_to_their_zero_point_do_not_cancel(backend, accuracy, bits, zero_point):
+    weight, a = random_weight(16, 4096, bits, 128, zero_point), np.abs(activations(1, 4096)) / 10 + 0.9
+    zero = 2 ** (bits - 1) if zero_point == "none" else 2**bits - 2
+    byte = zero * 255 // (2**bits - 1)
+    weight.b[:], weight.b[:, ::8, 0] = byte, byte + 1
+    if weight.zero_points is not None:
+        weight.zero_points[:] = byte if zero_point == "packed" else zero + 2**-12
+    assert error(weight.prepare(backend)(a, accuracy=accuracy), weight.product(a)) < tolerance(accuracy)
+
+
+@every_kernel
+@pytest.mark.parametrize("magnitude", [0, 1e-36, 1e-30, 1e25, 1e35])
 def test_activations_of_any_magnitude(backend, accuracy, magnitude):
     weight, a = random_weight(20, 64, 8), activations(3, 64) * np.float32(magnitude)
     actual = weight.prepare(backend)(a, accuracy=accuracy)

@@ -9,7 +9,7 @@ import pytest
 
 from fuser import FuserError
 from fuser.formats import BITS, ZERO_POINTS
-from fuser.formats.tiled import SCALE_TYPES
+from fuser.formats.tiled import SCALE_TYPES, narrowest
 from fuser.kernels.reference import dequantize
 from fuser.kernels.tiled import TileLayout
 from tests.kernels.weights import error, random_weight, tolerance
@@ -27,10 +27,20 @@ def test_unpack_inverts_pack_and_slabs_concatenate(bits, zero_point, dtype, n):
     operands = weight.b, weight.scales, weight.zero_points
     assert blob.shape == (layout.nbytes(n),)
     for actual, expected in zip(layout.unpack(blob, n), operands, strict=True):
-        np.testing.assert_array_equal(actual, expected, strict=True)
+        widened = expected is not None and expected.dtype == "bfloat16"
+        np.testing.assert_array_equal(
+            actual, expected.astype(np.float32) if widened else expected, strict=True
+        )
     slabs = [layout.pack(*(x if x is None else x[i : i + 16] for x in operands)) for i in range(0, n, 16)]
     np.testing.assert_array_equal(np.concatenate(slabs), blob)
     assert TileLayout.from_attributes(layout.attributes()) == layout
+
+
+def test_scales_take_the_narrowest_type_that_loses_nothing():
+    fine, tiny, both = np.float32([1 + 2**-10]), np.float32([2**-30]), np.float32([0.5, np.nan])
+    assert narrowest(both) == narrowest(fine, both) == "float16"
+    assert narrowest(tiny, both) == "bfloat16"
+    assert narrowest(fine, tiny) == "float32"
 
 
 def test_the_bytes_are_as_documented():

@@ -25,7 +25,8 @@ const char* guarded(Action action) noexcept {
 
 Problem checked(const FuserProblem& given) {
   const auto zero_point = ZeroPoint(in_range("zero_point", given.zero_point, 0, 2));
-  return {make_layout(given.k, given.bits, given.block_size, zero_point, given.half_scales != 0),
+  return {make_layout(given.k, given.bits, given.block_size, zero_point,
+                      ScaleType(in_range("scale_type", given.scale_type, 0, 2))),
           in_range("M", given.m, 0, kMaxDimension),
           ceil_div(in_range("N", given.n, 0, kMaxDimension), kTileN),
           Accuracy(in_range("accuracy", given.accuracy, 0, 2))};
@@ -80,8 +81,9 @@ const char* fuser_matmul(const char* isa, const FuserProblem* problem, const Fus
     const Isa& named = isa_named(isa);
     const Problem product = checked(*problem);
     check_weight_size(product.layout, product.tiles, weight_bytes);
-    const Member member{problem->n, result};
-    const Operands operands{activations, problem->half_activations != 0, weight, bias, false, &member};
+    const bool half = problem->half_activations != 0;
+    const Member member{problem->n, {result, half}};
+    const Operands operands{{activations, half}, weight, floats(bias), &member};
     gemm(named, product, completed(named, product, *plan), operands,
          pool_executor(in_range("threads", threads, 1, 1024)));
   });

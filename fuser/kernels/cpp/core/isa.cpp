@@ -29,8 +29,9 @@ Features detect() {
   __asm__("xgetbv" : "=a"(saved_state), "=d"(d) : "c"(0));  // which registers the system preserves
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return found;
   found.avx2 = has(saved_state, 0x06) && has(b, bit_AVX2);
-  found.avx512vnni =
-      found.avx2 && has(saved_state, 0xE0) && has(b, bit_AVX512F | bit_AVX512VL) && has(c, bit_AVX512VNNI);
+  found.avx512vnni = found.avx2 && has(saved_state, 0xE0) &&
+                     has(b, bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ) &&
+                     has(c, bit_AVX512VNNI);
   constexpr unsigned kAvxVnni = 1 << 4;
   found.avxvnni = found.avx2 && a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, kAvxVnni);
 #ifdef FUSER_EMULATE_VNNI
@@ -49,8 +50,8 @@ Features detect() {
 // Best first.
 std::array<Isa, kIsaCount> survey() {
   const char* unbuilt = "it was not built, being for another architecture or a newer compiler";
-  std::array<Isa, kIsaCount> all{{{0, "avxvnni", unbuilt, {}},
-                                  {1, "avx512vnni", unbuilt, {}},
+  std::array<Isa, kIsaCount> all{{{0, "avx512vnni", unbuilt, {}},
+                                  {1, "avxvnni", unbuilt, {}},
                                   {2, "avx2", unbuilt, {}},
                                   {3, "neon", unbuilt, {}},
                                   {4, "portable", nullptr, portable_kernels()}}};
@@ -61,10 +62,10 @@ std::array<Isa, kIsaCount> survey() {
     if (runs) isa.kernels = kernels();
   };
 #ifdef FUSER_HAS_AVXVNNI
-  offer(all[0], has.avxvnni, avxvnni_kernels, "this processor lacks AVX-VNNI");
+  offer(all[1], has.avxvnni, avxvnni_kernels, "this processor lacks AVX-VNNI");
 #endif
 #ifdef FUSER_HAS_AVX512VNNI
-  offer(all[1], has.avx512vnni, avx512vnni_kernels, "this processor lacks AVX-512 VNNI");
+  offer(all[0], has.avx512vnni, avx512vnni_kernels, "this processor lacks AVX-512 VNNI");
 #endif
 #ifdef FUSER_HAS_AVX2
   offer(all[2], has.avx2, avx2_kernels, "this processor lacks AVX2, FMA or F16C");

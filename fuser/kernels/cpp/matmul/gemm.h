@@ -9,16 +9,20 @@ namespace fuser {
 // The weight is one or more members side by side, each padded to whole tiles and with a result of its own.
 struct Member {
   int64_t n;
-  void* result;  // [m, n], of the activations' type
+  Results result;  // [m, n]
 };
 
+// result = activation(norm(activations) * weight + bias) + residual
 struct Operands {
-  const void* activations;  // [m, k]
-  bool half;
+  Reals activations;  // [m, k]
   const uint8_t* weight;
-  const void* bias;  // null, or one value for each column of each member, unpadded
-  bool half_bias;
+  Reals bias;  // absent, or one value for each column of each member, unpadded
   const Member* members;
+  const Norm* norm = nullptr;
+  Activation activation = {};
+  // If so, the weight is a gate and an up member of one width. `members` lists only their one result.
+  bool gated = false;
+  Reals residual = {};  // absent, or shaped like the only result
 };
 
 // The caller has checked the operands' sizes against `problem`.

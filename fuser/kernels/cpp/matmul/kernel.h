@@ -8,7 +8,7 @@ namespace fuser {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the tiled layout is little-endian");
 
 constexpr int kTileN = 16;
-constexpr int kMaxRows = 6;  // of any register tile
+constexpr int kMaxRows = 12;  // of any register tile
 
 // Kernels add into a strip of sums. Its rows are a tile longer than they need be, so that they fall
 // in different cache sets.
@@ -19,6 +19,7 @@ constexpr int kPanelBytes = 20 * 1024;  // an unpacked panel stays in L1
 constexpr int kPanelPrefetchLines = 2;  // of the next panel's packed bytes, per group multiplied
 
 enum class ZeroPoint { kNone, kPacked, kFloat };
+enum class ScaleType { kFloat32, kFloat16, kBfloat16 };
 enum class Accuracy { kExact, kInt16, kInt8 };
 enum class Algorithm { kStream, kPanel };
 
@@ -28,7 +29,7 @@ struct Layout {
   int bits;
   int64_t block_size;
   ZeroPoint zero_point;
-  bool half_scales;
+  ScaleType scale_type;
   int64_t code_bytes;
   int64_t trailer_bytes;
   int64_t tile_bytes;
@@ -54,9 +55,9 @@ struct Kernel {
   int rows;
   int record_bytes;
   int panel_groups;  // the longest span that a panel holds; 0 for a stream kernel
-  // Writes one row's records, `stride` bytes apart. False if the row holds NaN, Inf or a value near
-  // overflow, which this kernel would not pass on as IEEE arithmetic does.
-  bool (*prepare)(const void* row, bool half, int64_t k, uint8_t* records, int64_t stride);
+  // Writes one row's records, `stride` bytes apart. False if the row holds NaN, Inf or values near
+  // overflow or underflow, which this kernel would not treat as IEEE arithmetic does.
+  bool (*prepare)(Reals row, int64_t k, uint8_t* records, int64_t stride);
   void (*unpack)(const Span& span, uint8_t* panel);
   Multiply multiply[kMaxRows];  // by number of rows, less one
 };
@@ -64,8 +65,10 @@ struct Kernel {
 struct ProductKernels {
   Kernel (*exact)(const Layout& layout, Algorithm algorithm);
   Kernel (*integer)(const Layout& layout, Accuracy accuracy, Algorithm algorithm);
-  // Writes `count` sums plus bias (which may be null) as float or half.
-  void (*store)(const float* sums, int64_t count, const void* bias, bool half_bias, void* out, bool half_out);
+  // Writes `count` sums, plus the bias and then the residual where those are present.
+  void (*store)(const float* sums, int64_t count, Reals bias, Reals residual, Results out);
+  // Writes the k weights of one column, which is a row of an embedding table.
+  void (*gather)(const Layout& layout, const uint8_t* weight, int64_t column, Results row);
 };
 
 }  // namespace fuser

@@ -4,18 +4,18 @@ namespace fuser {
 
 using std::to_string;
 
-Layout make_layout(int64_t k, int64_t bits, int64_t block_size, ZeroPoint zero_point, bool half_scales) {
+Layout make_layout(int64_t k, int64_t bits, int64_t block_size, ZeroPoint zero_point, ScaleType scale_type) {
   in_range("K", k, 1, kMaxDimension);
   if (bits != 2 && bits != 4 && bits != 8) throw Error("bits must be 2, 4 or 8, got " + to_string(bits));
   in_range("block_size", block_size, 16, kMaxBlockSize);
   if (block_size & (block_size - 1)) {
     throw Error("block_size must be a power of two, got " + to_string(block_size));
   }
-  const int64_t real = half_scales ? 2 : 4;
+  const int64_t real = scale_type == ScaleType::kFloat32 ? 4 : 2;
   const int64_t zero = zero_point == ZeroPoint::kNone ? 0 : zero_point == ZeroPoint::kPacked ? 1 : real;
   const int64_t code_bytes = block_size * bits / 8 * kTileN, trailer_bytes = (real + zero) * kTileN;
   const int64_t tile_bytes = ceil_div(k, block_size) * (code_bytes + trailer_bytes);
-  return {k, int(bits), block_size, zero_point, half_scales, code_bytes, trailer_bytes, tile_bytes};
+  return {k, int(bits), block_size, zero_point, scale_type, code_bytes, trailer_bytes, tile_bytes};
 }
 
 void check_weight_size(const Layout& layout, int64_t tiles, int64_t bytes) {

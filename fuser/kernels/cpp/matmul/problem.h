@@ -16,7 +16,7 @@ struct Problem {
   Accuracy accuracy;
 };
 
-Layout make_layout(int64_t k, int64_t bits, int64_t block_size, ZeroPoint zero_point, bool half_scales);
+Layout make_layout(int64_t k, int64_t bits, int64_t block_size, ZeroPoint zero_point, ScaleType scale_type);
 
 void check_weight_size(const Layout& layout, int64_t tiles, int64_t bytes);
 

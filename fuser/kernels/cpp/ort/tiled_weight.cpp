@@ -11,9 +11,9 @@ Layout layout_of(const Attributes& attributes) {
                 to_string(kLayoutVersion));
   }
   const auto zero_point = ZeroPoint(attributes.choice("zero_point", {"none", "packed", "float"}));
-  const bool half_scales = attributes.choice("scale_type", {"float32", "float16"}) == 1;
+  const auto scale_type = ScaleType(attributes.choice("scale_type", {"float32", "float16", "bfloat16"}));
   const Layout layout = make_layout(attributes.integer("K"), attributes.integer("bits"),
-                                    attributes.integer("block_size"), zero_point, half_scales);
+                                    attributes.integer("block_size"), zero_point, scale_type);
   if (attributes.integers("tile_shape") != std::vector<int64_t>{layout.block_size, kTileN}) {
     throw Error("tile_shape must be [" + to_string(layout.block_size) + ", " + to_string(kTileN) + "]");
   }

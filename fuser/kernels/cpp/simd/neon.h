@@ -17,6 +17,7 @@ constexpr int kIntegerPanelRows = 6;
 constexpr int kRegisters = 32;
 constexpr int kQueryVectors = 4;
 constexpr int kByteRows = 4;
+constexpr bool kWideSmallDots = true;
 constexpr int kByteBias = 128;  // sdot multiplies signed by signed
 
 FUSER_INLINE Floats splat(float x) { return Floats(vdupq_n_f32(x)); }
@@ -42,6 +43,10 @@ FUSER_INLINE Floats load_halves(const uint8_t* from) {
 
 FUSER_INLINE void store_halves(uint8_t* to, Floats x) {
   vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(float32x4_t(x))));
+}
+
+FUSER_INLINE Words load_shorts(const uint8_t* from) {
+  return Words(vmovl_u16(vreinterpret_u16_u8(vld1_u8(from))));
 }
 
 FUSER_INLINE Ints load_bytes(const uint8_t* from) {

@@ -14,6 +14,7 @@ constexpr int kIntegerPanelRows = 2;
 constexpr int kRegisters = 16;
 constexpr int kQueryVectors = 2;
 constexpr int kByteRows = 2;
+constexpr bool kWideSmallDots = false;
 constexpr int kByteBias = 128;
 
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
@@ -35,6 +36,11 @@ inline Floats load_halves(const uint8_t* from) {
 
 inline void store_halves(uint8_t* to, Floats x) {
   for (int i = 0; i < kLanes; ++i) store_scalar(to, i, true, x[i]);
+}
+
+FUSER_INLINE Words load_shorts(const uint8_t* from) {
+  return Words{load<uint16_t>(from), load<uint16_t>(from + 2), load<uint16_t>(from + 4),
+               load<uint16_t>(from + 6)};
 }
 
 FUSER_INLINE Ints load_bytes(const uint8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }

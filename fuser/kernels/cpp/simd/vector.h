@@ -5,8 +5,9 @@
 //
 //   splat, splat_word, fma
 //   accumulate, pin                    an FMA, or any result, kept in a register and in program order
-//   load_halves, store_halves, load_bytes, max_lane, sum_lanes, narrow
+//   load_halves, store_halves, load_shorts, load_bytes, max_lane, sum_lanes, narrow
 //   dot_small, widen                   4 codes below 16 times 4 int8 per lane; up to 8 add up before widen
+//   kWideSmallDots                     whether those sums have 32 bits even before widen
 //   dot_bytes, kByteBias               the same for (code - kByteBias) of 8 bits, added up in 32 bits
 //   kRegisters, k...Rows, kQueryVectors  the register tiles of the products and of attention
 //

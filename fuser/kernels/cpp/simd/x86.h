@@ -39,6 +39,10 @@ FUSER_INLINE void store_halves(uint8_t* to, Floats x) {
   store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+FUSER_INLINE Words load_shorts(const uint8_t* from) {
+  return Words(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+}
+
 FUSER_INLINE Ints load_bytes(const uint8_t* from) {
   return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i_u*>(from))));
 }
@@ -66,6 +70,7 @@ FUSER_INLINE Bytes16 narrow(const Ints* values, Bytes16 order) {
 
 #ifdef FUSER_DPBUSD
 
+constexpr bool kWideSmallDots = true;
 constexpr int kByteBias = 0;
 
 FUSER_INLINE Ints dot_bytes(Ints sums, Words codes, Words values) {
@@ -77,6 +82,7 @@ FUSER_INLINE Ints widen(Ints sums, int16_t factor) { return sums * factor; }
 
 #else
 
+constexpr bool kWideSmallDots = false;
 constexpr int kByteBias = 128;
 
 // The sums are pairs of int16, which hold 8 x 2 x 15 x 127.

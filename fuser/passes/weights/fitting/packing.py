@@ -7,7 +7,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.bitpack import pack_bits
-from fuser.formats.tiled import TileLayout, holds
+from fuser.formats.tiled import TileLayout, narrowest
 from fuser.passes.weights.fitting.recipes import Recipe, round_up
 from fuser.passes.weights.fitting.zeros import float_zeros
 from fuser.storage.spool import Spool
@@ -73,9 +73,8 @@ def pack(weight: Weight, recipe: Recipe, profile: Profile, spool: Spool) -> Pack
 
     floats = [scales] if zero_points is None or form.zero_point != "float" else [scales, zero_points]
     if profile.tiled:
-        scale_type = "float16" if all(holds("float16", values) for values in floats) else "float32"
         k = recipe.k * (1 + recipe.planes)
-        layout = TileLayout(k, form.bits, form.block_size, form.zero_point, scale_type)
+        layout = TileLayout(k, form.bits, form.block_size, form.zero_point, narrowest(*floats))
         return packing(layout.pack(b, scales, zero_points), layout)
     if zero_points is not None and form.zero_point == "float":
         zero_points = zero_points.astype(form.dtype)

@@ -6,75 +6,100 @@
 namespace fuser {
 namespace {
 
-// Few rows. A code is masked where it lies in its word and converted, so it comes out too large by a
-// power of two; its activation was divided by that. The zero point meets only the group's sum.
+// Activations as they are. Unless `Any`, a group that is not finite, or near overflow, is declined.
+template <int Group, bool Any>
+struct FloatRecord {
+  static constexpr int kGroup = Group;
+  float values[Group];
+
+  FUSER_INLINE bool write(const Activations<Group>& group) {
+    FUSER_UNROLL
+    for (int i = 0; i < group.kCount; ++i) store(values + i * kLanes, group.values[i]);
+    return Any || group.magnitude_bits() <= kLargestOrdinary;
+  }
+};
+
+// Few rows. A code is masked where it lies in its word, under an exponent that makes its lowest bit worth 1.
+// That float is a power of two plus the code, so one subtraction leaves the code less its zero point. Taking
+// the zero point from a group's sum instead would cancel where the codes lie close to it.
 template <int Bits, int Group>
 struct ExactStream {
   static constexpr int kPerWord = 32 / Bits;
   static constexpr int kMasks = Bits == 8 ? 2 : 4;  // codes taken between two shifts
 
-  struct Record {
-    static constexpr int kGroup = Group;
-    float values[Group];
+  struct Record : FloatRecord<Group, false> {
     float negated_sum;
 
     FUSER_INLINE bool write(const Activations<Group>& group) {
-      Floats shrink{}, sum{};
+      Floats sum{};
       FUSER_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) shrink[lane] = 1.0f / float(1 << lane % kMasks * Bits);
-      FUSER_UNROLL
-      for (int i = 0; i < group.kCount; ++i) {
-        sum += group.values[i];
-        store(values + i * kLanes, group.values[i] * shrink);
-      }
+      for (int i = 0; i < group.kCount; ++i) sum += group.values[i];
       negated_sum = -sum_lanes(sum);
-      return group.magnitude_bits() <= kLargestOrdinary;
+      return FloatRecord<Group, false>::write(group);
     }
   };
+
+  // For each mask, its power of two plus the code nearest to the zero point. What is left of the zero point
+  // is no larger than any code's distance from it, and can meet the group's sum.
+  using Offsets = Floats[kMasks][kVectors];
 
   template <int Rows>
   struct Micro {
     // Independent sums per column, to cover the latency of an FMA when rows do not.
-    static constexpr int kChains = Rows == 1 && kVectors == 2 ? 3 : 1;
+    static constexpr int kChains = kVectors > 2 ? 1 : greater(1, 6 / (Rows * kVectors));
 
     static void multiply(const Span& span, const uint8_t* records, float* strip) {
       TileReader<Bits, Group> tile(span);
-      Totals<Rows, false> totals(strip);
+      Totals<Rows, kVectors == 1> totals(strip);
+      const bool fractional = span.layout->zero_point == ZeroPoint::kFloat;
       const auto* record = reinterpret_cast<const Record*>(records);
       for (int64_t left = span.groups; left > 0; --left, record += Rows, tile.next()) {
         tile.prefetch_ahead();
+        const Affine affine = tile.affine();
+        Offsets offsets;
+        Floats rest[kVectors];
+        FUSER_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Floats whole =
+              fractional ? nearest_within(affine.zero[v], 0, (1 << Bits) - 1) : affine.zero[v];
+          rest[v] = affine.zero[v] - whole;
+          FUSER_UNROLL
+          for (int i = 0; i < kMasks; ++i) offsets[i][v] = whole + float(1 << (23 - i * Bits));
+        }
         Floats sums[kChains][Rows][kVectors] = {};
         FUSER_UNROLL
-        for (int w = 0; w < tile.kWords; ++w) add_word(tile, w, record, sums);
+        for (int w = 0; w < tile.kWords; ++w) add_word(tile, w, offsets, record, sums);
 
-        const Affine affine = tile.affine();
         FUSER_UNROLL
         for (int r = 0; r < Rows; ++r) {
           FUSER_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            Floats sum = fma(affine.zero[v], splat(record[r].negated_sum), sums[0][r][v]);
+            Floats sum = fma(rest[v], splat(record[r].negated_sum), sums[0][r][v]);
             FUSER_UNROLL
             for (int chain = 1; chain < kChains; ++chain) sum += sums[chain][r][v];
             totals.add(r, v, sum, affine.scale[v]);
           }
         }
       }
+      totals.finish();
     }
 
-    static FUSER_INLINE void add_word(const TileReader<Bits, Group>& tile, int index, const Record* record,
-                                      Floats (&sums)[kChains][Rows][kVectors]) {
-      Words words[kVectors];
-      FUSER_UNROLL
-      for (int v = 0; v < kVectors; ++v) words[v] = tile.word(index, v);
+    static FUSER_INLINE void add_word(const TileReader<Bits, Group>& tile, int index, const Offsets& offsets,
+                                      const Record* record, Floats (&sums)[kChains][Rows][kVectors]) {
+      Words words[kVectors] = {};
       FUSER_UNROLL
       for (int i = 0; i < kPerWord; ++i) {
         const int step = index * kPerWord + i;
-        const uint32_t mask = ((1u << Bits) - 1) << i % kMasks * Bits;
+        const int shift = i % kMasks * Bits;
+        const uint32_t mask = ((1u << Bits) - 1) << shift | (127 + 23 - shift) << 23;
         Floats codes[kVectors];
         FUSER_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          if (i > 0 && i % kMasks == 0) words[v] >>= kMasks * Bits;
-          codes[v] = to_floats(Ints(words[v] & mask));
+          if (shift == 0) {
+            words[v] = tile.word(index, v) >> i * Bits | 0x7F800000;
+            pin(words[v]);
+          }
+          codes[v] = Floats(words[v] & mask) - offsets[i % kMasks][v];
         }
         FUSER_UNROLL
         for (int r = 0; r < Rows; ++r) {
@@ -98,16 +123,7 @@ struct ExactPanel {
   static constexpr int kDepth = 256;
   static_assert(kDepth * kTileN * sizeof(float) <= kPanelBytes);
 
-  struct Record {
-    static constexpr int kGroup = 16;
-    float values[kGroup];
-
-    FUSER_INLINE bool write(const Activations<kGroup>& group) {
-      FUSER_UNROLL
-      for (int i = 0; i < group.kCount; ++i) store(values + i * kLanes, group.values[i]);
-      return true;
-    }
-  };
+  using Record = FloatRecord<16, true>;
 
   template <int Bits>
   static void unpack(const Span& span, uint8_t* panel) {

@@ -15,7 +15,10 @@ constexpr int kIntegerPanelDepth = 768;
 template <bool WholeBytes, int Group>
 struct ByteDots {
   static constexpr int kSteps = Group / 4;
-  static constexpr int kBias = WholeBytes ? kByteBias : 0;
+  // Whether a lane's sum is one number of 32 bits from the start.
+  static constexpr bool kWide = WholeBytes || kWideSmallDots;
+  // Whether a group's sum can have more digits than a float.
+  static constexpr bool outgrows_floats(int planes) { return WholeBytes && planes == 2; }
 
   static FUSER_INLINE Ints dot(Ints sums, Words codes, Words values) {
     return WholeBytes ? dot_bytes(sums, codes, values) : dot_small(sums, codes, values);
@@ -32,6 +35,14 @@ struct ByteDots {
 template <int Bits, int Group>
 struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits == 8, Group> {
   using TileReader<Bits, Group>::TileReader;
+
+  // Its zero points are relative to the default one, which the records' `centring` takes care of.
+  FUSER_INLINE Affine affine() const {
+    Affine relative = TileReader<Bits, Group>::affine();
+    FUSER_UNROLL
+    for (int v = 0; v < kVectors; ++v) relative.zero[v] -= float(1 << (Bits - 1));
+    return relative;
+  }
 
   // Four codes of each column, one per byte.
   FUSER_INLINE Words codes(int step, int vector) const {
@@ -107,21 +118,44 @@ struct Integer {
     }
   }
 
-  static FUSER_INLINE Ints join_planes(const Sums& sums, int vector) {
-    const Ints last = Source::times(sums[Planes - 1][vector], 1);
+  static FUSER_INLINE Ints centring(const Record& record) {
+    return Ints(splat_word(uint32_t(record.centring)));
+  }
+
+  static FUSER_INLINE Ints join_planes(const Sums& sums, const Record& record, int vector) {
+    Ints last = Source::times(sums[Planes - 1][vector], 1);
+    if (!Source::kWide) last += centring(record);
     return Planes == 2 ? Source::times(sums[0][vector], kPlaneRatio) + last : last;
+  }
+
+  // Where the codes lie close to their zero point, the two terms nearly cancel. So a sum that a float would
+  // round meets the whole part of the zero point as an integer.
+  static FUSER_INLINE Floats less_zero_point(Ints sum, Floats zero, const Record& record) {
+    if constexpr (Source::outgrows_floats(Planes)) {
+      const Floats whole = nearest_within(zero, -128, 255);
+      sum += to_ints(whole) * int32_t(record.negated_sum);
+      zero -= whole;
+    }
+    return fma(zero, splat(record.negated_sum), to_floats(sum));
   }
 
   template <int Rows>
   struct Micro {
     static void multiply(const Span& span, const uint8_t* records, float* strip) {
       Source source(span);
-      Totals<Rows, Rows == 1> totals(strip);
+      Totals<Rows, Rows == 1 || (Planes + 1) * Rows * kVectors + 8 <= kRegisters> totals(strip);
       const bool centred = Source::is_centred(span.layout->zero_point);
       const auto* record = reinterpret_cast<const Record*>(records);
       for (int64_t left = span.groups; left > 0; --left, record += Rows, source.next()) {
         source.prefetch_ahead();
         Sums sums[Rows] = {};
+        if constexpr (Source::kWide) {
+          FUSER_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            FUSER_UNROLL
+            for (int v = 0; v < kVectors; ++v) sums[r][Planes - 1][v] = centring(record[r]);
+          }
+        }
         FUSER_UNROLL
         for (int step = 0; step < Source::kSteps; ++step) {
           Words codes[kVectors];
@@ -134,20 +168,15 @@ struct Integer {
         // Stage by stage over the whole tile: one long chain per sum would clog the scheduler.
         Ints whole[Rows][kVectors];
         Floats dots[Rows][kVectors];
-        stage(whole, [&](int r, int v) FUSER_LAMBDA { return join_planes(sums[r], v); });
-        stage(dots, [&](int r, int v) FUSER_LAMBDA { return to_floats(whole[r][v]); });
+        stage(whole, [&](int r, int v) FUSER_LAMBDA { return join_planes(sums[r], record[r], v); });
         if (centred) {
-          stage(dots, [&](int r, int v) FUSER_LAMBDA {
-            return fma(dots[r][v], splat(record[r].scale), splat(record[r].centring));
-          });
+          stage(dots, [&](int r, int v) FUSER_LAMBDA { return to_floats(whole[r][v]); });
         } else {
           const Affine& affine = source.affine();
-          stage(dots, [&](int r, int v) FUSER_LAMBDA {
-            const Floats zero = Source::kBias ? affine.zero[v] - float(Source::kBias) : affine.zero[v];
-            return fma(zero, splat(record[r].negated_sum), dots[r][v]);
-          });
-          stage(dots, [&](int r, int v) FUSER_LAMBDA { return dots[r][v] * splat(record[r].scale); });
+          stage(dots, [&](int r, int v)
+                          FUSER_LAMBDA { return less_zero_point(whole[r][v], affine.zero[v], record[r]); });
         }
+        stage(dots, [&](int r, int v) FUSER_LAMBDA { return dots[r][v] * splat(record[r].scale); });
         FUSER_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const Floats scale = source.scale(v);

@@ -14,11 +14,8 @@ namespace {
 
 constexpr int kLargestByte = 127;
 constexpr int16_t kPlaneRatio = 2 * kLargestByte;
-// The bits of 2^-110. A group of smaller values is scaled as if it reached this, as 127 / it is finite.
+// The bits of 2^-110. Below it, the step between a group's levels would be a subnormal number.
 constexpr int32_t kSmallestRange = (127 - 110) << 23;
-
-// To the nearest whole number, for magnitudes below 2^22.
-FUSER_INLINE Floats round_small(Floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 
 // One shift and mask takes four codes from a word, a byte apart. The activations are put in that order,
 // so that the weights need no shuffling: at 4 bits, 0 2 4 6, then 1 3 5 7.
@@ -34,14 +31,16 @@ struct Quantized {
   uint8_t planes[Planes][Bytes];
   float scale;
   float negated_sum;  // of the values before scaling: a whole number, held exactly
-  float centring;     // what the default zero point adds to a scaled dot product
+  int32_t centring;   // what the default zero point adds to a dot product, before it is scaled
 };
 
 // The magnitude that a group's largest level stands for. 0 if integers cannot carry the group.
 template <int Group>
 FUSER_INLINE float range_of(const Activations<Group>& group) {
   const int32_t most = group.magnitude_bits();
-  const int32_t bits = most > kLargestOrdinary ? 0 : most > kSmallestRange ? most : kSmallestRange;
+  const int32_t bits = most == 0                                          ? kSmallestRange
+                       : most < kSmallestRange || most > kLargestOrdinary ? 0
+                                                                          : most;
   return load<float>(&bits);
 }
 
@@ -77,7 +76,7 @@ struct Quantizer : Quantized<Group, Planes> {
     }
     this->scale = range * (1.0f / (Planes == 2 ? kLargestByte * kPlaneRatio : kLargestByte));
     this->negated_sum = -sum_lanes(sum);
-    this->centring = this->negated_sum * float((1 << (Bits - 1)) - (Bits == 8 ? kByteBias : 0)) * this->scale;
+    this->centring = int32_t(this->negated_sum) * ((1 << (Bits - 1)) - (Bits == 8 ? kByteBias : 0));
     return true;
   }
 };

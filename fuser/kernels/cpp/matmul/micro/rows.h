@@ -9,6 +9,14 @@ namespace {
 // The bits of 2^100. Below it, no sum of codes times activations overflows before it is scaled.
 constexpr int32_t kLargestOrdinary = (127 + 100) << 23;
 
+// To the nearest whole number, for magnitudes below 2^22.
+FUSER_INLINE Floats round_small(Floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
+// The nearest whole number from `least` to `most`. NaN gives `least`.
+FUSER_INLINE Floats nearest_within(Floats x, float least, float most) {
+  return round_small(x > least ? (x < most ? x : splat(most)) : splat(least));
+}
+
 // One group of one row, as floats.
 template <int Group>
 struct Activations {
@@ -29,20 +37,19 @@ struct Activations {
 
 // Has Record::write turn each group of a row into a record; the last group is padded with zeros.
 template <class Record>
-bool prepare_row(const void* row, bool half, int64_t k, uint8_t* records, int64_t stride) {
+bool prepare_row(Reals row, int64_t k, uint8_t* records, int64_t stride) {
   constexpr int kGroup = Record::kGroup;
-  const int64_t size = half ? 2 : 4;
-  uint8_t padded[4 * kGroup] = {};
-  for (int64_t start = 0; start < k; start += kGroup) {
-    const uint8_t* from = static_cast<const uint8_t*>(row) + start * size;
+  float padded[kGroup] = {};
+  for (int64_t start = 0; start < k; start += kGroup, records += stride) {
+    Reals values = from(row, start);
     if (k - start < kGroup) {
-      __builtin_memcpy(padded, from, (k - start) * size);
-      from = padded;
+      convert(values, into(padded), k - start);
+      values = floats(padded);
     }
     Activations<kGroup> group;
     FUSER_UNROLL
-    for (int i = 0; i < group.kCount; ++i) group.values[i] = load_reals(from, i, half);
-    if (!reinterpret_cast<Record*>(records + start / kGroup * stride)->write(group)) return false;
+    for (int i = 0; i < group.kCount; ++i) group.values[i] = get(values, i * kLanes);
+    if (!reinterpret_cast<Record*>(records)->write(group)) return false;
   }
   return true;
 }
@@ -56,18 +63,13 @@ Kernel kernel_reading() {
   return kernel;
 }
 
-inline void store_row(const float* sums, int64_t count, const void* bias, bool half_bias, void* out,
-                      bool half_out) {
-  const int64_t vectors = count / kLanes;
-  auto* bytes = static_cast<uint8_t*>(out);
-  for (int64_t v = 0; v < vectors; ++v) {
-    Floats x = load<Floats>(sums + v * kLanes);
-    if (bias) x += load_reals(static_cast<const uint8_t*>(bias), v, half_bias);
-    half_out ? store_halves(bytes + v * (kVectorBytes / 2), x) : store(bytes + v * kVectorBytes, x);
-  }
-  for (int64_t i = vectors * kLanes; i < count; ++i) {
-    store_scalar(out, i, half_out, bias ? sums[i] + load_scalar(bias, i, half_bias) : sums[i]);
-  }
+inline void store_row(const float* sums, int64_t count, Reals bias, Reals residual, Results out) {
+  for_vectors(count, [&](int64_t i, int n) FUSER_LAMBDA {
+    Floats x = get(floats(sums), i, n);
+    if (bias.data) x += get(bias, i, n);
+    if (residual.data) x += get(residual, i, n);
+    put(out, i, x, n);
+  });
 }
 
 }  // namespace

@@ -14,7 +14,8 @@ using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 template <int Group>
 struct ShortDots {
   static constexpr int kSteps = Group / 2;
-  static constexpr int kBias = 0;
+  static constexpr bool kWide = true;
+  static constexpr bool outgrows_floats(int) { return true; }
 
   static FUSER_INLINE Ints dot(Ints sums, Words codes, Words values) {
     return sums + Ints(_mm256_madd_epi16(__m256i(codes), __m256i(values)));

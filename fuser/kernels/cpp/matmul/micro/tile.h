@@ -9,9 +9,10 @@ namespace {
 constexpr int kStreamPrefetchBytes = 2560;  // how far a stream kernel's prefetches run ahead
 constexpr int kWordRowBytes = 4 * kTileN;   // one word of each column
 
-FUSER_INLINE Floats load_reals(const uint8_t* values, int64_t vector, bool half) {
-  return half ? load_halves(values + vector * (kVectorBytes / 2))
-              : load<Floats>(values + vector * kVectorBytes);
+FUSER_INLINE Floats load_scales(const uint8_t* values, int vector, ScaleType type) {
+  if (type == ScaleType::kFloat32) return load<Floats>(values + vector * kVectorBytes);
+  values += vector * (kVectorBytes / 2);
+  return type == ScaleType::kFloat16 ? load_halves(values) : Floats(load_shorts(values) << 16);
 }
 
 // What turns a group's codes into weights: (code - zero) * scale.
@@ -32,24 +33,24 @@ class TileReader {
         code_bytes_(span.layout->code_bytes),
         trailer_bytes_(span.layout->trailer_bytes),
         zero_point_(span.layout->zero_point),
-        half_(span.layout->half_scales) {}
+        scale_type_(span.layout->scale_type) {}
 
   FUSER_INLINE Words word(int index, int vector) const {
     return load<Words>(codes_ + index * kWordRowBytes + vector * kVectorBytes);
   }
 
-  FUSER_INLINE Floats scale(int vector) const { return load_reals(trailer_, vector, half_); }
+  FUSER_INLINE Floats scale(int vector) const { return load_scales(trailer_, vector, scale_type_); }
 
   FUSER_INLINE Affine affine() const {
     Affine result;
-    const uint8_t* zeros = trailer_ + (half_ ? 2 : 4) * kTileN;
+    const uint8_t* zeros = trailer_ + (scale_type_ == ScaleType::kFloat32 ? 4 : 2) * kTileN;
     FUSER_UNROLL
     for (int v = 0; v < kVectors; ++v) result.scale[v] = scale(v);
     FUSER_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       result.zero[v] = zero_point_ == ZeroPoint::kNone     ? splat(1 << (Bits - 1))
                        : zero_point_ == ZeroPoint::kPacked ? to_floats(load_bytes(zeros + v * kLanes))
-                                                           : load_reals(zeros, v, half_);
+                                                           : load_scales(zeros, v, scale_type_);
     }
     return result;
   }
@@ -73,7 +74,7 @@ class TileReader {
   int64_t code_bytes_;
   int64_t trailer_bytes_;
   ZeroPoint zero_point_;
-  bool half_;
+  ScaleType scale_type_;
 };
 
 // The running sums of a register tile. Those of few rows stay in registers, as a trip through memory

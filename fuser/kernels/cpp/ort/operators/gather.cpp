@@ -1,6 +1,4 @@
 // ai.fuser::TiledGather reads embedding rows out of a tiled weight.
-#include "matmul/gather.h"
-
 #include "core/half.h"
 #include "ort/definition.h"
 #include "ort/tiled_weight.h"
@@ -17,7 +15,8 @@ class Gather {
   // The one output is variadic, as onnxruntime guesses the type of any other kind from the inputs.
   static constexpr Parameter kOutputs[] = {{"Y", kAnyType, kVariadic}};
 
-  explicit Gather(const Attributes& attributes) : weight_(attributes) {
+  explicit Gather(const Attributes& attributes)
+      : weight_(attributes), kernels_(default_isa().kernels.product) {
     weight_.expect_outputs(attributes.output_count());
     if (weight_.widths.size() != 1)
       throw Error("N must have one entry, got " + to_string(weight_.widths.size()));
@@ -46,7 +45,7 @@ class Gather {
     const Results y{result.data, type_ == kFloat16};
     for_rows(call.executor(), count, k, [&](Range some) {
       for (int64_t i = some.begin; i < some.end; ++i) {
-        dequantize_column(weight_.layout, weight, (index(i) + rows) % rows, from(y, i * k).data, y.half);
+        kernels_.gather(weight_.layout, weight, (index(i) + rows) % rows, from(y, i * k));
       }
     });
   }
@@ -62,6 +61,7 @@ class Gather {
 
  private:
   TiledWeight weight_;
+  const ProductKernels& kernels_;
   ElementType type_;
 };
 
