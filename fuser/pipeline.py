@@ -12,7 +12,7 @@ from fuser.passes.inline import InlineFunctions
 from fuser.passes.release import ReleaseChains
 from fuser.passes.reporting import first_report, last_report
 from fuser.passes.siblings import JoinSiblings
-from fuser.passes.weights.applying import FuseWeights
+from fuser.passes.weights.fusing import FuseWeights
 from fuser.results.report import Report
 from fuser.targets.toml_tables import suggestion
 

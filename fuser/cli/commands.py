@@ -220,7 +220,7 @@ def probe(
     ] = "onnxruntime",
 ) -> None:
     """Test what an installed runtime computes correctly, and print its profile."""
-    from fuser.targets.probing.probe import probe as probe_runtime
+    from fuser.probing.probe import probe as probe_runtime
 
     with progress_bar("Probing") as progress:
         profile = probe_runtime(runtime, progress)

@@ -58,6 +58,7 @@ class Editor:
         self._suffixes: defaultdict[str, int] = defaultdict(int)
         self._node_names: Counter[str | None] = Counter()
         self._constants: dict[object, ir.Value] = {}
+        self._places: dict[ir.Value, int] = {}
         for graph in all_graphs(model):
             self._taken.update(value.name for value in graph.inputs)
             self._taken.update(graph.initializers)
@@ -88,6 +89,14 @@ class Editor:
 
     def at(self, node: ir.Node) -> "Patch":
         return Patch(self, node)
+
+    def replace_outputs(self, old: ir.Value, new: ir.Value) -> None:
+        """onnx-ir would search all of the graph's outputs for each one that is replaced."""
+        if old.is_graph_output() and (graph := old.graph) is not None:
+            if old not in self._places:
+                self._places = {value: place for place, value in enumerate(graph.outputs)}
+            if (place := self._places[old]) < len(graph.outputs) and graph.outputs[place] is old:
+                graph.outputs[place] = new
 
     def inherited_name(self, node: ir.Node) -> str:
         """The name for the node that takes this one's place: its own, if no other node shares it."""
@@ -155,6 +164,7 @@ class Patch:
         new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
         new.metadata_props.update(old.metadata_props)
         new.meta.update(old.meta)  # onnx-ir keeps quantization annotations here.
+        self.editor.replace_outputs(old, new)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def inherit(self, node: ir.Node) -> None:
@@ -167,19 +177,27 @@ class Patch:
 def remove_dead(replaced: Sequence[ir.Node]) -> None:
     """Remove the replaced nodes, and every node and initializer that only they needed."""
     pending = list(replaced)
+    dead: defaultdict[ir.Graph, set[ir.Node]] = defaultdict(set)
     while pending:
         node = pending.pop()
-        if node.graph is None or any(out.uses() or out.is_graph_output() for out in node.outputs):
+        if node.graph is None or node in dead[node.graph]:
+            continue
+        if any(out.uses() or out.is_graph_output() for out in node.outputs):
             continue
         if next(bodies(node), None) is not None:
             continue
         inputs = [value for value in node.inputs if value is not None]
-        node.graph.remove(node, safe=True)
+        dead[node.graph].add(node)
+        for index in range(len(node.inputs)):
+            node.replace_input_with(index, None)
         for value in inputs:
             if (producer := value.producer()) is not None:
-                pending.append(producer)
+                pending += [] if value.uses() else [producer]
             elif value.is_initializer() and not (
                 value.uses() or value.is_graph_input() or value.is_graph_output()
             ):
                 assert value.graph is not None and value.name is not None
                 del value.graph.initializers[value.name]
+    # Each call takes time in the number of the graph's outputs.
+    for graph, nodes in dead.items():
+        graph.remove(nodes)

@@ -29,11 +29,12 @@ def _inline_weight_functions(model: ir.Model) -> list[str]:
     while model.functions:
         dag = Dag(model, {})
         calls = [node for node in dag.graph if node.op_identifier() in model.functions]
+        coded = _from_codes(dag, calls)
         holders = functions_holding(model, _has_codes)
         wanted = {
             node.op_identifier()
             for node in calls
-            if node.op_identifier() in holders or _has_codes(node) or _is_given_codes(dag, node)
+            if node.op_identifier() in holders or _has_codes(node) or not coded.isdisjoint(node.inputs)
         }
         if not wanted:
             break
@@ -57,10 +58,10 @@ def _has_codes(node: ir.Node) -> bool:
     return is_packed(node) or any(_is_codes(attr.as_tensor()) for attr in tensors)
 
 
-def _is_given_codes(dag: Dag, call: ir.Node) -> bool:
-    stored = [value for value in call.inputs if value is not None and dag.is_stored(value)]
-    return any(
-        any(_is_codes(stored_tensor(leaf)) for leaf in dag.leaves(value))
-        or any(node.op_type == "DequantizeLinear" for node in dag.cone(value))
-        for value in stored
-    )
+def _from_codes(dag: Dag, calls: list[ir.Node]) -> set[ir.Value]:
+    """The stored arguments of the calls that come from codes."""
+    stored = [value for call in calls for value in call.inputs if value is not None and dag.is_stored(value)]
+    nodes = dag.cone(*stored)
+    codes = [leaf for leaf in dag.leaves(*stored) if _is_codes(stored_tensor(leaf))]
+    codes += [node.outputs[0] for node in nodes if node.op_type == "DequantizeLinear"]
+    return dag.computed_from(codes, nodes).intersection(stored)

@@ -43,6 +43,10 @@ def _kind(weights: Weights) -> Iterator[RenderableType]:
         yield Field("becomes", _chain(first.result, None))
         before, after = sum(w.bytes_before for w in weights), sum(w.bytes_after for w in weights)
         yield field("size", f"{phrases.size(before)} -> {phrases.size(after)}")
+    if any(weight.shared for weight in weights):
+        yield field(
+            "shared", "a tensor with several readers is stored once, and each size is one reader's part"
+        )
     if first.moves:
         yield field("fitted", "; ".join(first.moves))
     yield from terminal.refusal(weights)

@@ -10,11 +10,14 @@ from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import PurePath
 
+from fuser.operators import OPERATORS
+from fuser.operators.operator import WeightOperator
 from fuser.reports import phrases
 from fuser.reports.grouping import Weights, abridged, by_chain, by_layer, by_warning, fault_index
 from fuser.reports.markup import Html, tag
 from fuser.results.report import Report, Step, WeightReport
 
+_LOW_BIT = {operator.name for operator in OPERATORS.values() if isinstance(operator, WeightOperator)}
 _MOST_STEPS = 36
 _MOST_LAYERS = 12
 _COLUMNS = (
@@ -165,7 +168,7 @@ def _chain(label: str, steps: Sequence[Step], fault: int | None) -> str:
             boxes.append(tag("div", tag("b", f"{entry:,} more"), tag("code", "..."), class_="step gap"))
             continue
         step, at_fault = entry
-        fused = any(op in step.op for op in ("MatMulNBits", "GatherBlockQuantized", "TiledGather"))
+        fused = step.op in _LOW_BIT
         role = "fault" if at_fault else "stored" if step.op in phrases.STORED else "packed" if fused else ""
         caption = tag("b", step.op, tag("i", "at fault") if at_fault else "")
         tensor = tag("code", phrases.tensor_type(step) or "?")

@@ -57,6 +57,8 @@ class WeightReport:
     """Lossless changes that fitted the weight to the target, as short phrases."""
     reason: Reason | None = None
     warnings: tuple[str, ...] = ()
+    shared: bool = False
+    """Other nodes read the same stored codes. Each then counts its part of the bytes."""
 
 
 @dataclass(frozen=True)

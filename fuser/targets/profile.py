@@ -67,9 +67,8 @@ class Profile:
         if support is None:
             return f"{self.name} has no low-bit {'embedding' if form.op == 'gather' else form.op} operator"
         subject = self.name if form.op == "matmul" else f"on an embedding, {self.name}"
-        for fault in support.wrong:
-            if fault.when.holds(form):
-                return f"{subject} gives wrong results: {fault.why}"
+        if wrong := self.wrong_results(form):
+            return f"{subject} gives wrong results: {wrong[0]}"
         if form.op == "matmul" and form.accuracy not in self.accuracies:
             return f"{subject} has no {form.accuracy} mode"
         if lack := support.lack(form):
@@ -80,6 +79,11 @@ class Profile:
         if is_newer(needed := self.version_needed(form), self.release):
             return f"{subject} needs {self.runtime} {needed} for this, and {self.release} was asked for"
         return None
+
+    def wrong_results(self, form: Form) -> list[str]:
+        """Each way in which the runtime is known to miscompute the form."""
+        form, support = self._look_up(form)
+        return [fault.why for fault in support.wrong if fault.when.holds(form)] if support else []
 
     def cost(self, form: Form) -> float:
         """Time at one row, where the float32 operator of the same shape takes 1 on the same runtime."""

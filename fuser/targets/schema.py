@@ -61,7 +61,7 @@ def parse_profile(top: Table, load_fallback: Callable[[str], Profile]) -> Profil
     if "exact" not in accuracies:
         top.fail('accuracies must include "exact", which is what new nodes get by default')
     if "int16" in accuracies and tile_columns is None:
-        top.fail('accuracies has "int16", which MatMulNBits cannot express; only tiled targets have it')
+        top.fail('accuracies has "int16", which no accuracy_level stands for; only tiled targets have it')
     nearest = min(matmul.block_sizes, key=lambda size: abs(size - 128))
     name = top.one("name", TEXT)
     return Profile(

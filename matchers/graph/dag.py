@@ -1,6 +1,6 @@
 """The model as a networkx DAG over its nodes, and what each value depends on."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from enum import Flag, auto
 
 import networkx as nx
@@ -48,6 +48,7 @@ class Dag:
         self._types = types
         self.graph: nx.DiGraph[ir.Node] = nx.DiGraph()
         self._position: dict[ir.Node, int] = {}
+        self._operands: dict[ir.Node, tuple[ir.Value, ...]] = {}
         self._depends: dict[ir.Value, Depends] = {}
         for graph in all_graphs(model):
             for value in graph.inputs:
@@ -76,17 +77,36 @@ class Dag:
         shape = self.shape(value)
         return None if shape is None else len(shape)
 
-    def cone(self, value: ir.Value) -> list[ir.Node]:
-        """The nodes that compute a value, in running order."""
-        root = value.producer()
-        return [] if root is None else self.ordered({root, *nx.ancestors(self.graph, root)})
+    def cone(self, *values: ir.Value, ends: Container[ir.Value] = ()) -> list[ir.Node]:
+        """The nodes that compute the values, in running order. The walk stops at `ends`."""
+        found: set[ir.Node] = set()
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if (node := value.producer()) is not None and node not in found and value not in ends:
+                found.add(node)
+                pending.extend(self.operands(node))
+        return self.ordered(found)
+
+    def computed_from(
+        self,
+        sources: Iterable[ir.Value],
+        nodes: Iterable[ir.Node],
+        operands: Callable[[ir.Node], Iterable[ir.Value]] | None = None,
+    ) -> set[ir.Value]:
+        """The sources, and every value that they reach through `nodes`, which are in running order."""
+        reached = set(sources)
+        for node in nodes:
+            if not reached.isdisjoint((operands or self.operands)(node)):
+                reached.update(node.outputs)
+        return reached
 
     def ordered(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
         return sorted(nodes, key=self._position.__getitem__)
 
-    def leaves(self, value: ir.Value) -> list[ir.Value]:
-        """The initializers, Constant outputs and graph inputs that a value is computed from."""
-        read = [value, *(operand for node in self.cone(value) for operand in self.operands(node))]
+    def leaves(self, *values: ir.Value) -> list[ir.Value]:
+        """The initializers, Constant outputs and graph inputs that the values are computed from."""
+        read = [*values, *(operand for node in self.cone(*values) for operand in self.operands(node))]
         return [
             v for v in dict.fromkeys(read) if (node := v.producer()) is None or node.op_type == "Constant"
         ]
@@ -100,6 +120,9 @@ class Dag:
 
     def operands(self, node: ir.Node) -> Iterator[ir.Value]:
         """The values whose contents a node reads."""
+        return iter(self._operands[node]) if node in self._operands else self._read_by(node)
+
+    def _read_by(self, node: ir.Node) -> Iterator[ir.Value]:
         inputs = [value for value in node.inputs if value is not None]
         if node.op_type == "CastLike" and len(inputs) == 2 and self.dtype(inputs[1]) is not None:
             del inputs[1]
@@ -111,6 +134,7 @@ class Dag:
 
     def _add(self, node: ir.Node) -> None:
         self._position[node] = len(self._position)
+        self._operands[node] = tuple(self._read_by(node))
         self.graph.add_node(node)
         depends = Depends.ACTIVATIONS if node.op_type in _RANDOM else Depends.NOTHING
         for value in self.operands(node):

@@ -1,13 +1,13 @@
 """Computes lazy tensors, whole or by window."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.refusals import Refusal
-from matchers.lazy.expr import Array, Expr, Map, Need, Window, compact
+from matchers.lazy.expr import Array, Expr, Map, Need, Window, compact, walk
 
 HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 
@@ -29,10 +29,20 @@ class Evaluator:
 
     def __init__(self) -> None:
         self._whole: dict[Expr, Array] = {}
+        self._unrounded: set[Expr] = set()
+        """The kept results in which some 16-bit float was not rounded. They hold for one weight only."""
+
+    def keeping(self, is_wanted: Callable[[Expr], bool]) -> "Evaluator":
+        """Another evaluator, which starts with some of the results that this one has kept."""
+        other = Evaluator()
+        other._whole = {
+            x: array for x, array in self._whole.items() if is_wanted(x) and x not in self._unrounded
+        }
+        return other
 
     def whole(self, expr: Expr) -> Array:
         if expr not in self._whole:
-            self._whole[expr] = self._run((expr, None), frozenset())
+            self._run_and_keep(expr, frozenset())
         return self._whole[expr]
 
     def window(self, expr: Expr, window: Window, unrounded: frozenset[Expr] = frozenset()) -> Array:
@@ -58,6 +68,10 @@ class Evaluator:
 
     def _run_and_keep(self, expr: Expr, unrounded: frozenset[Expr]) -> Array:
         self._whole[expr] = self._run((expr, None), unrounded)
+        if (unrounded or self._unrounded) and any(
+            x in self._unrounded or (x in unrounded and x.dtype in HALF_TYPES) for x in walk(expr)
+        ):
+            self._unrounded.add(expr)
         return self._whole[expr]
 
     def _schedule(self, goal: Need) -> dict[Need, Sequence[Need] | None]:

@@ -14,7 +14,7 @@ from matchers.weights.affine import Reading, code_operands, could_be_codes
 from matchers.weights.blocks import SMALLEST_GROUP, find_blocks
 from matchers.weights.levels import is_whole
 
-_SAMPLE_ELEMENTS = 4096
+SAMPLE_ELEMENTS = 4096
 
 
 def _holds_codes(dtype: ir.DataType) -> bool:
@@ -44,7 +44,7 @@ def has_float_codes(cone: Cone) -> bool:
     root = cone.exprs.get(cone.value)
     leaves = [leaf for leaf in cone.leaves.values() if leaf.dtype in FLOAT_TYPES and not leaf.fed]
     samples = (
-        leaf.read().flat[:_SAMPLE_ELEMENTS] for leaf in leaves if root and could_be_codes(leaf, root.size)
+        leaf.read().flat[:SAMPLE_ELEMENTS] for leaf in leaves if root and could_be_codes(leaf, root.size)
     )
     # Two values make a mask.
     return any(is_whole(sample) and 2 < len(np.unique(sample)) <= 256 for sample in samples)

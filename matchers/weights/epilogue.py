@@ -27,6 +27,8 @@ class Epilogue:
     """The consumer's own terms that did not fold."""
     output: ir.Value
     """The value that the fused node stands in for."""
+    folds_bias: bool = False
+    """Whether the bias holds more than the node's own."""
 
     def applied_to(self, match: Match) -> Match:
         if self.scale is None:
@@ -49,12 +51,21 @@ class _Step(NamedTuple):
 
 
 def find_epilogue(
-    dag: Dag, use: Use, output: ir.Value, n: int, match: Match | None, *, takes_bias: bool = True
+    dag: Dag,
+    use: Use,
+    output: ir.Value,
+    n: int,
+    match: Match | None,
+    *,
+    bias: Floats | None,
+    takes_bias: bool,
 ) -> Epilogue:
-    """Fold as far as nothing is lost. Without a match there are no scales to fold into."""
+    """Fold as far as nothing is lost. Without a match there are no scales to fold into.
+
+    `bias` is the one that an existing node has already.
+    """
     scale: Floats | None = None
-    bias: Floats | None = None
-    taken = 0
+    taken, folds_bias = 0, False
     for step in _steps(dag, use, output, n):
         with np.errstate(all="ignore"):
             if step.is_scale:
@@ -64,10 +75,11 @@ def find_epilogue(
                 scale, bias = folded, None if bias is None else bias * step.column
             elif takes_bias:
                 bias = step.column if bias is None else bias + step.column
+                folds_bias = True
             else:
                 break
         taken, output = taken + 1, step.output
-    return Epilogue(scale, bias, use.terms[taken:], output)
+    return Epilogue(scale, bias, use.terms[taken:], output, folds_bias)
 
 
 def _scales_hold(match: Match, column: Floats) -> bool:

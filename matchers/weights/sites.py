@@ -1,5 +1,7 @@
 """Finds the places where a computed weight meets activations."""
 
+from dataclasses import replace
+
 import networkx as nx
 import onnx_ir as ir
 
@@ -7,6 +9,7 @@ from matchers.graph.dag import CODE_TYPES, Dag, Depends
 from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.weights.consumers import CONSUMERS
 from matchers.weights.consumers.use import OUTPUT, Site
+from matchers.weights.screening import worth_matching
 
 # Operators that read codes with no chain before them. Their weights are listed, and left.
 _INTEGER_PRODUCTS = frozenset(
@@ -21,15 +24,16 @@ _UNPACKING_DEPTH = 12
 def find_sites(dag: Dag) -> list[Site]:
     """Every node input that may be a low-bit weight, in running order, be its reader supported or not."""
     sites: list[Site] = []
+    scaled = _under_input_scales(dag)
     for node in dag.ordered(dag.graph):
         if node.outputs and dag.is_stored(node.outputs[0]):
             sites.extend(
                 Site(node, OUTPUT, y) for y in node.outputs if y.is_graph_output() and _is_chain(dag, y)
             )
             continue
-        site = _consumer_site(dag, node)
+        site = _consumer_site(dag, node, scaled)
         if site is not None:
-            sites.append(site)
+            sites.append(replace(site, is_consumer=True))
         sites.extend(
             Site(node, index, value)
             for index, value in enumerate(node.inputs)
@@ -39,13 +43,10 @@ def find_sites(dag: Dag) -> list[Site]:
         )
     # A node that only carries a weight on to its consumer is no reader: a batch's Expand, or a Mul by
     # scales that are a graph input.
-    carriers: set[ir.Node | None] = set()
-    for site in sites:
-        if site.batch is not None and (expanded := site.node.inputs[site.index]) is not None:
-            carriers.add(expanded.producer())
-        elif not dag.is_stored(site.weight):
-            carriers.update(dag.cone(site.weight))
-    return [site for site in sites if site.node not in carriers]
+    fed = [site.weight for site in sites if site.batch is None and not dag.is_stored(site.weight)]
+    expanded = [site.node.inputs[site.index] for site in sites if site.batch is not None]
+    carriers = {*dag.cone(*fed), *(value.producer() for value in expanded if value is not None)}
+    return worth_matching(dag, [site for site in sites if site.node not in carriers])
 
 
 def _is_chain(dag: Dag, value: ir.Value) -> bool:
@@ -65,7 +66,7 @@ def _is_scaled_later(dag: Dag, node: ir.Node) -> bool:
     )
 
 
-def _consumer_site(dag: Dag, node: ir.Node) -> Site | None:
+def _consumer_site(dag: Dag, node: ir.Node, under_input_scales: set[ir.Value]) -> Site | None:
     consumer = CONSUMERS.get((node.domain, node.op_type))
     if consumer is None or len(node.inputs) < 2 or len(node.outputs) != 1:
         return None
@@ -86,22 +87,18 @@ def _consumer_site(dag: Dag, node: ir.Node) -> Site | None:
                 return Site(node, index, data, shape)
     # Quantized activations also arrive as integer inputs, so only the usual side counts, and only if
     # the other is not stored.
-    from_inputs = Depends.CODES in dag.depends(second) or _has_input_scales(dag, second)
+    from_inputs = Depends.CODES in dag.depends(second) or second in under_input_scales
     if from_inputs and Depends.ACTIVATIONS not in dag.depends(second) and not dag.is_stored(first):
         return Site(node, 1, second) if allowed[0] == 1 and second.producer() is not None else None
     return None
 
 
-def _has_input_scales(dag: Dag, value: ir.Value) -> bool:
-    """Stored codes under scales that are a graph input."""
-    if dag.depends(value) != Depends.INPUT:
-        return False
-    tensors = [leaf for leaf in dag.leaves(value) if dag.is_constant(leaf)]
-    return any(
-        (dtype := dag.dtype(leaf)) is not None and dtype.is_integer() and dtype.bitwidth < 64
-        for leaf in tensors
-    )
-
-
-def is_consumer(site: Site, dag: Dag) -> bool:
-    return _consumer_site(dag, site.node) == site
+def _under_input_scales(dag: Dag) -> set[ir.Value]:
+    """The values that come from stored codes and from float graph inputs."""
+    mixed = [y for node in dag.graph for y in node.outputs if dag.depends(y) == Depends.INPUT]
+    codes = [
+        leaf
+        for leaf in dag.leaves(*mixed)
+        if dag.is_constant(leaf) and (dtype := dag.dtype(leaf)) and dtype.is_integer() and dtype.bitwidth < 64
+    ]
+    return dag.computed_from(codes, dag.cone(*mixed)).intersection(mixed)

@@ -107,6 +107,12 @@ def preserved(case, *, tolerance=None, **options):
     return result
 
 
+def outcomes(case, **options):
+    """As `preserved`. Gives each weight's status, or its reason's code if it was left."""
+    weights = preserved(case, **options).report.weights
+    return [weight.reason.code if weight.reason else weight.status for weight in weights]
+
+
 def fused(case, count=1, **options):
     """As `preserved`, and each of the model's `count` weights is fused."""
     result = preserved(case, **options)

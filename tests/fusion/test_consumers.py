@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.fusion.checking import fused, operators, preserved
+from tests.fusion.checking import fused, left, operators, outcomes
 from tests.fusion.spellings import K, N, blocked, gathered, qdq, sub_mul, weight
 
 
@@ -84,8 +84,8 @@ def test_einsum_with_the_weight_first(g):
     ("equation", "shape"),
     [("mk,kn->mk", (3, K)), ("mk,kn->n", (3, K)), ("kn,kn->n", (K, N)), ("mj,kn->mn", (3, K))],
 )
-def test_other_einsums_keep_their_results(g, equation, shape):
-    preserved(g.case(g.Einsum(g.x(*shape), qdq(g), equation=equation)))
+def test_other_einsums_are_left(g, equation, shape):
+    left(g.case(g.Einsum(g.x(*shape), qdq(g), equation=equation)), "unsupported-consumer")
 
 
 @pytest.mark.parametrize("space", [(5,), (4, 5), (2, 3, 2)], ids=str)
@@ -99,7 +99,8 @@ def test_pointwise_conv(g, target, space, bias):
 @pytest.mark.parametrize("attributes", [{"strides": [2, 2]}, {"pads": [1, 0, 1, 0]}, {"group": 2}], ids=str)
 def test_other_one_by_one_convs_keep_their_results(g, attributes):
     x = g.x(1, K * attributes.get("group", 1), 4, 5)
-    preserved(g.case(g.Conv(x, g.Reshape(qdq(g, axis=1), [N, K, 1, 1]), g.normal(N), **attributes)))
+    case = g.case(g.Conv(x, g.Reshape(qdq(g, axis=1), [N, K, 1, 1]), g.normal(N), **attributes))
+    assert outcomes(case) == ["unsupported-consumer" if "group" in attributes else "fused"]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,8 @@ def test_embeddings_that_need_more_than_a_gather_keep_their_results(g, target):
         gathered(g, shuffled.codes, shuffled, g.rng.permutation(K) // 32),
     )
     by_column = [g.Gather(qdq(g, axis=axis), ids, axis=1) for axis in (0, 1)]
-    preserved(g.case(*(g.Gather(table, ids) for table in tables), *by_column), target=target)
+    case = g.case(*(g.Gather(table, ids) for table in tables), *by_column)
+    assert outcomes(case, target=target) == ["fused", "scales-along-n", "fused", "fused"]
 
 
 @pytest.mark.parametrize("shape", [(N,), (1, 1, N)], ids=str)

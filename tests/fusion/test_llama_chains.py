@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.fusion.checking import assert_close, fused, operators, preserved, run
+from tests.fusion.checking import assert_close, fused, operators, run
 from tests.fusion.spellings import pack, unpack_int4, weight
 
 
@@ -107,4 +107,6 @@ def test_scales_as_an_input_under_int8(g):
     # onnxruntime gives zeros for constant codes with variable scales at accuracy_level 4.
     w = weight(g)
     matrix = g.DequantizeLinear(w.codes.T, g.input(w.scales.T), w.zeros.T, axis=0, block_size=32)
-    preserved(g.case(g.MatMul(g.x(3, 64), matrix)), accuracy="int8", tolerance=2e-2)
+    (report,) = fused(g.case(g.MatMul(g.x(3, 64), matrix)), accuracy="int8").report.weights
+    assert (report.accuracy, report.proof) == ("exact", "sampled")
+    assert report.warnings[0].startswith("exact, and not int8: onnxruntime gives wrong results")

@@ -6,7 +6,7 @@ import pytest
 from ml_dtypes import float8_e4m3fn
 
 import fuser
-from tests.fusion.checking import fused, left, operators, preserved
+from tests.fusion.checking import fused, left, operators, outcomes, preserved
 from tests.fusion.spellings import K, N, blocked, folded, pack, product, qdq, sub_mul, weight
 
 
@@ -96,29 +96,33 @@ def test_blocks_too_small_for_any_kernel(g):
     left(g.case(g.MatMul(g.x(3, K), qdq(g, weight(g, block=2)))), "irregular-scales", "target")
 
 
-@pytest.mark.parametrize("code", [16, -1, 200, 1000, 2.5])
-def test_one_stray_code(g, target, code):
+@pytest.mark.parametrize(
+    ("code", "outcome"),
+    [(16, "fused"), (-1, "fused"), (200, "fused"), (1000, "too-wide"), (2.5, None)],
+)
+def test_one_stray_code(g, target, code, outcome):
+    # With a fraction among them, floats are a float weight, which is not listed.
     w = weight(g)
     codes = w.codes.astype(np.float16 if code % 1 else np.int16)
     codes[N - 1, K - 3 :] = 0, 15, code
-    preserved(product(g, sub_mul(g, codes, w)), target=target)
+    assert outcomes(product(g, sub_mul(g, codes, w)), target=target) == ([outcome] if outcome else [])
 
 
 def test_unsigned_subtraction_wraps_around(g, target):
     w = weight(g)
     wrapped = g.cast(g.Sub(w.codes, w.spread(w.zeros)), np.float32)
-    preserved(product(g, g.Mul(wrapped, w.spread(w.scales))), target=target)
+    fused(product(g, g.Mul(wrapped, w.spread(w.scales))), target=target)
 
 
 def test_a_narrowing_cast_wraps_around(g, target):
     w = weight(g, bits=8)
     narrowed = g.cast(g.Sub(g.cast(w.codes, np.int32), w.spread(w.zeros).astype(np.int32)), np.int8)
-    preserved(product(g, g.Mul(g.cast(narrowed, np.float32), w.spread(w.scales))), target=target)
+    fused(product(g, g.Mul(g.cast(narrowed, np.float32), w.spread(w.scales))), target=target)
 
 
 def test_a_cast_to_integers_truncates(g):
     truncated = g.cast(g.Mul(qdq(g), np.float32(9)), np.int32)
-    preserved(g.case(g.MatMul(g.x(3, K), g.cast(truncated, np.float32))))
+    fused(g.case(g.MatMul(g.x(3, K), g.cast(truncated, np.float32))))
 
 
 def test_codes_wider_than_8_bits(g):

@@ -5,7 +5,16 @@ import pytest
 from ml_dtypes import uint4
 
 import fuser
-from tests.fusion.checking import assert_close, assert_settled, fused, operators, preserved, run, stored_bytes
+from tests.fusion.checking import (
+    assert_close,
+    assert_settled,
+    fused,
+    left,
+    operators,
+    preserved,
+    run,
+    stored_bytes,
+)
 from tests.fusion.spellings import K, N, blocked, packed, product, qdq, sub_mul, weight
 
 
@@ -39,7 +48,8 @@ def test_a_loop_variable_is_not_its_initial_value(g):
     going, scales = body.declare(bool, []), body.declare(np.float32, w.scales.T.shape)
     y = body.MatMul(x, body.DequantizeLinear(w.codes.T, scales, w.zeros.T, axis=0, block_size=32))
     graph = body.graph(body.Identity(going), body.Add(scales, scales), y)
-    preserved(g.case(*g.Loop(3, True, w.scales.T, body=graph, outputs=2)))
+    result = preserved(g.case(*g.Loop(3, True, w.scales.T, body=graph, outputs=2)))
+    assert (result.report.weights, operators(result.model)["DequantizeLinear"]) == ((), 1)
 
 
 def test_a_scan_body(g, target):
@@ -95,8 +105,8 @@ def test_concat(g, axis, other):
     fused(g.case(g.MatMul(g.x(3, K if axis else 2 * K), matrix)))
 
 
-def test_concat_with_a_float_weight_keeps_its_results(g):
-    preserved(g.case(g.MatMul(g.x(3, K), g.Concat(qdq(g), g.normal(K, 8), axis=1))))
+def test_concat_with_a_float_weight_is_left(g):
+    left(g.case(g.MatMul(g.x(3, K), g.Concat(qdq(g), g.normal(K, 8), axis=1))), "float-codes")
 
 
 def test_one_weight_with_many_readers_is_stored_once(g, target):

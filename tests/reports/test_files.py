@@ -41,7 +41,9 @@ def test_json_keeps_names_exactly_and_is_safe_to_print(tmp_path):
 def test_every_json_field_and_reason_code_is_documented():
     manual = (Path(__file__).resolve().parents[2] / "docs" / "report.md").read_text("utf-8")
     names = {field.name for kind in (Report, WeightReport, Step, Reason) for field in fields(kind)}
-    assert {*names, *get_args(Code)} <= set(re.findall(r"`([\w-]+)`", manual))
+    assert set(names) <= set(re.findall(r"`([\w-]+)`", manual))
+    refusals = (Path(__file__).parents[2] / "docs" / "fusion.md").read_text()
+    assert set(get_args(Code)) <= set(re.findall(r"`([\w-]+)`", refusals))
 
 
 class Page(HTMLParser):

@@ -7,10 +7,10 @@ import pytest
 import fuser
 from fuser import io, operators
 from fuser.operators import infer_shapes
+from fuser.probing.cases import Case
+from fuser.probing.child import relative_error
+from fuser.probing.samples import sample
 from fuser.targets import Form
-from fuser.targets.probing.cases import Case
-from fuser.targets.probing.child import relative_error
-from fuser.targets.probing.samples import sample
 from matchers.graph.scopes import all_nodes
 from tests.fusion.checking import open_session
 

@@ -6,11 +6,11 @@ from importlib.util import find_spec
 import pytest
 
 from fuser import FuserError
+from fuser.probing.cases import Case, Finding, base_forms
+from fuser.probing.probe import Survey, probe, profile_from, survey
+from fuser.probing.runner import Runner, child_command
 from fuser.targets import load_profile
 from fuser.targets.loading import profile_from_text
-from fuser.targets.probing.cases import Case, Finding, base_forms
-from fuser.targets.probing.probe import Survey, probe, profile_from, survey
-from fuser.targets.probing.runner import Runner, child_command
 from fuser.targets.versions import version_key
 from fuser.targets.writing import to_toml
 from tests.targets.builders import form
@@ -67,8 +67,8 @@ def test_openvino_keeps_its_promises():
 
 FAULTY = """
 import os, time
-from fuser.targets.probing.backends import CPU, OnnxRuntime
-from fuser.targets.probing.child import serve
+from fuser.probing.backends import CPU, OnnxRuntime
+from fuser.probing.child import serve
 
 class Faulty(OnnxRuntime):
     def run(self, model, feeds):

@@ -10,9 +10,9 @@ import pytest
 from onnx import helper
 
 import fuser
+from fuser.probing.backends import OpenVino
+from fuser.probing.child import relative_error
 from fuser.targets import SHIPPED, load_profile
-from fuser.targets.probing.backends import OpenVino
-from fuser.targets.probing.child import relative_error
 from fuser.targets.versions import version_key
 from tests.targets.builders import error, label, one_node, ops, run, tolerance, weights
 

@@ -11,8 +11,8 @@ from onnx.reference import ReferenceEvaluator
 from fuser import FuserError, unfuse
 from fuser.bitpack import pack_bits
 from fuser.formats.tiled import TileLayout
-from fuser.targets.probing.child import relative_error
-from fuser.targets.probing.samples import Sample
+from fuser.probing.child import relative_error
+from fuser.probing.samples import Sample
 from fuser.targets.versions import version_key
 from tests.targets.builders import assert_standard, error, label, one_node, ops, opset, parse, run, tolerance
 
@@ -267,6 +267,14 @@ def test_a_layout_that_only_cuda_knows_is_refused(tmp_path):
     built.nodes[0].attribute.append(helper.make_attribute("weight_prepacked", 1))
     with pytest.raises(FuserError, match=r"cannot unfuse MatMulNBits node 'node0': .*prepacked"):
         unfuse(built.model(), tmp_path / "out.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_operator_of_a_later_release_is_refused_by_name(tmp_path):
+    model = one_node().model()
+    model.graph.node.append(helper.make_node("TiledExperts", ["y0"], ["z"], "experts", domain="ai.fuser"))
+    with pytest.raises(FuserError, match="cannot unfuse TiledExperts node 'experts'"):
+        unfuse(model, tmp_path / "out.onnx")
     assert not list(tmp_path.iterdir())
 
 

@@ -68,6 +68,11 @@ class Packed:
         return self.obstacle is None
 
     @property
+    def editable(self) -> bool:
+        """Whether its level, its bias and its ranks can change while its tensors stay."""
+        return self.plain and self.form.op == "matmul" and not self.tiled
+
+    @property
     def blocks(self) -> int:
         return -(-self.k // self.form.block_size)
 

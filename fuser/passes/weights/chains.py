@@ -1,19 +1,12 @@
-"""Decides for one reader of a dequantize chain."""
+"""The candidates of one node that reads a dequantize chain."""
 
-from dataclasses import replace
-
-import onnx_ir as ir
+from collections.abc import Iterator
 
 from fuser.operators.lowbit.packed import DTYPE_NAMES
-from fuser.passes.weights import describe
-from fuser.passes.weights.decision import Context, Decision
-from fuser.passes.weights.fitting.fitter import Fitter
-from fuser.passes.weights.fitting.inputs import fit_inputs
-from fuser.passes.weights.writing.rewriter import Fusion
-from fuser.results.report import WeightReport
+from fuser.passes.weights.candidate import Candidate, Origin
+from fuser.passes.weights.steps import chain_steps
 from fuser.targets import Form, Profile
-from matchers.graph.dag import Depends
-from matchers.graph.naming import name_of
+from matchers.graph.dag import Dag, Depends
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.weights.chain import Chain
@@ -21,150 +14,79 @@ from matchers.weights.consumers import CONSUMERS
 from matchers.weights.consumers.use import OUTPUT, Site, Use
 from matchers.weights.damage import exporter_damage
 from matchers.weights.diagnosis import has_float_codes, looks_low_bit
-from matchers.weights.epilogue import Epilogue, find_epilogue
-from matchers.weights.inputs import Feed, Samples, match_inputs
-from matchers.weights.sites import is_consumer
+from matchers.weights.inputs import Samples, match_inputs
 from matchers.weights.weight import Match
 
-# The nodes written around a fused one take their pads and slices as inputs.
-OLDEST_OPSET = 11
 
+class ChainSource:
+    """It notes the weight's sizes as it learns them, so that a refusal still says what the weight is."""
 
-def decide_chain(context: Context, site: Site, fitter: Fitter) -> Decision | None:
-    """None if what the node reads turns out not to be a low-bit weight."""
-    return _Attempt(context, site, fitter).decide()
+    def __init__(self, dag: Dag, profile: Profile, site: Site) -> None:
+        self.node, self.cone = site.node, Cone(dag, site.weight, Samples(0))
+        self._dag, self._profile, self._site = dag, profile, site
+        self._matrix: tuple[int | None, int | None] = (None, None)
+        self._encoding: tuple[int | None, int | None] = (None, None)
 
+    def candidates(self) -> Iterator[Candidate]:
+        node, use = self.node, self._use()
+        if Depends.INPUT in self._dag.depends(self._site.weight):
+            self._check_constant()
+            fed = match_inputs(self._dag, self._site.weight, use)
+            self._matrix, self._encoding = (fed.k, fed.n), (fed.bits, fed.group)
+            yield Candidate(node, node.outputs[0], use, fed.dtype, fed, obstacle="it comes from graph inputs")
+            return
+        chain = Chain(self.cone, use)
+        self._matrix = chain.k, chain.n
+        for match in chain.matches():
+            self._encoding = match.weight.bits, match.weight.group
+            self._check_constant()
+            cost = self._cost(match) if use.kind == "matmul" else None
+            yield Candidate(node, node.outputs[0], use, match.dtype, match, cost_before=cost)
 
-def check_opset(opset: int) -> None:
-    if opset < OLDEST_OPSET:
-        raise Refusal(
-            "target", None, f"the model's opset is {opset}; convert it to {OLDEST_OPSET} or later first"
-        )
+    def has_other_way(self, candidate: Candidate, refusal: Refusal) -> bool:
+        """A reading is a guess, and only the proof shows that it was a wrong one."""
+        return refusal.code == "proof-failed"
 
-
-def asked_form(kind: str, dtype: ir.DataType, accuracy: str | None, epilogue: Epilogue) -> Form:
-    """What fitting starts from. It chooses bits, block size and zero point."""
-    accuracy = accuracy if accuracy and kind == "matmul" else "exact"
-    return Form(kind, 0, 0, DTYPE_NAMES[dtype], "none", accuracy, bias=epilogue.bias is not None)
-
-
-class _Attempt:
-    """`report` fills up as more is learnt, so that a refusal still says what the weight is."""
-
-    def __init__(self, context: Context, site: Site, fitter: Fitter) -> None:
-        self.context, self.dag, self.site, self.fitter = context, context.dag, site, fitter
-        self.cone = Cone(self.dag, site.weight, Samples(0))
-        self.report = WeightReport("", name_of(site.node), site.node.op_type, "fused", ())
-
-    def decide(self) -> Decision | None:
-        try:
-            decision = self._fuse()
-        except Refusal as refusal:
-            if self.report.bits is None and not self._is_weight():
-                return None
-            return Decision(self.site.node, describe.left(self._named(refusal.at), refusal))
-        if self.report.k == 1:
+    def origin(self, refusal: Refusal | None) -> Origin | None:
+        if refusal is not None and self._encoding[0] is None and not self._looks_like_a_weight():
+            return None
+        if refusal is None and self._matrix[0] == 1:
             # A vector in an outer product, such as rotary frequencies. A block would only pad it.
             return None
-        return replace(decision, report=self._named())
+        steps = chain_steps(self.cone, self.node, refusal.at if refusal else None)
+        damage = () if refusal else tuple(exporter_damage(self.cone))
+        return Origin(steps, tuple(self.cone.leaves), *self._matrix, *self._encoding, damage=damage)
 
-    def _is_weight(self) -> bool:
-        """A quantized bias or gain that an Add or a Mul reads is not one."""
-        if is_consumer(self.site, self.dag):
-            return looks_low_bit(self.cone) or has_float_codes(self.cone)
-        root = self.cone.exprs.get(self.site.weight)
-        return (root is None or sum(dim > 1 for dim in root.shape) > 1) and looks_low_bit(self.cone)
-
-    def _named(self, culprit: ir.Node | ir.Value | None = None) -> WeightReport:
-        steps = describe.chain_steps(self.cone, self.site.node, culprit)
-        return replace(
-            self.report, name=steps[0].name, chain=steps, bytes_before=describe.bytes_of(self.cone.leaves)
-        )
-
-    def _fuse(self) -> Decision:
-        site, depends = self.site, self.dag.depends(self.site.weight)
-        shape = self.cone.lower().shape
+    def _use(self) -> Use:
+        site, shape = self._site, self.cone.lower().shape
         if site.index == OUTPUT:
             raise site.unsupported("the dequantized weight is an output of its graph")
-        if not is_consumer(site, self.dag):
+        if not site.is_consumer:
             raise site.unsupported(f"it is read by {site.node.op_type}, as input {site.index}")
-        use = CONSUMERS[site.node.domain, site.node.op_type].match(site, shape, self.dag)
-        if Depends.INPUT in depends:
-            self._check_allowed()
-            return self._fuse_inputs(use)
-        chain = Chain(self.cone, use)
-        self.report = replace(self.report, k=chain.k, n=chain.n)
-        failure: Refusal | None = None
-        for match in chain.matches():
-            weight = match.weight
-            self.report = replace(self.report, bits=weight.bits, block_size=weight.group)
-            self._check_allowed()
-            try:
-                return self._fuse_stored(use, match)
-            except Refusal as refusal:
-                if refusal.code != "proof-failed":
-                    raise
-                failure = failure or refusal.detached()
-        assert failure is not None
-        raise failure
+        return CONSUMERS[site.node.domain, site.node.op_type].match(site, shape, self._dag)
 
-    def _check_allowed(self) -> None:
+    def _looks_like_a_weight(self) -> bool:
+        """A quantized bias or gain that an Add or a Mul reads is not one."""
+        if self._site.is_consumer:
+            return looks_low_bit(self.cone) or has_float_codes(self.cone)
+        root = self.cone.exprs.get(self._site.weight)
+        return (root is None or sum(dim > 1 for dim in root.shape) > 1) and looks_low_bit(self.cone)
+
+    def _check_constant(self) -> None:
         for leaf in self.cone.leaves:
-            if Depends.OVERRIDABLE in self.dag.depends(leaf):
+            if Depends.OVERRIDABLE in self._dag.depends(leaf):
                 message = f"{leaf.name!r} is also a graph input, so a caller may override it"
                 raise Refusal("overridable", leaf, f"{message}; --freeze-initializers makes it a constant")
-        check_opset(self.dag.opset)
 
-    def _fuse_stored(self, use: Use, match: Match) -> Decision:
-        node, profile = self.site.node, self.context.profile
-        scalable = match if self.fitter.may_scale(match.weight, node) else None
-        epilogue = find_epilogue(self.dag, use, node.outputs[0], match.weight.n, scalable)
-        wanted = asked_form(use.kind, match.dtype, self.context.accuracy, epilogue)
-        packing, proof = self.fitter.fit(epilogue.applied_to(match), wanted)
-        report = describe.with_packing(self.report, packing)
-        self.report = replace(report, proof=proof, warnings=tuple(exporter_damage(self.cone)))
-        decision = self._decision(Fusion(node, use, epilogue, wanted.dtype, packing.form, packing), profile)
-        before = self._cost_before(match) if use.kind == "matmul" else None
-        return replace(decision, costs=None if before is None else (before, packing.cost))
-
-    def _fuse_inputs(self, use: Use) -> Decision:
-        node, asked = self.site.node, self.context.profile
-        profile = asked.fallback or asked
-        weight = match_inputs(self.dag, self.site.weight, use)
-        self.report = replace(self.report, k=weight.k, n=weight.n, bits=weight.bits, block_size=weight.group)
-        epilogue = find_epilogue(self.dag, use, node.outputs[0], weight.n, None)
-        wanted = asked_form(use.kind, weight.dtype, self.context.accuracy, epilogue)
-        form = fit_inputs(weight, wanted, profile)
-        warnings = ["a weight from graph inputs cannot be tiled, so it is a MatMulNBits"] * asked.tiled
-        if form.accuracy != wanted.accuracy:
-            why = profile.rejects(replace(form, accuracy=wanted.accuracy))
-            warnings.append(f"exact, though {wanted.accuracy} was asked for: {why}")
-        stored = [part for part in (weight.codes, weight.scale, weight.zero) if not isinstance(part, Feed)]
-        size = sum(part.nbytes for part in stored if part is not weight.zero or form.zero_point != "none")
-        report = describe.with_form(self.report, form)
-        self.report = replace(report, proof="sampled", warnings=tuple(warnings), bytes_after=size)
-        return self._decision(Fusion(node, use, epilogue, wanted.dtype, form, weight), profile)
-
-    def _decision(self, fusion: Fusion, profile: Profile) -> Decision:
-        scale, bias = (part is not None for part in (fusion.epilogue.scale, fusion.epilogue.bias))
-        self.report = describe.with_moves(self.report, fusion.form, fusion.dtype, scale, bias)
-        return Decision(fusion.node, self.report, fusion, version=profile.version_needed(fusion.form))
-
-    def _cost_before(self, match: Match) -> float | None:
+    def _cost(self, match: Match) -> float | None:
         """What onnxruntime makes of the chain when it loads it. None if it dequantizes on every run."""
-        profile, last = self.context.profile, self.cone.nodes[-1]
         if all(node.op_type != "DequantizeLinear" for node in self.cone.nodes):
-            return 1.0  # Folded to float.
-        stock, weight = profile.fallback or profile, match.weight
-        direct = self.dag.sole_reader(self.site.weight) is self.site.node and self.site.index == 1
-        if (
-            stock.fuses_at_load
-            and direct
-            and last.op_type == "DequantizeLinear"
-            and last.attributes.get_int("block_size")
-        ):
-            zero_point = "none" if (weight.zero == 2 ** (weight.bits - 1)).all() else "packed"
-            return stock.cost(
-                Form("matmul", weight.bits, weight.group, DTYPE_NAMES[match.dtype], zero_point, "int8")
-            )
-        return None
+            return 1.0  # It is folded to float.
+        stock, weight, last = self._profile.fallback or self._profile, match.weight, self.cone.nodes[-1]
+        direct = self._dag.sole_reader(self._site.weight) is self.node and self._site.index == 1
+        blocked = last.op_type == "DequantizeLinear" and last.attributes.get_int("block_size")
+        if not (stock.fuses_at_load and direct and blocked):
+            return None
+        zero_point = "none" if (weight.zero == 2 ** (weight.bits - 1)).all() else "packed"
+        dtype = DTYPE_NAMES[match.dtype]
+        return stock.cost(Form("matmul", weight.bits, weight.group, dtype, zero_point, "int8"))

@@ -1,16 +1,20 @@
 """What is decided for one weight, on any thread, before the graph is touched."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from fuser.graph.editing import Patch
-from fuser.passes.weights.writing.rewriter import Fusion
-from fuser.results.report import WeightReport
+from fuser.operators import Packed
+from fuser.passes.weights.candidate import Origin
+from fuser.passes.weights.fitting.packing import Packing
+from fuser.results.report import Proof
 from fuser.storage.spool import Spool
-from fuser.targets import Profile
+from fuser.targets import Form, Profile
 from matchers.graph.dag import Dag
+from matchers.graph.refusals import Refusal
+from matchers.weights.consumers.use import Use
+from matchers.weights.epilogue import Epilogue
+from matchers.weights.inputs import FedWeight
 
 
 @dataclass(frozen=True)
@@ -22,12 +26,41 @@ class Context:
 
 
 @dataclass(frozen=True, eq=False)
+class Plan:
+    """How one output of one node is computed from now on."""
+
+    use: Use
+    epilogue: Epilogue
+    dtype: str
+    """Of the activations."""
+    accuracy: str
+    """What was aimed at. The form has what the target allows."""
+    form: Form
+    profile: Profile
+    """The one that allows the form: the target's own, or its fallback."""
+    weight: Packing | FedWeight | Packed | None
+    """What is written. None if the node stays as it is."""
+    proof: Proof | None = None
+    level: int = 0
+    """The `accuracy_level` of an existing node, which the new one keeps."""
+    obstacle: str | None = None
+    """Why the weight was not packed anew."""
+    cost_before: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Decision:
+    """It has either a plan or a refusal."""
+
     node: ir.Node
-    report: WeightReport
-    fusion: Fusion | None = None
-    mend: Callable[[Patch], ir.Value] | None = None
-    """For an existing node that cannot be repacked: writes it anew on the same inputs."""
-    version: str | None = None
-    costs: tuple[float, float] | None = None
-    """Time at one row before and after, in the profile's unit, where both are known."""
+    origin: Origin
+    plan: Plan | None
+    refusal: Refusal | None
+
+    @property
+    def writes(self) -> bool:
+        return self.plan is not None and self.plan.weight is not None
+
+    @property
+    def keeps(self) -> bool:
+        return self.plan is not None and self.plan.weight is None

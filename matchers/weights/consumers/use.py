@@ -24,6 +24,8 @@ class Site:
     weight: ir.Value
     batch: ir.Value | None = None
     """The shape to which an Expand takes the weight on its way to the node, if known only at run time."""
+    is_consumer: bool = False
+    """Whether the node is one that can read a weight at this input."""
 
     @property
     def other(self) -> ir.Value:

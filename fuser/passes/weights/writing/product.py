@@ -10,10 +10,12 @@ import onnx_ir as ir
 
 from fuser.graph.axes import pad_last, regroup, sum_last, take_last
 from fuser.graph.editing import Patch
+from fuser.operators import Packed
 from fuser.operators.lowbit import matmul_nbits as nbits
 from fuser.operators.lowbit import tiled_matmul
 from fuser.passes.weights.fitting.packing import Packing
-from fuser.targets import Form
+from fuser.targets import Form, Profile
+from matchers.graph.constants import fixed_array
 
 
 def matmul_nbits(
@@ -22,6 +24,27 @@ def matmul_nbits(
     node = nbits.emit(patch, inputs, form, k, n, level)
     patch.inherit(node)
     return node.outputs[0]
+
+
+def multiply_again(
+    patch: Patch, x: ir.Value, packed: Packed, form: Form, profile: Profile, level: int
+) -> ir.Value:
+    """An existing node anew, on its own tensors."""
+    inputs = [x, *packed.node.inputs[1:], None, None, None][:6]
+    ranked = (
+        (2, packed.scales_rank, profile.scales_ranks),
+        (3, packed.zero_point_rank, profile.zero_point_ranks),
+    )
+    for index, rank, allowed in ranked:
+        if (value := inputs[index]) is not None and rank not in (None, *allowed):
+            shape = [packed.n, -1] if allowed[0] == 2 else [-1]
+            # Behind a Reshape a constant is one no longer, and `form` would not be what is written.
+            array = fixed_array(value)
+            inputs[index] = (
+                patch.reshape(value, shape) if array is None else patch.constant("rows", array.reshape(shape))
+            )
+    y = matmul_nbits(patch, inputs if form.bias else inputs[:5], form, packed.k, packed.n, level)
+    return y if form.bias or inputs[5] is None else patch.op("Add", y, inputs[5])
 
 
 def arrange(patch: Patch, x: ir.Value, rank: int | None, packing: Packing) -> ir.Value:

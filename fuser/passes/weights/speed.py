@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fuser.passes.weights.decision import Decision
+from fuser.passes.weights.fitting.packing import Packing
 from fuser.targets import Profile
 
 # The profiles' costs are rough. Under this ratio the note would be noise.
@@ -14,15 +15,17 @@ def speed_notes(decisions: Sequence[Decision], profile: Profile) -> list[str]:
     if profile.runtime != "onnxruntime" or profile.evidence == "source":
         return []
     before = after = 0.0
-    for decision in decisions:
-        if decision.costs is not None:
-            size = (decision.report.k or 0) * (decision.report.n or 0)
-            before, after = before + size * decision.costs[0], after + size * decision.costs[1]
+    exact = False
+    for plan in (decision.plan for decision in decisions if decision.plan):
+        if plan.cost_before is not None and isinstance(packing := plan.weight, Packing):
+            size = packing.k * packing.n
+            before, after = before + size * plan.cost_before, after + size * packing.cost
+            exact |= plan.form.accuracy == "exact"
     if after <= _NOTICEABLE * before:
         return []
     slower = f"at one row, these products will take about {after / before:.1f}x as long as in the original"
     cause = "which onnxruntime runs with int8 activations or as float weights"
-    if not any(decision.costs and decision.report.accuracy == "exact" for decision in decisions):
+    if not exact:
         remedy = "--accuracy int8" if profile.tiled else "--target fuser"
     elif profile.tiled:
         remedy = "--accuracy int16 (nearly exact) or --accuracy int8"

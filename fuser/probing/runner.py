@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from fuser.errors import FuserError
-from fuser.targets.probing.cases import Case, Finding
+from fuser.probing.cases import Case, Finding
 
 _START_SECONDS = 120.0
 
 
 def child_command(backend: str) -> list[str]:
     # -P keeps the user's working folder off the child's import path.
-    return [sys.executable, "-P", "-m", "fuser.targets.probing.child", backend]
+    return [sys.executable, "-P", "-m", "fuser.probing.child", backend]
 
 
 class _Lost(Exception):
@@ -62,7 +62,7 @@ class Runner:
         return self._receive(self._timeout)
 
     def _start(self) -> "subprocess.Popen[str]":
-        search = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[3])]
+        search = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
         self._child = child = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from fuser.bitpack import pack_bits
-from fuser.targets.probing.cases import Case
+from fuser.operators.lowbit import gather_block_quantized, matmul_nbits
+from fuser.probing.cases import Case
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -109,8 +110,8 @@ def _add_node(built: Sample, case: Case, name: str, n: int, blocks: int, rng: np
         attributes |= {"gather_axis": 0, "quantize_axis": 1}
     while not inputs[-1]:
         inputs.pop()
-    op = "MatMulNBits" if matmul else "GatherBlockQuantized"
-    node = helper.make_node(op, inputs, [f"y{name}"], f"node{name}", domain="com.microsoft", **attributes)
+    op = (matmul_nbits if matmul else gather_block_quantized).OPERATOR
+    node = helper.make_node(op.name, inputs, [f"y{name}"], f"node{name}", domain=op.domain, **attributes)
     built.nodes.append(node)
     built.flow(name, given, dtype, wanted)
 

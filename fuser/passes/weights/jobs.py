@@ -1,19 +1,23 @@
 """Decides for every weight of a model, on several threads."""
 
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import onnx_ir as ir
 
 from fuser.cores import usable_cores
 from fuser.operators import Packed
-from fuser.passes.weights.chains import decide_chain
+from fuser.passes.weights.candidate import Source
+from fuser.passes.weights.chains import ChainSource
 from fuser.passes.weights.decision import Context, Decision
-from fuser.passes.weights.existing import decide_existing
+from fuser.passes.weights.existing import NodeSource
 from fuser.passes.weights.fitting.fitter import Fitter
+from fuser.passes.weights.planning import Planner
 from fuser.progress import Progress
 from matchers.graph.constants import origin, stored_tensor
+from matchers.graph.dag import Dag
+from matchers.lazy.cone import Cone
 from matchers.weights.consumers.use import Site
 from matchers.weights.sites import find_sites
 
@@ -34,8 +38,10 @@ def decide_all(
     jobs: defaultdict[ir.Value, list[Task]] = defaultdict(list)
     for weights in existing:
         jobs[origin(weights[0].b)].append(weights)
-    for site in find_sites(dag):
-        jobs[max(dag.leaves(site.weight), key=_size, default=site.weight)].append(site)
+    sites = find_sites(dag)
+    largest_leaves = _largest_leaves(dag, [site.weight for site in sites])
+    for site in sites:
+        jobs[largest_leaves.get(site.weight.producer(), site.weight)].append(site)
 
     by_node: defaultdict[ir.Node, list[Decision]] = defaultdict(list)
     largest = max(map(_size, jobs), default=0)
@@ -54,6 +60,19 @@ def decide_all(
     return [decision for node in dag.ordered(by_node) for decision in by_node[node]]
 
 
+def _largest_leaves(dag: Dag, values: Sequence[ir.Value]) -> dict[ir.Node | None, ir.Value]:
+    """For each node behind the values, the largest tensor in its cone. Of equal ones, the first read."""
+    best: dict[ir.Node | None, tuple[tuple[int, ...], ir.Value]] = {}
+    for position, node in enumerate(dag.cone(*values)):
+        found = [
+            best.get(value.producer()) or ((_size(value), -position, -index), value)
+            for index, value in enumerate(dag.operands(node))
+        ]
+        if found:
+            best[node] = max(found, key=lambda ranked: ranked[0])
+    return {node: value for node, (_, value) in best.items()}
+
+
 def _size(value: ir.Value) -> int:
     tensor = stored_tensor(value)
     return 0 if tensor is None or tensor.dtype.is_string() else tensor.nbytes
@@ -66,10 +85,10 @@ def _is_lookup(task: Task) -> bool:
 def _run(context: Context, tasks: Sequence[Task]) -> list[Decision]:
     """Whether one reader's choice stores the weight twice shows only once all have chosen."""
     decisions, repeated = _attempt(context, tasks, set(), force=False)
-    fusions = [decision.fusion for decision in decisions if decision.fusion]
-    scaled = bool(repeated) and any(fusion.epilogue.scale is not None for fusion in fusions)
+    written = [decision.plan for decision in decisions if decision.plan and decision.plan.proof]
+    scaled = bool(repeated) and any(plan.epilogue.scale is not None for plan in written)
     # If one output or node leaves the stored tensor, all must, or it would stay too.
-    split = bool(fusions) and any(d.report.status == "kept" for d in decisions)
+    split = bool(written) and any(decision.keeps for decision in decisions)
     return _attempt(context, tasks, repeated, force=split)[0] if scaled or split else decisions
 
 
@@ -78,11 +97,20 @@ def _attempt(
 ) -> tuple[list[Decision], Set[bytes]]:
     tied = any(map(_is_lookup, tasks))
     fitter = Fitter(context.profile, context.spool, shared=len(tasks) > 1, tied=tied, unscaled=unscaled)
-    decisions: list[Decision] = []
+    planner = Planner(context, fitter, force)
     # Products choose the packing, since their speed depends on it. A tied embedding follows.
-    for task in sorted(tasks, key=_is_lookup):
+    decisions = map(planner.decide, _sources(context, sorted(tasks, key=_is_lookup)))
+    return [decision for decision in decisions if decision], fitter.repeated()
+
+
+def _sources(context: Context, tasks: Sequence[Task]) -> Iterator[Source]:
+    previous: Cone | None = None
+    for task in tasks:
         if not isinstance(task, Site):
-            decisions.extend(decide_existing(context, packed, fitter, force=force) for packed in task)
-        elif (decision := decide_chain(context, task, fitter)) is not None:
-            decisions.append(decision)
-    return decisions, fitter.repeated()
+            yield from (NodeSource(context.dag, context.profile, packed) for packed in task)
+            continue
+        source = ChainSource(context.dag, context.profile, task)
+        if previous is not None:
+            source.cone.continue_from(previous)
+        previous = source.cone
+        yield source

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from fuser.formats import ACCURACIES, ZERO_POINTS
+from fuser.probing.cases import Finding
 from fuser.targets.forms import DTYPES, PARTS, Condition, Form
-from fuser.targets.probing.cases import Finding
 from fuser.targets.support import Fault, Support
 
 _FIELDS = ("dtype", "block_size", "bias", "partial_block", "g_idx", "bits", "zero_point", "accuracy")

@@ -1,11 +1,13 @@
-"""Chooses the form of a node whose weight comes, in part or whole, from graph inputs."""
+"""Chooses the form of a node that reads tensors as the model has them: graph inputs, or its own."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from fuser.formats.tiled import holds
+from fuser.operators import Packed
 from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.passes.weights.fitting.recipes import block_choices, round_up
 from fuser.targets import Form, Profile
@@ -13,8 +15,40 @@ from matchers.graph.refusals import Refusal
 from matchers.weights.inputs import FedWeight, Feed
 
 
-def fit_inputs(weight: FedWeight, wanted: Form, profile: Profile) -> Form:
-    """The form nearest to the inputs' own: any other is repacked on every run."""
+def fit_wired(
+    weight: FedWeight | Packed, wanted: Form, target: Profile, obstacle: str | None
+) -> tuple[Form, Profile]:
+    """The first form that is allowed, and by which profile. Tiling needs values, so it falls back."""
+    if isinstance(weight, Packed) and weight.tiled:
+        if not target.tiled:
+            raise Refusal("target", None, f"only the fuser target runs it, and {obstacle}")
+        return weight.form, target
+    profile = target.fallback or target
+    forms = _node_forms(weight, wanted) if isinstance(weight, Packed) else _fed_forms(weight, wanted, profile)
+    for form in forms:
+        if profile.rejects(form) is None:
+            return form, profile
+    raise Refusal("target", None, f"{profile.rejects(forms[-1])}, and {obstacle}")
+
+
+def ranks_fit(packed: Packed, profile: Profile) -> bool:
+    return packed.form.op == "gather" or (
+        packed.scales_rank in (None, *profile.scales_ranks)
+        and packed.zero_point_rank in (None, *profile.zero_point_ranks)
+    )
+
+
+def _node_forms(packed: Packed, wanted: Form) -> list[Form]:
+    """The weight's bytes stay as they are, but the level and the place of the bias can change."""
+    form = packed.form
+    if not packed.editable:
+        return [form]
+    options = product((wanted.accuracy, "exact"), (form.bias, False))
+    return [replace(form, accuracy=accuracy, bias=bias) for accuracy, bias in options]
+
+
+def _fed_forms(weight: FedWeight, wanted: Form, profile: Profile) -> list[Form]:
+    """Those nearest to the inputs' own come first, since any other is repacked on every run."""
     parts = {"b": weight.codes, "scales": weight.scale, "zero_points": weight.zero}
     variable = frozenset(name for name, part in parts.items() if isinstance(part, Feed))
     base = replace(wanted, bits=weight.bits, variable=variable)
@@ -38,10 +72,7 @@ def fit_inputs(weight: FedWeight, wanted: Form, profile: Profile) -> Form:
     ]
     if not forms:
         raise Refusal("input-layout", None, f"groups of {weight.group} in a graph input fit no block size")
-    for form in forms:
-        if profile.rejects(form) is None:
-            return form
-    raise Refusal("target", None, str(profile.rejects(forms[-1])))
+    return forms
 
 
 def _blocks(weight: FedWeight, profile: Profile) -> list[int]:

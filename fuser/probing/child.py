@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from fuser.errors import FuserError
-from fuser.targets.probing.backends import Backend, Results, open_backend
-from fuser.targets.probing.cases import Case, Finding
-from fuser.targets.probing.samples import Sample, plain_chain, sample
+from fuser.probing.backends import Backend, Results, open_backend
+from fuser.probing.cases import Case, Finding
+from fuser.probing.samples import Sample, plain_chain, sample
 
 # As a share of the largest output. Real faults are off by a tenth or more.
 TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2, "int8": 4e-2}

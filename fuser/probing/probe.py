@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from fuser.errors import FuserError
+from fuser.operators.lowbit.matmul_nbits import OPERATOR as PRODUCT
+from fuser.probing.cases import BASE_BLOCK_SIZE, Case, Finding, base_forms, mixtures, variations
+from fuser.probing.rules import support_from
+from fuser.probing.runner import Runner, child_command
 from fuser.progress import Progress
 from fuser.targets.forms import Condition, Form
 from fuser.targets.loading import load_profile
-from fuser.targets.probing.cases import BASE_BLOCK_SIZE, Case, Finding, base_forms, mixtures, variations
-from fuser.targets.probing.rules import support_from
-from fuser.targets.probing.runner import Runner, child_command
 from fuser.targets.profile import Profile
 from fuser.targets.support import Need, Support
 from fuser.targets.writing import to_toml
@@ -94,7 +95,7 @@ def profile_from(found: Survey, backend: str) -> Profile:
     matmul = support("matmul", shipped.matmul if shipped else None)
     if matmul is None:
         example = forms[Form("matmul", 4, BASE_BLOCK_SIZE, "float32", "none")].detail
-        raise FuserError(f"{backend} ran no form of MatMulNBits correctly; the simplest: {example}")
+        raise FuserError(f"{backend} ran no form of {PRODUCT.name} correctly; the simplest: {example}")
     int8 = any(form.accuracy == "int8" and finding.verdict == "ok" for form, finding in forms.items())
     preferred = shipped.preferred_block_size if shipped else BASE_BLOCK_SIZE
     device = "CPU" if backend == "openvino" else backend

@@ -1,0 +1,25 @@
+"""What the owner of a model can do about a weight that was left."""
+
+from matchers.graph.refusals import Code
+
+ADVICE: dict[Code, str] = {
+    "overridable": "Pass --freeze-initializers, or export without keep_initializers_as_inputs.",
+    "non-linear": "Apply that step before quantizing, so that the stored codes include it.",
+    "float-delta": "Merge the delta before quantizing, or keep it as a MatMul of its own, as LoRA allows.",
+    "codebook": "Quantize to evenly spaced integers: no low-bit kernel reads a codebook.",
+    "float-codes": "Quantize to an integer type.",
+    "scales-along-n": "Quantize with groups along the input features (K), which the product sums over.",
+    "irregular-scales": "Quantize in equal groups of 16 or more along the input features (K).",
+    "too-wide": "Quantize to 8 bits or fewer.",
+    "not-finite": "Check the quantizer's calibration: the original computes NaN or Inf here too.",
+    "batched": "Export each matrix of the batch as a MatMul of its own.",
+    "unknown-rank": "Declare the shapes of the model's inputs; their sizes may be symbolic.",
+    "unsupported-consumer": "Dequantize the weight first, and read it with a matrix product, a pointwise "
+    "Conv or a Gather: only those have a low-bit form.",
+    "unsupported-type": "Export with float32, float16 or bfloat16 activations.",
+    "cannot-evaluate": "Fold that node to a constant in the exporter, or spell it with standard operators.",
+    "too-large": "Check the node's shape input; if it is meant, store the tensor rather than compute it.",
+    "input-layout": "Store the weight in the model, or feed it in the fused operator's own layout.",
+    "target": "Choose another --target; `onnx-fuser targets` shows what each takes.",
+    "proof-failed": "Remove the step that rounds, overflows or wraps the weight, such as a narrowing Cast.",
+}

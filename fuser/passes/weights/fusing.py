@@ -1,0 +1,46 @@
+"""The pass itself: it decides for every weight, and then writes them all."""
+
+import onnx_ir as ir
+
+from fuser.formats import DOMAIN
+from fuser.graph.editing import Editor, remove_dead
+from fuser.operators import infer_shapes, read_all
+from fuser.passes.base import Pass
+from fuser.passes.findings import WeightOutcome
+from fuser.passes.weights.decision import Context, Decision
+from fuser.passes.weights.jobs import decide_all
+from fuser.passes.weights.reporting import weight_reports
+from fuser.passes.weights.speed import speed_notes
+from fuser.passes.weights.steps import node_step
+from fuser.passes.weights.writing.rewriter import Rewriter
+from fuser.results.report import Step
+from matchers.graph.dag import Dag
+from matchers.graph.scopes import all_nodes
+
+
+class FuseWeights(Pass):
+    name = "weights"
+
+    def run(self, model: ir.Model) -> bool:
+        job, findings, types = self.job, self.job.findings, infer_shapes(model).types
+        context = Context(Dag(model, types), job.profile, job.accuracy, job.spool)
+        decisions = decide_all(context, read_all(model, types, job.path), job.progress)
+        # Writing renames what it replaces, so the reports are made first.
+        reports, rewriter = weight_reports(decisions, context), Rewriter(Editor(model))
+        for decision, report in zip(decisions, reports, strict=True):
+            findings.weights.append(WeightOutcome(report, *_write(decision, context.dag, rewriter)))
+        plans = [decision.plan for decision in decisions if decision.plan]
+        findings.versions += filter(None, (plan.profile.version_needed(plan.form) for plan in plans))
+        findings.notes += speed_notes(decisions, job.profile)
+        remove_dead(rewriter.replaced)
+        if rewriter.replaced and not any(node.domain == DOMAIN for node in all_nodes(model)):
+            model.opset_imports.pop(DOMAIN, None)
+        return bool(rewriter.replaced)
+
+
+def _write(decision: Decision, dag: Dag, rewriter: Rewriter) -> tuple[list[ir.Node], Step | None]:
+    """The nodes that now do the work, and what they give if they are new."""
+    if decision.plan is None or not decision.writes:
+        return [decision.node], None
+    nodes = rewriter.apply(decision.node, decision.plan)
+    return nodes, node_step(nodes[-1], dag, decision.plan.epilogue.output)

@@ -1,0 +1,74 @@
+"""Rules out, in one walk of the graph, the constants that no codes lead to.
+
+Judging a constant by its own cone takes time in the length of that cone. A model that reads every step
+of a long float chain would otherwise take time in the square of that length.
+"""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+
+import onnx_ir as ir
+
+from matchers.graph.constants import stored_tensor
+from matchers.graph.dag import Dag
+from matchers.lazy.elementwise import FLOAT_TYPES
+from matchers.weights.consumers.use import Site
+from matchers.weights.diagnosis import SAMPLE_ELEMENTS
+from matchers.weights.levels import is_whole
+
+# These make whole numbers, or a few levels, out of any floats.
+_QUANTIZING = frozenset({"DequantizeLinear", "Round", "Floor", "Ceil", "Sign"})
+# A list of up to this many int64 is a shape, axes or pads.
+_SHAPE_ELEMENTS = 8
+
+
+def worth_matching(dag: Dag, sites: Sequence[Site]) -> list[Site]:
+    sites = [site for site in sites if site.is_consumer or not _is_vector(dag, site.weight)]
+    nodes = dag.cone(*(site.weight for site in sites))
+    sources = [x for node in nodes for x in (*dag.operands(node), *node.outputs) if _may_be_codes(dag, x)]
+    coded = dag.computed_from(sources, nodes, lambda node: _data(dag, node))
+    coded.update(site.weight for site in sites if site.weight.producer() is None)
+    # Codes may also be stored as floats. That takes a look at them, so only the doubtful cones get one.
+    doubtful = [site.weight for site in sites if site.is_consumer and site.weight not in coded]
+    whole = dag.computed_from(filter(_holds_whole_numbers, dag.leaves(*doubtful)), dag.cone(*doubtful))
+    return [site for site in sites if site.weight in coded or (site.is_consumer and site.weight in whole)]
+
+
+def _size(dag: Dag, value: ir.Value | None) -> int | None:
+    shape = None if value is None else dag.shape(value)
+    return prod(shape.numpy()) if shape is not None and shape.is_static() else None
+
+
+def _is_vector(dag: Dag, value: ir.Value) -> bool:
+    """A quantized bias or gain that an Add or a Mul reads is no weight."""
+    shape = dag.shape(value)
+    return shape is not None and sum(dim != 1 for dim in shape) < 2
+
+
+def _may_be_codes(dag: Dag, value: ir.Value) -> bool:
+    if (node := value.producer()) is not None and node.op_type in _QUANTIZING:
+        return True
+    if (tensor := stored_tensor(value)) is not None:
+        dtype, size = tensor.dtype, tensor.size
+    elif (dtype_ := dag.dtype(value)) is None:
+        return False
+    else:
+        dtype, size = dtype_, _size(dag, value) or _SHAPE_ELEMENTS + 1
+    return dtype not in FLOAT_TYPES and size > (_SHAPE_ELEMENTS if dtype == ir.DataType.INT64 else 0)
+
+
+def _data(dag: Dag, node: ir.Node) -> Iterable[ir.Value]:
+    """The operands whose values reach the result. Indices that only pick from a larger tensor do not."""
+    operands = list(dag.operands(node))
+    if node.op_type.startswith("Gather") and len(operands) == 2:
+        table, indices = (_size(dag, value) for value in operands)
+        if table is not None and indices is not None and indices < table:
+            return operands[:1]
+    return operands
+
+
+def _holds_whole_numbers(leaf: ir.Value) -> bool:
+    tensor = stored_tensor(leaf)
+    if tensor is None or tensor.dtype not in FLOAT_TYPES or tensor.size < 2:
+        return False
+    return is_whole(tensor.numpy().flat[:SAMPLE_ELEMENTS])

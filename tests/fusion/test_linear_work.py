@@ -1,0 +1,100 @@
+"""The work grows with the nodes, and not with their square. It is counted in calls, and never timed."""
+
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import fuser
+from tests.fusion.building import Graph
+from tests.fusion.checking import fused
+from tests.fusion.spellings import K, qdq, weight
+
+
+def read_at_every_step(start, step, read):
+    def build(g, count):
+        constant, y = start(g), g.x(3, K)
+        for _ in range(count):
+            constant = step(g, constant)
+            y = g.Tanh(read(g, y, constant))
+        return g.case(y)
+
+    return build
+
+
+def wide_split(g, count, uneven=False):
+    sizes = [np.full(count, 16)] * uneven
+    attributes = {} if uneven else {"num_outputs": count}
+    pieces = g.Split(qdq(g, weight(g, n=16 * count)), *sizes, axis=1, outputs=count, **attributes)
+    x = g.x(3, K)
+    return g.case(*(g.MatMul(x, piece) for piece in pieces))
+
+
+def vector(g):
+    return g.normal(K)
+
+
+def matrix(g):
+    return g.normal(K, K)
+
+
+def shrink(g, constant):
+    return g.Mul(constant, np.float32(0.99))
+
+
+def shuffle(g, constant):
+    return g.Reshape(g.Gather(constant, g.rng.permutation(K)), [K, K])
+
+
+def add(g, y, constant):
+    return g.Add(y, constant)
+
+
+def multiply(g, y, constant):
+    return g.MatMul(y, constant)
+
+
+MODELS = {
+    "vector": read_at_every_step(vector, shrink, add),
+    "quantized vector": read_at_every_step(
+        lambda g: g.DequantizeLinear(np.arange(K, dtype=np.int8), np.float32(0.1)), shrink, add
+    ),
+    "bias": read_at_every_step(vector, shrink, lambda g, y, c: g.Add(g.MatMul(y, qdq(g, weight(g, n=K))), c)),
+    "float matrix": read_at_every_step(matrix, shrink, multiply),
+    "moved matrix": read_at_every_step(matrix, shuffle, multiply),
+    "input": read_at_every_step(lambda g: g.x(K, K), shrink, multiply),
+    "split": wide_split,
+    "split by sizes": lambda g, count: wide_split(g, count, uneven=True),
+}
+
+
+def calls(model):
+    count = 0
+
+    def tally(frame, event, argument):
+        nonlocal count
+        count += event == "call"
+
+    threading.setprofile(tally)
+    sys.setprofile(tally)
+    try:
+        fuser.fuse(model, skip="layers")
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+    return count
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_further_step_costs_the_same(name):
+    _, small, middle, large = (calls(MODELS[name](Graph(), count).model) for count in (2, 10, 40, 70))
+    assert large - middle < 1.05 * (middle - small)
+
+
+def test_the_readers_of_a_split_get_their_own_columns(g):
+    fused(wide_split(g, 5, uneven=True), 5)
+
+
+def test_each_step_of_a_chain_is_folded_with_its_own_value(g):
+    assert all("bias folded in" in report.moves for report in fused(MODELS["bias"](g, 4), 4).report.weights)
