@@ -119,3 +119,12 @@ def test_a_process_that_dies_is_an_error():
 def test_bad_options_are_refused(tmp_path, options, message):
     with pytest.raises(FuserError, match=message):
         bench([saved(mlp(), tmp_path / "a.onnx")], **options)
+
+
+def test_depth_applies_whatever_shapes_are_given(tmp_path):
+    shapes = {"input_ids": (2, 3), "attention_mask": (2, 8), "past_key_values.0.key": (2, 1, 5, 64)}
+    result = bench([saved(decoder(), tmp_path / "a.onnx")], depth=(20,), input_shapes=shapes, **QUICK)
+    assert [each.timings[0].inputs.split()[:2] for each in result.measurements] == [
+        ["input_ids:2,1", "attention_mask:2,21"],
+        ["input_ids:2,3", "attention_mask:2,23"],
+    ]

@@ -1,5 +1,6 @@
 """Finds the inputs that are a decoder's cache: those that the graph lengthens and returns."""
 
+import re
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -30,6 +31,15 @@ def find_cache(value: ir.Value, flow: Flow) -> Cache | None:
         if axis >= 0 and (present := flow.output_of(grown)) is not None:
             return Cache(present.name or "", axis, node)
     return None
+
+
+def present_by_name(past: str, graph: ir.Graph) -> str | None:
+    """Pairs `past_key_values.0.key` with `present.0.key`, and `input.x` with `output.x`."""
+
+    def slot(name: str) -> str:
+        return re.sub("^(in|out)put|(past|present)(_key_values?)?", "cache", name)
+
+    return next((each.name for each in graph.outputs if slot(each.name or "") == slot(past)), None)
 
 
 def _is_computed(value: ir.Value | None, flow: Flow) -> bool:

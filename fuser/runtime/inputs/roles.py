@@ -7,7 +7,7 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from fuser.runtime.inputs.attention import slots
-from fuser.runtime.inputs.caches import Cache, find_cache
+from fuser.runtime.inputs.caches import Cache, find_cache, present_by_name
 from fuser.runtime.inputs.flow import CARRIERS, PICKERS, Flow, Use, scalar
 from fuser.runtime.inputs.masks import BIAS, Masking, find_masking
 from fuser.runtime.inputs.tables import input_dims, table_rows, vocabulary
@@ -49,6 +49,7 @@ class InputSpec:
     rows: int | None = None  # the size of the smallest table it indexes
     masking: Masking = Masking()  # noqa: RUF009 (it is frozen)
     cache: Cache | None = None
+    present: str | None = None  # the output that holds this input's value for the next step
     pad: int | None = None  # the token that a model without a mask input takes for padding
     named_sizes: tuple[tuple[str, int], ...] = ()  # declared names whose size a reader of this input fixes
     is_signal: bool = False  # one channel that is convolved along its last axis, as sound is
@@ -67,10 +68,12 @@ def describe_inputs(subject: Subject) -> list[InputSpec]:
     caches = {value: spec for value, spec in zip(values, specs, strict=True) if spec.role is Role.CACHE}
     if not caches:
         return specs
-    return [
-        replace(spec, role=_in_decoder(value, spec, caches, flow))
-        for value, spec in zip(values, specs, strict=True)
-    ]
+    for index, (value, spec) in enumerate(zip(values, specs, strict=True)):
+        role, present = _in_decoder(value, spec, caches, flow), spec.cache.present if spec.cache else None
+        if role in (Role.CACHE, Role.ENCODER_CACHE):
+            present = present or present_by_name(spec.name, subject.model.graph)
+        specs[index] = replace(spec, role=role, present=present)
+    return specs
 
 
 def is_decoder(specs: list[InputSpec]) -> bool:
@@ -84,8 +87,9 @@ def _describe(value: ir.Value, flow: Flow) -> InputSpec:
         return spec
     names = (getattr(dim, "value", None) for dim in value.shape or ())
     fixed = ((name, dim) for name, dim in zip(names, spec.dims, strict=True) if name and isinstance(dim, int))
+    is_lone = all(dim == 1 for dim in spec.dims)
     spec = replace(spec, named_sizes=tuple(fixed))
-    if dtype == ir.DataType.BOOL and all(dim == 1 for dim in spec.dims):
+    if dtype == ir.DataType.BOOL and is_lone:
         return replace(spec, role=Role.SWITCH)
     if cache := find_cache(value, flow):
         return replace(spec, role=Role.CACHE, cache=cache)

@@ -48,18 +48,18 @@ def input_dims(value: ir.Value, flow: Flow) -> tuple[int | str | None, ...] | No
         axis = 1 if node.op_type == "Conv" else len(dims) - 1
         if slot == 0 and 0 <= axis < len(dims) and not isinstance(dims[axis], int):
             dims[axis] = _depth(node, flow) or dims[axis]
-        if slot in slots(node).pasts and dims and not isinstance(dims[-1], int):
-            dims[-1] = _head_size(node, flow) or dims[-1]
+        if node.op_type == "GroupQueryAttention" and slot in slots(node).pasts and len(dims) == 4:
+            for axis, size in zip((1, 3), _heads(node, flow), strict=True):
+                dims[axis] = dims[axis] if isinstance(dims[axis], int) else size or dims[axis]
     return tuple(dims)
 
 
-def _head_size(node: ir.Node, flow: Flow) -> int | None:
-    if node.op_type != "GroupQueryAttention":
-        return None
-    heads = node.attributes.get_int("num_heads", 0)
+def _heads(node: ir.Node, flow: Flow) -> tuple[int, int]:
+    """The number of heads in the cache, and the size of each."""
+    heads, cached = (node.attributes.get_int(name, 0) for name in ("num_heads", "kv_num_heads"))
     if node.inputs[1] is None:  # the first input holds the keys and the values too
-        heads += 2 * node.attributes.get_int("kv_num_heads", 0)
-    return (flow.size(node.inputs[0], -1) or 0) // max(heads, 1)
+        heads += 2 * cached
+    return cached, (flow.size(node.inputs[0], -1) or 0) // max(heads, 1)
 
 
 def _depth(node: ir.Node, flow: Flow) -> int | None:

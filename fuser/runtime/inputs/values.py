@@ -23,6 +23,7 @@ class Variation:
     seed: int = 0
     padding: int | None = None  # the first row has this one of PADDINGS, and each further row the next
     switched_on: frozenset[str] = frozenset()
+    to_come: int = 0  # this is the prompt for a step of so many tokens, and is padded as that step's past is
 
 
 def make_values(spec: InputSpec, dtype: ir.DataType, shape: Shape, sizes: Sizes, variation: Variation) -> Any:
@@ -70,12 +71,13 @@ def make_values(spec: InputSpec, dtype: ir.DataType, shape: Shape, sizes: Sizes,
 
 def real_tokens(rows: int, length: int, sizes: Sizes, variation: Variation) -> NDArray[np.bool_]:
     """False where a token is padding. Every row keeps at least one token."""
-    real = np.ones((rows, length), bool)
     if variation.padding is None:
-        return real
+        return np.ones((rows, length), bool)
+    real = np.ones((rows, length + variation.to_come), bool)
+    past = length if variation.to_come else sizes.past
     # GroupQueryAttention subtracts the new tokens from a row's real ones, which must not go below zero.
-    most = min(length // 2, sizes.past or length)
-    for row in range(rows if most else 0):
+    most = min(real.shape[1] // 2, (past or length) - 1)
+    for row in range(rows if most > 0 else 0):
         count = max(most - row % 3, 1)
         match PADDINGS[(variation.padding + row) % len(PADDINGS)]:
             case "left":
@@ -84,7 +86,7 @@ def real_tokens(rows: int, length: int, sizes: Sizes, variation: Variation) -> N
                 real[row, -count:] = False
             case "holes":
                 real[row, 1 : 2 * count : 2] = False
-    return real
+    return real[:, :length]
 
 
 def _positions(shape: Shape, sizes: Sizes, variation: Variation) -> NDArray[Any]:

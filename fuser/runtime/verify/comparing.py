@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuser.results.verification import Comparison, Tolerance, worst
-from fuser.runtime.engine import Arrays
 from fuser.runtime.verify.evidence import output_size
 
 
@@ -67,17 +66,6 @@ def _compare_floats(
         share = f", {relative:.2g} of its size" if math.isfinite(relative) else ""
         problem = f"is off by {largest:.3g}{share}"
     return Comparison(name, largest, relative if math.isfinite(relative) else None, top1, problem)
-
-
-def compare_runs(
-    expected: list[Arrays], actual: list[Arrays], tolerance: Tolerance
-) -> tuple[Comparison, ...]:
-    """Each output in its worst run."""
-    runs = list(zip(expected, actual, strict=True))
-    return tuple(
-        worst([compare(name, want[name], got.get(name), tolerance) for want, got in runs])
-        for name in expected[0]
-    )
 
 
 def all_pass(comparisons: Iterable[Comparison]) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fuser.errors import FuserError
 from fuser.results.verification import Comparison, Tolerance, worst
 from fuser.runtime.engine import EngineError
-from fuser.runtime.verify.comparing import all_pass, compare_runs
+from fuser.runtime.verify.comparing import all_pass
 from fuser.runtime.verify.tolerances import coarsest_type
 from fuser.runtime.verify.trial import Trial
 from fuser.runtime.verify.ways import DEPLOYED
@@ -31,15 +31,15 @@ def compare_as_deployed(trial: Trial, tolerance: Tolerance, *, exact: bool) -> t
         if not _refuses_original_alike(trial, error, exact=exact):
             raise
         trial.note(f"neither model can be deployed as it is, so both were run as the reference: {error}")
-        return compare_runs(expected, trial.outputs(trial.result, reference), tolerance)
-    found = compare_runs(expected, actual, tolerance)
+        return trial.compare(expected, trial.outputs(trial.result, reference), tolerance)
+    found = trial.compare(expected, actual, tolerance)
     if all_pass(found):
         return found
     try:
-        alike = compare_runs(trial.outputs(trial.original, deployed), actual, tolerance)
+        alike = trial.compare(trial.outputs(trial.original, deployed), actual, tolerance)
         if not all_pass(alike):
             return found
-        if not all_pass(compare_runs(expected, trial.outputs(trial.result, reference), tolerance)):
+        if not all_pass(trial.compare(expected, trial.outputs(trial.result, reference), tolerance)):
             return found
     except FuserError:
         return found
@@ -72,7 +72,7 @@ def own_distances(trial: Trial, tolerance: Tolerance, *, exact: bool) -> dict[st
     ways += [replace(reference, optimize=True)] * (not reference.evaluator)
     for way in ways:
         try:
-            found.append(compare_runs(expected, trial.outputs(trial.original, way), tolerance))
+            found.append(trial.compare(expected, trial.outputs(trial.original, way), tolerance))
         except EngineError:
             continue
     return {each[0].name: worst(each) for each in zip(*found, strict=True)}

@@ -14,7 +14,7 @@ from fuser.errors import FuserError
 from fuser.operators import operator_of
 from fuser.results.verification import Divergence, Tolerance
 from fuser.runtime.engine import Arrays
-from fuser.runtime.verify.comparing import all_pass, compare, compare_runs
+from fuser.runtime.verify.comparing import all_pass, compare
 from fuser.runtime.verify.probes import BRANCHES, Place, Probes, Scope, replacement
 from fuser.runtime.verify.trial import Trial
 from fuser.runtime.verify.ways import Way, load
@@ -62,7 +62,7 @@ def trace(trial: Trial, tolerance: Tolerance, *, exact: bool) -> Trace:
                 upstream = bool(before and not compare("", want[before], got[before], tolerance).passed)
                 node = watch.node
                 return Trace(False, Divergence(node.name or after.name, node.op_type, after, upstream))
-    return Trace(all_pass(compare_runs([want for want, _ in runs], [got for _, got in runs], tolerance)))
+    return Trace(all_pass(trial.compare([want for want, _ in runs], [got for _, got in runs], tolerance)))
 
 
 def _run_both(trial: Trial, probes: Probes, *, exact: bool) -> Runs:

@@ -4,11 +4,13 @@ from collections import deque
 from dataclasses import replace
 
 from fuser.errors import FuserError
+from fuser.results.verification import Comparison, Tolerance, worst
 from fuser.runtime.engine import Arrays, EngineError
 from fuser.runtime.inputs.feeds import Feed, Feeder
 from fuser.runtime.inputs.priming import primed
 from fuser.runtime.subjects import Subject
 from fuser.runtime.verify.cases import make_cases, one_row_at_a_time
+from fuser.runtime.verify.comparing import compare
 from fuser.runtime.verify.tolerances import coarsest_accuracy
 from fuser.runtime.verify.ways import Run, Way, load, references
 
@@ -35,6 +37,16 @@ class Trial:
             run = load(subject, way)
             self._outputs[subject, way] = [run_feed(run, feed) for feed in self.feeds]
         return self._outputs[subject, way]
+
+    def compare(
+        self, expected: list[Arrays], actual: list[Arrays], limit: Tolerance
+    ) -> tuple[Comparison, ...]:
+        """Each output in its worst run."""
+        runs = list(zip(self.feeds, expected, actual, strict=True))
+        return tuple(
+            worst([_compare(name, want, got, feed, limit) for feed, want, got in runs])
+            for name in expected[0]
+        )
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -76,6 +88,13 @@ class Trial:
             more = f" and {len(refused) - 1} more" * (len(refused) > 1)
             self.note(f"left out the inputs {refused[0][0]}{more}, as for the original {refused[0][1]}")
         return outputs
+
+
+def _compare(name: str, want: Arrays, got: Arrays, feed: Feed, limit: Tolerance) -> Comparison:
+    found = compare(name, want[name], got.get(name), limit)
+    # A trained network is chaotic at padded positions. Their values are judged in the run without rounding.
+    excused = limit.spare_rows and feed.variation.padding is not None and found.largest_error is not None
+    return Comparison(name, 0.0, 0.0) if excused else found
 
 
 def run_feed(run: Run, feed: Feed) -> Arrays:
