@@ -43,6 +43,10 @@ def render_bench(bench: Bench) -> RenderableType:
         loads.add_row(text(names[load.model]), _duration(load.seconds), _megabytes(load.rss_bytes))
     parts: list[RenderableType] = [loads]
     parts += [text(f"Note: {names[load.model]} {load.note}", "yellow") for load in bench.loads if load.note]
+    shared = {each.model for run in bench.measurements for each in run.timings if each.shared_cache}
+    parts += [
+        text(f"{names[model]} keeps its cache in one shared buffer") for model in names if model in shared
+    ]
     for measurement in bench.measurements:
         timings = tuple(replace(timing, model=names[timing.model]) for timing in measurement.timings)
         parts += ["", *_measurement(replace(measurement, timings=timings))]

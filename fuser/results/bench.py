@@ -29,6 +29,7 @@ class Timing:
     tokens_per_second: float | None
     rss_bytes: int  # after these runs and those before them
     operators: tuple[OperatorTime, ...] = ()
+    shared_cache: bool = False  # one buffer was both the past and the present
 
 
 @dataclass(frozen=True)

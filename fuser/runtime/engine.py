@@ -5,10 +5,11 @@ The processes whose memory `bench` reports import this, so it imports neither on
 
 import ctypes
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import ml_dtypes
@@ -21,6 +22,8 @@ from fuser.errors import FuserError
 from fuser.runtime.sessions import ops_library_path
 
 Arrays = dict[str, NDArray[Any]]
+Shared = Mapping[str, str]  # outputs that are written into the array of an input, and that input
+UNSHARED: Shared = MappingProxyType({})
 
 # Types that onnxruntime does not take from numpy: their ONNX type number and width in bits.
 _FOREIGN = {
@@ -60,25 +63,51 @@ class Engine:
         self._inputs = {value.name for value in inputs}
         self._outputs = {value.name: value.type for value in self.session.get_outputs()}
 
-    def run(self, feed: Mapping[str, NDArray[Any]], names: Sequence[str] | None = None) -> Arrays:
+    def run(
+        self, feed: Mapping[str, NDArray[Any]], names: Sequence[str] | None = None, shared: Shared = UNSHARED
+    ) -> Arrays:
         """The outputs `names` (default: all). Arrays that the model has no input for are passed over."""
         wanted = list(self._outputs if names is None else names)
         with _refusals("run it"):
-            values = {name: _to_value(array) for name, array in feed.items() if name in self._inputs}
-            if any(self._outputs[name] == "tensor(bfloat16)" for name in wanted):
-                results = map(_from_value, self.session.run_with_ort_values(wanted, values))
+            values = self._values(feed)
+            if shared:
+                binding = self._binding(values, wanted, shared)
+                self.session.run_with_iobinding(binding)
+                results = [np.array(_from_value(value)) for value in binding.get_outputs()]
+            elif any(self._outputs[name] == "tensor(bfloat16)" for name in wanted):
+                results = list(map(_from_value, self.session.run_with_ort_values(wanted, values)))
             else:
                 results = self.session.run(wanted, values)
             return dict(zip(wanted, results, strict=True))
 
-    def bind(self, feed: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
-        """The feed converted once, so that `call` times the model alone."""
+    def prepare(self, feed: Mapping[str, NDArray[Any]], shared: Shared = UNSHARED) -> Callable[[], None]:
+        """A run with the feed converted once, so that calling it times the model alone."""
         with _refusals("take its inputs"):
-            return {name: _to_value(array) for name, array in feed.items() if name in self._inputs}
+            values = self._values(feed)
+            binding = self._binding(values, list(self._outputs), shared) if shared else None
 
-    def call(self, bound: dict[str, Any]) -> None:
-        with _refusals("run it"):
-            self.session.run_with_ort_values(None, bound)
+        def call() -> None:
+            with _refusals("run it"):
+                if binding is None:
+                    self.session.run_with_ort_values(None, values)
+                else:
+                    self.session.run_with_iobinding(binding)
+
+        return call
+
+    def _values(self, feed: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+        return {name: _to_value(array) for name, array in feed.items() if name in self._inputs}
+
+    def _binding(self, values: dict[str, Any], outputs: list[str], shared: Shared) -> Any:
+        binding = self.session.io_binding()
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in outputs:
+            if name in shared:
+                binding.bind_ortvalue_output(name, values[shared[name]])
+            else:
+                binding.bind_output(name)
+        return binding
 
 
 def _options(settings: Settings) -> Any:

@@ -34,6 +34,8 @@ class Layers:
         scales = random.uniform(0.02, 0.04, (n, WIDTH // BLOCK)).astype(self.dtype)
         if self.faults.get(name) == "scale":
             scales[5, 1] *= 1.25
+        if self.faults.get(name) == "last bit":  # no more than another order of summing would do
+            scales = np.nextafter(scales, self.dtype(1))
         if self.form in ("chain", "qdq"):
             return self._chain(
                 name, source, output, (codes.astype(np.int8) - 8).astype(ml_dtypes.int4), scales

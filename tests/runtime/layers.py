@@ -1,7 +1,7 @@
 """One attention layer with a cache, spelled out and fused, and the faults that a fusion could have."""
 
 import numpy as np
-from onnx import numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from tests.runtime.builders import parsed
 
@@ -37,14 +37,22 @@ _SPELLED_OUT = """
 
 _GROUP_QUERY = """
     {prepare}
-    rows = Shape<end=1>(a)  last_1 = Sub(total_1, axis_1)  lasts_64 = Expand(last_1, rows)
+    rows = Shape<end=1>(a)  last_1 = Sub(total_1, axis_1)  lasts_64 = {lasts}
     lasts = Cast<to=6>(lasts_64)  count = Cast<to=6>(total)
     [attention] attended, keys, values = com.microsoft.GroupQueryAttention
         <num_heads=4, kv_num_heads=2, scale={scale}{more}>
         (query, key, value, {past_key}, {past_value}, lasts, count, "", "", "", {bias})
 """
 
-_FUSED = {"prepare": "", "scale": 0.25, "more": "", "past_key": "u", "past_value": "v", "bias": "bias"}
+_FUSED = {
+    "lasts": "Expand(last_1, rows)",
+    "prepare": "",
+    "scale": 0.25,
+    "more": "",
+    "past_key": "u",
+    "past_value": "v",
+    "bias": "bias",
+}
 
 FAULTS = {
     "mask dropped": {"mask": "ones", "first": "shape = Shape(m) ones = Expand(one, shape)"},
@@ -78,21 +86,63 @@ _INTEGERS = {
 }
 
 
-def spelled_out(lowest=-1e30):
-    return _layer(_BEFORE.format(mask="m") + _SPELLED_OUT, lowest)
+# As onnxruntime-genai's builder writes it: the number of keys in a row is the sum of its mask.
+COUNTING = {"prepare": "ones = ReduceSum<keepdims=0>(m, axis_1)", "lasts": "Sub(ones, one)", "bias": '""'}
+
+
+def spelled_out(*, blind_rows=False):
+    """With `blind_rows`, a padded position does not see itself, and so gives other values."""
+    before = _BEFORE.replace("Or(seen, is_own)", "Identity(seen)") if blind_rows else _BEFORE
+    return _layer(before.format(mask="m") + _SPELLED_OUT)
 
 
 def group_query(**fault):
     before = fault.pop("first", "") + _BEFORE.format(mask=fault.pop("mask", "m"))
-    return _layer(before + _GROUP_QUERY.format(**_FUSED | fault), -1e30)
+    return _layer(before + _GROUP_QUERY.format(**_FUSED | fault))
 
 
-def _layer(nodes, lowest):
+def marked(model, *keys):
+    helper.set_model_props(model, {f"ai.fuser.{key}": "1" for key in keys})
+    return model
+
+
+def with_last_position(model, start=-1):
+    """Only one position reaches the last product."""
+    bounds = {"from": start, "to": start + 1 or 10**9}
+    model.graph.initializer.extend(numpy_helper.from_array(np.array([v]), k) for k, v in bounds.items())
+    model.graph.node[-1].input[0] = "cut"
+    model.graph.node.insert(
+        len(model.graph.node) - 1, helper.make_node("Slice", ["attended", *bounds, "axis_1"], ["cut"])
+    )
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 1
+    return model
+
+
+def with_half_cache(model):
+    """The attention runs in float16, between Casts."""
+    nodes = list(model.graph.node)
+    index, attention = next((i, node) for i, node in enumerate(nodes) if node.name == "attention")
+    before = []
+    for slot in (0, 1, 2, 10):
+        name = attention.input[slot]
+        before.append(helper.make_node("Cast", [name], [f"{name}16"], to=TensorProto.FLOAT16))
+        attention.input[slot] = f"{name}16"
+    attention.output[0] = "attended16"
+    after = helper.make_node("Cast", ["attended16"], ["attended"], to=TensorProto.FLOAT)
+    for offset, node in enumerate(before):
+        model.graph.node.insert(index + offset, node)
+    model.graph.node.insert(index + len(before) + 1, after)
+    for value in (*model.graph.input[2:], *model.graph.output[1:]):
+        value.type.tensor_type.elem_type = TensorProto.FLOAT16
+    return model
+
+
+def _layer(nodes):
     model = parsed(f"{_SIGNATURE} {{ {nodes} y = MatMul(attended, wo) }}")
     random = np.random.default_rng(0)
     widths = {"wq": HEADS * SIZE, "wk": KV_HEADS * SIZE, "wv": KV_HEADS * SIZE, "wo": 64}
     floats = {name: random.standard_normal((64, width)) / 8 for name, width in widths.items()}
-    floats |= {"table": random.standard_normal((WORDS, 64)), "quarter": 0.25, "nought": 0, "lowest": lowest}
+    floats |= {"table": random.standard_normal((WORDS, 64)), "quarter": 0.25, "nought": 0, "lowest": -1e30}
     for constants, dtype in ((_INTEGERS, np.int64), (floats, np.float32)):
         model.graph.initializer.extend(
             numpy_helper.from_array(np.asarray(value, dtype), name) for name, value in constants.items()

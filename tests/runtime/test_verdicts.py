@@ -9,6 +9,7 @@ from onnx import helper
 import fuser
 from fuser import CheckError, FuserError
 from fuser.cli import main
+from fuser.runtime.verify import verification
 from tests.runtime.builders import WIDTH, Layers, assemble, mlp, parsed, saved
 
 
@@ -22,6 +23,7 @@ def around(nodes, form="chain", inputs="", outputs="float[?, ?] y", constants=""
 
 
 WRONG = {"form": "stock", "faults": {"first": "scale"}}
+ROUNDED = {"form": "stock", "faults": {"first": "last bit"}}
 CHAOS = {"nodes": "fast = Mul(p, rate) y = Sin(fast)", "constants": "<float rate = {1e5}>"}
 
 
@@ -66,7 +68,7 @@ def test_nan_in_the_original_is_not_compared_but_the_rest_is():
 
 
 def test_a_chaotic_original_is_inconclusive_and_a_wrong_weight_in_it_still_fails():
-    found = fuser.verify(around(**CHAOS), around(**CHAOS, form="stock"))
+    found = fuser.verify(around(**CHAOS), around(**CHAOS, **ROUNDED))
     assert (found.passed, found.inconclusive, found.matches_node_by_node) == (False, True, True)
     wrong = fuser.verify(around(**CHAOS), around(**CHAOS, **WRONG))
     assert (wrong.passed, wrong.inconclusive, wrong.first_divergence.node) == (False, False, "first")
@@ -80,13 +82,13 @@ def test_a_change_outside_the_fused_nodes_of_a_chaotic_model_does_not_match_node
 
 
 def test_a_given_tolerance_is_a_requirement():
-    found = fuser.verify(around(**CHAOS), around(**CHAOS, form="stock"), rtol=1e-4)
+    found = fuser.verify(around(**CHAOS), around(**CHAOS, **ROUNDED), rtol=1e-4)
     assert not found.passed and not found.inconclusive and "the original's own" in found.notes[0]
 
 
 def test_check_writes_an_inconclusive_result_with_a_warning_and_verify_exits_with_1(tmp_path, capsys):
     paths = [str(saved(around(**CHAOS), tmp_path / "a.onnx")), str(tmp_path / "b.onnx")]
-    assert main(["fuse", *paths, "--check"]) == 0
+    assert main(["fuse", *paths, "--check", "--accuracy", "int8"]) == 0
     assert "Warning" in capsys.readouterr().out
     assert main(["verify", *paths]) == 1
     assert "Inconclusive" in capsys.readouterr().out
@@ -94,8 +96,6 @@ def test_check_writes_an_inconclusive_result_with_a_warning_and_verify_exits_wit
 
 def test_check_writes_nothing_if_the_nodes_do_not_match(tmp_path, monkeypatch):
     other = around(**CHAOS | {"nodes": "fast = Mul(p, rate) y = Cos(fast)"})
-    from fuser.runtime.verify import verification
-
     verify = verification.verify
     monkeypatch.setattr(verification, "verify", lambda _, b, **options: verify(other, b, **options))
     with pytest.raises(CheckError, match="was inconclusive, so nothing was written"):
@@ -168,3 +168,16 @@ def test_a_damaged_archive_is_bad_input(tmp_path):
     path.write_bytes(whole[:55] + b"\xff" * 10 + whole[65:])
     with pytest.raises(FuserError, match=r"not an \.npz file"):
         fuser.verify(mlp(), mlp(), inputs=path)
+
+
+def test_a_few_chaotic_rows_pass_if_every_node_matches():
+    layer = {
+        "nodes": "fast = Mul(p, rate) s = Sin(fast) "
+        "a = Slice(s, n0, n1) b = Slice(p, n1, end) y = Concat<axis=0>(a, b)",
+        "constants": "<float rate = {1e5}, int64[1] n0 = {0}, int64[1] n1 = {1}, int64[1] end = {99}>",
+    }
+    shapes = {"input_shapes": {"x": (16, WIDTH)}}
+    found = fuser.verify(around(**layer), around(**layer, **ROUNDED), **shapes)
+    assert found.passed and found.matches_node_by_node and "a few rows" in found.notes[0]
+    other = around(**layer | {"nodes": layer["nodes"].replace("Sin", "Cos")}, form="stock")
+    assert not fuser.verify(around(**layer), other, **shapes).passed

@@ -20,7 +20,7 @@ import psutil
 
 from fuser.errors import FuserError
 from fuser.results.bench import OperatorTime
-from fuser.runtime.engine import Arrays, Engine, EngineError, Settings
+from fuser.runtime.engine import Arrays, Engine, EngineError, Settings, Shared
 
 _PROFILED_RUNS = 5
 _CONTAINERS = frozenset({"If", "Loop", "Scan"})  # their time is that of the nodes inside, listed as well
@@ -41,9 +41,9 @@ class Worker:
         """Seconds until the session was ready."""
         return float(self._ask("load", path, settings))
 
-    def prepare(self, feed: Arrays) -> None:
+    def prepare(self, feed: Arrays, shared: Shared) -> None:
         """Make these the inputs of later calls, and warm up on them."""
-        self._ask("prepare", feed)
+        self._ask("prepare", feed, shared)
 
     def time(self, seconds: float) -> float:
         """The median latency of runs repeated for this long, at least one."""
@@ -52,9 +52,9 @@ class Worker:
     def rss(self) -> int:
         return int(psutil.Process(self._process.pid).memory_info().rss)
 
-    def profile(self, feed: Arrays, prefix: Path) -> tuple[OperatorTime, ...]:
+    def profile(self, feed: Arrays, shared: Shared, prefix: Path) -> tuple[OperatorTime, ...]:
         """Load the model again with the profiler on, which slows it: call this when all timing is done."""
-        return tuple(self._ask("profile", feed, prefix))
+        return tuple(self._ask("profile", feed, shared, prefix))
 
     def close(self) -> None:
         self._process.kill()
@@ -81,26 +81,25 @@ class _Host:
         self._engine = Engine(path, settings)
         return time.perf_counter() - start
 
-    def prepare(self, feed: Arrays) -> None:
-        self._feed = self._engine.bind(feed)
-        for _ in range(
-            2
-        ):  # onnxruntime plans its memory in the first run on a shape, and allots it in the second
-            self._engine.call(self._feed)
+    def prepare(self, feed: Arrays, shared: Shared) -> None:
+        self._call = self._engine.prepare(feed, shared)
+        # onnxruntime plans its memory in the first run on a shape, and allots it in the second.
+        for _ in range(2):
+            self._call()
 
     def time(self, seconds: float) -> float:
         latencies: list[float] = []
         end = time.perf_counter() + seconds
         while not latencies or time.perf_counter() < end:
             start = time.perf_counter()
-            self._engine.call(self._feed)
+            self._call()
             latencies.append(time.perf_counter() - start)
         return statistics.median(latencies)
 
-    def profile(self, feed: Arrays, prefix: Path) -> list[OperatorTime]:
-        del self._engine
+    def profile(self, feed: Arrays, shared: Shared, prefix: Path) -> list[OperatorTime]:
+        del self._engine, self._call
         self._engine = Engine(self._path, replace(self._settings, profile=prefix))
-        self.prepare(feed)
+        self.prepare(feed, shared)
         for _ in range(_PROFILED_RUNS):
             self.time(0)
         return _by_operator(json.loads(Path(self._engine.session.end_profiling()).read_bytes()))

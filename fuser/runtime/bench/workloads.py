@@ -14,6 +14,7 @@ SEQUENCE = 128
 class Workload:
     kind: str  # "prefill", "decode" or "run"
     depth: int | None  # tokens in the cache
+    prompt: int = SEQUENCE  # tokens in a prefill or a plain run, unless the given shapes say
 
 
 def is_stepped(feeder: Feeder, *, depths_given: bool) -> bool:
@@ -27,7 +28,7 @@ def is_stepped(feeder: Feeder, *, depths_given: bool) -> bool:
 
 
 def feed_for(workload: Workload, feeder: Feeder) -> Feed:
-    wanted = Sizes(batch=1, sequence=SEQUENCE)
+    wanted = Sizes(batch=1, sequence=workload.prompt)
     if workload.depth is None:
         return feeder.feed(wanted)
     # The given shapes choose the batch and the prompt's length. The rest of each step follows from them.

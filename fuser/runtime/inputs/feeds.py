@@ -23,12 +23,14 @@ class Feed:
     arrays: Arrays
     variation: Variation = _PLAIN
     remarks: tuple[str, ...] = ()  # what the shapes do not show
+    capacity: int | None = None  # past and present are one buffer of this many tokens, for a model that can
 
     def describe(self) -> str:
         """The first few shapes, as --input-shapes takes them."""
         shapes = [f"{name}:{','.join(map(str, array.shape))}" for name, array in self.arrays.items()]
         text = " ".join(shapes[:3] + ["..."] * (len(shapes) > 3)) or "no inputs"
-        return f"{text} ({'; '.join(self.remarks)})" if self.remarks else text
+        remarks = [*self.remarks, *[f"shared cache of {self.capacity}"] * (self.capacity is not None)]
+        return f"{text} ({'; '.join(remarks)})" if remarks else text
 
 
 class Feeder:

@@ -21,6 +21,7 @@ def make_cases(feeder: Feeder) -> list[Feed]:
     plain = [Sizes(2, 9), Sizes(1, 1, 7) if decoder else Sizes(1, 16)]
     padded = [Sizes(3, 11)] if feeder.can_pad else []
     if decoder:
+        plain.append(Sizes(1, 5, 9))  # the second chunk of a prompt
         (padded if feeder.can_pad else plain).extend([Sizes(3, 1, 10), Sizes(3, 5, 8)])
     if decoder or feeder.can_pad or any(spec.role is Role.TOKENS for spec in feeder.specs):
         plain += [Sizes(1, _LONG), *[Sizes(1, 1, _LONG)] * decoder]
@@ -41,9 +42,11 @@ def one_row_at_a_time(feed: Feed, feeder: Feeder) -> list[Feed]:
     sizes = replace(feed.sizes, batch=1)
     if feed.sizes.batch == 1 or feeder.fit(sizes).batch > 1:
         return []
-    if feed.variation.padding is None:
-        return [feeder.feed(sizes, feed.variation)]
-    return _with_each_padding(feeder, sizes, feed.variation)
+    padded = feed.variation.padding is not None
+    rows = (
+        _with_each_padding(feeder, sizes, feed.variation) if padded else [feeder.feed(sizes, feed.variation)]
+    )
+    return [replace(row, capacity=feed.capacity) for row in rows]
 
 
 def _with_each_padding(feeder: Feeder, sizes: Sizes, variation: Variation) -> list[Feed]:

@@ -68,7 +68,7 @@ def own_distances(trial: Trial, tolerance: Tolerance, *, exact: bool) -> dict[st
     """How far each output of the original moves when it is optimized, or its products round otherwise."""
     reference = trial.reference(exact=exact)
     expected, found = trial.outputs(trial.original, reference), []
-    ways = [replace(reference, nudged=coarsest_type(trial.original))]
+    ways = [replace(reference, nudged=coarsest_type(trial.original, trial.contract.cache_types))]
     ways += [replace(reference, optimize=True)] * (not reference.evaluator)
     for way in ways:
         try:

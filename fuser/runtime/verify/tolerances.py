@@ -1,6 +1,7 @@
 """How far apart two honest forms of a model may be, from their type and accuracy mode."""
 
 import math
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -13,7 +14,7 @@ from fuser.runtime.subjects import Subject
 _BY_MODE = {"exact": 0.0, "int16": 1e-2, "int8": 0.5}  # from the finest to the coarsest
 _BY_TYPE = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 0.16}
 # Now and then a token tips a trained network into another regime, and rounding changes its whole row.
-_SPARE_ROWS = 1 / 8
+SPARE_ROWS = 1 / 8
 
 _SAME_WEIGHT = frozenset({"Cast", "Identity", "Reshape", "Transpose"})
 
@@ -24,7 +25,7 @@ def is_product(op_type: str) -> bool:
 
 def choose_tolerance(dtype: ir.DataType, accuracy: str, rtol: float | None, atol: float | None) -> Tolerance:
     default = max(_BY_TYPE[dtype], _BY_MODE[accuracy])
-    spare = _SPARE_ROWS if accuracy != "exact" and rtol is None and atol is None else 0.0
+    spare = SPARE_ROWS if accuracy != "exact" and rtol is None and atol is None else 0.0
     return Tolerance(default if rtol is None else rtol, atol or 0.0, accuracy, dtype.numpy().name, spare)
 
 
@@ -34,11 +35,12 @@ def check_limits(rtol: float | None, atol: float | None) -> None:
             raise FuserError(f"{name} must be a finite number, zero or more, not {limit}")
 
 
-def coarsest_type(subject: Subject) -> ir.DataType:
-    """The narrowest float that the model multiplies in or returns."""
+def coarsest_type(subject: Subject, others: Iterable[ir.DataType | None] = ()) -> ir.DataType:
+    """The narrowest float that the model multiplies in or returns, or that is among `others`."""
     graph = subject.model.graph
     products = [node.outputs[0] for node in graph.all_nodes() if is_product(node.op_type)]
     used = {subject.shapes.fact(value).dtype or value.dtype for value in (*graph.outputs, *products)}
+    used.update(others)
     return max(
         (dtype for dtype in _BY_TYPE if dtype in used), key=_BY_TYPE.__getitem__, default=ir.DataType.FLOAT
     )

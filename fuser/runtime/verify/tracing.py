@@ -7,8 +7,10 @@ value instead of its own. Each fused node is thus judged alone, and rounding can
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from fuser.errors import FuserError
 from fuser.operators import operator_of
@@ -42,12 +44,12 @@ def trace(trial: Trial, tolerance: Tolerance, *, exact: bool) -> Trace:
         for value in node.outputs
         if value.name
     }
-    known = set(shared)
+    known, cached = set(shared), trial.contract.presents  # a cache may have another type in the result
     nodes = ((scope, node) for scope, node in _walk(trial.result.model.graph) if _is_fused(node))
     watches = [watch for scope, node in nodes for watch in _watches(node, scope, known)]
     places = (place for watch in watches for place in (watch.before, watch.after) if place)
     names = {place: f"fuser.trace.{index}" for index, place in enumerate(dict.fromkeys(places))}
-    dtypes = {names[watch.after]: shared[watch.after] for watch in watches}
+    dtypes = {names[watch.after]: shared[watch.after] for watch in watches if watch.after[1] not in cached}
     floats = {name: int(dtype) for name, dtype in dtypes.items() if dtype and dtype.is_floating_point()}
     try:
         runs = _run_both(trial, Probes({name: place for place, name in names.items()}, floats), exact=exact)
@@ -62,20 +64,30 @@ def trace(trial: Trial, tolerance: Tolerance, *, exact: bool) -> Trace:
                 upstream = bool(before and not compare("", want[before], got[before], tolerance).passed)
                 node = watch.node
                 return Trace(False, Divergence(node.name or after.name, node.op_type, after, upstream))
-    return Trace(all_pass(trial.compare([want for want, _ in runs], [got for _, got in runs], tolerance)))
+    outputs = [value.name or "" for value in trial.original.model.graph.outputs]
+    ends = (compare(name, want[name], got.get(name), tolerance) for want, got in runs for name in outputs)
+    return Trace(bool(runs) and all_pass(ends))
 
 
 def _run_both(trial: Trial, probes: Probes, *, exact: bool) -> Runs:
     """Without optimization, so that the nodes which both models have give the same bits in both."""
-    reference = trial.reference(exact=exact)
-    run = load(trial.original, reference, replace(probes, replaced={}))
-    expected = [run(feed.arrays) for feed in trial.feeds]
+    contract = trial.contract
+    feeds = [replace(feed, capacity=None) for feed in trial.feeds if contract.compares_everything(feed)]
+    run = load(trial.original, trial.reference(exact=exact), replace(probes, replaced={}))
+    expected = [run(feed.arrays) for feed in feeds]
     del run
-    run = load(trial.result, Way(exact=exact), probes)
-    return [
-        (want, run(feed.arrays | {replacement(name): want[name] for name in probes.replaced}))
-        for feed, want in zip(trial.feeds, expected, strict=True)
-    ]
+    run, runs = load(trial.result, Way(exact=exact), probes), []
+    for feed, want in zip(feeds, expected, strict=True):
+        given = {replacement(name): want[name] for name in probes.replaced}
+        got = contract.run_result(run, replace(feed, arrays=feed.arrays | given))
+        if contract.last_only:  # the result's last few nodes see only the last position
+            want |= {name: want[name][:, -1:] for name in probes.places if _is_cut(want[name], got[name])}
+        runs.append((contract.comparable(want, feed, cut=True), contract.comparable(got, feed, cut=True)))
+    return runs
+
+
+def _is_cut(whole: NDArray[Any], part: NDArray[Any]) -> bool:
+    return whole.ndim == 3 and part.shape == (whole.shape[0], 1, whole.shape[2])
 
 
 def _is_fused(node: ir.Node) -> bool:

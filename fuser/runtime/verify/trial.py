@@ -11,6 +11,7 @@ from fuser.runtime.inputs.priming import primed
 from fuser.runtime.subjects import Subject
 from fuser.runtime.verify.cases import make_cases, one_row_at_a_time
 from fuser.runtime.verify.comparing import compare
+from fuser.runtime.verify.contract import Contract
 from fuser.runtime.verify.tolerances import coarsest_accuracy
 from fuser.runtime.verify.ways import Run, Way, load, references
 
@@ -25,7 +26,8 @@ class Trial:
         self.feeds: list[Feed] = []
         self.notes: list[str] = []
         self._outputs: dict[tuple[Subject, Way], list[Arrays]] = {}
-        self._reference = self._find_reference(make_cases(feeder))
+        self.contract = Contract(original, result, feeder.specs)
+        self._reference = self._find_reference(self._cases())
 
     def reference(self, *, exact: bool) -> Way:
         return replace(self._reference, exact=True) if exact else self._reference
@@ -35,7 +37,7 @@ class Trial:
             way = replace(way, exact=self._reference.exact)  # it would be the same run
         if (subject, way) not in self._outputs:
             run = load(subject, way)
-            self._outputs[subject, way] = [run_feed(run, feed) for feed in self.feeds]
+            self._outputs[subject, way] = [self._run(subject, run, feed) for feed in self.feeds]
         return self._outputs[subject, way]
 
     def compare(
@@ -51,6 +53,23 @@ class Trial:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def _cases(self) -> list[Feed]:
+        cases = []
+        for feed in make_cases(self.feeder):
+            rows = one_row_at_a_time(feed, self.feeder) if self.contract.refuses(feed) else []
+            if rows:
+                self.note("GroupQueryAttention takes several tokens after a past only in a batch of one")
+            cases += rows or [feed]
+        return self.contract.with_buffers(cases)
+
+    def _run(self, subject: Subject, run: Run, feed: Feed) -> Arrays:
+        is_result = subject is self.result
+        try:
+            outputs = self.contract.run_result(run, feed) if is_result else run(feed.arrays)
+        except EngineError as error:
+            raise EngineError(f"on the inputs {feed.describe()}, {error}") from error
+        return self.contract.comparable(outputs, feed, cut=not is_result)
 
     def _find_reference(self, cases: list[Feed]) -> Way:
         refusals: list[FuserError] = []
@@ -77,7 +96,7 @@ class Trial:
         while pending:
             feed = primed(pending.popleft(), run, self.feeder)
             try:
-                outputs.append(run(feed.arrays))
+                outputs.append(self.contract.comparable(run(feed.arrays), feed, cut=True))
                 self.feeds.append(feed)
             except EngineError as error:
                 refused.append((feed.describe(), error))
@@ -93,12 +112,6 @@ class Trial:
 def _compare(name: str, want: Arrays, got: Arrays, feed: Feed, limit: Tolerance) -> Comparison:
     found = compare(name, want[name], got.get(name), limit)
     # A trained network is chaotic at padded positions. Their values are judged in the run without rounding.
-    excused = limit.spare_rows and feed.variation.padding is not None and found.largest_error is not None
+    rounded = limit.spare_rows and limit.accuracy != "exact"
+    excused = rounded and feed.variation.padding is not None and found.largest_error is not None
     return Comparison(name, 0.0, 0.0) if excused else found
-
-
-def run_feed(run: Run, feed: Feed) -> Arrays:
-    try:
-        return run(feed.arrays)
-    except EngineError as error:
-        raise EngineError(f"on the inputs {feed.describe()}, {error}") from error

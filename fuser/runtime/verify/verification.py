@@ -5,19 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fuser.errors import FuserError
-from fuser.results.verification import Comparison, Tolerance, Verification
-from fuser.runtime.engine import EngineError
+from fuser.results.verification import Verification
 from fuser.runtime.inputs.feeds import Feeder
 from fuser.runtime.inputs.given import Inputs, InputShapes
 from fuser.runtime.subjects import Subject
-from fuser.runtime.verify import summaries
-from fuser.runtime.verify.comparing import all_pass
-from fuser.runtime.verify.doubts import compare_as_deployed, explains, own_distances
-from fuser.runtime.verify.evidence import has_nan, is_constant, is_empty
 from fuser.runtime.verify.tolerances import check_limits, choose_tolerance, coarsest_accuracy, coarsest_type
-from fuser.runtime.verify.tracing import trace
-from fuser.runtime.verify.trial import ADVICE, Trial
+from fuser.runtime.verify.trial import Trial
+from fuser.runtime.verify.verdicts import judge
 
 
 def verify(
@@ -39,89 +33,10 @@ def verify(
         original = Subject(a, "the original", Path(folder, "a.onnx"))
         result = Subject(b, "the result", Path(folder, "b.onnx"))
         trial = Trial(original, result, Feeder(original, input_shapes, inputs))
-        dtype, accuracy = coarsest_type(original), coarsest_accuracy(original.model, result.model)
+        dtype = coarsest_type(original, trial.contract.cache_types)
+        accuracy = coarsest_accuracy(original.model, result.model)
         at_exact = None if accuracy == "exact" else choose_tolerance(dtype, "exact", rtol, atol)
         tolerance, runs = choose_tolerance(dtype, accuracy, rtol, atol), (f.describe() for f in trial.feeds)
         found = Verification(False, "", (), tolerance, tuple(runs), tolerance_at_exact=at_exact)
-        found = _judge(trial, found, limits_given=rtol is not None or atol is not None)
+        found = judge(trial, found, limits_given=rtol is not None or atol is not None)
         return replace(found, notes=tuple(trial.notes))
-
-
-def _judge(trial: Trial, found: Verification, *, limits_given: bool) -> Verification:
-    at_exact = found.tolerance_at_exact
-    try:
-        if at_exact:
-            found = replace(found, outputs_at_exact=compare_as_deployed(trial, at_exact, exact=True))
-        found = replace(found, outputs=compare_as_deployed(trial, found.tolerance, exact=False))
-    except EngineError as error:
-        return replace(found, summary=f"the result is unusable: {error}")
-
-    # Rounding noise would blur the search for a cause, so a failure at exact is the one to follow.
-    if at_exact and not all_pass(found.outputs_at_exact):
-        return _mismatch(trial, found, found.outputs_at_exact, at_exact, limits_given=limits_given)
-    if at_exact and not limits_given:
-        found = replace(found, outputs=tuple(_choices_excused(trial, each) for each in found.outputs))
-    if not all_pass(found.outputs):
-        return _mismatch(trial, found, found.outputs, found.tolerance, limits_given=limits_given)
-    return _match(trial, found)
-
-
-def _choices_excused(trial: Trial, output: Comparison) -> Comparison:
-    """Rounded activations reorder values that nearly tie, so indices are judged only in the exact run."""
-    if not (output.problem or "").startswith("differs in"):
-        return output
-    trial.note(f"with rounded activations, output {output.name!r} {output.problem}; without, in none")
-    return replace(output, problem=None)
-
-
-def _mismatch(
-    trial: Trial,
-    found: Verification,
-    outputs: tuple[Comparison, ...],
-    limit: Tolerance,
-    *,
-    limits_given: bool,
-) -> Verification:
-    exact = limit is found.tolerance_at_exact
-    failed = [output for output in outputs if not output.passed]
-    traced = trace(trial, limit, exact=exact)
-    summary = summaries.mismatch(failed, limit, traced.divergence)
-    found = replace(found, summary=summary, first_divergence=traced.divergence)
-    if traced.divergence:
-        return found
-    own = own_distances(trial, limit, exact=exact)
-    if not all(explains(own.get(output.name), output) for output in failed):
-        return found
-    excuse = summaries.own_distance(own[failed[0].name])
-    if limits_given:  # a limit that the user set is a requirement, whatever keeps the model from it
-        trial.note(excuse)
-        return found
-    if limit.accuracy != "exact" and found.tolerance_at_exact:
-        traced = trace(trial, found.tolerance_at_exact, exact=True)
-    return _inconclusive(found, f"{summary}, but {excuse}", matches=traced.matches)
-
-
-def _match(trial: Trial, found: Verification) -> Verification:
-    """The outputs agree. That counts only as far as they depend on the inputs."""
-    runs = trial.outputs(trial.original, trial.reference(exact=False))
-    if all(is_empty(output) for run in runs for output in run.values()):
-        raise FuserError(
-            f"every output is empty on the inputs {found.runs[0]}, so they prove nothing {ADVICE}"
-        )
-    if any(has_nan(output) for run in runs for output in run.values()):
-        trial.note("the original gives NaN in places, and those are not compared")
-    passed = replace(found, passed=True, summary=summaries.match(found))
-    constant = [name for name in runs[0] if is_constant([run[name] for run in runs])]
-    if not constant or not trial.feeds[0].arrays or trial.original.is_same_as(trial.result):
-        return passed
-    exact = found.tolerance_at_exact is not None
-    traced = trace(trial, found.tolerance_at_exact or found.tolerance, exact=exact)
-    if len(constant) < len(runs[0]) and not traced.divergence:
-        return passed
-    summary = f"output {constant[0]!r} is constant or NaN on these inputs, so it proves nothing {ADVICE}"
-    return _inconclusive(replace(found, first_divergence=traced.divergence), summary, matches=traced.matches)
-
-
-def _inconclusive(found: Verification, summary: str, *, matches: bool) -> Verification:
-    nodes = "node by node, the models match" if matches else "nor do the models match node by node"
-    return replace(found, summary=f"{summary}; {nodes}", inconclusive=True, matches_node_by_node=matches)

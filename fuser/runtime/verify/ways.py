@@ -1,23 +1,26 @@
 """The ways in which a model can be run, and which of them can serve as the reference."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from fuser.formats import INT8_LEVEL
-from fuser.runtime.engine import Arrays, Engine, EngineError, Settings
+from fuser.runtime.engine import UNSHARED, Arrays, Engine, EngineError, Settings, Shared
 from fuser.runtime.subjects import Subject
 from fuser.runtime.verify.probes import Probes
 from fuser.runtime.verify.tolerances import is_product
 from fuser.runtime.verify.variants import RANDOM, Variant
 from matchers.graph.constants import constant_tensor
 
-Run = Callable[[Arrays], Arrays]
+
+class Run(Protocol):
+    def __call__(self, feed: Arrays, *, shared: Shared = ...) -> Arrays: ...
+
 
 # About as much as two honest ways to compute a product differ by.
 _NUDGES = {ir.DataType.FLOAT: 2**-19, ir.DataType.FLOAT16: 2**-10, ir.DataType.BFLOAT16: 2**-7}
@@ -95,7 +98,9 @@ def _evaluator(model: onnx.ModelProto) -> Run:
     old = any(entry.domain == "" and entry.version < 21 for entry in model.opset_import)
     inputs, outputs = ([value.name for value in side] for side in (model.graph.input, model.graph.output))
 
-    def run(feed: Arrays) -> Arrays:
+    def run(feed: Arrays, *, shared: Shared = UNSHARED) -> Arrays:
+        if shared:
+            raise EngineError("onnx.reference cannot write into the buffer of an input")
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 evaluator = ReferenceEvaluator(model, new_ops=[blocked] * old)

@@ -1,0 +1,66 @@
+"""Whether one buffer can be a model's past and its present, and the buffers for that."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuser.runtime.engine import Arrays, Shared
+from fuser.runtime.inputs.feeds import Feed
+from fuser.runtime.inputs.roles import InputSpec, Role
+from fuser.runtime.subjects import Subject
+
+SHARED_CACHE, LAST_LOGITS = "ai.fuser.shared_cache", "ai.fuser.last_logits"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    past: str
+    present: str
+    axis: int  # of the tokens
+
+
+def is_marked(subject: Subject, key: str) -> bool:
+    return subject.model.metadata_props.get(key) == "1"
+
+
+def buffers_of(specs: list[InputSpec]) -> list[Buffer]:
+    return [
+        Buffer(spec.name, spec.present, spec.cache.axis if spec.cache else len(spec.dims or ()) - 2)
+        for spec in specs
+        if spec.role is Role.CACHE and spec.present
+    ]
+
+
+def can_share(subject: Subject, specs: list[InputSpec]) -> bool:
+    """It is marked so, or only GroupQueryAttention touches its cache, and so no length comes from there."""
+    if is_marked(subject, SHARED_CACHE):
+        return True
+    graph = subject.model.graph
+    values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
+    caches = [spec for spec in specs if spec.role is Role.CACHE]
+    return bool(caches) and all(
+        spec.cache
+        and spec.cache.writer.op_type == "GroupQueryAttention"
+        and list(values[spec.name].consumers()) == [spec.cache.writer]
+        and values[spec.present].producer() is spec.cache.writer
+        and not values[spec.present].uses()
+        for spec in caches
+    )
+
+
+def in_buffers(feed: Feed, buffers: list[Buffer], capacity: int, filler: float) -> Arrays:
+    """The feed's arrays, with each past at the start of a new buffer, which the model then also writes to."""
+    arrays = dict(feed.arrays)
+    for buffer in buffers:
+        past = arrays[buffer.past]
+        shape = (
+            *past.shape[: buffer.axis],
+            capacity - past.shape[buffer.axis],
+            *past.shape[buffer.axis + 1 :],
+        )
+        arrays[buffer.past] = np.concatenate([past, np.full(shape, filler, past.dtype)], buffer.axis)
+    return arrays
+
+
+def pairs(buffers: list[Buffer]) -> Shared:
+    return {buffer.present: buffer.past for buffer in buffers}
