@@ -12,7 +12,11 @@ from fuser.errors import FuserError
 _SHAPES_FLAG = "--input-shapes"
 # The last colon ends the name, so that `input:0:1,8` works. Nothing after it is a scalar.
 _SHAPE = re.compile(r"(.+):((?:[0-9]+,)*[0-9]+)?")
-_LIKE_A_SHAPE = re.compile(r"[^-].*:[-0-9,x]*")
+# After a shape, these are meant as shapes too, however they are mistyped, and must not become OUT: a colon
+# or an equals sign with no path after it, and any list of sizes. An option, or a path from `./`, is neither.
+_LIKE_A_SHAPE = re.compile(
+    r"(?!-|\.\.?[/\\])(.+[:=][^./\\]*|.*,[^./\\]*|.*[\[(][^./\\]*[\])]|[0-9]+(x[0-9]+)+)"
+)
 
 Model = Annotated[Path, Argument(metavar="IN", help="The ONNX model.", show_default=False)]
 Target = Annotated[

@@ -100,6 +100,12 @@ class Checker:
         dims = self.dims(value)
         return None if dims is None else len(dims)
 
+    def has_rank_above(self, value: ir.Value, rank: int) -> bool:
+        """Where the rank is not known, only an Unsqueeze makes that certain."""
+        if (known := self.rank(value)) is not None:
+            return known > rank
+        return (producer := value.producer()) is not None and producer.op_type == "Unsqueeze"
+
     def typed(self, role: str, value: ir.Value, allowed: Collection[ir.DataType]) -> ir.DataType | None:
         dtype = self.dtype(value)
         if dtype is not None and dtype not in allowed:

@@ -53,6 +53,7 @@ def variations(base: Form) -> Iterator[Form]:
     yield from (replace(base, block_size=size) for size in BLOCK_SIZES)
     yield from (replace(base, variable=parts) for parts in _subsets(base))
     yield replace(base, partial_block=True)
+    yield replace(base, odd_blocks=True)
     if base.op == "matmul":
         yield replace(base, bias=True)
         yield replace(base, g_idx=True)
@@ -67,6 +68,7 @@ def mixtures(bases: Sequence[Form], count: int) -> Iterator[Form]:
             base,
             block_size=rng.choice(BLOCK_SIZES[:6]),
             partial_block=rng.random() < 0.5,
+            odd_blocks=rng.random() < 0.5,
             bias=base.op == "matmul" and rng.random() < 0.5,
             g_idx=base.op == "matmul" and rng.random() < 0.15,
             variable=rng.choice(_subsets(base)) if rng.random() < 0.4 else frozenset(),

@@ -86,7 +86,8 @@ def profile_from(found: Survey, backend: str) -> Profile:
         if probed is None:
             return None
         costs, factors = (known.costs, known.factors) if known else ((), ())
-        return replace(probed, costs=costs, factors=factors, versions=(need,))
+        row_axis = known is not None and known.needs_row_axis
+        return replace(probed, costs=costs, factors=factors, versions=(need,), needs_row_axis=row_axis)
 
     def ranks(field: str) -> tuple[int, ...]:
         flat = [finding for case, finding in found.findings.items() if getattr(case, field) == 1]

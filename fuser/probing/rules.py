@@ -9,7 +9,17 @@ from fuser.probing.cases import Finding
 from fuser.targets.forms import DTYPES, PARTS, Condition, Form
 from fuser.targets.support import Fault, Support
 
-_FIELDS = ("dtype", "block_size", "bias", "partial_block", "g_idx", "bits", "zero_point", "accuracy")
+_FIELDS = (
+    "dtype",
+    "block_size",
+    "bias",
+    "partial_block",
+    "odd_blocks",
+    "g_idx",
+    "bits",
+    "zero_point",
+    "accuracy",
+)
 _USUAL = Form("matmul", 4, 32, "float32", "none")
 _WORDS = (*DTYPES, *ZERO_POINTS, *ACCURACIES, *PARTS)
 

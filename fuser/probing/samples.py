@@ -15,8 +15,8 @@ from fuser.probing.cases import Case
 
 Arrays = dict[str, NDArray[Any]]
 
-SHAPES = ((5, 3), (32, 4), (16, 1))
-"""(N, blocks). Kernels branch on ragged N, on an odd count of zero points, and on a single block."""
+_SHAPES = {False: ((5, 2), (32, 4)), True: ((5, 3), (32, 5), (16, 1))}
+"""(N, blocks), by whether the blocks are odd. Kernels also branch on ragged N, and on a single block."""
 _ROWS = (1, 5)
 
 
@@ -57,10 +57,10 @@ class Sample:
             expected.append(y)
 
 
-def sample(case: Case, shapes: tuple[tuple[int, int], ...] = SHAPES) -> Sample:
+def sample(case: Case, shapes: tuple[tuple[int, int], ...] = ()) -> Sample:
     """One node per shape. The values do not depend on the accuracy, so the two levels can be compared."""
     built, rng = Sample(), np.random.default_rng(0)
-    for place, (n, blocks) in enumerate(shapes):
+    for place, (n, blocks) in enumerate(shapes or _SHAPES[case.form.odd_blocks]):
         _add_node(built, case, str(place), n, blocks, rng)
     return built
 

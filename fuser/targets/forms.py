@@ -22,6 +22,10 @@ class Form:
     g_idx: bool = False
     variable: frozenset[str] = frozenset()
     """The inputs that are not constant: any of PARTS, and "g_idx"."""
+    odd_blocks: bool = False
+    """A row has an odd number of blocks, so that its 4-bit zero points end inside a byte."""
+    row_axis: bool = True
+    """False if the index may be a scalar, or the activations one bare vector."""
 
 
 @dataclass(frozen=True)

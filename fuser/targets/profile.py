@@ -1,12 +1,12 @@
 """A target's profile, and the questions that the passes ask of it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from fuser.errors import FuserError
 from fuser.targets.forms import Form
-from fuser.targets.support import Figure, OperatorSupport, Support
+from fuser.targets.support import Fault, Figure, OperatorSupport, Support
 from fuser.targets.versions import is_newer, is_version, newest
 
 
@@ -73,9 +73,8 @@ class Profile:
             return f"{subject} has no {form.accuracy} mode"
         if lack := support.lack(form):
             return f"{subject} {lack}"
-        for fault in support.unsupported:
-            if fault.when.holds(form):
-                return f"{subject} does not support this: {fault.why}"
+        if unsupported := self._faults(support.unsupported, form):
+            return f"{subject} does not support this: {unsupported[0]}"
         if is_newer(needed := self.version_needed(form), self.release):
             return f"{subject} needs {self.runtime} {needed} for this, and {self.release} was asked for"
         return None
@@ -83,7 +82,7 @@ class Profile:
     def wrong_results(self, form: Form) -> list[str]:
         """Each way in which the runtime is known to miscompute the form."""
         form, support = self._look_up(form)
-        return [fault.why for fault in support.wrong if fault.when.holds(form)] if support else []
+        return self._faults(support.wrong, form) if support else []
 
     def cost(self, form: Form) -> float:
         """Time at one row, where the float32 operator of the same shape takes 1 on the same runtime."""
@@ -100,7 +99,19 @@ class Profile:
     def version_needed(self, form: Form) -> str | None:
         """The oldest version of the runtime known to run the form, such as "1.24"."""
         form, support = self._look_up(form)
-        return newest(need.version for need in support.versions if need.when.holds(form)) if support else None
+        if support is None:
+            return None
+        fixes = [fault.fixed_in for fault in (*support.wrong, *support.unsupported) if fault.when.holds(form)]
+        return newest([*fixes, *(need.version for need in support.versions if need.when.holds(form))])
+
+    def _faults(self, faults: Iterable[Fault], form: Form) -> list[str]:
+        """A fault that has been fixed counts until the user names a release that has the fix."""
+        return [
+            fault.why
+            for fault in faults
+            if fault.when.holds(form)
+            and not (fault.fixed_in and self.release and not is_newer(fault.fixed_in, self.release))
+        ]
 
     def _look_up(self, form: Form) -> tuple[Form, Support | None]:
         if form.zero_point == "none" and "zero_points" in form.variable:

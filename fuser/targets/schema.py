@@ -25,6 +25,7 @@ _TESTS = {
     "bias": FLAG,
     "partial_block": FLAG,
     "g_idx": FLAG,
+    "odd_blocks": FLAG,
     "variable": one_of(*PARTS),
     "constant": one_of(*PARTS),
 }
@@ -34,7 +35,7 @@ _TOP_KEYS = (
     *("tile_columns", "fallback", "oldest_supported", "matmul", "gather", "operators"),
 )
 _GATHER_KEYS = (
-    *("bits", "block_sizes", "dtypes", "zero_points", "partial_block", "must_be_constant"),
+    *("bits", "block_sizes", "dtypes", "zero_points", "partial_block", "needs_row_axis", "must_be_constant"),
     *("unsupported", "wrong", "cost", "factor", "version"),
 )
 _MATMUL_KEYS = (*_GATHER_KEYS, "bias", "g_idx")
@@ -116,6 +117,7 @@ def _support(table: Table, keys: tuple[str, ...]) -> Support:
         bias=table.one("bias", FLAG, False),
         partial_block=table.one("partial_block", FLAG, False),
         g_idx=table.one("g_idx", FLAG, False),
+        needs_row_axis=table.one("needs_row_axis", FLAG, False),
         must_be_constant=table.many("must_be_constant", one_of(*PARTS), PARTS, empty=True),
         unsupported=tuple(map(_fault, table.tables("unsupported"))),
         wrong=tuple(map(_fault, table.tables("wrong"))),
@@ -131,10 +133,10 @@ def _condition(rule: Table, *other_keys: str) -> Condition:
 
 
 def _fault(rule: Table) -> Fault:
-    when = _condition(rule, "why")
+    when = _condition(rule, "why", "fixed_in")
     if not when.tests:
         rule.fail("the rule has no condition, so it would forbid every form")
-    return Fault(when, rule.one("why", TEXT))
+    return Fault(when, rule.one("why", TEXT), rule.one("fixed_in", _VERSION, None))
 
 
 def _figure(rule: Table) -> Figure:

@@ -20,6 +20,8 @@ class Fault:
 
     when: Condition
     why: str
+    fixed_in: str | None = None
+    """The first release without the fault, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Support:
     costs: tuple[Figure, ...]
     factors: tuple[Figure, ...]
     versions: tuple[Need, ...]
+    needs_row_axis: bool = False
 
     def lack(self, form: Form) -> str | None:
         """The first thing in the form that is not listed, as the end of a sentence."""
@@ -72,6 +75,8 @@ class Support:
             return "does not take a partial last block"
         if form.g_idx and not self.g_idx:
             return "does not take g_idx"
+        if self.needs_row_axis and not form.row_axis:
+            return f"does not take {'a scalar index' if form.op == 'gather' else 'activations of rank 1'}"
         for part in self.must_be_constant:
             if part in form.variable:
                 return f"needs constant {_PART_NAMES[part]}"

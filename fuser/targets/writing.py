@@ -53,6 +53,7 @@ def _tables(op: str, support: Support) -> Iterator[str]:
         "zero_points": support.zero_points,
         **({"bias": support.bias, "g_idx": support.g_idx} if op == "matmul" else {}),
         "partial_block": support.partial_block,
+        "needs_row_axis": support.needs_row_axis,
         "must_be_constant": support.must_be_constant,
     }
     yield f"[{op}]\n{_keys(lists)}"
@@ -62,7 +63,7 @@ def _tables(op: str, support: Support) -> Iterator[str]:
         return f"[[{op}.{kind}]]\n{_keys({**tests, **rest})}"
 
     for kind, faults in (("wrong", support.wrong), ("unsupported", support.unsupported)):
-        yield from (rule(kind, fault.when, why=fault.why) for fault in faults)
+        yield from (rule(kind, fault.when, why=fault.why, fixed_in=fault.fixed_in) for fault in faults)
     for kind, figures in (("cost", support.costs), ("factor", support.factors)):
         for figure in figures:
             yield rule(kind, figure.when, value=figure.value, measured=figure.measured, why=figure.why)

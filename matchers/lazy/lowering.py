@@ -9,7 +9,6 @@ from matchers.graph.scopes import bodies
 from matchers.lazy import einsum, elementwise, fallback, indexing, layout, quantize, sequences
 from matchers.lazy.expr import Expr
 
-_QUANTIZERS = {"DequantizeLinear": quantize.dequantize, "QuantizeLinear": quantize.quantize}
 # Each gives None for the cases that it leaves to the fallback.
 _PARTIAL = {**indexing.LOWERINGS, "Einsum": einsum.lower}
 
@@ -26,8 +25,10 @@ def lower_node(call: layout.Call, items: Sequence[Expr] | None, dag: Dag) -> lis
 
 def _lower(call: layout.Call, items: Sequence[Expr] | None, dag: Dag) -> list[Expr]:
     node = call.node
-    if node.op_type in _QUANTIZERS and node.domain in ("", "com.microsoft"):
-        return [_QUANTIZERS[node.op_type](call)]
+    if node.op_type == "DequantizeLinear" and node.domain in ("", "com.microsoft"):
+        return [quantize.dequantize(call)]
+    if node.op_type == "QuantizeLinear" and node.domain in ("", "com.microsoft"):
+        return [quantize.quantize(call, 1 if node.domain else dag.opset)]
     if node.domain:
         raise ValueError(f"it is not a standard operator, but one of {node.domain}")
     if next(bodies(node), None) is not None:

@@ -5,7 +5,8 @@ import onnx_ir as ir
 
 from matchers.graph.refusals import Refusal
 from matchers.lazy.elementwise import FLOAT, apply, cast, computed_as, integer_range
-from matchers.lazy.expr import Expr, Map, Reshape, Take, Window, known
+from matchers.lazy.evaluate import HALF_TYPES
+from matchers.lazy.expr import Array, Expr, Map, Reshape, Take, Window, known
 from matchers.lazy.layout import Call, repeat
 
 
@@ -42,17 +43,30 @@ def dequantize(call: Call) -> Expr:
     return apply("Mul", levels if zero is None else apply("Sub", levels, zero), scale, dtype=dtype)
 
 
-def quantize(call: Call) -> Expr:
+def _division_type(call: Call, opset: int) -> ir.DataType:
+    """From opset 23 it is the scale's, unless `precision` names another. Before, runtimes use float32."""
+    scale = call.operand(1)
+    if scale is None:
+        raise ValueError("it has no scale")
+    if opset < 23:
+        return FLOAT
+    dtype = ir.DataType(call.node.attributes.get_int("precision", 0) or scale.dtype)
+    if dtype != FLOAT and not (dtype in HALF_TYPES and dtype == scale.dtype == call.data.dtype):
+        raise ValueError(f"runtimes disagree on how its operands are rounded to {dtype.name.lower()}")
+    return dtype
+
+
+def quantize(call: Call, opset: int) -> Expr:
     stored_zero, scale = call.operand(2), _spread(call, 1)
     named = call.node.attributes.get_int("output_dtype", 0)
     dtype = stored_zero.dtype if stored_zero else ir.DataType(named or ir.DataType.UINT8)
     _integers_only(dtype, call.node)
-    if scale is None or call.node.attributes.get_int("precision", 0) not in (0, FLOAT):
-        raise ValueError("it has no scale, or does not divide in float32")
-    low, high = integer_range(dtype)
-    return Map(
-        "QuantizeLinear",
-        lambda x, step, zero: np.clip(np.rint(x / step) + zero, low, high).astype(computed_as(dtype)),
-        [cast(call.data, FLOAT), scale, _spread(call, 2) or known(np.zeros((), np.float32))],
-        dtype,
-    )
+    (low, high), division = integer_range(dtype), _division_type(call, opset).numpy()
+
+    def codes(x: Array, step: Array, zero: Array) -> Array:
+        quotient = (x / step).astype(division, copy=False).astype(np.float32, copy=False)
+        return np.asarray(np.clip(np.rint(quotient) + zero, low, high).astype(computed_as(dtype)))
+
+    assert scale is not None
+    zero = _spread(call, 2) or known(np.zeros((), np.float32))
+    return Map("QuantizeLinear", codes, [cast(call.data, FLOAT), scale, zero], dtype)

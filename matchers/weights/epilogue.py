@@ -17,6 +17,9 @@ from matchers.weights.consumers.use import Term, Use
 from matchers.weights.weight import Floats, Match
 
 _FOLDED_TYPES = ("float32", "float16", "bfloat16")
+# A later step undoes an earlier one if it shrinks the bias, or grows a small scale, by more than these.
+_CANCELLING = 16
+_UNDERFLOWING = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,11 @@ class Epilogue:
     """The value that the fused node stands in for."""
     folds_bias: bool = False
     """Whether the bias holds more than the node's own."""
+
+    @property
+    def scales_later(self) -> bool:
+        """Whether a factor of the consumer's own, such as Gemm's `alpha` or `beta`, did not fold."""
+        return any(term.factor != 1 for term in self.terms)
 
     def applied_to(self, match: Match) -> Match:
         if self.scale is None:
@@ -64,22 +72,49 @@ def find_epilogue(
 
     `bias` is the one that an existing node has already.
     """
-    scale: Floats | None = None
-    taken, folds_bias = 0, False
+    dtype = (dag.dtype(output) or ir.DataType.FLOAT).numpy()
+    folded = Epilogue(None, bias, use.terms, output)
+    # What was folded before the first bias and the first scale, to fall back on if a later step undoes one.
+    before_first = {False: folded, True: folded}
+    largest_bias = None if bias is None else np.abs(bias)
     for step in _steps(dag, use, output, n):
+        scale, bias = folded.scale, folded.bias
+        if (scale is None) if step.is_scale else not folded.folds_bias:
+            before_first[step.is_scale] = folded
         with np.errstate(all="ignore"):
             if step.is_scale:
-                folded = step.column if scale is None else scale * step.column
-                if match is None or not _scales_hold(match, folded):
+                undoes = scale is not None and _undoes_scale(scale, step.column)
+                scale = step.column if scale is None else scale * step.column
+                if not undoes and (match is None or not _scales_hold(match, scale)):
                     break
-                scale, bias = folded, None if bias is None else bias * step.column
+                if bias is not None and largest_bias is not None:
+                    bias, largest_bias = bias * step.column, largest_bias * np.abs(step.column)
             elif takes_bias:
                 bias = step.column if bias is None else bias + step.column
-                folds_bias = True
+                largest_bias = np.maximum(np.abs(bias), 0 if largest_bias is None else largest_bias)
+                undoes = _undoes_bias(largest_bias, bias)
             else:
                 break
-        taken, output = taken + 1, step.output
-    return Epilogue(scale, bias, use.terms[taken:], output, folds_bias)
+            if undoes:
+                return before_first[step.is_scale]
+            if bias is not None and not np.isfinite(bias.astype(dtype)).all():
+                break
+        folded = Epilogue(scale, bias, folded.terms[1:], step.output, folded.folds_bias or not step.is_scale)
+    return folded
+
+
+def _undoes_bias(largest: Floats, total: Floats) -> bool:
+    """`(y + c) - c` rounds y to the precision of c, so it is not y.
+
+    Two ordinary biases cancel in a few columns by chance. There the other columns give the measure.
+    """
+    usual = min(float(np.median(np.abs(total))), 1.0)
+    return bool((largest > _CANCELLING * np.maximum(np.abs(total), usual)).any())
+
+
+def _undoes_scale(earlier: Floats, factor: Floats) -> bool:
+    """`(y * tiny) / tiny` rounds y, or flushes it to zero, where the product underflows."""
+    return bool(((np.abs(earlier) < 1 / _UNDERFLOWING) & (np.abs(factor) > _UNDERFLOWING)).any())
 
 
 def _scales_hold(match: Match, column: Floats) -> bool:

@@ -65,6 +65,21 @@ def test_check_takes_several_shapes_before_the_paths(cli):
     assert "Passed" in out
 
 
+@pytest.mark.parametrize(
+    "typed",
+    ["y=7,64", "y=7", "y:[7,64]", "y[7]", "y:batch,64", "y:7x64", "y;7,64", "7,64", "7x64", "/a/y.0=7"],
+)
+def test_a_mistyped_second_shape_is_not_the_output(cli, typed):
+    code, _, err = cli("fuse good.onnx --check --input-shapes x:5,64", typed)
+    assert (code, new_files()) == (2, [])
+    assert f"{typed!r} is not a name and its sizes" in err
+
+
+@pytest.mark.parametrize("path", ["out", "bits=4.onnx", "a,b.onnx", "copy (2).onnx", "./y=7", r"C:\models\a"])
+def test_a_path_after_a_shape_is_a_path(path):
+    assert spread_shapes(["--input-shapes", "x:1", path]) == ["--input-shapes", "x:1", path]
+
+
 def test_a_failed_check_exits_1_and_writes_nothing(cli):
     code, out, err = cli("fuse good.onnx out.onnx --accuracy int8 --check --rtol 0 --atol 0")
     assert (code, new_files(), err.count("\n")) == (1, [], 1)
@@ -139,6 +154,8 @@ def test_info(cli):
         ("unfuse good.onnx out.onnx --style fancy", "fancy"),
         ("bench good.onnx --depth 0,deep", "--depth"),
         ("targets probe NoSuchProvider", "NoSuchProvider"),
+        ("explain good.onnx --runtime-version latest", "--runtime-version"),
+        ("fuse good.onnx out.onnx --runtime-version 1", "--runtime-version"),
         ("explain .", "folder"),
     ],
 )

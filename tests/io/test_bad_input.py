@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 import fuser
 from fuser import io
 from fuser.cli import main
+from fuser.io.proto import wire
 from tests.io.models import contents, info, initializer, node, point_to, tensor, unpack_chain, write
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
@@ -216,3 +217,14 @@ def test_data_that_changes_after_loading_is_noticed(tmp_path):
     with pytest.raises(fuser.FuserError, match=r"w\.bin: the file changed"):
         source.as_given(source.model)
     assert sorted(contents(tmp_path)) == ["m.onnx", "new.onnx", "w.bin"]
+
+
+@pytest.mark.parametrize("levels", [34, 40, 200])
+def test_deep_nesting_is_past_a_limit_and_no_damage(levels, refused, tmp_path):
+    graph = b""
+    for _ in range(levels):
+        # Protobuf would not build it. These are an attribute's graph, a node's attribute and a graph's node.
+        for field in (6, 5, 1):
+            graph = wire.header(field, len(graph)) + graph
+    (tmp_path / "deep.onnx").write_bytes(b"\x08\x0a" + wire.header(7, len(graph)) + graph)
+    refused(tmp_path / "deep.onnx", "nested deeper than protobuf can read, which is about 30 levels")

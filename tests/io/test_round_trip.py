@@ -157,6 +157,21 @@ def test_right_value_info_stays_and_wrong_goes():
     assert source.notes == ("Dropped the wrong value_info of 2 values, the first being 'codes'.",)
 
 
+def test_only_the_wrong_value_info_is_counted_as_wrong():
+    model = unpack_chain()
+    model.graph.node.extend(
+        helper.make_node("Mystery", [name], [f"{name}_"], domain="other") for name in ("rows", "rows_")
+    )
+    model.opset_import.add(domain="other", version=1)
+    model.graph.value_info.extend(info(name, [64]) for name in ("rows", "rows_", "rows__"))
+    source = io.load(model)
+    assert not source.as_given(source.model).graph.value_info
+    assert source.notes == (
+        "Dropped the wrong value_info of 1 value, the first being 'rows'.",
+        "Entries of value_info that follow from a wrong one, dropped unchecked: 2.",
+    )
+
+
 def test_value_info_that_pins_a_dynamic_size_goes():
     model = unpack_chain()
     model.graph.value_info.append(info("hidden", [1, 64]))

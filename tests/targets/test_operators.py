@@ -25,7 +25,12 @@ from tests.targets.builders import form, label, one_node, parse, run, weights
 )
 def test_the_form_is_read_back(fields):
     (packed,) = weights(one_node(**fields).model())
-    assert (packed.form, packed.n, packed.blocks, packed.plain) == (form(**fields), 5, 3, True)
+    assert (packed.form, packed.n, packed.blocks, packed.plain) == (
+        form(**fields, odd_blocks=True),
+        5,
+        3,
+        True,
+    )
 
 
 def test_an_initializer_that_a_caller_can_override_is_not_constant():

@@ -165,7 +165,7 @@ def test_the_default_avoids_the_slow_paths(fields):
     assert profile.cost(weights(result.model)[0].form) < 2
 
 
-@pytest.mark.parametrize(("op", "version"), [("matmul", "1.22"), ("gather", "1.27")])
+@pytest.mark.parametrize(("op", "version"), [("matmul", "1.22"), ("gather", "1.23")])
 def test_the_report_gives_the_version_needed(op, version):
     result = fuser.fuse(fuser.unfuse(one_node(op=op, zero_point="packed").model()).model)
     assert result.report.runtime_version == f"onnxruntime {version}"

@@ -270,6 +270,18 @@ def test_a_layout_that_only_cuda_knows_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize("zero_point", ["none", "packed"])
+@pytest.mark.parametrize(("n", "blocks"), [(1, 1), (1, 2), (3, 1)])
+def test_few_scales_in_a_subgraph_survive_optimization(n, blocks, zero_point, bits):
+    built = one_node(n, blocks, bits=bits, zero_point=zero_point)
+    built.nodes[0].output[0] = "inner"
+    branch = helper.make_graph(built.nodes, "branch", [], [helper.make_empty_tensor_value_info("inner")])
+    choice = built.store("choice", np.array(True), variable=True)
+    built.nodes = [helper.make_node("If", [choice], ["y0"], then_branch=branch, else_branch=branch)]
+    assert error(unfuse(built.model()).model, built, optimize=True) < 2e-2
+
+
 def test_an_operator_of_a_later_release_is_refused_by_name(tmp_path):
     model = one_node().model()
     model.graph.node.append(helper.make_node("TiledExperts", ["y0"], ["z"], "experts", domain="ai.fuser"))

@@ -15,6 +15,7 @@ def drop_wrong_annotations(model: ir.Model) -> list[str]:
     _check_defaults(model.graph)
     known = infer_shapes(model).facts
     dropped: list[ir.Value] = []
+    unconfirmed = 0
     corrected: list[ir.Value] = []
     # An exporter derives each annotation from those before it, so below a wrong one, all that
     # inference cannot confirm goes too.
@@ -29,9 +30,8 @@ def drop_wrong_annotations(model: ir.Model) -> list[str]:
                 value.type = ir.TensorType(inferred.dtype)
             if producer is not None and not suspect.isdisjoint(producer.inputs):
                 suspect.add(value)
-            if facts.conflict(declared, inferred) or (
-                _pins(declared, inferred) and not value.is_graph_output()
-            ):
+            pinned = _pins(declared, inferred) and not value.is_graph_output()
+            if wrong := facts.conflict(declared, inferred) or pinned:
                 suspect.add(value)
             elif value not in suspect or value.is_graph_output() or _confirmed(declared, inferred):
                 continue
@@ -40,11 +40,16 @@ def drop_wrong_annotations(model: ir.Model) -> list[str]:
                 value.shape = None if inferred.dims is None else ir.Shape(map(spelled, inferred.dims))
             else:
                 value.type, value.shape = None, None
-            (corrected if value.is_graph_output() else dropped).append(value)
+            if wrong:
+                (corrected if value.is_graph_output() else dropped).append(value)
+            else:
+                unconfirmed += 1
     notes = []
     if dropped:
         values = "1 value" if len(dropped) == 1 else f"{len(dropped)} values"
         notes.append(f"Dropped the wrong value_info of {values}, the first being {dropped[0].name!r}.")
+    if unconfirmed:
+        notes.append(f"Entries of value_info that follow from a wrong one, dropped unchecked: {unconfirmed}.")
     if corrected:
         names = ", ".join(repr(value.name) for value in corrected[:3]) + ", ..." * (len(corrected) > 3)
         notes.append(f"Corrected the declared type or shape of the graph's outputs: {names}.")

@@ -1,6 +1,7 @@
 """A model's skeleton: a private ModelProto in which a ticket stands for the bytes of each large tensor."""
 
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ _HOLDERS = {
 }
 _DEEPEST = 100
 """Protobuf's own limit on nested messages."""
-_TOO_DEEP = "its subgraphs are nested deeper than protobuf can read"
+_TOO_DEEP = "its subgraphs are nested deeper than protobuf can read, which is about 30 levels"
 _BLOCK = 1 << 16
 
 
@@ -42,6 +43,8 @@ def skeleton_of_file(path: Path, payloads: Tickets[Payload]) -> onnx.ModelProto:
         cause = "this is not an ONNX model"
         if starts_as_onnx and isinstance(error, wire.Overrun):
             cause = f"the model is truncated or damaged: a field runs past its end ({file.size:,} bytes)"
+        elif isinstance(error, DecodeError) and _is_too_deep(hollow):
+            cause = _TOO_DEEP
         elif starts_as_onnx:
             cause = "it cannot be parsed: it is damaged, or not an ONNX model"
         raise InvalidModel(other_format(head) or cause) from None
@@ -49,6 +52,21 @@ def skeleton_of_file(path: Path, payloads: Tickets[Payload]) -> onnx.ModelProto:
         cause = "it holds no graph: it is truncated, or not an ONNX model"
         raise InvalidModel(other_format(head) or cause)
     return model
+
+
+def _is_too_deep(model: bytes) -> bool:
+    """Protobuf gives the same error for this as for damage."""
+    pending = [(onnx.ModelProto.DESCRIPTOR, 0, len(model), 0)]
+    with suppress(wire.Malformed):
+        while pending:
+            descriptor, start, end, depth = pending.pop()
+            if depth > _DEEPEST:
+                return True
+            for field in wire.fields(lambda offset, size: model[offset : offset + size], start, end):
+                known = descriptor.fields_by_number.get(field.number)
+                if field.kind == wire.DELIMITED and known is not None and known.message_type is not None:
+                    pending.append((known.message_type, field.body, field.end, depth + 1))
+    return False
 
 
 def _open_model(path: Path) -> DiskFile:

@@ -1,9 +1,9 @@
 """Writes that leave the whole old file or the whole new one, whenever they are cut short."""
 
 import os
+import re
 import shutil
 import stat
-import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -11,11 +11,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fuser.errors import FuserError
+from fuser.io.write.locks import locked
 from fuser.storage.faults import blaming, shown
 from fuser.storage.tensors import Bytes
 
 _STAGE_PREFIX = ".onnx-fuser-stage-"
-_SECONDS_TO_LOCK = 60
+SECONDS_TO_LOCK = 60
+# A name in one of these folders stands for a device or an open file, wherever that leads.
+_DEVICE_FOLDERS = re.compile(r"/dev(/fd)?|/proc/[0-9]+(/task/[0-9]+)?/fd")
+_MOST_LINKS = 40
 
 
 def check_output(output: str | os.PathLike[str]) -> None:
@@ -29,13 +33,24 @@ def check_output(output: str | os.PathLike[str]) -> None:
             fault = "this is a folder; name a file"
         elif not path.parent.is_dir():
             fault = f"the folder {shown(path.parent)} does not exist"
-        elif path.exists() and not path.is_file():
-            fault = "this is not a regular file"
+        elif (path.exists() and not path.is_file()) or _leads_to_a_stream(path):
+            fault = "this is not a regular file, but a device, a pipe or an open stream"
         elif path.exists() and not path.is_symlink() and not os.access(path, os.W_OK):
             fault = "the file is read-only"
         if fault:
             raise FuserError(f"{shown(path)}: cannot write it: {fault}")
         tempfile.TemporaryFile(dir=path.parent).close()
+
+
+def _leads_to_a_stream(path: Path) -> bool:
+    """`/dev/stdout` looks like a regular file while it is redirected to one."""
+    for _ in range(_MOST_LINKS):
+        if _DEVICE_FOLDERS.fullmatch(os.path.realpath(path.parent)):
+            return True
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return False
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -84,7 +99,7 @@ def staging(output: Path) -> Iterator[Path]:
     _sweep(output.parent)
     stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=output.parent)).absolute()
     try:
-        with _lock(stage, wait=True):
+        with locked(stage, SECONDS_TO_LOCK):
             yield stage
     finally:
         shutil.rmtree(stage, ignore_errors=True)
@@ -94,26 +109,7 @@ def _sweep(folder: Path) -> None:
     for stage in folder.glob(f"{_STAGE_PREFIX}*"):
         # One that is new and empty may belong to a run that has yet to lock it.
         with suppress(OSError):
-            if any(stage.iterdir()) or time.time() - stage.stat().st_mtime > _SECONDS_TO_LOCK:
-                with _lock(stage, wait=False) as abandoned:
+            if any(stage.iterdir()) or time.time() - stage.stat().st_mtime > SECONDS_TO_LOCK:
+                with locked(stage, 0) as abandoned:
                     if abandoned:
                         shutil.rmtree(stage)
-
-
-@contextmanager
-def _lock(folder: Path, *, wait: bool) -> Iterator[bool]:
-    """Whether this process now holds the folder. The system lets go when the process dies."""
-    if sys.platform == "win32":
-        yield False
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        held = False
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            held = True
-        yield held
-    finally:
-        os.close(descriptor)

@@ -16,6 +16,8 @@ Piece = bytes | Payload
 # By the least size that gets it: Windows maps at multiples of 64 KiB, others at pages, and kernels load
 # whole cache lines.
 _ALIGNMENTS = ((1 << 20, 1 << 16), (1 << 12, 1 << 12), (0, 64))
+# Past this size a vector of integers is packed codes, and no list of sizes.
+_LARGEST_LIST_BYTES = 1 << 20
 
 
 def size_of(pieces: Iterable[Piece]) -> int:
@@ -54,6 +56,11 @@ def _fill(message: bytes, descriptor: Any, payloads: Tickets[Payload]) -> list[P
     return [*pieces, message[done:]]
 
 
+def _is_list_of_sizes(tensor: ir.TensorProtocol) -> bool:
+    """Shape inference may need it, as it does a Split's sizes, and it cannot read external data."""
+    return len(tensor.shape) <= 1 and tensor.dtype in (ir.DataType.INT64, ir.DataType.INT32)
+
+
 class DataLayout:
     """Where each large initializer and Constant lies in the data file."""
 
@@ -69,7 +76,7 @@ class DataLayout:
             if not movable or not has_raw_form(tensor) or id(tensor) in self._spans:
                 continue
             payload = payload_of(tensor)
-            if payload.size < SMALL_BYTES:
+            if payload.size < (_LARGEST_LIST_BYTES if _is_list_of_sizes(tensor) else SMALL_BYTES):
                 continue
             if payload not in offsets:
                 padding = -end % next(step for least, step in _ALIGNMENTS if payload.size >= least)

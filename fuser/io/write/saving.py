@@ -21,6 +21,7 @@ from fuser.io.read.skeletons import skeleton_of_file
 from fuser.io.source import Source
 from fuser.io.write import atomic
 from fuser.io.write.encoding import DataLayout, Piece, single_file, size_of, stream
+from fuser.io.write.locks import locked
 from fuser.storage.disk import DiskFile
 from fuser.storage.faults import InvalidModel, blaming
 from fuser.storage.tensors import stored_bytes
@@ -51,12 +52,14 @@ def save(
             data = _stage(model, staged, entry, needed, external_data or source.external)
             if check is not None:
                 check(staged)
-            old_data = _own_data(entry)
-            _commit(staged, data, entry)
-        for path in old_data:
-            if (data is None or path.name != data.name) and path not in needed:
-                _remove_if_unused(path)
-        source.saved[output] = DiskFile(entry, hold_if_small=True)
+            # Runs take turns here, or one could replace or remove the data that another has just committed.
+            with locked(entry.parent, atomic.SECONDS_TO_LOCK):
+                old_data = _own_data(entry)
+                _commit(staged, data, entry)
+                for path in old_data:
+                    if (data is None or path.name != data.name) and path not in needed:
+                        _remove_if_unused(path)
+                source.saved[output] = DiskFile(entry, hold_if_small=True)
 
 
 def _stage(
@@ -110,12 +113,13 @@ def _commit(staged: Path, data: Path | None, output: Path) -> None:
             elif not _same_bytes(final, data):
                 raise InvalidModel(f"cannot write it: another program has just written {final.name!r}")
             atomic.copy_mode(output, data)
-            data.replace(final)
+            # Windows has no lock here, but its rename refuses a name that another run has taken since.
+            (data.rename if created else data.replace)(final)
             atomic.sync_folder(output.parent)
         atomic.commit(staged, output)
     finally:
         # The disk is asked, because Ctrl-C can land between the rename and any flag.
-        if created is not None and staged.exists():
+        if created is not None and data is not None and staged.exists() and not data.exists():
             created.unlink(missing_ok=True)
 
 

@@ -57,6 +57,9 @@ def read(check: Checker) -> tuple[Packed, ...]:
         dtype=DTYPE_NAMES[dtype or ir.DataType.FLOAT],
         zero_point="none" if symmetric else "packed",
         partial_block=block_size > 0 and k % block_size != 0,
+        # The zero points of a 4-bit type are one run of nibbles, so no row of them is padded.
+        odd_blocks=block_size > 0 and -(-k // block_size) % 2 == 1 and check.dtype(data) == ir.DataType.UINT8,
+        row_axis=check.has_rank_above(indices, 0),
         variable=frozenset(
             part
             for part, value in parts.items()

@@ -59,6 +59,8 @@ def read(check: Checker) -> tuple[Packed, ...]:
         accuracy="int8" if level == INT8_LEVEL else "exact",
         bias=bias is not None,
         partial_block=k % block_size != 0,
+        odd_blocks=-(-k // block_size) % 2 == 1,
+        row_axis=check.has_rank_above(a, 1),
         g_idx=g_idx is not None,
         variable=frozenset(
             part for part, value in parts.items() if value is not None and constant_tensor(value) is None

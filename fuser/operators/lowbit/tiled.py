@@ -42,6 +42,7 @@ def tiled_form(op: str, layout: TileLayout, dtype: ir.DataType | None, blob: ir.
         dtype=DTYPE_NAMES[dtype or ir.DataType.FLOAT],
         zero_point=layout.zero_point,
         partial_block=layout.k % layout.block_size != 0,
+        odd_blocks=-(-layout.k // layout.block_size) % 2 == 1,
         variable=frozenset(PARTS if constant_tensor(blob) is None else ()),
     )
 

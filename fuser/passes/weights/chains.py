@@ -84,9 +84,11 @@ class ChainSource:
             return 1.0  # It is folded to float.
         stock, weight, last = self._profile.fallback or self._profile, match.weight, self.cone.nodes[-1]
         direct = self._dag.sole_reader(self._site.weight) is self.node and self._site.index == 1
-        blocked = last.op_type == "DequantizeLinear" and last.attributes.get_int("block_size")
-        if not (stock.fuses_at_load and direct and blocked):
+        direct &= self.node.op_type in ("MatMul", "Gemm") and not self.node.attributes.get_int("transB", 0)
+        if not (stock.fuses_at_load and direct and last.op_type == "DequantizeLinear"):
             return None
+        # It takes one scale, or one per column, as blocks of 32.
+        block = weight.group if last.attributes.get_int("block_size") else 32
         zero_point = "none" if (weight.zero == 2 ** (weight.bits - 1)).all() else "packed"
         dtype = DTYPE_NAMES[match.dtype]
-        return stock.cost(Form("matmul", weight.bits, weight.group, dtype, zero_point, "int8"))
+        return stock.cost(Form("matmul", weight.bits, block, dtype, zero_point, "int8"))

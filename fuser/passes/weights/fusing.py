@@ -9,6 +9,7 @@ from fuser.passes.base import Pass
 from fuser.passes.findings import WeightOutcome
 from fuser.passes.weights.decision import Context, Decision
 from fuser.passes.weights.jobs import decide_all
+from fuser.passes.weights.loadable import bfloat16_notes
 from fuser.passes.weights.reporting import weight_reports
 from fuser.passes.weights.speed import speed_notes
 from fuser.passes.weights.steps import node_step
@@ -33,9 +34,20 @@ class FuseWeights(Pass):
         findings.versions += filter(None, (plan.profile.version_needed(plan.form) for plan in plans))
         findings.notes += speed_notes(decisions, job.profile)
         remove_dead(rewriter.replaced)
+        trimmed = [_trim_inputs(decision.node) for decision in decisions if decision.origin.existing]
+        findings.notes += bfloat16_notes(model, types, job.profile)
         if rewriter.replaced and not any(node.domain == DOMAIN for node in all_nodes(model)):
             model.opset_imports.pop(DOMAIN, None)
-        return bool(rewriter.replaced)
+        return bool(rewriter.replaced) or any(trimmed)
+
+
+def _trim_inputs(node: ir.Node) -> bool:
+    """MIGraphX and DirectML count empty inputs at the end, and then lose the zero points."""
+    count = max((place for place, value in enumerate(node.inputs, 1) if value is not None), default=0)
+    if node.graph is None or count == len(node.inputs):
+        return False
+    node.resize_inputs(count)
+    return True
 
 
 def _write(decision: Decision, dag: Dag, rewriter: Rewriter) -> tuple[list[ir.Node], Step | None]:

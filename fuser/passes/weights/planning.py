@@ -11,6 +11,7 @@ from fuser.passes.weights.candidate import Candidate, Source
 from fuser.passes.weights.decision import Context, Decision, Plan
 from fuser.passes.weights.fitting.fitter import Fitter
 from fuser.passes.weights.fitting.wired import fit_wired, ranks_fit
+from fuser.passes.weights.row_axis import with_rows
 from fuser.targets import Form, Profile
 from matchers.graph.refusals import Refusal
 from matchers.weights.epilogue import Epilogue, find_epilogue
@@ -57,15 +58,16 @@ class Planner:
         weight, existing, profile = candidate.weight, candidate.existing, self.context.profile
         epilogue, accuracy = self._epilogue(candidate), self._accuracy(candidate)
         dtype = DTYPE_NAMES[candidate.dtype]
+        # Gemm rounds once, after its factors. In float16 the bare product could overflow before them.
+        inner = "float32" if dtype == "float16" and epilogue.scales_later else dtype
         # Fitting chooses the bits, the block size and the zero point.
-        wanted = Form(candidate.use.kind, 0, 0, dtype, "none", accuracy, bias=epilogue.bias is not None)
+        wanted = Form(candidate.use.kind, 0, 0, inner, "none", accuracy, bias=epilogue.bias is not None)
+        use = candidate.use if isinstance(weight, Packed) else with_rows(candidate.use, self.context)
         level = candidate.node.attributes.get_int("accuracy_level", 0) if existing else 0
         # Levels 2 and 3 count as exact, but let a runtime compute in 16 bits, which `--accuracy` forbids.
         loses_level = bool(self.context.accuracy) and level in (2, 3)
         level = 0 if self.context.accuracy else level
-        plan = partial(
-            Plan, candidate.use, epilogue, dtype, accuracy, level=level, obstacle=candidate.obstacle
-        )
+        plan = partial(Plan, use, epilogue, dtype, accuracy, level=level, obstacle=candidate.obstacle)
         if isinstance(weight, Match):
             match = epilogue.applied_to(weight)
             recipes = self.fitter.recipes(match, wanted) if existing else []

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from fuser.passes.weights.advice import ADVICE
+from fuser.passes.weights.advice import advice
 from fuser.passes.weights.decision import Context, Decision, Plan
 from fuser.passes.weights.fitting.packing import Packing
 from fuser.passes.weights.sizes import stored_sizes
@@ -33,7 +33,8 @@ def _report(decision: Decision, context: Context) -> WeightReport:
     if plan is None:
         refusal = decision.refusal
         assert refusal is not None
-        reason = Reason(refusal.code, name_of(refusal.at or node), refusal.message, ADVICE[refusal.code])
+        at, remedy = name_of(refusal.at or node), advice(refusal.code, origin.steps[-2])
+        reason = Reason(refusal.code, at, refusal.message, remedy)
         report = replace(report, reason=reason)
         return report if origin.existing is None else _with_form(report, origin.existing.form)
     report = replace(_with_form(report, plan.form), warnings=tuple(_warnings(decision, plan, context)))

@@ -90,7 +90,7 @@ class Expander:
         return patch.op("Gather", table, packed.input, axis=axis)
 
     def _quantized(self, patch: Patch, packed: Packed, block_axis: int) -> quantized.Stored | None:
-        if not self._qdq or not quantized.suits(packed):
+        if not self._takes_qdq(packed) or not quantized.suits(packed):
             return None
         return self._once(packed, block_axis, lambda: quantized.store(patch, self._spool, packed, block_axis))
 
@@ -99,7 +99,12 @@ class Expander:
             operands = chains.own_operands(packed)
         else:
             operands = self._once(packed, None, lambda: chains.store(patch, self._spool, packed))
-        return chains.dequantize(patch, packed, operands, self._qdq)
+        return chains.dequantize(patch, packed, operands, self._takes_qdq(packed))
+
+    def _takes_qdq(self, packed: Packed) -> bool:
+        """In a subgraph, onnxruntime fuses a product that has one scale, and drops its zero point."""
+        nested = packed.node.graph is not self._editor.model.graph
+        return self._qdq and not (nested and packed.form.op == "matmul" and packed.n * packed.blocks == 1)
 
     def _has_matmul_layout(self, packed: Packed) -> bool:
         """Whether the node's own inputs can feed the unpack chain, so that nothing is read or copied."""

@@ -1,6 +1,7 @@
 """Follows a recipe: from a weight to the tensors that its node reads."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -67,7 +68,9 @@ def pack(weight: Weight, recipe: Recipe, profile: Profile, spool: Spool) -> Pack
 
     def packing(b: Array, layout: TileLayout | None = None) -> Packing:
         residue = None if recipe.zeros is None else recipe.zeros.residue
-        correction = None if residue is None else store(residue.T)
+        correction = (
+            None if residue is None else store(_widened(residue, -(-recipe.k // recipe.stride), "constant").T)
+        )
         shape = (form, weight.n, weight.k, columns, recipe.planes, recipe.stride)
         return Packing(*shape, recipe.cost, moves, store(b), layout, correction=correction)
 
@@ -119,11 +122,8 @@ def _parameters(weight: Weight, recipe: Recipe) -> tuple[Array, Array | None]:
     blocks = -(-recipe.k // form.block_size)
 
     def per_block(values: Array) -> Array:
-        return (
-            values
-            if recipe.stride == form.block_size
-            else per_column(values, recipe.stride // form.block_size, blocks)
-        )
+        repeats = recipe.stride // form.block_size
+        return _widened(values if repeats == 1 else per_column(values, repeats, blocks), blocks, "edge")
 
     scales = per_block(weight.scale)
     if recipe.zeros is None:
@@ -132,6 +132,12 @@ def _parameters(weight: Weight, recipe: Recipe) -> tuple[Array, Array | None]:
     if recipe.planes:
         scales, zeros = np.hstack([scales * 16, scales]), np.hstack([zeros >> 4, zeros & 15])
     return scales, None if form.zero_point == "none" else pack_bits(zeros, form.bits)
+
+
+def _widened(values: Array, columns: int, mode: Literal["constant", "edge"]) -> Array:
+    """With columns for a last block that is only padding."""
+    spare = columns - values.shape[1]
+    return np.pad(values, [(0, 0), (0, spare)], mode) if spare else values
 
 
 def _moves(weight: Weight, recipe: Recipe) -> tuple[str, ...]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from fuser.formats import BITS
 from fuser.formats.tiled import holds
-from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.passes.weights.fitting.zeros import IntegerZeros, float_zeros, integer_zeros
 from fuser.targets import Form, Profile
 from matchers.graph.refusals import Refusal
@@ -57,7 +56,7 @@ def block_choices(profile: Profile, group: int, k: int) -> list[tuple[int, float
 
 def find_recipes(match: Match, wanted: Form, profile: Profile) -> list[Recipe]:
     """`wanted` gives the operator, the accuracy and whether there is a bias. Raises if nothing fits."""
-    if DTYPE_NAMES[match.dtype] == "float64":
+    if wanted.dtype == "float64":
         raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
     recipes = sorted(_candidates(match, wanted, profile), key=lambda recipe: recipe.rank)
     allowed = [recipe for recipe in recipes if profile.rejects(recipe.form) is None]
@@ -78,29 +77,28 @@ def _candidates(match: Match, wanted: Form, profile: Profile) -> Iterator[Recipe
         stride = round_up(min(weight.group, weight.k), block)
         k = (groups - 1) * stride + weight.k - (groups - 1) * weight.group
         whole = round_up(k, block)
-        for columns, bias in product(dict.fromkeys((whole if planes else k, whole)), {wanted.bias, False}):
-            node = replace(form, block_size=block, bias=bias, partial_block=columns != whole)
+        # Two planes always have an even number of blocks between them.
+        lengths = (whole,) if planes else dict.fromkeys((k, whole, round_up(k, 2 * block)))
+        for columns, bias in product(lengths, {wanted.bias, False}):
+            padded = round_up(columns, block)
+            odd = not planes and padded // block % 2 == 1
+            node = replace(form, block_size=block, bias=bias, partial_block=columns != padded, odd_blocks=odd)
             recipe = Recipe(node, zeros, stride, columns, planes)
             drawbacks = (columns != weight.k) + (bias != wanted.bias) + planes + 3 * recipe.is_corrected
             cost = (
-                profile.cost(node) * whole / weight.k * (1 + planes) + recipe.is_corrected * groups / weight.k
+                profile.cost(node) * padded / weight.k * (1 + planes)
+                + recipe.is_corrected * groups / weight.k
             )
-            drawbacks += _ends_inside_a_byte(node, whole // block) and not profile.tiled
             # Costs are measured on cached weights. Wider codes also cost memory, and so bandwidth.
             rank = cost * sqrt(max(1, node.bits / weight.bits)) + _DRAWBACK * drawbacks + penalty + strayed
             yield replace(recipe, cost=cost, rank=rank)
-
-
-def _ends_inside_a_byte(form: Form, blocks: int) -> bool:
-    """onnxruntime before 1.27 misreads such an embedding's zero points, so a smaller block is better."""
-    return form.op == "gather" and form.zero_point == "packed" and blocks * form.bits % 8 != 0
 
 
 def _encodings(
     match: Match, wanted: Form, profile: Profile
 ) -> Iterator[tuple[Form, IntegerZeros | None, bool, float]]:
     """Form, zero points, planes and a penalty, for every width and type that loses nothing."""
-    weight, own = match.weight, DTYPE_NAMES[match.dtype]
+    weight, own = match.weight, wanted.dtype
     epsilon = EPSILON[match.precision]
     floats = float_zeros(weight)
     for dtype in dict.fromkeys((own, "float32")):

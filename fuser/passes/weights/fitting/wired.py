@@ -8,7 +8,6 @@ import numpy as np
 
 from fuser.formats.tiled import holds
 from fuser.operators import Packed
-from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.passes.weights.fitting.recipes import block_choices, round_up
 from fuser.targets import Form, Profile
 from matchers.graph.refusals import Refusal
@@ -59,6 +58,7 @@ def _fed_forms(weight: FedWeight, wanted: Form, profile: Profile) -> list[Form]:
             base,
             block_size=block,
             partial_block=weight.k % block != 0,
+            odd_blocks=-(-weight.k // block) % 2 == 1,
             zero_point=zero,
             dtype=dtype,
             bias=bias,
@@ -67,7 +67,7 @@ def _fed_forms(weight: FedWeight, wanted: Form, profile: Profile) -> list[Form]:
         for accuracy in dict.fromkeys((wanted.accuracy, "exact"))
         for block in _blocks(weight, profile)
         for zero in _zero_points(weight)
-        for dtype in _types(weight, zero)
+        for dtype in _types(weight, wanted.dtype, zero)
         for bias in dict.fromkeys((wanted.bias, False))
     ]
     if not forms:
@@ -98,8 +98,7 @@ def _zero_points(weight: FedWeight) -> Iterator[str]:
     yield "float"
 
 
-def _types(weight: FedWeight, zero_point: str) -> Iterator[str]:
-    own = DTYPE_NAMES[weight.dtype]
+def _types(weight: FedWeight, own: str, zero_point: str) -> Iterator[str]:
     floats = [weight.scale, weight.zero] if zero_point == "float" else [weight.scale]
     if all(
         (part.bits is not None or (part.value.dtype == weight.dtype and not part.shift))

@@ -30,12 +30,15 @@ class Rewriter:
     def apply(self, node: ir.Node, plan: Plan) -> list[ir.Node]:
         patch, use, epilogue = self._editor.at(node), plan.use, plan.epilogue
         x = _follow(patch, self._current(use.input), use.before)
-        y = patch.convert(self._core(patch, x, plan), plan.form.dtype, plan.dtype)
+        # The consumer's own factors apply before its result is rounded.
+        dtype = plan.form.dtype if epilogue.scales_later else plan.dtype
+        y = patch.convert(self._core(patch, x, plan), plan.form.dtype, dtype)
         y = _follow(patch, y, use.after)
         if use.batch is not None:
             y = patch.op("Expand", y, leading_shape(patch, self._current(use.batch), 2, [1, 1]))
         for term in epilogue.terms:
-            y = self._term(patch, y, term, plan.dtype)
+            y = self._term(patch, y, term, plan.dtype, dtype)
+        y = patch.convert(y, dtype, plan.dtype)
         patch.replace(epilogue.output, y)
         self._successors[epilogue.output] = y
         self.replaced.append(epilogue.output.producer() or node)
@@ -65,19 +68,18 @@ class Rewriter:
             y = multiply(patch, self._arranged[key], rank, weight, inside, plan.level)
         return y if bias is inside else patch.op("Add", y, bias)
 
-    def _term(self, patch: Patch, y: ir.Value, term: Term, dtype: str) -> ir.Value:
-        def scaled(value: ir.Value) -> ir.Value:
-            if term.factor == 1:
-                return value
-            factor = patch.constant("factor", np.array(term.factor, np.float32))
-            return patch.convert(
-                patch.op("Mul", patch.convert(value, dtype, "float32"), factor), "float32", dtype
-            )
+    def _term(self, patch: Patch, y: ir.Value, term: Term, operand_type: str, dtype: str) -> ir.Value:
+        def scaled(value: ir.Value, source: str) -> ir.Value:
+            if term.factor != 1:
+                factor = patch.constant("factor", np.array(term.factor, np.float32))
+                value, source = patch.op("Mul", patch.convert(value, source, "float32"), factor), "float32"
+            return patch.convert(value, source, dtype)
 
         if term.operand is None:
-            return scaled(y)
+            return scaled(y, dtype)
         operand = self._current(term.operand)
-        return patch.op("Add", y, scaled(patch.reshape(operand, term.shape) if term.shape else operand))
+        operand = patch.reshape(operand, term.shape) if term.shape else operand
+        return patch.op("Add", y, scaled(operand, operand_type))
 
 
 def _follow(patch: Patch, value: ir.Value, links: Sequence[Link]) -> ir.Value:
