@@ -6,7 +6,7 @@ import numpy as np
 
 from fuser.runtime.engine import Arrays, Shared
 from fuser.runtime.inputs.feeds import Feed
-from fuser.runtime.inputs.roles import InputSpec, Role
+from fuser.runtime.inputs.specs import InputSpec, Role
 from fuser.runtime.subjects import Subject
 
 SHARED_CACHE, LAST_LOGITS = "ai.fuser.shared_cache", "ai.fuser.last_logits"

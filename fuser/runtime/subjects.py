@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fuser import io
+from fuser.errors import FuserError
 from fuser.formats import DOMAIN
 from fuser.graph.editing import constant_initializers
 from fuser.graph.inlining import inline
@@ -22,13 +23,16 @@ class Subject:
     def __init__(self, model_or_path: Any, label: str, scratch: Path) -> None:
         self._given, self._scratch = model_or_path, scratch
         self._source = io.load(model_or_path)
-        self.model = self._source.model
-        self.is_file = self._source.path is not None
-        self.label = os.fspath(model_or_path) if self.is_file else label
         # onnxruntime inlines functions too, and only then does each node have its types and attributes.
-        self.had_functions = bool(self.model.functions)
-        inline(self.model, set(self.model.functions))
-        self.tiled = any(node.domain == DOMAIN for node in self.model.graph.all_nodes())
+        self.had_functions = bool(self._source.model.functions)
+        try:
+            inline(self._source.model, set(self._source.model.functions))
+        except FuserError:  # it can be run all the same
+            self._source = io.load(model_or_path)
+        self.model = self._source.model
+        self.label = label if self._source.path is None else os.fspath(model_or_path)
+        graphs = (self.model.graph, *(function.graph for function in self.model.functions.values()))
+        self.tiled = any(node.domain == DOMAIN for graph in graphs for node in graph.all_nodes())
 
     @property
     def path(self) -> Path:

@@ -2,6 +2,7 @@
 
 import onnx
 import pytest
+from onnx.helper import make_node
 
 import fuser
 from tests.runtime.layers import FAULTS, KV_HEADS, SIZE, WORDS, group_query, spelled_out
@@ -35,6 +36,19 @@ def test_mutants_of_an_exported_model_are_caught(shared_models):
     last = [node for node in model.graph.node if node.op_type == "Attention"][-1].name
     candidates = [(label, mutant) for label, mutant in mutants(model) if f" {last}:" in label]
     assert assert_caught(model, model, candidates, 64) >= 15
+
+
+def test_an_export_that_ignores_its_mask_is_caught(shared_models):
+    models = {path.name: onnx.load(path) for path in (shared_models / "layers").glob("*.onnx")}
+    masked = {name: m for name, m in models.items() if any(v.name == "attention_mask" for v in m.graph.input)}
+    assert len(masked) > 25
+    for name, model in masked.items():
+        for node in model.graph.node:
+            node.input[:] = ["all_ones" if each == "attention_mask" else each for each in node.input]
+        model.graph.node.insert(0, make_node("Pow", ["attention_mask", "nought"], ["all_ones"]))
+        model.graph.initializer.append(onnx.helper.make_tensor("nought", onnx.TensorProto.INT64, [], [0]))
+        found = fuser.verify(shared_models / "layers" / name, model)
+        assert not found.inconclusive and "is off by" in found.summary, f"{name}: {found.summary}"
 
 
 @pytest.mark.parametrize("fault", ["mask dropped", "scale changed", "cached heads swapped"])

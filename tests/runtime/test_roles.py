@@ -6,8 +6,8 @@ from onnx import numpy_helper
 
 import fuser
 from fuser.runtime.inputs.feeds import Feeder
-from fuser.runtime.inputs.roles import Role
 from fuser.runtime.inputs.sizes import Sizes
+from fuser.runtime.inputs.specs import Role
 from fuser.runtime.inputs.values import Variation
 from fuser.runtime.subjects import Subject
 from tests.runtime.builders import parsed

@@ -2,24 +2,19 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fuser.errors import FuserError
-from fuser.results.bench import Bench, Load, Measurement, Timing
-from fuser.runtime.bench.worker import Worker
-from fuser.runtime.bench.workloads import SEQUENCE, Workload, feed_for, is_stepped
-from fuser.runtime.engine import Arrays, EngineError, Settings
-from fuser.runtime.inputs.feeds import Feed, Feeder
+from fuser.results.bench import Bench, Measurement, Timing
+from fuser.runtime.bench.entrant import Entrant
+from fuser.runtime.bench.workloads import SEQUENCE, Workload, is_stepped
 from fuser.runtime.inputs.given import Inputs, InputShapes
-from fuser.runtime.sharing import buffers_of, can_share, in_buffers, pairs
 from fuser.runtime.subjects import Subject
-
-_SPARE_PLACES = 16
 
 
 def bench(
@@ -50,7 +45,7 @@ def bench(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnx-fuser-")))
         entrants = [
-            _Entrant(Subject(path, "", folder / f"{index}.onnx"), input_shapes, inputs, share_cache)
+            Entrant(Subject(path, "", folder / f"{index}.onnx"), input_shapes, inputs, share_cache)
             for index, path in enumerate(paths)
         ]
         workloads = [replace(each, prompt=prompt) for each in _workloads(entrants, sorted(set(depth)))]
@@ -64,59 +59,7 @@ def bench(
     return Bench(threads, rounds, loads, tuple(measurements))
 
 
-class _Entrant:
-    """One model, its inputs and its process."""
-
-    def __init__(
-        self, subject: Subject, input_shapes: InputShapes | None, inputs: Inputs | None, share_cache: bool
-    ) -> None:
-        self.label, self._subject = subject.label, subject
-        with self.named():
-            self.feeder = Feeder(subject, input_shapes, inputs)
-        specs = self.feeder.specs
-        self._buffers = buffers_of(specs) if share_cache and can_share(subject, specs) else []
-        self.shared = pairs(self._buffers)
-
-    def start(self, stack: ExitStack, threads: int | None) -> Load:
-        """Load the model as it is, or else in the nearest way that onnxruntime accepts."""
-        settings = Settings(tiled=self._subject.tiled, threads=threads)
-        ways = [
-            (None, False, settings),
-            ("loads only without its stale value_info", True, settings),
-            ("loads only with session.disable_quant_qdq, so in float", True, replace(settings, qdq=False)),
-            ("loads only with graph optimization off", True, replace(settings, optimize=False)),
-        ]
-        refusals = []
-        with self.named():
-            for note, cleaned, way in ways:
-                self.worker = Worker()  # a failed load leaves memory behind
-                stack.callback(self.worker.close)
-                try:
-                    seconds = self.worker.load(self._subject.copy if cleaned else self._subject.path, way)
-                    return Load(self.label, seconds, self.worker.rss(), note)
-                except EngineError as error:
-                    refusals.append(error)
-                    self.worker.close()
-            raise refusals[0]
-
-    def feed(self, workload: Workload) -> Feed:
-        with self.named():
-            return feed_for(workload, self.feeder)
-
-    def arrays(self, feed: Feed) -> Arrays:
-        """A shared buffer has room to spare, as it has in use."""
-        return in_buffers(feed, self._buffers, feed.sizes.total + _SPARE_PLACES, 0.0)
-
-    @contextmanager
-    def named(self, feed: Feed | None = None) -> Iterator[None]:
-        try:
-            yield
-        except FuserError as error:
-            where = f" on the inputs {feed.describe()}" if feed else ""
-            raise FuserError(f"{self.label}{where}: {error}") from error
-
-
-def _workloads(entrants: list[_Entrant], depths: list[int]) -> list[Workload]:
+def _workloads(entrants: list[Entrant], depths: list[int]) -> list[Workload]:
     plain = next((each for each in entrants if not is_stepped(each.feeder, depths_given=depths != [0])), None)
     if plain is None:
         return [Workload(kind, depth) for depth in depths for kind in ("decode", "prefill")]
@@ -125,7 +68,7 @@ def _workloads(entrants: list[_Entrant], depths: list[int]) -> list[Workload]:
     return [Workload("run", None)]
 
 
-def _measure(entrants: list[_Entrant], workload: Workload, rounds: int, turn_seconds: float) -> Measurement:
+def _measure(entrants: list[Entrant], workload: Workload, rounds: int, turn_seconds: float) -> Measurement:
     fed = []
     for entrant in entrants:
         feed = entrant.feed(workload)
@@ -160,7 +103,7 @@ def _measure(entrants: list[_Entrant], workload: Workload, rounds: int, turn_sec
 
 
 def _profiled(
-    measurement: Measurement, workload: Workload, entrants: list[_Entrant], prefix: Path
+    measurement: Measurement, workload: Workload, entrants: list[Entrant], prefix: Path
 ) -> Measurement:
     timings = []
     for entrant, timing in zip(entrants, measurement.timings, strict=True):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from fuser.errors import FuserError
 from fuser.runtime.inputs.feeds import Feed, Feeder
-from fuser.runtime.inputs.roles import Role, is_decoder
 from fuser.runtime.inputs.sizes import Sizes
+from fuser.runtime.inputs.specs import Role, is_decoder
 
 SEQUENCE = 128
 

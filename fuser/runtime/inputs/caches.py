@@ -23,7 +23,7 @@ def find_cache(value: ir.Value, flow: Flow) -> Cache | None:
     for node, slot in flow.readers(value, CARRIERS | PICKERS):
         index = slots(node).pasts.get(slot)
         if index is not None and index < len(node.outputs):
-            grown, axis = node.outputs[index], rank - 2
+            grown, axis = node.outputs[index], 1 if node.attributes.get_int("tokens_first") else rank - 2
         elif node.op_type == "Concat" and slot == 0 and _is_computed(node.inputs[-1], flow):
             grown, axis = node.outputs[0], _open_axis(value, node, flow)
         else:

@@ -9,8 +9,9 @@ from fuser.errors import FuserError
 from fuser.runtime.engine import Arrays
 from fuser.runtime.inputs.equations import Equations
 from fuser.runtime.inputs.given import Given, Inputs, InputShapes, read_given
-from fuser.runtime.inputs.roles import PADDED_ROLES, Role, describe_inputs
+from fuser.runtime.inputs.roles import describe_inputs
 from fuser.runtime.inputs.sizes import Sizes, resolve
+from fuser.runtime.inputs.specs import PADDED_ROLES, Role
 from fuser.runtime.inputs.values import PADDINGS, Variation, make_values
 from fuser.runtime.subjects import Subject
 

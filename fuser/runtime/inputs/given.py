@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fuser.errors import FuserError
 from fuser.runtime.engine import Arrays
-from fuser.runtime.inputs.roles import InputSpec
+from fuser.runtime.inputs.specs import InputSpec
 
 Shape = tuple[int, ...]
 InputShapes = Mapping[str, Sequence[int]]

@@ -1,63 +1,21 @@
 """What each input of a model is for. The operators that read it decide, and its name only breaks ties."""
 
 import re
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from fuser.runtime.inputs.attention import slots
-from fuser.runtime.inputs.caches import Cache, find_cache, present_by_name
+from fuser.runtime.inputs.caches import find_cache, present_by_name
 from fuser.runtime.inputs.flow import CARRIERS, PICKERS, Flow, Use, scalar
 from fuser.runtime.inputs.masks import BIAS, Masking, find_masking
+from fuser.runtime.inputs.specs import InputSpec, Role
 from fuser.runtime.inputs.tables import input_dims, table_rows, vocabulary
 from fuser.runtime.subjects import Subject
 from matchers.graph.scopes import bodies
 
-
-class Role(Enum):
-    TOKENS = auto()
-    EMBEDDED = auto()  # a decoder's new tokens, given as vectors
-    MASK = auto()
-    POSITIONS = auto()
-    LENGTHS = auto()  # how many tokens each row has
-    LAST_KEYS = auto()  # one less
-    TOTAL = auto()  # the number of past and new tokens
-    CACHE = auto()
-    ENCODER_CACHE = auto()  # cross-attention keys and values, as long as the encoder's output
-    ENCODED = auto()  # the encoder's output, given to a decoder
-    BRANCH = auto()  # tells a merged decoder whether to read its cache
-    SWITCH = auto()  # any other lone bool
-    SCALES = auto()
-    CODES = auto()  # packed or small integers, where any bits will do
-    OTHER = auto()
-
-
-PADDED_ROLES = frozenset({Role.MASK, Role.POSITIONS, Role.LENGTHS, Role.LAST_KEYS})
-_STEP_ROLES = PADDED_ROLES | {Role.TOKENS, Role.EMBEDDED, Role.TOTAL, Role.CACHE, Role.BRANCH}
 _SCALE_SLOTS = frozenset({("DequantizeLinear", 1), ("MatMulNBits", 2), ("GatherBlockQuantized", 2)})
 _ORDERINGS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    name: str
-    role: Role
-    dtype: ir.DataType | None  # None: not a tensor
-    dims: tuple[int | str | None, ...] | None  # None: the rank is unknown
-    optional: bool  # an initializer gives its default
-    rows: int | None = None  # the size of the smallest table it indexes
-    masking: Masking = Masking()  # noqa: RUF009 (it is frozen)
-    cache: Cache | None = None
-    present: str | None = None  # the output that holds this input's value for the next step
-    pad: int | None = None  # the token that a model without a mask input takes for padding
-    named_sizes: tuple[tuple[str, int], ...] = ()  # declared names whose size a reader of this input fixes
-    is_signal: bool = False  # one channel that is convolved along its last axis, as sound is
-
-    @property
-    def per_step(self) -> bool:
-        """Whether a decoder gets this anew at each step."""
-        return self.role in _STEP_ROLES
 
 
 def describe_inputs(subject: Subject) -> list[InputSpec]:
@@ -73,11 +31,16 @@ def describe_inputs(subject: Subject) -> list[InputSpec]:
         if role in (Role.CACHE, Role.ENCODER_CACHE):
             present = present or present_by_name(spec.name, subject.model.graph)
         specs[index] = replace(spec, role=role, present=present)
-    return specs
+    encoded = [spec for spec in specs if spec.role in (Role.ENCODED, Role.ENCODER_CACHE)]
+    return [replace(spec, masks_encoder=_masks_one_of(spec, encoded)) for spec in specs]
 
 
-def is_decoder(specs: list[InputSpec]) -> bool:
-    return any(spec.role is Role.CACHE for spec in specs)
+def _masks_one_of(spec: InputSpec, encoded: list[InputSpec]) -> bool:
+    """Where this misses, the graph's equations still give the mask the encoder's length."""
+    if spec.role is not Role.MASK or not spec.dims or not encoded:
+        return False
+    lengths = {each.dims[-2] for each in encoded if each.dims} - {None}
+    return spec.name.startswith("encoder") or spec.dims[-1] in lengths
 
 
 def _describe(value: ir.Value, flow: Flow) -> InputSpec:

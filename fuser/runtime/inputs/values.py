@@ -10,8 +10,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.runtime.inputs.given import Shape
-from fuser.runtime.inputs.roles import InputSpec, Role
 from fuser.runtime.inputs.sizes import Sizes
+from fuser.runtime.inputs.specs import InputSpec, Role
 
 PADDINGS = ("left", "right", "holes")
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from fuser.runtime.inputs.feeds import Feed, Feeder
-from fuser.runtime.inputs.roles import Role, is_decoder
 from fuser.runtime.inputs.sizes import Sizes
+from fuser.runtime.inputs.specs import Role, is_decoder
 from fuser.runtime.inputs.values import PADDINGS, Variation
 
 _LONG = 70  # past the first tile of a kernel, and past a short window
