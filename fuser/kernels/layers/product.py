@@ -25,7 +25,7 @@ def layer_matmul(
     alpha: float = 1.0,
     gated: int = 0,
 ) -> list[Array]:
-    """Give the outputs, from each member's weights [n, k]. Only the outputs are rounded to the type of `a`."""
+    """Give the outputs, from each member's weights [n, k]. Only they are rounded to the type of `a`."""
     x = a.astype(np.float32)
     if norm != "none":
         x, _ = rowwise.norm(

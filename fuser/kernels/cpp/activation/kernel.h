@@ -12,7 +12,7 @@ struct Activation {
   float alpha = 1;  // SiLU is x * sigmoid(alpha * x)
 };
 
-// y = f(gate) * up. `up` may be absent, and `y` may be either of the two.
+// y = f(gate) * up. `up` may be absent.
 using ActivateRow = void (*)(Activation activation, Reals gate, Reals up, Results y, int64_t size);
 
 }  // namespace fuser

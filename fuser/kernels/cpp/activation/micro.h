@@ -15,13 +15,9 @@ FUSER_INLINE Floats gelu_tanh(Floats x) {
 
 FUSER_INLINE Floats relu(Floats x) { return larger(Floats{}, x); }
 
-inline void activate(Activation activation, Reals gate, Reals up, Results y, int64_t size) {
-  const auto apply = [&](auto function) FUSER_LAMBDA {
-    for_vectors(size, [&](int64_t i, int n) FUSER_LAMBDA {
-      const Floats value = function(get(gate, i, n));
-      put(y, i, up.data ? value * get(up, i, n) : value, n);
-    });
-  };
+// Calls `apply` with the function, so that a loop is compiled for each.
+template <class Apply>
+FUSER_INLINE void with_function(Activation activation, Apply apply) {
   switch (activation.function) {
     case Nonlinearity::kSilu:
       return apply([&](Floats x) FUSER_LAMBDA { return x * sigmoid(x * activation.alpha); });
@@ -36,6 +32,15 @@ inline void activate(Activation activation, Reals gate, Reals up, Results y, int
     case Nonlinearity::kNone:
       return apply([](Floats x) FUSER_LAMBDA { return x; });
   }
+}
+
+inline void activate(Activation activation, Reals gate, Reals up, Results y, int64_t size) {
+  with_function(activation, [&](auto function) FUSER_LAMBDA {
+    for_vectors(size, [&](int64_t i, int n) FUSER_LAMBDA {
+      const Floats value = function(get(gate, i, n));
+      put(y, i, up.data ? value * get(up, i, n) : value, n);
+    });
+  });
 }
 
 }  // namespace

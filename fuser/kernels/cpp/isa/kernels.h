@@ -4,6 +4,7 @@
 #include "activation/micro.h"
 #include "attention/micro/kernels.h"
 #include "matmul/micro/exact.h"
+#include "matmul/micro/finish.h"
 #include "matmul/micro/gather.h"
 #include "matmul/micro/integer.h"
 #include "norm/micro.h"
@@ -13,7 +14,7 @@ namespace fuser {
 namespace {
 
 inline KernelSet all_kernels() {
-  return {{exact_kernel, integer_kernel, store_row, gather},
+  return {{exact_kernel, integer_kernel, finish, gather},
           {convert, normalize, activate, rotate, attention_kernels()}};
 }
 

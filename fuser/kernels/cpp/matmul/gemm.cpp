@@ -92,36 +92,39 @@ class Product {
 
   void multiply() const {
     const int64_t blocks = ceil_div(all_bands().size(), kBlockRows / kernel_.rows), width = tiles_ / halves_;
-    const int64_t ranges = std::min(width, ceil_div(plan_.tasks, blocks * plan_.split_k));
+    const int64_t panels = ceil_div(width, kernel_.tiles);
+    const int64_t ranges = std::min(panels, ceil_div(plan_.tasks, blocks * plan_.split_k));
     for_each(executor_, plan_.split_k * blocks * ranges, [&](int64_t task) {
-      const Range tiles = Range{0, width}.piece(task % ranges, ranges);
+      const Range own = Range{0, panels}.piece(task % ranges, ranges);
       const Range rows = rows_of(all_bands().piece(task / ranges % blocks, blocks));
-      const int64_t part = task / ranges / blocks, strips = ceil_div(tiles.size(), kStripTiles);
+      const int64_t part = task / ranges / blocks, strips = ceil_div(own.size() * kernel_.tiles, kStripTiles);
       uint8_t* scratch = task_scratch.reserve(kPanelBytes + 2 * kStripFloats * sizeof(float));
       const Strip strip{kernel_,    layout_,     records_ + rows.begin * row_bytes_,
                         row_bytes_, rows.size(), Range{0, groups_}.piece(part, plan_.split_k),
                         scratch};
       for (int64_t index = 0; index < strips; ++index) {
-        multiply_strip(strip, part, rows, tiles.piece(index, strips),
-                       reinterpret_cast<float*>(scratch + kPanelBytes));
+        const Range some = own.piece(index, strips);
+        const Range tiles{some.begin * kernel_.tiles, std::min(width, some.end * kernel_.tiles)};
+        multiply_strip(strip, part, rows, tiles, reinterpret_cast<float*>(scratch + kPanelBytes));
       }
     });
   }
 
   void multiply_strip(const Strip& strip, int64_t part, Range rows, Range tiles, float* sums) const {
+    const Range in_result{rows_.begin + rows.begin, rows_.begin + rows.end};
     for (int64_t half = 0; half < halves_; ++half) {
       const int64_t first = half * tiles_ / 2 + tiles.begin;
       float* own = sums + half * kStripFloats;
-      strip.multiply(operands_.weight + first * layout_.tile_bytes, tiles.size(), own);
+      const bool last = half + 1 == halves_ && plan_.split_k == 1;
+      strip.multiply(operands_.weight + first * layout_.tile_bytes, tiles.size(), own,
+                     last ? destination_of(operands_, in_result, tiles) : Destination{});
       if (plan_.split_k == 1) continue;
       for (int64_t row = rows.begin; row < rows.end; ++row, own += kStripStride) {
         std::memcpy(partial(part, row) + first * kTileN, own, tiles.size() * kTileN * sizeof(float));
       }
     }
     if (plan_.split_k > 1) return;
-    for (int64_t row = rows.begin; row < rows.end; ++row, sums += kStripStride) {
-      write_results(isa_.kernels, operands_, rows_.begin + row, tiles, sums, sums + kStripFloats);
-    }
+    write_results(isa_.kernels.product, operands_, in_result, tiles, sums, sums + kStripFloats, kStripStride);
   }
 
   // Parts are added first to last, whichever threads computed them.
@@ -136,8 +139,8 @@ class Product {
           const float* __restrict next = partial(part, row);
           for (int64_t i = 0; i < columns; ++i) total[i] += next[i];
         }
-        write_results(isa_.kernels, operands_, rows_.begin + row, {0, tiles_ / halves_}, total,
-                      total + (halves_ - 1) * columns / 2);
+        write_results(isa_.kernels.product, operands_, {rows_.begin + row, rows_.begin + row + 1},
+                      {0, tiles_ / halves_}, total, total + columns / 2, 0);
       }
     });
   }

@@ -1,7 +1,7 @@
 // What the product's driver and its per-instruction-set code share.
 #pragma once
 
-#include "core/reals.h"
+#include "activation/kernel.h"
 
 namespace fuser {
 
@@ -15,7 +15,7 @@ constexpr int kMaxRows = 12;  // of any register tile
 constexpr int kStripTiles = 8;
 constexpr int kStripStride = (kStripTiles + 1) * kTileN;
 
-constexpr int kPanelBytes = 20 * 1024;  // an unpacked panel stays in L1
+constexpr int kPanelBytes = 24 * 1024;  // an unpacked panel stays in L1
 constexpr int kPanelPrefetchLines = 2;  // of the next panel's packed bytes, per group multiplied
 
 enum class ZeroPoint { kNone, kPacked, kFloat };
@@ -53,20 +53,33 @@ using Multiply = void (*)(const Span& span, const uint8_t* records, float* sums)
 struct Kernel {
   int group;
   int rows;
+  int tiles;  // that a panel holds side by side; 1 for a stream kernel
   int record_bytes;
   int panel_groups;  // the longest span that a panel holds; 0 for a stream kernel
   // Writes one row's records, `stride` bytes apart. False if the row holds NaN, Inf or values near
   // overflow or underflow, which this kernel would not treat as IEEE arithmetic does.
   bool (*prepare)(Reals row, int64_t k, uint8_t* records, int64_t stride);
-  void (*unpack)(const Span& span, uint8_t* panel);
+  // Fills the panel's tile number `slot`.
+  void (*unpack)(const Span& span, int slot, uint8_t* panel);
   Multiply multiply[kMaxRows];  // by number of rows, less one
+};
+
+// result = activation(sums + bias) * (up + up_bias) + residual, where all but the sums may be absent.
+struct Finishing {
+  int64_t rows, columns;
+  const float *sums, *up;
+  int64_t sum_stride;
+  Reals bias, up_bias;
+  Activation activation;
+  Reals residual;
+  Results result;
+  int64_t result_stride;  // and the residual's
 };
 
 struct ProductKernels {
   Kernel (*exact)(const Layout& layout, Algorithm algorithm);
   Kernel (*integer)(const Layout& layout, Accuracy accuracy, Algorithm algorithm);
-  // Writes `count` sums, plus the bias and then the residual where those are present.
-  void (*store)(const float* sums, int64_t count, Reals bias, Reals residual, Results out);
+  void (*finish)(const Finishing& finishing);
   // Writes the k weights of one column, which is a row of an embedding table.
   void (*gather)(const Layout& layout, const uint8_t* weight, int64_t column, Results row);
 };

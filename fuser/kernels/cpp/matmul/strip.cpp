@@ -6,36 +6,50 @@
 
 namespace fuser {
 
-void Strip::multiply(const uint8_t* weight, int64_t tiles, float* sums) const {
-  for (int64_t r = 0; r < rows; ++r) std::memset(sums + r * kStripStride, 0, tiles * kTileN * sizeof(float));
+void Destination::prefetch(Range rows, Range tiles) const {
+  const int64_t end = std::min(columns, tiles.end * kTileN);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t column = tiles.begin * kTileN; column < end; column += kTileN) {
+      __builtin_prefetch(from(result, row * stride + column).data, 0, 2);
+      if (residual.data) __builtin_prefetch(from(residual, row * stride + column).data, 0, 2);
+    }
+  }
+}
+
+void Strip::multiply(const uint8_t* weight, int64_t tiles, float* sums,
+                     const Destination& destination) const {
+  for (int64_t r = 0; r < rows; ++r)
+    std::memset(sums + r * kStripStride, 0, round_up(tiles, kernel.tiles) * kTileN * sizeof(float));
   const int64_t spans = kernel.unpack ? ceil_div(groups.size(), kernel.panel_groups) : 1;
   for (int64_t index = 0; index < spans; ++index) {
     const Range depth = groups.piece(index, spans);
     const int64_t first = offset_of(depth.begin), after = offset_of(depth.end),
                   trailer = trailer_of(depth.begin);
-    for (int64_t tile = 0; tile < tiles; ++tile) {
-      const uint8_t* base = weight + tile * layout.tile_bytes;
-      // What is unpacked next: this depth of the next tile, or the next depth of the strip's first.
-      const int64_t upcoming = tile + 1 < tiles    ? layout.tile_bytes + first
-                               : index + 1 < spans ? after - tile * layout.tile_bytes
-                                                   : layout.tile_bytes + offset_of(groups.begin);
-      const Span span{&layout,      base + first, base + trailer,
-                      depth.size(), panel,        reinterpret_cast<uintptr_t>(base) + upcoming};
-      if (kernel.unpack) kernel.unpack(span, panel);
-      multiply_span(span, after - first, depth.begin, sums + tile * kTileN);
+    for (int64_t tile = 0; tile < tiles; tile += kernel.tiles) {
+      Span span{};
+      for (int slot = 0; slot < kernel.tiles; ++slot) {
+        const uint8_t* base = weight + std::min(tile + slot, tiles - 1) * layout.tile_bytes;
+        span = {&layout, base + first, base + trailer, depth.size(), panel, 0};
+        if (kernel.unpack) kernel.unpack(span, slot, panel);
+      }
+      // What is unpacked next: this depth of the next tiles, or the next depth of the strip's first.
+      const int64_t upcoming = tile + kernel.tiles < tiles ? (tile + kernel.tiles) * layout.tile_bytes + first
+                               : index + 1 < spans         ? after
+                                                   : tiles * layout.tile_bytes + offset_of(groups.begin);
+      const int64_t prefetched = depth.size() * kPanelPrefetchLines * kCacheLine;
+      for (int64_t row = 0, slot = 0, covered = 0; row < rows; row += kernel.rows) {
+        // The bands share out the prefetching of those spans; once they are covered, they aim at L1.
+        span.upcoming = slot < kernel.tiles ? reinterpret_cast<uintptr_t>(weight) + upcoming +
+                                                  slot * layout.tile_bytes + covered
+                                            : reinterpret_cast<uintptr_t>(panel);
+        if ((covered += prefetched) >= after - first) covered = 0, ++slot;
+        const int64_t count = std::min<int64_t>(kernel.rows, rows - row);
+        if (index + 1 == spans) destination.prefetch({row, row + count}, {tile, tile + kernel.tiles});
+        kernel.multiply[count - 1](span,
+                                   records + row * row_bytes + depth.begin * count * kernel.record_bytes,
+                                   sums + row * kStripStride + tile * kTileN);
+      }
     }
-  }
-}
-
-void Strip::multiply_span(Span span, int64_t packed_bytes, int64_t first_group, float* sums) const {
-  const int64_t prefetched = span.groups * kPanelPrefetchLines * kCacheLine;
-  for (int64_t row = 0; row < rows; row += kernel.rows) {
-    const int64_t count = std::min<int64_t>(kernel.rows, rows - row);
-    kernel.multiply[count - 1](span, records + row * row_bytes + first_group * count * kernel.record_bytes,
-                               sums + row * kStripStride);
-    // The bands share out the prefetching of the next span; once it is covered, they aim at L1.
-    packed_bytes -= prefetched;
-    span.upcoming = packed_bytes > 0 ? span.upcoming + prefetched : reinterpret_cast<uintptr_t>(span.panel);
   }
 }
 

@@ -2,7 +2,7 @@
 //
 //   strip       up to kStripTiles tiles, whose sums stay in cache until they are stored
 //   span        a panel's depth of K, or all of it for a stream kernel
-//   tile        unpacked here, for a panel kernel
+//   tiles       one or two, unpacked here, for a panel kernel
 //   rows        one register tile
 #pragma once
 
@@ -10,6 +10,15 @@
 #include "matmul/kernel.h"
 
 namespace fuser {
+
+// The memory that a strip's results will touch. It is prefetched little by little during the arithmetic, as
+// its rows lie too far apart for the processor to foresee them.
+struct Destination {
+  Reals result, residual;  // either may be absent
+  int64_t columns, stride;
+
+  void prefetch(Range rows, Range tiles) const;
+};
 
 struct Strip {
   const Kernel& kernel;
@@ -21,10 +30,10 @@ struct Strip {
   uint8_t* panel;  // kPanelBytes of scratch memory
 
   // Sets `sums`, whose rows are kStripStride apart, to the product with the `tiles` tiles at `weight`.
-  void multiply(const uint8_t* weight, int64_t tiles, float* sums) const;
+  // A panel that is left with a spare slot repeats its last tile there, and adds that to spare sums.
+  void multiply(const uint8_t* weight, int64_t tiles, float* sums, const Destination& destination) const;
 
  private:
-  void multiply_span(Span span, int64_t packed_bytes, int64_t first_group, float* sums) const;
   int64_t offset_of(int64_t group) const;
   int64_t trailer_of(int64_t group) const;
 };

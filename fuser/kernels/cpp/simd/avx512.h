@@ -15,14 +15,16 @@
 namespace fuser {
 namespace {
 
-// Of 32 registers, a row's sums take one for each tile.
+// Of 32 registers, a row's sums take one for each tile. A panel is two tiles wide, so that each number that
+// is loaded serves two multiplications.
+constexpr int kPanelTiles = 2;
 constexpr int kExactStreamRows = 8;
 constexpr int kExactPanelRows = 12;
 constexpr int kIntegerStreamRows = 8;
-constexpr int kIntegerPanelRows = 12;
+constexpr int kIntegerPanelRows = 6;
 constexpr int kRegisters = 32;
 constexpr int kQueryVectors = 4;
-constexpr int kByteRows = 8;
+constexpr int kByteRows = 6;
 constexpr bool kWideSmallDots = true;
 constexpr int kByteBias = 0;
 

@@ -10,6 +10,7 @@ namespace fuser {
 namespace {
 
 // Of 32 registers, a row's sums take four.
+constexpr int kPanelTiles = 1;
 constexpr int kExactStreamRows = 4;
 constexpr int kExactPanelRows = 6;
 constexpr int kIntegerStreamRows = 4;

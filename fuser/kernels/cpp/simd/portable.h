@@ -7,6 +7,7 @@
 namespace fuser {
 namespace {
 
+constexpr int kPanelTiles = 1;
 constexpr int kExactStreamRows = 2;
 constexpr int kExactPanelRows = 2;
 constexpr int kIntegerStreamRows = 2;

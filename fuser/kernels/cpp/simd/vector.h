@@ -9,7 +9,7 @@
 //   dot_small, widen                   4 codes below 16 times 4 int8 per lane; up to 8 add up before widen
 //   kWideSmallDots                     whether those sums have 32 bits even before widen
 //   dot_bytes, kByteBias               the same for (code - kByteBias) of 8 bits, added up in 32 bits
-//   kRegisters, k...Rows, kQueryVectors  the register tiles of the products and of attention
+//   kRegisters, kPanelTiles, k...Rows, kQueryVectors  the register tiles of the products and of attention
 //
 // Everything is in an unnamed namespace, so no function is merged across instruction sets.
 #pragma once

@@ -11,6 +11,7 @@ namespace fuser {
 namespace {
 
 // Of 16 registers, a row's sums take two.
+constexpr int kPanelTiles = 1;
 constexpr int kExactStreamRows = 4;
 constexpr int kExactPanelRows = 6;
 constexpr int kIntegerStreamRows = 4;

@@ -39,37 +39,47 @@ struct ExactStream {
     }
   };
 
-  // For each mask, its power of two plus the code nearest to the zero point. What is left of the zero point
-  // is no larger than any code's distance from it, and can meet the group's sum.
+  using Masks = Words[kMasks];
+  // Each mask's power of two, plus the code nearest to the zero point. What is left of the zero point is no
+  // larger than any code's distance from it, and can meet the group's sum.
   using Offsets = Floats[kMasks][kVectors];
 
   template <int Rows>
   struct Micro {
     // Independent sums per column, to cover the latency of an FMA when rows do not.
-    static constexpr int kChains = kVectors > 2 ? 1 : greater(1, 6 / (Rows * kVectors));
+    static constexpr int kChains = kVectors > 2 ? 1 : greater(1, (kVectors == 1 ? 6 : 4) / (Rows * kVectors));
 
     static void multiply(const Span& span, const uint8_t* records, float* strip) {
       TileReader<Bits, Group> tile(span);
-      Totals<Rows, kVectors == 1> totals(strip);
-      const bool fractional = span.layout->zero_point == ZeroPoint::kFloat;
+      Totals<Rows, kVectors, kVectors == 1> totals(strip);
+      Masks masks;
+      Offsets offsets = {};
+      Floats rest[kVectors] = {};
+      FUSER_UNROLL
+      for (int i = 0; i < kMasks; ++i)
+        masks[i] = splat_word(((1u << Bits) - 1) << i * Bits | (127 + 23 - i * Bits) << 23);
+      const ZeroPoint zero_point = span.layout->zero_point;
       const auto* record = reinterpret_cast<const Record*>(records);
       for (int64_t left = span.groups; left > 0; --left, record += Rows, tile.next()) {
         tile.prefetch_ahead();
-        const Affine affine = tile.affine();
-        Offsets offsets;
-        Floats rest[kVectors];
-        FUSER_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const Floats whole =
-              fractional ? nearest_within(affine.zero[v], 0, (1 << Bits) - 1) : affine.zero[v];
-          rest[v] = affine.zero[v] - whole;
+        if (zero_point != ZeroPoint::kNone || left == span.groups) {
           FUSER_UNROLL
-          for (int i = 0; i < kMasks; ++i) offsets[i][v] = whole + float(1 << (23 - i * Bits));
+          for (int v = 0; v < kVectors; ++v) {
+            const Floats zero = tile.zero(v);
+            const Floats whole =
+                zero_point == ZeroPoint::kFloat ? nearest_within(zero, 0, (1 << Bits) - 1) : zero;
+            rest[v] = zero - whole;
+            FUSER_UNROLL
+            for (int i = 0; i < kMasks; ++i) offsets[i][v] = whole + float(1 << (23 - i * Bits));
+          }
         }
         Floats sums[kChains][Rows][kVectors] = {};
         FUSER_UNROLL
-        for (int w = 0; w < tile.kWords; ++w) add_word(tile, w, offsets, record, sums);
+        for (int w = 0; w < tile.kWords; ++w) add_word(tile, w, masks, offsets, record, sums);
 
+        Floats scales[kVectors];
+        FUSER_UNROLL
+        for (int v = 0; v < kVectors; ++v) scales[v] = tile.scale(v);
         FUSER_UNROLL
         for (int r = 0; r < Rows; ++r) {
           FUSER_UNROLL
@@ -77,29 +87,30 @@ struct ExactStream {
             Floats sum = fma(rest[v], splat(record[r].negated_sum), sums[0][r][v]);
             FUSER_UNROLL
             for (int chain = 1; chain < kChains; ++chain) sum += sums[chain][r][v];
-            totals.add(r, v, sum, affine.scale[v]);
+            totals.add(r, v, sum, scales[v]);
           }
         }
       }
       totals.finish();
     }
 
-    static FUSER_INLINE void add_word(const TileReader<Bits, Group>& tile, int index, const Offsets& offsets,
-                                      const Record* record, Floats (&sums)[kChains][Rows][kVectors]) {
+    static FUSER_INLINE void add_word(const TileReader<Bits, Group>& tile, int index, Masks& masks,
+                                      Offsets& offsets, const Record* record,
+                                      Floats (&sums)[kChains][Rows][kVectors]) {
       Words words[kVectors] = {};
       FUSER_UNROLL
       for (int i = 0; i < kPerWord; ++i) {
         const int step = index * kPerWord + i;
-        const int shift = i % kMasks * Bits;
-        const uint32_t mask = ((1u << Bits) - 1) << shift | (127 + 23 - shift) << 23;
+        if (kVectors > 1 && i % kMasks == 0) leave_in_memory(offsets);
+        if (kVectors > 1 && Rows > 2 && i % kMasks == 0) leave_in_memory(masks);
         Floats codes[kVectors];
         FUSER_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          if (shift == 0) {
+          if (i % kMasks == 0) {
             words[v] = tile.word(index, v) >> i * Bits | 0x7F800000;
             pin(words[v]);
           }
-          codes[v] = Floats(words[v] & mask) - offsets[i % kMasks][v];
+          codes[v] = Floats(words[v] & masks[i % kMasks]) - offsets[i % kMasks][v];
         }
         FUSER_UNROLL
         for (int r = 0; r < Rows; ++r) {
@@ -120,13 +131,14 @@ struct ExactStream {
 
 // Many rows: dequantize a panel once, then a plain float GEMM. NaN and Inf come out as IEEE has them.
 struct ExactPanel {
-  static constexpr int kDepth = 256;
-  static_assert(kDepth * kTileN * sizeof(float) <= kPanelBytes);
+  static constexpr int kStepBytes = kPanelVectors * kVectorBytes;
+  static constexpr int kDepth = lesser(256, kPanelBytes / kStepBytes);
 
   using Record = FloatRecord<16, true>;
 
   template <int Bits>
-  static void unpack(const Span& span, uint8_t* panel) {
+  static void unpack(const Span& span, int slot, uint8_t* panel) {
+    panel += slot * kVectors * kVectorBytes;
     TileReader<Bits, Record::kGroup> tile(span);
     for (int64_t left = span.groups; left > 0; --left, tile.next()) {
       const Affine affine = tile.affine();
@@ -135,11 +147,11 @@ struct ExactPanel {
         FUSER_UNROLL
         for (int v = 0; v < kVectors; ++v) words[v] = tile.word(w, v);
         FUSER_UNROLL
-        for (int shift = 0; shift < 32; shift += Bits) {
+        for (int shift = 0; shift < 32; shift += Bits, panel += kStepBytes) {
           FUSER_UNROLL
-          for (int v = 0; v < kVectors; ++v, panel += kVectorBytes) {
+          for (int v = 0; v < kVectors; ++v) {
             const Floats codes = to_floats(Ints(words[v] >> shift & ((1u << Bits) - 1)));
-            store(panel, (codes - affine.zero[v]) * affine.scale[v]);
+            store(panel + v * kVectorBytes, (codes - affine.zero[v]) * affine.scale[v]);
           }
         }
       }
@@ -152,27 +164,27 @@ struct ExactPanel {
       const auto* record = reinterpret_cast<const Record*>(records);
       const uint8_t* panel = span.panel;
       uintptr_t upcoming = span.upcoming;
-      Floats sums[Rows][kVectors] = {};
+      Floats sums[Rows][kPanelVectors] = {};
       for (int64_t left = span.groups; left > 0; --left, record += Rows) {
         prefetch<kPanelPrefetchLines, kToL2>(upcoming);
         upcoming += kPanelPrefetchLines * kCacheLine;
         FUSER_UNROLL
         for (int step = 0; step < Record::kGroup; ++step) {
-          Floats weights[kVectors];
+          Floats weights[kPanelVectors];
           FUSER_UNROLL
-          for (int v = 0; v < kVectors; ++v, panel += kVectorBytes) weights[v] = load<Floats>(panel);
+          for (int v = 0; v < kPanelVectors; ++v, panel += kVectorBytes) weights[v] = load<Floats>(panel);
           FUSER_UNROLL
           for (int r = 0; r < Rows; ++r) {
             const Floats value = splat(record[r].values[step]);
             FUSER_UNROLL
-            for (int v = 0; v < kVectors; ++v) accumulate(sums[r][v], weights[v], value);
+            for (int v = 0; v < kPanelVectors; ++v) accumulate(sums[r][v], weights[v], value);
           }
         }
       }
       FUSER_UNROLL
       for (int r = 0; r < Rows; ++r) {
         FUSER_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
+        for (int v = 0; v < kPanelVectors; ++v) {
           float* total = strip + r * kStripStride + v * kLanes;
           store(total, load<Floats>(total) + sums[r][v]);
         }
@@ -184,6 +196,7 @@ struct ExactPanel {
   static Kernel kernel() {
     Kernel kernel = kernel_reading<Record>();
     kernel.panel_groups = kDepth / Record::kGroup;
+    kernel.tiles = kPanelTiles;
     kernel.unpack = unpack<Bits>;
     set_rows<Micro, kExactPanelRows>(kernel);
     return kernel;

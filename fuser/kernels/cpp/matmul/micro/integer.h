@@ -36,12 +36,11 @@ template <int Bits, int Group>
 struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits == 8, Group> {
   using TileReader<Bits, Group>::TileReader;
 
-  // Its zero points are relative to the default one, which the records' `centring` takes care of.
-  FUSER_INLINE Affine affine() const {
-    Affine relative = TileReader<Bits, Group>::affine();
-    FUSER_UNROLL
-    for (int v = 0; v < kVectors; ++v) relative.zero[v] -= float(1 << (Bits - 1));
-    return relative;
+  static constexpr int kWidth = kVectors;
+
+  // It is relative to the default zero point, which the records' `centring` takes care of.
+  FUSER_INLINE Floats zero(int vector) const {
+    return TileReader<Bits, Group>::zero(vector) - float(1 << (Bits - 1));
   }
 
   // Four codes of each column, one per byte.
@@ -54,21 +53,22 @@ struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits == 8, Group> {
 
 template <int Steps>
 struct PanelGroup {
-  Words codes[Steps][kVectors];
-  Affine affine;
+  Words codes[Steps][kPanelVectors];
+  Floats scale[kPanelVectors], zero[kPanelVectors];
 };
 
 template <class Dots>
 class PanelSource : public Dots {
  public:
   using Group = PanelGroup<Dots::kSteps>;
+  static constexpr int kWidth = kPanelVectors;
 
   FUSER_INLINE explicit PanelSource(const Span& span)
       : group_(reinterpret_cast<const Group*>(span.panel)), upcoming_(span.upcoming) {}
 
   FUSER_INLINE Words codes(int step, int vector) const { return group_->codes[step][vector]; }
-  FUSER_INLINE Floats scale(int vector) const { return group_->affine.scale[vector]; }
-  FUSER_INLINE const Affine& affine() const { return group_->affine; }
+  FUSER_INLINE Floats scale(int vector) const { return group_->scale[vector]; }
+  FUSER_INLINE Floats zero(int vector) const { return group_->zero[vector]; }
   FUSER_INLINE void prefetch_ahead() const { prefetch<kPanelPrefetchLines, kToL2>(upcoming_); }
 
   FUSER_INLINE void next() {
@@ -82,20 +82,19 @@ class PanelSource : public Dots {
 };
 
 template <class Tile>
-void unpack_codes(const Span& span, uint8_t* panel) {
+void unpack_codes(const Span& span, int slot, uint8_t* panel) {
   Tile tile(span);
   auto* group = reinterpret_cast<PanelGroup<Tile::kSteps>*>(panel);
   for (int64_t left = span.groups; left > 0; --left, ++group, tile.next()) {
     FUSER_UNROLL
     for (int step = 0; step < Tile::kSteps; ++step) {
       FUSER_UNROLL
-      for (int v = 0; v < kVectors; ++v) group->codes[step][v] = tile.codes(step, v);
+      for (int v = 0; v < kVectors; ++v) group->codes[step][slot * kVectors + v] = tile.codes(step, v);
     }
-    const Affine affine = tile.affine();
     FUSER_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      group->affine.scale[v] = affine.scale[v];
-      group->affine.zero[v] = affine.zero[v];
+      group->scale[slot * kVectors + v] = tile.scale(v);
+      group->zero[slot * kVectors + v] = tile.zero(v);
     }
   }
 }
@@ -103,15 +102,17 @@ void unpack_codes(const Span& span, uint8_t* panel) {
 template <class Source, int Planes>
 struct Integer {
   using Record = Quantized<4 * Source::kSteps, Planes>;
-  using Sums = Ints[Planes][kVectors];  // of one row
+  static constexpr int kWidth = Source::kWidth;
+  static constexpr bool kCentresLate = centres_after_scaling(Source::kWide, Planes);
+  using Sums = Ints[Planes][kWidth];  // of one row
 
-  static FUSER_INLINE void add_step(const Words (&codes)[kVectors], const Record& record, int step,
+  static FUSER_INLINE void add_step(const Words (&codes)[kWidth], const Record& record, int step,
                                     Sums& sums) {
     FUSER_UNROLL
     for (int p = 0; p < Planes; ++p) {
       const Words values = splat_word(load<uint32_t>(record.planes[p] + 4 * step));
       FUSER_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
+      for (int v = 0; v < kWidth; ++v) {
         sums[p][v] = Source::dot(sums[p][v], codes[v], values);
         pin(sums[p][v]);
       }
@@ -124,7 +125,7 @@ struct Integer {
 
   static FUSER_INLINE Ints join_planes(const Sums& sums, const Record& record, int vector) {
     Ints last = Source::times(sums[Planes - 1][vector], 1);
-    if (!Source::kWide) last += centring(record);
+    if (!Source::kWide && !kCentresLate) last += centring(record);
     return Planes == 2 ? Source::times(sums[0][vector], kPlaneRatio) + last : last;
   }
 
@@ -143,7 +144,7 @@ struct Integer {
   struct Micro {
     static void multiply(const Span& span, const uint8_t* records, float* strip) {
       Source source(span);
-      Totals<Rows, Rows == 1 || (Planes + 1) * Rows * kVectors + 8 <= kRegisters> totals(strip);
+      Totals<Rows, kWidth, Rows == 1 || (Planes + 1) * Rows * kWidth + 8 <= kRegisters> totals(strip);
       const bool centred = Source::is_centred(span.layout->zero_point);
       const auto* record = reinterpret_cast<const Record*>(records);
       for (int64_t left = span.groups; left > 0; --left, record += Rows, source.next()) {
@@ -153,32 +154,37 @@ struct Integer {
           FUSER_UNROLL
           for (int r = 0; r < Rows; ++r) {
             FUSER_UNROLL
-            for (int v = 0; v < kVectors; ++v) sums[r][Planes - 1][v] = centring(record[r]);
+            for (int v = 0; v < kWidth; ++v) sums[r][Planes - 1][v] = centring(record[r]);
           }
         }
         FUSER_UNROLL
         for (int step = 0; step < Source::kSteps; ++step) {
-          Words codes[kVectors];
+          Words codes[kWidth];
           FUSER_UNROLL
-          for (int v = 0; v < kVectors; ++v) codes[v] = source.codes(step, v);
+          for (int v = 0; v < kWidth; ++v) codes[v] = source.codes(step, v);
           FUSER_UNROLL
           for (int r = 0; r < Rows; ++r) add_step(codes, record[r], step, sums[r]);
         }
 
         // Stage by stage over the whole tile: one long chain per sum would clog the scheduler.
-        Ints whole[Rows][kVectors];
-        Floats dots[Rows][kVectors];
+        Ints whole[Rows][kWidth];
+        Floats dots[Rows][kWidth];
         stage(whole, [&](int r, int v) FUSER_LAMBDA { return join_planes(sums[r], record[r], v); });
         if (centred) {
           stage(dots, [&](int r, int v) FUSER_LAMBDA { return to_floats(whole[r][v]); });
         } else {
-          const Affine& affine = source.affine();
-          stage(dots, [&](int r, int v)
-                          FUSER_LAMBDA { return less_zero_point(whole[r][v], affine.zero[v], record[r]); });
+          Floats zeros[kWidth];
+          FUSER_UNROLL
+          for (int v = 0; v < kWidth; ++v) zeros[v] = source.zero(v);
+          stage(dots,
+                [&](int r, int v) FUSER_LAMBDA { return less_zero_point(whole[r][v], zeros[v], record[r]); });
         }
-        stage(dots, [&](int r, int v) FUSER_LAMBDA { return dots[r][v] * splat(record[r].scale); });
+        stage(dots, [&](int r, int v) FUSER_LAMBDA {
+          const Floats scale = splat(record[r].scale);
+          return kCentresLate ? fma(dots[r][v], scale, splat(record[r].scaled_centring)) : dots[r][v] * scale;
+        });
         FUSER_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
+        for (int v = 0; v < kWidth; ++v) {
           const Floats scale = source.scale(v);
           FUSER_UNROLL
           for (int r = 0; r < Rows; ++r) totals.add(r, v, dots[r][v], scale);
@@ -188,11 +194,11 @@ struct Integer {
     }
 
     template <class Vector, class Step>
-    static FUSER_INLINE void stage(Vector (&results)[Rows][kVectors], Step step) {
+    static FUSER_INLINE void stage(Vector (&results)[Rows][kWidth], Step step) {
       FUSER_UNROLL
       for (int r = 0; r < Rows; ++r) {
         FUSER_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
+        for (int v = 0; v < kWidth; ++v) {
           results[r][v] = step(r, v);
           pin(results[r][v]);
         }
@@ -207,6 +213,7 @@ void set_panel(Kernel& kernel) {
   constexpr int kFitting = kPanelBytes / sizeof(PanelGroup<Dots::kSteps>);
   const int wanted = kIntegerPanelDepth / kernel.group;
   kernel.panel_groups = wanted < kFitting ? wanted : kFitting;
+  kernel.tiles = kPanelTiles;
   kernel.unpack = unpack_codes<Tile>;
   set_rows<Integer<PanelSource<Dots>, Planes>::template Micro, Rows>(kernel);
 }

@@ -31,8 +31,16 @@ struct Quantized {
   uint8_t planes[Planes][Bytes];
   float scale;
   float negated_sum;  // of the values before scaling: a whole number, held exactly
-  int32_t centring;   // what the default zero point adds to a dot product, before it is scaled
+  // What the default zero point adds to a dot product: before it is scaled, or else after.
+  union {
+    int32_t centring;
+    float scaled_centring;
+  };
 };
+
+// Where a sum cannot start from the centring, adding it as an integer takes one more operation. Only int16
+// needs that precision.
+constexpr bool centres_after_scaling(bool wide_sums, int planes) { return !wide_sums && planes == 1; }
 
 // The magnitude that a group's largest level stands for. 0 if integers cannot carry the group.
 template <int Group>
@@ -76,7 +84,12 @@ struct Quantizer : Quantized<Group, Planes> {
     }
     this->scale = range * (1.0f / (Planes == 2 ? kLargestByte * kPlaneRatio : kLargestByte));
     this->negated_sum = -sum_lanes(sum);
-    this->centring = int32_t(this->negated_sum) * ((1 << (Bits - 1)) - (Bits == 8 ? kByteBias : 0));
+    const float centring = this->negated_sum * float((1 << (Bits - 1)) - (Bits == 8 ? kByteBias : 0));
+    if constexpr (centres_after_scaling(Bits == 8 || kWideSmallDots, Planes)) {
+      this->scaled_centring = centring * this->scale;
+    } else {
+      this->centring = int32_t(centring);
+    }
     return true;
   }
 };

@@ -1,4 +1,4 @@
-// Rows of activations in, rows of results out.
+// Turning rows of activations into records.
 #pragma once
 
 #include "matmul/micro/tile.h"
@@ -57,19 +57,11 @@ bool prepare_row(Reals row, int64_t k, uint8_t* records, int64_t stride) {
 template <class Record>
 Kernel kernel_reading() {
   Kernel kernel{};
+  kernel.tiles = 1;
   kernel.group = Record::kGroup;
   kernel.record_bytes = sizeof(Record);
   kernel.prepare = prepare_row<Record>;
   return kernel;
-}
-
-inline void store_row(const float* sums, int64_t count, Reals bias, Reals residual, Results out) {
-  for_vectors(count, [&](int64_t i, int n) FUSER_LAMBDA {
-    Floats x = get(floats(sums), i, n);
-    if (bias.data) x += get(bias, i, n);
-    if (residual.data) x += get(residual, i, n);
-    put(out, i, x, n);
-  });
 }
 
 }  // namespace

@@ -34,7 +34,7 @@ class ShortTile : public TileReader<Bits, Group>, public ShortDots<Group> {
   // Two codes of each column, from the two halves of a word.
   FUSER_INLINE Words codes(int step, int vector) {
     if (step == 0) {
-      const Words zero = centred_ ? Words(to_ints(this->affine().zero[vector])) : Words{};
+      const Words zero = centred_ ? Words(to_ints(this->zero(vector))) : Words{};
       zeros_[vector] = Shorts(zero | zero << 16);
     }
     constexpr int kStepsPerWord = 16 / Bits;

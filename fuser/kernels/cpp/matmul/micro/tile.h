@@ -7,7 +7,8 @@ namespace fuser {
 namespace {
 
 constexpr int kStreamPrefetchBytes = 2560;  // how far a stream kernel's prefetches run ahead
-constexpr int kWordRowBytes = 4 * kTileN;   // one word of each column
+constexpr int kPanelVectors = kPanelTiles * kVectors;
+constexpr int kWordRowBytes = 4 * kTileN;  // one word of each column
 
 FUSER_INLINE Floats load_scales(const uint8_t* values, int vector, ScaleType type) {
   if (type == ScaleType::kFloat32) return load<Floats>(values + vector * kVectorBytes);
@@ -41,17 +42,17 @@ class TileReader {
 
   FUSER_INLINE Floats scale(int vector) const { return load_scales(trailer_, vector, scale_type_); }
 
+  FUSER_INLINE Floats zero(int vector) const {
+    const uint8_t* zeros = trailer_ + (scale_type_ == ScaleType::kFloat32 ? 4 : 2) * kTileN;
+    return zero_point_ == ZeroPoint::kNone     ? splat(1 << (Bits - 1))
+           : zero_point_ == ZeroPoint::kPacked ? to_floats(load_bytes(zeros + vector * kLanes))
+                                               : load_scales(zeros, vector, scale_type_);
+  }
+
   FUSER_INLINE Affine affine() const {
     Affine result;
-    const uint8_t* zeros = trailer_ + (scale_type_ == ScaleType::kFloat32 ? 4 : 2) * kTileN;
     FUSER_UNROLL
-    for (int v = 0; v < kVectors; ++v) result.scale[v] = scale(v);
-    FUSER_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      result.zero[v] = zero_point_ == ZeroPoint::kNone     ? splat(1 << (Bits - 1))
-                       : zero_point_ == ZeroPoint::kPacked ? to_floats(load_bytes(zeros + v * kLanes))
-                                                           : load_scales(zeros, v, scale_type_);
-    }
+    for (int v = 0; v < kVectors; ++v) result.scale[v] = scale(v), result.zero[v] = zero(v);
     return result;
   }
 
@@ -77,9 +78,15 @@ class TileReader {
   ScaleType scale_type_;
 };
 
+// Has the compiler forget what it knows of `value`, so that it reads it from memory and spares the registers.
+template <class Value>
+FUSER_INLINE void leave_in_memory(Value& value) {
+  __asm__ volatile("" : "+m"(value));
+}
+
 // The running sums of a register tile. Those of few rows stay in registers, as a trip through memory
 // would take longer than a group does; the rest are updated where they lie, to spare the registers.
-template <int Rows, bool InRegisters>
+template <int Rows, int Vectors, bool InRegisters>
 class Totals {
  public:
   FUSER_INLINE explicit Totals(float* strip) : strip_(strip) {}
@@ -98,7 +105,7 @@ class Totals {
       FUSER_UNROLL
       for (int r = 0; r < Rows; ++r) {
         FUSER_UNROLL
-        for (int v = 0; v < kVectors; ++v) store(at(r, v), load<Floats>(at(r, v)) + held_[r][v]);
+        for (int v = 0; v < Vectors; ++v) store(at(r, v), load<Floats>(at(r, v)) + held_[r][v]);
       }
     }
   }
@@ -107,7 +114,7 @@ class Totals {
   FUSER_INLINE float* at(int row, int vector) const { return strip_ + row * kStripStride + vector * kLanes; }
 
   float* strip_;
-  Floats held_[InRegisters ? Rows : 1][kVectors] = {};
+  Floats held_[InRegisters ? Rows : 1][Vectors] = {};
 };
 
 // Completes `kernel` with Micro<1>::multiply to Micro<Rows>::multiply.
