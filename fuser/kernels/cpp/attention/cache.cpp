@@ -42,7 +42,7 @@ void append_fresh(const LayerKernels& kernels, const Attention& a, const Executo
   for_rows(executor, a.batch * a.kv_heads * a.fresh_keys, a.key.fresh.size + a.value.fresh.size,
            [&](Range rows) {
              for (int64_t row = rows.begin; row < rows.end; ++row) {
-               const int64_t token = row % a.fresh_keys, head = row / a.fresh_keys % a.kv_heads;
+               const int64_t head = row % a.kv_heads, token = row / a.kv_heads % a.fresh_keys;
                const int64_t batch = row / a.fresh_keys / a.kv_heads;
                append(kernels, a, a.key, a.rotary.width > 0, batch, head, token);
                append(kernels, a, a.value, false, batch, head, token);

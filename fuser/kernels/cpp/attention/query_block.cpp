@@ -61,6 +61,10 @@ QueryBlock::QueryBlock(const LayerKernels& kernels, const Attention& a, const Ma
   own_ = partial_at(memory + features);
   spare_ = partial_at(memory + features + partial);
   work_ = memory + features + 2 * partial;
+  for (int64_t row = 0; row < block_.count; ++row) {
+    prefetch_values(reading(a.queries.row(batch, head_of(row), token_of(row))), a.queries.size);
+    prefetch_values(reading(a.result.row(batch, head_of(row), token_of(row))), a.result.size);
+  }
   for (int64_t row = 0; row < block_.count; ++row)
     add_query(row, masks, memory + row * block_.feature_stride);
 }

@@ -16,7 +16,6 @@ constexpr int kStripTiles = 8;
 constexpr int kStripStride = (kStripTiles + 1) * kTileN;
 
 constexpr int kPanelBytes = 24 * 1024;  // an unpacked panel stays in L1
-constexpr int kPanelPrefetchLines = 2;  // of the next panel's packed bytes, per group multiplied
 
 enum class ZeroPoint { kNone, kPacked, kFloat };
 enum class ScaleType { kFloat32, kFloat16, kBfloat16 };
@@ -53,7 +52,8 @@ using Multiply = void (*)(const Span& span, const uint8_t* records, float* sums)
 struct Kernel {
   int group;
   int rows;
-  int tiles;  // that a panel holds side by side; 1 for a stream kernel
+  int prefetch_lines;  // of the next panel's packed bytes, per group that a panel kernel multiplies
+  int tiles;           // that a panel holds side by side; 1 for a stream kernel
   int record_bytes;
   int panel_groups;  // the longest span that a panel holds; 0 for a stream kernel
   // Writes one row's records, `stride` bytes apart. False if the row holds NaN, Inf or values near

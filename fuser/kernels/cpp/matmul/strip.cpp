@@ -7,12 +7,10 @@
 namespace fuser {
 
 void Destination::prefetch(Range rows, Range tiles) const {
-  const int64_t end = std::min(columns, tiles.end * kTileN);
+  const Range some = Range{tiles.begin * kTileN, tiles.end * kTileN}.within({0, columns});
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    for (int64_t column = tiles.begin * kTileN; column < end; column += kTileN) {
-      __builtin_prefetch(from(result, row * stride + column).data, 0, 2);
-      if (residual.data) __builtin_prefetch(from(residual, row * stride + column).data, 0, 2);
-    }
+    prefetch_values(from(result, row * stride + some.begin), some.size());
+    if (residual.data) prefetch_values(from(residual, row * stride + some.begin), some.size());
   }
 }
 
@@ -36,7 +34,7 @@ void Strip::multiply(const uint8_t* weight, int64_t tiles, float* sums,
       const int64_t upcoming = tile + kernel.tiles < tiles ? (tile + kernel.tiles) * layout.tile_bytes + first
                                : index + 1 < spans         ? after
                                                    : tiles * layout.tile_bytes + offset_of(groups.begin);
-      const int64_t prefetched = depth.size() * kPanelPrefetchLines * kCacheLine;
+      const int64_t prefetched = depth.size() * kernel.prefetch_lines * kCacheLine;
       for (int64_t row = 0, slot = 0, covered = 0; row < rows; row += kernel.rows) {
         // The bands share out the prefetching of those spans; once they are covered, they aim at L1.
         span.upcoming = slot < kernel.tiles ? reinterpret_cast<uintptr_t>(weight) + upcoming +
@@ -44,7 +42,8 @@ void Strip::multiply(const uint8_t* weight, int64_t tiles, float* sums,
                                             : reinterpret_cast<uintptr_t>(panel);
         if ((covered += prefetched) >= after - first) covered = 0, ++slot;
         const int64_t count = std::min<int64_t>(kernel.rows, rows - row);
-        if (index + 1 == spans) destination.prefetch({row, row + count}, {tile, tile + kernel.tiles});
+        if (kernel.unpack && index + 1 == spans)
+          destination.prefetch({row, row + count}, {tile, tile + kernel.tiles});
         kernel.multiply[count - 1](span,
                                    records + row * row_bytes + depth.begin * count * kernel.record_bytes,
                                    sums + row * kStripStride + tile * kTileN);

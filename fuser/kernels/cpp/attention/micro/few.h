@@ -13,6 +13,8 @@ class FewQueries {
  public:
   static void attend(const Block& block, int64_t begin, int64_t end, const Partial& partial, float* scores) {
     for (int64_t row = 0; row < block.count; ++row) partial.most[row] = -kInfinity, partial.total[row] = 0;
+    for (int64_t key = begin; key < lesser(end, begin + kKeyTile); ++key)
+      prefetch_values(from(block.keys.rows, key * block.keys.stride), block.keys.size);
     __builtin_memset(partial.sums, 0, block.count * block.sum_stride * sizeof(float));
     for (int64_t key = begin; key < end; key += kKeyTile) {
       const int count = int(lesser<int64_t>(kKeyTile, end - key));

@@ -58,6 +58,7 @@ template <class Record>
 Kernel kernel_reading() {
   Kernel kernel{};
   kernel.tiles = 1;
+  kernel.prefetch_lines = kPanelPrefetchLines;
   kernel.group = Record::kGroup;
   kernel.record_bytes = sizeof(Record);
   kernel.prepare = prepare_row<Record>;

@@ -6,7 +6,10 @@
 namespace fuser {
 namespace {
 
-constexpr int kStreamPrefetchBytes = 2560;  // how far a stream kernel's prefetches run ahead
+// How far a stream kernel's prefetches run ahead. Processors with wide vectors keep more lines in flight.
+constexpr int kStreamPrefetchBytes = kLanes == 16 ? 8192 : 2560;
+// A wide panel serves fewer bands of rows, so each must prefetch more of the next one.
+constexpr int kPanelPrefetchLines = kPanelTiles == 2 ? 5 : 2;
 constexpr int kPanelVectors = kPanelTiles * kVectors;
 constexpr int kWordRowBytes = 4 * kTileN;  // one word of each column
 
@@ -56,9 +59,11 @@ class TileReader {
     return result;
   }
 
-  // Two lines more than the codes, for the longest trailer.
+  // The lines of the codes, and one or two for the trailer.
   FUSER_INLINE void prefetch_ahead() const {
-    prefetch<kWords + 2, kToL1>(reinterpret_cast<uintptr_t>(codes_) + kStreamPrefetchBytes);
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(codes_) + kStreamPrefetchBytes;
+    prefetch<kWords + 1, kToL1>(ahead);
+    if (trailer_bytes_ > kCacheLine) prefetch<1, kToL1>(ahead + (kWords + 1) * kCacheLine);
   }
 
   FUSER_INLINE void next() {

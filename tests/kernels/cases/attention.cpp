@@ -1,0 +1,156 @@
+// Attention in random forms, against the whole score matrix in double precision.
+#include "attention/attention.h"
+
+#include <numeric>
+
+#include "cases.h"
+
+using namespace fuser;
+
+namespace {
+
+// An array [batch, heads, tokens, size], or [batch, tokens, heads, size], and its description.
+struct Rows : Array, Strided {
+  Rows(int64_t batch, int64_t heads, int64_t tokens, int64_t width, bool is_half, bool tokens_first)
+      : Array(batch * heads * tokens * width, is_half),
+        Strided{bytes.data(),
+                is_half,
+                width,
+                heads * tokens * width,
+                tokens_first ? width : tokens * width,
+                tokens_first ? heads * width : width} {}
+};
+
+std::vector<double> row_of(const Strided& array, int64_t batch, int64_t head, int64_t token) {
+  std::vector<double> row(array.size);
+  for (int64_t i = 0; i < array.size; ++i)
+    row[i] = load_scalar(array.row(batch, head, token).data, i, array.half);
+  return row;
+}
+
+// A fresh row as attention sees it: turned if it is a query or a key, and rounded.
+std::vector<double> fresh_row(const Isa& isa, const Attention& a, const Strided& array, bool half,
+                              int64_t batch, int64_t head, int64_t token) {
+  Bytes row(array.size * real_bytes(half));
+  const Rotary rotary = &array == &a.value.fresh ? Rotary{} : a.rotary;
+  isa.kernels.layer.rotate(rotary, reading(array.row(batch, head, token)),
+                           reading(a.cos.row(batch, 0, token)), reading(a.sin.row(batch, 0, token)),
+                           {row.data(), half}, array.size);
+  return row_of({row.data(), half, array.size}, 0, 0, 0);
+}
+
+using Matrix = std::vector<std::vector<double>>;
+
+Matrix history_of(const Isa& isa, const Attention& a, const History& history, int64_t batch, int64_t head) {
+  Matrix rows;
+  for (int64_t key = 0; key < a.past_lengths[batch]; ++key)
+    rows.push_back(row_of(history.past, batch, head, key));
+  const bool half = a.cached ? history.present.half : history.fresh.half;
+  for (int64_t key = 0; key < a.fresh_keys; ++key)
+    rows.push_back(fresh_row(isa, a, history.fresh, half, batch, head, key));
+  return rows;
+}
+
+void append_result(const Attention& a, const std::vector<double>& query, const Matrix& keys,
+                   const Matrix& values, int64_t batch, int64_t head, int64_t token,
+                   std::vector<double>& results) {
+  const int64_t own = a.past_lengths[batch] + token;
+  const double sink = a.sinks ? a.sinks[head] : -INFINITY;
+  std::vector<double> scores;
+  double most = sink;
+  for (int64_t key = 0; key < int64_t(keys.size()); ++key) {
+    double score = std::inner_product(query.begin(), query.end(), keys[key].begin(), 0.0) * a.scoring.scale;
+    if (a.scoring.softcap != 0) score = std::tanh(score / a.scoring.softcap) * a.scoring.softcap;
+    if (a.bias.data) score += load_scalar(a.bias.row(batch, head, token).data, key, a.bias.half);
+    if (a.keep.data && !static_cast<uint8_t*>(a.keep.data)[a.keep.offset(batch, head, token) + key])
+      score = a.scoring.fill;
+    if (a.causal && (key > own || (a.window && key <= own - a.window))) score = -INFINITY;
+    most = std::max(most, scores.emplace_back(score));
+  }
+  double total = std::exp(sink - most);
+  for (double& score : scores) total += score = std::exp(score - most);
+  for (int64_t i = 0; i < a.result.size; ++i) {
+    double sum = 0;
+    for (size_t key = 0; key < keys.size(); ++key) sum += scores[key] * values[key][i];
+    results.push_back(a.guard && std::isnan(total) ? 0 : sum / total);
+  }
+}
+
+// The results [batch, heads, tokens, size], and then the valid part of the cache.
+void check(const Isa& isa, const Attention& a, const Array& result, const std::string& name) {
+  std::vector<double> expected, kept, cached;
+  std::vector<Matrix> histories;
+  for (int64_t head = 0; head < a.batch * a.kv_heads; ++head) {
+    const int64_t batch = head / a.kv_heads, own = head % a.kv_heads;
+    const Matrix keys = history_of(isa, a, a.key, batch, own),
+                 values = history_of(isa, a, a.value, batch, own);
+    for (int64_t query = 0; query < a.group() * a.tokens; ++query) {
+      const int64_t h = own * a.group() + query / a.tokens, token = query % a.tokens;
+      append_result(a, fresh_row(isa, a, a.queries, a.queries.half, batch, h, token), keys, values, batch, h,
+                    token, expected);
+    }
+    histories.insert(histories.end(), {keys, values});
+  }
+  attend(isa.kernels.layer, a, pool_executor(3));
+  judge(isa, name, result.values(), expected, 1e-5, result.half);
+  for (size_t i = 0; a.cached && i < histories.size(); ++i) {
+    for (size_t key = 0; key < histories[i].size(); ++key) {
+      const auto row = row_of((i % 2 ? a.value : a.key).present, i / 2 / a.kv_heads, i / 2 % a.kv_heads, key);
+      cached.insert(cached.end(), row.begin(), row.end());
+      kept.insert(kept.end(), histories[i][key].begin(), histories[i][key].end());
+    }
+  }
+  if (a.cached) judge(isa, "the cache of " + name, cached, kept, 1e-30, false);
+}
+
+void check_random(const Isa& isa, const std::string& name) {
+  Attention a{};
+  a.batch = pick({1, 2}), a.kv_heads = pick({1, 2}), a.heads = a.kv_heads * pick({1, 3});
+  a.tokens = pick({1, 1, 2, 7, 15, 70}), a.fresh_keys = pick({a.tokens, a.tokens, 67});
+  a.cached = pick({0, 1, 1}), a.causal = pick({0, 1}), a.guard = pick({0, 1}),
+  a.window = a.causal * pick({0, 9});
+  a.scoring = {0.5f, float(pick({0, 0, 2})), pick({0, 1}) ? -INFINITY : -1e30f, false, false};
+  const int64_t size = pick({1, 16, 22}), value_size = pick({3, 16, 69}), past = a.cached * pick({1, 300});
+  const bool half = pick({0, 1}), half_cache = half || pick({0, 1}), in_place = pick({0, 1}),
+             order = pick({0, 1});
+  const int64_t lengths[] = {past, past / 2};
+  a.past_lengths = lengths, a.keys = past + a.fresh_keys, a.capacity = a.keys + pick({0, 5});
+
+  const Rows q(a.batch, a.heads, a.tokens, size, half, pick({0, 1}));
+  const Rows k(a.batch, a.kv_heads, a.fresh_keys, size, half, pick({0, 1}));
+  const Rows v(a.batch, a.kv_heads, a.fresh_keys, value_size, half, pick({0, 1}));
+  const Rows y(a.batch, a.heads, a.tokens, value_size, half, false);
+  const auto cache = [&](int64_t positions, int64_t width) {
+    return Rows(a.batch, a.kv_heads, positions, width, half_cache, order);
+  };
+  const Rows past_k = cache(past, size), past_v = cache(past, value_size);
+  const Rows present_k = cache(a.capacity, size), present_v = cache(a.capacity, value_size);
+  a.queries = q, a.key.fresh = k, a.value.fresh = v, a.result = y;
+  if (a.cached)
+    a.key = {k, in_place ? present_k : past_k, present_k},
+    a.value = {v, in_place ? present_v : past_v, present_v};
+
+  const Rows cos(a.batch, 1, a.tokens, size / 2, false, false),
+      sin(a.batch, 1, a.tokens, size / 2, false, false);
+  if (a.tokens == a.fresh_keys && pick({0, 1}))
+    a.rotary = {size / 2 * 2, pick({0, 1}) == 1, false}, a.cos = cos, a.sin = sin;
+  const std::vector<float> sinks(a.heads, 0.5f);
+  if (pick({0, 0, 1})) a.sinks = sinks.data();
+
+  Rows bias(a.batch, a.heads, a.tokens, a.keys, half, false);
+  Bytes keep(a.batch * a.keys);
+  const int64_t left = pick({0, 5, a.keys / 2, a.keys}), right = a.keys - pick({0, 3});
+  for (size_t i = 0; i < keep.size(); ++i) keep[i] = int64_t(i) % a.keys >= left;
+  for (int64_t i = 0; i < a.batch * bias.batch_stride; ++i) {
+    if (i % a.keys >= right) bias.set(i, half ? -INFINITY : -1e30);
+  }
+  if (pick({0, 1})) a.bias = bias;
+  if (pick({0, 1})) a.keep = {keep.data(), false, a.keys, a.keys, 0, 0};
+  check(isa, a, y, name);
+}
+
+}  // namespace
+
+void check_attention(const Isa& isa) {
+  for (int index = 0; index < 120; ++index) check_random(isa, "attention " + std::to_string(index));
+}

@@ -1,0 +1,202 @@
+// The product and the gather, against double precision.
+#include <numeric>
+
+#include "cases.h"
+#include "matmul/gemm.h"
+
+using namespace fuser;
+
+namespace {
+
+enum class Values { kRandom, kHighest, kLowest, kNotFinite };
+
+struct Case {
+  int64_t m, k;
+  std::vector<int64_t> widths;
+  int bits;
+  int64_t block_size;
+  ZeroPoint zero_point;
+  bool half;
+  int64_t split_k;
+  Values values;
+};
+
+// Stores `value`, and gives it back as it was rounded.
+double put(uint8_t* values, int64_t index, bool half, double value) {
+  store_scalar(values, index, half, float(value));
+  return load_scalar(values, index, half);
+}
+
+// The same for a scale or a zero point.
+double put(uint8_t* values, int64_t index, ScaleType type, double value) {
+  if (type != ScaleType::kBfloat16) return put(values, index, type == ScaleType::kFloat16, value);
+  const float wide = float(value);
+  const uint32_t bits = load<uint32_t>(&wide) & 0xFFFF0000;
+  store(values + 2 * index, uint16_t(bits >> 16));
+  return load<float>(&bits);
+}
+
+struct Inputs {
+  Layout layout;
+  int64_t tiles = 0;
+  Bytes blob, activations, bias;
+  std::vector<double> weights;  // [tiles * kTileN, k]
+
+  explicit Inputs(const Case& c)
+      : layout(make_layout(c.k, c.bits, c.block_size, c.zero_point, ScaleType(random_bits() % 3))) {
+    int64_t columns = 0;
+    for (int64_t n : c.widths) tiles += ceil_div(n, kTileN), columns += n;
+    blob.resize(tiles * layout.tile_bytes);
+    weights.resize(tiles * kTileN * c.k);
+    for (int64_t column = 0; column < tiles * kTileN; ++column) {
+      for (int64_t block = 0; block * c.block_size < c.k; ++block) fill_block(c, column, block);
+    }
+    const int64_t size = c.half ? 2 : 4;
+    activations.resize(c.m * c.k * size);
+    for (int64_t i = 0; i < c.m * c.k; ++i) {
+      // Row 0 fills the first plane of int16; row 1 fills the second too, with values halfway between steps.
+      const double extreme = (i / c.k % 2 && i % c.k % 16 ? 126.5 : 127) * (i / c.k % 4 < 2 ? 1 : -1) / 128;
+      put(activations.data(), i, c.half, is_extreme(c) ? extreme : uniform(-1, 1));
+    }
+    if (c.values == Values::kNotFinite) {
+      put(activations.data(), 0, c.half, NAN);
+      put(activations.data(), c.m * c.k - 1, c.half, -INFINITY);
+    }
+    if (c.m % 2) bias.resize(columns * size);
+    for (size_t i = 0; i < bias.size() / size; ++i) put(bias.data(), i, c.half, uniform(-1, 1));
+  }
+
+  static bool is_extreme(const Case& c) {
+    return c.values == Values::kHighest || c.values == Values::kLowest;
+  }
+
+  // Written from the description of the layout, without the kernels' readers.
+  void fill_block(const Case& c, int64_t column, int64_t block) {
+    const int64_t lane = column % kTileN, top = (1 << c.bits) - 1;
+    uint8_t* codes =
+        &blob[column / kTileN * layout.tile_bytes + block * (layout.code_bytes + layout.trailer_bytes)];
+    uint8_t* zeros = codes + layout.code_bytes + kTileN * (layout.scale_type == ScaleType::kFloat32 ? 4 : 2);
+    const int64_t extreme = c.values == Values::kHighest ? top : 0;
+    const double scale = put(codes + layout.code_bytes, lane, layout.scale_type, uniform(0.5, 1.5) / top);
+    const double drawn = is_extreme(c) ? top - extreme : uniform(0, top);
+    double zero = 1 << (c.bits - 1);
+    if (c.zero_point == ZeroPoint::kPacked) zero = zeros[lane] = uint8_t(drawn);
+    if (c.zero_point == ZeroPoint::kFloat) zero = put(zeros, lane, layout.scale_type, drawn);
+    for (int64_t i = 0; i < c.block_size; ++i) {
+      const int64_t code = is_extreme(c) ? extreme : random_bits() & top, bit = i * c.bits;
+      codes[(bit / 32 * kTileN + lane) * 4 + bit % 32 / 8] |= code << bit % 8;
+      if (const int64_t step = block * c.block_size + i; step < c.k)
+        weights[column * c.k + step] = (code - zero) * scale;
+    }
+  }
+};
+
+// The members' results, one after another.
+std::vector<double> expected_results(const Case& c, const Inputs& in, Reals activations) {
+  std::vector<double> a(c.m * c.k), results;
+  for (size_t i = 0; i < a.size(); ++i) a[i] = load_scalar(activations.data, i, activations.half);
+  int64_t first = 0, first_bias = 0;
+  for (int64_t n : c.widths) {
+    for (int64_t i = 0; i < c.m * n; ++i) {
+      const double *row = &a[i / n * c.k], *column = &in.weights[(first + i % n) * c.k];
+      const double bias = in.bias.empty() ? 0 : load_scalar(in.bias.data(), first_bias + i % n, c.half);
+      results.push_back(std::inner_product(row, row + c.k, column, bias));
+    }
+    first += round_up(n, kTileN);
+    first_bias += n;
+  }
+  return results;
+}
+
+void append(std::vector<double>& values, const Bytes& bytes, bool half) {
+  for (size_t i = 0; i < bytes.size() / (half ? 2 : 4); ++i)
+    values.push_back(load_scalar(bytes.data(), i, half));
+}
+
+std::vector<double> multiply(const Isa& isa, const Case& c, const Inputs& in, Accuracy accuracy,
+                             Algorithm algorithm) {
+  std::vector<Bytes> outputs;
+  std::vector<Member> members;
+  for (int64_t n : c.widths)
+    members.push_back({n, {outputs.emplace_back(c.m * n * (c.half ? 2 : 4), 0xFF).data(), c.half}});
+  const Problem problem{in.layout, c.m, in.tiles, accuracy};
+  const void* bias = in.bias.empty() ? nullptr : in.bias.data();
+  gemm(isa, problem, make_plan(isa, problem, algorithm, c.split_k),
+       {{in.activations.data(), c.half}, in.blob.data(), {bias, c.half}, members.data()}, pool_executor(3));
+  std::vector<double> results;
+  for (const Bytes& output : outputs) append(results, output, c.half);
+  return results;
+}
+
+std::vector<Case> all_cases() {
+  std::vector<Case> cases;
+  for (int bits : {2, 4, 8}) {
+    for (int64_t block_size : {16, 32, 128}) {
+      for (ZeroPoint zero : {ZeroPoint::kNone, ZeroPoint::kPacked, ZeroPoint::kFloat}) {
+        for (int64_t m : {1, 2, 3, 4, 5, 7, 13, 22}) {
+          const int64_t k = 40 + random_bits() % 260, split_k = 1 + random_bits() % 3;
+          cases.push_back(
+              {m, k, {21, 7}, bits, block_size, zero, random_bits() % 2 == 0, split_k, Values::kRandom});
+        }
+        for (Values values : {Values::kHighest, Values::kLowest, Values::kNotFinite}) {
+          cases.push_back({4, 160, {16}, bits, block_size, zero, false, 1, values});
+        }
+      }
+    }
+    cases.push_back({40, 1, {1}, bits, 16, ZeroPoint::kNone, true, 5, Values::kRandom});
+    cases.push_back({151, 33, {150, 0, 3}, bits, 16, ZeroPoint::kPacked, false, 1, Values::kRandom});
+    cases.push_back({7, 2500, {33}, bits, 2048, ZeroPoint::kFloat, true, 2, Values::kRandom});
+  }
+  return cases;
+}
+
+constexpr double kTolerance[] = {1e-5, 1e-4, 1.2e-2};  // by Accuracy
+
+// silu(gate) * up + residual, of normalized activations. Its parts are checked by themselves elsewhere.
+void check_layer(const Isa& isa, int64_t m, int64_t n, bool half, int64_t split_k, Algorithm algorithm) {
+  const Case c{m, 75, {n, n}, 4, 32, ZeroPoint::kNone, half, split_k, Values::kRandom};
+  Inputs in(c);
+  const Array gain(c.k, false), residual(m * n, half);
+  const Norm norm{true, 0.1f, 0, 0, gain.reals(), {}};
+  Array result(m * n, half), normed(m * c.k, false);
+  const Member member{n, result.results()};
+  const Reals activations{in.activations.data(), half},
+      bias{in.bias.empty() ? nullptr : in.bias.data(), half};
+  const Problem problem{in.layout, m, in.tiles, Accuracy::kExact};
+  gemm(isa, problem, make_plan(isa, problem, algorithm, split_k),
+       {activations, in.blob.data(), bias, &member, &norm, {Nonlinearity::kSilu}, true, residual.reals()},
+       pool_executor(3));
+
+  for (int64_t at = 0; at < m * c.k; at += c.k) {
+    isa.kernels.layer.normalize(norm, from(activations, at), {}, {}, from(normed.results(), at), c.k);
+  }
+  std::vector<double> expected = expected_results(c, in, normed.reals());
+  for (int64_t i = 0; i < m * n; ++i) {
+    expected[i] = expected[i] / (1 + std::exp(-expected[i])) * expected[m * n + i] + residual[i];
+  }
+  expected.resize(m * n);
+  judge(isa, "a layer's product", result.values(), expected, kTolerance[0], half);
+}
+
+}  // namespace
+
+void check_products(const Isa& isa) {
+  for (const Case& c : all_cases()) {
+    const Inputs in(c);
+    const std::string form = " at M=" + std::to_string(c.m) + " K=" + std::to_string(c.k) + ", " +
+                             std::to_string(c.bits) + " bits, block " + std::to_string(c.block_size);
+    Array row(c.k, c.half);
+    isa.kernels.product.gather(in.layout, in.blob.data(), in.tiles * kTileN - 1, row.results());
+    judge(isa, "gather" + form, row.values(), {in.weights.end() - c.k, in.weights.end()}, kTolerance[0],
+          c.half);
+
+    const std::vector<double> expected = expected_results(c, in, {in.activations.data(), c.half});
+    for (int variant = 0; variant < 6; ++variant) {
+      const auto actual = multiply(isa, c, in, Accuracy(variant / 2), Algorithm(variant % 2));
+      judge(isa, "variant " + std::to_string(variant) + form, actual, expected, kTolerance[variant / 2],
+            c.half);
+    }
+  }
+  for (int i = 0; i < 16; ++i)
+    check_layer(isa, i & 1 ? 3 : 150, i & 2 ? 21 : 170, i % 3 == 0, i & 4 ? 2 : 1, Algorithm(i / 8));
+}

@@ -1,0 +1,72 @@
+// Norms, activations and rotary embeddings, on rows of every length around a few vectors.
+#include <numeric>
+
+#include "cases.h"
+
+using namespace fuser;
+
+namespace {
+
+constexpr double kTolerance = 2e-6;
+
+void check_norm(const Isa& isa, int64_t size, bool half, bool centred) {
+  const Array x(size, half), residual(size, half), gain(size, false), bias(size, false);
+  Array sum(size, half), y(size, half);
+  isa.kernels.layer.normalize({centred, 0.01f, 0.125f, 0, gain.reals(), bias.reals()}, x.reals(),
+                              residual.reals(), sum.results(), y.results(), size);
+  std::vector<double> values(size);
+  for (int64_t i = 0; i < size; ++i) values[i] = x[i] + residual[i];
+  judge(isa, "the sum of a norm", sum.values(), values, kTolerance, half);
+
+  values = sum.values();
+  const double mean = centred ? std::accumulate(values.begin(), values.end(), 0.0) / size : 0;
+  for (double& value : values) value -= mean;
+  const double square = std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / size;
+  for (int64_t i = 0; i < size; ++i)
+    values[i] = values[i] / (std::sqrt(square + 0.01) + 0.125) * gain[i] + bias[i];
+  judge(isa, "a norm", y.values(), values, kTolerance, half);
+}
+
+void check_activation(const Isa& isa, int64_t size, bool half, Nonlinearity function) {
+  Array gate(size, half, 8), up(size, half), y(size, half);
+  gate.set(0, 1);
+  if (size > 2) gate.set(size - 1, NAN);
+  isa.kernels.layer.activate({function, 1.5f}, gate.reals(), up.reals(), y.results(), size);
+  std::vector<double> expected(size);
+  for (int64_t i = 0; i < size; ++i) {
+    const double x = gate[i], relu = x < 0 ? 0 : x;
+    const double all[] = {x / (1 + std::exp(-1.5 * x)), x * std::erfc(-x / std::sqrt(2)) / 2,
+                          x * (1 + std::tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))) / 2, relu,
+                          relu * relu};
+    expected[i] = all[int(function)] * up[i];
+  }
+  judge(isa, "activation " + std::to_string(int(function)), y.values(), expected, kTolerance, half);
+}
+
+void check_rotary(const Isa& isa, int64_t pairs, bool half, bool interleaved, bool per_feature) {
+  const int64_t size = 2 * pairs + pick({0, 3}), entries = per_feature ? 2 * pairs : pairs;
+  const Array x(size, half), cos(entries, half), sin(entries, half);
+  Array y(size, half);
+  isa.kernels.layer.rotate({2 * pairs, interleaved, per_feature}, x.reals(), cos.reals(), sin.reals(),
+                           y.results(), size);
+  std::vector<double> expected = x.values();
+  for (int64_t i = 0; i < pairs; ++i) {
+    const int64_t a = interleaved ? 2 * i : i, b = interleaved ? a + 1 : a + pairs;
+    expected[a] = x[a] * cos[per_feature ? a : i] - x[b] * sin[per_feature ? a : i];
+    expected[b] = x[b] * cos[per_feature ? b : i] + x[a] * sin[per_feature ? b : i];
+  }
+  judge(isa, "rotary", y.values(), expected, kTolerance, half);
+}
+
+}  // namespace
+
+void check_rowwise(const Isa& isa) {
+  for (int64_t size = 1; size <= 70; ++size) {
+    for (bool half : {false, true}) {
+      for (bool centred : {false, true}) check_norm(isa, size, half, centred);
+      for (int function = 0; function < 5; ++function)
+        check_activation(isa, size, half, Nonlinearity(function));
+      for (int form = 0; form < 4; ++form) check_rotary(isa, size, half, form & 1, form & 2);
+    }
+  }
+}
