@@ -66,7 +66,7 @@ class Cone:
                     "too-large", leaf, f"a graph input of {stored.size:,} elements is too large to sample"
                 )
         # Of a node with many outputs, only the few that this cone reads are looked at.
-        wanted = {node: [node.outputs[0]] for node in self.nodes if node.outputs[0] not in self.leaves}
+        wanted = {node: [node.outputs[0]] for node in self.nodes if stored_tensor(node.outputs[0]) is None}
         for value in self._read:
             if (producer := value.producer()) in wanted:
                 wanted[producer].append(value)

@@ -1,7 +1,6 @@
 """A model's skeleton: a private ModelProto in which a ticket stands for the bytes of each large tensor."""
 
 import stat
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from fuser.io.proto import wire
 from fuser.io.proto.walks import Tickets
+from fuser.io.read.nesting import DEEPEST, TOO_DEEP, is_too_deep
 from fuser.io.read.sniffing import HEAD_BYTES, other_format
 from fuser.storage.disk import DiskFile
 from fuser.storage.faults import InvalidModel
@@ -25,9 +25,6 @@ _HOLDERS = {
     "AttributeProto": ("t", "tensors", "g", "graphs"),
     "TensorProto": (),
 }
-_DEEPEST = 100
-"""Protobuf's own limit on nested messages."""
-_TOO_DEEP = "its subgraphs are nested deeper than protobuf can read, which is about 30 levels"
 _BLOCK = 1 << 16
 
 
@@ -43,8 +40,8 @@ def skeleton_of_file(path: Path, payloads: Tickets[Payload]) -> onnx.ModelProto:
         cause = "this is not an ONNX model"
         if starts_as_onnx and isinstance(error, wire.Overrun):
             cause = f"the model is truncated or damaged: a field runs past its end ({file.size:,} bytes)"
-        elif isinstance(error, DecodeError) and _is_too_deep(hollow):
-            cause = _TOO_DEEP
+        elif isinstance(error, DecodeError) and is_too_deep(hollow):
+            cause = TOO_DEEP
         elif starts_as_onnx:
             cause = "it cannot be parsed: it is damaged, or not an ONNX model"
         raise InvalidModel(other_format(head) or cause) from None
@@ -52,21 +49,6 @@ def skeleton_of_file(path: Path, payloads: Tickets[Payload]) -> onnx.ModelProto:
         cause = "it holds no graph: it is truncated, or not an ONNX model"
         raise InvalidModel(other_format(head) or cause)
     return model
-
-
-def _is_too_deep(model: bytes) -> bool:
-    """Protobuf gives the same error for this as for damage."""
-    pending = [(onnx.ModelProto.DESCRIPTOR, 0, len(model), 0)]
-    with suppress(wire.Malformed):
-        while pending:
-            descriptor, start, end, depth = pending.pop()
-            if depth > _DEEPEST:
-                return True
-            for field in wire.fields(lambda offset, size: model[offset : offset + size], start, end):
-                known = descriptor.fields_by_number.get(field.number)
-                if field.kind == wire.DELIMITED and known is not None and known.message_type is not None:
-                    pending.append((known.message_type, field.body, field.end, depth + 1))
-    return False
 
 
 def _open_model(path: Path) -> DiskFile:
@@ -96,8 +78,8 @@ class _Hollower:
         self._block_start = 0
 
     def message(self, descriptor: Any, start: int, end: int, depth: int) -> bytes:
-        if depth > _DEEPEST:
-            raise InvalidModel(_TOO_DEEP)
+        if depth > DEEPEST:
+            raise InvalidModel(TOO_DEEP)
         parts = []
         for field in wire.fields(self._read, start, end):
             size = field.end - field.body
@@ -133,8 +115,8 @@ def skeleton_of_proto(model: onnx.ModelProto, payloads: Tickets[Payload]) -> onn
 
 
 def _copy(old: Any, new: Any, payloads: Tickets[Payload], depth: int) -> None:
-    if depth > _DEEPEST:
-        raise InvalidModel(_TOO_DEEP)
+    if depth > DEEPEST:
+        raise InvalidModel(TOO_DEEP)
     if isinstance(old, onnx.NodeProto) and not any(a.HasField("t") or a.HasField("g") for a in old.attribute):
         new.CopyFrom(old)
         return
