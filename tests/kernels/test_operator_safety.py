@@ -113,9 +113,18 @@ def mutate(model, rng, kinds=("attribute",) * 4 + ("size", "bytes", "input", "ou
         node.output.insert(rng.randint(0, 1), rng.choice(["", "extra"]))
 
 
+def answers(model, feed):
+    """Whether the model runs. If not, it must be refused with an error."""
+    try:
+        session(model).run(None, feed)
+    except (FuserError, *RUN_ERRORS):
+        return False
+    return True
+
+
 @pytest.mark.parametrize("gather", [False, True])
 def test_seeded_mutations_give_an_answer_or_an_error(gather):
-    rng, answers, errors = random.Random(5), 0, 0
+    rng, outcomes = random.Random(5), []
     feed = {"ids": np.array([[0, 19]])} if gather else FEED
     for _ in range(300):
         model = gather_model(WEIGHT) if gather else tiled_model(WEIGHT, accuracy="int8", split_k=2)
@@ -124,13 +133,9 @@ def test_seeded_mutations_give_an_answer_or_an_error(gather):
                 model.graph.input[0].type.tensor_type.shape.dim.add().dim_value = size
         for _ in range(rng.randint(1, 2)):
             mutate(model, rng)
-        try:
-            session(model).run(None, feed)
-            answers += 1
-        except (FuserError, *RUN_ERRORS):
-            errors += 1
-    assert answers > 20
-    assert errors > 150
+        outcomes.append(answers(model, feed))
+    assert outcomes.count(True) > 20
+    assert outcomes.count(False) > 150
 
 
 def small_model(kind, shapes):
@@ -177,7 +182,7 @@ def mutate_layer(model, feed, rng):
 
 @pytest.mark.parametrize("kind", ["Norm", "Activation", "Rotary", "TiledAttention", "TiledLayerMatMul"])
 def test_seeded_mutations_of_a_layer_operator_give_an_answer_or_an_error(kind):
-    rng, answers, errors = random.Random(6), 0, 0
+    rng, outcomes = random.Random(6), []
     for seed in range(400):
         if kind == "TiledAttention":
             inputs, attributes = random_attention(seed)
@@ -186,10 +191,6 @@ def test_seeded_mutations_of_a_layer_operator_give_an_answer_or_an_error(kind):
             model, feed = small_model(kind, seed % 2)
         for _ in range(rng.randint(1, 2)):
             mutate_layer(model, feed, rng)
-        try:
-            session(model).run(None, feed)
-            answers += 1
-        except (FuserError, *RUN_ERRORS):
-            errors += 1
-    assert answers > 40
-    assert errors > 200
+        outcomes.append(answers(model, feed))
+    assert outcomes.count(True) > 40
+    assert outcomes.count(False) > 200

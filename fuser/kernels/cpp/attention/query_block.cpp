@@ -44,7 +44,7 @@ Partial QueryBlock::partial_at(float* memory) const {
 
 QueryBlock::QueryBlock(const LayerKernels& kernels, const Attention& a, const Masks& masks, int64_t batch,
                        int64_t kv_head, Range queries)
-    : kernels_(kernels), a_(a), batch_(batch), kv_head_(kv_head), first_(queries.begin) {
+    : kernels_(kernels), a_(a), batch_(batch) {
   block_.scoring = a.scoring;
   block_.keys = positions_of(a.key, batch, kv_head);
   block_.values = positions_of(a.value, batch, kv_head);
@@ -61,16 +61,20 @@ QueryBlock::QueryBlock(const LayerKernels& kernels, const Attention& a, const Ma
   own_ = partial_at(memory + features);
   spare_ = partial_at(memory + features + partial);
   work_ = memory + features + 2 * partial;
-  for (int64_t row = 0; row < block_.count; ++row) {
-    prefetch_values(reading(a.queries.row(batch, head_of(row), token_of(row))), a.queries.size);
-    prefetch_values(reading(a.result.row(batch, head_of(row), token_of(row))), a.result.size);
+  const int64_t group = a.group();
+  for (int64_t row = 0, member = queries.begin % group, token = queries.begin / group; row < block_.count;
+       ++row) {
+    heads_[row] = kv_head * group + member, tokens_[row] = token;
+    if (++member == group) member = 0, ++token;
+    prefetch_values(reading(a.queries.row(batch, heads_[row], tokens_[row])), a.queries.size);
+    prefetch_values(reading(a.result.row(batch, heads_[row], tokens_[row])), a.result.size);
   }
   for (int64_t row = 0; row < block_.count; ++row)
     add_query(row, masks, memory + row * block_.feature_stride);
 }
 
 void QueryBlock::add_query(int64_t row, const Masks& masks, float* features) {
-  const int64_t head = head_of(row), token = token_of(row), size = a_.queries.size;
+  const int64_t head = heads_[row], token = tokens_[row], size = a_.queries.size;
   Reals x = reading(a_.queries.row(batch_, head, token));
   if (a_.rotary.width > 0) {
     // A turned query is rounded to its own type, as the Rotary operator would give it.
@@ -146,8 +150,8 @@ void QueryBlock::finish(const Partial& partial) const {
     }
   }
   for (int64_t row = 0; row < block_.count; ++row) {
-    const int64_t head = head_of(row), size = a_.result.size;
-    const Results y = a_.result.row(batch_, head, token_of(row));
+    const int64_t head = heads_[row], size = a_.result.size;
+    const Results y = a_.result.row(batch_, head, tokens_[row]);
     float* sums = partial.sums + row * block_.sum_stride;
     float total = partial.total[row];
     if (a_.sinks) {

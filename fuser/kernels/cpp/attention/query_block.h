@@ -29,12 +29,11 @@ class QueryBlock {
   void add_query(int64_t row, const Masks& masks, float* features);
   bool hidden_keys_matter(const Partial& partial) const;
   float score_bound() const;
-  int64_t head_of(int64_t row) const { return kv_head_ * a_.group() + (first_ + row) % a_.group(); }
-  int64_t token_of(int64_t row) const { return (first_ + row) / a_.group(); }
 
   const LayerKernels& kernels_;
   const Attention& a_;
-  const int64_t batch_, kv_head_, first_;
+  const int64_t batch_;
+  int64_t heads_[kMostQueries], tokens_[kMostQueries];  // of each query
   Block block_;
   Range existing_{0, 0};        // the keys that exist for some query
   Range visible_{0, 0};         // those among them that some query's mask shows

@@ -41,9 +41,9 @@ inline Results from(Results array, int64_t index) {
 
 // Asks for `count` values ahead of their use, where the processor would not foresee it.
 inline void prefetch_values(Reals array, int64_t count) {
-  const auto* bytes = static_cast<const uint8_t*>(array.data);
-  for (int64_t at = 0; at < count * real_bytes(array.half); at += kCacheLine)
-    __builtin_prefetch(bytes + at, 0, 2);
+  const auto start = reinterpret_cast<uintptr_t>(array.data), end = start + count * real_bytes(array.half);
+  for (uintptr_t line = start - start % kCacheLine; line < end; line += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
 }
 
 }  // namespace

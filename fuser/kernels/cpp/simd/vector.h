@@ -7,9 +7,12 @@
 //   accumulate, pin                    an FMA, or any result, kept in a register and in program order
 //   load_halves, store_halves, load_shorts, load_bytes, max_lane, sum_lanes, narrow
 //   dot_small, widen                   4 codes below 16 times 4 int8 per lane; up to 8 add up before widen
-//   kWideSmallDots                     whether those sums have 32 bits even before widen
 //   dot_bytes, kByteBias               the same for (code - kByteBias) of 8 bits, added up in 32 bits
-//   kRegisters, kPanelTiles, k...Rows, kQueryVectors  the register tiles of the products and of attention
+//   kWideSmallDots                     whether dot_small's sums have 32 bits even before widen
+//   kRegisters, kPanelTiles, k...Rows  the register tiles of the products
+//   kQueryVectors                      the width of attention's register tile
+//
+// A header that defines FUSER_MASKED_MEMORY also gives load_some and store_some, for part of a vector.
 //
 // Everything is in an unnamed namespace, so no function is merged across instruction sets.
 #pragma once
@@ -17,11 +20,13 @@
 #include "core/half.h"
 #include "core/kernel_set.h"
 
-#define FUSER_INLINE inline __attribute__((always_inline))
-#define FUSER_LAMBDA __attribute__((always_inline))
 #ifdef FUSER_NO_UNROLL  // for sanitizer builds, which would take minutes to compile
+#define FUSER_INLINE inline
+#define FUSER_LAMBDA
 #define FUSER_UNROLL
 #else
+#define FUSER_INLINE inline __attribute__((always_inline))
+#define FUSER_LAMBDA __attribute__((always_inline))
 #define FUSER_UNROLL _Pragma("GCC unroll 16")
 #endif
 

@@ -13,8 +13,7 @@ class ManyQueries {
  public:
   static void attend(const Block& block, int64_t begin, int64_t end, const Partial& partial, float* work) {
     ManyQueries state(block, work);
-    for (int64_t key = begin; key < end; key += kKeyTile)
-      state.add_tile(key, int(lesser<int64_t>(kKeyTile, end - key)));
+    for (int64_t key = begin; key < end; key += kKeyTile) state.add_tile(key, end);
     state.write(partial);
   }
 
@@ -85,18 +84,30 @@ class ManyQueries {
     for (; done < count; ++done) register_tile(Constant<1>{}, done);
   }
 
-  void add_tile(int64_t key, int count) {
+  // While a key's scores are computed, its value and the next tile's key are fetched.
+  FUSER_INLINE void prefetch_for(int64_t key, int64_t end) const {
+    const Positions &keys = block_.keys, &values = block_.values;
+    prefetch_values(from(values.rows, key * values.stride), values.size);
+    if (key + kKeyTile < end) prefetch_values(from(keys.rows, (key + kKeyTile) * keys.stride), keys.size);
+  }
+
+  void add_tile(int64_t key, int64_t end) {
+    const int count = int(lesser<int64_t>(kKeyTile, end - key));
     Row *const scores = scores_, *const sums = sums_;
     const Scoring scoring = block_.scoring;
     const int64_t size = block_.keys.size, value_size = block_.values.size;
     multiply(tile_of(block_.keys, key, count), count, size, 1, features_, size,
-             [&](int64_t k, int v, Floats dot) FUSER_LAMBDA { scores[k][v] = dot * scoring.scale; });
+             [&](int64_t k, int v, Floats dot) FUSER_LAMBDA {
+               if (v == 0) prefetch_for(key + k, end);
+               scores[k][v] = dot * scoring.scale;
+             });
     for (int k = 0; k < count && scoring.softcap != 0; ++k) {
       for (Floats& x : scores[k]) x = capped(x, scoring.softcap);
     }
     for (int k = 0; k < count; k += kLanes) {
       const int n = lesser(kLanes, count - k);
-      if (key + k < block_.plain_begin || key + k + n > block_.plain_end) mask(scores + k, key + k, n);
+      if (key + k < block_.plain_begin || key + k + n > block_.plain_end)
+        mask(scores + k, key + k, n, key + k + kKeyTile < end);
     }
     Row shrink;
     weigh(count, shrink);
@@ -106,7 +117,10 @@ class ManyQueries {
   }
 
   // A mask has its keys side by side, so a square of scores is turned to meet it, and turned back.
-  void mask(Row* scores, int64_t key, int count) const {
+  void mask(Row* scores, int64_t key, int count, bool more) const {
+    for (int64_t row = 0; more && !block_.scoring.one_bias && row < block_.count; ++row) {
+      __builtin_prefetch(from(block_.queries[row].mask.bias, key + kKeyTile).data, 0, kToL2);
+    }
     for (int v = 0; v < Vectors; ++v) {
       Floats square[kLanes];
       transposed([&](int lane) FUSER_LAMBDA { return lane < count ? scores[lane][v] : Floats{}; },

@@ -35,6 +35,19 @@ struct Activations {
   }
 };
 
+// Activations as they are. Unless `Any`, a group that is not finite, or near overflow, is declined.
+template <int Group, bool Any>
+struct FloatRecord {
+  static constexpr int kGroup = Group;
+  float values[Group];
+
+  FUSER_INLINE bool write(const Activations<Group>& group) {
+    FUSER_UNROLL
+    for (int i = 0; i < group.kCount; ++i) store(values + i * kLanes, group.values[i]);
+    return Any || group.magnitude_bits() <= kLargestOrdinary;
+  }
+};
+
 // Has Record::write turn each group of a row into a record; the last group is padded with zeros.
 template <class Record>
 bool prepare_row(Reals row, int64_t k, uint8_t* records, int64_t stride) {
