@@ -11,7 +11,7 @@ from matchers.graph.scopes import all_graphs, bodies
 Types = Mapping[ir.Value, tuple[ir.DataType | None, ir.Shape | None]]
 CODE_TYPES = frozenset({ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.INT8, ir.DataType.UINT8})
 
-_RANDOM = frozenset(
+RANDOM = frozenset(
     {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike"}
     | {"RandomUniform", "RandomUniformLike"}
 )
@@ -101,6 +101,10 @@ class Dag:
                 reached.update(node.outputs)
         return reached
 
+    def position(self, node: ir.Node) -> int:
+        """Its place in the running order."""
+        return self._position[node]
+
     def ordered(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
         return sorted(nodes, key=self._position.__getitem__)
 
@@ -110,13 +114,6 @@ class Dag:
         return [
             v for v in dict.fromkeys(read) if (node := v.producer()) is None or node.op_type == "Constant"
         ]
-
-    def sole_reader(self, value: ir.Value) -> ir.Node | None:
-        """The node of the same graph that reads a value, if nothing else does."""
-        uses = list(value.uses())
-        if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
-            return None
-        return uses[0].node
 
     def operands(self, node: ir.Node) -> Iterator[ir.Value]:
         """The values whose contents a node reads."""
@@ -136,7 +133,7 @@ class Dag:
         self._position[node] = len(self._position)
         self._operands[node] = tuple(self._read_by(node))
         self.graph.add_node(node)
-        depends = Depends.ACTIVATIONS if node.op_type in _RANDOM else Depends.NOTHING
+        depends = Depends.ACTIVATIONS if node.op_type in RANDOM else Depends.NOTHING
         for value in self.operands(node):
             depends |= self.depends(value)
             if (producer := value.producer()) is not None:
@@ -154,3 +151,11 @@ class Dag:
         if value.dtype in CODE_TYPES:
             return Depends.INPUT | Depends.CODES
         return Depends.INPUT if value.dtype.is_floating_point() else Depends.ACTIVATIONS
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    """The node of the same graph that reads a value, if nothing else does."""
+    uses = list(value.uses())
+    if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+        return None
+    return uses[0].node

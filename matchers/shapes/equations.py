@@ -16,7 +16,7 @@ class Equation(NamedTuple):
 
 
 def solve(equations: Iterable[Equation], solved: Mapping[Any, Size]) -> dict[Any, Size]:
-    """More symbols in terms of the others, as in ordinary use: a mask is as long as the keys that it hides."""
+    """More symbols in terms of the others, as in ordinary use: a mask is as long as the keys it hides."""
     solved = dict(solved)
     for equation in _with_namesakes(equations):
         left, right = (sizes.substituted(side, solved) for side in (equation.left, equation.right))

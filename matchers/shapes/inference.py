@@ -183,7 +183,7 @@ class _Walk:
             return self._control_flow(node, attrs, [fact or UNKNOWN for fact in inputs])
         version = self._opsets.get(node.domain, 0)
         used = tuple(value.name != "" for value in node.outputs)
-        key = node.op_identifier(), version, tuple(map(_attribute_key, attrs.values())), tuple(inputs), used
+        key = node.op_identifier(), version, tuple(map(attribute_key, attrs.values())), tuple(inputs), used
         if key not in self._shared.results:
             function = self._model.functions.get(node.op_identifier())
             values = {name: attr.value for name, attr in attrs.items()}
@@ -258,7 +258,7 @@ def _stacked(fact: Fact, axis: int) -> Fact:
     return Fact(fact.dtype, (*fact.dims[:axis], None, *fact.dims[axis:]))
 
 
-def _attribute_key(attr: ir.Attr) -> Hashable:
+def attribute_key(attr: ir.Attr) -> Hashable:
     value = attr.value
     if (
         attr.type == ir.AttributeType.TENSOR

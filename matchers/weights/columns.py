@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from matchers.graph.dag import Dag
+from matchers.graph.dag import Dag, sole_reader
 from matchers.lazy.cone import constant_array
 from matchers.weights.consumers.use import Use
 from matchers.weights.weight import Floats
@@ -30,7 +30,7 @@ def column_steps(dag: Dag, use: Use, output: ir.Value, n: int) -> Iterator[Colum
         if column is None:
             return
         yield ColumnStep(term.operand is None, column * np.float32(term.factor), output)
-    while (node := dag.sole_reader(output)) is not None and not node.domain and len(node.inputs) == 2:
+    while (node := sole_reader(output)) is not None and not node.domain and len(node.inputs) == 2:
         first = node.inputs[0] is output
         other = node.inputs[1 if first else 0]
         if other is None or not (

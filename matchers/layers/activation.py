@@ -1,0 +1,164 @@
+"""An activation is a function of one float, so it is identified by evaluating it over the whole range.
+
+x -> Sigmoid -> Mul(x, .) -> Mul(up)      becomes      Activation(x, up)
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from matchers.graph.regions import Region
+from matchers.layers.curves import OPERATORS, Curve, grid, identify
+from matchers.layers.misses import Miss
+from matchers.layers.scene import FLOATS, Scene, escaped, op_of, operands
+from matchers.lazy.expr import Array
+from matchers.shapes.moves import slice_bounds
+
+Named = Callable[[ir.Node], Curve | None]
+"""The activation that one fused node computes from its only input."""
+
+CURVED = frozenset({"Sigmoid", "Tanh", "Erf", "Exp", "Relu", "Max", "Clip", "Where"})
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    region: Region
+    curve: Curve
+    x: ir.Value
+    up: ir.Value | None = None
+    halves: int = 0
+    """1 if the last axis of x holds the gate and then `up`, and 2 for the other order."""
+
+
+@dataclass(frozen=True)
+class _Sampled:
+    """A function of x on the grid, times the gate's other factor if it has met that."""
+
+    points: Array
+    up: ir.Value | None = None
+
+
+def is_anchor(scene: Scene, node: ir.Node, named: Named) -> bool:
+    return (op_of(node) in CURVED or named(node) is not None) and scene.is_activation(node.outputs[0])
+
+
+def match_activation(scene: Scene, anchor: ir.Node, named: Named) -> Activation | None:
+    """None if the anchor is something else, such as a lone Sigmoid, or the Exp of a softmax."""
+    miss = None
+    through = partial(_is_pointwise, scene, named)
+    for x in scene.ancestors(anchor.outputs[0], through, 8):
+        if x is anchor.outputs[0] or (dtype := scene.dtype(x)) not in FLOATS:
+            continue
+        assert dtype is not None
+        step = partial(_step, scene, named, x)
+        with np.errstate(all="ignore"):
+            reach = scene.sweep(anchor.graph, x, _Sampled(np.ones(1)), step)
+            if anchor.outputs[0] not in reach:
+                continue
+            read = (value for y in reach if y is not x and (node := y.producer()) for value in operands(node))
+            points = grid(dtype, [number for value in read if (number := scene.scalar(value)) is not None])
+            known = scene.sweep(anchor.graph, x, _Sampled(points), step)
+            for y in reversed(known):
+                if y is x or scene.dtype(y) != dtype or not _has_shape_of(scene, y, x):
+                    continue
+                region = scene.region(known, x, y)
+                if anchor not in region.nodes:
+                    continue
+                if (curve := identify(points, known[y].points.astype(np.float64), dtype)) is None:
+                    miss = miss or _unnamed(anchor, known[y], points)
+                elif (value := region.escape()) is not None:
+                    miss = escaped(value)
+                else:
+                    return _with_halves(scene, Activation(region, curve, x, known[y].up))
+    if miss is not None:
+        raise miss
+    return None
+
+
+def _unnamed(anchor: ir.Node, sampled: _Sampled, x: Array) -> Miss | None:
+    """Only what rises like x and dies away below 0 is worth a line in the report."""
+    large, y = (np.abs(x) > 11) & (np.abs(x) < 13), sampled.points
+    if np.allclose(y[large], np.maximum(x[large], 0), rtol=0, atol=0.5) and op_of(anchor) not in (
+        "Clip",
+        "Max",
+        "Where",
+    ):
+        return Miss("other-function", anchor, "it is none of SiLU, GELU, ReLU and squared ReLU")
+    return None
+
+
+def _has_shape_of(scene: Scene, y: ir.Value, x: ir.Value) -> bool:
+    """A constant of one element can still add axes."""
+    return scene.dims(x) is not None and scene.dims(y) == scene.dims(x)
+
+
+def _is_pointwise(scene: Scene, named: Named, node: ir.Node) -> bool:
+    op = op_of(node)
+    if op in ("Cast", "CastLike", "Dropout"):
+        return scene.hands_on(node) or (op == "Cast" and _is_switch(scene, node))
+    return named(node) is not None or (op in OPERATORS and not node.attributes)
+
+
+def _is_switch(scene: Scene, cast: ir.Node) -> bool:
+    return scene.dtype(operands(cast)[0]) == ir.DataType.BOOL and scene.dtype(cast.outputs[0]) in FLOATS
+
+
+def _step(
+    scene: Scene, named: Named, x: ir.Value, node: ir.Node, known: Mapping[ir.Value, _Sampled]
+) -> list[_Sampled] | None:
+    if not _is_pointwise(scene, named, node):
+        return None
+    op, arguments, ups = op_of(node), [], []
+    for value in node.inputs[:1] if scene.hands_on(node) else node.inputs:
+        argument: Any = None
+        if value is not None and value in known:
+            argument = known[value].points
+            ups += [up] if (up := known[value].up) else []
+        elif value is not None and (argument := scene.scalar(value)) is None:
+            if op != "Mul" or not scene.always_alike(value, x):
+                return None
+            argument = 1.0
+            ups.append(value)
+        arguments.append(argument)
+    # The gate's other factor may only be multiplied on, and only once.
+    keeps_factor = op == "Mul" or (op == "Div" and not getattr(known.get(operands(node)[1]), "up", None))
+    if len(ups) > 1 or (ups and not keeps_factor):
+        return None
+    points = np.asarray((named(node) or OPERATORS[op])(*arguments))
+    return [_Sampled(points if op not in ("Cast", "CastLike") else points.astype(np.float64), *ups)]
+
+
+def _with_halves(scene: Scene, found: Activation) -> Activation:
+    """Where the gate and its factor are the halves of one tensor, the node reads that tensor itself."""
+    if found.up is None:
+        return found
+    gate, up = _half(scene, found.x), _half(scene, found.up)
+    if gate is None or up is None or gate[0] is not up[0] or gate[1] == up[1]:
+        return found
+    cuts = [node for value in (found.x, found.up) if (node := value.producer()) is not None]
+    region = Region.of(scene.dag, [*cuts, *found.region.nodes], found.region.outputs)
+    if region.escape() is not None or any(cut.graph is not region.nodes[-1].graph for cut in cuts):
+        return found
+    return Activation(region, found.curve, gate[0], None, 1 + gate[1])
+
+
+def _half(scene: Scene, value: ir.Value) -> tuple[ir.Value, int] | None:
+    """The tensor whose last axis this is the first (0) or the second (1) half of."""
+    node = value.producer()
+    if node is None or op_of(node) not in ("Split", "Slice"):
+        return None
+    whole = operands(node)[0]
+    dims, own = scene.exact.fact(whole).dims, scene.exact.fact(value).dims
+    if not dims or not own or not isinstance(own[-1], int) or dims != (*own[:-1], 2 * own[-1]):
+        return None
+    if op_of(node) == "Split":
+        return (whole, node.outputs.index(value)) if len(node.outputs) == 2 else None
+    starts = scene.ints(node, 1)
+    if starts is None or len(starts) != 1 or scene.ints(node, 4) not in ([], [1]):
+        return None
+    start = slice_bounds(starts[0], 0, dims[-1])[0]
+    return (whole, int(start != 0)) if start in (0, own[-1]) else None

@@ -1,0 +1,1 @@
+"""Attention: two products of activations around a normalized exponential."""

@@ -1,0 +1,82 @@
+"""What meets the scores from the side: masks, biases, sinks and tables. Their values are never looked at."""
+
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from matchers.layers import axes
+from matchers.layers.axes import Axis, Placed, View
+from matchers.layers.misses import Miss
+from matchers.layers.scene import Scene, op_of, operand, operands
+from matchers.shapes import sizes
+
+_DEEPEST = 12
+
+
+@dataclass(frozen=True)
+class Side:
+    placed: Placed
+    nodes: tuple[ir.Node, ...] = ()
+    """From there to where it is used. Other layers may share them."""
+    loose: bool = False
+    """It leaves a size open where the scores have a fixed one, so only a run tells whether it is broadcast.
+    """
+    uncut: ir.Value | None = None
+    """A tensor with more keys on its last axis, of which the value is the start."""
+
+
+def side_of(scene: Scene, value: ir.Value, view: View, at: ir.Node, keys: Axis = ()) -> Side:
+    """An operand of the elementwise node `at`, traced back to before it was expanded or reshaped."""
+    dims = scene.known_dims(value, at)
+    met = [axes.length(axis) for axis in view[max(len(view) - len(dims), 0) :]]
+    fitted = [
+        size if isinstance(own, int) or own == size else None for own, size in zip(dims, met, strict=False)
+    ]
+    found = axes.broadcast(
+        view, [size if known is None else own for own, size, known in zip(dims, met, fitted, strict=False)]
+    )
+    if found is None or len(dims) > len(view):
+        raise Miss("other-operator", at, f"{value.name!r} broadcasts the scores to another shape")
+    placed = Placed(value, found)
+    if None in fitted:
+        return Side(placed, loose=True)
+    best, nodes = Side(placed), list[ir.Node]()
+    for _ in range(_DEEPEST):
+        node = placed.value.producer()
+        if (
+            node is None
+            or op_of(node) in ("Cast", "CastLike")
+            or (earlier := axes.step_back(scene, placed)) is None
+        ):
+            break
+        placed = earlier
+        nodes.append(node)
+        # An axis that holds two open sizes could not be taken apart again.
+        if all(sum(not isinstance(atom.size, int) for atom in axes.flat(axis)) < 2 for axis in placed.view):
+            best = Side(placed, tuple(nodes))
+    return replace(best, uncut=_uncut(scene, best.placed, keys))
+
+
+def _uncut(scene: Scene, placed: Placed, keys: Axis) -> ir.Value | None:
+    """`mask[..., :keys]`, as each layer of an export cuts one mask to the length of its own cache."""
+    node, rank = placed.value.producer(), len(placed.view)
+    if (
+        node is None
+        or op_of(node) != "Slice"
+        or not keys
+        or not rank
+        or axes.flat(placed.view[-1]) != axes.flat(keys)
+    ):
+        return None
+    if (
+        scene.ints(node, 1) != [0]
+        or scene.ints(node, 3) not in ([-1], [rank - 1])
+        or scene.ints(node, 4) not in ([], [1])
+    ):
+        return None
+    ends = scene.ordinary.fact(operand(node, 2)).items
+    return (
+        operands(node)[0]
+        if ends == (axes.length(keys),) and not isinstance(sizes.plain(ends[0]), int)
+        else None
+    )

@@ -1,0 +1,154 @@
+"""RMS norm and layer norm: a reduction over the last axis that comes back to scale its own input.
+
+    x -> Pow -> ReduceMean -> Add -> Sqrt -> Div(x, .) -> Mul(gain)      becomes      Norm(x, gain)
+
+The nodes after `x` are followed in the algebra of moments.py, so their order and spelling do not matter.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from matchers.graph.regions import Region
+from matchers.layers.misses import Miss
+from matchers.layers.moments import ONE, Divisor, Moments, NotANorm, Powers
+from matchers.layers.scene import RESHAPES, Dims, Scene, escaped, op_of, operand, operands
+from matchers.lazy.expr import Array
+
+REDUCTIONS = frozenset({"ReduceMean", "ReduceSum", "ReduceL2", "ReduceSumSquare"})
+_BEFORE_THE_REDUCTION = frozenset({"Pow", "Mul", "Sub", "Add", "Cast", "CastLike", "Identity"})
+_AFTER_THE_REDUCTION = _BEFORE_THE_REDUCTION | RESHAPES | {"Div", "Max", "Clip", "Relu"}
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    region: Region
+    x: ir.Value
+    divisor: Divisor
+    gain: Array | None
+    """float32, like the bias. None where there is none."""
+    bias: Array | None
+
+
+def is_anchor(scene: Scene, node: ir.Node) -> bool:
+    """A reduction of activations whose square root is taken."""
+    if op_of(node) not in REDUCTIONS or not scene.is_activation(operands(node)[0]):
+        return False
+    fringe = [node]
+    for _ in range(6):
+        if any(map(partial(_is_root, scene), fringe)):
+            return True
+        readers = (reader for each in fringe for reader in each.outputs[0].consumers())
+        lead = scene.dims(node.outputs[0])
+        fringe = [
+            x for x in readers if op_of(x) in _AFTER_THE_REDUCTION | {"Sqrt"} and _is_as_small(scene, x, lead)
+        ]
+    return False
+
+
+def _is_root(scene: Scene, node: ir.Node) -> bool:
+    op = op_of(node)
+    return op in ("Sqrt", "ReduceL2") or (op == "Pow" and scene.scalar(node.inputs[1]) in (0.5, -0.5))
+
+
+def _is_as_small(scene: Scene, node: ir.Node, reduced: Dims | None) -> bool:
+    dims = scene.dims(node.outputs[0])
+    return dims is None or reduced is None or [x for x in dims if x != 1] == [x for x in reduced if x != 1]
+
+
+def match_norm(scene: Scene, anchor: ir.Node) -> Norm:
+    dims = scene.known_dims(operands(anchor)[0], anchor)
+    if scene.reduced_axes(anchor) != [-1]:
+        raise Miss("other-axis", anchor, "it does not reduce over the last axis alone")
+    if not isinstance(dims[-1], int):
+        raise Miss("unknown-shape", anchor, "the length of the last axis is not fixed")
+    miss = None
+    for x in scene.ancestors(operands(anchor)[0], lambda node: op_of(node) in _BEFORE_THE_REDUCTION, 4):
+        if scene.dims(x) != dims:
+            continue
+        known = scene.sweep(anchor.graph, x, Moments.of(1, Powers(x=1)), partial(_step, scene, dims))
+        for y in reversed(known):
+            if (
+                scene.dims(y) == dims
+                and scene.dtype(y) == scene.dtype(x)
+                and (parts := _as_norm(known[y], dims[-1]))
+            ):
+                region = scene.region(known, x, y)
+                if anchor in region.nodes and (value := region.escape()) is None:
+                    return Norm(region, x, *parts)
+                if anchor in region.nodes and value is not None:
+                    miss = escaped(value)
+        if anchor.outputs[0] in known and (miss is None or miss.code != "read-outside"):
+            last = next(reversed(known))
+            stop = next(iter(last.consumers()), anchor)
+            miss = Miss(
+                "other-function", stop, f"up to {stop.op_type} it is neither an RMS norm nor a layer norm"
+            )
+    raise miss or Miss("other-function", anchor, "what it reduces is not the square of one tensor")
+
+
+def _as_norm(value: Moments, width: int) -> tuple[Divisor, Array | None, Array | None] | None:
+    scaled, centring = Powers(x=1, divisor=-1), Powers(mean=1, divisor=-1)
+    if value.divisor is None or scaled not in value.terms or value.terms.keys() - {scaled, centring, ONE}:
+        return None
+    gain = value.terms[scaled]
+    if not np.allclose(value.terms.get(centring, 0), -gain * value.divisor.centred, rtol=1e-6, atol=0):
+        return None
+    with np.errstate(over="ignore"):
+        gain, bias = (np.broadcast_to(value.terms.get(x, 0), width).astype(np.float32) for x in (scaled, ONE))
+    if not (np.isfinite(gain).all() and np.isfinite(bias).all()):
+        return None
+    return value.divisor, None if (gain == 1).all() else gain, bias if bias.any() else None
+
+
+def _step(scene: Scene, dims: Dims, node: ir.Node, known: Mapping[ir.Value, Moments]) -> list[Moments] | None:
+    # A statistic that has lost its axis may only meet other such values, or it would broadcast sideways.
+    result = scene.dims(node.outputs[0]) if node.outputs else None
+    ranks = {len(scene.dims(value) or ()) for value in operands(node) if value in known}
+    if result not in (dims, (*dims[:-1], 1), dims[:-1]) or len(ranks) > 1:
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            return [_apply(scene, dims, node, known)]
+    except NotANorm:
+        return None
+
+
+def _apply(scene: Scene, dims: Dims, node: ir.Node, known: Mapping[ir.Value, Moments]) -> Moments:
+    def read(index: int) -> Moments:
+        value = operand(node, index)
+        if value is not None and value in known:
+            return known[value]
+        array = scene.constant(value, int(dims[-1]))
+        if array is None or array.size != (array.shape or (1,))[-1] or (array.size > 1 and lost_axis):
+            raise NotANorm
+        return Moments.of(array.astype(np.float64).ravel())
+
+    op, first = op_of(node), scene.dims(operands(node)[0])
+    lost_axis = any(len(scene.dims(value) or ()) < len(dims) for value in operands(node) if value in known)
+    if scene.hands_on(node) or (op in RESHAPES and first != dims) or (op == "Expand" and not lost_axis):
+        return read(0)
+    if op in REDUCTIONS and first == dims and scene.reduced_axes(node) == [-1]:
+        mean = (read(0) if op in ("ReduceMean", "ReduceSum") else read(0) * read(0)).mean()
+        total = mean if op == "ReduceMean" else mean * Moments.of(dims[-1])
+        return total.root() if op == "ReduceL2" else total
+    if op in ("Add", "Sub"):
+        return read(0) + (read(1) if op == "Add" else -read(1))
+    if op in ("Mul", "Div"):
+        return read(0) * (read(1) if op == "Mul" else read(1).inverse())
+    if op == "Neg":
+        return -read(0)
+    if op in ("Max", "Clip") and len(operands(node)) == 2 and operand(node, 1) is not None:
+        index = int(op == "Max" and node.inputs[0] not in known)
+        if (bound := scene.scalar(node.inputs[1 - index])) is not None:
+            return read(index).at_least(bound)
+    if op == "Relu":
+        return read(0).at_least(0)
+    power = scene.scalar(node.inputs[1]) if op == "Pow" else {"Sqrt": 0.5, "Reciprocal": -1}.get(op)
+    if power not in (2, 0.5, -0.5, -1):
+        raise NotANorm
+    base = read(0) * read(0) if power == 2 else read(0) if power == -1 else read(0).root()
+    return base.inverse() if power < 0 else base
