@@ -2,10 +2,21 @@
 
 from matchers.weights.widths import BITS
 
-__all__ = ["ACCURACIES", "BITS", "DOMAIN", "INT8_LEVEL", "ZERO_POINTS", "is_block_size"]
+__all__ = [
+    "ACCURACIES",
+    "BITS",
+    "DOMAIN",
+    "INT8_LEVEL",
+    "LAST_LOGITS",
+    "SHARED_CACHE",
+    "ZERO_POINTS",
+    "is_block_size",
+]
 
 DOMAIN = "ai.fuser"
 """Of our own operators."""
+SHARED_CACHE, LAST_LOGITS = "ai.fuser.shared_cache", "ai.fuser.last_logits"
+"""In the metadata of a model that was written with --shared-cache, or with --last-logits."""
 ZERO_POINTS = ("none", "packed", "float")
 ACCURACIES = ("exact", "int16", "int8")
 """From the finest to the coarsest. The native library numbers them, and the zero points, in this order."""

@@ -38,6 +38,4 @@ def take_last(patch: Patch, value: ir.Value, width: int, indices: NDArray[np.int
 
 
 def sum_last(patch: Patch, value: ir.Value) -> ir.Value:
-    if patch.opset < 13:
-        return patch.op("ReduceSum", value, axes=[-1], keepdims=0)
-    return patch.op("ReduceSum", value, patch.ints([-1]), keepdims=0)
+    return patch.with_axes("ReduceSum", value, [-1], keepdims=0)

@@ -1,7 +1,7 @@
 """Adds nodes and constants to a model under fresh names, in forms that its opset allows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from matchers.graph.scopes import all_graphs, bodies
+from matchers.graph.scopes import all_graphs, all_nodes, bodies
 
 # Integer constants up to this size (shapes, axes) are stored once, however often they are asked for.
 _SHARED_ELEMENTS = 16
@@ -87,6 +87,10 @@ class Editor:
             self.model.graph.register_initializer(value)
         return value
 
+    def constants(self) -> list[ir.Value]:
+        """All that were stored through this editor, of which some may have ended up unread."""
+        return list(self._constants.values())
+
     def at(self, node: ir.Node) -> "Patch":
         return Patch(self, node)
 
@@ -158,14 +162,52 @@ class Patch:
     def slice(self, value: ir.Value, axis: int, start: int, end: int) -> ir.Value:
         return self.op("Slice", value, self.ints([start]), self.ints([end]), self.ints([axis]))
 
+    def scalar(self, number: float, dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
+        with np.errstate(over="ignore"):
+            return self.constant("number", np.array(number, dtype.numpy()))
+
+    def size(self, value: ir.Value, axis: int) -> ir.Value:
+        """The length of one axis, as a tensor of one element."""
+        if self.opset >= 15 and axis >= 0:
+            return self.op("Shape", value, start=axis, end=axis + 1)
+        return self.op("Gather", self.op("Shape", value), self.ints([axis]))
+
+    def count(self, limit: ir.Value) -> ir.Value:
+        """0, 1, ... up to a size."""
+        zero, one = (self.scalar(number, ir.DataType.INT64) for number in (0, 1))
+        return self.op("Range", zero, self.op("Gather", limit, zero), one)
+
+    def with_axes(self, op: str, value: ir.Value, axes: Sequence[int], **attrs: Any) -> ir.Value:
+        """An operator whose axes were an attribute in older opsets."""
+        if self.opset < (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
+            return self.op(op, value, axes=list(axes), **attrs)
+        return self.op(op, value, self.ints(axes), **attrs)
+
+    def unsqueeze(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:
+        return self.with_axes("Unsqueeze", value, axes)
+
+    def split(self, value: ir.Value, widths: Sequence[int]) -> Sequence[ir.Value]:
+        """Along the last axis."""
+        if self.opset < 13:
+            return self.node(
+                "Split", [value], {"axis": -1, "split": list(widths)}, outputs=len(widths)
+            ).outputs
+        return self.node("Split", [value, self.ints(widths)], {"axis": -1}, outputs=len(widths)).outputs
+
+    def retype(self, value: ir.Value, source: ir.DataType | None, to: ir.DataType) -> ir.Value:
+        return value if source == to else self.cast(value, to)
+
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Let `new`, made by this patch, take over the name and the readers of `old`."""
+        self.rename(old, new)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def rename(self, old: ir.Value, new: ir.Value) -> None:
+        """Give `new` the name and the declarations of `old`."""
         new.name, old.name = old.name, self.editor.fresh(f"{old.name}/replaced")
         new.type, new.shape, new.doc_string = old.type or new.type, old.shape, old.doc_string
         new.metadata_props.update(old.metadata_props)
         new.meta.update(old.meta)  # onnx-ir keeps quantization annotations here.
-        self.editor.replace_outputs(old, new)
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def inherit(self, node: ir.Node) -> None:
         """Give `node` the anchor's name and metadata."""
@@ -174,30 +216,26 @@ class Patch:
         node.metadata_props.update(self.anchor.metadata_props)
 
 
-def remove_dead(replaced: Sequence[ir.Node]) -> None:
-    """Remove the replaced nodes, and every node and initializer that only they needed."""
-    pending = list(replaced)
-    dead: defaultdict[ir.Graph, set[ir.Node]] = defaultdict(set)
+def remove_dead(replaced: Iterable[ir.Node], orphans: Iterable[ir.Value] = ()) -> None:
+    """Remove the replaced nodes and the orphans, if nothing reads them, and all that only they needed."""
+    pending: list[ir.Node | ir.Value] = [*replaced, *orphans]
     while pending:
-        node = pending.pop()
-        if node.graph is None or node in dead[node.graph]:
-            continue
-        if any(out.uses() or out.is_graph_output() for out in node.outputs):
-            continue
-        if next(bodies(node), None) is not None:
-            continue
-        inputs = [value for value in node.inputs if value is not None]
-        dead[node.graph].add(node)
-        for index in range(len(node.inputs)):
-            node.replace_input_with(index, None)
-        for value in inputs:
-            if (producer := value.producer()) is not None:
-                pending += [] if value.uses() else [producer]
-            elif value.is_initializer() and not (
-                value.uses() or value.is_graph_input() or value.is_graph_output()
-            ):
-                assert value.graph is not None and value.name is not None
-                del value.graph.initializers[value.name]
-    # Each call takes time in the number of the graph's outputs.
-    for graph, nodes in dead.items():
-        graph.remove(nodes)
+        item = pending.pop()
+        if isinstance(item, ir.Node):
+            unread = not any(out.uses() or out.is_graph_output() for out in item.outputs)
+            if item.graph is not None and unread and next(bodies(item), None) is None:
+                pending += [value for value in item.inputs if value is not None]
+                item.graph.remove(item, safe=True)
+        elif (producer := item.producer()) is not None:
+            pending.append(producer)
+        elif item.is_initializer() and not (item.uses() or item.is_graph_input() or item.is_graph_output()):
+            assert item.graph is not None and item.name is not None
+            del item.graph.initializers[item.name]
+
+
+def drop_unused_imports(model: ir.Model, domains: Iterable[str]) -> None:
+    inner = [node for function in model.functions.values() for node in function.all_nodes()]
+    for domain in set(domains) - {node.domain for node in (*all_nodes(model), *inner)}:
+        model.opset_imports.pop(domain, None)
+        for function in model.functions.values():
+            function.opset_imports.pop(domain, None)

@@ -7,14 +7,25 @@ from typing import Any
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.operators import like_input
 from fuser.operators.checks import Checker
+from fuser.operators.layers.own import activation, attention, layer_matmul, norm, rotary
+from fuser.operators.layers.stock import (
+    activations,
+    group_query_attention,
+    multi_head_attention,
+    norms,
+    others,
+    projecting_attention,
+    rotary_embedding,
+    standard_attention,
+)
 from fuser.operators.lowbit import gather_block_quantized, matmul_nbits, tiled_gather, tiled_matmul
 from fuser.operators.lowbit.packed import Arrays, Packed
-from fuser.operators.operator import Operator, WeightOperator
+from fuser.operators.operator import LayerOperator, Operator, WeightOperator
 from fuser.storage.faults import shown
 from matchers.graph.dag import Dag, Types
 from matchers.graph.scopes import all_nodes
+from matchers.layers.scene import Scene
 from matchers.shapes import inference
 from matchers.shapes.inference import Shapes
 from matchers.shapes.sizes import Size
@@ -25,11 +36,14 @@ __all__ = [
     "Packed",
     "dag_of",
     "infer_shapes",
+    "is_layer",
     "is_packed",
+    "is_product",
     "operator_of",
     "ordinary_shapes",
     "read",
     "read_all",
+    "scene_of",
 ]
 
 OPERATORS: Mapping[tuple[str, str], Operator] = {
@@ -39,7 +53,19 @@ OPERATORS: Mapping[tuple[str, str], Operator] = {
         gather_block_quantized.OPERATOR,
         tiled_matmul.OPERATOR,
         tiled_gather.OPERATOR,
-        *like_input.OPERATORS,
+        norm.OPERATOR,
+        activation.OPERATOR,
+        rotary.OPERATOR,
+        attention.OPERATOR,
+        layer_matmul.OPERATOR,
+        *norms.OPERATORS,
+        *activations.OPERATORS,
+        *rotary_embedding.OPERATORS,
+        multi_head_attention.OPERATOR,
+        group_query_attention.OPERATOR,
+        projecting_attention.OPERATOR,
+        standard_attention.OPERATOR,
+        *others.OPERATORS,
     )
 }
 _RULES = {key: operator.infer for key, operator in OPERATORS.items() if operator.infer is not None}
@@ -58,8 +84,21 @@ def ordinary_shapes(model: ir.Model) -> Shapes:
     return inference.ordinary_shapes(model, _RULES)
 
 
+def scene_of(model: ir.Model) -> Scene:
+    return Scene(dag_of(model), infer_shapes(model), ordinary_shapes(model))
+
+
 def dag_of(model: ir.Model) -> Dag:
     return Dag(model, infer_shapes(model).types)
+
+
+def is_layer(node: ir.Node) -> bool:
+    return isinstance(operator_of(node), LayerOperator)
+
+
+def is_product(node: ir.Node) -> bool:
+    """Whether it multiplies its first input by a low-bit weight."""
+    return operator_of(node) in (matmul_nbits.OPERATOR, tiled_matmul.OPERATOR)
 
 
 def is_packed(node: ir.Node) -> bool:

@@ -7,16 +7,16 @@ import onnx_ir as ir
 from fuser import operators
 from fuser.errors import FuserError
 from fuser.formats import DOMAIN
-from fuser.graph.editing import Editor, remove_dead
+from fuser.graph.editing import Editor, drop_unused_imports, remove_dead
 from fuser.graph.inlining import functions_holding, inline
 from fuser.graph.opsets import raise_opset
 from fuser.operators import infer_shapes
+from fuser.operators.layers.expanding import expand_layers, separate_composites
 from fuser.operators.lowbit.expansion.expander import Expander, check_supported, opset_needed
-from fuser.operators.operator import WeightOperator
+from fuser.operators.operator import MICROSOFT, CompositeOperator, LayerOperator, WeightOperator
 from fuser.storage.spool import Spool
 from fuser.storage.tensors import every_graph
 from matchers.graph.naming import describe
-from matchers.graph.scopes import all_nodes
 
 
 def expand_all(model: ir.Model, style: str, spool: Spool, path: Path | None) -> int:
@@ -24,7 +24,22 @@ def expand_all(model: ir.Model, style: str, spool: Spool, path: Path | None) -> 
     for node in (node for graph in every_graph(model) for node in graph):
         if node.domain == DOMAIN and operators.operator_of(node) is None:
             raise FuserError(f"cannot unfuse {describe(node)}: this release has no such {DOMAIN} operator")
-    inline(model, functions_holding(model, operators.is_packed))
+    inline(model, functions_holding(model, _is_fused))
+    separate_composites(model)
+    expand_layers(model, foreign=model.opset_imports.get("", 0) >= 11)
+    count = _expand_weights(model, style, spool, path)
+    drop_unused_imports(model, [MICROSOFT, DOMAIN])
+    return count
+
+
+def _is_fused(node: ir.Node) -> bool:
+    operator = operators.operator_of(node)
+    return isinstance(operator, WeightOperator | CompositeOperator) or (
+        isinstance(operator, LayerOperator) and operator.since is None
+    )
+
+
+def _expand_weights(model: ir.Model, style: str, spool: Spool, path: Path | None) -> int:
     types = infer_shapes(model).types
     weights = [packed for of_node in operators.read_all(model, types, path) for packed in of_node]
     if not weights:
@@ -45,14 +60,4 @@ def expand_all(model: ir.Model, style: str, spool: Spool, path: Path | None) -> 
         assert isinstance(operator, WeightOperator)
         patch.replace(packed.output, operator.expand(expander, patch, packed))
     remove_dead([packed.node for packed in weights])
-    _drop_unused_imports(model)
     return len(weights)
-
-
-def _drop_unused_imports(model: ir.Model) -> None:
-    bodies = [node for function in model.functions.values() for node in function.all_nodes()]
-    used = {node.domain for node in (*all_nodes(model), *bodies)}
-    for domain in {"com.microsoft", DOMAIN} - used:
-        model.opset_imports.pop(domain, None)
-        for function in model.functions.values():
-            function.opset_imports.pop(domain, None)

@@ -1,15 +1,18 @@
 """What the registry holds for one operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from fuser.graph.editing import Patch
 from fuser.operators.checks import Checker
+from fuser.operators.layers.layer import Layer
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import Packed
-from matchers.shapes.call import Rule
+from fuser.results.report import Kind
+from matchers.shapes.call import Call, Rule
+from matchers.shapes.facts import Fact
 
 MICROSOFT = "com.microsoft"
 
@@ -35,3 +38,37 @@ class WeightOperator(Operator):
     """Checks the node, and gives one weight for each output. It reads no big tensor."""
     expand: Callable[[Expander, Patch, Packed], ir.Value]
     """Writes that output in standard operators."""
+
+
+Results = Sequence[ir.Value | None]
+"""What takes the place of each output of a node. None for one that nothing reads."""
+
+
+@dataclass(frozen=True)
+class LayerOperator(Operator):
+    """A norm, an activation, a rotary or an attention.
+
+    Ours are the common language. One of ours expands to standard operators, and any other to ours.
+    """
+
+    kind: Kind
+    expand: Callable[[Layer], Results]
+    """Raises Unreadable for a node that uses what is not covered."""
+    emit: Callable[[Layer], Results] | None = None
+    """Writes one of our nodes as this operator."""
+    takes: Callable[[ir.Node, ir.DataType], bool] = lambda node, dtype: True
+    """Whether `emit` can, for that node of ours in that type."""
+    since: int | None = None
+    """The opset in which ONNX made it a standard operator."""
+
+
+@dataclass(frozen=True)
+class CompositeOperator(Operator):
+    """One of ours that does the work of several others."""
+
+    separate: Callable[[Layer], Results]
+    """Writes those others."""
+
+
+def like_input(call: Call) -> list[Fact]:
+    return [Fact(call.input(0).dtype, call.input(0).dims)]

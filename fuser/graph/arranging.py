@@ -1,0 +1,90 @@
+"""Brings a tensor from one view into another, with as few nodes as will do."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from fuser.graph.sizes import SizeWriter
+from matchers.layers.axes import Atom, View, flat, length
+
+_Axes = Sequence[list[Atom]]
+
+
+def arrange(
+    sizes: SizeWriter, value: ir.Value, view: View, wanted: View, *, broadcasts: bool = False
+) -> ir.Value:
+    """The tensor is repeated along the atoms that it lacks.
+
+    With `broadcasts`, an axis of which it has no atom at all gets the length 1 instead.
+    """
+    patch, have, want = sizes.patch, [flat(axis) for axis in view], [flat(axis) for axis in wanted]
+    present = flat(*have)
+    if broadcasts:
+        want = [[] if set(axis).isdisjoint(present) else axis for axis in want]
+    order = flat(*want)
+    if present != [atom for atom in order if atom in present]:
+        # Reshaping is free, but a Transpose alone is better still.
+        alike = len(have) == len(want) and all(axis in want for axis in have)
+        runs = have if alike else _runs(have, order)
+        perm = (
+            _matching(runs, want)
+            if alike
+            else sorted(range(len(runs)), key=lambda i: order.index(runs[i][0]))
+        )
+        value = patch.op("Transpose", _reshaped(sizes, value, have, runs), perm=perm)
+        have = [runs[axis] for axis in perm]
+    if len(present) < len(order):
+        spread = sorted(
+            [*_runs(have, order), *([x] for x in order if x not in present)],
+            key=lambda run: order.index(run[0]),
+        )
+        value = _reshaped(sizes, value, have, [run if run[0] in present else [] for run in spread])
+        value = patch.op(
+            "Expand", value, sizes.shape(1 if run[0] in present else length(run) for run in spread)
+        )
+        have = spread
+    return _reshaped(sizes, value, have, want)
+
+
+def _matching(have: _Axes, want: _Axes) -> list[int]:
+    free = dict(enumerate(have))
+    perm = []
+    for axis in want:
+        perm.append(next(place for place, own in free.items() if own == axis))
+        del free[perm[-1]]
+    return perm
+
+
+def _runs(axes: _Axes, order: Sequence[Atom]) -> list[list[Atom]]:
+    """The axes, cut wherever two neighbours part in the new order."""
+    runs: list[list[Atom]] = []
+    for axis in axes:
+        for place, atom in enumerate(axis):
+            if not place or order.index(atom) != order.index(axis[place - 1]) + 1:
+                runs.append([])
+            runs[-1].append(atom)
+    return runs
+
+
+def _reshaped(sizes: SizeWriter, value: ir.Value, have: _Axes, want: _Axes) -> ir.Value:
+    """An open size is taken from the tensor itself where it can be, since it may turn out to be 1."""
+    patch = sizes.patch
+    if list(have) == list(want):
+        return value
+    if list(have) == [axis for axis in want if axis]:
+        return patch.unsqueeze(value, [place for place, axis in enumerate(want) if not axis])
+    target = [
+        length(axis)
+        if isinstance(length(axis), int)
+        else 0
+        if list(have[place : place + 1]) == [axis]
+        else None
+        for place, axis in enumerate(want)
+    ]
+    if target.count(None) == 1:
+        target[target.index(None)] = -1
+    shape = (
+        size if size is not None else patch.size(value, have.index(axis)) if axis in have else length(axis)
+        for size, axis in zip(target, want, strict=True)
+    )
+    return patch.op("Reshape", value, sizes.shape(shape))

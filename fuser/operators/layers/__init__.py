@@ -1,0 +1,1 @@
+"""The operators for norms, activations, rotary and attention."""

@@ -1,0 +1,112 @@
+"""One fused node that is about to be written in other operators."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from fuser.graph.editing import Patch
+from matchers.graph.constants import constant_tensor
+from matchers.shapes.facts import Dims, Fact
+from matchers.shapes.inference import Shapes
+
+FLOAT = ir.DataType.FLOAT
+
+
+class Unreadable(Exception):
+    """The node uses something that is not covered. The message is the end of a sentence."""
+
+
+def setting(node: ir.Node, name: str, default: Any = None) -> Any:
+    attr = node.attributes.get(name)
+    if attr is None and default is None:
+        raise Unreadable(f"it lacks its attribute {name}")
+    value = default if attr is None else attr.value
+    if default is not None and not isinstance(value, type(default)):
+        raise Unreadable(f"its attribute {name} is of the wrong type")
+    return value
+
+
+def given(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def without_defaults(defaults: dict[str, Any], **attrs: Any) -> dict[str, Any]:
+    return {name: value for name, value in attrs.items() if defaults.get(name) != value}
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: ir.Node
+    patch: Patch
+    shapes: Shapes
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        return setting(self.node, name, default)
+
+    def only(self, *, inputs: int, outputs: int, attributes: str) -> None:
+        """Whatever a later release adds to an operator may change its meaning."""
+        if any(self.optional(index) for index in range(inputs, len(self.node.inputs))):
+            raise Unreadable("it has an input that is not covered")
+        if any(map(self.is_read, range(outputs, len(self.node.outputs)))):
+            raise Unreadable("one of its further outputs is read")
+        for name in sorted(self.node.attributes.keys() - attributes.split()):
+            raise Unreadable(f"its attribute {name} is not covered")
+
+    def optional(self, index: int) -> ir.Value | None:
+        return given(self.node, index)
+
+    def input(self, index: int) -> ir.Value:
+        if (value := self.optional(index)) is None:
+            raise Unreadable(f"it lacks its input {index}")
+        return value
+
+    def is_read(self, index: int) -> bool:
+        return any(value.uses() or value.is_graph_output() for value in self.node.outputs[index : index + 1])
+
+    def fact(self, index: int) -> Fact:
+        return self.shapes.fact(self.optional(index))
+
+    @property
+    def dtype(self) -> ir.DataType:
+        dtype = self.fact(0).dtype
+        if dtype is None or dtype not in (FLOAT, ir.DataType.FLOAT16):
+            raise Unreadable("its input is not known to be float32 or float16")
+        return dtype
+
+    def dims(self, index: int) -> Dims:
+        if not (dims := self.fact(index).dims):
+            raise Unreadable(f"the shape of its input {index} cannot be inferred")
+        return dims
+
+    def size(self, index: int, axis: int = -1) -> int:
+        if not isinstance(size := self.dims(index)[axis], int):
+            raise Unreadable(f"a size of its input {index} is not fixed")
+        return size
+
+    def typed(self, index: int, dtype: ir.DataType = FLOAT) -> ir.Value | None:
+        """An input in a float type. A stored one is converted here, and not on every run."""
+        value = self.optional(index)
+        if value is None or self.fact(index).dtype == dtype:
+            return value
+        array = self.stored(index)
+        with np.errstate(over="ignore"):
+            return (
+                self.patch.cast(value, dtype)
+                if array is None
+                else self.patch.constant("values", array.astype(dtype.numpy()))
+            )
+
+    def wide(self, index: int) -> ir.Value:
+        """A required input in float32."""
+        return self.typed(index) or self.input(index)
+
+    def narrow(self, result: ir.Value) -> ir.Value:
+        """A float32 result in the node's own type."""
+        return self.patch.retype(result, FLOAT, self.dtype)
+
+    def stored(self, index: int) -> NDArray[Any] | None:
+        tensor = None if (value := self.optional(index)) is None else constant_tensor(value)
+        return None if tensor is None else tensor.numpy()

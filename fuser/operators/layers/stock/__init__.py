@@ -1,0 +1,1 @@
+"""The layer operators of ONNX and of onnxruntime."""

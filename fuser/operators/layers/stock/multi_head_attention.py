@@ -1,0 +1,118 @@
+"""com.microsoft MultiHeadAttention(Q, K, V, bias?, padding?, attention_bias?, past_key?, past_value?).
+
+It adds no mask of its own, so it follows any padding. It has no groups either: the query heads of a group
+are given to it as more tokens.
+"""
+
+import onnx_ir as ir
+
+from fuser.operators.layers.layer import Layer, Unreadable, given
+from fuser.operators.layers.own import attention
+from fuser.operators.layers.own.attention_form import In, Settings, head_size
+from fuser.operators.layers.own.attention_masks import in_sight
+from fuser.operators.layers.stock.attention_parts import as_bias, flat_operand, guarded, masks_can_be_added
+from fuser.operators.layers.stock.padding import padding_bias
+from fuser.operators.operator import MICROSOFT, LayerOperator, Results
+from matchers.shapes import sizes
+from matchers.shapes.call import Call
+from matchers.shapes.facts import Fact
+
+
+def infer(call: Call) -> list[Fact]:
+    heads = call.attrs["num_heads"]
+    query, key, value = (attention.by_heads(call, index, heads) for index in range(3))
+    result = Fact(call.input(0).dtype, (query[0], query[2], sizes.multiply(heads, value[3])))
+    if not call.has(6):
+        call.broadcast((call.input(5).dims or ())[-1:], [key[2]])
+        return [result, Fact(result.dtype, key), Fact(result.dtype, value)]
+    presents = [
+        attention.present_fact(call, 6 + index, new, grows=not call.has(8))
+        for index, new in enumerate((key, value))
+    ]
+    call.broadcast((call.input(5).dims or ())[-1:], (presents[0].dims or ())[2:3])
+    return [result, *presents]
+
+
+def expand(layer: Layer) -> Results:
+    cached = layer.optional(6) is not None
+    layer.only(
+        inputs=8, outputs=3 if cached else 1, attributes="num_heads scale mask_filter_value unidirectional"
+    )
+    patch, heads, operands = (
+        layer.patch,
+        layer.setting("num_heads"),
+        [layer.input(index) for index in range(3)],
+    )
+    ranks = [len(layer.dims(index)) for index in range(3)]
+    if ranks not in ([3, 3, 3], [3, 4, 4]) or (ranks[1] == 4 and (cached or layer.optional(3))):
+        raise Unreadable("its operands are packed")
+    if (bias := layer.optional(3)) is not None:
+        parts = patch.split(bias, [layer.size(index) for index in range(3)])
+        operands = [patch.op("Add", *pair) for pair in zip(operands, parts, strict=True)]
+    if layer.setting("unidirectional", 0):
+        raise Unreadable("it is unidirectional")
+    scale = layer.setting("scale", 0.0) or head_size(layer, 0, heads) ** -0.5
+    inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
+    inputs |= {
+        In.BIAS: padding_bias(layer, 4, 5),
+        In.PAST_KEY: layer.optional(6),
+        In.PAST_VALUE: layer.optional(7),
+    }
+    return attention.emit(patch, inputs, Settings(heads, heads, scale)).outputs
+
+
+def takes(node: ir.Node, dtype: ir.DataType) -> bool:
+    settings = Settings.of(node)
+    plain = not (
+        settings.softcap or settings.tokens_first or given(node, In.SINKS) or given(node, In.PAST_LENGTHS)
+    )
+    return plain and masks_can_be_added(node, dtype)
+
+
+def emit(layer: Layer) -> Results:
+    patch, settings = layer.patch, Settings.of(layer.node)
+    group, kv_heads, past = (
+        settings.group,
+        settings.kv_heads,
+        [layer.optional(In.PAST_KEY), layer.optional(In.PAST_VALUE)],
+    )
+    size, value_size = (head_size(layer, index, kv_heads) for index in (In.KEY, In.VALUE))
+    if past[0] is not None and (size != value_size or layer.fact(In.PAST_KEY).dtype != layer.dtype):
+        raise Unreadable("its cache is of two sizes, or of another type")
+    query, bias = flat_operand(layer, settings, In.QUERY), as_bias(layer, settings, in_sight(layer, settings))
+    # Keys and values that are by heads already, as those of a cross-attention, are read where they lie.
+    as_given = (
+        past[0] is None
+        and not settings.rotary_width
+        and len(layer.dims(1)) == len(layer.dims(2)) == 4
+        and size == value_size
+    )
+    key, value = (
+        layer.input(index) if as_given else flat_operand(layer, settings, index)
+        for index in (In.KEY, In.VALUE)
+    )
+    if group > 1:
+        query = patch.op(
+            "Transpose", patch.reshape(query, [0, 0, kv_heads, group, size]), perm=[0, 3, 1, 2, 4]
+        )
+        query = patch.reshape(query, [0, -1, kv_heads * size])
+        if any(layer.dims(index)[1] != 1 for index in (In.BIAS, In.KEEP) if layer.optional(index)):
+            bias = patch.reshape(
+                patch.op("Expand", bias, patch.ints([settings.heads, 1, 1])), [0, kv_heads, -1, 0]
+            )
+        elif bias is not None:
+            bias = patch.op("Tile", bias, patch.ints([1, 1, group, 1]))
+    attrs = {"num_heads": kv_heads, "scale": settings.scale}
+    inputs = [query, key, value, None, None, bias, *past]
+    y, *presents = patch.node(
+        OPERATOR.name, inputs, attrs, domain=MICROSOFT, outputs=len(layer.node.outputs)
+    ).outputs
+    if group > 1:
+        y = patch.op(
+            "Transpose", patch.reshape(y, [0, group, -1, kv_heads, value_size]), perm=[0, 2, 3, 1, 4]
+        )
+        y = patch.reshape(y, [0, 0, settings.heads * value_size])
+    return [guarded(layer, settings, y), *presents]
+
+
+OPERATOR = LayerOperator(MICROSOFT, "MultiHeadAttention", infer, "attention", expand, emit, takes)
