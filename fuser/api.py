@@ -50,6 +50,9 @@ def fuse(
     freeze_initializers: bool = False,
     skip: str | Iterable[str] = (),
     runtime_version: str | None = None,
+    shared_cache: bool = False,
+    cache_type: str | None = None,
+    last_logits: bool = False,
     strict: bool = False,
     check: bool = False,
     input_shapes: "InputShapes | None" = None,
@@ -66,6 +69,7 @@ def fuse(
     left or `check` finds other results than the original's; FuserError for bad usage or bad input.
     """
     profile, passes_to_skip = _profile(target, accuracy, runtime_version), skipped(skip)
+    _check_cache(shared_cache, cache_type, passes_to_skip)
     limits: dict[str, Any] = {"input_shapes": input_shapes, "inputs": inputs, "rtol": rtol, "atol": atol}
     if not check and (unused := [name for name, value in limits.items() if value is not None]):
         raise FuserError(f"--{unused[0].replace('_', '-')} has no effect without --check")
@@ -77,6 +81,7 @@ def fuse(
 
     source = io.load(model_or_path)
     job = Job(profile, Spool(path), source.path, accuracy, freeze_initializers, passes_to_skip, progress)
+    job = replace(job, shared_cache=shared_cache, cache_type=cache_type, last_logits=last_logits)
     job.findings.notes += source.notes
     found = run(source.model, job)
     if strict and (left := found.count("left")):
@@ -105,6 +110,9 @@ def explain(
     freeze_initializers: bool = False,
     skip: str | Iterable[str] = (),
     runtime_version: str | None = None,
+    shared_cache: bool = False,
+    cache_type: str | None = None,
+    last_logits: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Each low-bit weight: what it is, and what `fuse` with the same options would do with it."""
@@ -115,6 +123,9 @@ def explain(
         freeze_initializers=freeze_initializers,
         skip=skip,
         runtime_version=runtime_version,
+        shared_cache=shared_cache,
+        cache_type=cache_type,
+        last_logits=last_logits,
         progress=progress,
     ).report
 
@@ -129,6 +140,17 @@ def _profile(target: StrPath, accuracy: str | None, release: str | None) -> Prof
             f"target {profile.name} has no {accuracy} mode, only {offered}; --target fuser has it"
         )
     return profile if release is None else profile.for_release(release)
+
+
+def _check_cache(shared: bool, cache_type: str | None, skip: frozenset[str]) -> None:
+    if cache_type not in (None, "float16"):
+        raise FuserError(f"--cache-type must be float16, and not {cache_type!r}")
+    if cache_type is not None and not shared:
+        raise FuserError("--cache-type has no effect without --shared-cache")
+    if shared and "attention" in skip:
+        raise FuserError(
+            "--shared-cache cannot be applied: it needs the attention pass, which --skip leaves out"
+        )
 
 
 def _check_report(report: Path, *models: object) -> None:

@@ -7,10 +7,23 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.graph.editing import constant_initializers
 from fuser.passes.base import Job, Pass
+from fuser.passes.combine import CombineNodes
+from fuser.passes.decoding.last_logits import KeepLastLogits
+from fuser.passes.decoding.shared_cache import ShareCache
+from fuser.passes.flattening import UnflattenProducts
 from fuser.passes.freeze import FreezeInitializers
 from fuser.passes.inline import InlineFunctions
+from fuser.passes.layers.activation import FuseActivations
+from fuser.passes.layers.attention import FuseAttentions
+from fuser.passes.layers.lowering import LowerLayers
+from fuser.passes.layers.norm import FuseNorms
+from fuser.passes.layers.opening import OpenLayers
+from fuser.passes.layers.rotary import FuseRotaries
+from fuser.passes.projections import JoinProjections
 from fuser.passes.release import ReleaseChains
 from fuser.passes.reporting import first_report, last_report
+from fuser.passes.separate import SeparateNodes
+from fuser.passes.shapes.sweep import FoldShapes
 from fuser.passes.siblings import JoinSiblings
 from fuser.passes.weights.fusing import FuseWeights
 from fuser.results.report import Report
@@ -19,9 +32,25 @@ from fuser.targets.toml_tables import suggestion
 PASSES: tuple[type[Pass], ...] = (
     FreezeInitializers,
     InlineFunctions,
+    SeparateNodes,
+    OpenLayers,
+    FoldShapes,
     FuseWeights,
     ReleaseChains,
+    FuseRotaries,
+    FoldShapes,  # The rotaries of queries and keys now read the same tables.
+    FuseAttentions,
+    ShareCache,
+    FoldShapes,
+    UnflattenProducts,
+    FuseNorms,
+    FuseActivations,
+    KeepLastLogits,
     JoinSiblings,
+    JoinProjections,
+    CombineNodes,
+    LowerLayers,
+    FoldShapes,
 )
 LAYERS = ("shapes", "norm", "activation", "rotary", "attention")
 """The passes that can be skipped. The word `layers` stands for them all."""
@@ -31,9 +60,10 @@ def run(model: ir.Model, job: Job) -> Report:
     """Changes the model in place."""
     before = first_report(model, job)
     with constant_initializers(model):
+        settled: set[type[Pass]] = set()  # The passes that have run since the model last changed.
         for kind in PASSES:
-            if kind.name not in job.skip:
-                kind(job)(model)
+            if kind.name not in job.skip and kind not in settled:
+                settled = {kind} if kind(job)(model).modified else settled | {kind}
     return last_report(before, model, job)
 
 

@@ -57,6 +57,9 @@ def fuse(
     freeze_initializers: options.Freeze = False,
     skip: options.Skip = None,
     runtime_version: options.RuntimeVersion = None,
+    shared_cache: options.SharedCache = False,
+    cache_type: options.CacheType = None,
+    last_logits: options.LastLogits = False,
     check: Annotated[bool, Option("--check", help="Run both models, and write only if they agree.")] = False,
     input_shapes: options.InputShapes = None,
     inputs: options.Inputs = None,
@@ -82,6 +85,9 @@ def fuse(
                 freeze_initializers=freeze_initializers,
                 skip=skip or (),
                 runtime_version=runtime_version,
+                shared_cache=shared_cache,
+                cache_type=cache_type,
+                last_logits=last_logits,
                 strict=strict,
                 check=check,
                 input_shapes=shapes,
@@ -119,6 +125,9 @@ def explain(
     freeze_initializers: options.Freeze = False,
     skip: options.Skip = None,
     runtime_version: options.RuntimeVersion = None,
+    shared_cache: options.SharedCache = False,
+    cache_type: options.CacheType = None,
+    last_logits: options.LastLogits = False,
     json: options.Json = False,
 ) -> None:
     """Show each low-bit weight: what it is, and fused or why not."""
@@ -130,6 +139,9 @@ def explain(
             freeze_initializers=freeze_initializers,
             skip=skip or (),
             runtime_version=runtime_version,
+            shared_cache=shared_cache,
+            cache_type=cache_type,
+            last_logits=last_logits,
             progress=progress,
         )
     if json:

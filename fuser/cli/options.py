@@ -47,6 +47,14 @@ RuntimeVersion = Annotated[
     str | None,
     Option(metavar="X", help="The oldest release of the runtime that the output must run on, such as 1.24."),
 ]
+SharedCache = Annotated[
+    bool, Option("--shared-cache", help="Let a decoder's past and present be one buffer, written in place.")
+]
+CacheType = Annotated[
+    str | None,
+    Option(metavar="float16", help="With --shared-cache: the type of the cache's inputs and outputs."),
+]
+LastLogits = Annotated[bool, Option("--last-logits", help="Give the logits of the last position only.")]
 InputShapes = Annotated[
     list[str] | None,
     Option(_SHAPES_FLAG, metavar="NAME:D,D ...", help="Shapes of the inputs to make, such as x:1,8 y:1,8."),

@@ -25,6 +25,9 @@ class Job:
     freeze: bool = False
     skip: frozenset[str] = frozenset()
     progress: Progress | None = None
+    shared_cache: bool = False
+    cache_type: str | None = None
+    last_logits: bool = False
     findings: Findings = field(default_factory=Findings)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from fuser.results.report import Step, WeightReport
+from fuser.results.report import LayerReport, Step, WeightReport
 
 
 @dataclass(frozen=True)
@@ -19,19 +19,44 @@ class WeightOutcome:
     """The type and shape of what the written nodes give. None if none were written."""
 
 
+@dataclass(frozen=True)
+class LayerOutcome:
+    report: LayerReport
+    """All but its `operator`, which later passes may still change."""
+    was: str | None = None
+    """The operator, if the layer was one node in the input already."""
+
+
 @dataclass
 class Findings:
     notes: list[str] = field(default_factory=list)
     weights: list[WeightOutcome] = field(default_factory=list)
+    layers: dict[ir.Node, LayerOutcome] = field(default_factory=dict)
+    """By the node that computes the layer, or by its anchor where it stays spelled out."""
     versions: list[str] = field(default_factory=list)
     """For each node that needs one, the oldest release of the target's runtime that runs it."""
     heirs: dict[ir.Node, ir.Node] = field(default_factory=dict)
     """For a node that a pass merged into another, that other."""
+    parts: dict[ir.Node, str] = field(default_factory=dict)
+    """The nodes that came from taking another apart, with that one's operator."""
+    _kinds: dict[ir.Node, str] = field(default_factory=dict)
     moves: defaultdict[ir.Node, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def opened(self, node: ir.Node, ours: ir.Node, kind: str) -> None:
+        """`ours` stands for a layer that has its entry under `node`. They may be the same."""
+        if ours is not node:
+            self.heirs[node] = ours
+        self._kinds[ours] = kind
 
     def merged(self, node: ir.Node, heir: ir.Node, move: str) -> None:
         self.heirs[node] = heir
         self.moves[node].append(move)
+
+    def replace_layers(self, nodes: Sequence[ir.Node], heir: ir.Node, report: LayerReport) -> None:
+        """A region became one node. A layer of that kind that was in it already keeps its own entry."""
+        self.heirs.update(dict.fromkeys(nodes, heir))
+        if not any(self._kinds.get(node) == report.kind for node in nodes):
+            self.layers[heir] = LayerOutcome(report)
 
     def follow(self, node: ir.Node) -> tuple[ir.Node, list[str]]:
         """The node that does this one's work now, and how it came to."""

@@ -1,15 +1,20 @@
-"""Inlines the local functions that stand between a low-bit weight and its consumer."""
+"""Inlines the local functions that stand between a low-bit weight and its consumer, or that hold a layer."""
 
 import onnx_ir as ir
 
 from fuser.graph.inlining import functions_holding, inline
-from fuser.operators import is_packed
+from fuser.operators import is_layer, is_packed
 from fuser.passes.base import Pass
+from fuser.storage.tensors import every_graph
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
+from matchers.layers.norm import REDUCTIONS
 
 # Smaller integer tensors are shapes, masks and shifts.
 _SMALLEST_WEIGHT_BYTES = 16
+_IN_LAYERS = REDUCTIONS | {"Softmax", "Sigmoid", "Erf", "Tanh", "Exp", "Cos"}
+# A few nested functions can stand for more nodes than would fit in memory.
+_MOST_NODES, _DEEPEST = 1_000_000, 64
 
 
 class InlineFunctions(Pass):
@@ -20,7 +25,47 @@ class InlineFunctions(Pass):
             self.job.findings.notes.append(
                 f"local functions inlined, as they hold or read low-bit weights: {', '.join(inlined)}"
             )
-        return bool(inlined)
+        layered = (
+            [] if self.job.skip >= {"norm", "activation", "rotary", "attention"} else _inline_layers(model)
+        )
+        if layered:
+            self.job.findings.notes.append(
+                f"local functions inlined, to find the layers in them: {len(layered)}"
+            )
+        return bool(inlined or layered)
+
+
+def _inline_layers(model: ir.Model) -> list[ir.OperatorIdentifier]:
+    """A layer may be spread over many functions, so in a model that may have one, all are inlined."""
+    nodes = (node for graph in every_graph(model) for node in graph)
+    if not model.functions or not any(node.op_type in _IN_LAYERS or is_layer(node) for node in nodes):
+        return []
+    imports = dict(model.opset_imports)
+    for function in model.functions.values():
+        if any(
+            imports.setdefault(domain, version) != version
+            for domain, version in function.opset_imports.items()
+        ):
+            return []
+    chosen = list(model.functions)
+    if _size(model, model.graph, {}) > _MOST_NODES:
+        return []
+    inline(model, chosen)
+    return chosen
+
+
+def _size(model: ir.Model, graph: ir.Graph, known: dict[ir.OperatorIdentifier, int], depth: int = 0) -> int:
+    """How many nodes the graph would have with every call inlined."""
+    total = 0
+    for key in (node.op_identifier() for node in graph.all_nodes()):
+        if key in model.functions and key not in known:
+            known[key] = (
+                _size(model, model.functions[key].graph, known, depth + 1)
+                if depth < _DEEPEST
+                else _MOST_NODES + 1
+            )
+        total += known.get(key, 1)
+    return total
 
 
 def _inline_weight_functions(model: ir.Model) -> list[str]:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from fuser.operators import is_packed
 from fuser.operators.checks import type_name
 from fuser.passes.base import Job
-from fuser.passes.findings import Findings, WeightOutcome
-from fuser.results.report import Report, Step, WeightReport
+from fuser.passes.findings import Findings, LayerOutcome, WeightOutcome
+from fuser.results.report import LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import stored_bytes
 from fuser.targets.versions import version_key
 from matchers.graph.constants import stored_tensor
@@ -32,6 +32,7 @@ def last_report(first: Report, model: ir.Model, job: Job) -> Report:
     return replace(
         first,
         weights=tuple(_weight(outcome, findings) for outcome in findings.weights),
+        layers=tuple(_layer(node, outcome, findings) for node, outcome in findings.layers.items()),
         operators_after=_operators(model),
         bytes_after=stored_bytes(model),
         runtime_version=needed and f"{runtime} {needed}",
@@ -77,3 +78,14 @@ def _weight(outcome: WeightOutcome, findings: Findings) -> WeightReport:
         steps[-1] = replace(steps[-1], dtype=gives.dtype, shape=gives.shape)
     status = "rewritten" if report.status == "kept" else report.status
     return replace(report, status=status, moves=(*report.moves, *moves), result=tuple(steps))
+
+
+def _layer(node: ir.Node, outcome: LayerOutcome, findings: Findings) -> LayerReport:
+    report, (heir, _) = outcome.report, findings.follow(node)
+    if outcome.was is None and report.status != "fused":
+        return report
+    operator = None if heir.graph is None else heir.op_type
+    changed = outcome.was is not None and (
+        operator != outcome.was or (heir is not node and node not in findings.parts)
+    )
+    return replace(report, status="rewritten" if changed else report.status, operator=operator)

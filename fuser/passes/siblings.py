@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, remove_dead
+from fuser.operators.layers.own import activation
 from fuser.operators.lowbit import tiled_matmul
 from fuser.passes.base import Pass
 from fuser.storage.spool import Spool
@@ -64,8 +65,14 @@ def _tensor(node: ir.Node, index: int) -> ir.TensorProtocol:
     return tensor
 
 
+def _is_gated(node: ir.Node) -> bool:
+    return any(activation.OPERATOR.describes(reader) and slot == 1 for reader, slot in node.outputs[0].uses())
+
+
 def _join(editor: Editor, spool: Spool, family: Sequence[ir.Node]) -> ir.Node:
     first = family[0]
+    # A gate goes before the factor that it meets, as `combine` takes them in that order.
+    family = sorted(family, key=_is_gated)
     patch = editor.at(first)
     widths = {node: node.attributes["N"].as_ints() for node in family}
     blobs = [_tensor(node, 1) for node in family]

@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from fuser.reports import phrases, terminal
+from fuser.reports import layers, phrases, terminal
 from fuser.reports.grouping import Weights, abridged, by_chain, by_layer, fault_index
 from fuser.reports.terminal import Field, field, text
 from fuser.results.report import Report, Step
@@ -25,7 +25,9 @@ _HEADINGS = {
 
 def render_explanation(report: Report) -> RenderableType:
     kinds = [part for weights in by_chain(report.weights) for part in _kind(weights)]
-    return Group(terminal.title(report), terminal.target(report), *kinds, *terminal.remarks(report))
+    kinds += [part for group in layers.groups(report.layers) for part in layers.group_fields(group)]
+    head = terminal.title(report), terminal.target(report), *layers.tally_fields(report)
+    return Group(*head, *kinds, *terminal.remarks(report))
 
 
 def _kind(weights: Weights) -> Iterator[RenderableType]:
@@ -79,19 +81,19 @@ def _layers(weights: Weights) -> Table:
     # The heading gives a block size that all share, which leaves more room for names.
     mixed = len({weight.block_size for weight in weights}) > 1
     rows = by_layer(weights, _MOST_ROWS)
-    ending = _shared_ending([layers.name for layers in rows])
+    ending = _shared_ending([row.name for row in rows])
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column(text(f"weight (+ {ending})" if ending else "weight"), overflow="fold")
     for heading in ("count", "K x N", "size", *(["block"] if mixed else [])):
         table.add_column(heading, justify="right", no_wrap=True)
-    for layers in rows[:_MOST_ROWS]:
-        first = layers.weights[0]
-        size = phrases.size(sum(weight.bytes_before for weight in layers.weights))
+    for row in rows[:_MOST_ROWS]:
+        first = row.weights[0]
+        size = phrases.size(sum(weight.bytes_before for weight in row.weights))
         block = [str(first.block_size or "?")] if mixed else []
-        name = text(layers.name.removesuffix(ending))
-        table.add_row(name, f"{len(layers.weights):,}", phrases.matrix(first), size, *block)
+        name = text(row.name.removesuffix(ending))
+        table.add_row(name, f"{len(row.weights):,}", phrases.matrix(first), size, *block)
     if rest := rows[_MOST_ROWS:]:
-        count = sum(len(layers.weights) for layers in rest)
+        count = sum(len(row.weights) for row in rest)
         table.add_row(text("other shapes (see --json)", "dim"), f"{count:,}")
     return table
 

@@ -54,7 +54,10 @@ def by_layer(weights: Sequence[WeightReport], most: int) -> list[Layers]:
 
 
 def common_name(weights: Sequence[WeightReport]) -> str:
-    names = [weight.name for weight in weights]
+    return common_pattern([weight.name for weight in weights])
+
+
+def common_pattern(names: Sequence[str]) -> str:
     if len({_masked(name) for name in names}) > 1:
         return f"{names[0]}, ..."
     pieces = zip(*(_NUMBER.split(name) for name in names), strict=True)
@@ -90,9 +93,12 @@ def abridged(steps: Sequence[Step], fault: int | None, most: int) -> list[tuple[
 def _cause(weight: WeightReport) -> Hashable:
     if weight.reason is None:
         return None
-    # Messages quote names and sizes, which differ between layers that fail alike.
-    message = re.sub(r"(?<!\w)'[^']*'", "''", weight.reason.message)
-    return weight.reason.code, _masked(message)
+    return weight.reason.code, masked_message(weight.reason.message)
+
+
+def masked_message(message: str) -> str:
+    """Messages quote names and sizes, which differ between layers that fail alike."""
+    return _masked(re.sub(r"(?<!\w)'[^']*'", "''", message))
 
 
 def _masked(text: str) -> str:

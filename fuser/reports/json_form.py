@@ -2,16 +2,21 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import get_args
 
-from fuser.results.report import FORMAT_VERSION, Report, Status
+from fuser.results.report import FORMAT_VERSION, Kind, Report, Status
 
 
 def report_json(report: Report) -> str:
     counts = {status: report.count(status) for status in get_args(Status)}
-    return dump_json({"format_version": FORMAT_VERSION, "counts": counts, **_plain(report)})
+    found = Counter((layer.kind, layer.status) for layer in report.layers)
+    layer_counts = {kind: {status: found[kind, status] for status in counts} for kind in get_args(Kind)}
+    return dump_json(
+        {"format_version": FORMAT_VERSION, "counts": counts, "layer_counts": layer_counts, **_plain(report)}
+    )
 
 
 def dump_json(value: object) -> str:

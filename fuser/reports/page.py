@@ -12,10 +12,10 @@ from pathlib import PurePath
 
 from fuser.operators import OPERATORS
 from fuser.operators.operator import WeightOperator
-from fuser.reports import phrases
+from fuser.reports import layers, phrases
 from fuser.reports.grouping import Weights, abridged, by_chain, by_layer, by_warning, fault_index
 from fuser.reports.markup import Html, tag
-from fuser.results.report import Report, Step, WeightReport
+from fuser.results.report import LayerReport, Reason, Report, Step, WeightReport
 
 _LOW_BIT = {operator.name for operator in OPERATORS.values() if isinstance(operator, WeightOperator)}
 _MOST_STEPS = 36
@@ -57,6 +57,7 @@ def report_html(report: Report) -> str:
         _remarks(report),
         _section("left", "Left as they were", [_kind(*kind) for kind in kinds if kind[1][0].reason]),
         _section("fused", "Fused", [_kind(*kind) for kind in kinds if not kind[1][0].reason]),
+        _section("layers", "Attention, rotary, norms and activations", _layers(report)),
         _section("operators", "Operators", _operators(report)),
         _section("weights", "All weights", _weights(report, kinds)),
     )
@@ -123,7 +124,7 @@ def _prose(sentence: str) -> list[str]:
     return [tag("code", part, class_="option") if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _badge(weight: WeightReport) -> str:
+def _badge(weight: WeightReport | LayerReport) -> str:
     return tag("span", weight.status, class_=f"badge {weight.status}")
 
 
@@ -137,24 +138,50 @@ def _kind(index: int, weights: Weights) -> str:
     ]
     detail = tag("span", " \N{MIDDLE DOT} ".join(filter(None, facts)), class_="muted")
     parts: list[str] = [tag("h3", _badge(first), phrases.counted(len(weights), "weight"), detail)]
-    if first.reason:
-        parts += [
-            tag("p", first.reason.message, class_="why"),
-            tag("p", tag("b", "At fault: "), tag("code", first.reason.node)),
-            tag("p", tag("b", "What to do: "), *_prose(first.reason.advice)) if first.reason.advice else "",
-        ]
+    parts += _reason(first.reason)
     parts.append(_chain("Before" if first.result else "Chain", first.chain, fault_index(first)))
     if first.result:
         parts.append(_chain("After", first.result, None))
     rows = by_layer(weights, _MOST_LAYERS)
-    layers = [
+    listed = [
         tag("li", tag("code", row.name), f" {phrases.matrix(row.weights[0])} ({len(row.weights):,})")
         for row in rows[:_MOST_LAYERS]
     ]
     if len(rows) > _MOST_LAYERS:
-        layers.append(tag("li", f"and {phrases.counted(len(rows) - _MOST_LAYERS, 'other shape')}"))
-    parts.append(_labelled("Layers", tag("ul", *layers, class_="layers")))
+        listed.append(tag("li", f"and {phrases.counted(len(rows) - _MOST_LAYERS, 'other shape')}"))
+    parts.append(_labelled("Layers", tag("ul", *listed, class_="layers")))
     return tag("article", *parts, class_=f"card kind {first.status}", id=f"kind-{index}")
+
+
+def _layers(report: Report) -> list[str]:
+    tallies = " \N{MIDDLE DOT} ".join(f"{kind}: {tally}" for kind, tally in layers.tallies(report))
+    cards: list[str] = []
+    for group in layers.groups(report.layers):
+        first = group[0]
+        facts = filter(
+            None,
+            [
+                first.reason.code if first.reason else "",
+                first.description,
+                layers.outcome(group),
+                first.proof,
+            ],
+        )
+        detail = tag("span", " \N{MIDDLE DOT} ".join(facts), class_="muted")
+        parts = [tag("h3", _badge(first), layers.counted(group), detail), *_reason(first.reason)]
+        parts.append(_labelled("Nodes", tag("code", layers.names(group))))
+        cards.append(tag("article", *parts, class_=f"card kind {first.status}"))
+    return [tag("p", tallies, class_="muted"), *cards] if cards else []
+
+
+def _reason(reason: Reason | None) -> list[str]:
+    if reason is None:
+        return []
+    return [
+        tag("p", reason.message, class_="why"),
+        tag("p", tag("b", "At fault: "), tag("code", reason.node)),
+        tag("p", tag("b", "What to do: "), *_prose(reason.advice)) if reason.advice else "",
+    ]
 
 
 def _labelled(label: str, content: str) -> str:

@@ -56,8 +56,11 @@ def first_of(weights: Sequence[WeightReport]) -> str:
 
 
 def headline(report: Report) -> str:
-    if not report.weights:
+    if not report.weights and not report.layers:
         return "No low-bit weights found: nothing to fuse"
+    if not report.weights:
+        changed = sum(layer.status in ("fused", "rewritten") for layer in report.layers)
+        return f"No low-bit weights found; fused {changed:,} of {counted(len(report.layers), 'layer part')}"
     fused, left = report.count("fused"), report.count("left")
     parts = [f"Fused {fused:,} of {counted(fused + left, 'low-bit weight')}"] if fused or left else []
     if rewritten := report.count("rewritten"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fuser.reports import phrases, terminal
+from fuser.reports import layers, phrases, terminal
 from fuser.reports.grouping import by_reason, common_name
 from fuser.reports.terminal import Field, field, text
 from fuser.results.report import Report
@@ -25,6 +25,7 @@ def _totals(report: Report) -> Iterator[RenderableType]:
     moves = Counter(move for weight in report.weights for move in weight.moves)
     if moves:
         yield field("fitted", "; ".join(f"{move} ({count:,})" for move, count in moves.most_common()))
+    yield from layers.tally_fields(report)
     yield field("size", f"{phrases.size(report.bytes_before)} -> {phrases.size(report.bytes_after)}")
     before, after = sum(report.operators_before.values()), sum(report.operators_after.values())
     yield field("nodes", f"{before:,} -> {after:,}")
@@ -52,3 +53,5 @@ def _refusals(report: Report) -> Iterator[RenderableType]:
         yield text(f"Left {phrases.counted(len(weights), 'weight')}: {reason.code}", "bold yellow")
         yield field("weights" if len(weights) > 1 else "weight", common_name(weights))
         yield from terminal.refusal(weights)
+    for group in layers.groups(layer for layer in report.layers if layer.status == "left"):
+        yield from layers.group_fields(group)

@@ -11,7 +11,7 @@ from fuser.reports.grouping import Weights, by_warning
 from fuser.reports.plain import printable
 from fuser.results.report import Report
 
-_LABEL_WIDTH = 10
+_LABEL_WIDTH = 11
 
 
 def text(content: str, style: str = "") -> Text:

@@ -9,6 +9,8 @@ FORMAT_VERSION = 1
 Status = Literal["fused", "rewritten", "kept", "left"]
 """A chain was fused; an already fused node was rewritten for the target, or kept; a chain was left."""
 
+Kind = Literal["attention", "rotary", "norm", "activation"]
+
 Proof = Literal["bit-exact", "rounding", "sampled"]
 
 
@@ -62,6 +64,23 @@ class WeightReport:
 
 
 @dataclass(frozen=True)
+class LayerReport:
+    """One attention, rotary, norm or activation."""
+
+    kind: Kind
+    node: str
+    """The name that the input has for the node at its heart, such as an attention's Softmax."""
+    status: Status
+    """`kept` means that it was recognised, and that the target has nothing faster."""
+    description: str = ""
+    nodes_before: int = 1
+    operator: str | None = None
+    """What computes it in the output. None where that is several standard operators."""
+    proof: Proof | None = None
+    reason: Reason | None = None
+
+
+@dataclass(frozen=True)
 class Report:
     """Every low-bit weight of a model, in graph order, and the model's totals before and after."""
 
@@ -78,6 +97,7 @@ class Report:
     runtime_version: str | None = None
     """The oldest runtime that runs the new nodes, such as "onnxruntime 1.24"."""
     notes: tuple[str, ...] = ()
+    layers: tuple[LayerReport, ...] = ()
 
     def count(self, status: Status) -> int:
         return sum(weight.status == status for weight in self.weights)

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fuser.formats import SHARED_CACHE
 from fuser.runtime.engine import Arrays, Shared
 from fuser.runtime.inputs.feeds import Feed
 from fuser.runtime.inputs.specs import InputSpec, Role
 from fuser.runtime.subjects import Subject
-
-SHARED_CACHE, LAST_LOGITS = "ai.fuser.shared_cache", "ai.fuser.last_logits"
 
 
 @dataclass(frozen=True)

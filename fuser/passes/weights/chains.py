@@ -6,7 +6,7 @@ from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.passes.weights.candidate import Candidate, Origin
 from fuser.passes.weights.steps import chain_steps
 from fuser.targets import Form, Profile
-from matchers.graph.dag import Dag, Depends
+from matchers.graph.dag import Dag, Depends, sole_reader
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.weights.chain import Chain
@@ -83,7 +83,7 @@ class ChainSource:
         if all(node.op_type != "DequantizeLinear" for node in self.cone.nodes):
             return 1.0  # It is folded to float.
         stock, weight, last = self._profile.fallback or self._profile, match.weight, self.cone.nodes[-1]
-        direct = self._dag.sole_reader(self._site.weight) is self.node and self._site.index == 1
+        direct = sole_reader(self._site.weight) is self.node and self._site.index == 1
         direct &= self.node.op_type in ("MatMul", "Gemm") and not self.node.attributes.get_int("transB", 0)
         if not (stock.fuses_at_load and direct and last.op_type == "DequantizeLinear"):
             return None

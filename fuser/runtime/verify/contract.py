@@ -7,11 +7,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from fuser.formats import LAST_LOGITS, SHARED_CACHE
 from fuser.runtime.engine import Arrays
 from fuser.runtime.inputs.feeds import Feed
 from fuser.runtime.inputs.flow import CARRIERS, Flow
 from fuser.runtime.inputs.specs import InputSpec, Role
-from fuser.runtime.sharing import LAST_LOGITS, SHARED_CACHE, buffers_of, in_buffers, is_marked, pairs
+from fuser.runtime.sharing import buffers_of, in_buffers, is_marked, pairs
 from fuser.runtime.subjects import Subject
 from fuser.runtime.verify.ways import Run
 

@@ -1,0 +1,114 @@
+"""The `combine` pass: a tiled product takes in the norm before it, and the activation and Add after it.
+
+A Llama layer is then five nodes:
+
+    norm + Q/K/V  ->  attention  ->  O + residual  ->  norm + gate/up + activation  ->  down + residual
+"""
+
+import onnx_ir as ir
+
+from fuser.formats.tiled import TILE_N
+from fuser.graph.editing import Editor, remove_dead
+from fuser.operators import infer_shapes
+from fuser.operators.checks import type_name
+from fuser.operators.layers.layer import given
+from fuser.operators.layers.own import activation, layer_matmul, norm
+from fuser.operators.layers.own.layer_matmul import Parts
+from fuser.operators.lowbit import tiled_matmul
+from fuser.passes.base import Pass
+from matchers.graph.dag import sole_reader
+from matchers.graph.scopes import all_nodes
+from matchers.layers.scene import op_of, operands
+from matchers.shapes.facts import Fact
+
+
+class CombineNodes(Pass):
+    name = "combine"
+
+    def run(self, model: ir.Model) -> bool:
+        if not self.job.profile.tiled:
+            return False
+        self._editor, shapes = Editor(model), infer_shapes(model)
+        # A value that takes another's place is not in `shapes`, but has its name.
+        self._facts = {value.name: fact for value, fact in shapes.facts.items()}
+        products = [self._absorb(node) for node in all_nodes(model) if tiled_matmul.OPERATOR.describes(node)]
+        norms = [self._take_residual(node) for node in all_nodes(model) if norm.OPERATOR.describes(node)]
+        return any(products) or any(norms)
+
+    def _absorb(self, product: ir.Node) -> bool:
+        dtype, findings = self._fact(product.outputs[0]).dtype, self.job.findings
+        if dtype is None or self.job.profile.operator(layer_matmul.OPERATOR.name, type_name(dtype)) is None:
+            return False
+        after = _activation_after(product)
+        last = after or product
+        add = sole_reader(last.outputs[0]) if len(last.outputs) == 1 else None
+        wanted = "norm" not in self.job.skip or add in findings.parts
+        parts = Parts(
+            product, _norm_before(product), after, add if wanted and self._is_residual(add) else None
+        )
+        if len(parts.nodes) == 1:
+            return False
+        patch = self._editor.at(parts.nodes[-1])
+        node = layer_matmul.emit(patch, parts)
+        self._editor.at(product).inherit(node)
+        for old, new in zip(parts.nodes[-1].outputs, node.outputs, strict=True):
+            patch.replace(old, new)
+        findings.heirs.update(dict.fromkeys(parts.nodes, node))
+        if not findings.parts.keys() >= set(parts.nodes):
+            findings.merged(product, node, "one node with the norm, activation or residual beside it")
+        remove_dead(parts.nodes[-1:])
+        return True
+
+    def _take_residual(self, old: ir.Node) -> bool:
+        """A norm that stays a node of its own also does the Add before it."""
+        total = operands(old)[0]
+        add = total.producer()
+        if (
+            add is None
+            or add.graph is not old.graph
+            or len(old.inputs) > 3
+            or len(old.outputs) > 1
+            or not self._is_residual(add)
+        ):
+            return False
+        # The gain and the bias are constants, or the node could not move up to the Add.
+        if any(value.producer() is not None for value in operands(old)[1:]):
+            return False
+        patch, kept = self._editor.at(add), sole_reader(total) is not old
+        inputs = [add.inputs[0], given(old, 1), given(old, 2), add.inputs[1]]
+        node = norm.emit(patch, inputs, norm.read(old), outputs=1 + kept)
+        self._editor.at(old).inherit(node)
+        for before, new in zip((old.outputs[0], total), node.outputs, strict=False):
+            patch.replace(before, new)
+        self.job.findings.heirs[old] = node
+        remove_dead([add, old])
+        return True
+
+    def _is_residual(self, add: ir.Node | None) -> bool:
+        """An Add that never broadcasts."""
+        if add is None or op_of(add) != "Add" or add.inputs[0] is add.inputs[1]:
+            return False
+        first, second = map(self._fact, operands(add))
+        return add in self.job.findings.parts or (first.dims is not None and first[:2] == second[:2])
+
+    def _fact(self, value: ir.Value) -> Fact:
+        return self._facts.get(value.name, Fact())
+
+
+def _norm_before(product: ir.Node) -> ir.Node | None:
+    x = operands(product)[0]
+    node = x.producer()
+    plain = (
+        node is not None and norm.OPERATOR.describes(node) and len(node.inputs) < 4 and len(node.outputs) == 1
+    )
+    return node if plain and sole_reader(x) is product else None
+
+
+def _activation_after(product: ir.Node) -> ir.Node | None:
+    readers = [node for value in product.outputs for node in value.consumers()]
+    if not readers or not activation.OPERATOR.describes(node := readers[0]) or node.inputs != product.outputs:
+        return None
+    widths, halves = product.attributes["N"].as_ints(), node.attributes.get_int("halves", 0)
+    # The halves of one weight can be paired only if each is whole tiles, and the gate comes first.
+    pairs = len(set(widths)) == 1 if not halves else halves == 1 and widths[0] % (2 * TILE_N) == 0
+    return node if pairs and all(sole_reader(value) is node for value in product.outputs) else None

@@ -1,0 +1,94 @@
+"""`--last-logits`: the logits of the last position only, as [batch, 1, vocabulary].
+
+The cut is made as early as it can be: before all the nodes that treat each token by itself, and whose results
+only the logits need. In a decoder that is everything after the last attention.
+"""
+
+import onnx_ir as ir
+
+from fuser.errors import FuserError
+from fuser.formats import LAST_LOGITS
+from fuser.graph.editing import Editor
+from fuser.operators import is_product, scene_of
+from fuser.operators.layers.own import activation, norm
+from fuser.passes.base import Pass
+from matchers.layers.curves import OPERATORS
+from matchers.layers.scene import Scene, op_of, operands
+from matchers.shapes.moves import TO_THE_END
+
+_ROW_BY_ROW = {
+    *OPERATORS,
+    "Gelu",
+    *(f"{each.domain}.{each.name}" for each in (norm.OPERATOR, activation.OPERATOR)),
+}
+
+
+class KeepLastLogits(Pass):
+    name = "logits"
+
+    def run(self, model: ir.Model) -> bool:
+        if not self.job.last_logits or LAST_LOGITS in model.metadata_props:
+            return False
+        scene, editor = scene_of(model), Editor(model)
+        logits = next((value for value in model.graph.outputs if value.name == "logits"), None)
+        if (
+            logits is None
+            or len(dims := scene.dims(logits) or ()) != 3
+            or (last := logits.producer()) is None
+            or scene.dag.opset < 10
+        ):
+            raise FuserError(
+                "--last-logits cannot be applied: the model has no output 'logits' of [batch, tokens, "
+                "vocabulary], or its opset is below 10"
+            )
+        narrowed: dict[ir.Node, None] = {}
+        for node in reversed(model.graph):
+            needed = all(y is logits or (not y.is_graph_output() and y.uses()) for y in node.outputs)
+            if (
+                needed
+                and all(x in narrowed for y in node.outputs for x in y.consumers())
+                and _by_token(scene, node, dims[:2])
+            ):
+                narrowed[node] = None
+        cuts: dict[ir.Value, ir.Value] = {}
+        for node in reversed(narrowed):
+            for index, value in enumerate(node.inputs):
+                if (
+                    value is not None
+                    and value.producer() not in narrowed
+                    and _has_tokens(scene, value, dims[:2])
+                ):
+                    if value not in cuts:
+                        cuts[value] = editor.at(node).slice(value, 1, -1, TO_THE_END)
+                    node.replace_input_with(index, cuts[value])
+        if last not in narrowed:
+            patch = editor.at(last)
+            cut = patch.slice(logits, 1, -1, TO_THE_END)
+            last.append(patch.nodes)
+            patch.rename(logits, cut)
+            model.graph.outputs[list(model.graph.outputs).index(logits)] = logits = cut
+        for value in (logits, *(y for node in narrowed for y in node.outputs)):
+            value.shape = None if value.shape is None else ir.Shape([value.shape[0], 1, value.shape[2]])
+        model.metadata_props[LAST_LOGITS] = "1"
+        return True
+
+
+def _has_tokens(scene: Scene, value: ir.Value, lead: tuple[object, ...]) -> bool:
+    dims = scene.dims(value) or ()
+    return len(dims) == 3 and dims[:2] == lead and not scene.dag.is_stored(value)
+
+
+def _by_token(scene: Scene, node: ir.Node, lead: tuple[object, ...]) -> bool:
+    """Whether each position of the result depends on the same position of the activations alone."""
+    inputs = operands(node)
+    if not inputs or not node.outputs or not all(_has_tokens(scene, y, lead) for y in node.outputs):
+        return False
+    others = [scene.dims(value) for value in inputs if not _has_tokens(scene, value, lead)]
+    if is_product(node) or op_of(node) == "MatMul":
+        return _has_tokens(scene, inputs[0], lead) and (
+            is_product(node) or [len(x or ()) for x in others] == [2]
+        )
+    rows = op_of(node) in _ROW_BY_ROW or (
+        op_of(node).endswith("Normalization") and node.attributes.get_int("axis", 0) in (-1, 2)
+    )
+    return rows and all(dims is not None and all(size == 1 for size in dims[:-1]) for dims in others)

@@ -1,0 +1,158 @@
+"""`--shared-cache`: past and present may be one buffer, into which the new keys and values are written.
+
+The buffer's length is then a capacity. The past's length is that of `attention_mask` less that of the new
+tokens, and whatever read it from the cache's shape reads that instead.
+"""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import onnx_ir as ir
+
+from fuser.errors import FuserError
+from fuser.formats import SHARED_CACHE
+from fuser.graph.editing import Editor, Patch, data_type, remove_dead
+from fuser.operators import scene_of
+from fuser.operators.layers.layer import given
+from fuser.operators.layers.own import attention
+from fuser.operators.layers.own.attention_form import In, Settings
+from fuser.operators.layers.stock import group_query_attention
+from fuser.passes.base import Pass
+from fuser.passes.decoding.causality import hides_later_keys
+from fuser.passes.layers.choosing import operators_for
+from matchers.graph.naming import describe
+from matchers.graph.regions import reads_only_shape
+from matchers.graph.scopes import all_nodes
+from matchers.layers.scene import Scene
+
+_PASTS = In.PAST_KEY, In.PAST_VALUE
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise FuserError(f"--shared-cache cannot be applied: {reason}")
+
+
+class ShareCache(Pass):
+    name = "cache"
+
+    def run(self, model: ir.Model) -> bool:
+        job, nodes = self.job, all_nodes(model)
+        if not job.shared_cache:
+            return False
+        ours = [node for node in nodes if attention.OPERATOR.describes(node) and given(node, In.PAST_KEY)]
+        stock = [node for node in nodes if group_query_attention.OPERATOR.describes(node)]
+        self._check_coverage(model, ours, stock)
+        scene, editor = scene_of(model), Editor(model)
+        growing = [node for node in ours if given(node, In.PAST_LENGTHS) is None]
+        if growing:
+            self._share(scene, editor, growing)
+        for value in (value for node in ours for value in _cache_of(node)):
+            if job.cache_type is not None:
+                value.type = ir.TensorType(data_type(job.cache_type))
+        if not job.profile.tiled:
+            job.findings.notes.append(
+                "with a shared cache on this target, positions that are padding may hold other finite "
+                "values than "
+                "in the original, and a batch above 1 takes several tokens at once only without a past"
+            )
+        model.metadata_props[SHARED_CACHE] = "1"
+        return True
+
+    def _check_coverage(self, model: ir.Model, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> None:
+        """Every cache must lie inside an attention, or part of the model would read past its length."""
+        for outcome in self.job.findings.layers.values():
+            if (
+                outcome.report.kind == "attention"
+                and outcome.was is None
+                and (reason := outcome.report.reason)
+            ):
+                _refuse(f"the attention at {outcome.report.node!r} is not fused, as {reason.message}")
+        if not ours and not stock:
+            _refuse(
+                "no attention of the model has a cache that grows by a Concat of its past and its new keys"
+            )
+        if self.job.cache_type is not None and (stock or not self.job.profile.tiled):
+            raise FuserError(
+                "--cache-type cannot be applied: only the attention of --target fuser converts its cache"
+            )
+        for node in ours:
+            if node.graph is not model.graph:
+                _refuse(f"{describe(node)} is inside a branch or a loop; export the decoder without merging")
+            pasts, presents = _cache_of(node)[:2], _cache_of(node)[2:]
+            for value in (*pasts, *presents):
+                if not (value.is_graph_input() if value in pasts else value.is_graph_output()):
+                    _refuse(f"the cache {value.name!r} is not an input or an output of the model")
+                if other := next(
+                    (x for x in value.consumers() if x is not node and not reads_only_shape(x)), None
+                ):
+                    _refuse(f"the cache {value.name!r} is also read by {describe(other)}")
+        shared = {value for node in (*ours, *stock) for value in node.inputs}
+        for value in (x for x in model.graph.inputs if x not in shared):
+            for node in value.consumers():
+                if (
+                    node.op_type == "Concat"
+                    and value.dtype
+                    and value.dtype.is_floating_point()
+                    and len(value.shape or ()) > 2
+                ):
+                    _refuse(f"{value.name!r} is joined by {describe(node)}, outside a fused attention")
+
+    def _share(self, scene: Scene, editor: Editor, nodes: Sequence[ir.Node]) -> None:
+        patch, profile = editor.at(scene.dag.model.graph[0]), self.job.profile
+        total = patch.size(*_mask_axis(scene))
+        past = patch.op("Sub", total, patch.size(*_token_axis(scene, nodes[0])))
+        if not profile.tiled and not hides_later_keys(scene, nodes):
+            _refuse(f"its mask lets a token see later ones, and the attention of {profile.name} hides those")
+        stale = []
+        for node in nodes:
+            settings = Settings.of(node)
+            for value, length in zip(_cache_of(node), (past, past, total, total), strict=True):
+                for reader in [x for x in value.consumers() if reads_only_shape(x)]:
+                    _answer(editor.at(reader), reader, 2 - settings.tokens_first, length)
+                    stale.append(reader)
+            node.resize_inputs(len(In))
+            node.replace_input_with(In.PAST_LENGTHS, past)
+            node.replace_input_with(In.TOTAL_LENGTH, total)
+            if not profile.tiled:
+                node.attributes["causal"] = ir.AttrInt64("causal", 1)
+                dtype = scene.dtype(node.outputs[0]) or ir.DataType.FLOAT
+                if not operators_for(node, dtype, profile, patch.opset):
+                    _refuse(f"{profile.name} has no attention that does what {describe(node)} does in place")
+        remove_dead(stale)
+
+
+def _cache_of(node: ir.Node) -> list[ir.Value]:
+    """The two pasts, and the two presents."""
+    return [*filter(None, (given(node, index) for index in _PASTS)), *node.outputs[1:]]
+
+
+def _mask_axis(scene: Scene) -> tuple[ir.Value, int]:
+    for value in scene.dag.model.graph.inputs:
+        if value.name == "attention_mask" and len(scene.dims(value) or ()) in (2, 4):
+            return value, len(scene.dims(value) or ()) - 1
+    _refuse(
+        "the model has no input 'attention_mask', whose length would tell how much of the cache is in use"
+    )
+
+
+def _token_axis(scene: Scene, node: ir.Node) -> tuple[ir.Value, int]:
+    """An input that is as long as the new tokens."""
+    tokens = (scene.dims(node.outputs[0]) or (None, None))[1]
+    for value in scene.dag.model.graph.inputs:
+        if (
+            (scene.dims(value) or ())[1:2] == (tokens,)
+            and value.name != "attention_mask"
+            and len(scene.dims(value) or ()) < 4
+        ):
+            return value, 1
+    _refuse("no input of the model is as long as the new tokens")
+
+
+def _answer(patch: Patch, reader: ir.Node, axis: int, length: ir.Value) -> None:
+    """The Shape of a cache, with the length that is in use in the place of its capacity."""
+    cache = reader.inputs[0]
+    assert cache is not None
+    axes = range(4)[reader.attributes.get_int("start", 0) : reader.attributes.get_int("end")]
+    if axis in axes:
+        sizes = [length if each == axis else patch.size(cache, each) for each in axes]
+        patch.replace(reader.outputs[0], patch.op("Concat", *sizes, axis=0))

@@ -1,0 +1,1 @@
+"""The passes that fuse norms, activations, rotary and attention."""

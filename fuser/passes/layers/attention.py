@@ -1,0 +1,66 @@
+"""The `attention` pass."""
+
+import onnx_ir as ir
+
+from fuser.graph.sizes import Unavailable
+from fuser.operators.checks import type_name
+from fuser.operators.layers.own import attention, rotary
+from fuser.operators.layers.own.attention_core import core_of
+from fuser.passes.layers.attention_draft import draft_attention
+from fuser.passes.layers.base import Draft, LayerPass
+from fuser.passes.layers.choosing import STANDARD_ATTENTION
+from matchers.layers import axes
+from matchers.layers.attention.match import Attention, attentions_around
+from matchers.layers.attention.softmax import follows_a_product, softmax_ending_at
+from matchers.layers.attention.spelled import spelled_core
+from matchers.layers.misses import Miss
+from matchers.layers.scene import Scene
+
+
+class FuseAttentions(LayerPass):
+    name = "attention"
+    hints = frozenset({"Softmax", "Exp", attention.OPERATOR.name})
+
+    def is_anchor(self, scene: Scene, node: ir.Node) -> bool:
+        softmax = softmax_ending_at(scene, node)
+        return attention.OPERATOR.describes(node) or (
+            softmax is not None and follows_a_product(scene, softmax)
+        )
+
+    def draft(self, scene: Scene, anchor: ir.Node) -> Draft | None:
+        softmax = softmax_ending_at(scene, anchor)
+        core = core_of(scene, anchor) if softmax is None else spelled_core(scene, softmax)
+        if core is None:
+            return None
+        for found in attentions_around(scene, core, self._is_rotary):
+            if any(map(self.is_claimed, found.region.outputs)) or not self._suits_the_target(found):
+                continue
+            if softmax is None and not (found.repeats or found.cache or found.rotation):
+                return None
+            try:
+                patch = self.patch(scene, found.region)
+                draft = draft_attention(scene, patch, found, crops=self.job.profile.tiled)
+            except Unavailable:
+                continue
+            # Standard operators would spell a rotary out, which is better left as a node of its own.
+            if not found.rotation or self.job.shared_cache or self.has_operator(scene, draft):
+                self._repeats = found.repeats
+                return draft
+        raise Miss("unknown-shape", anchor, "the sizes that its reshapes need cannot be read from its inputs")
+
+    def require_gain(self, scene: Scene, anchor: ir.Node, draft: Draft) -> None:
+        dtype = scene.dtype(draft.region.outputs[0])
+        leaner = self._repeats and dtype and self.job.profile.operator(STANDARD_ATTENTION, type_name(dtype))
+        if not leaner and not self.job.shared_cache and not attention.OPERATOR.describes(anchor):
+            super().require_gain(scene, anchor, draft)
+
+    def _is_rotary(self, node: ir.Node) -> bool:
+        return rotary.OPERATOR.describes(node) and "rotary" not in self.job.skip
+
+    def _suits_the_target(self, found: Attention) -> bool:
+        """onnxruntime's attentions keep a cache in one layout and one head size. Any other stays outside."""
+        if found.cache is None or self.job.profile.tiled:
+            return True
+        return not found.cache.tokens_first and axes.length(found.roles.features) == axes.length(
+            found.roles.value_features
+        )

@@ -1,0 +1,103 @@
+"""Any sequence of masks as the two that TiledAttention takes: one that is added, and one that selects."""
+
+from collections.abc import Sequence
+from math import inf
+
+import onnx_ir as ir
+
+from fuser.graph.arranging import arrange
+from fuser.graph.sizes import SizeWriter
+from fuser.passes.layers.checking import Sampling
+from matchers.layers import axes
+from matchers.layers.attention.core import Bias, Floor, Masking, Select
+from matchers.layers.attention.scores import ABSORBING
+from matchers.layers.attention.sides import Side
+from matchers.layers.axes import View
+from matchers.layers.scene import Scene
+
+FLOAT = ir.DataType.FLOAT
+
+
+class MaskWriter:
+    """The result is `keep ? scores + bias : fill`, or with `keep_first` `(keep ? scores : fill) + bias`."""
+
+    def __init__(self, scene: Scene, sizes: SizeWriter, scores: View, dtype: ir.DataType) -> None:
+        self._scene, self._sizes, self._patch, self._scores, self._dtype = (
+            scene,
+            sizes,
+            sizes.patch,
+            scores,
+            dtype,
+        )
+        self.bias: ir.Value | None = None
+        self.keep: ir.Value | None = None
+        self.fill = -inf
+        self.keep_first = self.cropped = False
+        self.sampling: dict[ir.Value, Sampling] = {}
+        self.context: list[ir.Node] = []
+        self._dropped: ir.Value | None = None
+        """Where it is false, an earlier selection has put its fill in the place of the score."""
+
+    def write(self, maskings: Sequence[Masking], *, crops: bool) -> None:
+        kinds = [type(masking) for masking in maskings]
+        # Masks of different lengths could not be combined.
+        self._crops = crops and kinds in ([Bias], [Select], [Bias, Select])
+        self._alone = (
+            kinds.count(Bias) == 1 and kinds[0] is Bias and Floor not in kinds and kinds.count(Select) < 2
+        )
+        for masking in maskings:
+            if isinstance(masking, Select):
+                self._select(masking)
+                continue
+            self._selection_into_bias()
+            if isinstance(masking, Bias):
+                self._add(masking)
+            elif self.bias is not None:
+                self.bias = self._patch.op("Max", self.bias, self._patch.scalar(masking.least))
+        if self._dropped is not None:
+            self._selection_into_bias()
+            self.keep, self.fill, self.keep_first = self._dropped, 0.0, True
+
+    def _add(self, masking: Bias) -> None:
+        patch, dtype = self._patch, self._scene.dtype(masking.side.placed.value)
+        term = self._placed(masking.side, hides=masking.factor > 0)
+        if not (self._alone and masking.factor == 1 and dtype == self._dtype):
+            term = patch.retype(term, dtype, FLOAT)
+        term = term if masking.factor == 1 else patch.op("Mul", term, patch.scalar(masking.factor))
+        self.bias = term if self.bias is None else patch.op("Add", self.bias, term)
+
+    def _select(self, masking: Select) -> None:
+        patch, keep = self._patch, self._placed(masking.side, hides=False)
+        keep = keep if masking.keeps else patch.op("Not", keep)
+        if masking.fill != self.fill:
+            self._selection_into_bias()
+        self.keep, self.fill = self._both(self.keep, keep), masking.fill
+
+    def _selection_into_bias(self) -> None:
+        if self.keep is None:
+            return
+        patch = self._patch
+        self.bias = patch.op("Where", self.keep, self.bias or patch.scalar(0), patch.scalar(self.fill))
+        if self.fill > ABSORBING:
+            self._dropped = self._both(self._dropped, self.keep)
+        self.keep, self.fill = None, -inf
+
+    def _both(self, earlier: ir.Value | None, keep: ir.Value) -> ir.Value:
+        return keep if earlier is None else self._patch.op("And", earlier, keep)
+
+    def _placed(self, side: Side, *, hides: bool) -> ir.Value:
+        """[batch, heads, tokens, keys], with 1 for each axis that it does not depend on."""
+        value, view = side.placed
+        wanted, dims = self._scores, tuple(map(axes.length, view))
+        self.context += side.nodes
+        if self._crops and side.uncut is not None and (cut := value.producer()) is not None:
+            self.context.append(cut)
+            dims = (*dims[:-1], dims[-1] + 2)
+            value, wide = side.uncut, axes.new_axis((self._scene.dims(side.uncut) or (1,))[-1])
+            view, wanted, self.cropped = [*view[:-1], wide], [*wanted[:-1], wide], True
+        self.sampling[value] = Sampling(hides, dims)
+        if side.loose:
+            value = self._patch.op(
+                "Expand", value, self._patch.ints([x if isinstance(x, int) else 1 for x in dims])
+            )
+        return arrange(self._sizes, value, view, wanted, broadcasts=True)

@@ -1,0 +1,205 @@
+"""What the four layer passes share: find, write our operator beside the region, check, and replace."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import onnx_ir as ir
+
+from fuser.graph.editing import Editor, Patch, remove_dead
+from fuser.graph.sizes import SizeWriter, Unavailable
+from fuser.operators import scene_of
+from fuser.passes.base import Pass
+from fuser.passes.findings import LayerOutcome
+from fuser.passes.layers.checking import Checker, Sampling
+from fuser.passes.layers.choosing import operators_for
+from fuser.results.report import Kind, LayerReport, Reason, Status
+from matchers.graph.naming import name_of
+from matchers.graph.regions import Region, reads_only_shape
+from matchers.graph.scopes import all_nodes
+from matchers.layers.misses import Code, Miss
+from matchers.layers.scene import FLOATS, Scene
+
+# The nodes that are written around a fused one take their slices and pads as inputs.
+OLDEST_OPSET = 11
+
+_ADVICE: dict[Code, str] = {
+    "other-operator": "Move that step out of the layer, or leave it: the rest of the model is fused all "
+    "the same.",
+    "other-axis": "Nothing, if that axis is meant: only the usual one has a fused form.",
+    "other-function": "Nothing, if that function is meant: only the usual ones have a fused form.",
+    "read-outside": "Export without that output or reader, such as output_attentions.",
+    "unknown-shape": "Declare the shapes of the model's inputs; their sizes may be symbolic.",
+    "unsupported-type": "Export in float32 or float16.",
+    "too-large": "Export with an open number of tokens, so that the layer can be checked on a few.",
+    "target": "Use --target fuser, which has an operator for every layer that is recognised.",
+    "check-failed": "Leave it as it is, and please report the model: the layer was misread.",
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A replacement that is written beside its region, and that nothing reads yet."""
+
+    region: Region
+    node: ir.Node
+    """Our operator."""
+    results: Sequence[ir.Value]
+    sources: Sequence[ir.Value]
+    """The inputs whose shapes settle all those inside the region."""
+    description: str
+    sampling: Mapping[ir.Value, Sampling] = field(default_factory=dict)
+    context: Sequence[ir.Node] = ()
+    """Nodes before the region that the replacement does without. The check runs them with the region."""
+
+
+class LayerPass(Pass):
+    name: ClassVar[Kind]
+    hints: ClassVar[frozenset[str]]
+    """A model without any of these operators has nothing to find."""
+
+    @abstractmethod
+    def is_anchor(self, scene: Scene, node: ir.Node) -> bool:
+        """Whether a layer of this kind may lie around the node."""
+
+    @abstractmethod
+    def draft(self, scene: Scene, anchor: ir.Node) -> Draft | None:
+        """Writes the replacement through `self.patch`.
+
+        None if there is no layer. Raises a Miss to leave one.
+        """
+
+    def patch(self, scene: Scene, region: Region) -> Patch:
+        """For the nodes that take a region's place."""
+        last, dtype = region.outputs[0].producer(), scene.dtype(region.outputs[0])
+        assert last is not None
+        if dtype not in FLOATS:
+            raise Miss(
+                "unsupported-type",
+                last,
+                f"it computes in {dtype.name.lower() if dtype else 'an unknown type'}",
+            )
+        if scene.dag.opset < OLDEST_OPSET:
+            raise Miss(
+                "target",
+                last,
+                f"the model's opset is {scene.dag.opset}; convert it to {OLDEST_OPSET} or later first",
+            )
+        self._patches.append(self._editor.at(last))
+        return self._patches[-1]
+
+    def is_claimed(self, value: ir.Value) -> bool:
+        return value in self._claimed
+
+    def has_operator(self, scene: Scene, draft: Draft) -> bool:
+        dtype = scene.dtype(draft.region.outputs[0])
+        return dtype is not None and bool(operators_for(draft.node, dtype, self.job.profile, scene.dag.opset))
+
+    def no_faster_form(self, anchor: ir.Node) -> Miss:
+        return Miss(
+            "target", anchor, f"{self.job.profile.name} has no faster form of it that gives the same results"
+        )
+
+    def run(self, model: ir.Model) -> bool:
+        nodes = all_nodes(model)
+        if all(node.op_type not in self.hints for node in nodes):
+            return False
+        scene = scene_of(model)
+        self._editor = Editor(model)
+        self._patches: list[Patch] = []
+        self._claimed: set[ir.Value] = set()
+        imports = set(model.opset_imports)
+        anchors = [node for node in nodes if node.outputs and self.is_anchor(scene, node)]
+        drafts = list(self._drafts(scene, anchors))
+        # Nothing is replaced until all is matched, since the scene describes the model as it was.
+        stale = [node for _, draft in drafts for node in self._answer_shapes(scene, draft)]
+        for anchor, draft in drafts:
+            self._replace(anchor, draft)
+        written = [node for patch in self._patches for node in patch.nodes]
+        remove_dead(
+            [*written, *stale, *(node for _, draft in drafts for node in draft.region.nodes)],
+            self._editor.constants(),
+        )
+        if not drafts:
+            for domain in set(model.opset_imports) - imports:
+                del model.opset_imports[domain]
+        return bool(drafts)
+
+    def _drafts(self, scene: Scene, anchors: Sequence[ir.Node]) -> Iterator[tuple[ir.Node, Draft]]:
+        checker, findings = Checker(scene), self.job.findings
+        covered: set[ir.Node] = set()
+        misses: dict[ir.Node, tuple[Miss, str]] = {}
+        for anchor in anchors:
+            if anchor in covered:
+                continue
+            description = ""
+            try:
+                if (draft := self.draft(scene, anchor)) is None or not self._claimed.isdisjoint(
+                    draft.region.outputs
+                ):
+                    continue
+                covered.update(draft.region.nodes)
+                description = draft.description
+                self.require_gain(scene, anchor, draft)
+                region = Region(
+                    scene.dag.ordered({*draft.region.nodes, *draft.context}), draft.region.outputs
+                )
+                checker.check(region, self._patches[-1].nodes, draft.results, draft.sampling, anchor)
+            except Miss as miss:
+                misses[anchor] = Miss(miss.code, miss.at, miss.message), description
+                continue
+            self._claimed.update(draft.region.outputs)
+            for node in draft.region.nodes:
+                misses.pop(node, None)
+            yield anchor, draft
+        for anchor, (found, description) in misses.items():
+            if anchor not in findings.layers:
+                reason = Reason(found.code, name_of(found.at), found.message, _ADVICE[found.code])
+                status: Status = "kept" if found.code == "target" and description else "left"
+                findings.layers[anchor] = LayerOutcome(
+                    LayerReport(self.name, name_of(anchor), status, description, reason=reason)
+                )
+
+    def require_gain(self, scene: Scene, anchor: ir.Node, draft: Draft) -> None:
+        """Raises a Miss unless the target has something faster than the region."""
+        if not self.has_operator(scene, draft):
+            raise self.no_faster_form(anchor)
+
+    def _answer_shapes(self, scene: Scene, draft: Draft) -> Iterator[ir.Node]:
+        """A Shape of a value inside the region would keep that alive.
+
+        It is answered from the region's inputs.
+        """
+        for value in draft.region.values:
+            for reader in [x for x in value.consumers() if reads_only_shape(x) and x in scene.dag.graph]:
+                dims, patch = scene.dims(value), self._editor.at(reader)
+                if value is draft.region.outputs[0] or dims is None or reader.outputs[0].is_graph_output():
+                    continue
+                earlier = (x for x in draft.sources if scene.position(x) < scene.dag.position(reader))
+                sizes = SizeWriter(patch, [(x, scene.dims(x) or ()) for x in earlier])
+                self._patches.append(patch)
+                try:
+                    span = slice(reader.attributes.get_int("start", 0), reader.attributes.get_int("end"))
+                    reader.outputs[0].replace_all_uses_with(sizes.shape(dims[span]))
+                except Unavailable:
+                    continue
+                yield reader
+
+    def _replace(self, anchor: ir.Node, draft: Draft) -> None:
+        findings, region = self.job.findings, draft.region
+        report = LayerReport(
+            self.name, name_of(anchor), "fused", draft.description, len(region.nodes), proof="sampled"
+        )
+        patch = self._editor.at(anchor)
+        patch.inherit(draft.node)
+        for old, new in zip(region.outputs, draft.results, strict=True):
+            patch.replace(old, new)
+        findings.replace_layers(region.nodes, draft.node, report)
+        if len(region.outputs) > 1 and (graph := anchor.graph) is not None and not _is_sorted(draft):
+            graph.sort()
+
+
+def _is_sorted(draft: Draft) -> bool:
+    """Whether the readers of a further output, such as a cache's, all come after the fused node."""
+    return not any(value.uses() for value in draft.results[1:])

@@ -1,0 +1,30 @@
+"""Which operator a target has for one of our layer nodes."""
+
+import onnx_ir as ir
+
+from fuser.formats import DOMAIN
+from fuser.operators import OPERATORS, operator_of
+from fuser.operators.checks import type_name
+from fuser.operators.operator import LayerOperator
+from fuser.targets import Profile
+
+STANDARD_ATTENTION = "Softmax"
+"""A profile that lists this operator takes attention in standard operators, with no keys repeated."""
+
+
+def operators_for(node: ir.Node, dtype: ir.DataType, profile: Profile, opset: int) -> list[LayerOperator]:
+    """Those that the profile lists as no slower than standard operators, the fastest first."""
+    own, costs = operator_of(node), {}
+    assert isinstance(own, LayerOperator)
+    for operator in OPERATORS.values():
+        if (
+            not isinstance(operator, LayerOperator)
+            or operator.kind != own.kind
+            or (operator.since or 0) > opset
+        ):
+            continue
+        can_be_written = profile.tiled if operator.domain == DOMAIN else operator.emit is not None
+        support = profile.operator(operator.name, type_name(dtype))
+        if can_be_written and support is not None and support.cost <= 1 and operator.takes(node, dtype):
+            costs[operator] = support.cost
+    return sorted(costs, key=costs.__getitem__)

@@ -1,0 +1,74 @@
+"""The `rotary` pass."""
+
+from functools import partial
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.graph.axes import take_last
+from fuser.graph.editing import Patch
+from fuser.operators.layers.own import rotary
+from fuser.operators.layers.stock.rotary_embedding import head_axis
+from fuser.passes.layers.base import Draft, LayerPass
+from fuser.passes.layers.checking import Sampling
+from matchers.layers.rotary import is_anchor, match_rotary
+from matchers.layers.scene import Dims, Scene
+from matchers.layers.tables import Table
+from matchers.lazy.expr import Array
+
+
+class FuseRotaries(LayerPass):
+    name = "rotary"
+    hints = frozenset({"Slice", "Split", "Gather", "MatMul"})
+
+    def is_anchor(self, scene: Scene, node: ir.Node) -> bool:
+        return is_anchor(node) and scene.is_activation(node.outputs[0])
+
+    def draft(self, scene: Scene, anchor: ir.Node) -> Draft | None:
+        if (found := match_rotary(scene, anchor)) is None:
+            return None
+        patch, lead, y = self.patch(scene, found.region), found.lead, found.region.outputs[0]
+        before, after = (scene.known_dims(value, anchor) for value in (found.x, y))
+        features = (prod(before[lead:]),)
+        tables = [_written(scene, patch, table) for table in (found.cos, found.sin)]
+        if (dims := tables[0][1]) != tables[1][1]:
+            return None
+        x = _with_tail(patch, found.x, before, lead, features)
+        node = rotary.emit(patch, x, tables[0][0], tables[1][0], rotary.Turn(found.width, found.interleaved))
+        self._fits_stock = (
+            dims[-1] * 2 == found.width and head_axis((*before[:lead], *features), dims) is not None
+        )
+        result = _with_tail(patch, node.outputs[0], (*before[:lead], *features), lead, after[lead:])
+        doubled = Sampling(adjust=partial(_doubled, interleaved=found.interleaved))
+        sampling = {table.value: doubled for table in (found.cos, found.sin) if table.repeats}
+        description = ("interleaved" if found.interleaved else "halves") + ", partial" * (
+            found.width < features[0]
+        )
+        return Draft(found.region, node, [result], [found.x], description, sampling)
+
+    def require_gain(self, scene: Scene, anchor: ir.Node, draft: Draft) -> None:
+        if not self.job.profile.tiled and not self._fits_stock:
+            raise self.no_faster_form(anchor)
+        super().require_gain(scene, anchor, draft)
+
+
+def _with_tail(patch: Patch, value: ir.Value, dims: Dims, lead: int, tail: Dims) -> ir.Value:
+    return value if dims[lead:] == tail else patch.reshape(value, [*[0] * lead, *tail])
+
+
+def _written(scene: Scene, patch: Patch, table: Table) -> tuple[ir.Value, Dims]:
+    """With one axis of entries, in the order of the features."""
+    dims = scene.dims(table.value) or ()
+    lead = len(dims) - table.tail
+    width = prod(dims[lead:])
+    value = take_last(patch, _with_tail(patch, table.value, dims, lead, (width,)), width, table.entries)
+    if (table.signs != 1).any():
+        dtype = scene.dtype(table.value) or ir.DataType.FLOAT
+        value = patch.op("Mul", value, patch.constant("signs", table.signs.astype(dtype.numpy())))
+    return value, (*dims[:lead], len(table.entries))
+
+
+def _doubled(table: Array, *, interleaved: bool) -> Array:
+    half = table[..., : table.shape[-1] // 2]
+    return np.repeat(half, 2, -1) if interleaved else np.concatenate([half, half], -1)

@@ -1,0 +1,1 @@
+"""The `shapes` pass: folds constant and repeated arithmetic on shapes, and nodes that change nothing."""

@@ -1,0 +1,152 @@
+"""A walk through the graph in which each node is folded, dropped, or merged with an equal one before it."""
+
+from collections import ChainMap
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from fuser.graph.editing import Editor, remove_dead
+from fuser.operators import infer_shapes
+from fuser.passes.base import Pass
+from fuser.passes.shapes.folding import fixed_target, folded, small_array, unchanged
+from matchers.graph.constants import stored_tensor
+from matchers.graph.dag import RANDOM
+from matchers.graph.scopes import bodies
+from matchers.layers.scene import operands
+from matchers.lazy.expr import Array
+from matchers.shapes.facts import MOST_ITEMS
+from matchers.shapes.inference import attribute_key
+
+# A folded float can become a size, and so allow more. Exports need one round, and a second that finds
+# nothing.
+_MOST_ROUNDS = 6
+# Runtimes match these in pairs around one operator, and expect each operator to have its own.
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+# The nodes that this pass writes take their shapes as inputs, and other opsets broadcast by other rules.
+_OLDEST_OPSET = 7
+
+
+class FoldShapes(Pass):
+    name = "shapes"
+
+    def run(self, model: ir.Model) -> bool:
+        rounds = 0
+        while (
+            model.opset_imports.get("", 0) >= _OLDEST_OPSET and rounds < _MOST_ROUNDS and _Sweep(model).run()
+        ):
+            rounds += 1
+        return rounds > 0
+
+
+class _Sweep:
+    def __init__(self, model: ir.Model) -> None:
+        self._model, self._editor, self._shapes = model, Editor(model), infer_shapes(model)
+        self._constants: dict[Hashable, ir.Value] = {}
+        self._stored: dict[ir.Value, bool] = {}
+        """For each value that is computed from stored tensors alone, whether one of them may be a weight."""
+        self._replaced: list[ir.Node] = []
+        self._orphans: list[ir.Value] = []
+
+    def run(self) -> bool:
+        self._visit(self._model.graph, ChainMap())
+        remove_dead(self._replaced, self._orphans)
+        return bool(self._replaced or self._orphans)
+
+    def _visit(self, graph: ir.Graph, seen: ChainMap[Hashable, list[ir.Value]]) -> None:
+        for node in list(graph):
+            if inner := list(bodies(node)):
+                for body in inner:
+                    self._visit(body, seen.new_child())
+            elif (
+                not self._holds_a_weight(node)
+                and not node.domain
+                and node.op_type not in (*RANDOM, *_QUANTIZERS)
+            ):
+                self._simplify(node, seen)
+
+    def _holds_a_weight(self, node: ir.Node) -> bool:
+        """Whether the node may be part of a weight's chain, or read one. Those are for the `weights` pass."""
+        values = node.outputs if node.op_type == "Constant" else operands(node)
+        for value in values:
+            if value not in self._stored and (tensor := stored_tensor(value)) is not None:
+                self._stored[value] = _may_be_a_weight(tensor)
+        weighty = [value for value in values if self._stored.get(value)]
+        if all(value in self._stored for value in values):
+            self._stored.update(dict.fromkeys(node.outputs, bool(weighty) and node.op_type != "Shape"))
+            return bool(weighty) and node.op_type != "Shape"
+        return any(stored_tensor(value) is None for value in weighty)
+
+    def _simplify(self, node: ir.Node, seen: ChainMap[Hashable, list[ir.Value]]) -> None:
+        if not node.outputs or any(value.is_graph_output() for value in node.outputs):
+            return self._share_inputs(node)
+        if not any(value.uses() for value in node.outputs):
+            return None
+        if len(node.outputs) == 1:
+            if (array := folded(node, self._shapes)) is not None:
+                return self._replace(node, [self._constant(node.outputs[0], array)])
+            if (same := unchanged(node, self._shapes)) is not None:
+                return self._replace(node, [same])
+        self._share_inputs(node)
+        attributes = sorted(map(attribute_key, node.attributes.values()), key=str)
+        keys: list[Hashable] = [
+            (node.op_type, node.inputs, tuple(attributes), tuple(bool(y.name) for y in node.outputs))
+        ]
+        fact = self._shapes.fact(node.outputs[0])
+        if len(node.outputs) == 1 and fact.items is not None and all(item is not None for item in fact.items):
+            keys.append(fact)
+        earlier = next((seen[key] for key in keys if key in seen), None)
+        if earlier is not None:
+            self._replace(node, earlier)
+        seen.update(dict.fromkeys(keys, earlier or list(node.outputs)))
+        return None
+
+    def _share_inputs(self, node: ir.Node) -> None:
+        """Equal constants become one, so that the nodes that read them can be seen to be equal."""
+        if (target := fixed_target(node, self._shapes)) is not None:
+            node.attributes.pop("allowzero", None)
+            self._rewire(node, 1, self._editor.at(node).ints(target))
+        for index, value in enumerate(node.inputs):
+            if (
+                value is not None
+                and value.graph is self._model.graph
+                and value.is_initializer()
+                and not self._stored.get(value)
+            ):
+                array = small_array(value)
+                if (
+                    array is not None
+                    and (first := self._constants.setdefault(_contents(array), value)) is not value
+                ):
+                    self._rewire(node, index, first)
+
+    def _rewire(self, node: ir.Node, index: int, value: ir.Value) -> None:
+        old = node.inputs[index]
+        assert old is not None
+        self._orphans.append(old)
+        node.replace_input_with(index, value)
+
+    def _constant(self, old: ir.Value, array: Array) -> ir.Value:
+        key = _contents(array)
+        if key not in self._constants:
+            self._constants[key] = self._editor.constant("c", array)
+        return self._constants[key]
+
+    def _replace(self, node: ir.Node, values: list[ir.Value]) -> None:
+        for old, new in zip(node.outputs, values, strict=True):
+            old.replace_all_uses_with(new)
+        self._replaced.append(node)
+
+
+def _contents(array: Array) -> Hashable:
+    return array.dtype.name, array.shape, array.tobytes()
+
+
+def _may_be_a_weight(tensor: ir.TensorProtocol) -> bool:
+    """Anything but a few numbers in a wide type."""
+    if (
+        tensor.dtype.is_string()
+        or tensor.size > MOST_ITEMS
+        or sum(size > 1 for size in tensor.shape.numpy()) > 1
+    ):
+        return True
+    return tensor.size > 1 and tensor.dtype != ir.DataType.BOOL and tensor.dtype.bitwidth <= 8
