@@ -6,7 +6,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from fuser import FuserError
 from tests.kernels.layers import attention_model, layer_model, run
-from tests.kernels.weights import needs_native, session
+from tests.kernels.weights import INFERS_LATER_OUTPUTS, needs_native, session
 
 pytestmark = needs_native
 ERRORS = (FuserError, Fail, InvalidArgument)
@@ -82,6 +82,7 @@ def test_a_bad_attention(inputs, attributes, message):
         run(attention_model(INPUTS | inputs, **FORM | attributes))
 
 
+@pytest.mark.skipif(not INFERS_LATER_OUTPUTS, reason="this onnxruntime is only told first outputs")
 def test_shapes_are_inferred():
     def shapes(model_and_feed):
         return [output.shape for output in session(model_and_feed[0]).get_outputs()]

@@ -65,6 +65,12 @@ def test_a_bad_size_is_refused_before_it_is_read(name, value, message):
         session(model).run(None, {"a": value} if name == "a" else FEED)
 
 
+def test_inference_declares_no_output_that_the_node_lacks():
+    model, _ = product_model([WEIGHT], FEED, shapes=True, N=[20] * 3000)
+    with pytest.raises(FuserError, match="N has 3000 entries for 1 outputs"):
+        session(model)
+
+
 @pytest.mark.parametrize("ids", [[20], [-21], [0, 2**63 - 1], [-(2**63)]])
 def test_an_index_out_of_range(ids):
     with pytest.raises(RUN_ERRORS, match="an index must be from -20 to 19"):

@@ -13,6 +13,7 @@ import fuser
 from fuser.formats import ACCURACIES, BITS, ZERO_POINTS
 from fuser.kernels.reference import dequantize
 from tests.kernels.weights import (
+    INFERS_LATER_OUTPUTS,
     NATIVE,
     activations,
     error,
@@ -74,7 +75,7 @@ def test_types_and_shapes_are_inferred_through_both_operators(dtype):
     model.graph.node[1].input[1] = "pair"
     model.graph.initializer.extend(tiled_model(weight, weight).graph.initializer)
     model.graph.initializer[1].name = "pair"
-    model.graph.output[0].name = "y1"
+    model.graph.output[0].name = "y1" if INFERS_LATER_OUTPUTS else "y0"
     runner = session(model)
     batch, unknown, *sizes = runner.get_outputs()[0].shape
     assert (batch, sizes) == ("batch", [3, 20])

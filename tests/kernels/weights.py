@@ -12,6 +12,7 @@ from fuser.formats import DOMAIN
 from fuser.formats.tiled import TileLayout
 from fuser.kernels import library, native
 from fuser.kernels.variants import VARIANTS
+from fuser.targets.versions import version_key
 
 # Relative L2 error in float32. int8's is what a step of 1/127 of a group's largest value costs.
 TOLERANCE = {"exact": 1e-5, "int16": 1e-4, "int8": 1.2e-2}
@@ -19,6 +20,8 @@ HALF_ROUNDING = 2**-11
 
 NATIVE = [v.name for v in VARIANTS if v.backend == "native" and native.unavailable(v) is None]
 needs_native = pytest.mark.skipif(library.missing() is not None, reason=str(library.missing()))
+INFERS_LATER_OUTPUTS = version_key(onnxruntime.__version__) >= version_key("1.28")
+"""Older releases are only told the shape of a node's first output."""
 
 
 @dataclass

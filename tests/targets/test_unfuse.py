@@ -156,6 +156,7 @@ def test_any_gather_agrees_with_onnxruntime(
         ("float32", "float16", "float", False),
         ("float16", "float32", "packed", True),
         ("float32", "float32", "none", False),
+        ("float32", "bfloat16", "float", False),
     ],
 )
 def test_tiled_operators(style, dtype, scale_type, zero_point, variable_bias):

@@ -39,7 +39,9 @@ enum AttributeType : int { kIntAttribute = 1, kIntsAttribute = 2 };
 constexpr int kInvalidArgument = 2;
 
 using Slot = void (*)();
-extern const Slot* table;  // set when the operators are registered
+// Both are set when the operators are registered.
+extern const Slot* table;
+extern int release;  // 24 for onnxruntime 1.24
 
 template <int Index, class Signature>
 struct Function;
@@ -96,6 +98,7 @@ constexpr Function<274, Status*(const KernelContext*, void (*)(void*, size_t), s
 
 struct ApiBase {
   const Slot* (*GetApi)(uint32_t version);
+  const char* (*GetVersionString)();
 };
 
 // OrtCustomOp, as of kApiVersion.

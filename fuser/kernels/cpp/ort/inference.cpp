@@ -41,6 +41,9 @@ std::optional<Inferred> Inference::input(size_t index) const {
 }
 
 void Inference::declare(size_t output, Inferred value) const {
+  // Nothing here says how many outputs the node has, and older releases write past the end of their list.
+  constexpr int kFirstToCheckOutputs = 28;
+  if (output > 0 && release < kFirstToCheckOutputs) return;
   static std::atomic<uint64_t> unknowns{0};
   std::vector<int64_t> sizes;
   std::vector<const char*> names;

@@ -32,7 +32,7 @@ class Inference {
   bool has_input(size_t index) const { return declared(index); }
   // Nothing if the input is absent, a scalar or of unknown rank: onnxruntime shows the last two alike.
   std::optional<Inferred> input(size_t index) const;
-  // Does nothing if the node lacks this output.
+  // Does nothing if the node lacks this output, or if onnxruntime is too old to tell.
   void declare(size_t output, Inferred value) const;
 
  private:

@@ -1,4 +1,5 @@
 // The entry point by which onnxruntime loads the domain ai.fuser.
+#include <cstdio>
 #include <mutex>
 
 #include "c_api.h"
@@ -7,6 +8,7 @@
 namespace fuser::ort {
 
 const Slot* table = nullptr;
+int release = 0;
 
 namespace {
 
@@ -26,7 +28,10 @@ Domain* make_domain() {
 
 extern "C" FUSER_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
   static std::once_flag once;
-  std::call_once(once, [&] { table = base->GetApi(kApiVersion); });
+  std::call_once(once, [&] {
+    table = base->GetApi(kApiVersion);
+    std::sscanf(base->GetVersionString(), "1.%d", &release);
+  });
   if (!table) {
     table = base->GetApi(1);  // enough to say so
     Status* refusal = CreateStatus(kInvalidArgument, "the ai.fuser operators need a newer onnxruntime");
