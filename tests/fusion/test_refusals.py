@@ -183,7 +183,7 @@ def test_input_codes_in_another_layout(g):
     w = weight(g)
     data = g.input(pack(w.codes.reshape(N, 2, -1).transpose(0, 2, 1), 4, np.uint8))
     halves = g.BitwiseAnd(data, np.uint8(15)), g.BitShift(data, np.uint8(4), direction="RIGHT")
-    left(product(g, blocked(g, g.Concat(*halves, axis=1), w)), "input-layout")
+    left(product(g, blocked(g, g.Concat(*halves, axis=1), w)), "input-layout", skip="shapes")
 
 
 def test_a_form_that_the_target_lacks(g):

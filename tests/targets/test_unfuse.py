@@ -244,7 +244,7 @@ def test_functions_with_attributes_by_reference(style):
 def test_an_import_that_is_still_used_stays():
     built = one_node()
     built.nodes[0].output[0] = "product"
-    built.nodes.append(helper.make_node("Gelu", ["product"], ["y0"], domain="com.microsoft"))
+    built.nodes.append(helper.make_node("Inverse", ["product"], ["y0"], domain="com.microsoft"))
     assert "com.microsoft" in {entry.domain for entry in unfuse(built.model()).model.opset_import}
 
 

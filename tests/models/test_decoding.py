@@ -1,0 +1,105 @@
+"""The shared cache, its type, and the last logits."""
+
+import numpy as np
+import onnx
+import pytest
+
+import fuser
+from fuser.cli import main
+from tests.fusion.checking import open_session, operators
+from tests.models.exports import FOLDER, TARGETS, assert_same, assert_settled, export, quantized
+
+DECODERS = [
+    "optimum_llama",
+    "optimum_gpt2",
+    "transformers_gemma2",
+    "transformers_phi",
+    "transformers_llama_op23",
+]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_shared_cache_gives_the_originals_results(name, target):
+    result = fuser.fuse(export(name), target=target, shared_cache=True)
+    assert operators(result.model)["TiledAttention" if target == "fuser" else "GroupQueryAttention"] == 2
+    assert_same(export(name), result.model)
+    assert_settled(result, target=target, shared_cache=True)
+    assert_same(result.model, fuser.unfuse(result.model).model)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_one_buffer_is_both_past_and_present(target):
+    """As a user would decode, with nothing of ours but the model."""
+    original = open_session(export("optimum_llama"), optimize=False)
+    shared = open_session(fuser.fuse(export("optimum_llama"), target=target, shared_cache=True).model, True)
+    pasts = [value for value in original.get_inputs() if value.name.startswith("past")]
+    buffers = [np.full((1, x.shape[1], 20, x.shape[3]), 1e3, np.float32) for x in pasts]
+    grown, seen = [buffer[:, :, :0] for buffer in buffers], 0
+    for tokens in ([5, 9, 33, 2], [7, 8], [60], [1]):
+        feed = {
+            "input_ids": np.array([tokens]),
+            "attention_mask": np.ones((1, seen + len(tokens)), np.int64),
+            "position_ids": np.arange(seen, seen := seen + len(tokens))[None],
+        }
+        expected, *grown = original.run(
+            None, feed | {x.name: past for x, past in zip(pasts, grown, strict=True)}
+        )
+        binding = shared.io_binding()
+        for name, array in feed.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output("logits")
+        for past, present, buffer in zip(pasts, shared.get_outputs()[1:], buffers, strict=True):
+            place = "cpu", 0, np.float32, buffer.shape, buffer.ctypes.data
+            binding.bind_input(past.name, *place)
+            binding.bind_output(present.name, *place)
+        shared.run_with_iobinding(binding)
+        np.testing.assert_allclose(binding.get_outputs()[0].numpy(), expected, atol=1e-4)
+        for buffer, past in zip(buffers, grown, strict=True):
+            np.testing.assert_allclose(buffer[:, :, :seen], past, atol=1e-4)
+
+
+def test_a_float16_cache():
+    model = quantized("optimum_llama")
+    result = fuser.fuse(
+        model, target="fuser", shared_cache=True, cache_type="float16", last_logits=True, check=True
+    )
+    values = [*result.model.graph.input, *result.model.graph.output]
+    caches = [value for value in values if value.name.startswith(("past", "present"))]
+    assert [value.type.tensor_type.elem_type for value in caches] == [onnx.TensorProto.FLOAT16] * 8
+    assert result.verification.passed
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", DECODERS)
+def test_last_logits(name, target):
+    result = fuser.fuse(quantized(name), target=target, last_logits=True)
+    logits = next(value for value in result.model.graph.output if value.name == "logits")
+    assert logits.type.tensor_type.shape.dim[1].dim_value == 1
+    assert_same(quantized(name), result.model)
+    assert_settled(result, target=target, last_logits=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("optimum_bert", {"shared_cache": True}, "no attention of the model has a cache"),
+        ("optimum_whisper_merged", {"shared_cache": True}, "inside a branch"),
+        ("optimum_llama", {"shared_cache": True, "target": "cuda"}, "cuda has no attention"),
+        ("optimum_llama", {"shared_cache": True, "skip": "attention"}, "--shared-cache"),
+        ("optimum_llama", {"shared_cache": True, "cache_type": "float16"}, "--target fuser"),
+        ("optimum_llama", {"cache_type": "float16", "target": "fuser"}, "--shared-cache"),
+        ("optimum_llama", {"shared_cache": True, "cache_type": "int8", "target": "fuser"}, "float16"),
+        ("optimum_bert", {"last_logits": True}, "no output 'logits'"),
+    ],
+)
+def test_an_option_that_cannot_be_applied_is_refused(name, options, reason):
+    with pytest.raises(fuser.FuserError, match=reason):
+        fuser.fuse(export(name), **options)
+
+
+def test_the_flags(tmp_path):
+    flags = ["--target", "fuser", "--shared-cache", "--cache-type", "float16", "--last-logits", "--check"]
+    assert main(["fuse", str(FOLDER / "optimum_llama.onnx"), str(tmp_path / "out.onnx"), *flags]) == 0
+    marks = {entry.key for entry in onnx.load(tmp_path / "out.onnx").metadata_props}
+    assert marks >= {"ai.fuser.shared_cache", "ai.fuser.last_logits"}

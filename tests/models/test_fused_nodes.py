@@ -1,0 +1,174 @@
+"""Layer nodes that are fused already: ONNX's own, and those of onnxruntime's optimizer and model builder."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import fuser
+from tests.fusion.checking import assert_close, operators, run
+from tests.models.exports import assert_settled, domains
+
+MS = "com.microsoft"
+RANDOM = np.random.default_rng(0)
+
+
+def noise(*shape):
+    return RANDOM.standard_normal(shape).astype(np.float32)
+
+
+def single(op, inputs, outputs="y", *, stored="", domain=MS, opset=21, **attrs):
+    """A model of one node, and its feeds. The inputs that `stored` names are constants."""
+    given = {name: array for name, array in inputs.items() if array is not None}
+    node = helper.make_node(
+        op, [name if name in given else "" for name in inputs], outputs.split(","), domain=domain, **attrs
+    )
+    feeds = {name: array for name, array in given.items() if name not in stored.split()}
+    graph = helper.make_graph(
+        [node],
+        op,
+        [
+            helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for k, x in feeds.items()
+        ],
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in node.output if name],
+        [numpy_helper.from_array(given[name], name) for name in stored.split()],
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(MS, 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
+
+
+X, ROW = noise(2, 3, 32), {"g": noise(32), "b": noise(32)}
+QKV = {"q": X, "k": noise(2, 3, 32), "v": noise(2, 3, 32)}
+PAST = {"pk": noise(2, 4, 5, 8), "pv": noise(2, 4, 5, 8)}
+TABLES = {"cos": noise(16, 4), "sin": noise(16, 4)}
+POSITIONS = np.array([[0, 1, 2], [7, 5, 9]])
+PADDING = np.array([[0, 1, 1], [1, 1, 0]], np.int32)
+WEIGHTS = {"x": X, "w": noise(32, 96) / 4, "b": noise(96)}
+
+
+def grouped(tokens, ends, *, packed=False, **attrs):
+    q, k, v = (noise(len(ends), tokens, 16 * heads) for heads in (4, 2, 2))
+    inputs = (
+        {"q": np.concatenate([q, k, v], -1), "k": None, "v": None} if packed else {"q": q, "k": k, "v": v}
+    )
+    inputs |= {name: noise(len(ends), 2, max(ends) - tokens, 16) for name in ("pk", "pv")}
+    inputs |= {"ends": np.array(ends, np.int32) - 1, "total": np.array(max(ends), np.int32)}
+    inputs |= {name: noise(16, 8) for name in TABLES if attrs.get("do_rotary")}
+    return single("GroupQueryAttention", inputs, "y,k1,v1", num_heads=4, kv_num_heads=2, **attrs)
+
+
+COVERED = {
+    "layer norm": single("LayerNormalization", {"x": X, **ROW}, stored="g b", domain=""),
+    "rms norm": single("RMSNormalization", {"x": X, "g": ROW["g"]}, stored="g", domain="", opset=23),
+    "simplified": single(
+        "SimplifiedLayerNormalization", {"x": X, "g": ROW["g"]}, stored="g", domain="", epsilon=0.1
+    ),
+    "skip": single(
+        "SkipLayerNormalization", {"x": X, "s": QKV["k"], **ROW, "c": noise(32)}, "y,,,sum", stored="g b c"
+    ),
+    "skip simplified": single(
+        "SkipSimplifiedLayerNormalization", {"x": X, "s": QKV["k"], "g": ROW["g"]}, "y,,,sum", stored="g"
+    ),
+    "gelu": single("Gelu", {"x": X}, domain="", approximate="tanh"),
+    "bias gelu": single("BiasGelu", {"x": X, "b": ROW["b"]}, stored="b"),
+    "fast gelu": single("FastGelu", {"x": X, "b": ROW["b"]}, stored="b"),
+    "quick gelu": single("QuickGelu", {"x": X}),
+    "rotary": single("RotaryEmbedding", {"x": X, "p": POSITIONS, **TABLES}, stored="cos sin"),
+    "rotary from an offset": single(
+        "RotaryEmbedding",
+        {"x": noise(2, 4, 3, 8), "p": np.array([6]), **TABLES},
+        stored="cos sin",
+        interleaved=1,
+    ),
+    "partial rotary": single(
+        "RotaryEmbedding",
+        {"x": X, **TABLES, "p": POSITIONS},
+        stored="cos sin",
+        domain="",
+        opset=23,
+        num_heads=2,
+        rotary_embedding_dim=8,
+    ),
+    "multi-head": single(
+        "MultiHeadAttention", {**QKV, "b": WEIGHTS["b"], "m": PADDING}, stored="b", num_heads=4
+    ),
+    "multi-head with a cache": single(
+        "MultiHeadAttention",
+        {**QKV, "b": None, "m": None, "a": noise(1, 4, 3, 8), **PAST},
+        "y,k1,v1",
+        num_heads=4,
+    ),
+    "projecting": single("Attention", {**WEIGHTS, "m": PADDING}, stored="w b", num_heads=4),
+    "projecting with lengths": single(
+        "Attention", {**WEIGHTS, "m": np.array([2, 3], np.int32)}, stored="w b", num_heads=4
+    ),
+    "projecting with a cache": single(
+        "Attention",
+        {**WEIGHTS, "m": None, "past": noise(2, 2, 4, 5, 8)},
+        "y,present",
+        stored="w b",
+        num_heads=4,
+        unidirectional=1,
+    ),
+    "projecting, causal and padded": single(
+        "Attention", {**WEIGHTS, "m": PADDING}, stored="w b", num_heads=4, unidirectional=1
+    ),
+    "standard": single(
+        "Attention",
+        {**QKV, "m": None, **PAST},
+        "y,k1,v1",
+        domain="",
+        opset=23,
+        q_num_heads=4,
+        kv_num_heads=4,
+        is_causal=1,
+    ),
+    "standard with a mask": single(
+        "Attention",
+        {"q": noise(2, 8, 3, 8), "k": PAST["pk"], "v": PAST["pv"], "m": noise(3, 5)},
+        domain="",
+        opset=23,
+    ),
+    "grouped prompt": grouped(5, [5, 5]),
+    "grouped chunk": grouped(3, [9], packed=True, do_rotary=1, softcap=2.0),
+    "grouped token": grouped(1, [9, 9], do_rotary=1, rotary_interleaved=1, local_window_size=4),
+}
+
+
+@pytest.mark.parametrize("name", COVERED)
+def test_a_fused_node_becomes_ours_with_the_same_results(name):
+    model, feeds = COVERED[name]
+    expected, result = run(model, feeds), fuser.fuse(model, target="fuser")
+    assert [layer.status for layer in result.report.layers] == ["rewritten"]
+    assert domains(result.model) - {""} == {"ai.fuser"}
+    assert_close(run(result.model, feeds), expected)
+    assert_settled(result, target="fuser")
+    for source in (model, result.model):
+        standard = fuser.unfuse(source).model
+        assert domains(standard) == {""}
+        assert_close(run(standard, feeds), expected)
+        stock = fuser.fuse(source).model
+        assert "ai.fuser" not in domains(stock)
+        assert_close(run(stock, feeds, optimize=True), expected)
+
+
+def test_the_weights_inside_onnxruntimes_attention_are_brought_out():
+    found = operators(fuser.fuse(COVERED["projecting"][0]).model)
+    assert (found["Attention"], found["MatMul"]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        single("LayerNormalization", {"x": X, "g": noise(3, 32)}, stored="g", domain="", axis=1),
+        single("LayerNormalization", {"x": X, **ROW}, "y,mean", stored="g b", domain=""),
+        single("RMSNormalization", {"x": X, "g": noise(1)}, stored="g", domain="", opset=23),
+        single("MultiHeadAttention", QKV, num_heads=4, unidirectional=1),
+    ],
+)
+def test_a_node_that_uses_more_than_is_covered_stays(case):
+    result = fuser.fuse(case[0], target="fuser")
+    (layer,) = result.report.layers
+    assert (layer.status, layer.reason.code) == ("kept", "other-operator")
+    assert operators(result.model) == operators(case[0])

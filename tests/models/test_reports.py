@@ -1,0 +1,48 @@
+import json
+
+import onnx
+import pytest
+from onnx import helper
+
+import fuser
+from fuser.cli import main
+from tests.models.exports import export
+
+
+@pytest.fixture
+def path(tmp_path):
+    """A Llama whose first attention's probabilities are an output too."""
+    model = export("optimum_llama")
+    softmax = next(node for node in model.graph.node if node.op_type == "Softmax")
+    model.graph.output.append(
+        helper.make_tensor_value_info(softmax.output[0], onnx.TensorProto.FLOAT, [None] * 4)
+    )
+    onnx.save(model, tmp_path / "model.onnx")
+    return str(tmp_path / "model.onnx")
+
+
+def test_the_json_counts_each_kind_and_gives_the_reason(path, capsys):
+    assert main(["explain", path, "--target", "fuser", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    counts = {kind: (found["fused"], found["left"]) for kind, found in report["layer_counts"].items()}
+    assert counts == {"attention": (1, 1), "rotary": (4, 0), "norm": (5, 0), "activation": (2, 0)}
+    (left,) = [layer for layer in report["layers"] if layer["status"] == "left"]
+    assert left["reason"]["code"] == "read-outside"
+    assert left["reason"]["node"] == left["node"] == "/model/layers.0/self_attn/Softmax"
+
+
+@pytest.mark.parametrize("command", ["fuse", "explain"])
+def test_the_text_names_what_was_left(path, command, capsys):
+    assert main([command, path]) == 0
+    text = capsys.readouterr().out
+    assert all(part in text for part in ("1 fused, 1 left", "read-outside", "layers.0/self_attn/Softmax"))
+
+
+def test_the_page_names_what_was_left(path, tmp_path):
+    assert main(["fuse", path, "--report", str(tmp_path / "report.html")]) == 0
+    page = (tmp_path / "report.html").read_text()
+    assert all(part in page for part in ("read-outside", "output_attentions", "RMS norm"))
+
+
+def test_strict_is_about_weights(path):
+    assert [layer.status for layer in fuser.fuse(path, strict=True).report.layers].count("left") == 1

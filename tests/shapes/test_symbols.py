@@ -1,0 +1,55 @@
+"""Sizes as expressions over the sizes of the inputs."""
+
+import json
+
+import onnx
+import pytest
+
+from fuser import io
+from fuser.operators import ordinary_shapes
+from matchers.shapes import sizes
+from tests.models.exports import FOLDER, MANIFEST
+from tests.runtime.builders import parsed
+
+
+def dims_of(model):
+    shapes = ordinary_shapes(io.load(model).model)
+    return {value.name: fact for value, fact in shapes.facts.items()}
+
+
+def test_a_cache_grows_by_the_new_tokens():
+    found = dims_of(
+        parsed("""(float[b,2,p,8] past, float[b,2,s,8] new) => (float[] y) {
+            all = Concat<axis=2>(past, new)  y = Neg(all) }""")
+    )
+    assert found["y"].dims[2] == sizes.add(found["past"].dims[2], found["new"].dims[2])
+
+
+def test_a_computed_minus_one_is_resolved():
+    found = dims_of(
+        parsed("""(float[b,s,64] x) => (float[] y) <int64[2] tail = {-1, 16}, int64[2] rows = {-1, 64}> {
+            lead = Shape<end=2>(x)  target = Concat<axis=0>(lead, tail)
+            y = Reshape(x, target)  flat = Reshape(y, rows) }""")
+    )
+    batch, tokens, _ = found["x"].dims
+    assert found["y"].dims == (batch, tokens, 4, 16)
+    assert found["flat"].dims == (sizes.multiply(batch, tokens), 64)
+
+
+def assert_ranked(path):
+    model, found = onnx.load(path), dims_of(path)
+    floats = [name for name, fact in found.items() if fact.dtype is None or fact.dtype.is_floating_point()]
+    assert not [name for name in floats if name and found[name].dims is None]
+    for node in model.graph.node:
+        if node.op_type == "Softmax" and len(dims := found[node.output[0]].dims) == 4:
+            assert isinstance(dims[1], int), node.name
+
+
+@pytest.mark.parametrize("name", MANIFEST)
+def test_every_float_of_an_export_has_a_rank_and_its_heads_are_counted(name):
+    assert_ranked(FOLDER / name)
+
+
+def test_the_full_set_of_exports(shared_models):
+    for name in json.loads((shared_models / "layers" / "manifest.json").read_text()).keys() - MANIFEST.keys():
+        assert_ranked(shared_models / "layers" / name)
