@@ -31,7 +31,10 @@ class CombineNodes(Pass):
         self._editor, shapes = Editor(model), infer_shapes(model)
         # A value that takes another's place is not in `shapes`, but has its name.
         self._facts = {value.name: fact for value, fact in shapes.facts.items()}
-        products = [self._absorb(node) for node in all_nodes(model) if tiled_matmul.OPERATOR.describes(node)]
+        # From the end, so that of two products that are added, the later one takes the Add.
+        products = [
+            self._absorb(node) for node in all_nodes(model)[::-1] if tiled_matmul.OPERATOR.describes(node)
+        ]
         norms = [self._take_residual(node) for node in all_nodes(model) if norm.OPERATOR.describes(node)]
         return any(products) or any(norms)
 

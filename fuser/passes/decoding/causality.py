@@ -9,7 +9,7 @@ from fuser.operators.layers.layer import given
 from fuser.operators.layers.own.attention_form import In, Settings
 from fuser.passes.layers.excerpts import Excerpt, numbers
 from fuser.runtime.engine import Arrays, EngineError
-from matchers.layers.scene import Scene
+from matchers.layers.scene import Dims, Scene
 from matchers.shapes import sizes
 
 # The sizes that the inputs' open axes get in turn.
@@ -26,20 +26,17 @@ def hides_later_keys(scene: Scene, nodes: Sequence[ir.Node]) -> bool:
     if not values:
         return not nodes
     excerpt = Excerpt(scene, _computing(scene, values), values)
+    shapes = {name: _dims(scene, value, nodes[0]) for name, value in excerpt.fed.items()}
     symbols = sorted(
-        {
-            x
-            for value in excerpt.fed.values()
-            for size in scene.dims(value) or ()
-            for x in sizes.symbols_of(size)
-        },
-        key=str,
+        {x for dims in shapes.values() for size in dims for x in sizes.symbols_of(size)}, key=str
     )
     try:
         engine = excerpt.engine()
         for trial, chosen in enumerate(_TRIALS):
             sized = {symbol: chosen[min(place, 2)] for place, symbol in enumerate(symbols)}
-            found = dict(zip(values, engine.run(_feed(scene, excerpt, sized, trial)).values(), strict=True))
+            found = dict(
+                zip(values, engine.run(_feed(scene, excerpt, shapes, sized, trial)).values(), strict=True)
+            )
             for node, (bias, keep) in masks.items():
                 tokens = numbers(scene.dims(node.outputs[0]) or (), sized)[1]
                 scores = found[bias].astype(np.float64) if bias else np.zeros(1)
@@ -66,10 +63,20 @@ def _computing(scene: Scene, values: Sequence[ir.Value]) -> list[ir.Node]:
     return scene.dag.ordered(found)
 
 
-def _feed(scene: Scene, excerpt: Excerpt, sized: dict[object, int], seed: int) -> Arrays:
+def _dims(scene: Scene, value: ir.Value, node: ir.Node) -> Dims:
+    """A graph may take a mask of any size. With a shared cache it has an entry for each key."""
+    present, dims = scene.dims(node.outputs[1]), scene.dims(value) or ()
+    if value.name != "attention_mask" or len(dims) != 2 or not present:
+        return dims
+    return present[0], present[2 - Settings.of(node).tokens_first]
+
+
+def _feed(
+    scene: Scene, excerpt: Excerpt, shapes: dict[str, Dims], sized: dict[object, int], seed: int
+) -> Arrays:
     random, feed = np.random.default_rng(seed), {}
     for name, value in excerpt.fed.items():
-        shape = numbers(scene.dims(value) or (), sized)
+        shape = numbers(shapes[name], sized)
         array = np.ones(shape) if value.name == "attention_mask" else random.integers(0, 2, shape)
         feed[name] = array.astype((scene.dtype(value) or ir.DataType.FLOAT).numpy())
     return feed

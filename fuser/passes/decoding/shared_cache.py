@@ -101,8 +101,7 @@ class ShareCache(Pass):
         patch, profile = editor.at(scene.dag.model.graph[0]), self.job.profile
         total = patch.size(*_mask_axis(scene))
         past = patch.op("Sub", total, patch.size(*_token_axis(scene, nodes[0])))
-        if not profile.tiled and not hides_later_keys(scene, nodes):
-            _refuse(f"its mask lets a token see later ones, and the attention of {profile.name} hides those")
+        causal = profile.tiled or hides_later_keys(scene, nodes)
         stale = []
         for node in nodes:
             settings = Settings.of(node)
@@ -118,6 +117,10 @@ class ShareCache(Pass):
                 dtype = scene.dtype(node.outputs[0]) or ir.DataType.FLOAT
                 if not operators_for(node, dtype, profile, patch.opset):
                     _refuse(f"{profile.name} has no attention that does what {describe(node)} does in place")
+        if not causal:
+            _refuse(
+                f"its mask may let a token see later ones, and the attention of {profile.name} hides those"
+            )
         remove_dead(stale)
 
 

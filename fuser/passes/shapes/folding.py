@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from fuser.storage.tensors import SparseTensor
 from matchers.graph.constants import constant_tensor
 from matchers.graph.refusals import Refusal
 from matchers.layers.scene import RESHAPES, operands
@@ -28,7 +29,11 @@ def folded(node: ir.Node, shapes: Shapes) -> Array | None:
     """The node's only output, if it is a small constant that does not make the file grow."""
     fact, inputs = shapes.fact(node.outputs[0]), operands(node)
     if node.op_type == "Constant":
-        return small_array(node.outputs[0])
+        return (
+            None
+            if isinstance(constant_tensor(node.outputs[0]), SparseTensor)
+            else small_array(node.outputs[0])
+        )
     array = fact.array() if fact.is_constant else _computed(node, fact.dims, fact.dtype)
     if array is None:
         return None

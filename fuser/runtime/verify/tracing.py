@@ -75,13 +75,16 @@ def _run_both(trial: Trial, probes: Probes, *, exact: bool) -> Runs:
     feeds = [replace(feed, capacity=None) for feed in trial.feeds if contract.compares_everything(feed)]
     run = load(trial.original, trial.reference(exact=exact), replace(probes, replaced={}))
     expected = [run(feed.arrays) for feed in feeds]
+    if contract.last_only:  # the result's last few nodes see only the last position
+        run = load(trial.result, Way(exact=exact), replace(probes, replaced={}))
+        for feed, want in zip(feeds, expected, strict=True):
+            got = contract.run_result(run, feed)
+            want |= {name: want[name][:, -1:] for name in probes.places if _is_cut(want[name], got[name])}
     del run
     run, runs = load(trial.result, Way(exact=exact), probes), []
     for feed, want in zip(feeds, expected, strict=True):
         given = {replacement(name): want[name] for name in probes.replaced}
         got = contract.run_result(run, replace(feed, arrays=feed.arrays | given))
-        if contract.last_only:  # the result's last few nodes see only the last position
-            want |= {name: want[name][:, -1:] for name in probes.places if _is_cut(want[name], got[name])}
         runs.append((contract.comparable(want, feed, cut=True), contract.comparable(got, feed, cut=True)))
     return runs
 
