@@ -5,6 +5,7 @@ python -m benchmarks.newcomer [--models NAME...] [--no-bench]
 
 import argparse
 import contextlib
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -14,18 +15,30 @@ from fuser import cli
 FOLDER = CACHE / "newcomer"
 
 
-def _minilm(output: Path) -> None:
-    from huggingface_hub import hf_hub_download
-
-    quantize_to_qdq(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), output)
+def float_minilm() -> Path:
+    return cached(FOLDER / "minilm_float.onnx", _download_minilm)
 
 
-def _whisper(output: Path) -> None:
-    """One export gives both the encoder and the merged decoder."""
+def float_whisper() -> Path:
+    """The folder of one export, which gives both the encoder and the merged decoder."""
     folder = FOLDER / "whisper-float"
     if not (folder / "decoder_model_merged.onnx").exists():  # optimum writes it last
         export_with_optimum("openai/whisper-tiny", "automatic-speech-recognition-with-past", folder)
-    quantize_to_qdq(folder / output.name.removeprefix("whisper_"), output)
+    return folder
+
+
+def _download_minilm(output: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), output)
+
+
+def _minilm(output: Path) -> None:
+    quantize_to_qdq(float_minilm(), output)
+
+
+def _whisper(output: Path) -> None:
+    quantize_to_qdq(float_whisper() / output.name.removeprefix("whisper_"), output)
 
 
 MODELS = {"minilm": _minilm, "whisper_encoder_model": _whisper, "whisper_decoder_model_merged": _whisper}

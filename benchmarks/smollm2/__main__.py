@@ -9,7 +9,7 @@ from benchmarks.smollm2 import parts
 from benchmarks.smollm2.exports import FOLDER
 from benchmarks.smollm2.forms import Forms
 
-MODEL_PARTS = {"fusion": parts.fusion, "quality": parts.quality, "speed": parts.speed}
+MODEL_PARTS = {"fusion": parts.fusion, "greedy": parts.greedy, "memory": parts.memory}
 
 
 def main() -> None:
@@ -18,8 +18,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=every_part, default=every_part)
     parser.add_argument("--models", nargs="+", choices=producers, default=producers)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=9, help="interleaved rounds of each timing")
-    parser.add_argument("--depth", type=int, default=64, help="tokens in the cache at decode and prefill")
+    parser.add_argument("--rounds", type=int, default=9, help="of the kernels' timing")
+    parser.add_argument("--depth", type=int, default=64, help="tokens in the cache when memory is measured")
     parser.add_argument("--tokens", type=int, default=24, help="greedy tokens to compare")
     options = parser.parse_args()
 

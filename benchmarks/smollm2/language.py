@@ -1,4 +1,4 @@
-"""Greedy generation and perplexity on one form of the model."""
+"""Greedy generation on one form of the model."""
 
 from pathlib import Path
 
@@ -29,13 +29,6 @@ class LanguageModel:
             rows.append(logits)
             tokens.append(int(logits[-1].argmax()))
         return tokens, np.concatenate(rows)
-
-    def score(self, text: list[int]) -> tuple[float, NDArray[np.intp]]:
-        """The perplexity of a text, and the likeliest next token at each position."""
-        logits, _ = self._step(text[:-1], self._no_past)
-        logits -= logits.max(-1, keepdims=True)
-        losses = np.log(np.exp(logits).sum(-1, dtype=np.float64)) - logits[np.arange(len(logits)), text[1:]]
-        return float(np.exp(losses.mean())), logits.argmax(-1)
 
     def _step(self, tokens: list[int], past: Arrays) -> tuple[Logits, Arrays]:
         seen = next(iter(past.values())).shape[2]

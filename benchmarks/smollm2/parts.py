@@ -3,7 +3,6 @@
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
@@ -52,85 +51,55 @@ def fusion(forms: Forms, options: Namespace) -> list[Goal]:
     return goals
 
 
-def quality(forms: Forms, options: Namespace) -> list[Goal]:
+def greedy(forms: Forms, options: Namespace) -> list[Goal]:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(tokenizer_file()))
     prompt = tokenizer.encode(PROMPT).ids
-    text = tokenizer.encode(Path(__file__).with_name("text.txt").read_text()).ids
 
     original = LanguageModel(forms.path(AS_EXPORTED), Settings(optimize=False, threads=options.threads))
     want_tokens, want_logits = original.generate(prompt, options.tokens)
-    want_perplexity, want_choices = original.score(text)
     del original
 
-    rows, goals = [["original, unoptimized", "-", "-", f"{want_perplexity:.4f}", "-"]], []
+    rows, goals = [], []
     for form, (target, _) in FUSIONS.items():
         model = LanguageModel(forms.path(form), Settings(tiled=target == "fuser", threads=options.threads))
         tokens, logits = model.generate(prompt, options.tokens)
-        perplexity, choices = model.score(text)
         same = int(np.cumprod(np.equal(tokens, want_tokens)).sum())
         shared = len(prompt) + same  # later rows follow different tokens
         error = float(np.abs(logits - want_logits)[:shared].max())
-        greedy = "same" if tokens == want_tokens else f"differs at token {same + 1}"
-        rows.append(
-            [form, greedy, f"{error:.1e}", f"{perplexity:.4f}", f"{np.mean(choices == want_choices):.1%}"]
-        )
+        verdict = "same" if tokens == want_tokens else f"differs at token {same + 1}"
+        rows.append([form, verdict, f"{error:.1e}"])
         if form in EXACT_FORMS:
             met = tokens == want_tokens and error <= 1e-3
-            goals.append(Goal(f"{form}: same greedy text, logits within 1e-3", f"{greedy}, {error:.1e}", met))
-    header = [
-        "form",
-        f"{options.tokens} greedy tokens",
-        "largest logit difference",
-        "perplexity",
-        "top-1 agreement",
-    ]
-    print_section(f"{forms.producer}: quality (perplexity and top-1 on {len(text)} tokens)", header, rows)
+            goals.append(
+                Goal(f"{form}: same greedy text, logits within 1e-3", f"{verdict}, {error:.1e}", met)
+            )
+    header = ["form", f"{options.tokens} greedy tokens", "largest logit difference"]
+    print_section(f"{forms.producer}: greedy text against the unoptimized original", header, rows)
     print(f"The original's text: {tokenizer.decode(want_tokens)!r}\n")
     return goals
 
 
-def speed(forms: Forms, options: Namespace) -> list[Goal]:
+def memory(forms: Forms, options: Namespace) -> list[Goal]:
     names = [AS_EXPORTED, *FUSIONS]
     result = bench(
-        [forms.path(name) for name in names],
-        depth=[options.depth],
-        threads=options.threads,
-        rounds=options.rounds,
-        turn_seconds=0.1,
+        [forms.path(name) for name in names], depth=[options.depth], threads=options.threads, rounds=1
     )
-    decode, prefill = (dict(zip(names, each.timings, strict=True)) for each in result.measurements)
-    rows = []
-    for name, load in zip(names, result.loads, strict=True):
-        rows.append([name, f"{load.seconds:.1f} s", f"{prefill[name].rss_bytes / 1e6:,.0f} MB"])
-        for timing in (decode[name], prefill[name]):
-            rows[-1] += [f"{timing.tokens_per_second:.1f}", f"{timing.spread:.0%}", f"{timing.speedup:.2f}x"]
-    header = [
-        "form",
-        "load",
-        "RSS",
-        "decode tok/s",
-        "spread",
-        "speedup",
-        "prefill tok/s",
-        "spread",
-        "speedup",
+    _, prefill = result.measurements
+    rss = {name: timing.rss_bytes for name, timing in zip(names, prefill.timings, strict=True)}
+    rows = [
+        [name, f"{load.seconds:.1f} s", f"{rss[name] / 1e6:,.0f} MB"]
+        for name, load in zip(names, result.loads, strict=True)
     ]
     print_section(
-        f"{forms.producer}: speed at depth {options.depth}, {options.threads} threads", header, rows
+        f"{forms.producer}: loading, and memory at depth {options.depth}", ["form", "load", "RSS"], rows
     )
 
-    if forms.producer == "qdq":
-        return [
-            at_least("fuser int8: decode over as exported", decode["fuser int8"].speedup, 1.15),
-            at_least("fuser int8: prefill over as exported", prefill["fuser int8"].speedup, 1.5),
-        ]
-    share = prefill["fuser exact"].rss_bytes / prefill[AS_EXPORTED].rss_bytes
-    return [
-        at_least("fuser exact: decode over as exported", decode["fuser exact"].speedup, 2),
-        Goal("fuser exact: at most 25% of the RSS as exported", f"{share:.1%}", share <= 0.25),
-    ]
+    if forms.producer == "qdq":  # onnxruntime keeps its weights in four bits too
+        return []
+    share = rss["fuser exact"] / rss[AS_EXPORTED]
+    return [Goal("fuser exact: at most 25% of the RSS as exported", f"{share:.1%}", share <= 0.25)]
 
 
 def kernels(options: Namespace) -> list[Goal]:

@@ -1,0 +1,1 @@
+"""Fused models against their peers, whole model against whole model: `python -m benchmarks.race`."""
