@@ -1,3 +1,5 @@
+from fuser.results.report import LayerReport
+from matchers.layers.misses import Code as LayerCode
 import json
 import re
 from dataclasses import fields
@@ -40,10 +42,12 @@ def test_json_keeps_names_exactly_and_is_safe_to_print(tmp_path):
 
 def test_every_json_field_and_reason_code_is_documented():
     manual = (Path(__file__).resolve().parents[2] / "docs" / "report.md").read_text("utf-8")
-    names = {field.name for kind in (Report, WeightReport, Step, Reason) for field in fields(kind)}
+    names = {field.name for kind in (Report, WeightReport, LayerReport, Step, Reason) for field in fields(kind)}
     assert set(names) <= set(re.findall(r"`([\w-]+)`", manual))
     refusals = (Path(__file__).parents[2] / "docs" / "fusion.md").read_text()
     assert set(get_args(Code)) <= set(re.findall(r"`([\w-]+)`", refusals))
+    misses = (Path(__file__).parents[2] / "docs" / "layers.md").read_text()
+    assert set(get_args(LayerCode)) <= set(re.findall(r"`([\w-]+)`", misses))
 
 
 class Page(HTMLParser):
