@@ -20,6 +20,7 @@ def _sigmoid(x: Array) -> Array:
 OPERATORS: dict[str, Callable[..., Array]] = {
     **dict.fromkeys(("Identity", "Cast", "CastLike", "Dropout"), lambda x, *_: x),
     "Add": np.add,
+    "Sum": lambda *args: reduce(np.add, args),
     "Sub": np.subtract,
     "Mul": np.multiply,
     "Div": np.divide,

@@ -12,14 +12,17 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.einsum import parse_einsum
 from matchers.graph.regions import Region
 from matchers.layers.misses import Miss
 from matchers.layers.moments import ONE, Divisor, Moments, NotANorm, Powers
 from matchers.layers.scene import RESHAPES, Dims, Scene, escaped, op_of, operand, operands
 from matchers.lazy.expr import Array
 
-REDUCTIONS = frozenset({"ReduceMean", "ReduceSum", "ReduceL2", "ReduceSumSquare"})
-_BEFORE_THE_REDUCTION = frozenset({"Pow", "Mul", "Sub", "Add", "Cast", "CastLike", "Identity"})
+REDUCTIONS = frozenset(
+    {"ReduceMean", "ReduceSum", "ReduceL2", "ReduceSumSquare", "GlobalAveragePool", "Einsum"}
+)
+_BEFORE_THE_REDUCTION = frozenset({"Pow", "Abs", "Mul", "Sub", "Add", "Cast", "CastLike", "Identity"})
 _AFTER_THE_REDUCTION = _BEFORE_THE_REDUCTION | RESHAPES | {"Div", "Max", "Clip", "Relu"}
 
 
@@ -37,8 +40,10 @@ def is_anchor(scene: Scene, node: ir.Node) -> bool:
     """A reduction of activations whose square root is taken."""
     if op_of(node) not in REDUCTIONS or not scene.is_activation(operands(node)[0]):
         return False
+    if op_of(node) in ("GlobalAveragePool", "Einsum") and not _reduces_rows(scene, node):
+        return False
     fringe = [node]
-    for _ in range(6):
+    for _ in range(10):
         if any(map(partial(_is_root, scene), fringe)):
             return True
         readers = (reader for each in fringe for reader in each.outputs[0].consumers())
@@ -47,6 +52,20 @@ def is_anchor(scene: Scene, node: ir.Node) -> bool:
             x for x in readers if op_of(x) in _AFTER_THE_REDUCTION | {"Sqrt"} and _is_as_small(scene, x, lead)
         ]
     return False
+
+
+def _reduces_rows(scene: Scene, node: ir.Node) -> bool:
+    """Whether it runs over the last axis alone. tf2onnx writes such a mean of three axes as a pooling."""
+    shapes = [scene.dims(value) or () for value in operands(node)]
+    if op_of(node) == "GlobalAveragePool":
+        return len(shapes[0]) == 3
+    if op_of(node) != "Einsum":
+        return scene.reduced_axes(node) == [-1]
+    equation = node.attributes.get_string("equation", "")
+    if len(shapes) != 2 or equation.count(",") != 1 or shapes[0] != shapes[1]:
+        return False
+    (left, right), output = parse_einsum(equation, [len(dims) for dims in shapes])
+    return left == right and len(set(left)) == len(left) and output == left[:-1]
 
 
 def _is_root(scene: Scene, node: ir.Node) -> bool:
@@ -61,12 +80,12 @@ def _is_as_small(scene: Scene, node: ir.Node, reduced: Dims | None) -> bool:
 
 def match_norm(scene: Scene, anchor: ir.Node) -> Norm:
     dims = scene.known_dims(operands(anchor)[0], anchor)
-    if scene.reduced_axes(anchor) != [-1]:
+    if not _reduces_rows(scene, anchor):
         raise Miss("other-axis", anchor, "it does not reduce over the last axis alone")
     if not isinstance(dims[-1], int):
         raise Miss("unknown-shape", anchor, "the length of the last axis is not fixed")
     miss = None
-    for x in scene.ancestors(operands(anchor)[0], lambda node: op_of(node) in _BEFORE_THE_REDUCTION, 4):
+    for x in scene.ancestors(operands(anchor)[0], lambda node: op_of(node) in _BEFORE_THE_REDUCTION, 5):
         if scene.dims(x) != dims:
             continue
         known = scene.sweep(anchor.graph, x, Moments.of(1, Powers(x=1)), partial(_step, scene, dims))
@@ -104,6 +123,11 @@ def _as_norm(value: Moments, width: int) -> tuple[Divisor, Array | None, Array |
     return value.divisor, None if (gain == 1).all() else gain, bias if bias.any() else None
 
 
+def _squares(scene: Scene, node: ir.Node) -> bool:
+    op = op_of(node)
+    return (op == "Pow" and scene.scalar(node.inputs[1]) == 2) or (op == "Mul" and len(set(node.inputs)) == 1)
+
+
 def _step(scene: Scene, dims: Dims, node: ir.Node, known: Mapping[ir.Value, Moments]) -> list[Moments] | None:
     # A statistic that has lost its axis may only meet other such values, or it would broadcast sideways.
     result = scene.dims(node.outputs[0]) if node.outputs else None
@@ -131,14 +155,17 @@ def _apply(scene: Scene, dims: Dims, node: ir.Node, known: Mapping[ir.Value, Mom
     lost_axis = any(len(scene.dims(value) or ()) < len(dims) for value in operands(node) if value in known)
     if scene.hands_on(node) or (op in RESHAPES and first != dims) or (op == "Expand" and not lost_axis):
         return read(0)
-    if op in REDUCTIONS and first == dims and scene.reduced_axes(node) == [-1]:
-        mean = (read(0) if op in ("ReduceMean", "ReduceSum") else read(0) * read(0)).mean()
-        total = mean if op == "ReduceMean" else mean * Moments.of(dims[-1])
+    if op in REDUCTIONS and first == dims and _reduces_rows(scene, node):
+        squares = op in ("ReduceL2", "ReduceSumSquare", "Einsum")
+        mean = (read(0) * read(op == "Einsum") if squares else read(0)).mean()
+        total = mean if op in ("ReduceMean", "GlobalAveragePool") else mean * Moments.of(dims[-1])
         return total.root() if op == "ReduceL2" else total
     if op in ("Add", "Sub"):
         return read(0) + (read(1) if op == "Add" else -read(1))
     if op in ("Mul", "Div"):
         return read(0) * (read(1) if op == "Mul" else read(1).inverse())
+    if op == "Abs" and all(_squares(scene, reader) for reader in node.outputs[0].consumers()):
+        return read(0)  # Only its square is used, and that is the same.
     if op == "Neg":
         return -read(0)
     if op in ("Max", "Clip") and len(operands(node)) == 2 and operand(node, 1) is not None:

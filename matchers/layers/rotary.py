@@ -6,7 +6,7 @@ The nodes after `x` are run on the names of its features in place of numbers. Ea
 says which features and which table entries it is made of, whatever Slices and Concats brought them together.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -110,22 +110,32 @@ def _as_rotation(scene: Scene, features: Sequence[Any]) -> tuple[int, bool, Tabl
         by_source = [{term.source: term for term in terms} for terms in features[:width]]
         if any(terms.keys() != {j, partners[j]} for j, terms in enumerate(by_source)):
             continue
-        cos = _table([terms[j] for j, terms in enumerate(by_source)], np.ones(width))
-        sin = _table([terms[partners[j]] for j, terms in enumerate(by_source)], np.sign(places - partners))
+        cos = _table(scene, [terms[j] for j, terms in enumerate(by_source)], np.ones(width))
+        sin = _table(
+            scene, [terms[partners[j]] for j, terms in enumerate(by_source)], np.sign(places - partners)
+        )
         if cos is not None and sin is not None:
             halves = [halved(scene, table, interleaved) for table in (cos, sin)]
             return width, interleaved, *((halves[0], halves[1]) if halves[0] and halves[1] else (cos, sin))
     return None
 
 
-def _table(terms: Sequence[Term], signs: Array) -> Table | None:
-    """One entry for each rotated feature, if all are from one tensor."""
-    tables: Mapping[Any, None] = dict.fromkeys(term.table for term in terms)
+def _table(scene: Scene, terms: Sequence[Term], signs: Array) -> Table | None:
+    """One entry for each rotated feature. They may come from several tensors that can be joined."""
+    starts: dict[tuple[ir.Value, int], int] = {}
+    entries, total = [], 0
+    for term in terms:
+        if term.table is None:
+            return None
+        if term.table not in starts:
+            value, tail = term.table
+            if starts and not scene.always_alike(value, next(iter(starts))[0]):
+                return None
+            dims = scene.dims(value) or ()
+            starts[term.table], total = total, total + prod(dims[len(dims) - tail :])
+        entries.append(starts[term.table] + term.entry)
     # An entry that serves more than one pair is shared by several heads, and x has not been cut into heads
     # yet.
-    shared = np.bincount([term.entry for term in terms]).max() > 2
-    if shared or len(tables) != 1 or (table := next(iter(tables))) is None:
+    if np.bincount(entries).max() > 2 or len({tail for _, tail in starts}) > 1:
         return None
-    return Table(
-        table[0], table[1], np.array([term.entry for term in terms]), signs * [term.sign for term in terms]
-    )
+    return Table(list(starts), np.array(entries), signs * [term.sign for term in terms])

@@ -1,5 +1,6 @@
 """The cos and sin tables of a rotary. Their values stay outside the fused node, however they are computed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,10 +19,10 @@ _LARGEST_TABLE = 1 << 25
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """`value[..., entries] * signs`, with the last `tail` axes of the value taken as one."""
+    """`concat(parts)[..., entries] * signs`"""
 
-    value: ir.Value
-    tail: int
+    parts: Sequence[tuple[ir.Value, int]]
+    """Each with the number of its last axes that are taken as one. The axes before are the same in all."""
     entries: Array
     signs: Array
     repeats: bool = False
@@ -39,14 +40,13 @@ def halved(scene: Scene, table: Table, interleaved: bool) -> Table | None:
 
 
 def _repeats(scene: Scene, table: Table, interleaved: bool) -> bool:
-    dims, width = scene.dims(table.value), len(table.entries)
-    if not dims or table.tail != 1 or not np.array_equal(table.entries, np.arange(dims[-1])):
+    (value, tail), *others = table.parts
+    dims, width = scene.dims(value), len(table.entries)
+    if not dims or others or tail != 1 or not np.array_equal(table.entries, np.arange(dims[-1])):
         return False
     member, pairs = Atom(2), axes.new_axis(width // 2)
     last = (*pairs, member) if interleaved else (member, *pairs)
-    return _is_even_along(
-        scene, Placed(table.value, [*map(axes.new_axis, dims[:-1]), last]), member, _DEEPEST, {}
-    )
+    return _is_even_along(scene, Placed(value, [*map(axes.new_axis, dims[:-1]), last]), member, _DEEPEST, {})
 
 
 def _is_even_along(scene: Scene, placed: Placed, atom: Atom, depth: int, seen: dict[object, bool]) -> bool:

@@ -100,6 +100,8 @@ def _items(call: Call, count: int) -> Sequence[Any] | None:
         return list(first) * (count if len(first) == 1 else 1)
     if op == "ReduceProd":
         return None if attrs.get("noop_with_empty_axes") else [sizes.product(first)]
+    if op == "ReduceMax" and count == 1:
+        return [max(call.ints(0) or ())]
     if op == "Slice":
         start, end, _, step = (next(iter(call.ints(index) or ()), None) for index in range(1, 5))
         # Python and ONNX clamp the start of a backward slice differently.

@@ -50,8 +50,12 @@ class FuseAttentions(LayerPass):
 
     def require_gain(self, scene: Scene, anchor: ir.Node, draft: Draft) -> None:
         dtype = scene.dtype(draft.region.outputs[0])
+        spelled = not attention.OPERATOR.describes(anchor)
+        # In a row that sees no key, the rounding of the sum of a mask and a bias decides the result.
+        if draft.widened and spelled and not self.job.profile.tiled and not self.job.shared_cache:
+            raise self.no_faster_form(anchor)
         leaner = self._repeats and dtype and self.job.profile.operator(STANDARD_ATTENTION, type_name(dtype))
-        if not leaner and not self.job.shared_cache and not attention.OPERATOR.describes(anchor):
+        if not leaner and not self.job.shared_cache and spelled:
             super().require_gain(scene, anchor, draft)
 
     def _is_rotary(self, node: ir.Node) -> bool:

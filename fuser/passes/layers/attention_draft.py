@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from fuser.graph.arranging import arrange
@@ -11,10 +12,14 @@ from fuser.operators.layers.own import attention, rotary
 from fuser.operators.layers.own.attention_form import In, Settings
 from fuser.passes.layers.attention_masks import MaskWriter
 from fuser.passes.layers.base import Draft
+from fuser.passes.layers.checking import Sampling
 from matchers.layers import axes
 from matchers.layers.attention.match import Attention
 from matchers.layers.misses import Miss
 from matchers.layers.scene import Scene
+
+# Noise near 0 would make a poor divisor.
+_NEAR_ONE = Sampling(adjust=lambda noise: 1 + np.tanh(noise) / 2)
 
 
 def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool) -> Draft:
@@ -28,6 +33,13 @@ def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool
         index: patch.retype(arrange(sizes, *placed, layout), scene.dtype(placed.value), dtype)
         for index, (placed, layout) in zip(In, operands, strict=False)
     }
+    for factor in core.factors:
+        side = factor.side
+        if side.loose:
+            raise Miss("unknown-shape", core.nodes[0], "the shape of its scale cannot be told")
+        spread = arrange(sizes, *side.placed, found.query.layout, broadcasts=True)
+        spread = patch.retype(spread, scene.dtype(side.placed.value), dtype)
+        inputs[In.QUERY] = patch.op(factor.op, inputs[In.QUERY], spread)
     masks = MaskWriter(scene, sizes, (roles.batch, roles.heads, roles.tokens, core.keys), dtype)
     masks.write(core.maskings, crops=crops)
     inputs |= {In.BIAS: masks.bias, In.KEEP: masks.keep}
@@ -60,6 +72,8 @@ def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool
     )
     node = attention.emit(patch, inputs, settings)
     result = node.outputs[0]
+    if core.gain != 1:
+        result = patch.op("Mul", result, patch.scalar(core.gain, dtype))
     for select in found.result.selects:
         condition = arrange(sizes, *select.side.placed, roles.result(), broadcasts=True)
         choices = [result, patch.scalar(select.fill, dtype)]
@@ -67,10 +81,19 @@ def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool
     result = arrange(sizes, result, roles.result(), found.result.placed.view)
     sides = [*(rotation.tables if rotation else ()), *([core.sinks] if core.sinks else [])]
     sides += [select.side for select in found.result.selects]
+    sides += [factor.side for factor in core.factors]
+    sampling = masks.sampling | {factor.side.placed.value: _NEAR_ONE for factor in core.factors}
     context = [*masks.context, *(each for side in sides for each in side.nodes)]
     description = _description(settings, inputs)
     return Draft(
-        found.region, node, [result, *node.outputs[1:]], sources, description, masks.sampling, context
+        found.region,
+        node,
+        [result, *node.outputs[1:]],
+        sources,
+        description,
+        sampling,
+        context,
+        masks.widened,
     )
 
 

@@ -1,6 +1,7 @@
 """Any sequence of masks as the two that TiledAttention takes: one that is added, and one that selects."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ from fuser.graph.arranging import arrange
 from fuser.graph.sizes import SizeWriter
 from fuser.passes.layers.checking import Sampling
 from matchers.layers import axes
-from matchers.layers.attention.core import Bias, Floor, Masking, Select
+from matchers.layers.attention.core import VANISHING, Bias, Masking, Select, Underflow
 from matchers.layers.attention.scores import ABSORBING
 from matchers.layers.attention.sides import Side
 from matchers.layers.axes import View
@@ -32,7 +33,7 @@ class MaskWriter:
         self.bias: ir.Value | None = None
         self.keep: ir.Value | None = None
         self.fill = -inf
-        self.keep_first = self.cropped = False
+        self.keep_first = self.cropped = self._kept_type = False
         self.sampling: dict[ir.Value, Sampling] = {}
         self.context: list[ir.Node] = []
         self._dropped: ir.Value | None = None
@@ -42,12 +43,13 @@ class MaskWriter:
         kinds = [type(masking) for masking in maskings]
         # Masks of different lengths could not be combined.
         self._crops = crops and kinds in ([Bias], [Select], [Bias, Select])
-        self._alone = (
-            kinds.count(Bias) == 1 and kinds[0] is Bias and Floor not in kinds and kinds.count(Select) < 2
-        )
+        self._alone = kinds in ([Bias], [Bias, Select])
         for masking in maskings:
             if isinstance(masking, Select):
                 self._select(masking)
+                continue
+            if isinstance(masking, Underflow):
+                self._underflow()
                 continue
             self._selection_into_bias()
             if isinstance(masking, Bias):
@@ -58,20 +60,38 @@ class MaskWriter:
             self._selection_into_bias()
             self.keep, self.fill, self.keep_first = self._dropped, 0.0, True
 
+    @property
+    def widened(self) -> bool:
+        return self.bias is not None and self._dtype != FLOAT and not self._kept_type
+
     def _add(self, masking: Bias) -> None:
         patch, dtype = self._patch, self._scene.dtype(masking.side.placed.value)
-        term = self._placed(masking.side, hides=masking.factor > 0)
-        if not (self._alone and masking.factor == 1 and dtype == self._dtype):
+        term = self._placed(masking.side, Sampling(hides=masking.factor > 0))
+        self._kept_type = self._alone and masking.factor == 1 and dtype == self._dtype
+        if not self._kept_type:
             term = patch.retype(term, dtype, FLOAT)
         term = term if masking.factor == 1 else patch.op("Mul", term, patch.scalar(masking.factor))
         self.bias = term if self.bias is None else patch.op("Add", self.bias, term)
 
     def _select(self, masking: Select) -> None:
-        patch, keep = self._patch, self._placed(masking.side, hides=False)
+        patch, keep = (
+            self._patch,
+            self._placed(masking.side, Sampling(adjust=lambda x: (x > 0).astype(x.dtype))),
+        )
+        keep = patch.retype(keep, self._scene.dtype(masking.side.placed.value), ir.DataType.BOOL)
         keep = keep if masking.keeps else patch.op("Not", keep)
         if masking.fill != self.fill:
             self._selection_into_bias()
         self.keep, self.fill = self._both(self.keep, keep), masking.fill
+
+    def _underflow(self) -> None:
+        patch = self._patch
+        self.fill = -inf if self.fill <= VANISHING else self.fill
+        if self._dropped is not None:
+            self._selection_into_bias()
+        if self.bias is not None:
+            shown = patch.op("Greater", self.bias, patch.scalar(VANISHING))
+            self.bias = patch.op("Where", shown, self.bias, patch.scalar(-inf))
 
     def _selection_into_bias(self) -> None:
         if self.keep is None:
@@ -85,7 +105,7 @@ class MaskWriter:
     def _both(self, earlier: ir.Value | None, keep: ir.Value) -> ir.Value:
         return keep if earlier is None else self._patch.op("And", earlier, keep)
 
-    def _placed(self, side: Side, *, hides: bool) -> ir.Value:
+    def _placed(self, side: Side, sampling: Sampling) -> ir.Value:
         """[batch, heads, tokens, keys], with 1 for each axis that it does not depend on."""
         value, view = side.placed
         wanted, dims = self._scores, tuple(map(axes.length, view))
@@ -95,7 +115,7 @@ class MaskWriter:
             dims = (*dims[:-1], dims[-1] + 2)
             value, wide = side.uncut, axes.new_axis((self._scene.dims(side.uncut) or (1,))[-1])
             view, wanted, self.cropped = [*view[:-1], wide], [*wanted[:-1], wide], True
-        self.sampling[value] = Sampling(hides, dims)
+        self.sampling[value] = replace(sampling, dims=dims)
         if side.loose:
             value = self._patch.op(
                 "Expand", value, self._patch.ints([x if isinstance(x, int) else 1 for x in dims])

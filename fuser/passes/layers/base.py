@@ -52,6 +52,8 @@ class Draft:
     sampling: Mapping[ir.Value, Sampling] = field(default_factory=dict)
     context: Sequence[ir.Node] = ()
     """Nodes before the region that the replacement does without. The check runs them with the region."""
+    widened: bool = False
+    """Our operator takes an input in float32 that a stock one would take rounded to float16."""
 
 
 class LayerPass(Pass):

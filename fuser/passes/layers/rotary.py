@@ -41,7 +41,7 @@ class FuseRotaries(LayerPass):
         )
         result = _with_tail(patch, node.outputs[0], (*before[:lead], *features), lead, after[lead:])
         doubled = Sampling(adjust=partial(_doubled, interleaved=found.interleaved))
-        sampling = {table.value: doubled for table in (found.cos, found.sin) if table.repeats}
+        sampling = {table.parts[0][0]: doubled for table in (found.cos, found.sin) if table.repeats}
         description = ("interleaved" if found.interleaved else "halves") + ", partial" * (
             found.width < features[0]
         )
@@ -59,12 +59,15 @@ def _with_tail(patch: Patch, value: ir.Value, dims: Dims, lead: int, tail: Dims)
 
 def _written(scene: Scene, patch: Patch, table: Table) -> tuple[ir.Value, Dims]:
     """With one axis of entries, in the order of the features."""
-    dims = scene.dims(table.value) or ()
-    lead = len(dims) - table.tail
+    first, tail = table.parts[0]
+    dims = scene.dims(first) or ()
+    lead = len(dims) - tail
     width = prod(dims[lead:])
-    value = take_last(patch, _with_tail(patch, table.value, dims, lead, (width,)), width, table.entries)
+    parts = [_with_tail(patch, part, dims, lead, (width,)) for part, _ in table.parts]
+    value = parts[0] if len(parts) == 1 else patch.op("Concat", *parts, axis=lead)
+    value = take_last(patch, value, width * len(parts), table.entries)
     if (table.signs != 1).any():
-        dtype = scene.dtype(table.value) or ir.DataType.FLOAT
+        dtype = scene.dtype(first) or ir.DataType.FLOAT
         value = patch.op("Mul", value, patch.constant("signs", table.signs.astype(dtype.numpy())))
     return value, (*dims[:lead], len(table.entries))
 

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from fuser.operators import dag_of
 from fuser.storage.tensors import SparseTensor
 from matchers.graph.constants import constant_tensor
 from matchers.graph.refusals import Refusal
-from matchers.layers.scene import RESHAPES, operands
+from matchers.graph.scopes import all_nodes
+from matchers.layers.scene import RESHAPES, op_of, operands
 from matchers.lazy import elementwise, layout
+from matchers.lazy.cone import constant_array
 from matchers.lazy.evaluate import BAD_OPERANDS, Evaluator
 from matchers.lazy.expr import Array, known
 from matchers.shapes.facts import MOST_ITEMS
@@ -17,6 +20,7 @@ from matchers.shapes.inference import Shapes
 
 # A constant of this size takes no more room in the file than the node that it replaces.
 _FREE_BYTES = 64
+_MOST_PLACES = 1024
 _NEUTRAL = {"Mul": 1, "Div": 1, "Add": 0, "Sub": 0}
 
 
@@ -39,6 +43,19 @@ def folded(node: ir.Node, shapes: Shapes) -> Array | None:
         return None
     freed = [x.nbytes for value in inputs if len(value.uses()) == 1 and (x := small_array(value)) is not None]
     return array if array.nbytes <= max(_FREE_BYTES, sum(freed)) else None
+
+
+def nonzero_places(model: ir.Model) -> dict[ir.Node, Array]:
+    """The result of each NonZero of a constant. Until it is folded, no size after it is known.
+
+    torch's legacy exporter writes `repeat_interleave` with one.
+    """
+    nodes = [node for node in all_nodes(model) if op_of(node) == "NonZero" and node.inputs[0] is not None]
+    if not nodes:
+        return {}
+    dag = dag_of(model)
+    arrays = {node: constant_array(dag, operands(node)[0], _MOST_PLACES) for node in nodes}
+    return {node: np.array(np.nonzero(x), np.int64) for node, x in arrays.items() if x is not None and x.ndim}
 
 
 def _computed(node: ir.Node, dims: Sequence[object] | None, dtype: ir.DataType | None) -> Array | None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from fuser.graph.editing import Editor, remove_dead
 from fuser.operators import infer_shapes
 from fuser.passes.base import Pass
-from fuser.passes.shapes.folding import fixed_target, folded, small_array, unchanged
+from fuser.passes.shapes.folding import fixed_target, folded, nonzero_places, small_array, unchanged
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import RANDOM
 from matchers.graph.scopes import bodies
@@ -48,6 +48,9 @@ class _Sweep:
         self._orphans: list[ir.Value] = []
 
     def run(self) -> bool:
+        for node, places in nonzero_places(self._model).items():
+            if not node.outputs[0].is_graph_output():
+                self._replace(node, [self._constant(node.outputs[0], places)])
         self._visit(self._model.graph, ChainMap())
         remove_dead(self._replaced, self._orphans)
         return bool(self._replaced or self._orphans)

@@ -10,6 +10,15 @@ from matchers.layers.axes import Axis, Placed
 
 
 @dataclass(frozen=True)
+class Factor:
+    """A tensor that scales the scores alike for all keys, so that it can scale the queries instead."""
+
+    side: Side
+    op: str
+    """Mul or Div."""
+
+
+@dataclass(frozen=True)
 class Bias:
     """`scores + side * factor`"""
 
@@ -33,7 +42,14 @@ class Floor:
     least: float
 
 
-Masking = Bias | Select | Floor
+@dataclass(frozen=True)
+class Underflow:
+    """No maximum is subtracted before the exponential, so a finite mask acts as an infinite one."""
+
+
+Masking = Bias | Select | Floor | Underflow
+VANISHING = -1e3
+"""The exponential of a score this low is 0, also once the largest of any usual scores is subtracted."""
 
 
 @dataclass(frozen=True)
@@ -56,3 +72,6 @@ class Core:
     sinks: Side | None = None
     guard: bool = False
     """Probabilities that are NaN become 0."""
+    gain: float = 1.0
+    """The result is multiplied by it."""
+    factors: Sequence[Factor] = ()

@@ -1,30 +1,24 @@
 """From a softmax back to the first product: the scale, the cap, the masks and the sinks, in any order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import isfinite, isnan
 
 import onnx_ir as ir
 
 from matchers.layers import axes
-from matchers.layers.attention.core import Bias, Floor, Masking, Select
+from matchers.layers.attention.core import Bias, Factor, Floor, Select
 from matchers.layers.attention.products import PRODUCTS, Product
-from matchers.layers.attention.sides import Side, side_of
-from matchers.layers.attention.softmax import FARTHEST, reduced_axis, reduction_of
+from matchers.layers.attention.sides import Side, is_switch, side_of
+from matchers.layers.attention.softmax import FARTHEST
+from matchers.layers.attention.statistics import statistic_of
+from matchers.layers.attention.steps import Step, Tanh
 from matchers.layers.axes import Axis, Placed, View
 from matchers.layers.misses import Miss
 from matchers.layers.scene import Scene, op_of, operand, operands
 
 ABSORBING = -1e30
 """A score that is added to a number this low is lost in its rounding."""
-
-
-class Tanh:
-    pass
-
-
-Step = Masking | Tanh | float
-"""A number is a factor."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +32,8 @@ class Way:
     """In running order."""
     sinks: Side | None = None
     sinks_first: bool = False
+    shifted: bool = False
+    """The largest score of each row has been subtracted."""
 
     def back(self, node: ir.Node, placed: Placed, *steps: Step) -> "Way":
         return replace(self, placed=placed, nodes=(*self.nodes, node), steps=(*steps, *self.steps))
@@ -97,25 +93,33 @@ def _ways_back(scene: Scene, way: Way, node: ir.Node) -> Iterator[Way]:
         yield way.back(node, Placed(scaled[0], view), scaled[1])
     elif op == "Tanh":
         yield way.back(node, Placed(inputs[0], view), Tanh())
-    elif op == "Sub" and (peak := reduction_of(inputs, "ReduceMax")) and _is_shift(scene, way, peak):
-        yield replace(way, nodes=(*way.nodes, peak)).back(node, Placed(inputs[0], view))
-    elif op in ("Add", "Sub", "Sum") and len(inputs) == 2:
+    elif (
+        op == "Sub"
+        and (peak := statistic_of(scene, inputs[0], inputs[1], "ReduceMax"))
+        and _is_shift(way, peak.axis)
+    ):
+        yield replace(way, nodes=(*way.nodes, *peak.nodes), shifted=True).back(node, Placed(inputs[0], view))
+    elif op in ("Add", "Sub", "Sum"):
         sign = -1.0 if op == "Sub" else 1.0
-        for index in (0, 1):
-            if (scores := same(inputs[index])) and scene.is_activation(scores.value):
-                added = Bias(side(inputs[1 - index]), sign if index == 0 else 1.0)
-                yield way.back(node, scores, *([sign] if index else []), added)
+        for index, value in enumerate(inputs):
+            if (scores := same(value)) and scene.is_activation(value):
+                added = [Bias(side(x), 1.0 if index else sign) for x in inputs[:index] + inputs[index + 1 :]]
+                yield way.back(node, scores, *([sign] if index else []), *added)
+    elif op == "Mul" and (switch := next((x for x in inputs if is_switch(scene, x)), None)):
+        if scores := same(inputs[switch is inputs[0]]):
+            yield way.back(node, scores, Select(side(switch), True, 0.0))
+    elif op in ("Mul", "Div"):
+        data, other = inputs if op == "Div" or same(inputs[0]) else inputs[::-1]
+        if not same(data) or not set(side(other).placed.atoms).isdisjoint(axes.flat(way.keys)):
+            raise Miss("other-operator", node, f"the {op} of its scores has another factor for each key")
+        yield way.back(node, Placed(data, view), Factor(side(other), op))
     elif op == "Where":
         if (found := selection(scene, node, view, way.keys)) is None:
             message = "the Where chooses between the scores and something that is no constant"
             raise Miss("other-operator", node, message)
         yield way.back(node, Placed(found[0], view), found[1])
-    elif (
-        op in ("Max", "Clip")
-        and len(inputs) == 2
-        and (least := scene.scalar(operand(node, 1)) or 0) < ABSORBING
-    ):
-        yield way.back(node, Placed(inputs[0], view), Floor(least))
+    elif (floor := _floor(scene, node)) and (scores := same(floor[0])):
+        yield way.back(node, scores, floor[1])
     elif op == "Concat" and len(inputs) == 2 and not way.steps and way.sinks is None:
         yield _before_sinks(scene, way, node)
     else:
@@ -128,28 +132,40 @@ def selection(scene: Scene, node: ir.Node, view: View, keys: Axis) -> tuple[ir.V
     """The operand of a Where that puts one number in some of its places."""
     inputs = operands(node)
     for index in (1, 2) if op_of(node) == "Where" else ():
-        fill = _fill(scene, inputs[3 - index])
+        fill, spreading = _fill(scene, inputs[3 - index])
         if fill is not None and not isnan(fill) and scene.dims(inputs[index]) == scene.dims(node.outputs[0]):
-            return inputs[index], Select(side_of(scene, inputs[0], view, node, keys), index == 1, fill)
+            side = side_of(scene, inputs[0], view, node, keys)
+            return inputs[index], Select(replace(side, nodes=(*side.nodes, *spreading)), index == 1, fill)
     return None
 
 
-def _is_shift(scene: Scene, way: Way, peak: ir.Node) -> bool:
+def _floor(scene: Scene, node: ir.Node) -> tuple[ir.Value, Floor] | None:
+    """The operand of a node that keeps masked scores from overflowing."""
+    op, inputs = op_of(node), operands(node)
+    if op not in ("Max", "Clip") or len(inputs) != 2 or operand(node, 1) is None:
+        return None
+    for data, bound in (inputs, inputs[::-1])[: 1 + (op == "Max")]:
+        if (least := scene.scalar(bound)) is not None and least < ABSORBING:
+            return data, Floor(least)
+    return None
+
+
+def _is_shift(way: Way, axis: int | None) -> bool:
     """Whether the row's largest score is subtracted just before the softmax, which changes nothing."""
-    axis = reduced_axis(scene, peak)
     plain = all(isinstance(step, float) and step > 0 for step in way.steps)
     return plain and axis is not None and axes.flat(way.placed.view[axis]) == axes.flat(way.keys)
 
 
-def _fill(scene: Scene, value: ir.Value) -> float | None:
-    """The one number in a tensor, which may have been expanded to the shape of the scores."""
+def _fill(scene: Scene, value: ir.Value) -> tuple[float | None, tuple[ir.Node, ...]]:
+    """The one number in a tensor, and the nodes that spread it to the shape of the scores."""
     node = value.producer()
     if node is not None and op_of(node) == "ConstantOfShape":
         tensor = node.attributes.get_tensor("value")
-        return 0.0 if tensor is None else float(tensor.numpy().flat[0])
+        return 0.0 if tensor is None else float(tensor.numpy().flat[0]), (node,)
     if node is not None and op_of(node) == "Expand":
-        return _fill(scene, operands(node)[0])
-    return scene.scalar(value)
+        fill, nodes = _fill(scene, operands(node)[0])
+        return fill, (*nodes, node)
+    return scene.scalar(value), ()
 
 
 def _before_sinks(scene: Scene, way: Way, node: ir.Node) -> Way:
@@ -164,30 +180,3 @@ def _before_sinks(scene: Scene, way: Way, node: ir.Node) -> Way:
     view[axis] = keys = axes.new_axis(lengths[first])
     found = way.back(node, Placed(operands(node)[first], view))
     return replace(found, keys=keys, sinks=sinks, sinks_first=first)
-
-
-def folded(steps: Sequence[Step], at: ir.Node) -> tuple[float, float, list[Masking]]:
-    """The scale, the cap and the maskings, with each factor moved to where a fused node takes it."""
-    scale, cap = 1.0, None
-    maskings: list[Masking] = []
-    for step in steps:
-        if isinstance(step, float):
-            scale, cap = (scale * step, None) if cap is None else (scale, cap * step)
-            maskings = [_scaled(masking, step, at) for masking in maskings]
-        elif not isinstance(step, Tanh):
-            maskings.append(step)
-        elif maskings or cap is not None:
-            raise Miss("other-operator", at, "its scores are capped after they are masked")
-        else:
-            cap = 1.0
-    return (scale, 0.0, maskings) if cap is None else (scale * cap, abs(cap), maskings)
-
-
-def _scaled(masking: Masking, factor: float, at: ir.Node) -> Masking:
-    if isinstance(masking, Bias):
-        return replace(masking, factor=masking.factor * factor)
-    if isinstance(masking, Select):
-        return replace(masking, fill=masking.fill * factor)
-    if factor != 1:
-        raise Miss("other-operator", at, "its scores are scaled after they are clipped")
-    return masking

@@ -7,10 +7,12 @@ import onnx_ir as ir
 from matchers.layers import axes
 from matchers.layers.axes import Axis, Placed, View
 from matchers.layers.misses import Miss
-from matchers.layers.scene import Scene, op_of, operand, operands
+from matchers.layers.scene import RESHAPES, Scene, op_of, operand, operands
 from matchers.shapes import sizes
 
 _DEEPEST = 12
+_LARGEST_MASK = 1 << 24
+_PICKING = RESHAPES | {"Slice", "Gather", "Expand", "Transpose", "Trilu", "Cast", "Identity"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,19 @@ def side_of(scene: Scene, value: ir.Value, view: View, at: ir.Node, keys: Axis =
         if all(sum(not isinstance(atom.size, int) for atom in axes.flat(axis)) < 2 for axis in placed.view):
             best = Side(placed, tuple(nodes))
     return replace(best, uncut=_uncut(scene, best.placed, keys))
+
+
+def is_switch(scene: Scene, value: ir.Value) -> bool:
+    """Whether it holds nothing but 0 and 1 for all inputs, so that a product with it is a selection."""
+    for _ in range(_DEEPEST):
+        if scene.dtype(value) == ir.DataType.BOOL:
+            return True
+        if (array := scene.constant(value, _LARGEST_MASK)) is not None:
+            return bool(((array == 0) | (array == 1)).all())
+        if (node := value.producer()) is None or op_of(node) not in _PICKING:
+            break
+        value = operands(node)[0]
+    return False
 
 
 def _uncut(scene: Scene, placed: Placed, keys: Axis) -> ir.Value | None:

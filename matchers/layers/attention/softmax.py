@@ -1,11 +1,11 @@
 """A normalized exponential: a Softmax, or the same spelled out with Exp and a sum."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from matchers.layers.attention.products import PRODUCTS
+from matchers.layers.attention.statistics import statistic_of
 from matchers.layers.scene import Scene, op_of, operands
 
 # Masks, scales, caps and reshapes between the first product and the softmax.
@@ -20,6 +20,10 @@ class Softmax:
     probabilities: ir.Value
     axis: int | None
     """From the end. None if it is not one axis."""
+    bare: bool = False
+    """It takes the exponential of the logits as they are."""
+    divided: ir.Node | None = None
+    """The Div, if that comes after the second product. The probabilities are then the bare exponentials."""
 
 
 def softmax_ending_at(scene: Scene, node: ir.Node) -> Softmax | None:
@@ -27,12 +31,11 @@ def softmax_ending_at(scene: Scene, node: ir.Node) -> Softmax | None:
     if op == "Softmax":
         return Softmax((node,), inputs[0], node.outputs[0], _axis(scene, node))
     if op == "Exp" and (inner := inputs[0].producer()) is not None:
+        logits = operands(inner)
         if op_of(inner) == "LogSoftmax":
-            return Softmax((inner, node), operands(inner)[0], node.outputs[0], _axis(scene, inner))
-        if op_of(inner) == "Sub" and (total := reduction_of(operands(inner), "ReduceLogSumExp")):
-            return Softmax(
-                (node, inner, total), operands(inner)[0], node.outputs[0], reduced_axis(scene, total)
-            )
+            return Softmax((inner, node), logits[0], node.outputs[0], _axis(scene, inner))
+        if op_of(inner) == "Sub" and (total := statistic_of(scene, logits[0], logits[1], "ReduceLogSumExp")):
+            return Softmax((node, inner, *total.nodes), logits[0], node.outputs[0], total.axis)
     if op not in ("Div", "Mul"):
         return None
     for above, below in (inputs, inputs[::-1])[: 1 + (op == "Mul")]:
@@ -41,28 +44,20 @@ def softmax_ending_at(scene: Scene, node: ir.Node) -> Softmax | None:
             below = operands(inverse)[-1 if op_of(inverse) == "Div" else 0]
         elif op == "Mul":
             continue
-        if exp is not None and op_of(exp) == "Exp" and (total := reduction_of([above, below], "ReduceSum")):
-            nodes = (exp, total, node, *([inverse] if inverse else []))
-            return Softmax(nodes, operands(exp)[0], node.outputs[0], reduced_axis(scene, total))
+        late = op == "Div" and exp is not None and op_of(exp) in PRODUCTS
+        for value in operands(exp) if exp is not None and late else [above]:
+            exp = value.producer()
+            if (
+                exp is not None
+                and op_of(exp) == "Exp"
+                and (total := statistic_of(scene, value, below, "ReduceSum"))
+            ):
+                nodes = (exp, *total.nodes, node, *([inverse] if inverse else []))
+                probabilities = value if late else node.outputs[0]
+                return Softmax(
+                    nodes, operands(exp)[0], probabilities, total.axis, True, node if late else None
+                )
     return None
-
-
-def reduction_of(pair: Sequence[ir.Value], op: str) -> ir.Node | None:
-    """The node that gives the second value from the first, with the axis kept."""
-    whole, reduced = pair
-    node = reduced.producer()
-    fits = (
-        node is not None
-        and op_of(node) == op
-        and node.inputs[0] is whole
-        and node.attributes.get_int("keepdims", 1) != 0
-    )
-    return node if fits else None
-
-
-def reduced_axis(scene: Scene, node: ir.Node) -> int | None:
-    found = scene.reduced_axes(node)
-    return found[0] if found and len(found) == 1 else None
 
 
 def _inverts(scene: Scene, node: ir.Node) -> bool:

@@ -1,0 +1,99 @@
+"""From a softmax on to the second product: guards, masks, factors, and the cut that drops a sink."""
+
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from matchers.graph.regions import reads_only_shape
+from matchers.layers import axes
+from matchers.layers.attention.core import Select
+from matchers.layers.attention.products import PRODUCTS
+from matchers.layers.attention.scores import Way, factor_of, selection
+from matchers.layers.attention.softmax import FARTHEST, Softmax
+from matchers.layers.axes import Axis, Placed
+from matchers.layers.misses import Miss
+from matchers.layers.scene import Scene, escaped, op_of, operands
+from matchers.shapes.moves import slice_bounds
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """From the softmax on to some value."""
+
+    placed: Placed
+    nodes: tuple[ir.Node, ...] = ()
+    uncut: bool = False
+    """The sink's probability is still among the others."""
+    guard: bool = False
+    factor: float = 1.0
+    zeroed: Select | None = None
+
+    def on(self, node: ir.Node, placed: Placed | None = None) -> "Mixing":
+        placed = placed or Placed(node.outputs[0], self.placed.view)
+        return replace(self, placed=placed, nodes=(*self.nodes, node))
+
+
+def way_to_values(scene: Scene, softmax: Softmax, start: Placed, way: Way) -> tuple[Mixing, ir.Node]:
+    """With the second product. `way` is what lies before the softmax."""
+    assert softmax.axis is not None
+    mixing, anchor = Mixing(start, uncut=way.sinks is not None), softmax.nodes[0]
+    for _ in range(FARTHEST):
+        value = mixing.placed.value
+        readers = [x for x in value.consumers() if not reads_only_shape(x) and x not in softmax.nodes]
+        if value.is_graph_output() or not readers or any(node.graph is not anchor.graph for node in readers):
+            raise escaped(value)
+        if not mixing.guard and (guard := _guard(scene, value, readers)):
+            mixing = replace(mixing, nodes=(*mixing.nodes, *guard[:-1]), guard=True).on(guard[-1])
+            continue
+        node = next((reader for reader in readers if op_of(reader) in PRODUCTS), readers[0])
+        if op_of(node) in PRODUCTS and not mixing.uncut:
+            return mixing, node
+        mixing = _step(scene, mixing, node, start.view[softmax.axis], way)
+    raise Miss("other-operator", anchor, "its probabilities reach no product")
+
+
+def _step(scene: Scene, mixing: Mixing, node: ir.Node, wide: Axis, way: Way) -> Mixing:
+    placed = mixing.placed
+    if following := axes.step_on(scene, placed, node):
+        return mixing.on(node, following)
+    if (scaled := factor_of(scene, node)) and scaled[0] is placed.value:
+        return replace(mixing.on(node), factor=mixing.factor * scaled[1])
+    if mixing.uncut and (following := _without_sinks(scene, placed, node, wide, way)):
+        return replace(mixing.on(node, following), uncut=False)
+    found = None if mixing.zeroed or way.sinks else selection(scene, node, placed.view, way.keys)
+    if found and found[0] is placed.value and found[1].fill == 0:
+        return replace(mixing.on(node), zeroed=found[1])
+    message = f"a fused attention has no place for this {node.op_type} of its probabilities"
+    raise Miss("other-operator", node, message)
+
+
+def _guard(scene: Scene, value: ir.Value, readers: list[ir.Node]) -> list[ir.Node] | None:
+    """`Where(IsNaN(value), 0, value)`, which exporters write for the rows that see no key. It comes last."""
+    where = next((node for node in readers if op_of(node) == "Where"), None)
+    if where is None or len(readers) != 2 or scene.dims(where.outputs[0]) != scene.dims(value):
+        return None
+    (condition, zero, kept), nodes = operands(where), [where]
+    if (test := condition.producer()) is not None and op_of(test) == "Not":
+        nodes, zero, kept, test = [test, where], kept, zero, operands(test)[0].producer()
+    if test is None or op_of(test) not in ("IsNaN", "Equal") or set(test.inputs) != {value}:
+        return None
+    if op_of(test) == "Equal":
+        zero, kept = kept, zero
+    return [test, *nodes] if kept is value and scene.scalar(zero) == 0 else None
+
+
+def _without_sinks(scene: Scene, placed: Placed, node: ir.Node, wide: Axis, way: Way) -> Placed | None:
+    """After the Slice that drops the sink's probability."""
+    if op_of(node) != "Slice" or scene.ints(node, 4) not in ([], [1]):
+        return None
+    starts, cut = scene.ints(node, 1), scene.ints(node, 3)
+    if not starts or not cut or len(cut) != 1 or axes.flat(placed.view[cut[0]]) != axes.flat(wide):
+        return None
+    view = list(placed.view)
+    view[cut[0]] = way.keys
+    fits = slice_bounds(starts[0], 0, axes.length(wide))[0] == int(way.sinks_first)
+    return (
+        Placed(node.outputs[0], view)
+        if fits and scene.dims(node.outputs[0]) == tuple(map(axes.length, view))
+        else None
+    )

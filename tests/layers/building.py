@@ -1,0 +1,184 @@
+"""Writes small float models as expressions, in any opset from 11 on, in a branch or a function too."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+END = 2**63 - 1
+FIXED = {"batch": 2, "tokens": 5, "past": 3, "total": 8, "frames": 7}
+SETTINGS = {
+    "dtype": ["float32", "float16"],
+    "opset": [17, 11, 12, 13, 14, 18, 20, 21, 23],
+    "sizes": ["open", "fixed"],
+    "place": ["main", "branch", "function"],
+}
+
+
+def type_of(dtype):
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+@dataclass(frozen=True)
+class Value:
+    """`x.Sqrt()` writes a node. A number or an array among its operands becomes a constant of x's type."""
+
+    g: "Graph"
+    name: str
+    dtype: str
+    __array_ufunc__ = None
+
+    def __getattr__(self, op):
+        if not op[0].isupper():
+            raise AttributeError(op)
+        return lambda *others, **attrs: self.g.op(op, self, *others, **attrs)
+
+    def __add__(self, other):
+        return self.Add(other)
+
+    def __radd__(self, other):
+        return self.g.op("Add", other, self)
+
+    def __sub__(self, other):
+        return self.Sub(other)
+
+    def __rsub__(self, other):
+        return self.g.op("Sub", other, self)
+
+    def __mul__(self, other):
+        return self.Mul(other)
+
+    def __rmul__(self, other):
+        return self.g.op("Mul", other, self)
+
+    def __truediv__(self, other):
+        return self.Div(other)
+
+    def __rtruediv__(self, other):
+        return self.g.op("Div", other, self)
+
+    def __matmul__(self, other):
+        return self.MatMul(other)
+
+    def __neg__(self):
+        return self.Neg()
+
+    def to(self, dtype):
+        return self if dtype == self.dtype else self.Cast(to=type_of(dtype), dtype=dtype)
+
+    def size(self, axis):
+        return self.Shape(dtype="int64").Gather([axis])
+
+    def reshape(self, *dims):
+        return self.Reshape(self.g.shape(*dims))
+
+    def expand(self, *dims):
+        return self.Expand(self.g.shape(*dims))
+
+    def permute(self, *perm):
+        return self.Transpose(perm=perm)
+
+    def cut(self, axis, start, end=END, step=1):
+        return self.Slice(*map(self.g.shape, (start, end, axis, step)))
+
+    def take(self, axis, indices):
+        return self.Gather(self.g.constant(indices, "int64"), axis=axis)
+
+    def join(self, axis, *others):
+        return self.Concat(*others, axis=axis)
+
+    def split(self, axis, *parts):
+        return self._listing("Split", "split", parts, 13, axis=axis, outputs=len(parts))
+
+    def unsqueeze(self, *axes):
+        return self._listing("Unsqueeze", "axes", axes, 13)
+
+    def squeeze(self, *axes):
+        return self._listing("Squeeze", "axes", axes, 13)
+
+    def reduce(self, kind, *axes, keep=1):
+        since = 13 if kind == "Sum" else 18
+        return self._listing(f"Reduce{kind}", "axes", axes or [-1], since, keepdims=keep)
+
+    def where(self, a, b):
+        return self.g.op("Where", self, a, b, dtype=next(x.dtype for x in (a, b) if isinstance(x, Value)))
+
+    def test(self, op, *others):
+        """A comparison."""
+        return self.g.op(op, self, *(self.g.constant(x, self.dtype) for x in others), dtype="bool")
+
+    def _listing(self, op, name, items, since, **attrs):
+        if self.g.opset < since:
+            return self.g.op(op, self, **{name: list(items)}, **attrs)
+        return self.g.op(op, self, self.g.shape(*items), **attrs)
+
+
+class Graph:
+    def __init__(self, dtype="float32", opset=17, sizes="open", place="main"):
+        self.dtype, self.opset, self.place = dtype, opset, place
+        self.fixed = FIXED if sizes == "fixed" else {}
+        self._random = np.random.default_rng(0)
+        self._nodes, self._inputs, self._outputs, self._stored = [], [], [], []
+
+    def input(self, name, *dims, dtype=None):
+        dims, dtype = [self.fixed.get(size, size) for size in dims], dtype or self.dtype
+        self._inputs.append(helper.make_tensor_value_info(name, type_of(dtype), dims))
+        return Value(self, name, dtype)
+
+    def output(self, *values):
+        self._outputs += values
+
+    def constant(self, data, dtype=None):
+        if isinstance(data, Value):
+            return data
+        value = Value(self, f"c{len(self._stored)}", dtype or self.dtype)
+        with np.errstate(over="ignore"):
+            self._stored.append(numpy_helper.from_array(np.asarray(data).astype(value.dtype), value.name))
+        return value
+
+    def noise(self, *dims):
+        return self._random.standard_normal(dims)
+
+    def linear(self, x, rows, columns):
+        return x @ (self.noise(rows, columns) / rows**0.5)
+
+    def shape(self, *dims):
+        if not any(isinstance(size, Value) for size in dims):
+            return self.constant(dims, "int64")
+        parts = [size if isinstance(size, Value) else self.shape(size) for size in dims]
+        return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
+
+    def count(self, start, end):
+        """The numbers from one size up to another."""
+        return self.op("Range", self.shape(start).squeeze(0), end.squeeze(0), 1)
+
+    def op(self, op, *inputs, dtype=None, outputs=1, **attrs):
+        dtype = dtype or next(x.dtype for x in inputs if isinstance(x, Value))
+        names = ["" if x is None else self.constant(x, dtype).name for x in inputs]
+        results = [Value(self, f"v{len(self._nodes)}_{index}", dtype) for index in range(outputs)]
+        self._nodes.append(
+            helper.make_node(op, names, [x.name for x in results], f"{op}_{len(self._nodes)}", **attrs)
+        )
+        return results if op == "Split" else results[0]
+
+    def model(self):
+        opsets, functions = [helper.make_opsetid("", self.opset)], []
+        nodes, inputs, stored = self._nodes, self._inputs, self._stored
+        inner = [helper.make_tensor_value_info(x.name, type_of(x.dtype), None) for x in self._outputs]
+        names = [f"output{index}" for index in range(len(inner))]
+        if self.place == "main":
+            names = [x.name for x in inner]
+        elif self.place == "branch":
+            body = helper.make_graph(nodes, "body", [], inner)
+            inputs = [*inputs, helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, [])]
+            nodes = [helper.make_node("If", ["flag"], names, then_branch=body, else_branch=body)]
+        else:
+            read = [x.name for x in inputs]
+            body = [*(helper.make_node("Constant", [], [x.name], value=x) for x in stored), *nodes]
+            functions = [helper.make_function("local", "Layer", read, [x.name for x in inner], body, opsets)]
+            nodes, stored = [helper.make_node("Layer", read, names, domain="local")], []
+            opsets = [*opsets, helper.make_opsetid("local", 1)]
+        outputs = [helper.make_value_info(name, x.type) for name, x in zip(names, inner, strict=True)]
+        graph = helper.make_graph(nodes, "layer", inputs, outputs, stored)
+        return helper.make_model(graph, opset_imports=opsets, functions=functions, ir_version=10)
