@@ -182,7 +182,8 @@ def unfuse(
 ) -> None:
     """Turn fused nodes back into standard ONNX operators."""
     result = fuser.unfuse(model, out, style=style, save_as_external_data=save_as_external_data)
-    show(text(f"Unfused {counted(result.count, 'weight')}, and wrote {out}"))
+    layers = f" and {counted(result.layers, 'layer part')}" if result.layers else ""
+    show(text(f"Unfused {counted(result.count, 'weight')}{layers}, and wrote {out}"))
 
 
 @app.command()

@@ -19,17 +19,17 @@ from fuser.storage.tensors import every_graph
 from matchers.graph.naming import describe
 
 
-def expand_all(model: ir.Model, style: str, spool: Spool, path: Path | None) -> int:
-    """Gives the number of weights. `path` names the model in errors."""
+def expand_all(model: ir.Model, style: str, spool: Spool, path: Path | None) -> tuple[int, int]:
+    """Gives the numbers of weights and of layer nodes. `path` names the model in errors."""
     for node in (node for graph in every_graph(model) for node in graph):
         if node.domain == DOMAIN and operators.operator_of(node) is None:
             raise FuserError(f"cannot unfuse {describe(node)}: this release has no such {DOMAIN} operator")
     inline(model, functions_holding(model, _is_fused))
     separate_composites(model)
-    expand_layers(model, foreign=model.opset_imports.get("", 0) >= 11)
+    layers = expand_layers(model, foreign=model.opset_imports.get("", 0) >= 11)
     count = _expand_weights(model, style, spool, path)
     drop_unused_imports(model, [MICROSOFT, DOMAIN])
-    return count
+    return count, layers
 
 
 def _is_fused(node: ir.Node) -> bool:

@@ -21,6 +21,8 @@ class UnfuseResult:
     count: int
     """How many weights were written out as chains."""
     _build: Callable[[], Any] = field(repr=False, compare=False)
+    layers: int = 0
+    """How many attentions, rotaries, norms and activations were written out."""
 
     @cached_property
     def model(self) -> Any:
@@ -35,7 +37,7 @@ def unfuse(
     style: str = "qdq",
     save_as_external_data: bool = False,
 ) -> UnfuseResult:
-    """Replace MatMulNBits, GatherBlockQuantized and the ai.fuser operators by standard ones.
+    """Replace the low-bit and layer operators of onnxruntime, and all of ours, by standard ones.
 
     "qdq" writes opset 21's blocked DequantizeLinear, on signed codes where the weight is symmetric.
     "unpack" writes an explicit unpack and broadcast chain, and keeps any opset from 11 on.
@@ -48,7 +50,7 @@ def unfuse(
         io.check_output(path)
     source = io.load(model_or_path)
     with constant_initializers(source.model):
-        count = expand_all(source.model, style, Spool(near=path), source.path)
+        count, layers = expand_all(source.model, style, Spool(near=path), source.path)
     if path is not None:
         io.save(source.model, path, source=source, external_data=save_as_external_data)
-    return UnfuseResult(count, lambda: source.as_given(source.model, path))
+    return UnfuseResult(count, lambda: source.as_given(source.model, path), layers)

@@ -52,13 +52,13 @@ class Profile:
             )
         return replace(self, release=version, fallback=self.fallback and self.fallback.for_release(version))
 
-    def operator(self, name: str, dtype: str, *features: str) -> OperatorSupport | None:
-        """The operator's entry, if it may be written in that type and with those features."""
+    def operator(self, name: str, dtype: str) -> OperatorSupport | None:
+        """The operator's entry, if it may be written in that type."""
         support = self.operators.get(name)
-        if support is None or dtype not in support.dtypes or not support.features.keys() >= set(features):
+        if support is None or dtype not in support.dtypes:
             return None
         # An entry that names no release says nothing about those that are no longer supported.
-        needed = newest([support.version or self.oldest_supported, support.needs(*features)])
+        needed = support.version or self.oldest_supported
         return None if is_newer(needed, self.release or self.oldest_supported) else support
 
     def rejects(self, form: Form) -> str | None:

@@ -39,7 +39,7 @@ _GATHER_KEYS = (
     *("unsupported", "wrong", "cost", "factor", "version"),
 )
 _MATMUL_KEYS = (*_GATHER_KEYS, "bias", "g_idx")
-_OPERATOR_KEYS = ("dtypes", "needs", "features", "cost", "measured", "why")
+_OPERATOR_KEYS = ("dtypes", "needs", "cost", "measured", "why")
 
 
 def parse_profile(top: Table, load_fallback: Callable[[str], Profile]) -> Profile:
@@ -96,11 +96,9 @@ def _operators(section: Table | None) -> dict[str, OperatorSupport]:
 
 def _operator(table: Table) -> OperatorSupport:
     table.allow(_OPERATOR_KEYS, misplaced=_TOP_KEYS)
-    features = table.table("features")
     return OperatorSupport(
         dtypes=table.many("dtypes", _TESTS["dtype"]),
         version=table.one("needs", _VERSION, None),
-        features={name: features.one(name, _VERSION) for name in features.data} if features else {},
         cost=float(table.one("cost", POSITIVE, 1)),
         measured=table.one("measured", FLAG, False),
         why=table.one("why", NOTE, ""),

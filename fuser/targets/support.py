@@ -1,10 +1,8 @@
 """What a profile says about one operator."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fuser.targets.forms import Condition, Form
-from fuser.targets.versions import newest
 
 _PART_NAMES = {"b": "packed weights", "scales": "scales", "zero_points": "zero points"}
 _ZERO_POINT_PHRASES = {
@@ -90,13 +88,7 @@ class OperatorSupport:
     dtypes: tuple[str, ...]
     version: str | None
     """The oldest release that has the operator, where the profile names one."""
-    features: Mapping[str, str]
-    """For each optional behaviour that the runtime has, the oldest release that has it."""
     cost: float
     """Its time over that of the standard operators that it replaces."""
     measured: bool
     why: str
-
-    def needs(self, *features: str) -> str | None:
-        """The oldest release that has the operator with all these features, which must be listed."""
-        return newest([self.version, *(self.features[feature] for feature in features)])

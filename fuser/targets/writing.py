@@ -37,7 +37,6 @@ def _operator(name: str, support: OperatorSupport) -> str:
     keys = {
         "dtypes": support.dtypes,
         "needs": support.version,
-        "features": support.features or None,
         "cost": support.cost,
         "measured": support.measured,
         "why": support.why,

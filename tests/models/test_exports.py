@@ -69,7 +69,9 @@ def test_a_llama_layer_is_five_nodes():
     assert not found.keys() & {"Norm", "Activation", "Rotary", "TiledMatMulNBits"}
     assert_same(model, result.model)
     assert_settled(result, target="fuser")
-    assert_same(model, fuser.unfuse(result.model).model)
+    standard = fuser.unfuse(result.model)
+    assert (standard.count, standard.layers) == (15, 2 + 5 + 2)
+    assert_same(model, standard.model)
 
 
 def test_the_report_names_tensors_that_the_result_has():

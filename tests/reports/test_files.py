@@ -1,5 +1,3 @@
-from fuser.results.report import LayerReport
-from matchers.layers.misses import Code as LayerCode
 import json
 import re
 from dataclasses import fields
@@ -12,8 +10,9 @@ import pytest
 from fuser import FuserError
 from fuser.reports.plain import printable
 from fuser.reports.writing import check_report_path, write_report
-from fuser.results.report import Reason, Report, Step, WeightReport
+from fuser.results.report import LayerReport, Reason, Report, Step, WeightReport
 from matchers.graph.refusals import Code
+from matchers.layers.misses import Code as LayerCode
 from tests.reports import samples
 
 
@@ -42,7 +41,9 @@ def test_json_keeps_names_exactly_and_is_safe_to_print(tmp_path):
 
 def test_every_json_field_and_reason_code_is_documented():
     manual = (Path(__file__).resolve().parents[2] / "docs" / "report.md").read_text("utf-8")
-    names = {field.name for kind in (Report, WeightReport, LayerReport, Step, Reason) for field in fields(kind)}
+    names = {
+        field.name for kind in (Report, WeightReport, LayerReport, Step, Reason) for field in fields(kind)
+    }
     assert set(names) <= set(re.findall(r"`([\w-]+)`", manual))
     refusals = (Path(__file__).parents[2] / "docs" / "fusion.md").read_text()
     assert set(get_args(Code)) <= set(re.findall(r"`([\w-]+)`", refusals))

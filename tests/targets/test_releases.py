@@ -17,7 +17,6 @@ TEXT = f"""oldest_supported = "2.9"
 [operators.Attention]
 dtypes = ["float32", "float16"]
 needs = "2.4"
-features = {{ bias = "2.2", causal = "2.10", "in place" = "3.0" }}
 cost = 0.4
 measured = true
 why = "one pass over the keys"
@@ -33,17 +32,12 @@ def profile(text=TEXT):
 
 def test_only_what_is_listed_is_offered():
     attention, norm = (
-        profile().operator("Attention", "float16", "bias"),
+        profile().operator("Attention", "float16"),
         profile().operator("Norm", "float32"),
     )
     assert (attention.cost, attention.measured, norm.cost, norm.measured) == (0.4, True, 1, False)
-    assert [attention.needs(), attention.needs("bias"), attention.needs("bias", "causal"), norm.needs()] == [
-        "2.4",
-        "2.4",
-        "2.10",
-        None,
-    ]
-    for asked in (("Rotary", "float32"), ("Norm", "float16"), ("Attention", "float32", "window")):
+    assert (attention.version, norm.version) == ("2.4", None)
+    for asked in (("Rotary", "float32"), ("Norm", "float16")):
         assert profile().for_release("9.0").operator(*asked) is None
     assert profile(FORMAT_1).operator("Attention", "float32") is None
 
@@ -55,16 +49,13 @@ def test_only_what_is_listed_is_offered():
         ("2.3", []),
         ("2.4", ["plain"]),
         ("2.9.7", ["plain", "norm"]),
-        ("2.10", ["plain", "causal", "norm"]),
-        ("3.0.0", ["plain", "causal", "in place", "norm"]),
+        ("2.10", ["plain", "norm"]),
     ],
 )
-def test_the_release_limits_operators_and_features(release, offered):
+def test_the_release_limits_operators(release, offered):
     limited = profile() if release is None else profile().for_release(release)
     found = {
         "plain": limited.operator("Attention", "float32"),
-        "causal": limited.operator("Attention", "float32", "causal"),
-        "in place": limited.operator("Attention", "float32", "in place"),
         "norm": limited.operator("Norm", "float32"),
     }
     assert [name for name, support in found.items() if support] == offered
@@ -78,12 +69,7 @@ def test_operator_tables_survive_writing():
     ("old", "new", "message"),
     [
         ('dtypes = "float32"\n', "", r"\[operators.Norm\]: dtypes is missing"),
-        (
-            'causal = "2.10"',
-            "causal = true",
-            r"\[operators.Attention.features\]: causal has true; expected a",
-        ),
-        ("features = {", "feature = {", 'did you mean "features"'),
+        ('needs = "2.4"', 'need = "2.4"', 'did you mean "needs"'),
         ("cost = 0.4", "cost = 0", "cost has 0; expected a number above 0"),
         ("[operators.Norm]", "[operators]", r"dtypes must be a section, written \[operators.dtypes\]"),
         ("[operators.Norm]", '[operators."com.microsoft.Norm"]', "is not an operator type"),

@@ -45,7 +45,7 @@ class LowerLayers(Pass):
                     new for new in reversed(layer.patch.nodes) if operator.describes(new)
                 )
             if (support := profile.operator(operator.name, type_name(dtype))) and (
-                version := support.needs()
+                version := support.version
             ):
                 findings.versions.append(version)
             return results
