@@ -74,6 +74,7 @@ def random_attention(seed):
     attributes = {"heads": heads, "kv_heads": kv_heads, "scale": size**-0.5, "softcap": pick(0.0, 0.0, 3.0)}
     attributes |= {"causal": pick(0, 1), "guard": pick(0, 1), "crop": pick(0, 1), "tokens_first": pick(0, 1)}
     attributes |= {"window": attributes["causal"] * pick(0, 0, 1, 40), "fill": pick(-np.inf, -1e9, -3.0, 0.0)}
+    attributes["keep_first"] = seed % 3 // 2
 
     length = fresh
     if pick(0, 1, 1):

@@ -25,6 +25,7 @@ def attention(
     scale: float,
     softcap: float = 0.0,
     fill: float = -np.inf,
+    keep_first: int = 0,
     causal: int = 0,
     window: int = 0,
     guard: int = 0,
@@ -55,10 +56,10 @@ def attention(
     scores = q.astype(np.float32) @ k.swapaxes(2, 3) * scale
     if softcap:
         scores = np.tanh(scores / softcap) * softcap
-    if bias is not None:
-        scores = scores + (bias[..., :length] if crop else bias)
+    added = np.float32(0) if bias is None else bias[..., :length] if crop else bias
+    scores, dropped = scores + added, np.float32(fill) + added if keep_first else np.float32(fill)
     if keep is not None:
-        scores = np.where(keep[..., :length] if crop else keep, scores, np.float32(fill))
+        scores = np.where(keep[..., :length] if crop else keep, scores, dropped)
     key, start = np.arange(length), starts.reshape(-1, 1, 1, 1)
     own = start + np.arange(tokens)[:, None]
     exists = key < start + fresh

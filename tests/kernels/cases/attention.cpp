@@ -109,7 +109,7 @@ void check_random(const Isa& isa, const std::string& name) {
   a.tokens = pick({1, 1, 2, 7, 15, 70}), a.fresh_keys = pick({a.tokens, a.tokens, 67});
   a.cached = pick({0, 1, 1}), a.causal = pick({0, 1}), a.guard = pick({0, 1}),
   a.window = a.causal * pick({0, 9});
-  a.scoring = {0.5f, float(pick({0, 0, 2})), pick({0, 1}) ? -INFINITY : -1e30f, false, false};
+  a.scoring = {0.5f, float(pick({0, 0, 2})), pick({0, 1}) ? -INFINITY : -1e30f, false, false, false};
   const int64_t size = pick({1, 16, 22}), value_size = pick({3, 16, 69}), past = a.cached * pick({1, 300});
   const bool half = pick({0, 1}), half_cache = half || pick({0, 1}), in_place = pick({0, 1}),
              order = pick({0, 1});

@@ -12,10 +12,11 @@ constexpr int kRowPadding = 16;   // rows of working memory are whole vectors on
 // A key under a mask this low is expected to have no weight. The driver checks that before it skips one.
 constexpr float kHiddenLevel = -1000;
 
-// score = keep ? cap(scale * q.k) + bias : fill
+// score = keep ? cap(scale * q.k) + bias : fill, and with `keep_first` the fill gets the bias too.
 struct Scoring {
   float scale, softcap, fill;
   bool one_bias, one_keep;  // a row of that mask is a single entry, which serves all keys
+  bool keep_first;
 };
 
 // One row of both masks. Either may be absent.

@@ -27,11 +27,17 @@ FUSER_INLINE Ints keep_of(const Scoring& scoring, MaskRow mask, int64_t key, int
   return load_bytes(padded);
 }
 
+FUSER_INLINE Floats dropped(const Scoring& scoring, Floats bias) {
+  return scoring.keep_first ? bias + scoring.fill : splat(scoring.fill);
+}
+
 // Masks one query's scores for `count` keys from `key` on. The lanes after those become -inf.
 FUSER_INLINE Floats masked(Floats scores, const Scoring& scoring, const Query& query, int64_t key,
                            int count) {
-  if (query.mask.bias.data) scores += bias_of(scoring, query.mask, key, count);
-  if (query.mask.keep) scores = keep_of(scoring, query.mask, key, count) != 0 ? scores : splat(scoring.fill);
+  const Floats bias = query.mask.bias.data ? bias_of(scoring, query.mask, key, count) : Floats{};
+  scores += bias;
+  if (query.mask.keep)
+    scores = keep_of(scoring, query.mask, key, count) != 0 ? scores : dropped(scoring, bias);
   if (query.begin > key) scores = lane_numbers() < int32_t(query.begin - key) ? splat(-kInfinity) : scores;
   return first_lanes(scores, int(lesser<int64_t>(count, query.end - key)), -kInfinity);
 }
@@ -42,7 +48,7 @@ inline MaskSummary summarize_mask(const Scoring& scoring, MaskRow mask, int64_t 
   for_vectors(keys, [&](int64_t key, int count) FUSER_LAMBDA {
     const Floats bias = mask.bias.data ? bias_of(scoring, mask, key, count) : Floats{};
     const Ints kept = mask.keep ? keep_of(scoring, mask, key, count) : Ints(splat_word(1));
-    const Floats level = first_lanes(kept != 0 ? bias : splat(scoring.fill), count, -kInfinity);
+    const Floats level = first_lanes(kept != 0 ? bias : dropped(scoring, bias), count, -kInfinity);
     const Ints next = Ints(Words(lane_numbers()) + uint32_t(key + 1));
     const Ints left = int32_t(keys - key) - lane_numbers();
     after_last = level <= kHiddenLevel ? after_last : next;
