@@ -63,8 +63,11 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
-def with_items(call: Call, output: Fact) -> Fact:
-    """The output of a standard node, with its items where they follow from the inputs."""
+def with_items(call: Call, output: Fact, earlier: Sequence[Fact]) -> Fact:
+    """The output of a standard node, with its items where they follow from the inputs.
+
+    `earlier` are the outputs before it.
+    """
     dims = output.dims
     if output.dtype not in INTEGERS or dims is None or len(dims) > 1 or not call.has(0):
         return output
@@ -72,18 +75,18 @@ def with_items(call: Call, output: Fact) -> Fact:
     if not isinstance(count, int) or count > MOST_ITEMS:
         return output
     try:
-        items = _items(call, count)
+        items = _items(call, count, earlier)
     except (Unknown, IndexError, TypeError, ValueError):
         return output  # An invalid node is for a runtime to report.
     if items is None or len(items) != count or (count and all(item is None for item in items)):
         return output
-    # What would wrap around is unknown, and only int64 is sure to hold an open size.
-    fits, wide = _RANGES[output.dtype], output.dtype == ir.DataType.INT64
+    # What would wrap around is unknown. Open sizes are taken to fit int32, in which TensorFlow computes them.
+    fits, wide = _RANGES[output.dtype], output.dtype != ir.DataType.BOOL
     kept = ((int(x) if x in fits else None) if isinstance(x, int) else x if wide else None for x in items)
     return output._replace(items=tuple(kept))
 
 
-def _items(call: Call, count: int) -> Sequence[Any] | None:
+def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | None:
     op, attrs = call.op, call.attrs
     if op == "Shape":
         return call.dims()[attrs.get("start", 0) : attrs.get("end")]
@@ -102,6 +105,8 @@ def _items(call: Call, count: int) -> Sequence[Any] | None:
         return None if attrs.get("noop_with_empty_axes") else [sizes.product(first)]
     if op == "ReduceMax" and count == 1:
         return [max(call.ints(0) or ())]
+    if op == "Split":
+        return first[sum((part.dims or ())[0] for part in earlier) :][:count]  # type: ignore[misc]
     if op == "Slice":
         start, end, _, step = (next(iter(call.ints(index) or ()), None) for index in range(1, 5))
         # Python and ONNX clamp the start of a backward slice differently.

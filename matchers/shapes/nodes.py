@@ -43,7 +43,7 @@ def infer_node(
     outputs = _by_own_rule(call) if node.op_type in _OWN_RULES else None
     if outputs is None:
         outputs = _by_schema(schema, node, attrs, call, version)
-    return [with_items(call, output) for output in outputs]
+    return [with_items(call, output, outputs[:index]) for index, output in enumerate(outputs)]
 
 
 def constant(attrs: Mapping[str, ir.Attr]) -> Fact:

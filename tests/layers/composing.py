@@ -22,6 +22,8 @@ def spelled(**choices):
     if spelling.source == "cross":
         spelling.cache, spelling.rotary = "none", "none"
         spelling.packing = spelling.packing if spelling.packing == "einsum" else "separate"
+    if (spelling.dtype, spelling.mask) == ("float16", "floored"):
+        spelling.mask = "added"  # float16's lowest number does not absorb a score, so that floor is left.
     if spelling.opset < 12:
         # Einsum came with opset 12.
         for kind, without in (("packing", "separate"), ("product", "matmul"), ("norm", "rms")):

@@ -58,6 +58,13 @@ def _flattened(s, rank):
     return s.Flatten(axis=rank - 1).Softmax(axis=1).Reshape(s.Shape(dtype="int64"))
 
 
+def _finite(p, pad):
+    p = p.test("IsNaN").where(0.0, p)
+    for sign, op in ((-1, "Greater"), (1, "Less")):
+        p = p.to("float32").test("IsInf").And(p.test(op, 0)).where(sign * lowest(p), p)
+    return p
+
+
 SOFTMAXES = {
     "softmax": lambda s, rank: s.Softmax(axis=-1),
     "float32": lambda s, rank: s.to("float32").Softmax(axis=rank - 1).to(s.dtype),
@@ -76,6 +83,7 @@ AFTERWARDS = {
     "guard_by_equal": lambda p, pad: p.test("Equal", p).where(p, 0.0),
     "dropout": lambda p, pad: p.Dropout().Identity(),
     "guard_by_unequal": lambda p, pad: p.test("Equal", p).Not().where(0.0, p),
+    "nan_to_num": _finite,
     "factor": lambda p, pad: p * 0.5,
 }
 CHOICES = {"mask": list(MASKS), "softmax": list(SOFTMAXES), "afterwards": list(AFTERWARDS)}
@@ -91,6 +99,7 @@ LOOK_ALIKES = {
     "probabilities_are_an_output": lambda s, rank: (lambda p: s.g.output(p) or p)(s.Softmax(axis=-1)),
     "scores_are_an_output": lambda s, rank: s.g.output(s) or s.Softmax(axis=-1),
     "scaled_for_each_key": lambda s, rank: (s * s.reduce("Max", 2).Tanh()).Softmax(axis=-1),
+    "small_ones_dropped": lambda s, rank: (lambda p: p.test("Less", 0.01).where(0.0, p))(s.Softmax(axis=-1)),
     "one_more_below": lambda s, rank: (lambda e: e / (e.reduce("Sum") + 1.0))(_shifted(s).Exp()),
     "shifted_by_columns": lambda s, rank: (s - s.reduce("Max", -2)).Softmax(axis=-1),
     "summed_by_columns": lambda s, rank: (lambda e: e / (e.reduce("Sum", -2) + 1.0))(_shifted(s).Exp()),

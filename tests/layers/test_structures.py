@@ -186,6 +186,23 @@ def shape_of_the_scores_is_an_output(x, keep):
     return s.Softmax() @ heads(x)
 
 
+@attention
+def sizes_in_int32_as_tensorflow_has_them(x, keep):
+    batch, tokens, _ = x.Shape(dtype="int64").to("int32").split(0, 1, 1, 1)
+
+    def dense():
+        rows = x.Reshape((batch * tokens).join(0, [24]).to("int64"))
+        return x.g.linear(rows, 24, 24).Reshape(batch.join(0, tokens, [3, 8]).to("int64")).permute(0, 2, 1, 3)
+
+    return masked(dense() @ dense().permute(0, 1, 3, 2), keep).Softmax() @ dense()
+
+
+@attention
+def less_the_logarithm_of_the_sum(x, keep):
+    s = logits(x)
+    return (s - s.reduce("LogSumExp")).Exp() @ heads(x)
+
+
 @pytest.mark.parametrize("function", ATTENTIONS)
 def test_an_attention_with_unusual_axes_is_fused(function):
     assert_all_fused(fused_alike(model_of(function)), attention=1)
@@ -226,6 +243,22 @@ def test_probabilities_zeroed_by_another_mask_are_left():
         return keep.unsqueeze(1, 3).where(keep.unsqueeze(1, 2).where(logits(x), -1e9).Softmax(), 0.0) @ heads(
             x
         )
+
+    assert not fused(fused_alike(model_of(layer)), "attention")
+
+
+def test_a_finite_mask_that_absorbs_the_logarithm_of_the_sum_is_left():
+    def layer(x, keep):
+        s = masked(logits(x), keep)
+        return (s - s.reduce("LogSumExp")).Exp() @ heads(x)
+
+    assert not fused(fused_alike(model_of(layer)), "attention")
+
+
+def test_scores_that_are_their_own_bias_are_not_computed_twice():
+    def layer(x, keep):
+        s = logits(x)
+        return (s + s).Softmax() @ heads(x)
 
     assert not fused(fused_alike(model_of(layer)), "attention")
 

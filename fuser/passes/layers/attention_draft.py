@@ -20,6 +20,7 @@ from matchers.layers.scene import Scene
 
 # Noise near 0 would make a poor divisor.
 _NEAR_ONE = Sampling(adjust=lambda noise: 1 + np.tanh(noise) / 2)
+_SMALL = Sampling(adjust=lambda noise: np.tanh(noise) / 8)
 
 
 def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool) -> Draft:
@@ -83,6 +84,8 @@ def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool
     sides += [select.side for select in found.result.selects]
     sides += [factor.side for factor in core.factors]
     sampling = masks.sampling | {factor.side.placed.value: _NEAR_ONE for factor in core.factors}
+    if core.overflows:
+        sampling |= dict.fromkeys(sources, _SMALL)
     context = [*masks.context, *(each for side in sides for each in side.nodes)]
     description = _description(settings, inputs)
     return Draft(

@@ -74,4 +74,6 @@ class Core:
     """Probabilities that are NaN become 0."""
     gain: float = 1.0
     """The result is multiplied by it."""
+    overflows: bool = False
+    """The original subtracts no maximum, so it has a result only for small scores."""
     factors: Sequence[Factor] = ()

@@ -7,12 +7,13 @@ import onnx_ir as ir
 from matchers.graph.regions import reads_only_shape
 from matchers.layers import axes
 from matchers.layers.attention.core import Select
+from matchers.layers.attention.guards import guard_after
 from matchers.layers.attention.products import PRODUCTS
 from matchers.layers.attention.scores import Way, factor_of, selection
 from matchers.layers.attention.softmax import FARTHEST, Softmax
 from matchers.layers.axes import Axis, Placed
 from matchers.layers.misses import Miss
-from matchers.layers.scene import Scene, escaped, op_of, operands
+from matchers.layers.scene import Scene, escaped, op_of
 from matchers.shapes.moves import slice_bounds
 
 
@@ -42,8 +43,8 @@ def way_to_values(scene: Scene, softmax: Softmax, start: Placed, way: Way) -> tu
         readers = [x for x in value.consumers() if not reads_only_shape(x) and x not in softmax.nodes]
         if value.is_graph_output() or not readers or any(node.graph is not anchor.graph for node in readers):
             raise escaped(value)
-        if not mixing.guard and (guard := _guard(scene, value, readers)):
-            mixing = replace(mixing, nodes=(*mixing.nodes, *guard[:-1]), guard=True).on(guard[-1])
+        if mixing.factor == 1 and (guard := guard_after(scene, value)):
+            mixing = replace(mixing, nodes=(*mixing.nodes, *guard.nodes[:-1]), guard=True).on(guard.nodes[-1])
             continue
         node = next((reader for reader in readers if op_of(reader) in PRODUCTS), readers[0])
         if op_of(node) in PRODUCTS and not mixing.uncut:
@@ -65,21 +66,6 @@ def _step(scene: Scene, mixing: Mixing, node: ir.Node, wide: Axis, way: Way) -> 
         return replace(mixing.on(node), zeroed=found[1])
     message = f"a fused attention has no place for this {node.op_type} of its probabilities"
     raise Miss("other-operator", node, message)
-
-
-def _guard(scene: Scene, value: ir.Value, readers: list[ir.Node]) -> list[ir.Node] | None:
-    """`Where(IsNaN(value), 0, value)`, which exporters write for the rows that see no key. It comes last."""
-    where = next((node for node in readers if op_of(node) == "Where"), None)
-    if where is None or len(readers) != 2 or scene.dims(where.outputs[0]) != scene.dims(value):
-        return None
-    (condition, zero, kept), nodes = operands(where), [where]
-    if (test := condition.producer()) is not None and op_of(test) == "Not":
-        nodes, zero, kept, test = [test, where], kept, zero, operands(test)[0].producer()
-    if test is None or op_of(test) not in ("IsNaN", "Equal") or set(test.inputs) != {value}:
-        return None
-    if op_of(test) == "Equal":
-        zero, kept = kept, zero
-    return [test, *nodes] if kept is value and scene.scalar(zero) == 0 else None
 
 
 def _without_sinks(scene: Scene, placed: Placed, node: ir.Node, wide: Axis, way: Way) -> Placed | None:

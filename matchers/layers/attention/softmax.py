@@ -22,6 +22,8 @@ class Softmax:
     """From the end. None if it is not one axis."""
     bare: bool = False
     """It takes the exponential of the logits as they are."""
+    logarithmic: bool = False
+    """It subtracts the logarithm of the sum, which a very low score absorbs."""
     divided: ir.Node | None = None
     """The Div, if that comes after the second product. The probabilities are then the bare exponentials."""
 
@@ -35,7 +37,9 @@ def softmax_ending_at(scene: Scene, node: ir.Node) -> Softmax | None:
         if op_of(inner) == "LogSoftmax":
             return Softmax((inner, node), logits[0], node.outputs[0], _axis(scene, inner))
         if op_of(inner) == "Sub" and (total := statistic_of(scene, logits[0], logits[1], "ReduceLogSumExp")):
-            return Softmax((node, inner, *total.nodes), logits[0], node.outputs[0], total.axis)
+            return Softmax(
+                (node, inner, *total.nodes), logits[0], node.outputs[0], total.axis, logarithmic=True
+            )
     if op not in ("Div", "Mul"):
         return None
     for above, below in (inputs, inputs[::-1])[: 1 + (op == "Mul")]:
@@ -55,7 +59,12 @@ def softmax_ending_at(scene: Scene, node: ir.Node) -> Softmax | None:
                 nodes = (exp, *total.nodes, node, *([inverse] if inverse else []))
                 probabilities = value if late else node.outputs[0]
                 return Softmax(
-                    nodes, operands(exp)[0], probabilities, total.axis, True, node if late else None
+                    nodes,
+                    operands(exp)[0],
+                    probabilities,
+                    total.axis,
+                    bare=True,
+                    divided=node if late else None,
                 )
     return None
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from matchers.graph.regions import Region
 from matchers.layers import axes
-from matchers.layers.attention.core import VANISHING, Core, Masking, Select, Underflow
+from matchers.layers.attention.core import VANISHING, Bias, Core, Factor, Masking, Select, Underflow
 from matchers.layers.attention.probabilities import way_to_values
 from matchers.layers.attention.products import Product
 from matchers.layers.attention.scores import Way, way_to_product
@@ -32,8 +32,11 @@ def spelled_core(scene: Scene, softmax: Softmax) -> Core:
         query, key = key, query
     if not keys.isdisjoint(query.atoms) or not keys <= set(key.atoms):
         raise Miss("other-axis", anchor, "the softmax does not run over the keys")
-    if softmax.bare and not way.shifted and maskings:
+    overflows = softmax.bare and not way.shifted
+    if overflows and maskings:
         maskings.append(Underflow())
+    if softmax.logarithmic and not all(isinstance(x, Select) and x.fill == -inf for x in maskings):
+        raise Miss("other-function", anchor, "under a finite mask, a row that sees no key does not sum to 1")
 
     mixing, node = way_to_values(scene, softmax, Placed(softmax.probabilities, view), way)
     nodes, second = [*softmax.nodes, *way.nodes, first.node, *mixing.nodes, node], Product.of(scene, node)
@@ -48,16 +51,22 @@ def spelled_core(scene: Scene, softmax: Softmax) -> Core:
         maskings = _with_zeros(maskings, mixing.zeroed, node)
     if (read := Region.of(scene.dag, nodes, [result.value]).escape()) is not None:
         raise escaped(read)
-    if value.value.producer() in nodes:
-        raise escaped(value.value)
+    sides = [step.side.placed for step in (*maskings, *factors) if isinstance(step, Bias | Select | Factor)]
+    for placed in (value, *sides):
+        if placed.value.producer() in nodes:
+            raise escaped(placed.value)
     core = Core(nodes, query, key, value, result, way.keys, features, scale, softcap, maskings, way.sinks)
     guard = mixing.guard or mixing.zeroed is not None
-    return replace(core, guard=guard, gain=mixing.factor * second.factor, factors=factors)
+    return replace(
+        core, guard=guard, gain=mixing.factor * second.factor, overflows=overflows, factors=factors
+    )
 
 
 def _divided(scene: Scene, softmax: Softmax, view: View, mixed: Placed) -> Placed:
     """The result where the sum of the exponentials divides the second product, each row by its own."""
     assert softmax.divided is not None and softmax.axis is not None
+    if softmax.divided.inputs[0] is not mixed.value:
+        raise escaped(softmax.probabilities)
     sums, result = list(view), softmax.divided.outputs[0]
     sums[softmax.axis] = ()
     met = axes.broadcast(mixed.view, scene.dims(operands(softmax.divided)[1]))
