@@ -22,6 +22,7 @@ from fuser.passes.layers.rotary import FuseRotaries
 from fuser.passes.projections import JoinProjections
 from fuser.passes.release import ReleaseChains
 from fuser.passes.reporting import first_report, last_report
+from fuser.passes.residuals import KeepResidualsApart
 from fuser.passes.separate import SeparateNodes
 from fuser.passes.shapes.sweep import FoldShapes
 from fuser.passes.siblings import JoinSiblings
@@ -50,6 +51,7 @@ PASSES: tuple[type[Pass], ...] = (
     JoinProjections,
     CombineNodes,
     LowerLayers,
+    KeepResidualsApart,
     FoldShapes,
 )
 LAYERS = ("shapes", "norm", "activation", "rotary", "attention")

@@ -1,5 +1,6 @@
 """Replaces every fused operator of a model by standard ones, for `unfuse` and for `verify`."""
 
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -24,7 +25,7 @@ def expand_all(model: ir.Model, style: str, spool: Spool, path: Path | None) -> 
     for node in (node for graph in every_graph(model) for node in graph):
         if node.domain == DOMAIN and operators.operator_of(node) is None:
             raise FuserError(f"cannot unfuse {describe(node)}: this release has no such {DOMAIN} operator")
-    inline(model, functions_holding(model, _is_fused))
+    inline(model, functions_holding(model, partial(_is_fused, model.opset_imports.get("", 0))))
     separate_composites(model)
     layers = expand_layers(model, foreign=model.opset_imports.get("", 0) >= 11)
     count = _expand_weights(model, style, spool, path)
@@ -32,10 +33,10 @@ def expand_all(model: ir.Model, style: str, spool: Spool, path: Path | None) -> 
     return count, layers
 
 
-def _is_fused(node: ir.Node) -> bool:
+def _is_fused(opset: int, node: ir.Node) -> bool:
     operator = operators.operator_of(node)
     return isinstance(operator, WeightOperator | CompositeOperator) or (
-        isinstance(operator, LayerOperator) and operator.since is None
+        isinstance(operator, LayerOperator) and not operator.is_standard(opset)
     )
 
 

@@ -59,7 +59,13 @@ class LayerOperator(Operator):
     takes: Callable[[ir.Node, ir.DataType], bool] = lambda node, dtype: True
     """Whether `emit` can, for that node of ours in that type."""
     since: int | None = None
-    """The opset in which ONNX made it a standard operator."""
+    """The opset in which ONNX made it a standard operator.
+
+    onnxruntime has its layer norm in earlier ones too.
+    """
+
+    def is_standard(self, opset: int) -> bool:
+        return self.since is not None and self.since <= opset
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,12 @@ class CombineNodes(Pass):
 
     def _is_residual(self, add: ir.Node | None) -> bool:
         """An Add that never broadcasts."""
-        if add is None or op_of(add) != "Add" or add.inputs[0] is add.inputs[1]:
+        if (
+            add is None
+            or op_of(add) not in ("Add", "Sum")
+            or len(add.inputs) != 2
+            or add.inputs[0] is add.inputs[1]
+        ):
             return False
         first, second = map(self._fact, operands(add))
         return add in self.job.findings.parts or (first.dims is not None and first[:2] == second[:2])

@@ -2,12 +2,14 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
 import fuser
 from tests.fusion.checking import assert_close, operators, run
 from tests.models.exports import assert_settled, domains
+from tests.runtime.builders import parsed
 
 MS = "com.microsoft"
 RANDOM = np.random.default_rng(0)
@@ -172,3 +174,21 @@ def test_a_node_that_uses_more_than_is_covered_stays(case):
     (layer,) = result.report.layers
     assert (layer.status, layer.reason.code) == ("kept", "other-operator")
     assert operators(result.model) == operators(case[0])
+
+
+def residual_and_norm():
+    return parsed("""(float[2,3,4] x, float[2,3,4] z) => (float[2,3,4] y) <float[4] g = {1, 2, -3, 4}> {
+        sum = Add(x, z)  y = LayerNormalization(sum, g, g) }""")
+
+
+def test_onnxruntime_makes_no_slow_skip_norm_of_the_result(tmp_path):
+    def loaded(model):
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "loaded.onnx"), 3
+        onnxruntime.InferenceSession(model.SerializeToString(), options)
+        return operators(onnx.load(tmp_path / "loaded.onnx"))
+
+    stock = fuser.fuse(residual_and_norm()).model
+    assert loaded(residual_and_norm()) == {"SkipLayerNormalization": 1}
+    assert loaded(stock) == {"Sum": 1, "LayerNormalization": 1}
+    assert operators(fuser.fuse(stock, target="fuser").model) == {"Norm": 1}

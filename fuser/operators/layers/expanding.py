@@ -72,7 +72,7 @@ def _layer_nodes(model: ir.Model) -> dict[ir.Node, LayerOperator]:
     return {
         node: operator
         for node, operator in found
-        if isinstance(operator, LayerOperator) and operator.since is None
+        if isinstance(operator, LayerOperator) and not operator.is_standard(model.opset_imports.get("", 0))
     }
 
 

@@ -17,11 +17,10 @@ def operators_for(node: ir.Node, dtype: ir.DataType, profile: Profile, opset: in
     own, costs = operator_of(node), {}
     assert isinstance(own, LayerOperator)
     for operator in OPERATORS.values():
-        if (
-            not isinstance(operator, LayerOperator)
-            or operator.kind != own.kind
-            or (operator.since or 0) > opset
-        ):
+        if not isinstance(operator, LayerOperator) or operator.kind != own.kind:
+            continue
+        early = (operator.name, profile.runtime) == ("LayerNormalization", "onnxruntime")
+        if (operator.since or 0) > opset and not early:
             continue
         can_be_written = profile.tiled if operator.domain == DOMAIN else operator.emit is not None
         support = profile.operator(operator.name, type_name(dtype))

@@ -1,0 +1,33 @@
+"""The `residuals` pass: the Add before a LayerNormalization becomes a Sum, which gives the same bits.
+
+onnxruntime would otherwise join the two into SkipLayerNormalization at load, which is far slower than both.
+"""
+
+import onnx_ir as ir
+
+from fuser.operators import infer_shapes
+from fuser.passes.base import Pass
+from matchers.graph.scopes import all_nodes
+from matchers.layers.scene import op_of, operands
+
+_SUM_BROADCASTS_SINCE = 8
+
+
+class KeepResidualsApart(Pass):
+    name = "norm"
+
+    def run(self, model: ir.Model) -> bool:
+        joint = self.job.profile.operator("SkipLayerNormalization", "float32")
+        if joint is None or joint.cost <= 1 or model.opset_imports.get("", 0) < _SUM_BROADCASTS_SINCE:
+            return False
+        before = (
+            operands(node)[0].producer() for node in all_nodes(model) if op_of(node) == "LayerNormalization"
+        )
+        adds = [node for node in before if node is not None and op_of(node) == "Add"]
+        if not adds:
+            return False
+        shapes = infer_shapes(model)
+        adds = [node for node in adds if shapes.fact(node.outputs[0]).dtype == ir.DataType.FLOAT]
+        for node in adds:
+            node.op_type = "Sum"
+        return bool(adds)
