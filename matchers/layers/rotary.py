@@ -24,6 +24,8 @@ from matchers.lazy.expr import Array
 
 # Wider than any head. It keeps a packed Q/K/V from being tried as x.
 _MOST_FEATURES = 1024
+# Between a product and the sum, as in `x * cos + rotate_half(x * sin)`.
+_MOST_MOVES = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +48,9 @@ def is_anchor(node: ir.Node) -> bool:
 
 def _product_behind(value: ir.Value) -> ir.Node | None:
     node = value.producer()
-    if node is not None and op_of(node) in ("Neg", "Cast"):
-        node = operands(node)[0].producer()
+    for _ in range(_MOST_MOVES):
+        if node is not None and op_of(node) in MOVES:
+            node = operands(node)[0].producer()
     return node if op_of(node) == "Mul" else None
 
 

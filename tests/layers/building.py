@@ -13,6 +13,7 @@ SETTINGS = {
     "opset": [17, 11, 12, 13, 14, 18, 20, 21, 23],
     "sizes": ["open", "fixed"],
     "place": ["main", "branch", "function"],
+    "weights": ["float", "int4"],
 }
 
 
@@ -115,8 +116,8 @@ class Value:
 
 
 class Graph:
-    def __init__(self, dtype="float32", opset=17, sizes="open", place="main"):
-        self.dtype, self.opset, self.place = dtype, opset, place
+    def __init__(self, dtype="float32", opset=17, sizes="open", place="main", weights="float"):
+        self.dtype, self.opset, self.place, self.weights = dtype, opset, place, weights
         self.fixed = FIXED if sizes == "fixed" else {}
         self._random = np.random.default_rng(0)
         self._nodes, self._inputs, self._outputs, self._stored = [], [], [], []
@@ -141,7 +142,10 @@ class Graph:
         return self._random.standard_normal(dims)
 
     def linear(self, x, rows, columns):
-        return x @ (self.noise(rows, columns) / rows**0.5)
+        if self.weights == "float":
+            return x @ (self.noise(rows, columns) / rows**0.5)
+        codes = self.constant(self._random.integers(-8, 8, (rows, columns)), "int8")
+        return x @ (codes.to(self.dtype) * (self._random.uniform(0.1, 0.3, columns) / rows**0.5))
 
     def shape(self, *dims):
         if not any(isinstance(size, Value) for size in dims):

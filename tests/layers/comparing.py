@@ -63,17 +63,22 @@ def results(model, feeds, *, optimize=False):
     return [session.run(None, feed) for feed in feeds]
 
 
-def assert_close(found, wanted, label):
+def assert_close(found, wanted, label, rounding):
     for case, outputs, originals in zip(CASES, found, wanted, strict=False):
         for got, want in zip(outputs, originals, strict=True):
             assert (got.dtype, got.shape) == (want.dtype, want.shape), (label, case)
-            limit = TOLERANCE[want.dtype.name] * float(np.abs(want[np.isfinite(want)]).max(initial=0))
+            limit = max(TOLERANCE[want.dtype.name], rounding) * float(
+                np.abs(want[np.isfinite(want)]).max(initial=0)
+            )
             wide = got.astype(np.float64), want.astype(np.float64)
             np.testing.assert_allclose(*wide, rtol=0, atol=limit, err_msg=f"{label} {case}")
 
 
-def fused_alike(model, *, thorough=False, feeds=None):
-    """Fuses for both CPU targets, and compares the results. Gives the layers reported on `fuser`."""
+def fused_alike(model, *, thorough=False, feeds=None, rounding=0):
+    """Fuses for both CPU targets, and compares the results. Gives the layers reported on `fuser`.
+
+    `rounding` is for an original that itself rounds more coarsely than its type does.
+    """
     feeds = feeds or list(feeds_of(model))
     wanted, layers = results(model, feeds), {}
     for target in targets():
@@ -81,14 +86,14 @@ def fused_alike(model, *, thorough=False, feeds=None):
         layers[target] = result.report.layers
         misread = [x.reason for x in layers[target] if x.reason and x.reason.code == "check-failed"]
         assert not misread, misread
-        assert_close(results(result.model, feeds), wanted, target)
+        assert_close(results(result.model, feeds), wanted, target, rounding)
         if thorough:
             written = result.model.SerializeToString()
             assert fuser.fuse(model, target=target).model.SerializeToString() == written, "not deterministic"
             assert fuser.fuse(result.model, target=target).model.SerializeToString() == written, "not settled"
             plain = fuser.unfuse(result.model).model
             assert {node.domain for node in nodes(plain)} <= {"", "local"}
-            assert_close(results(plain, feeds), wanted, f"unfused from {target}")
+            assert_close(results(plain, feeds), wanted, f"unfused from {target}", rounding)
     return layers["fuser"]
 
 

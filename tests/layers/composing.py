@@ -32,6 +32,12 @@ def spelled(**choices):
     return spelling
 
 
+def rounding_of(spelling):
+    """Beside a mask near -10,000, float32 keeps a score to 2^-10, so the order of two additions shows."""
+    coarse = spelling.mask in ("bert", "subtracted", "small_fill_then_added", "multiplied")
+    return 2**-10 if coarse and spelling.bias != "none" else 0
+
+
 def random_choices(random):
     return {kind: random.choice(options) for kind, options in CHOICES.items()}
 

@@ -85,7 +85,7 @@ LOOK_ALIKES = {
     "clipped_inside": lambda x: x / (_mean((x * x).Min(2.0)) + EPSILON).Sqrt(),
     "clipped_divisor": lambda x: x / (_square(x) + EPSILON).Sqrt().Min(1.0),
     "fourth_power": lambda x: x / (_mean(x.Pow(4)) + EPSILON).Sqrt(),
-    "absolute_result": lambda x: x.Abs() / (_mean(x.Abs().Pow(2)) + EPSILON).Sqrt(),
+    "absolute_result": lambda x: x.Abs() / (_square(x) + EPSILON).Sqrt(),
     "absolute_mean": lambda x: x / (_mean(x.Abs()) + EPSILON).Sqrt(),
     "of_another": lambda x: x / (_square(x.Tanh()) + EPSILON).Sqrt(),
     "centred_above_only": lambda x: _centred(x) / (_square(x) + EPSILON).Sqrt(),

@@ -65,6 +65,12 @@ def _rotate_half(x, t):
     return _mixed(x, (-b).join(-1, a), t("halves"))
 
 
+def _multiplied_first(x, t):
+    cos, sin = t("halves")
+    a, b = _halves(x * sin, t)
+    return x * cos + (-b).join(-1, a)
+
+
 def _split(x, t):
     a, b = _turned(*x.split(3, t.width // 2, t.width // 2), t())
     return a.join(3, b)
@@ -110,6 +116,7 @@ def _in_float32(x, t):
 
 ROTARIES = {
     "rotate_half": _rotate_half,
+    "multiplied_first": _multiplied_first,
     "split": _split,
     "stacked_halves": _stacked_halves,
     "cut_tables": _cut_tables,

@@ -59,7 +59,8 @@ def _flattened(s, rank):
 
 
 def _finite(p, pad):
-    p = p.test("IsNaN").where(0.0, p)
+    zero = p.g.constant(0, "int64").CastLike(p, dtype=p.dtype) if p.g.opset >= 15 else 0.0
+    p = p.test("IsNaN").where(zero, p)
     for sign, op in ((-1, "Greater"), (1, "Less")):
         p = p.to("float32").test("IsInf").And(p.test(op, 0)).where(sign * lowest(p), p)
     return p

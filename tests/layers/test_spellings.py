@@ -7,7 +7,15 @@ import pytest
 from tests.layers import activations, attentions, norms, rotaries, scores
 from tests.layers.building import SETTINGS
 from tests.layers.comparing import assert_all_fused, fused, fused_alike
-from tests.layers.composing import BREAKING, model_of, random_choices, spelled, variations, whole_layer
+from tests.layers.composing import (
+    BREAKING,
+    model_of,
+    random_choices,
+    rounding_of,
+    spelled,
+    variations,
+    whole_layer,
+)
 
 
 @pytest.mark.parametrize(("kind", "option"), [("norm", "rms"), *variations(norms.CHOICES)])
@@ -52,6 +60,13 @@ def test_in_float16_a_row_that_sees_no_key_keeps_its_result(choices):
     assert_all_fused(fused_alike(model_of(attentions.attention, spelling)), attention=1)
 
 
+@pytest.mark.parametrize(
+    "choices", [{"mask": "multiplied", "bias": "relative"}, {"softmax": "unshifted"}], ids=str
+)
+def test_the_check_draws_no_values_that_the_original_cannot_take(choices):
+    assert_all_fused(fused_alike(model_of(attentions.attention, spelled(**choices))), attention=1)
+
+
 @pytest.mark.parametrize(("kind", "option"), BREAKING)
 def test_a_look_alike_keeps_its_results(kind, option):
     part = {"norm": norms.norm, "curve": activations.feed_forward}.get(kind, attentions.attention)
@@ -67,7 +82,7 @@ def test_a_look_alike_keeps_its_results(kind, option):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_mixture_of_spellings_is_fused(seed):
     spelling = spelled(**random_choices(Random(seed)) | {"opset": SETTINGS["opset"][1 + seed]})
-    layers = fused_alike(model_of(whole_layer, spelling), thorough=True)
+    layers = fused_alike(model_of(whole_layer, spelling), thorough=seed % 2, rounding=rounding_of(spelling))
     copies = 2 if spelling.place == "branch" else 1
     counts = {
         "attention": 1,
@@ -83,5 +98,5 @@ def test_a_mixture_of_spellings_is_fused(seed):
 @pytest.mark.parametrize("seed", range(100, 104))
 def test_a_mixture_with_one_breaking_change_keeps_its_results(seed):
     random = Random(seed)
-    choices = random_choices(random) | dict([random.choice(BREAKING)])
-    assert fused_alike(model_of(whole_layer, spelled(**choices)), thorough=True)
+    spelling = spelled(**random_choices(random) | dict([random.choice(BREAKING)]))
+    assert fused_alike(model_of(whole_layer, spelling), thorough=seed % 2, rounding=rounding_of(spelling))

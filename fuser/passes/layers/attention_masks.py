@@ -44,6 +44,9 @@ class MaskWriter:
         # Masks of different lengths could not be combined.
         self._crops = crops and kinds in ([Bias], [Select], [Bias, Select])
         self._alone = kinds in ([Bias], [Bias, Select])
+        # Where a product selects, an infinite bias before it would make the original's score NaN.
+        selects = [x.side.placed.value for x in maskings if isinstance(x, Select)]
+        self._hides = all(self._scene.dtype(value) == ir.DataType.BOOL for value in selects)
         for masking in maskings:
             if isinstance(masking, Select):
                 self._select(masking)
@@ -66,7 +69,7 @@ class MaskWriter:
 
     def _add(self, masking: Bias) -> None:
         patch, dtype = self._patch, self._scene.dtype(masking.side.placed.value)
-        term = self._placed(masking.side, Sampling(hides=masking.factor > 0))
+        term = self._placed(masking.side, Sampling(hides=self._hides and masking.factor > 0))
         self._kept_type = self._alone and masking.factor == 1 and dtype == self._dtype
         if not self._kept_type:
             term = patch.retype(term, dtype, FLOAT)

@@ -10,7 +10,7 @@ from fuser.storage.tensors import SparseTensor
 from matchers.graph.constants import constant_tensor
 from matchers.graph.refusals import Refusal
 from matchers.graph.scopes import all_nodes
-from matchers.layers.scene import RESHAPES, op_of, operands
+from matchers.layers.scene import FLOATS, RESHAPES, op_of, operands
 from matchers.lazy import elementwise, layout
 from matchers.lazy.cone import constant_array
 from matchers.lazy.evaluate import BAD_OPERANDS, Evaluator
@@ -39,6 +39,10 @@ def folded(node: ir.Node, shapes: Shapes) -> Array | None:
             else small_array(node.outputs[0])
         )
     array = fact.array() if fact.is_constant else _computed(node, fact.dims, fact.dtype)
+    # The second input gives only its type, but its reader would keep it from being fused away.
+    if node.op_type == "CastLike" and fact.dtype in FLOATS and (source := small_array(inputs[0])) is not None:
+        with np.errstate(over="ignore"):
+            array = source.astype(fact.dtype.numpy())
     if array is None:
         return None
     freed = [x.nbytes for value in inputs if len(value.uses()) == 1 and (x := small_array(value)) is not None]
