@@ -18,6 +18,7 @@ from benchmarks.smollm2.exports import FOLDER
 NAME = "llama.cpp"
 GGUF = FOLDER / "q4_0.gguf"
 _GENERATED, _REPEATS = 16, 4
+_GGML_TYPES = {"f16": 1, "q8_0": 8, "bf16": 30}  # as GGUF files number them
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,14 @@ class Setting:
 
 
 # A quantized cache of values needs flash attention.
-_FOR_DECODE = [Setting(flash, cache) for flash in (False, True) for cache in ("f16", "f32")]
+_FOR_DECODE = [Setting(flash, cache) for flash in (False, True) for cache in ("f16", "bf16")]
 _FOR_DECODE.append(Setting(True, "q8_0"))
-_FOR_PROMPTS = [*_FOR_DECODE, Setting(False, chunk=128), Setting(True, chunk=128), Setting(False, "f32", 128)]
+_FOR_PROMPTS = [
+    *_FOR_DECODE,
+    Setting(False, chunk=128),
+    Setting(True, chunk=128),
+    Setting(False, "bf16", 128),
+]
 
 
 class Llama:
@@ -95,7 +101,6 @@ class Llama:
 
     def _in_package(self, step: Step, setting: Setting) -> Turn:
         package = importlib.import_module("llama_cpp")
-        cache = getattr(package, f"GGML_TYPE_{setting.cache.upper()}")
         try:
             model = package.Llama(
                 str(self._options.gguf),
@@ -104,8 +109,8 @@ class Llama:
                 n_threads=self._options.threads,
                 n_threads_batch=self._options.threads,
                 flash_attn=setting.flash,
-                type_k=cache,
-                type_v=cache,
+                type_k=_GGML_TYPES[setting.cache],
+                type_v=_GGML_TYPES[setting.cache],
                 verbose=False,
             )
         except ValueError as error:
