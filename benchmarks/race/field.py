@@ -19,6 +19,7 @@ _BANDWIDTH_MEGABYTES = 512
 class Field:
     def __init__(self, paths: Mapping[Contender, Path], options: Options) -> None:
         self._options = options
+        self._bandwidth = 0.0
         self._entries: dict[str, Callable[[Step], Turn]] = {}
         self._sizes: dict[str, int] = {}
         self._readers: dict[str, tuple[Decoder, int]] = {}
@@ -48,11 +49,14 @@ class Field:
             with excused(f"{name}, {step}"):
                 wait_until_idle()
                 turns[name] = turn(step)
-        return Heat(str(step), step.tokens, interleave(turns, self._options.rounds))
+        seconds = interleave(turns, self._options.rounds)
+        wait_until_idle()
+        # The best of several readings counts: one taken in a busy moment would flatter every share.
+        self._bandwidth = max(self._bandwidth, read_bandwidth(self._options.threads, _BANDWIDTH_MEGABYTES))
+        return Heat(str(step), step.tokens, seconds)
 
     def _print_shares(self, heats: Mapping[Step, Heat]) -> None:
-        wait_until_idle()
-        bandwidth = read_bandwidth(self._options.threads, _BANDWIDTH_MEGABYTES)
+        bandwidth = self._bandwidth
 
         def share(name: str, step: Step) -> str:
             if name not in heats[step].seconds:
