@@ -30,6 +30,10 @@ def symbols_of(size: Dim) -> set[Any]:
     return set() if size is None or isinstance(size, int) else set(size.free_symbols)
 
 
+def quotients_in(size: Dim) -> set[Any]:
+    return set() if size is None or isinstance(size, int) else set(size.atoms(Quotient))
+
+
 def declared_names(size: Dim) -> set[str]:
     return {each.name.partition(":")[2] for each in symbols_of(size)}
 

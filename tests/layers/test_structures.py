@@ -318,6 +318,17 @@ def test_the_residual_before_a_norm_may_be_an_output(dtype):
     assert_all_fused(fused_alike(model_of(layer, dtype=dtype), thorough=True), norm=1)
 
 
+def test_layers_after_strided_convolutions_are_checked_on_enough_samples():
+    g = Graph()
+    x = g.input("x", "batch", 1, "samples")
+    for channels, width, stride in ((1, 100, 20), (24, 16, 16)):
+        x = x.Conv(g.noise(24, channels, width) / 10, strides=[stride])
+    x = norms.NORMS["layer"](x.permute(0, 2, 1))
+    g.output(logits(x).Softmax() @ heads(x * x.Sigmoid()))
+    feeds = [{"x": g.noise(2, 1, samples).astype(np.float32)} for samples in (400, 2000)]
+    assert_all_fused(fused_alike(g.model(), feeds=feeds), attention=1, norm=1, activation=1)
+
+
 def test_a_gate_that_broadcasts_stays_outside_the_activation():
     layers = fused_alike(model_of(lambda x, keep: x * x.Sigmoid() * x.g.linear(x, 24, 1)))
     assert [layer.description for layer in layers] == ["SiLU"]

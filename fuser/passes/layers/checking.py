@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.passes.layers.excerpts import Excerpt, numbers
+from fuser.passes.layers.excerpts import Excerpt, numbers, roomy
 from fuser.runtime.engine import Arrays, EngineError
 from matchers.graph.regions import Region
 from matchers.layers.misses import Miss
@@ -85,19 +85,13 @@ class Checker:
             raise Miss(
                 "unknown-shape", anchor, "a shape inside it is computed in a way that cannot be followed"
             )
-        symbols = sorted(
-            {
-                x
-                for dims in (*shapes.values(), *items.values())
-                for size in dims
-                for x in sizes.symbols_of(size)
-            },
-            key=str,
-        )
+        every_size = [size for dims in (*shapes.values(), *items.values()) for size in dims]
+        symbols = sorted({x for size in every_size for x in sizes.symbols_of(size)}, key=str)
         for trial, (chosen, amplitude) in enumerate(_TRIALS):
             given = {symbol: chosen[place % len(chosen)] for place, symbol in enumerate(symbols)}
+            given = roomy(given, every_size)
             if once := _largest(scene, region, given) > _SMALL:
-                given = dict.fromkeys(symbols, 1)
+                given = roomy(dict.fromkeys(symbols, 1), every_size)
                 if _largest(scene, region, given) > _LARGEST:
                     raise Miss("too-large", anchor, "its fixed sizes are too large to check it on")
             random, feed = np.random.default_rng(trial), {}

@@ -1,6 +1,6 @@
 """A few nodes of a model as a model of their own, to be run on made-up inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ from fuser.runtime.engine import Engine, Settings
 from matchers.layers.scene import Scene, operands
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
+from matchers.shapes.sizes import Size
 
 _LARGEST_CONSTANT = 1 << 16
+_MOST_DOUBLINGS = 16
 # Every onnxruntime that can be installed beside this package loads these.
 _IR_VERSION, _NEWEST_OPSET = 10, 23
 
@@ -75,3 +77,15 @@ def _constant(scene: Scene, value: ir.Value) -> Array | None:
 def numbers(dims: Sequence[Any], given: Mapping[Any, int]) -> list[int]:
     """The sizes, for given values of their symbols."""
     return [size if isinstance(size := sizes.substituted(dim, given), int) else 1 for dim in dims]
+
+
+def roomy(given: Mapping[Any, int], dims: Iterable[Size]) -> dict[Any, int]:
+    """The symbols' values, raised until no division gives 0 or 1. A stride leaves nothing of a few places."""
+    given = dict(given)
+    for part in sorted({part for size in set(dims) for part in sizes.quotients_in(size)}, key=str):
+        for _ in range(_MOST_DOUBLINGS):
+            if numbers([part], given)[0] > 1:
+                break
+            above, below = map(sizes.symbols_of, part.args)
+            given |= {symbol: 2 * given[symbol] for symbol in (above - below) & given.keys()}
+    return given
