@@ -160,6 +160,13 @@ def hidden_probabilities_zeroed(x, keep):
 
 
 @attention
+def zeroed_after_relative_positions(x, keep):
+    hidden, relative = keep.Not().unsqueeze(1, 2), heads(x) @ x.g.noise(8, 64)
+    s = logits(x) + relative.take(3, x.g.count(0, x.size(1))) / 3.0
+    return hidden.where(0.0, hidden.where(lowest(x), s).Softmax()) @ heads(x)
+
+
+@attention
 def bare_exponentials_with_a_guard(x, keep):
     weights = masked(logits(x), keep).Exp()
     shares = weights / weights.reduce("Sum")
@@ -259,6 +266,15 @@ def test_scores_that_are_their_own_bias_are_not_computed_twice():
     def layer(x, keep):
         s = logits(x)
         return (s + s).Softmax() @ heads(x)
+
+    assert not fused(fused_alike(model_of(layer)), "attention")
+
+
+def test_probabilities_zeroed_beside_a_second_mask_are_left():
+    def layer(x, keep):
+        hidden = keep.Not().unsqueeze(1, 2)
+        s = masked(logits(x), keep.Not())
+        return hidden.where(0.0, hidden.where(lowest(x), s).Softmax()) @ heads(x)
 
     assert not fused(fused_alike(model_of(layer)), "attention")
 

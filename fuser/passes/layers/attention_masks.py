@@ -69,7 +69,9 @@ class MaskWriter:
 
     def _add(self, masking: Bias) -> None:
         patch, dtype = self._patch, self._scene.dtype(masking.side.placed.value)
-        term = self._placed(masking.side, Sampling(hides=self._hides and masking.factor > 0))
+        term = self._placed(
+            masking.side, Sampling(hides=self._hides and masking.hides and masking.factor > 0)
+        )
         self._kept_type = self._alone and masking.factor == 1 and dtype == self._dtype
         if not self._kept_type:
             term = patch.retype(term, dtype, FLOAT)

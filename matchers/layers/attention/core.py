@@ -24,6 +24,8 @@ class Bias:
 
     side: Side
     factor: float = 1.0
+    hides: bool = True
+    """It may be a mask, and so be infinite or as low as its type goes."""
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,8 @@ def _ways_back(scene: Scene, way: Way, node: ir.Node) -> Iterator[Way]:
     ):
         yield replace(way, nodes=(*way.nodes, *peak.nodes), shifted=True).back(node, Placed(inputs[0], view))
     elif op in ("Add", "Sub", "Sum"):
+        if not any(same(value) and scene.is_activation(value) for value in inputs):
+            raise Miss("unknown-shape", node, f"the {op} may broadcast the scores to another shape")
         sign = -1.0 if op == "Sub" else 1.0
         for index, value in enumerate(inputs):
             if (scores := same(value)) and scene.is_activation(value):
@@ -115,7 +117,7 @@ def _ways_back(scene: Scene, way: Way, node: ir.Node) -> Iterator[Way]:
         yield way.back(node, Placed(data, view), Factor(side(other), op))
     elif op == "Where":
         if (found := selection(scene, node, view, way.keys)) is None:
-            message = "the Where chooses between the scores and something that is no constant"
+            message = "the Where broadcasts the scores, or chooses between them and no constant"
             raise Miss("other-operator", node, message)
         yield way.back(node, Placed(found[0], view), found[1])
     elif (floor := _floor(scene, node)) and (scores := same(floor[0])):

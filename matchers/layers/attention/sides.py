@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from matchers.layers import axes
+from matchers.layers.attention.products import PRODUCTS
 from matchers.layers.axes import Axis, Placed, View
 from matchers.layers.misses import Miss
 from matchers.layers.scene import RESHAPES, Scene, op_of, operand, operands
 from matchers.shapes import sizes
 
 _DEEPEST = 12
+_LARGEST_TERM = 100
 _LARGEST_MASK = 1 << 24
 _PICKING = RESHAPES | {"Slice", "Gather", "Expand", "Transpose", "Trilu", "Cast", "Identity"}
 
@@ -70,6 +72,23 @@ def is_switch(scene: Scene, value: ir.Value) -> bool:
             break
         value = operands(node)[0]
     return False
+
+
+def is_more_scores(scene: Scene, value: ir.Value, depth: int = _DEEPEST) -> bool:
+    """Whether it is picked and summed from products, as relative positions are, and so holds no mask."""
+    node = value.producer()
+    if (number := scene.scalar(value)) is not None:
+        return abs(number) < _LARGEST_TERM
+    if node is None or not depth:
+        return False
+    op, inputs = op_of(node), operands(node)
+    if op == "ConstantOfShape":
+        return (tensor := node.attributes.get_tensor("value")) is None or not tensor.numpy().any()
+    if op in ("Add", "Concat", "Mul", "Div"):
+        return all(is_more_scores(scene, x, depth - 1) for x in dict.fromkeys(inputs))
+    if op in _PICKING or op == "GatherElements":
+        return is_more_scores(scene, inputs[0], depth - 1)
+    return op in PRODUCTS
 
 
 def _uncut(scene: Scene, placed: Placed, keys: Axis) -> ir.Value | None:

@@ -12,6 +12,7 @@ from matchers.layers.attention.core import VANISHING, Bias, Core, Factor, Maskin
 from matchers.layers.attention.probabilities import way_to_values
 from matchers.layers.attention.products import Product
 from matchers.layers.attention.scores import Way, way_to_product
+from matchers.layers.attention.sides import is_more_scores
 from matchers.layers.attention.softmax import Softmax
 from matchers.layers.attention.steps import folded
 from matchers.layers.axes import Placed, View
@@ -48,7 +49,7 @@ def spelled_core(scene: Scene, softmax: Softmax) -> Core:
     if softmax.divided is not None:
         result = _divided(scene, softmax, view, result)
     if mixing.zeroed is not None:
-        maskings = _with_zeros(maskings, mixing.zeroed, node)
+        maskings = _with_zeros(scene, maskings, mixing.zeroed, node)
     if (read := Region.of(scene.dag, nodes, [result.value]).escape()) is not None:
         raise escaped(read)
     sides = [step.side.placed for step in (*maskings, *factors) if isinstance(step, Bias | Select | Factor)]
@@ -75,19 +76,21 @@ def _divided(scene: Scene, softmax: Softmax, view: View, mixed: Placed) -> Place
     return Placed(result, mixed.view)
 
 
-def _with_zeros(maskings: Sequence[Masking], zeroed: Select, at: ir.Node) -> list[Masking]:
+def _with_zeros(scene: Scene, maskings: Sequence[Masking], zeroed: Select, at: ir.Node) -> list[Masking]:
     """A mask that hides the scores may zero the probabilities as well.
 
     That changes only the rows that see no key, so it is an infinite fill and a guard.
     """
     last = maskings[-1] if maskings else None
+    # Another mask could bring the scores that this one shows down to its fill.
+    biases = [x for x in maskings if isinstance(x, Bias) and is_more_scores(scene, x.side.placed.value)]
     if (
         not isinstance(last, Select)
         or last.fill > VANISHING
         or (last.keeps, last.side.placed.value) != (zeroed.keeps, zeroed.side.placed.value)
         or not axes.same_view(last.side.placed.view, zeroed.side.placed.view)
-        or len(maskings) > 1
+        or len(biases) < len(maskings) - 1
     ):
         raise Miss("other-operator", at, "some probabilities are set to 0 whose scores were not hidden")
     side = replace(last.side, nodes=(*last.side.nodes, *zeroed.side.nodes))
-    return [Select(side, last.keeps, -inf)]
+    return [*(replace(bias, hides=False) for bias in biases), Select(side, last.keeps, -inf)]
