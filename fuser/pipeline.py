@@ -23,6 +23,7 @@ from fuser.passes.projections import JoinProjections
 from fuser.passes.release import ReleaseChains
 from fuser.passes.reporting import first_report, last_report
 from fuser.passes.residuals import KeepResidualsApart
+from fuser.passes.scoping import RenameHidingValues
 from fuser.passes.separate import SeparateNodes
 from fuser.passes.shapes.sweep import FoldShapes
 from fuser.passes.siblings import JoinSiblings
@@ -53,6 +54,7 @@ PASSES: tuple[type[Pass], ...] = (
     LowerLayers,
     KeepResidualsApart,
     FoldShapes,
+    RenameHidingValues,
 )
 LAYERS = ("shapes", "norm", "activation", "rotary", "attention")
 """The passes that can be skipped. The word `layers` stands for them all."""

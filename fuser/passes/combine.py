@@ -8,7 +8,7 @@ A Llama layer is then five nodes:
 import onnx_ir as ir
 
 from fuser.formats.tiled import TILE_N
-from fuser.graph.editing import Editor, remove_dead
+from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.operators import infer_shapes
 from fuser.operators.checks import type_name
 from fuser.operators.layers.layer import given
@@ -29,8 +29,7 @@ class CombineNodes(Pass):
         if not self.job.profile.tiled:
             return False
         self._editor, shapes = Editor(model), infer_shapes(model)
-        # A value that takes another's place is not in `shapes`, but has its name.
-        self._facts = {value.name: fact for value, fact in shapes.facts.items()}
+        self._facts = dict(shapes.facts)
         # From the end, so that of two products that are added, the later one takes the Add.
         products = [
             self._absorb(node) for node in all_nodes(model)[::-1] if tiled_matmul.OPERATOR.describes(node)
@@ -55,7 +54,7 @@ class CombineNodes(Pass):
         node = layer_matmul.emit(patch, parts)
         self._editor.at(product).inherit(node)
         for old, new in zip(parts.nodes[-1].outputs, node.outputs, strict=True):
-            patch.replace(old, new)
+            self._replace(patch, old, new)
         findings.heirs.update(dict.fromkeys(parts.nodes, node))
         if not findings.parts.keys() >= set(parts.nodes):
             findings.merged(product, node, "one node with the norm, activation or residual beside it")
@@ -82,7 +81,7 @@ class CombineNodes(Pass):
         node = norm.emit(patch, inputs, norm.read(old), outputs=1 + kept)
         self._editor.at(old).inherit(node)
         for before, new in zip((old.outputs[0], total), node.outputs, strict=False):
-            patch.replace(before, new)
+            self._replace(patch, before, new)
         self.job.findings.heirs[old] = node
         remove_dead([add, old])
         return True
@@ -100,7 +99,11 @@ class CombineNodes(Pass):
         return add in self.job.findings.parts or (first.dims is not None and first[:2] == second[:2])
 
     def _fact(self, value: ir.Value) -> Fact:
-        return self._facts.get(value.name, Fact())
+        return self._facts.get(value, Fact())
+
+    def _replace(self, patch: Patch, old: ir.Value, new: ir.Value) -> None:
+        self._facts[new] = self._fact(old)
+        patch.replace(old, new)
 
 
 def _norm_before(product: ir.Node) -> ir.Node | None:

@@ -30,6 +30,9 @@ class UnflattenProducts(Pass):
             for a, b, c in found
         ]
         for (before, node, after), (x, flat, product, y) in zip(found, dims, strict=True):
+            # A Reshape between two products can go with only one of them.
+            if not before.outputs[0].uses():
+                continue
             if x and flat and product and x[-1] == flat[-1] and y == (*x[:-1], product[-1]):
                 node.replace_input_with(0, before.inputs[0])
                 editor.at(after).replace(after.outputs[0], node.outputs[0])

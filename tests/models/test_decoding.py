@@ -8,6 +8,7 @@ import fuser
 from fuser.cli import main
 from tests.fusion.checking import open_session, operators
 from tests.models.exports import FOLDER, TARGETS, assert_same, assert_settled, export, quantized
+from tests.runtime.builders import parsed
 
 DECODERS = [
     "optimum_llama",
@@ -103,3 +104,32 @@ def test_the_flags(tmp_path):
     assert main(["fuse", str(FOLDER / "optimum_llama.onnx"), str(tmp_path / "out.onnx"), *flags]) == 0
     marks = {entry.key for entry in onnx.load(tmp_path / "out.onnx").metadata_props}
     assert marks >= {"ai.fuser.shared_cache", "ai.fuser.last_logits"}
+
+
+def decoder_with_mask(masking):
+    model = parsed(f"""(float[b,s,16] x, float[b,n] attention_mask, float[b,2,p,8] pk, float[b,2,p,8] pv)
+        => (float[b,s,16] y, float[b,2,t,8] k, float[b,2,t,8] v)
+        <int64[2] axes = {{1, 2}}, int64[1] last = {{2}}, int64[4] pads = {{0, 2, 0, 0}}> {{ {masking}
+        y, k, v = Attention<q_num_heads=2, kv_num_heads=2>(h, h, h, bias, pk, pv) }}""")
+    model.opset_import[0].version = 23
+    return model
+
+
+def test_a_mask_of_every_key_tells_the_length():
+    model = decoder_with_mask("h = Neg(x)  bias = Unsqueeze(attention_mask, axes)")
+    assert operators(fuser.fuse(model, target="fuser", shared_cache=True).model)["TiledAttention"] == 1
+
+
+@pytest.mark.parametrize(
+    "masking",
+    [
+        "h = Neg(x)  longer = Pad(attention_mask, pads)  bias = Unsqueeze(longer, axes)",
+        """column = Unsqueeze(attention_mask, last)  h = Mul(x, column)
+        keys = Shape<start=2, end=3>(pk)  tokens = Shape<start=1, end=2>(x)  total = Add(keys, tokens)
+        size = Concat<axis=0>(tokens, total)  bias = ConstantOfShape(size)""",
+    ],
+    ids=["without a prefix", "of the new tokens alone"],
+)
+def test_a_mask_of_another_length_is_refused(masking):
+    with pytest.raises(fuser.FuserError, match="one entry for each past and each new token"):
+        fuser.fuse(decoder_with_mask(masking), target="fuser", shared_cache=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fuser
-from tests.fusion.checking import operators, run
+from tests.fusion.checking import open_session, operators, run
 from tests.runtime.builders import parsed
 
 CONSTANTS = """int64[1] one = {1}, int64[1] two = {2}, int64[2] tail = {2, 4}, int64[2] large = {512, 8},
@@ -52,3 +52,33 @@ def test_what_folds(body, after):
 )
 def test_what_would_change_a_result_or_grow_the_file_stays(body):
     assert operators(fuser.fuse(model_of(body)).model) == operators(model_of(body))
+
+
+MISLEADING = {
+    "a loop's input has the name of an outer value": """a = Identity(x)  z = Neg(x)
+        y = Loop(turns, yes, z) <body = b(int64 k, bool c, float[1,1,5] x) => (bool d, float[1,1,5] o) {
+            d = Identity(c)  o = Add(x, a) }>""",
+    "a branch's initializer has the name of an outer value": """a = Identity(x)
+        y = If(yes) <then_branch = t() => (float[1,1,5] o) <float[1] x = {7}> { o = Add(x, a) },
+            else_branch = e() => (float[1,1,5] o) { o = Neg(a) }>""",
+    "a carried value outgrows its declaration": """
+        z, y = Loop(turns, yes, x) <body = b(int64 k, bool c, float[1,1,5] v)
+            => (bool d, float[] o, float f) {
+            d = Identity(c)  o = Concat<axis=2>(v, x)  n = Size(v)  f = Cast<to=1>(n) }>""",
+    "a last window starts in the padding": """
+        p = MaxPool<kernel_shape=[2], strides=[2], pads=[1,1], ceil_mode=1>(x)
+        n = Size(p)  y = Cast<to=1>(n)""",
+    "a scaled size depends on the precision": "r = Resize(x, , scales)  n = Size(r)  y = Cast<to=1>(n)",
+}
+
+
+@pytest.mark.parametrize("name", MISLEADING)
+def test_names_and_sizes_that_mislead_change_no_result(name):
+    stored = "int64 turns = {3}, bool yes = {1}, float[3] scales = {1, 1, 1.4}"
+    model = parsed(f"(float[1,1,5] x) => (float[] y) <{stored}> {{ {MISLEADING[name]} }}")
+    model.opset_import[0].version = 19
+    feed = {"x": np.arange(1, 6, dtype=np.float32).reshape(1, 1, 5)}
+    expected, found = (
+        open_session(each, optimize=False).run(None, feed)[0] for each in (model, fuser.fuse(model).model)
+    )
+    np.testing.assert_array_equal(found, expected, strict=True)

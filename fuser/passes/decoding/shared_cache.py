@@ -5,7 +5,6 @@ tokens, and whatever read it from the cache's shape reads that instead.
 """
 
 from collections.abc import Sequence
-from typing import NoReturn
 
 import onnx_ir as ir
 
@@ -19,6 +18,7 @@ from fuser.operators.layers.own.attention_form import In, Settings
 from fuser.operators.layers.stock import group_query_attention
 from fuser.passes.base import Pass
 from fuser.passes.decoding.causality import hides_later_keys
+from fuser.passes.decoding.lengths import mask_axis, refuse, token_axis
 from fuser.passes.layers.choosing import operators_for
 from matchers.graph.naming import describe
 from matchers.graph.regions import reads_only_shape
@@ -26,10 +26,6 @@ from matchers.graph.scopes import all_nodes
 from matchers.layers.scene import Scene
 
 _PASTS = In.PAST_KEY, In.PAST_VALUE
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise FuserError(f"--shared-cache cannot be applied: {reason}")
 
 
 class ShareCache(Pass):
@@ -66,9 +62,9 @@ class ShareCache(Pass):
                 and outcome.was is None
                 and (reason := outcome.report.reason)
             ):
-                _refuse(f"the attention at {outcome.report.node!r} is not fused, as {reason.message}")
+                refuse(f"the attention at {outcome.report.node!r} is not fused, as {reason.message}")
         if not ours and not stock:
-            _refuse(
+            refuse(
                 "no attention of the model has a cache that grows by a Concat of its past and its new keys"
             )
         if self.job.cache_type is not None and (stock or not self.job.profile.tiled):
@@ -77,15 +73,15 @@ class ShareCache(Pass):
             )
         for node in ours:
             if node.graph is not model.graph:
-                _refuse(f"{describe(node)} is inside a branch or a loop; export the decoder without merging")
+                refuse(f"{describe(node)} is inside a branch or a loop; export the decoder without merging")
             pasts, presents = _cache_of(node)[:2], _cache_of(node)[2:]
             for value in (*pasts, *presents):
                 if not (value.is_graph_input() if value in pasts else value.is_graph_output()):
-                    _refuse(f"the cache {value.name!r} is not an input or an output of the model")
+                    refuse(f"the cache {value.name!r} is not an input or an output of the model")
                 if other := next(
                     (x for x in value.consumers() if x is not node and not reads_only_shape(x)), None
                 ):
-                    _refuse(f"the cache {value.name!r} is also read by {describe(other)}")
+                    refuse(f"the cache {value.name!r} is also read by {describe(other)}")
         shared = {value for node in (*ours, *stock) for value in node.inputs}
         for value in (x for x in model.graph.inputs if x not in shared):
             for node in value.consumers():
@@ -95,12 +91,12 @@ class ShareCache(Pass):
                     and value.dtype.is_floating_point()
                     and len(value.shape or ()) > 2
                 ):
-                    _refuse(f"{value.name!r} is joined by {describe(node)}, outside a fused attention")
+                    refuse(f"{value.name!r} is joined by {describe(node)}, outside a fused attention")
 
     def _share(self, scene: Scene, editor: Editor, nodes: Sequence[ir.Node]) -> None:
         patch, profile = editor.at(scene.dag.model.graph[0]), self.job.profile
-        total = patch.size(*_mask_axis(scene))
-        past = patch.op("Sub", total, patch.size(*_token_axis(scene, nodes[0])))
+        total = patch.size(*mask_axis(scene, nodes))
+        past = patch.op("Sub", total, patch.size(*token_axis(scene, nodes)))
         causal = profile.tiled or hides_later_keys(scene, nodes)
         stale = []
         for node in nodes:
@@ -116,9 +112,9 @@ class ShareCache(Pass):
                 node.attributes["causal"] = ir.AttrInt64("causal", 1)
                 dtype = scene.dtype(node.outputs[0]) or ir.DataType.FLOAT
                 if not operators_for(node, dtype, profile, patch.opset):
-                    _refuse(f"{profile.name} has no attention that does what {describe(node)} does in place")
+                    refuse(f"{profile.name} has no attention that does what {describe(node)} does in place")
         if not causal:
-            _refuse(
+            refuse(
                 f"its mask may let a token see later ones, and the attention of {profile.name} hides those"
             )
         remove_dead(stale)
@@ -127,28 +123,6 @@ class ShareCache(Pass):
 def _cache_of(node: ir.Node) -> list[ir.Value]:
     """The two pasts, and the two presents."""
     return [*filter(None, (given(node, index) for index in _PASTS)), *node.outputs[1:]]
-
-
-def _mask_axis(scene: Scene) -> tuple[ir.Value, int]:
-    for value in scene.dag.model.graph.inputs:
-        if value.name == "attention_mask" and len(scene.dims(value) or ()) in (2, 4):
-            return value, len(scene.dims(value) or ()) - 1
-    _refuse(
-        "the model has no input 'attention_mask', whose length would tell how much of the cache is in use"
-    )
-
-
-def _token_axis(scene: Scene, node: ir.Node) -> tuple[ir.Value, int]:
-    """An input that is as long as the new tokens."""
-    tokens = (scene.dims(node.outputs[0]) or (None, None))[1]
-    for value in scene.dag.model.graph.inputs:
-        if (
-            (scene.dims(value) or ())[1:2] == (tokens,)
-            and value.name != "attention_mask"
-            and len(scene.dims(value) or ()) < 4
-        ):
-            return value, 1
-    _refuse("no input of the model is as long as the new tokens")
 
 
 def _answer(patch: Patch, reader: ir.Node, axis: int, length: ir.Value) -> None:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from fuser.graph.editing import Editor, remove_dead
 from fuser.operators import infer_shapes
 from fuser.passes.base import Pass
+from fuser.passes.shapes.doubts import doubtful_values
 from fuser.passes.shapes.folding import fixed_target, folded, nonzero_places, small_array, unchanged
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import RANDOM
@@ -41,6 +42,7 @@ class FoldShapes(Pass):
 class _Sweep:
     def __init__(self, model: ir.Model) -> None:
         self._model, self._editor, self._shapes = model, Editor(model), infer_shapes(model)
+        self._doubtful = doubtful_values(model.graph, self._shapes)
         self._constants: dict[Hashable, ir.Value] = {}
         self._stored: dict[ir.Value, bool] = {}
         """For each value that is computed from stored tensors alone, whether one of them may be a weight."""
@@ -62,6 +64,7 @@ class _Sweep:
                     self._visit(body, seen.new_child())
             elif (
                 not self._holds_a_weight(node)
+                and self._doubtful.isdisjoint(node.outputs)
                 and not node.domain
                 and node.op_type not in (*RANDOM, *_QUANTIZERS)
             ):
