@@ -42,6 +42,11 @@ PARTS = {
         g# = Unsqueeze(values#, third)  h# = Expand(g#, group)  i# = Reshape(h#, repeated)
         t# = Transpose<perm=[0,1,3,2]>(f#)  s# = MatMul(q#, t#)  u# = Mul(s#, scale)  m# = Add(u#, mask)
         p# = Softmax(m#)  o# = MatMul(p#, i#)  w# = Transpose<perm=[0,2,1,3]>(o#)  y# = Reshape(w#, flat)""",
+    "attention without a cache": """a# = Reshape(x#, heads)  q# = Transpose<perm=[0,2,1,3]>(a#)
+        b# = Neg(x#)  c# = Reshape(b#, heads)  t# = Transpose<perm=[0,2,3,1]>(c#)
+        d# = Abs(x#)  e# = Reshape(d#, heads)  i# = Transpose<perm=[0,2,1,3]>(e#)
+        s# = MatMul(q#, t#)  u# = Mul(s#, scale)  m# = Add(u#, padding)  p# = Softmax(m#)
+        o# = MatMul(p#, i#)  w# = Transpose<perm=[0,2,1,3]>(o#)  y# = Reshape(w#, flat)""",
     "rotary": """h# = Reshape(x#, heads)  a# = Slice(h#, at0, at32, last)  b# = Slice(h#, at32, at64, last)
         n# = Neg(b#)  r# = Concat<axis=-1>(n#, a#)  c# = Mul(h#, cos)  s# = Mul(r#, sin)  t# = Add(c#, s#)
         y# = Reshape(t#, flat)""",
@@ -56,6 +61,7 @@ PARTS = {
 }
 OPERATORS = {
     "attention": ("Softmax", "MultiHeadAttention", "TiledAttention"),
+    "attention without a cache": ("MultiHeadAttention", "TiledAttention"),
     "rotary": ("RotaryEmbedding", "Rotary"),
     "RMS norm": ("SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization", "Norm"),
     "layer norm": ("LayerNormalization", "SkipLayerNormalization", "Norm"),
@@ -75,6 +81,7 @@ def stack(body: str) -> onnx.ModelProto:
         f"""<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> stack (float[1,tokens,576] x,
             float[1,1,tokens,total] mask, float[1,tokens,1,32] angles{inputs})
             => (float[1,tokens,576] y{LAYERS - 1}{outputs}) <{CONSTANTS}> {{
+            mean = ReduceMean(angles, last)  padding = Transpose<perm=[0,2,3,1]>(mean)
             both = Concat<axis=-1>(angles, angles)  cos = Cos(both)  sin = Sin(both)  {" ".join(layers)} }}"""
     )
 

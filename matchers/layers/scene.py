@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -45,6 +45,11 @@ class Scene:
     exact: Shapes
     ordinary: Shapes
     """Sizes that meet are equal here, as they are in ordinary use. It tells what the axes mean."""
+    claimed: set[ir.Value] = field(default_factory=set)
+    """The results of the regions that are to be replaced.
+
+    Reading what lies before one would keep it alive.
+    """
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         return self.exact.fact(value).dtype

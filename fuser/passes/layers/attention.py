@@ -33,7 +33,7 @@ class FuseAttentions(LayerPass):
         if core is None:
             return None
         for found in attentions_around(scene, core, self._is_rotary):
-            if any(map(self.is_claimed, found.region.outputs)) or not self._suits_the_target(found):
+            if not scene.claimed.isdisjoint(found.region.outputs) or not self._suits_the_target(found):
                 continue
             if softmax is None and not (found.repeats or found.cache or found.rotation):
                 return None

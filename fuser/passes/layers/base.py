@@ -91,9 +91,6 @@ class LayerPass(Pass):
         self._patches.append(self._editor.at(last))
         return self._patches[-1]
 
-    def is_claimed(self, value: ir.Value) -> bool:
-        return value in self._claimed
-
     def has_operator(self, scene: Scene, draft: Draft) -> bool:
         dtype = scene.dtype(draft.region.outputs[0])
         return dtype is not None and bool(operators_for(draft.node, dtype, self.job.profile, scene.dag.opset))
@@ -110,7 +107,6 @@ class LayerPass(Pass):
         scene = scene_of(model)
         self._editor = Editor(model)
         self._patches: list[Patch] = []
-        self._claimed: set[ir.Value] = set()
         imports = set(model.opset_imports)
         anchors = [node for node in nodes if node.outputs and self.is_anchor(scene, node)]
         drafts = list(self._drafts(scene, anchors))
@@ -137,7 +133,7 @@ class LayerPass(Pass):
                 continue
             description = ""
             try:
-                if (draft := self.draft(scene, anchor)) is None or not self._claimed.isdisjoint(
+                if (draft := self.draft(scene, anchor)) is None or not scene.claimed.isdisjoint(
                     draft.region.outputs
                 ):
                     continue
@@ -151,7 +147,7 @@ class LayerPass(Pass):
             except Miss as miss:
                 misses[anchor] = Miss(miss.code, miss.at, miss.message), description
                 continue
-            self._claimed.update(draft.region.outputs)
+            scene.claimed.update(draft.region.outputs)
             for node in draft.region.nodes:
                 misses.pop(node, None)
             yield anchor, draft

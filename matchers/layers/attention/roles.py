@@ -74,9 +74,15 @@ def find_roles(
     leading = flat(*keys[-1].view[:1])
     inner = [*features, *value_features]
     kv_heads = beside(inner, shared) or [x for x in shared if isinstance(x.size, int) and x not in leading]
-    group = beside(inner, own) or [
-        atom for atom in own[:-1] if isinstance(atom.size, int) and atom not in flat(*queries[-1].view[:1])
-    ]
+    group = (
+        beside(inner, own)
+        or beside(kv_heads, own)
+        or [
+            atom
+            for atom in own[:-1]
+            if isinstance(atom.size, int) and atom not in flat(*queries[-1].view[:1])
+        ]
+    )
     batch = [atom for atom in shared if atom not in kv_heads]
     return Roles(
         batch, kv_heads, group, [atom for atom in own if atom not in group], features, value_features

@@ -38,6 +38,8 @@ def trail_back(scene: Scene, start: Stop, graph: ir.Graph | None, *, scaled: boo
         and node.graph is graph
     ):
         last = trail[-1]
+        if last.placed.value in scene.claimed:
+            break
         if (earlier := axes.step_back(scene, last.placed)) is not None:
             trail.append(last.then(node, earlier))
         elif scaled and (found := factor_of(scene, node)) is not None:
