@@ -155,6 +155,20 @@ def test_a_fused_node_becomes_ours_with_the_same_results(name):
         assert_close(run(stock, feeds, optimize=True), expected)
 
 
+@pytest.mark.parametrize("hidden", [np.finfo(np.float32).min, -np.inf])
+def test_a_row_that_the_bias_of_a_grouped_attention_hides_gives_zeros(hidden):
+    model, feeds = grouped(3, [3])
+    bias = np.zeros((1, 1, 3, 3), np.float32)
+    bias[..., 0] = hidden
+    model.graph.node[0].input.extend(["", "", "", "bias"])
+    model.graph.initializer.append(numpy_helper.from_array(bias, "bias"))
+    expected = run(model, feeds)[0]
+    for result in (fuser.fuse(model, target="fuser"), fuser.unfuse(model)):
+        found = run(result.model, feeds)[0]
+        assert not found[:, 0].any()
+        np.testing.assert_allclose(found[:, 1:], expected[:, 1:], atol=1e-5)
+
+
 def test_the_weights_inside_onnxruntimes_attention_are_brought_out():
     found = operators(fuser.fuse(COVERED["projecting"][0]).model)
     assert (found["Attention"], found["MatMul"]) == (0, 1)

@@ -30,7 +30,9 @@ class Contract:
         self.presents = set(pairs(self._buffers))
         self.last_only = _cut_outputs(result, specs) if is_marked(result, LAST_LOGITS) else set()
         self._mask = next((s for s in specs if s.role is Role.MASK and len(s.dims or ()) == 2), None)
-        nodes = result.model.graph.all_nodes()
+        # What it gives for a row that its bias hides wholly depends on the release, in an original too.
+        biased = (node for node in original.model.graph.all_nodes() if any(node.inputs[10:11]))
+        nodes = (*result.model.graph.all_nodes(), *biased)
         # It gives other finite values at padded positions, and takes no batch of chunks after a past.
         self.is_stock = bool(self._buffers) and any(node.op_type == "GroupQueryAttention" for node in nodes)
         self._packs = self.is_stock and _counts_the_mask(original, self._mask)

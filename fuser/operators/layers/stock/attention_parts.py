@@ -45,6 +45,15 @@ def as_bias(layer: Layer, settings: Settings, seen: ir.Value | None = None) -> i
     return patch.op("Expand", bias, patch.op("Concat", lengths.tokens(), keys, axis=0))
 
 
+def hiding_bias(layer: Layer, bias: ir.Value, summed_in: ir.DataType) -> ir.Value:
+    """onnxruntime gives zeros for a row that is all the lowest number, as a guard does for one of -inf."""
+    patch, dtype = layer.patch, layer.dtype
+    if dtype != summed_in:
+        return bias
+    seen = patch.op("Greater", bias, patch.scalar(float(dtype.min), dtype))
+    return patch.op("Where", seen, bias, patch.scalar(-inf, dtype))
+
+
 def flat_operand(layer: Layer, settings: Settings, index: In) -> ir.Value:
     """[batch, tokens, heads * size], rotated."""
     patch, value = layer.patch, layer.input(index)

@@ -6,11 +6,17 @@
 import numpy as np
 import onnx_ir as ir
 
-from fuser.operators.layers.layer import Layer, Unreadable, given
+from fuser.operators.layers.layer import FLOAT, Layer, Unreadable, given
 from fuser.operators.layers.own import attention
 from fuser.operators.layers.own.attention_form import In, Settings, head_size
 from fuser.operators.layers.own.attention_masks import Lengths
-from fuser.operators.layers.stock.attention_parts import as_bias, flat_operand, guarded, masks_can_be_added
+from fuser.operators.layers.stock.attention_parts import (
+    as_bias,
+    flat_operand,
+    guarded,
+    hiding_bias,
+    masks_can_be_added,
+)
 from fuser.operators.operator import MICROSOFT, LayerOperator, Results
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
@@ -50,7 +56,7 @@ def expand(layer: Layer) -> Results:
     positions = patch.op("Add", patch.unsqueeze(past, [1]), patch.count(tokens))
     inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
     inputs |= {
-        In.BIAS: layer.optional(10),
+        In.BIAS: None if layer.optional(10) is None else hiding_bias(layer, layer.input(10), FLOAT),
         In.KEEP: _keep(layer, positions, ends, total),
         In.SINKS: layer.typed(11),
     }
@@ -71,6 +77,7 @@ def expand(layer: Layer) -> Results:
         layer.setting("scale", 0.0) or size**-0.5,
         layer.setting("softcap", 0.0),
         causal=1,
+        guard=int(layer.optional(10) is not None),
         crop=int(layer.optional(10) is not None),
         rotary_width=width,
         interleaved=layer.setting("rotary_interleaved", 0) if width else 0,

@@ -1,12 +1,11 @@
 """ONNX's Attention(Q, K, V, mask?, past_key?, past_value?), from opset 23."""
 
-from math import inf
-
 import onnx_ir as ir
 
 from fuser.operators.layers.layer import Layer, Unreadable
 from fuser.operators.layers.own import attention
 from fuser.operators.layers.own.attention_form import In, Settings, head_size, heads_apart
+from fuser.operators.layers.stock.attention_parts import hiding_bias
 from fuser.operators.operator import LayerOperator, Results
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
@@ -54,9 +53,7 @@ def expand(layer: Layer) -> Results:
         if (dtype := layer.fact(3).dtype) == ir.DataType.BOOL:
             inputs[In.KEEP] = mask
         elif dtype == layer.dtype:
-            # onnxruntime gives zeros for a row that is all the lowest number, as for one that is all -inf.
-            seen = patch.op("Greater", mask, patch.scalar(float(dtype.min), dtype))
-            inputs[In.BIAS] = patch.op("Where", seen, mask, patch.scalar(-inf, dtype))
+            inputs[In.BIAS] = hiding_bias(layer, mask, layer.dtype)
         else:
             raise Unreadable("its mask is of another type than its queries")
     scale = layer.setting("scale", 0.0) or head_size(layer, 0, heads) ** -0.5
