@@ -121,6 +121,7 @@ class ManyQueries {
     for (int64_t row = 0; more && !block_.scoring.one_bias && row < block_.count; ++row) {
       __builtin_prefetch(from(block_.queries[row].mask.bias, key + kKeyTile).data, 0, kToL2);
     }
+    if (count == kLanes && only_adds(key)) return add_bias(scores, key);
     for (int v = 0; v < Vectors; ++v) {
       Floats square[kLanes];
       transposed([&](int lane) FUSER_LAMBDA { return lane < count ? scores[lane][v] : Floats{}; },
@@ -129,6 +130,25 @@ class ManyQueries {
         square[lane] = masked(square[lane], block_.scoring, block_.queries[query(v, lane)], key, count);
       transposed([&](int lane) FUSER_LAMBDA { return square[lane]; },
                  [&](int lane, Floats x) FUSER_LAMBDA { scores[lane][v] = x; });
+    }
+  }
+
+  // Whether a bias is all that happens to a vector of keys, for every query.
+  bool only_adds(int64_t key) const {
+    bool only = true;
+    for (const Query* each = block_.queries; each < block_.queries + block_.count; ++each)
+      only &= each->mask.bias.data && !each->mask.keep && each->begin <= key && key + kLanes <= each->end;
+    return only;
+  }
+
+  // Then the bias is turned instead, which is half the work.
+  void add_bias(Row* scores, int64_t key) const {
+    for (int v = 0; v < Vectors; ++v) {
+      transposed(
+          [&](int lane) FUSER_LAMBDA {
+            return bias_of(block_.scoring, block_.queries[query(v, lane)].mask, key, kLanes);
+          },
+          [&](int lane, Floats x) FUSER_LAMBDA { scores[lane][v] += x; });
     }
   }
 

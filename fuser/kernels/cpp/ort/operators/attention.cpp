@@ -34,8 +34,12 @@ class AttentionOperator {
     a.heads = in_range("heads", attributes.integer("heads"), 1, kMaxDimension);
     a.kv_heads = in_range("kv_heads", attributes.integer("kv_heads"), 1, a.heads);
     if (a.heads % a.kv_heads) throw Error("heads must be a multiple of kv_heads");
-    a.scoring = {attributes.real("scale"), attributes.real("softcap", 0), attributes.real("fill", -INFINITY),
-                 false, false, attributes.flag("keep_first")};
+    a.scoring = {attributes.real("scale"),
+                 attributes.real("softcap", 0),
+                 attributes.real("fill", -INFINITY),
+                 false,
+                 false,
+                 attributes.flag("keep_first")};
     a.causal = attributes.flag("causal");
     a.guard = attributes.flag("guard");
     a.window = attributes.up_to("window", kMaxDimension);
