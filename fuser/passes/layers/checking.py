@@ -128,11 +128,11 @@ def _noise(
     array = np.asarray(random.standard_normal(shape, np.float32) * (1 if how.hides else amplitude)).astype(
         dtype
     )
-    if how.hides and trial:
-        # At these odds, and so few keys, some rows see none.
-        array[random.random(shape) < 0.4] = (
-            np.finfo(dtype).min if trial == 1 and dtype.itemsize > 2 else -np.inf
-        )
+    if how.hides and trial != 1:
+        hidden = random.random(shape) < 0.4
+        if hidden.ndim and hidden.size > hidden.shape[-1]:
+            hidden.reshape(-1, hidden.shape[-1])[0] = True  # One row sees no key.
+        array[hidden] = np.finfo(dtype).min if trial == 0 and dtype.itemsize > 2 else -np.inf
     return array if how.adjust is None else how.adjust(array)
 
 
