@@ -1,6 +1,6 @@
-"""The `projections` pass: on a stock target, one MatMulNBits and a Split give an attention's Q, K and V.
+"""The `projections` pass: on a stock target, one MatMulNBits and a Split give Q, K and V, or gate and up.
 
-The three then share one quantization of the activations, and one round of waking the threads.
+They then share one quantization of the activations, and one round of waking the threads.
 """
 
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from fuser.graph.editing import Editor, remove_dead
-from fuser.operators.layers.own import attention
+from fuser.operators.layers.own import activation, attention
 from fuser.operators.lowbit import matmul_nbits
 from fuser.passes.base import Pass
 from fuser.passes.siblings import LARGEST_JOINT_BYTES
@@ -24,12 +24,13 @@ class JoinProjections(Pass):
     name = "attention"
 
     def run(self, model: ir.Model) -> bool:
-        attentions = [node for node in all_nodes(model) if attention.OPERATOR.describes(node)]
-        if self.job.profile.tiled or not attentions:
+        kinds = attention.OPERATOR, activation.OPERATOR
+        readers = [node for node in all_nodes(model) if any(kind.describes(node) for kind in kinds)]
+        if self.job.profile.tiled or not readers:
             return False
         editor, joined = Editor(model), []
         places = {node: place for place, node in enumerate(all_nodes(model))}
-        for node in attentions:
+        for node in readers:
             family = list(dict.fromkeys(filter(None, map(_projection, operands(node)[:3]))))
             family = [each for each in family if _form(each) == _form(family[-1]) and each in places]
             tensors = [[constant_tensor(x) if x else None for x in each.inputs[1:]] for each in family]

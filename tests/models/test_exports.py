@@ -81,10 +81,10 @@ def test_the_report_names_tensors_that_the_result_has():
     assert all({step.name for step in weight.result} <= names for weight in result.report.weights)
 
 
-def test_the_stock_target_has_one_product_for_queries_keys_and_values():
+def test_the_stock_target_has_one_product_for_those_that_share_an_input():
     model = quantized("optimum_llama")
     result = fuser.fuse(model)
-    assert operators(result.model)["MatMulNBits"] == 2 * 5 + 1
+    assert operators(result.model)["MatMulNBits"] == 2 * 4 + 1
     assert_same(model, result.model)
     assert_settled(result)
 

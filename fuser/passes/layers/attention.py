@@ -32,6 +32,8 @@ class FuseAttentions(LayerPass):
         core = core_of(scene, anchor) if softmax is None else spelled_core(scene, softmax)
         if core is None:
             return None
+        # The test of causality for a shared cache on a stock target needs masks as long as the keys.
+        crops = self.job.profile.tiled or not self.job.shared_cache
         for found in attentions_around(scene, core, self._is_rotary):
             if not scene.claimed.isdisjoint(found.region.outputs) or not self._suits_the_target(found):
                 continue
@@ -39,7 +41,7 @@ class FuseAttentions(LayerPass):
                 return None
             try:
                 patch = self.patch(scene, found.region)
-                draft = draft_attention(scene, patch, found, crops=self.job.profile.tiled)
+                draft = draft_attention(scene, patch, found, crops=crops)
             except Unavailable:
                 continue
             # Standard operators would spell a rotary out, which is better left as a node of its own.

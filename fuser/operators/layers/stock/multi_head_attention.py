@@ -4,12 +4,14 @@ It adds no mask of its own, so it follows any padding. It has no groups either: 
 are given to it as more tokens.
 """
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from fuser.operators.layers.layer import Layer, Unreadable, given
 from fuser.operators.layers.own import attention
 from fuser.operators.layers.own.attention_form import In, Settings, head_size
-from fuser.operators.layers.own.attention_masks import in_sight
+from fuser.operators.layers.own.attention_masks import cropped, in_sight
 from fuser.operators.layers.stock.attention_parts import as_bias, flat_operand, guarded, masks_can_be_added
 from fuser.operators.layers.stock.padding import padding_bias
 from fuser.operators.operator import MICROSOFT, LayerOperator, Results
@@ -79,7 +81,9 @@ def emit(layer: Layer) -> Results:
     size, value_size = (head_size(layer, index, kv_heads) for index in (In.KEY, In.VALUE))
     if past[0] is not None and (size != value_size or layer.fact(In.PAST_KEY).dtype != layer.dtype):
         raise Unreadable("its cache is of two sizes, or of another type")
-    query, bias = flat_operand(layer, settings, In.QUERY), as_bias(layer, settings, in_sight(layer, settings))
+    query, seen = flat_operand(layer, settings, In.QUERY), in_sight(layer, settings)
+    # Until it is cut to a layer's own length, the mask is the same for all layers, and is prepared once.
+    bias = as_bias(layer, replace(settings, crop=0) if seen is None else settings, seen)
     # Keys and values that are by heads already, as those of a cross-attention, are read where they lie.
     as_given = (
         past[0] is None
@@ -102,6 +106,7 @@ def emit(layer: Layer) -> Results:
             )
         elif bias is not None:
             bias = patch.op("Tile", bias, patch.ints([1, 1, group, 1]))
+    bias = cropped(layer, settings, bias) if seen is None else bias
     attrs = {"num_heads": kv_heads, "scale": settings.scale}
     inputs = [query, key, value, None, None, bias, *past]
     y, *presents = patch.node(
