@@ -181,6 +181,16 @@ def test_the_weights_inside_onnxruntimes_attention_are_brought_out():
         single("LayerNormalization", {"x": X, **ROW}, "y,mean", stored="g b", domain=""),
         single("RMSNormalization", {"x": X, "g": noise(1)}, stored="g", domain="", opset=23),
         single("MultiHeadAttention", QKV, num_heads=4, unidirectional=1),
+        single(
+            "Attention",
+            {**QKV, "q": X[:, :1], "m": None, **PAST},
+            "y,k1,v1",
+            domain="",
+            opset=23,
+            q_num_heads=4,
+            kv_num_heads=4,
+            is_causal=1,
+        ),
     ],
 )
 def test_a_node_that_uses_more_than_is_covered_stays(case):

@@ -58,6 +58,8 @@ def expand(layer: Layer) -> Results:
             raise Unreadable("its mask is of another type than its queries")
     scale = layer.setting("scale", 0.0) or head_size(layer, 0, heads) ** -0.5
     causal, softcap = layer.setting("is_causal", 0), layer.setting("softcap", 0.0)
+    if causal and cached and layer.dims(0)[-2] != layer.dims(1)[-2]:
+        raise Unreadable("it is causal, and may have another number of queries than of new keys")
     settings = Settings(heads, kv_heads, scale, softcap, causal=causal, guard=int(mask is not None))
     y, *presents = attention.emit(patch, inputs, settings).outputs
     return [y if flat else heads_apart(patch, y, heads), *presents]
