@@ -17,7 +17,7 @@ import numpy as np
 import onnxruntime
 
 from benchmarks import gemm_tables as tables
-from benchmarks.gemm_contenders import OPENVINO, Contender, Form, Stack, contender, openvino
+from benchmarks.gemm_contenders import OPENVINO, Contender, Form, Stack, contender, openvino, unpin
 from benchmarks.gemm_tables import BASELINES, Case
 from fuser.kernels import crossovers, native
 
@@ -135,8 +135,11 @@ def main() -> None:
     add("--megabytes", type=int, default=128, help="of weights in rotation, over all contenders")
     add("--seconds", type=float, default=0.3, help=f"per case, which gets {LEAST_ROUNDS} rounds at least")
     add("--no-openvino", dest="openvino", action="store_false")
+    add("--unpinned", action="store_true", help="let the system place the threads")
     add("--details", action="store_true", help="also list every case")
     args = parser.parse_args()
+    if args.unpinned:
+        unpin()
 
     peer = openvino() if args.openvino else None
     args.openvino = peer is not None

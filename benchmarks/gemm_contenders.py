@@ -146,6 +146,11 @@ def _on_first_core() -> Iterator[None]:
             os.sched_setaffinity(0, _CORES)
 
 
+def unpin() -> None:
+    """From now on the system places onnxruntime's threads, as it does for users."""
+    _CORES.clear()
+
+
 class OnnxRuntime:
     def __init__(self, stack: Stack, model: bytes, threads: int, dtype: str) -> None:
         options = onnxruntime.SessionOptions()

@@ -1,6 +1,6 @@
 """A region is a few nodes of one graph that are to be replaced as a whole."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import networkx as nx
@@ -64,7 +64,11 @@ class Region:
             answered = reads_only_shape(node) and not inside.isdisjoint(dag.graph.pred[node])
             return dag.position(node) <= end and not answered
 
-        window = nx.subgraph_view(dag.graph, filter_node=is_on_the_way)
+        # A filtered view would do, but `descendants` counts its nodes, which walks the whole graph.
+        def onwards(node: ir.Node) -> Iterator[ir.Node]:
+            return filter(is_on_the_way, dag.graph.succ[node])
+
         sources = (producer for value in self.outputs if (producer := value.producer()) is not None)
-        reached = set().union(*(nx.descendants(window, source) for source in sources)) - inside
+        edges = (edge for source in sources for edge in nx.generic_bfs_edges(dag.graph, source, onwards))
+        reached = {node for _, node in edges} - inside
         return any(not inside.isdisjoint(dag.graph.succ[node]) for node in reached)
