@@ -69,7 +69,7 @@ MODELS = {
 }
 
 
-def calls(model):
+def calls(model, skip=()):
     count = 0
 
     def tally(frame, event, argument):
@@ -79,7 +79,7 @@ def calls(model):
     threading.setprofile(tally)
     sys.setprofile(tally)
     try:
-        fuser.fuse(model, skip="layers")
+        fuser.fuse(model, skip=skip)
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
@@ -89,6 +89,19 @@ def calls(model):
 @pytest.mark.parametrize("name", MODELS)
 def test_each_further_step_costs_the_same(name):
     _, small, middle, large = (calls(MODELS[name](Graph(), count).model) for count in (2, 10, 40, 70))
+    assert large - middle < 1.05 * (middle - small)
+
+
+def test_each_further_layer_costs_the_same(g):
+    def attentions(g, count):
+        y = g.x(2, 5, 8)
+        for _ in range(count):
+            scores = g.MatMul(y, g.Transpose(y, perm=[0, 2, 1]))
+            y = g.Tanh(g.MatMul(g.Softmax(scores), y))
+        return g.case(y).model
+
+    assert [layer.kind for layer in fuser.explain(attentions(g, 1)).layers] == ["attention"]
+    _, small, middle, large = (calls(attentions(Graph(), count)) for count in (2, 10, 40, 70))
     assert large - middle < 1.05 * (middle - small)
 
 
