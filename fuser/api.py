@@ -53,6 +53,7 @@ def fuse(
     shared_cache: bool = False,
     cache_type: str | None = None,
     last_logits: bool = False,
+    quantize: str | None = None,
     strict: bool = False,
     check: bool = False,
     input_shapes: "InputShapes | None" = None,
@@ -70,6 +71,8 @@ def fuse(
     """
     profile, passes_to_skip = _profile(target, accuracy, runtime_version), skipped(skip)
     _check_cache(shared_cache, cache_type, passes_to_skip)
+    if quantize not in (None, "int8", "int4"):
+        raise FuserError(f"--quantize must be int8 or int4, and not {quantize!r}")
     limits: dict[str, Any] = {"input_shapes": input_shapes, "inputs": inputs, "rtol": rtol, "atol": atol}
     if not check and (unused := [name for name, value in limits.items() if value is not None]):
         raise FuserError(f"--{unused[0].replace('_', '-')} has no effect without --check")
@@ -81,7 +84,9 @@ def fuse(
 
     source = io.load(model_or_path)
     job = Job(profile, Spool(path), source.path, accuracy, freeze_initializers, passes_to_skip, progress)
-    job = replace(job, shared_cache=shared_cache, cache_type=cache_type, last_logits=last_logits)
+    job = replace(
+        job, shared_cache=shared_cache, cache_type=cache_type, last_logits=last_logits, quantize=quantize
+    )
     job.findings.notes += source.notes
     found = run(source.model, job)
     if strict and (left := found.count("left")):
@@ -89,7 +94,7 @@ def fuse(
             f"--strict: {counted(left, 'low-bit weight')} left unfused, so nothing was written", found
         )
 
-    checker = Check(model_or_path, found, limits)
+    checker = Check(model_or_path, job, found, limits)
     save = partial(io.save, source.model, source=source, external_data=save_as_external_data)
     if path is not None:
         save(path, check=checker if check else None)
@@ -113,6 +118,7 @@ def explain(
     shared_cache: bool = False,
     cache_type: str | None = None,
     last_logits: bool = False,
+    quantize: str | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Each low-bit weight: what it is, and what `fuse` with the same options would do with it."""
@@ -126,6 +132,7 @@ def explain(
         shared_cache=shared_cache,
         cache_type=cache_type,
         last_logits=last_logits,
+        quantize=quantize,
         progress=progress,
     ).report
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fuser.errors import CheckError
+from fuser.passes.base import Job
 from fuser.results.report import Report
 from fuser.results.verification import Verification
 
@@ -19,6 +20,7 @@ class Check:
     """Called with the staged result. It raises CheckError where that must not be written."""
 
     original: Any
+    job: Job
     report: Report
     options: dict[str, Any]
     """The keywords of `verify`."""

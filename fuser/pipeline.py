@@ -57,7 +57,7 @@ PASSES: tuple[type[Pass], ...] = (
     RenameHidingValues,
 )
 LAYERS = ("shapes", "norm", "activation", "rotary", "attention")
-"""The passes that can be skipped. The word `layers` stands for them all."""
+"""The passes for which the word `layers` stands. `recover`, a part of the weights' pass, can be skipped too."""
 
 
 def run(model: ir.Model, job: Job) -> Report:
@@ -77,7 +77,7 @@ def skipped(names: str | Iterable[str]) -> frozenset[str]:
     if not all(isinstance(item, str) for item in listed):
         raise FuserError(f"skip takes the names of passes, not {names!r}")
     words = {word.strip() for item in listed for word in item.split(",")} - {""}
-    known = (*LAYERS, "layers")
+    known = (*LAYERS, "layers", "recover")
     for word in sorted(words - set(known)):
         raise FuserError(f"--skip: {word!r} is not one of {', '.join(known)}{suggestion(word, known)}")
-    return frozenset(LAYERS if "layers" in words else words)
+    return frozenset((words - {"layers"}).union(LAYERS if "layers" in words else ()))

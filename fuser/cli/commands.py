@@ -60,6 +60,7 @@ def fuse(
     shared_cache: options.SharedCache = False,
     cache_type: options.CacheType = None,
     last_logits: options.LastLogits = False,
+    quantize: options.Quantize = None,
     check: Annotated[bool, Option("--check", help="Run both models, and write only if they agree.")] = False,
     input_shapes: options.InputShapes = None,
     inputs: options.Inputs = None,
@@ -88,6 +89,7 @@ def fuse(
                 shared_cache=shared_cache,
                 cache_type=cache_type,
                 last_logits=last_logits,
+                quantize=quantize,
                 strict=strict,
                 check=check,
                 input_shapes=shapes,
@@ -128,6 +130,7 @@ def explain(
     shared_cache: options.SharedCache = False,
     cache_type: options.CacheType = None,
     last_logits: options.LastLogits = False,
+    quantize: options.Quantize = None,
     json: options.Json = False,
 ) -> None:
     """Show each low-bit weight: what it is, and fused or why not."""
@@ -142,6 +145,7 @@ def explain(
             shared_cache=shared_cache,
             cache_type=cache_type,
             last_logits=last_logits,
+            quantize=quantize,
             progress=progress,
         )
     if json:

@@ -40,7 +40,7 @@ Skip = Annotated[
     list[str] | None,
     Option(
         metavar="NAME,...",
-        help="Passes to leave out: shapes, norm, activation, rotary, attention, or layers for all five.",
+        help="Passes to leave out: shapes, norm, activation, rotary, attention (layers is all five), recover.",
     ),
 ]
 RuntimeVersion = Annotated[
@@ -55,6 +55,12 @@ CacheType = Annotated[
     Option(metavar="float16", help="With --shared-cache: the type of the cache's inputs and outputs."),
 ]
 LastLogits = Annotated[bool, Option("--last-logits", help="Give the logits of the last position only.")]
+Quantize = Annotated[
+    str | None,
+    Option(
+        metavar="int8|int4", help="Also quantize the matrices that are still float. This changes results."
+    ),
+]
 InputShapes = Annotated[
     list[str] | None,
     Option(_SHAPES_FLAG, metavar="NAME:D,D ...", help="Shapes of the inputs to make, such as x:1,8 y:1,8."),

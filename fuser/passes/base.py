@@ -28,6 +28,7 @@ class Job:
     shared_cache: bool = False
     cache_type: str | None = None
     last_logits: bool = False
+    quantize: str | None = None
     findings: Findings = field(default_factory=Findings)
 
 

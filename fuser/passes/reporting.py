@@ -33,6 +33,7 @@ def last_report(first: Report, model: ir.Model, job: Job) -> Report:
         first,
         weights=tuple(_weight(outcome, findings) for outcome in findings.weights),
         layers=tuple(_layer(node, outcome, findings) for node, outcome in findings.layers.items()),
+        quantize=job.quantize,
         operators_after=_operators(model),
         bytes_after=stored_bytes(model),
         runtime_version=needed and f"{runtime} {needed}",

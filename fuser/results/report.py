@@ -61,6 +61,10 @@ class WeightReport:
     warnings: tuple[str, ...] = ()
     shared: bool = False
     """Other nodes read the same stored codes. Each then counts its part of the bytes."""
+    from_float: Literal["recovered", "quantized"] | None = None
+    """For a matrix that was stored as floats: its codes were found again, or `quantize` made them."""
+    error: float | None = None
+    """Of a quantized matrix: the norm of its change over its own norm."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,7 @@ class Report:
     """The oldest runtime that runs the new nodes, such as "onnxruntime 1.24"."""
     notes: tuple[str, ...] = ()
     layers: tuple[LayerReport, ...] = ()
+    quantize: str | None = None
 
     def count(self, status: Status) -> int:
         return sum(weight.status == status for weight in self.weights)
