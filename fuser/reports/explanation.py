@@ -11,6 +11,7 @@ from rich.text import Text
 from fuser.reports import layers, phrases, terminal
 from fuser.reports.grouping import Weights, abridged, by_chain, by_layer, fault_index
 from fuser.reports.terminal import Field, field, text
+from fuser.results.folder import FolderReport
 from fuser.results.report import Report, Step
 
 _MOST_STEPS = 9
@@ -23,11 +24,15 @@ _HEADINGS = {
 }
 
 
-def render_explanation(report: Report) -> RenderableType:
+def render_explanation(report: Report | FolderReport) -> RenderableType:
+    return Group(*terminal.each_model(report, _model))
+
+
+def _model(report: Report) -> list[RenderableType]:
     kinds = [part for weights in by_chain(report.weights) for part in _kind(weights)]
     kinds += [part for group in layers.groups(report.layers) for part in layers.group_fields(group)]
     head = terminal.title(report), terminal.target(report), *layers.tally_fields(report)
-    return Group(*head, *kinds, *terminal.remarks(report))
+    return [*head, *kinds, *terminal.remarks(report)]
 
 
 def _kind(weights: Weights) -> Iterator[RenderableType]:

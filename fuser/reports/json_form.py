@@ -7,16 +7,29 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import get_args
 
+from fuser.reports import folders
+from fuser.results.folder import FolderReport
 from fuser.results.report import FORMAT_VERSION, Kind, Report, Status
 
 
-def report_json(report: Report) -> str:
+def report_json(report: Report | FolderReport) -> str:
+    return dump_json(_with_counts(report))
+
+
+def _with_counts(report: Report | FolderReport) -> dict[str, object]:
+    layers = report.layers if isinstance(report, Report) else folders.total(report).layers
     counts = {status: report.count(status) for status in get_args(Status)}
-    found = Counter((layer.kind, layer.status) for layer in report.layers)
+    found = Counter((layer.kind, layer.status) for layer in layers)
     layer_counts = {kind: {status: found[kind, status] for status in counts} for kind in get_args(Kind)}
-    return dump_json(
-        {"format_version": FORMAT_VERSION, "counts": counts, "layer_counts": layer_counts, **_plain(report)}
-    )
+    form = {
+        "format_version": FORMAT_VERSION,
+        "counts": counts,
+        "layer_counts": layer_counts,
+        **_plain(report),
+    }
+    if isinstance(report, FolderReport):
+        form["models"] = [_with_counts(model) for model in report.models]
+    return form
 
 
 def dump_json(value: object) -> str:

@@ -5,7 +5,7 @@ function enhance(table) {
   const body = table.tBodies[0];
   const rows = [...body.rows];
   const headings = [...table.tHead.rows[0].cells];
-  const [filter, status, shown] = ["filter", "status", "shown"].map((id) => document.getElementById(id));
+  const [filter, status, shown] = table.closest("section").querySelectorAll("input, select, output");
   const texts = rows.map((row) => [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase());
   // Numbers inside names compare as numbers: layer 2 comes before layer 10.
   const collator = new Intl.Collator("en", { numeric: true });
@@ -32,4 +32,4 @@ function enhance(table) {
   headings.forEach((heading) => heading.addEventListener("click", () => sortBy(heading)));
 }
 
-document.querySelectorAll("#weights table").forEach(enhance);
+document.querySelectorAll("table.weights").forEach(enhance);

@@ -6,15 +6,17 @@ Every string reaches the page through `tag`, which escapes all that is not alrea
 import hashlib
 import re
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import PurePath
 
 from fuser.operators import OPERATORS
 from fuser.operators.operator import WeightOperator
-from fuser.reports import layers, phrases
+from fuser.reports import folders, layers, phrases
 from fuser.reports.grouping import Weights, abridged, by_chain, by_layer, by_warning, fault_index
 from fuser.reports.markup import Html, tag
+from fuser.results.folder import FolderReport
 from fuser.results.report import LayerReport, Reason, Report, Step, WeightReport
 
 _LOW_BIT = {operator.name for operator in OPERATORS.values() if isinstance(operator, WeightOperator)}
@@ -36,7 +38,7 @@ _COLUMNS = (
 _NUMERIC = ("K", "N", "Bits", "Block", "Before", "After")
 
 
-def report_html(report: Report) -> str:
+def report_html(report: Report | FolderReport) -> str:
     style, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.css", "page.js"))
     # The browser is told to run these two texts and to load nothing, whatever a name holds.
     policy = f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}"
@@ -49,20 +51,39 @@ def report_html(report: Report) -> str:
         tag("title", f"{name} - onnx-fuser"),
         tag("style", Html(style)),
     )
-    kinds = list(enumerate(by_chain(report.weights)))
-    main = tag(
-        "main",
-        _header(report, name),
-        _totals(report),
-        _remarks(report),
-        _section("left", "Left as they were", [_kind(*kind) for kind in kinds if kind[1][0].reason]),
-        _section("fused", "Fused", [_kind(*kind) for kind in kinds if not kind[1][0].reason]),
-        _section("layers", "Attention, rotary, norms and activations", _layers(report)),
-        _section("operators", "Operators", _operators(report)),
-        _section("weights", "All weights", _weights(report, kinds)),
-    )
-    body = tag("body", main, tag("script", Html(script)))
+    parts = _model(report, name, "") if isinstance(report, Report) else _folder(report, name)
+    body = tag("body", tag("main", *parts), tag("script", Html(script)))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _folder(folder: FolderReport, name: str) -> list[str]:
+    whole = folders.total(folder)
+    named = [(f"model-{i}", folders.name_in(folder, model), model) for i, model in enumerate(folder.models)]
+    links = [
+        tag("li", tag("a", path, href=f"#{key}"), f" {phrases.headline(model)}") for key, path, model in named
+    ]
+    copied = tag("p", f"Copied: {', '.join(folder.copied)}", class_="muted") if folder.copied else ""
+    return [
+        _header(whole, name),
+        _totals(whole),
+        _remarks(replace(whole, weights=())),
+        _section("models", phrases.counted(len(named), "model"), [tag("ul", *links, class_="card"), copied]),
+        *(tag("div", *_model(model, path, f"{key}-"), id=key, class_="model") for key, path, model in named),
+    ]
+
+
+def _model(report: Report, name: str, scope: str) -> list[str]:
+    """Every id begins with `scope`, so that a page can hold several models."""
+    kinds = {f"{scope}kind-{index}": weights for index, weights in enumerate(by_chain(report.weights))}
+    sections = (
+        ("left", "Left as they were", [_kind(*kind) for kind in kinds.items() if kind[1][0].reason]),
+        ("fused", "Fused", [_kind(*kind) for kind in kinds.items() if not kind[1][0].reason]),
+        ("layers", "Attention, rotary, norms and activations", _layers(report)),
+        ("operators", "Operators", _operators(report)),
+        ("weights", "All weights", _weights(report, kinds, scope)),
+    )
+    head = _header(report, name), _totals(report), _remarks(report)
+    return [*head, *(_section(scope + key, heading, parts) for key, heading, parts in sections)]
 
 
 def _digest(source: str) -> str:
@@ -105,7 +126,7 @@ def _totals(report: Report) -> str:
             tag("div", tag("span", label), tag("b", value), tag("small", detail), class_=f"card {tone}")
             for label, value, detail, tone in tiles
         ),
-        id="totals",
+        class_="totals",
     )
 
 
@@ -115,7 +136,7 @@ def _remarks(report: Report) -> str:
         for text, weights in by_warning(report.weights)
     )
     notes = (tag("p", *_prose(note), class_="note") for note in report.notes)
-    return tag("div", *warnings, *notes, id="remarks")
+    return tag("div", *warnings, *notes, class_="remarks")
 
 
 def _prose(sentence: str) -> list[str]:
@@ -128,7 +149,7 @@ def _badge(weight: WeightReport | LayerReport) -> str:
     return tag("span", weight.status, class_=f"badge {weight.status}")
 
 
-def _kind(index: int, weights: Weights) -> str:
+def _kind(key: str, weights: Weights) -> str:
     first = weights[0]
     facts = [
         first.reason.code if first.reason else None,
@@ -150,7 +171,7 @@ def _kind(index: int, weights: Weights) -> str:
     if len(rows) > _MOST_LAYERS:
         listed.append(tag("li", f"and {phrases.counted(len(rows) - _MOST_LAYERS, 'other shape')}"))
     parts.append(_labelled("Layers", tag("ul", *listed, class_="layers")))
-    return tag("article", *parts, class_=f"card kind {first.status}", id=f"kind-{index}")
+    return tag("article", *parts, class_=f"card kind {first.status}", id=key)
 
 
 def _layers(report: Report) -> list[str]:
@@ -216,23 +237,29 @@ def _operators(report: Report) -> list[str]:
     return [tag("ul", *changes, class_="card operators")] if changes else []
 
 
-def _weights(report: Report, kinds: Iterable[tuple[int, Weights]]) -> list[str]:
+def _weights(report: Report, kinds: Mapping[str, Weights], scope: str) -> list[str]:
     if not report.weights:
         return []
-    kind_of = {id(weight): index for index, weights in kinds for weight in weights}
+    kind_of = {id(weight): key for key, weights in kinds.items() for weight in weights}
     ordered = sorted(report.weights, key=lambda weight: weight.status != "left")
     statuses = dict.fromkeys(weight.status for weight in ordered)
     controls = tag(
         "div",
-        tag("input", type="search", id="filter", placeholder="Filter weights", aria_label="Filter weights"),
+        tag(
+            "input",
+            type="search",
+            id=f"{scope}filter",
+            placeholder="Filter weights",
+            aria_label="Filter weights",
+        ),
         tag(
             "select",
             tag("option", "Any status", value=""),
             *(tag("option", status) for status in statuses),
-            id="status",
+            id=f"{scope}status",
             aria_label="Status",
         ),
-        tag("output", phrases.counted(len(ordered), "weight"), id="shown", class_="muted"),
+        tag("output", phrases.counted(len(ordered), "weight"), id=f"{scope}shown", class_="muted"),
         class_="controls",
     )
     headings = (
@@ -240,11 +267,11 @@ def _weights(report: Report, kinds: Iterable[tuple[int, Weights]]) -> list[str]:
         for column in _COLUMNS
     )
     rows = (_row(weight, kind_of[id(weight)]) for weight in ordered)
-    table = tag("table", tag("thead", tag("tr", *headings)), tag("tbody", *rows))
+    table = tag("table", tag("thead", tag("tr", *headings)), tag("tbody", *rows), class_="weights")
     return [controls, tag("div", table, class_="card scroll")]
 
 
-def _row(weight: WeightReport, kind: int) -> str:
+def _row(weight: WeightReport, kind: str) -> str:
     def number(value: int | None, shown: str = "") -> str:
         return tag("td", shown or ("" if value is None else str(value)), class_="number", data_value=value)
 
@@ -257,6 +284,6 @@ def _row(weight: WeightReport, kind: int) -> str:
         *map(number, (weight.k, weight.n, weight.bits, weight.block_size)),
         tag("td", weight.zero_point or ""),
         *(number(count, phrases.size(count)) for count in (weight.bytes_before, weight.bytes_after)),
-        tag("td", tag("a", outcome, href=f"#kind-{kind}", title=weight.reason and weight.reason.message)),
+        tag("td", tag("a", outcome, href=f"#{kind}", title=weight.reason and weight.reason.message)),
         data_status=weight.status,
     )

@@ -55,6 +55,12 @@ def first_of(weights: Sequence[WeightReport]) -> str:
     return weights[0].name + (f" and {len(weights) - 1:,} more" if len(weights) > 1 else "")
 
 
+def some(names: Sequence[str], most: int = 8) -> str:
+    if len(names) <= most + 1:
+        return ", ".join(names)
+    return f"{', '.join(names[:most])} and {len(names) - most:,} more"
+
+
 def headline(report: Report) -> str:
     if not report.weights and not report.layers:
         return "No low-bit weights found: nothing to fuse"

@@ -9,12 +9,17 @@ from rich.text import Text
 from fuser.reports import layers, phrases, terminal
 from fuser.reports.grouping import by_reason, common_name
 from fuser.reports.terminal import Field, field, text
+from fuser.results.folder import FolderReport
 from fuser.results.report import Report
 
 
-def render_summary(report: Report) -> RenderableType:
+def render_summary(report: Report | FolderReport) -> RenderableType:
     outcome = f"Wrote {report.output}" if report.output else "No model was written."
-    return Group(*_totals(report), *_refusals(report), *terminal.remarks(report), Text(), text(outcome))
+    return Group(*terminal.each_model(report, _model), Text(), text(outcome))
+
+
+def _model(report: Report) -> list[RenderableType]:
+    return [*_totals(report), *_refusals(report), *terminal.remarks(report)]
 
 
 def _totals(report: Report) -> Iterator[RenderableType]:

@@ -1,14 +1,15 @@
 """The pieces that the summary and the explanation share. All text from the model goes through `text`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.text import Text
 
-from fuser.reports import phrases
+from fuser.reports import folders, phrases
 from fuser.reports.grouping import Weights, by_warning
 from fuser.reports.plain import printable
+from fuser.results.folder import FolderReport
 from fuser.results.report import Report
 
 _LABEL_WIDTH = 11
@@ -44,6 +45,25 @@ class Field:
 def field(label: str, content: str, style: str = "dim") -> Field:
     """A field with no content takes no line."""
     return Field(label, [text(content)] if content else [], style)
+
+
+def each_model(
+    report: Report | FolderReport, render: Callable[[Report], Iterable[RenderableType]]
+) -> Iterator[RenderableType]:
+    """One model, or a folder's models under their names and then its totals."""
+    if isinstance(report, Report):
+        yield from render(report)
+        return
+    for model in report.models:
+        yield text(folders.name_in(report, model), "bold underline")
+        yield from render(model)
+        yield Text()
+    whole = folders.total(report)
+    yield text(f"In all, {phrases.counted(len(report.models), 'model')}", "bold underline")
+    yield title(whole)
+    yield field("size", f"{phrases.size(whole.bytes_before)} -> {phrases.size(whole.bytes_after)}")
+    yield field("copied", phrases.some(report.copied))
+    yield from (field("note", note, "cyan") for note in report.notes)
 
 
 def title(report: Report) -> Text:

@@ -7,6 +7,7 @@ from fuser.errors import FuserError
 from fuser.io import check_output, write_text
 from fuser.reports.json_form import report_json
 from fuser.reports.page import report_html
+from fuser.results.folder import FolderReport
 from fuser.results.report import Report
 
 _FORMS = {".json": report_json, ".html": report_html}
@@ -19,6 +20,6 @@ def check_report_path(path: str | PathLike[str]) -> None:
     check_output(Path(path))
 
 
-def write_report(report: Report, path: str | PathLike[str]) -> None:
+def write_report(report: Report | FolderReport, path: str | PathLike[str]) -> None:
     check_report_path(path)
     write_text(Path(path), _FORMS[Path(path).suffix.lower()](report))

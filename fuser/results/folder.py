@@ -1,0 +1,21 @@
+"""The report of a run on a folder. Its fields are the JSON form's, so they only ever grow."""
+
+from dataclasses import dataclass
+
+from fuser.results.report import Report, Status
+
+
+@dataclass(frozen=True)
+class FolderReport:
+    """Every model of a folder and of its subfolders, and the files that went with them."""
+
+    source: str
+    output: str | None
+    models: tuple[Report, ...]
+    """Each one's `source` and `output` are paths inside this report's."""
+    copied: tuple[str, ...] = ()
+    """The other files of the output, by their paths inside it."""
+    notes: tuple[str, ...] = ()
+
+    def count(self, status: Status) -> int:
+        return sum(model.count(status) for model in self.models)
