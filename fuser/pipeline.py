@@ -57,7 +57,7 @@ PASSES: tuple[type[Pass], ...] = (
     RenameHidingValues,
 )
 LAYERS = ("shapes", "norm", "activation", "rotary", "attention")
-"""The passes for which the word `layers` stands. `recover`, a part of the weights' pass, can be skipped too."""
+"""The passes for which the word `layers` stands. `recover`, in the weights' pass, can be skipped too."""
 
 
 def run(model: ir.Model, job: Job) -> Report:

@@ -40,7 +40,7 @@ Skip = Annotated[
     list[str] | None,
     Option(
         metavar="NAME,...",
-        help="Passes to leave out: shapes, norm, activation, rotary, attention (layers is all five), recover.",
+        help="What to leave out: shapes, norm, activation, rotary, attention (layers is all five), recover.",
     ),
 ]
 RuntimeVersion = Annotated[

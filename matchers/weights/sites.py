@@ -5,6 +5,7 @@ from dataclasses import replace
 import networkx as nx
 import onnx_ir as ir
 
+from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import CODE_TYPES, Dag, Depends
 from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.weights.consumers import CONSUMERS
@@ -22,7 +23,9 @@ _UNPACKING_DEPTH = 12
 
 
 def find_sites(dag: Dag) -> list[Site]:
-    """Every node input that may be a low-bit weight, in running order, be its reader supported or not."""
+    """Every node input that may be a low-bit weight, be its reader supported or not, and every stored float
+    that a consumer reads as its weight. In running order.
+    """
     sites: list[Site] = []
     scaled = _under_input_scales(dag)
     for node in dag.ordered(dag.graph):
@@ -46,7 +49,22 @@ def find_sites(dag: Dag) -> list[Site]:
     fed = [site.weight for site in sites if site.batch is None and not dag.is_stored(site.weight)]
     expanded = [site.node.inputs[site.index] for site in sites if site.batch is not None]
     carriers = {*dag.cone(*fed), *(value.producer() for value in expanded if value is not None)}
-    return worth_matching(dag, [site for site in sites if site.node not in carriers])
+    sites = [site for site in sites if site.node not in carriers]
+    coded = set(worth_matching(dag, [site for site in sites if not _is_bare_float(dag, site.weight)]))
+    return [
+        site if site in coded else replace(site, is_float=True)
+        for site in sites
+        if site in coded or (site.is_consumer and dag.is_stored(site.weight))
+    ]
+
+
+def _is_bare_float(dag: Dag, value: ir.Value) -> bool:
+    tensor = stored_tensor(value)
+    return tensor is not None and tensor.dtype in FLOAT_TYPES and dag.is_stored(value)
+
+
+def _is_weight(dag: Dag, value: ir.Value) -> bool:
+    return _is_chain(dag, value) or _is_bare_float(dag, value)
 
 
 def _is_chain(dag: Dag, value: ir.Value) -> bool:
@@ -78,12 +96,12 @@ def _consumer_site(dag: Dag, node: ir.Node, under_input_scales: set[ir.Value]) -
     allowed = consumer.weight_inputs
     for index in allowed:
         value = (first, second)[index]
-        if _is_chain(dag, value):
+        if _is_weight(dag, value):
             return Site(node, index, value)
         producer = value.producer()
         if node.op_type == "MatMul" and producer is not None and producer.op_type == "Expand":
             data, shape = (*producer.inputs, None, None)[:2]
-            if data is not None and _is_chain(dag, data) and not producer.domain:
+            if data is not None and _is_weight(dag, data) and not producer.domain:
                 return Site(node, index, data, shape)
     # Quantized activations also arrive as integer inputs, so only the usual side counts, and only if
     # the other is not stored.

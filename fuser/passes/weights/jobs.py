@@ -38,7 +38,7 @@ def decide_all(
     jobs: defaultdict[ir.Value, list[Task]] = defaultdict(list)
     for weights in existing:
         jobs[origin(weights[0].b)].append(weights)
-    sites = find_sites(dag)
+    sites = [site for site in find_sites(dag) if not site.is_float]
     largest_leaves = _largest_leaves(dag, [site.weight for site in sites])
     for site in sites:
         jobs[largest_leaves.get(site.weight.producer(), site.weight)].append(site)

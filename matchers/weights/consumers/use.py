@@ -26,6 +26,8 @@ class Site:
     """The shape to which an Expand takes the weight on its way to the node, if known only at run time."""
     is_consumer: bool = False
     """Whether the node is one that can read a weight at this input."""
+    is_float: bool = False
+    """Whether it is known that no codes lead to the weight."""
 
     @property
     def other(self) -> ir.Value:
