@@ -7,7 +7,7 @@ from fuser.errors import CheckError, FuserError
 
 if TYPE_CHECKING:
     from fuser import kernels
-    from fuser.api import explain, fuse
+    from fuser.api import bench, explain, fuse
     from fuser.passes.unfuse import unfuse
     from fuser.runtime.sessions import ops_library_path, session
     from fuser.runtime.verify.verification import verify
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckError",
     "FuserError",
+    "bench",
     "explain",
     "fuse",
     "kernels",
@@ -26,6 +27,7 @@ __all__ = [
 
 # Importing onnx takes over a second, which `--help` and users of the kernels alone should not pay.
 _HOMES = {
+    "bench": "fuser.api",
     "explain": "fuser.api",
     "fuse": "fuser.api",
     "ops_library_path": "fuser.runtime.sessions",

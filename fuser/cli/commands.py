@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Exit, Option, Typer
 
@@ -15,6 +15,7 @@ from fuser.reports.json_form import dump_json, report_json
 from fuser.reports.phrases import counted
 from fuser.reports.summary import render_summary
 from fuser.reports.terminal import text
+from fuser.results.folder import FolderResult
 
 if TYPE_CHECKING:
     from fuser.results.verification import Verification
@@ -46,21 +47,13 @@ def _root(
 
 
 @app.command()
+@options.with_choices
 def fuse(
-    model: options.Model,
+    model: options.ModelOrFolder,
     out: Annotated[
         Path | None, Argument(metavar="OUT", help="Where to write. Without it, only report.")
     ] = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="OUT", help="The same as OUT.")] = None,
-    target: options.Target = "onnxruntime",
-    accuracy: options.Accuracy = None,
-    freeze_initializers: options.Freeze = False,
-    skip: options.Skip = None,
-    runtime_version: options.RuntimeVersion = None,
-    shared_cache: options.SharedCache = False,
-    cache_type: options.CacheType = None,
-    last_logits: options.LastLogits = False,
-    quantize: options.Quantize = None,
     check: Annotated[bool, Option("--check", help="Run both models, and write only if they agree.")] = False,
     input_shapes: options.InputShapes = None,
     inputs: options.Inputs = None,
@@ -71,8 +64,9 @@ def fuse(
     report: Annotated[
         Path | None, Option(metavar="X.json|X.html", help="Also write the full report to this file.")
     ] = None,
+    **choices: Any,
 ) -> None:
-    """Fuse a model's low-bit weights, and say what was left."""
+    """Fuse a model, or every model of a folder, and say what was left."""
     if out and output:
         raise FuserError("the output is given twice: use OUT or -o, not both")
     shapes = options.parse_shapes(input_shapes)
@@ -81,15 +75,6 @@ def fuse(
             result = fuser.fuse(
                 model,
                 out or output,
-                target=target,
-                accuracy=accuracy,
-                freeze_initializers=freeze_initializers,
-                skip=skip or (),
-                runtime_version=runtime_version,
-                shared_cache=shared_cache,
-                cache_type=cache_type,
-                last_logits=last_logits,
-                quantize=quantize,
                 strict=strict,
                 check=check,
                 input_shapes=shapes,
@@ -99,6 +84,7 @@ def fuse(
                 save_as_external_data=save_as_external_data,
                 report=report,
                 progress=progress,
+                **choices,
             )
     except CheckError as error:
         if error.report:
@@ -106,48 +92,29 @@ def fuse(
         _show_check(error.verification)
         raise
     show(render_summary(result.report))
-    _show_check(result.verification)
-    if result.verification and result.verification.inconclusive:
-        show(text("Warning: the runs could not confirm this result; try it on real inputs", "yellow"))
+    checks = result.verifications if isinstance(result, FolderResult) else {"": result.verification}
+    for name, verification in checks.items():
+        _show_check(verification, name)
+        if verification and verification.inconclusive:
+            show(text("Warning: the runs could not confirm this result; try it on real inputs", "yellow"))
 
 
-def _show_check(verification: "Verification | None") -> None:
+def _show_check(verification: "Verification | None", name: str = "") -> None:
     if verification is not None:
         from fuser.reports.measurements import render_verification
 
         show("")
+        if name:
+            show(text(name, "bold"))
         show(render_verification(verification))
 
 
 @app.command()
-def explain(
-    model: options.Model,
-    target: options.Target = "onnxruntime",
-    accuracy: options.Accuracy = None,
-    freeze_initializers: options.Freeze = False,
-    skip: options.Skip = None,
-    runtime_version: options.RuntimeVersion = None,
-    shared_cache: options.SharedCache = False,
-    cache_type: options.CacheType = None,
-    last_logits: options.LastLogits = False,
-    quantize: options.Quantize = None,
-    json: options.Json = False,
-) -> None:
+@options.with_choices
+def explain(model: options.ModelOrFolder, json: options.Json = False, **choices: Any) -> None:
     """Show each low-bit weight: what it is, and fused or why not."""
     with progress_bar("Reading") as progress:
-        report = fuser.explain(
-            model,
-            target=target,
-            accuracy=accuracy,
-            freeze_initializers=freeze_initializers,
-            skip=skip or (),
-            runtime_version=runtime_version,
-            shared_cache=shared_cache,
-            cache_type=cache_type,
-            last_logits=last_logits,
-            quantize=quantize,
-            progress=progress,
-        )
+        report = fuser.explain(model, progress=progress, **choices)
     if json:
         emit(report_json(report))
     else:
@@ -204,10 +171,9 @@ def bench(
     """Compare the load time, memory and speed of models."""
     depths, shapes = options.parse_depths(depth), options.parse_shapes(input_shapes)
     from fuser.reports.measurements import render_bench
-    from fuser.runtime.bench import benchmark
 
-    result = benchmark.bench(
-        models,
+    result = fuser.bench(
+        *models,
         depth=depths,
         profile=profile,
         threads=threads,

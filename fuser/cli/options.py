@@ -1,7 +1,8 @@
 """The options that several commands share, and the parsing of their values."""
 
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +20,9 @@ _LIKE_A_SHAPE = re.compile(
 )
 
 Model = Annotated[Path, Argument(metavar="IN", help="The ONNX model.", show_default=False)]
+ModelOrFolder = Annotated[
+    Path, Argument(metavar="IN", help="The ONNX model, or a folder of models.", show_default=False)
+]
 Target = Annotated[
     str,
     Option(
@@ -61,6 +65,10 @@ Quantize = Annotated[
         metavar="int8|int4", help="Also quantize the matrices that are still float. This changes results."
     ),
 ]
+Genai = Annotated[
+    bool,
+    Option("--genai", help="For a folder: write a config for onnxruntime-genai. Implies --shared-cache."),
+]
 InputShapes = Annotated[
     list[str] | None,
     Option(_SHAPES_FLAG, metavar="NAME:D,D ...", help="Shapes of the inputs to make, such as x:1,8 y:1,8."),
@@ -76,6 +84,31 @@ ExternalData = Annotated[
     bool, Option("--save-as-external-data", help="Write the weights to a data file beside the model.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
+
+
+def _choices(
+    *,
+    target: Target = "onnxruntime",
+    accuracy: Accuracy = None,
+    freeze_initializers: Freeze = False,
+    skip: Skip = None,
+    runtime_version: RuntimeVersion = None,
+    shared_cache: SharedCache = False,
+    cache_type: CacheType = None,
+    last_logits: LastLogits = False,
+    quantize: Quantize = None,
+    genai: Genai = False,
+) -> None:
+    """The options that choose what is written."""
+
+
+def with_choices(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer those options in the place of the command's `**choices`, and ahead of its own."""
+    *own, _ = inspect.signature(command).parameters.values()
+    parameters = [*inspect.signature(_choices).parameters.values(), *own]
+    keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters]
+    command.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    return command
 
 
 def spread_shapes(arguments: Sequence[str]) -> list[str]:

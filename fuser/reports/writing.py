@@ -13,10 +13,14 @@ from fuser.results.report import Report
 _FORMS = {".json": report_json, ".html": report_html}
 
 
-def check_report_path(path: str | PathLike[str]) -> None:
-    """Fail before the work is done, not after it."""
+def check_report_form(path: str | PathLike[str]) -> None:
     if Path(path).suffix.lower() not in _FORMS:
         raise FuserError(f"{path}: a report's name must end in .json or .html")
+
+
+def check_report_path(path: str | PathLike[str]) -> None:
+    """Fail before the work is done, not after it."""
+    check_report_form(path)
     check_output(Path(path))
 
 

@@ -1,8 +1,10 @@
 """The report of a run on a folder. Its fields are the JSON form's, so they only ever grow."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fuser.results.report import Report, Status
+from fuser.results.verification import Verification
 
 
 @dataclass(frozen=True)
@@ -19,3 +21,10 @@ class FolderReport:
 
     def count(self, status: Status) -> int:
         return sum(model.count(status) for model in self.models)
+
+
+@dataclass(frozen=True)
+class FolderResult:
+    report: FolderReport
+    verifications: Mapping[str, Verification]
+    """What `check` found, by each model's path inside the folder."""

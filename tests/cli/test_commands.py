@@ -156,7 +156,7 @@ def test_info(cli):
         ("targets probe NoSuchProvider", "NoSuchProvider"),
         ("explain good.onnx --runtime-version latest", "--runtime-version"),
         ("fuse good.onnx out.onnx --runtime-version 1", "--runtime-version"),
-        ("explain .", "folder"),
+        ("verify . good.onnx", "folder"),
     ],
 )
 def test_bad_usage_gets_one_line_and_exit_code_2(cli, line, cause):

@@ -1,6 +1,5 @@
 """`bench`: models timed in turns, so that a noisy machine slows all of them alike."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fuser.errors import FuserError
+from fuser.io import Loadable
 from fuser.results.bench import Bench, Measurement, Timing
 from fuser.runtime.bench.entrant import Entrant
 from fuser.runtime.bench.workloads import SEQUENCE, Workload, is_stepped
@@ -18,9 +18,9 @@ from fuser.runtime.subjects import Subject
 
 
 def bench(
-    paths: Sequence[str | os.PathLike[str]],
+    paths: Sequence[Loadable],
     *,
-    depth: Sequence[int] = (0,),
+    depth: int | Sequence[int] = 0,
     profile: bool = False,
     threads: int | None = None,
     input_shapes: InputShapes | None = None,
@@ -36,6 +36,7 @@ def bench(
     """
     if not paths:
         raise FuserError("bench needs at least one model")
+    depth = [depth] if isinstance(depth, int) else depth
     if not depth or min(depth) < 0:
         raise FuserError(f"depth must list context lengths of zero or more, not {list(depth)}")
     for name, count in (("threads", threads), ("rounds", rounds), ("prompt", prompt)):
@@ -45,8 +46,10 @@ def bench(
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnx-fuser-")))
         entrants = [
-            Entrant(Subject(path, "", folder / f"{index}.onnx"), input_shapes, inputs, share_cache)
-            for index, path in enumerate(paths)
+            Entrant(
+                Subject(path, f"model {index}", folder / f"{index}.onnx"), input_shapes, inputs, share_cache
+            )
+            for index, path in enumerate(paths, 1)
         ]
         workloads = [replace(each, prompt=prompt) for each in _workloads(entrants, sorted(set(depth)))]
         loads = tuple(entrant.start(stack, threads) for entrant in entrants)

@@ -39,7 +39,7 @@ def read_given(specs: list[InputSpec], input_shapes: InputShapes | None, inputs:
     if not isinstance(input_shapes, Mapping | None):
         raise FuserError(f"input_shapes must map names to shapes, like {{'x': (1, 8)}}, not {input_shapes!r}")
     shapes = {name: _whole_sizes(name, shape) for name, shape in (input_shapes or {}).items()}
-    arrays = _read_arrays({} if inputs is None else inputs)
+    arrays = read_arrays({} if inputs is None else inputs)
     for name, array in arrays.items():
         if shapes.setdefault(name, array.shape) != array.shape:
             raise FuserError(f"input {name!r} is given as {list(shapes[name])} and as {list(array.shape)}")
@@ -60,7 +60,7 @@ def _whole_sizes(name: str, shape: Sequence[int]) -> Shape:
         raise FuserError(f"the shape of input {name!r} must be whole numbers, not {shape!r}") from None
 
 
-def _read_arrays(given: Inputs) -> Arrays:
+def read_arrays(given: Inputs) -> Arrays:
     if isinstance(given, Mapping):
         try:
             return {name: np.asarray(array) for name, array in given.items()}

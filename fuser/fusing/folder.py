@@ -1,0 +1,118 @@
+"""Fuses every model of a folder, and gives the output all else that a runtime needs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from fuser.errors import CheckError, FuserError
+from fuser.fusing.genai.configs import Configs
+from fuser.fusing.members import Member, decoders_among, share_out
+from fuser.fusing.model import fuse_model
+from fuser.fusing.options import Options
+from fuser.io.folders.listing import Listing
+from fuser.io.folders.writing import check_apart, copy, lies_in, writing
+from fuser.kernels import library
+from fuser.reports.writing import check_report_form, check_report_path, write_report
+from fuser.results.folder import FolderReport, FolderResult
+from fuser.results.report import Report
+from fuser.results.verification import Verification
+from fuser.storage.faults import shown
+
+_MOST_NAMES = 4
+
+
+def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResult:
+    listing = Listing.of(root)
+    if output is not None:
+        check_apart(root, listing.names, output)
+    run = _Run(listing, output, options)
+    if options.report is not None:
+        _check_report(Path(options.report), listing, output, run.planned)
+    if output is None:
+        run.fuse_models(None)
+    else:
+        with writing(output, run.planned) as stage:
+            run.fuse_models(stage)
+            for name, source in run.copies.items():
+                copy(source, stage / name)
+            run.configs.write(stage)
+    result = FolderResult(run.report(), run.verifications)
+    if options.report is not None:
+        write_report(result.report, options.report)
+    return result
+
+
+class _Run:
+    """All that can be refused before the work is refused when this is made."""
+
+    def __init__(self, listing: Listing, output: Path | None, options: Options) -> None:
+        self._root, self._output = listing.root, output
+        members = [Member.of(listing, name) for name in listing.models]
+        decoders = decoders_among(members, options)
+        self._work = list(share_out(options, members, decoders))
+        self.configs = Configs(listing, decoders, options)
+        copied, self._unread = listing.companions({path for each in members for path in each.data_files})
+        self.copies = {name: listing.root / name for name in copied if name not in self.configs.names}
+        if options.profile.tiled and output is not None:
+            for member in members:
+                beside = PurePosixPath(member.name).with_name(library.FILE_NAME)
+                self.copies[beside.as_posix()] = Path(library.path())
+        self.planned = {**dict.fromkeys([*listing.models, *self.configs.names]), **self.copies}
+        self._reports: list[Report] = []
+        self.verifications: dict[str, Verification] = {}
+
+    def fuse_models(self, stage: Path | None) -> None:
+        for member, options, _ in self._work:
+            staged = stage and stage / member.name
+            if staged is not None:
+                staged.parent.mkdir(parents=True, exist_ok=True)
+            self._fuse(member, staged, options)
+
+    def _fuse(self, member: Member, staged: Path | None, options: Options) -> None:
+        """Keeps only the findings, so that memory and temporary files are those of one model."""
+        try:
+            result = fuse_model(member.path, staged, options)
+        except FuserError as error:
+            message = str(error)
+            if place := self._place(member.name):
+                message = message.replace(str(staged), place)
+            if member.path.name not in message:
+                message = f"{shown(member.path)}: {message}"
+            if isinstance(error, CheckError):
+                raise CheckError(message, error.report, error.verification) from error
+            raise FuserError(message) from error
+        self._reports.append(replace(result.report, output=self._place(member.name)))
+        if result.verification is not None:
+            self.verifications[member.name] = result.verification
+
+    def _place(self, name: str = "") -> str | None:
+        return None if self._output is None else str(self._output / name)
+
+    def report(self) -> FolderReport:
+        notes = [
+            f"{member.name} is fused without {' and '.join(flags)}, as it is no such decoder"
+            for member, _, flags in self._work
+            if flags
+        ]
+        if self._unread and self._output is not None:
+            more = len(self._unread) - _MOST_NAMES
+            names = ", ".join(self._unread[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+            notes.append(f"not copied, as no ONNX model reads these weights: {names}")
+        return FolderReport(
+            str(self._root),
+            self._place(),
+            tuple(self._reports),
+            tuple(sorted([*self.copies, *self.configs.names])) if self._output else (),
+            (*notes, *self.configs.notes),
+        )
+
+
+def _check_report(report: Path, listing: Listing, output: Path | None, planned: Mapping[str, object]) -> None:
+    if lies_in(report.parent, listing.root) or any(lies_in(listing.root / x, report) for x in listing.names):
+        raise FuserError(f"{shown(report)}: the report cannot go into the input, which is never changed")
+    if output is not None and report.resolve() in {(output / name).resolve() for name in planned}:
+        raise FuserError(f"{shown(report)}: the report would overwrite a file of the output")
+    if output is not None and not output.exists() and report.parent.resolve() == output.resolve():
+        check_report_form(report)
+    else:
+        check_report_path(report)

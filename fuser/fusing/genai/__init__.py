@@ -1,0 +1,1 @@
+"""The `genai_config.json` from which onnxruntime-genai runs a folder."""

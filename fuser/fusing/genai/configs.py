@@ -1,0 +1,100 @@
+"""The genai configs of an output folder: those of the input, brought up to date, and a new one."""
+
+import json
+import posixpath
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fuser.errors import FuserError
+from fuser.fusing.genai.describing import CONFIG, TOKENIZER, Json, describe, read_json
+from fuser.fusing.members import Member
+from fuser.fusing.options import Options
+from fuser.io.folders.listing import Listing, is_our_library
+from fuser.io.write.atomic import write_synced
+from fuser.kernels import library
+from fuser.storage.faults import shown
+
+NAME = "genai_config.json"
+_LIBRARY = "custom_ops_library"
+
+
+class Configs:
+    def __init__(self, listing: Listing, decoders: Sequence[Member], options: Options) -> None:
+        self.notes: list[str] = []
+        self._listing, self._options = listing, options
+        self._shared = {each.name for each in decoders} if options.shared_cache else set()
+        found = [name for name in listing.names if posixpath.basename(name) == NAME]
+        self._configs = {name: read_json(listing.root / name) for name in found}
+        if options.genai:
+            self._describe(decoders)
+        for name, config in self._configs.items():
+            try:
+                self._update(name, config)
+            except (KeyError, TypeError, AttributeError):
+                raise FuserError(f"{shown(listing.root / name)}: this is no config of genai") from None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._configs)
+
+    def write(self, stage: Path) -> None:
+        for name, config in self._configs.items():
+            (stage / name).parent.mkdir(parents=True, exist_ok=True)
+            write_synced(stage / name, [f"{json.dumps(config, indent=4, ensure_ascii=False)}\n".encode()])
+
+    def _describe(self, decoders: Sequence[Member]) -> None:
+        """A config goes beside the tokenizer, where genai looks for that, and can name one decoder."""
+        homes: dict[str, list[Member]] = {}
+        for member in sorted(decoders, key=lambda each: posixpath.basename(each.name) != "model.onnx"):
+            homes.setdefault(self._home(member), []).append(member)
+        for home, (member, *others) in homes.items():
+            name = posixpath.join(home, NAME)
+            if name not in self._configs:
+                filename = member.name.removeprefix(f"{home}/")
+                self._configs[name] = describe(member.path, self._listing.root / home, filename)
+                self.notes += [f"{name} runs {member.name}, one of several decoders"] if others else []
+
+    def _home(self, member: Member) -> str:
+        folder = member.name
+        while folder:
+            folder = posixpath.dirname(folder)
+            has = {x for x in (NAME, CONFIG, TOKENIZER) if posixpath.join(folder, x) in self._listing.names}
+            if NAME in has or {CONFIG, TOKENIZER} <= has:
+                return folder
+        raise FuserError(
+            f"{shown(member.path)}: --genai needs {CONFIG} and {TOKENIZER} beside the model, or in a folder "
+            "above it"
+        )
+
+    def _update(self, name: str, config: Json) -> None:
+        home, decoder = posixpath.dirname(name), config["model"]["decoder"]
+        decoder.setdefault("session_options", {})  # the parts that have none take the decoder's
+        parts = list(_parts(config["model"]))
+        files = [x["filename"] for x in (decoder, *parts) if x.get("filename")]
+        ours = [x for x in files if _within(home, x) in self._listing.models]
+        for session in (part["session_options"] for part in parts if "session_options" in part):
+            if is_our_library(session.get(_LIBRARY, "")):
+                del session[_LIBRARY]
+            if self._options.profile.tiled and ours:
+                if _LIBRARY in session:
+                    raise FuserError(
+                        f"{shown(self._listing.root / name)}: it names the library {session[_LIBRARY]!r}, "
+                        "and genai loads only one; use a stock target"
+                    )
+                session[_LIBRARY] = posixpath.join(posixpath.dirname(ours[0]), library.FILE_NAME)
+        if _within(home, decoder.get("filename", "")) in self._shared:
+            config.setdefault("search", {})["past_present_share_buffer"] = True
+
+
+def _within(home: str, filename: str) -> str:
+    return posixpath.normpath(posixpath.join(home, filename))
+
+
+def _parts(value: Any) -> Iterator[Json]:
+    """Every object at any depth, such as the decoder, an encoder, or a stage of a pipeline."""
+    if isinstance(value, dict):
+        yield value
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _parts(inner)

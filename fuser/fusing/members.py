@@ -1,0 +1,100 @@
+"""The models of a folder, and which of the options are meant for each."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fuser import io
+from fuser.errors import FuserError
+from fuser.fusing.options import Options
+from fuser.io.folders.listing import Listing
+from fuser.progress import Progress
+from fuser.storage.faults import shown
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    path: Path
+    data_files: frozenset[Path]
+    inputs: frozenset[str]
+    outputs: frozenset[str]
+
+    @classmethod
+    def of(cls, listing: Listing, name: str) -> "Member":
+        """Reads no weights, so a bad file is refused before the work on any other."""
+        source = io.load(listing.root / name)
+        graph = source.model.graph
+        inputs, outputs = (
+            frozenset(x.name or "" for x in values) for values in (graph.inputs, graph.outputs)
+        )
+        return cls(name, listing.root / name, source.data_files, inputs, outputs)
+
+
+def decoders_among(members: Sequence[Member], options: Options) -> list[Member]:
+    """Those that take a cache, if an option asks. A lone model counts, and says itself why it is none."""
+    if not options.shared_cache or len(members) == 1:
+        return list(members)
+    from fuser.runtime.inputs.roles import describe_inputs  # it loads onnxruntime
+    from fuser.runtime.inputs.specs import is_decoder
+    from fuser.runtime.subjects import Subject
+
+    found = [each for each in members if is_decoder(describe_inputs(Subject(each.path, "", each.path)))]
+    if not found:
+        raise FuserError("--shared-cache cannot be applied: no model of the folder takes a cache")
+    return found
+
+
+def share_out(
+    options: Options, members: Sequence[Member], decoders: Sequence[Member]
+) -> Iterator[tuple[Member, Options, list[str]]]:
+    """Each model with its own options, and with the flags that are not for it."""
+    if options.last_logits and not any("logits" in each.outputs for each in members):
+        raise FuserError("--last-logits cannot be applied: no model of the folder has an output 'logits'")
+    shapes, arrays = _for_each(options.input_shapes, members), _for_each(_arrays(options), members)
+    for index, member in enumerate(members):
+        own = replace(
+            options,
+            genai=False,
+            report=None,
+            input_shapes=shapes[index],
+            inputs=arrays[index],
+            progress=options.progress and _part(options.progress, index, len(members)),
+        )
+        spared = []
+        if options.shared_cache and member not in decoders:
+            if options.cache_type and any(name.startswith("present") for name in member.outputs):
+                raise FuserError(
+                    f"{shown(member.path)}: --cache-type cannot be applied: this model starts a cache that "
+                    "it does not take, so its type would differ from the other decoder's"
+                )
+            own = replace(own, shared_cache=False, cache_type=None)
+            spared.append("--shared-cache")
+        if options.last_logits and "logits" not in member.outputs:
+            own = replace(own, last_logits=False)
+            spared.append("--last-logits")
+        yield member, own, spared
+
+
+def _arrays(options: Options) -> Mapping[str, Any] | None:
+    if options.inputs is None:
+        return None
+    from fuser.runtime.inputs.given import read_arrays
+
+    return read_arrays(options.inputs)
+
+
+def _for_each(given: Mapping[str, Any] | None, members: Sequence[Member]) -> list[Any]:
+    """Shapes or arrays go to every model that has an input of their name."""
+    if not isinstance(given, Mapping):
+        return [given] * len(members)
+    for name in given:
+        if not any(name in member.inputs for member in members):
+            raise FuserError(f"no model of the folder has an input {name!r}")
+    return [{name: given[name] for name in given if name in member.inputs} or None for member in members]
+
+
+def _part(progress: Progress, index: int, count: int) -> Callable[[int, int], None]:
+    """One bar for all the models, in which each has a hundred steps."""
+    return lambda done, total: progress(100 * index + (100 * done // total if total else 100), 100 * count)

@@ -1,0 +1,107 @@
+"""The keywords of `fuse`, checked before any work is done."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from fuser.errors import FuserError
+from fuser.formats import ACCURACIES
+from fuser.passes.base import Job
+from fuser.pipeline import skipped
+from fuser.progress import Progress
+from fuser.storage.spool import Spool
+from fuser.targets import Profile, load_profile
+
+if TYPE_CHECKING:
+    from fuser.runtime.inputs.given import Inputs, InputShapes
+
+StrPath = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Options:
+    target: StrPath
+    accuracy: str | None
+    freeze_initializers: bool
+    skip: frozenset[str]
+    runtime_version: str | None
+    shared_cache: bool
+    cache_type: str | None
+    last_logits: bool
+    quantize: str | None
+    genai: bool
+    strict: bool
+    check: bool
+    input_shapes: "InputShapes | None"
+    inputs: "Inputs | None"
+    rtol: float | None
+    atol: float | None
+    save_as_external_data: bool
+    report: StrPath | None
+    progress: Progress | None
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """From the arguments of a call to `fuse`."""
+        given = {each.name: arguments[each.name] for each in fields(cls)}
+        given["shared_cache"] = given["shared_cache"] or given["genai"]
+        given["skip"] = skipped(() if given["skip"] is None else given["skip"])
+        options = cls(**given)
+        options._validate()
+        return options
+
+    @cached_property
+    def profile(self) -> Profile:
+        profile = load_profile(self.target)
+        return profile if self.runtime_version is None else profile.for_release(self.runtime_version)
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The keywords that `check` gives to `verify`."""
+        return {name: getattr(self, name) for name in ("input_shapes", "inputs", "rtol", "atol")}
+
+    def job(self, source: Path | None, output: Path | None) -> Job:
+        return Job(
+            self.profile,
+            Spool(output),
+            source,
+            accuracy=self.accuracy,
+            freeze=self.freeze_initializers,
+            skip=self.skip,
+            progress=self.progress,
+            shared_cache=self.shared_cache,
+            cache_type=self.cache_type,
+            last_logits=self.last_logits,
+            quantize=self.quantize,
+        )
+
+    def _validate(self) -> None:
+        self._validate_accuracy()
+        self._validate_cache()
+        if self.quantize not in (None, "int8", "int4"):
+            raise FuserError(f"--quantize must be int8 or int4, and not {self.quantize!r}")
+        if not self.check and (unused := [name for name, value in self.limits.items() if value is not None]):
+            raise FuserError(f"--{unused[0].replace('_', '-')} has no effect without --check")
+
+    def _validate_accuracy(self) -> None:
+        profile, accuracy = self.profile, self.accuracy
+        if accuracy is not None and accuracy not in ACCURACIES:
+            raise FuserError(f"accuracy must be exact, int16 or int8, and not {accuracy!r}")
+        if accuracy is not None and accuracy not in profile.accuracies:
+            offered = " and ".join(profile.accuracies)
+            raise FuserError(
+                f"target {profile.name} has no {accuracy} mode, only {offered}; --target fuser has it"
+            )
+
+    def _validate_cache(self) -> None:
+        if self.cache_type not in (None, "float16"):
+            raise FuserError(f"--cache-type must be float16, and not {self.cache_type!r}")
+        if self.cache_type is not None and not self.shared_cache:
+            raise FuserError("--cache-type has no effect without --shared-cache")
+        if self.shared_cache and "attention" in self.skip:
+            raise FuserError(
+                "--shared-cache cannot be applied: it needs the attention pass, which --skip leaves out"
+            )

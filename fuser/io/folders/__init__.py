@@ -1,0 +1,1 @@
+"""Folders in and out: what an input folder holds, and writing an output folder as one step."""

@@ -1,0 +1,130 @@
+"""Writes a folder whole or not at all, and replaces only files that an earlier run wrote."""
+
+import filecmp
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+
+from fuser.errors import FuserError
+from fuser.io.folders import record
+from fuser.io.folders.curtain import curtained
+from fuser.io.folders.listing import is_model
+from fuser.io.write import atomic
+from fuser.io.write.locks import locked
+from fuser.storage.faults import InvalidModel, blaming, shown
+
+
+def check_apart(inputs: Path, names: Iterable[str], output: Path) -> None:
+    """Neither folder may lie in the other, and no link of the input may lead into the output."""
+    with blaming(output, "write it"):
+        if "\0" in str(output):
+            raise InvalidModel("cannot write it: this is not a valid path")
+        if lies_in(output, inputs) or lies_in(inputs, output):
+            raise InvalidModel(
+                f"cannot write it: the input {shown(inputs)} is never changed, "
+                "so neither folder may be the other or lie inside it"
+            )
+        if linked := next((name for name in names if lies_in(inputs / name, output)), None):
+            raise InvalidModel(f"cannot write it: the input's {linked!r} is a link into this folder")
+
+
+def lies_in(path: Path, folder: Path) -> bool:
+    """By the disk, and not by the names: a file system may ignore case, or be mounted twice."""
+    real = Path(os.path.realpath(path))
+    return folder.exists() and any(each.exists() and each.samefile(folder) for each in (real, *real.parents))
+
+
+@contextmanager
+def writing(output: Path, planned: Mapping[str, Path | None]) -> Iterator[Path]:
+    """Gives an empty folder, whose files reach `output` together, unless the block raises.
+
+    `planned` has the names that are known before the work, each with the file that it will equal, if any.
+    """
+    with blaming(output, "write it"):
+        real = Path(os.path.realpath(output))
+        if not real.parent.is_dir():
+            raise InvalidModel(f"cannot write it: the folder {shown(output.parent)} does not exist")
+        if exists := real.exists():
+            if not real.is_dir():
+                raise InvalidModel("cannot write it: the input is a folder, and this is a file")
+            _check_places(output, planned, record.own_files(real))
+        # Inside a folder that exists, as it may be another disk, or the only place that we can write to.
+        with atomic.staging(real / record.NAME if exists else real) as stage:
+            new = stage / "new"
+            new.mkdir()
+            yield new
+            with locked(real.parent, atomic.SECONDS_TO_LOCK):
+                if exists:
+                    _update(real, stage.name)
+                else:
+                    record.write(new)
+                    new.rename(real)
+                atomic.sync_folder(real.parent)
+
+
+def copy(source: Path, staged: Path) -> None:
+    staged.parent.mkdir(parents=True, exist_ok=True)
+    with blaming(source, "read it"):
+        reader = source.open("rb")
+    with reader, staged.open("wb") as writer:
+        shutil.copyfileobj(reader, writer)
+        writer.flush()
+        os.fsync(writer.fileno())
+    atomic.copy_mode(source, staged)
+
+
+def _check_places(output: Path, planned: Mapping[str, Path | None], own: set[str]) -> None:
+    for name, content in planned.items():
+        for parent in PurePosixPath(name).parents[:-1]:
+            folder = output / parent
+            if os.path.lexists(folder) and (
+                folder.resolve() != output.resolve() / parent or folder.is_file()
+            ):
+                raise FuserError(f"{shown(folder)}: cannot write into it: this is a link or a file")
+        path = output / name
+        if name in own or not os.path.lexists(path):
+            continue
+        if not (content and path.is_file() and filecmp.cmp(content, path, shallow=False)):
+            raise FuserError(
+                f"{shown(path)}: this is in the way, and onnx-fuser did not write it, or it has changed "
+                "since; move it, or name another folder"
+            )
+
+
+def _update(output: Path, stage: str) -> None:
+    new, own = output / stage / "new", record.own_files(output)
+    _check_places(output, {name: new / name for name in record.files_in(new)}, own)
+    for name in record.files_in(new):
+        if name not in own and os.path.lexists(output / name):
+            (new / name).unlink()  # The same bytes are there already, in a file that is not ours.
+    record.write(new)
+    # Models leave first and come last, so that one which is there has all that it needs, from the same run.
+    coming = sorted(record.files_in(new), key=lambda name: (is_model(name), name != record.NAME))
+    leaving = sorted(own, key=is_model, reverse=True) + [record.NAME] * (output / record.NAME).exists()
+    with curtained(output, {*leaving, stage}, new) as place:
+        moves = [(place / name, place / stage / "old" / name) for name in leaving]
+        _move_all(moves + [(place / stage / "new" / name, place / name) for name in coming])
+        for folder in sorted({x for name in leaving for x in PurePosixPath(name).parents[:-1]}, reverse=True):
+            with suppress(OSError):
+                (place / folder).rmdir()
+        atomic.sync_folder(place)
+
+
+def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
+    """All of them or none. The disk is asked what to undo, because Ctrl-C can land before any flag is set."""
+    made: list[Path] = []
+    try:
+        for source, target in moves:
+            made += [folder for folder in reversed(target.parents) if not folder.exists()]
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source.rename(target)
+    except BaseException:
+        for source, target in reversed(moves):
+            if target.exists() and not source.exists():
+                target.rename(source)
+        for folder in reversed(made):
+            with suppress(OSError):
+                folder.rmdir()
+        raise
