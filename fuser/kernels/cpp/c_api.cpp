@@ -24,9 +24,11 @@ const char* guarded(Action action) noexcept {
 }
 
 Problem checked(const FuserProblem& given) {
-  const auto zero_point = ZeroPoint(in_range("zero_point", given.zero_point, 0, 2));
-  return {make_layout(given.k, given.bits, given.block_size, zero_point,
-                      ScaleType(in_range("scale_type", given.scale_type, 0, 2))),
+  const bool has_codebook = in_range("zero_point", given.zero_point, 0, 3) == 3;
+  const Layout layout = make_layout(given.k, given.bits, given.block_size,
+                                    has_codebook ? ZeroPoint::kNone : ZeroPoint(given.zero_point),
+                                    ScaleType(in_range("scale_type", given.scale_type, 0, 2)));
+  return {has_codebook ? with_codebook(layout, given.codebook) : layout,
           in_range("M", given.m, 0, kMaxDimension),
           ceil_div(in_range("N", given.n, 0, kMaxDimension), kTileN),
           Accuracy(in_range("accuracy", given.accuracy, 0, 2))};

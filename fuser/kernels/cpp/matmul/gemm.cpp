@@ -29,7 +29,7 @@ class Product {
         plan_(plan),
         operands_(operands),
         executor_(executor),
-        kernel_(problem.accuracy == Accuracy::kExact
+        kernel_(problem.accuracy == Accuracy::kExact || (layout_.codebook.used && !layout_.codebook.whole)
                     ? isa.kernels.product.exact(layout_, plan.algorithm)
                     : isa.kernels.product.integer(layout_, problem.accuracy, plan.algorithm)),
         groups_(ceil_div(layout_.k, kernel_.group)),

@@ -22,6 +22,16 @@ enum class ScaleType { kFloat32, kFloat16, kBfloat16 };
 enum class Accuracy { kExact, kInt16, kInt8 };
 enum class Algorithm { kStream, kPanel };
 
+constexpr int kCodebookLevels = 16;
+
+// Where it is used, a 4-bit code stands for levels[code], and there are no zero points.
+struct Codebook {
+  bool used;
+  bool whole;  // whether each level is an int8, without which there is only the exact mode
+  float levels[kCodebookLevels];
+  uint8_t bytes[kCodebookLevels];  // whole levels as 8-bit codes with the default zero point
+};
+
 // The blob that tiled.py writes. A block of a tile is its codes, then a trailer of scales and zero points.
 struct Layout {
   int64_t k;
@@ -32,6 +42,7 @@ struct Layout {
   int64_t code_bytes;
   int64_t trailer_bytes;
   int64_t tile_bytes;
+  Codebook codebook;
 };
 
 // Consecutive groups of one tile. A group is 16 or 32 steps along K, and never crosses a block.

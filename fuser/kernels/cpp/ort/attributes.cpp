@@ -60,6 +60,16 @@ std::vector<int64_t> Attributes::integers(const char* name) const {
   return values;
 }
 
+std::vector<float> Attributes::reals(const char* name) const {
+  size_t size = 0;
+  if (!succeeded(KernelInfoGetAttributeArray_float(info_, name, nullptr, &size)) || size == 0) {
+    throw absent(name, "a list of floats");
+  }
+  std::vector<float> values(size);
+  check(KernelInfoGetAttributeArray_float(info_, name, values.data(), &size));
+  return values;
+}
+
 int Attributes::choice(const char* name, std::initializer_list<const char*> choices) const {
   const auto value = read_text(
       [&](char* out, size_t* size) { return KernelInfoGetAttribute_string(info_, name, out, size); });

@@ -18,6 +18,7 @@ class Attributes {
   int64_t integer(const char* name) const;
   float real(const char* name) const;
   std::vector<int64_t> integers(const char* name) const;
+  std::vector<float> reals(const char* name) const;
   // The position in `choices` of a string attribute's value.
   int choice(const char* name, std::initializer_list<const char*> choices) const;
 

@@ -6,9 +6,10 @@ namespace {
 using std::to_string;
 
 Layout layout_of(const Attributes& attributes) {
-  if (const int64_t version = attributes.integer("layout_version"); version != kLayoutVersion) {
+  const int64_t version = attributes.integer("layout_version");
+  if (version != kLayoutVersion && version != kCodebookVersion) {
     throw Error("layout_version " + to_string(version) + " is unknown: this release reads " +
-                to_string(kLayoutVersion));
+                to_string(kLayoutVersion) + " and " + to_string(kCodebookVersion));
   }
   const auto zero_point = ZeroPoint(attributes.choice("zero_point", {"none", "packed", "float"}));
   const auto scale_type = ScaleType(attributes.choice("scale_type", {"float32", "float16", "bfloat16"}));
@@ -17,7 +18,15 @@ Layout layout_of(const Attributes& attributes) {
   if (attributes.integers("tile_shape") != std::vector<int64_t>{layout.block_size, kTileN}) {
     throw Error("tile_shape must be [" + to_string(layout.block_size) + ", " + to_string(kTileN) + "]");
   }
-  return layout;
+  if (version == kLayoutVersion) {
+    if (attributes.has("codebook")) throw Error("a codebook needs layout_version " + to_string(kCodebookVersion));
+    return layout;
+  }
+  const std::vector<float> levels = attributes.reals("codebook");
+  if (levels.size() != kCodebookLevels) {
+    throw Error("codebook must have " + to_string(kCodebookLevels) + " levels, got " + to_string(levels.size()));
+  }
+  return with_codebook(layout, levels.data());
 }
 
 }  // namespace

@@ -77,5 +77,30 @@ FUSER_INLINE Ints dot_bytes(Ints sums, Words codes, Words values) {
 FUSER_INLINE Ints dot_small(Ints sums, Words codes, Words values) { return dot_bytes(sums, codes, values); }
 FUSER_INLINE Ints widen(Ints sums, int16_t factor) { return sums * factor; }
 
+class ByteTable {
+ public:
+  FUSER_INLINE explicit ByteTable(const uint8_t* from) : bytes_(_mm512_broadcast_i32x4(load<__m128i>(from))) {}
+  FUSER_INLINE Words look_up(Words codes) const { return Words(_mm512_shuffle_epi8(bytes_, __m512i(codes))); }
+
+ private:
+  __m512i bytes_;
+};
+
+// The table is one vector, and a permutation reads only the lowest four bits of each lane.
+class LevelTable {
+ public:
+  FUSER_INLINE explicit LevelTable(const float* levels) : levels_(load<Floats>(levels)) {}
+
+  template <class Take>
+  FUSER_INLINE void expand(const uint8_t* words, Take take) const {
+    const Words word = load<Words>(words);
+    FUSER_UNROLL
+    for (int i = 0; i < 8; ++i) take(i, Floats(_mm512_permutexvar_ps(__m512i(word >> 4 * i), levels_)));
+  }
+
+ private:
+  Floats levels_;
+};
+
 }  // namespace
 }  // namespace fuser

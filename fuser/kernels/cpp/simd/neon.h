@@ -73,5 +73,27 @@ FUSER_INLINE Ints dot_bytes(Ints sums, Words codes, Words values) {
 
 FUSER_INLINE Ints widen(Ints sums, int16_t factor) { return sums * factor; }
 
+FUSER_INLINE Words shuffle_bytes(Words x, Words order) {
+  return Words(vqtbl1q_u8(uint8x16_t(x), uint8x16_t(order)));
+}
+
+FUSER_INLINE Words zip_bytes(Words a, Words b, int half) {
+  return Words(half ? vzip2q_u8(uint8x16_t(a), uint8x16_t(b)) : vzip1q_u8(uint8x16_t(a), uint8x16_t(b)));
+}
+
+FUSER_INLINE Words zip_shorts(Words a, Words b, int half) {
+  return Words(half ? vzip2q_u16(uint16x8_t(a), uint16x8_t(b)) : vzip1q_u16(uint16x8_t(a), uint16x8_t(b)));
+}
+
+struct ByteTable {
+  Words bytes;
+
+  ByteTable() = default;
+  FUSER_INLINE explicit ByteTable(const uint8_t* from) : bytes(load<Words>(from)) {}
+  FUSER_INLINE Words look_up(Words codes) const { return shuffle_bytes(bytes, codes); }
+};
+
 }  // namespace
 }  // namespace fuser
+
+#include "simd/byte_planes.h"

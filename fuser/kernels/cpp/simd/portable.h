@@ -79,3 +79,5 @@ FUSER_INLINE Ints dot_bytes(Ints sums, Words codes, Words values) {
 
 }  // namespace
 }  // namespace fuser
+
+#include "simd/memory_tables.h"

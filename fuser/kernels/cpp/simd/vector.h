@@ -9,6 +9,9 @@
 //   dot_small, widen                   4 codes below 16 times 4 int8 per lane; up to 8 add up before widen
 //   dot_bytes, kByteBias               the same for (code - kByteBias) of 8 bits, added up in 32 bits
 //   kWideSmallDots                     whether dot_small's sums have 32 bits even before widen
+//   ByteTable                          look_up(codes) gives one of 16 bytes for each byte, which is below 16
+//   LevelTable                         expand(words, take) calls take(i, levels) in any order, with one of 16
+//                                      floats for nibble i of each lane's word
 //   kRegisters, kPanelTiles, k...Rows  the register tiles of the products
 //   kQueryVectors                      the width of attention's register tile
 //

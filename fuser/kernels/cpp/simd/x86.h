@@ -69,6 +69,29 @@ FUSER_INLINE Bytes16 narrow(const Ints* values, Bytes16 order) {
   return Bytes16(_mm_shuffle_epi8(_mm_packs_epi16(first, second), __m128i(order)));
 }
 
+FUSER_INLINE Words shuffle_bytes(Words x, Words order) {
+  return Words(_mm256_shuffle_epi8(__m256i(x), __m256i(order)));
+}
+
+FUSER_INLINE Words zip_bytes(Words a, Words b, int half) {
+  return Words(half ? _mm256_unpackhi_epi8(__m256i(a), __m256i(b))
+                    : _mm256_unpacklo_epi8(__m256i(a), __m256i(b)));
+}
+
+FUSER_INLINE Words zip_shorts(Words a, Words b, int half) {
+  return Words(half ? _mm256_unpackhi_epi16(__m256i(a), __m256i(b))
+                    : _mm256_unpacklo_epi16(__m256i(a), __m256i(b)));
+}
+
+struct ByteTable {
+  Words bytes;
+
+  ByteTable() = default;
+  FUSER_INLINE explicit ByteTable(const uint8_t* from)
+      : bytes(Words(_mm256_broadcastsi128_si256(load<__m128i>(from)))) {}
+  FUSER_INLINE Words look_up(Words codes) const { return shuffle_bytes(bytes, codes); }
+};
+
 #ifdef FUSER_DPBUSD
 
 constexpr bool kWideSmallDots = true;
@@ -106,3 +129,5 @@ FUSER_INLINE Ints dot_bytes(Ints sums, Words codes, Words values) {
 
 }  // namespace
 }  // namespace fuser
+
+#include "simd/byte_planes.h"

@@ -1,6 +1,7 @@
 // The exact mode: float32 activations, products and sums.
 #pragma once
 
+#include "matmul/micro/codebook.h"
 #include "matmul/micro/exact_stream.h"
 
 namespace fuser {
@@ -30,6 +31,22 @@ struct ExactPanel {
             const Floats codes = to_floats(Ints(words[v] >> shift & ((1u << Bits) - 1)));
             store(panel + v * kVectorBytes, (codes - affine.zero[v]) * affine.scale[v]);
           }
+        }
+      }
+    }
+  }
+
+  static void unpack_levels(const Span& span, int slot, uint8_t* panel) {
+    panel += slot * kVectors * kVectorBytes;
+    TileReader<4, Record::kGroup> tile(span);
+    const LevelTable table(span.layout->codebook.levels);
+    for (int64_t left = span.groups; left > 0; --left, tile.next(), panel += Record::kGroup * kStepBytes) {
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats scale = tile.scale(v);
+        for (int w = 0; w < tile.kWords; ++w) {
+          table.expand(tile.words_at(w, v), [&](int step, Floats levels) FUSER_LAMBDA {
+            store(panel + (8 * w + step) * kStepBytes + v * kVectorBytes, levels * scale);
+          });
         }
       }
     }
@@ -69,12 +86,11 @@ struct ExactPanel {
     }
   };
 
-  template <int Bits>
-  static Kernel kernel() {
+  static Kernel kernel(decltype(Kernel::unpack) unpack) {
     Kernel kernel = kernel_reading<Record>();
     kernel.panel_groups = kDepth / Record::kGroup;
     kernel.tiles = kPanelTiles;
-    kernel.unpack = unpack<Bits>;
+    kernel.unpack = unpack;
     set_rows<Micro, kExactPanelRows>(kernel);
     return kernel;
   }
@@ -82,11 +98,17 @@ struct ExactPanel {
 
 template <int Bits>
 Kernel exact_kernel_of(const Layout& layout, Algorithm algorithm) {
-  if (algorithm == Algorithm::kPanel) return ExactPanel::kernel<Bits>();
+  if (algorithm == Algorithm::kPanel) return ExactPanel::kernel(ExactPanel::unpack<Bits>);
   return layout.block_size == 16 ? ExactStream<Bits, 16>::kernel() : ExactStream<Bits, 32>::kernel();
 }
 
+inline Kernel exact_codebook_kernel(const Layout& layout, Algorithm algorithm) {
+  if (algorithm == Algorithm::kPanel) return ExactPanel::kernel(ExactPanel::unpack_levels);
+  return layout.block_size == 16 ? CodebookStream<16>::kernel() : CodebookStream<32>::kernel();
+}
+
 inline Kernel exact_kernel(const Layout& layout, Algorithm algorithm) {
+  if (layout.codebook.used) return exact_codebook_kernel(layout, algorithm);
   if (layout.bits == 2) return exact_kernel_of<2>(layout, algorithm);
   return layout.bits == 4 ? exact_kernel_of<4>(layout, algorithm) : exact_kernel_of<8>(layout, algorithm);
 }

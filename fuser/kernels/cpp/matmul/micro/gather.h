@@ -9,7 +9,7 @@ namespace {
 
 // The codes of kLanes steps of one column, whose first word is at `words`.
 template <int Bits>
-FUSER_INLINE Floats column_codes(const uint8_t* words, int64_t step) {
+FUSER_INLINE Ints column_codes(const uint8_t* words, int64_t step) {
   const Words bit = Words(lane_numbers()) * Bits + uint32_t(step * Bits % 32);
   words += step * Bits / 32 * kWordRowBytes;
   Words spread = splat_word(load<uint32_t>(words));
@@ -17,7 +17,14 @@ FUSER_INLINE Floats column_codes(const uint8_t* words, int64_t step) {
   for (uint32_t w = 1; w < kLanes * Bits / 32; ++w) {
     spread = bit >= 32 * w ? splat_word(load<uint32_t>(words + w * kWordRowBytes)) : spread;
   }
-  return to_floats(Ints(spread >> (bit & 31) & ((1u << Bits) - 1)));
+  return Ints(spread >> (bit & 31) & ((1u << Bits) - 1));
+}
+
+FUSER_INLINE Floats levels_of(const Codebook& codebook, Ints codes) {
+  Floats levels{};
+  FUSER_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) levels[lane] = codebook.levels[codes[lane]];
+  return levels;
 }
 
 template <int Bits>
@@ -30,7 +37,9 @@ void gather_column(const Layout& layout, const uint8_t* weight, int64_t column, 
     const float scale = affine.scale[lane / kLanes][lane % kLanes],
                 zero = affine.zero[lane / kLanes][lane % kLanes];
     for_vectors(lesser(layout.block_size, layout.k - start), [&](int64_t step, int n) FUSER_LAMBDA {
-      put(row, start + step, (column_codes<Bits>(block + 4 * lane, step) - zero) * scale, n);
+      const Ints codes = column_codes<Bits>(block + 4 * lane, step);
+      const bool looked_up = Bits == 4 && layout.codebook.used;
+      put(row, start + step, (looked_up ? levels_of(layout.codebook, codes) : to_floats(codes) - zero) * scale, n);
     });
     block += layout.code_bytes + layout.trailer_bytes;
   }

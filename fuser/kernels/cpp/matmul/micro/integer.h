@@ -131,10 +131,10 @@ void set_panel(Kernel& kernel) {
 }
 
 // A row of int16 takes the registers of two rows of int8.
-template <int Bits, int Group, int Planes>
+template <class Tile, int Planes>
 Kernel integer_kernel_of(Algorithm algorithm) {
-  using Tile = PackedSource<Bits, Group>;
-  Kernel kernel = kernel_reading<Quantizer<Bits, Group, Planes>>();
+  constexpr int Bits = Tile::kBits, Group = 4 * Tile::kSteps;
+  Kernel kernel = kernel_reading<Quantizer<Tile::kStoredBits, Bits, Group, Planes>>();
   if (algorithm == Algorithm::kStream) {
     set_rows<Integer<Tile, Planes>::template Micro, (Bits == 8 ? kByteRows : kIntegerStreamRows) / Planes>(
         kernel);
@@ -147,12 +147,16 @@ Kernel integer_kernel_of(Algorithm algorithm) {
 
 template <int Bits, int Planes>
 Kernel integer_kernel_by_group(const Layout& layout, Algorithm algorithm) {
-  return layout.block_size == 16 ? integer_kernel_of<Bits, 16, Planes>(algorithm)
-                                 : integer_kernel_of<Bits, 32, Planes>(algorithm);
+  return layout.block_size == 16 ? integer_kernel_of<PackedSource<Bits, 16>, Planes>(algorithm)
+                                 : integer_kernel_of<PackedSource<Bits, 32>, Planes>(algorithm);
 }
 
 template <int Planes>
 Kernel integer_kernel_by_bits(const Layout& layout, Algorithm algorithm) {
+  if (layout.codebook.used) {
+    return layout.block_size == 16 ? integer_kernel_of<CodebookSource<16>, Planes>(algorithm)
+                                   : integer_kernel_of<CodebookSource<32>, Planes>(algorithm);
+  }
   if (layout.bits == 2) return integer_kernel_by_group<2, Planes>(layout, algorithm);
   if (layout.bits == 4) return integer_kernel_by_group<4, Planes>(layout, algorithm);
   return integer_kernel_by_group<8, Planes>(layout, algorithm);

@@ -52,7 +52,8 @@ FUSER_INLINE float range_of(const Activations<Group>& group) {
   return load<float>(&bits);
 }
 
-template <int Bits, int Group, int Planes>
+// For codes of `Bits`, which are taken from the tile as codes of `StoredBits` are.
+template <int StoredBits, int Bits, int Group, int Planes>
 struct Quantizer : Quantized<Group, Planes> {
   static constexpr int kGroup = Group;
 
@@ -79,7 +80,7 @@ struct Quantizer : Quantized<Group, Planes> {
     for (int p = 0; p < Planes; ++p) {
       FUSER_UNROLL
       for (int i = 0; i < Group; i += 16) {
-        store(this->planes[p] + i, narrow(levels[p] + i / kLanes, extraction_order<Bits>()));
+        store(this->planes[p] + i, narrow(levels[p] + i / kLanes, extraction_order<StoredBits>()));
       }
     }
     this->scale = range * (1.0f / (Planes == 2 ? kLargestByte * kPlaneRatio : kLargestByte));

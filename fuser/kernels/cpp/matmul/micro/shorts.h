@@ -98,7 +98,7 @@ Kernel short_kernel_by_bits(int bits) {
 }
 
 inline Kernel integer_kernel_with_shorts(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
-  if (accuracy != Accuracy::kInt16 || algorithm != Algorithm::kPanel) {
+  if (accuracy != Accuracy::kInt16 || algorithm != Algorithm::kPanel || layout.codebook.used) {
     return integer_kernel(layout, accuracy, algorithm);
   }
   return layout.block_size == 16 ? short_kernel_by_bits<16>(layout.bits)

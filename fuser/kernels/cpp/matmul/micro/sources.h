@@ -32,6 +32,7 @@ struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits == 8, Group> {
   using TileReader<Bits, Group>::TileReader;
 
   static constexpr int kWidth = kVectors;
+  static constexpr int kStoredBits = Bits, kBits = Bits;  // of a code in the tile, and as codes() gives it
 
   // It is relative to the default zero point, which the records' `centring` takes care of.
   FUSER_INLINE Floats zero(int vector) const {
@@ -44,6 +45,26 @@ struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits == 8, Group> {
     const Words word = this->word(step / kStepsPerWord, vector);
     return word >> step % kStepsPerWord * Bits & 0x01010101u * ((1u << Bits) - 1);
   }
+};
+
+// 4-bit codes of a codebook of whole levels, as the 8-bit codes that they stand for.
+template <int Group>
+class CodebookSource : public TileReader<4, Group>, public ByteDots<true, Group> {
+ public:
+  static constexpr int kWidth = kVectors;
+  static constexpr int kStoredBits = 4, kBits = 8;
+
+  FUSER_INLINE explicit CodebookSource(const Span& span)
+      : TileReader<4, Group>(span), table_(span.layout->codebook.bytes) {}
+
+  FUSER_INLINE Floats zero(int) const { return Floats{}; }
+
+  FUSER_INLINE Words codes(int step, int vector) const {
+    return table_.look_up(this->word(step / 2, vector) >> step % 2 * 4 & 0x0F0F0F0F);
+  }
+
+ private:
+  ByteTable table_;
 };
 
 template <int Steps>

@@ -39,9 +39,11 @@ class TileReader {
         zero_point_(span.layout->zero_point),
         scale_type_(span.layout->scale_type) {}
 
-  FUSER_INLINE Words word(int index, int vector) const {
-    return load<Words>(codes_ + index * kWordRowBytes + vector * kVectorBytes);
+  FUSER_INLINE const uint8_t* words_at(int index, int vector) const {
+    return codes_ + index * kWordRowBytes + vector * kVectorBytes;
   }
+
+  FUSER_INLINE Words word(int index, int vector) const { return load<Words>(words_at(index, vector)); }
 
   FUSER_INLINE Floats scale(int vector) const { return load_scales(trailer_, vector, scale_type_); }
 
