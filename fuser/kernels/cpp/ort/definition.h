@@ -74,5 +74,6 @@ Definitions gather_operators();
 Definitions matmul_operators();
 Definitions norm_operators();
 Definitions rotary_operators();
+Definitions stack_operators();
 
 }  // namespace fuser::ort

@@ -15,7 +15,8 @@ namespace {
 // There is one for the life of the process, as sessions keep pointers into it.
 Domain* make_domain() {
   static const Definitions all[] = {activation_operators(), attention_operators(), gather_operators(),
-                                    matmul_operators(),     norm_operators(),      rotary_operators()};
+                                    matmul_operators(),     norm_operators(),      rotary_operators(),
+                                    stack_operators()};
   Domain* domain = nullptr;
   check(CreateCustomOpDomain("ai.fuser", &domain));
   for (const Definitions& definitions : all) {

@@ -1,6 +1,6 @@
 // ai.fuser::TiledGather reads embedding rows out of a tiled weight.
-#include "core/half.h"
 #include "ort/definition.h"
+#include "ort/indices.h"
 #include "ort/tiled_weight.h"
 
 namespace fuser::ort {
@@ -29,23 +29,18 @@ class Gather {
 
   void compute(const Call& call) const {
     const uint8_t* weight = weight_.bytes(call.input(0));
-    const Tensor indices = call.input(1);
-    if (indices.type != kInt32 && indices.type != kInt64) throw Error("indices must be int32 or int64");
-    const int64_t k = weight_.layout.k, rows = weight_.columns, count = indices.shape.count();
-    Shape shape = indices.shape;
+    const Tensor given = call.input(1);
+    const Indices indices(given, weight_.columns);
+    const int64_t k = weight_.layout.k, count = given.shape.count();
+    Shape shape = given.shape;
     shape.dims[shape.rank++] = k;
     const Tensor result = describe(call.output(0, shape), "Y");
     if (result.type != type_) throw Error("the output is declared with a type other than output_type");
 
-    const auto index = [&](int64_t i) -> int64_t {
-      const auto* numbers = static_cast<const uint8_t*>(indices.data);
-      return indices.type == kInt32 ? load<int32_t>(numbers + 4 * i) : load<int64_t>(numbers + 8 * i);
-    };
-    for (int64_t i = 0; i < count; ++i) in_range("an index", index(i), -rows, rows - 1);
     const Results y{result.data, type_ == kFloat16};
     for_rows(call.executor(), count, k, [&](Range some) {
       for (int64_t i = some.begin; i < some.end; ++i) {
-        kernels_.gather(weight_.layout, weight, (index(i) + rows) % rows, from(y, i * k));
+        kernels_.gather(weight_.layout, weight, indices[i], from(y, i * k));
       }
     });
   }
