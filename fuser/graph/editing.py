@@ -186,13 +186,12 @@ class Patch:
     def unsqueeze(self, value: ir.Value, axes: Sequence[int]) -> ir.Value:
         return self.with_axes("Unsqueeze", value, axes)
 
-    def split(self, value: ir.Value, widths: Sequence[int]) -> Sequence[ir.Value]:
-        """Along the last axis."""
+    def split(self, value: ir.Value, widths: Sequence[int], axis: int = -1) -> Sequence[ir.Value]:
         if self.opset < 13:
             return self.node(
-                "Split", [value], {"axis": -1, "split": list(widths)}, outputs=len(widths)
+                "Split", [value], {"axis": axis, "split": list(widths)}, outputs=len(widths)
             ).outputs
-        return self.node("Split", [value, self.ints(widths)], {"axis": -1}, outputs=len(widths)).outputs
+        return self.node("Split", [value, self.ints(widths)], {"axis": axis}, outputs=len(widths)).outputs
 
     def retype(self, value: ir.Value, source: ir.DataType | None, to: ir.DataType) -> ir.Value:
         return value if source == to else self.cast(value, to)

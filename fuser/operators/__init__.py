@@ -19,7 +19,13 @@ from fuser.operators.layers.stock import (
     rotary_embedding,
     standard_attention,
 )
-from fuser.operators.lowbit import gather_block_quantized, matmul_nbits, tiled_gather, tiled_matmul
+from fuser.operators.lowbit import (
+    gather_block_quantized,
+    matmul_nbits,
+    tiled_gather,
+    tiled_matmul,
+    tiled_stack,
+)
 from fuser.operators.lowbit.packed import Arrays, Packed
 from fuser.operators.operator import LayerOperator, Operator, WeightOperator
 from fuser.storage.faults import shown
@@ -53,6 +59,7 @@ OPERATORS: Mapping[tuple[str, str], Operator] = {
         gather_block_quantized.OPERATOR,
         tiled_matmul.OPERATOR,
         tiled_gather.OPERATOR,
+        tiled_stack.OPERATOR,
         norm.OPERATOR,
         activation.OPERATOR,
         rotary.OPERATOR,

@@ -7,6 +7,7 @@ import numpy as np
 
 from matchers.lazy.expr import Array, Concat, Expr, Lookup, Reshape, Shape, Take
 from matchers.lazy.layout import Call
+from matchers.lazy.narrowing import take
 
 
 def _from_zero(indices: Array, length: int) -> Array:
@@ -45,7 +46,7 @@ def _gather(call: Call) -> Expr:
     data, indices, axis = call.data, _indices(call), call.axis(0)
     if axis == 0 and indices.size > data.size and not data.fed:
         return Lookup(data, indices)
-    picked = Take(data, axis, _from_zero(call.array(1), data.shape[axis]).ravel())
+    picked = take(data, axis, _from_zero(call.array(1), data.shape[axis]).ravel())
     return Reshape(picked, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
 
 
@@ -63,7 +64,7 @@ def _gather_rows(call: Call) -> Expr | None:
     depth = indices.shape[-1]
     if depth == 1 and indices.size > data.size:
         return Lookup(data, Reshape(indices, indices.shape[:-1]))
-    picked = Take(_as_rows(data, depth), 0, _row_numbers(call, data.shape[:depth]))
+    picked = take(_as_rows(data, depth), 0, _row_numbers(call, data.shape[:depth]))
     return Reshape(picked, (*indices.shape[:-1], *data.shape[depth:]))
 
 

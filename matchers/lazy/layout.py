@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from matchers.lazy.elementwise import computed_as
 from matchers.lazy.expr import Array, Broadcast, Concat, Expr, Reshape, Take, Transpose, Window, known
+from matchers.lazy.narrowing import take
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def _slice(call: Call) -> Expr:
         if step < 0 and end >= 2**31 - 1:
             raise ValueError("runtimes disagree on a backward Slice that ends at the largest integer")
         # Python would start a backward slice before the first element; ONNX starts it on that element.
-        data = Take(data, axis, range(length)[max(start, -length) : end : step])
+        data = take(data, axis, range(length)[max(start, -length) : end : step])
     return data
 
 
@@ -132,7 +133,7 @@ def _constant_of_shape(call: Call) -> Expr:
 
 def pieces(data: Expr, axis: int, sizes: Sequence[int]) -> list[Expr]:
     edges = [min(edge, data.shape[axis]) for edge in accumulate(sizes, initial=0)]
-    return [Take(data, axis, range(start, stop)) for start, stop in pairwise(edges)]
+    return [take(data, axis, range(start, stop)) for start, stop in pairwise(edges)]
 
 
 def _split(call: Call) -> list[Expr]:

@@ -11,7 +11,8 @@ from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.lazy.elementwise import FLOAT, FLOAT_TYPES
 from matchers.lazy.evaluate import slabs
-from matchers.lazy.expr import Array, Expr, Reshape, Take, Transpose, Window
+from matchers.lazy.expr import Array, Expr, Reshape, Transpose, Window
+from matchers.lazy.narrowing import rows_of, take
 from matchers.weights import diagnosis
 from matchers.weights.affine import Reading, could_be_codes, float_arithmetic, moved, readings
 from matchers.weights.blocks import find_blocks
@@ -27,12 +28,13 @@ class Chain:
         self.cone = cone
         self.root = root = cone.lower()
         self._axes = (*use.n_axes, *use.k_axes)
+        self._is_stack = len(use.n_axes) > 1
         self.n, self.k = (prod(root.shape[axis] for axis in axes) for axes in (use.n_axes, use.k_axes))
         if root.dtype not in FLOAT_TYPES or not root.size:
             what = root.dtype.name.lower() if root.size else "empty"
             raise Refusal("unsupported-type", root.node, f"the weight is {what}, and not a float matrix")
-        self._unrounded = float_arithmetic(root)
         self._matrix = self._as_matrix([root])
+        self._unrounded = float_arithmetic(root) | float_arithmetic(self._matrix)
 
     def readings(self) -> list[Reading]:
         return [
@@ -101,13 +103,18 @@ class Chain:
         return Match(weight, self.root.dtype, self.precision(), self.original)
 
     def check_batch(self) -> None:
-        """Axes that are neither N nor K must only repeat the matrix."""
+        if not self.repeats():
+            raise Refusal("batched", self.root.node, "it is a batch of different matrices")
+
+    def repeats(self) -> bool:
+        """Whether the axes that are neither N nor K only repeat the matrix."""
         for index in range(1, self.root.size // (self.n * self.k)):
             other = self._as_matrix([self.root], index)
             for window in slabs(self.n, self.k):
                 ours, theirs = (self.cone.evaluator.window(expr, window) for expr in (self._matrix, other))
                 if not np.array_equal(ours, theirs):
-                    raise Refusal("batched", self.root.node, "it is a batch of different matrices")
+                    return False
+        return True
 
     def original(self, window: Window) -> Array:
         return self.cone.evaluator.window(self._matrix, window, self._unrounded)
@@ -122,10 +129,11 @@ class Chain:
     def _as_matrix(self, exprs: Sequence[Expr], batch_index: int = 0) -> Expr:
         (expr,) = exprs
         batch = [axis for axis in range(len(expr.shape)) if axis not in self._axes]
-        stacked = Reshape(
-            Transpose(expr, [*batch, *self._axes]), (expr.size // (self.n * self.k), self.n, self.k)
-        )
-        return Reshape(Take(stacked, 0, range(batch_index, batch_index + 1)), (self.n, self.k))
+        ordered, count = Transpose(expr, [*batch, *self._axes]), expr.size // (self.n * self.k)
+        if self._is_stack and count == 1:
+            return rows_of(Reshape(ordered, ordered.shape[len(batch) :]) if batch else ordered, self.k)
+        stacked = Reshape(ordered, (count, self.n, self.k))
+        return Reshape(take(stacked, 0, range(batch_index, batch_index + 1)), (self.n, self.k))
 
 
 def _is_bare_float(reading: Reading) -> bool:

@@ -1,5 +1,6 @@
 """Finds the places where a computed weight meets activations."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import networkx as nx
@@ -10,6 +11,7 @@ from matchers.graph.dag import CODE_TYPES, Dag, Depends
 from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.weights.consumers import CONSUMERS
 from matchers.weights.consumers.use import OUTPUT, Site
+from matchers.weights.routes import Route, find_routes
 from matchers.weights.screening import worth_matching
 
 # Operators that read codes with no chain before them. Their weights are listed, and left.
@@ -27,14 +29,14 @@ def find_sites(dag: Dag) -> list[Site]:
     that a consumer reads as its weight. In running order.
     """
     sites: list[Site] = []
-    scaled = _under_input_scales(dag)
+    scaled, routes = _under_input_scales(dag), find_routes(dag)
     for node in dag.ordered(dag.graph):
         if node.outputs and dag.is_stored(node.outputs[0]):
             sites.extend(
                 Site(node, OUTPUT, y) for y in node.outputs if y.is_graph_output() and _is_chain(dag, y)
             )
             continue
-        site = _consumer_site(dag, node, scaled)
+        site = _routed_site(dag, node, routes) or _consumer_site(dag, node, scaled)
         if site is not None:
             sites.append(replace(site, is_consumer=True))
         sites.extend(
@@ -44,11 +46,12 @@ def find_sites(dag: Dag) -> list[Site]:
             and (_is_chain(dag, value) or (node.op_type in _INTEGER_PRODUCTS and _is_codes(dag, value)))
             and not (site and site.index == index)
         )
-    # A node that only carries a weight on to its consumer is no reader: a batch's Expand, or a Mul by
-    # scales that are a graph input.
+    # A node that only carries a weight on to its consumer is no reader: a batch's Expand, a Mul by
+    # scales that are a graph input, or the Gather of a stack.
     fed = [site.weight for site in sites if site.batch is None and not dag.is_stored(site.weight)]
     expanded = [site.node.inputs[site.index] for site in sites if site.batch is not None]
     carriers = {*dag.cone(*fed), *(value.producer() for value in expanded if value is not None)}
+    carriers.update(node for site in sites if site.route for node in site.route.steps)
     sites = [site for site in sites if site.node not in carriers]
     coded = set(worth_matching(dag, [site for site in sites if not _is_bare_float(dag, site.weight)]))
     return [
@@ -82,6 +85,19 @@ def _is_scaled_later(dag: Dag, node: ir.Node) -> bool:
         later.op_type in ("DequantizeLinear", "Mul") and dag.dtype(later.outputs[0]) in FLOAT_TYPES
         for later in nx.single_source_shortest_path_length(dag.graph, node, _UNPACKING_DEPTH)
     )
+
+
+def _routed_site(dag: Dag, node: ir.Node, routes: Mapping[ir.Value, Route]) -> Site | None:
+    if node.domain or node.op_type not in ("MatMul", "Gemm", "Einsum") or len(node.inputs) < 2:
+        return None
+    for index in (1, 0):
+        value, other = node.inputs[index], node.inputs[1 - index]
+        if value in routes and other is not None and not dag.is_stored(other):
+            route = routes[value]
+            # The rows of a matrix are embeddings, however they are reshaped.
+            if len(route.tail) > 1 and (dag.rank(route.stack) or 0) > 2:
+                return Site(node, index, route.stack, route=route)
+    return None
 
 
 def _consumer_site(dag: Dag, node: ir.Node, under_input_scales: set[ir.Value]) -> Site | None:

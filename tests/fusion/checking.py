@@ -11,7 +11,13 @@ import pytest
 import fuser
 from fuser.targets.versions import version_key
 
-FUSED_OPERATORS = ("MatMulNBits", "GatherBlockQuantized", "TiledMatMulNBits", "TiledGather")
+FUSED_OPERATORS = (
+    "MatMulNBits",
+    "GatherBlockQuantized",
+    "TiledMatMulNBits",
+    "TiledGather",
+    "TiledStackMatMul",
+)
 FLOATS = (
     onnx.TensorProto.FLOAT,
     onnx.TensorProto.FLOAT16,

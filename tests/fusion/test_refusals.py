@@ -137,11 +137,6 @@ def test_a_scale_that_is_not_finite(g, value):
     left(product(g, blocked(g, w.codes, w)), "not-finite")
 
 
-def test_a_different_weight_for_each_batch(g):
-    stack = g.Transpose(g.Reshape(qdq(g, axis=1), [2, N // 2, K]), perm=[0, 2, 1])
-    left(g.case(g.MatMul(g.x(2, 3, K), stack)), "batched")
-
-
 def test_a_weight_on_the_left_of_activations_of_unknown_rank(g):
     left(g.case(g.MatMul(qdq(g, axis=1), g.input(g.normal(2, K, 3), None))), "unknown-rank")
 

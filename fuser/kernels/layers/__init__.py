@@ -6,5 +6,6 @@ Each function takes its operator's inputs in order, and its attributes as keywor
 from fuser.kernels.layers.attention import attention
 from fuser.kernels.layers.product import layer_matmul
 from fuser.kernels.layers.rowwise import activation, norm, rotary
+from fuser.kernels.layers.stack import stack_matmul
 
-__all__ = ["activation", "attention", "layer_matmul", "norm", "rotary"]
+__all__ = ["activation", "attention", "layer_matmul", "norm", "rotary", "stack_matmul"]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fuser.formats import DOMAIN
 from fuser.targets.forms import Form
 from matchers.graph.constants import fixed_array
+from matchers.weights.consumers.use import Stack
 
 DTYPE_NAMES = {
     ir.DataType.FLOAT: "float32",
@@ -58,6 +59,8 @@ class Packed:
     """Why the node, though valid, cannot be seen as [n, k] codes in blocks along k."""
     first_column: int = 0
     """Where this output's part of the bias starts, in a node with several outputs."""
+    stack: Stack | None = None
+    """How the `n` columns are divided into matrices, and which of them the node takes."""
 
     @property
     def tiled(self) -> bool:

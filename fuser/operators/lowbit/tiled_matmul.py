@@ -27,14 +27,19 @@ def read(check: Checker) -> tuple[Packed, ...]:
     if bias is not None:
         dtype = check.typed("bias", bias, [dtype] if dtype else FLOATS) or dtype
         check.shaped("bias", bias, [sum(widths)])
-    attr = check.node.attributes.get("accuracy")
-    accuracy = "exact" if attr is None else attr.value
-    if accuracy not in ACCURACIES:
-        check.fail("attribute accuracy", "exact, int16 or int8", repr(accuracy))
+    accuracy = read_accuracy(check)
     form = replace(tiled_form("matmul", layout, dtype, blob), accuracy=accuracy, bias=bias is not None)
     members = members_of(check, layout, widths, form, a, blob)
     unknown = None if dtype else "the type of its activations cannot be inferred"
     return tuple(replace(member, bias=bias, obstacle=member.obstacle or unknown) for member in members)
+
+
+def read_accuracy(check: Checker) -> str:
+    attr = check.node.attributes.get("accuracy")
+    accuracy = "exact" if attr is None else attr.value
+    if accuracy not in ACCURACIES:
+        check.fail("attribute accuracy", "exact, int16 or int8", repr(accuracy))
+    return str(accuracy)
 
 
 def emit(

@@ -13,7 +13,7 @@ _ADVICE: dict[Code, str] = {
     "irregular-scales": "Quantize in equal groups of 16 or more along the input features (K).",
     "too-wide": "Quantize to 8 bits or fewer.",
     "not-finite": "Check the quantizer's calibration: the original computes NaN or Inf here too.",
-    "batched": "Export each matrix of the batch as a MatMul of its own.",
+    "batched": "Store the stack in the model, and let each index pick one matrix of it.",
     "unknown-rank": "Declare the shapes of the model's inputs; their sizes may be symbolic.",
     "unsupported-consumer": "Only a matrix product, a pointwise Conv and a Gather of a matrix have a low-bit "
     "form. For any other reader the weight is best left as it is.",

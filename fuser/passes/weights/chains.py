@@ -8,7 +8,6 @@ from fuser.passes.weights.steps import chain_steps
 from fuser.targets import Form, Profile
 from matchers.graph.dag import Dag, Depends, sole_reader
 from matchers.graph.refusals import Refusal
-from matchers.lazy.cone import Cone
 from matchers.weights.chain import Chain
 from matchers.weights.consumers import CONSUMERS
 from matchers.weights.consumers.use import OUTPUT, Site, Use
@@ -22,7 +21,7 @@ class ChainSource:
     """It notes the weight's sizes as it learns them, so that a refusal still says what the weight is."""
 
     def __init__(self, dag: Dag, profile: Profile, site: Site) -> None:
-        self.node, self.cone = site.node, Cone(dag, site.weight, Samples(0))
+        self.node, self.cone = site.node, site.cone(dag, Samples(0))
         self._dag, self._profile, self._site = dag, profile, site
         self._matrix: tuple[int | None, int | None] = (None, None)
         self._encoding: tuple[int | None, int | None] = (None, None)
@@ -31,16 +30,20 @@ class ChainSource:
         node, use = self.node, self._use()
         if Depends.INPUT in self._dag.depends(self._site.weight):
             self._check_constant()
+            if (use := use.if_repeated or use).stack is not None:
+                raise Refusal("batched", node, "it is a stack of matrices that comes from graph inputs")
             fed = match_inputs(self._dag, self._site.weight, use)
             self._matrix, self._encoding = (fed.k, fed.n), (fed.bits, fed.group)
             yield Candidate(node, node.outputs[0], use, fed.dtype, fed, obstacle="it comes from graph inputs")
             return
+        if use.if_repeated is not None and Chain(self.cone, use.if_repeated).repeats():
+            use = use.if_repeated
         chain = Chain(self.cone, use)
         self._matrix = chain.k, chain.n
         for match in chain.matches():
             self._encoding = match.weight.bits, match.weight.group
             self._check_constant()
-            cost = self._cost(match) if use.kind == "matmul" else None
+            cost = self._cost(match) if use.kind == "matmul" and not self._site.route else None
             yield Candidate(node, node.outputs[0], use, match.dtype, match, cost_before=cost)
 
     def has_other_way(self, candidate: Candidate, refusal: Refusal) -> bool:
@@ -85,6 +88,7 @@ class ChainSource:
         stock, weight, last = self._profile.fallback or self._profile, match.weight, self.cone.nodes[-1]
         direct = sole_reader(self._site.weight) is self.node and self._site.index == 1
         direct &= self.node.op_type in ("MatMul", "Gemm") and not self.node.attributes.get_int("transB", 0)
+        direct &= len(self.cone.lower().shape) == 2
         if not (stock.fuses_at_load and direct and last.op_type == "DequantizeLinear"):
             return None
         # It takes one scale, or one per column, as blocks of 32.

@@ -26,8 +26,9 @@ class NodeSource:
             packed.input,
             (0,),
             (1,),
-            column_axis=-1 if is_product else None,
+            column_axis=-1 if is_product and not packed.stack else None,
             rank=self._dag.rank(packed.input),
+            stack=packed.stack,
         )
         as_it_is = Candidate(self.node, packed.output, use, packed.dtype, packed, packed)
         if not packed.plain or packed.form.variable:

@@ -27,7 +27,7 @@ class FuseWeights(Pass):
         context = Context(Dag(model, types), job.profile, job.accuracy, job.spool)
         decisions = decide_all(context, read_all(model, types, job.path), job.progress)
         # Writing renames what it replaces, so the reports are made first.
-        reports, rewriter = weight_reports(decisions, context), Rewriter(Editor(model))
+        reports, rewriter = weight_reports(decisions, context), Rewriter(Editor(model), context)
         for decision, report in zip(decisions, reports, strict=True):
             findings.weights.append(WeightOutcome(report, *_write(decision, context.dag, rewriter)))
         plans = [decision.plan for decision in decisions if decision.plan]

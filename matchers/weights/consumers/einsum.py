@@ -1,13 +1,18 @@
 """An Einsum that is a matrix product: every axis of the weight is summed over (K) or new (N).
 
 bsd,dhe->bshe  ->  Reshape(product(X, W as [d, h*e]))
+
+An axis that the weight, the activations and the result all have makes the weight a stack, and so do the
+axes of the indices that pick it.
 """
 
 from math import prod
 
 from matchers.graph.dag import Dag
+from matchers.graph.einsum import parse_einsum
+from matchers.graph.refusals import Refusal
 from matchers.lazy.expr import Shape
-from matchers.weights.consumers.use import Site, Use, link, transposed
+from matchers.weights.consumers.use import Link, Site, Stack, Use, link, on_axes, routed, transposed
 
 # Stands for "...", once per axis where their number is known. The axes keep their order.
 _DOTS = "."
@@ -23,6 +28,10 @@ def match_einsum(site: Site, shape: Shape, dag: Dag) -> Use:
     weight, data = terms[site.index].replace(_DOTS, ""), terms[1 - site.index]
     if not arrow:
         output = "".join(sorted(x for x in set(left) - {","} if x == _DOTS or left.count(x) == 1))
+    if site.route is not None or set(terms[site.index]) & set(data) & set(output) - _unused_dots(
+        weight, shape
+    ):
+        return _stacked(site, shape, dag, refusal)
     summed = [label for label in data if label in weight]
     new = [label for label in output if label in weight]
     free = [label for label in data if label not in weight]
@@ -53,3 +62,55 @@ def match_einsum(site: Site, shape: Shape, dag: Dag) -> Use:
         after = (link("Reshape", [*[0] * len(free_axes), *(shape[axis] for axis in n_axes)]), *after)
     column_axis = output_axes.index(new[0]) - len(output_axes) if len(new) == 1 else None
     return Use("matmul", site.other, n_axes, k_axes, before, after, (), column_axis, len(free_axes) + 1)
+
+
+def _unused_dots(labels: str, shape: Shape) -> set[str]:
+    return {_DOTS} if len(labels) == len(shape) else set()
+
+
+def _stacked(site: Site, shape: Shape, dag: Dag, refusal: Refusal) -> Use:
+    """The activations become [stack axes, free axes, K], with at least one free axis."""
+    route, rank = site.route, site.rank_of_other(dag)
+    lead, tail = (0, shape) if route is None else (route.rank, shape[1:])
+    ranks = [rank, rank]
+    ranks[site.index] = lead + len(tail)
+    terms, output = parse_einsum(site.node.attributes.get_string("equation", ""), ranks)
+    weight, data = terms[site.index], terms[1 - site.index]
+    if [len(term) for term in terms] != ranks or any(len(set(x)) != len(x) for x in (*terms, output)):
+        raise refusal
+    own, sizes = weight[lead:], dict(zip(data, dag.shape(site.other) or (), strict=False))
+    axis_of = {label: axis for axis, label in enumerate(own, len(shape) - len(tail))}
+    batch = [label for label in own if label in data and label in output]
+    if route is not None and batch:
+        raise Refusal("batched", site.node, "each index picks several matrices, and not one")
+    stacked = [*weight[:lead], *batch]
+    summed = [label for label in data if label in own and label not in output]
+    new = [label for label in output if label in own and label not in data]
+    free = [label for label in data if label not in weight]
+    if (
+        not summed
+        or sorted(batch + summed + new) != sorted(own)
+        or sorted(stacked + free + new) != sorted(output)
+    ):
+        raise refusal
+    if any((sizes.get(label) == 1) != (shape[axis_of[label]] == 1) for label in summed):
+        raise refusal  # Einsum broadcasts an axis of 1, on either side, and a matrix product does not.
+
+    k_axes, n_axes, batch_axes = (tuple(map(axis_of.__getitem__, labels)) for labels in (summed, new, batch))
+    rows = free or [""]
+    leading = [*stacked, *rows]
+    before = transposed([data.index(label) for label in leading + summed if label in data])
+    before += on_axes("Unsqueeze", [axis for axis, label in enumerate(leading) if label not in data], dag)
+    if len(summed) > 1:
+        before += (link("Reshape", [*[0] * len(leading), prod(shape[axis] for axis in k_axes)]),)
+    after: tuple[Link, ...] = () if free else on_axes("Squeeze", [len(stacked)], dag)
+    if len(new) != 1:
+        after += (link("Reshape", [*[0] * len(stacked + free), *(shape[axis] for axis in n_axes)]),)
+    after += transposed([(stacked + free + new).index(label) for label in output])
+    if route is None:
+        picks = (*(shape[axis] for axis in batch_axes), *[1] * (len(rows) - 1))
+        stack = Stack(prod(picks), picks, met=[sizes.get(label) for label in leading[:-1]])
+    else:
+        stack, batch_axes = routed(route, len(rows) - 1, dag), (0,)
+    n_axes = (*batch_axes, *n_axes)
+    return Use("matmul", site.other, n_axes, k_axes, before, after, (), None, len(leading) + 1, stack=stack)

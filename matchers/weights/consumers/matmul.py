@@ -2,15 +2,49 @@
 
 X @ W  ->  product(X, W)
 W @ X  ->  product(X^T, W^T)^T
+
+A weight with batch axes, or one that indices pick, is a stack.
 """
+
+from dataclasses import replace
+from math import prod
 
 from matchers.graph.dag import Dag
 from matchers.graph.refusals import Refusal
 from matchers.lazy.expr import Shape
-from matchers.weights.consumers.use import Link, Site, Term, Use, link, transposed
+from matchers.weights.consumers.use import Link, Site, Stack, Term, Use, link, on_axes, routed, transposed
 
 
 def match_matmul(site: Site, shape: Shape, dag: Dag) -> Use:
+    if (route := site.route) is not None:
+        spare = route.tail[:-2]
+        if prod(spare) != 1:
+            raise Refusal("batched", site.node, "each index picks several matrices, and not one")
+        return _stacked(site, shape, routed(route, len(spare), dag), route.rank + len(spare), dag)
+    single, batch = _single(site, shape, dag), shape[:-2]
+    if prod(batch) <= 1:
+        return single
+    return replace(_stacked(site, shape, Stack(prod(batch), batch), len(batch), dag), if_repeated=single)
+
+
+def _swap(rank: int) -> tuple[Link, ...]:
+    return transposed([*range(rank - 2), rank - 1, rank - 2])
+
+
+def _stacked(site: Site, shape: Shape, stack: Stack, batch_rank: int, dag: Dag) -> Use:
+    last, on_right, rank = len(shape) - 1, site.index == 1, site.rank_of_other(dag)
+    before: tuple[Link, ...] = ()
+    after: tuple[Link, ...] = ()
+    if rank == 1:
+        before, after, rank = on_axes("Unsqueeze", [0], dag), on_axes("Squeeze", [batch_rank], dag), 2
+    elif not on_right:
+        before, after = _swap(rank), _swap(max(rank, batch_rank + 2))
+    n_axis, k_axis = (last, last - 1) if on_right else (last - 1, last)
+    n_axes, stack = (*range(last - 1), n_axis), replace(stack, met=list(dag.shape(site.other) or ())[:-2])
+    return Use("matmul", site.other, n_axes, (k_axis,), before, after, (), None, rank, site.batch, stack)
+
+
+def _single(site: Site, shape: Shape, dag: Dag) -> Use:
     if not shape:
         raise site.unsupported("the weight is a scalar")
     last, on_right, vector = len(shape) - 1, site.index == 1, len(shape) == 1
@@ -18,7 +52,7 @@ def match_matmul(site: Site, shape: Shape, dag: Dag) -> Use:
     rank = site.rank_of_other(dag) if batched or not on_right else dag.rank(site.other)
     swap: tuple[Link, ...] = ()
     if not on_right and rank is not None and rank > 1:
-        swap = transposed([*range(rank - 2), rank - 1, rank - 2])
+        swap = _swap(rank)
     if site.batch is not None and (vector or 1 in shape[-2:] or rank == 1):
         raise Refusal(
             "batched", site.node, "the weight is expanded to a shape that is known only at run time"
@@ -44,6 +78,16 @@ def match_matmul(site: Site, shape: Shape, dag: Dag) -> Use:
 
 
 def match_gemm(site: Site, shape: Shape, dag: Dag) -> Use:
+    if site.route is None:
+        return _gemm(site, shape)
+    if site.route.rank:
+        raise site.unsupported("Gemm takes a matrix, and the indices pick several")
+    use = _gemm(site, shape[1:])
+    n_axes, k_axes = (0, use.n_axes[0] + 1), (use.k_axes[0] + 1,)
+    return replace(use, n_axes=n_axes, k_axes=k_axes, column_axis=None, stack=routed(site.route, 0, dag))
+
+
+def _gemm(site: Site, shape: Shape) -> Use:
     if len(shape) != 2:
         raise site.unsupported(f"Gemm takes a matrix, and the weight has rank {len(shape)}")
     attrs, on_right = site.node.attributes, site.index == 1

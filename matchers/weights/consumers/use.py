@@ -1,6 +1,6 @@
 """How a node uses its weight, said in terms of one product: [..., K] x [K, N] -> [..., N]."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,7 +9,9 @@ import onnx_ir as ir
 
 from matchers.graph.dag import Dag
 from matchers.graph.refusals import Refusal
+from matchers.lazy.cone import Cone
 from matchers.lazy.expr import Array, Shape
+from matchers.weights.routes import Route, RoutedCone
 
 # As a Site's index: the node gives the weight, and it leaves the graph as an output.
 OUTPUT = -1
@@ -28,6 +30,12 @@ class Site:
     """Whether the node is one that can read a weight at this input."""
     is_float: bool = False
     """Whether it is known that no codes lead to the weight."""
+    route: Route | None = None
+    """How indices pick the node's input at run time. `weight` is then the stored stack that they index."""
+
+    def cone(self, dag: Dag, sample: Callable[[ir.Value], Array] | None = None) -> Cone:
+        """The weight, in the shape that the consumer's matcher is given."""
+        return Cone(dag, self.weight, sample) if self.route is None else RoutedCone(dag, self.route, sample)
 
     @property
     def other(self) -> ir.Value:
@@ -60,6 +68,12 @@ def link(op: str, *operands: Sequence[int] | int) -> Link:
     return Link(op, [np.array(operand, np.int64) for operand in operands])
 
 
+def on_axes(op: Literal["Squeeze", "Unsqueeze"], axes: Sequence[int], dag: Dag) -> tuple[Link, ...]:
+    if not axes:
+        return ()
+    return (link(op, axes) if dag.opset >= 13 else Link(op, (), {"axes": list(axes)}),)
+
+
 def transposed(perm: Sequence[int]) -> tuple[Link, ...]:
     return () if list(perm) == sorted(perm) else (Link("Transpose", (), {"perm": list(perm)}),)
 
@@ -72,6 +86,26 @@ class Term:
     factor: float = 1.0
     shape: Shape | None = None
     """What the operand is reshaped to, so that it broadcasts along N."""
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """N is `count` matrices side by side, and the product is `MatMul(input, Gather(matrices, picks))`."""
+
+    count: int
+    picks: ir.Value | Shape
+    """Indices that come at run time, or the shape in which all the matrices stand, in order."""
+    links: Sequence[Link] = ()
+    """What is applied to such indices first."""
+    met: Sequence[object] | None = None
+    """The batch axes of the activations as the product takes them, where their number is known."""
+
+
+def routed(route: Route, spare: int, dag: Dag) -> Stack:
+    """With `spare` axes of 1 after those of the indices."""
+    extra = spare - route.nested
+    links = on_axes("Unsqueeze" if extra > 0 else "Squeeze", range(-abs(extra), 0), dag)
+    return Stack(route.count, route.indices, links)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,3 +129,6 @@ class Use:
     """Of the activations as the product takes them."""
     batch: ir.Value | None = None
     """A weight's run-time shape, to whose leading axes the result is broadcast last."""
+    stack: Stack | None = None
+    if_repeated: "Use | None" = None
+    """A better use, which holds only if all the matrices of the stack are equal."""

@@ -62,6 +62,13 @@ class Expander:
     def lookup(self, patch: Patch, packed: Packed) -> ir.Value:
         return _heir(patch, packed, self._gather(patch, packed))
 
+    def rows(self, patch: Patch, packed: Packed) -> ir.Value:
+        """The weight as [n, k] floats, of a node without g_idx."""
+        stored = self._quantized(patch, packed, block_axis=1)
+        return (
+            self._unpacked(patch, packed) if stored is None else quantized.dequantize(patch, packed, stored)
+        )
+
     def _matmul(self, patch: Patch, packed: Packed) -> ir.Value:
         # [K, N] straight into MatMul is what runtimes match. But onnxruntime fails to load that
         # in a subgraph whose weights are in the outer graph, so there it is [N, K] and a Transpose.

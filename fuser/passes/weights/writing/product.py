@@ -74,10 +74,16 @@ def multiply(
         y = matmul_nbits(patch, [a, b, scales, zeros, None, bias], form, packing.node_k, packing.n, level)
     if packing.correction is None:
         return y
-    # In float32, since a sum of float16 activations may overflow where their product does not.
+    extra = patch.op(
+        "MatMul", group_sums(patch, x, rank, packing), patch.constant("correction", packing.correction)
+    )
+    return patch.op("Add", y, patch.convert(extra, "float32", form.dtype))
+
+
+def group_sums(patch: Patch, x: ir.Value, rank: int | None, packing: Packing) -> ir.Value:
+    """What the correction multiplies. In float32, since a sum of float16 activations may overflow."""
+    assert packing.correction is not None
     groups, width = packing.correction.shape.numpy()[0], len(packing.columns)
     size = min(packing.stride, width)
-    x = pad_last(patch, patch.convert(x, form.dtype, "float32"), rank, groups * size - width)
-    sums = sum_last(patch, regroup(patch, x, rank, 1, [groups, size]))
-    extra = patch.op("MatMul", sums, patch.constant("correction", packing.correction))
-    return patch.op("Add", y, patch.convert(extra, "float32", form.dtype))
+    x = pad_last(patch, patch.convert(x, packing.form.dtype, "float32"), rank, groups * size - width)
+    return sum_last(patch, regroup(patch, x, rank, 1, [groups, size]))

@@ -1,6 +1,7 @@
 """Puts a fused weight in its consumer's place."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -8,20 +9,23 @@ import onnx_ir as ir
 from fuser.graph.axes import leading_shape
 from fuser.graph.editing import Editor, Patch
 from fuser.operators import Packed
-from fuser.passes.weights.decision import Plan
+from fuser.passes.weights.decision import Context, Plan
 from fuser.passes.weights.fitting.packing import Packing
 from fuser.passes.weights.writing.embedding import look_up
 from fuser.passes.weights.writing.inputs import multiply_inputs
 from fuser.passes.weights.writing.product import arrange, multiply, multiply_again
-from matchers.weights.consumers.use import Link, Term
+from fuser.passes.weights.writing.stack import multiply_each, multiply_routed, multiply_tiled, taken_apart
+from matchers.weights.consumers.use import Link, Stack, Term
 from matchers.weights.inputs import FedWeight
 
 
 class Rewriter:
     """Takes plans in running order."""
 
-    def __init__(self, editor: Editor) -> None:
+    def __init__(self, editor: Editor, context: Context) -> None:
         self._editor = editor
+        self._context = context
+        self._matrices: dict[tuple[object, int], list[Packing]] = {}
         self._successors: dict[ir.Value, ir.Value] = {}
         self._arranged: dict[tuple[object, ...], ir.Value] = {}
         self.replaced: list[ir.Node] = []
@@ -65,8 +69,30 @@ class Rewriter:
             key = (patch.anchor.graph, x, form.dtype, weight.columns.tobytes())
             if key not in self._arranged:
                 self._arranged[key] = arrange(patch, patch.convert(x, plan.dtype, form.dtype), rank, weight)
+            if plan.use.stack is not None:
+                return self._stacked(patch, self._arranged[key], plan, weight, plan.use.stack)
             y = multiply(patch, self._arranged[key], rank, weight, inside, plan.level)
         return y if bias is inside else patch.op("Add", y, bias)
+
+    def _stacked(self, patch: Patch, x: ir.Value, plan: Plan, packing: Packing, stack: Stack) -> ir.Value:
+        use, count, picks = plan.use, stack.count, stack.picks
+        if isinstance(picks, ir.Value):
+            picks = _follow(patch, self._current(picks), stack.links)
+        if packing.layout is not None:
+            return multiply_tiled(patch, x, use.rank, packing, count, picks)
+        # Readers that share a packing share its matrices.
+        if (key := (id(packing.b), count)) not in self._matrices:
+            self._matrices[key] = taken_apart(packing, count, self._context.spool)
+
+        def product(rows: ir.Value, index: int) -> ir.Value:
+            matrix = replace(self._matrices[key][index], form=packing.form)
+            return multiply(patch, rows, None, matrix, None, plan.level)
+
+        if isinstance(picks, ir.Value):
+            return multiply_routed(
+                patch, x, picks, count, (len(packing.columns), packing.n // count), product
+            )
+        return multiply_each(patch, x, stack.met, picks, product)
 
     def _term(self, patch: Patch, y: ir.Value, term: Term, operand_type: str, dtype: str) -> ir.Value:
         def scaled(value: ir.Value, source: str) -> ir.Value:
