@@ -92,7 +92,7 @@ def _routed_site(dag: Dag, node: ir.Node, routes: Mapping[ir.Value, Route]) -> S
         return None
     for index in (1, 0):
         value, other = node.inputs[index], node.inputs[1 - index]
-        if value in routes and other is not None and not dag.is_stored(other):
+        if value is not None and value in routes and other is not None and not dag.is_stored(other):
             route = routes[value]
             # The rows of a matrix are embeddings, however they are reshaped.
             if len(route.tail) > 1 and (dag.rank(route.stack) or 0) > 2:

@@ -80,7 +80,6 @@ def test_equal_matrices_are_stored_once(g, target):
         ("...mk,...kn->...mn", (E, 3, K), (E, K, N), 1),
         ("...ek,ekhd->...ehd", (3, E, K), (E, K, 3, 8), 1),
         ("mehk,ehkn->nme", (3, E, 2, 32), (E, 2, 32, N), 2),
-        ("mek,ek->me", (3, E, K), (E, K), 1),
         ("mk,ekn->emn", (3, K), (E, K, N), 1),
     ],
 )

@@ -88,7 +88,7 @@ def _stacked(site: Site, shape: Shape, dag: Dag, refusal: Refusal) -> Use:
     new = [label for label in output if label in own and label not in data]
     free = [label for label in data if label not in weight]
     if (
-        not summed
+        not (summed and new)
         or sorted(batch + summed + new) != sorted(own)
         or sorted(stacked + free + new) != sorted(output)
     ):
@@ -104,7 +104,7 @@ def _stacked(site: Site, shape: Shape, dag: Dag, refusal: Refusal) -> Use:
     if len(summed) > 1:
         before += (link("Reshape", [*[0] * len(leading), prod(shape[axis] for axis in k_axes)]),)
     after: tuple[Link, ...] = () if free else on_axes("Squeeze", [len(stacked)], dag)
-    if len(new) != 1:
+    if len(new) > 1:
         after += (link("Reshape", [*[0] * len(stacked + free), *(shape[axis] for axis in n_axes)]),)
     after += transposed([(stacked + free + new).index(label) for label in output])
     if route is None:

@@ -64,7 +64,7 @@ def multiply_each(
     patch: Patch, x: ir.Value, dims: Sequence[object] | None, shape: Shape, product: Product
 ) -> ir.Value:
     """`shape` is the stack's batch axes, and `dims` what is known of those of `x`."""
-    sizes = [None] * len(shape) if dims is None else [*[1] * len(shape), *dims][len(dims) :]
+    sizes: Sequence[object] = [None] * len(shape) if dims is None else [*[1] * len(shape), *dims][len(dims) :]
     if dims is None or any(
         size != 1 and own not in (1, size) for size, own in zip(shape, sizes, strict=True)
     ):
