@@ -73,7 +73,7 @@ def make_layer(
         zeros = torch.from_numpy(rng.uniform(0, 2**bits, (n, blocks))).to(place, dtype)
         plain_zeros = zeros.float().cpu().numpy()
     form = {"k": k, "bits": bits, "block_size": block_size}
-    dense = reference.dequantize(b, scales.float().numpy(), plain_zeros, **form)
+    dense = reference.dequantize(b, scales.float().numpy(), plain_zeros, codebook=None, **form)
     return Layer(
         (torch.from_numpy(b).to(place), scales.to(place), zeros), form, torch.from_numpy(dense).to(place)
     )

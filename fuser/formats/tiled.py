@@ -7,9 +7,11 @@ A tile holds 16 output columns, and is one stream. For each block along K, in or
     zero points  [16]                          absent, one byte each, or of the scales' type
 
 The blob is the tiles one after another. Columns that pad the last tile are all zero bytes.
+
+That is version 1. Version 2 has the same bytes, and a codebook: a 4-bit code stands for one of 16 levels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -20,8 +22,9 @@ from numpy.typing import NDArray
 from fuser.bitpack import pack_bits, unpack_bits
 from fuser.errors import FuserError
 from fuser.formats import BITS, ZERO_POINTS
+from matchers.weights.widths import CODEBOOK_LEVELS
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION, CODEBOOK_VERSION = 1, 2
 TILE_N = 16
 
 _DTYPES: dict[str, np.dtype[Any]] = {
@@ -33,6 +36,7 @@ SCALE_TYPES = tuple(_DTYPES)
 """The native library numbers them in this order."""
 MAX_BLOCK_SIZE = 2**20
 MAX_DIMENSION = 2**31 - 1
+LARGEST_LEVEL = 256
 
 
 def check_format(k: int, bits: int, block_size: int) -> None:
@@ -48,6 +52,26 @@ def check_format(k: int, bits: int, block_size: int) -> None:
         raise FuserError(f"block_size must be a power of two from 16 to {MAX_BLOCK_SIZE}, got {block_size}")
 
 
+def checked_codebook(levels: Any, bits: int, zero_point: str) -> tuple[float, ...]:
+    """The levels as the float32 numbers that kernels take."""
+    if bits != 4 or zero_point != "none":
+        raise FuserError("a codebook needs 4 bits and no zero points")
+    try:
+        wide = np.asarray(levels, np.float64)
+    except (TypeError, ValueError):
+        raise FuserError(f"codebook must be a list of {CODEBOOK_LEVELS} numbers") from None
+    if wide.shape != (CODEBOOK_LEVELS,):
+        raise FuserError(f"codebook must have {CODEBOOK_LEVELS} levels, got shape {list(wide.shape)}")
+    if not (np.abs(wide) <= LARGEST_LEVEL).all():
+        raise FuserError(f"the levels of a codebook must be from -{LARGEST_LEVEL} to {LARGEST_LEVEL}")
+    return tuple(wide.astype(np.float32).tolist())
+
+
+def has_integer_modes(codebook: Sequence[float] | NDArray[Any]) -> bool:
+    """Whether each level is an int8. Any other codebook is multiplied exactly."""
+    return bool(np.isin(codebook, np.arange(-128, 128)).all())
+
+
 @dataclass(frozen=True)
 class TileLayout:
     """Everything but the number of columns that is needed to read a blob."""
@@ -57,12 +81,15 @@ class TileLayout:
     block_size: int
     zero_point: str
     scale_type: str
+    codebook: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         check_format(self.k, self.bits, self.block_size)
         for name, allowed in (("zero_point", ZERO_POINTS), ("scale_type", SCALE_TYPES)):
             if (value := getattr(self, name)) not in allowed:
                 raise FuserError(f"{name} must be one of {', '.join(allowed)}, got {value!r}")
+        if self.codebook is not None:
+            object.__setattr__(self, "codebook", checked_codebook(self.codebook, self.bits, self.zero_point))
 
     @property
     def blocks(self) -> int:
@@ -72,7 +99,7 @@ class TileLayout:
         """The size of the blob of `n` columns."""
         return -(-n // TILE_N) * self.blocks * self._record().itemsize
 
-    def attributes(self) -> dict[str, int | str | list[int]]:
+    def attributes(self) -> dict[str, int | str | list[int] | list[float]]:
         """The node attributes that describe this layout. `tile_shape` is [along K, along N]."""
         return {
             "K": int(self.k),
@@ -81,7 +108,8 @@ class TileLayout:
             "zero_point": self.zero_point,
             "scale_type": self.scale_type,
             "tile_shape": [int(self.block_size), TILE_N],
-            "layout_version": LAYOUT_VERSION,
+            "layout_version": LAYOUT_VERSION if self.codebook is None else CODEBOOK_VERSION,
+            **({} if self.codebook is None else {"codebook": list(self.codebook)}),
         }
 
     @classmethod
@@ -94,9 +122,13 @@ class TileLayout:
             value = attributes[name]
             return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-        if (version := get("layout_version")) != LAYOUT_VERSION:
-            raise FuserError(f"layout_version {version!r} is unknown: this release reads {LAYOUT_VERSION}")
-        layout = cls(get("K"), get("bits"), get("block_size"), get("zero_point"), get("scale_type"))
+        if (version := get("layout_version")) not in (LAYOUT_VERSION, CODEBOOK_VERSION):
+            known = f"{LAYOUT_VERSION} and {CODEBOOK_VERSION}"
+            raise FuserError(f"layout_version {version!r} is unknown: this release reads {known}")
+        if version == LAYOUT_VERSION and "codebook" in attributes:
+            raise FuserError(f"a codebook needs layout_version {CODEBOOK_VERSION}")
+        codebook = get("codebook") if version == CODEBOOK_VERSION else None
+        layout = cls(get("K"), get("bits"), get("block_size"), get("zero_point"), get("scale_type"), codebook)
         shape, expected = get("tile_shape"), [layout.block_size, TILE_N]
         if not isinstance(shape, list | tuple) or list(shape) != expected:
             raise FuserError(f"tile_shape must be {expected}, got {shape!r}")

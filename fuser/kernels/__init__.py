@@ -17,17 +17,22 @@ def prepare(
     k: int,
     bits: int = 4,
     block_size: int,
+    codebook: Any = None,
     backend: str | None = None,
 ) -> Weight:
     """Pack a weight once; call the result as `weight(a, accuracy="exact", split_k=None)`.
 
     `b` is uint8 [N, blocks, block_size * bits / 8] and `scales` is [N, blocks]. `zero_points` are uint8,
     packed like `b` with each row padded to a byte, or real like `scales`; without them zero is
-    2**(bits - 1). Scales and zero points may be flat. Raises FuserError on bad operands, and on a
+    2**(bits - 1). Scales and zero points may be flat. With a `codebook` of 16 levels, a 4-bit code
+    stands for its level, and there are no zero points. Raises FuserError on bad operands, and on a
     `backend` that cannot run.
     """
     return Weight(
-        check_operands(b, scales, zero_points, bias, k=k, bits=bits, block_size=block_size), backend
+        check_operands(
+            b, scales, zero_points, bias, k=k, bits=bits, block_size=block_size, codebook=codebook
+        ),
+        backend,
     )
 
 
@@ -40,6 +45,7 @@ def matmul_nbits(
     *,
     bits: int = 4,
     block_size: int,
+    codebook: Any = None,
     accuracy: str = "exact",
     backend: str | None = None,
     split_k: int | None = None,
@@ -47,6 +53,14 @@ def matmul_nbits(
     """Give `a @ dequantize(b).T + bias` in one shot. It packs `b` on each call: to reuse it, `prepare`."""
     a = check_activations(a)
     weight = prepare(
-        b, scales, zero_points, bias, k=a.shape[-1], bits=bits, block_size=block_size, backend=backend
+        b,
+        scales,
+        zero_points,
+        bias,
+        k=a.shape[-1],
+        bits=bits,
+        block_size=block_size,
+        codebook=codebook,
+        backend=backend,
     )
     return weight(a, accuracy=accuracy, split_k=split_k)

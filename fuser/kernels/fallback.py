@@ -18,12 +18,19 @@ def pick(problem: Problem, variants: list[Variant], split_k: int | None) -> Choi
 
 
 def pack(operands: Operands) -> Packed:
-    b, scales = operands.b.copy(), operands.scales.copy()
+    b, scales, codebook = operands.b.copy(), operands.scales.copy(), operands.codebook
     zero_points, bias = (None if x is None else x.copy() for x in (operands.zero_points, operands.bias))
 
     def multiply(a: NDArray[Any], problem: Problem, choice: Choice) -> NDArray[Any]:
         return reference.matmul(
-            a, b, scales, zero_points, bias, bits=problem.bits, block_size=problem.block_size
+            a,
+            b,
+            scales,
+            zero_points,
+            bias,
+            bits=problem.bits,
+            block_size=problem.block_size,
+            codebook=codebook,
         )
 
     return multiply

@@ -18,8 +18,10 @@ def _integers(*names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
 
 
 class CProblem(ctypes.Structure):
-    _fields_ = _integers(
-        "m", "n", "k", "bits", "block_size", "zero_point", "scale_type", "half_activations", "accuracy"
+    _fields_ = (
+        *_integers("m", "n", "k", "bits", "block_size", "zero_point", "scale_type"),
+        *_integers("half_activations", "accuracy"),
+        ("codebook", ctypes.c_float * 16),
     )
 
 

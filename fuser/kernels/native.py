@@ -19,6 +19,8 @@ from fuser.kernels.variants import ALGORITHMS, Choice, Problem, Variant
 ANY_ALGORITHM = -1
 ANY_SPLIT = 0
 MAX_THREADS = 1024
+CODEBOOK = len(ZERO_POINTS)
+"""In a problem's `zero_point`."""
 
 
 def default_isa() -> str:
@@ -72,7 +74,7 @@ class TiledWeight:
         if operands.zero_point == "float":
             zero_points = zero_points.astype(np.float32)
             floats.append(zero_points)
-        self._scale_type = narrowest(*floats)
+        self._scale_type, self._codebook = narrowest(*floats), operands.codebook
         layout = TileLayout(
             operands.k, operands.bits, operands.block_size, operands.zero_point, self._scale_type
         )
@@ -86,7 +88,7 @@ class TiledWeight:
         result = np.empty((problem.m, problem.n), a.dtype)
         error = library.load().fuser_matmul(
             choice.variant.family.encode(),
-            _c_problem(problem, self._scale_type),
+            _c_problem(problem, self._scale_type, self._codebook),
             library.CPlan(ALGORITHMS.index(choice.variant.algorithm), choice.split_k),
             a.ctypes.data,
             self._blob.ctypes.data,
@@ -100,15 +102,18 @@ class TiledWeight:
 
 
 @functools.lru_cache(maxsize=256)
-def _c_problem(problem: Problem, scale_type: str) -> library.CProblem:
+def _c_problem(
+    problem: Problem, scale_type: str, codebook: tuple[float, ...] | None = None
+) -> library.CProblem:
     return library.CProblem(
         problem.m,
         problem.n,
         problem.k,
         problem.bits,
         problem.block_size,
-        ZERO_POINTS.index(problem.zero_point),
+        ZERO_POINTS.index(problem.zero_point) if codebook is None else CODEBOOK,
         SCALE_TYPES.index(scale_type),
         problem.dtype == "float16",
         ACCURACIES.index(problem.accuracy),
+        codebook or (),
     )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fuser.errors import FuserError
-from fuser.formats.tiled import check_format
+from fuser.formats.tiled import check_format, checked_codebook
 
 REAL_TYPES = ("float32", "float16", "bfloat16")
 
@@ -30,6 +30,7 @@ class Operands:
     block_size: int
     zero_point: str  # "none", "packed" or "float"
     device: str  # "cpu", "cuda:0", ...
+    codebook: tuple[float, ...] | None = None
 
 
 def type_name(array: Any) -> str:
@@ -51,7 +52,15 @@ def as_array(name: str, value: Any) -> Any:
 
 
 def check_operands(
-    b: Any, scales: Any, zero_points: Any, bias: Any, *, k: int, bits: int, block_size: int
+    b: Any,
+    scales: Any,
+    zero_points: Any,
+    bias: Any,
+    *,
+    k: int,
+    bits: int,
+    block_size: int,
+    codebook: Any = None,
 ) -> Operands:
     """Check one weight's operands against each other, and give flat scales and zero points their rows."""
     check_format(k, bits, block_size)
@@ -86,7 +95,11 @@ def check_operands(
         zero_points = checked("zero_points", zero_points, ("uint8", *REAL_TYPES), n, width)
     if bias is not None:
         bias = checked("bias", bias, REAL_TYPES, n)
-    return Operands(b, scales, zero_points, bias, n, k, bits, block_size, zero_point, device)
+    if codebook is not None:
+        if device != "cpu":
+            raise FuserError(f"only the CPU kernels take a codebook, and b is on {device}")
+        codebook = checked_codebook(codebook, bits, zero_point)
+    return Operands(b, scales, zero_points, bias, n, k, bits, block_size, zero_point, device, codebook)
 
 
 def check_activations(a: Any, *, k: int | None = None, device: str | None = None) -> Any:

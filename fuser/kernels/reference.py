@@ -1,5 +1,6 @@
 """MatMulNBits in numpy: the readable definition, and the backend where nothing else can run."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,18 @@ def dequantize(
     k: int,
     bits: int,
     block_size: int,
+    codebook: Sequence[float] | None = None,
 ) -> NDArray[np.float32]:
-    """Give `(codes - zero) * scale` as float32 [n, k]. Without zero points, zero is 2**(bits - 1)."""
+    """Give `(codes - zero) * scale` as float32 [n, k]. Without zero points, zero is 2**(bits - 1).
+
+    With a codebook it is `codebook[codes] * scale`.
+    """
     n, blocks = len(b), -(-k // block_size)
-    weight = unpack_bits(b, bits).reshape(n, blocks, block_size).astype(np.float32)
-    if zero_points is None:
+    codes = unpack_bits(b, bits).reshape(n, blocks, block_size)
+    weight = codes.astype(np.float32)
+    if codebook is not None:
+        weight = np.array(codebook, np.float32)[codes]
+    elif zero_points is None:
         weight -= 2 ** (bits - 1)
     elif zero_points.dtype == np.uint8:
         rows = zero_points.reshape(n, -(-blocks * bits // 8))
@@ -43,6 +51,7 @@ def matmul(
     *,
     bits: int,
     block_size: int,
+    codebook: Sequence[float] | None = None,
 ) -> NDArray[Any]:
     """Give `a @ dequantize(...).T + bias` in a's type, computed in float32 a panel of columns at a time.
 
@@ -56,7 +65,9 @@ def matmul(
         for start in range(0, n, width):
             panel = slice(start, start + width)
             zeros = None if zero_points is None else zero_points[panel]
-            weight = dequantize(b[panel], scales[panel], zeros, k=k, bits=bits, block_size=block_size)
+            weight = dequantize(
+                b[panel], scales[panel], zeros, k=k, bits=bits, block_size=block_size, codebook=codebook
+            )
             result[:, panel] = rows @ weight.T
         if bias is not None:
             result += bias

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fuser.errors import FuserError
 from fuser.kernels.dispatch import choose
 from fuser.kernels.operands import Operands, check_activations, type_name
 from fuser.kernels.variants import Choice, Problem, backend_of
@@ -28,6 +29,8 @@ class Weight:
             "float16",  # the type that every variant takes
             device=operands.device,
         )
+        if operands.codebook is not None and str(backend).startswith("triton"):
+            raise FuserError(f"backend {backend!r} cannot run: only the CPU kernels take a codebook")
         variant = choose(self._form, backend).variant
         self._backend = backend
         self._packed = backend_of(variant).pack(operands)

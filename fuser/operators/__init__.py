@@ -21,6 +21,7 @@ from fuser.operators.layers.stock import (
 )
 from fuser.operators.lowbit import (
     gather_block_quantized,
+    matmul_bnb4,
     matmul_nbits,
     tiled_gather,
     tiled_matmul,
@@ -56,6 +57,7 @@ OPERATORS: Mapping[tuple[str, str], Operator] = {
     (operator.domain, operator.name): operator
     for operator in (
         matmul_nbits.OPERATOR,
+        matmul_bnb4.OPERATOR,
         gather_block_quantized.OPERATOR,
         tiled_matmul.OPERATOR,
         tiled_gather.OPERATOR,

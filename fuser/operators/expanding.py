@@ -1,5 +1,6 @@
 """Replaces every fused operator of a model by standard ones, for `unfuse` and for `verify`."""
 
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -47,6 +48,8 @@ def _expand_weights(model: ir.Model, style: str, spool: Spool, path: Path | None
         return 0
     for packed in weights:
         check_supported(packed, types)
+        if packed.repair:
+            warnings.warn(f"{describe(packed.node)}: {packed.repair.note}", stacklevel=2)
 
     needed = max(opset_needed(packed, types, style) for packed in weights)
     if needed > model.opset_imports.get("", 0):

@@ -34,7 +34,6 @@ def _integers_only(dtype: ir.DataType, node: ir.Node) -> None:
 
 
 def dequantize(call: Call) -> Expr:
-    _integers_only(call.data.dtype, call.node)
     stored_scale, scale, zero = call.operand(1), _spread(call, 1), _spread(call, 2)
     if stored_scale is None or scale is None:
         raise ValueError("it has no scale")

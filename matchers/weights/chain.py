@@ -1,6 +1,8 @@
 """From a weight's cone to the weights it may be: the matcher's middle, between consumer and codes."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from math import prod
 
@@ -16,7 +18,9 @@ from matchers.lazy.narrowing import rows_of, take
 from matchers.weights import diagnosis
 from matchers.weights.affine import Reading, could_be_codes, float_arithmetic, moved, readings
 from matchers.weights.blocks import find_blocks
+from matchers.weights.codebook import find_codebook, is_looked_up
 from matchers.weights.consumers.use import Use
+from matchers.weights.factors import without_factor
 from matchers.weights.levels import find_levels, is_whole
 from matchers.weights.weight import Match, Weight
 
@@ -46,15 +50,39 @@ class Chain:
     def matches(self) -> Iterator[Match]:
         """The readings that have a block structure, likeliest first. Raises a Refusal if there is none."""
         self.check_batch()
-        refusals = []
+        refusals: list[tuple[Reading, Refusal]] = []
         candidates = self.readings()
         for reading in self._narrow_first(candidates):
             try:
                 yield self.match(reading)
             except Refusal as refusal:
-                refusals.append(refusal.detached())
-        if len(refusals) == len(candidates):
-            raise refusals[0] if refusals else diagnosis.no_codes(self.root)
+                refusals.append((reading, refusal.detached()))
+        found = len(refusals) < len(candidates)
+        # These come last, as unpacking can look like either: `byte & mask[k]` has few levels, and a factor.
+        for place, (reading, earlier) in enumerate(refusals):
+            try:
+                yield self._unusual(reading, earlier)
+                found = True
+            except Refusal as refusal:
+                refusals[place] = reading, refusal.detached()
+        if not found:
+            raise refusals[0][1] if refusals else diagnosis.no_codes(self.root)
+
+    def _unusual(self, reading: Reading, refusal: Refusal) -> Match:
+        """The reading with a codebook, or with a factor for each input channel, or with both."""
+        stored = diagnosis.stored_codes(reading.codes) is not None
+        if stored and refusal.code in ("codebook", "float-codes", "non-linear", "too-wide"):
+            try:
+                return self.match(reading, any_levels=True)
+            except Refusal as later:
+                # Levels that do make a codebook are not what is at fault.
+                rows = partial(self.cone.evaluator.window, reading.codes)
+                refusal = later.detached() if find_codebook(rows, self.n, self.k) else refusal
+        if refusal.code in ("irregular-scales", "scales-along-n"):
+            with suppress(Refusal):
+                if split := without_factor(reading, self.cone.evaluator):
+                    return replace(self.match(split[0], any_levels=stored), factor=split[1])
+        raise refusal.detached()
 
     def _narrow_first(self, candidates: list[Reading]) -> list[Reading]:
         """`(byte & 0xF0) / 16` also reads as 8-bit codes under a scale, which would double the weight."""
@@ -67,9 +95,10 @@ class Chain:
         row = self.cone.evaluator.window(reading.codes, Window(0, 0, 1))
         return float(row.max()) - float(row.min()) < 16 if is_whole(row) else None
 
-    def match(self, reading: Reading) -> Match:
+    def match(self, reading: Reading, *, any_levels: bool = False) -> Match:
+        """With `any_levels`, codes that are no whole numbers may be the levels of a codebook."""
         n, k, evaluator = self.n, self.k, self.cone.evaluator
-        if not is_whole(evaluator.window(reading.codes, Window(0, 0, min(n, 32)))):
+        if not (any_levels or is_whole(evaluator.window(reading.codes, Window(0, 0, min(n, 32))))):
             raise diagnosis.bad_codes(reading.codes, self.root, evaluator, n)
         given = {name: expr for name in ("scale", "zero", "offset") if (expr := getattr(reading, name))}
         blocks = find_blocks([partial(evaluator.window, expr) for expr in given.values()], n, k)
@@ -88,18 +117,25 @@ class Chain:
         source = reading.codes.source
         least_bits = 4 if source is not None and source.dtype.bitwidth == 4 else 2
         levels = find_levels(codes, n, k, blocks.group, least_bits)
-        if levels is None:
-            raise diagnosis.bad_codes(reading.codes, self.root, evaluator, n)
-        offset = found.get("offset")
-        weight = Weight(
-            codes=levels.codes,
-            bits=levels.bits,
+        # A table of a few whole numbers is half as large as the 8-bit codes that it gives.
+        tabled = any_levels if levels is None else levels.bits > 4 and is_looked_up(reading.codes)
+        book = find_codebook(codes, n, k) if tabled else None
+        ones = np.ones((n, -(-k // blocks.group)), np.float32)
+        zero, offset = found.get("zero", np.float32(0)) * ones, found.get("offset")
+        grouped = partial(
+            Weight,
             group=blocks.group,
-            scale=np.ascontiguousarray(found.get("scale", np.ones_like(levels.base))),
-            zero=np.ascontiguousarray(found.get("zero", np.float32(0)) - levels.base),
+            scale=np.ascontiguousarray(found.get("scale", ones)),
             offset=offset if offset is not None and offset.any() else None,
             order=blocks.order,
         )
+        if book is not None:
+            common = zero[0, 0] if (zero == np.rint(zero[0, 0])).all() else np.float32(0)
+            weight = grouped(book.codes, 4, zero=zero - common, table=book.table - common)
+        elif levels is not None:
+            weight = grouped(levels.codes, levels.bits, zero=np.ascontiguousarray(zero - levels.base))
+        else:
+            raise diagnosis.bad_codes(reading.codes, self.root, evaluator, n)
         return Match(weight, self.root.dtype, self.precision(), self.original)
 
     def check_batch(self) -> None:

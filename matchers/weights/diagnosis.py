@@ -13,6 +13,7 @@ from matchers.lazy.expr import Expr, Layout, Lookup, Map, Stored, walk
 from matchers.weights.affine import Reading, code_operands, could_be_codes
 from matchers.weights.blocks import SMALLEST_GROUP, find_blocks
 from matchers.weights.levels import is_whole
+from matchers.weights.widths import CODEBOOK_LEVELS
 
 SAMPLE_ELEMENTS = 4096
 
@@ -81,7 +82,10 @@ def bad_codes(codes: Expr, root: Expr, evaluator: Evaluator, n: int) -> Refusal:
     op = core.node.op_type if core.node else ""
     whole = all(is_whole(evaluator.window(codes, window)) for window in slabs(n, codes.shape[1]))
     if isinstance(core, Lookup) or op.startswith("Gather"):
-        return Refusal("codebook", at, "the codes index a table whose entries are not evenly spaced")
+        if isinstance(core, Lookup) and not np.isfinite(evaluator.whole(core.inputs[0])).all():
+            return Refusal("not-finite", at, "a level of the table that the codes index is NaN or Inf")
+        message = f"the codes index more than {CODEBOOK_LEVELS} levels, which are not evenly spaced"
+        return Refusal("codebook", at, message)
     if not whole and isinstance(core, Stored) and (stored := stored_codes(root)) and stored is not core:
         return Refusal("non-linear", _last(root, "Div"), "the codes are in a divisor")
     if whole:

@@ -26,6 +26,7 @@ class Weight:
     """`(codes - zero) * scale + offset`, one row per output column, in groups along K.
 
     The last group may be short. With an `order`, column j of the codes is column order[j] of the weight.
+    With a `table`, the codes are 4-bit indices, and `table[codes]` stands in their place.
     """
 
     codes: NDArray[np.uint8]
@@ -37,6 +38,7 @@ class Weight:
     zero: Floats
     offset: Floats | None = None
     order: NDArray[np.int64] | None = None
+    table: Floats | None = None
 
     @property
     def n(self) -> int:
@@ -58,6 +60,10 @@ class Match:
     """The coarsest float type of the chain's arithmetic, whose epsilon bounds a rounding difference."""
     original: Callable[[Window], Array]
     """Rows of the [n, k] weight by the chain's own operators, in float32 and not yet rounded to `dtype`."""
+    factor: Floats | None = None
+    """[k]: what each column of `weight` is still to be multiplied by, in the original's order."""
+    stranded: bool = False
+    """Whether the target cannot run the weight as it stands, so that even a slow form is a gain."""
 
 
 def group_extremes(codes: Array, group: int) -> tuple[Array, Array]:

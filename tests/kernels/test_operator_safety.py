@@ -20,7 +20,7 @@ RUN_ERRORS = (Fail, InvalidArgument)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"layout_version": 2}, "layout_version 2 is unknown"),
+        ({"layout_version": 3}, "layout_version 3 is unknown"),
         ({"layout_version": None}, "layout_version is missing"),
         ({"K": 0}, "K must be from 1"),
         ({"K": 2**62}, "K must be from 1"),

@@ -65,7 +65,7 @@ def test_a_stored_model_of_layout_version_1_still_unpacks():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"layout_version": 2}, "layout_version 2 is unknown"),
+        ({"layout_version": 3}, "layout_version 3 is unknown"),
         ({"K": -1}, "K must be from 1"),
         ({"bits": [4]}, "bits must be an integer"),
         ({"zero_point": b"\xff"}, "zero_point must be one of"),

@@ -35,10 +35,13 @@ class Weight:
     scales: np.ndarray
     zero_points: np.ndarray | None
     bias: np.ndarray | None
+    codebook: tuple | None = None
 
     @property
     def layout(self):
-        return TileLayout(self.k, self.bits, self.block_size, self.zero_point, self.scales.dtype.name)
+        return TileLayout(
+            self.k, self.bits, self.block_size, self.zero_point, self.scales.dtype.name, self.codebook
+        )
 
     def blob(self):
         return self.layout.pack(self.b, self.scales, self.zero_points)
@@ -46,7 +49,12 @@ class Weight:
     def prepare(self, backend=None):
         operands = self.b, self.scales, self.zero_points, self.bias
         return fuser.kernels.prepare(
-            *operands, k=self.k, bits=self.bits, block_size=self.block_size, backend=backend
+            *operands,
+            k=self.k,
+            bits=self.bits,
+            block_size=self.block_size,
+            codebook=self.codebook,
+            backend=backend,
         )
 
     def dense(self):
@@ -57,6 +65,11 @@ class Weight:
             return bits.reshape(self.n, -1, self.bits) @ 2.0 ** np.arange(self.bits)
 
         block = np.arange(self.k) // self.block_size
+        if self.codebook is not None:
+            return (
+                np.array(self.codebook, np.float64)[codes(self.b)[:, : self.k].astype(int)]
+                * self.scales[:, block]
+            )
         zero = 2.0 ** (self.bits - 1)
         if self.zero_points is not None:
             zero = (codes(self.zero_points) if self.zero_point == "packed" else self.zero_points)[:, block]

@@ -75,7 +75,8 @@ def _read(node: ir.Node) -> tuple[DeviceWeight, str]:
     (packed,) = operators.read(node, {}) or ()
     form, bias = packed.form, packed.bias_array()
     variable = sorted(form.variable | ({"bias"} if form.bias and bias is None else set()))
-    if obstacle := packed.obstacle or (variable and f"its {variable[0]} is not constant"):
+    fault = packed.repair and "its zero points have a wrong shape, which `onnx-fuser fuse` repairs"
+    if obstacle := packed.obstacle or fault or (variable and f"its {variable[0]} is not constant"):
         raise FuserError(f"node {node.name!r} cannot become a module: {obstacle}")
     b, scales, zero_points, g_idx = packed.arrays()
     if g_idx is not None and not np.array_equal(g_idx, np.arange(packed.k) // form.block_size):

@@ -18,8 +18,9 @@ def as_match(packed: Packed) -> Match:
     form, n, k = packed.form, packed.n, packed.k
     b, stored_scales, stored_zeros, g_idx = packed.arrays()
     scales = stored_scales.astype(np.float32)
+    table = None if packed.codebook is None else np.array(packed.codebook, np.float32)
     if stored_zeros is None:
-        zeros = np.full_like(scales, 2 ** (form.bits - 1))
+        zeros = np.full_like(scales, 2 ** (form.bits - 1) if table is None else 0)
     elif form.zero_point == "packed":
         zeros = unpack_bits(stored_zeros, form.bits)[:, : packed.blocks].astype(np.float32)
     else:
@@ -35,7 +36,8 @@ def as_match(packed: Packed) -> Match:
         return lambda window: np.take(window.of(values), block_of, axis=1)
 
     def original(window: Window) -> Array:
-        return np.asarray((stored_codes(window) - by_column(zeros)(window)) * by_column(scales)(window))
+        levels = stored_codes(window) if table is None else np.take(table, stored_codes(window))
+        return np.asarray((levels - by_column(zeros)(window)) * by_column(scales)(window))
 
     group, order, parameters = form.block_size, None, [scales, zeros]
     if g_idx is not None:
@@ -46,5 +48,5 @@ def as_match(packed: Packed) -> Match:
     codes = np.empty((n, k), np.uint8)
     for window in slabs(n, k):
         window.of(codes)[...] = stored_codes(window)[:, slice(None) if order is None else order]
-    weight = Weight(codes, form.bits, group, parameters[0], parameters[1], order=order)
+    weight = Weight(codes, form.bits, group, parameters[0], parameters[1], order=order, table=table)
     return Match(weight, packed.dtype, packed.dtype, original)

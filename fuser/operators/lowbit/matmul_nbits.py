@@ -1,15 +1,18 @@
 """com.microsoft MatMulNBits(A, B, scales, zero_points?, g_idx?, bias?)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
+from fuser.errors import FuserError
 from fuser.formats import INT8_LEVEL
 from fuser.graph.editing import Patch
 from fuser.operators.checks import Checker
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
+from fuser.operators.lowbit.zero_points import Repair, repaired
 from fuser.operators.operator import MICROSOFT, WeightOperator
 from fuser.targets.forms import Form
 from matchers.graph.constants import constant_tensor, elements, fixed_array, origin
@@ -86,6 +89,7 @@ def read(check: Checker) -> tuple[Packed, ...]:
     )
     if packed.plain:
         _check_shapes(check, packed, scales)
+        packed = replace(packed, repair=_check_zero_points(check, packed))
     return (packed,)
 
 
@@ -93,9 +97,6 @@ def _check_shapes(check: Checker, packed: Packed, scales: ir.Value) -> None:
     n, blocks, form = packed.n, packed.blocks, packed.form
     check.shaped("B", packed.b, [n, blocks, form.block_size * form.bits // 8])
     _check_rows(check, "scales", scales, n, blocks)
-    if packed.zero_points is not None:
-        width = -(-blocks * form.bits // 8) if form.zero_point == "packed" else blocks
-        _check_rows(check, "zero_points", packed.zero_points, n, width)
     if packed.g_idx is not None:
         check.typed("g_idx", packed.g_idx, [ir.DataType.INT32])
         check.shaped("g_idx", packed.g_idx, [packed.k], [blocks * form.block_size])
@@ -103,6 +104,22 @@ def _check_shapes(check: Checker, packed: Packed, scales: ir.Value) -> None:
             groups = groups[: packed.k]
             if (stray := groups[(groups < 0) | (groups >= blocks)]).size:
                 check.fail_input("g_idx", packed.g_idx, f"values from 0 to {blocks - 1}", stray[0])
+
+
+def _check_zero_points(check: Checker, packed: Packed) -> Repair | None:
+    """A wrong shape is an error, unless the zero points are constant and can be read in only one way."""
+    n, blocks, form, value = packed.n, packed.blocks, packed.form, packed.zero_points
+    if value is None:
+        return None
+    width = -(-blocks * form.bits // 8) if form.zero_point == "packed" else blocks
+    try:
+        _check_rows(check, "zero_points", value, n, width)
+    except FuserError:
+        tensor = constant_tensor(value)
+        if tensor is None or (repair := repaired(tensor.numpy(), n, blocks, form.bits)) is None:
+            raise
+        return repair
+    return None
 
 
 def _check_rows(check: Checker, role: str, value: ir.Value, n: int, width: int) -> None:
@@ -113,10 +130,12 @@ def _check_rows(check: Checker, role: str, value: ir.Value, n: int, width: int) 
 
 def _load(packed: Packed) -> Arrays:
     n = packed.n
+    zeros = None if packed.zero_points is None else elements(packed.zero_points)
+    zeros = packed.repair.zero_points if packed.repair else zeros
     return Arrays(
         elements(packed.b).reshape(n, packed.blocks, -1),
         elements(packed.scales).reshape(n, -1),
-        None if packed.zero_points is None else elements(packed.zero_points).reshape(n, -1),
+        None if zeros is None else zeros.reshape(n, -1),
         None if packed.g_idx is None else elements(packed.g_idx)[: packed.k].astype(np.int32),
     )
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.formats import DOMAIN
+from fuser.operators.lowbit.zero_points import Repair
 from fuser.targets.forms import Form
 from matchers.graph.constants import fixed_array
 from matchers.weights.consumers.use import Stack
@@ -61,6 +62,10 @@ class Packed:
     """Where this output's part of the bias starts, in a node with several outputs."""
     stack: Stack | None = None
     """How the `n` columns are divided into matrices, and which of them the node takes."""
+    codebook: tuple[float, ...] | None = None
+    """The level that each code stands for, where that is not the code less a zero point."""
+    repair: Repair | None = field(default=None, compare=False)
+    """What takes the place of `zero_points`, if their shape is wrong."""
 
     @property
     def tiled(self) -> bool:
@@ -73,7 +78,7 @@ class Packed:
     @property
     def editable(self) -> bool:
         """Whether its level, its bias and its ranks can change while its tensors stay."""
-        return self.plain and self.form.op == "matmul" and not self.tiled
+        return self.plain and self.form.op == "matmul" and not self.tiled and self.codebook is None
 
     @property
     def blocks(self) -> int:

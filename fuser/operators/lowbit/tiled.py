@@ -68,6 +68,7 @@ def members_of(
             load=partial(_load, layout, starts[place]),
             obstacle="its tiled weight is not constant" if form.variable else None,
             first_column=columns[place],
+            codebook=layout.codebook,
         )
         for place, output in enumerate(check.node.outputs)
     )

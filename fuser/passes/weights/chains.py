@@ -88,7 +88,7 @@ class ChainSource:
         stock, weight, last = self._profile.fallback or self._profile, match.weight, self.cone.nodes[-1]
         direct = sole_reader(self._site.weight) is self.node and self._site.index == 1
         direct &= self.node.op_type in ("MatMul", "Gemm") and not self.node.attributes.get_int("transB", 0)
-        direct &= len(self.cone.lower().shape) == 2
+        direct &= len(self.cone.lower().shape) == 2 and weight.table is None
         if not (stock.fuses_at_load and direct and last.op_type == "DequantizeLinear"):
             return None
         # It takes one scale, or one per column, as blocks of 32.

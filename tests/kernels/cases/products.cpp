@@ -10,6 +10,8 @@ namespace {
 
 enum class Values { kRandom, kHighest, kLowest, kNotFinite };
 
+enum class Levels { kEven, kWhole, kAny };
+
 struct Case {
   int64_t m, k;
   std::vector<int64_t> widths;
@@ -19,6 +21,7 @@ struct Case {
   bool half;
   int64_t split_k;
   Values values;
+  Levels levels = Levels::kEven;  // or else a codebook
 };
 
 // Stores `value`, and gives it back as it was rounded.
@@ -39,11 +42,21 @@ double put(uint8_t* values, int64_t index, ScaleType type, double value) {
 struct Inputs {
   Layout layout;
   int64_t tiles = 0;
+  float levels[kCodebookLevels] = {};
   Bytes blob, activations, bias;
   std::vector<double> weights;  // [tiles * kTileN, k]
 
   explicit Inputs(const Case& c)
       : layout(make_layout(c.k, c.bits, c.block_size, c.zero_point, ScaleType(random_bits() % 3))) {
+    if (c.levels != Levels::kEven) {
+      // The first and the last are the extremes of int8.
+      for (float& level : levels) level = float(uniform(-128, 127));
+      if (c.levels == Levels::kWhole) {
+        for (float& level : levels) level = std::round(level);
+      }
+      levels[0] = -128, levels[kCodebookLevels - 1] = 127;
+      layout = with_codebook(layout, levels);
+    }
     int64_t columns = 0;
     for (int64_t n : c.widths) tiles += ceil_div(n, kTileN), columns += n;
     blob.resize(tiles * layout.tile_bytes);
@@ -86,7 +99,7 @@ struct Inputs {
       const int64_t code = is_extreme(c) ? extreme : random_bits() & top, bit = i * c.bits;
       codes[(bit / 32 * kTileN + lane) * 4 + bit % 32 / 8] |= code << bit % 8;
       if (const int64_t step = block * c.block_size + i; step < c.k)
-        weights[column * c.k + step] = (code - zero) * scale;
+        weights[column * c.k + step] = (c.levels == Levels::kEven ? code - zero : levels[code]) * scale;
     }
   }
 };
@@ -147,6 +160,18 @@ std::vector<Case> all_cases() {
     cases.push_back({151, 33, {150, 0, 3}, bits, 16, ZeroPoint::kPacked, false, 1, Values::kRandom});
     cases.push_back({7, 2500, {33}, bits, 2048, ZeroPoint::kFloat, true, 2, Values::kRandom});
   }
+  for (Levels levels : {Levels::kWhole, Levels::kAny}) {
+    for (int64_t block_size : {16, 32, 128}) {
+      for (int64_t m : {1, 2, 3, 4, 5, 7, 13, 22}) {
+        const int64_t k = 40 + random_bits() % 260, split_k = 1 + random_bits() % 3;
+        cases.push_back(
+            {m, k, {21, 7}, 4, block_size, ZeroPoint::kNone, m % 3 == 0, split_k, Values::kRandom, levels});
+      }
+      for (Values values : {Values::kHighest, Values::kLowest, Values::kNotFinite}) {
+        cases.push_back({4, 160, {16}, 4, block_size, ZeroPoint::kNone, false, 1, values, levels});
+      }
+    }
+  }
   return cases;
 }
 
@@ -184,7 +209,8 @@ void check_products(const Isa& isa) {
   for (const Case& c : all_cases()) {
     const Inputs in(c);
     const std::string form = " at M=" + std::to_string(c.m) + " K=" + std::to_string(c.k) + ", " +
-                             std::to_string(c.bits) + " bits, block " + std::to_string(c.block_size);
+                             std::to_string(c.bits) + " bits, block " + std::to_string(c.block_size) +
+                             (c.levels == Levels::kEven ? "" : ", with a codebook");
     Array row(c.k, c.half);
     isa.kernels.product.gather(in.layout, in.blob.data(), in.tiles * kTileN - 1, row.results());
     judge(isa, "gather" + form, row.values(), {in.weights.end() - c.k, in.weights.end()}, kTolerance[0],

@@ -2,7 +2,8 @@
 
     B -> Reshape -> mask and shift -> Concat -> Reshape -> Cast -> Sub -> Mul -> Reshape -> Slice
 
-In the qdq style one DequantizeLinear stands for Cast, Sub and Mul wherever it can.
+In the qdq style one DequantizeLinear stands for Cast, Sub and Mul wherever it can. With a codebook, a Gather
+of its levels stands for the Sub.
 """
 
 from collections.abc import Sequence
@@ -32,9 +33,10 @@ class Operands:
     """Of the scales."""
 
 
-def own_operands(packed: Packed) -> Operands:
+def own_operands(patch: Patch, packed: Packed) -> Operands:
     assert packed.scales is not None
-    return Operands(packed.b, packed.scales, packed.zero_points, packed.dtype)
+    zeros = patch.constant("zero_points", packed.repair.zero_points) if packed.repair else packed.zero_points
+    return Operands(packed.b, packed.scales, zeros, packed.dtype)
 
 
 def store(patch: Patch, spool: Spool, packed: Packed) -> Operands:
@@ -52,6 +54,8 @@ def store(patch: Patch, spool: Spool, packed: Packed) -> Operands:
 
 def working_type(packed: Packed, scales: NDArray[Any]) -> ir.DataType:
     """A tiled weight may hold its scales in another type than its activations'. The wider loses nothing."""
+    if packed.codebook is not None:
+        return ir.DataType.FLOAT
     return max(packed.dtype, ir.DataType.from_numpy(scales.dtype), key=lambda dtype: dtype.itemsize)
 
 
@@ -73,6 +77,8 @@ def dequantize(patch: Patch, packed: Packed, operands: Operands, qdq: bool) -> i
         return value if padded == packed.k else patch.slice(value, 1, 0, packed.k)
 
     def affine(codes: ir.Value, scales: ir.Value, zeros: ir.Value | None) -> ir.Value:
+        if packed.codebook is not None:
+            return patch.op("Mul", look_up(patch, packed, codes), scales)
         if zeros is None:
             zeros = patch.constant("zero_point", np.array(2 ** (form.bits - 1), dtype.numpy()))
         elif form.zero_point == "packed":
@@ -101,8 +107,14 @@ def dequantize(patch: Patch, packed: Packed, operands: Operands, qdq: bool) -> i
     return weight if dtype == packed.dtype else patch.cast(weight, packed.dtype)
 
 
+def look_up(patch: Patch, packed: Packed, codes: ir.Value) -> ir.Value:
+    """The codebook's levels, in float32."""
+    levels = patch.constant("levels", np.array(packed.codebook, np.float32))
+    return patch.op("Gather", levels, patch.cast(codes, ir.DataType.INT32))
+
+
 def fits_dequantize_linear(packed: Packed) -> bool:
-    return packed.form.zero_point != "float" and packed.form.dtype != "float64"
+    return packed.form.zero_point != "float" and packed.form.dtype != "float64" and packed.codebook is None
 
 
 def dequantize_linear(
@@ -121,9 +133,15 @@ def dequantize_linear(
 
 
 def unpack(
-    patch: Patch, value: ir.Value, shape: Sequence[int], bits: int, keep: int | None = None
+    patch: Patch,
+    value: ir.Value,
+    shape: Sequence[int],
+    bits: int,
+    keep: int | None = None,
+    *,
+    high_first: bool = False,
 ) -> ir.Value:
-    """Bytes of `shape` as one uint8 per code, lowest bits first. `keep` cuts the last axis."""
+    """Bytes of `shape` as one uint8 per code, by default lowest bits first. `keep` cuts the last axis."""
     if bits == 8:
         return patch.reshape(value, shape)
     column, shifts = patch.reshape(value, [*shape, 1]), range(0, 8, bits)
@@ -145,6 +163,7 @@ def unpack(
     )
     parts = [down(shift) if shift else column for shift in shifts]
     parts[:-1] = [patch.op(low_op, part, limit) for part in parts[:-1]]
+    parts = parts[::-1] if high_first else parts
     width = shape[-1] * len(shifts)
     codes = patch.reshape(patch.op("Concat", *parts, axis=len(shape)), [*shape[:-1], width])
     codes = codes if keep in (None, width) else patch.slice(codes, len(shape) - 1, 0, keep or 0)

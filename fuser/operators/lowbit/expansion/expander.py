@@ -27,6 +27,11 @@ QDQ_OPSET = 21
 def check_supported(packed: Packed, types: Types) -> None:
     if packed.plain:
         return
+    is_bnb4 = packed.codebook is not None and not packed.tiled
+    if is_bnb4 and any(
+        Checker(packed.node, types).dtype(value) for value in (packed.input, packed.stored[1])
+    ):
+        return
     if packed.form.op == "gather" and not packed.tiled:
         check = Checker(packed.node, types)
         if isinstance(geometry(check), Geometry) and check.dtype(check.required(2, "scales")):
@@ -103,7 +108,7 @@ class Expander:
 
     def _unpacked(self, patch: Patch, packed: Packed) -> ir.Value:
         if self._has_matmul_layout(packed):
-            operands = chains.own_operands(packed)
+            operands = chains.own_operands(patch, packed)
         else:
             operands = self._once(packed, None, lambda: chains.store(patch, self._spool, packed))
         return chains.dequantize(patch, packed, operands, self._takes_qdq(packed))

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from fuser.formats.tiled import has_integer_modes
+from fuser.passes.weights.fitting.codebooks import respelled
 from fuser.passes.weights.fitting.packing import Packing, pack
 from fuser.passes.weights.fitting.proof import prove
 from fuser.passes.weights.fitting.recipes import Recipe, find_recipes
@@ -51,7 +53,14 @@ class Fitter:
         return {key for key, readers in self._readers.items() if len(readers) > 1}
 
     def recipes(self, match: Match, wanted: Form) -> list[Recipe]:
-        recipes = find_recipes(replace(match, weight=without_flat_groups(match.weight)), wanted, self.profile)
+        return self._recipes(self._spelled(match, wanted), _typed(match, wanted))
+
+    def _spelled(self, match: Match, wanted: Form) -> Match:
+        weight = match.weight if match.weight.table is None else respelled(match, wanted, self.profile)
+        return replace(match, weight=weight if weight.table is not None else without_flat_groups(weight))
+
+    def _recipes(self, match: Match, wanted: Form) -> list[Recipe]:
+        recipes = find_recipes(match, wanted, self.profile)
         if not self._tied or wanted.op == "gather":
             return recipes
 
@@ -65,19 +74,22 @@ class Fitter:
         return sorted(recipes, key=is_for_head_only)
 
     def fit(self, match: Match, wanted: Form, recipes: Sequence[Recipe] = ()) -> tuple[Packing, Proof]:
-        key = _digest(match.weight) if self.shared else b""
+        key, wanted = _digest(match.weight) if self.shared else b"", _typed(match, wanted)
         if packing := self._reuse(self._packed.get(key), wanted):
+            packing = packing.with_factor(match.factor)
             try:
                 return packing, prove(match, packing)
             except Refusal:
                 pass  # This reader's chain rounds differently, and gets tensors of its own.
-        weight = without_flat_groups(match.weight)
+        spelled = self._spelled(match, wanted)
         # Only the kind of zero point bears on rounding, so one failure rules out all of its kind.
         failed: dict[bool, Refusal] = {}
-        for recipe in recipes or self.recipes(match, wanted):
+        for recipe in recipes or self._recipes(spelled, wanted):
             if (kind := recipe.zeros is None) in failed:
                 continue
-            packing = pack(weight, recipe, self.profile, self._spool)
+            packing = pack(spelled.weight, recipe, self.profile, self._spool)
+            packing = replace(packing, moves=(*_spelling(match, spelled), *packing.moves))
+            packing = packing.with_factor(match.factor)
             try:
                 proof = prove(match, packing)
             except Refusal as refusal:
@@ -93,15 +105,30 @@ class Fitter:
             return None
         if packing.layout is not None and packing.form.dtype != wanted.dtype:
             return None
+        if packing.is_bnb4:
+            return packing if wanted.op == "matmul" else None
+        accuracy = (
+            wanted.accuracy if packing.codebook is None or has_integer_modes(packing.codebook) else "exact"
+        )
         for bias in (wanted.bias, False):
-            form = replace(packing.form, op=wanted.op, accuracy=wanted.accuracy, bias=bias)
+            form = replace(packing.form, op=wanted.op, accuracy=accuracy, bias=bias)
             if form.dtype in (wanted.dtype, "float32") and self.profile.rejects(form) is None:
                 return replace(packing, form=form)
         return None
 
 
+def _typed(match: Match, wanted: Form) -> Form:
+    """In 16 bits, activations times a factor could overflow or vanish where their product does not."""
+    return wanted if match.factor is None or wanted.dtype == "float64" else replace(wanted, dtype="float32")
+
+
+def _spelling(match: Match, spelled: Match) -> list[str]:
+    as_integers = match.weight.table is not None and spelled.weight.table is None
+    return [f"a codebook as {spelled.weight.bits}-bit integers"] * as_integers
+
+
 def _digest(weight: Weight) -> bytes:
     digest = hashlib.sha256(repr((weight.n, weight.k, weight.bits, weight.group)).encode())
-    for array in (weight.codes, weight.scale, weight.zero, weight.offset, weight.order):
+    for array in (weight.codes, weight.scale, weight.zero, weight.offset, weight.order, weight.table):
         digest.update(b"-" if array is None else np.ascontiguousarray(array).data)
     return digest.digest()

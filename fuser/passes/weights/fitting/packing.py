@@ -8,6 +8,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.bitpack import pack_bits
+from fuser.formats.bnb4 import swap_nibbles
 from fuser.formats.tiled import TileLayout, narrowest
 from fuser.passes.weights.fitting.recipes import Recipe, round_up
 from fuser.passes.weights.fitting.zeros import float_zeros
@@ -15,7 +16,9 @@ from fuser.storage.spool import Spool
 from fuser.targets import Form, Profile
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array
-from matchers.weights.weight import Weight, per_column
+from matchers.weights.weight import Floats, Weight, per_column
+
+_FACTOR = "a factor per input channel moved off the weight"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +42,24 @@ class Packing:
     zero_points: ir.TensorProtocol | None = None
     correction: ir.TensorProtocol | None = None
     """[groups, n], float32: what each group of `stride` columns adds to each of its weights."""
+    codebook: tuple[float, ...] | None = None
+    factor: Floats | None = None
+    """[k]: what the activations, or an embedding's rows, are multiplied by."""
+
+    def with_factor(self, factor: Floats | None) -> "Packing":
+        """Readers with different factors can share the tensors."""
+        moves = [move for move in self.moves if move != _FACTOR] + [_FACTOR] * (factor is not None)
+        return replace(self, factor=factor, moves=tuple(moves))
+
+    @property
+    def is_bnb4(self) -> bool:
+        """If so, the tensors are MatMulBnb4's."""
+        return self.codebook is not None and self.layout is None
+
+    @property
+    def arrangement(self) -> tuple[bytes, bytes]:
+        """Equal for two weights that need the same done to their activations."""
+        return self.columns.tobytes(), b"" if self.factor is None else self.factor.tobytes()
 
     @property
     def node_k(self) -> int:
@@ -64,7 +85,8 @@ def pack(weight: Weight, recipe: Recipe, profile: Profile, spool: Spool) -> Pack
     columns[places] = np.arange(weight.k) if weight.order is None else weight.order
     b = _codes(weight, recipe, places)
     scales, zero_points = _parameters(weight, recipe)
-    moves = _moves(weight, recipe)
+    moves = _moves(weight, recipe, profile)
+    codebook = None if weight.table is None else tuple(weight.table.tolist())
 
     def packing(b: Array, layout: TileLayout | None = None) -> Packing:
         residue = None if recipe.zeros is None else recipe.zeros.residue
@@ -72,13 +94,15 @@ def pack(weight: Weight, recipe: Recipe, profile: Profile, spool: Spool) -> Pack
             None if residue is None else store(_widened(residue, -(-recipe.k // recipe.stride), "constant").T)
         )
         shape = (form, weight.n, weight.k, columns, recipe.planes, recipe.stride)
-        return Packing(*shape, recipe.cost, moves, store(b), layout, correction=correction)
+        return Packing(*shape, recipe.cost, moves, store(b), layout, correction=correction, codebook=codebook)
 
     floats = [scales] if zero_points is None or form.zero_point != "float" else [scales, zero_points]
     if profile.tiled:
         k = recipe.k * (1 + recipe.planes)
-        layout = TileLayout(k, form.bits, form.block_size, form.zero_point, narrowest(*floats))
+        layout = TileLayout(k, form.bits, form.block_size, form.zero_point, narrowest(*floats), codebook)
         return packing(layout.pack(b, scales, zero_points), layout)
+    if codebook is not None:
+        return replace(packing(swap_nibbles(b).ravel()), scales=store(scales, 1))
     if zero_points is not None and form.zero_point == "float":
         zero_points = zero_points.astype(form.dtype)
     # GatherBlockQuantized takes matrices only.
@@ -140,10 +164,12 @@ def _widened(values: Array, columns: int, mode: Literal["constant", "edge"]) -> 
     return np.pad(values, [(0, 0), (0, spare)], mode) if spare else values
 
 
-def _moves(weight: Weight, recipe: Recipe) -> tuple[str, ...]:
+def _moves(weight: Weight, recipe: Recipe, profile: Profile) -> tuple[str, ...]:
     form, single, zeros = recipe.form, weight.group >= weight.k, recipe.zeros
     spelled_out = zeros is not None and not recipe.planes and zeros.is_symmetric(form.bits)
     moves = {
+        "a codebook of 16 levels": weight.table is not None and profile.tiled,
+        "as MatMulBnb4, which expands it on every run": weight.table is not None and not profile.tiled,
         "K sorted by group, activations gathered to match": weight.order is not None,
         f"{weight.bits} bits widened to {form.bits}": form.bits > weight.bits,
         "8 bits as two 4-bit planes": recipe.planes,
@@ -152,7 +178,8 @@ def _moves(weight: Weight, recipe: Recipe) -> tuple[str, ...]:
         and recipe.stride == weight.group != form.block_size,
         f"groups of {weight.group} padded to {recipe.stride}": not single and recipe.stride != weight.group,
         f"K padded to {recipe.k}": recipe.k > weight.k and (single or recipe.stride == weight.group),
-        "integer zero points, and a correction from group sums": recipe.is_corrected,
+        "integer zero points, and a correction from group sums": recipe.is_corrected and weight.table is None,
+        "a correction from group sums": recipe.is_corrected and weight.table is not None,
         "zero point spelled out": spelled_out and form.zero_point == "packed",
     }
     return tuple(move for move, made in moves.items() if made)

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.bitpack import unpack_bits
+from fuser.formats.bnb4 import swap_nibbles
 from fuser.passes.weights.fitting.packing import Packing
 from fuser.results.report import Proof
 from matchers.graph.refusals import Refusal
@@ -31,6 +32,8 @@ def prove(match: Match, packing: Packing) -> Proof:
                 if in_order
                 else (ours[:, used], theirs[:, packing.columns[used]])
             )
+            if packing.factor is not None:
+                ours = ours * packing.factor[packing.columns[used]]
             if match.dtype == match.precision == ir.DataType.FLOAT and _same(ours, theirs):
                 continue
             # What the consumer saw. Where it was float16 on the way, so is this.
@@ -61,6 +64,9 @@ def _decoder(packing: Packing) -> Callable[[Window], Array]:
     """Rows of the weight in the node's column order, from the stored tensors alone."""
     form, layout, width = packing.form, packing.layout, len(packing.columns)
     stored = packing.b.numpy()
+    if packing.is_bnb4:
+        stored = swap_nibbles(stored).reshape(packing.n, -1)
+    codebook = packing.codebook if layout is None else layout.codebook
     rows = [
         None if x is None else x.numpy().reshape(packing.n, -1) for x in (packing.scales, packing.zero_points)
     ]
@@ -79,10 +85,11 @@ def _decoder(packing: Packing) -> Callable[[Window], Array]:
             )
         assert scales is not None
         if zeros is None:
-            zeros = np.full((1, 1), 2 ** (form.bits - 1))
+            zeros = np.full((1, 1), 2 ** (form.bits - 1) if codebook is None else 0)
         elif form.zero_point == "packed":
             zeros = unpack_bits(zeros, form.bits)[:, : packing.blocks]
-        values: Array = unpack_bits(b, form.bits).reshape(count, packing.blocks, -1).astype(wide)
+        codes = unpack_bits(b, form.bits).reshape(count, packing.blocks, -1)
+        values: Array = codes.astype(wide) if codebook is None else np.take(np.array(codebook, wide), codes)
         values -= zeros.astype(wide)[..., None]
         values *= scales.astype(wide)[..., None]
         matrix = values.reshape(count, -1)

@@ -8,7 +8,8 @@ from math import log2, sqrt
 import numpy as np
 
 from fuser.formats import BITS
-from fuser.formats.tiled import holds
+from fuser.formats.tiled import has_integer_modes, holds
+from fuser.passes.weights.fitting.codebooks import zeros_of
 from fuser.passes.weights.fitting.zeros import IntegerZeros, float_zeros, integer_zeros
 from fuser.targets import Form, Profile
 from matchers.graph.refusals import Refusal
@@ -71,15 +72,16 @@ def _candidates(match: Match, wanted: Form, profile: Profile) -> Iterator[Recipe
     weight = match.weight
     groups = weight.scale.shape[1]
     blocks = block_choices(profile, weight.group, weight.k)
-    for (form, zeros, planes, penalty), (block, strayed) in product(
-        _encodings(match, wanted, profile), blocks
-    ):
+    encodings = (_encodings if weight.table is None else _codebook_encodings)(match, wanted, profile)
+    # MatMulBnb4 has no bias, and the blocks of one row would run on into the next.
+    is_bnb4 = weight.table is not None and not profile.tiled
+    for (form, zeros, planes, penalty), (block, strayed) in product(encodings, blocks):
         stride = round_up(min(weight.group, weight.k), block)
         k = (groups - 1) * stride + weight.k - (groups - 1) * weight.group
         whole = round_up(k, block)
         # Two planes always have an even number of blocks between them.
-        lengths = (whole,) if planes else dict.fromkeys((k, whole, round_up(k, 2 * block)))
-        for columns, bias in product(lengths, {wanted.bias, False}):
+        lengths = (whole,) if planes or is_bnb4 else dict.fromkeys((k, whole, round_up(k, 2 * block)))
+        for columns, bias in product(lengths, {wanted.bias and not is_bnb4, False}):
             padded = round_up(columns, block)
             odd = not planes and padded // block % 2 == 1
             node = replace(form, block_size=block, bias=bias, partial_block=columns != padded, odd_blocks=odd)
@@ -92,6 +94,17 @@ def _candidates(match: Match, wanted: Form, profile: Profile) -> Iterator[Recipe
             # Costs are measured on cached weights. Wider codes also cost memory, and so bandwidth.
             rank = cost * sqrt(max(1, node.bits / weight.bits)) + _DRAWBACK * drawbacks + penalty + strayed
             yield replace(recipe, cost=cost, rank=rank)
+
+
+def _codebook_encodings(
+    match: Match, wanted: Form, profile: Profile
+) -> Iterator[tuple[Form, IntegerZeros | None, bool, float]]:
+    table, own = match.weight.table, wanted.dtype
+    assert table is not None
+    accuracy = wanted.accuracy if profile.tiled and has_integer_modes(table) else "exact"
+    for dtype in dict.fromkeys((own if profile.tiled else "float32", "float32")):
+        form = replace(wanted, bits=4, dtype=dtype, zero_point="none", accuracy=accuracy)
+        yield form, zeros_of(match.weight), False, _OTHER_TYPE * (dtype != own)
 
 
 def _encodings(

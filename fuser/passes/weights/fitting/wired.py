@@ -31,6 +31,8 @@ def fit_wired(
 
 
 def ranks_fit(packed: Packed, profile: Profile) -> bool:
+    if packed.repair:
+        return False
     return packed.form.op == "gather" or (
         packed.scales_rank in (None, *profile.scales_ranks)
         and packed.zero_point_rank in (None, *profile.zero_point_ranks)

@@ -33,6 +33,8 @@ def look_up(patch: Patch, indices: ir.Value, packing: Packing) -> ir.Value:
         per_group = patch.op("Gather", patch.constant("correction_rows", table), indices)
         extra = take_last(patch, per_group, table.shape[1], places // packing.stride)
         rows = patch.op("Add", rows, extra)
+    if packing.factor is not None:
+        rows = patch.op("Mul", rows, patch.constant("channel_factors", packing.factor))
     return patch.convert(rows, dtype, form.dtype)
 
 

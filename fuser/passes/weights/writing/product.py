@@ -1,6 +1,6 @@
 """A packed weight against activations: [..., K] -> [..., N].
 
-x -> [pad, gather] -> [twice, for planes] -> MatMulNBits -> [+ group sums of x @ correction]
+x -> [factor] -> [pad, gather] -> [twice, for planes] -> MatMulNBits -> [+ group sums of x @ correction]
 """
 
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ import onnx_ir as ir
 from fuser.graph.axes import pad_last, regroup, sum_last, take_last
 from fuser.graph.editing import Patch
 from fuser.operators import Packed
+from fuser.operators.lowbit import matmul_bnb4, tiled_matmul
 from fuser.operators.lowbit import matmul_nbits as nbits
-from fuser.operators.lowbit import tiled_matmul
 from fuser.passes.weights.fitting.packing import Packing
 from fuser.targets import Form, Profile
 from matchers.graph.constants import fixed_array
@@ -35,7 +35,12 @@ def multiply_again(
         (2, packed.scales_rank, profile.scales_ranks),
         (3, packed.zero_point_rank, profile.zero_point_ranks),
     )
-    for index, rank, allowed in ranked:
+    if packed.repair:
+        zeros = packed.repair.zero_points
+        inputs[3] = patch.constant(
+            "zero_points", zeros if profile.zero_point_ranks[0] == 2 else zeros.ravel()
+        )
+    for index, rank, allowed in ranked[: 1 if packed.repair else 2]:
         if (value := inputs[index]) is not None and rank not in (None, *allowed):
             shape = [packed.n, -1] if allowed[0] == 2 else [-1]
             # Behind a Reshape a constant is one no longer, and `form` would not be what is written.
@@ -48,8 +53,10 @@ def multiply_again(
 
 
 def arrange(patch: Patch, x: ir.Value, rank: int | None, packing: Packing) -> ir.Value:
-    """The activations in the node's column order, with zeros against padding."""
+    """The activations times any factor, in the node's column order, with zeros against padding."""
     columns, k = packing.columns, packing.k
+    if packing.factor is not None:
+        x = patch.op("Mul", x, patch.constant("channel_factors", packing.factor))
     if np.array_equal(columns[:k], np.arange(k)):
         return pad_last(patch, x, rank, len(columns) - k)
     padded = len(columns) > k
@@ -65,6 +72,12 @@ def multiply(
     b = patch.constant("weight", packing.b)
     if packing.layout is not None:
         node = tiled_matmul.emit(patch, [a, b, bias], packing.layout, [packing.n], form.accuracy)
+        patch.inherit(node)
+        y = node.outputs[0]
+    elif packing.codebook is not None:
+        assert packing.scales is not None
+        inputs = [a, b, patch.constant("scales", packing.scales)]
+        node = matmul_bnb4.emit(patch, inputs, packing.codebook, form.block_size, packing.node_k, packing.n)
         patch.inherit(node)
         y = node.outputs[0]
     else:

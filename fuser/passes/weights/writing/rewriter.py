@@ -66,7 +66,7 @@ class Rewriter:
             y = multiply_inputs(patch, x, weight, form, plan.profile, inside)
         else:
             # Projections of one activation mostly sort it alike, and then share that work.
-            key = (patch.anchor.graph, x, form.dtype, weight.columns.tobytes())
+            key = (patch.anchor.graph, x, form.dtype, weight.arrangement)
             if key not in self._arranged:
                 self._arranged[key] = arrange(patch, patch.convert(x, plan.dtype, form.dtype), rank, weight)
             if plan.use.stack is not None:
