@@ -44,7 +44,7 @@ class Plan:
     level: int = 0
     """The `accuracy_level` of an existing node, which the new one keeps."""
     obstacle: str | None = None
-    """Why the weight was not packed anew."""
+    """Why the weight was not packed anew, or lacks the accuracy that was aimed at."""
     cost_before: float | None = None
 
 

@@ -10,6 +10,7 @@ from fuser.operators import Packed
 from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.passes.weights.candidate import Candidate, Source
 from fuser.passes.weights.decision import Context, Decision, Plan
+from fuser.passes.weights.fitting.codebooks import ROUNDED
 from fuser.passes.weights.fitting.fitter import Fitter
 from fuser.passes.weights.fitting.wired import fit_wired, ranks_fit
 from fuser.passes.weights.row_axis import with_rows
@@ -75,7 +76,13 @@ class Planner:
         if isinstance(weight, Match):
             match = epilogue.applied_to(weight)
             recipes = self.fitter.recipes(match, wanted) if existing else []
-            same = existing and epilogue.output is existing.output and accuracy == existing.form.accuracy
+            if match.weight.table is not None:
+                plan = partial(plan, obstacle=ROUNDED)
+            same = (
+                existing
+                and epilogue.output is existing.output
+                and recipes[0].form.accuracy == existing.form.accuracy
+            )
             if (
                 existing
                 and same

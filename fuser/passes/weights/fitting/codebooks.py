@@ -20,7 +20,7 @@ from matchers.graph.refusals import Refusal
 from matchers.lazy.evaluate import slabs
 from matchers.weights.weight import Floats, Match, Weight
 
-ROUNDED = "int8 would round the levels of its codebook, which are no small multiples of one step"
+ROUNDED = "8-bit integers would round the levels of its codebook"
 """Why a codebook is multiplied exactly, whatever accuracy was asked for."""
 
 # Steps between 0 and the largest level that are tried. More could never be written in 8 bits.
