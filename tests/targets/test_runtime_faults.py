@@ -33,7 +33,7 @@ def test_a_padded_embedding_needs_no_newer_release():
     case = g.case(embedding(g, weight(g, k=48, block=16)))
     old, new = fused(case), fuser.fuse(case.model, runtime_version="1.27")
     assert (blocks(old.model), old.report.runtime_version) == ([4], "onnxruntime 1.23")
-    assert "K padded to 64" in old.report.weights[0].moves
+    assert "inputs padded with zeros to 64" in old.report.weights[0].moves
     assert (blocks(new.model), new.report.runtime_version) == ([3], "onnxruntime 1.27")
 
 

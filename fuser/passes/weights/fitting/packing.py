@@ -170,16 +170,20 @@ def _moves(weight: Weight, recipe: Recipe, profile: Profile) -> tuple[str, ...]:
     moves = {
         "a codebook of 16 levels": weight.table is not None and profile.tiled,
         "as MatMulBnb4, which expands it on every run": weight.table is not None and not profile.tiled,
-        "K sorted by group, activations gathered to match": weight.order is not None,
-        f"{weight.bits} bits widened to {form.bits}": form.bits > weight.bits,
-        "8 bits as two 4-bit planes": recipe.planes,
-        f"one scale per column as blocks of {form.block_size}": single and weight.k > form.block_size,
+        "inputs reordered so that each scale's group is contiguous": weight.order is not None,
+        f"{weight.bits}-bit codes stored in {form.bits} bits": form.bits > weight.bits,
+        "8-bit codes split into two 4-bit halves, which run faster": recipe.planes,
+        f"each column's scale repeated for blocks of {form.block_size}": single
+        and weight.k > form.block_size,
         f"groups of {weight.group} split into blocks of {form.block_size}": not single
         and recipe.stride == weight.group != form.block_size,
-        f"groups of {weight.group} padded to {recipe.stride}": not single and recipe.stride != weight.group,
-        f"K padded to {recipe.k}": recipe.k > weight.k and (single or recipe.stride == weight.group),
-        "integer zero points, and a correction from group sums": recipe.is_corrected and weight.table is None,
-        "a correction from group sums": recipe.is_corrected and weight.table is not None,
-        "zero point spelled out": spelled_out and form.zero_point == "packed",
+        f"groups of {weight.group} padded with zeros to {recipe.stride}": not single
+        and recipe.stride != weight.group,
+        f"inputs padded with zeros to {recipe.k}": recipe.k > weight.k
+        and (single or recipe.stride == weight.group),
+        "zero points made integers, with a small MatMul for the rest": recipe.is_corrected
+        and weight.table is None,
+        "offsets added by a small MatMul": recipe.is_corrected and weight.table is not None,
+        "default zero point stored explicitly": spelled_out and form.zero_point == "packed",
     }
     return tuple(move for move, made in moves.items() if made)
