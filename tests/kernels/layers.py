@@ -40,6 +40,12 @@ def product_model(members, inputs, shapes=False, **attributes):
     return layer_model("TiledLayerMatMul", ordered, types, shapes, **form | attributes)
 
 
+def stack_model(weight, count, a, indices, shapes=False, **attributes):
+    form = weight.layout.attributes() | {"N": [weight.n], "matrices": count, "accuracy": "exact"}
+    inputs = {"a": a, "w": weight.blob(), "indices": indices}
+    return layer_model("TiledStackMatMul", inputs, [a.dtype], shapes, **form | attributes)
+
+
 def run(model_and_feed, threads=1):
     model, feed = model_and_feed
     return session(model, threads).run(None, feed)

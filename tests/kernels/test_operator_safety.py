@@ -7,8 +7,16 @@ import pytest
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
+import fuser
 from fuser import FuserError
-from tests.kernels.layers import attention_model, layer_model, product_model, random_attention
+from tests.kernels.layers import (
+    attention_model,
+    layer_model,
+    product_model,
+    random_attention,
+    run,
+    stack_model,
+)
 from tests.kernels.weights import activations, gather_model, needs_native, random_weight, session, tiled_model
 
 pytestmark = needs_native
@@ -86,6 +94,32 @@ def test_gather_checks_its_types():
         session(gather_model(WEIGHT, output_type=11))
 
 
+@pytest.mark.parametrize(
+    ("shape", "ids", "message"),
+    [
+        ((2, 3, 70), [0, 4], "an index must be from -4 to 3, got 4"),
+        ((2, 0, 70), [0, -(2**63)], "an index must be from -4 to 3"),
+        ((2, 3, 70), [0.0, 1.0], "indices must be int32 or int64"),
+        ((2, 3, 70), [0, 1, 2], r"indices must be able to broadcast with the batch axes of A \[2, 3, 70\]"),
+        ((70,), [0], r"A must be \[..., M, 70\], got shape \[70\]"),
+        ((2, 3, 69), [0], r"A must be \[..., M, 70\]"),
+    ],
+)
+def test_a_stack_checks_its_inputs(shape, ids, message):
+    with pytest.raises(RUN_ERRORS, match=message):
+        run(stack_model(WEIGHT, 4, activations(*shape), np.array(ids)))
+
+
+@pytest.mark.parametrize(
+    ("count", "message"), [(0, "matrices"), (3, "multiple of matrices=3"), (None, "matrices")]
+)
+def test_a_stack_checks_its_number_of_matrices(count, message):
+    model, _ = stack_model(WEIGHT, count, FEED["a"], np.array(0))
+    for load in (session, fuser.unfuse):
+        with pytest.raises(FuserError, match=message):
+            load(model)
+
+
 def mutate(model, rng, kinds=("attribute",) * 4 + ("size", "bytes", "input", "output")):
     node, numbers = (
         model.graph.node[0],
@@ -146,6 +180,8 @@ def test_seeded_mutations_give_an_answer_or_an_error(gather):
 
 def small_model(kind, shapes):
     x = activations(2, 3, 20)
+    if kind == "TiledStackMatMul":
+        return stack_model(random_weight(20, 20), 4, x, np.array([[0], [-1], [2]]), shapes)
     if kind == "TiledLayerMatMul":
         inputs = {"a": x, "bias": activations(40), "gain": x[0, 0], "shift": x[0, 1], "residual": x}
         form = {"accuracy": "int8", "norm": "layer", "function": "silu", "gated": 1, "split_k": 1}
@@ -186,7 +222,9 @@ def mutate_layer(model, feed, rng):
     )
 
 
-@pytest.mark.parametrize("kind", ["Norm", "Activation", "Rotary", "TiledAttention", "TiledLayerMatMul"])
+@pytest.mark.parametrize(
+    "kind", ["Norm", "Activation", "Rotary", "TiledAttention", "TiledLayerMatMul", "TiledStackMatMul"]
+)
 def test_seeded_mutations_of_a_layer_operator_give_an_answer_or_an_error(kind):
     rng, outcomes = random.Random(6), []
     for seed in range(400):

@@ -17,6 +17,8 @@ def table_rows(value: ir.Value, flow: Flow, offsets: int = 2) -> int | None:
     for node, slot in flow.readers(value, _STILL_INDICES):
         if node.op_type in _GATHERS and slot == 1:
             found.append(_rows(node, flow))
+        elif node.op_type == "TiledStackMatMul" and slot == 2:
+            found.append(node.attributes.get_int("matrices"))
         elif node.op_type == "EmbedLayerNormalization" and slot in _EMBEDDING_SLOTS:
             found.append(flow.size(node.inputs[_EMBEDDING_SLOTS[slot]], 0))
         elif node.op_type == "Add" and offsets and (offset := scalar(node.inputs[1 - slot])) is not None:
