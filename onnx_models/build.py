@@ -23,7 +23,7 @@ def invalid_models() -> dict[str, onnx.ModelProto]:
         "invalid_b_type": fused(spec, {"b": np.zeros((6, 2, 8), np.int8)}),
         "invalid_scales_shape": fused(spec, {"scales": np.ones(11, np.float32)}),
         "invalid_scales_type": fused(spec, {"scales": np.ones(12, np.float16)}),
-        "invalid_zp_shape": fused(spec, {"zp": np.zeros(7, np.uint8)}),
+        "invalid_zp_shape": fused(spec, {"zp": np.zeros(12, np.uint8)}),
         "invalid_g_idx": fused(spec, {"g_idx": np.arange(32, dtype=np.int32) // 15}),
     }
 

@@ -136,7 +136,8 @@ class Chain:
             weight = grouped(levels.codes, levels.bits, zero=np.ascontiguousarray(zero - levels.base))
         else:
             raise diagnosis.bad_codes(reading.codes, self.root, evaluator, n)
-        return Match(weight, self.root.dtype, self.precision(), self.original)
+        table_at = None if book is None else diagnosis.levels_node(reading.codes)
+        return Match(weight, self.root.dtype, self.precision(), self.original, table_at=table_at)
 
     def check_batch(self) -> None:
         if not self.repeats():

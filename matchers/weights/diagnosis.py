@@ -69,6 +69,10 @@ def scaling_node(root: Expr) -> ir.Node | None:
     return _last(root, "Mul", "Div")
 
 
+def levels_node(codes: Expr) -> ir.Node | None:
+    return _spine(codes)[-1].node
+
+
 def no_codes(root: Expr) -> Refusal:
     core = _spine(root)[-1]
     if isinstance(core, Stored):

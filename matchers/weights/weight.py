@@ -62,6 +62,8 @@ class Match:
     """Rows of the [n, k] weight by the chain's own operators, in float32 and not yet rounded to `dtype`."""
     factor: Floats | None = None
     """[k]: what each column of `weight` is still to be multiplied by, in the original's order."""
+    table_at: ir.Node | None = None
+    """The node that gives a codebook's levels, to name in a refusal."""
     stranded: bool = False
     """Whether the target cannot run the weight as it stands, so that even a slow form is a gain."""
 

@@ -51,6 +51,7 @@ def test_so_does_unfuse(reading, style):
 UNREADABLE = {
     "no size fits": lambda: node_with(lambda zeros: zeros.ravel()[:-1]),
     "bytes that are no zero points": lambda: node_with(lambda zeros: zeros | 16),
+    "bytes that show nothing": lambda: node_with(np.zeros_like),
     "transposed or mislabelled": lambda: node_with(lambda zeros: zeros.T),
     "padded or not": lambda: node_with(lambda zeros: np.full((1, 3), 0b00011011, np.uint8), n=3, bits=2),
     "not constant": lambda: node_with(lambda zeros: zeros, fed=("zeros",)),

@@ -40,7 +40,8 @@ def _readings(stored: NDArray[Any], n: int, blocks: int, bits: int) -> Iterator[
         return
     if as_rows(-(-blocks * bits // 8)):
         yield "packed rows", unpack_bits(stored.reshape(n, -1), bits)[:, :blocks]
-    if as_rows(blocks) and int(stored.max()) < 2**bits:
+    # Only empty high bits above used low ones show this. Zeros alone could be packed for other blocks.
+    if as_rows(blocks) and 0 < int(stored.max()) < 2**bits:
         yield "one in each byte", stored.reshape(n, blocks)
     if len(axes) < 2 and stored.size == -(-n * blocks * bits // 8):
         unpadded = unpack_bits(stored.ravel(), bits)[: n * blocks]

@@ -56,14 +56,9 @@ def respelled(match: Match, wanted: Form, profile: Profile) -> Weight:
     if book and has_bnb4 and match.stranded:
         places = np.array([book.index(level) for level in weight.table], np.uint8)
         return replace(weight, codes=_recoded(weight.codes, places), table=np.array(book, np.float32))
-    message = (
-        f"8-bit integers cannot hold the levels of its codebook, and {profile.name} has no kernel for it"
-    )
-    raise Refusal(
-        "codebook",
-        None,
-        message + " but MatMulBnb4, which expands the weight on every run" * bool(book and has_bnb4),
-    )
+    message = f"8-bit integers cannot hold its codebook's levels, and {profile.name} has no kernel for them"
+    slow = " but MatMulBnb4, which expands the weight on every run"
+    raise Refusal("codebook", match.table_at, message + slow * bool(book and has_bnb4))
 
 
 def zeros_of(weight: Weight) -> IntegerZeros:
