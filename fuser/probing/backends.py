@@ -1,7 +1,7 @@
 """The runtimes that can be probed. Only the child process imports them."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import import_module
 from typing import Any, Protocol
 
@@ -10,44 +10,35 @@ import onnx
 from numpy.typing import NDArray
 
 from fuser.errors import FuserError
+from fuser.probing.providers import Provider
 
 Feeds = Sequence[dict[str, NDArray[Any]]]
 Results = list[list[NDArray[Any]]]
-CPU = "CPUExecutionProvider"
 
 
 class Backend(Protocol):
     version: str
+    device: str
 
-    def run(self, model: onnx.ModelProto, feeds: Feeds) -> Results:
-        """Load the model once, and give its outputs for each feed."""
+    def run(self, model: onnx.ModelProto, feeds: Feeds, anywhere: Collection[str] | None = None) -> Results:
+        """Load the model once, and give its outputs for each feed.
+
+        Only the nodes named in `anywhere` may fall back to the CPU.
+        """
         ...
 
 
 class OnnxRuntime:
     def __init__(self, provider: str) -> None:
-        self._ort = import_module("onnxruntime")
-        self._ort.disable_telemetry_events()
-        if provider not in (available := self._ort.get_available_providers()):
-            raise FuserError(
-                f"cannot probe {provider!r}: the installed onnxruntime has {', '.join(available)};"
-                " give one of those, or openvino"
-            )
-        self._provider = provider
-        self.version = str(self._ort.__version__)
+        self._provider = Provider(provider)
+        self.version, self.device = self._provider.version, self._provider.description
 
-    def run(self, model: onnx.ModelProto, feeds: Feeds) -> Results:
-        options = self._ort.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.log_severity_level = 4
-        if self._provider != CPU:
-            # Otherwise the CPU would quietly run whatever the provider lacks.
-            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        session = self._ort.InferenceSession(
-            model.SerializeToString(), options, providers=[self._provider], enable_fallback=False
-        )
-        if session.get_providers()[0] != self._provider:
-            raise RuntimeError(f"{self._provider} did not start")
+    def run(self, model: onnx.ModelProto, feeds: Feeds, anywhere: Collection[str] | None = None) -> Results:
+        session = self._provider.session(model.SerializeToString(), fallback=anywhere is not None)
+        if anywhere is not None:
+            fallen = self._provider.fallen_back(session)
+            if strays := sorted({kind for name, kind in fallen.items() if name not in anywhere}):
+                raise RuntimeError(f"the CPU would run its {' and '.join(strays)}")
         if not any(array.dtype.name == "bfloat16" for array in feeds[0].values()) and not any(
             "bfloat16" in output.type for output in session.get_outputs()
         ):
@@ -80,8 +71,9 @@ class OpenVino:
             raise FuserError("cannot probe openvino: it is not installed; run pip install openvino") from None
         self._core = self._ov.Core()
         self.version = str(self._ov.__version__).split("-")[0]
+        self.device = "CPU"
 
-    def run(self, model: onnx.ModelProto, feeds: Feeds) -> Results:
+    def run(self, model: onnx.ModelProto, feeds: Feeds, anywhere: Collection[str] | None = None) -> Results:
         config = {**dict(self.EXACT), "INFERENCE_NUM_THREADS": "1"}
         compiled = self._core.compile_model(self._core.read_model(model.SerializeToString()), "CPU", config)
         request = compiled.create_infer_request()

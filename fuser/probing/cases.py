@@ -8,14 +8,17 @@ from itertools import combinations, product
 from typing import Any, Literal
 
 from fuser.formats import BITS, ZERO_POINTS
-from fuser.targets.forms import DTYPES, PARTS, Form
+from fuser.targets.forms import DTYPES, PARTS, Form, LayerForm
 
 BLOCK_SIZES = tuple(2**power for power in range(4, 13))
 BASE_BLOCK_SIZE = 32
 _SUBSETS = [frozenset(parts) for count in range(4) for parts in combinations(PARTS, count)]
 
-Verdict = Literal["ok", "wrong", "refused", "ignored", "crashed"]
-"""With "ignored" the result is right, but accuracy level 4 made no difference."""
+Verdict = Literal["ok", "wrong", "refused", "ignored", "crashed", "unwritten"]
+"""With "ignored" the result is right, but accuracy level 4 made no difference.
+
+An "unwritten" layer is one for which `fuse` never writes the operator, so it is not run.
+"""
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,16 @@ class Case:
     scales_rank: int = 2
     zero_point_rank: int = 2
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), default=sorted)
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Case":
-        form = Form(**{**fields["form"], "variable": frozenset(fields["form"]["variable"])})
-        return cls(**{**fields, "form": form})
+def to_json(case: Case | LayerForm) -> str:
+    return json.dumps(asdict(case), default=sorted)
+
+
+def from_json(fields: dict[str, Any]) -> Case | LayerForm:
+    if "form" not in fields:
+        return LayerForm(**{**fields, "traits": frozenset(fields["traits"])})
+    form = Form(**{**fields["form"], "variable": frozenset(fields["form"]["variable"])})
+    return Case(**{**fields, "form": form})
 
 
 @dataclass(frozen=True)

@@ -2,29 +2,39 @@
 
 import platform
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fuser.errors import FuserError
 from fuser.operators.lowbit.matmul_nbits import OPERATOR as PRODUCT
 from fuser.probing.cases import BASE_BLOCK_SIZE, Case, Finding, base_forms, mixtures, variations
+from fuser.probing.layer_cases import (
+    base_layers,
+    layer_mixtures,
+    layer_variations,
+    with_many_queries,
+    without,
+)
+from fuser.probing.layer_rules import operators_from
+from fuser.probing.providers import CPU, WEBGPU
 from fuser.probing.rules import support_from
 from fuser.probing.runner import Runner, child_command
 from fuser.progress import Progress
-from fuser.targets.forms import Condition, Form
+from fuser.targets.forms import Condition, Form, LayerForm
 from fuser.targets.loading import load_profile
 from fuser.targets.profile import Profile
 from fuser.targets.support import Need, Support
 from fuser.targets.writing import to_toml
 
 _BACKENDS = {
-    "onnxruntime": "CPUExecutionProvider",
+    "onnxruntime": CPU,
     "cuda": "CUDAExecutionProvider",
-    "webgpu": "WebGpuExecutionProvider",
+    "webgpu": WEBGPU,
     "directml": "DmlExecutionProvider",
     "migraphx": "MIGraphXExecutionProvider",
     "openvino": "openvino",
 }
 _MIXTURES = 200
+_LAYER_MIXTURES = 3  # for each operator and type
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,8 @@ class Survey:
     version: str
     findings: Mapping[Case, Finding]
     fuses_at_load: bool
+    layers: Mapping[LayerForm, Finding] = field(default_factory=dict)
+    device: str = ""
 
 
 def probe(runtime: str = "onnxruntime", progress: Progress | None = None) -> str:
@@ -43,7 +55,8 @@ def probe(runtime: str = "onnxruntime", progress: Progress | None = None) -> str
         raise FuserError("cannot probe fuser: its operators are our own; `onnx-fuser info` describes them")
     with Runner(child_command(backend)) as runner:
         found = survey(runner, progress)
-    header = f"# Probed with {len(found.findings)} models. Costs and operators are the shipped ones.\n"
+    count = sum(each.verdict != "unwritten" for each in (*found.findings.values(), *found.layers.values()))
+    header = f"# Probed with {count} models. Nothing was timed: the costs are the shipped ones.\n"
     return header + to_toml(profile_from(found, backend))
 
 
@@ -62,7 +75,33 @@ def survey(runner: Runner, progress: Progress | None = None) -> Survey:
     if bases := [case.form for case, finding in findings.items() if finding.verdict == "ok"]:
         forms = [form for base in bases for form in variations(base)] + list(mixtures(bases, _MIXTURES))
         run([*map(Case, forms), *(case for base in bases for case in _flattened(base))], progress)
-    return Survey(runner.version, findings, runner.fuses_at_load())
+    return Survey(
+        runner.version, findings, runner.fuses_at_load(), survey_layers(runner, progress), runner.device
+    )
+
+
+def survey_layers(runner: Runner, progress: Progress | None = None) -> dict[LayerForm, Finding]:
+    """Each operator on its plainest layer, with each trait, and with several."""
+    findings: dict[LayerForm, Finding] = {}
+
+    def verdict(form: LayerForm) -> str:
+        if form not in findings:
+            findings[form] = runner.judge(form)
+        return findings[form].verdict
+
+    bases = base_layers()
+    for done, base in enumerate(bases, 1):
+        if verdict(base) == "ok":
+            # The other traits are tried on long prompts too, unless those fail by themselves.
+            base = longer if verdict(longer := with_many_queries(base)) == "ok" else base
+            working = [form for form in layer_variations(base) if verdict(form) == "ok"]
+            for form in layer_mixtures(base, working, _LAYER_MIXTURES):
+                # Take traits away while it still fails, so that the rule names the cause.
+                for trait in sorted(form.traits) if verdict(form) not in ("ok", "unwritten") else ():
+                    form = fewer if verdict(fewer := without(form, trait)) == verdict(form) else form
+        if progress:
+            progress(done, len(bases))
+    return findings
 
 
 def _flattened(base: Form) -> list[Case]:
@@ -99,13 +138,12 @@ def profile_from(found: Survey, backend: str) -> Profile:
         raise FuserError(f"{backend} ran no form of {PRODUCT.name} correctly; the simplest: {example}")
     int8 = any(form.accuracy == "int8" and finding.verdict == "ok" for form, finding in forms.items())
     preferred = shipped.preferred_block_size if shipped else BASE_BLOCK_SIZE
-    device = "CPU" if backend == "openvino" else backend
     return Profile(
         name=name or backend,
-        runtime=runtime,
+        runtime=shipped.runtime if shipped else runtime,
         description=shipped.description if shipped else f"onnxruntime's {backend}",
         evidence="probed",
-        checked=f"{runtime} {found.version}, {device}, {platform.machine()}",
+        checked=f"{runtime} {found.version}, {found.device or backend}, {platform.machine()}",
         accuracies=("exact", "int8") if int8 else ("exact",),
         preferred_block_size=preferred if preferred in matmul.block_sizes else BASE_BLOCK_SIZE,
         scales_ranks=ranks("scales_rank"),
@@ -115,6 +153,6 @@ def profile_from(found: Survey, backend: str) -> Profile:
         fallback=None,
         matmul=matmul,
         gather=support("gather", shipped.gather if shipped else None),
-        operators=shipped.operators if shipped else {},
-        oldest_supported=shipped.oldest_supported if shipped else None,
+        operators=operators_from(found.layers, shipped.operators if shipped else {}),
+        oldest_supported=need.version,
     )

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from fuser.errors import FuserError
-from fuser.probing.cases import Case, Finding
+from fuser.probing.cases import Case, Finding, to_json
+from fuser.targets import LayerForm
 
 _START_SECONDS = 120.0
 
@@ -34,7 +35,7 @@ class Runner:
         self._timeout = timeout
         self._child: subprocess.Popen[str] | None = None
         self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self.version = ""
+        self.version = self.device = ""
 
     def __enter__(self) -> Self:
         self._start()
@@ -43,9 +44,9 @@ class Runner:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def judge(self, case: Case) -> Finding:
+    def judge(self, case: Case | LayerForm) -> Finding:
         try:
-            return Finding(**self._ask(case.to_json()))
+            return Finding(**self._ask(to_json(case)))
         except _Lost as lost:
             return Finding("crashed", f"the runtime {lost}")
 
@@ -80,7 +81,7 @@ class Runner:
         if "error" in greeting:
             self._stop()
             raise FuserError(greeting["error"])
-        self.version = greeting["version"]
+        self.version, self.device = greeting["version"], greeting["device"]
         return child
 
     def _receive(self, timeout: float) -> dict[str, Any]:

@@ -1,8 +1,17 @@
 """What each runtime runs correctly and fast, as data. docs/targets.md describes the file format."""
 
-from fuser.targets.forms import Form
+from fuser.targets.forms import Form, LayerForm
 from fuser.targets.loading import SHIPPED, load_profile, shipped
 from fuser.targets.profile import Profile
-from fuser.targets.support import OperatorSupport
+from fuser.targets.support import STANDARD_ATTENTION, OperatorSupport
 
-__all__ = ["SHIPPED", "Form", "OperatorSupport", "Profile", "load_profile", "shipped"]
+__all__ = [
+    "SHIPPED",
+    "STANDARD_ATTENTION",
+    "Form",
+    "LayerForm",
+    "OperatorSupport",
+    "Profile",
+    "load_profile",
+    "shipped",
+]

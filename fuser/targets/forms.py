@@ -1,4 +1,4 @@
-"""A form is everything about one low-bit node that a runtime's behaviour depends on."""
+"""A form is everything about one fused node that a runtime's behaviour depends on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -48,3 +48,28 @@ def _meets(form: Form, key: str, values: tuple[object, ...]) -> bool:
     if key == "constant":
         return form.variable.isdisjoint(values)
     return getattr(form, key) in values
+
+
+TRAITS = (
+    *(
+        "many_queries",
+        "grouped",
+        "cache",
+        "shared_cache",
+        "bias",
+        "head_bias",
+        "keep",
+        "guard",
+        "softcap",
+    ),
+    *("sinks", "causal", "window", "by_heads", "two_sizes", "rotary", "interleaved", "partial", "odd_size"),
+)
+
+
+@dataclass(frozen=True)
+class LayerForm:
+    """A layer as one operator would compute it. docs/targets.md says what each of TRAITS means."""
+
+    operator: str
+    dtype: str
+    traits: frozenset[str] = frozenset()

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from fuser.errors import FuserError
-from fuser.targets.forms import Form
-from fuser.targets.support import Fault, Figure, OperatorSupport, Support
+from fuser.targets.forms import Form, LayerForm
+from fuser.targets.support import Fault, Figure, LayerFault, OperatorSupport, Support
 from fuser.targets.versions import is_newer, is_version, newest
 
 
@@ -60,6 +60,16 @@ class Profile:
         # An entry that names no release says nothing about those that are no longer supported.
         needed = support.version or self.oldest_supported
         return None if is_newer(needed, self.release or self.oldest_supported) else support
+
+    def allows(self, form: LayerForm) -> bool:
+        """Whether the operator may be written for such a layer."""
+        return self.operator(form.operator, form.dtype) is not None and self.fault(form) is None
+
+    def fault(self, form: LayerForm) -> LayerFault | None:
+        """The first rule against it."""
+        support = self.operators.get(form.operator)
+        faults = (*support.wrong, *support.unsupported) if support else ()
+        return next((fault for fault in faults if fault.holds(form)), None)
 
     def rejects(self, form: Form) -> str | None:
         """Why the form must not be written: it is unsupported, or known to give wrong results."""

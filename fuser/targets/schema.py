@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from fuser.formats import ACCURACIES, BITS, ZERO_POINTS, is_block_size
-from fuser.targets.forms import DTYPES, PARTS, Condition
+from fuser.targets.forms import DTYPES, PARTS, TRAITS, Condition
 from fuser.targets.profile import Profile
-from fuser.targets.support import Fault, Figure, Need, OperatorSupport, Support
+from fuser.targets.support import Fault, Figure, LayerFault, Need, OperatorSupport, Support
 from fuser.targets.toml_tables import FLAG, NOTE, POSITIVE, TEXT, Kind, Table, one_of, shown
 from fuser.targets.versions import is_version
 
@@ -39,7 +39,7 @@ _GATHER_KEYS = (
     *("unsupported", "wrong", "cost", "factor", "version"),
 )
 _MATMUL_KEYS = (*_GATHER_KEYS, "bias", "g_idx")
-_OPERATOR_KEYS = ("dtypes", "needs", "cost", "measured", "why")
+_OPERATOR_KEYS = ("dtypes", "needs", "cost", "measured", "why", "wrong", "unsupported")
 
 
 def parse_profile(top: Table, load_fallback: Callable[[str], Profile]) -> Profile:
@@ -102,7 +102,15 @@ def _operator(table: Table) -> OperatorSupport:
         cost=float(table.one("cost", POSITIVE, 1)),
         measured=table.one("measured", FLAG, False),
         why=table.one("why", NOTE, ""),
+        wrong=tuple(map(_layer_fault, table.tables("wrong"))),
+        unsupported=tuple(map(_layer_fault, table.tables("unsupported"))),
     )
+
+
+def _layer_fault(rule: Table) -> LayerFault:
+    rule.allow(("traits", "dtype", "why"), misplaced=_TOP_KEYS)
+    traits, dtypes = rule.many("traits", one_of(*TRAITS)), rule.many("dtype", _TESTS["dtype"], ())
+    return LayerFault(traits, dtypes, rule.one("why", TEXT))
 
 
 def _support(table: Table, keys: tuple[str, ...]) -> Support:

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from fuser.targets.forms import Condition, Form
+from fuser.targets.forms import Condition, Form, LayerForm
+
+STANDARD_ATTENTION = "Softmax"
+"""A profile that lists this operator takes attention in standard operators, with no keys repeated."""
 
 _PART_NAMES = {"b": "packed weights", "scales": "scales", "zero_points": "zero points"}
 _ZERO_POINT_PHRASES = {
@@ -82,6 +85,19 @@ class Support:
 
 
 @dataclass(frozen=True)
+class LayerFault:
+    """Layers that an operator refuses, or computes wrongly: those of these types with all these traits."""
+
+    traits: tuple[str, ...]
+    dtypes: tuple[str, ...]
+    """Empty for every type."""
+    why: str
+
+    def holds(self, form: LayerForm) -> bool:
+        return form.traits.issuperset(self.traits) and (not self.dtypes or form.dtype in self.dtypes)
+
+
+@dataclass(frozen=True)
 class OperatorSupport:
     """An operator without low-bit weights, such as GroupQueryAttention, on one runtime."""
 
@@ -92,3 +108,5 @@ class OperatorSupport:
     """Its time over that of the standard operators that it replaces."""
     measured: bool
     why: str
+    wrong: tuple[LayerFault, ...] = ()
+    unsupported: tuple[LayerFault, ...] = ()

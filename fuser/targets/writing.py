@@ -29,11 +29,11 @@ def to_toml(profile: Profile) -> str:
     tables = [_keys(top), *_tables("matmul", profile.matmul)]
     if profile.gather:
         tables += _tables("gather", profile.gather)
-    tables += [_operator(name, support) for name, support in profile.operators.items()]
+    tables += [table for name, support in profile.operators.items() for table in _operator(name, support)]
     return "\n".join(tables)
 
 
-def _operator(name: str, support: OperatorSupport) -> str:
+def _operator(name: str, support: OperatorSupport) -> Iterator[str]:
     keys = {
         "dtypes": support.dtypes,
         "needs": support.version,
@@ -41,7 +41,11 @@ def _operator(name: str, support: OperatorSupport) -> str:
         "measured": support.measured,
         "why": support.why,
     }
-    return f"[operators.{name}]\n{_keys(keys)}"
+    yield f"[operators.{name}]\n{_keys(keys)}"
+    for kind, faults in (("wrong", support.wrong), ("unsupported", support.unsupported)):
+        for fault in faults:
+            keys = {"traits": fault.traits, "dtype": fault.dtypes or None, "why": fault.why}
+            yield f"[[operators.{name}.{kind}]]\n{_keys(keys)}"
 
 
 def _tables(op: str, support: Support) -> Iterator[str]:

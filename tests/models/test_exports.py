@@ -98,7 +98,7 @@ def test_a_result_moves_between_the_targets(name):
         assert_same(model, moved)
 
 
-@pytest.mark.parametrize("target", ["cuda", "webgpu", "directml", "migraphx", "openvino"])
+@pytest.mark.parametrize("target", ["cuda", "directml", "migraphx", "openvino"])
 def test_targets_whose_layers_were_never_run_get_standard_operators(target):
     result = fuser.fuse(export("optimum_llama"), target=target)
     assert domains(result.model) == {""}

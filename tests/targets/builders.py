@@ -8,11 +8,12 @@ import fuser
 from fuser import io, operators
 from fuser.operators import infer_shapes
 from fuser.probing.cases import Case
-from fuser.probing.child import relative_error
+from fuser.probing.judging import relative_error
 from fuser.probing.samples import sample
 from fuser.targets import Form
 from matchers.graph.scopes import all_nodes
 from tests.fusion.checking import open_session
+from tests.models.exports import export
 
 LOW_BIT = {"MatMulNBits", "GatherBlockQuantized", "TiledMatMulNBits", "TiledGather"}
 
@@ -24,6 +25,15 @@ def form(op="matmul", bits=4, block_size=32, dtype="float32", zero_point="none",
 def one_node(n=5, blocks=3, rank=2, **fields):
     """A Sample with one node: input x0, tensors b0, scales0, zero_points0, g_idx0 and bias0, output y0."""
     return sample(Case(form(**fields), rank, rank), ((n, blocks),))
+
+
+def one_token(name):
+    """A decoder's export that takes a single new token."""
+    model = export(name)
+    for value in model.graph.input:
+        if value.name in ("input_ids", "position_ids"):
+            value.type.tensor_type.shape.dim[1].dim_value = 1
+    return model
 
 
 def label(fields):

@@ -53,6 +53,15 @@ def test_the_probed_profile_loads_and_agrees_with_every_finding(found):
         assert (profile.rejects(case.form) is None) == (finding.verdict == "ok"), (case, finding)
 
 
+def test_the_shipped_layer_operators_pass_a_fresh_probe(found):
+    shipped, probed = load_profile("onnxruntime"), profile_from(found, CPU)
+    ran = {form: finding for form, finding in found.layers.items() if finding.verdict != "unwritten"}
+    promised = {form: finding for form, finding in ran.items() if shipped.allows(form)}
+    assert len(promised) > 100
+    assert {form: finding for form, finding in promised.items() if finding.verdict != "ok"} == {}
+    assert all(probed.allows(form) == (finding.verdict == "ok") for form, finding in ran.items())
+
+
 def test_openvino_keeps_its_promises():
     if find_spec("openvino") is None:
         pytest.skip("openvino is not installed")
@@ -67,7 +76,8 @@ def test_openvino_keeps_its_promises():
 
 FAULTY = """
 import os, time
-from fuser.probing.backends import CPU, OnnxRuntime
+from fuser.probing.backends import OnnxRuntime
+from fuser.probing.providers import CPU
 from fuser.probing.child import serve
 
 class Faulty(OnnxRuntime):

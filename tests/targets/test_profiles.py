@@ -152,7 +152,7 @@ def test_writing_and_reading_loses_nothing(name):
 def test_targets_that_were_never_run_say_so_and_claim_no_measurement():
     assert tuple(profile.name for profile in shipped()) == SHIPPED
     never_run = [profile for profile in shipped() if profile.evidence == "source"]
-    assert [profile.name for profile in never_run] == ["cuda", "webgpu", "directml", "migraphx"]
+    assert [profile.name for profile in never_run] == ["cuda", "directml", "migraphx"]
     assert not any(cost.measured for profile in never_run for cost in profile.matmul.costs)
 
 

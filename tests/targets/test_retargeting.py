@@ -11,7 +11,7 @@ from onnx import helper
 
 import fuser
 from fuser.probing.backends import OpenVino
-from fuser.probing.child import relative_error
+from fuser.probing.judging import relative_error
 from fuser.targets import SHIPPED, load_profile
 from fuser.targets.versions import version_key
 from tests.targets.builders import error, label, one_node, ops, run, tolerance, weights

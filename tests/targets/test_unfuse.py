@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from fuser import FuserError, unfuse
 from fuser.bitpack import pack_bits
 from fuser.formats.tiled import TileLayout
-from fuser.probing.child import relative_error
+from fuser.probing.judging import relative_error
 from fuser.probing.samples import Sample
 from fuser.targets.versions import version_key
 from tests.targets.builders import assert_standard, error, label, one_node, ops, opset, parse, run, tolerance

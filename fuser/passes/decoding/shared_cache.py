@@ -12,14 +12,17 @@ from fuser.errors import FuserError
 from fuser.formats import SHARED_CACHE
 from fuser.graph.editing import Editor, Patch, data_type, remove_dead
 from fuser.operators import scene_of
+from fuser.operators.checks import type_name
 from fuser.operators.layers.layer import given
 from fuser.operators.layers.own import attention
 from fuser.operators.layers.own.attention_form import In, Settings
 from fuser.operators.layers.stock import group_query_attention
+from fuser.operators.layers.traits import traits_of
 from fuser.passes.base import Pass
 from fuser.passes.decoding.causality import hides_later_keys
 from fuser.passes.decoding.lengths import mask_axis, refuse, token_axis
 from fuser.passes.layers.choosing import operators_for
+from fuser.targets import LayerForm
 from matchers.graph.naming import describe
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import all_nodes
@@ -111,7 +114,12 @@ class ShareCache(Pass):
             if not profile.tiled:
                 node.attributes["causal"] = ir.AttrInt64("causal", 1)
                 dtype = scene.dtype(node.outputs[0]) or ir.DataType.FLOAT
-                if not operators_for(node, dtype, profile, patch.opset):
+                traits = traits_of(node, scene.ordinary)
+                if fault := profile.fault(
+                    LayerForm(group_query_attention.OPERATOR.name, type_name(dtype), traits)
+                ):
+                    refuse(f"it takes GroupQueryAttention, which fails on {profile.name}: {fault.why}")
+                if not operators_for(node, dtype, profile, patch.opset, traits):
                     refuse(f"{profile.name} has no attention that does what {describe(node)} does in place")
         if not causal:
             refuse(

@@ -8,7 +8,7 @@ from fuser.operators.layers.own import attention, rotary
 from fuser.operators.layers.own.attention_core import core_of
 from fuser.passes.layers.attention_draft import draft_attention
 from fuser.passes.layers.base import Draft, LayerPass
-from fuser.passes.layers.choosing import STANDARD_ATTENTION
+from fuser.targets import STANDARD_ATTENTION, LayerForm
 from matchers.layers import axes
 from matchers.layers.attention.match import Attention, attentions_around
 from matchers.layers.attention.softmax import follows_a_product, softmax_ending_at
@@ -56,7 +56,11 @@ class FuseAttentions(LayerPass):
         # In a row that sees no key, the rounding of the sum of a mask and a bias decides the result.
         if draft.widened and spelled and not self.job.profile.tiled and not self.job.shared_cache:
             raise self.no_faster_form(anchor)
-        leaner = self._repeats and dtype and self.job.profile.operator(STANDARD_ATTENTION, type_name(dtype))
+        leaner = (
+            self._repeats
+            and dtype
+            and self.job.profile.allows(LayerForm(STANDARD_ATTENTION, type_name(dtype), draft.traits(scene)))
+        )
         if not leaner and not self.job.shared_cache and spelled:
             super().require_gain(scene, anchor, draft)
 

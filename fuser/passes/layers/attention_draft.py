@@ -97,6 +97,7 @@ def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool
         sampling,
         context,
         masks.widened,
+        axes.length(roles.tokens),
     )
 
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.graph.sizes import SizeWriter, Unavailable
 from fuser.operators import scene_of
+from fuser.operators.layers.traits import traits_of
 from fuser.passes.base import Pass
 from fuser.passes.findings import LayerOutcome
 from fuser.passes.layers.checking import Checker, Sampling
@@ -20,6 +21,7 @@ from matchers.graph.regions import Region, reads_only_shape
 from matchers.graph.scopes import all_nodes
 from matchers.layers.misses import Code, Miss
 from matchers.layers.scene import FLOATS, Scene
+from matchers.shapes.sizes import Dim
 
 # The nodes that are written around a fused one take their slices and pads as inputs.
 OLDEST_OPSET = 11
@@ -54,6 +56,11 @@ class Draft:
     """Nodes before the region that the replacement does without. The check runs them with the region."""
     widened: bool = False
     """Our operator takes an input in float32 that a stock one would take rounded to float16."""
+    tokens: Dim = None
+    """The number of an attention's queries."""
+
+    def traits(self, scene: Scene) -> frozenset[str]:
+        return traits_of(self.node, scene.ordinary, self.tokens)
 
 
 class LayerPass(Pass):
@@ -93,7 +100,9 @@ class LayerPass(Pass):
 
     def has_operator(self, scene: Scene, draft: Draft) -> bool:
         dtype = scene.dtype(draft.region.outputs[0])
-        return dtype is not None and bool(operators_for(draft.node, dtype, self.job.profile, scene.dag.opset))
+        return dtype is not None and bool(
+            operators_for(draft.node, dtype, self.job.profile, scene.dag.opset, draft.traits(scene))
+        )
 
     def no_faster_form(self, anchor: ir.Node) -> Miss:
         return Miss(

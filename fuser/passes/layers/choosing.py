@@ -6,13 +6,12 @@ from fuser.formats import DOMAIN
 from fuser.operators import OPERATORS, operator_of
 from fuser.operators.checks import type_name
 from fuser.operators.operator import LayerOperator
-from fuser.targets import Profile
-
-STANDARD_ATTENTION = "Softmax"
-"""A profile that lists this operator takes attention in standard operators, with no keys repeated."""
+from fuser.targets import LayerForm, Profile
 
 
-def operators_for(node: ir.Node, dtype: ir.DataType, profile: Profile, opset: int) -> list[LayerOperator]:
+def operators_for(
+    node: ir.Node, dtype: ir.DataType, profile: Profile, opset: int, traits: frozenset[str]
+) -> list[LayerOperator]:
     """Those that the profile lists as no slower than standard operators, the fastest first."""
     own, costs = operator_of(node), {}
     assert isinstance(own, LayerOperator)
@@ -24,6 +23,8 @@ def operators_for(node: ir.Node, dtype: ir.DataType, profile: Profile, opset: in
             continue
         can_be_written = profile.tiled if operator.domain == DOMAIN else operator.emit is not None
         support = profile.operator(operator.name, type_name(dtype))
-        if can_be_written and support is not None and support.cost <= 1 and operator.takes(node, dtype):
+        if not can_be_written or support is None or support.cost > 1 or not operator.takes(node, dtype):
+            continue
+        if profile.allows(LayerForm(operator.name, type_name(dtype), traits)):
             costs[operator] = support.cost
     return sorted(costs, key=costs.__getitem__)

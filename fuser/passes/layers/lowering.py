@@ -9,6 +9,7 @@ from fuser.operators import is_layer, operator_of, ordinary_shapes
 from fuser.operators.checks import type_name
 from fuser.operators.layers.expanding import cannot_expand, rewrite
 from fuser.operators.layers.layer import Layer, Unreadable
+from fuser.operators.layers.traits import traits_of
 from fuser.operators.operator import LayerOperator, Results
 from fuser.passes.base import Pass
 from fuser.passes.layers.choosing import operators_for
@@ -33,7 +34,7 @@ class LowerLayers(Pass):
         node, profile, findings = layer.node, self.job.profile, self.job.findings
         own, dtype = operator_of(node), layer.fact(0).dtype or ir.DataType.FLOAT
         assert isinstance(own, LayerOperator)
-        for operator in operators_for(node, dtype, profile, layer.patch.opset):
+        for operator in operators_for(node, dtype, profile, layer.patch.opset, traits_of(node, layer.shapes)):
             try:
                 results = None if operator.emit is None else operator.emit(layer)
             except Unreadable as error:

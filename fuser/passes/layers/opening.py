@@ -3,18 +3,19 @@
 import onnx_ir as ir
 
 from fuser.formats import DOMAIN
-from fuser.graph.editing import Editor
+from fuser.graph.editing import Editor, drop_unused_imports
 from fuser.operators import OPERATORS, is_layer, operator_of, ordinary_shapes
 from fuser.operators.checks import type_name
 from fuser.operators.layers.expanding import rewrite
 from fuser.operators.layers.layer import Layer, Unreadable
 from fuser.operators.layers.stock import projecting_attention, standard_attention
+from fuser.operators.layers.traits import traits_of
 from fuser.operators.operator import LayerOperator, Results
 from fuser.passes.base import Pass
 from fuser.passes.findings import LayerOutcome
 from fuser.passes.layers.base import OLDEST_OPSET
-from fuser.passes.layers.choosing import STANDARD_ATTENTION
 from fuser.results.report import LayerReport, Reason
+from fuser.targets import STANDARD_ATTENTION, LayerForm
 from matchers.graph.naming import name_of
 from matchers.graph.scopes import all_nodes
 from matchers.layers.scene import op_of
@@ -39,20 +40,37 @@ class OpenLayers(Pass):
             report = LayerReport(operator.kind, name_of(node), "kept", f"already {was}")
             ours = node
             try:
-                if (
-                    node.domain != DOMAIN
-                    and layer.patch.opset >= OLDEST_OPSET
-                    and self._gains(layer, operator)
-                ):
-                    written.append((layer, operator.expand(layer)))
-                    ours = next(new for new in layer.patch.nodes if new.domain == DOMAIN)
+                if node.domain != DOMAIN and layer.patch.opset >= OLDEST_OPSET:
+                    written.append((layer, results := self._opened(layer, operator)))
+                    ours = node if results is None else _ours_in(layer)
             except Unreadable as error:
                 written.append((layer, None))
                 reason = Reason("other-operator", report.node, str(error), "Nothing: it runs as it did.")
                 report = LayerReport(report.kind, report.node, "kept", report.description, reason=reason)
             findings.opened(node, ours, operator.kind)
             findings.layers[node] = LayerOutcome(report, was)
-        return rewrite(editor, written)
+        changed = rewrite(editor, written)
+        drop_unused_imports(model, [DOMAIN])
+        return changed
+
+    def _opened(self, layer: Layer, operator: LayerOperator) -> Results | None:
+        """None if the node stays."""
+        if self._gains(layer, operator):
+            return operator.expand(layer)
+        profile, notes = self.job.profile, self.job.findings.notes
+        if (support := profile.operators.get(operator.name)) is None or not support.wrong:
+            return None
+        results = operator.expand(layer)
+        traits = traits_of(_ours_in(layer), layer.shapes, layer.dims(0)[-2:][0])
+        form = LayerForm(operator.name, type_name(layer.dtype), traits)
+        if (fault := next((fault for fault in support.wrong if fault.holds(form)), None)) is None:
+            return None
+        # Standard operators cannot write a cache in place, which is what such a model's caller counts on.
+        stays = "shared_cache" in traits
+        fate = "stays for its cache" if stays else f"was taken apart (--skip {operator.kind} keeps it)"
+        note = f"the model's {operator.name} {fate}; on {profile.name} it gives wrong results: {fault.why}"
+        notes += [note] * (note not in notes)
+        return None if stays else results
 
     def _gains(self, layer: Layer, operator: LayerOperator) -> bool:
         profile, dtype = self.job.profile, type_name(layer.dtype)
@@ -65,6 +83,10 @@ class OpenLayers(Pass):
         return operator is projecting_attention.OPERATOR or (
             operator is standard_attention.OPERATOR and _repeats_keys(layer)
         )
+
+
+def _ours_in(layer: Layer) -> ir.Node:
+    return next(new for new in layer.patch.nodes if new.domain == DOMAIN)
 
 
 def _ours(operator: LayerOperator) -> list[str]:

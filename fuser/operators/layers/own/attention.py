@@ -167,7 +167,12 @@ def _probabilities(layer: Layer, settings: Settings, scores: ir.Value) -> ir.Val
         )
     mixed = patch.op("Softmax", scores, axis=3)
     mixed = mixed if sinks is None else patch.slice(mixed, 3, 0, -1)
-    return patch.op("Where", patch.op("IsNaN", mixed), patch.scalar(0), mixed) if settings.guard else mixed
+    return zero_for_nan(patch, mixed, FLOAT) if settings.guard else mixed
+
+
+def zero_for_nan(patch: Patch, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Not by IsNaN: WebGPU lacks it, and would copy the tensor to the CPU and back."""
+    return patch.op("Where", patch.op("Equal", value, value), value, patch.scalar(0, dtype))
 
 
 OPERATOR = LayerOperator(DOMAIN, "TiledAttention", infer, "attention", expand)

@@ -5,6 +5,7 @@ from math import inf
 import onnx_ir as ir
 
 from fuser.operators.layers.layer import FLOAT, Layer, Unreadable, given
+from fuser.operators.layers.own.attention import zero_for_nan
 from fuser.operators.layers.own.attention_form import In, Settings, heads_together
 from fuser.operators.layers.own.attention_masks import Lengths, cropped
 from fuser.operators.layers.stock import rotary_embedding
@@ -69,5 +70,4 @@ def flat_operand(layer: Layer, settings: Settings, index: In) -> ir.Value:
 
 def guarded(layer: Layer, settings: Settings, y: ir.Value) -> ir.Value:
     """A row of NaN probabilities gives a row of NaN, which is cheaper to replace."""
-    patch = layer.patch
-    return patch.op("Where", patch.op("IsNaN", y), patch.scalar(0, layer.dtype), y) if settings.guard else y
+    return zero_for_nan(layer.patch, y, layer.dtype) if settings.guard else y

@@ -1,0 +1,132 @@
+"""Models fused for WebGPU, run on that provider: `python -m benchmarks.webgpu [FOLDER_OR_FILE...]`.
+
+Each is compared with its original on the CPU with optimization off, on the inputs of `verify`, which has
+padded batches and caches. onnxruntime says where it placed each node. Nothing is timed.
+"""
+
+import argparse
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+import fuser
+from benchmarks.markdown import print_row
+from fuser.operators import operator_of
+from fuser.probing.providers import WEBGPU, Provider
+from fuser.runtime.engine import UNSHARED, Arrays, Shared
+from fuser.runtime.inputs.feeds import Feeder
+from fuser.runtime.subjects import Subject
+from fuser.runtime.verify.tolerances import choose_tolerance, coarsest_accuracy, coarsest_type
+from fuser.runtime.verify.trial import Trial
+
+_HEADINGS = ("file", "results", "largest error", "nodes written", "of them on the CPU")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    problem: str | None
+    """How the results differ from the original's, if they do."""
+    error: float
+    """The largest, as a share of the output's size."""
+    runs: int
+    placed: Counter[str]
+    """The fused nodes that WebGPU ran, by type."""
+    written: int
+    """The nodes that were not in the original, and compute floats."""
+    strays: Counter[str]
+    """Those of them that onnxruntime gave to the CPU."""
+
+
+def on_webgpu(provider: Provider, given: Path | onnx.ModelProto, model: onnx.ModelProto) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder:
+        original = Subject(given, "the original", Path(folder, "a.onnx"))
+        result = Subject(model, "the result", Path(folder, "b.onnx"))
+        # onnxruntime tells nodes by their names, which a model need not give.
+        for place, node in enumerate(result.model.graph.all_nodes()):
+            node.meta["name"], node.name = node.name, str(place)
+        trial = Trial(original, result, Feeder(original))
+        expected = trial.outputs(original, trial.reference(exact=True))
+        session = provider.session(str(result.copy), fallback=True)
+
+    def run(feed: Arrays, *, shared: Shared = UNSHARED) -> Arrays:
+        names = [output.name for output in session.get_outputs()]
+        arrays = {each.name: feed[each.name] for each in session.get_inputs()}
+        return dict(zip(names, session.run(names, arrays), strict=True))
+
+    contract = trial.contract
+    actual = [contract.comparable(contract.run_result(run, feed), feed, cut=False) for feed in trial.feeds]
+    dtype, accuracy = coarsest_type(original), coarsest_accuracy(result.model)
+    found = trial.compare(expected, actual, choose_tolerance(dtype, accuracy, None, None))
+    problem = next((f"{each.name} {each.problem}" for each in found if each.problem), None)
+
+    on_cpu, nodes = provider.fallen_back(session), list(result.model.graph.all_nodes())
+    before = {(node.name, node.op_type) for node in original.model.graph.all_nodes()}
+    written = [x for x in nodes if (x.meta["name"], x.op_type) not in before and _gives_floats(result, x)]
+    return Outcome(
+        problem,
+        max(each.relative_error or 0.0 for each in found),
+        len(actual),
+        Counter(node.op_type for node in nodes if operator_of(node) and node.name not in on_cpu),
+        len(written),
+        Counter(node.op_type for node in written if node.name in on_cpu),
+    )
+
+
+def _gives_floats(subject: Subject, node: ir.Node) -> bool:
+    """Sizes and positions are int64, which WebGPU lacks, so onnxruntime computes those on the CPU."""
+    dtype = subject.shapes.fact(node.outputs[0]).dtype
+    return dtype is None or dtype.is_floating_point()
+
+
+def sweep(provider: Provider, paths: list[Path], options: dict[str, Any]) -> bool:
+    """Whether every result agrees, with every node that was written on WebGPU."""
+    totals, placed = Counter[str](), Counter[str]()
+    print_row(_HEADINGS)
+    print_row(["---"] * len(_HEADINGS))
+    for path in paths:
+        try:
+            outcome = on_webgpu(provider, path, fuser.fuse(path, target="webgpu", **options).model)
+        except Exception as error:  # onnxruntime's exceptions have no other common base.
+            print_row([path.name, f"fails: {' '.join(str(error).split())[-200:]}", "", "", ""])
+            totals.update(files=1)
+            continue
+        strays = ", ".join(f"{count} {name}" for name, count in outcome.strays.items()) or "none"
+        print_row([path.name, outcome.problem or "agree", f"{outcome.error:.1e}", outcome.written, strays])
+        totals.update(files=1, agree=not outcome.problem, runs=outcome.runs, written=outcome.written)
+        totals.update(strays=outcome.strays.total())
+        placed += outcome.placed
+    print(
+        f"\nOn {provider.description}:"
+        f"\n{totals['agree']} of {totals['files']} files agree, in {totals['runs']} runs."
+        f"\nOf {totals['written']} nodes that were written, {totals['strays']} ran on the CPU."
+        f"\nFused nodes on WebGPU: {', '.join(f'{count} {name}' for name, count in placed.most_common())}"
+    )
+    return totals["agree"] == totals["files"] and not totals["strays"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    models = Path(__file__).parents[1] / "onnx_models"
+    parser.add_argument("models", nargs="*", type=Path, default=[models / "exports", models / "layers"])
+    parser.add_argument("--accuracy", help="as for fuse")
+    parser.add_argument("--quantize", help="as for fuse")
+    arguments = vars(parser.parse_args())
+    paths = [
+        x
+        for path in arguments.pop("models")
+        for x in (sorted(path.glob("*.onnx")) if path.is_dir() else [path])
+    ]
+    try:
+        provider = Provider(WEBGPU)
+    except fuser.FuserError as error:
+        parser.error(str(error))
+    raise SystemExit(not sweep(provider, paths, {key: value for key, value in arguments.items() if value}))
+
+
+if __name__ == "__main__":
+    main()
