@@ -71,24 +71,24 @@ def describe(model: Path, home: Path, filename: str) -> Json:
 
 def _decoder(path: Path, config: Json) -> tuple[Json, int]:
     from fuser.runtime.inputs.roles import describe_inputs  # it loads onnxruntime
-    from fuser.runtime.inputs.specs import Role
+    from fuser.runtime.inputs.specs import Role, is_decoder
     from fuser.runtime.subjects import Subject
 
     subject = Subject(path, "", path)
     keys = {Role.TOKENS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}
-    inputs, caches = {}, []
-    for spec in describe_inputs(subject):
+    specs, inputs, caches = describe_inputs(subject), {}, []
+    if not is_decoder(specs):
+        raise InvalidModel("the model takes no cache; export it for the task text-generation-with-past")
+    for spec in specs:
         if spec.role is Role.CACHE and spec.present and len(spec.dims or ()) == 4:
             caches.append(spec)
         elif spec.role in keys and keys[spec.role] not in inputs and len(spec.dims or ()) == 2:
             inputs[keys[spec.role]] = spec.name
         elif not spec.optional:
             raise InvalidModel(f"genai does not feed a plain decoder an input such as {spec.name!r}")
-    if not caches:
-        raise InvalidModel("the model takes no cache; export it for the task text-generation-with-past")
     logits = next((value for value in subject.model.graph.outputs if value.name == "logits"), None)
-    if logits is None or "input_ids" not in inputs:
-        raise InvalidModel("the model does not take token ids and give 'logits'")
+    if logits is None or not caches or "input_ids" not in inputs:
+        raise InvalidModel("the model does not take token ids and a cache, and give 'logits'")
     vocabulary = (subject.shapes.fact(logits).dims or (None,))[-1]
     heads, size = _cache_sizes(caches, config)
     past_keys, past_values = _patterns([spec.name for spec in caches])

@@ -1,0 +1,31 @@
+"""Answer each prompt with onnxruntime-genai. Several prompts run as one padded batch.
+
+pip install onnxruntime-genai
+onnx-fuser fuse exported/ fused/ --target fuser --quantize int4 --accuracy int8 --genai
+python examples/generate_with_genai.py fused/ "What is the capital of France?"
+"""
+
+import json
+import sys
+
+import onnxruntime_genai as og
+
+NEW_TOKENS = 48
+folder, *prompts = sys.argv[1:]
+
+model = og.Model(folder)
+tokenizer = og.Tokenizer(model)
+chats = [json.dumps([{"role": "user", "content": prompt}]) for prompt in prompts]
+tokens = tokenizer.encode_batch([tokenizer.apply_chat_template(chat) for chat in chats])
+length = tokens.shape()[1]
+
+params = og.GeneratorParams(model)
+params.set_search_options(batch_size=len(prompts), max_length=length + NEW_TOKENS)
+generator = og.Generator(model, params)
+generator.append_tokens(tokens)
+while not generator.is_done():
+    generator.generate_next_token()
+
+for row in range(len(prompts)):
+    answer = generator.get_sequence(row)[length:]
+    print(tokenizer.decode(answer[answer != tokenizer.pad_token_id]))

@@ -1,0 +1,29 @@
+"""Answer a prompt with transformers' `generate`, through optimum.
+
+pip install "optimum-onnx[onnxruntime]"
+onnx-fuser fuse exported/ fused/ --target fuser --quantize int4 --accuracy int8
+python examples/generate_with_optimum.py fused/ "What is the capital of France?"
+"""
+
+import sys
+
+import onnxruntime
+from optimum.onnxruntime import ORTModelForCausalLM
+from transformers import AutoTokenizer
+
+import fuser
+
+NEW_TOKENS = 48
+folder, prompt = sys.argv[1:]
+
+options = onnxruntime.SessionOptions()
+options.register_custom_ops_library(fuser.ops_library_path())
+model = ORTModelForCausalLM.from_pretrained(folder, session_options=options)
+
+tokenizer = AutoTokenizer.from_pretrained(folder)
+chat = [{"role": "user", "content": prompt}]
+inputs = tokenizer.apply_chat_template(
+    chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+)
+(tokens,) = model.generate(**inputs, max_new_tokens=NEW_TOKENS)
+print(tokenizer.decode(tokens[inputs["input_ids"].shape[1] :], skip_special_tokens=True))

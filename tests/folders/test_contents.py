@@ -1,0 +1,112 @@
+"""What a fused folder holds, and what is said about it."""
+
+import json
+
+import onnx
+import pytest
+
+import fuser
+from fuser.cli import main
+from fuser.kernels.library import FILE_NAME
+from tests.folders.building import link, put, two_models, visible
+from tests.io.models import X, assert_close, contents, run, unpack_chain
+from tests.models.exports import export
+
+WRITTEN = {"a.onnx", "onnx/b.onnx", "onnx/b.onnx.data", "config.json", "tokenizer/vocab.txt"}
+
+
+def assert_fused(source, out):
+    for name in ("a.onnx", "onnx/b.onnx"):
+        assert "MatMulNBits" in {node.op_type for node in onnx.load(out / name).graph.node}
+    assert_close(run(out / "a.onnx"), run(unpack_chain()))
+    assert_close(run(out / "onnx/b.onnx"), run(unpack_chain(1)))
+    assert (out / "config.json").read_bytes() == (source / "config.json").read_bytes()
+
+
+def test_every_model_is_fused_and_no_stale_weights_are_copied(tmp_path):
+    stale = ("old.onnx_data", "onnx/b.onnx.0123456789ab.data", "model.safetensors", "pytorch_model.bin")
+    source = put(two_models(tmp_path / "in"), dict.fromkeys([*stale, ".git/HEAD", "voices/one.bin"], "x"))
+    before, steps = contents(source), []
+    result = fuser.fuse(source, tmp_path / "out", check=True, progress=lambda *step: steps.append(step))
+    assert set(visible(tmp_path / "out")) == {*WRITTEN, "voices/one.bin"}
+    assert_fused(source, tmp_path / "out")
+    assert contents(source) == before
+    assert [each.output for each in result.report.models] == [
+        str(tmp_path / "out" / name) for name in ("a.onnx", "onnx/b.onnx")
+    ]
+    assert result.report.copied == ("config.json", "tokenizer/vocab.txt", "voices/one.bin")
+    assert all(name in result.report.notes[0] for name in stale)
+    assert {name: found.passed for name, found in result.verifications.items()} == {
+        "a.onnx": True,
+        "onnx/b.onnx": True,
+    }
+    assert steps == sorted(steps) and steps[-1] == (200, 200)
+
+
+def test_a_hugging_face_snapshot_becomes_plain_files(tmp_path):
+    snapshot = tmp_path / "snapshots" / "0a1b"
+    (tmp_path / "blobs").mkdir()
+    for index, (name, content) in enumerate(visible(two_models(tmp_path / "plain")).items()):
+        (tmp_path / "blobs" / str(index)).write_bytes(content)
+        link(snapshot / name, tmp_path / "blobs" / str(index))
+    link(snapshot / "onnx" / "up", snapshot)
+    fuser.fuse(snapshot, tmp_path / "out")
+    assert set(visible(tmp_path / "out")) == WRITTEN
+    assert not any(path.is_symlink() for path in (tmp_path / "out").rglob("*"))
+    assert_fused(snapshot, tmp_path / "out")
+
+
+def test_the_layers_after_a_sentence_transformer_keep_their_weights(tmp_path):
+    files = {"modules.json": [{"path": ""}, {"path": "2_Dense"}], "2_Dense/model.safetensors": "x"}
+    source = put(two_models(tmp_path / "in"), {**files, "model.safetensors": "x"})
+    fuser.fuse(source, tmp_path / "out")
+    assert set(visible(tmp_path / "out")) == {*WRITTEN, *files}
+
+
+def test_the_library_goes_beside_each_model_that_may_need_it(tmp_path):
+    fuser.fuse(two_models(tmp_path / "in"), tmp_path / "tiled", target="fuser")
+    assert set(visible(tmp_path / "tiled")) == {*WRITTEN, FILE_NAME, f"onnx/{FILE_NAME}"}
+    fuser.fuse(tmp_path / "tiled", tmp_path / "stock")
+    assert set(visible(tmp_path / "stock")) == WRITTEN
+
+
+def test_the_commands_give_one_summary_and_one_report(tmp_path, capsys):
+    source, out = two_models(tmp_path / "in"), tmp_path / "out"
+    assert main(["explain", str(source), "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["models"]) == 2
+    assert main(["fuse", str(source)]) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+    assert main(["fuse", str(source), str(out), "--check", "--report", str(out / "report.json")]) == 0
+    assert capsys.readouterr().out.count("Wrote") == 1
+    assert json.loads((out / "report.json").read_text())["counts"]["fused"] == fuser.explain(source).count(
+        "fused"
+    )
+
+
+def test_given_inputs_go_to_the_models_that_take_them(tmp_path):
+    source = put(tmp_path / "in", {"a.onnx": unpack_chain(), "bert.onnx": export("optimum_bert")})
+    result = fuser.fuse(source, check=True, inputs={"x": X}, input_shapes={"input_ids": (1, 3)})
+    assert [found.passed for found in result.verifications.values()] == [True, True]
+    with pytest.raises(fuser.FuserError, match="no model of the folder has an input 'typo'"):
+        fuser.fuse(source, check=True, input_shapes={"typo": (1, 3)})
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"config.json": {}}, "hold no .onnx file"),
+        ({"a.onnx": unpack_chain(), "sub/z.onnx": "text"}, "z.onnx"),
+        ({"a.onnx": unpack_chain(), "genai_config.json": "{"}, "not valid JSON"),
+        ({"a.onnx": unpack_chain(), "genai_config.json": {"model": 1}}, "no config of genai"),
+    ],
+)
+def test_a_bad_folder_is_refused_and_nothing_is_written(tmp_path, files, cause):
+    with pytest.raises(fuser.FuserError, match=cause):
+        fuser.fuse(put(tmp_path / "in", files), tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_a_broken_link_is_refused(tmp_path):
+    link(two_models(tmp_path / "in") / "tokenizer.json", tmp_path / "gone")
+    with pytest.raises(fuser.FuserError, match=r"tokenizer\.json: this is a broken link"):
+        fuser.fuse(tmp_path / "in", tmp_path / "out")
