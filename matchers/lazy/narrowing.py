@@ -6,7 +6,7 @@ A window cuts one axis. So a slab of one matrix would otherwise take that slab o
 from functools import cache
 from math import prod
 
-from matchers.lazy.evaluate import SLAB_ELEMENTS
+from matchers.lazy import evaluate
 from matchers.lazy.expr import Array, Broadcast, Concat, Expr, Layout, Lookup, Map, Reshape, Take, Window
 
 # No dequantization is this deep, and Python's recursion is limited.
@@ -15,7 +15,7 @@ _DEEPEST = 64
 
 def take(data: Expr, axis: int, indices: range | Array) -> Expr:
     """As `Take`."""
-    if len(indices) != 1 or len(data.shape) < 3 or data.size <= SLAB_ELEMENTS:
+    if len(indices) != 1 or len(data.shape) < 3 or data.size <= evaluate.SLAB_ELEMENTS:
         return Take(data, axis, indices)
     return _narrowed(data, Window(axis, int(indices[0]), int(indices[0]) + 1))
 
@@ -23,7 +23,7 @@ def take(data: Expr, axis: int, indices: range | Array) -> Expr:
 def rows_of(stack: Expr, width: int) -> Expr:
     """As a Reshape to [-1, width], of which a slab computes no whole large matrix."""
     count, rows = stack.shape[0], stack.size // width
-    if stack.size <= count * SLAB_ELEMENTS or rows <= count:
+    if stack.size <= count * evaluate.SLAB_ELEMENTS or rows <= count:
         return Reshape(stack, (rows, width))
     parts = (_narrowed(stack, Window(0, index, index + 1)) for index in range(count))
     return Concat([rows_of(Reshape(part, part.shape[1:]), width) for part in parts], 0)

@@ -6,9 +6,12 @@ from ml_dtypes import int4
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import fuser
+from matchers.lazy import evaluate
+from matchers.lazy.expr import Map
 from tests.fusion.building import Graph
 from tests.fusion.checking import assert_close, assert_settled, fused, left, operators, run, stored_bytes
 from tests.fusion.spellings import K, N, pack, qdq
+from tests.fusion.test_codebooks import NF4
 
 E = 4
 f32 = np.float32
@@ -248,3 +251,60 @@ def test_the_operator_unfuses_and_retargets(g, native, routed, style):
     assert operators(again)["TiledStackMatMul"] == 1
     for model in (plain, stock, again):
         assert_close(run(model, case.feeds), expected)
+
+
+def test_many_tiny_matrices_are_left_where_each_needs_a_node(g, native):
+    case = g.case(g.MatMul(g.x(16, 3, 32), stack(g, (16, 32, 8))))
+    assert "slower" in left(case, "target").message
+    stock = fuser.fuse(fused(case, target="fuser").model, target="onnxruntime").model
+    assert_close(run(stock, case.feeds), run(case.model, case.feeds))
+
+
+def test_experts_with_a_codebook(g, native):
+    levels = g.Gather(NF4, g.cast(g.rng.integers(0, 16, (E, 2, 32, N), np.uint8), np.int32))
+    weight = g.Reshape(g.Mul(levels, g.normal(E, 2, 1, N)), [E, K, N])
+    case = g.case(g.MatMul(g.x(5, 1, K), g.Gather(weight, picks(g, 5))))
+    result = fused(case, target="fuser")
+    assert result.report.weights[0].bits == 4
+    for model in (fuser.unfuse(result.model).model, fuser.fuse(result.model, target="onnxruntime").model):
+        assert "ai.fuser" not in {node.domain for node in model.graph.node}
+        assert_close(run(model, case.feeds), run(case.model, case.feeds))
+
+
+def test_a_factor_per_input_channel_that_all_matrices_share(g, target):
+    fused(g.case(g.MatMul(g.x(E, 3, K), g.Mul(stack(g), g.normal(K, 1)))), target=target)
+
+
+def all_at_once(g, count, dtype):
+    return g.case(g.MatMul(g.x(count, 1, K, dtype=dtype), stack(g, (count, K, 128), dtype=dtype)))
+
+
+def picked(g, count, dtype):
+    weight = g.Gather(stack(g, (count, K, 128), dtype=dtype), picks(g, 2))
+    return g.case(g.MatMul(g.x(2, 1, K, dtype=dtype), weight))
+
+
+def in_slices(g, count, dtype):
+    x, slices = (
+        g.x(1, K, dtype=dtype),
+        g.Split(stack(g, (count, K, 128), dtype=dtype), outputs=count, num_outputs=count),
+    )
+    return g.case(*(g.MatMul(x, g.Squeeze(each, [0])) for each in slices))
+
+
+@pytest.mark.parametrize("dtype", [f32, np.float16])
+@pytest.mark.parametrize("build", [all_at_once, picked, in_slices])
+def test_a_slab_of_one_matrix_computes_nothing_of_the_others(monkeypatch, build, dtype):
+    """Real matrices take many slabs. Here each takes four."""
+    case, computed, compute = build(Graph(), 8, dtype), [], evaluate._compute
+    expected = fuser.fuse(case.model).model.SerializeToString()
+
+    def noted(expr, *args):
+        result = compute(expr, *args)
+        computed.append(result.size * isinstance(expr, Map))
+        return result
+
+    monkeypatch.setattr(evaluate, "SLAB_ELEMENTS", 32 * K)
+    monkeypatch.setattr(evaluate, "_compute", noted)
+    assert fuser.fuse(case.model).model.SerializeToString() == expected
+    assert max(computed) == 32 * K

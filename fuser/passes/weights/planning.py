@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-import onnx_ir as ir
 
 from fuser.operators import Packed
 from fuser.operators.lowbit.packed import DTYPE_NAMES
@@ -14,17 +13,15 @@ from fuser.passes.weights.fitting.codebooks import ROUNDED
 from fuser.passes.weights.fitting.fitter import Fitter
 from fuser.passes.weights.fitting.wired import fit_wired, ranks_fit
 from fuser.passes.weights.row_axis import with_rows
+from fuser.passes.weights.stacks import check_stack, stack_moves
 from fuser.targets import Form, Profile
 from matchers.graph.refusals import Refusal
-from matchers.weights.consumers.use import Stack
 from matchers.weights.epilogue import Epilogue, find_epilogue
 from matchers.weights.inputs import FedWeight
 from matchers.weights.weight import Match
 
 # The nodes written around a fused one take their pads and slices as inputs.
 OLDEST_OPSET = 11
-# From here on a Reshape can give an axis of length 0.
-ROUTING_OPSET = 14
 # A node that the target runs is repacked for speed only if that takes it under this share of its time.
 WORTH_REPACKING = 0.7
 
@@ -91,9 +88,9 @@ class Planner:
             ):
                 return plan(existing.form, profile, None)
             self._check_opset()
-            self._check_routing(use.stack)
+            check_stack(candidate, match.weight, self.context)
             packing, proof = self.fitter.fit(match, wanted, recipes)
-            packing = replace(packing, moves=(*packing.moves, *_stack_moves(use.stack, profile)))
+            packing = replace(packing, moves=(*packing.moves, *stack_moves(use.stack, profile)))
             return plan(packing.form, profile, packing, proof, cost_before=candidate.cost_before)
         form, profile = fit_wired(weight, wanted, profile, candidate.obstacle)
         if isinstance(weight, FedWeight):
@@ -134,25 +131,6 @@ class Planner:
         if (opset := self.context.dag.opset) < OLDEST_OPSET:
             message = f"the model's opset is {opset}; convert it to {OLDEST_OPSET} or later first"
             raise Refusal("target", None, message)
-
-    def _check_routing(self, stack: Stack | None) -> None:
-        """Without our operator, each matrix gets the rows that are picked for it at run time."""
-        profile, opset = self.context.profile, self.context.dag.opset
-        if stack is None or profile.tiled or not isinstance(stack.picks, ir.Value):
-            return
-        if profile.runtime != "onnxruntime":
-            message = f"{profile.name} is not known to run a product on the rows that a router picks"
-            raise Refusal("target", None, f"{message}, which may be none")
-        if opset < ROUTING_OPSET:
-            message = f"sorting the rows by expert takes opset {ROUTING_OPSET}, and the model's is {opset}"
-            raise Refusal("target", None, message)
-
-
-def _stack_moves(stack: Stack | None, profile: Profile) -> list[str]:
-    if stack is None:
-        return []
-    picked = ", of which only the picked ones are read" * isinstance(stack.picks, ir.Value)
-    return [f"a stack of {stack.count} matrices{'' if profile.tiled else ' as a node each'}{picked}"]
 
 
 def _is_good(packed: Packed, best_cost: float, profile: Profile) -> bool:
