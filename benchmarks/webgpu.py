@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 import fuser
 from benchmarks.markdown import print_row
-from fuser.operators import operator_of
+from fuser.operators import is_packed, operator_of
 from fuser.probing.providers import WEBGPU, Provider
 from fuser.runtime.engine import UNSHARED, Arrays, Shared
 from fuser.runtime.inputs.feeds import Feeder
@@ -37,9 +37,11 @@ class Outcome:
     placed: Counter[str]
     """The fused nodes that WebGPU ran, by type."""
     written: int
-    """The nodes that were not in the original, and compute floats."""
+    """The low-bit nodes, and the other new ones that read or give floats."""
     strays: Counter[str]
     """Those of them that onnxruntime gave to the CPU."""
+    counting: int
+    """The other new nodes on the CPU. They compute sizes and positions, in int64, which WebGPU lacks."""
 
 
 def on_webgpu(provider: Provider, given: Path | onnx.ModelProto, model: onnx.ModelProto) -> Outcome:
@@ -64,23 +66,30 @@ def on_webgpu(provider: Provider, given: Path | onnx.ModelProto, model: onnx.Mod
     found = trial.compare(expected, actual, choose_tolerance(dtype, accuracy, None, None))
     problem = next((f"{each.name} {each.problem}" for each in found if each.problem), None)
 
-    on_cpu, nodes = provider.fallen_back(session), list(result.model.graph.all_nodes())
+    on_device, on_cpu = provider.placed(session), provider.fallen_back(session)
+    nodes = {node.name: node for node in result.model.graph.all_nodes()}
     before = {(node.name, node.op_type) for node in original.model.graph.all_nodes()}
-    written = [x for x in nodes if (x.meta["name"], x.op_type) not in before and _gives_floats(result, x)]
+    new = {
+        name
+        for name, node in nodes.items()
+        if (node.meta["name"], node.op_type) not in before or is_packed(node)
+    }
+    written = {name for name in new if _has_floats(result, nodes[name])}
     return Outcome(
         problem,
         max(each.relative_error or 0.0 for each in found),
         len(actual),
-        Counter(node.op_type for node in nodes if operator_of(node) and node.name not in on_cpu),
+        Counter(kind for name, kind in on_device.items() if name in nodes and operator_of(nodes[name])),
         len(written),
-        Counter(node.op_type for node in written if node.name in on_cpu),
+        # A node of another name is one that onnxruntime made at load, perhaps out of ours.
+        Counter(kind for name, kind in on_cpu.items() if name in written or name not in nodes),
+        len((new - written) & on_cpu.keys()),
     )
 
 
-def _gives_floats(subject: Subject, node: ir.Node) -> bool:
-    """Sizes and positions are int64, which WebGPU lacks, so onnxruntime computes those on the CPU."""
-    dtype = subject.shapes.fact(node.outputs[0]).dtype
-    return dtype is None or dtype.is_floating_point()
+def _has_floats(subject: Subject, node: ir.Node) -> bool:
+    types = (subject.shapes.fact(value).dtype for value in (*node.inputs[:1], *node.outputs))
+    return node.op_type != "Shape" and any(dtype is None or dtype.is_floating_point() for dtype in types)
 
 
 def sweep(provider: Provider, paths: list[Path], options: dict[str, Any]) -> bool:
@@ -97,13 +106,14 @@ def sweep(provider: Provider, paths: list[Path], options: dict[str, Any]) -> boo
             continue
         strays = ", ".join(f"{count} {name}" for name, count in outcome.strays.items()) or "none"
         print_row([path.name, outcome.problem or "agree", f"{outcome.error:.1e}", outcome.written, strays])
-        totals.update(files=1, agree=not outcome.problem, runs=outcome.runs, written=outcome.written)
-        totals.update(strays=outcome.strays.total())
+        totals.update(files=1, agree=int(not outcome.problem), runs=outcome.runs, written=outcome.written)
+        totals.update(strays=outcome.strays.total(), counting=outcome.counting)
         placed += outcome.placed
     print(
         f"\nOn {provider.description}:"
         f"\n{totals['agree']} of {totals['files']} files agree, in {totals['runs']} runs."
-        f"\nOf {totals['written']} nodes that were written, {totals['strays']} ran on the CPU."
+        f"\nOf {totals['written']} new nodes with floats, {totals['strays']} ran on the CPU."
+        f"\nSo did {totals['counting']} new nodes that compute sizes and positions."
         f"\nFused nodes on WebGPU: {', '.join(f'{count} {name}' for name, count in placed.most_common())}"
     )
     return totals["agree"] == totals["files"] and not totals["strays"]
@@ -113,8 +123,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     models = Path(__file__).parents[1] / "onnx_models"
     parser.add_argument("models", nargs="*", type=Path, default=[models / "exports", models / "layers"])
-    parser.add_argument("--accuracy", help="as for fuse")
-    parser.add_argument("--quantize", help="as for fuse")
+    for option in ("--accuracy", "--quantize", "--skip"):
+        parser.add_argument(option, help="as for fuse")
     arguments = vars(parser.parse_args())
     paths = [
         x

@@ -67,7 +67,15 @@ class Provider:
             raise RuntimeError(f"{self.name} did not start")
         return session
 
+    def placed(self, session: Any) -> dict[str, str]:
+        """The type of each node that the provider took, by the node's name. The session has `fallback`."""
+        return _nodes_on(self.name, session)
+
     def fallen_back(self, session: Any) -> dict[str, str]:
-        """The type of each node that the CPU runs in the provider's place, by the node's name."""
-        parts = () if self.name == CPU else session.get_provider_graph_assignment_info()
-        return {node.name: node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes()}
+        """The same for the nodes that the CPU runs in the provider's place."""
+        return {} if self.name == CPU else _nodes_on(CPU, session)
+
+
+def _nodes_on(provider: str, session: Any) -> dict[str, str]:
+    parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name == provider)
+    return {node.name: node.op_type for part in parts for node in part.get_nodes()}

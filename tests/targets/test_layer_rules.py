@@ -138,4 +138,4 @@ def test_a_grouped_attention_that_would_be_wrong_stays_with_a_warning():
     model, _ = grouped(9, np.array([12]))
     result = fuser.fuse(model, target="webgpu")
     assert operators(result.model) == {"GroupQueryAttention": 1}
-    assert any("stays for its cache; on webgpu it gives wrong results" in x for x in result.report.notes)
+    assert any("stays for its cache; on webgpu it may give wrong results" in x for x in result.report.notes)

@@ -13,8 +13,9 @@ from fuser.probing.layer_cases import base_layers, layer_mixtures, layer_variati
 from fuser.probing.providers import WEBGPU, Provider
 from fuser.targets import load_profile
 from tests.fusion.checking import open_session
-from tests.models.exports import FOLDER, export, quantized
-from tests.targets.builders import form, label, one_node, one_token
+from tests.models.exports import export, quantized
+from tests.models.test_fused_nodes import noise, single
+from tests.targets.builders import form, label, one_node, one_token, parse
 
 PROFILE = load_profile("webgpu")
 
@@ -78,8 +79,30 @@ def test_a_decoder_with_low_bit_weights(provider):
     assert placed["MatMulNBits"] >= 8
 
 
-def test_an_attention_that_the_provider_miscomputes_is_right_once_taken_apart(provider):
-    assert "Attention" not in agreeing(provider, FOLDER / "transformers_llama_op23.onnx")
+def test_onnxs_attention_leaves_the_cpu(provider):
+    model = fuser.fuse(export("transformers_llama_op23"), target="webgpu").model
+    session = provider.session(model.SerializeToString(), fallback=True)
+    assert "Attention" not in provider.fallen_back(session).values()
+    assert list(provider.placed(session).values()).count("Softmax") == 2
+    agreeing(provider, export("transformers_llama_op23"))
+
+
+@pytest.mark.parametrize("op", ["Attention", "MultiHeadAttention"])
+def test_an_existing_attention_is_right_on_a_long_prompt(provider, op):
+    x, stored = noise(1, 40, 64), {"w": noise(64, 192) / 8, "b": noise(192)}
+    if op == "Attention":
+        model, _ = single(op, {"x": x, **stored}, stored="w b", num_heads=4)
+    else:
+        model, _ = single(op, dict.fromkeys("qkv", x), num_heads=4)
+    assert op not in agreeing(provider, model)
+
+
+def test_the_sweep_sees_a_wrong_result_and_a_node_on_the_cpu(provider):
+    header = '<ir_version: 10, opset_import: ["" : 21]> g (float[2, 8] x) => (float[2, 8] y)'
+    original = parse(header + "{ y = Neg(x) }")
+    outcome = on_webgpu(provider, original, parse(header + "{ nan = IsNaN(x) y = Where(nan, x, x) }"))
+    assert outcome.problem.startswith("y is off by")
+    assert outcome.strays == {"IsNaN": 1}
 
 
 def test_single_tokens_get_one_attention_node(provider):

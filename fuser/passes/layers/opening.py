@@ -68,7 +68,7 @@ class OpenLayers(Pass):
         # Standard operators cannot write a cache in place, which is what such a model's caller counts on.
         stays = "shared_cache" in traits
         fate = "stays for its cache" if stays else f"was taken apart (--skip {operator.kind} keeps it)"
-        note = f"the model's {operator.name} {fate}; on {profile.name} it gives wrong results: {fault.why}"
+        note = f"the model's {operator.name} {fate}; on {profile.name} it may give wrong results: {fault.why}"
         notes += [note] * (note not in notes)
         return None if stays else results
 
