@@ -8,6 +8,7 @@ __all__ = [
     "DOMAIN",
     "INT8_LEVEL",
     "LAST_LOGITS",
+    "LAST_SHOWN",
     "SHARED_CACHE",
     "ZERO_POINTS",
     "is_block_size",
@@ -17,6 +18,8 @@ DOMAIN = "ai.fuser"
 """Of our own operators."""
 SHARED_CACHE, LAST_LOGITS = "ai.fuser.shared_cache", "ai.fuser.last_logits"
 """In the metadata of a model that was written with --shared-cache, or with --last-logits."""
+LAST_SHOWN = "shown"
+"""The value of LAST_LOGITS, in the place of "1", where the position is each row's last that its mask shows."""
 ZERO_POINTS = ("none", "packed", "float")
 ACCURACIES = ("exact", "int16", "int8")
 """From the finest to the coarsest. The native library numbers them, and the zero points, in this order."""

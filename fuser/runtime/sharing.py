@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fuser.formats import SHARED_CACHE
+from fuser.formats import LAST_SHOWN, SHARED_CACHE
 from fuser.runtime.engine import Arrays, Shared
 from fuser.runtime.inputs.feeds import Feed
 from fuser.runtime.inputs.specs import InputSpec, Role
@@ -19,7 +19,7 @@ class Buffer:
 
 
 def is_marked(subject: Subject, key: str) -> bool:
-    return subject.model.metadata_props.get(key) == "1"
+    return subject.model.metadata_props.get(key) in ("1", LAST_SHOWN)
 
 
 def buffers_of(specs: list[InputSpec]) -> list[Buffer]:

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import onnx
 import pytest
 
@@ -10,7 +11,7 @@ from fuser.formats import LAST_LOGITS, SHARED_CACHE
 from fuser.kernels.library import FILE_NAME
 from tests.folders.building import decoder, put
 from tests.io.models import unpack_chain
-from tests.models.exports import export
+from tests.models.exports import assert_settled, export, quantized
 
 
 def genai_config(folder):
@@ -124,6 +125,23 @@ def test_each_part_with_options_of_its_own_gets_the_library(tmp_path):
 def test_what_genai_could_not_run_is_refused(tmp_path, files, cause):
     with pytest.raises(fuser.FuserError, match=cause):
         fuser.fuse(put(decoder(tmp_path / "in"), files), tmp_path / "out", target="fuser", genai=True)
+
+
+def test_last_logits_for_genai_need_the_shared_cache(tmp_path):
+    with pytest.raises(fuser.FuserError, match="pads a batch on the right"):
+        fuser.explain(put(decoder(tmp_path), {"genai_config.json": builders()}), last_logits=True)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "fuser"])
+def test_last_logits_are_those_before_the_padding(target):
+    original = quantized("optimum_llama")
+    result = fuser.fuse(original, target=target, shared_cache=True, last_logits=True, check=True)
+    mask = np.array([[1, 1, 1, 1], [1, 1, 0, 0], [0, 1, 1, 1]])
+    feed = {"input_ids": np.arange(12).reshape(3, 4), "attention_mask": mask, "position_ids": mask.cumsum(1)}
+    feed |= {value.name: np.zeros((3, 2, 0, 16), np.float32) for value in original.graph.input[3:]}
+    whole, last = (fuser.session(model).run(["logits"], feed)[0] for model in (original, result.model))
+    np.testing.assert_allclose(last[:, 0], whole[[0, 1, 2], [3, 1, 3]], atol=1e-4)
+    assert_settled(result, target=target, shared_cache=True, last_logits=True)
 
 
 def test_genai_needs_a_folder_with_a_tokenizer(tmp_path):

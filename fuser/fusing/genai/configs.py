@@ -54,6 +54,11 @@ class Configs:
                 filename = member.name.removeprefix(f"{home}/")
                 self._configs[name] = describe(member.path, self._listing.root / home, filename)
                 self.notes += [f"{name} runs {member.name}, one of several decoders"] if others else []
+                if "position_ids" not in self._configs[name]["model"]["decoder"]["inputs"]:
+                    self.notes.append(
+                        f"{member.name} takes no position_ids, so in a batch of genai the padding after a short "
+                        "prompt may count as distance; give it one prompt at a time"
+                    )
 
     def _home(self, member: Member) -> str:
         folder = member.name
@@ -85,6 +90,11 @@ class Configs:
                 session[_LIBRARY] = posixpath.join(posixpath.dirname(ours[0]), library.FILE_NAME)
         if _within(home, decoder.get("filename", "")) in self._shared:
             config.setdefault("search", {})["past_present_share_buffer"] = True
+        elif self._options.last_logits and not self._options.shared_cache:
+            raise FuserError(
+                f"{shown(self._listing.root / name)}: genai pads a batch on the right, which --last-logits "
+                "follows only with --shared-cache; add that"
+            )
 
 
 def _within(home: str, filename: str) -> str:

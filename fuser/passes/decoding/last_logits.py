@@ -2,16 +2,20 @@
 
 The cut is made as early as it can be: before all the nodes that treat each token by itself, and whose results
 only the logits need. In a decoder that is everything after the last attention.
+
+With a shared cache, the last position is each row's last that is no padding: onnxruntime-genai, whose contract
+that is, pads on the right.
 """
 
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.formats import LAST_LOGITS
-from fuser.graph.editing import Editor
+from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE
+from fuser.graph.editing import Editor, Patch
 from fuser.operators import is_product, scene_of
 from fuser.operators.layers.own import activation, norm
 from fuser.passes.base import Pass
+from fuser.passes.decoding.lengths import MASK
 from matchers.layers.curves import OPERATORS
 from matchers.layers.scene import Scene, op_of, operands
 from matchers.shapes.moves import TO_THE_END
@@ -50,6 +54,7 @@ class KeepLastLogits(Pass):
                 and _by_token(scene, node, dims[:2])
             ):
                 narrowed[node] = None
+        cutter = _Cutter(_padding_mask(scene))
         cuts: dict[ir.Value, ir.Value] = {}
         for node in reversed(narrowed):
             for index, value in enumerate(node.inputs):
@@ -59,18 +64,42 @@ class KeepLastLogits(Pass):
                     and _has_tokens(scene, value, dims[:2])
                 ):
                     if value not in cuts:
-                        cuts[value] = editor.at(node).slice(value, 1, -1, TO_THE_END)
+                        cuts[value] = cutter.cut(editor.at(node), value)
                     node.replace_input_with(index, cuts[value])
         if last not in narrowed:
             patch = editor.at(last)
-            cut = patch.slice(logits, 1, -1, TO_THE_END)
+            cut = cutter.cut(patch, logits)
             last.append(patch.nodes)
             patch.rename(logits, cut)
             model.graph.outputs[list(model.graph.outputs).index(logits)] = logits = cut
         for value in (logits, *(y for node in narrowed for y in node.outputs)):
             value.shape = None if value.shape is None else ir.Shape([value.shape[0], 1, value.shape[2]])
-        model.metadata_props[LAST_LOGITS] = "1"
+        model.metadata_props[LAST_LOGITS] = "1" if cutter.mask is None else LAST_SHOWN
         return True
+
+
+class _Cutter:
+    def __init__(self, mask: ir.Value | None) -> None:
+        self.mask = mask
+        self._places: ir.Value | None = None
+
+    def cut(self, patch: Patch, value: ir.Value) -> ir.Value:
+        if self.mask is None:
+            return patch.slice(value, 1, -1, TO_THE_END)
+        if self._places is None:
+            start = patch.op("Sub", patch.size(self.mask, 1), patch.size(value, 1))
+            new = patch.op("Slice", self.mask, start, patch.ints([TO_THE_END]), patch.ints([1]))
+            last = patch.op("ArgMax", patch.cast(new, ir.DataType.FLOAT), axis=1, select_last_index=1)
+            self._places = patch.unsqueeze(last, [2])
+        return patch.op("GatherND", value, self._places, batch_dims=1)
+
+
+def _padding_mask(scene: Scene) -> ir.Value | None:
+    model = scene.dag.model
+    mask = next((value for value in model.graph.inputs if value.name == MASK), None)
+    if mask is None or SHARED_CACHE not in model.metadata_props or scene.dag.opset < 12:
+        return None
+    return mask if len(scene.dims(mask) or ()) == 2 else None
 
 
 def _has_tokens(scene: Scene, value: ir.Value, lead: tuple[object, ...]) -> bool:

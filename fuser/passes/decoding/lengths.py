@@ -11,7 +11,7 @@ from matchers.layers.scene import Scene
 from matchers.shapes import sizes
 from matchers.shapes.sizes import Dim
 
-_MASK = "attention_mask"
+MASK = "attention_mask"
 
 
 def refuse(reason: str) -> NoReturn:
@@ -20,12 +20,12 @@ def refuse(reason: str) -> NoReturn:
 
 def mask_axis(scene: Scene, nodes: Sequence[ir.Node]) -> tuple[ir.Value, int]:
     """An input that is as long as the past and the new tokens together."""
-    mask = next((value for value in scene.dag.model.graph.inputs if value.name == _MASK), None)
+    mask = next((value for value in scene.dag.model.graph.inputs if value.name == MASK), None)
     if mask is None or len(dims := scene.dims(mask) or ()) not in (2, 4):
-        refuse(f"the model has no input {_MASK!r}, whose length would tell how much of the cache is in use")
+        refuse(f"the model has no input {MASK!r}, whose length would tell how much of the cache is in use")
     present = scene.dims(nodes[0].outputs[1])
     if present and not _may_equal(scene, mask, dims[-1], present[2 - Settings.of(nodes[0]).tokens_first]):
-        refuse(f"its input {_MASK!r} does not have one entry for each past and each new token")
+        refuse(f"its input {MASK!r} does not have one entry for each past and each new token")
     return mask, len(dims) - 1
 
 
@@ -47,6 +47,6 @@ def token_axis(scene: Scene, nodes: Sequence[ir.Node]) -> tuple[ir.Value, int]:
     counts = {(scene.dims(node.inputs[In.KEY] or node.outputs[0]) or ())[-2:-1] for node in nodes}
     for value in scene.dag.model.graph.inputs:
         dims = scene.dims(value) or ()
-        if counts == {dims[1:2]} and value.name != _MASK and len(dims) in (2, 3):
+        if counts == {dims[1:2]} and value.name != MASK and len(dims) in (2, 3):
             return value, 1
     refuse("no input of the model is as long as the new tokens")

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.formats import LAST_LOGITS, SHARED_CACHE
+from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE
 from fuser.runtime.engine import Arrays
 from fuser.runtime.inputs.feeds import Feed
 from fuser.runtime.inputs.flow import CARRIERS, Flow
@@ -29,6 +29,7 @@ class Contract:
         self._types = {each.name: each.dtype for each in result.model.graph.inputs if each.name in pasts}
         self.presents = set(pairs(self._buffers))
         self.last_only = _cut_outputs(result, specs) if is_marked(result, LAST_LOGITS) else set()
+        self._last_shown = result.model.metadata_props.get(LAST_LOGITS) == LAST_SHOWN
         self._mask = next((s for s in specs if s.role is Role.MASK and len(s.dims or ()) == 2), None)
         # What it gives for a row that its bias hides wholly depends on the release, in an original too.
         biased = (node for node in original.model.graph.all_nodes() if any(node.inputs[10:11]))
@@ -68,7 +69,7 @@ class Contract:
         """Only what the two models must agree on. `cut` is for the model that gives every position."""
         outputs = dict(outputs)
         for name in outputs.keys() & self.last_only if cut else ():
-            outputs[name] = outputs[name][:, -1:]
+            outputs[name] = self._last(outputs[name], feed)
         for name in outputs.keys() & self.presents:
             outputs[name] = outputs[name].astype(np.float32, copy=False)
         real = self._real(feed)
@@ -80,10 +81,16 @@ class Contract:
             if name in axes:
                 outputs[name] = _only(output, cached, axes[name])
             else:
-                outputs[name] = _only(
-                    output, real[:, -(1 if name in self.last_only else feed.sizes.sequence) :], 1
-                )
+                new = real[:, -feed.sizes.sequence :]
+                outputs[name] = _only(output, self._last(new, feed) if name in self.last_only else new, 1)
         return outputs
+
+    def _last(self, array: NDArray[Any], feed: Feed) -> NDArray[Any]:
+        """Of each row, the position that the result gives."""
+        if not self._last_shown or self._mask is None or self._mask.name not in feed.arrays:
+            return array[:, -1:]
+        from_the_end = feed.arrays[self._mask.name][:, ::-1][:, : array.shape[1]].argmax(1)
+        return np.expand_dims(array[np.arange(len(array)), -1 - from_the_end], 1)
 
     def compares_everything(self, feed: Feed) -> bool:
         return self._real(feed) is None
