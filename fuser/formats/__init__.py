@@ -19,7 +19,7 @@ DOMAIN = "ai.fuser"
 SHARED_CACHE, LAST_LOGITS = "ai.fuser.shared_cache", "ai.fuser.last_logits"
 """In the metadata of a model that was written with --shared-cache, or with --last-logits."""
 LAST_SHOWN = "shown"
-"""The value of LAST_LOGITS, in the place of "1", where the position is each row's last that its mask shows."""
+"""The value of LAST_LOGITS, and not "1", where the position is each row's last that its mask shows."""
 ZERO_POINTS = ("none", "packed", "float")
 ACCURACIES = ("exact", "int16", "int8")
 """From the finest to the coarsest. The native library numbers them, and the zero points, in this order."""

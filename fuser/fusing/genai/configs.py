@@ -56,8 +56,8 @@ class Configs:
                 self.notes += [f"{name} runs {member.name}, one of several decoders"] if others else []
                 if "position_ids" not in self._configs[name]["model"]["decoder"]["inputs"]:
                     self.notes.append(
-                        f"{member.name} takes no position_ids, so in a batch of genai the padding after a short "
-                        "prompt may count as distance; give it one prompt at a time"
+                        f"{member.name} takes no position_ids, so in a batch of genai the padding after "
+                        "a short prompt may count as distance; give it one prompt at a time"
                     )
 
     def _home(self, member: Member) -> str:

@@ -3,8 +3,8 @@
 The cut is made as early as it can be: before all the nodes that treat each token by itself, and whose results
 only the logits need. In a decoder that is everything after the last attention.
 
-With a shared cache, the last position is each row's last that is no padding: onnxruntime-genai, whose contract
-that is, pads on the right.
+With a shared cache, the last position is each row's last that is no padding: onnxruntime-genai, whose
+contract that is, pads on the right.
 """
 
 import onnx_ir as ir
