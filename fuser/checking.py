@@ -1,11 +1,15 @@
 """What `fuse --check` does with a result before it is written."""
 
+import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fuser import io
 from fuser.errors import CheckError
 from fuser.passes.base import Job
+from fuser.passes.weights.floats.reference import put_in_place
+from fuser.pipeline import OPENING
 from fuser.results.report import Report
 from fuser.results.verification import Verification
 
@@ -13,6 +17,7 @@ INCONCLUSIVE = (
     "--check was inconclusive; the result is accepted because every weight is proved "
     "and the models match node by node"
 )
+QUANTIZED = "the reference is the original with the quantized weights in place of its float ones"
 
 
 @dataclass
@@ -27,9 +32,7 @@ class Check:
     verification: Verification | None = field(default=None, init=False)
 
     def __call__(self, staged: Path) -> None:
-        from fuser.runtime.verify.verification import verify  # it loads onnxruntime
-
-        found = self.verification = verify(self.original, staged, **self.options)
+        found = self.verification = self._verify(staged)
         if found.passed:
             return
         if not (found.inconclusive and found.matches_node_by_node and self._all_proved()):
@@ -38,6 +41,22 @@ class Check:
                 f"--check {outcome}, so nothing was written: {found.summary}", self.report, found
             )
         self.report = replace(self.report, notes=(*self.report.notes, INCONCLUSIVE))
+
+    def _verify(self, staged: Path) -> Verification:
+        from fuser.runtime.verify.verification import measure, verify  # it loads onnxruntime
+
+        if not self.job.findings.stand_ins:
+            return verify(self.original, staged, **self.options)
+        source = io.load(self.original)
+        put_in_place(source.model, self.job, OPENING)
+        with tempfile.TemporaryDirectory(prefix=".onnx-fuser-", dir=staged.parent) as folder:
+            reference = Path(folder, "quantized.onnx")
+            io.save(source.model, reference, source=source, external_data=source.external)
+            found = verify(reference, staged, **self.options)
+        if not found.outputs:
+            return found
+        distances = measure(self.original, staged, self.options["input_shapes"], self.options["inputs"])
+        return replace(found, notes=(QUANTIZED, *found.notes), distances=distances)
 
     def _all_proved(self) -> bool:
         return all(weight.proof for weight in self.report.weights if weight.status in ("fused", "rewritten"))

@@ -56,6 +56,8 @@ PASSES: tuple[type[Pass], ...] = (
     FoldShapes,
     RenameHidingValues,
 )
+OPENING = PASSES[: PASSES.index(FuseWeights)]
+"""The passes that bring the weights into view."""
 LAYERS = ("shapes", "norm", "activation", "rotary", "attention")
 """The passes for which the word `layers` stands. `recover`, in the weights' pass, can be skipped too."""
 

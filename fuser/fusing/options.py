@@ -76,6 +76,7 @@ class Options:
             cache_type=self.cache_type,
             last_logits=self.last_logits,
             quantize=self.quantize,
+            checked=self.check,
         )
 
     def _validate(self) -> None:

@@ -29,6 +29,8 @@ class Job:
     cache_type: str | None = None
     last_logits: bool = False
     quantize: str | None = None
+    checked: bool = False
+    """Whether the result will be compared with the original."""
     findings: Findings = field(default_factory=Findings)
 
 

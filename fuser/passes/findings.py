@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from fuser.passes.weights.candidate import StandIn
 from fuser.results.report import LayerReport, Step, WeightReport
 
 
@@ -31,6 +32,8 @@ class LayerOutcome:
 class Findings:
     notes: list[str] = field(default_factory=list)
     weights: list[WeightOutcome] = field(default_factory=list)
+    stand_ins: list[StandIn] = field(default_factory=list)
+    """In a checked run, the matrices that were quantized."""
     layers: dict[ir.Node, LayerOutcome] = field(default_factory=dict)
     """By the node that computes the layer, or by its anchor where it stays spelled out."""
     versions: list[str] = field(default_factory=list)

@@ -25,9 +25,10 @@ class InlineFunctions(Pass):
             self.job.findings.notes.append(
                 f"local functions inlined, as they hold or read low-bit weights: {', '.join(inlined)}"
             )
-        layered = (
-            [] if self.job.skip >= {"norm", "activation", "rotary", "attention"} else _inline_layers(model)
-        )
+        wants_layers = not self.job.skip >= {"norm", "activation", "rotary", "attention"}
+        nodes = (node for graph in every_graph(model) for node in graph)
+        has_layers = wants_layers and any(node.op_type in _IN_LAYERS or is_layer(node) for node in nodes)
+        layered = _inline_all(model) if model.functions and (has_layers or self.job.quantize) else []
         if layered:
             self.job.findings.notes.append(
                 f"local functions inlined, to find the layers in them: {len(layered)}"
@@ -35,11 +36,8 @@ class InlineFunctions(Pass):
         return bool(inlined or layered)
 
 
-def _inline_layers(model: ir.Model) -> list[ir.OperatorIdentifier]:
-    """A layer may be spread over many functions, so in a model that may have one, all are inlined."""
-    nodes = (node for graph in every_graph(model) for node in graph)
-    if not model.functions or not any(node.op_type in _IN_LAYERS or is_layer(node) for node in nodes):
-        return []
+def _inline_all(model: ir.Model) -> list[ir.OperatorIdentifier]:
+    """A layer may be spread over many functions, and any of them may read a float matrix."""
     imports = dict(model.opset_imports)
     for function in model.functions.values():
         if any(

@@ -28,12 +28,26 @@ def render_verification(verification: Verification) -> RenderableType:
     ):
         if outputs and tolerance:
             parts += ["", _heading(title, tolerance), _outputs(outputs)]
+    if verification.distances:
+        parts += [
+            "",
+            text("Distance from the float model, on these inputs", "bold"),
+            _distances(verification),
+        ]
     if found := verification.first_divergence:
         parts += ["", text(f"{found.op_type} {found.node}: {found.value.name} {found.value.problem}")]
     verdict, style = ("Passed", "green") if verification.passed else ("Failed", "red")
     if verification.inconclusive:
         verdict, style = "Inconclusive", "yellow"
     return Group(*parts, "", Text.assemble((verdict, f"bold {style}"), ": ", printable(verification.summary)))
+
+
+def _distances(verification: Verification) -> Table:
+    table = _table("output", "KL", "top-1", "cosine")
+    for each in verification.distances[:_MOST_OUTPUTS]:
+        figures = (_number(each.kl, ".2g"), _number(each.top1_agreement, ".0%"), _number(each.cosine, ".5f"))
+        table.add_row(text(each.name), *figures)
+    return table
 
 
 def render_bench(bench: Bench) -> RenderableType:

@@ -39,6 +39,16 @@ class Divergence:
 
 
 @dataclass(frozen=True)
+class Distance:
+    """Of a quantized model's output from the float model's: means over the rows of the last axis."""
+
+    name: str
+    kl: float | None = None  # for logits, in nats
+    top1_agreement: float | None = None
+    cosine: float | None = None  # for any other output
+
+
+@dataclass(frozen=True)
 class Verification:
     """Each output's figures are those of its worst run."""
 
@@ -56,6 +66,8 @@ class Verification:
     inconclusive: bool = False
     # With float activations, and each fused node given the original's inputs. None where it was not needed.
     matches_node_by_node: bool | None = None
+    # Only where the result holds quantized weights in place of the original's floats.
+    distances: tuple[Distance, ...] = ()
 
 
 def worst(comparisons: Sequence[Comparison]) -> Comparison:

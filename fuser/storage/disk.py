@@ -41,4 +41,4 @@ class DiskFile:
         return data
 
     def span(self, offset: int, size: int) -> Payload:
-        return Payload(size, partial(self.read, offset, size))
+        return Payload(size, partial(self.read, offset, size), partial(self.read, offset))

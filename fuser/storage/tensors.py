@@ -24,6 +24,11 @@ class Payload:
 
     size: int
     read: Callable[[], Bytes]
+    read_start: Callable[[int], Bytes] | None = None
+
+    def start(self, size: int) -> Bytes:
+        """The first bytes, without reading the others if that can be helped."""
+        return self.read()[:size] if self.read_start is None else self.read_start(min(size, self.size))
 
     @classmethod
     def of(cls, data: Bytes) -> "Payload":

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import onnx_ir as ir
 
@@ -32,6 +32,16 @@ class Candidate:
 
 
 @dataclass(frozen=True, eq=False)
+class StandIn:
+    """A quantized matrix as floats, and the input that it is for. A node is known by its first output."""
+
+    output: str
+    op_type: str
+    index: int
+    tensor: ir.TensorProtocol
+
+
+@dataclass(frozen=True, eq=False)
 class Origin:
     """What a weight was before the run, as far as it could be read. It holds no array."""
 
@@ -43,6 +53,9 @@ class Origin:
     group: int | None
     existing: Packed | None = None
     damage: tuple[str, ...] = ()
+    from_float: Literal["recovered", "quantized"] | None = None
+    error: float | None = None
+    stand_in: StandIn | None = None
 
 
 class Source(Protocol):

@@ -28,7 +28,7 @@ class ChainSource:
 
     def candidates(self) -> Iterator[Candidate]:
         node, use = self.node, self._use()
-        if Depends.INPUT in self._dag.depends(self._site.weight):
+        if any(leaf.fed for leaf in self.cone.leaves.values()):
             self._check_constant()
             if (use := use.if_repeated or use).stack is not None:
                 raise Refusal("batched", node, "it is a stack of matrices that comes from graph inputs")

@@ -1,12 +1,13 @@
 """What is decided for one weight, on any thread, before the graph is touched."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from fuser.operators import Packed
 from fuser.passes.weights.candidate import Origin
 from fuser.passes.weights.fitting.packing import Packing
+from fuser.passes.weights.floats.policy import FloatPolicy
 from fuser.results.report import Proof
 from fuser.storage.spool import Spool
 from fuser.targets import Form, Profile
@@ -23,6 +24,7 @@ class Context:
     profile: Profile
     accuracy: str | None
     spool: Spool
+    floats: FloatPolicy = field(default_factory=FloatPolicy)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from fuser.operators import infer_shapes, read_all
 from fuser.passes.base import Pass
 from fuser.passes.findings import WeightOutcome
 from fuser.passes.weights.decision import Context, Decision
+from fuser.passes.weights.floats.policy import FloatPolicy
 from fuser.passes.weights.jobs import decide_all
 from fuser.passes.weights.loadable import bfloat16_notes
 from fuser.passes.weights.reporting import weight_reports
@@ -24,12 +25,15 @@ class FuseWeights(Pass):
 
     def run(self, model: ir.Model) -> bool:
         job, findings, types = self.job, self.job.findings, infer_shapes(model).types
-        context = Context(Dag(model, types), job.profile, job.accuracy, job.spool)
+        floats = FloatPolicy("recover" not in job.skip, job.quantize, job.checked)
+        context = Context(Dag(model, types), job.profile, job.accuracy, job.spool, floats)
         decisions = decide_all(context, read_all(model, types, job.path), job.progress)
         # Writing renames what it replaces, so the reports are made first.
         reports, rewriter = weight_reports(decisions, context), Rewriter(Editor(model), context)
         for decision, report in zip(decisions, reports, strict=True):
             findings.weights.append(WeightOutcome(report, *_write(decision, context.dag, rewriter)))
+        findings.stand_ins += filter(None, (decision.origin.stand_in for decision in decisions))
+        findings.notes += floats.notes()
         plans = [decision.plan for decision in decisions if decision.plan]
         findings.versions += filter(None, (plan.profile.version_needed(plan.form) for plan in plans))
         findings.notes += speed_notes(decisions, job.profile)

@@ -8,17 +8,19 @@ import onnx_ir as ir
 
 from fuser.cores import usable_cores
 from fuser.operators import Packed
-from fuser.passes.weights.candidate import Source
 from fuser.passes.weights.chains import ChainSource
 from fuser.passes.weights.decision import Context, Decision
 from fuser.passes.weights.existing import NodeSource
 from fuser.passes.weights.fitting.fitter import Fitter
+from fuser.passes.weights.floats.source import FloatSource
+from fuser.passes.weights.lookups import RowsSource
 from fuser.passes.weights.planning import Planner
 from fuser.progress import Progress
 from matchers.graph.constants import origin, stored_tensor
-from matchers.graph.dag import Dag
-from matchers.lazy.cone import Cone
+from matchers.graph.dag import CODE_TYPES, Dag
 from matchers.weights.consumers.use import Site
+from matchers.weights.roles import Roles
+from matchers.weights.rows import dequantized_rows
 from matchers.weights.sites import find_sites
 
 Task = Site | Sequence[Packed]
@@ -38,16 +40,27 @@ def decide_all(
     jobs: defaultdict[ir.Value, list[Task]] = defaultdict(list)
     for weights in existing:
         jobs[origin(weights[0].b)].append(weights)
-    sites = [site for site in find_sites(dag) if not site.is_float]
+    sites = find_sites(dag)
+    roles = Roles(dag, sites)
+    if not (context.floats.recover or context.floats.quantize):
+        sites = [site for site in sites if not site.is_float]
     largest_leaves = _largest_leaves(dag, [site.weight for site in sites])
-    for site in sites:
-        jobs[largest_leaves.get(site.weight.producer(), site.weight)].append(site)
+    leaves = [largest_leaves.get(site.weight.producer(), site.weight) for site in sites]
+    # Exporters store a tied head as a transposed copy of the embedding. In one job they can share again.
+    tables = {
+        _size(x): x for site, x in zip(sites, leaves, strict=True) if site.is_float and _is_lookup(site)
+    }
+    for site, leaf in zip(sites, leaves, strict=True):
+        may_be_tied = site.is_float and (_is_lookup(site) or roles.is_last(site))
+        jobs[tables.get(_size(leaf), leaf) if may_be_tied else leaf].append(site)
 
     by_node: defaultdict[ir.Node, list[Decision]] = defaultdict(list)
     largest = max(map(_size, jobs), default=0)
     with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS) if largest >= _THREADED_BYTES else 1) as pool:
         # The largest first: the output head would otherwise run alone at the end.
-        futures = [pool.submit(_run, context, jobs[key]) for key in sorted(jobs, key=_size, reverse=True)]
+        futures = [
+            pool.submit(_run, context, roles, jobs[key]) for key in sorted(jobs, key=_size, reverse=True)
+        ]
         try:
             for done, future in enumerate(as_completed(futures), 1):
                 future.result()
@@ -82,35 +95,52 @@ def _is_lookup(task: Task) -> bool:
     return task.node.op_type == "Gather" if isinstance(task, Site) else task[0].form.op == "gather"
 
 
-def _run(context: Context, tasks: Sequence[Task]) -> list[Decision]:
+def _run(context: Context, roles: Roles, tasks: Sequence[Task]) -> list[Decision]:
     """Whether one reader's choice stores the weight twice shows only once all have chosen."""
-    decisions, repeated = _attempt(context, tasks, set(), force=False)
+    decisions, repeated = _attempt(context, roles, tasks, set(), force=False)
     written = [decision.plan for decision in decisions if decision.plan and decision.plan.proof]
     scaled = bool(repeated) and any(plan.epilogue.scale is not None for plan in written)
     # If one output or node leaves the stored tensor, all must, or it would stay too.
     split = bool(written) and any(decision.keeps for decision in decisions)
-    return _attempt(context, tasks, repeated, force=split)[0] if scaled or split else decisions
+    return _attempt(context, roles, tasks, repeated, force=split)[0] if scaled or split else decisions
 
 
 def _attempt(
-    context: Context, tasks: Sequence[Task], unscaled: Set[bytes], *, force: bool
+    context: Context, roles: Roles, tasks: Sequence[Task], unscaled: Set[bytes], *, force: bool
 ) -> tuple[list[Decision], Set[bytes]]:
     tied = any(map(_is_lookup, tasks))
     fitter = Fitter(context.profile, context.spool, shared=len(tasks) > 1, tied=tied, unscaled=unscaled)
     planner = Planner(context, fitter, force)
     # Products choose the packing, since their speed depends on it. A tied embedding follows.
-    decisions = map(planner.decide, _sources(context, sorted(tasks, key=_is_lookup)))
+    decisions = _decisions(planner, roles, sorted(tasks, key=_is_lookup))
     return [decision for decision in decisions if decision], fitter.repeated()
 
 
-def _sources(context: Context, tasks: Sequence[Task]) -> Iterator[Source]:
-    previous: Cone | None = None
+def _decisions(planner: Planner, roles: Roles, tasks: Sequence[Task]) -> Iterator[Decision | None]:
+    context, previous = planner.context, None
     for task in tasks:
         if not isinstance(task, Site):
-            yield from (NodeSource(context.dag, context.profile, packed) for packed in task)
+            yield from (planner.decide(NodeSource(context.dag, context.profile, packed)) for packed in task)
             continue
-        source = ChainSource(context.dag, context.profile, task)
-        if previous is not None:
-            source.cone.continue_from(previous)
-        previous = source.cone
-        yield source
+        for source in _sources(context, roles, task):
+            if previous is not None:
+                source.cone.continue_from(previous)
+            previous = source.cone
+            if (decision := planner.decide(source)) is not None:
+                yield decision
+                break
+
+
+def _sources(context: Context, roles: Roles, site: Site) -> Iterator[ChainSource]:
+    """What the site may be. The first that turns out to hold a low-bit weight counts."""
+    dag, floats = context.dag, context.floats
+    if (
+        _is_lookup(site)
+        and dag.dtype(site.weight) in CODE_TYPES
+        and (rows := dequantized_rows(dag, site.node))
+    ):
+        yield RowsSource(dag, context.profile, rows)
+    if not site.is_float:
+        yield ChainSource(dag, context.profile, site)
+    if site.is_consumer and dag.is_stored(site.weight) and (floats.recover or floats.quantize):
+        yield FloatSource(context, roles, site)

@@ -30,6 +30,7 @@ def _report(decision: Decision, context: Context) -> WeightReport:
     origin, plan, node = decision.origin, decision.plan, decision.node
     report = WeightReport(origin.steps[0].name, name_of(node), node.op_type, "left", origin.steps)
     report = replace(report, k=origin.k, n=origin.n, bits=origin.bits, block_size=origin.group)
+    report = replace(report, from_float=origin.from_float, error=origin.error)
     if plan is None:
         refusal = decision.refusal
         assert refusal is not None

@@ -1,14 +1,17 @@
 """`verify`: the original, unoptimized, against the result as it will be deployed."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fuser.results.verification import Verification
+from fuser.results.verification import Distance, Verification
 from fuser.runtime.inputs.feeds import Feeder
 from fuser.runtime.inputs.given import Inputs, InputShapes
 from fuser.runtime.subjects import Subject
+from fuser.runtime.verify.distances import QUANTIZED, distances, float_elements
 from fuser.runtime.verify.tolerances import check_limits, choose_tolerance, coarsest_accuracy, coarsest_type
 from fuser.runtime.verify.trial import Trial
 from fuser.runtime.verify.verdicts import judge
@@ -29,14 +32,29 @@ def verify(
     does not run, raises FuserError.
     """
     check_limits(rtol, atol)
-    with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
-        original = Subject(a, "the original", Path(folder, "a.onnx"))
-        result = Subject(b, "the result", Path(folder, "b.onnx"))
-        trial = Trial(original, result, Feeder(original, input_shapes, inputs))
+    with _trial(a, b, input_shapes, inputs) as trial:
+        original, result = trial.original, trial.result
         dtype = coarsest_type(original, trial.contract.cache_types)
         accuracy = coarsest_accuracy(original.model, result.model)
         at_exact = None if accuracy == "exact" else choose_tolerance(dtype, "exact", rtol, atol)
         tolerance, runs = choose_tolerance(dtype, accuracy, rtol, atol), (f.describe() for f in trial.feeds)
         found = Verification(False, "", (), tolerance, tuple(runs), tolerance_at_exact=at_exact)
         found = judge(trial, found, limits_given=rtol is not None or atol is not None)
+        if found.outputs and not found.passed and float_elements(result) < float_elements(original):
+            trial.note(QUANTIZED)
+            found = replace(found, distances=distances(trial))
         return replace(found, notes=tuple(trial.notes))
+
+
+def measure(a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None) -> tuple[Distance, ...]:
+    """How far `b` is from the float model `a`, with no verdict."""
+    with _trial(a, b, input_shapes, inputs) as trial:
+        return distances(trial)
+
+
+@contextmanager
+def _trial(a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None) -> Iterator[Trial]:
+    with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
+        original = Subject(a, "the original", Path(folder, "a.onnx"))
+        result = Subject(b, "the result", Path(folder, "b.onnx"))
+        yield Trial(original, result, Feeder(original, input_shapes, inputs))

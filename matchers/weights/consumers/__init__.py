@@ -7,6 +7,7 @@ from matchers.graph.dag import Dag
 from matchers.lazy.expr import Shape
 from matchers.weights.consumers.conv import match_conv
 from matchers.weights.consumers.einsum import match_einsum
+from matchers.weights.consumers.fused_matmul import match_fused_matmul
 from matchers.weights.consumers.gather import match_gather
 from matchers.weights.consumers.matmul import match_gemm, match_matmul
 from matchers.weights.consumers.use import Site, Use
@@ -23,6 +24,7 @@ class Consumer(NamedTuple):
 CONSUMERS = {
     ("", "MatMul"): Consumer(match_matmul, (1, 0)),
     ("", "Gemm"): Consumer(match_gemm, (1, 0)),
+    ("com.microsoft", "FusedMatMul"): Consumer(match_fused_matmul, (1, 0)),
     ("", "Einsum"): Consumer(match_einsum, (1, 0)),
     ("", "Conv"): Consumer(match_conv, (1,)),
     ("", "Gather"): Consumer(match_gather, (0,)),

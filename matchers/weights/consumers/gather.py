@@ -7,7 +7,9 @@ from matchers.weights.consumers.use import Site, Use, transposed
 
 def match_gather(site: Site, shape: Shape, dag: Dag) -> Use:
     if dag.dtype(site.weight) in CODE_TYPES:
-        raise site.unsupported("the Gather takes its codes, so only the rows in use are dequantized already")
+        raise site.unsupported(
+            "the Gather takes its codes, and what follows is no dequantization of each row alone"
+        )
     axis = site.node.attributes.get_int("axis", 0)
     if len(shape) != 2 or not -2 <= axis < 2:
         raise site.unsupported(f"the Gather takes axis {axis} of a table of rank {len(shape)}, not a matrix")

@@ -1,0 +1,98 @@
+"""Quantizes a float matrix without data: each block takes the scale that leaves it the least error."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from matchers.lazy.evaluate import slabs
+from matchers.lazy.expr import Array, Window
+from matchers.weights.blocks import Rows
+from matchers.weights.weight import Weight, per_column
+
+BLOCK = 32
+# The steps that are tried, as shares of the one that just spans a block. Those under 1 clip its extremes,
+# and each moves the grid against the values. Least squares then corrects the best.
+_SHARES = {4: (1.04, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81), 8: (1.0, 1.008, 1.016)}
+# Scales in this range are rounded to float16 before the codes are chosen, which halves their bytes.
+_HALF_RANGE = (2.0**-20, 65504.0)
+_SMALLEST_STEP = 1e-30
+
+
+def quantized(rows: Rows, n: int, k: int, bits: int, *, half: bool) -> tuple[Weight, float] | None:
+    """The weight, and the norm of its error over its own. None if a value is not finite.
+
+    4 bits get a zero point for each block; 8 bits gain little from one. With `half`, all scales are float16.
+    """
+    codes = np.empty((n, k), np.uint8)
+    scale, zero = (np.empty((n, -(-k // BLOCK)), np.float32) for _ in range(2))
+    error = total = 0.0
+    for window in slabs(n, 8 * k):
+        values = np.asarray(rows(window), np.float32)
+        if not np.isfinite(values).all():
+            return None
+        # One block a column, so that numpy reduces whole rows at a time.
+        blocks = np.ascontiguousarray(np.pad(values, [(0, 0), (0, -k % BLOCK)]).reshape(-1, BLOCK).T)
+        step, origin = _best_grid(blocks, bits)
+        step = _narrowed(step, half)
+        levels = _levels(blocks, step, origin, bits)
+        error += float(np.square(levels * step - blocks, dtype=np.float64).sum())
+        total += float(np.square(blocks, dtype=np.float64).sum())
+        window.of(codes)[...] = (levels + origin).T.reshape(len(values), -1)[:, :k]
+        window.of(scale)[...] = step.reshape(len(values), -1)
+        window.of(zero)[...] = origin.reshape(len(values), -1)
+    return Weight(codes, bits, BLOCK, scale, zero), (error / total) ** 0.5 if total else 0.0
+
+
+def dequantizer(weight: Weight) -> Callable[[Window], Array]:
+    def rows(window: Window) -> Array:
+        zero, scale = (per_column(window.of(x), weight.group, weight.k) for x in (weight.zero, weight.scale))
+        return np.asarray((window.of(weight.codes) - zero) * scale)
+
+    return rows
+
+
+def _best_grid(blocks: Array, bits: int) -> tuple[Array, Array]:
+    """The step and the zero point of each block."""
+    top = 2**bits - 1
+    # Relative to each block's largest value, no square overflows or vanishes.
+    size = np.maximum(np.abs(blocks).max(axis=0), np.float32(_SMALLEST_STEP))
+    blocks = blocks / size
+    low, high = np.minimum(blocks.min(axis=0), 0), np.maximum(blocks.max(axis=0), 0)
+    spanning = np.maximum(high - low, 1) / top if bits == 4 else np.full_like(low, 1 / (top // 2))
+    best, best_step, best_zero = np.zeros_like(low), spanning, np.full_like(low, 2 ** (bits - 1))
+    for share in _SHARES[bits]:
+        step, zero = spanning * np.float32(share), best_zero
+        if bits == 4:
+            zero = np.clip(np.rint(top / 2 - (high + low) / (2 * step)), 0, top)
+        levels = _levels(blocks, step, zero, bits)
+        along, squares = np.einsum("ij,ij->j", levels, blocks), np.einsum("ij,ij->j", levels, levels)
+        fitted = along / np.maximum(squares, 1)
+        # With the best scale for these codes, the error is the block's own square less this.
+        kept = along * fitted if bits == 4 else _kept(blocks, levels, fitted)
+        better = kept > best
+        best, best_step, best_zero = (
+            np.where(better, new, old) for new, old in ((kept, best), (fitted, best_step), (zero, best_zero))
+        )
+    return best_step * size, best_zero
+
+
+def _kept(blocks: Array, levels: Array, step: Array) -> Array:
+    """The inverse of the error. At 8 bits it is too small a part of the block's square for float32."""
+    error = levels * step - blocks
+    return np.asarray((step > 0) / (np.einsum("ij,ij->j", error, error) + np.float32(_SMALLEST_STEP)))
+
+
+def _levels(blocks: Array, step: Array, zero: Array, bits: int) -> Array:
+    """The codes less their zero point."""
+    levels: Array = blocks / step
+    np.rint(levels, out=levels)
+    np.maximum(levels, -zero, out=levels)
+    return np.asarray(np.minimum(levels, 2**bits - 1 - zero, out=levels))
+
+
+def _narrowed(step: Array, half: bool) -> Array:
+    least, most = _HALF_RANGE
+    rounded = np.clip(step, np.finfo(np.float16).smallest_subnormal, most).astype(np.float16)
+    # A block of zeros takes any scale.
+    fits = half | (step < _SMALLEST_STEP) | ((step >= least) & (step <= most))
+    return np.where(fits, rounded, step).astype(np.float32)

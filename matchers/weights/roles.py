@@ -1,0 +1,69 @@
+"""What a matrix does in its model, as far as that bears on how finely it must be stored."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import onnx_ir as ir
+
+from matchers.graph.dag import Dag
+from matchers.weights.consumers.use import Site
+
+Role = Literal["projection", "embedding", "head", "router", "factors"]
+"""`factors` is a table whose rows multiply the activations, as the sines and cosines of positions do."""
+
+_MOVES = frozenset(
+    {"Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
+    | {"Tile", "Slice", "Split", "Concat"}
+)
+# What may stand between a product and the logits, or the choice of experts, that it gives.
+_ON_SCORES = _MOVES | {"Add", "Sub", "Mul", "Div", "Tanh", "Where", "Sigmoid", "Softmax", "LogSoftmax"}
+_CHOOSING = frozenset({"TopK", "ArgMax", "MoE", "QMoE"})
+_MOST_EXPERTS = 1024
+_DEEPEST = 12
+
+
+class Roles:
+    def __init__(self, dag: Dag, sites: Sequence[Site]) -> None:
+        self._dag = dag
+        tables = (dag.shape(site.weight) for site in sites if site.node.op_type == "Gather")
+        self._vocabularies = {shape[0] for shape in tables if shape}
+        inputs = (value for site in sites if site.is_consumer for value in site.node.inputs if value)
+        self._before_a_weight = set(dag.cone(*inputs))
+
+    def is_last(self, site: Site) -> bool:
+        """Whether no other weight comes after it."""
+        return site.node not in self._before_a_weight
+
+    def of(self, site: Site, n: int) -> Role:
+        node = site.node
+        if node.op_type == "Gather":
+            return "factors" if any(map(self._multiplies, _readers(node, _MOVES))) else "embedding"
+        later = [node, *_readers(node, _ON_SCORES)]
+        if self.is_last(site):
+            names = [y.name or "" for each in later for y in each.outputs if y.is_graph_output()]
+            if (names and n in self._vocabularies) or any("logits" in name for name in names):
+                return "head"
+        chooses = any(each.op_type in _CHOOSING for each in later) and n <= _MOST_EXPERTS
+        # A residual's Add also leads on to the next router, but only through a norm or a product.
+        return "router" if chooses else "projection"
+
+    def _multiplies(self, node: ir.Node) -> bool:
+        varying = [value for value in node.inputs if value and not self._dag.is_stored(value)]
+        return "Rotary" in node.op_type or (
+            node.op_type == "Mul" and len(varying) == 2 and self._by_head(node)
+        )
+
+    def _by_head(self, node: ir.Node) -> bool:
+        """An embedding may be multiplied by a mask, which has no features."""
+        shapes = [self._dag.shape(value) for value in node.inputs if value]
+        return not any(shape is not None and (not shape or shape[-1] == 1) for shape in shapes)
+
+
+def _readers(start: ir.Node, through: frozenset[str]) -> Iterator[ir.Node]:
+    """The nodes that the result reaches within a few of these operators."""
+    seen, front = {start}, [start]
+    for _ in range(_DEEPEST):
+        found = [reader for node in front for reader in node.successors() if reader not in seen]
+        seen.update(found)
+        yield from found
+        front = [node for node in dict.fromkeys(found) if node.op_type in through]
