@@ -20,6 +20,8 @@ from matchers.weights.levels import is_whole
 _QUANTIZING = frozenset({"DequantizeLinear", "Round", "Floor", "Ceil", "Sign"})
 # A list of up to this many int64 is a shape, axes or pads.
 _SHAPE_ELEMENTS = 8
+# Exporters transpose, slice, cast and scale a float weight. Nothing takes more steps than this.
+_FLOAT_STEPS = 8
 
 
 def worth_matching(dag: Dag, sites: Sequence[Site]) -> list[Site]:
@@ -32,6 +34,17 @@ def worth_matching(dag: Dag, sites: Sequence[Site]) -> list[Site]:
     doubtful = [site.weight for site in sites if site.is_consumer and site.weight not in coded]
     whole = dag.computed_from(filter(_holds_whole_numbers, dag.leaves(*doubtful)), dag.cone(*doubtful))
     return [site for site in sites if site.weight in coded or (site.is_consumer and site.weight in whole)]
+
+
+def near_storage(dag: Dag, sites: Sequence[Site]) -> set[Site]:
+    """The sites whose weight is stored, or is computed from stored tensors in a few steps."""
+    sites = [site for site in sites if dag.is_stored(site.weight)]
+    steps: dict[ir.Node | None, int] = {None: 0}
+    for node in dag.cone(*(site.weight for site in sites)):
+        # Shapes and indices are small, however they are computed.
+        floats = (x for x in dag.operands(node) if dag.dtype(x) in (*FLOAT_TYPES, None))
+        steps[node] = 1 + max((steps[x.producer()] for x in floats), default=0)
+    return {site for site in sites if steps[site.weight.producer()] <= _FLOAT_STEPS}
 
 
 def _size(dag: Dag, value: ir.Value | None) -> int | None:

@@ -12,7 +12,7 @@ from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.weights.consumers import CONSUMERS
 from matchers.weights.consumers.use import OUTPUT, Site
 from matchers.weights.routes import Route, find_routes
-from matchers.weights.screening import worth_matching
+from matchers.weights.screening import near_storage, worth_matching
 
 # Operators that read codes with no chain before them. Their weights are listed, and left.
 _INTEGER_PRODUCTS = frozenset(
@@ -54,10 +54,11 @@ def find_sites(dag: Dag) -> list[Site]:
     carriers.update(node for site in sites if site.route for node in site.route.steps)
     sites = [site for site in sites if site.node not in carriers]
     coded = set(worth_matching(dag, [site for site in sites if not _is_bare_float(dag, site.weight)]))
+    floats = near_storage(dag, [site for site in sites if site.is_consumer and site not in coded])
     return [
         site if site in coded else replace(site, is_float=True)
         for site in sites
-        if site in coded or (site.is_consumer and dag.is_stored(site.weight))
+        if site in coded or site in floats
     ]
 
 

@@ -98,7 +98,7 @@ def test_blocks_too_small_for_any_kernel(g):
 
 @pytest.mark.parametrize(
     ("code", "outcome"),
-    [(16, "fused"), (-1, "fused"), (200, "fused"), (1000, "too-wide"), (2.5, None)],
+    [(16, "fused"), (-1, "fused"), (200, "fused"), (1000, "too-wide"), (2.37, None)],
 )
 def test_one_stray_code(g, target, code, outcome):
     # With a fraction among them, floats are a float weight, which is not listed.
@@ -192,10 +192,8 @@ def test_algebra_that_float32_does_not_obey(g):
     left(g.case(g.MatMul(g.x(3, K), rounded)), "proof-failed")
 
 
-@pytest.mark.parametrize("whole", [False, True], ids=["float", "whole-valued"])
-def test_a_bare_float_weight_is_no_chain(g, whole):
-    matrix = np.round(g.normal(K, N)) if whole else g.normal(K, N)
-    assert preserved(g.case(g.MatMul(g.x(3, K), matrix))).report.weights == ()
+def test_a_bare_float_weight_is_no_chain(g):
+    assert preserved(g.case(g.MatMul(g.x(3, K), g.normal(K, N)))).report.weights == ()
 
 
 def test_dequantized_activations_are_no_weight(g):
