@@ -1,4 +1,4 @@
-"""Weights that indices pick from a stack at run time, as a router picks experts.
+"""Weights that indices pick from a stack at run time, as a router picks experts, or tokens their rows.
 
 Gather(dequantize(codes), indices)    or    dequantize(Gather(codes, indices), Gather(scales, indices))
 
@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
-import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.dag import Dag
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone, constant_array
-from matchers.lazy.expr import Array, Concat, Expr, Reshape, Shape, known
+from matchers.lazy.expr import Array, Concat, Expr, Reshape, Shape
+from matchers.lazy.narrowing import take
 
 _ELEMENTWISE = frozenset(
     {"Identity", "Cast", "CastLike", "Neg", "Floor", "Add", "Sub", "Mul", "Div", "Mod", "Where"}
@@ -174,30 +174,41 @@ class RoutedCone(Cone):
         outside = {x for node in route.steps for x in dag.operands(node) if x.producer() not in route.steps}
         super().__init__(dag, route.value, sample, dict.fromkeys(x for x in outside if not dag.is_stored(x)))
         self._stack: Expr | None = None
+        self._span = range(route.count)
 
     def lower(self) -> Expr:
-        route, parts = self._route, []
-        if self._stack is not None:
-            return self._stack
-        for index in range(route.count):
-            self.exprs = {route.indices: known(np.full((1,) * (route.rank + route.nested), index))}
-            for node in route.steps:
-                self._lowered.pop(node, None)
-            part = super().lower()
-            if part.shape != (*[1] * route.rank, *route.tail):
-                raise Refusal(
-                    "cannot-evaluate", part.node, "its shape is not the one that the model declares"
-                )
-            parts.append(Reshape(part, (1, *route.tail)))
-        self._stack = self.exprs[self.value] = Concat(parts, 0)
-        self._stack.node = self.value.producer()
+        route = self._route
+        if self._stack is None:
+            # A scalar index has no axis along which all could be taken at once.
+            spans = [range(route.count)] if route.rank else [range(at, at + 1) for at in range(route.count)]
+            parts = [self._lower_span(span) for span in spans]
+            self._stack = self.exprs[self.value] = Concat(parts, 0) if len(parts) > 1 else parts[0]
+            self._stack.node = self.value.producer()
         return self._stack
 
+    def _lower_span(self, span: range) -> Expr:
+        route, self._span, self.exprs = self._route, span, {}
+        for node in route.steps:
+            self._lowered.pop(node, None)
+        part = super().lower()
+        if part.shape != self._shape(route.tail):
+            raise Refusal("cannot-evaluate", part.node, "its shape is not the one that the model declares")
+        return Reshape(part, (len(span), *route.tail))
+
+    def _shape(self, tail: Shape) -> Shape:
+        return (*[len(self._span), *[1] * self._route.rank][: self._route.rank], *tail)
+
     def _lower(self, node: ir.Node) -> list[Expr]:
-        """A Reshape's own operand counts the indices, of which there is only one here."""
-        if node.op_type not in _RESHAPES or node not in self._route.steps:
+        """The indices, and a Reshape's own operand that counts them, give way to the span."""
+        route, source = self._route, node.inputs[0] if node.inputs else None
+        gathers = node.op_type.startswith("Gather") and node.inputs[1] is route.indices
+        if source is None or node not in route.steps or not (gathers or node.op_type in _RESHAPES):
             return super()._lower(node)
-        data, tail = self.exprs[node.inputs[0]], self._route.steps[node]  # type: ignore[index]
-        if data.size != prod(tail):
+        data, shape = self.exprs[source], self._shape(route.steps[node])
+        if gathers and len(self._span) < route.count:
+            data = take(data, 0, self._span)
+        if data.size != prod(shape):
             raise Refusal("cannot-evaluate", node, "its shape is not the one that the model declares")
-        return [Reshape(data, (*[1] * self._route.rank, *tail))]
+        moved = Reshape(data, shape)
+        moved.node = node
+        return [moved]

@@ -186,3 +186,16 @@ def test_a_bias_that_can_be_overridden_stays_an_input(g, target):
 @pytest.mark.parametrize(("indices", "shape"), [(np.int64(3), ()), (np.array([[1, 2]]), None)])
 def test_an_embedding_of_a_scalar_or_of_unknown_rank(g, target, indices, shape):
     fused(g.case(g.Tanh(g.Gather(qdq(g, axis=1), g.input(indices, shape)))), target=target)
+
+
+@pytest.mark.parametrize("on_left", [False, True])
+@pytest.mark.parametrize("turns_weight", [0, 1])
+@pytest.mark.parametrize("turns_input", [0, 1])
+def test_fused_matmul(g, target, on_left, turns_weight, turns_input):
+    x = g.x(2, K, 5) if on_left != turns_input else g.x(2, 5, K)
+    pairs = [(x, turns_input), (qdq(g, axis=int(on_left != turns_weight)), turns_weight)][
+        :: -1 if on_left else 1
+    ]
+    (a, trans_a), (b, trans_b) = pairs
+    y = g.FusedMatMul(a, b, transA=trans_a, transB=trans_b, alpha=0.25, domain="com.microsoft")
+    fused(g.case(y), target=target)

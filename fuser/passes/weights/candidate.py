@@ -31,14 +31,23 @@ class Candidate:
     """The time that the node takes now at one row, in the profile's unit, where that is known."""
 
 
+NodeKey = tuple[str, str | None]
+
+
+def node_key(node: ir.Node) -> NodeKey:
+    """What a node is known by in another copy of its model."""
+    return node.op_type, node.outputs[0].name if node.outputs else None
+
+
 @dataclass(frozen=True, eq=False)
 class StandIn:
-    """A quantized matrix as floats, and the input that it is for. A node is known by its first output."""
+    """A quantized matrix as floats, and the input that it is for."""
 
-    output: str
-    op_type: str
+    reader: NodeKey
     index: int
     tensor: ir.TensorProtocol
+    picker: NodeKey | None = None
+    """For a stack, the Gather whose indices pick from it."""
 
 
 @dataclass(frozen=True, eq=False)

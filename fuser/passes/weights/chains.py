@@ -28,7 +28,7 @@ class ChainSource:
 
     def candidates(self) -> Iterator[Candidate]:
         node, use = self.node, self._use()
-        if any(leaf.fed for leaf in self.cone.leaves.values()):
+        if Depends.INPUT in self._dag.depends(self._site.weight):
             self._check_constant()
             if (use := use.if_repeated or use).stack is not None:
                 raise Refusal("batched", node, "it is a stack of matrices that comes from graph inputs")
@@ -36,8 +36,7 @@ class ChainSource:
             self._matrix, self._encoding = (fed.k, fed.n), (fed.bits, fed.group)
             yield Candidate(node, node.outputs[0], use, fed.dtype, fed, obstacle="it comes from graph inputs")
             return
-        if use.if_repeated is not None and Chain(self.cone, use.if_repeated).repeats():
-            use = use.if_repeated
+        use = self._simplest(use)
         chain = Chain(self.cone, use)
         self._matrix = chain.k, chain.n
         for match in chain.matches():
@@ -67,6 +66,10 @@ class ChainSource:
         if not site.is_consumer:
             raise site.unsupported(f"it is read by {site.node.op_type}, as input {site.index}")
         return CONSUMERS[site.node.domain, site.node.op_type].match(site, shape, self._dag)
+
+    def _simplest(self, use: Use) -> Use:
+        single = use.if_repeated
+        return single if single is not None and Chain(self.cone, single).repeats() else use
 
     def _looks_like_a_weight(self) -> bool:
         """A quantized bias or gain that an Add or a Mul reads is not one."""

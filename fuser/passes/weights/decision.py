@@ -1,6 +1,7 @@
 """What is decided for one weight, on any thread, before the graph is touched."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -16,6 +17,7 @@ from matchers.graph.refusals import Refusal
 from matchers.weights.consumers.use import Use
 from matchers.weights.epilogue import Epilogue
 from matchers.weights.inputs import FedWeight
+from matchers.weights.routes import Route, find_routes
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Context:
     accuracy: str | None
     spool: Spool
     floats: FloatPolicy = field(default_factory=FloatPolicy)
+
+    @cached_property
+    def routes(self) -> dict[ir.Value, Route]:
+        return find_routes(self.dag)
 
 
 @dataclass(frozen=True, eq=False)

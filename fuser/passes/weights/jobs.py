@@ -137,8 +137,10 @@ def _sources(context: Context, roles: Roles, site: Site) -> Iterator[ChainSource
     if (
         _is_lookup(site)
         and dag.dtype(site.weight) in CODE_TYPES
-        and (rows := dequantized_rows(dag, site.node))
+        and (rows := dequantized_rows(dag, site.node, context.routes))
     ):
+        if rows.stack is not site.weight:
+            return  # These are the zero points of other codes.
         yield RowsSource(dag, context.profile, rows)
     if not site.is_float:
         yield ChainSource(dag, context.profile, site)

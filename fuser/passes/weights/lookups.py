@@ -4,20 +4,17 @@ from fuser.passes.weights.chains import ChainSource
 from fuser.targets import Profile
 from matchers.graph.dag import Dag
 from matchers.weights.consumers.use import OUTPUT, Site, Use
-from matchers.weights.rows import GatheredRows, TableCone
+from matchers.weights.routes import Route
 
 
 class RowsSource(ChainSource):
     """Its node is the last step, which gives the float rows."""
 
-    def __init__(self, dag: Dag, profile: Profile, rows: GatheredRows) -> None:
-        last = None if rows.output is None else rows.output.producer()
-        assert rows.output is not None and last is not None
-        super().__init__(
-            dag, profile, Site(last, OUTPUT, rows.output, is_consumer=True), TableCone(dag, rows)
-        )
-        self._ids = rows.ids
+    def __init__(self, dag: Dag, profile: Profile, rows: Route) -> None:
+        last = rows.value.producer()
+        assert last is not None
+        super().__init__(dag, profile, Site(last, OUTPUT, rows.stack, is_consumer=True, route=rows))
+        self._rows = rows
 
     def _use(self) -> Use:
-        *leading, last = range(len(self.cone.lower().shape))
-        return Use("gather", self._ids, tuple(leading), (last,), column_axis=None, rank=len(leading))
+        return Use("gather", self._rows.indices, (0,), (1,), column_axis=None, rank=self._rows.rank)

@@ -10,8 +10,9 @@ from matchers.lazy.expr import Array
 # A value may be this many epsilons of its group's largest off the grid: its own rounding, and that of the
 # two ends from which the step is measured.
 _EPSILONS = 3
-# Any floats lie on a grid that is as fine as their own rounding. A true one has steps that much wider.
-_CLEARANCE = 2.5
+# Any floats lie on a grid that is as fine as their own rounding. On a true one they miss by no more than this
+# share of a step, and a step is wider than their rounding: 8 bits in float16 just are.
+_SHARE_OF_A_STEP, _FINEST_STEP = 0.27, 1.3
 # Elements in one array while several counts of steps are tried side by side.
 _AT_ONCE = 1 << 17
 
@@ -82,7 +83,8 @@ def _fits(points: Array, span: Array, slack: Array, counts: Array) -> Array:
     step = np.where(span > 0, span, 1) / counts
     levels = points / step
     miss = np.abs(levels - np.rint(levels)).max(axis=0) * step
-    return np.asarray((span == 0) | ((miss <= slack) & (step > _CLEARANCE * slack)))
+    close = miss <= np.minimum(slack, _SHARE_OF_A_STEP * step)
+    return np.asarray((span == 0) | (close & (step > _FINEST_STEP * slack)))
 
 
 def _slope(levels: Array, values: Array, otherwise: Array) -> Array:

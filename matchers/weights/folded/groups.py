@@ -15,6 +15,8 @@ FEW_ROWS, MANY_ROWS = 16, 128
 # Two columns of one group have the same 4-bit code in about a tenth of the rows. Two others of 16-bit floats
 # are equal in about one row of 300.
 _COINCIDING = 1 / 32
+# By the bits. Fewer values could lie on one of so many grids by chance.
+_SMALLEST = {4: SMALLEST_GROUP, 8: 2 * SMALLEST_GROUP}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +36,16 @@ class Grouping:
 
 def may_have_grids(corner: Array, epsilon: float) -> bool:
     """By the first rows and columns of a matrix. An ordinary one fails on its first few values."""
-    start = corner[:FEW_ROWS, :SMALLEST_GROUP]
-    return fit_grids(start, Kind(8, False), epsilon) is not None or _has_companions(corner)
+    fits = (
+        fit_grids(corner[:FEW_ROWS, :size], Kind(bits, False), epsilon) for bits, size in _SMALLEST.items()
+    )
+    return any(fits) or _has_companions(corner)
 
 
 def groupings(rows: Array, epsilon: float) -> Iterator[Grouping]:
     """Those that fit the rows, with the narrowest codes and the largest groups first."""
     few = rows[:: max(1, len(rows) // FEW_ROWS)]
-    for bits in (4, 8):
+    for bits in _SMALLEST:
         for size, order in _layouts(rows, few, bits, epsilon):
             for through_zero in (True, False):
                 grouping = Grouping(Kind(bits, through_zero), size, order)
@@ -52,12 +56,11 @@ def groupings(rows: Array, epsilon: float) -> Iterator[Grouping]:
 def _layouts(
     rows: Array, few: Array, bits: int, epsilon: float
 ) -> Iterator[tuple[int, NDArray[np.int64] | None]]:
-    k = rows.shape[1]
     run = _first_run(few, Kind(bits, False), epsilon)
     # The run goes on past its group where the next columns are zero, or have the same scale in these rows.
     powers = (1 << power for power in range(run.bit_length() - 1, -1, -1))
     for size in dict.fromkeys((run, run // SMALLEST_GROUP * SMALLEST_GROUP, *powers)):
-        if size >= SMALLEST_GROUP and (size == k or size * 2**bits >= 64):
+        if size >= _SMALLEST[bits]:
             yield size, None
     if bits == 4 and (found := _scattered(rows)) is not None:
         yield found

@@ -7,20 +7,21 @@ from matchers.graph.constants import stored_tensor
 from matchers.lazy.cone import Cone
 from matchers.lazy.expr import Array, Stored, Window
 from matchers.weights.chain import Chain
-from matchers.weights.consumers.use import Use
+from matchers.weights.consumers.use import Site, Use
 from matchers.weights.folded.groups import MANY_ROWS
 
 # Up to here, reading a tensor whole is as quick.
 _WHOLE_BYTES = 1 << 20
 
 
-def corner(cone: Cone, use: Use) -> Array:
+def corner(site: Site, cone: Cone, use: Use) -> Array:
     """Whichever way a matrix is stored, its corner lies in its first rows.
 
     What is not read counts as zero. That lies on every grid, so it never rules a matrix out.
     """
-    starts = {value: _start(leaf) for value, leaf in cone.leaves.items()}
-    chain = Chain(Cone(cone.dag, cone.value, given=starts), use)
+    start = site.cone(cone.dag)
+    start.leaves = {value: _start(leaf) for value, leaf in cone.leaves.items()}
+    chain = Chain(start, use)
     return np.asarray(chain.original(Window(0, 0, min(chain.n, MANY_ROWS)))[:, :MANY_ROWS], np.float32)
 
 

@@ -15,7 +15,7 @@ BLOCK = 32
 _SHARES = {4: (1.04, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81), 8: (1.0, 1.008, 1.016)}
 # Scales in this range are rounded to float16 before the codes are chosen, which halves their bytes.
 _HALF_RANGE = (2.0**-20, 65504.0)
-_SMALLEST_STEP = 1e-30
+_TINY = np.float32(1e-35)
 
 
 def quantized(rows: Rows, n: int, k: int, bits: int, *, half: bool) -> tuple[Weight, float] | None:
@@ -55,7 +55,8 @@ def _best_grid(blocks: Array, bits: int) -> tuple[Array, Array]:
     """The step and the zero point of each block."""
     top = 2**bits - 1
     # Relative to each block's largest value, no square overflows or vanishes.
-    size = np.maximum(np.abs(blocks).max(axis=0), np.float32(_SMALLEST_STEP))
+    size = np.abs(blocks).max(axis=0)
+    size[size < _TINY] = 1
     blocks = blocks / size
     low, high = np.minimum(blocks.min(axis=0), 0), np.maximum(blocks.max(axis=0), 0)
     spanning = np.maximum(high - low, 1) / top if bits == 4 else np.full_like(low, 1 / (top // 2))
@@ -79,7 +80,7 @@ def _best_grid(blocks: Array, bits: int) -> tuple[Array, Array]:
 def _kept(blocks: Array, levels: Array, step: Array) -> Array:
     """The inverse of the error. At 8 bits it is too small a part of the block's square for float32."""
     error = levels * step - blocks
-    return np.asarray((step > 0) / (np.einsum("ij,ij->j", error, error) + np.float32(_SMALLEST_STEP)))
+    return np.asarray((step > 0) / (np.einsum("ij,ij->j", error, error) + _TINY))
 
 
 def _levels(blocks: Array, step: Array, zero: Array, bits: int) -> Array:
@@ -93,6 +94,5 @@ def _levels(blocks: Array, step: Array, zero: Array, bits: int) -> Array:
 def _narrowed(step: Array, half: bool) -> Array:
     least, most = _HALF_RANGE
     rounded = np.clip(step, np.finfo(np.float16).smallest_subnormal, most).astype(np.float16)
-    # A block of zeros takes any scale.
-    fits = half | (step < _SMALLEST_STEP) | ((step >= least) & (step <= most))
+    fits = half | ((step >= least) & (step <= most))
     return np.where(fits, rounded, step).astype(np.float32)

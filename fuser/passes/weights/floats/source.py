@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from fuser.passes.weights.candidate import Candidate, Origin, StandIn
+from fuser.passes.weights.candidate import Candidate, Origin, StandIn, node_key
 from fuser.passes.weights.chains import ChainSource
 from fuser.passes.weights.decision import Context
 from fuser.passes.weights.floats.corner import corner
@@ -33,13 +33,14 @@ class FloatSource(ChainSource):
     def candidates(self) -> Iterator[Candidate]:
         use, policy = self._use(), self._context.floats
         self._check_constant()
+        use = self._simplest(use)
         chain = Chain(self.cone, use)
         n, k, dtype = chain.n, chain.k, chain.root.dtype
         if dtype == ir.DataType.DOUBLE:
             raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
         role = self._roles.of(self._site, n)
         worth_a_look = policy.recover and role != "factors" and is_large_enough(n, k)
-        if worth_a_look and may_have_grids(corner(self.cone, use), EPSILON[dtype]):
+        if worth_a_look and may_have_grids(corner(self._site, self.cone, use), EPSILON[dtype]):
             chain.check_batch()
             for weight in recovered(chain.original, n, k, dtype):
                 match = Match(weight, dtype, dtype, chain.original)
@@ -75,13 +76,11 @@ class FloatSource(ChainSource):
         tensor = self._context.spool.add(
             np.broadcast_to(np.expand_dims(moved, repeats), shape), match.dtype, shape
         )
-        # An Expand, or a choice of experts, may carry the weight on to its consumer.
-        reader, index = self.node, self._site.index
-        while (value := reader.inputs[index]) is not self._site.weight:
-            producer = None if value is None else value.producer()
-            assert producer is not None
-            reader, index = producer, 0
-        return StandIn(reader.outputs[0].name or "", reader.op_type, index, tensor)
+        site, reader, index = self._site, self.node, self._site.index
+        if site.batch is not None and (carried := reader.inputs[index]) is not None:
+            reader, index = carried.producer() or reader, 0
+        picker = None if site.route is None else node_key(next(iter(site.route.steps)))
+        return StandIn(node_key(reader), index, tensor, picker)
 
     def _origin(self, match: Match) -> Origin:
         weight, steps = match.weight, chain_steps(self.cone, self.node)
