@@ -101,7 +101,7 @@ def test_einsum_with_a_stack(g, target, equation, shape, stored, axis):
         ((2, 3, K), ()),
         ((0, 1, K), (0,)),
         ((2, 0, K), (2,)),
-        ((3, 1, 1, K), (3, 0)),
+        ((3, 0, 1, K), (3, 0)),
     ],
     ids=str,
 )
@@ -308,3 +308,12 @@ def test_a_slab_of_one_matrix_computes_nothing_of_the_others(monkeypatch, build,
     monkeypatch.setattr(evaluate, "_compute", noted)
     assert fuser.fuse(case.model).model.SerializeToString() == expected
     assert max(computed) == 32 * K
+
+
+@pytest.mark.parametrize("declared", [("rows", K), None], ids=str)
+def test_an_expert_with_a_correction_and_no_rows(g, declared):
+    scales = g.rng.uniform(0.01, 0.1, (2, 1, N)).astype(f32)
+    codes = g.cast(g.rng.integers(0, 16, (2, 32, N), np.uint8), f32)
+    weight = g.Reshape(g.Add(g.Mul(codes, scales), g.normal(2, 1, N)), [K, N])
+    case = g.case(g.MatMul(g.input(g.normal(0, K), declared), weight))
+    assert operators(fused(case, accuracy="int8").model)["Add"] == 1

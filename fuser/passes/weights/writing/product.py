@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fuser.graph.axes import pad_last, regroup, sum_last, take_last
+from fuser.graph.axes import pad_last, regroup, take_last
 from fuser.graph.editing import Patch
 from fuser.operators import Packed
 from fuser.operators.lowbit import matmul_bnb4, tiled_matmul
@@ -99,4 +99,9 @@ def group_sums(patch: Patch, x: ir.Value, rank: int | None, packing: Packing) ->
     groups, width = packing.correction.shape.numpy()[0], len(packing.columns)
     size = min(packing.stride, width)
     x = pad_last(patch, patch.convert(x, packing.form.dtype, "float32"), rank, groups * size - width)
-    return sum_last(patch, regroup(patch, x, rank, 1, [groups, size]))
+    grouped = regroup(patch, x, rank, 1, [groups, size])
+    # onnxruntime 1.24 does not reduce an empty tensor along an axis that is counted from the end.
+    if rank is None:
+        sums = patch.op("MatMul", grouped, patch.constant("ones", np.ones((size, 1), np.float32)))
+        return patch.with_axes("Squeeze", sums, [-1])
+    return patch.with_axes("ReduceSum", grouped, [rank], keepdims=0)

@@ -86,7 +86,7 @@ class Rewriter:
 
         def product(rows: ir.Value, index: int) -> ir.Value:
             matrix = replace(self._matrices[key][index], form=packing.form)
-            return multiply(patch, rows, None, matrix, None, plan.level)
+            return multiply(patch, rows, 2 if isinstance(picks, ir.Value) else None, matrix, None, plan.level)
 
         if isinstance(picks, ir.Value):
             return multiply_routed(
