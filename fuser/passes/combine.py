@@ -57,7 +57,7 @@ class CombineNodes(Pass):
             self._replace(patch, old, new)
         findings.heirs.update(dict.fromkeys(parts.nodes, node))
         if not findings.parts.keys() >= set(parts.nodes):
-            findings.merged(product, node, "one node with the norm, activation or residual beside it")
+            findings.merged(product, node, "merged with the norm, activation or residual Add next to it")
         remove_dead(parts.nodes[-1:])
         return True
 

@@ -8,6 +8,32 @@ import onnx_ir as ir
 
 from fuser.passes.weights.candidate import StandIn
 from fuser.results.report import LayerReport, Step, WeightReport
+from fuser.targets import Form
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How the target runs a low-bit product. A cost is the time at one row, in the profile's unit."""
+
+    form: Form
+    bits: int
+    """Of the weight itself, whose codes the form may widen or split."""
+    cost: float
+    cost_before: float | None
+    only_exact: bool
+    """Its codebook cannot be multiplied in integers."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The keys and values that a decoder's fused attentions keep."""
+
+    elements: int
+    """For each token."""
+    is_float32: bool
+    is_shared: bool
+    """Past and present may be one buffer already."""
+    can_share: bool
 
 
 @dataclass(frozen=True)
@@ -18,6 +44,9 @@ class WeightOutcome:
     """Those that were written for the weight, or else the one that reads it."""
     gives: Step | None
     """The type and shape of what the written nodes give. None if none were written."""
+    kernel: Kernel | None = None
+    stored: Sequence[ir.Value] = ()
+    """What a chain that was left is computed from."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +65,9 @@ class Findings:
     """In a checked run, the matrices that were quantized."""
     layers: dict[ir.Node, LayerOutcome] = field(default_factory=dict)
     """By the node that computes the layer, or by its anchor where it stays spelled out."""
+    quantizable: list[tuple[ir.TensorProtocol, int]] = field(default_factory=list)
+    """Without `--quantize`, each float matrix that it would take, with the bits that int4 would give it."""
+    cache: Cache | None = None
     versions: list[str] = field(default_factory=list)
     """For each node that needs one, the oldest release of the target's runtime that runs it."""
     heirs: dict[ir.Node, ir.Node] = field(default_factory=dict)

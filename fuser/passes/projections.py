@@ -63,7 +63,7 @@ class JoinProjections(Pass):
         patch.inherit(joint)
         for each, result in zip(family, patch.split(joint.outputs[0], widths), strict=True):
             patch.replace(each.outputs[0], result)
-            self.job.findings.merged(each, joint, "one node with the other products of its input")
+            self.job.findings.merged(each, joint, "merged with the products that share its input")
 
 
 def _projection(value: ir.Value) -> ir.Node | None:

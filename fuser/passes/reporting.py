@@ -1,20 +1,29 @@
 """Builds the report from the findings and from the finished model."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 
 import onnx_ir as ir
 
-from fuser.operators import is_packed
+from fuser.formats import DOMAIN
+from fuser.kernels import library
+from fuser.operators import dag_of, infer_shapes, operator_of
 from fuser.operators.checks import type_name
+from fuser.operators.operator import CompositeOperator, WeightOperator
+from fuser.passes.accounting.integers import integer_reports
+from fuser.passes.accounting.ledger import ledger, matrices, storage
+from fuser.passes.accounting.suggestions import float_notes, is_timed, slower_notes, suggestions
+from fuser.passes.accounting.workload import workload
 from fuser.passes.base import Job
 from fuser.passes.findings import Findings, LayerOutcome, WeightOutcome
 from fuser.results.report import LayerReport, Report, Step, WeightReport
-from fuser.storage.tensors import stored_bytes
+from fuser.storage.tensors import every_graph, stored_bytes
 from fuser.targets.versions import version_key
 from matchers.graph.constants import stored_tensor
+from matchers.graph.dag import Dag
 from matchers.graph.naming import name_of
 from matchers.graph.scopes import all_nodes
 
@@ -27,18 +36,49 @@ def first_report(model: ir.Model, job: Job) -> Report:
 
 
 def last_report(first: Report, model: ir.Model, job: Job) -> Report:
-    findings, runtime = job.findings, job.profile.runtime
+    findings, runtime, dag = job.findings, job.profile.runtime, dag_of(model)
     needed = max(findings.versions, key=version_key, default=None)
+    integers = integer_reports(dag, on_x86=is_timed(job.profile))
+    entries = ledger(model, infer_shapes(model).types, findings, integers)
+    work = workload(dag, findings, integers, entries)
+    offered, weights = suggestions(work, job), _weights(dag, findings, integers)
+    stored, others = storage(entries), tuple(matrices(entries, integers))
+    notes = [*findings.notes, *slower_notes(work, job.profile, offered), *_too_old(runtime, needed)]
+    notes += float_notes(work, job, stored, all_float=not weights and any(each.is_float for each in others))
     return replace(
         first,
-        weights=tuple(_weight(outcome, findings) for outcome in findings.weights),
+        weights=weights,
         layers=tuple(_layer(node, outcome, findings) for node, outcome in findings.layers.items()),
         quantize=job.quantize,
         operators_after=_operators(model),
         bytes_after=stored_bytes(model),
         runtime_version=needed and f"{runtime} {needed}",
-        notes=(*findings.notes, *_too_old(runtime, needed)),
+        notes=tuple(notes),
+        storage=stored,
+        matrices=others,
+        suggestions=tuple(offered),
+        library=_library(model),
     )
+
+
+def _library(model: ir.Model) -> str | None:
+    if not any(node.domain == DOMAIN for graph in every_graph(model) for node in graph):
+        return None
+    return library.FILE_NAME if library.missing() else library.path()
+
+
+def _weights(
+    dag: Dag, findings: Findings, integers: Mapping[ir.Node, Sequence[WeightReport]]
+) -> tuple[WeightReport, ...]:
+    """In running order. A chain that an integer kernel takes in whole is not one that was left."""
+    placed, place = [], -1
+    for outcome in findings.weights:
+        node, _ = findings.follow(outcome.nodes[-1])
+        place = max(place, dag.position(node)) if node in dag.graph else place
+        if node not in integers:
+            placed.append((place, _weight(outcome, findings)))
+    placed += [(dag.position(node), report) for node, reports in integers.items() for report in reports]
+    return tuple(report for _, report in sorted(placed, key=lambda each: each[0]))
 
 
 def _operators(model: ir.Model) -> dict[str, int]:
@@ -66,7 +106,7 @@ def _weight(outcome: WeightOutcome, findings: Findings) -> WeightReport:
     stored = [
         (x, tensor)
         for node in nodes
-        if is_packed(node)
+        if isinstance(operator_of(node), WeightOperator | CompositeOperator)
         for x in node.inputs
         if x and (tensor := stored_tensor(x))
     ]

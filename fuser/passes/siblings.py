@@ -33,7 +33,7 @@ class JoinSiblings(Pass):
             for family in _families(graph):
                 joint = _join(editor, self.job.spool, family)
                 for node in family:
-                    self.job.findings.merged(node, joint, "one node with the other products of its input")
+                    self.job.findings.merged(node, joint, "merged with the products that share its input")
                 joined += family
         remove_dead(joined)
         return bool(joined)

@@ -8,39 +8,64 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from fuser.reports import layers, phrases, terminal
+from fuser.reports import account, layers, phrases, terminal
 from fuser.reports.grouping import Weights, abridged, by_chain, by_layer, fault_index
 from fuser.reports.terminal import Field, field, text
+from fuser.results.account import Matrix
 from fuser.results.folder import FolderReport
 from fuser.results.report import Report, Step
 
 _MOST_STEPS = 9
 _MOST_ROWS = 12
 _HEADINGS = {
-    "left": "Left {}",
+    "left": "Left {} unfused",
     "fused": "Fused {}",
-    "rewritten": "Rewrote {}, already fused",
-    "kept": "Kept {}, already fused",
+    "recovered": "Recovered {} from floats",
+    "quantized": "Quantized {}",
+    "rewritten": "Repacked {} for this target",
+    "kept": "Kept {}, needing no change",
+    "integer": "Kept {}, on an integer kernel already",
 }
 
 
 def render_explanation(report: Report | FolderReport) -> RenderableType:
-    return Group(*terminal.each_model(report, _model))
+    return Group(*terminal.each_model(report, _model), *terminal.faster(report))
 
 
 def _model(report: Report) -> list[RenderableType]:
     kinds = [part for weights in by_chain(report.weights) for part in _kind(weights)]
+    kinds += _matrices("Still float", [each for each in report.matrices if not each.in_operator])
+    kinds += _matrices("Inside operators", [each for each in report.matrices if each.in_operator])
     kinds += [part for group in layers.groups(report.layers) for part in layers.group_fields(group)]
-    head = terminal.title(report), terminal.target(report), *layers.tally_fields(report)
-    return [*head, *kinds, *terminal.remarks(report)]
+    head: list[RenderableType] = [terminal.title(report), terminal.target(report), *terminal.origins(report)]
+    return [*head, *layers.tally_fields(report), *terminal.sizes(report), *kinds, *terminal.remarks(report)]
+
+
+def _matrices(heading: str, matrices: Sequence[Matrix]) -> Iterator[RenderableType]:
+    if not matrices:
+        return
+    total = phrases.size(sum(matrix.bytes for matrix in matrices))
+    yield Text()
+    yield Text.assemble(text(heading, "bold"), f": {phrases.counted(len(matrices), 'matrix')}, {total}")
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for column in ("matrix", "count", "type", "size", "read by"):
+        is_number = column in ("count", "size")
+        table.add_column(column, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
+    groups = account.by_shape(matrices)
+    for group in groups[:_MOST_ROWS]:
+        count, size = f"{len(group.members):,}", phrases.size(group.bytes)
+        table.add_row(text(group.name), count, text(group.tensor), size, text(group.readers))
+    if rest := groups[_MOST_ROWS:]:
+        count, size = f"{sum(len(each.members) for each in rest):,}", phrases.size(sum(x.bytes for x in rest))
+        table.add_row(text("other shapes (see --json)", "dim"), count, "", size)
+    yield Padding(table, (0, 0, 0, 2), expand=False)
 
 
 def _kind(weights: Weights) -> Iterator[RenderableType]:
     first = weights[0]
-    heading = _HEADINGS[first.status].format(phrases.counted(len(weights), "weight"))
-    facts = filter(
-        None, [first.reason.code if first.reason else None, phrases.encoding(weights), first.proof]
-    )
+    heading = _HEADINGS[phrases.outcome(first)].format(phrases.counted(len(weights), "weight"))
+    code = first.reason.code if first.reason else None
+    facts = filter(None, [code, phrases.encoding(weights), phrases.proof(first), account.error(weights)])
     yield Text()
     yield Text.assemble(
         text(heading, "bold yellow" if first.reason else "bold"), text(f": {', '.join(facts)}".rstrip(": "))
@@ -52,10 +77,10 @@ def _kind(weights: Weights) -> Iterator[RenderableType]:
         yield field("size", f"{phrases.size(before)} -> {phrases.size(after)}")
     if any(weight.shared for weight in weights):
         yield field(
-            "shared", "a tensor with several readers is stored once, and each size is one reader's part"
+            "shared", "other nodes read the same tensor, which is stored once; its size is split among them"
         )
     if first.moves:
-        yield field("fitted", "; ".join(first.moves))
+        yield field("changes", "; ".join(first.moves))
     yield from terminal.refusal(weights)
     yield Padding(_layers(weights), (0, 0, 0, 2), expand=False)
 
@@ -89,7 +114,7 @@ def _layers(weights: Weights) -> Table:
     ending = _shared_ending([row.name for row in rows])
     table = Table(box=None, pad_edge=False, header_style="dim")
     table.add_column(text(f"weight (+ {ending})" if ending else "weight"), overflow="fold")
-    for heading in ("count", "K x N", "size", *(["block"] if mixed else [])):
+    for heading in ("count", "in x out", "size", *(["block"] if mixed else [])):
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows[:_MOST_ROWS]:
         first = row.weights[0]

@@ -1,9 +1,11 @@
 """What the terminal and the HTML page share for a folder of models."""
 
 from collections import Counter
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import PurePath
 
+from fuser.reports import account
+from fuser.results.account import Storage
 from fuser.results.folder import FolderReport
 from fuser.results.report import Report
 
@@ -29,4 +31,26 @@ def total(folder: FolderReport) -> Report:
         bytes_after=sum(model.bytes_after for model in models),
         runtime_version=None,
         notes=folder.notes,
+        storage=Storage(
+            *map(sum, zip(*(astuple(model.storage or Storage()) for model in models), strict=True))
+        ),
+        matrices=tuple(matrix for model in models for matrix in model.matrices),
+        suggestions=(),
+        library=None,
     )
+
+
+def loading(folder: FolderReport) -> list[tuple[str, str, bool]]:
+    """How to load the largest model that has our operators, with the copy of the library beside it."""
+    needy = [model for model in folder.models if model.library]
+    if not needy:
+        return []
+    model = max(needy, key=lambda each: each.bytes_after)
+    beside = (
+        PurePath(model.output or "").with_name(PurePath(model.library or "").name) if model.output else None
+    )
+    copies = {PurePath(folder.output or "", name) for name in folder.copied}
+    lines = account.loading(model, str(beside) if beside in copies else None)
+    if any(path.name == "genai_config.json" for path in copies):
+        lines.insert(0, ("genai", "onnxruntime-genai finds it through genai_config.json", False))
+    return lines

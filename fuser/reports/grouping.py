@@ -26,7 +26,8 @@ def by_chain(weights: Iterable[WeightReport]) -> list[Weights]:
     def kind(weight: WeightReport) -> Hashable:
         before, after = ((step.op, step.dtype) for step in weight.chain), (step.op for step in weight.result)
         form = weight.bits, weight.zero_point, weight.proof, weight.accuracy, weight.moves
-        return weight.status, tuple(before), tuple(after), form, _cause(weight), fault_index(weight)
+        fate = weight.status, weight.from_float, weight.integer_kernel
+        return fate, tuple(before), tuple(after), form, _cause(weight), fault_index(weight)
 
     return sorted(_group(weights, kind), key=lambda group: _ORDER.index(group[0].status))
 
@@ -41,7 +42,7 @@ def by_warning(weights: Iterable[WeightReport]) -> list[tuple[str, Weights]]:
     found: dict[str, tuple[str, list[WeightReport]]] = {}
     for weight in weights:
         for warning in weight.warnings:
-            found.setdefault(_masked(warning), (warning, []))[1].append(weight)
+            found.setdefault(_masked(warning).replace("0.0", "0"), (warning, []))[1].append(weight)
     return [(warning, tuple(members)) for warning, members in found.values()]
 
 

@@ -15,15 +15,26 @@ from fuser.results.report import Kind, LayerReport, Report, Status
 Group = tuple[LayerReport, ...]
 _NOUNS = {"attention": "attention", "rotary": "rotary embedding", "norm": "norm", "activation": "activation"}
 _ORDER: tuple[Status, ...] = ("left", "fused", "rewritten", "kept")
+_FATES = {
+    "fused": "fused",
+    "rewritten": "converted for this target",
+    "kept": "kept, as the target has nothing faster",
+    "left": "left unfused",
+}
+_HEADINGS = {"fused": "Fused {}", "rewritten": "Converted {}", "kept": "Kept {}", "left": "Left {} unfused"}
 
 
 def tallies(report: Report) -> list[tuple[str, str]]:
-    """For each kind that the model has, such as `attention` and `28 fused, 2 left`."""
+    """For each kind that the model has, such as `attention` and `28 fused, 2 left unfused`."""
     found = []
     for kind in get_args(Kind):
         counts = Counter(layer.status for layer in report.layers if layer.kind == kind)
         if counts:
-            listed = (f"{counts[status]:,} {status}" for status in (*_ORDER[1:], _ORDER[0]) if counts[status])
+            listed = (
+                f"{counts[status]:,} {_FATES[status]}"
+                for status in (*_ORDER[1:], _ORDER[0])
+                if counts[status]
+            )
             found.append((kind, ", ".join(listed)))
     return found
 
@@ -64,8 +75,8 @@ def tally_fields(report: Report) -> Iterator[RenderableType]:
 
 def group_fields(group: Group) -> Iterator[RenderableType]:
     first, reason = group[0], group[0].reason
-    heading = f"{first.status.capitalize().replace('Rewritten', 'Rewrote')} {counted(group)}"
-    facts = ", ".join(filter(None, [reason.code if reason else "", first.description, first.proof]))
+    heading = _HEADINGS[first.status].format(counted(group))
+    facts = ", ".join(filter(None, [reason.code if reason else "", first.description, phrases.proof(first)]))
     yield Text()
     yield Text.assemble(
         text(heading, "bold yellow" if first.status == "left" else "bold"), text(facts and f": {facts}")

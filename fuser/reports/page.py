@@ -12,22 +12,28 @@ from importlib.resources import files
 from pathlib import PurePath
 
 from fuser.operators import OPERATORS
-from fuser.operators.operator import WeightOperator
-from fuser.reports import folders, layers, phrases
+from fuser.operators.operator import CompositeOperator, WeightOperator
+from fuser.reports import account, folders, layers, phrases
 from fuser.reports.grouping import Weights, abridged, by_chain, by_layer, by_warning, fault_index
 from fuser.reports.markup import Html, tag
+from fuser.results.account import Matrix, Suggestion
 from fuser.results.folder import FolderReport
 from fuser.results.report import LayerReport, Reason, Report, Step, WeightReport
 
-_LOW_BIT = {operator.name for operator in OPERATORS.values() if isinstance(operator, WeightOperator)}
+_LOW_BIT = {
+    operator.name
+    for operator in OPERATORS.values()
+    if isinstance(operator, WeightOperator | CompositeOperator)
+}
+_FATES = {"rewritten": "repacked", "integer": "integer kernel"}
 _MOST_STEPS = 36
 _MOST_LAYERS = 12
 _COLUMNS = (
     "Weight",
     "Status",
     "Read by",
-    "K",
-    "N",
+    "In",
+    "Out",
     "Bits",
     "Block",
     "Zero point",
@@ -35,7 +41,7 @@ _COLUMNS = (
     "After",
     "Outcome",
 )
-_NUMERIC = ("K", "N", "Bits", "Block", "Before", "After")
+_NUMERIC = ("In", "Out", "Bits", "Block", "Before", "After")
 
 
 def report_html(report: Report | FolderReport) -> str:
@@ -66,9 +72,14 @@ def _folder(folder: FolderReport, name: str) -> list[str]:
     return [
         _header(whole, name),
         _totals(whole),
+        _storage(whole),
+        _loading(folders.loading(folder)),
         _remarks(replace(whole, weights=())),
         _section("models", phrases.counted(len(named), "model"), [tag("ul", *links, class_="card"), copied]),
-        *(tag("div", *_model(model, path, f"{key}-"), id=key, class_="model") for key, path, model in named),
+        *(
+            tag("div", *_model(replace(model, library=None), path, f"{key}-"), id=key, class_="model")
+            for key, path, model in named
+        ),
     ]
 
 
@@ -76,13 +87,21 @@ def _model(report: Report, name: str, scope: str) -> list[str]:
     """Every id begins with `scope`, so that a page can hold several models."""
     kinds = {f"{scope}kind-{index}": weights for index, weights in enumerate(by_chain(report.weights))}
     sections = (
-        ("left", "Left as they were", [_kind(*kind) for kind in kinds.items() if kind[1][0].reason]),
-        ("fused", "Fused", [_kind(*kind) for kind in kinds.items() if not kind[1][0].reason]),
+        ("faster", account.faster_heading(report.suggestions), _faster(report.suggestions)),
+        ("left", "Left unfused", [_kind(*kind) for kind in kinds.items() if kind[1][0].reason]),
+        ("fused", "Low-bit weights", [_kind(*kind) for kind in kinds.items() if not kind[1][0].reason]),
+        ("matrices", "Still float, or inside operators", _matrices(report.matrices)),
         ("layers", "Attention, rotary, norms and activations", _layers(report)),
         ("operators", "Operators", _operators(report)),
         ("weights", "All weights", _weights(report, kinds, scope)),
     )
-    head = _header(report, name), _totals(report), _remarks(report)
+    head = (
+        _header(report, name),
+        _totals(report),
+        _storage(report),
+        _remarks(report),
+        _loading(account.loading(report)),
+    )
     return [*head, *(_section(scope + key, heading, parts) for key, heading, parts in sections)]
 
 
@@ -114,9 +133,11 @@ def _totals(report: Report) -> str:
     left = report.count("left")
     before, after = sum(report.operators_before.values()), sum(report.operators_after.values())
     reasons = ", ".join(dict.fromkeys(weight.reason.code for weight in report.weights if weight.reason))
+    lossy = sum(phrases.outcome(weight) == "quantized" for weight in report.weights)
+    proofs = ", ".join(filter(None, [phrases.proofs(report), f"{lossy:,} lossy" if lossy else ""]))
     tiles = [
-        ("In fused form", f"{len(report.weights) - left:,}", phrases.proofs(report), "good"),
-        ("Left", f"{left:,}", reasons, "bad" if left else ""),
+        ("Weights on low-bit kernels", f"{len(report.weights) - left:,}", proofs, "good"),
+        ("Weights left unfused", f"{left:,}", reasons, "bad" if left else ""),
         ("Nodes", f"{after:,}", f"from {before:,}", ""),
         ("Stored tensors", phrases.size(report.bytes_after), f"from {phrases.size(report.bytes_before)}", ""),
     ]
@@ -130,13 +151,60 @@ def _totals(report: Report) -> str:
     )
 
 
+def _storage(report: Report) -> str:
+    """A bar of the bytes by kind. It is drawn in SVG, since the page's policy forbids inline styles."""
+    shares, start, bars = account.shares(report), 0.0, []
+    for key, count, _ in shares:
+        width = 100 * count / max(report.bytes_after, 1)
+        bars.append(tag("rect", x=f"{start:.2f}%", width=f"{width:.2f}%", height="100%", class_=key))
+        start += width
+    legend = tag("ul", *(tag("li", words, class_=key) for key, _, words in shares))
+    return tag("div", tag("svg", *bars, aria_hidden="true"), legend, class_="card storage") if shares else ""
+
+
+def _loading(lines: Sequence[tuple[str, str, bool]]) -> str:
+    rows = (
+        _labelled(label, tag("code", line) if is_code else tag("p", *_prose(line)))
+        for label, line, is_code in lines
+    )
+    return tag("div", tag("b", account.NEEDS_LIBRARY), *rows, class_="card loading") if lines else ""
+
+
+def _faster(suggestions: Sequence[Suggestion]) -> list[str]:
+    rows = [(tag("code", x.options), tag("b", account.speedup(x)), x.workload, x.caveat) for x in suggestions]
+    return _plain_table(("Add", "Gain", "For", "What else changes"), rows)
+
+
+def _matrices(matrices: Sequence[Matrix]) -> list[str]:
+    rows = [
+        (tag("code", x.name), f"{len(x.members):,}", tag("code", x.tensor), phrases.size(x.bytes), x.readers)
+        for x in account.by_shape(matrices)
+    ]
+    return _plain_table(("Matrix", "Count", "Type", "Size", "Read by"), rows)
+
+
+def _plain_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    head = tag("thead", tag("tr", *(tag("th", heading, scope="col") for heading in headings)))
+    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    return [tag("div", tag("table", head, body), class_="card scroll")] if rows else []
+
+
 def _remarks(report: Report) -> str:
+    origins = (
+        tag(
+            "p",
+            tag("b", f"{label.capitalize()}: "),
+            line,
+            class_="warning" if label == "quantized" else "note",
+        )
+        for label, line in account.origins(report)
+    )
     warnings = (
         tag("p", tag("b", f"Warning on {phrases.first_of(weights)}: "), text, class_="warning")
         for text, weights in by_warning(report.weights)
     )
     notes = (tag("p", *_prose(note), class_="note") for note in report.notes)
-    return tag("div", *warnings, *notes, class_="remarks")
+    return tag("div", *origins, *warnings, *notes, class_="remarks")
 
 
 def _prose(sentence: str) -> list[str]:
@@ -145,8 +213,16 @@ def _prose(sentence: str) -> list[str]:
     return [tag("code", part, class_="option") if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _badge(weight: WeightReport | LayerReport) -> str:
-    return tag("span", weight.status, class_=f"badge {weight.status}")
+def _fate(item: WeightReport | LayerReport) -> str:
+    if isinstance(item, LayerReport):
+        return "converted" if item.status == "rewritten" else item.status
+    return _FATES.get(phrases.outcome(item), phrases.outcome(item))
+
+
+def _badge(item: WeightReport | LayerReport) -> str:
+    return tag(
+        "span", _fate(item), class_=f"badge {item.status} {'quantized' * (_fate(item) == 'quantized')}"
+    )
 
 
 def _kind(key: str, weights: Weights) -> str:
@@ -154,7 +230,8 @@ def _kind(key: str, weights: Weights) -> str:
     facts = [
         first.reason.code if first.reason else None,
         phrases.encoding(weights),
-        first.proof,
+        phrases.proof(first),
+        account.error(weights),
         *first.moves,
     ]
     detail = tag("span", " \N{MIDDLE DOT} ".join(filter(None, facts)), class_="muted")
@@ -170,7 +247,7 @@ def _kind(key: str, weights: Weights) -> str:
     ]
     if len(rows) > _MOST_LAYERS:
         listed.append(tag("li", f"and {phrases.counted(len(rows) - _MOST_LAYERS, 'other shape')}"))
-    parts.append(_labelled("Layers", tag("ul", *listed, class_="layers")))
+    parts.append(_labelled("Weights", tag("ul", *listed, class_="layers")))
     return tag("article", *parts, class_=f"card kind {first.status}", id=key)
 
 
@@ -185,7 +262,7 @@ def _layers(report: Report) -> list[str]:
                 first.reason.code if first.reason else "",
                 first.description,
                 layers.outcome(group),
-                first.proof,
+                phrases.proof(first),
             ],
         )
         detail = tag("span", " \N{MIDDLE DOT} ".join(facts), class_="muted")
@@ -242,7 +319,7 @@ def _weights(report: Report, kinds: Mapping[str, Weights], scope: str) -> list[s
         return []
     kind_of = {id(weight): key for key, weights in kinds.items() for weight in weights}
     ordered = sorted(report.weights, key=lambda weight: weight.status != "left")
-    statuses = dict.fromkeys(weight.status for weight in ordered)
+    statuses = dict.fromkeys(map(_fate, ordered))
     controls = tag(
         "div",
         tag(
@@ -275,7 +352,7 @@ def _row(weight: WeightReport, kind: str) -> str:
     def number(value: int | None, shown: str = "") -> str:
         return tag("td", shown or ("" if value is None else str(value)), class_="number", data_value=value)
 
-    outcome = weight.reason.code if weight.reason else weight.proof or "unchanged"
+    outcome = weight.reason.code if weight.reason else phrases.proof(weight) or "unchanged"
     return tag(
         "tr",
         tag("td", tag("code", weight.name)),
@@ -285,5 +362,5 @@ def _row(weight: WeightReport, kind: str) -> str:
         tag("td", weight.zero_point or ""),
         *(number(count, phrases.size(count)) for count in (weight.bytes_before, weight.bytes_after)),
         tag("td", tag("a", outcome, href=f"#{kind}", title=weight.reason and weight.reason.message)),
-        data_status=weight.status,
+        data_status=_fate(weight),
     )

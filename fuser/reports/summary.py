@@ -1,21 +1,36 @@
-"""What `onnx-fuser fuse` prints: the totals before and after, and what was left."""
+"""What `onnx-fuser fuse` prints: the totals, what was left, how to load the result and to speed it up."""
 
+import io
 from collections import Counter
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from fuser.reports import layers, phrases, terminal
+from fuser.reports import account, folders, layers, phrases, terminal
 from fuser.reports.grouping import by_reason, common_name
-from fuser.reports.terminal import Field, field, text
+from fuser.reports.terminal import Field, Verbatim, field, text
 from fuser.results.folder import FolderReport
 from fuser.results.report import Report
 
+_PRINTED_WIDTH = 100
+
 
 def render_summary(report: Report | FolderReport) -> RenderableType:
-    outcome = f"Wrote {report.output}" if report.output else "No model was written."
-    return Group(*terminal.each_model(report, _model), Text(), text(outcome))
+    outcome = text(f"Wrote {report.output}" if report.output else "No model was written.")
+    return Group(
+        *terminal.each_model(report, _model), Text(), outcome, *_loading(report), *terminal.faster(report)
+    )
+
+
+def summary_text(report: Report | FolderReport) -> str:
+    """What `print(report)` shows."""
+    file = io.StringIO()
+    console = Console(
+        file=file, width=_PRINTED_WIDTH, color_system=None, force_jupyter=False, highlight=False
+    )
+    console.print(render_summary(report), crop=False)
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
 def _model(report: Report) -> list[RenderableType]:
@@ -25,17 +40,28 @@ def _model(report: Report) -> list[RenderableType]:
 def _totals(report: Report) -> Iterator[RenderableType]:
     yield terminal.title(report)
     yield terminal.target(report)
-    if proofs := phrases.proofs(report):
-        yield field("proof", proofs)
+    yield field("weights", phrases.proofs(report))
+    yield from terminal.origins(report)
     moves = Counter(move for weight in report.weights for move in weight.moves)
-    if moves:
-        yield field("fitted", "; ".join(f"{move} ({count:,})" for move, count in moves.most_common()))
+    for place, (move, count) in enumerate(moves.most_common()):
+        yield field("" if place else "changes", f"{move} ({phrases.counted(count, 'weight')})")
     yield from layers.tally_fields(report)
-    yield field("size", f"{phrases.size(report.bytes_before)} -> {phrases.size(report.bytes_after)}")
+    yield from terminal.sizes(report)
+    yield field("float", account.largest_float(report))
     before, after = sum(report.operators_before.values()), sum(report.operators_after.values())
     yield field("nodes", f"{before:,} -> {after:,}")
     if changes := phrases.operator_changes(report):
         yield Field("operators", _aligned(changes))
+
+
+def _loading(report: Report | FolderReport) -> Iterator[RenderableType]:
+    lines = account.loading(report) if isinstance(report, Report) else folders.loading(report)
+    if lines and report.output:
+        yield Text()
+        yield text(account.NEEDS_LIBRARY, "bold")
+        yield from (
+            Verbatim(label, line) if is_code else field(label, line) for label, line, is_code in lines
+        )
 
 
 def _aligned(changes: list[tuple[str, int, int]]) -> list[Text]:
@@ -55,7 +81,7 @@ def _refusals(report: Report) -> Iterator[RenderableType]:
         reason = weights[0].reason
         assert reason is not None
         yield Text()
-        yield text(f"Left {phrases.counted(len(weights), 'weight')}: {reason.code}", "bold yellow")
+        yield text(f"Left {phrases.counted(len(weights), 'weight')} unfused: {reason.code}", "bold yellow")
         yield field("weights" if len(weights) > 1 else "weight", common_name(weights))
         yield from terminal.refusal(weights)
     for group in layers.groups(layer for layer in report.layers if layer.status == "left"):

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.padding import Padding
+from rich.segment import Segment
 from rich.text import Text
 
-from fuser.reports import folders, phrases
+from fuser.reports import account, folders, phrases
 from fuser.reports.grouping import Weights, by_warning
 from fuser.reports.plain import printable
 from fuser.results.folder import FolderReport
@@ -42,6 +44,18 @@ class Field:
             margin = Text(" " * len(margin))
 
 
+@dataclass(frozen=True)
+class Verbatim:
+    """A field to be copied. It is never broken, so the terminal wraps it if it must."""
+
+    label: str
+    content: str
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield Segment(f"  {self.label}".ljust(_LABEL_WIDTH + 2), console.get_style("dim"))
+        yield Segment(f"{printable(self.content)}\n")
+
+
 def field(label: str, content: str, style: str = "dim") -> Field:
     """A field with no content takes no line."""
     return Field(label, [text(content)] if content else [], style)
@@ -61,7 +75,7 @@ def each_model(
     whole = folders.total(report)
     yield text(f"In all, {phrases.counted(len(report.models), 'model')}", "bold underline")
     yield title(whole)
-    yield field("size", f"{phrases.size(whole.bytes_before)} -> {phrases.size(whole.bytes_after)}")
+    yield from sizes(whole)
     yield field("copied", phrases.some(report.copied))
     yield from (field("note", note, "cyan") for note in report.notes)
 
@@ -74,6 +88,34 @@ def target(report: Report) -> Field:
     parts = [report.target, phrases.accuracies(report)]
     needs = f"; needs {report.runtime_version} or later" if report.runtime_version else ""
     return field("target", ", ".join(filter(None, parts)) + needs)
+
+
+def origins(report: Report) -> Iterator[Field]:
+    for label, sentence in account.origins(report):
+        yield field(label, sentence, "bold yellow" if label == "quantized" else "dim")
+
+
+def sizes(report: Report) -> Iterator[Field]:
+    yield field("size", f"{phrases.size(report.bytes_before)} -> {phrases.size(report.bytes_after)}")
+    for place, (*_, words) in enumerate(account.shares(report)):
+        yield field("" if place else "of which", words)
+
+
+def faster(report: Report | FolderReport) -> Iterator[RenderableType]:
+    for model in [report] if isinstance(report, Report) else report.models:
+        if model.suggestions:
+            name = f"{folders.name_in(report, model)}: " if isinstance(report, FolderReport) else ""
+            yield Text()
+            yield text(name + account.faster_heading(model.suggestions), "bold")
+        slight = [each for each in model.suggestions if account.is_slight(each)]
+        for each in model.suggestions:
+            if each not in slight:
+                gain = f"{account.speedup(each)} for {each.workload}".strip()
+                yield Text.assemble("  ", text(each.options, "cyan"), ": ", text(gain))
+                yield field("", each.caveat)
+        if slight:
+            listed = ", ".join(dict.fromkeys(option for each in slight for option in each.separately))
+            yield Padding(text(f"Little gain in a model this small: {listed}"), (0, 0, 0, 2), expand=False)
 
 
 def refusal(weights: Weights) -> Iterator[Field]:

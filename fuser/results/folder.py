@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 
 from fuser.results.report import Report, Status
 from fuser.results.verification import Verification
@@ -21,6 +22,13 @@ class FolderReport:
 
     def count(self, status: Status) -> int:
         return sum(model.count(status) for model in self.models)
+
+    def __str__(self) -> str:
+        """The summary that `onnx-fuser fuse` prints."""
+        return str(import_module("fuser.reports.summary").summary_text(self))
+
+    def __repr__(self) -> str:
+        return f"<FolderReport of {self.source}: {len(self.models)} models>"
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Literal
+
+from fuser.results.account import Matrix, Storage, Suggestion
 
 FORMAT_VERSION = 1
 
@@ -65,6 +68,8 @@ class WeightReport:
     """For a matrix that was stored as floats: its codes were found again, or `quantize` made them."""
     error: float | None = None
     """Of a quantized matrix: the norm of its change over its own norm."""
+    integer_kernel: bool = False
+    """The runtime multiplies the codes as they are, in an operator such as MatMulInteger. It is `kept`."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,21 @@ class Report:
     notes: tuple[str, ...] = ()
     layers: tuple[LayerReport, ...] = ()
     quantize: str | None = None
+    storage: Storage | None = None
+    """`bytes_after`, by kind."""
+    matrices: tuple[Matrix, ...] = ()
+    """Those of the result that are not in `weights`: still float, or inside an operator."""
+    suggestions: tuple[Suggestion, ...] = ()
+    library: str | None = None
+    """The native library that the result needs, if it has any of our operators."""
 
     def count(self, status: Status) -> int:
         return sum(weight.status == status for weight in self.weights)
+
+    def __str__(self) -> str:
+        """The summary that `onnx-fuser fuse` prints."""
+        return str(import_module("fuser.reports.summary").summary_text(self))
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.weights)} weights, {len(self.layers)} layers, {self.bytes_after} bytes"
+        return f"<Report of {self.source or 'a model in memory'} for {self.target}: {sizes}>"

@@ -127,10 +127,10 @@ def every_tensor(model: ir.Model) -> Iterator[tuple[ir.Node | None, ir.TensorPro
 
 def stored_bytes(model: ir.Model) -> int:
     """The bytes of all initializers and tensor attributes, as a file holds them. Reads no weight."""
-    return sum(_stored_size(tensor) for _, tensor in every_tensor(model))
+    return sum(stored_size(tensor) for _, tensor in every_tensor(model))
 
 
-def _stored_size(tensor: ir.TensorProtocol) -> int:
+def stored_size(tensor: ir.TensorProtocol) -> int:
     if isinstance(tensor, SparseTensor):
         return len(tensor.proto.values.raw_data) + len(tensor.proto.indices.raw_data)
     if tensor.dtype == ir.DataType.STRING:

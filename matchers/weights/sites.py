@@ -14,12 +14,6 @@ from matchers.weights.consumers.use import OUTPUT, Site
 from matchers.weights.routes import Route, find_routes
 from matchers.weights.screening import near_storage, worth_matching
 
-# Operators that read codes with no chain before them. Their weights are listed, and left.
-_INTEGER_PRODUCTS = frozenset(
-    {"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"}
-    | {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QGemm", "QAttention"}
-)
-
 # How many nodes may unpack gathered rows before a scale meets them.
 _UNPACKING_DEPTH = 12
 
@@ -42,9 +36,7 @@ def find_sites(dag: Dag) -> list[Site]:
         sites.extend(
             Site(node, index, value)
             for index, value in enumerate(node.inputs)
-            if value is not None
-            and (_is_chain(dag, value) or (node.op_type in _INTEGER_PRODUCTS and _is_codes(dag, value)))
-            and not (site and site.index == index)
+            if value is not None and _is_chain(dag, value) and not (site and site.index == index)
         )
     # A node that only carries a weight on to its consumer is no reader: a batch's Expand, a Mul by
     # scales that are a graph input, or the Gather of a stack.

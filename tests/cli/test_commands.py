@@ -36,7 +36,7 @@ def test_nothing_to_fuse_is_no_error(cli):
     cli("fuse good.onnx out.onnx")
     code, out, _ = cli("fuse out.onnx --strict")
     assert code == 0
-    assert "2 already fused weights kept" in out
+    assert "2 low-bit weights needed no change" in out
 
 
 def test_strict_exits_1_with_the_reason_and_writes_nothing(cli):

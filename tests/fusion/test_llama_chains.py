@@ -109,4 +109,4 @@ def test_scales_as_an_input_under_int8(g):
     matrix = g.DequantizeLinear(w.codes.T, g.input(w.scales.T), w.zeros.T, axis=0, block_size=32)
     (report,) = fused(g.case(g.MatMul(g.x(3, 64), matrix)), accuracy="int8").report.weights
     assert (report.accuracy, report.proof) == ("exact", "sampled")
-    assert report.warnings[0].startswith("exact, and not int8: onnxruntime gives wrong results")
+    assert report.warnings[0].startswith("float activations, and not int8: onnxruntime gives wrong results")

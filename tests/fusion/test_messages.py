@@ -43,10 +43,7 @@ def test_bfloat16_arithmetic_that_remains_has_a_note(g, target, residual, warned
     assert len(notes(case, "bfloat16 (Add)", target=target)) == warned
 
 
-def test_only_a_reader_of_codes_is_told_to_dequantize(g):
+def test_a_reader_of_floats_is_not_told_to_dequantize(g):
     kernel = g.DequantizeLinear(g.rng.integers(0, 256, (8, 4, 3, 3), np.uint8), np.float32(0.1))
     reason = left(g.case(g.Conv(g.x(1, 4, 5, 5), kernel)), "unsupported-consumer")
     assert "Dequantize" not in reason.advice
-    product = g.MatMulInteger(g.input(np.ones((3, K), np.uint8)), weight(g).codes.T)
-    *_, report = fuser.explain(g.case(product).model).weights
-    assert report.reason.advice.startswith("Dequantize the weight first")

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import fuser
 from tests.fusion.checking import fused, left, preserved
 from tests.fusion.spellings import K, N, packed, product, qdq, sub_mul, weight
 
@@ -114,7 +115,7 @@ def test_an_epsilon_on_input_scales_is_not_dropped(g, dtype, epsilon):
 def test_the_weight_of_an_integer_product_is_listed(g):
     x, scale, zero = g.DynamicQuantizeLinear(g.x(3, K), outputs=3)
     y = g.Mul(g.cast(g.MatMulInteger(x, weight(g).codes.T, zero, u8(8)), f32), scale)
-    left(g.case(y), "unsupported-consumer")
+    assert [each.status for each in fuser.explain(g.case(y).model).weights] == ["kept"]
 
 
 def test_an_embedding_dequantized_after_its_gather_is_listed(g):

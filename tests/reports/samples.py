@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from fuser.results.account import Matrix, Storage
 from fuser.results.report import Reason, Report, Step, WeightReport
 
 PROJECTIONS = {
@@ -78,6 +79,8 @@ def hostile():
     step = Step(HOSTILE, HOSTILE, HOSTILE, (HOSTILE,))
     weight = replace(weight, chain=(step, *weight.chain), consumer=HOSTILE, warnings=(HOSTILE,))
     operators = {HOSTILE: 1}
-    return report(
+    made = report(
         weight, source=HOSTILE, output=HOSTILE, target=HOSTILE, notes=(HOSTILE,), operators_after=operators
     )
+    matrices = tuple(Matrix(HOSTILE, "float32", (8, 8), 256, (HOSTILE,), HOSTILE, x) for x in (False, True))
+    return replace(made, matrices=matrices, storage=Storage(0, 256, 256), library=HOSTILE)

@@ -10,6 +10,8 @@ import pytest
 from fuser import FuserError
 from fuser.reports.plain import printable
 from fuser.reports.writing import check_report_path, write_report
+from fuser.results.account import Matrix, Storage, Suggestion
+from fuser.results.folder import FolderReport
 from fuser.results.report import LayerReport, Reason, Report, Step, WeightReport
 from matchers.graph.refusals import Code
 from matchers.layers.misses import Code as LayerCode
@@ -41,9 +43,8 @@ def test_json_keeps_names_exactly_and_is_safe_to_print(tmp_path):
 
 def test_every_json_field_and_reason_code_is_documented():
     manual = (Path(__file__).resolve().parents[2] / "docs" / "report.md").read_text("utf-8")
-    names = {
-        field.name for kind in (Report, WeightReport, LayerReport, Step, Reason) for field in fields(kind)
-    }
+    kinds = (Report, WeightReport, LayerReport, Step, Reason, Storage, Matrix, Suggestion, FolderReport)
+    names = {field.name for kind in kinds for field in fields(kind)}
     assert set(names) <= set(re.findall(r"`([\w-]+)`", manual))
     refusals = (Path(__file__).parents[2] / "docs" / "fusion.md").read_text()
     assert set(get_args(Code)) <= set(re.findall(r"`([\w-]+)`", refusals))

@@ -30,12 +30,12 @@ def test_the_summary_gives_totals_and_what_was_left():
     text = words(render_summary(report))
     for expected in (
         "Fused 223 of 225 low-bit weights",
-        "onnxruntime, exact; needs onnxruntime 1.24",
+        "onnxruntime, float activations; needs onnxruntime 1.24",
         "223 bit-exact",
         "4.23 GB -> 1 GB",
         "MatMulNBits 0 -> 223",
         "DequantizeLinear 225 -> 2",
-        "Left 2 weights: non-linear",
+        "Left 2 weights unfused: non-linear",
         "model.layers.*.mlp.down_proj.weight",
         "model.layers.3.mlp.down_proj.weight/Tanh",
         "Apply the step before quantizing.",
@@ -58,7 +58,7 @@ def test_32_layers_fit_on_one_screen():
 def test_refusals_come_first_with_the_fault_marked():
     text = words(render_explanation(samples.llama(refused=(31,))))
     assert (
-        text.index("Left 1 weight: non-linear")
+        text.index("Left 1 weight unfused: non-linear")
         < text.index("Tanh (at fault)")
         < text.index("Fused 224 weights")
     )
@@ -130,7 +130,7 @@ def test_reports_with_little_in_them(render):
     assert "nothing to fuse" in shown(render(samples.report()))
     bare = WeightReport("w", "", "MatMul", "left", (), reason=Reason("too-large", "", "Too large", ""))
     text = words(render(samples.report(bare, WeightReport("v", "", "MatMulNBits", "kept", ()))))
-    assert "Fused 0 of 1 low-bit weight; 1 already fused weight kept" in text
+    assert "Fused 0 of 1 low-bit weight; 1 low-bit weight needed no change" in text
     assert "None" not in text
 
 

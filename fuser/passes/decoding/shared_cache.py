@@ -17,10 +17,12 @@ from fuser.operators.layers.layer import given
 from fuser.operators.layers.own import attention
 from fuser.operators.layers.own.attention_form import In, Settings
 from fuser.operators.layers.stock import group_query_attention
+from fuser.operators.layers.stock.attention_parts import masks_can_be_added
 from fuser.operators.layers.traits import traits_of
 from fuser.passes.base import Pass
 from fuser.passes.decoding.causality import hides_later_keys
 from fuser.passes.decoding.lengths import mask_axis, refuse, token_axis
+from fuser.passes.findings import Cache
 from fuser.passes.layers.choosing import operators_for
 from fuser.targets import LayerForm
 from matchers.graph.naming import describe
@@ -36,13 +38,15 @@ class ShareCache(Pass):
 
     def run(self, model: ir.Model) -> bool:
         job, nodes = self.job, all_nodes(model)
-        if not job.shared_cache:
-            return False
         ours = [node for node in nodes if attention.OPERATOR.describes(node) and given(node, In.PAST_KEY)]
         stock = [node for node in nodes if group_query_attention.OPERATOR.describes(node)]
+        growing = [node for node in ours if given(node, In.PAST_LENGTHS) is None]
+        if ours:
+            job.findings.cache = self._survey(model, ours, stock, is_shared=job.shared_cache or not growing)
+        if not job.shared_cache:
+            return False
         self._check_coverage(model, ours, stock)
         scene, editor = scene_of(model), Editor(model)
-        growing = [node for node in ours if given(node, In.PAST_LENGTHS) is None]
         if growing:
             self._share(scene, editor, growing)
         for value in (value for node in ours for value in _cache_of(node)):
@@ -56,6 +60,24 @@ class ShareCache(Pass):
             )
         model.metadata_props[SHARED_CACHE] = "1"
         return True
+
+    def _survey(
+        self, model: ir.Model, ours: Sequence[ir.Node], stock: Sequence[ir.Node], *, is_shared: bool
+    ) -> Cache:
+        scene = scene_of(model)
+        elements = sum(Settings.of(node).kv_heads * sum(_head_sizes(scene, node)) for node in ours)
+        is_float32 = all(scene.dtype(_cache_of(node)[0]) == ir.DataType.FLOAT for node in ours)
+        return Cache(elements, is_float32, is_shared, not is_shared and self._could_share(scene, ours, stock))
+
+    def _could_share(self, scene: Scene, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> bool:
+        """All that can be told without changing the model, or running its masks."""
+        try:
+            self._check_coverage(scene.dag.model, ours, stock)
+            mask_axis(scene, ours)
+            token_axis(scene, ours)
+        except FuserError:
+            return False
+        return self.job.profile.tiled or all(_suits_the_stock_operator(scene, node) for node in ours)
 
     def _check_coverage(self, model: ir.Model, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> None:
         """Every cache must lie inside an attention, or part of the model would read past its length."""
@@ -126,6 +148,19 @@ class ShareCache(Pass):
                 f"its mask may let a token see later ones, and the attention of {profile.name} hides those"
             )
         remove_dead(stale)
+
+
+def _head_sizes(scene: Scene, node: ir.Node) -> list[int]:
+    """Of the keys and of the values, where they are known."""
+    shapes = (scene.dims(given(node, index) or node.outputs[0]) or () for index in (In.KEY, In.VALUE))
+    heads = Settings.of(node).kv_heads
+    return [x[-1] // (heads if len(x) == 3 else 1) for x in shapes if x and isinstance(x[-1], int)]
+
+
+def _suits_the_stock_operator(scene: Scene, node: ir.Node) -> bool:
+    """GroupQueryAttention has one head size, a multiple of 8, and only masks that can be added."""
+    sizes, dtype = set(_head_sizes(scene, node)), scene.dtype(node.outputs[0]) or ir.DataType.FLOAT
+    return len(sizes) == 1 and sizes.pop() % 8 == 0 and masks_can_be_added(node, dtype)
 
 
 def _cache_of(node: ir.Node) -> list[ir.Value]:

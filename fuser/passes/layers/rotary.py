@@ -42,9 +42,8 @@ class FuseRotaries(LayerPass):
         result = _with_tail(patch, node.outputs[0], (*before[:lead], *features), lead, after[lead:])
         doubled = Sampling(adjust=partial(_doubled, interleaved=found.interleaved))
         sampling = {table.parts[0][0]: doubled for table in (found.cos, found.sin) if table.repeats}
-        description = ("interleaved" if found.interleaved else "halves") + ", partial" * (
-            found.width < features[0]
-        )
+        pairs = "interleaved pairs" if found.interleaved else "rotate-half"
+        description = pairs + " on a part of each head" * (found.width < features[0])
         return Draft(found.region, node, [result], [found.x], description, sampling)
 
     def require_gain(self, scene: Scene, anchor: ir.Node, draft: Draft) -> None:

@@ -3,16 +3,17 @@
 import onnx_ir as ir
 
 from fuser.formats import DOMAIN
+from fuser.formats.tiled import has_integer_modes
 from fuser.graph.editing import Editor, remove_dead
 from fuser.operators import infer_shapes, read_all
 from fuser.passes.base import Pass
-from fuser.passes.findings import WeightOutcome
+from fuser.passes.findings import Kernel, WeightOutcome
 from fuser.passes.weights.decision import Context, Decision
+from fuser.passes.weights.fitting.packing import Packing
 from fuser.passes.weights.floats.policy import FloatPolicy
 from fuser.passes.weights.jobs import decide_all
 from fuser.passes.weights.loadable import bfloat16_notes
 from fuser.passes.weights.reporting import weight_reports
-from fuser.passes.weights.speed import speed_notes
 from fuser.passes.weights.steps import node_step
 from fuser.passes.weights.writing.rewriter import Rewriter
 from fuser.results.report import Step
@@ -31,18 +32,29 @@ class FuseWeights(Pass):
         # Writing renames what it replaces, so the reports are made first.
         reports, rewriter = weight_reports(decisions, context), Rewriter(Editor(model), context)
         for decision, report in zip(decisions, reports, strict=True):
-            findings.weights.append(WeightOutcome(report, *_write(decision, context.dag, rewriter)))
+            nodes, gives = _write(decision, context.dag, rewriter)
+            left = () if decision.plan else decision.origin.stored
+            findings.weights.append(WeightOutcome(report, nodes, gives, _kernel(decision), left))
         findings.stand_ins += filter(None, (decision.origin.stand_in for decision in decisions))
         findings.notes += floats.notes()
+        findings.quantizable += floats.untouched
         plans = [decision.plan for decision in decisions if decision.plan]
         findings.versions += filter(None, (plan.profile.version_needed(plan.form) for plan in plans))
-        findings.notes += speed_notes(decisions, job.profile)
         remove_dead(rewriter.replaced)
         trimmed = [_trim_inputs(decision.node) for decision in decisions if decision.origin.existing]
         findings.notes += bfloat16_notes(model, types, job.profile)
         if rewriter.replaced and not any(node.domain == DOMAIN for node in all_nodes(model)):
             model.opset_imports.pop(DOMAIN, None)
         return bool(rewriter.replaced) or any(trimmed)
+
+
+def _kernel(decision: Decision) -> Kernel | None:
+    if (plan := decision.plan) is None:
+        return None
+    packing, existing = plan.weight if isinstance(plan.weight, Packing) else None, decision.origin.existing
+    cost, held = packing.cost if packing else plan.profile.cost(plan.form), packing or existing
+    only_exact = held is not None and held.codebook is not None and not has_integer_modes(held.codebook)
+    return Kernel(plan.form, decision.origin.bits or plan.form.bits, cost, plan.cost_before, only_exact)
 
 
 def _trim_inputs(node: ir.Node) -> bool:

@@ -8,6 +8,7 @@ from fuser.passes.weights.advice import advice
 from fuser.passes.weights.decision import Context, Decision, Plan
 from fuser.passes.weights.fitting.packing import Packing
 from fuser.passes.weights.sizes import stored_sizes
+from fuser.reports.phrases import activations
 from fuser.results.report import Reason, WeightReport
 from fuser.targets import Form, load_profile
 from matchers.graph.naming import name_of
@@ -65,9 +66,9 @@ def _moves(decision: Decision, plan: Plan) -> list[str]:
     had_bias = existing is not None and existing.form.bias
     moves = {
         f"computed in {form.dtype}": form.dtype != plan.dtype,
-        "scale folded in": plan.epilogue.scale is not None,
+        "scale folded into the weight's own": plan.epilogue.scale is not None,
         "bias folded in": plan.epilogue.folds_bias and form.bias,
-        "bias as an Add": (plan.epilogue.folds_bias or had_bias) and not form.bias,
+        "bias kept as a separate Add": (plan.epilogue.folds_bias or had_bias) and not form.bias,
     }
     return [move for move, made in moves.items() if made]
 
@@ -77,12 +78,12 @@ def _warnings(decision: Decision, plan: Plan, context: Context) -> Iterator[str]
     yield from decision.origin.damage
     had = existing.form.accuracy if existing else "exact"
     if had != form.accuracy and had not in profile.accuracies and not context.accuracy:
-        yield f"exact from now on, since {profile.name} has no {had} mode"
+        yield f"float activations from now on, since {profile.name} has no {had} mode"
     if plan.profile is not profile:
-        yield f"it is not tiled, since {plan.obstacle}"
+        yield f"it stays on onnxruntime's own operator, since {plan.obstacle}"
     if form.accuracy != plan.accuracy:
         why = plan.profile.rejects(replace(form, accuracy=plan.accuracy)) or plan.obstacle
-        yield f"{form.accuracy}, and not {plan.accuracy}: {why}"
+        yield f"{activations(form.accuracy)} activations, and not {activations(plan.accuracy)}: {why}"
     if existing and decision.writes and not existing.tiled:
         for why in load_profile("onnxruntime").wrong_results(existing.form):
             yield f"results follow the operator's specification now; onnxruntime can compute otherwise: {why}"

@@ -25,6 +25,8 @@ class FloatPolicy:
     """Whether each quantized matrix is also kept as floats, for a check against it."""
     spared: dict[ir.Node, str] = field(default_factory=dict)
     """Why each node's matrix stays float, though `quantize` is set."""
+    untouched: list[tuple[ir.TensorProtocol, int]] = field(default_factory=list)
+    """What `quantize` would take if it were set, and in how many bits under int4."""
 
     def bits(self, role: Role) -> int:
         """Every token passes through the embedding and the head, and 4 bits there cost most."""

@@ -11,7 +11,8 @@ from fuser.passes.weights.chains import ChainSource
 from fuser.passes.weights.decision import Context
 from fuser.passes.weights.floats.corner import corner
 from fuser.passes.weights.floats.rounding import dequantizer, quantized
-from fuser.passes.weights.steps import chain_steps
+from fuser.passes.weights.steps import chain_steps, codes_of
+from matchers.graph.constants import stored_tensor
 from matchers.graph.refusals import Refusal
 from matchers.lazy.expr import Shape, Window
 from matchers.weights.chain import Chain
@@ -47,6 +48,11 @@ class FloatSource(ChainSource):
                 self._found = replace(self._origin(match), from_float="recovered")
                 yield self._candidate(use, match)
         if policy.quantize is None:
+            if (
+                not policy.reason_to_spare(role, n, k)
+                and (tensor := stored_tensor(codes_of(self.cone))) is not None
+            ):
+                policy.untouched.append((tensor, replace(policy, quantize="int4").bits(role)))
             raise Refusal("non-linear", None, "its values lie on no grid")
         yield self._candidate(use, self._quantized(chain, use, role))
 

@@ -1,0 +1,95 @@
+"""Only options that apply are offered, and each can be typed as it stands."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import fuser
+from fuser.cli import main
+from tests.fusion.spellings import K, qdq, weight
+from tests.models.exports import export
+
+
+def offered(model, **options):
+    return {each.options: each for each in fuser.explain(model, **options).suggestions}
+
+
+def words(model, **options):
+    return {word for each in offered(model, **options).values() for word in each.separately}
+
+
+def large(g, n=2048, k=2048):
+    return g.case(g.MatMul(g.x(1, k), qdq(g, weight(g, n=n, k=k)))).model
+
+
+def test_the_estimate_is_the_ratio_of_the_profiles_costs(g):
+    """One large product at one row: 1.11 exact, against 0.23 x 1.38 with int8 activations and zero points."""
+    found = offered(large(g))
+    assert found["--accuracy int8"].speedup == pytest.approx(1.11 / (0.23 * 1.38), rel=0.05)
+    assert next(iter(found)) == "--target fuser"
+
+
+def test_what_was_given_is_not_offered(g):
+    assert offered(large(g, 64, 64), target="fuser", accuracy="int8") == {}
+
+
+def test_quantizing_comes_with_the_accuracy_that_makes_it_pay(g):
+    model = g.case(g.MatMul(g.x(1, 512), g.normal(512, 512))).model
+    assert "--quantize int4 --accuracy int8" in offered(model)
+    assert not {"--quantize int4", "--accuracy int8", "--target fuser"} & set(offered(model))
+    assert "--quantize int4" in offered(model, target="fuser")
+    assert not any("quantize" in word for word in words(model, quantize="int8"))
+
+
+def test_a_table_that_is_only_looked_up_gets_smaller_and_no_faster(g):
+    rows = g.Gather(g.normal(512, K), g.input(np.array([1])))
+    report = fuser.explain(g.case(g.MatMul(rows, qdq(g))).model)
+    assert not any("--quantize" in each.options for each in report.suggestions)
+    assert any("--quantize int8" in note for note in report.notes)
+
+
+def test_a_float_model_that_cannot_be_quantized_says_so(g):
+    report = fuser.explain(g.case(g.Conv(g.x(1, 16, 8, 8), g.normal(32, 16, 3, 3))).model)
+    assert report.suggestions == ()
+    assert any("--quantize would take none" in note for note in report.notes)
+
+
+def test_weights_that_may_be_overridden(g):
+    case = g.case(g.MatMul(g.x(1, K), qdq(g)))
+    codes = case.model.graph.initializer[0]
+    case.model.graph.input.append(onnx.helper.make_tensor_value_info(codes.name, codes.data_type, codes.dims))
+    assert "--freeze-initializers" in offered(case.model)
+
+
+def test_a_codebook_that_was_left_points_to_our_target(g):
+    codes, scales = g.rng.integers(0, 256, 256 * 256 // 2, np.uint8), np.ones(256 * 4, np.float32)
+    sizes = {"K": 256, "N": 256, "block_size": 64, "quant_type": 1}
+    model = g.case(g.MatMulBnb4(g.x(1, 256), codes, scales, domain="com.microsoft", **sizes)).model
+    assert offered(model)["--target fuser"].speedup > 5
+
+
+def test_a_target_that_was_never_timed_gets_no_figure():
+    found = offered(export("optimum_llama"), target="cuda")
+    assert {"--quantize int8", "--last-logits"} <= set(found)
+    assert all(each.speedup is None for each in found.values())
+
+
+def test_only_a_decoder_is_offered_what_is_for_decoders():
+    for_decoders = {"--shared-cache", "--last-logits"}
+    assert for_decoders <= words(export("optimum_llama"))
+    assert for_decoders <= words(export("transformers_phi"))
+    assert not for_decoders & words(export("optimum_bert"))
+    assert "--shared-cache" not in words(export("optimum_whisper_merged"))
+    given = words(export("optimum_llama"), target="fuser", shared_cache=True, last_logits=True)
+    assert "--cache-type float16" in given
+    assert not for_decoders & given
+
+
+@pytest.mark.parametrize("name", ["optimum_gpt2", "transformers_gemma2"])
+def test_all_that_is_offered_can_be_typed(name, tmp_path, capsys):
+    onnx.save(export(name), path := tmp_path / "model.onnx")
+    assert main(["explain", str(path), "--json"]) == 0
+    typed = " ".join(each["options"] for each in json.loads(capsys.readouterr().out)["suggestions"])
+    assert main(["fuse", str(path), *typed.replace("--target fuser", "").split()]) == 0
