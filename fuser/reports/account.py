@@ -16,6 +16,7 @@ KINDS = {
     "in_operators": "inside operators that stay as they are",
     "other": "biases and other small tensors",
 }
+_NOTABLE = 0.05
 NEEDS_LIBRARY = "onnxruntime can load it only with onnx-fuser's library"
 CALIBRATION = "A quantizer that calibrates on data, such as GPTQ or AWQ, gives better int4; fuse its export."
 
@@ -69,9 +70,9 @@ def by_shape(matrices: Sequence[Matrix]) -> list[Matrices]:
 
 
 def largest_float(report: Report) -> str:
-    """Empty unless low-bit weights stand beside it: in a float model no matrix is news."""
+    """Empty for a float model, in which no matrix is news, and where floats are a small part."""
     groups = by_shape([matrix for matrix in report.matrices if not matrix.in_operator])
-    if not groups or not report.weights:
+    if not report.weights or sum(group.bytes for group in groups) <= _NOTABLE * report.bytes_after:
         return ""
     first, others = groups[0], sum(len(group.members) for group in groups[1:])
     rest = f"; and {others:,} more, which `onnx-fuser explain` lists" if others else ""
@@ -87,8 +88,7 @@ def origins(report: Report) -> Iterator[tuple[str, str]]:
             f"{count} held {_widths(recovered)} values, and went back to that form without loss",
         )
     if quantized := phrases.from_floats(report, "quantized"):
-        count = phrases.counted(len(quantized), "float matrix")
-        yield "quantized", f"{count}, with loss: {'; '.join(map(_loss, _by_bits(quantized)))}"
+        yield "quantized", f"this is lossy: {'; '.join(map(_loss, _by_bits(quantized)))}"
         if report.quantize == "int4":
             yield "advice", CALIBRATION
     if integers := [weight for weight in report.weights if weight.integer_kernel]:
@@ -119,7 +119,8 @@ def _widths(weights: Sequence[WeightReport]) -> str:
 
 
 def _loss(weights: Sequence[WeightReport]) -> str:
-    return ", ".join(filter(None, [f"{len(weights):,} to {weights[0].bits} bits", error(weights)]))
+    count = phrases.counted(len(weights), "matrix")
+    return ", ".join(filter(None, [f"{count} now in {weights[0].bits} bits", error(weights)]))
 
 
 def loading(report: Report, library: str | None = None) -> list[tuple[str, str, bool]]:

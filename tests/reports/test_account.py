@@ -30,7 +30,8 @@ def test_quantized_weights_are_lossy_whatever_their_proof(show):
     weights = quantized("a", 4, 0.08), quantized("b", 4, 0.1), quantized("head", 8, 0.005)
     text = show(samples.report(*weights, weights[-1], quantize="int4"))
     assert "Quantized 3 float matrices" in text
-    assert "2 to 4 bits, changed by 9% on average and 10% at most; 1 to 8 bits, changed by 0.5%" in text
+    assert "2 matrices now in 4 bits, changed by 9% on average and 10% at most" in text
+    assert "1 matrix now in 8 bits, changed by 0.5%" in text
     assert "GPTQ or AWQ" in text
     assert not any(word in text for word in ("bit-exact", "unchanged", "Fused"))
 

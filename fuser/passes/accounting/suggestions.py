@@ -82,10 +82,13 @@ def suggestions(work: Workload, job: Job) -> list[Suggestion]:
     for option in list(joint):
         if gain([option], [each for each in joint if each is not option]) < _GAIN:
             joint.remove(option)
-    if len(joint) > 1 and all({each.words for each in joint} != set(other.separately) for other in found):
-        found.insert(
-            sum(each.workload == usual.name for each in found), suggestion(joint, usual, "these together")
-        )
+    together, alone = (
+        suggestion(joint, usual, "these together"),
+        [x for x in found if x.workload == usual.name],
+    )
+    best = max((each.speedup or 0 for each in alone), default=1)
+    if len(joint) > 1 and (together.speedup or 0) >= _GAIN * best:
+        found.insert(len(alone), together)
     return found
 
 
@@ -124,7 +127,7 @@ def _under(setup: Setup, options: Sequence[_Option]) -> Setup:
 
 
 def _usual_run(work: Workload) -> Run:
-    if work.cache is not None or work.vocabulary is not None:
+    if work.is_decoder:
         return Run("each token", depth=64)
     if work.attentions:
         return Run(f"a run of {max((each.rows for each in work.products), default=TOKENS):,} tokens")

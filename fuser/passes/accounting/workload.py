@@ -18,7 +18,7 @@ from matchers.graph.scopes import all_nodes
 from matchers.weights.consumers import CONSUMERS
 
 TOKENS = 128
-"""An encoder is taken to read this many at once."""
+"""An encoder whose length is open is taken to read this many at once."""
 # A picture's open sides are taken to be this long at every Conv.
 _SIDE = 32
 # Such a node that stays makes its float matrix anew on every run, as an exact 8-bit MatMulNBits does.
@@ -50,6 +50,7 @@ class Workload:
     nodes: int
     attentions: int
     """Those that one node computes, or could."""
+    is_decoder: bool
     cache: Cache | None
     vocabulary: int | None
     """Of a decoder that gives the logits of every position."""
@@ -86,12 +87,13 @@ def workload(
     attentions = [each.report for each in findings.layers.values() if each.report.kind == "attention"]
     is_decoder = findings.cache is not None or any("past" in (x.name or "") for x in dag.model.graph.inputs)
     if attentions and not is_decoder:
-        products = [replace(each, rows=max(each.rows, TOKENS)) for each in products]
+        products = [replace(each, rows=each.rows if each.rows > 1 else TOKENS) for each in products]
     can_cut = is_decoder and dag.opset >= 10 and LAST_LOGITS not in dag.model.metadata_props
     return Workload(
         tuple(products),
         sum(node.op_type != "Constant" for node in all_nodes(dag.model)),
         sum(report.status != "left" for report in attentions),
+        is_decoder,
         findings.cache,
         vocabulary if can_cut and logits is not None and logits[1] != 1 else None,
         tuple(quantizable),

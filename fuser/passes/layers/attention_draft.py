@@ -104,7 +104,7 @@ def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool
 def _description(settings: Settings, inputs: dict[In, ir.Value | None]) -> str:
     heads = f"{settings.heads} head{'s' * (settings.heads > 1)}"
     traits: Sequence[tuple[str, object]] = (
-        (heads + f" that share {settings.kv_heads} of keys and values" * (settings.group > 1), True),
+        (heads + f" ({settings.kv_heads} for keys and values)" * (settings.group > 1), True),
         ("cache", inputs.get(In.PAST_KEY)),
         ("mask", inputs[In.BIAS] or inputs[In.KEEP]),
         ("soft cap", settings.softcap),
