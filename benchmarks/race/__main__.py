@@ -8,11 +8,17 @@ from pathlib import Path
 import onnxruntime
 
 from benchmarks.hub import CACHE
-from benchmarks.race import decoder, encoders, llama, quality, shaped
+from benchmarks.race import decoder, encoders, llama, quality, quantizing, shaped
 from benchmarks.race.options import Options
 from fuser.kernels import crossovers, native
 
-PARTS = {"decoder": decoder, "shaped": shaped, "encoders": encoders, "quality": quality}
+PARTS = {
+    "decoder": decoder,
+    "shaped": shaped,
+    "encoders": encoders,
+    "quality": quality,
+    "quantizing": quantizing,
+}
 
 
 def positive(text: str) -> int:

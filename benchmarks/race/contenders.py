@@ -24,11 +24,14 @@ class Fusion:
     shared_cache: bool = False
     cache_type: str | None = None
     last_logits: bool = False
+    quantize: str | None = None
 
     @property
     def name(self) -> str:
         words = [SHORT_TARGETS[self.target], self.accuracy, "shared" * self.shared_cache, self.cache_type]
-        return "-".join(filter(None, [*words, "last" * self.last_logits]))
+        return "-".join(
+            filter(None, [*words, "last" * self.last_logits, self.quantize and f"q{self.quantize[-1]}"])
+        )
 
 
 @dataclass(frozen=True)

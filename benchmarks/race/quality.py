@@ -1,12 +1,13 @@
 """What each accuracy mode and cache type costs SmolLM2, on the text of Python's own help topics."""
 
+from collections.abc import Iterable
 from pydoc_data.topics import topics
 
 import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.markdown import print_table
-from benchmarks.race.contenders import Fusion, MissingError, excused, fused, made
+from benchmarks.race.contenders import Contender, Fusion, MissingError, Source, excused, fused, made
 from benchmarks.race.options import Options
 from benchmarks.race.sources import TORCHAO
 from benchmarks.race.steps import Decoder
@@ -36,19 +37,25 @@ NAMES = tuple(contender.name for contender in CONTENDERS)
 
 
 def run(options: Options) -> None:
-    paths = made(CONTENDERS, options)
+    compare(TORCHAO, CONTENDERS, options)
+
+
+def compare(source: Source, contenders: Iterable[Contender], options: Options) -> None:
+    paths = made(contenders, options)
     if options.prepare or not paths:
         return
     with excused("quality"):
         text = _text(options.tokens + 1)
         chunks, answers = _chunks(text[:-1]), _chunks(text[1:])
-        original = _logs(Decoder(TORCHAO.find(options), options.threads, shared=False), chunks)
+        original = _logs(Decoder(source.find(options), options.threads, shared=False), chunks)
         rows = [["exported", *_scores(original, original, answers)]]
         for contender, path in paths.items():
             with excused(contender.name):
                 logs = _logs(Decoder(path, options.threads, contender.shared), chunks)
                 rows.append([contender.name, *_scores(logs, original, answers)])
-        print(f"### SmolLM2-135M against torchao's export, on {len(text) - 1:,} tokens of pydoc topics\n")
+        print(
+            f"### SmolLM2-135M against its {source.name} export, on {len(text) - 1:,} tokens of pydoc topics\n"
+        )
         print_table(["contender", "perplexity", "mean KL", "largest KL", "same likeliest token"], rows)
 
 

@@ -1,4 +1,4 @@
-"""The three SmolLM2 files from which the ONNX contenders start."""
+"""The SmolLM2 files from which the ONNX contenders start."""
 
 import importlib.util
 import subprocess
@@ -32,6 +32,7 @@ def _build(folder: Path) -> None:
         Path(scratch, "built").rename(folder)
 
 
+FLOAT = Source("float", lambda _: exported("float"))
 TORCHAO = Source("torchao", lambda _: exported("torchao"))
 QDQ = Source("qdq", lambda _: exported("qdq"))
 BUILDER = Source("builder", _builder)

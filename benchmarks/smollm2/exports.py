@@ -1,4 +1,4 @@
-"""SmolLM2 in int4, exported by onnxruntime's quantizer and by torchao."""
+"""SmolLM2 as optimum exports it, and in int4 from onnxruntime's quantizer and by torchao."""
 
 import shutil
 from pathlib import Path
@@ -10,17 +10,22 @@ FOLDER = CACHE / "smollm2"
 
 
 def exported(producer: str) -> Path:
-    """The model as `qdq` or `torchao` writes it. The first call for each takes minutes."""
-    return cached(FOLDER / f"{producer}.onnx", {"qdq": _export_qdq, "torchao": _export_torchao}[producer])
+    """The model as `float`, `qdq` or `torchao` writes it. The first call for each takes minutes."""
+    exports = {"float": _export_float, "qdq": _export_qdq, "torchao": _export_torchao}
+    return cached(FOLDER / f"{producer}.onnx", exports[producer])
 
 
 def tokenizer_file() -> Path:
     return cached(FOLDER / "tokenizer.json", _download_tokenizer)
 
 
+def _export_float(output: Path) -> None:
+    export_with_optimum(NAME, "text-generation-with-past", output.parent / "optimum")
+    (output.parent / "optimum" / "model.onnx").replace(output)
+
+
 def _export_qdq(output: Path) -> None:
-    export_with_optimum(NAME, "text-generation-with-past", output.parent / "float")
-    quantize_to_qdq(output.parent / "float" / "model.onnx", output)
+    quantize_to_qdq(exported("float"), output)
 
 
 def _export_torchao(output: Path) -> None:
