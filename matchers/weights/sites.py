@@ -14,6 +14,8 @@ from matchers.weights.consumers.use import OUTPUT, Site
 from matchers.weights.routes import Route, find_routes
 from matchers.weights.screening import near_storage, worth_matching
 
+_READING_STACKS = frozenset({("", "MatMul"), ("", "Gemm"), ("", "Einsum"), ("com.microsoft", "FusedMatMul")})
+
 # How many nodes may unpack gathered rows before a scale meets them.
 _UNPACKING_DEPTH = 12
 
@@ -81,7 +83,7 @@ def _is_scaled_later(dag: Dag, node: ir.Node) -> bool:
 
 
 def _routed_site(dag: Dag, node: ir.Node, routes: Mapping[ir.Value, Route]) -> Site | None:
-    if node.domain or node.op_type not in ("MatMul", "Gemm", "Einsum") or len(node.inputs) < 2:
+    if (node.domain, node.op_type) not in _READING_STACKS or len(node.inputs) < 2:
         return None
     for index in (1, 0):
         value, other = node.inputs[index], node.inputs[1 - index]

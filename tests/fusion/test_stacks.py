@@ -317,3 +317,27 @@ def test_an_expert_with_a_correction_and_no_rows(g, declared):
     weight = g.Reshape(g.Add(g.Mul(codes, scales), g.normal(2, 1, N)), [K, N])
     case = g.case(g.MatMul(g.input(g.normal(0, K), declared), weight))
     assert operators(fused(case, accuracy="int8").model)["Add"] == 1
+
+
+@pytest.mark.parametrize("kind", ["different", "equal", "picked"])
+def test_a_fused_matmul_keeps_its_transposes_and_its_factor(g, target, kind):
+    weight = g.Tile(stack(g, (1, K, K), -1), [E, 1, 1]) if kind == "equal" else stack(g, (E, K, K), -1)
+    weight = g.Gather(weight, picks(g, E)) if kind == "picked" else weight
+    y = g.FusedMatMul(g.x(E, K, 3), weight, domain="com.microsoft", transA=1, transB=1, alpha=0.5)
+    fused(g.case(y), target=target)
+
+
+@pytest.mark.parametrize("chosen", [None, (E,), ()], ids=str)
+def test_a_float_stack_is_quantized_on_request(g, target, chosen):
+    weight = g.normal(E, 32, K) if chosen is None else g.Gather(g.normal(E, 32, K), picks(g, *chosen))
+    perm = [1, 0] if chosen == () else [0, 2, 1]
+    case = g.case(g.MatMul(g.x(E, 3, K), g.Transpose(weight, perm=perm)))
+    result = fuser.fuse(case.model, target=target, quantize="int8", check=True)
+    assert [(each.n, each.bits) for each in result.report.weights] == [(E * 32, 8)]
+    assert_close(run(result.model, case.feeds), run(case.model, case.feeds), tolerance=0.02)
+
+
+def test_a_stack_that_was_folded_to_float_is_recovered(g, target):
+    blocks = g.rng.integers(-8, 8, (E, 2, 32, 32)).astype(f32) * g.normal(E, 2, 1, 32)
+    weight = g.Gather(blocks.reshape(E, K, 32), picks(g, 5))
+    assert fused(g.case(g.MatMul(g.x(5, 1, K), weight)), target=target).report.weights[0].bits == 4

@@ -15,16 +15,20 @@ def match_fused_matmul(site: Site, shape: Shape, dag: Dag) -> Use:
     flags = [bool(attrs.get_int(name, 0)) for name in ("transA", "transB")]
     # A vector is never transposed.
     axes = _last_two_swapped(len(shape)) if flags[site.index] else list(range(len(shape)))
-    use = match_matmul(site, tuple(shape[axis] for axis in axes), dag)
     before = transposed(_last_two_swapped(site.rank_of_other(dag))) if flags[1 - site.index] else ()
     alpha = attrs.get_float("alpha", 1.0)
-    return replace(
-        use,
-        n_axes=tuple(axes[axis] for axis in use.n_axes),
-        k_axes=tuple(axes[axis] for axis in use.k_axes),
-        before=(*before, *use.before),
-        terms=[] if alpha == 1 else [Term(None, alpha)],
-    )
+
+    def restated(use: Use) -> Use:
+        return replace(
+            use,
+            n_axes=tuple(axes[axis] for axis in use.n_axes),
+            k_axes=tuple(axes[axis] for axis in use.k_axes),
+            before=(*before, *use.before),
+            terms=[] if alpha == 1 else [Term(None, alpha)],
+            if_repeated=use.if_repeated and restated(use.if_repeated),
+        )
+
+    return restated(match_matmul(site, tuple(shape[axis] for axis in axes), dag))
 
 
 def _last_two_swapped(rank: int) -> list[int]:

@@ -33,8 +33,8 @@ void check_stack(const Isa& isa, int64_t matrices, int64_t m, int64_t n, int64_t
     for (int64_t i = 0; i < m * n; ++i)
       expected.push_back(all[(own.source * m + i / n) * columns + own.matrix * n + i % n]);
   }
-  stack_gemm(isa, {layout, Accuracy::kExact, m, n, weight.data(), activations.reals(), result.results()}, picks,
-             pool_executor(3));
+  stack_gemm(isa, {layout, Accuracy::kExact, m, n, weight.data(), activations.reals(), result.results()},
+             picks, pool_executor(3));
   judge(isa, "a stack of " + std::to_string(matrices), result.values(), expected, 1e-5, half);
 }
 

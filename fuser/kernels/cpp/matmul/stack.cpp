@@ -67,7 +67,7 @@ class Group {
     return {stack_.layout, count_ * stack_.m, ceil_div(skipped_ + stack_.n, kTileN), stack_.accuracy};
   }
 
-  bool is_run(int64_t Pick::*batch) const {
+  bool is_run(int64_t Pick::* batch) const {
     for (int64_t i = 1; i < count_; ++i) {
       if (picks_[i].*batch != picks_[0].*batch + i) return false;
     }
@@ -94,7 +94,8 @@ void stack_gemm(const Isa& isa, const Stack& stack, std::vector<Pick>& picks, co
   std::vector<Group> small;
   for (int64_t first = 0, count; first < total; first += count) {
     count = 1;
-    while (count < most && first + count < total && picks[first + count].matrix == picks[first].matrix) ++count;
+    while (count < most && first + count < total && picks[first + count].matrix == picks[first].matrix)
+      ++count;
     const Group group(isa, stack, &picks[first], count);
     if (group.is_small()) {
       small.push_back(group);

@@ -13,7 +13,9 @@ using std::to_string;
 enum Input { kA, kWeight, kIndices };
 
 // The size of one of the first `rank` axes, counted back from the last of them, which is 1.
-int64_t size_back(const Shape& shape, size_t rank, size_t back) { return back <= rank ? shape[rank - back] : 1; }
+int64_t size_back(const Shape& shape, size_t rank, size_t back) {
+  return back <= rank ? shape[rank - back] : 1;
+}
 
 // The batch axes of A and the axes of the indices, broadcast against each other.
 Shape batch_of(const Tensor& a, const Tensor& indices) {
