@@ -8,6 +8,7 @@ python examples/generate_with_genai.py fused/ "What is the capital of France?"
 import json
 import sys
 
+import numpy as np
 import onnxruntime_genai as og
 
 NEW_TOKENS = 48
@@ -26,6 +27,7 @@ generator.append_tokens(tokens)
 while not generator.is_done():
     generator.generate_next_token()
 
+special = [tokenizer.pad_token_id, *tokenizer.eos_token_ids]
 for row in range(len(prompts)):
     answer = generator.get_sequence(row)[length:]
-    print(tokenizer.decode(answer[answer != tokenizer.pad_token_id]))
+    print(tokenizer.decode(answer[~np.isin(answer, special)]))
