@@ -1,3 +1,6 @@
+import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -5,6 +8,21 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=sys.platform == "win32")
+def skip_without_links_and_pipes(monkeypatch):
+    """Windows makes symbolic links only in developer mode, and Wine only says that it has."""
+    make_link = Path.symlink_to
+
+    def symlink_to(link, *arguments, **options):
+        with suppress(OSError):
+            make_link(link, *arguments, **options)
+        if not link.is_symlink():
+            pytest.skip("no symbolic links")
+
+    monkeypatch.setattr(Path, "symlink_to", symlink_to)
+    monkeypatch.setattr(os, "mkfifo", lambda *_: pytest.skip("no pipes in folders"), raising=False)
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,11 @@
 """Saves over a model again and again, each time sending itself a real signal one system call later.
 
-Usage: python -m tests.io.interrupter SIGNAL FOLDER. Each round is a forked process that works in
+Usage: python -m tests.io.interrupter SIGNAL FOLDER. Each round is a process of its own that works in
 a numbered copy of FOLDER/start.
 """
 
 import itertools
+import multiprocessing
 import os
 import shutil
 import signal
@@ -27,7 +28,7 @@ def save_until(moment, number, folder):
 
     def watch(frame, event, function):
         if event == "c_return" and function.__name__ in EFFECTS and next(moments) == moment:
-            os.kill(os.getpid(), number)
+            signal.raise_signal(number) if number == signal.SIGINT else os.kill(os.getpid(), number)
 
     sys.setprofile(watch)
     io.save(source.model, folder / "m.onnx", source=source)
@@ -35,18 +36,23 @@ def save_until(moment, number, folder):
     return next(moments) <= moment
 
 
-def main(number, root):
+def one_round(moment, number, folder):
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        os._exit(0 if save_until(moment, number, folder) else 130)
+    except KeyboardInterrupt:
+        os._exit(130)
+
+
+def main(number, root):
+    processes = multiprocessing.get_context("spawn" if sys.platform == "win32" else "fork")
     for moment in itertools.count():
         folder = shutil.copytree(root / "start", root / str(moment))
-        if (child := os.fork()) == 0:
-            try:
-                os._exit(0 if save_until(moment, number, folder) else 130)
-            except KeyboardInterrupt:
-                os._exit(130)
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if code not in (130, -number):
-            sys.exit(code)
+        child = processes.Process(target=one_round, args=(moment, number, folder))
+        child.start()
+        child.join()
+        if abs(child.exitcode) not in (130, number):
+            sys.exit(child.exitcode)
 
 
 if __name__ == "__main__":

@@ -105,4 +105,6 @@ def assert_close(actual, expected):
 
 def contents(folder):
     """Every file and folder below, hidden ones too."""
-    return {str(p.relative_to(folder)): p.read_bytes() if p.is_file() else None for p in folder.rglob("*")}
+    return {
+        p.relative_to(folder).as_posix(): p.read_bytes() if p.is_file() else None for p in folder.rglob("*")
+    }

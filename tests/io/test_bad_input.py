@@ -73,6 +73,9 @@ def test_every_truncation_is_refused(tmp_path):
 def test_not_a_file(refused, tmp_path):
     refused(tmp_path / "absent.onnx", "no such file")
     refused(write(unpack_chain(), tmp_path / "folder" / "m.onnx").parent, "folder.*'m.onnx'")
+
+
+def test_a_link_to_nothing_or_a_pipe(refused, tmp_path):
     (tmp_path / "link.onnx").symlink_to("absent")
     refused(tmp_path / "link.onnx", "symbolic link")
     (tmp_path / "loop.onnx").symlink_to("loop.onnx")

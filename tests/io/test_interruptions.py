@@ -1,6 +1,5 @@
 """After a kill, Ctrl-C or a full disk, the path holds the whole old model or the whole new one."""
 
-import resource
 import signal
 import subprocess
 import sys
@@ -18,9 +17,11 @@ from fuser.storage import spool
 from tests.io.models import assert_close, contents, info, run, tensor, unpack_chain, write
 
 ROOT = Path(__file__).parents[2]
+WINDOWS = sys.platform == "win32"
+KILL = signal.SIGTERM if WINDOWS else signal.SIGKILL  # neither can be caught
 
 
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
+@pytest.mark.parametrize("name", [KILL.name, "SIGINT"])
 def test_signal_after_every_system_call(name, tmp_path):
     start = tmp_path / "start"
     write(unpack_chain(), start / "m.onnx", lambda _: "m.onnx.data")
@@ -44,7 +45,7 @@ def test_signal_after_every_system_call(name, tmp_path):
     assert outcomes.count(False) > 8 and outcomes.count(True) > 2
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("number", [KILL] if WINDOWS else [KILL, signal.SIGINT])
 def test_command_signalled_while_it_writes(number, tmp_path):
     model = unpack_chain()
     model.graph.initializer.append(tensor("ballast", np.ones(16 << 20, np.float32)))
@@ -56,7 +57,7 @@ def test_command_signalled_while_it_writes(number, tmp_path):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=None if WINDOWS else lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         while not any(name.name.startswith(".") for name in tmp_path.iterdir()):
             try:
@@ -67,7 +68,7 @@ def test_command_signalled_while_it_writes(number, tmp_path):
         process.send_signal(number)
         _, errors = process.communicate()
     # On a busy machine the command may have finished first.
-    assert process.returncode in (-number, 130, 0), errors
+    assert process.returncode in (1 if WINDOWS else -number, 130, 0), errors
     assert "Traceback" not in errors or process.returncode == -signal.SIGINT
     assert_close(run(path), run(unpack_chain()))
 
@@ -75,6 +76,7 @@ def test_command_signalled_while_it_writes(number, tmp_path):
 @contextmanager
 def size_limit(size):
     """The kernel refuses to let a file grow past this, as on a full disk."""
+    resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     # A module imported meanwhile would leave a truncated .pyc behind.
     with mock.patch.object(sys, "dont_write_bytecode", True):

@@ -13,7 +13,7 @@ import fuser
 from fuser.io.write import atomic, saving
 from tests.io.models import X, assert_close, info, model_of, run, tensor, unpack_chain
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs links, pipes and locks")
+posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs /dev and pipes")
 
 
 @posix
@@ -33,7 +33,6 @@ def test_a_stream_is_not_replaced_by_a_file(kind, links, tmp_path):
     assert (tmp_path / "captured").stat().st_size == 0
 
 
-@posix
 @pytest.mark.parametrize("moment", ["before the commit", "during the commit"])
 def test_two_runs_never_mix_their_graph_and_data(moment, tmp_path, monkeypatch):
     output, errors = tmp_path / "out.onnx", {}

@@ -1,4 +1,5 @@
 import gc
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,12 +81,13 @@ def test_a_repeated_run_writes_the_same_files(external, tmp_path):
 def test_output_is_the_input(location, tmp_path):
     path = write(unpack_chain(), tmp_path / "m.onnx", location and (lambda name: location))
     path.chmod(0o640)
+    mode = path.stat().st_mode
     result = fuser.fuse(path, path)
     assert_close(run(path), run(unpack_chain()))
     assert result.model == onnx.load(path, load_external_data=False)
     used = {entry["location"] for entry in entries(path) if entry}
     assert set(contents(tmp_path)) == {"m.onnx", *used, *({location} & {"own.bin"})}
-    assert {(tmp_path / name).stat().st_mode & 0o777 for name in ("m.onnx", *used)} == {0o640}
+    assert {(tmp_path / name).stat().st_mode for name in ("m.onnx", *used)} == {mode}
 
 
 def test_data_that_the_input_needs_is_never_touched(tmp_path):
@@ -165,10 +167,15 @@ def test_memory_follows_the_largest_tensor(external, tmp_path):
     assert peak < 1.5 * size
 
 
+def open_files(folder):
+    """On Windows a temporary file has a name until it is closed."""
+    return len(list(folder.iterdir())) if sys.platform == "win32" else psutil.Process().num_fds()
+
+
 def test_spool_spills_to_a_nameless_file_that_lives_as_long_as_its_tensors(tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "MEMORY_BYTES", 10_000)
     gc.collect()
-    descriptors = psutil.Process().num_fds()
+    before = open_files(tmp_path)
     arrays = [
         np.random.default_rng(seed).standard_normal((40, 30)).astype(np.float32).T for seed in range(16)
     ]
@@ -177,11 +184,11 @@ def test_spool_spills_to_a_nameless_file_that_lives_as_long_as_its_tensors(tmp_p
         tensors = list(pool.map(add, map(iter, arrays), [ir.DataType.FLOAT] * 16, [(30, 40)] * 16))
         del add
         np.testing.assert_array_equal(list(pool.map(np.asarray, tensors)), arrays)
-    assert not contents(tmp_path)
-    assert psutil.Process().num_fds() == descriptors + 1
+    assert open_files(tmp_path) == before + 1
+    assert sys.platform == "win32" or not contents(tmp_path)
     del tensors
     gc.collect()
-    assert psutil.Process().num_fds() == descriptors
+    assert open_files(tmp_path) == before
 
 
 def test_spool_takes_raw_bytes_of_the_right_size():

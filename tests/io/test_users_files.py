@@ -43,7 +43,7 @@ def data_in_a_subfolder(model, folder):
 
 def data_with_windows_separators(model, folder):
     path = write(model, folder / "m.onnx", lambda name: "sub\\w.bin")
-    (folder / "sub").mkdir()
+    (folder / "sub").mkdir(exist_ok=True)
     (folder / "sub\\w.bin").rename(folder / "sub" / "w.bin")
     return path
 

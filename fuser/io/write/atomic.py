@@ -1,9 +1,12 @@
 """Writes that leave the whole old file or the whole new one, whenever they are cut short."""
 
+import errno
 import os
 import re
+import secrets
 import shutil
 import stat
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -20,6 +23,15 @@ SECONDS_TO_LOCK = 60
 # A name in one of these folders stands for a device or an open file, wherever that leads.
 _DEVICE_FOLDERS = re.compile(r"/dev(/fd)?|/proc/[0-9]+(/task/[0-9]+)?/fd")
 _MOST_LINKS = 40
+_LONGEST_NAME = 255
+_WINDOWS = sys.platform == "win32"
+# Windows refuses these names, or takes them for a device, for a part of a file, or for a shorter name.
+_NO_NAME_ON_WINDOWS = re.compile(
+    r'[\x00-\x1f<>:"|?*]|[. ]$|^(CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|COM[1-9]|LPT[1-9]) *(\.|$)', re.IGNORECASE
+)
+_DELETE_ON_CLOSE: int = getattr(os, "O_TEMPORARY", 0)
+SECONDS_IN_USE = 2.0
+"""How long to wait for a file that Windows will not rename. Virus scanners open each new one for a moment."""
 
 
 def check_output(output: str | os.PathLike[str]) -> None:
@@ -31,6 +43,10 @@ def check_output(output: str | os.PathLike[str]) -> None:
             fault = "this is not a valid path"
         elif path.is_dir():
             fault = "this is a folder; name a file"
+        elif _WINDOWS and _NO_NAME_ON_WINDOWS.search(path.name):
+            fault = "Windows does not allow this name for a file"
+        elif _WINDOWS and len(path.name) > _LONGEST_NAME:
+            fault = "the name is too long"
         elif not path.parent.is_dir():
             fault = f"the folder {shown(path.parent)} does not exist"
         elif (path.exists() and not path.is_file()) or _leads_to_a_stream(path):
@@ -39,7 +55,18 @@ def check_output(output: str | os.PathLike[str]) -> None:
             fault = "the file is read-only"
         if fault:
             raise FuserError(f"{shown(path)}: cannot write it: {fault}")
-        tempfile.TemporaryFile(dir=path.parent).close()
+        _try_writing(path.parent)
+
+
+def _try_writing(folder: Path) -> None:
+    if _WINDOWS:  # there, tempfile takes a refusal for a name in use, and tries others for hours
+        os.close(os.open(_new_name(folder), os.O_CREAT | os.O_EXCL | os.O_WRONLY | _DELETE_ON_CLOSE))
+    else:
+        tempfile.TemporaryFile(dir=folder).close()
+
+
+def _new_name(folder: Path) -> Path:
+    return folder.absolute() / f"{_STAGE_PREFIX}{secrets.token_hex(4)}"
 
 
 def _leads_to_a_stream(path: Path) -> bool:
@@ -79,8 +106,23 @@ def copy_mode(old: Path, new: Path) -> None:
 def commit(staged: Path, output: Path) -> None:
     """A symbolic link is replaced, not followed: its target may be a cache's blob, named by its content."""
     copy_mode(output, staged)
-    staged.replace(output)
+    move(staged, output)
     sync_folder(output.parent)
+
+
+def move(source: Path, target: Path, *, replace: bool = True) -> None:
+    """Rename a file or a folder. Without `replace`, Windows refuses a name that is taken."""
+    deadline = time.monotonic() + SECONDS_IN_USE
+    while True:
+        try:
+            (source.replace if replace else source.rename)(target)
+            return
+        except PermissionError:
+            if not _WINDOWS:
+                raise
+            if time.monotonic() >= deadline:
+                raise PermissionError(errno.EACCES, "it is open in a program, or protected") from None
+            time.sleep(SECONDS_IN_USE / 40)
 
 
 def sync_folder(folder: Path) -> None:
@@ -97,7 +139,9 @@ def sync_folder(folder: Path) -> None:
 def staging(output: Path) -> Iterator[Path]:
     """A hidden folder beside the output, gone afterwards. Those of killed runs are removed first."""
     _sweep(output.parent)
-    stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=output.parent)).absolute()
+    stage = _new_name(output.parent)
+    # On Windows, files made in a private folder stay private when they are moved out of it.
+    stage.mkdir(0o777 if _WINDOWS else 0o700)
     try:
         with locked(stage, SECONDS_TO_LOCK):
             yield stage

@@ -45,7 +45,7 @@ def save(
         entry = output.parent.resolve() / output.name
         # Once the input itself is replaced, nothing needs its data. A link's target is not replaced.
         needed = frozenset() if source.real_path == entry else source.data_files
-        if entry in source.data_files or (output.exists() and output.resolve() in source.data_files):
+        if _among(entry, source.data_files):
             raise InvalidModel("cannot write it: the input's weights are in this file")
         with atomic.staging(entry) as stage:
             staged = stage / entry.name
@@ -57,9 +57,16 @@ def save(
                 old_data = _own_data(entry)
                 _commit(staged, data, entry)
                 for path in old_data:
-                    if (data is None or path.name != data.name) and path not in needed:
+                    if (data is None or path.name != data.name) and not _among(path, needed):
                         _remove_if_unused(path)
                 source.saved[output] = DiskFile(entry, hold_if_small=True)
+
+
+def _among(path: Path, files: frozenset[Path]) -> bool:
+    """On Windows and macOS, names that differ in case are one file."""
+    real = Path(os.path.realpath(path))
+    alike = (file for file in files if str(file).casefold() == str(real).casefold())
+    return any(file == real or (file.exists() and real.exists() and file.samefile(real)) for file in alike)
 
 
 def _stage(
@@ -87,14 +94,15 @@ def _stage_data(layout: DataLayout, staged: Path, output: Path, needed: frozense
         raise InvalidModel("cannot write it: a model can only name a data file whose name is UTF-8")
     atomic.write_synced(data, stream(layout.pieces))
     plain = output.with_name(data.name)
-    if not os.path.lexists(plain) or (plain not in needed and _same_bytes(plain, data)):
+    if not os.path.lexists(plain) or (not _among(plain, needed) and _same_bytes(plain, data)):
         return data
     with data.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     for start in range(0, len(digest) - _DIGEST_CHARS, _DIGEST_CHARS):
         named = output.with_name(f"{output.name}.{digest[start : start + _DIGEST_CHARS]}.data")
-        if not os.path.lexists(named) or (named not in needed and _same_bytes(named, data)):
-            return data.rename(data.with_name(named.name))
+        if not os.path.lexists(named) or (not _among(named, needed) and _same_bytes(named, data)):
+            atomic.move(data, data.with_name(named.name))
+            return data.with_name(named.name)
     raise InvalidModel("cannot write it: every name for its data file is in use")
 
 
@@ -113,8 +121,11 @@ def _commit(staged: Path, data: Path | None, output: Path) -> None:
             elif not _same_bytes(final, data):
                 raise InvalidModel(f"cannot write it: another program has just written {final.name!r}")
             atomic.copy_mode(output, data)
-            # Windows has no lock here, but its rename refuses a name that another run has taken since.
-            (data.rename if created else data.replace)(final)
+            if created:
+                atomic.move(data, final, replace=False)
+            else:
+                with suppress(PermissionError):  # Windows keeps a file that a session maps; it will do
+                    data.replace(final)
             atomic.sync_folder(output.parent)
         atomic.commit(staged, output)
     finally:
@@ -145,6 +156,9 @@ def _own_data(output: Path) -> list[Path]:
 def _remove_if_unused(data: Path) -> None:
     """A copy of the replaced model, kept beside it as a backup, still names the same data."""
     with suppress(OSError):
-        models = (path for path in data.parent.iterdir() if ".onnx" in path.name and path.suffix != ".data")
-        if not data.is_symlink() and not any(data.name in _locations(path) for path in models):
+        models = (
+            path for path in data.parent.iterdir() if ".onnx" in path.name.lower() and path.suffix != ".data"
+        )
+        named = (location.casefold() for path in models for location in _locations(path))
+        if not data.is_symlink() and data.name.casefold() not in named:
             data.unlink()
