@@ -1,5 +1,6 @@
 """The `onnx-fuser` command: it turns arguments into calls, and outcomes into exit codes."""
 
+import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -28,16 +29,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with plain_warnings():
             code = _run(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
-    except BrokenPipeError:
-        _discard_output()
-        return PIPE_CLOSED
     except KeyboardInterrupt:
         complain("interrupted")
         return INTERRUPTED
     except OSError as error:
-        # Such as a full disk behind a redirected standard output.
-        complain(str(error))
         _discard_output()
+        if _is_closed_pipe(error):
+            return PIPE_CLOSED
+        complain(str(error))  # such as a full disk behind a redirected standard output
         return BAD_INPUT
     return code
 
@@ -61,6 +60,12 @@ def _run(arguments: list[str]) -> int:
         complain("out of memory")
         return BAD_INPUT
     return 0
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    """Windows calls writing to one an invalid argument."""
+    nameless = error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and nameless)
 
 
 def _discard_output() -> None:

@@ -38,7 +38,9 @@ def show_rows(rows: Iterable[Sequence[str]], headings: Sequence[str] = ()) -> No
 
 
 def emit(content: str) -> None:
-    """Write text that a program will read: never wrapped or styled."""
+    """Write text that a program will read: never wrapped or styled, and UTF-8 whatever the code page."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     sys.stdout.write(content)
 
 

@@ -21,9 +21,9 @@ MEMORY_BYTES = 32 << 20
 class Spool:
     """A store of tensors that lives as long as they do. Any thread may add and read.
 
-    Its file has no name, or on Windows is deleted when closed, so nothing is left after a kill.
-    It lies beside `near`, the output, because
-    that disk has to hold the weights anyway, while the temporary folder is often memory.
+    Its file has no name, or on Windows is deleted when closed, so nothing is left after a kill. It lies
+    beside `near`, the output, because that disk has to hold the weights anyway, while the temporary folder
+    is often memory.
     """
 
     def __init__(self, near: Path | None = None) -> None:

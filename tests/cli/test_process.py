@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 COMMAND = (sys.executable, "-m", "fuser")
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX terminals, pipes and signals")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs a POSIX terminal")
 
 
 @pytest.mark.parametrize("line", ["", "--help", "fuse -h", "--version"])
@@ -41,7 +41,6 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(tmp_path):
     assert b"\x1b" not in piped
 
 
-@posix
 @pytest.mark.parametrize("line", ["--help", "targets"])
 def test_a_closed_pipe_ends_quietly(line):
     reader, writer = os.pipe()
@@ -83,3 +82,17 @@ def test_a_name_that_the_terminal_cannot_encode(tmp_path):
         b"\\u5c64"
         in subprocess.run(command, capture_output=True, check=True, env=os.environ | environment).stdout
     )
+
+
+def test_output_that_is_redirected_under_a_windows_code_page(tmp_path):
+    def output_of(*command):
+        environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+        return subprocess.run(command, capture_output=True, check=True, env=environment).stdout
+
+    name = "模型 é"
+    assert b"--target" in output_of(*COMMAND, "fuse", "--help")
+    assert b"Wrote" in output_of(*COMMAND, "fuse", tmp_path / "good.onnx", tmp_path / f"{name}.onnx")
+    assert (tmp_path / f"{name}.onnx").is_file()
+    # A profile, which is printed this way, must be UTF-8 to be read again.
+    script = f"from fuser.cli.console import emit; emit({name!a})"
+    assert output_of(sys.executable, "-c", script) == name.encode()
