@@ -1,4 +1,5 @@
-# The native kernels. Without a usable C++ compiler this installs a note that says why, and succeeds.
+# The native kernels. building/backend.py chooses the compiler. Without a usable one this installs a note that says
+# why, and succeeds.
 cmake_minimum_required(VERSION 3.20)
 project(onnx_fuser LANGUAGES NONE)
 
@@ -10,7 +11,7 @@ function(skip_native reason)
     message(FATAL_ERROR "${reason}")
   endif()
   message(WARNING "The native kernels are not built: ${reason}")
-  file(WRITE "${PROJECT_BINARY_DIR}/not_built.txt" "${reason}; install GCC or Clang, and reinstall onnx-fuser\n")
+  file(WRITE "${PROJECT_BINARY_DIR}/not_built.txt" "${reason}; install GCC, Clang or PyPI's ziglang, and reinstall onnx-fuser\n")
   install(FILES "${PROJECT_BINARY_DIR}/not_built.txt" DESTINATION fuser/kernels)
 endfunction()
 
@@ -28,12 +29,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 include(CheckCXXSourceCompiles)
-check_cxx_source_compiles([[
-  #include <optional>
-  using Ints = int __attribute__((vector_size(16)));
-  using Floats = float __attribute__((vector_size(16)));
-  int main() { return std::optional<int>(__builtin_convertvector(Floats{}, Ints)[0]).value(); }
-]] FUSER_COMPILER_SUFFICES)
+file(READ building/probe.cpp probe)
+check_cxx_source_compiles("${probe}" FUSER_COMPILER_SUFFICES)
 if(MSVC OR NOT FUSER_COMPILER_SUFFICES)
   skip_native("${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} lacks C++17 or GCC's vector extensions")
   return()
@@ -52,8 +49,20 @@ else()
   add_library(onnx_fuser SHARED ${sources} ${operators})
   set_target_properties(onnx_fuser PROPERTIES PREFIX lib CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-    # onnxruntime closes the library with its session options; the pool's threads and the domain outlive them.
-    target_link_options(onnx_fuser PRIVATE -Wl,-z,nodelete -Wl,-z,defs)
+    # See core/resident.cpp and exports.map.
+    target_link_options(onnx_fuser PRIVATE -Wl,-z,nodelete -Wl,-z,defs -Wl,--gc-sections
+                        "-Wl,--version-script=${cpp}/exports.map")
+  endif()
+  # The library is copied beside models, so it brings its C++ runtime. Zig's always is static, and macOS has one.
+  if(NOT FUSER_ZIG AND NOT APPLE)
+    set(CMAKE_REQUIRED_LINK_OPTIONS -static-libstdc++ -static-libgcc)
+    check_cxx_source_compiles("${probe}" FUSER_STATIC_RUNTIME)
+    if(FUSER_STATIC_RUNTIME)
+      target_link_options(onnx_fuser PRIVATE ${CMAKE_REQUIRED_LINK_OPTIONS})
+    else()
+      message(WARNING "There is no static libstdc++, so the library will need this machine's shared one")
+    endif()
+    unset(CMAKE_REQUIRED_LINK_OPTIONS)
   endif()
   install(TARGETS onnx_fuser LIBRARY DESTINATION fuser/kernels RUNTIME DESTINATION fuser/kernels)
 endif()
@@ -63,6 +72,9 @@ target_link_libraries(onnx_fuser PRIVATE Threads::Threads)
 target_include_directories(onnx_fuser PRIVATE "${cpp}")
 # Kernels say where they fuse a multiply and an add, and their rounding relies on there being no others.
 target_compile_options(onnx_fuser PRIVATE -Wall -Wextra -ffp-contract=off -fno-fast-math -fno-strict-aliasing)
+if(FUSER_ZIG AND NOT APPLE)
+  target_compile_options(onnx_fuser PRIVATE -fomit-frame-pointer) # as other compilers do
+endif()
 
 # Only isa/<name>.cpp gets an instruction set's flags; core/isa.cpp decides at run time which to call.
 function(add_instruction_set name header statement)
@@ -85,8 +97,12 @@ if(FUSER_EMULATE_VNNI)
 elseif(FUSER_HAS_AVX2)
   add_instruction_set(avxvnni immintrin.h "${x86} _mm256_dpbusd_avx_epi32(x, x, x)" ${avx2} -mavxvnni)
 else()
-  add_instruction_set(neon arm_neon.h "volatile int32x4_t x{}; x = vdotq_s32(x, int8x16_t{}, int8x16_t{})"
-                      -march=armv8.2-a+dotprod)
+  if(NOT FUSER_ZIG)
+    set(neon -march=armv8.2-a+dotprod)
+  elseif(NOT APPLE) # Apple's processors all have it
+    set(neon -mcpu=generic+v8_2a+dotprod)
+  endif()
+  add_instruction_set(neon arm_neon.h "volatile int32x4_t x{}; x = vdotq_s32(x, int8x16_t{}, int8x16_t{})" ${neon})
 endif()
 if(FUSER_HAS_AVX2)
   add_instruction_set(avx512vnni immintrin.h "${x86} _mm256_dpbusd_epi32(x, x, x)" ${avx2} -mavx512vl -mavx512bw

@@ -1,0 +1,1 @@
+"""Builds the package: chooses a compiler for the native library, and makes wheels for other systems."""
