@@ -42,6 +42,8 @@ class Outcome:
     """Those of them that onnxruntime gave to the CPU."""
     counting: int
     """The other new nodes on the CPU. They compute sizes and positions, in int64, which WebGPU lacks."""
+    made_at_load: Counter[str]
+    """The nodes on the CPU that onnxruntime's own optimizer made."""
 
 
 def on_webgpu(provider: Provider, given: Path | onnx.ModelProto, model: onnx.ModelProto) -> Outcome:
@@ -81,9 +83,9 @@ def on_webgpu(provider: Provider, given: Path | onnx.ModelProto, model: onnx.Mod
         len(actual),
         Counter(kind for name, kind in on_device.items() if name in nodes and operator_of(nodes[name])),
         len(written),
-        # A node of another name is one that onnxruntime made at load, perhaps out of ours.
-        Counter(kind for name, kind in on_cpu.items() if name in written or name not in nodes),
+        Counter(kind for name, kind in on_cpu.items() if name in written),
         len((new - written) & on_cpu.keys()),
+        Counter(kind for name, kind in on_cpu.items() if name not in nodes),
     )
 
 
@@ -94,7 +96,7 @@ def _has_floats(subject: Subject, node: ir.Node) -> bool:
 
 def sweep(provider: Provider, paths: list[Path], options: dict[str, Any]) -> bool:
     """Whether every result agrees, with every node that was written on WebGPU."""
-    totals, placed = Counter[str](), Counter[str]()
+    totals, placed, made_at_load = Counter[str](), Counter[str](), Counter[str]()
     print_row(_HEADINGS)
     print_row(["---"] * len(_HEADINGS))
     for path in paths:
@@ -104,19 +106,25 @@ def sweep(provider: Provider, paths: list[Path], options: dict[str, Any]) -> boo
             print_row([path.name, f"fails: {' '.join(str(error).split())[-200:]}", "", "", ""])
             totals.update(files=1)
             continue
-        strays = ", ".join(f"{count} {name}" for name, count in outcome.strays.items()) or "none"
+        strays = _listed(outcome.strays)
         print_row([path.name, outcome.problem or "agree", f"{outcome.error:.1e}", outcome.written, strays])
         totals.update(files=1, agree=int(not outcome.problem), runs=outcome.runs, written=outcome.written)
         totals.update(strays=outcome.strays.total(), counting=outcome.counting)
         placed += outcome.placed
+        made_at_load += outcome.made_at_load
     print(
         f"\nOn {provider.description}:"
         f"\n{totals['agree']} of {totals['files']} files agree, in {totals['runs']} runs."
         f"\nOf {totals['written']} new nodes with floats, {totals['strays']} ran on the CPU."
         f"\nSo did {totals['counting']} new nodes that compute sizes and positions."
-        f"\nFused nodes on WebGPU: {', '.join(f'{count} {name}' for name, count in placed.most_common())}"
+        f"\nNodes that onnxruntime made at load, and ran on the CPU: {_listed(made_at_load)}."
+        f"\nFused nodes on WebGPU: {_listed(placed)}."
     )
     return totals["agree"] == totals["files"] and not totals["strays"]
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
 
 
 def main() -> None:

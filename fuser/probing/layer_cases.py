@@ -52,9 +52,11 @@ def layer_variations(base: LayerForm) -> Iterator[LayerForm]:
 
 
 def layer_mixtures(base: LayerForm, working: Sequence[LayerForm], count: int) -> Iterator[LayerForm]:
-    """The layer of a usual decoder, and a fixed sample of others. Each mixes traits that work alone."""
+    """The layer of a usual decoder, and others. Each mixes traits that work alone."""
     traits = [trait for trait in _BY_KIND[kind_of(base.operator)] if _with(base, [trait]) in working]
     yield _with(base, [trait for trait in _DECODER if trait in traits])
+    # A trait may select another kernel, and kernels differ most on a row that sees no key.
+    yield from (_with(base, [trait, "guard"]) for trait in traits if "guard" in traits)
     rng = random.Random(f"{base.operator} {base.dtype}")
     for _ in range(count):
         yield _with(base, [trait for trait in traits if rng.random() < 0.5])

@@ -113,6 +113,12 @@ def test_webgpu_gets_one_attention_node_only_for_few_queries():
         assert_settled(result, target="webgpu")
 
 
+@pytest.mark.parametrize("size", ["odd_size", "two_sizes"])
+def test_webgpus_other_attention_shader_gets_no_guard(size):
+    allowed = [load_profile("webgpu").allows(layer(traits=each)) for each in (size, "guard", f"{size} guard")]
+    assert allowed == [True, True, False]
+
+
 def test_an_older_webgpu_gets_no_layer_operators():
     model = fuser.fuse(export("optimum_llama"), target="webgpu", runtime_version="1.24").model
     assert operators(model)["ReduceMean"] == 5
