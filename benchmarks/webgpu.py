@@ -2,6 +2,8 @@
 
 Each is compared with its original on the CPU with optimization off, on the inputs of `verify`, which has
 padded batches and caches. onnxruntime says where it placed each node. Nothing is timed.
+
+With --quantize, a result must pass --check on the CPU, and then give the same on WebGPU.
 """
 
 import argparse
@@ -46,15 +48,19 @@ class Outcome:
     """The nodes on the CPU that onnxruntime's own optimizer made."""
 
 
-def on_webgpu(provider: Provider, given: Path | onnx.ModelProto, model: onnx.ModelProto) -> Outcome:
+def on_webgpu(
+    provider: Provider, given: Path | onnx.ModelProto, model: onnx.ModelProto, *, lossy: bool = False
+) -> Outcome:
+    """A `lossy` model cannot match its original, so it is compared with itself on the CPU."""
     with tempfile.TemporaryDirectory() as folder:
         original = Subject(given, "the original", Path(folder, "a.onnx"))
         result = Subject(model, "the result", Path(folder, "b.onnx"))
         # onnxruntime tells nodes by their names, which a model need not give.
         for place, node in enumerate(result.model.graph.all_nodes()):
             node.meta["name"], node.name = node.name, str(place)
-        trial = Trial(original, result, Feeder(original))
-        expected = trial.outputs(original, trial.reference(exact=True))
+        reference = Subject(model, "the result", Path(folder, "c.onnx")) if lossy else original
+        trial = Trial(reference, result, Feeder(original))
+        expected = trial.outputs(reference, trial.reference(exact=True))
         session = provider.session(str(result.copy), fallback=True)
 
     def run(feed: Arrays, *, shared: Shared = UNSHARED) -> Arrays:
@@ -101,7 +107,9 @@ def sweep(provider: Provider, paths: list[Path], options: dict[str, Any]) -> boo
     print_row(["---"] * len(_HEADINGS))
     for path in paths:
         try:
-            outcome = on_webgpu(provider, path, fuser.fuse(path, target="webgpu", **options).model)
+            lossy = "quantize" in options
+            model = fuser.fuse(path, target="webgpu", check=lossy, **options).model
+            outcome = on_webgpu(provider, path, model, lossy=lossy)
         except Exception as error:  # onnxruntime's exceptions have no other common base.
             print_row([path.name, f"fails: {' '.join(str(error).split())[-200:]}", "", "", ""])
             totals.update(files=1)

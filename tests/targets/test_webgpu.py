@@ -35,7 +35,8 @@ def backend(provider):
 
 def agreeing(provider, model, **options):
     """The fused nodes that WebGPU ran."""
-    outcome = on_webgpu(provider, model, fuser.fuse(model, target="webgpu", **options).model)
+    fused = fuser.fuse(model, target="webgpu", **options).model
+    outcome = on_webgpu(provider, model, fused, lossy="quantize" in options)
     assert (outcome.problem, outcome.strays) == (None, {})
     return outcome.placed
 
@@ -77,6 +78,11 @@ def test_a_decoder_with_low_bit_weights(provider):
         2,
     )
     assert placed["MatMulNBits"] >= 8
+
+
+def test_a_quantized_decoder(provider):
+    placed = agreeing(provider, export("optimum_llama"), quantize="int4", check=True)
+    assert placed["GatherBlockQuantized"] == 1 and placed["MatMulNBits"] >= 8
 
 
 def test_onnxs_attention_leaves_the_cpu(provider):
