@@ -71,7 +71,7 @@ class _Run:
     def _fuse(self, member: Member, staged: Path | None, options: Options) -> None:
         """Keeps only the findings, so that memory and temporary files are those of one model."""
         try:
-            result = fuse_model(member.path, staged, options)
+            result = fuse_model(member.path, staged, options, member.data_suffix)
         except FuserError as error:
             message = str(error)
             if place := self._place(member.name):

@@ -31,6 +31,11 @@ class Member:
         )
         return cls(name, listing.root / name, source.data_files, inputs, outputs)
 
+    @property
+    def data_suffix(self) -> str:
+        """Hugging Face's libraries fetch `model.onnx_data` by that name, so a model that has one keeps it."""
+        return "_data" if Path(f"{self.path}_data").resolve() in self.data_files else ".data"
+
 
 def decoders_among(members: Sequence[Member], options: Options) -> list[Member]:
     """Those that take a cache, if an option asks. A lone model counts, and says itself why it is none."""

@@ -35,7 +35,9 @@ class FuseResult:
         return self._build()
 
 
-def fuse_model(given: io.Loadable, output: Path | None, options: Options) -> FuseResult:
+def fuse_model(
+    given: io.Loadable, output: Path | None, options: Options, data_suffix: str = ".data"
+) -> FuseResult:
     if output is not None:
         io.check_output(output)
     if options.report is not None:
@@ -53,7 +55,13 @@ def fuse_model(given: io.Loadable, output: Path | None, options: Options) -> Fus
         )
 
     checker = Check(given, job, found, options.limits)
-    save = partial(io.save, source.model, source=source, external_data=options.save_as_external_data)
+    save = partial(
+        io.save,
+        source.model,
+        source=source,
+        external_data=options.save_as_external_data,
+        data_suffix=data_suffix,
+    )
     if output is not None:
         save(output, check=checker if options.check else None)
     elif options.check:

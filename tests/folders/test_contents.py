@@ -9,7 +9,7 @@ import fuser
 from fuser.cli import main
 from fuser.kernels.library import FILE_NAME
 from tests.folders.building import link, put, two_models, visible
-from tests.io.models import X, assert_close, contents, run, unpack_chain
+from tests.io.models import X, assert_close, contents, run, unpack_chain, write
 from tests.models.exports import export
 
 WRITTEN = {"a.onnx", "onnx/b.onnx", "onnx/b.onnx.data", "config.json", "tokenizer/vocab.txt"}
@@ -54,6 +54,13 @@ def test_a_hugging_face_snapshot_becomes_plain_files(tmp_path):
     assert set(visible(tmp_path / "out")) == WRITTEN
     assert not any(path.is_symlink() for path in (tmp_path / "out").rglob("*"))
     assert_fused(snapshot, tmp_path / "out")
+
+
+def test_optimums_name_for_the_data_is_kept(tmp_path):
+    write(unpack_chain(), tmp_path / "in" / "model.onnx", lambda _: "model.onnx_data")
+    fuser.fuse(tmp_path / "in", tmp_path / "out")
+    assert set(visible(tmp_path / "out")) == {"model.onnx", "model.onnx_data"}
+    assert_close(run(tmp_path / "out" / "model.onnx"), run(unpack_chain()))
 
 
 def test_the_layers_after_a_sentence_transformer_keep_their_weights(tmp_path):

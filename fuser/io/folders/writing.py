@@ -60,7 +60,7 @@ def writing(output: Path, planned: Mapping[str, Path | None]) -> Iterator[Path]:
                     _update(real, stage.name)
                 else:
                     record.write(new)
-                    new.rename(real)
+                    atomic.move(new, real, replace=False)
                 atomic.sync_folder(real.parent)
 
 
@@ -119,11 +119,11 @@ def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
         for source, target in moves:
             made += [folder for folder in reversed(target.parents) if not folder.exists()]
             target.parent.mkdir(parents=True, exist_ok=True)
-            source.rename(target)
+            atomic.move(source, target, replace=False)
     except BaseException:
         for source, target in reversed(moves):
             if target.exists() and not source.exists():
-                target.rename(source)
+                atomic.move(target, source, replace=False)
         for folder in reversed(made):
             with suppress(OSError):
                 folder.rmdir()

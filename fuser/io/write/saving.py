@@ -37,6 +37,7 @@ def save(
     *,
     source: Source,
     external_data: bool = False,
+    data_suffix: str = ".data",
     check: Callable[[Path], None] | None = None,
 ) -> None:
     """`check` gets a complete copy before the commit. If it raises, nothing is left."""
@@ -49,7 +50,7 @@ def save(
             raise InvalidModel("cannot write it: the input's weights are in this file")
         with atomic.staging(entry) as stage:
             staged = stage / entry.name
-            data = _stage(model, staged, entry, needed, external_data or source.external)
+            data = _stage(model, staged, entry, needed, external_data or source.external, data_suffix)
             if check is not None:
                 check(staged)
             # Runs take turns here, or one could replace or remove the data that another has just committed.
@@ -70,7 +71,7 @@ def _among(path: Path, files: frozenset[Path]) -> bool:
 
 
 def _stage(
-    model: ir.Model, staged: Path, output: Path, needed: frozenset[Path], external: bool
+    model: ir.Model, staged: Path, output: Path, needed: frozenset[Path], external: bool, suffix: str
 ) -> Path | None:
     """Write the model under its final names. Returns its data file, if it has one."""
     pieces: list[Piece] = []
@@ -80,7 +81,7 @@ def _stage(
     if not pieces or size_of(pieces) > LARGEST_FILE:
         layout = DataLayout(model)
         if layout.pieces:
-            data = _stage_data(layout, staged, output, needed)
+            data = _stage_data(layout, staged, output, needed, suffix)
         pieces = layout.model_file(data.name if data else "")
         if size_of(pieces) > onnx.checker.MAXIMUM_PROTOBUF:
             raise InvalidModel("cannot write it: the graph is over 2 GiB without its weights")
@@ -88,8 +89,8 @@ def _stage(
     return data
 
 
-def _stage_data(layout: DataLayout, staged: Path, output: Path, needed: frozenset[Path]) -> Path:
-    data = staged.with_name(f"{output.name}.data")
+def _stage_data(layout: DataLayout, staged: Path, output: Path, needed: frozenset[Path], suffix: str) -> Path:
+    data = staged.with_name(output.name + suffix)
     if data.name != os.fsencode(data.name).decode(errors="replace"):
         raise InvalidModel("cannot write it: a model can only name a data file whose name is UTF-8")
     atomic.write_synced(data, stream(layout.pieces))
