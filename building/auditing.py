@@ -24,17 +24,17 @@ def faults(library: Path) -> list[str]:
     """An exported C++ runtime would take the place of onnxruntime's, or lose its own to that one."""
     binary: Any = lief.parse(library)
     if isinstance(binary, lief.MachO.Binary):
-        needed = [each.name for each in binary.libraries if each.command != each.TYPE.ID_DYLIB]
-        exported = [each.name.removeprefix("_") for each in binary.exported_symbols]
+        needed = [str(each.name) for each in binary.libraries if each.command != each.TYPE.ID_DYLIB]
+        exported = [str(each.name).removeprefix("_") for each in binary.exported_symbols]
     elif isinstance(binary, lief.PE.Binary):
-        needed = [each.name for each in binary.imports]
-        exported = [each.name for each in binary.exported_functions]
+        needed = [str(each.name) for each in binary.imports]
+        exported = [str(each.name) for each in binary.exported_functions]
     else:
-        needed = list(binary.libraries)
-        exported = [each.name for each in binary.dynamic_symbols if each.exported]
-    print(f"{library.name}, {library.stat().st_size:,} bytes, needs {', '.join(map(str, needed))}")
-    found = [f"it needs {name!s}" for name in needed if not _SYSTEM.fullmatch(str(name))]
-    found += [f"it exports {name!s}" for name in exported if not _OURS.fullmatch(str(name))]
+        needed = [str(name) for name in binary.libraries]
+        exported = [str(each.name) for each in binary.dynamic_symbols if each.exported]
+    print(f"{library.name}, {library.stat().st_size:,} bytes, needs {', '.join(needed)}")
+    found = [f"it needs {name}" for name in needed if not _SYSTEM.fullmatch(name)]
+    found += [f"it exports {name}" for name in exported if not _OURS.fullmatch(name)]
     return found + [f"it lacks {_ENTRY}"] * (_ENTRY not in exported)
 
 
