@@ -24,7 +24,8 @@ def show(renderable: RenderableType) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name may be in a script that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
-    _Console(markup=False, highlight=False, emoji=False).print(renderable)
+    # A line of code is left whole, to be copied.
+    _Console(markup=False, highlight=False, emoji=False).print(renderable, crop=False)
 
 
 def show_rows(rows: Iterable[Sequence[str]], headings: Sequence[str] = ()) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import import_module
 
 from fuser.results.report import Report, Status
 from fuser.results.verification import Verification
@@ -25,7 +24,9 @@ class FolderReport:
 
     def __str__(self) -> str:
         """The summary that `onnx-fuser fuse` prints."""
-        return str(import_module("fuser.reports.summary").summary_text(self))
+        from fuser.reports.summary import summary_text
+
+        return summary_text(self)
 
     def __repr__(self) -> str:
         return f"<FolderReport of {self.source}: {len(self.models)} models>"

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Literal
 
 from fuser.results.account import Matrix, Storage, Suggestion
@@ -121,7 +120,9 @@ class Report:
 
     def __str__(self) -> str:
         """The summary that `onnx-fuser fuse` prints."""
-        return str(import_module("fuser.reports.summary").summary_text(self))
+        from fuser.reports.summary import summary_text
+
+        return summary_text(self)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.weights)} weights, {len(self.layers)} layers, {self.bytes_after} bytes"

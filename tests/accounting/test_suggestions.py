@@ -93,3 +93,7 @@ def test_all_that_is_offered_can_be_typed(name, tmp_path, capsys):
     assert main(["explain", str(path), "--json"]) == 0
     typed = " ".join(each["options"] for each in json.loads(capsys.readouterr().out)["suggestions"])
     assert main(["fuse", str(path), *typed.replace("--target fuser", "").split()]) == 0
+
+
+def test_a_model_with_no_node(g):
+    assert offered(g.case(g.x(3, K)).model) == {}

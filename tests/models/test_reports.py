@@ -1,6 +1,7 @@
 import json
 
 import onnx
+import onnxruntime as ort
 import pytest
 from onnx import helper
 
@@ -46,3 +47,12 @@ def test_the_page_names_what_was_left(path, tmp_path):
 
 def test_strict_is_about_weights(path):
     assert [layer.status for layer in fuser.fuse(path, strict=True).report.layers].count("left") == 1
+
+
+def test_the_line_that_loads_our_library_is_never_cut(path, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    assert main(["fuse", path, str(tmp_path / "out.onnx"), "--target", "fuser"]) == 0
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "register_custom" in line]
+    options = ort.SessionOptions()
+    eval(line.split(maxsplit=1)[1], {"options": options})
+    assert ort.InferenceSession(tmp_path / "out.onnx", options).get_outputs()[0].name == "logits"

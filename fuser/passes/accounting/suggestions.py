@@ -53,6 +53,8 @@ def suggestions(work: Workload, job: Job) -> list[Suggestion]:
     )
     if work.cache is not None and work.cache.is_shared:
         now = replace(now, shared_cache=True)
+    if not work.products:
+        return []
     usual, estimator = _usual_run(work), Estimator(work, now)
     options = list(_options(work, job, now))
     if not is_timed(job.profile):
