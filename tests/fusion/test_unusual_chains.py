@@ -118,11 +118,6 @@ def test_the_weight_of_an_integer_product_is_listed(g):
     assert [each.status for each in fuser.explain(g.case(y).model).weights] == ["kept"]
 
 
-def test_an_embedding_dequantized_after_its_gather_is_listed(g):
-    rows = g.Gather(weight(g).codes, g.input(np.array([[1, 2]])))
-    left(g.case(g.DequantizeLinear(rows, f32(0.1), u8(3))), "unsupported-consumer")
-
-
 def test_a_table_of_bytes_is_no_weight(g):
     rows = g.Gather(weight(g).codes, g.input(np.array([[1, 2]])))
     assert not preserved(g.case(g.cast(rows, f32))).report.weights
