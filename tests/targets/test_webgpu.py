@@ -65,7 +65,8 @@ def test_promised_layers_run_without_the_cpu(backend, base):
     if not PROFILE.allows(base):
         pytest.skip("the profile does not list it")
     working = [each for each in layer_variations(base) if PROFILE.allows(each)]
-    findings = {each: judge_layer(backend, each) for each in {base, *layer_mixtures(base, working, 1)}}
+    promised = filter(PROFILE.allows, {base, *layer_mixtures(base, working, 1)})
+    findings = {each: judge_layer(backend, each) for each in promised}
     assert findings[base].verdict == "ok"
     assert {each: x for each, x in findings.items() if x.verdict not in ("ok", "unwritten")} == {}
 
