@@ -53,9 +53,7 @@ def compare(source: Source, contenders: Iterable[Contender], options: Options) -
             with excused(contender.name):
                 logs = _logs(Decoder(path, options.threads, contender.shared), chunks)
                 rows.append([contender.name, *_scores(logs, original, answers)])
-        print(
-            f"### SmolLM2-135M against its {source.name} export, on {len(text) - 1:,} tokens of pydoc topics\n"
-        )
+        print(f"### SmolLM2-135M against its {source.name} export, on {len(text) - 1:,} pydoc tokens\n")
         print_table(["contender", "perplexity", "mean KL", "largest KL", "same likeliest token"], rows)
 
 
@@ -92,7 +90,7 @@ def _scores(logs: Logs, original: Logs, answers: list[NDArray[np.int64]]) -> lis
     divergence = np.concatenate(divergences)
     return [
         f"{np.exp(np.concatenate(losses).mean(dtype=np.float64)):.4f}",
-        f"{divergence.mean():.1e}",
+        f"{divergence.mean():.2e}",
         f"{divergence.max():.1e}",
         f"{np.concatenate(agreements).mean():.1%}",
     ]
