@@ -88,7 +88,8 @@ def test_a_level_that_first_shows_far_into_a_large_weight(g):
 
 def test_an_offset_for_each_group(g):
     w = weight(g)
-    fused(product(g, g.Add(looked_up(g, NF4, w), w.spread(g.normal(N, 2) / 16))), target="fuser")
+    case = product(g, g.Add(looked_up(g, NF4, w), w.spread(g.normal(N, 2) / 16)))
+    assert outcomes(case, target="fuser") == ["fused"]
 
 
 def test_a_table_that_is_evenly_spaced_needs_no_codebook(g):
@@ -195,7 +196,6 @@ def test_on_a_stock_target_it_is_listed_and_fails_strict(g):
 
 ODD_NODES = {
     "irregular-scales": lambda g: bnb4(g, g.x(3, 33), 33, 5),
-    "scales-along-n": lambda g: bnb4(g, g.x(3, N), transB=0),
     "input-layout": lambda g: bnb4(g, g.x(3, K), codes=g.input(g.rng.integers(0, 256, N * K // 2, np.uint8))),
 }
 
@@ -207,6 +207,15 @@ def test_a_node_that_cannot_be_tiled_is_left_and_still_unfuses(g, target, code):
     plain = fuser.unfuse(case.model).model
     assert "MatMulBnb4" not in operators(plain)
     assert_close(run(plain, case.feeds), run(case.model, case.feeds))
+
+
+def test_without_trans_b_it_follows_the_specification(g, target):
+    """onnxruntime's CPU kernel does not, so the transposed node gives the weight."""
+    other = Graph()
+    whole = other.case(bnb4(other, other.input(np.eye(K, dtype=np.float32))))
+    case = g.case(bnb4(g, g.input(np.eye(N, dtype=np.float32)), transB=0))
+    assert fuser.fuse(case.model, target=target).report.weights[0].reason.code == "scales-along-n"
+    assert_close(run(fuser.unfuse(case.model).model, case.feeds), [run(whole.model, whole.feeds)[0].T])
 
 
 @pytest.mark.parametrize(
@@ -250,3 +259,13 @@ def test_a_tiled_model_moves_to_the_stock_target(g, name, operator, k):
 def test_but_not_with_a_table_of_its_own(g):
     tiled = fuser.fuse(product(g, looked_up(g, g.normal(16))).model, target="fuser").model
     assert fuser.fuse(tiled).report.weights[0].reason.code == "codebook"
+
+
+@pytest.mark.parametrize("name", ["nf4", "e2m1"])
+def test_experts_that_a_router_picks(g, name):
+    stack = g.Transpose(g.Reshape(looked_up(g, TABLES[name], weight(g, n=4 * N)), [4, N, K]), perm=[0, 2, 1])
+    case = g.case(g.MatMul(g.x(2, 3, K), g.Gather(stack, g.input(np.array([3, 1])))))
+    tiled = preserved(case, target="fuser").model
+    assert (operators(tiled), attribute(tiled, "layout_version")) == ({"TiledStackMatMul": 1}, [2])
+    for model in (fuser.fuse(tiled, strict=True).model, fuser.unfuse(tiled).model):
+        assert_close(run(model, case.feeds), run(case.model, case.feeds))

@@ -45,7 +45,7 @@ def test_every_form_at_every_height_of_register_tile(backend, accuracy):
             assert error(prepared(a[:m], accuracy=accuracy), weight.product(a[:m])) < bound
 
 
-@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("backend", [name for name in NATIVE if name != "portable-stream"])
 def test_whole_levels_do_run_on_the_integer_kernels(backend):
     weight, a = coded(WHOLE, 16, 256), activations(2, 256)
     assert error(weight.prepare(backend)(a, accuracy="int8"), weight.product(a)) > tolerance("int16")

@@ -23,7 +23,7 @@ typedef struct {
   int64_t zero_point; /* 0 none, 1 packed, 2 float, 3 none but a codebook */
   int64_t scale_type; /* 0 float32, 1 float16, 2 bfloat16 */
   int64_t half_activations;
-  int64_t accuracy; /* 0 exact, 1 int16, 2 int8 */
+  int64_t accuracy;   /* 0 exact, 1 int16, 2 int8 */
   float codebook[16]; /* read only if zero_point is 3 */
 } FuserProblem;
 

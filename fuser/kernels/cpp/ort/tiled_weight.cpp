@@ -19,12 +19,14 @@ Layout layout_of(const Attributes& attributes) {
     throw Error("tile_shape must be [" + to_string(layout.block_size) + ", " + to_string(kTileN) + "]");
   }
   if (version == kLayoutVersion) {
-    if (attributes.has("codebook")) throw Error("a codebook needs layout_version " + to_string(kCodebookVersion));
+    if (attributes.has("codebook"))
+      throw Error("a codebook needs layout_version " + to_string(kCodebookVersion));
     return layout;
   }
   const std::vector<float> levels = attributes.reals("codebook");
   if (levels.size() != kCodebookLevels) {
-    throw Error("codebook must have " + to_string(kCodebookLevels) + " levels, got " + to_string(levels.size()));
+    throw Error("codebook must have " + to_string(kCodebookLevels) + " levels, got " +
+                to_string(levels.size()));
   }
   return with_codebook(layout, levels.data());
 }

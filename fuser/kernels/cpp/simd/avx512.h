@@ -84,7 +84,8 @@ FUSER_INLINE Ints widen(Ints sums, int16_t factor) { return sums * factor; }
 
 class ByteTable {
  public:
-  FUSER_INLINE explicit ByteTable(const uint8_t* from) : bytes_(_mm512_broadcast_i32x4(load<__m128i>(from))) {}
+  FUSER_INLINE explicit ByteTable(const uint8_t* from)
+      : bytes_(_mm512_broadcast_i32x4(load<__m128i>(from))) {}
   FUSER_INLINE Words look_up(Words codes) const { return Words(_mm512_shuffle_epi8(bytes_, __m512i(codes))); }
 
  private:
@@ -94,6 +95,8 @@ class ByteTable {
 // The table is one vector, and a permutation reads only the lowest four bits of each lane.
 class LevelTable {
  public:
+  static constexpr bool kInPairs = false;
+
   FUSER_INLINE explicit LevelTable(const float* levels) : levels_(load<Floats>(levels)) {}
 
   template <class Take>

@@ -1,5 +1,5 @@
-// A LevelTable for instruction sets whose only fast lookup is of bytes. Each of a float's four bytes is looked
-// up apart, for four codes of each lane at once, and the results are zipped into floats.
+// A LevelTable for instruction sets whose only fast lookup is of bytes. Each of a float's four bytes is
+// looked up apart, for four codes of each lane at once, and the results are zipped into floats.
 //
 // It needs ByteTable, and shuffle_bytes, zip_bytes and zip_shorts, which each work within 16 bytes.
 #pragma once
@@ -9,6 +9,8 @@ namespace {
 
 class LevelTable {
  public:
+  static constexpr bool kInPairs = false;
+
   FUSER_INLINE explicit LevelTable(const float* levels) {
     for (int plane = 0; plane < 4; ++plane) {
       uint8_t bytes[16];

@@ -22,9 +22,13 @@ class ByteTable {
   const uint8_t* bytes_;
 };
 
+using Pairs = uint64_t __attribute__((vector_size(kVectorBytes)));
+
 // One load fetches the levels of both codes of a byte.
 class LevelTable {
  public:
+  static constexpr bool kInPairs = true;
+
   explicit LevelTable(const float* levels) {
     for (int high = 0; high < 16; ++high) {
       const uint64_t second = uint64_t(load<uint32_t>(levels + high)) << 32;
@@ -32,14 +36,22 @@ class LevelTable {
     }
   }
 
+  // Steps 2i and 2i + 1 of the first column, then of the second, and so on.
+  FUSER_INLINE Pair pairs(const uint8_t* words, int i) const {
+    return {Floats(Pairs{pairs_[words[i]], pairs_[words[4 + i]]}),
+            Floats(Pairs{pairs_[words[8 + i]], pairs_[words[12 + i]]})};
+  }
+
+  // Two neighbouring values, in the order of pairs().
+  static FUSER_INLINE Floats repeated(const float* two) {
+    return Floats(Pairs{load<uint64_t>(two), load<uint64_t>(two)});
+  }
+
   template <class Take>
   FUSER_INLINE void expand(const uint8_t* words, Take take) const {
-    using Pairs = uint64_t __attribute__((vector_size(kVectorBytes)));
     FUSER_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const Floats a = Floats(Pairs{pairs_[words[i]], pairs_[words[4 + i]]});
-      const Floats b = Floats(Pairs{pairs_[words[8 + i]], pairs_[words[12 + i]]});
-      const Pair levels = unzip(a, b);
+      const Pair both = pairs(words, i), levels = unzip(both.first, both.second);
       take(2 * i, levels.first);
       take(2 * i + 1, levels.second);
     }

@@ -11,7 +11,8 @@
 //   kWideSmallDots                     whether dot_small's sums have 32 bits even before widen
 //   ByteTable                          look_up(codes) gives one of 16 bytes for each byte, which is below 16
 //   LevelTable                         expand(words, take) calls take(i, levels) in any order, with one of 16
-//                                      floats for nibble i of each lane's word
+//                                      floats for nibble i of each lane's word. With kInPairs it also has
+//                                      pairs and repeated, which spare a product the transposing
 //   kRegisters, kPanelTiles, k...Rows  the register tiles of the products
 //   kQueryVectors                      the width of attention's register tile
 //

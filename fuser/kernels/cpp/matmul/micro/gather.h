@@ -39,7 +39,8 @@ void gather_column(const Layout& layout, const uint8_t* weight, int64_t column, 
     for_vectors(lesser(layout.block_size, layout.k - start), [&](int64_t step, int n) FUSER_LAMBDA {
       const Ints codes = column_codes<Bits>(block + 4 * lane, step);
       const bool looked_up = Bits == 4 && layout.codebook.used;
-      put(row, start + step, (looked_up ? levels_of(layout.codebook, codes) : to_floats(codes) - zero) * scale, n);
+      put(row, start + step,
+          (looked_up ? levels_of(layout.codebook, codes) : to_floats(codes) - zero) * scale, n);
     });
     block += layout.code_bytes + layout.trailer_bytes;
   }
