@@ -9,6 +9,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -29,12 +30,12 @@ STOCK = "MatMulBnb4"
 def nf4_model(layers: int) -> onnx.ModelProto:
     """Each layer has an input of its own, so that `fuse` joins none."""
     rng, graph = np.random.default_rng(0), onnx.GraphProto(name="layers")
-    form = {"K": SIZE, "N": SIZE, "block_size": BLOCK, "quant_type": NF4}
+    form: dict[str, Any] = {"K": SIZE, "N": SIZE, "block_size": BLOCK, "quant_type": NF4}
     for i in range(layers):
         codes, absmax = rng.integers(0, 256, SIZE**2 // 2, np.uint8), rng.random(SIZE**2 // BLOCK, np.float32)
         graph.initializer.extend(map(numpy_helper.from_array, (codes, absmax), (f"b{i}", f"absmax{i}")))
         inputs = [f"a{i}", f"b{i}", f"absmax{i}"]
-        graph.node.append(helper.make_node(STOCK, inputs, [f"y{i}"], None, None, "com.microsoft", **form))
+        graph.node.append(helper.make_node(STOCK, inputs, [f"y{i}"], domain="com.microsoft", **form))
         graph.input.append(helper.make_tensor_value_info(f"a{i}", onnx.TensorProto.FLOAT, ["m", SIZE]))
         graph.output.append(helper.make_tensor_value_info(f"y{i}", onnx.TensorProto.FLOAT, ["m", SIZE]))
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]

@@ -194,6 +194,12 @@ def test_on_a_stock_target_it_is_listed_and_fails_strict(g):
         fuser.fuse(case.model, strict=True)
 
 
+def test_a_target_whose_matmul_bnb4_is_fast_gets_one_and_keeps_it(g):
+    result = preserved(product(g, looked_up(g, NF4)), target="cuda")
+    assert (result.report.weights[0].status, operators(result.model)) == ("fused", {"MatMulBnb4": 1})
+    assert fuser.fuse(result.model, target="cuda", strict=True).report.weights[0].status == "kept"
+
+
 ODD_NODES = {
     "irregular-scales": lambda g: bnb4(g, g.x(3, 33), 33, 5),
     "input-layout": lambda g: bnb4(g, g.x(3, K), codes=g.input(g.rng.integers(0, 256, N * K // 2, np.uint8))),
@@ -258,7 +264,7 @@ def test_a_tiled_model_moves_to_the_stock_target(g, name, operator, k):
 
 def test_but_not_with_a_table_of_its_own(g):
     tiled = fuser.fuse(product(g, looked_up(g, g.normal(16))).model, target="fuser").model
-    assert fuser.fuse(tiled).report.weights[0].reason.code == "codebook"
+    assert "`unfuse` writes it" in fuser.fuse(tiled).report.weights[0].reason.message
 
 
 @pytest.mark.parametrize("name", ["nf4", "e2m1"])

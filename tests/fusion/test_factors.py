@@ -1,4 +1,4 @@
-"""A factor for each input channel, as AWQ and SmoothQuant leave it, moves from the weight to the activations."""
+"""A factor for each input channel, as AWQ and SmoothQuant leave it, moves to the activations."""
 
 import numpy as np
 import pytest

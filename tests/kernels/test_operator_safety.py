@@ -1,6 +1,7 @@
 """A malformed ai.fuser node gets an error from onnxruntime, never a crash."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.kernels.weights import activations, gather_model, needs_native, rando
 
 pytestmark = needs_native
 WEIGHT = random_weight(20, 70, zero_point="packed", bias=True)
+CODED = replace(random_weight(20, 70, bias=True), codebook=tuple(float(i**2 - 99) for i in range(16)))
 FEED = {"a": activations(3, 70)}
 RUN_ERRORS = (Fail, InvalidArgument)
 
@@ -162,12 +164,13 @@ def answers(model, feed):
     return True
 
 
+@pytest.mark.parametrize("weight", [WEIGHT, CODED], ids=["version 1", "codebook"])
 @pytest.mark.parametrize("gather", [False, True])
-def test_seeded_mutations_give_an_answer_or_an_error(gather):
+def test_seeded_mutations_give_an_answer_or_an_error(gather, weight):
     rng, outcomes = random.Random(5), []
     feed = {"ids": np.array([[0, 19]])} if gather else FEED
     for _ in range(300):
-        model = gather_model(WEIGHT) if gather else tiled_model(WEIGHT, accuracy="int8", split_k=2)
+        model = gather_model(weight) if gather else tiled_model(weight, accuracy="int8", split_k=2)
         if rng.random() < 0.5:  # a known rank turns shape inference on
             for size in next(iter(feed.values())).shape:
                 model.graph.input[0].type.tensor_type.shape.dim.add().dim_value = size

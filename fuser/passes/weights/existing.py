@@ -6,6 +6,7 @@ from dataclasses import replace
 from fuser.operators import Packed
 from fuser.operators.lowbit.matching import as_match
 from fuser.passes.weights.candidate import Candidate, Origin
+from fuser.passes.weights.fitting.codebooks import ROUNDED, has_fast_bnb4
 from fuser.passes.weights.steps import node_step, stored_step
 from fuser.targets import Profile
 from matchers.graph.constants import origin
@@ -18,7 +19,6 @@ class NodeSource:
     def __init__(self, dag: Dag, profile: Profile, packed: Packed) -> None:
         self.node = packed.node
         self._dag, self._profile, self._packed = dag, profile, packed
-        # It computes from floats, so it is never worth keeping as a low-bit node.
         self._is_bnb4 = packed.codebook is not None and not packed.tiled
 
     def candidates(self) -> Iterator[Candidate]:
@@ -33,7 +33,11 @@ class NodeSource:
             stack=packed.stack,
         )
         as_it_is = Candidate(self.node, packed.output, use, packed.dtype, packed, packed)
+        if self._is_bnb4 and has_fast_bnb4(self._profile, packed.form.dtype):
+            yield replace(as_it_is, obstacle=ROUNDED)
+            return
         if self._is_bnb4:
+            # Elsewhere it expands its weight on every run, so it is packed anew or else left.
             self._check_bnb4()
         if not packed.plain or packed.form.variable:
             yield replace(as_it_is, obstacle=packed.obstacle or self._why_variable())

@@ -2,7 +2,7 @@
 
 evenly spaced integers   where the levels are whole multiples of one step, as float4's are
 a tiled codebook         on our own kernels; of whole levels where it can be, for the integer modes
-MatMulBnb4's codebook    as a last resort, since that operator expands its weight on every run
+MatMulBnb4's codebook    where that operator is fast, or the weight could not run at all otherwise
 """
 
 import math
@@ -52,13 +52,24 @@ def respelled(match: Match, wanted: Form, profile: Profile) -> Weight:
             _stepped(weight, grid) if grid and worth_it and has_integer_modes(grid.levels) else _tame(weight)
         )
     book = next((book for book in CODEBOOKS if np.isin(weight.table, book).all()), None)
-    has_bnb4 = wanted.op == "matmul" and profile.operator("MatMulBnb4", "float32") is not None
-    if book and has_bnb4 and match.stranded:
+    has_bnb4 = book and wanted.op == "matmul" and profile.operator("MatMulBnb4", "float32")
+    if book and has_bnb4 and (match.stranded or has_fast_bnb4(profile, "float32")):
         places = np.array([book.index(level) for level in weight.table], np.uint8)
         return replace(weight, codes=_recoded(weight.codes, places), table=np.array(book, np.float32))
-    message = f"8-bit integers cannot hold its codebook's levels, and {profile.name} has no kernel for them"
-    slow = " but MatMulBnb4, which expands the weight on every run"
-    raise Refusal("codebook", match.table_at, message + slow * bool(book and has_bnb4))
+    kernel = (
+        f"{profile.name}'s MatMulBnb4 expands the weight on every run"
+        if has_bnb4
+        else f"{profile.name} is not known to have an operator for them"
+    )
+    remedy = "; `unfuse` writes it in standard operators" * match.stranded
+    message = f"8-bit integers cannot hold its codebook's levels, and {kernel}{remedy}"
+    raise Refusal("codebook", match.table_at, message)
+
+
+def has_fast_bnb4(profile: Profile, dtype: str) -> bool:
+    """Whether the target's MatMulBnb4 beats a MatMul with the same weight in floats."""
+    support = profile.operator("MatMulBnb4", dtype)
+    return support is not None and support.cost < 1
 
 
 def zeros_of(weight: Weight) -> IntegerZeros:

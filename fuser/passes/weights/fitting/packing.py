@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fuser.bitpack import pack_bits
 from fuser.formats.bnb4 import swap_nibbles
 from fuser.formats.tiled import TileLayout, narrowest
+from fuser.passes.weights.fitting.codebooks import has_fast_bnb4
 from fuser.passes.weights.fitting.recipes import Recipe, round_up
 from fuser.passes.weights.fitting.zeros import float_zeros
 from fuser.storage.spool import Spool
@@ -167,9 +168,11 @@ def _widened(values: Array, columns: int, mode: Literal["constant", "edge"]) -> 
 def _moves(weight: Weight, recipe: Recipe, profile: Profile) -> tuple[str, ...]:
     form, single, zeros = recipe.form, weight.group >= weight.k, recipe.zeros
     spelled_out = zeros is not None and not recipe.planes and zeros.is_symmetric(form.bits)
+    is_bnb4 = weight.table is not None and not profile.tiled
     moves = {
         "a codebook of 16 levels": weight.table is not None and profile.tiled,
-        "as MatMulBnb4, which expands it on every run": weight.table is not None and not profile.tiled,
+        "as MatMulBnb4": is_bnb4 and has_fast_bnb4(profile, form.dtype),
+        "as MatMulBnb4, which expands it on every run": is_bnb4 and not has_fast_bnb4(profile, form.dtype),
         "inputs reordered so that each scale's group is contiguous": weight.order is not None,
         f"{weight.bits}-bit codes stored in {form.bits} bits": form.bits > weight.bits,
         "8-bit codes split into two 4-bit halves, which run faster": recipe.planes,
