@@ -84,6 +84,6 @@ def _warnings(decision: Decision, plan: Plan, context: Context) -> Iterator[str]
     if form.accuracy != plan.accuracy:
         why = plan.profile.rejects(replace(form, accuracy=plan.accuracy)) or plan.obstacle
         yield f"{activations(form.accuracy)} activations, and not {activations(plan.accuracy)}: {why}"
-    if existing and decision.writes and not existing.tiled:
+    if existing and decision.writes and not existing.tiled and existing.codebook is None:
         for why in load_profile("onnxruntime").wrong_results(existing.form):
             yield f"results follow the operator's specification now; onnxruntime can compute otherwise: {why}"
