@@ -23,7 +23,8 @@ TOKENS = 128
 _SIDE = 32
 # Such a node that stays makes its float matrix anew on every run, as an exact 8-bit MatMulNBits does.
 _EXPANDED = 14.5
-_EXPANDING = ("DequantizeLinear", "MatMulBnb4")
+# MatMulBnb4 does so too, but faster: see benchmarks/codebooks.py.
+_BNB4 = 3.5
 _INTEGER = 0.32
 
 
@@ -71,9 +72,10 @@ def workload(
         if "Gather" in report.consumer or outcome.nodes[0] in integers:
             continue
         if any(node.op_type == "MatMulBnb4" for node in outcome.nodes):
-            kernel = None
+            products.append(_low_bit(report, None, _BNB4))
+            continue
         ops = {step.op for step in report.chain} | {node.op_type for node in outcome.nodes}
-        expands = _is_overridable(report) or not ops.isdisjoint(_EXPANDING)
+        expands = _is_overridable(report) or "DequantizeLinear" in ops
         products.append(_low_bit(report, kernel, kernel.cost if kernel else _EXPANDED if expands else 1.0))
     quantizable = []
     widths = {id(tensor): bits for tensor, bits in sorted(findings.quantizable, key=lambda each: each[1])}
