@@ -11,7 +11,7 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=sys.platform == "win32")
-def skip_without_links_and_pipes(monkeypatch):
+def skip_without_links_and_pipes(tmp_path, monkeypatch):  # pytest itself makes a link for tmp_path
     """Windows makes symbolic links only in developer mode, and Wine only says that it has."""
     make_link = Path.symlink_to
 
