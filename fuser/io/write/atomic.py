@@ -117,11 +117,11 @@ def move(source: Path, target: Path, *, replace: bool = True) -> None:
         try:
             (source.replace if replace else source.rename)(target)
             return
-        except PermissionError:
+        except PermissionError as error:
             if not _WINDOWS:
                 raise
             if time.monotonic() >= deadline:
-                raise PermissionError(errno.EACCES, "it is open in a program, or protected") from None
+                raise PermissionError(errno.EACCES, f"{error.strerror}; is it open in a program?") from None
             time.sleep(SECONDS_IN_USE / 40)
 
 

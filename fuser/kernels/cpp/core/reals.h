@@ -41,7 +41,8 @@ inline Results from(Results array, int64_t index) {
 
 // Asks for `count` values ahead of their use, where the processor would not foresee it.
 inline void prefetch_values(Reals array, int64_t count) {
-  const auto start = reinterpret_cast<uintptr_t>(array.data), end = start + count * real_bytes(array.half);
+  const uintptr_t start = reinterpret_cast<uintptr_t>(array.data);
+  const uintptr_t end = start + count * real_bytes(array.half);
   for (uintptr_t line = start - start % kCacheLine; line < end; line += kCacheLine)
     __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
 }
