@@ -47,6 +47,8 @@ def fit_grids(values: Array, kind: Kind, epsilon: float) -> Grids | None:
     if counts is None:
         return None
     step = np.where(span > 0, span / counts, np.where(low != 0, np.abs(low), 1))
+    if _blurs(points, step, slack):
+        return None
     exact = np.ascontiguousarray(values.T, np.float64)
     levels = np.rint((exact - low) / step)
     lowest = levels.min(axis=0)
@@ -60,6 +62,17 @@ def fit_grids(values: Array, kind: Kind, epsilon: float) -> Grids | None:
         step = _slope(codes - codes.mean(axis=0), exact, step)
         first = exact.mean(axis=0) / step - codes.mean(axis=0)
     return Grids(codes.T.astype(np.uint8), first, step)
+
+
+def _blurs(points: Array, step: Array, slack: Array) -> bool:
+    """Whether the grid fits only because small values vanish beside a large one. They may still matter.
+
+    Folding gives equal codes equal values, and leaves few that are no larger than the others' rounding.
+    """
+    levels = np.rint((points - points[0]) / step)
+    merged = (levels[1:] == levels[:-1]) & (points[1:] != points[:-1])
+    faint = np.count_nonzero((points != 0) & (np.abs(points) <= slack))
+    return bool(merged.any() or 2 * faint > points.size)
 
 
 def _step_counts(points: Array, span: Array, slack: Array, most: int) -> Array | None:

@@ -62,7 +62,7 @@ def _layouts(
     for size in dict.fromkeys((run, run // SMALLEST_GROUP * SMALLEST_GROUP, *powers)):
         if size >= _SMALLEST[bits]:
             yield size, None
-    if bits == 4 and (found := _scattered(rows)) is not None:
+    if bits == 4 and (found := _scattered(rows, epsilon)) is not None:
         yield found
 
 
@@ -91,17 +91,18 @@ def _has_companions(rows: Array) -> bool:
     return companions >= len(tried)
 
 
-def _scattered(rows: Array) -> tuple[int, NDArray[np.int64]] | None:
+def _scattered(rows: Array, epsilon: float) -> tuple[int, NDArray[np.int64]] | None:
     """GPTQ's act-order spreads a group's columns all over. They are known by the values that they share."""
     if not _has_companions(rows):
         return None
-    k = rows.shape[1]
-    free, groups = np.arange(k), []
+    free, groups = np.arange(rows.shape[1]), []
     while len(free):
         members = _group_of_first(rows[:, free])
         groups.append(free[members])
         free = free[~members]
-        if len(groups) > k // SMALLEST_GROUP + 1:
+        # A codebook's columns share values too, and sorting all of them takes time in the square of K.
+        on_a_grid = fit_grids(rows[:FEW_ROWS, groups[-1]], Kind(4, False), epsilon) is not None
+        if not on_a_grid or sum(len(group) < SMALLEST_GROUP for group in groups) > 1:
             return None
     groups.sort(key=len, reverse=True)
     size = len(groups[0])

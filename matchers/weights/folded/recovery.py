@@ -1,6 +1,7 @@
 """From a float matrix back to the codes, scales and zero points that it was folded from."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
@@ -27,7 +28,10 @@ def recovered(rows: Rows, n: int, k: int, dtype: ir.DataType) -> Iterator[Weight
     sample = np.asarray(rows(Window(0, 0, min(n, MANY_ROWS))), np.float32)
     if not _looks_learned(sample):
         return
-    for grouping, _ in zip(groupings(sample, EPSILON[dtype]), range(_MOST_GUESSES), strict=False):
+    # Whole numbers may be counts or indices, and only a grid through zero gives them back exactly.
+    whole = bool((sample == np.rint(sample)).all())
+    guesses = (x for x in groupings(sample, EPSILON[dtype]) if x.kind.through_zero or not whole)
+    for grouping in islice(guesses, _MOST_GUESSES):
         if (weight := _weight(rows, n, k, grouping, dtype)) is not None:
             yield weight
 
@@ -36,7 +40,9 @@ def _looks_learned(sample: Array) -> bool:
     """Masks, permutations and tables of positions lie on grids too. Other passes read those."""
     levels, counts = np.unique(sample, return_counts=True)
     is_mask = len(levels) < 2 or (len(levels) == 2 and levels[0] != -levels[1])
-    distinct_rows = len(np.unique(np.diff(sample, axis=1), axis=0)) if np.isfinite(levels).all() else 0
+    if not np.isfinite(levels).all():
+        return False
+    distinct_rows = len(np.unique(np.diff(sample.astype(np.float64), axis=1), axis=0))
     return not is_mask and counts.max() <= 0.8 * sample.size and 2 * distinct_rows > len(sample)
 
 
