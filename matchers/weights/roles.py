@@ -25,7 +25,10 @@ _DEEPEST = 12
 class Roles:
     def __init__(self, dag: Dag, sites: Sequence[Site]) -> None:
         self._dag = dag
-        tables = (dag.shape(site.weight) for site in sites if site.node.op_type == "Gather")
+        lookups = [site for site in sites if site.node.op_type == "Gather"]
+        self._rows = {site.node for site in lookups}
+        self._rows.update(x for site in lookups for x in _readers(site.node, _MOVES) if x.op_type in _MOVES)
+        tables = (dag.shape(site.weight) for site in lookups)
         self._vocabularies = {shape[0] for shape in tables if shape}
         inputs = (value for site in sites if site.is_consumer for value in site.node.inputs if value)
         self._before_a_weight = set(dag.cone(*inputs))
@@ -49,9 +52,9 @@ class Roles:
 
     def _multiplies(self, node: ir.Node) -> bool:
         varying = [value for value in node.inputs if value and not self._dag.is_stored(value)]
-        return "Rotary" in node.op_type or (
-            node.op_type == "Mul" and len(varying) == 2 and self._by_head(node)
-        )
+        # A norm squares the rows of an embedding, and a recommender multiplies those of two.
+        by_activations = len(varying) == 2 and any(value.producer() not in self._rows for value in varying)
+        return "Rotary" in node.op_type or (node.op_type == "Mul" and by_activations and self._by_head(node))
 
     def _by_head(self, node: ir.Node) -> bool:
         """An embedding may be multiplied by a mask, which has no features."""

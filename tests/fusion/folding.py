@@ -17,6 +17,8 @@ def folded(model):
     read = dict.fromkeys(name for node in others for name in node.input)
     computed = {name for node in constant for name in node.output}
     wanted = [name for name in read if name and name in computed]
+    if not wanted:
+        return model
 
     def like(nodes, inputs, outputs, tensors):
         body = helper.make_graph(nodes, graph.name, inputs, outputs, tensors)

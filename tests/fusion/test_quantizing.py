@@ -156,3 +156,10 @@ def test_the_distance_from_the_float_model(g, tmp_path):
         assert logits.kl == pytest.approx((p * np.log(p / q)).sum(1).mean(), rel=1e-2)
         assert logits.top1_agreement == (want.argmax(1) == got.argmax(1)).mean()
         assert (embedding.cosine, embedding.kl) == (pytest.approx(cosine, rel=1e-5), None)
+
+
+@pytest.mark.parametrize("tables", [1, 2], ids=["squared", "recommender"])
+def test_rows_that_multiply_rows_are_embeddings(g, tables):
+    rows = [g.Gather(g.normal(100, 64), g.input(np.arange(5))) for _ in range(tables)]
+    report = fuser.explain(g.case(g.Mul(rows[0], rows[-1])).model, quantize="int4")
+    assert [(each.from_float, each.bits) for each in report.weights] == [("quantized", 8)] * tables

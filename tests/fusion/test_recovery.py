@@ -153,12 +153,16 @@ def test_real_exports_come_back_from_floats(name):
     assert all(each.proof for each in found)
 
 
-@pytest.mark.parametrize(("dtype", "large"), [(np.float32, 1e8), (np.float16, 3e3), (ml_dtypes.bfloat16, 300)])
+@pytest.mark.parametrize(
+    ("dtype", "large"), [(np.float32, 1e8), (np.float16, 3e3), (ml_dtypes.bfloat16, 300)]
+)
 @pytest.mark.parametrize("alike", [False, True], ids=["various", "alike"])
 def test_small_values_do_not_vanish_beside_a_large_one(g, dtype, large, alike):
     matrix = g.rng.uniform(-1, 1, (N, 1 if alike else K)) * np.ones(K)
     matrix[:, 5::16] = large * g.rng.uniform(1, 2, (N, 1))
-    assert not fuser.explain(times(g, matrix.astype(dtype)).model).weights
+    found = fuser.explain(times(g, matrix.astype(dtype)).model).weights
+    # Columns that are alike can be sorted into groups of their own, which loses nothing.
+    assert [each.proof for each in found] == ["bit-exact"] * alike
 
 
 def test_a_table_of_whole_numbers_stays_whole(g, target):

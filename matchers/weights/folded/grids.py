@@ -72,7 +72,7 @@ def _blurs(points: Array, step: Array, slack: Array) -> bool:
     levels = np.rint((points - points[0]) / step)
     merged = (levels[1:] == levels[:-1]) & (points[1:] != points[:-1])
     faint = np.count_nonzero((points != 0) & (np.abs(points) <= slack))
-    return bool(merged.any() or 2 * faint > points.size)
+    return bool(merged.any() or 4 * faint > points.size)
 
 
 def _step_counts(points: Array, span: Array, slack: Array, most: int) -> Array | None:
