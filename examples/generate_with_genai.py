@@ -16,8 +16,11 @@ folder, *prompts = sys.argv[1:]
 
 model = og.Model(folder)
 tokenizer = og.Tokenizer(model)
-chats = [json.dumps([{"role": "user", "content": prompt}]) for prompt in prompts]
-tokens = tokenizer.encode_batch([tokenizer.apply_chat_template(chat) for chat in chats])
+try:
+    prompts = [tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": x}])) for x in prompts]
+except RuntimeError as error:  # a base model has no template
+    print(f"Continuing the text as it is: {error}", file=sys.stderr)
+tokens = tokenizer.encode_batch(prompts)
 length = tokens.shape()[1]
 
 params = og.GeneratorParams(model)

@@ -21,9 +21,10 @@ options.register_custom_ops_library(fuser.ops_library_path())
 model = ORTModelForCausalLM.from_pretrained(folder, session_options=options)
 
 tokenizer = AutoTokenizer.from_pretrained(folder)
-chat = [{"role": "user", "content": prompt}]
-inputs = tokenizer.apply_chat_template(
-    chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-)
+is_chat = bool(tokenizer.chat_template)  # a base model continues the text as it is
+if is_chat:
+    chat = [{"role": "user", "content": prompt}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+inputs = tokenizer(prompt, add_special_tokens=not is_chat, return_token_type_ids=False, return_tensors="pt")
 (tokens,) = model.generate(**inputs, max_new_tokens=NEW_TOKENS)
 print(tokenizer.decode(tokens[inputs["input_ids"].shape[1] :], skip_special_tokens=True))

@@ -9,6 +9,7 @@ from fuser.fusing.genai.configs import Configs
 from fuser.fusing.members import Member, decoders_among, share_out
 from fuser.fusing.model import fuse_model
 from fuser.fusing.options import Options
+from fuser.io.folders import record
 from fuser.io.folders.listing import Listing
 from fuser.io.folders.writing import check_apart, copy, lies_in, writing
 from fuser.kernels import library
@@ -47,6 +48,7 @@ class _Run:
 
     def __init__(self, listing: Listing, output: Path | None, options: Options) -> None:
         self._root, self._output = listing.root, output
+        self._is_for_genai = options.genai
         members = [Member.of(listing, name) for name in listing.models]
         decoders = decoders_among(members, options)
         self._work = list(share_out(options, members, decoders))
@@ -76,6 +78,10 @@ class _Run:
             message = str(error)
             if place := self._place(member.name):
                 message = message.replace(str(staged), place)
+            if self._is_for_genai:
+                message = message.replace(
+                    "--shared-cache cannot", "--shared-cache, which --genai implies, cannot"
+                )
             if member.path.name not in message:
                 message = f"{shown(member.path)}: {message}"
             if isinstance(error, CheckError):
@@ -110,8 +116,10 @@ class _Run:
 def _check_report(report: Path, listing: Listing, output: Path | None, planned: Mapping[str, object]) -> None:
     if lies_in(report.parent, listing.root) or any(lies_in(listing.root / x, report) for x in listing.names):
         raise FuserError(f"{shown(report)}: the report cannot go into the input, which is never changed")
-    if output is not None and report.resolve() in {(output / name).resolve() for name in planned}:
+    if output is not None and report.resolve() in {(output / x).resolve() for x in (*planned, record.NAME)}:
         raise FuserError(f"{shown(report)}: the report would overwrite a file of the output")
+    if output is not None and report.resolve() == output.resolve():
+        raise FuserError(f"{shown(report)}: the report and the output folder cannot have one name")
     if output is not None and not output.exists() and report.parent.resolve() == output.resolve():
         check_report_form(report)
     else:

@@ -8,13 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from fuser import io
 from fuser.checking import Check
 from fuser.errors import CheckError, FuserError
 from fuser.fusing.options import Options
-from fuser.io.read import origins
 from fuser.pipeline import run
 from fuser.reports.phrases import counted
 from fuser.reports.writing import check_report_path, write_report
@@ -70,14 +67,7 @@ def fuse_model(
     found = replace(checker.report, output=None if output is None else str(output))
     if options.report is not None:
         write_report(found, options.report)
-    return FuseResult(found, checker.verification, partial(_as_given, source, output))
-
-
-def _as_given(source: io.Source, output: Path | None) -> Any:
-    model = source.as_given(source.model, output)
-    if output is not None and isinstance(model, onnx.ModelProto):
-        origins.remember(model, source.saved[output].path.parent)
-    return model
+    return FuseResult(found, checker.verification, partial(source.as_given, source.model, output))
 
 
 def _check_report(report: Path, *models: object) -> None:

@@ -58,7 +58,6 @@ class Editor:
         self._suffixes: defaultdict[str, int] = defaultdict(int)
         self._node_names: Counter[str | None] = Counter()
         self._constants: dict[object, ir.Value] = {}
-        self._places: dict[ir.Value, int] = {}
         for graph in all_graphs(model):
             self._taken.update(value.name for value in graph.inputs)
             self._taken.update(graph.initializers)
@@ -93,14 +92,6 @@ class Editor:
 
     def at(self, node: ir.Node) -> "Patch":
         return Patch(self, node)
-
-    def replace_outputs(self, old: ir.Value, new: ir.Value) -> None:
-        """onnx-ir would search all of the graph's outputs for each one that is replaced."""
-        if old.is_graph_output() and (graph := old.graph) is not None:
-            if old not in self._places:
-                self._places = {value: place for place, value in enumerate(graph.outputs)}
-            if (place := self._places[old]) < len(graph.outputs) and graph.outputs[place] is old:
-                graph.outputs[place] = new
 
     def inherited_name(self, node: ir.Node) -> str:
         """The name for the node that takes this one's place: its own, if no other node shares it."""

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from fuser.io.proto.serializing import to_proto
+from fuser.io.read import origins
 from fuser.storage.disk import DiskFile
 from fuser.storage.faults import blaming
 from matchers.shapes.inference import forget_types
@@ -39,6 +40,7 @@ class Source:
             file = self.saved.get(saved_to) or DiskFile(saved_to)
             proto: onnx.ModelProto = onnx.ModelProto.FromString(file.read(0, file.size))
         if not self.given_as_ir:
+            origins.remember(proto, file)
             return proto
         result = ir.serde.deserialize_model(proto)
         for graph in (result.graph, *(function.graph for function in result.functions.values())):

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from fuser.reports.phrases import counted
 from fuser.reports.plain import printable
-from fuser.reports.terminal import text
+from fuser.reports.terminal import as_text, text
 from fuser.results.bench import Bench, Measurement, Timing
 from fuser.results.verification import Comparison, Tolerance, Verification, worst
 
@@ -68,6 +68,10 @@ def render_bench(bench: Bench) -> RenderableType:
     return Group(
         *parts, "", text(f"Medians of {counted(bench.rounds, 'interleaved round')}, {threads}", "dim")
     )
+
+
+def bench_text(bench: Bench) -> str:
+    return as_text(render_bench(bench))
 
 
 def _short_names(paths: list[str]) -> dict[str, str]:

@@ -1,10 +1,9 @@
 """What `onnx-fuser fuse` prints: the totals, what was left, how to load the result and to speed it up."""
 
-import io
 from collections import Counter
 from collections.abc import Iterator
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.text import Text
 
 from fuser.reports import account, folders, layers, phrases, terminal
@@ -12,8 +11,6 @@ from fuser.reports.grouping import by_reason, common_name
 from fuser.reports.terminal import Field, Verbatim, field, text
 from fuser.results.folder import FolderReport
 from fuser.results.report import Report
-
-_PRINTED_WIDTH = 100
 
 
 def render_summary(report: Report | FolderReport) -> RenderableType:
@@ -25,12 +22,7 @@ def render_summary(report: Report | FolderReport) -> RenderableType:
 
 def summary_text(report: Report | FolderReport) -> str:
     """What `print(report)` shows."""
-    file = io.StringIO()
-    console = Console(
-        file=file, width=_PRINTED_WIDTH, color_system=None, force_jupyter=False, highlight=False
-    )
-    console.print(render_summary(report), crop=False)
-    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+    return terminal.as_text(render_summary(report))
 
 
 def _model(report: Report) -> list[RenderableType]:

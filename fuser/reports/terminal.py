@@ -1,5 +1,6 @@
 """The pieces that the summary and the explanation share. All text from the model goes through `text`."""
 
+import io
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -15,10 +16,21 @@ from fuser.results.folder import FolderReport
 from fuser.results.report import Report
 
 _LABEL_WIDTH = 11
+_PRINTED_WIDTH = 100
 
 
 def text(content: str, style: str = "") -> Text:
     return Text(printable(content), style)
+
+
+def as_text(content: RenderableType) -> str:
+    """For `print`, which knows no terminal."""
+    file = io.StringIO()
+    console = Console(
+        file=file, width=_PRINTED_WIDTH, color_system=None, force_jupyter=False, highlight=False
+    )
+    console.print(content, crop=False)
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,7 @@ def field(label: str, content: str, style: str = "dim") -> Field:
 def each_model(
     report: Report | FolderReport, render: Callable[[Report], Iterable[RenderableType]]
 ) -> Iterator[RenderableType]:
-    """One model, or a folder's models under their names and then its totals."""
+    """One model, or a folder's models under their names and then the totals of several."""
     if isinstance(report, Report):
         yield from render(report)
         return
@@ -72,10 +84,11 @@ def each_model(
         yield text(folders.name_in(report, model), "bold underline")
         yield from render(model)
         yield Text()
-    whole = folders.total(report)
-    yield text(f"In all, {phrases.counted(len(report.models), 'model')}", "bold underline")
-    yield title(whole)
-    yield from sizes(whole)
+    if len(report.models) != 1:
+        whole = folders.total(report)
+        yield text(f"In all, {phrases.counted(len(report.models), 'model')}", "bold underline")
+        yield title(whole)
+        yield from sizes(whole)
     yield field("copied", phrases.some(report.copied))
     yield from (field("note", note, "cyan") for note in report.notes)
 

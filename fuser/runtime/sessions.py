@@ -41,6 +41,8 @@ def session(
     """
     options = onnxruntime.SessionOptions() if sess_options is None else sess_options
     operators, chosen = ops_library_path(), _available(providers)
+    if isinstance(path, str | os.PathLike) and os.path.isdir(path):  # noqa: PTH112
+        raise FuserError(f"{os.fspath(path)}: this is a folder; name a model file")
     with ExitStack() as stack:
         model = os.fspath(path) if isinstance(path, str | bytes | os.PathLike) else _saved(path, stack)
         try:
@@ -67,9 +69,8 @@ def _saved(model: "Loadable", stack: ExitStack) -> str:
     """As a file that lasts as long as the session, which maps it. Bytes could hold only 2 GB."""
     # Late, because the processes whose memory `bench` reports import this module.
     from fuser import io
-    from fuser.io.read.origins import with_its_folder
 
-    source = io.load(with_its_folder(getattr(model, "model", model)))
+    source = io.load(model)
     path = Path(tempfile.mkdtemp(prefix="onnx-fuser-"), "model.onnx")
     stack.callback(shutil.rmtree, path.parent, ignore_errors=True)
     io.save(source.model, path, source=source)

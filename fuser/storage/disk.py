@@ -30,6 +30,12 @@ class DiskFile:
         self.size = status.st_size if self._held is None else len(self._held)
         self._identity = _identity(status)
 
+    def is_unchanged(self) -> bool:
+        try:
+            return _identity(self.path.stat()) == self._identity
+        except OSError:
+            return False
+
     def read(self, offset: int, size: int) -> bytes:
         if self._held is not None:
             return self._held[offset : offset + size]

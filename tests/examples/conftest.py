@@ -24,7 +24,7 @@ def example(monkeypatch, capsys):
     return run
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, *, chats):
     import tokenizers
     import transformers
 
@@ -36,7 +36,8 @@ def save_tokenizer(folder):
     wrapped = transformers.GPT2TokenizerFast(
         tokenizer_object=tokenizer, pad_token=pad, bos_token=end, eos_token=end, unk_token=unknown
     )
-    wrapped.chat_template = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+    if chats:
+        wrapped.chat_template = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
     wrapped.save_pretrained(folder)
 
 
@@ -52,7 +53,7 @@ def checkpoint(folder, model_type, kind, **sizes):
     )
     torch.manual_seed(0)
     getattr(transformers, kind).from_config(config).save_pretrained(folder)
-    save_tokenizer(folder)
+    save_tokenizer(folder, chats=model_type == "llama")
     return str(folder)
 
 

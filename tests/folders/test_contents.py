@@ -117,3 +117,16 @@ def test_a_broken_link_is_refused(tmp_path):
     link(two_models(tmp_path / "in") / "tokenizer.json", tmp_path / "gone")
     with pytest.raises(fuser.FuserError, match=r"tokenizer\.json: this is a broken link"):
         fuser.fuse(tmp_path / "in", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["onnx__MatMul_123", "model.embed_tokens.weight", "a.data"])
+def test_data_files_of_an_earlier_export_are_stale(tmp_path, name):
+    source = put(two_models(tmp_path / "in"), {name: "x", "iris.data": "x"})
+    assert name in fuser.fuse(source, tmp_path / "out").report.notes[0]
+    assert set(visible(tmp_path / "out")) == {*WRITTEN, "iris.data"}
+
+
+def test_stale_data_never_takes_the_place_of_the_new(tmp_path):
+    write(unpack_chain(), tmp_path / "in" / "M.ONNX", lambda _: "weights.bin")
+    fuser.fuse(put(tmp_path / "in", {"M.ONNX.data": "stale"}), tmp_path / "out")
+    assert_close(run(tmp_path / "out" / "M.ONNX"), run(unpack_chain()))

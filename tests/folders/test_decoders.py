@@ -119,12 +119,38 @@ def test_each_part_with_options_of_its_own_gets_the_library(tmp_path):
         ({"model.onnx": export("optimum_whisper_merged")}, "an input such as 'encoder_hidden_states'"),
         ({"model.onnx": export("optimum_bert")}, "the model takes no cache"),
         ({"genai_config.json": builders(custom_ops_library="theirs.so")}, "genai loads only one"),
+        ({"genai_config.json": {"model": {"decoder": {"filename": "gone.onnx"}}}}, "names no model"),
+        ({"config.json": "[" * 100_000}, "not valid JSON"),
     ],
-    ids=["length", "end", "whisper", "bert", "library"],
+    ids=["length", "end", "whisper", "bert", "library", "gone", "deep"],
 )
 def test_what_genai_could_not_run_is_refused(tmp_path, files, cause):
     with pytest.raises(fuser.FuserError, match=cause):
         fuser.fuse(put(decoder(tmp_path / "in"), files), tmp_path / "out", target="fuser", genai=True)
+
+
+def test_a_refusal_of_the_cache_names_the_flag_that_was_given(tmp_path):
+    with pytest.raises(fuser.FuserError, match="which --genai implies"):
+        fuser.explain(decoder(tmp_path), genai=True, target="cuda")
+
+
+def test_what_genai_would_miss_later_is_noted(tmp_path):
+    assert "tokenizer_config.json" in fuser.explain(decoder(tmp_path), genai=True).notes[0]
+    assert not fuser.explain(put(tmp_path, {"tokenizer_config.json": {}}), genai=True).notes
+
+
+def test_a_config_keeps_whatever_text_it_has(tmp_path):
+    config = builders(log_id="\ud800")
+    fuser.fuse(
+        put(tmp_path / "in", {"model.onnx": unpack_chain(), "genai_config.json": config}), tmp_path / "out"
+    )
+    assert genai_config(tmp_path / "out") == config
+
+
+def test_a_cache_that_a_second_target_must_copy_is_noted():
+    for first, is_noted in (("fuser", True), ("onnxruntime", False)):
+        shared = fuser.fuse(export("optimum_llama"), target=first, shared_cache=True).model
+        assert any("copies it on every run" in note for note in fuser.explain(shared).notes) == is_noted
 
 
 def test_last_logits_for_genai_need_the_shared_cache(tmp_path):

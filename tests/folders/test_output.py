@@ -52,6 +52,8 @@ def test_other_bad_places_are_refused(tmp_path, source):
     refused(tmp_path, "this is a file", source, put(tmp_path, {"file": ""}) / "file")
     refused(tmp_path, "cannot go into the input", source, out, report=source / "config.json")
     refused(tmp_path, "would overwrite a file of the output", source, out, report=out / "config.json")
+    refused(tmp_path, "would overwrite a file of the output", source, out, report=out / record.NAME)
+    refused(tmp_path, "cannot have one name", source, tmp_path / "x.json", report=tmp_path / "x.json")
     refused(tmp_path, "must end in", source, out, report=out / "report.txt")
 
 
@@ -85,6 +87,14 @@ def test_a_file_that_we_did_not_write_is_never_replaced(tmp_path, source, name):
 def test_nor_is_one_that_was_edited(tmp_path, source):
     fuser.fuse(source, tmp_path / "out")
     refused(tmp_path, "has changed since", source, put(tmp_path / "out", {"config.json": "edited"}))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such names")
+@pytest.mark.parametrize("name", ["a:b.txt", "c\\..\\d"])
+def test_a_second_run_knows_its_files_by_any_name(tmp_path, source, name):
+    for text in ("first", "second"):
+        fuser.fuse(put(source, {name: text}), tmp_path / "out")
+        assert (tmp_path / "out" / name).read_text() == text
 
 
 def test_a_record_of_version_1_is_read_and_cannot_reach_outside(tmp_path, source):

@@ -30,6 +30,12 @@ def test_the_text_gives_each_model_and_then_the_totals(render):
     assert text.count("Wrote") == (render is render_summary)
 
 
+def test_a_single_model_is_not_totalled():
+    text = words(render_summary(replace(folder(), models=folder().models[:1])))
+    assert text.count("Fused 1 of 1") == 1
+    assert "config.json, tokenizer.json" in text
+
+
 def test_the_json_holds_each_models_own(tmp_path):
     data = json.loads(written(folder(), tmp_path / "folder.json"))
     assert data["counts"] == {"fused": 2, "rewritten": 0, "kept": 0, "left": 1}

@@ -35,6 +35,35 @@ def test_a_result_with_external_data_from_another_folder(tmp_path, monkeypatch, 
         fuser.session(onnx.load(tmp_path / "m.onnx", load_external_data=False))
 
 
+def test_every_function_finds_the_data_of_a_results_model(tmp_path):
+    model = fuser.fuse(unpack_chain(), tmp_path / "m.onnx", save_as_external_data=True).model
+    assert fuser.verify(unpack_chain(), model).passed
+    assert_runs(fuser.fuse(model, target="fuser").model)
+    assert_runs(fuser.unfuse(model, tmp_path / "plain.onnx", style="unpack").model)
+    assert fuser.bench(model, rounds=1, threads=1).loads
+
+
+def test_a_results_model_never_reads_the_weights_of_a_later_run(tmp_path):
+    models = [
+        fuser.fuse(unpack_chain(seed), tmp_path / "m.onnx", save_as_external_data=True).model
+        for seed in range(3)
+    ]
+    assert (tmp_path / "m.onnx.data").exists()
+    with pytest.raises(fuser.FuserError, match="has no folder"):
+        fuser.session(models[0])
+
+
+def test_a_folder_is_no_model(tmp_path):
+    with pytest.raises(fuser.FuserError, match="this is a folder"):
+        fuser.session(tmp_path)
+
+
+@pytest.mark.parametrize("depth", ["0,64", 1.5, [], [-1], None])
+def test_bench_refuses_a_bad_depth(depth):
+    with pytest.raises(fuser.FuserError, match="depth must list"):
+        fuser.bench(unpack_chain(), depth=depth)
+
+
 def test_the_copy_of_a_model_goes_with_its_session(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     session = fuser.session(unpack_chain())
@@ -59,6 +88,8 @@ def test_options_serve_several_sessions():
 
 def test_bench_takes_files_and_models_in_memory(tmp_path):
     fuser.fuse(unpack_chain(), tmp_path / "m.onnx")
-    (measurement,) = fuser.bench(unpack_chain(), tmp_path / "m.onnx", rounds=1, threads=1).measurements
+    result = fuser.bench(unpack_chain(), tmp_path / "m.onnx", rounds=1, threads=1)
+    assert str(result).endswith("Medians of 1 interleaved round, --threads 1")
+    (measurement,) = result.measurements
     assert [timing.model for timing in measurement.timings] == ["model 1", str(tmp_path / "m.onnx")]
     assert measurement.timings[0].speedup == 1

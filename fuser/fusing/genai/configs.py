@@ -17,6 +17,7 @@ from fuser.storage.faults import shown
 
 NAME = "genai_config.json"
 _LIBRARY = "custom_ops_library"
+_SETTINGS = "tokenizer_config.json"
 
 
 class Configs:
@@ -41,7 +42,8 @@ class Configs:
     def write(self, stage: Path) -> None:
         for name, config in self._configs.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
-            write_synced(stage / name, [f"{json.dumps(config, indent=4, ensure_ascii=False)}\n".encode()])
+            text = json.dumps(config, indent=4, ensure_ascii=False)
+            write_synced(stage / name, [f"{text}\n".encode(errors="backslashreplace")])
 
     def _describe(self, decoders: Sequence[Member]) -> None:
         """A config goes beside the tokenizer, where genai looks for that, and can name one decoder."""
@@ -53,6 +55,10 @@ class Configs:
             if name not in self._configs:
                 filename = member.name.removeprefix(f"{home}/")
                 self._configs[name] = describe(member.path, self._listing.root / home, filename)
+                if posixpath.join(home, _SETTINGS) not in self._listing.names:
+                    self.notes.append(
+                        f"genai's tokenizer needs a {_SETTINGS} beside {name}, which is missing"
+                    )
                 self.notes += [f"{name} runs {member.name}, one of several decoders"] if others else []
                 if "position_ids" not in self._configs[name]["model"]["decoder"]["inputs"]:
                     self.notes.append(
@@ -78,6 +84,11 @@ class Configs:
         parts = list(_parts(config["model"]))
         files = [x["filename"] for x in (decoder, *parts) if x.get("filename")]
         ours = [x for x in files if _within(home, x) in self._listing.models]
+        if not ours:
+            message = f"{shown(self._listing.root / name)}: it names no model of the folder"
+            if self._options.genai:
+                raise FuserError(f"{message}; correct it, or move it away to get a new one")
+            self.notes.append(message)
         for session in (part["session_options"] for part in parts if "session_options" in part):
             if is_our_library(session.get(_LIBRARY, "")):
                 del session[_LIBRARY]

@@ -32,7 +32,7 @@ def read_json(path: Path) -> Json:
     with blaming(path, "read it"):
         try:
             content = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InvalidModel(f"this is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise InvalidModel("this is not a JSON object")

@@ -11,7 +11,11 @@ from pathlib import Path, PurePosixPath
 from fuser.errors import FuserError
 from fuser.storage.faults import blaming, shown
 
-_DATA = re.compile(r".*\.onnx(_data(_\d+)?|(\.[0-9a-f]+)?\.data)")
+# One file for a model, or one for each tensor, under the names that torch's exporter gives them.
+_DATA = re.compile(
+    r".*\.onnx(_data(_\d+)?|(\.[0-9a-f]+)?\.data)|onnx__\w+_\d+|.+\.(weight|bias)|.*_attr__value",
+    re.IGNORECASE | re.DOTALL,
+)
 _OUR_LIBRARY = re.compile(r"libonnx_fuser\.(so|dylib|dll)")
 _CHECKPOINT = re.compile(
     r".*\.(safetensors|gguf|pt|pth|ckpt|h5|msgpack|ot|ort|tflite|mlmodel)(\.index\.json)?"
@@ -41,14 +45,13 @@ class Listing:
         """The files to copy, and the weights that no model reads. `data_files` are those that one does."""
         copied: list[str] = []
         unread: list[str] = []
-        modules = self._modules()
+        modules, beside = self._modules(), {f"{name[: -len('.onnx')]}.data" for name in self.models}
         for name in self.names:
             path = PurePosixPath(name)
             if is_model(name) or is_our_library(name) or (self.root / name).resolve() in data_files:
                 continue
-            if _DATA.fullmatch(path.name) or (
-                _CHECKPOINT.fullmatch(path.name) and path.parent not in modules
-            ):
+            is_data = _DATA.fullmatch(path.name) or name in beside
+            if is_data or (_CHECKPOINT.fullmatch(path.name) and path.parent not in modules):
                 unread.append(name)
             elif (self.root / name).is_file():
                 copied.append(name)
@@ -61,7 +64,7 @@ class Listing:
         found = set()
         for path in map(PurePosixPath, self.names):
             if path.name == "modules.json":
-                with suppress(OSError, ValueError, TypeError, KeyError):
+                with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
                     modules = json.loads((self.root / path).read_bytes())
                     found |= {path.parent / module["path"] for module in modules[1:]}
         return found

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 
 from fuser.errors import FuserError
 from fuser.io.write.atomic import write_synced
@@ -39,15 +39,15 @@ def own_files(folder: Path) -> set[str]:
         if (version := record["format_version"]) != FORMAT_VERSION:
             raise FuserError(f"{shown(path)}: its format version {version!r} needs a newer onnx-fuser")
         files = dict(record["sha256"])
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise FuserError(f"{shown(path)}: this record of an earlier run is damaged; remove it") from None
     return {name for name in files if _lies_in(folder, name) and _digest(folder / name) == files[name]}
 
 
 def _lies_in(folder: Path, name: str) -> bool:
     """As a regular file, with no link on the way."""
-    windows = PureWindowsPath(name)
-    if windows.anchor or ".." in windows.parts or PurePosixPath(name).as_posix() != name:
+    path = Path(name)
+    if path.anchor or ".." in path.parts or path.as_posix() != name:
         return False
     return (folder / name).is_file() and (folder / name).resolve() == folder.resolve() / name
 

@@ -68,7 +68,7 @@ def copy(source: Path, staged: Path) -> None:
     staged.parent.mkdir(parents=True, exist_ok=True)
     with blaming(source, "read it"):
         reader = source.open("rb")
-    with reader, staged.open("wb") as writer:
+    with reader, staged.open("xb") as writer:
         shutil.copyfileobj(reader, writer)
         writer.flush()
         os.fsync(writer.fileno())

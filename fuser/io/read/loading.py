@@ -11,7 +11,7 @@ from fuser.errors import FuserError
 from fuser.io.proto import carried
 from fuser.io.proto.serializing import UNDECLARED, to_proto
 from fuser.io.proto.walks import Tickets, every_scope, named_tensors
-from fuser.io.read import repairs, skeletons, validation
+from fuser.io.read import origins, repairs, skeletons, validation
 from fuser.io.read.adopting import Adopter
 from fuser.io.read.annotations import drop_wrong_annotations
 from fuser.io.read.external import DataFiles
@@ -37,7 +37,7 @@ def load(model_or_path: Loadable) -> Source:
     path = given if isinstance(given, Path) else None
     with blaming(path or "the model", "read it"):
         payloads: Tickets[Payload] = Tickets()
-        files = DataFiles(path)
+        files = DataFiles(path or origins.file_of(given))
         adopter = Adopter(payloads, files)
         if isinstance(given, Path):
             skeleton = skeletons.skeleton_of_file(given, payloads)

@@ -1,29 +1,32 @@
-"""The folder of each ModelProto that we hand out with external data, as a ModelProto cannot name one."""
+"""The file of each ModelProto that we hand out with external data, as a ModelProto cannot name one."""
 
 import hashlib
 from pathlib import Path
-from typing import Any
 
 import onnx
-import onnx_ir as ir
+from google.protobuf.message import EncodeError
+
+from fuser.storage.disk import DiskFile
 
 # A ModelProto takes no weak reference, so it is known again by its address and its content.
-_FOLDERS: dict[int, tuple[bytes, Path]] = {}
+_FILES: dict[int, tuple[bytes, DiskFile]] = {}
 
 
-def remember(model: onnx.ModelProto, folder: Path) -> None:
-    _FOLDERS[id(model)] = _digest(model), folder
+def remember(model: onnx.ModelProto, file: DiskFile) -> None:
+    _FILES[id(model)] = _digest(model), file
 
 
-def with_its_folder(model: Any) -> Any:
-    """As a model that finds its external data, if it is one of those."""
-    digest, folder = _FOLDERS.get(id(model), (b"", None))
-    if folder is None or not isinstance(model, onnx.ModelProto) or digest != _digest(model):
-        return model
-    found = ir.serde.deserialize_model(model)
-    for graph in (found.graph, *(function.graph for function in found.functions.values())):
-        ir.external_data.set_base_dir(graph, folder)
-    return found
+def file_of(model: object) -> Path | None:
+    """Only while both are unchanged: a later run may give the data file's name to other weights."""
+    if not isinstance(model, onnx.ModelProto) or id(model) not in _FILES:
+        return None
+    digest, file = _FILES[id(model)]
+    if not file.is_unchanged():
+        return None
+    try:
+        return file.path if digest == _digest(model) else None
+    except (ValueError, EncodeError):  # its data has been loaded into it, and is over 2 GB
+        return None
 
 
 def _digest(model: onnx.ModelProto) -> bytes:

@@ -43,6 +43,11 @@ class ShareCache(Pass):
         growing = [node for node in ours if given(node, In.PAST_LENGTHS) is None]
         if ours:
             job.findings.cache = self._survey(model, ours, stock, is_shared=job.shared_cache or not growing)
+        if not job.profile.tiled and any(not Settings.of(x).causal for x in ours if x not in growing):
+            job.findings.notes.append(
+                "the cache was shared for --target fuser, and this target copies it on every run; "
+                "fuse the original with --shared-cache instead"
+            )
         if not job.shared_cache:
             return False
         self._check_coverage(model, ours, stock)
@@ -55,8 +60,8 @@ class ShareCache(Pass):
         if not job.profile.tiled:
             job.findings.notes.append(
                 "with a shared cache on this target, positions that are padding may hold other finite "
-                "values than "
-                "in the original, and a batch above 1 takes several tokens at once only without a past"
+                "values than in the original, and a batch above 1 takes several tokens at once only "
+                "without a past"
             )
         model.metadata_props[SHARED_CACHE] = "1"
         return True

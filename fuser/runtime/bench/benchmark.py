@@ -36,9 +36,9 @@ def bench(
     """
     if not paths:
         raise FuserError("bench needs at least one model")
-    depth = [depth] if isinstance(depth, int) else depth
-    if not depth or min(depth) < 0:
-        raise FuserError(f"depth must list context lengths of zero or more, not {list(depth)}")
+    depths = np.ravel(depth)
+    if not depths.size or depths.dtype.kind not in "iu" or depths.min() < 0:
+        raise FuserError(f"depth must list context lengths of zero or more, not {depths.tolist()}")
     for name, count in (("threads", threads), ("rounds", rounds), ("prompt", prompt)):
         if count is not None and count < 1:
             raise FuserError(f"{name} must be at least 1, not {count}")
@@ -51,7 +51,7 @@ def bench(
             )
             for index, path in enumerate(paths, 1)
         ]
-        workloads = [replace(each, prompt=prompt) for each in _workloads(entrants, sorted(set(depth)))]
+        workloads = [replace(x, prompt=prompt) for x in _workloads(entrants, np.unique(depths).tolist())]
         loads = tuple(entrant.start(stack, threads) for entrant in entrants)
         measurements = [_measure(entrants, workload, rounds, turn_seconds) for workload in workloads]
         if profile:
