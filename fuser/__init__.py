@@ -1,4 +1,4 @@
-"""Collapse the dequantize chains of low-bit ONNX models into MatMulNBits nodes."""
+"""Fuse the low-bit weights and the layers of ONNX models into a few fast, checked nodes."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -40,7 +40,7 @@ def _root(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Collapse the dequantize chains of low-bit ONNX models into fast, proved MatMulNBits nodes.
+    """Fuse the low-bit weights and the layers of ONNX models into a few fast, checked nodes.
 
     Exit codes: 0 done, 1 a check failed and nothing was written, 2 bad usage or bad input.
     """
