@@ -18,6 +18,8 @@ _SYSTEM = re.compile(
 )
 _ENTRY = "RegisterCustomOps"
 _OURS = re.compile(rf"{_ENTRY}|fuser_\w+")
+# Zig's linker for macOS cannot hide its own two marks, nor new and delete, which only call malloc and free.
+_UNHIDDEN_ON_MACOS = re.compile(r"_mh_dylib_header|__dso_handle|_Z(n[aw]m|d[al]Pvm?)(St11align_val_t)?")
 
 
 def faults(library: Path) -> list[str]:
@@ -26,6 +28,7 @@ def faults(library: Path) -> list[str]:
     if isinstance(binary, lief.MachO.Binary):
         needed = [str(each.name) for each in binary.libraries if each.command != each.TYPE.ID_DYLIB]
         exported = [str(each.name).removeprefix("_") for each in binary.exported_symbols]
+        exported = [name for name in exported if not _UNHIDDEN_ON_MACOS.fullmatch(name)]
     elif isinstance(binary, lief.PE.Binary):
         needed = [str(each.name) for each in binary.imports]
         exported = [str(each.name) for each in binary.exported_functions]
