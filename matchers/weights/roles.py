@@ -8,8 +8,9 @@ import onnx_ir as ir
 from matchers.graph.dag import Dag
 from matchers.weights.consumers.use import Site
 
-Role = Literal["projection", "embedding", "head", "router", "factors"]
-"""`factors` is a table whose rows multiply the activations, as the sines and cosines of positions do."""
+Role = Literal["projection", "embedding", "head", "router", "factors", "indices"]
+"""`factors` is a table whose rows multiply the activations, as the sines and cosines of positions do.
+`indices` is one whose rows are cast to integers."""
 
 _MOVES = frozenset(
     {"Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
@@ -40,7 +41,10 @@ class Roles:
     def of(self, site: Site, n: int) -> Role:
         node = site.node
         if node.op_type == "Gather":
-            return "factors" if any(map(self._multiplies, _readers(node, _MOVES))) else "embedding"
+            readers = list(_readers(node, _MOVES))
+            if any(_makes_integers(self._dag, each) for each in readers):
+                return "indices"
+            return "factors" if any(map(self._multiplies, readers)) else "embedding"
         later = [node, *_readers(node, _ON_SCORES)]
         if self.is_last(site):
             names = [y.name or "" for each in later for y in each.outputs if y.is_graph_output()]
@@ -60,6 +64,11 @@ class Roles:
         """An embedding may be multiplied by a mask, which has no features."""
         shapes = [self._dag.shape(value) for value in node.inputs if value]
         return not any(shape is not None and (not shape or shape[-1] == 1) for shape in shapes)
+
+
+def _makes_integers(dag: Dag, node: ir.Node) -> bool:
+    dtype = dag.dtype(node.outputs[0]) if node.op_type in ("Cast", "CastLike") else None
+    return dtype is not None and dtype.is_integer()
 
 
 def _readers(start: ir.Node, through: frozenset[str]) -> Iterator[ir.Node]:

@@ -163,3 +163,23 @@ def test_rows_that_multiply_rows_are_embeddings(g, tables):
     rows = [g.Gather(g.normal(100, 64), g.input(np.arange(5))) for _ in range(tables)]
     report = fuser.explain(g.case(g.Mul(rows[0], rows[-1])).model, quantize="int4")
     assert [(each.from_float, each.bits) for each in report.weights] == [("quantized", 8)] * tables
+
+
+def test_a_table_of_indices_stays_float(g):
+    table = g.rng.integers(0, 30000, (100, 64)).astype(np.float32)
+    case = g.case(g.cast(g.Gather(table, g.input(np.arange(5))), np.int64))
+    result = fuser.fuse(case.model, quantize="int8")
+    np.testing.assert_array_equal(run(result.model, case.feeds)[0], table[:5])
+
+
+@pytest.mark.parametrize("on_a_grid", ["then_branch", "else_branch"])
+def test_the_check_tells_apart_branches_that_share_their_names(g, on_a_grid):
+    x, branches = g.x(2, 64), {}
+    for name in ("then_branch", "else_branch"):
+        matrix = np.sign(g.normal(64, 48)) if name == on_a_grid else g.normal(64, 48)
+        node = helper.make_node("MatMul", [x, g.constant(matrix)], ["product"])
+        output = helper.make_tensor_value_info("product", onnx.TensorProto.FLOAT, None)
+        branches[name] = helper.make_graph([node], name, [], [output])
+    model = g.case(g.If(g.input(np.array(True)), **branches)).model
+    result = fuser.fuse(model, quantize="int4", check=True)
+    assert sorted(each.from_float for each in result.report.weights) == ["quantized", "recovered"]

@@ -1,5 +1,6 @@
 """One weight as one node reads it. Dequantize chains and existing low-bit nodes both give this."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -9,6 +10,7 @@ import onnx_ir as ir
 from fuser.operators import Packed
 from fuser.results.report import Step
 from matchers.graph.refusals import Refusal
+from matchers.graph.scopes import all_nodes
 from matchers.weights.consumers.use import Use
 from matchers.weights.inputs import FedWeight
 from matchers.weights.weight import Match
@@ -31,12 +33,18 @@ class Candidate:
     """The time that the node takes now at one row, in the profile's unit, where that is known."""
 
 
-NodeKey = tuple[str, str | None]
+NodeKey = tuple[str, str | None, int]
 
 
-def node_key(node: ir.Node) -> NodeKey:
-    """What a node is known by in another copy of its model."""
-    return node.op_type, node.outputs[0].name if node.outputs else None
+def node_keys(model: ir.Model) -> dict[ir.Node, NodeKey]:
+    """What each node is known by in another copy of its model. Branches may share names, so those count up."""
+    keys: dict[ir.Node, NodeKey] = {}
+    seen: Counter[tuple[str, str | None]] = Counter()
+    for node in all_nodes(model):
+        name = node.op_type, node.outputs[0].name if node.outputs else None
+        keys[node] = (*name, seen[name])
+        seen[name] += 1
+    return keys
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from fuser.graph.editing import Editor, remove_dead
 from fuser.operators import infer_shapes, read_all
 from fuser.passes.base import Pass
 from fuser.passes.findings import Kernel, WeightOutcome
+from fuser.passes.weights.candidate import node_keys
 from fuser.passes.weights.decision import Context, Decision
 from fuser.passes.weights.fitting.packing import Packing
 from fuser.passes.weights.floats.policy import FloatPolicy
@@ -26,7 +27,7 @@ class FuseWeights(Pass):
 
     def run(self, model: ir.Model) -> bool:
         job, findings, types = self.job, self.job.findings, infer_shapes(model).types
-        floats = FloatPolicy("recover" not in job.skip, job.quantize, job.checked)
+        floats = FloatPolicy("recover" not in job.skip, job.quantize, node_keys(model) if job.checked else {})
         context = Context(Dag(model, types), job.profile, job.accuracy, job.spool, floats)
         decisions = decide_all(context, read_all(model, types, job.path), job.progress)
         # Writing renames what it replaces, so the reports are made first.

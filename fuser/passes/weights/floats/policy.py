@@ -1,11 +1,12 @@
 """What a run does with float matrices, and which of them `--quantize` spares."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from fuser.passes.weights.candidate import NodeKey
 from fuser.reports.phrases import counted
 from matchers.weights.roles import Role
 
@@ -14,6 +15,7 @@ _FEWEST_ELEMENTS, _NARROWEST = 1024, 16
 _SPARED: dict[Role, str] = {
     "router": "a router's rounding would choose other experts",
     "factors": "a table of factors, such as rotary positions, is no weight",
+    "indices": "a table whose rows are cast to integers is no weight",
 }
 
 
@@ -21,8 +23,8 @@ _SPARED: dict[Role, str] = {
 class FloatPolicy:
     recover: bool = False
     quantize: str | None = None
-    keeps_values: bool = False
-    """Whether each quantized matrix is also kept as floats, for a check against it."""
+    keys: Mapping[ir.Node, NodeKey] = field(default_factory=dict)
+    """Of all nodes, where each quantized matrix is also to be kept as floats, for a check against it."""
     spared: dict[ir.Node, str] = field(default_factory=dict)
     """Why each node's matrix stays float, though `quantize` is set."""
     untouched: list[tuple[ir.TensorProtocol, int]] = field(default_factory=list)

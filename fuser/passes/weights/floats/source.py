@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from fuser.passes.weights.candidate import Candidate, Origin, StandIn, node_key
+from fuser.passes.weights.candidate import Candidate, Origin, StandIn
 from fuser.passes.weights.chains import ChainSource
 from fuser.passes.weights.decision import Context
 from fuser.passes.weights.floats.corner import corner
@@ -40,7 +40,7 @@ class FloatSource(ChainSource):
         if dtype == ir.DataType.DOUBLE:
             raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
         role = self._roles.of(self._site, n)
-        worth_a_look = policy.recover and role != "factors" and is_large_enough(n, k)
+        worth_a_look = policy.recover and role not in ("factors", "indices") and is_large_enough(n, k)
         if worth_a_look and may_have_grids(corner(self._site, self.cone, use), EPSILON[dtype]):
             chain.check_batch()
             for weight in recovered(chain.original, n, k, dtype):
@@ -70,7 +70,7 @@ class FloatSource(ChainSource):
         if (result := quantized(chain.original, chain.n, chain.k, policy.bits(role), half=half)) is None:
             raise Refusal("not-finite", None, "it holds NaN or Inf")
         match = Match(result[0], dtype, dtype, dequantizer(result[0]))
-        stand_in = self._stand_in(match, use, chain.root.shape) if policy.keeps_values else None
+        stand_in = self._stand_in(match, use, chain.root.shape) if policy.keys else None
         self._found = replace(self._origin(match), from_float="quantized", error=result[1], stand_in=stand_in)
         return match
 
@@ -85,8 +85,9 @@ class FloatSource(ChainSource):
         site, reader, index = self._site, self.node, self._site.index
         if site.batch is not None and (carried := reader.inputs[index]) is not None:
             reader, index = carried.producer() or reader, 0
-        picker = None if site.route is None else node_key(next(iter(site.route.steps)))
-        return StandIn(node_key(reader), index, tensor, picker)
+        keys = self._context.floats.keys
+        picker = None if site.route is None else keys[next(iter(site.route.steps))]
+        return StandIn(keys[reader], index, tensor, picker)
 
     def _origin(self, match: Match) -> Origin:
         weight, steps = match.weight, chain_steps(self.cone, self.node)
