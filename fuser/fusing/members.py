@@ -7,6 +7,7 @@ from typing import Any
 
 from fuser import io
 from fuser.errors import FuserError
+from fuser.formats import LAST_LOGITS
 from fuser.fusing.options import Options
 from fuser.io.folders.listing import Listing
 from fuser.progress import Progress
@@ -20,6 +21,9 @@ class Member:
     data_files: frozenset[Path]
     inputs: frozenset[str]
     outputs: frozenset[str]
+    opset: int
+    last_logits: str | None
+    """The mark of an earlier `--last-logits`."""
 
     @classmethod
     def of(cls, listing: Listing, name: str) -> "Member":
@@ -29,7 +33,8 @@ class Member:
         inputs, outputs = (
             frozenset(x.name or "" for x in values) for values in (graph.inputs, graph.outputs)
         )
-        return cls(name, listing.root / name, source.data_files, inputs, outputs)
+        opset, mark = source.model.opset_imports.get("", 0), source.model.metadata_props.get(LAST_LOGITS)
+        return cls(name, listing.root / name, source.data_files, inputs, outputs, opset, mark)
 
     @property
     def data_suffix(self) -> str:

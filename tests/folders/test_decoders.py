@@ -158,6 +158,14 @@ def test_last_logits_for_genai_need_the_shared_cache(tmp_path):
         fuser.explain(put(decoder(tmp_path), {"genai_config.json": builders()}), last_logits=True)
 
 
+def test_genai_refuses_logits_that_an_earlier_run_cut_at_the_padding(tmp_path):
+    fuser.fuse(decoder(tmp_path / "in"), tmp_path / "blind", last_logits=True)
+    with pytest.raises(fuser.FuserError, match="an earlier --last-logits"):
+        fuser.explain(tmp_path / "blind", genai=True)
+    fuser.fuse(tmp_path / "in", tmp_path / "shown", last_logits=True, genai=True)
+    assert fuser.explain(tmp_path / "shown", target="fuser", last_logits=True).models
+
+
 @pytest.mark.parametrize("target", ["onnxruntime", "fuser"])
 def test_last_logits_are_those_before_the_padding(target):
     original = quantized("optimum_llama")

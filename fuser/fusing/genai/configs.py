@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from fuser.errors import FuserError
+from fuser.formats import LAST_SHOWN
 from fuser.fusing.genai.describing import CONFIG, TOKENIZER, Json, describe, read_json
 from fuser.fusing.members import Member
 from fuser.fusing.options import Options
 from fuser.io.folders.listing import Listing, is_our_library
 from fuser.io.write.atomic import write_synced
 from fuser.kernels import library
+from fuser.passes.decoding.last_logits import MASK_OPSET
 from fuser.storage.faults import shown
 
 NAME = "genai_config.json"
@@ -24,7 +26,7 @@ class Configs:
     def __init__(self, listing: Listing, decoders: Sequence[Member], options: Options) -> None:
         self.notes: list[str] = []
         self._listing, self._options = listing, options
-        self._shared = {each.name for each in decoders} if options.shared_cache else set()
+        self._decoders = {each.name: each for each in decoders}
         found = [name for name in listing.names if posixpath.basename(name) == NAME]
         self._configs = {name: read_json(listing.root / name) for name in found}
         if options.genai:
@@ -99,13 +101,23 @@ class Configs:
                         "and genai loads only one; use a stock target"
                     )
                 session[_LIBRARY] = posixpath.join(posixpath.dirname(ours[0]), library.FILE_NAME)
-        if _within(home, decoder.get("filename", "")) in self._shared:
-            config.setdefault("search", {})["past_present_share_buffer"] = True
-        elif self._options.last_logits and not self._options.shared_cache:
-            raise FuserError(
-                f"{shown(self._listing.root / name)}: genai pads a batch on the right, which --last-logits "
-                "follows only with --shared-cache; add that"
-            )
+        if member := self._decoders.get(_within(home, decoder.get("filename", ""))):
+            if self._options.shared_cache:
+                config.setdefault("search", {})["past_present_share_buffer"] = True
+            if fault := self._cuts_at_padding(member):
+                raise FuserError(f"{shown(member.path)}: genai pads a batch on the right, {fault}")
+
+    def _cuts_at_padding(self, member: Member) -> str | None:
+        """Why a short prompt would get the logits of its padding, if it would."""
+        if member.last_logits not in (None, LAST_SHOWN):
+            return "and an earlier --last-logits kept only the logits there; fuse the original instead"
+        if member.last_logits or not self._options.last_logits:
+            return None
+        if not self._options.shared_cache:
+            return "which --last-logits follows only with --shared-cache; add that"
+        if member.opset < MASK_OPSET:
+            return f"which --last-logits follows only from opset {MASK_OPSET}"
+        return None
 
 
 def _within(home: str, filename: str) -> str:

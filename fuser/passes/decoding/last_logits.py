@@ -20,6 +20,8 @@ from matchers.layers.curves import OPERATORS
 from matchers.layers.scene import Scene, op_of, operands
 from matchers.shapes.moves import TO_THE_END
 
+MASK_OPSET = 12
+"""From which ArgMax can find the last token of a mask."""
 _ROW_BY_ROW = {
     *OPERATORS,
     "Gelu",
@@ -97,7 +99,7 @@ class _Cutter:
 def _padding_mask(scene: Scene) -> ir.Value | None:
     model = scene.dag.model
     mask = next((value for value in model.graph.inputs if value.name == MASK), None)
-    if mask is None or SHARED_CACHE not in model.metadata_props or scene.dag.opset < 12:
+    if mask is None or SHARED_CACHE not in model.metadata_props or scene.dag.opset < MASK_OPSET:
         return None
     return mask if len(scene.dims(mask) or ()) == 2 else None
 
