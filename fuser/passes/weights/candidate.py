@@ -37,7 +37,7 @@ NodeKey = tuple[str, str | None, int]
 
 
 def node_keys(model: ir.Model) -> dict[ir.Node, NodeKey]:
-    """What each node is known by in another copy of its model. Branches may share names, so those count up."""
+    """What each node is known by in another copy of its model. Names that branches share count up."""
     keys: dict[ir.Node, NodeKey] = {}
     seen: Counter[tuple[str, str | None]] = Counter()
     for node in all_nodes(model):
