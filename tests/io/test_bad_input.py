@@ -72,7 +72,8 @@ def test_every_truncation_is_refused(tmp_path):
 
 def test_not_a_file(refused, tmp_path):
     refused(tmp_path / "absent.onnx", "no such file")
-    refused(write(unpack_chain(), tmp_path / "folder" / "m.onnx").parent, "folder.*'m.onnx'")
+    with pytest.raises(fuser.FuserError, match=r"folder.*'m\.onnx'"):
+        io.load(write(unpack_chain(), tmp_path / "folder" / "m.onnx").parent)
 
 
 def test_a_link_to_nothing_or_a_pipe(refused, tmp_path):
