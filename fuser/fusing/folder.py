@@ -10,7 +10,7 @@ from fuser.fusing.members import Member, decoders_among, share_out
 from fuser.fusing.model import fuse_model
 from fuser.fusing.options import Options
 from fuser.io.folders import record
-from fuser.io.folders.listing import Listing
+from fuser.io.folders.listing import Listing, is_model
 from fuser.io.folders.writing import check_apart, copy, lies_in, writing
 from fuser.kernels import library
 from fuser.reports.writing import check_report_form, check_report_path, write_report
@@ -26,6 +26,11 @@ def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResu
     listing = Listing.of(root)
     if output is not None:
         check_apart(root, listing.names, output)
+        if is_model(output.name) and not output.is_dir():
+            raise FuserError(
+                f"{shown(root)}: this is a folder, so the output must be one too; to write "
+                f"{shown(output)}, name a model file, such as {listing.models[0]!r}"
+            )
     run = _Run(listing, output, options)
     if options.report is not None:
         _check_report(Path(options.report), listing, output, run.planned)

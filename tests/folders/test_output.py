@@ -50,6 +50,7 @@ def test_other_bad_places_are_refused(tmp_path, source):
     out = tmp_path / "out"
     refused(tmp_path, "does not exist", source, out / "deeper")
     refused(tmp_path, "this is a file", source, put(tmp_path, {"file": ""}) / "file")
+    refused(tmp_path, "the output must be one too", source, tmp_path / "fused.onnx")
     refused(tmp_path, "cannot go into the input", source, out, report=source / "config.json")
     refused(tmp_path, "would overwrite a file of the output", source, out, report=out / "config.json")
     refused(tmp_path, "would overwrite a file of the output", source, out, report=out / record.NAME)
