@@ -43,13 +43,14 @@ struct Integer {
 
   // Where the codes lie close to their zero point, the two terms nearly cancel. So a sum that a float would
   // round meets the whole part of the zero point as an integer.
-  static FUSER_INLINE Floats less_zero_point(Ints sum, Floats zero, const Record& record) {
+  static FUSER_INLINE Floats less_zero_point(Ints sum, Floats zero, Floats negated_sum,
+                                             const Record& record) {
     if constexpr (Source::outgrows_floats(Planes)) {
       const Floats whole = nearest_within(zero, -128, 255);
       sum += to_ints(whole) * int32_t(record.negated_sum);
       zero -= whole;
     }
-    return fma(zero, splat(record.negated_sum), to_floats(sum));
+    return fma(zero, negated_sum, to_floats(sum));
   }
 
   template <int Rows>
@@ -88,13 +89,22 @@ struct Integer {
           Floats zeros[kWidth];
           FUSER_UNROLL
           for (int v = 0; v < kWidth; ++v) zeros[v] = source.zero(v);
-          stage(dots,
-                [&](int r, int v) FUSER_LAMBDA { return less_zero_point(whole[r][v], zeros[v], record[r]); });
+          FUSER_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            const Floats sum = splat(record[r].negated_sum);
+            stage_row(dots[r], [&](int v) FUSER_LAMBDA {
+              return less_zero_point(whole[r][v], zeros[v], sum, record[r]);
+            });
+          }
         }
-        stage(dots, [&](int r, int v) FUSER_LAMBDA {
-          const Floats scale = splat(record[r].scale);
-          return kCentresLate ? fma(dots[r][v], scale, splat(record[r].scaled_centring)) : dots[r][v] * scale;
-        });
+        // A row's numbers are read before its vectors: Clang would read them again after each pin.
+        FUSER_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Floats scale = splat(record[r].scale), centring = splat(record[r].scaled_centring);
+          stage_row(dots[r], [&](int v) FUSER_LAMBDA {
+            return kCentresLate ? fma(dots[r][v], scale, centring) : dots[r][v] * scale;
+          });
+        }
         FUSER_UNROLL
         for (int v = 0; v < kWidth; ++v) {
           const Floats scale = source.scale(v);
@@ -108,12 +118,15 @@ struct Integer {
     template <class Vector, class Step>
     static FUSER_INLINE void stage(Vector (&results)[Rows][kWidth], Step step) {
       FUSER_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        FUSER_UNROLL
-        for (int v = 0; v < kWidth; ++v) {
-          results[r][v] = step(r, v);
-          pin(results[r][v]);
-        }
+      for (int r = 0; r < Rows; ++r) stage_row(results[r], [&](int v) FUSER_LAMBDA { return step(r, v); });
+    }
+
+    template <class Vector, class Step>
+    static FUSER_INLINE void stage_row(Vector (&results)[kWidth], Step step) {
+      FUSER_UNROLL
+      for (int v = 0; v < kWidth; ++v) {
+        results[v] = step(v);
+        pin(results[v]);
       }
     }
   };
