@@ -37,7 +37,8 @@ def run_tool(tool: str, path: Path) -> tuple[int, int]:
     if tool != OURS:
         model = PEERS[tool](path)
         return fused_nodes(model) - fused_nodes(ir.load(path)), stored_bytes(model)
-    result = fuser.fuse(path)
+    # The manifest counts chains, and not the weights that an exporter has folded already.
+    result = fuser.fuse(path, skip="recover")
     verification = fuser.verify(path, result.model)
     if not verification.passed:
         raise fuser.CheckError(verification.summary)

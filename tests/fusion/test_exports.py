@@ -21,12 +21,17 @@ def feed(value, rng):
     return (rng.integers(0, 256, shape) if dtype.kind == "i" else rng.standard_normal(shape)).astype(dtype)
 
 
+def recovered(result):
+    """Some exporters fold their smaller weights to float."""
+    return sum(weight.from_float == "recovered" for weight in result.report.weights)
+
+
 def check(path, entry, target):
     model, rng = onnx.load(path), np.random.default_rng(0)
     case = Case(model, {value.name: feed(value, rng) for value in model.graph.input})
     result = preserved(case, target=target)
     report = result.report
-    assert report.count("fused") == entry["fusable"]
+    assert report.count("fused") - recovered(result) == entry["fusable"]
     assert report.count("kept") + report.count("rewritten") == entry["already_fused"]
     reasons = [weight.reason.code for weight in report.weights if weight.reason]
     assert reasons == ["scales-along-n"] * (entry["chains"] - entry["fusable"])
@@ -36,7 +41,9 @@ def check(path, entry, target):
 
 @pytest.mark.parametrize("name", MANIFEST)
 def test_regression_exports(name, target):
-    assert_settled(check(EXPORTS / name, MANIFEST[name], target), target=target)
+    result = check(EXPORTS / name, MANIFEST[name], target)
+    assert not recovered(result)
+    assert_settled(result, target=target)
 
 
 def test_all_283_chains_of_the_full_set(shared_models, subtests):
@@ -44,6 +51,8 @@ def test_all_283_chains_of_the_full_set(shared_models, subtests):
     manifest = json.loads((folder / "manifest.json").read_text())
     assert sum(entry["fusable"] for entry in manifest.values()) == 283
     # The others are copies, which the test above covers.
+    folded = 0
     for name in sorted(manifest.keys() - MANIFEST.keys()):
         with subtests.test(name):
-            check(folder / name, manifest[name], "onnxruntime")
+            folded += recovered(check(folder / name, manifest[name], "onnxruntime"))
+    assert folded == 16
