@@ -36,6 +36,8 @@ class _Choice:
             if self.insists:
                 raise SystemExit(f"Zig is missing: pip install '{compilers.ZIG}'")
             return self.settings
+        if not (self.insists or compilers.zig_runs(program, self.zig_for)):
+            return self.settings  # the package still installs, without the library
         return self.settings | _defining(compilers.zig_definitions(program, self.zig_for))
 
 

@@ -27,8 +27,17 @@ def system_compiler() -> list[str] | None:
 
 def _suffices(command: list[str]) -> bool:
     runtime = [] if sys.platform == "darwin" else ["-static-libstdc++", "-static-libgcc"]
+    return _builds_the_probe([*command, *runtime])
+
+
+def zig_runs(program: Path, target: Platform) -> bool:
+    """It only compiles. Linking would first build Zig's runtime, which takes a minute."""
+    return _builds_the_probe([str(program), "c++", "-target", target.zig_target, "-c"])
+
+
+def _builds_the_probe(command: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
-        arguments = ["-std=c++17", *runtime, str(_HERE / "probe.cpp"), "-o", str(Path(folder, "probe"))]
+        arguments = ["-std=c++17", str(_HERE / "probe.cpp"), "-o", str(Path(folder, "probe"))]
         try:
             return subprocess.run([*command, *arguments], capture_output=True).returncode == 0
         except OSError:
