@@ -18,6 +18,7 @@ def checkout(monkeypatch):
     monkeypatch.setattr(backend, "this_platform", lambda: HOST)
     monkeypatch.setattr(backend.base, "build_wheel", lambda folder, settings, metadata: settings)
     monkeypatch.setattr(compilers, "zig_program", lambda: Path("/zig"))
+    monkeypatch.setattr(compilers, "zig_runs", lambda program, target: program == Path("/zig"))
     monkeypatch.setenv("CXX", "/nonexistent")
 
 
@@ -62,6 +63,12 @@ def test_absent_zig_is_an_error_only_if_it_was_asked_for(monkeypatch):
     assert defined("FUSER_ZIG") is None
     with pytest.raises(SystemExit, match="Zig is missing"):
         defined("FUSER_ZIG", platform="macos-arm64")
+
+
+def test_a_zig_that_does_not_run_is_used_only_if_it_was_asked_for(monkeypatch):
+    monkeypatch.setattr(compilers, "zig_program", lambda: Path("/broken"))
+    assert defined("FUSER_ZIG") is None
+    assert defined("FUSER_ZIG", compiler="zig") == "/broken"
 
 
 def test_a_named_platform_sets_the_target_and_the_tag():
