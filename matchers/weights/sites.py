@@ -11,7 +11,7 @@ from matchers.graph.dag import CODE_TYPES, Dag, Depends
 from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.weights.consumers import CONSUMERS
 from matchers.weights.consumers.use import OUTPUT, Site
-from matchers.weights.routes import Route, find_routes
+from matchers.weights.routes import Route
 from matchers.weights.screening import near_storage, worth_matching
 
 _READING_STACKS = frozenset({("", "MatMul"), ("", "Gemm"), ("", "Einsum"), ("com.microsoft", "FusedMatMul")})
@@ -20,12 +20,12 @@ _READING_STACKS = frozenset({("", "MatMul"), ("", "Gemm"), ("", "Einsum"), ("com
 _UNPACKING_DEPTH = 12
 
 
-def find_sites(dag: Dag) -> list[Site]:
+def find_sites(dag: Dag, routes: Mapping[ir.Value, Route]) -> list[Site]:
     """Every node input that may be a low-bit weight, be its reader supported or not, and every stored float
     that a consumer reads as its weight. In running order.
     """
     sites: list[Site] = []
-    scaled, routes = _under_input_scales(dag), find_routes(dag)
+    scaled = _under_input_scales(dag)
     for node in dag.ordered(dag.graph):
         if node.outputs and dag.is_stored(node.outputs[0]):
             sites.extend(

@@ -40,7 +40,7 @@ def decide_all(
     jobs: defaultdict[ir.Value, list[Task]] = defaultdict(list)
     for weights in existing:
         jobs[origin(weights[0].b)].append(weights)
-    sites = find_sites(dag)
+    sites = find_sites(dag, context.routes)
     roles = Roles(dag, sites)
     if not (context.floats.recover or context.floats.quantize):
         sites = [site for site in sites if not site.is_float]

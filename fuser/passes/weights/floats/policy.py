@@ -19,6 +19,11 @@ _SPARED: dict[Role, str] = {
 }
 
 
+def bits_for(role: Role, quantize: str | None) -> int:
+    """Every token passes through the embedding and the head, and 4 bits there cost most."""
+    return 4 if quantize == "int4" and role == "projection" else 8
+
+
 @dataclass(frozen=True)
 class FloatPolicy:
     recover: bool = False
@@ -29,10 +34,6 @@ class FloatPolicy:
     """Why each node's matrix stays float, though `quantize` is set."""
     untouched: list[tuple[ir.TensorProtocol, int]] = field(default_factory=list)
     """What `quantize` would take if it were set, and in how many bits under int4."""
-
-    def bits(self, role: Role) -> int:
-        """Every token passes through the embedding and the head, and 4 bits there cost most."""
-        return 4 if self.quantize == "int4" and role == "projection" else 8
 
     def reason_to_spare(self, role: Role, n: int, k: int) -> str | None:
         tiny = n * k < _FEWEST_ELEMENTS or min(n, k) < _NARROWEST

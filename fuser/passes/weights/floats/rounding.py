@@ -1,7 +1,5 @@
 """Quantizes a float matrix without data: each block takes the scale that leaves it the least error."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from matchers.lazy.evaluate import slabs
@@ -43,7 +41,7 @@ def quantized(rows: Rows, n: int, k: int, bits: int, *, half: bool) -> tuple[Wei
     return Weight(codes, bits, BLOCK, scale, zero), (error / total) ** 0.5 if total else 0.0
 
 
-def dequantizer(weight: Weight) -> Callable[[Window], Array]:
+def dequantizer(weight: Weight) -> Rows:
     def rows(window: Window) -> Array:
         zero, scale = (per_column(window.of(x), weight.group, weight.k) for x in (weight.zero, weight.scale))
         return np.asarray((window.of(weight.codes) - zero) * scale)

@@ -10,6 +10,7 @@ from fuser.passes.weights.candidate import Candidate, Origin, StandIn
 from fuser.passes.weights.chains import ChainSource
 from fuser.passes.weights.decision import Context
 from fuser.passes.weights.floats.corner import corner
+from fuser.passes.weights.floats.policy import bits_for
 from fuser.passes.weights.floats.rounding import dequantizer, quantized
 from fuser.passes.weights.steps import chain_steps, codes_of
 from matchers.graph.constants import stored_tensor
@@ -52,7 +53,7 @@ class FloatSource(ChainSource):
                 not policy.reason_to_spare(role, n, k)
                 and (tensor := stored_tensor(codes_of(self.cone))) is not None
             ):
-                policy.untouched.append((tensor, replace(policy, quantize="int4").bits(role)))
+                policy.untouched.append((tensor, bits_for(role, "int4")))
             raise Refusal("non-linear", None, "its values lie on no grid")
         yield self._candidate(use, self._quantized(chain, use, role))
 
@@ -66,8 +67,8 @@ class FloatSource(ChainSource):
         if reason := policy.reason_to_spare(role, chain.n, chain.k):
             raise Refusal("target", None, reason)
         chain.check_batch()
-        half = dtype == ir.DataType.FLOAT16
-        if (result := quantized(chain.original, chain.n, chain.k, policy.bits(role), half=half)) is None:
+        bits, half = bits_for(role, policy.quantize), dtype == ir.DataType.FLOAT16
+        if (result := quantized(chain.original, chain.n, chain.k, bits, half=half)) is None:
             raise Refusal("not-finite", None, "it holds NaN or Inf")
         match = Match(result[0], dtype, dtype, dequantizer(result[0]))
         stand_in = self._stand_in(match, use, chain.root.shape) if policy.keys else None
