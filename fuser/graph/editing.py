@@ -223,6 +223,18 @@ def remove_dead(replaced: Iterable[ir.Node], orphans: Iterable[ir.Value] = ()) -
             del item.graph.initializers[item.name]
 
 
+def drop_empty_inputs(model: ir.Model) -> None:
+    """No node ends in an empty input afterwards, as onnxruntime's optimizer can crash on one.
+
+    Models come with them, and inlining makes one of each argument that a call leaves out.
+    """
+    for node in (node for graph in (model.graph, *model.functions.values()) for node in graph.all_nodes()):
+        # A Loop has to list its count and its condition, even where it carries nothing.
+        least = 2 if (node.domain, node.op_type) == ("", "Loop") else 0
+        while len(node.inputs) > least and node.inputs[-1] is None:
+            node.resize_inputs(len(node.inputs) - 1)
+
+
 def drop_unused_imports(model: ir.Model, domains: Iterable[str]) -> None:
     inner = [node for function in model.functions.values() for node in function.all_nodes()]
     for domain in set(domains) - {node.domain for node in (*all_nodes(model), *inner)}:
