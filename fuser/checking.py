@@ -1,6 +1,7 @@
 """What `fuse --check` does with a result before it is written."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ class Check:
     report: Report
     options: dict[str, Any]
     """The keywords of `verify`."""
+    others: Sequence[Path] = ()
+    """The other models of its folder. One of them may be its encoder."""
     verification: Verification | None = field(default=None, init=False)
 
     def __call__(self, staged: Path) -> None:
