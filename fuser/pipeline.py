@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.graph.editing import constant_initializers, drop_empty_inputs
+from fuser.graph.editing import constant_initializers, tidy
+from fuser.operators import OPERATORS
 from fuser.passes.base import Job, Pass
 from fuser.passes.combine import CombineNodes
 from fuser.passes.decoding.last_logits import KeepLastLogits
@@ -70,7 +71,7 @@ def run(model: ir.Model, job: Job) -> Report:
         for kind in PASSES:
             if kind.name not in job.skip and kind not in settled:
                 settled = {kind} if kind(job)(model).modified else settled | {kind}
-    drop_empty_inputs(model)
+    tidy(model, OPERATORS)
     return last_report(before, model, job)
 
 

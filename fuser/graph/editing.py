@@ -1,7 +1,7 @@
 """Adds nodes and constants to a model under fresh names, in forms that its opset allows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -223,12 +223,17 @@ def remove_dead(replaced: Iterable[ir.Node], orphans: Iterable[ir.Value] = ()) -
             del item.graph.initializers[item.name]
 
 
-def drop_empty_inputs(model: ir.Model) -> None:
-    """No node ends in an empty input afterwards, as onnxruntime's optimizer can crash on one.
+def tidy(model: ir.Model, operators: Container[tuple[str, str]]) -> None:
+    """The last edit of every run. The function that spelled out one of `operators` goes with its last call.
 
-    Models come with them, and inlining makes one of each argument that a call leaves out.
+    No node ends in an empty input afterwards, as onnxruntime's optimizer can crash on one. Models come with
+    them, and inlining makes one of each argument that a call leaves out.
     """
-    for node in (node for graph in (model.graph, *model.functions.values()) for node in graph.all_nodes()):
+    nodes = [node for graph in (model.graph, *model.functions.values()) for node in graph.all_nodes()]
+    for key in model.functions.keys() - {node.op_identifier() for node in nodes}:
+        if key[:2] in operators:
+            del model.functions[key]
+    for node in nodes:
         # A Loop has to list its count and its condition, even where it carries nothing.
         least = 2 if (node.domain, node.op_type) == ("", "Loop") else 0
         while len(node.inputs) > least and node.inputs[-1] is None:

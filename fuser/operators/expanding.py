@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fuser import operators
 from fuser.errors import FuserError
 from fuser.formats import DOMAIN
-from fuser.graph.editing import Editor, drop_empty_inputs, drop_unused_imports, remove_dead
+from fuser.graph.editing import Editor, drop_unused_imports, remove_dead, tidy
 from fuser.graph.inlining import functions_holding, inline
 from fuser.graph.opsets import raise_opset
 from fuser.operators import infer_shapes
@@ -30,8 +30,8 @@ def expand_all(model: ir.Model, style: str, spool: Spool, path: Path | None) -> 
     separate_composites(model)
     layers = expand_layers(model, foreign=model.opset_imports.get("", 0) >= 11)
     count = _expand_weights(model, style, spool, path)
+    tidy(model, operators.OPERATORS)
     drop_unused_imports(model, [MICROSOFT, DOMAIN])
-    drop_empty_inputs(model)
     return count, layers
 
 

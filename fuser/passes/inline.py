@@ -1,11 +1,19 @@
-"""Inlines the local functions that stand between a low-bit weight and its consumer, or that hold a layer."""
+"""Inlines the local functions that stand between a low-bit weight and its consumer, or that hold a layer.
+
+A function that spells out an operator with a kernel is never inlined, as the runtime does not run its body.
+"""
 
 import onnx_ir as ir
+import onnxruntime
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from fuser.graph.inlining import functions_holding, inline
 from fuser.operators import is_layer, is_packed
+from fuser.operators.operator import MICROSOFT
 from fuser.passes.base import Pass
 from fuser.storage.tensors import every_graph
+from fuser.targets import Profile
+from fuser.targets.versions import is_newer
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.layers.norm import REDUCTIONS
@@ -21,14 +29,15 @@ class InlineFunctions(Pass):
     name = "inline"
 
     def run(self, model: ir.Model) -> bool:
-        if inlined := _inline_weight_functions(model):
+        kept = _with_kernels(model, self.job.profile)
+        if inlined := _inline_weight_functions(model, kept):
             self.job.findings.notes.append(
                 f"local functions inlined, as they hold or read low-bit weights: {', '.join(inlined)}"
             )
         wants_layers = not self.job.skip >= {"norm", "activation", "rotary", "attention"}
         nodes = (node for graph in every_graph(model) for node in graph)
         has_layers = wants_layers and any(node.op_type in _IN_LAYERS or is_layer(node) for node in nodes)
-        layered = _inline_all(model) if model.functions and (has_layers or self.job.quantize) else []
+        layered = _inline_all(model, kept) if has_layers or self.job.quantize else []
         if layered:
             self.job.findings.notes.append(
                 f"local functions inlined, to find the layers in them: {len(layered)}"
@@ -36,7 +45,25 @@ class InlineFunctions(Pass):
         return bool(inlined or layered)
 
 
-def _inline_all(model: ir.Model) -> list[ir.OperatorIdentifier]:
+def _with_kernels(model: ir.Model, profile: Profile) -> set[ir.OperatorIdentifier]:
+    """The functions that have the name of one of the runtime's operators.
+
+    They stay in the model, where a release that lacks the kernel falls back on them.
+    """
+    named = {key for key in model.functions if key[0] in ("", MICROSOFT)}
+    if not named or not profile.runtime.startswith("onnxruntime"):
+        return {key for key in named if key[0] == MICROSOFT and key[1] in profile.operators}
+    installed = {
+        (kernel.domain, kernel.op_name)
+        for kernel in get_all_opkernel_def()
+        if kernel.version_range[0] <= model.opset_imports.get(kernel.domain, 1) <= kernel.version_range[1]
+    }
+    # Another provider, or a later release, may have any operator of its maker's domain.
+    has_more = profile.runtime != "onnxruntime" or is_newer(profile.release, onnxruntime.__version__)
+    return {key for key in named if key[:2] in installed or (has_more and key[0] == MICROSOFT)}
+
+
+def _inline_all(model: ir.Model, kept: set[ir.OperatorIdentifier]) -> list[ir.OperatorIdentifier]:
     """A layer may be spread over many functions, and any of them may read a float matrix."""
     imports = dict(model.opset_imports)
     for function in model.functions.values():
@@ -45,8 +72,8 @@ def _inline_all(model: ir.Model) -> list[ir.OperatorIdentifier]:
             for domain, version in function.opset_imports.items()
         ):
             return []
-    chosen = list(model.functions)
-    if _size(model, model.graph, {}) > _MOST_NODES:
+    chosen = [key for key in model.functions if key not in kept]
+    if not chosen or _size(model, model.graph, dict.fromkeys(kept, 1)) > _MOST_NODES:
         return []
     inline(model, chosen)
     return chosen
@@ -66,12 +93,12 @@ def _size(model: ir.Model, graph: ir.Graph, known: dict[ir.OperatorIdentifier, i
     return total
 
 
-def _inline_weight_functions(model: ir.Model) -> list[str]:
+def _inline_weight_functions(model: ir.Model, kept: set[ir.OperatorIdentifier]) -> list[str]:
     """Gives their names. One body serves every call, while each call has a weight of its own."""
     inlined: list[str] = []
-    while model.functions:
+    while others := model.functions.keys() - kept:
         dag = Dag(model, {})
-        calls = [node for node in dag.graph if node.op_identifier() in model.functions]
+        calls = [node for node in dag.graph if node.op_identifier() in others]
         coded = _from_codes(dag, calls)
         holders = functions_holding(model, _has_codes)
         wanted = {
