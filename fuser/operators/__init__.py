@@ -77,7 +77,7 @@ OPERATORS: Mapping[tuple[str, str], Operator] = {
         *others.OPERATORS,
     )
 }
-_RULES = {key: operator.infer for key, operator in OPERATORS.items() if operator.infer is not None}
+_RULES = {**others.RULES, **{key: each.infer for key, each in OPERATORS.items() if each.infer is not None}}
 
 
 def operator_of(node: ir.Node) -> Operator | None:

@@ -82,6 +82,14 @@ def of_declaration(value: ir.Value) -> Fact:
     return Fact(dtype, checked_dims([dim if isinstance(dim, int) else None for dim in value.shape]))
 
 
+def declared_names(value: ir.Value) -> list[str | None]:
+    return [None if isinstance(dim, int) else dim.value for dim in value.shape or ()]
+
+
+def open_axes(fact: Fact) -> list[int]:
+    return [axis for axis, size in enumerate(fact.dims or ()) if not isinstance(size, int)]
+
+
 def of_type_proto(proto: onnx.TypeProto, names: Names) -> Fact:
     if proto.WhichOneof("value") is None:
         return UNKNOWN

@@ -1,4 +1,6 @@
-"""The type and shape of every value, from the graph's inputs and tensors alone, never from value_info.
+"""The type and shape of every value, from the graph's inputs and tensors.
+
+value_info is often stale, so it is read only for an operator that we do not know.
 
 onnx's own pass stops at the first fused operator, needs the model serialized, and makes a dimension of
 each element of a long vector. So the graph is walked here, and onnx is asked about one node at a time.
@@ -17,7 +19,7 @@ from matchers.shapes import facts, sizes
 from matchers.shapes.call import Call, Rules
 from matchers.shapes.equations import Equation, solve
 from matchers.shapes.facts import UNKNOWN, Fact
-from matchers.shapes.nodes import constant, infer_node
+from matchers.shapes.nodes import constant, infer_node, is_known
 from matchers.shapes.sizes import Dim, Size
 
 Inputs = Sequence[Fact | None]
@@ -69,13 +71,11 @@ def ordinary_shapes(model: ir.Model, rules: Rules) -> Shapes:
     """
     solved: dict[Any, Size] = {}
     shapes = infer_shapes(model, rules)
-    for _ in range(_SOLVING_ROUNDS):
+    for done in range(_SOLVING_ROUNDS):
         before, solved = solved, solve(shapes.equations, solved)
-        if solved == before and (before or not shapes.equations):
+        if done and solved == before:
             break
         shapes = _inferred(model, _Shared(rules, solved, ordinary=True))
-        if not solved:
-            break
     return shapes
 
 
@@ -87,7 +87,7 @@ def _inferred(model: ir.Model, shared: "_Shared") -> Shapes:
     key = shared.ordinary, *shared.given.items()
     if key not in cached[1]:
         walk = _Walk(model, model.opset_imports, {}, shared)
-        walk.graph(model.graph, [shared.named(facts.of_declaration(x), x.shape) for x in model.graph.inputs])
+        walk.graph(model.graph, [shared.declared(x) for x in model.graph.inputs])
         if len(cached[1]) > _SOLVING_ROUNDS:
             cached[1].popitem()
         cached[1][key] = Shapes(walk.known, tuple(shared.equations))
@@ -106,6 +106,7 @@ def _state(model: ir.Model) -> list[Any]:
         state += [(value, facts.of_declaration(value)) for value in graph.inputs]
         state += [(value, value.const_value) for value in graph.initializers.values()]
         state += [(n.op_identifier(), n.inputs, n.outputs, *n.attributes.values()) for n in graph]
+        state += [(y.dtype, y.shape and y.shape.dims) for n in graph if n.domain for y in n.outputs]
         state.extend(graph.outputs)
     return state
 
@@ -116,22 +117,49 @@ class _Shared:
         self.rules = rules
         self.equations: dict[Equation, None] = {}
         self.given = given
-        self._values = 0
+        self._places: dict[ir.Value, int] = {}
+        self._namesakes: dict[str, Dim] = {}
         self.results: dict[Hashable, Sequence[Fact]] = {}
         self.depth = 0
         self.nodes_in_calls = 0
 
-    def named(self, fact: Fact, declared: ir.Shape | None = None) -> Fact:
+    def named(self, value: ir.Value, fact: Fact, names: Sequence[str | None] = ()) -> Fact:
         """With a symbol for each size that is not known. Symbols are numbered by their value's place."""
-        self._values += 1
+        place = self._places.setdefault(value, len(self._places) + 1)
         if fact.dims is None or not any(dim is None for dim in fact.dims):
             return fact
 
         def new(axis: int) -> Dim:
-            name = None if declared is None else getattr(declared[axis], "value", None)
-            return sizes.substituted(sizes.symbol((self._values, axis), name), self.given)
+            return sizes.substituted(sizes.symbol((place, axis), names[axis] if names else None), self.given)
 
         return fact._replace(dims=tuple(new(i) if dim is None else dim for i, dim in enumerate(fact.dims)))
+
+    def declared(self, value: ir.Value) -> Fact:
+        """Of an input of the model, which a runtime holds to its declaration."""
+        names = facts.declared_names(value)
+        fact = self.named(value, facts.of_declaration(value), names)
+        for name, size in zip(names, fact.dims or (), strict=False):
+            if name:
+                self._namesakes.setdefault(name, size)
+        return fact
+
+    def opaque(self, value: ir.Value, inputs: Inputs) -> Fact:
+        """Of an unknown operator's output, whose declared type and rank are believed.
+
+        So are its sizes in ordinary use, but for numbers that date from before an axis was made dynamic.
+        """
+        fact = facts.of_declaration(value)
+        if fact.dims is None:
+            return fact
+        if not self.ordinary:
+            return fact._replace(dims=(None,) * len(fact.dims))
+        names = facts.declared_names(value)
+        dims = [self._namesakes.get(name or "", size) for name, size in zip(names, fact.dims, strict=True)]
+        for given in inputs:
+            stale = facts.open_axes(given or UNKNOWN)
+            if len(stale) > len(facts.open_axes(fact)):
+                dims = [None if i in stale and isinstance(x, int) else x for i, x in enumerate(dims)]
+        return fact._replace(dims=tuple(dims))
 
 
 class _Walk:
@@ -163,7 +191,7 @@ class _Walk:
             for index, value in enumerate(node.outputs):
                 fact = outputs[index] if index < len(outputs) else UNKNOWN
                 # The outputs of a call are remembered for all equal calls, so no symbol arises inside one.
-                known[value] = fact if self._in_call else self._shared.named(fact)
+                known[value] = fact if self._in_call else self._shared.named(value, fact)
         self._shared.depth -= 1
         return [known.get(value, UNKNOWN) for value in graph.outputs]
 
@@ -182,19 +210,23 @@ class _Walk:
         if attrs and next(bodies(node), None) is not None:
             return self._control_flow(node, attrs, [fact or UNKNOWN for fact in inputs])
         version = self._opsets.get(node.domain, 0)
+        function = self._model.functions.get(node.op_identifier())
+        if node.domain and function is None and not is_known(node, version, self._shared.rules):
+            return [self._shared.opaque(value, inputs) for value in node.outputs]
         used = tuple(value.name != "" for value in node.outputs)
         key = node.op_identifier(), version, tuple(map(attribute_key, attrs.values())), tuple(inputs), used
         if key not in self._shared.results:
-            function = self._model.functions.get(node.op_identifier())
             values = {name: attr.value for name, attr in attrs.items()}
             call = Call(
                 node.op_type, values, inputs, len(node.outputs), self._shared.equations, self._shared.ordinary
             )
-            self._shared.results[key] = (
-                infer_node(node, attrs, call, version, self._shared.rules)
-                if function is None
-                else self._call(function, attrs, inputs)
-            )
+            found: Sequence[Fact] = []
+            # A runtime that has a kernel for a function's name runs that, and not the body.
+            if function is None or (node.domain, node.op_type) in self._shared.rules:
+                found = infer_node(node, attrs, call, version, self._shared.rules)
+            if function is not None and not found:
+                found = self._call(function, attrs, inputs)
+            self._shared.results[key] = found
         return self._shared.results[key]
 
     def _call(self, function: ir.Function, attrs: Attributes, inputs: Inputs) -> Sequence[Fact]:

@@ -46,6 +46,10 @@ def infer_node(
     return [with_items(call, output, outputs[:index]) for index, output in enumerate(outputs)]
 
 
+def is_known(node: ir.Node, version: int, rules: Rules) -> bool:
+    return (node.domain, node.op_type) in rules or schema_of(node.domain, node.op_type, version) is not None
+
+
 def constant(attrs: Mapping[str, ir.Attr]) -> Fact:
     for attr in attrs.values():
         if attr.type == ir.AttributeType.TENSOR:

@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from fuser import io
-from fuser.operators import infer_shapes
+from fuser.operators import infer_shapes, ordinary_shapes
 from matchers.shapes import inference
 from tests.io.models import info, model_of, node, session, tensor, unpack_chain
 
@@ -15,8 +15,8 @@ EXPORTS = sorted((Path(__file__).parents[2] / "onnx_models" / "exports").glob("*
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
-def types_of(model):
-    found = infer_shapes(io.load(model).model).types
+def types_of(model, infer=infer_shapes):
+    found = infer(io.load(model).model).types
     return {
         value.name: (dtype, None if shape is None else [getattr(dim, "value", dim) for dim in shape])
         for value, (dtype, shape) in found.items()
@@ -44,12 +44,25 @@ def test_agrees_with_what_onnxruntime_computes(path):
         assert all(dim == size for dim, size in zip(dims, array.shape, strict=True) if isinstance(dim, int))
 
 
-def test_value_info_is_never_trusted():
+def test_value_info_is_not_read_for_a_known_operator():
+    model = model_of(
+        [node("NonZero", "x", "a"), node("Neg", "a", "y")], [info("x", [2])], [info("y", None, 7)]
+    )
+    model.graph.value_info.append(info("a", [1, 2], 7))
+    assert types_of(model)["y"] == (ir.DataType.INT64, [1, None])
+
+
+@pytest.mark.parametrize(
+    ("declared", "ordinary"),
+    [(["n", 8], ["n", 8]), (["other", -1], [None, None]), ([1, 8], [None, 8]), ([2, "n", 4], [2, "n", 4])],
+)
+def test_an_unknown_operator_has_its_declared_rank_and_in_ordinary_use_its_sizes(declared, ordinary):
     nodes = [node("Mystery", "x", "a", domain="com.example"), node("Cast", "a", "y", to=HALF)]
-    model = model_of(nodes, [info("x", [2])], [info("y", [2], HALF)])
-    model.graph.value_info.append(info("a", [2]))
-    types = types_of(model)
-    assert (types["a"], types["y"]) == ((None, None), (HALF, None))
+    model = model_of(nodes, [info("x", ["n", 8])], [info("y", None, HALF)])
+    assert types_of(model)["y"] == (HALF, None)
+    model.graph.value_info.append(info("a", declared))
+    assert types_of(model)["a"] == (FLOAT, [None] * len(declared))
+    assert types_of(model, ordinary_shapes)["y"] == (HALF, ordinary)
 
 
 def test_through_fused_operators():

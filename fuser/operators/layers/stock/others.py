@@ -1,10 +1,14 @@
-"""Operators that onnxruntime's optimizer writes, and of which we only need the shapes."""
+"""Operators of onnxruntime of which we only need the shapes."""
+
+from dataclasses import replace
 
 import onnx_ir as ir
 
-from fuser.operators.operator import MICROSOFT, Operator
-from matchers.shapes.call import Call, Unknown
-from matchers.shapes.facts import Fact
+from fuser.operators.operator import MICROSOFT, Operator, like_input
+from matchers.shapes import sizes
+from matchers.shapes.arithmetic import ARITHMETIC
+from matchers.shapes.call import Call, Rule, Rules, Unknown
+from matchers.shapes.facts import Dims, Fact
 
 
 def _fused_matmul(call: Call) -> list[Fact]:
@@ -28,7 +32,93 @@ def _embed_layer_norm(call: Call) -> list[Fact]:
     return [rows, Fact(ir.DataType.INT32, (batch,)), rows]
 
 
+def _like_standard(op: str, typed_by: int = 0) -> Rule:
+    """A standard operator with something fused into it that changes no size."""
+    return lambda call: [
+        Fact(call.input(typed_by).dtype, dims) for dims in ARITHMETIC[op](replace(call, op=op))
+    ]
+
+
+def _state(call: Call, index: int, dims: Dims) -> Fact:
+    """The state after the last token, or after each of the last few. Input `index` is the one before."""
+    window, past = call.attrs.get("state_window", 0), call.input(index)
+    dims = (window, *dims) if window else dims
+    if past.dims is not None:
+        dims = tuple(call.same(*pair) for pair in zip(dims, past.dims, strict=True))
+    return Fact(past.dtype or call.input(0).dtype, dims)
+
+
+def _causal_conv(call: Call) -> list[Fact]:
+    attrs, dims = call.attrs, call.dims()
+    if attrs.get("input_channels") or attrs.get("state_length") or attrs.get("state_channels_last", -1) >= 0:
+        raise Unknown  # Only the CUDA kernel has these.
+    width = sizes.multiply(sizes.subtract(call.dims(1)[-1], 1), attrs.get("dilation", 1))
+    tail = (dims[0], width, *dims[2:]) if attrs.get("channels_last") else (*dims[:-1], width)
+    return [*like_input(call), _state(call, 3, tail)]
+
+
+def _linear_attention(call: Call) -> list[Fact]:
+    (batch, tokens, width), heads, states = call.dims(), call.attrs["q_num_heads"], call.attrs["kv_num_heads"]
+    key_size, value_size = sizes.quotient(width, heads), sizes.quotient(call.dims(2)[2], states)
+    result = batch, tokens, sizes.multiply(max(heads, states), value_size)
+    return [Fact(call.input(0).dtype, result), _state(call, 3, (batch, states, key_size, value_size))]
+
+
+def _gated_delta_net(call: Call) -> list[Fact]:
+    """Without values, the first input holds them too, and only the state tells the heads."""
+    state = Fact(ir.DataType.FLOAT, call.input(6).dims)
+    result = call.dims(2) if call.has(2) else (*call.dims()[:-1], *call.dims(6)[1:3])
+    if not call.has(6):
+        state = state._replace(dims=(None, *result[-2:], call.dims()[-1]))
+    return [Fact(call.input(0).dtype, result), state]
+
+
+def _group_router(call: Call) -> list[Fact]:
+    scores = sizes.product(call.dims()[:-1]), call.dims(1)[0]
+    return [Fact(call.input(0).dtype, scores), *[Fact(ir.DataType.FLOAT, scores)] * 2]
+
+
+def _decoder_masked_attention(call: Call) -> list[Fact]:
+    """It only takes a cache that it shares with its result."""
+    batch, tokens, width = call.dims()
+    if not call.has(2):
+        width = sizes.quotient(width, 3)
+    elif len(values := call.dims(2)) == 3:
+        width = values[2]
+    else:
+        width = sizes.multiply(values[1], values[3])
+    dtype = call.input(0).dtype
+    caches = [Fact(dtype, call.input(index).dims) for index in (5, 6)]
+    weights = Fact(dtype, (batch, call.attrs["num_heads"], tokens, None))
+    return [Fact(dtype, (batch, tokens, width)), *caches, weights]
+
+
+def _swiglu(call: Call) -> list[Fact]:
+    *lead, width = call.dims()
+    return [Fact(call.input(0).dtype, (*lead, width if call.has(1) else sizes.quotient(width, 2)))]
+
+
 OPERATORS = (
     Operator(MICROSOFT, "FusedMatMul", _fused_matmul),
     Operator(MICROSOFT, "EmbedLayerNormalization", _embed_layer_norm),
 )
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("GatedAdd", "GatedRMSNorm", "MRotaryEmbedding", "MoE", "QMoE"), like_input),
+    "DynamicQuantizeMatMul": _like_standard("MatMul"),
+    "MatMulIntegerToFloat": _like_standard("MatMul", typed_by=2),
+    "FusedConv": _like_standard("Conv"),
+    "FusedGemm": _like_standard("Gemm"),
+    "CausalConvWithState": _causal_conv,
+    "LinearAttention": _linear_attention,
+    "LinearAttentionGate": lambda call: like_input(call) * 2,
+    "GatedDeltaNet": _gated_delta_net,
+    "MoEGroupRouter": _group_router,
+    "DecoderMaskedMultiHeadAttention": _decoder_masked_attention,
+    "SwiGLU": _swiglu,
+    "MatMulPacked": lambda call: [Fact(call.input(0).dtype, (*call.dims()[:-1], call.attrs["N"]))],
+    "MatMulBlockQuantizedFp4Weight": lambda call: [
+        Fact(call.input(0).dtype, (*call.dims()[:-1], call.dims(1)[0]))
+    ],
+}
+RULES: Rules = {(MICROSOFT, name): rule for name, rule in _RULES.items()}
+"""These are not in the registry, as we cannot tell which of their inputs are weights."""
