@@ -22,6 +22,15 @@ DTYPE_NAMES = {
 }
 
 
+ZERO_OUTSIDE = "zero_outside"
+"""The attribute with which TiledGather does what GatherBlockQuantized always does."""
+
+
+def gives_zeros_outside(node: ir.Node) -> bool:
+    """Whether the node looks rows up, and gives zeros for an index that is out of range."""
+    return node.op_type == "GatherBlockQuantized" or node.attributes.get_int(ZERO_OUTSIDE, 0) == 1
+
+
 class Arrays(NamedTuple):
     """A weight with MatMulNBits' layouts and meaning."""
 

@@ -8,7 +8,7 @@ from fuser.graph.editing import Patch, data_type
 from fuser.operators.checks import Checker
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.gather_block_quantized import INDEX_TYPES
-from fuser.operators.lowbit.packed import Packed
+from fuser.operators.lowbit.packed import ZERO_OUTSIDE, Packed, gives_zeros_outside
 from fuser.operators.lowbit.tiled import FLOATS, members_of, read_layout, read_widths, tiled_form
 from fuser.operators.operator import WeightOperator
 from matchers.shapes.call import Call
@@ -24,6 +24,8 @@ def read(check: Checker) -> tuple[Packed, ...]:
     check.typed("indices", indices, INDEX_TYPES)
     if (number := check.integer("output_type", int(ir.DataType.FLOAT))) not in FLOATS:
         check.fail("attribute output_type", "1 (float32) or 10 (float16)", number)
+    if (flag := check.integer(ZERO_OUTSIDE, 0)) not in (0, 1):
+        check.fail(f"attribute {ZERO_OUTSIDE}", "0 or 1", flag)
     return members_of(
         check, layout, widths, tiled_form("gather", layout, ir.DataType(number), blob), indices, blob
     )
@@ -32,7 +34,9 @@ def read(check: Checker) -> tuple[Packed, ...]:
 def emit(
     patch: Patch, weight: ir.Value, indices: ir.Value, layout: TileLayout, rows: int, dtype: str
 ) -> ir.Node:
+    """An index that is out of range does what it did in the node that is replaced."""
     attributes = {**layout.attributes(), "N": [rows], "output_type": int(data_type(dtype))}
+    attributes |= {ZERO_OUTSIDE: 1} if gives_zeros_outside(patch.anchor) else {}
     node = patch.node(OPERATOR.name, [weight, indices], attributes, domain=DOMAIN)
     # onnxruntime infers no type for this operator where the indices are a scalar, or of unknown rank.
     node.outputs[0].dtype = data_type(dtype)

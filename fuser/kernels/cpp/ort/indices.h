@@ -8,13 +8,15 @@ namespace fuser::ort {
 
 class Indices {
  public:
-  // Refuses the tensor unless each of its values names one of `limit` things.
-  Indices(const Tensor& tensor, int64_t limit)
+  // If `strict`, refuses the tensor unless each of its values names one of `limit` things.
+  Indices(const Tensor& tensor, int64_t limit, bool strict = true)
       : bytes_(static_cast<const uint8_t*>(tensor.data)), wide_(tensor.type == kInt64), limit_(limit) {
     if (!wide_ && tensor.type != kInt32) throw Error("indices must be int32 or int64");
-    for (int64_t i = 0, count = tensor.shape.count(); i < count; ++i)
+    for (int64_t i = 0, count = tensor.shape.count(); strict && i < count; ++i)
       in_range("an index", stored(i), -limit, limit - 1);
   }
+
+  bool names_one(int64_t i) const { return -limit_ <= stored(i) && stored(i) < limit_; }
 
   // From 0. It stays in range even if the caller's buffer changes during the run.
   int64_t operator[](int64_t i) const { return (stored(i) % limit_ + limit_) % limit_; }

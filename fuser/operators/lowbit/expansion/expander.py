@@ -1,7 +1,7 @@
 """Chooses the chain for each weight, and puts it in the node's place.
 
 MatMulNBits(A, ...)                 ->  MatMul(A, weight) [-> Add(bias)]
-GatherBlockQuantized(..., indices)  ->  Gather(weight, indices)
+GatherBlockQuantized(..., indices)  ->  Gather(weight, indices), with zeros for an index out of range
 """
 
 from collections.abc import Callable, Hashable
@@ -14,7 +14,7 @@ from fuser.graph.editing import Editor, Patch
 from fuser.operators.checks import Checker
 from fuser.operators.lowbit.expansion import any_table, chains, quantized
 from fuser.operators.lowbit.geometry import Geometry, geometry
-from fuser.operators.lowbit.packed import Packed
+from fuser.operators.lowbit.packed import Packed, gives_zeros_outside
 from fuser.storage.spool import Spool
 from matchers.graph.constants import constant_tensor
 from matchers.graph.dag import Types
@@ -22,6 +22,7 @@ from matchers.graph.naming import describe
 
 T = TypeVar("T")
 QDQ_OPSET = 21
+INT64 = ir.DataType.INT64
 
 
 def check_supported(packed: Packed, types: Types) -> None:
@@ -45,8 +46,10 @@ def opset_needed(packed: Packed, types: Types, style: str) -> int:
     )
     if style == "qdq" or nibble_inputs:
         return QDQ_OPSET
-    # 13 brought bfloat16; 11, negative indices; 10, Mod and Slice's inputs.
-    return 13 if packed.form.dtype == "bfloat16" else 11 if packed.form.op == "gather" else 10
+    # 16 brought bfloat16 to Where, and 13 to the rest; 11, negative indices; 10, Mod and Slice's inputs.
+    if packed.form.dtype == "bfloat16":
+        return 16 if packed.form.op == "gather" else 13
+    return 11 if packed.form.op == "gather" else 10
 
 
 class Expander:
@@ -65,7 +68,15 @@ class Expander:
         return product if bias is None else patch.op("Add", product, bias)
 
     def lookup(self, patch: Patch, packed: Packed) -> ir.Value:
-        return _heir(patch, packed, self._gather(patch, packed))
+        table, axis, rank = self._table(patch, packed)
+        if not gives_zeros_outside(packed.node):
+            return _heir(patch, packed, patch.op("Gather", table, packed.input, axis=axis))
+        indices = patch.retype(packed.input, Checker(packed.node, self._types).dtype(packed.input), INT64)
+        below, above, zero = (patch.scalar(number, INT64) for number in (-packed.n - 1, packed.n, 0))
+        inside = patch.op("And", patch.op("Greater", indices, below), patch.op("Less", indices, above))
+        rows = patch.op("Gather", table, patch.op("Where", inside, indices, zero), axis=axis)
+        inside = patch.unsqueeze(inside, range(axis + 1 - rank, 0)) if axis + 1 < rank else inside
+        return patch.op("Where", inside, _heir(patch, packed, rows), patch.scalar(0, packed.dtype))
 
     def rows(self, patch: Patch, packed: Packed) -> ir.Value:
         """The weight as [n, k] floats, of a node without g_idx."""
@@ -89,17 +100,13 @@ class Expander:
         )
         return patch.op("MatMul", source, weight)
 
-    def _gather(self, patch: Patch, packed: Packed) -> ir.Value:
-        axis = 0
-        if (stored := self._quantized(patch, packed, block_axis=1)) is not None:
-            table = quantized.dequantize(patch, packed, stored)
-        elif packed.plain and (not packed.form.variable or self._has_matmul_layout(packed)):
-            table = self._unpacked(patch, packed)
-        else:
-            shape = geometry(Checker(packed.node, self._types))
-            assert isinstance(shape, Geometry)
-            table, axis = any_table.dequantize(patch, packed, shape, self._qdq), shape.gather_axis
-        return patch.op("Gather", table, packed.input, axis=axis)
+    def _table(self, patch: Patch, packed: Packed) -> tuple[ir.Value, int, int]:
+        """As floats, with the axis that is indexed and the number of axes."""
+        if packed.plain and (not packed.form.variable or self._has_matmul_layout(packed)):
+            return self.rows(patch, packed), 0, 2
+        shape = geometry(Checker(packed.node, self._types))
+        assert isinstance(shape, Geometry)
+        return any_table.dequantize(patch, packed, shape, self._qdq), shape.gather_axis, len(shape.dims)
 
     def _quantized(self, patch: Patch, packed: Packed, block_axis: int) -> quantized.Stored | None:
         if not self._takes_qdq(packed) or not quantized.suits(packed):

@@ -1,4 +1,6 @@
 // ai.fuser::TiledGather reads embedding rows out of a tiled weight.
+#include <cstring>
+
 #include "ort/definition.h"
 #include "ort/indices.h"
 #include "ort/tiled_weight.h"
@@ -16,7 +18,9 @@ class Gather {
   static constexpr Parameter kOutputs[] = {{"Y", kAnyType, kVariadic}};
 
   explicit Gather(const Attributes& attributes)
-      : weight_(attributes), kernels_(default_isa().kernels.product) {
+      : weight_(attributes),
+        kernels_(default_isa().kernels.product),
+        zero_outside_(attributes.flag("zero_outside")) {
     weight_.expect_outputs(attributes.output_count());
     if (weight_.widths.size() != 1)
       throw Error("N must have one entry, got " + to_string(weight_.widths.size()));
@@ -30,7 +34,7 @@ class Gather {
   void compute(const Call& call) const {
     const uint8_t* weight = weight_.bytes(call.input(0));
     const Tensor given = call.input(1);
-    const Indices indices(given, weight_.columns);
+    const Indices indices(given, weight_.columns, !zero_outside_);
     const int64_t k = weight_.layout.k, count = given.shape.count();
     Shape shape = given.shape;
     shape.dims[shape.rank++] = k;
@@ -40,7 +44,12 @@ class Gather {
     const Results y{result.data, type_ == kFloat16};
     for_rows(call.executor(), count, k, [&](Range some) {
       for (int64_t i = some.begin; i < some.end; ++i) {
-        kernels_.gather(weight_.layout, weight, indices[i], from(y, i * k));
+        const Results row = from(y, i * k);
+        if (indices.names_one(i)) {
+          kernels_.gather(weight_.layout, weight, indices[i], row);
+        } else {
+          std::memset(row.data, 0, k * real_bytes(row.half));
+        }
       }
     });
   }
@@ -57,6 +66,7 @@ class Gather {
  private:
   TiledWeight weight_;
   const ProductKernels& kernels_;
+  bool zero_outside_;
   ElementType type_;
 };
 
