@@ -10,6 +10,7 @@ __all__ = [
     "LAST_LOGITS",
     "LAST_SHOWN",
     "SHARED_CACHE",
+    "UNPADDED_DISTANCES",
     "ZERO_POINTS",
     "is_block_size",
 ]
@@ -18,6 +19,8 @@ DOMAIN = "ai.fuser"
 """Of our own operators."""
 SHARED_CACHE, LAST_LOGITS = "ai.fuser.shared_cache", "ai.fuser.last_logits"
 """In the metadata of a model that was written with --shared-cache, or with --last-logits."""
+UNPADDED_DISTANCES = "ai.fuser.unpadded_distances"
+"""In the metadata of a decoder that --genai changed, so that padding inside its past is no distance."""
 LAST_SHOWN = "shown"
 """The value of LAST_LOGITS, and not "1", where the position is each row's last that its mask shows."""
 ZERO_POINTS = ("none", "packed", "float")

@@ -11,6 +11,7 @@ from fuser.fusing.model import fuse_model
 from fuser.fusing.options import Options
 from fuser.io.folders import record
 from fuser.io.folders.listing import Listing, is_model
+from fuser.io.folders.ownership import Ownership
 from fuser.io.folders.writing import check_apart, copy, lies_in, writing
 from fuser.kernels import library
 from fuser.reports.writing import check_report_form, check_report_path, write_report
@@ -18,8 +19,6 @@ from fuser.results.folder import FolderReport, FolderResult
 from fuser.results.report import Report
 from fuser.results.verification import Verification
 from fuser.storage.faults import shown
-
-_MOST_NAMES = 4
 
 
 def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResult:
@@ -35,10 +34,10 @@ def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResu
     if options.report is not None:
         _check_report(Path(options.report), listing, output, run.planned)
     if output is None:
-        run.fuse_models(None)
+        run.fuse_models()
     else:
-        with writing(output, run.planned) as stage:
-            run.fuse_models(stage)
+        with writing(output, run.origin(), run.planned) as (stage, ownership):
+            run.fuse_models(stage, ownership)
             for name, source in run.copies.items():
                 copy(source, stage / name)
             run.configs.write(stage)
@@ -52,13 +51,13 @@ class _Run:
     """All that can be refused before the work is refused when this is made."""
 
     def __init__(self, listing: Listing, output: Path | None, options: Options) -> None:
-        self._root, self._output = listing.root, output
+        self._listing, self._output = listing, output
         self._is_for_genai = options.genai
         members = [Member.of(listing, name) for name in listing.models]
         decoders = decoders_among(members, options)
         self._work = list(share_out(options, members, decoders))
         self.configs = Configs(listing, decoders, options)
-        copied, self._unread = listing.companions({path for each in members for path in each.data_files})
+        copied, self._left_out = listing.companions({path for each in members for path in each.data_files})
         self.copies = {name: listing.root / name for name in copied if name not in self.configs.names}
         if options.profile.tiled and output is not None:
             for member in members:
@@ -68,17 +67,23 @@ class _Run:
         self._reports: list[Report] = []
         self.verifications: dict[str, Verification] = {}
 
-    def fuse_models(self, stage: Path | None) -> None:
-        for member, options, _ in self._work:
-            staged = stage and stage / member.name
-            if staged is not None:
-                staged.parent.mkdir(parents=True, exist_ok=True)
-            self._fuse(member, staged, options)
+    def origin(self) -> record.Origin:
+        read = [name for name in self._listing.names if name not in self._left_out]
+        return record.Origin.of(self._listing.root, read)
 
-    def _fuse(self, member: Member, staged: Path | None, options: Options) -> None:
+    def fuse_models(self, stage: Path | None = None, ownership: Ownership | None = None) -> None:
+        for member, options, _ in self._work:
+            staged, suffix = stage and stage / member.name, member.data_suffix
+            if staged is not None and ownership is not None:
+                staged.parent.mkdir(parents=True, exist_ok=True)
+                suffix = ownership.data_suffix(member.name, suffix)
+            self._fuse(member, staged, options, suffix)
+
+    def _fuse(self, member: Member, staged: Path | None, options: Options, suffix: str) -> None:
         """Keeps only the findings, so that memory and temporary files are those of one model."""
+        others = [other.path for other, _, _ in self._work if other is not member]
         try:
-            result = fuse_model(member.path, staged, options, member.data_suffix)
+            result = fuse_model(member.path, staged, options, suffix, others)
         except FuserError as error:
             message = str(error)
             if place := self._place(member.name):
@@ -105,16 +110,13 @@ class _Run:
             for member, _, flags in self._work
             if flags
         ]
-        if self._unread and self._output is not None:
-            more = len(self._unread) - _MOST_NAMES
-            names = ", ".join(self._unread[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
-            notes.append(f"not copied, as no ONNX model reads these weights: {names}")
         return FolderReport(
-            str(self._root),
+            str(self._listing.root),
             self._place(),
             tuple(self._reports),
             tuple(sorted([*self.copies, *self.configs.names])) if self._output else (),
             (*notes, *self.configs.notes),
+            {k: v for k, v in self._left_out.items() if k not in self.copies} if self._output else {},
         )
 
 

@@ -1,7 +1,7 @@
 """Fuses one model: load, passes, checks, save."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from os import PathLike
@@ -33,8 +33,13 @@ class FuseResult:
 
 
 def fuse_model(
-    given: io.Loadable, output: Path | None, options: Options, data_suffix: str = ".data"
+    given: io.Loadable,
+    output: Path | None,
+    options: Options,
+    data_suffix: str = ".data",
+    others: Sequence[Path] = (),
 ) -> FuseResult:
+    """`others` are the other models of its folder."""
     if output is not None:
         io.check_output(output)
     if options.report is not None:
@@ -51,7 +56,7 @@ def fuse_model(
             f"--strict: {counted(left, 'low-bit weight')} left unfused, so nothing was written", found
         )
 
-    checker = Check(given, job, found, options.limits)
+    checker = Check(given, job, found, options.limits, others)
     save = partial(
         io.save,
         source.model,

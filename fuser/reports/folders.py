@@ -6,8 +6,16 @@ from pathlib import PurePath
 
 from fuser.reports import account
 from fuser.results.account import Storage
-from fuser.results.folder import FolderReport
+from fuser.results.folder import FolderReport, Omission
 from fuser.results.report import Report
+
+_OMISSIONS: dict[Omission, str] = {
+    "checkpoint": "the checkpoint's own weights",
+    "stale-data": "data that no model reads",
+    "library": "our library, which no model here needs",
+    "hidden": "hidden",
+    "link": "links back to a folder above",
+}
 
 
 def name_in(folder: FolderReport, model: Report) -> str:
@@ -54,3 +62,9 @@ def loading(folder: FolderReport) -> list[tuple[str, str, bool]]:
     if any(path.name == "genai_config.json" for path in copies):
         lines.insert(0, ("genai", "onnxruntime-genai finds it through genai_config.json", False))
     return lines
+
+
+def left_out(folder: FolderReport) -> list[str]:
+    """A line for each reason, with every name."""
+    groups = {why: [x for x in folder.left_out if folder.left_out[x] == why] for why in _OMISSIONS}
+    return [f"{_OMISSIONS[why]}: {', '.join(names)}" for why, names in groups.items() if names]

@@ -69,13 +69,14 @@ def _folder(folder: FolderReport, name: str) -> list[str]:
         tag("li", tag("a", path, href=f"#{key}"), f" {phrases.headline(model)}") for key, path, model in named
     ]
     copied = tag("p", f"Copied: {', '.join(folder.copied)}", class_="muted") if folder.copied else ""
+    files = [copied, *(tag("p", f"Left out, {line}", class_="muted") for line in folders.left_out(folder))]
     return [
         _header(whole, name),
         _totals(whole),
         _storage(whole),
         _loading(folders.loading(folder)),
         _remarks(replace(whole, weights=())),
-        _section("models", phrases.counted(len(named), "model"), [tag("ul", *links, class_="card"), copied]),
+        _section("models", phrases.counted(len(named), "model"), [tag("ul", *links, class_="card"), *files]),
         *(
             tag("div", *_model(replace(model, library=None), path, f"{key}-"), id=key, class_="model")
             for key, path, model in named

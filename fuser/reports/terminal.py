@@ -90,6 +90,7 @@ def each_model(
         yield title(whole)
         yield from sizes(whole)
     yield field("copied", phrases.some(report.copied))
+    yield from (field("left out", line) for line in folders.left_out(report))
     yield from (field("note", note, "cyan") for note in report.notes)
 
 

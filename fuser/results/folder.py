@@ -1,10 +1,13 @@
 """The report of a run on a folder. Its fields are the JSON form's, so they only ever grow."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from fuser.results.report import Report, Status
 from fuser.results.verification import Verification
+
+Omission = Literal["checkpoint", "stale-data", "library", "hidden", "link"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class FolderReport:
     copied: tuple[str, ...] = ()
     """The other files of the output, by their paths inside it."""
     notes: tuple[str, ...] = ()
+    left_out: Mapping[str, Omission] = field(default_factory=dict, hash=False)
+    """Each file or folder of the input that the output lacks, and why."""
 
     def count(self, status: Status) -> int:
         return sum(model.count(status) for model in self.models)

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 from fuser.io.folders import curtain
+from fuser.io.folders.record import Origin
 from fuser.io.folders.writing import writing
 
 EFFECTS = {"mkdir", "link", "rename", "replace", "unlink", "rmdir", "fsync"}
@@ -26,7 +27,7 @@ def fill(folder, files):
 
 
 def write_folder(out, files):
-    with writing(out, {}) as stage:
+    with writing(out, Origin("place", "content", frozenset()), {}) as (stage, _):
         fill(stage, files)
 
 

@@ -35,12 +35,27 @@ def test_every_model_is_fused_and_no_stale_weights_are_copied(tmp_path):
         str(tmp_path / "out" / name) for name in ("a.onnx", "onnx/b.onnx")
     ]
     assert result.report.copied == ("config.json", "tokenizer/vocab.txt", "voices/one.bin")
-    assert all(name in result.report.notes[0] for name in stale)
+    assert result.report.left_out.keys() == {*stale, ".git"}
     assert {name: found.passed for name, found in result.verifications.items()} == {
         "a.onnx": True,
         "onnx/b.onnx": True,
     }
     assert steps == sorted(steps) and steps[-1] == (200, 200)
+
+
+@pytest.mark.parametrize("form", ["json", "html"])
+def test_assets_are_copied_and_all_that_is_not_is_listed(tmp_path, form):
+    assets = ["voices/af.pt", "speakers.safetensors", "scaler.h5", "vad.ort", "model_stats.pt", "lm.gguf"]
+    weights = [f"model-{shard:05}-of-00012.safetensors" for shard in range(1, 13)]
+    weights += ["model.safetensors.index.json", "pytorch_model.fp16.bin", "tf_model.h5", "rust_model.ot"]
+    weights += ["flax_model.msgpack", "onnx/diffusion_pytorch_model.safetensors"]
+    expected = dict.fromkeys(weights, "checkpoint") | {"onnx/.env": "hidden", "c.onnx_data": "stale-data"}
+    source = put(two_models(tmp_path / "in"), dict.fromkeys([*assets, *expected], "x"))
+    report = fuser.fuse(source, tmp_path / "out", report=tmp_path / f"report.{form}").report
+    assert set(visible(tmp_path / "out")) == {*WRITTEN, *assets}
+    assert report.left_out == expected
+    for text in (str(report), (tmp_path / f"report.{form}").read_text("utf-8")):
+        assert all(name in text for name in expected)
 
 
 def test_a_hugging_face_snapshot_becomes_plain_files(tmp_path):
@@ -50,7 +65,7 @@ def test_a_hugging_face_snapshot_becomes_plain_files(tmp_path):
         (tmp_path / "blobs" / str(index)).write_bytes(content)
         link(snapshot / name, tmp_path / "blobs" / str(index))
     link(snapshot / "onnx" / "up", snapshot)
-    fuser.fuse(snapshot, tmp_path / "out")
+    assert fuser.fuse(snapshot, tmp_path / "out").report.left_out == {"onnx/up": "link"}
     assert set(visible(tmp_path / "out")) == WRITTEN
     assert not any(path.is_symlink() for path in (tmp_path / "out").rglob("*"))
     assert_fused(snapshot, tmp_path / "out")
@@ -73,7 +88,7 @@ def test_the_layers_after_a_sentence_transformer_keep_their_weights(tmp_path):
 def test_the_library_goes_beside_each_model_that_may_need_it(tmp_path):
     fuser.fuse(two_models(tmp_path / "in"), tmp_path / "tiled", target="fuser")
     assert set(visible(tmp_path / "tiled")) == {*WRITTEN, FILE_NAME, f"onnx/{FILE_NAME}"}
-    fuser.fuse(tmp_path / "tiled", tmp_path / "stock")
+    assert fuser.fuse(tmp_path / "tiled", tmp_path / "stock").report.left_out[FILE_NAME] == "library"
     assert set(visible(tmp_path / "stock")) == WRITTEN
 
 
@@ -122,7 +137,7 @@ def test_a_broken_link_is_refused(tmp_path):
 @pytest.mark.parametrize("name", ["onnx__MatMul_123", "model.embed_tokens.weight", "a.data"])
 def test_data_files_of_an_earlier_export_are_stale(tmp_path, name):
     source = put(two_models(tmp_path / "in"), {name: "x", "iris.data": "x"})
-    assert name in fuser.fuse(source, tmp_path / "out").report.notes[0]
+    assert fuser.fuse(source, tmp_path / "out").report.left_out == {name: "stale-data"}
     assert set(visible(tmp_path / "out")) == {*WRITTEN, "iris.data"}
 
 

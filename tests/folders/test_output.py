@@ -1,5 +1,6 @@
 """The output is whole or absent, the input is never touched, and other people's files stay."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,10 @@ import pytest
 
 import fuser
 from fuser.io.folders import curtain, record
+from fuser.kernels.library import FILE_NAME
 from tests.folders.building import link, put, two_models, visible
 from tests.folders.interrupter import NEW, OLD, THEIRS, write_folder
-from tests.io.models import contents, unpack_chain
+from tests.io.models import assert_close, contents, run, unpack_chain, write
 
 HERE = Path(__file__).parent
 
@@ -71,7 +73,8 @@ def test_a_second_run_replaces_only_what_the_first_wrote(tmp_path, source, monke
     monkeypatch.chdir(out)
     fuser.fuse(source, ".", target="fuser")
     (out / "tokenizer/vocab.txt").write_text("edited")
-    smaller = put(tmp_path / "smaller", {"a.onnx": unpack_chain(2)})
+    shutil.rmtree(source)
+    smaller = put(source, {"a.onnx": unpack_chain(2)})
     fuser.fuse(smaller, ".")
     fuser.fuse(smaller, tmp_path / "fresh")
     kept = {name: text.encode() for name, text in {**theirs, "tokenizer/vocab.txt": "edited"}.items()}
@@ -98,6 +101,80 @@ def test_a_second_run_knows_its_files_by_any_name(tmp_path, source, name):
         assert (tmp_path / "out" / name).read_text() == text
 
 
+def test_each_input_keeps_its_own_results_in_one_output(tmp_path):
+    out, files = tmp_path / "out", {"config.json": "shared"}
+    first, second = (put(tmp_path / x, {f"{x}.onnx": unpack_chain(), f"{x}.txt": x, **files}) for x in "ab")
+    for source in (first, second):
+        fuser.fuse(source, out, target="fuser")
+    before = visible(out)
+    assert before.keys() == {"a.onnx", "a.txt", "b.onnx", "b.txt", "config.json", FILE_NAME}
+    assert str(tmp_path) not in (out / record.NAME).read_text()
+    for source, left in ((first, {"b.txt", "config.json", FILE_NAME}), (second, set())):
+        for name in (f"{source.name}.txt", "config.json"):
+            (source / name).unlink()
+        fuser.fuse(source, out)
+        assert visible(out).keys() == {"a.onnx", "b.onnx", *left}
+
+
+@pytest.mark.parametrize(
+    "files", [{"a.onnx": unpack_chain(2)}, {"c.onnx": unpack_chain(), "config.json": ""}]
+)
+def test_another_input_cannot_take_a_name(tmp_path, source, files):
+    fuser.fuse(source, tmp_path / "out")
+    refused(tmp_path, "written from another input", put(tmp_path / "other", files), tmp_path / "out")
+
+
+def test_an_input_that_was_moved_is_the_same_one(tmp_path, source):
+    fuser.fuse(source, tmp_path / "out", target="fuser")
+    fuser.fuse(source.rename(tmp_path / "moved"), tmp_path / "out")
+    fuser.fuse(tmp_path / "moved", tmp_path / "fresh")
+    assert visible(tmp_path / "out") == visible(tmp_path / "fresh")
+
+
+@pytest.mark.parametrize("name", ["kept.onnx", "backup", ".hidden"])
+def test_a_copy_of_a_model_keeps_its_data_until_it_is_gone(tmp_path, source, name):
+    out = tmp_path / "out"
+    fuser.fuse(source, out)
+    first, kept = visible(out).keys(), shutil.copy(out / "onnx/b.onnx", out / "onnx" / name)
+    write(unpack_chain(2), source / "onnx" / "b.onnx", lambda _: "other.bin")
+    (source / "onnx" / "weights.bin").unlink()
+    for _ in range(2):
+        fuser.fuse(source, out)
+        assert_close(run(kept), run(unpack_chain(1)))
+        assert_close(run(out / "onnx/b.onnx"), run(unpack_chain(2)))
+    kept.unlink()
+    fuser.fuse(source, out)
+    assert visible(out).keys() == first
+
+
+def test_an_edited_model_keeps_its_data_when_the_input_drops_it(tmp_path, source):
+    fuser.fuse(source, tmp_path / "out")
+    with (tmp_path / "out/onnx/b.onnx").open("ab") as file:
+        file.write(b"\x32\x04mine")  # a doc string
+    shutil.rmtree(source / "onnx")
+    fuser.fuse(source, tmp_path / "out")
+    assert_close(run(tmp_path / "out/onnx/b.onnx"), run(unpack_chain(1)))
+
+
+def test_a_run_on_one_file_takes_no_data_from_another_model(tmp_path, source):
+    out = tmp_path / "out" / "onnx"
+    fuser.fuse(source, out.parent)
+    refused(tmp_path, "the weights of 'b.onnx' are in this file", unpack_chain(), out / "b.onnx.data")
+    kept = shutil.copy(out / "b.onnx", out / "b.bak")
+    fuser.fuse(unpack_chain(2), out / "b.onnx", save_as_external_data=True)
+    assert_close(run(kept), run(unpack_chain(1)))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_record_of_another_input_is_carried_on(tmp_path, source, version):
+    text = (HERE / "data" / f"record_v{version}.json").read_text().replace("notes.txt", "model.onnx")
+    out = put(tmp_path / "out", {"old/model.onnx": "old", record.NAME: text})
+    for _ in range(2):
+        fuser.fuse(source, out)
+        assert (out / "old/model.onnx").read_text() == "old"
+    assert [*record.read(out)[0].sha256] == ["old/model.onnx"]
+
+
 def test_a_record_of_version_1_is_read_and_cannot_reach_outside(tmp_path, source):
     text = (HERE / "data" / "record_v1.json").read_text()
     out = put(tmp_path / "out", {"old/notes.txt": "old", record.NAME: text})
@@ -106,7 +183,7 @@ def test_a_record_of_version_1_is_read_and_cannot_reach_outside(tmp_path, source
     put(tmp_path, {"notes.txt": "old", f"second/{record.NAME}": text.replace("old/", "../")})
     fuser.fuse(source, tmp_path / "second")
     assert (tmp_path / "notes.txt").exists()
-    refused(tmp_path, "needs a newer", source, put(out, {record.NAME: {"format_version": 2}}))
+    refused(tmp_path, "needs a newer", source, put(out, {record.NAME: {"format_version": 3}}))
     refused(tmp_path, "damaged", source, put(out, {record.NAME: "[]"}))
 
 

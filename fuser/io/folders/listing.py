@@ -3,12 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from fuser.errors import FuserError
+from fuser.results.folder import Omission
 from fuser.storage.faults import blaming, shown
 
 # One file for a model, or one for each tensor, under the names that torch's exporter gives them.
@@ -17,9 +18,11 @@ _DATA = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _OUR_LIBRARY = re.compile(r"libonnx_fuser\.(so|dylib|dll)")
+# The names under which transformers, diffusers and optimum save a model for another runtime.
 _CHECKPOINT = re.compile(
-    r".*\.(safetensors|gguf|pt|pth|ckpt|h5|msgpack|ot|ort|tflite|mlmodel)(\.index\.json)?"
-    r"|(pytorch|openvino)_\w*model.*\.(bin|xml)(\.index\.json)?"
+    r"(model.*\.(safetensors|gguf)|(diffusion_)?pytorch_model.*\.(bin|safetensors)|tf_model.*\.h5"
+    r"|(diffusion_)?flax_model.*\.msgpack|rust_model\.ot|openvino_\w*model.*\.(bin|xml)"
+    r"|consolidated.*\.(pth|safetensors)|model\.(pt|pth|ckpt))(\.index(\.\w+)?\.json)?"
 )
 
 
@@ -29,10 +32,14 @@ class Listing:
 
     root: Path
     names: tuple[str, ...]
+    passed_over: Mapping[str, Omission]
+    """What was not even looked into."""
 
     @classmethod
     def of(cls, root: Path) -> "Listing":
-        listing = cls(root, tuple(path.relative_to(root).as_posix() for path in _walk(root, ())))
+        found = {path.relative_to(root).as_posix(): why for path, why in _walk(root, ())}
+        names = tuple(name for name, why in found.items() if why is None)
+        listing = cls(root, names, {name: why for name, why in found.items() if why is not None})
         if not listing.models:
             raise FuserError(f"{shown(root)}: this folder and its subfolders hold no .onnx file")
         return listing
@@ -41,23 +48,28 @@ class Listing:
     def models(self) -> list[str]:
         return [name for name in self.names if is_model(name)]
 
-    def companions(self, data_files: Collection[Path]) -> tuple[list[str], list[str]]:
-        """The files to copy, and the weights that no model reads. `data_files` are those that one does."""
+    def companions(self, data_files: Collection[Path]) -> tuple[list[str], dict[str, Omission]]:
+        """The files to copy, and those that are left out. `data_files`, which models read, are neither."""
         copied: list[str] = []
-        unread: list[str] = []
+        left_out: dict[str, Omission] = {}
         modules, beside = self._modules(), {f"{name[: -len('.onnx')]}.data" for name in self.models}
-        for name in self.names:
+        for name in (*self.names, *self.passed_over):
             path = PurePosixPath(name)
-            if is_model(name) or is_our_library(name) or (self.root / name).resolve() in data_files:
+            if Path(os.path.realpath(self.root / name)) in data_files:
                 continue
-            is_data = _DATA.fullmatch(path.name) or name in beside
-            if is_data or (_CHECKPOINT.fullmatch(path.name) and path.parent not in modules):
-                unread.append(name)
-            elif (self.root / name).is_file():
-                copied.append(name)
-            else:
+            if name in self.passed_over:
+                left_out[name] = self.passed_over[name]
+            elif is_our_library(name):
+                left_out[name] = "library"
+            elif _DATA.fullmatch(path.name) or name in beside:
+                left_out[name] = "stale-data"
+            elif _CHECKPOINT.fullmatch(path.name) and modules.isdisjoint(path.parents):
+                left_out[name] = "checkpoint"
+            elif not (self.root / name).is_file():
                 raise FuserError(f"{shown(self.root / name)}: this is a broken link, or not a regular file")
-        return copied, unread
+            elif not is_model(name):
+                copied.append(name)
+        return copied, left_out
 
     def _modules(self) -> set[PurePosixPath]:
         """The folders of the layers that sentence-transformers runs after the model, from checkpoints."""
@@ -78,14 +90,17 @@ def is_our_library(name: str) -> bool:
     return bool(_OUR_LIBRARY.fullmatch(re.split(r"[/\\]", name)[-1]))
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Passes over what is hidden, such as `.git`, and over a link back to a folder on the way here."""
+def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, Omission | None]]:
+    """Enters nothing hidden, such as `.git`, and no link back to a folder on the way here."""
     with blaming(folder, "read it"):
         real = Path(os.path.realpath(folder))
         if any(each.is_relative_to(real) for each in above):
+            yield folder, "link"
             return
-        entries = [
-            (path, path.is_dir()) for path in sorted(folder.iterdir()) if not path.name.startswith(".")
-        ]
-    for path, is_folder in entries:
-        yield from _walk(path, (*above, real)) if is_folder else [path]
+        paths = sorted(folder.iterdir())
+        folders = {path for path in paths if not path.name.startswith(".") and path.is_dir()}
+    for path in paths:
+        if path in folders:
+            yield from _walk(path, (*above, real))
+        else:
+            yield path, "hidden" if path.name.startswith(".") else None

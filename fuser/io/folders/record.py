@@ -1,16 +1,54 @@
-"""An output folder's record of the files that we wrote, so that a later run replaces only those."""
+"""An output folder's record of the files that we wrote, and from which input."""
 
 import hashlib
 import json
 import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from fuser.errors import FuserError
+from fuser.io.folders.listing import is_model
 from fuser.io.write.atomic import write_synced
-from fuser.storage.faults import shown
+from fuser.storage.faults import blaming, shown
 
 NAME = ".onnx-fuser.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An input folder. It stays the same one when it is edited, and when it is moved."""
+
+    place: str
+    """The SHA-256 of its real path, which is not itself stored, as output folders are published."""
+    content: str
+    """The SHA-256 of the names and the bytes of the files that a run reads."""
+    models: frozenset[str]
+
+    @classmethod
+    def of(cls, root: Path, names: Collection[str]) -> "Origin":
+        digests = {}
+        for name in sorted(names):
+            with blaming(root / name, "read it"):
+                digests[name] = digest(root / name)
+        parts = os.fsencode(os.path.realpath(root)), json.dumps(digests).encode()
+        place, content = (hashlib.sha256(part).hexdigest() for part in parts)
+        return cls(place, content, frozenset(filter(is_model, names)))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What was written from one input."""
+
+    place: str | None
+    content: str | None
+    sha256: Mapping[str, str]
+
+    def is_from(self, origin: Origin) -> bool:
+        if self.place is None:  # Version 1 does not say, so the names of the models must.
+            return origin.models.issuperset(filter(is_model, self.sha256))
+        return self.place == origin.place or self.content == origin.content
 
 
 def files_in(folder: Path) -> list[str]:
@@ -22,26 +60,28 @@ def files_in(folder: Path) -> list[str]:
     return sorted(found)
 
 
-def write(folder: Path) -> None:
-    """Record all that is in the folder."""
-    files = {name: _digest(folder / name) for name in files_in(folder)}
-    text = json.dumps({"format_version": FORMAT_VERSION, "sha256": files}, indent=2)
+def write(folder: Path, entries: Iterable[Entry]) -> None:
+    inputs = [asdict(entry) for entry in entries if entry.sha256]
+    text = json.dumps({"format_version": FORMAT_VERSION, "inputs": inputs}, indent=2, sort_keys=True)
     write_synced(folder / NAME, [f"{text}\n".encode()])
 
 
-def own_files(folder: Path) -> set[str]:
-    """Those that we wrote, and that nobody has changed since."""
+def read(folder: Path) -> list[Entry]:
+    """With only the files that nobody has changed since."""
     path = folder / NAME
     if not os.path.lexists(path):
-        return set()
+        return []
     try:
         record = json.loads(path.read_bytes())
-        if (version := record["format_version"]) != FORMAT_VERSION:
+        if (version := record["format_version"]) not in (1, FORMAT_VERSION):
             raise FuserError(f"{shown(path)}: its format version {version!r} needs a newer onnx-fuser")
-        files = dict(record["sha256"])
+        inputs = [{**record, "place": None, "content": None}] if version == 1 else record["inputs"]
+        entries = [Entry(each["place"], each["content"], dict(each["sha256"])) for each in inputs]
+        names = {name for entry in entries for name in entry.sha256 if _lies_in(folder, name)}
     except (ValueError, TypeError, KeyError, RecursionError):
         raise FuserError(f"{shown(path)}: this record of an earlier run is damaged; remove it") from None
-    return {name for name in files if _lies_in(folder, name) and _digest(folder / name) == files[name]}
+    now = {name: digest(folder / name) for name in names}
+    return [replace(x, sha256={k: v for k, v in x.sha256.items() if now.get(k, "") == v}) for x in entries]
 
 
 def _lies_in(folder: Path, name: str) -> bool:
@@ -52,6 +92,6 @@ def _lies_in(folder: Path, name: str) -> bool:
     return (folder / name).is_file() and (folder / name).resolve() == folder.resolve() / name
 
 
-def _digest(path: Path) -> str:
+def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,16 +1,16 @@
-"""Writes a folder whole or not at all, and replaces only files that an earlier run wrote."""
+"""Writes a folder whole or not at all, and replaces only files that an earlier run of its input wrote."""
 
-import filecmp
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from fuser.errors import FuserError
 from fuser.io.folders import record
 from fuser.io.folders.curtain import curtained
 from fuser.io.folders.listing import is_model
+from fuser.io.folders.ownership import Ownership
+from fuser.io.folders.record import Origin
 from fuser.io.write import atomic
 from fuser.io.write.locks import locked
 from fuser.storage.faults import InvalidModel, blaming, shown
@@ -37,7 +37,9 @@ def lies_in(path: Path, folder: Path) -> bool:
 
 
 @contextmanager
-def writing(output: Path, planned: Mapping[str, Path | None]) -> Iterator[Path]:
+def writing(
+    output: Path, origin: Origin, planned: Mapping[str, Path | None]
+) -> Iterator[tuple[Path, Ownership]]:
     """Gives an empty folder, whose files reach `output` together, unless the block raises.
 
     `planned` has the names that are known before the work, each with the file that it will equal, if any.
@@ -46,20 +48,20 @@ def writing(output: Path, planned: Mapping[str, Path | None]) -> Iterator[Path]:
         real = Path(os.path.realpath(output))
         if not real.parent.is_dir():
             raise InvalidModel(f"cannot write it: the folder {shown(output.parent)} does not exist")
-        if exists := real.exists():
-            if not real.is_dir():
-                raise InvalidModel("cannot write it: the input is a folder, and this is a file")
-            _check_places(output, planned, record.own_files(real))
+        if (exists := real.exists()) and not real.is_dir():
+            raise InvalidModel("cannot write it: the input is a folder, and this is a file")
+        ownership = Ownership(output, origin)
+        ownership.check(planned)
         # Inside a folder that exists, as it may be another disk, or the only place that we can write to.
         with atomic.staging(real / record.NAME if exists else real) as stage:
             new = stage / "new"
             new.mkdir()
-            yield new
+            yield new, ownership
             with locked(real.parent, atomic.SECONDS_TO_LOCK):
                 if exists:
-                    _update(real, stage.name)
+                    _update(real, stage.name, Ownership(real, origin))
                 else:
-                    record.write(new)
+                    record.write(new, ownership.entries(new))
                     atomic.move(new, real, replace=False)
                 atomic.sync_folder(real.parent)
 
@@ -75,31 +77,16 @@ def copy(source: Path, staged: Path) -> None:
     atomic.copy_mode(source, staged)
 
 
-def _check_places(output: Path, planned: Mapping[str, Path | None], own: set[str]) -> None:
-    for name, content in planned.items():
-        for parent in PurePosixPath(name).parents[:-1]:
-            folder = output / parent
-            if os.path.lexists(folder) and (
-                folder.resolve() != output.resolve() / parent or folder.is_file()
-            ):
-                raise FuserError(f"{shown(folder)}: cannot write into it: this is a link or a file")
-        path = output / name
-        if name in own or not os.path.lexists(path):
-            continue
-        if not (content and path.is_file() and filecmp.cmp(content, path, shallow=False)):
-            raise FuserError(
-                f"{shown(path)}: this is in the way, and onnx-fuser did not write it, or it has changed "
-                "since; move it, or name another folder"
-            )
-
-
-def _update(output: Path, stage: str) -> None:
-    new, own = output / stage / "new", record.own_files(output)
-    _check_places(output, {name: new / name for name in record.files_in(new)}, own)
+def _update(output: Path, stage: str, ownership: Ownership) -> None:
+    new, own = output / stage / "new", set(ownership.removable)
+    ownership.check({name: new / name for name in record.files_in(new)})
+    entries = ownership.entries(new)
     for name in record.files_in(new):
-        if name not in own and os.path.lexists(output / name):
-            (new / name).unlink()  # The same bytes are there already, in a file that is not ours.
-    record.write(new)
+        if ownership.may_replace(name):
+            own.add(name)
+        elif os.path.lexists(output / name):
+            (new / name).unlink()  # The same bytes are there already, in a file that is not ours alone.
+    record.write(new, entries)
     # Models leave first and come last, so that one which is there has all that it needs, from the same run.
     coming = sorted(record.files_in(new), key=lambda name: (is_model(name), name != record.NAME))
     leaving = sorted(own, key=is_model, reverse=True) + [record.NAME] * (output / record.NAME).exists()

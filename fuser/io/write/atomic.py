@@ -18,7 +18,7 @@ from fuser.io.write.locks import locked
 from fuser.storage.faults import blaming, shown
 from fuser.storage.tensors import Bytes
 
-_STAGE_PREFIX = ".onnx-fuser-stage-"
+STAGE_PREFIX = ".onnx-fuser-stage-"
 SECONDS_TO_LOCK = 60
 # A name in one of these folders stands for a device or an open file, wherever that leads.
 _DEVICE_FOLDERS = re.compile(r"/dev(/fd)?|/proc/[0-9]+(/task/[0-9]+)?/fd")
@@ -66,7 +66,7 @@ def _try_writing(folder: Path) -> None:
 
 
 def _new_name(folder: Path) -> Path:
-    return folder.absolute() / f"{_STAGE_PREFIX}{secrets.token_hex(4)}"
+    return folder.absolute() / f"{STAGE_PREFIX}{secrets.token_hex(4)}"
 
 
 def _leads_to_a_stream(path: Path) -> bool:
@@ -150,7 +150,7 @@ def staging(output: Path) -> Iterator[Path]:
 
 
 def _sweep(folder: Path) -> None:
-    for stage in folder.glob(f"{_STAGE_PREFIX}*"):
+    for stage in folder.glob(f"{STAGE_PREFIX}*"):
         # One that is new and empty may belong to a run that has yet to lock it.
         with suppress(OSError):
             if any(stage.iterdir()) or time.time() - stage.stat().st_mtime > SECONDS_TO_LOCK:

@@ -15,9 +15,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from fuser.errors import FuserError
-from fuser.io.proto.walks import Tickets, every_scope, named_tensors
-from fuser.io.read.skeletons import skeleton_of_file
+from fuser.io.read.readers import Readers, locations
 from fuser.io.source import Source
 from fuser.io.write import atomic
 from fuser.io.write.encoding import DataLayout, Piece, single_file, size_of, stream
@@ -48,6 +46,8 @@ def save(
         needed = frozenset() if source.real_path == entry else source.data_files
         if _among(entry, source.data_files):
             raise InvalidModel("cannot write it: the input's weights are in this file")
+        if entry.suffix.lower() != ".onnx" and entry.exists() and (reader := _reader(entry)):
+            raise InvalidModel(f"cannot write it: the weights of {reader.name!r} are in this file")
         with atomic.staging(entry) as stage:
             staged = stage / entry.name
             data = _stage(model, staged, entry, needed, external_data or source.external, data_suffix)
@@ -59,7 +59,9 @@ def save(
                 _commit(staged, data, entry)
                 for path in old_data:
                     if (data is None or path.name != data.name) and not _among(path, needed):
-                        _remove_if_unused(path)
+                        with suppress(OSError):
+                            if not path.is_symlink() and not _reader(path):
+                                path.unlink()
                 source.saved[output] = DiskFile(entry, hold_if_small=True)
 
 
@@ -135,31 +137,14 @@ def _commit(staged: Path, data: Path | None, output: Path) -> None:
             created.unlink(missing_ok=True)
 
 
-def _locations(model: Path) -> set[str]:
-    """The data files that a model names. A file that is no model names none."""
-    try:
-        skeleton = skeleton_of_file(model, Tickets())
-    except (InvalidModel, FuserError, OSError):
-        return set()
-    tensors = (tensor for scope in every_scope(skeleton) for _, tensor in named_tensors(scope))
-    entries = (entry for tensor in tensors for entry in tensor.external_data)
-    return {os.path.normpath(os.fsdecode(entry.value)) for entry in entries if entry.key == "location"}
-
-
 def _own_data(output: Path) -> list[Path]:
     """The data files of the model about to be replaced, if they have the names that we give."""
     ours = re.compile(rf"{re.escape(output.name)}(\.[0-9a-f]{{{_DIGEST_CHARS}}})?\.data")
     if output.is_symlink():
         return []
-    return [output.with_name(name) for name in _locations(output) if ours.fullmatch(name)]
+    return [output.with_name(name) for name in locations(output) if ours.fullmatch(name)]
 
 
-def _remove_if_unused(data: Path) -> None:
-    """A copy of the replaced model, kept beside it as a backup, still names the same data."""
-    with suppress(OSError):
-        models = (
-            path for path in data.parent.iterdir() if ".onnx" in path.name.lower() and path.suffix != ".data"
-        )
-        named = (location.casefold() for path in models for location in _locations(path))
-        if not data.is_symlink() and data.name.casefold() not in named:
-            data.unlink()
+def _reader(data: Path) -> Path | None:
+    """A model beside the file that reads it, such as a backup of the one that is replaced."""
+    return Readers(data.parent.iterdir()).of(data)
