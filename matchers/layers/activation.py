@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.regions import Region
-from matchers.layers.curves import OPERATORS, Curve, grid, identify
+from matchers.layers.curves import OPERATORS, PROBES, Curve, grid, identify
 from matchers.layers.misses import Miss
 from matchers.layers.scene import FLOATS, Scene, escaped, op_of, operands
 from matchers.lazy.expr import Array
@@ -22,6 +22,9 @@ Named = Callable[[ir.Node], Curve | None]
 """The activation that one fused node computes from its only input."""
 
 CURVED = frozenset({"Sigmoid", "Tanh", "Erf", "Exp", "Relu", "Max", "Clip", "Where"})
+# A sigmoid that clips its argument and chooses between two exponentials nests this many. The search stops
+# there, so that a long chain of elementwise steps is not walked again for each of them.
+_MOST_NESTED = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +43,19 @@ class _Sampled:
 
     points: Array
     up: ir.Value | None = None
+    nested: int = 0
+    """The most curved operators on any path from x."""
+
+
+_Step = Callable[[ir.Node, Mapping[ir.Value, _Sampled]], list[_Sampled] | None]
 
 
 def is_anchor(scene: Scene, node: ir.Node, named: Named) -> bool:
-    return (op_of(node) in CURVED or named(node) is not None) and scene.is_activation(node.outputs[0])
+    return _is_curved(named, node) and scene.is_activation(node.outputs[0])
+
+
+def _is_curved(named: Named, node: ir.Node) -> bool:
+    return op_of(node) in CURVED or named(node) is not None
 
 
 def match_activation(scene: Scene, anchor: ir.Node, named: Named) -> Activation | None:
@@ -56,32 +68,42 @@ def match_activation(scene: Scene, anchor: ir.Node, named: Named) -> Activation 
         assert dtype is not None
         step = partial(_step, scene, named, x)
         with np.errstate(all="ignore"):
-            reach = scene.sweep(anchor.graph, x, _Sampled(np.ones(1)), step)
-            if anchor.outputs[0] not in reach:
-                continue
-            read = (value for y in reach if y is not x and (node := y.producer()) for value in operands(node))
-            points = grid(dtype, [number for value in read if (number := scene.scalar(value)) is not None])
-            known = scene.sweep(anchor.graph, x, _Sampled(points), step)
-            for y in reversed(known):
+            probed = scene.sweep(anchor.graph, x, _Sampled(PROBES), step)
+            for y in reversed(probed) if anchor.outputs[0] in probed else ():
                 if y is x or scene.dtype(y) != dtype or not _has_shape_of(scene, y, x):
                     continue
-                region = scene.region(known, x, y)
+                few = probed[y].points.astype(np.float64)
+                if identify(PROBES, few, dtype) is None and (miss or not _unnamed(anchor, PROBES, few)):
+                    continue
+                region = scene.region(probed, x, y)
                 if anchor not in region.nodes:
                     continue
-                if (curve := identify(points, known[y].points.astype(np.float64), dtype)) is None:
-                    miss = miss or _unnamed(anchor, known[y], points)
+                points, values = _on_the_grid(scene, region, x, dtype, step)
+                if (curve := identify(points, values, dtype)) is None:
+                    miss = miss or _unnamed(anchor, points, values)
                 elif (value := region.escape()) is not None:
                     miss = escaped(value)
                 else:
-                    return _with_halves(scene, Activation(region, curve, x, known[y].up))
+                    return _with_halves(scene, Activation(region, curve, x, probed[y].up))
     if miss is not None:
         raise miss
     return None
 
 
-def _unnamed(anchor: ir.Node, sampled: _Sampled, x: Array) -> Miss | None:
+def _on_the_grid(
+    scene: Scene, region: Region, x: ir.Value, dtype: ir.DataType, step: _Step
+) -> tuple[Array, Array]:
+    """Points over the whole range of x, and the region's result at each."""
+    points = grid(dtype, [number for value in region.inputs if (number := scene.scalar(value)) is not None])
+    known = {x: _Sampled(points)}
+    for node in region.nodes:
+        known.update(zip(node.outputs, step(node, known) or (), strict=False))
+    return points, known[region.outputs[0]].points.astype(np.float64)
+
+
+def _unnamed(anchor: ir.Node, x: Array, y: Array) -> Miss | None:
     """Only what rises like x and dies away below 0 is worth a line in the report."""
-    large, y = (np.abs(x) > 11) & (np.abs(x) < 13), sampled.points
+    large = (np.abs(x) > 11) & (np.abs(x) < 13)
     if np.allclose(y[large], np.maximum(x[large], 0), rtol=0, atol=0.5) and op_of(anchor) not in (
         "Clip",
         "Max",
@@ -110,7 +132,8 @@ def _is_switch(scene: Scene, cast: ir.Node) -> bool:
 def _step(
     scene: Scene, named: Named, x: ir.Value, node: ir.Node, known: Mapping[ir.Value, _Sampled]
 ) -> list[_Sampled] | None:
-    if not _is_pointwise(scene, named, node):
+    nested = _is_curved(named, node) + max(known[value].nested for value in node.inputs if value in known)
+    if nested > _MOST_NESTED or not _is_pointwise(scene, named, node):
         return None
     op, arguments, ups = op_of(node), [], []
     for value in node.inputs[:1] if scene.hands_on(node) else node.inputs:
@@ -129,7 +152,8 @@ def _step(
     if len(ups) > 1 or (ups and not keeps_factor):
         return None
     points = np.asarray((named(node) or OPERATORS[op])(*arguments))
-    return [_Sampled(points if op not in ("Cast", "CastLike") else points.astype(np.float64), *ups)]
+    points = points.astype(np.float64) if op in ("Cast", "CastLike") else points
+    return [_Sampled(points, ups[0] if ups else None, nested)]
 
 
 def _with_halves(scene: Scene, found: Activation) -> Activation:

@@ -70,6 +70,9 @@ class Curve(NamedTuple):
 # As a share of |x|. Exporters write 0.797885 for the root of 2/pi, and float16 keeps three digits of that.
 _TOLERANCE = {ir.DataType.FLOAT: 2e-6, ir.DataType.FLOAT16: 5e-4}
 
+PROBES = np.outer([1, 12], [1.0, -1.0])
+"""A few points of every grid. What is no named activation on these is none on the grid."""
+
 
 def grid(dtype: ir.DataType, constants: Sequence[float]) -> Array:
     """Dense around 0, and through the type's whole range. The first point is 1.
