@@ -46,19 +46,21 @@ class Check:
         self.report = replace(self.report, notes=(*self.report.notes, INCONCLUSIVE))
 
     def _verify(self, staged: Path) -> Verification:
-        from fuser.runtime.verify.verification import measure, verify  # it loads onnxruntime
+        from fuser.runtime.verify.verification import measure, verify_among  # it loads onnxruntime
 
         if not self.job.findings.stand_ins:
-            return verify(self.original, staged, **self.options)
+            return verify_among(self.others, self.original, staged, **self.options)
         source = io.load(self.original)
         put_in_place(source.model, self.job, OPENING)
         with tempfile.TemporaryDirectory(prefix=".onnx-fuser-", dir=staged.parent) as folder:
             reference = Path(folder, "quantized.onnx")
             io.save(source.model, reference, source=source, external_data=source.external)
-            found = verify(reference, staged, **self.options)
+            found = verify_among(self.others, reference, staged, **self.options)
         if not found.outputs:
             return found
-        distances = measure(self.original, staged, self.options["input_shapes"], self.options["inputs"])
+        distances = measure(
+            self.others, self.original, staged, self.options["input_shapes"], self.options["inputs"]
+        )
         return replace(found, notes=(QUANTIZED, *found.notes), distances=distances)
 
     def _all_proved(self) -> bool:

@@ -74,10 +74,13 @@ class Engine:
         with _refusals("take its inputs"):
             values = self._values(feed)
             binding = self._binding(values, list(self._outputs), shared) if shared else None
+        has_text = any(isinstance(value, np.ndarray) for value in values.values())
 
         def call() -> None:
             with _refusals("run it"):
-                if binding is None:
+                if has_text:
+                    self.session.run(None, values)
+                elif binding is None:
                     self.session.run_with_ort_values(None, values)
                 else:
                     self.session.run_with_iobinding(binding)

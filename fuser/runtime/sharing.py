@@ -16,6 +16,7 @@ class Buffer:
     past: str
     present: str
     axis: int  # of the tokens
+    grows: bool = True  # if not, the past is a buffer already
 
 
 def is_marked(subject: Subject, key: str) -> bool:
@@ -24,7 +25,9 @@ def is_marked(subject: Subject, key: str) -> bool:
 
 def buffers_of(specs: list[InputSpec]) -> list[Buffer]:
     return [
-        Buffer(spec.name, spec.present, spec.cache.axis if spec.cache else len(spec.dims or ()) - 2)
+        Buffer(spec.name, spec.present, spec.cache.axis, spec.cache.grows)
+        if spec.cache
+        else Buffer(spec.name, spec.present, len(spec.dims or ()) - 2)
         for spec in specs
         if spec.role is Role.CACHE and spec.present
     ]
@@ -50,7 +53,7 @@ def can_share(subject: Subject, specs: list[InputSpec]) -> bool:
 def in_buffers(feed: Feed, buffers: list[Buffer], capacity: int, filler: float) -> Arrays:
     """The feed's arrays, with each past at the start of a new buffer, which the model then also writes to."""
     arrays = dict(feed.arrays)
-    for buffer in buffers:
+    for buffer in (each for each in buffers if each.grows):
         past = arrays[buffer.past]
         shape = (
             *past.shape[: buffer.axis],

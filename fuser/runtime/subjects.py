@@ -14,6 +14,8 @@ from fuser.graph.inlining import inline
 from fuser.operators import infer_shapes
 from fuser.operators.expanding import expand_all
 from fuser.storage.spool import Spool
+from matchers.graph.constants import stored_tensor
+from matchers.graph.scopes import all_nodes
 from matchers.shapes.inference import Shapes
 
 
@@ -56,6 +58,12 @@ class Subject:
     @cached_property
     def shapes(self) -> Shapes:
         return infer_shapes(self.model)
+
+    @property
+    def size(self) -> int:
+        """The bytes of its stored tensors."""
+        read = {value for node in all_nodes(self.model) for value in node.inputs if value is not None}
+        return sum(tensor.nbytes for tensor in map(stored_tensor, read) if tensor is not None)
 
     def is_same_as(self, other: "Subject") -> bool:
         """Whether the two are equal byte for byte."""

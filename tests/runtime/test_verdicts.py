@@ -96,8 +96,10 @@ def test_check_writes_an_inconclusive_result_with_a_warning_and_verify_exits_wit
 
 def test_check_writes_nothing_if_the_nodes_do_not_match(tmp_path, monkeypatch):
     other = around(**CHAOS | {"nodes": "fast = Mul(p, rate) y = Cos(fast)"})
-    verify = verification.verify
-    monkeypatch.setattr(verification, "verify", lambda _, b, **options: verify(other, b, **options))
+    verify = verification.verify_among
+    monkeypatch.setattr(
+        verification, "verify_among", lambda *given, **rest: verify((), other, given[2], **rest)
+    )
     with pytest.raises(CheckError, match="was inconclusive, so nothing was written"):
         fuser.fuse(around(**CHAOS), tmp_path / "b.onnx", check=True)
     assert not list(tmp_path.iterdir())

@@ -45,12 +45,10 @@ def bench(
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnx-fuser-")))
-        entrants = [
-            Entrant(
-                Subject(path, f"model {index}", folder / f"{index}.onnx"), input_shapes, inputs, share_cache
-            )
-            for index, path in enumerate(paths, 1)
-        ]
+        subjects = (
+            Subject(path, f"model {index}", folder / f"{index}.onnx") for index, path in enumerate(paths, 1)
+        )
+        entrants = [Entrant(each, input_shapes, inputs, share_cache, int(depths.max())) for each in subjects]
         workloads = [replace(x, prompt=prompt) for x in _workloads(entrants, np.unique(depths).tolist())]
         loads = tuple(entrant.start(stack, threads) for entrant in entrants)
         measurements = [_measure(entrants, workload, rounds, turn_seconds) for workload in workloads]

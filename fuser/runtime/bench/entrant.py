@@ -19,11 +19,16 @@ _SPARE_PLACES = 16
 
 class Entrant:
     def __init__(
-        self, subject: Subject, input_shapes: InputShapes | None, inputs: Inputs | None, share_cache: bool
+        self,
+        subject: Subject,
+        input_shapes: InputShapes | None,
+        inputs: Inputs | None,
+        share_cache: bool,
+        depth: int,
     ) -> None:
         self.label, self._subject = subject.label, subject
         with self.named():
-            self.feeder = Feeder(subject, input_shapes, inputs)
+            self.feeder = Feeder(subject, input_shapes, inputs, depth)
         specs = self.feeder.specs
         self._buffers = buffers_of(specs) if share_cache and can_share(subject, specs) else []
         self.shared = pairs(self._buffers)
@@ -43,7 +48,8 @@ class Entrant:
                 self.worker = Worker()  # a failed load leaves memory behind
                 stack.callback(self.worker.close)
                 try:
-                    seconds = self.worker.load(self._subject.copy if cleaned else self._subject.path, way)
+                    path = self._subject.copy if cleaned else self._subject.path
+                    seconds = self.worker.load(path, way, self.feeder.limits)
                     return Load(self.label, seconds, self.worker.rss(), note)
                 except EngineError as error:
                     refusals.append(error)

@@ -2,11 +2,13 @@
 
 import re
 
+from fuser.runtime.inputs.caches import usual_length_axis
 from fuser.runtime.inputs.specs import InputSpec, Role
 
 _IMAGE_SIDE = 224
 _SAMPLES = 16000  # a second of sound; a stack of strided convolutions leaves nothing of a short signal
 _WHISPER_FRAMES = 3000
+_TAIL = 4  # the positions in a convolution's state
 
 
 def axis_meanings(spec: InputSpec) -> dict[int, str]:
@@ -25,7 +27,7 @@ def axis_meanings(spec: InputSpec) -> dict[int, str]:
         case Role.LENGTHS | Role.LAST_KEYS if dims:
             return {0: "batch"}
         case Role.MASK if len(dims) <= 2 or spec.masking.attends:
-            found = {last: "encoded" if spec.masks_encoder else "total"}
+            found = {last: "encoded" if spec.masks_encoder else "capacity" if spec.masks_buffer else "total"}
             # A fixed 1 on these axes is broadcast, and says nothing about the batch or the sequence.
             if last >= 1 and dims[0] != 1:
                 found[0] = "batch"
@@ -33,18 +35,13 @@ def axis_meanings(spec: InputSpec) -> dict[int, str]:
                 found[last - 1] = "sequence"
             return found
         case Role.CACHE | Role.ENCODER_CACHE:
-            length = spec.cache.axis if spec.cache else _usual_length_axis(dims)
+            length = spec.cache.axis if spec.cache else usual_length_axis(dims)
             found = {length: "past" if spec.role is Role.CACHE else "encoded"}
+            if spec.cache and not spec.cache.grows:
+                found = {} if spec.cache.window else {length: "capacity"}
             batch = int(len(dims) == 5 or length == 0)  # [2, batch, ...] holds both keys and values
             return found if len(dims) == 3 and isinstance(dims[batch], int) else {batch: "batch", **found}
     return {}
-
-
-def _usual_length_axis(dims: tuple[int | str | None, ...]) -> int:
-    """[batch, heads, length, width] as a rule, but transposed keys occur too."""
-    last = len(dims) - 1
-    free = [axis for axis in (last - 1, last, last - 2) if not isinstance(dims[axis], int)]
-    return next((axis for axis in free if axis > (len(dims) == 5)), last - 1)
 
 
 def hinted(declared: int | str | None, named: dict[str, int]) -> int | None:
@@ -61,6 +58,8 @@ def guess(spec: InputSpec, axis: int, batch: int, sequence: int) -> int:
     dims = spec.dims or ()
     if axis == 0 and len(dims) > 1:
         return batch
+    if spec.role is Role.STATE:
+        return _TAIL
     if axis == len(dims) - 1 and spec.name == "input_features":
         return _WHISPER_FRAMES
     if axis == len(dims) - 1 and (spec.is_signal or spec.name == "input_values"):

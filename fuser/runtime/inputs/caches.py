@@ -1,4 +1,4 @@
-"""Finds the inputs that are a decoder's cache: those that the graph lengthens and returns."""
+"""Finds the inputs that are a decoder's cache: those that the graph adds keys to, and returns."""
 
 import re
 from dataclasses import dataclass
@@ -8,29 +8,80 @@ import onnx_ir as ir
 from fuser.runtime.inputs.attention import slots
 from fuser.runtime.inputs.flow import CARRIERS, PICKERS, Flow
 
+_SCATTERS = frozenset({"ScatterElements", "ScatterND", "TensorScatter"})
+
+Dims = tuple[int | str | None, ...]
+
 
 @dataclass(frozen=True)
 class Cache:
     present: str  # the output to feed back at the next step
-    axis: int  # along which it grows
+    axis: int  # of the tokens
     writer: ir.Node
+    grows: bool = True  # if not, it is a buffer, whose size says nothing of the past's
+
+    @property
+    def is_scattered(self) -> bool:
+        """Attention then reads the whole buffer, so a mask covers all of it."""
+        return self.writer.op_type in _SCATTERS
+
+    @property
+    def window(self) -> int:
+        """The keys that a buffer must have room for, if it drops the older ones."""
+        attributes = self.writer.attributes
+        return attributes.get_int("sliding_window_cache", 0) and attributes.get_int("local_window_size", 0)
 
 
-def find_cache(value: ir.Value, flow: Flow) -> Cache | None:
-    rank = len(value.shape or ())
+def find_cache(value: ir.Value, dims: Dims, flow: Flow) -> Cache | None:
+    rank = len(dims)
     if rank < 3:
         return None
     for node, slot in flow.readers(value, CARRIERS | PICKERS):
-        index = slots(node).pasts.get(slot)
+        index, grows = slots(node).pasts.get(slot), node.op_type not in _SCATTERS
         if index is not None and index < len(node.outputs):
             grown, axis = node.outputs[index], 1 if node.attributes.get_int("tokens_first") else rank - 2
+            if node.op_type == "GroupQueryAttention":  # it is told the past's length
+                grows = is_open(dims[axis]) and not node.attributes.get_int("sliding_window_cache")
+        elif node.op_type in _SCATTERS and slot == 0 and rank > 3 and _is_computed(node.inputs[2], flow):
+            grown, axis = node.outputs[0], usual_length_axis(dims)
         elif node.op_type == "Concat" and slot == 0 and _is_computed(node.inputs[-1], flow):
             grown, axis = node.outputs[0], _open_axis(value, node, flow)
+            if not is_open(dims[axis]) or is_tail(value, flow):
+                continue
         else:
             continue
         if axis >= 0 and (present := flow.output_of(grown)) is not None:
-            return Cache(present.name or "", axis, node)
+            return Cache(present.name or "", axis, node, grows)
     return None
+
+
+def is_open(dim: int | str | None) -> bool:
+    """Exporters write some fixed sizes as names."""
+    return not str(dim).isdecimal()
+
+
+def usual_length_axis(dims: Dims) -> int:
+    """[batch, heads, length, width] as a rule, but transposed keys occur too."""
+    last = len(dims) - 1
+    free = [axis for axis in (last - 1, last, last - 2) if is_open(dims[axis])]
+    return next((axis for axis in free if axis > (len(dims) == 5)), last - 1)
+
+
+def is_tail(value: ir.Value, flow: Flow) -> bool:
+    """Whether it holds the last few positions that a convolution needs again."""
+    return any("Conv" in node.op_type for node, _ in flow.readers(value, CARRIERS | {"Concat"}))
+
+
+def holds_tokens(value: ir.Value, dims: Dims, flow: Flow) -> bool:
+    """For what only its name shows to be carried from step to step: whether it has an axis of tokens."""
+    if is_tail(value, flow):
+        return False
+    readers = (node for node, _ in flow.readers(value, CARRIERS - {"Unsqueeze"}))
+    return is_open(dims[usual_length_axis(dims)]) or any(
+        node.op_type == "Concat"
+        or value in (node.inputs[x] for x in slots(node).pasts if x < len(node.inputs))
+        for node in readers
+    )
 
 
 def present_by_name(past: str, graph: ir.Graph) -> str | None:

@@ -9,9 +9,10 @@ import numpy as np
 import sympy
 from numpy.typing import NDArray
 
+from fuser.operators import ordinary_shapes
 from fuser.runtime.subjects import Subject
 from matchers.shapes.equations import Equation
-from matchers.shapes.sizes import Broadcast, Least, NotBelowZero, Quotient, symbols_of
+from matchers.shapes.sizes import Broadcast, Least, NotBelowZero, Quotient, product, symbols_of
 
 Axis = tuple[str, int]  # an input's name, and the number of its axis
 
@@ -39,7 +40,7 @@ class Equations:
         }
         axes = {symbol: axis for axis, symbol in self._symbols.items()}
         self._about: dict[Axis, list[tuple[Equation, set[Axis]]]] = defaultdict(list)
-        for equation in subject.shapes.equations:
+        for equation in _equations(subject):
             symbols = symbols_of(equation.left) | symbols_of(equation.right)
             if symbols <= axes.keys():  # the others hold a size that only a run can tell
                 involved = {axes[symbol] for symbol in symbols}
@@ -77,6 +78,18 @@ class Equations:
             return wish
         broken = [fits for equation, fits in solutions.items() if equation not in allowed and fits.any()]
         return _best(np.sum(broken, axis=0)) if broken else wish
+
+
+def _equations(subject: Subject) -> list[Equation]:
+    """With those of ordinary use, in which more sizes are known, and that a Reshape keeps every entry."""
+    ordinary = ordinary_shapes(subject.model)
+    reshapes = (node for node in subject.model.graph if node.op_type == "Reshape")
+    shapes = dict.fromkeys(
+        (ordinary.fact(x.inputs[0]).dims, ordinary.fact(x.outputs[0]).dims) for x in reshapes
+    )
+    counts = ((product(before), product(after)) for before, after in shapes if before and after)
+    kept = (Equation(a, b, False) for a, b in counts if a is not None and b is not None and a != b)
+    return list(dict.fromkeys([*subject.shapes.equations, *ordinary.equations, *kept]))
 
 
 def _best(votes: NDArray[Any]) -> int:

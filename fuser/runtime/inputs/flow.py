@@ -81,7 +81,7 @@ class Flow:
         shape = self.subject.shapes.fact(value).dims or (value.shape if value else None)
         if shape is None or not -len(shape) <= axis < len(shape):
             return None
-        return size if isinstance(size := shape[axis], int) else None
+        return size if isinstance(size := shape[axis], int) and size >= 0 else None
 
 
 def _hands_on(node: ir.Node, slot: int, through: Collection[str]) -> bool:

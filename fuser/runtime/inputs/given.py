@@ -89,9 +89,11 @@ def _check_shape(spec: InputSpec, shape: Shape) -> None:
 
 def _converted(spec: InputSpec, array: NDArray[Any]) -> NDArray[Any]:
     """In the input's own type. Floats may round, as numpy's default float64 has to; integers must survive."""
+    if spec.dtype is not None and spec.dtype.is_string() and array.dtype.kind in "OSTU":
+        return _text(spec.name, array)
     if spec.dtype is None or array.dtype == spec.dtype.numpy():
         return array
-    if array.dtype.kind in "biuf":
+    if array.dtype.kind in "biuf" and not spec.dtype.is_string():
         with np.errstate(all="ignore"):
             converted = array.astype(spec.dtype.numpy())
         if spec.dtype.is_floating_point() or np.array_equal(converted.astype(array.dtype), array):
@@ -99,3 +101,11 @@ def _converted(spec: InputSpec, array: NDArray[Any]) -> NDArray[Any]:
     raise FuserError(
         f"input {spec.name!r} is {spec.dtype.name.lower()}, which cannot hold the given {array.dtype}"
     )
+
+
+def _text(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    try:
+        items = [item if isinstance(item, str) else str(item, "utf-8") for item in array.ravel().tolist()]
+    except (TypeError, UnicodeDecodeError) as error:
+        raise FuserError(f"input {name!r} takes strings, or bytes in UTF-8: {error}") from None
+    return np.array(items, object).reshape(array.shape)

@@ -9,8 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fuser.errors import FuserError
-from fuser.runtime.engine import Arrays
+from fuser.runtime.engine import Arrays, EngineError
 from fuser.runtime.inputs.feeds import Feed, Feeder
 
 
@@ -20,12 +19,15 @@ def primed(feed: Feed, run: Callable[[Arrays], Arrays], feeder: Feeder) -> Feed:
     caches = {spec.name: spec.present for spec in feeder.specs if spec.present and spec.name in made_up}
     if not caches or not feed.sizes.past:
         return feed
+    sizes, lasting = replace(feed.sizes, sequence=feed.sizes.past, past=0), feeder.given.lasting(feeder.specs)
+    if feeder.fit(sizes, lasting) != sizes:
+        return feed  # it takes one token at a time, or a past of one length only
     try:
-        sizes = replace(feed.sizes, sequence=feed.sizes.past, past=0)
-        variation = replace(feed.variation, to_come=feed.sizes.sequence)
-        outputs = run(feeder.feed(sizes, variation, feeder.given.lasting(feeder.specs)).arrays)
-    except FuserError:
-        return feed  # such as a decoder that takes one token at a time
+        outputs = run(
+            feeder.feed(sizes, replace(feed.variation, to_come=feed.sizes.sequence), lasting).arrays
+        )
+    except EngineError:
+        return feed
     arrays = dict(feed.arrays)
     for name, present in caches.items():
         noise, written = arrays[name], outputs[present]

@@ -6,10 +6,10 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from fuser.runtime.inputs.attention import slots
-from fuser.runtime.inputs.caches import find_cache, present_by_name
+from fuser.runtime.inputs.caches import find_cache, holds_tokens, present_by_name
 from fuser.runtime.inputs.flow import CARRIERS, PICKERS, Flow, Use, scalar
 from fuser.runtime.inputs.masks import BIAS, Masking, find_masking
-from fuser.runtime.inputs.specs import InputSpec, Role
+from fuser.runtime.inputs.specs import PAST_ROLES, InputSpec, Role
 from fuser.runtime.inputs.tables import input_dims, table_rows, vocabulary
 from fuser.runtime.subjects import Subject
 from matchers.graph.scopes import bodies
@@ -23,16 +23,18 @@ def describe_inputs(subject: Subject) -> list[InputSpec]:
     specs = [_describe(value, flow) for value in values]
     if any(spec.role is Role.MASK for spec in specs):
         specs = [replace(spec, pad=None) for spec in specs]
-    caches = {value: spec for value, spec in zip(values, specs, strict=True) if spec.role is Role.CACHE}
+    caches = {value: spec for value, spec in zip(values, specs, strict=True) if spec.role in PAST_ROLES}
     if not caches:
         return specs
     for index, (value, spec) in enumerate(zip(values, specs, strict=True)):
         role, present = _in_decoder(value, spec, caches, flow), spec.cache.present if spec.cache else None
-        if role in (Role.CACHE, Role.ENCODER_CACHE):
+        if role in (*PAST_ROLES, Role.ENCODER_CACHE):
             present = present or present_by_name(spec.name, subject.model.graph)
         specs[index] = replace(spec, role=role, present=present)
     encoded = [spec for spec in specs if spec.role in (Role.ENCODED, Role.ENCODER_CACHE)]
-    return [replace(spec, masks_encoder=_masks_one_of(spec, encoded)) for spec in specs]
+    specs = [replace(spec, masks_encoder=_masks_one_of(spec, encoded)) for spec in specs]
+    scattered = any(spec.cache and spec.cache.is_scattered for spec in specs)
+    return [replace(x, masks_buffer=scattered and x.role is Role.MASK and x.per_step) for x in specs]
 
 
 def _masks_one_of(spec: InputSpec, encoded: list[InputSpec]) -> bool:
@@ -54,7 +56,7 @@ def _describe(value: ir.Value, flow: Flow) -> InputSpec:
     spec = replace(spec, named_sizes=tuple(fixed))
     if dtype == ir.DataType.BOOL and is_lone:
         return replace(spec, role=Role.SWITCH)
-    if cache := find_cache(value, flow):
+    if cache := find_cache(value, spec.dims or (), flow):
         return replace(spec, role=Role.CACHE, cache=cache)
     return (_floats if dtype.is_floating_point() else _integers)(value, spec, flow)
 
@@ -66,7 +68,9 @@ def _floats(value: ir.Value, spec: InputSpec, flow: Flow) -> InputSpec:
     if rank > 1 and not spec.optional and (masking := find_masking(value, flow)):
         return replace(spec, role=Role.MASK, masking=masking)
     if re.search("past|cache", name) and rank >= 3:
-        return replace(spec, role=Role.ENCODER_CACHE if re.search("encoder|cross", name) else Role.CACHE)
+        if re.search("encoder|cross", name):
+            return replace(spec, role=Role.ENCODER_CACHE)
+        return replace(spec, role=Role.CACHE if holds_tokens(value, spec.dims or (), flow) else Role.STATE)
     if re.search("mask$", name) and rank > 1 and not any("MatMul" in node.op_type for node, _ in readers):
         additive = rank == 4 and all(node.op_type in ("Add", "Where") for node, _ in readers)
         return replace(spec, role=Role.MASK, masking=BIAS if additive else Masking(attends=False))
@@ -83,6 +87,10 @@ def _integers(value: ir.Value, spec: InputSpec, flow: Flow) -> InputSpec:
         return replace(spec, role=Role.TOTAL)
     if any(slot == slots(node).last_key for node, slot in readers):
         return replace(spec, role=Role.LAST_KEYS)
+    if any(slot == slots(node).lengths for node, slot in readers):
+        return replace(spec, role=Role.LENGTHS)
+    if any(slot == slots(node).start for node, slot in readers):
+        return replace(spec, role=Role.PAST)
     if not rank:
         return spec
     if _turns_into_angles(value, flow):
@@ -128,6 +136,12 @@ def _in_decoder(value: ir.Value, spec: InputSpec, caches: dict[ir.Value, InputSp
         read = any(each in caches for body in branches for node in body.all_nodes() for each in node.inputs)
         return Role.BRANCH if read or "cache" in spec.name else Role.SWITCH
     rank = len(spec.dims or ())
+    writers = [each.cache.writer for each in caches.values() if each.cache]
+    if spec.role is Role.OTHER and spec.dims in ((), (1,)) and spec.dtype and spec.dtype.is_integer():
+        places = {
+            each.cache.writer.inputs[1] for each in caches.values() if each.cache and each.cache.is_scattered
+        }
+        return Role.PAST if places and places & flow.reach([value]) else Role.OTHER
     if spec.role is not Role.OTHER or rank < 3 or not (spec.dtype and spec.dtype.is_floating_point()):
         return spec.role
     if rank > 3:
@@ -136,6 +150,5 @@ def _in_decoder(value: ir.Value, spec: InputSpec, caches: dict[ir.Value, InputSp
         return Role.ENCODER_CACHE if alike and not convolved else Role.OTHER
     # Every layer's keys come from the new tokens. The first layer's do not come from the encoder.
     reached = flow.reach([value])
-    writers = [each.cache.writer for each in caches.values() if each.cache]
     feeds_all = all(writer.outputs[0] in reached for writer in writers)
     return Role.EMBEDDED if feeds_all and not spec.name.startswith("encoder") else Role.ENCODED

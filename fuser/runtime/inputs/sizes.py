@@ -11,7 +11,8 @@ from fuser.runtime.inputs.equations import Axis, Equations
 from fuser.runtime.inputs.given import Shape
 from fuser.runtime.inputs.specs import InputSpec, Role, is_decoder
 
-_MEANINGS = ("batch", "sequence", "encoded", "past", "total")  # in the order in which they are settled
+_MEANINGS = ("batch", "sequence", "encoded", "past", "total", "capacity")  # in the order of their settling
+_SPARE_PLACES = 3
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Sizes:
     sequence: int
     past: int = 0
     encoded: int = 16
+    capacity: int = 0  # the places in a cache that does not grow; 0 for a few more than the tokens
 
     @property
     def total(self) -> int:
@@ -36,6 +38,9 @@ def resolve(
         key=lambda spec: spec.role not in (Role.TOKENS, Role.EMBEDDED),
     )
     known = {(spec.name, axis): size for spec in specs for axis, size in _fixed(spec, given).items()}
+    for spec in specs:
+        if spec.cache and spec.cache.window:
+            known.setdefault((spec.name, spec.cache.axis), spec.cache.window + _SPARE_PLACES)
     meanings = {(spec.name, axis): each for spec in specs for axis, each in axis_meanings(spec).items()}
     sizes = _fitted(wanted if is_decoder(specs) else replace(wanted, past=0), meanings, known, specs)
     for meaning in _MEANINGS:
@@ -70,7 +75,8 @@ def _fitted(
     if (total := fixed.pop("total", None)) is not None:
         new = total - fixed["past"] if "past" in fixed else min(wanted.sequence, total)
         fixed.setdefault("past", max(total - fixed.setdefault("sequence", max(new, 1)), 0))
-    return replace(wanted, **fixed)
+    sizes = replace(wanted, **fixed)
+    return replace(sizes, capacity=sizes.capacity or sizes.total + _SPARE_PLACES)
 
 
 def _settle_the_rest(

@@ -17,7 +17,9 @@ class Role(Enum):
     LENGTHS = auto()  # how many tokens each row has
     LAST_KEYS = auto()  # one less
     TOTAL = auto()  # the number of past and new tokens
+    PAST = auto()  # the number of past tokens, after which the new ones are written into a buffer
     CACHE = auto()
+    STATE = auto()  # of a recurrence or a convolution, and so as large after any number of tokens
     ENCODER_CACHE = auto()  # cross-attention keys and values, as long as the encoder's output
     ENCODED = auto()  # the encoder's output, given to a decoder
     BRANCH = auto()  # tells a merged decoder whether to read its cache
@@ -28,7 +30,8 @@ class Role(Enum):
 
 
 PADDED_ROLES = frozenset({Role.MASK, Role.POSITIONS, Role.LENGTHS, Role.LAST_KEYS})
-_STEP_ROLES = PADDED_ROLES | {Role.TOKENS, Role.EMBEDDED, Role.TOTAL, Role.CACHE, Role.BRANCH}
+PAST_ROLES = frozenset({Role.CACHE, Role.STATE})
+_STEP_ROLES = PADDED_ROLES | PAST_ROLES | {Role.TOKENS, Role.EMBEDDED, Role.TOTAL, Role.PAST, Role.BRANCH}
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class InputSpec:
     rows: int | None = None  # the size of the smallest table it indexes
     masking: Masking = Masking()  # noqa: RUF009 (it is frozen)
     masks_encoder: bool = False  # a decoder's mask over the output of its encoder
+    masks_buffer: bool = False  # a mask over all the places of a cache that does not grow
     cache: Cache | None = None
     present: str | None = None  # the output that holds this input's value for the next step
     pad: int | None = None  # the token that a model without a mask input takes for padding
@@ -52,6 +56,10 @@ class InputSpec:
         """Whether a decoder gets this anew at each step."""
         return self.role in _STEP_ROLES and not self.masks_encoder
 
+    @property
+    def is_cache(self) -> bool:
+        return self.role in PAST_ROLES or self.role is Role.ENCODER_CACHE
+
 
 def is_decoder(specs: list[InputSpec]) -> bool:
-    return any(spec.role is Role.CACHE for spec in specs)
+    return any(spec.role in PAST_ROLES for spec in specs)

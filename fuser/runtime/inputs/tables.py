@@ -37,7 +37,7 @@ def _rows(gather: ir.Node, flow: Flow) -> int | None:
 def vocabulary(graph: ir.Graph) -> int | None:
     for output in graph.outputs:
         if "logits" in (output.name or "") and output.shape and len(output.shape) == 3:
-            return size if isinstance(size := output.shape[-1], int) else None
+            return size if isinstance(size := output.shape[-1], int) and size > 0 else None
     return None
 
 
@@ -45,7 +45,7 @@ def input_dims(value: ir.Value, flow: Flow) -> tuple[int | str | None, ...] | No
     """The declared shape, with the sizes that a node reading the input directly leaves no choice in."""
     if value.shape is None:
         return None
-    dims = [dim if isinstance(dim, int) else dim.value for dim in value.shape]
+    dims = [(None if dim < 0 else dim) if isinstance(dim, int) else dim.value for dim in value.shape]
     for node, slot in value.uses():
         axis = 1 if node.op_type == "Conv" else len(dims) - 1
         if slot == 0 and 0 <= axis < len(dims) and not isinstance(dims[axis], int):

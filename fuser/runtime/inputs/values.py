@@ -24,6 +24,7 @@ class Variation:
     padding: int | None = None  # the first row has this one of PADDINGS, and each further row the next
     switched_on: frozenset[str] = frozenset()
     to_come: int = 0  # this is the prompt for a step of so many tokens, and is padded as that step's past is
+    past_on_left: bool = False  # whatever padding a past has comes before its tokens
 
 
 def make_values(spec: InputSpec, dtype: ir.DataType, shape: Shape, sizes: Sizes, variation: Variation) -> Any:
@@ -45,11 +46,15 @@ def make_values(spec: InputSpec, dtype: ir.DataType, shape: Shape, sizes: Sizes,
             return lengths.reshape(shape) - (spec.role is Role.LAST_KEYS)
         case Role.TOTAL:
             return sizes.total
+        case Role.PAST:
+            return sizes.past
         case Role.SCALES:
             return random.uniform(0.005, 0.02, shape)
         case Role.CODES:
             words = np.dtype(f"u{max(dtype.bitwidth // 8, 1)}")  # the cast to the input's type wraps around
             return random.integers(0, 2**dtype.bitwidth, shape, words)
+    if dtype.is_string():
+        return random.integers(0, 10, shape).astype(str)  # text that a Cast can read too
     if dtype.is_floating_point():
         # A lone float is a speed, a temperature or a scale, and those are positive.
         lone = all(dim == 1 for dim in spec.dims or ()) and math.prod(shape) == 1
@@ -86,6 +91,8 @@ def real_tokens(rows: int, length: int, sizes: Sizes, variation: Variation) -> N
                 real[row, -count:] = False
             case "holes":
                 real[row, 1 : 2 * count : 2] = False
+    if variation.past_on_left:
+        real[:, :past] = np.sort(real[:, :past])
     return real[:, :length]
 
 
@@ -106,7 +113,8 @@ def _mask(
     random: np.random.Generator,
 ) -> NDArray[Any]:
     masking, padded = spec.masking, variation.padding is not None
-    rows = shape[0] if len(shape) > 1 else 1
+    spare = max(shape[-1] - sizes.total, 0) if spec.masks_buffer else 0
+    rows, shape = shape[0] if len(shape) > 1 else 1, (*shape[:-1], shape[-1] - spare)
     seen = real_tokens(rows, shape[-1], sizes, variation)
     seen = seen.reshape(shape[:-1][:1] + (1,) * (len(shape) - 2) + shape[-1:])
     if len(shape) > 2 and not masking.attends:
@@ -117,6 +125,7 @@ def _mask(
         own = np.eye(new, total, total - new, dtype=bool)
         causal = np.tri(new, total, total - new, dtype=bool)
         seen = seen & (own | (random.random(shape) < 0.8)) if padded else causal
+    seen = np.pad(seen, [(0, 0)] * (seen.ndim - 1) + [(0, spare)])
     if masking.hidden > -math.inf:
         return np.where(seen, masking.shown, masking.hidden)
-    return np.where(seen, random.standard_normal(shape) * padded, float(dtype.min))
+    return np.where(seen, random.standard_normal((*shape[:-1], seen.shape[-1])) * padded, float(dtype.min))

@@ -11,8 +11,11 @@ from fuser.runtime.inputs.sizes import Sizes
 from fuser.runtime.inputs.specs import Role, is_decoder
 from fuser.runtime.inputs.values import PADDINGS, Variation
 
-_LONG = 70  # past the first tile of a kernel, and past a short window
+LONG = 70  # past the first tile of a kernel, and past a short window
+_FEWEST_TOKENS = 4
 _MOST_SWITCHES_COMBINED = 4
+# For a model that merges patches, or cuts its input into equal parts, and so runs none of the cases.
+_ROUND_SIZES = (Sizes(1, 64), Sizes(16, 2), Sizes(36, 3))
 
 
 def make_cases(feeder: Feeder) -> list[Feed]:
@@ -24,7 +27,7 @@ def make_cases(feeder: Feeder) -> list[Feed]:
         plain.append(Sizes(1, 5, 9))  # the second chunk of a prompt
         (padded if feeder.can_pad else plain).extend([Sizes(3, 1, 10), Sizes(3, 5, 8)])
     if decoder or feeder.can_pad or any(spec.role is Role.TOKENS for spec in feeder.specs):
-        plain += [Sizes(1, _LONG), *[Sizes(1, 1, _LONG)] * decoder]
+        plain += [Sizes(1, LONG), *[Sizes(1, 1, LONG)] * decoder]
 
     seeds = itertools.count()
     feeds = [feeder.feed(sizes, Variation(next(seeds))) for sizes in plain]
@@ -37,8 +40,24 @@ def make_cases(feeder: Feeder) -> list[Feed]:
     return [feed for index, feed in enumerate(feeds) if not any(_same(feed, each) for each in feeds[:index])]
 
 
+def round_cases(feeder: Feeder) -> list[Feed]:
+    return [feeder.feed(sizes, Variation(seed)) for seed, sizes in enumerate(_ROUND_SIZES)]
+
+
+def smaller(feed: Feed, feeder: Feeder) -> list[Feed]:
+    """What to try in place of a case that the original refuses: its rows alone, or half its tokens."""
+    sizes = feed.sizes
+    half = replace(sizes, sequence=-(-sizes.sequence // 2), past=sizes.past // 2, capacity=0)
+    if (rows := one_row_at_a_time(feed, feeder)) or not _FEWEST_TOKENS <= feeder.fit(
+        half
+    ).total < sizes.total:
+        return rows
+    shorter = feeder.feed(half, feed.variation)
+    return [] if _same(shorter, feed) else [replace(shorter, capacity=feed.capacity)]
+
+
 def one_row_at_a_time(feed: Feed, feeder: Feeder) -> list[Feed]:
-    """What to try in place of a batch that the model refuses."""
+    """What to try in place of a batch that is refused."""
     sizes = replace(feed.sizes, batch=1)
     if feed.sizes.batch == 1 or feeder.fit(sizes).batch > 1:
         return []

@@ -61,7 +61,7 @@ class Contract:
             return run(feed.arrays)
         bound = in_buffers(feed, self._buffers, feed.capacity, _JUNK)
         outputs = run(bound, shared=pairs(self._buffers))
-        for each in (each for each in self._buffers if each.present in outputs):
+        for each in (each for each in self._buffers if each.grows and each.present in outputs):
             outputs[each.present] = outputs[each.present].take(range(feed.sizes.total), each.axis)
         return outputs
 

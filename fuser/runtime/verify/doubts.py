@@ -54,7 +54,7 @@ def compare_as_deployed(trial: Trial, tolerance: Tolerance, *, exact: bool) -> t
 def _refuses_original_alike(trial: Trial, error: EngineError, *, exact: bool) -> bool:
     try:
         trial.outputs(trial.original, replace(DEPLOYED, exact=exact))
-    except EngineError as own:
+    except FuserError as own:
         return _without_names(str(own)) == _without_names(str(error))
     return False
 
@@ -73,7 +73,7 @@ def own_distances(trial: Trial, tolerance: Tolerance, *, exact: bool) -> dict[st
     for way in ways:
         try:
             found.append(trial.compare(expected, trial.outputs(trial.original, way), tolerance))
-        except EngineError:
+        except FuserError:
             continue
     return {each[0].name: worst(each) for each in zip(*found, strict=True)}
 

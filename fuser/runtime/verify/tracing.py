@@ -73,19 +73,21 @@ def _run_both(trial: Trial, probes: Probes, *, exact: bool) -> Runs:
     """Without optimization, so that the nodes which both models have give the same bits in both."""
     contract = trial.contract
     feeds = [replace(feed, capacity=None) for feed in trial.feeds if contract.compares_everything(feed)]
-    run = load(trial.original, trial.reference(exact=exact), replace(probes, replaced={}))
-    expected = [run(feed.arrays) for feed in feeds]
+    limits, watching = trial.feeder.limits, replace(probes, replaced={})
+    with load(trial.original, trial.reference(exact=exact), limits, watching) as run:
+        expected = [run(feed.arrays) for feed in feeds]
     if contract.last_only:  # the result's last few nodes see only the last position
-        run = load(trial.result, Way(exact=exact), replace(probes, replaced={}))
-        for feed, want in zip(feeds, expected, strict=True):
-            got = contract.run_result(run, feed)
-            want |= {name: want[name][:, -1:] for name in probes.places if _is_cut(want[name], got[name])}
-    del run
-    run, runs = load(trial.result, Way(exact=exact), probes), []
-    for feed, want in zip(feeds, expected, strict=True):
-        given = {replacement(name): want[name] for name in probes.replaced}
-        got = contract.run_result(run, replace(feed, arrays=feed.arrays | given))
-        runs.append((contract.comparable(want, feed, cut=True), contract.comparable(got, feed, cut=True)))
+        with load(trial.result, Way(exact=exact), limits, watching) as run:
+            for feed, want in zip(feeds, expected, strict=True):
+                got = contract.run_result(run, feed)
+                want |= {name: want[name][:, -1:] for name in probes.places if _is_cut(want[name], got[name])}
+    unspecified, runs = trial.unspecified(feeds, watching), []
+    with load(trial.result, Way(exact=exact), limits, probes) as run:
+        for feed, own, free in zip(feeds, expected, unspecified, strict=True):
+            given = {replacement(name): own[name] for name in probes.replaced}
+            got = contract.run_result(run, replace(feed, arrays=feed.arrays | given))
+            want, got = (contract.comparable(outputs, feed, cut=True) for outputs in (own, got))
+            runs.append((want, trial.excused(want, got, free)))
     return runs
 
 

@@ -1,18 +1,24 @@
 """Two models, the inputs that the original can run, and what each gives for them in each way."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from fuser.errors import FuserError
 from fuser.results.verification import Comparison, Tolerance, worst
 from fuser.runtime.engine import Arrays, EngineError
 from fuser.runtime.inputs.feeds import Feed, Feeder
 from fuser.runtime.inputs.priming import primed
+from fuser.runtime.isolation import Crash
+from fuser.runtime.limits import LimitError
 from fuser.runtime.subjects import Subject
-from fuser.runtime.verify.cases import make_cases, one_row_at_a_time
-from fuser.runtime.verify.comparing import compare
+from fuser.runtime.verify.cases import make_cases, one_row_at_a_time, round_cases, smaller
+from fuser.runtime.verify.comparing import all_pass, compare
 from fuser.runtime.verify.contract import Contract
+from fuser.runtime.verify.probes import Probes
 from fuser.runtime.verify.tolerances import coarsest_accuracy
+from fuser.runtime.verify.unspecified import FILLERS, changed, excused, loose_nodes
 from fuser.runtime.verify.ways import Run, Way, load, references
 
 ADVICE = "(choose others with --input-shapes or --inputs)"
@@ -36,8 +42,12 @@ class Trial:
         if not way.optimize and coarsest_accuracy(subject.model) == "exact":
             way = replace(way, exact=self._reference.exact)  # it would be the same run
         if (subject, way) not in self._outputs:
-            run = load(subject, way)
-            self._outputs[subject, way] = [self._run(subject, run, feed) for feed in self.feeds]
+            try:
+                with load(subject, way, self.feeder.limits) as run:
+                    self._outputs[subject, way] = [self._run(subject, run, feed) for feed in self.feeds]
+            except LimitError as error:
+                label = "the result" if subject is self.result else "the original"
+                raise LimitError(f"{label} cannot be checked: {error}") from error
         return self._outputs[subject, way]
 
     def compare(
@@ -45,10 +55,30 @@ class Trial:
     ) -> tuple[Comparison, ...]:
         """Each output in its worst run."""
         runs = list(zip(self.feeds, expected, actual, strict=True))
-        return tuple(
-            worst([_compare(name, want, got, feed, limit) for feed, want, got in runs])
-            for name in expected[0]
-        )
+        if all_pass(found := _worst_runs(runs, limit)) or not any(self._unspecified):
+            return found
+        self.note("what the original's GroupQueryAttention leaves unspecified is not compared")
+        places = zip(runs, self._unspecified, strict=True)
+        return _worst_runs([(feed, a, self.excused(a, b, free)) for (feed, a, b), free in places], limit)
+
+    def unspecified(self, feeds: Sequence[Feed], probes: Probes | None = None) -> list[Arrays]:
+        """For each feed, the places in the original's outputs that may hold anything."""
+        runs: list[list[Arrays]] = []
+        try:
+            for filler in FILLERS if loose_nodes(self.original.model) else ():
+                way = replace(self._reference, filler=filler)
+                with load(self.original, way, self.feeder.limits, probes) as run:
+                    runs.append([self._run(self.original, run, feed) for feed in feeds])
+        except (EngineError, Crash):
+            runs = []
+        return list(map(changed, *runs)) if runs else [{} for _ in feeds]
+
+    def excused(self, expected: Arrays, actual: Arrays, places: Arrays) -> Arrays:
+        return excused(expected, actual, places, {spec.present for spec in self.feeder.specs})
+
+    @cached_property
+    def _unspecified(self) -> list[Arrays]:
+        return self.unspecified(self.feeds)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -67,8 +97,8 @@ class Trial:
         is_result = subject is self.result
         try:
             outputs = self.contract.run_result(run, feed) if is_result else run(feed.arrays)
-        except EngineError as error:
-            raise EngineError(f"on the inputs {feed.describe()}, {error}") from error
+        except (EngineError, Crash) as error:
+            raise type(error)(f"on the inputs {feed.describe()}, {error}") from error
         return self.contract.comparable(outputs, feed, cut=not is_result)
 
     def _find_reference(self, cases: list[Feed]) -> Way:
@@ -78,9 +108,11 @@ class Trial:
             if way.form == "unfused" and loaded:
                 break  # the inputs are at fault, and other operators would only be more lenient with them
             try:
-                run = load(self.original, way)
-                loaded = True
-                self._outputs[self.original, way] = self._run_what_runs(run, cases)
+                with load(self.original, way, self.feeder.limits) as run:
+                    loaded = True
+                    self._outputs[self.original, way] = self._run_what_runs(run, cases)
+            except (Crash, LimitError) as error:
+                raise FuserError(f"{self.original.label} cannot serve as the reference: {error}") from error
             except FuserError as error:
                 refusals.append(error)
                 continue
@@ -93,20 +125,32 @@ class Trial:
     def _run_what_runs(self, run: Run, cases: list[Feed]) -> list[Arrays]:
         """Inputs that the original refuses are no fault of the result, so they are left out."""
         pending, outputs, refused = deque(cases), [], []
+        last_resort = not self.feeder.given.shapes
         while pending:
-            feed = primed(pending.popleft(), run, self.feeder)
+            feed = pending.popleft()
             try:
+                feed = primed(feed, run, self.feeder)
                 outputs.append(self.contract.comparable(run(feed.arrays), feed, cut=True))
                 self.feeds.append(feed)
+            except (Crash, LimitError) as error:
+                raise type(error)(f"on the inputs {feed.describe()}, {error}") from error
             except EngineError as error:
                 refused.append((feed.describe(), error))
-                pending.extend(one_row_at_a_time(feed, self.feeder))
+                pending.extend(smaller(feed, self.feeder))
+            if last_resort and not pending and not outputs:
+                pending, last_resort = deque(self.contract.with_buffers(round_cases(self.feeder))), False
         if not outputs:
             raise EngineError(f"on the inputs {refused[0][0]} {ADVICE}, {refused[0][1]}")
         if refused:
             more = f" and {len(refused) - 1} more" * (len(refused) > 1)
             self.note(f"left out the inputs {refused[0][0]}{more}, as for the original {refused[0][1]}")
         return outputs
+
+
+def _worst_runs(runs: list[tuple[Feed, Arrays, Arrays]], limit: Tolerance) -> tuple[Comparison, ...]:
+    return tuple(
+        worst([_compare(name, want, got, feed, limit) for feed, want, got in runs]) for name in runs[0][1]
+    )
 
 
 def _compare(name: str, want: Arrays, got: Arrays, feed: Feed, limit: Tolerance) -> Comparison:

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.runtime.verify.probes import Probes
+from fuser.runtime.verify.unspecified import filling
 
 RANDOM = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
@@ -23,11 +24,6 @@ class Variant:
 
     def serialized(self) -> bytes:
         return bytes(self._model.SerializeToString())
-
-    def with_data(self) -> onnx.ModelProto:
-        if self.data_folder:
-            onnx.load_external_data_for_model(self._model, str(self.data_folder))
-        return self._model
 
     def make_exact(self) -> None:
         """Keep the activations of every fused node in float."""
@@ -54,6 +50,13 @@ class Variant:
                     outputs[0] = f"{name}.fuser.0"
                     for node in reversed(_nudging(name, dtypes[name], share)):
                         graph.node.insert(index + 1, node)
+
+    def fill_unspecified(self, dtypes: Mapping[str, int], filler: float) -> None:
+        """Put this number wherever an operator may give any. `dtypes` are those of its outputs, by name."""
+        for graph in list(_graphs(self._model.graph)):
+            for index in reversed(range(len(graph.node))):
+                for node in reversed(filling(graph.node[index], dtypes, filler)):
+                    graph.node.insert(index + 1, node)
 
     def probe(self, probes: Probes) -> None:
         probes.add_to(self._model.graph)

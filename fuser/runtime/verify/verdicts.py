@@ -5,13 +5,12 @@ from dataclasses import replace
 from fuser.errors import FuserError
 from fuser.results.verification import Comparison, Tolerance, Verification
 from fuser.runtime.engine import EngineError
+from fuser.runtime.isolation import Crash
 from fuser.runtime.verify import summaries
 from fuser.runtime.verify.comparing import all_pass
 from fuser.runtime.verify.doubts import compare_as_deployed, explains, own_distances
 from fuser.runtime.verify.evidence import has_nan, is_constant, is_empty
-from fuser.runtime.verify.tolerances import (
-    SPARE_ROWS,
-)
+from fuser.runtime.verify.tolerances import SPARE_ROWS
 from fuser.runtime.verify.tracing import trace
 from fuser.runtime.verify.trial import ADVICE, Trial
 
@@ -22,7 +21,7 @@ def judge(trial: Trial, found: Verification, *, limits_given: bool) -> Verificat
         if at_exact:
             found = replace(found, outputs_at_exact=compare_as_deployed(trial, at_exact, exact=True))
         found = replace(found, outputs=compare_as_deployed(trial, found.tolerance, exact=False))
-    except EngineError as error:
+    except (EngineError, Crash) as error:
         return replace(found, summary=f"the result is unusable: {error}")
 
     # Rounding noise would blur the search for a cause, so a failure at exact is the one to follow.

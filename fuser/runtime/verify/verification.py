@@ -1,7 +1,7 @@
 """`verify`: the original, unoptimized, against the result as it will be deployed."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from fuser.runtime.inputs.feeds import Feeder
 from fuser.runtime.inputs.given import Inputs, InputShapes
 from fuser.runtime.subjects import Subject
 from fuser.runtime.verify.distances import QUANTIZED, distances, float_elements
+from fuser.runtime.verify.encoders import take_samples
 from fuser.runtime.verify.tolerances import check_limits, choose_tolerance, coarsest_accuracy, coarsest_type
 from fuser.runtime.verify.trial import Trial
 from fuser.runtime.verify.verdicts import judge
@@ -31,8 +32,22 @@ def verify(
     A mismatch, or a `b` that onnxruntime refuses, is a result. Bad input, which includes an `a` that
     does not run, raises FuserError.
     """
+    return verify_among((), a, b, input_shapes=input_shapes, inputs=inputs, rtol=rtol, atol=atol)
+
+
+def verify_among(
+    others: Sequence[Path],
+    a: Any,
+    b: Any,
+    *,
+    input_shapes: InputShapes | None,
+    inputs: Inputs | None,
+    rtol: float | None,
+    atol: float | None,
+) -> Verification:
+    """`others` are the models beside `a` in its folder, which may compute some of its inputs."""
     check_limits(rtol, atol)
-    with _trial(a, b, input_shapes, inputs) as trial:
+    with _trial(others, a, b, input_shapes, inputs) as trial:
         original, result = trial.original, trial.result
         dtype = coarsest_type(original, trial.contract.cache_types)
         accuracy = coarsest_accuracy(original.model, result.model)
@@ -46,15 +61,23 @@ def verify(
         return replace(found, notes=tuple(trial.notes))
 
 
-def measure(a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None) -> tuple[Distance, ...]:
+def measure(
+    others: Sequence[Path], a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None
+) -> tuple[Distance, ...]:
     """How far `b` is from the float model `a`, with no verdict."""
-    with _trial(a, b, input_shapes, inputs) as trial:
+    with _trial(others, a, b, input_shapes, inputs) as trial:
         return distances(trial)
 
 
 @contextmanager
-def _trial(a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None) -> Iterator[Trial]:
+def _trial(
+    others: Sequence[Path], a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None
+) -> Iterator[Trial]:
     with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
         original = Subject(a, "the original", Path(folder, "a.onnx"))
         result = Subject(b, "the result", Path(folder, "b.onnx"))
-        yield Trial(original, result, Feeder(original, input_shapes, inputs))
+        feeder = Feeder(original, input_shapes, inputs)
+        notes = take_samples(feeder, others)
+        trial = Trial(original, result, feeder)
+        trial.notes[:0] = notes
+        yield trial

@@ -1,19 +1,21 @@
 """The ways in which a model can be run, and which of them can serve as the reference."""
 
-import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
-import numpy as np
-import onnx
 import onnx_ir as ir
 
 from fuser.formats import INT8_LEVEL
-from fuser.runtime.engine import UNSHARED, Arrays, Engine, EngineError, Settings, Shared
+from fuser.runtime.engine import UNSHARED, Arrays, Engine, Settings, Shared
+from fuser.runtime.isolation import borrowed
+from fuser.runtime.limits import Limits
 from fuser.runtime.subjects import Subject
+from fuser.runtime.verify.evaluator import Evaluator
 from fuser.runtime.verify.probes import Probes
 from fuser.runtime.verify.tolerances import is_product
+from fuser.runtime.verify.unspecified import loose_nodes
 from fuser.runtime.verify.variants import RANDOM, Variant
 from matchers.graph.constants import constant_tensor
 
@@ -33,6 +35,7 @@ class Way:
     exact: bool = False  # fused nodes keep their activations in float
     nudged: ir.DataType | None = None  # every product is disturbed in the last bits of this type
     evaluator: bool = False  # onnx.reference runs it, and not onnxruntime
+    filler: float | None = None  # it stands wherever an operator leaves a value unspecified
 
 
 DEPLOYED = Way(optimize=True)
@@ -66,12 +69,29 @@ def _is_miscomputed(node: ir.Node) -> bool:
     return shared or any(value is not None and constant_tensor(value) is None for value in (scales, zeros))
 
 
-def load(subject: Subject, way: Way, probes: Probes | None = None) -> Run:
-    """The session lives as long as the function that this returns."""
+@contextmanager
+def load(subject: Subject, way: Way, limits: Limits, probes: Probes | None = None) -> Iterator[Run]:
+    """In a process of its own."""
+    returned = 0
+
+    def run(feed: Arrays, *, shared: Shared = UNSHARED) -> Arrays:
+        nonlocal returned
+        outputs: Arrays = child.call("run", feed, None, dict(shared))
+        returned += sum(getattr(output, "nbytes", 0) for output in outputs.values())
+        limits.check_arrays(returned, "its outputs")
+        return outputs
+
+    with borrowed(limits) as child:
+        child.hold(*_engine(subject, way, probes))
+        yield run
+
+
+def _engine(subject: Subject, way: Way, probes: Probes | None) -> tuple[Any, ...]:
+    """Its class, and the arguments of that."""
     settings = Settings(optimize=way.optimize, tiled=subject.tiled, exact=way.exact)
     nodes = list(subject.model.graph.all_nodes())
-    if not (probes or way.exact or way.nudged or way.evaluator or any(n.op_type in RANDOM for n in nodes)):
-        return Engine(getattr(subject, way.form), settings).run
+    if not (probes or way != Way(way.form, way.optimize) or any(node.op_type in RANDOM for node in nodes)):
+        return Engine, getattr(subject, way.form), settings
     variant = Variant(getattr(subject, "copy" if way.form == "path" and subject.had_functions else way.form))
     variant.seed()
     if way.exact:
@@ -82,34 +102,12 @@ def load(subject: Subject, way: Way, probes: Probes | None = None) -> Run:
         variant.nudge(
             {name: dtype for name, dtype in dtypes.items() if dtype in _NUDGES}, _NUDGES[way.nudged]
         )
+    if way.filler is not None:
+        outputs = (value for node in loose_nodes(subject.model) for value in node.outputs)
+        dtypes = {value.name or "": subject.shapes.fact(value).dtype or value.dtype for value in outputs}
+        variant.fill_unspecified({name: dtype for name, dtype in dtypes.items() if dtype}, way.filler)
     if probes:
         variant.probe(probes)
     if way.evaluator:
-        return _evaluator(variant.with_data())
-    return Engine(variant.serialized(), replace(settings, data_folder=variant.data_folder)).run
-
-
-def _evaluator(model: onnx.ModelProto) -> Run:
-    from onnx.reference import ReferenceEvaluator
-    from onnx.reference.ops import load_op
-
-    # Quantizers write blocks into models of older opsets, and the latest definition includes the earlier.
-    blocked = type("DequantizeLinear", (load_op("", "DequantizeLinear"),), {"op_domain": ""})
-    old = any(entry.domain == "" and entry.version < 21 for entry in model.opset_import)
-    inputs, outputs = ([value.name for value in side] for side in (model.graph.input, model.graph.output))
-
-    def run(feed: Arrays, *, shared: Shared = UNSHARED) -> Arrays:
-        if shared:
-            raise EngineError("onnx.reference cannot write into the buffer of an input")
-        try:
-            with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-                evaluator = ReferenceEvaluator(model, new_ops=[blocked] * old)
-                results = evaluator.run(None, {name: feed[name] for name in inputs if name in feed})
-        except Exception as error:  # each operator raises what numpy does
-            raise EngineError(
-                f"onnx.reference cannot run it: {' '.join(str(error).split())[:400]}"
-            ) from error
-        arrays = (np.asarray(each) if isinstance(each, np.generic) else each for each in results)
-        return dict(zip(outputs, arrays, strict=True))
-
-    return run
+        return Evaluator, variant.serialized(), variant.data_folder
+    return Engine, variant.serialized(), replace(settings, data_folder=variant.data_folder)
