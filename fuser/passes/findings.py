@@ -25,6 +25,18 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Folded:
+    """A float matrix of low-bit values that stays float, since the target would run that form slower."""
+
+    tensor: ir.TensorProtocol = field(compare=False)
+    form: Form
+    bits: int
+    """Of its own codes."""
+    padding: float
+    """The columns that its blocks take for each of its own."""
+
+
+@dataclass(frozen=True)
 class Cache:
     """The keys and values that a decoder's fused attentions keep."""
 
@@ -67,6 +79,7 @@ class Findings:
     """By the node that computes the layer, or by its anchor where it stays spelled out."""
     quantizable: list[tuple[ir.TensorProtocol, int]] = field(default_factory=list)
     """Without `--quantize`, each float matrix that it would take, with the bits that int4 would give it."""
+    folded: list[Folded] = field(default_factory=list)
     cache: Cache | None = None
     versions: list[str] = field(default_factory=list)
     """For each node that needs one, the oldest release of the target's runtime that runs it."""

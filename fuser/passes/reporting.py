@@ -15,7 +15,7 @@ from fuser.operators.checks import type_name
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.passes.accounting.integers import integer_reports
 from fuser.passes.accounting.ledger import ledger, matrices, storage
-from fuser.passes.accounting.suggestions import float_notes, is_timed, slower_notes, suggestions
+from fuser.passes.accounting.suggestions import float_notes, folded_notes, is_timed, slower_notes, suggestions
 from fuser.passes.accounting.workload import workload
 from fuser.passes.base import Job
 from fuser.passes.findings import Findings, LayerOutcome, WeightOutcome
@@ -44,6 +44,7 @@ def last_report(first: Report, model: ir.Model, job: Job) -> Report:
     offered, weights = suggestions(work, job), _weights(dag, findings, integers)
     stored, others = storage(entries), tuple(matrices(entries, integers))
     notes = [*findings.notes, *slower_notes(work, job.profile, offered), *_too_old(runtime, needed)]
+    notes += folded_notes(job)
     notes += float_notes(work, job, stored, all_float=not weights and any(each.is_float for each in others))
     return replace(
         first,

@@ -1,34 +1,45 @@
 """What a matrix does in its model, as far as that bears on how finely it must be stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.dag import Dag
+from matchers.graph.scopes import bodies
+from matchers.lazy.expr import Array
 from matchers.weights.consumers.use import Site
 
-Role = Literal["projection", "embedding", "head", "router", "factors", "indices"]
+Role = Literal["projection", "embedding", "head", "router", "factors", "indices", "sinusoids"]
 """`factors` is a table whose rows multiply the activations, as the sines and cosines of positions do.
-`indices` is one whose rows are cast to integers."""
+`indices` is one whose rows are cast to integers. `sinusoids` is known by its values, however it is read: the
+tables of a rotary or of fixed positions, and the matrices of a Fourier or cosine transform."""
 
 _MOVES = frozenset(
     {"Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
-    | {"Tile", "Slice", "Split", "Concat"}
+    | {"Tile", "Slice", "Split", "Concat", "Neg", "Where"}
 )
 # What may stand between a product and the logits, or the choice of experts, that it gives.
-_ON_SCORES = _MOVES | {"Add", "Sub", "Mul", "Div", "Tanh", "Where", "Sigmoid", "Softmax", "LogSoftmax"}
+_ON_SCORES = _MOVES | {"Add", "Sub", "Mul", "Div", "Tanh", "Sigmoid", "Softmax", "LogSoftmax"}
 _CHOOSING = frozenset({"TopK", "ArgMax", "MoE", "QMoE"})
 _MOST_EXPERTS = 1024
 _DEEPEST = 12
+# Rounding to bfloat16 stays under this.
+_SINUSOID_NOISE = 0.005
 
 
 class Roles:
     def __init__(self, dag: Dag, sites: Sequence[Site]) -> None:
         self._dag = dag
+        branches = ((node, body) for node in dag.graph if node.op_type == "If" for body in bodies(node))
+        self._given_as = {
+            inner: outer
+            for node, body in branches
+            for inner, outer in zip(body.outputs, node.outputs, strict=False)
+        }
         lookups = [site for site in sites if site.node.op_type == "Gather"]
-        self._rows = {site.node for site in lookups}
-        self._rows.update(x for site in lookups for x in _readers(site.node, _MOVES) if x.op_type in _MOVES)
+        self._rows = {value for site in lookups for value in self._reached(site.node, _MOVES)}
         tables = (dag.shape(site.weight) for site in lookups)
         self._vocabularies = {shape[0] for shape in tables if shape}
         inputs = (value for site in sites if site.is_consumer for value in site.node.inputs if value)
@@ -38,27 +49,43 @@ class Roles:
         """Whether no other weight comes after it."""
         return site.node not in self._before_a_weight
 
-    def of(self, site: Site, n: int) -> Role:
+    def of(self, site: Site, n: int, corner: Array) -> Role:
+        """`corner` is the matrix's first rows and columns."""
         node = site.node
+        if any(_holds_sinusoids(lines[:, ::step]) for lines in (corner, corner.T) for step in (1, 2)):
+            return "sinusoids"
         if node.op_type == "Gather":
-            readers = list(_readers(node, _MOVES))
-            if any(_makes_integers(self._dag, each) for each in readers):
+            uses = [use for value in self._reached(node, _MOVES) for use in value.uses()]
+            if any(_makes_integers(self._dag, reader) for reader, _ in uses):
                 return "indices"
-            return "factors" if any(map(self._multiplies, readers)) else "embedding"
-        later = [node, *_readers(node, _ON_SCORES)]
+            return "factors" if any(self._multiplies(*use) for use in uses) else "embedding"
+        later = self._reached(node, _ON_SCORES)
         if self.is_last(site):
-            names = [y.name or "" for each in later for y in each.outputs if y.is_graph_output()]
+            names = [y.name or "" for y in later if y.is_graph_output()]
             if (names and n in self._vocabularies) or any("logits" in name for name in names):
                 return "head"
-        chooses = any(each.op_type in _CHOOSING for each in later) and n <= _MOST_EXPERTS
+        chooses = any(each.op_type in _CHOOSING for y in later for each in y.consumers())
         # A residual's Add also leads on to the next router, but only through a norm or a product.
-        return "router" if chooses else "projection"
+        return "router" if chooses and n <= _MOST_EXPERTS else "projection"
 
-    def _multiplies(self, node: ir.Node) -> bool:
+    def _reached(self, start: ir.Node, through: frozenset[str]) -> set[ir.Value]:
+        """The node's result, and what that becomes within a few of these operators and out of a branch."""
+        seen, front = set(start.outputs), set(start.outputs)
+        for _ in range(_DEEPEST):
+            readers = {node for value in front for node in value.consumers() if node.op_type in through}
+            outer = {self._given_as[value] for value in front if value in self._given_as}
+            front = outer.union(*(node.outputs for node in readers)) - seen
+            seen |= front
+        return seen
+
+    def _multiplies(self, node: ir.Node, index: int) -> bool:
+        # A fused node takes its tables after the features that they turn.
+        if "Rotary" in node.op_type or "Attention" in node.op_type:
+            return index >= (1 if "Rotary" in node.op_type else 3)
         varying = [value for value in node.inputs if value and not self._dag.is_stored(value)]
         # A norm squares the rows of an embedding, and a recommender multiplies those of two.
-        by_activations = len(varying) == 2 and any(value.producer() not in self._rows for value in varying)
-        return "Rotary" in node.op_type or (node.op_type == "Mul" and by_activations and self._by_head(node))
+        by_activations = len(varying) == 2 and not self._rows.issuperset(varying)
+        return node.op_type == "Mul" and by_activations and self._by_head(node)
 
     def _by_head(self, node: ir.Node) -> bool:
         """An embedding may be multiplied by a mask, which has no features."""
@@ -71,11 +98,12 @@ def _makes_integers(dag: Dag, node: ir.Node) -> bool:
     return dtype is not None and dtype.is_integer()
 
 
-def _readers(start: ir.Node, through: frozenset[str]) -> Iterator[ir.Node]:
-    """The nodes that the result reaches within a few of these operators."""
-    seen, front = {start}, [start]
-    for _ in range(_DEEPEST):
-        found = [reader for node in front for reader in node.successors() if reader not in seen]
-        seen.update(found)
-        yield from found
-        front = [node for node in dict.fromkeys(found) if node.op_type in through]
+def _holds_sinusoids(lines: Array) -> bool:
+    """Whether each row samples one. `x[i]^2 - x[i-1] * x[i+1]` is then the same all along it."""
+    x = lines.astype(np.float64)
+    a, b, c, d = x[:, :-3], x[:, 1:-2], x[:, 2:-1], x[:, 3:]
+    with np.errstate(all="ignore"):
+        power = a * a + b * b + c * c + d * d
+        steady = np.abs(b * b - a * c - (c * c - b * d)) < _SINUSOID_NOISE * power
+    # Not all, since the cosines and the sines may follow each other in one row.
+    return bool(steady.sum() > 0.8 * np.count_nonzero(power))

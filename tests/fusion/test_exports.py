@@ -46,7 +46,7 @@ def test_regression_exports(name, target):
     assert_settled(result, target=target)
 
 
-def test_all_283_chains_of_the_full_set(shared_models, subtests):
+def test_all_283_chains_of_the_full_set(shared_models, native, subtests):
     folder = shared_models / "exports"
     manifest = json.loads((folder / "manifest.json").read_text())
     assert sum(entry["fusable"] for entry in manifest.values()) == 283
@@ -54,5 +54,6 @@ def test_all_283_chains_of_the_full_set(shared_models, subtests):
     folded = 0
     for name in sorted(manifest.keys() - MANIFEST.keys()):
         with subtests.test(name):
-            folded += recovered(check(folder / name, manifest[name], "onnxruntime"))
+            assert not recovered(check(folder / name, manifest[name], "onnxruntime"))
+            folded += recovered(check(folder / name, manifest[name], "fuser"))
     assert folded == 16

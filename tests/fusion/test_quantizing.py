@@ -97,6 +97,53 @@ def test_a_table_of_rotations_stays_float(g):
     assert result.report.weights == ()
 
 
+@pytest.mark.parametrize("way", ["branch", "where", "rotary", "attention"])
+def test_a_table_of_factors_stays_float_however_its_rows_arrive(g, target, way):
+    tables, places = [g.constant(g.normal(128, 16)) for _ in range(2)], g.input(np.arange(3)[None])
+    if way == "branch":
+        bodies = [g.body(), g.body()]
+        then, other = (body.graph(body.Gather(x, places)) for body, x in zip(bodies, tables, strict=True))
+        y = g.Mul(g.x(1, 3, 16), g.If(g.input(np.array(True)), then_branch=then, else_branch=other))
+    elif way == "where":
+        y = g.Mul(g.x(1, 3, 16), g.Where(g.input(np.array(True)), *(g.Gather(x, places) for x in tables)))
+    elif way == "rotary":
+        y = g.RotaryEmbedding(g.x(1, 2, 3, 32), places, *tables, domain="com.microsoft")
+    else:
+        features = [g.x(1, 3, 64) for _ in range(3)] + [g.x(1, 2, 4, 32) for _ in range(2)]
+        lengths = g.input(np.array([6], np.int32)), g.input(np.array(7, np.int32))
+        heads = {"num_heads": 2, "kv_num_heads": 2, "do_rotary": 1}
+        y = g.GroupQueryAttention(*features, *lengths, *tables, domain="com.microsoft", outputs=3, **heads)[0]
+    report = fuser.explain(g.case(y).model, target=target, quantize="int8")
+    assert report.weights == ()
+
+
+ANGLES = np.outer(np.arange(400), 10_000 ** -np.linspace(0, 1, 33))
+FOURIER = np.hanning(400)[:, None] * np.exp(2j * np.pi * np.outer(np.arange(400), np.arange(33)) / 400)
+SINUSOIDS = {
+    "positions": np.hstack([np.sin(ANGLES), np.cos(ANGLES)]),
+    "windowed cosines": FOURIER.real,
+    "cosines, then sines": np.hstack([FOURIER.real, FOURIER.imag]),
+    "cosines and sines in turns": np.stack([FOURIER.real, FOURIER.imag], -1).reshape(400, -1),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("name", SINUSOIDS)
+def test_sines_and_cosines_stay_float_whatever_reads_them(g, name, dtype):
+    table = SINUSOIDS[name].astype(dtype)
+    rows = g.Add(g.Gather(table, g.input(np.arange(3))), g.x(3, table.shape[1], dtype=dtype))
+    report = fuser.explain(g.case(rows, g.MatMul(g.x(3, 400, dtype=dtype), table)).model, quantize="int8")
+    assert report.weights == ()
+    assert any("left 2 weights float: a table of sines" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("kept", [0.02, 0.5, 1])
+def test_a_sparse_or_smooth_matrix_is_no_table_of_sines(g, kept):
+    matrix = g.normal(128, 128) * (g.rng.random((128, 128)) < kept) + np.float32(5 * (kept == 1))
+    (found,) = fuser.explain(g.case(g.MatMul(g.x(3, 128), matrix)).model, quantize="int8").weights
+    assert found.from_float == "quantized"
+
+
 @pytest.mark.parametrize("fault", ["nan", "overridable", "float64"])
 def test_what_cannot_be_quantized_is_named_and_passes_strict(g, fault):
     dtype = np.float64 if fault == "float64" else np.float32

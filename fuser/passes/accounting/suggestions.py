@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import reduce
+from itertools import combinations
 from typing import Any
 
-from fuser.passes.accounting.timing import Estimator, Run, Setup
+from fuser.passes.accounting.timing import Estimator, Run, Setup, recovery
 from fuser.passes.accounting.workload import TOKENS, Workload
 from fuser.passes.base import Job
-from fuser.reports.phrases import size
+from fuser.reports.phrases import counted, size
 from fuser.results.account import Storage, Suggestion
 from fuser.targets import Profile, load_profile
 
@@ -112,6 +113,29 @@ def slower_notes(work: Workload, profile: Profile, offered: Sequence[Suggestion]
     ]
 
 
+def folded_notes(job: Job) -> list[str]:
+    """Which options would recover the folded weights that stay float for speed."""
+    if not (folded := job.findings.folded):
+        return []
+    now, products = Setup(job.profile, job.accuracy), {each for each in folded if each.form.op == "matmul"}
+    options = list(_kernel_options(job))
+    choices = (
+        [[each] for each in options],
+        [list(pair) for pair in combinations(options, 2) if _INT16 not in pair],
+    )
+    gaining = (
+        [chosen for chosen in group if any(recovery(each, _under(now, chosen)) for each in products)]
+        for group in choices
+    )
+    ways = [" ".join(each.words for each in chosen) for chosen in next(filter(None, gaining), [])]
+    matrices = counted(len({id(each.tensor) for each in folded}), "float weight")
+    remedy = f"{' or '.join(ways)} would gain speed and size" if ways else "--quantize int8 would gain size"
+    return [
+        f"{matrices} with low-bit values stayed float, which is faster on this target and accuracy; "
+        f"{remedy}, with the same values"
+    ]
+
+
 def float_notes(work: Workload, job: Job, stored: Storage, *, all_float: bool) -> list[str]:
     """What `--quantize` would do, for a float model and for one that is float in large part."""
     if job.quantize or not (all_float or _float_bytes(work) > _MUCH * sum(astuple(stored))):
@@ -139,21 +163,26 @@ def _usual_run(work: Workload) -> Run:
 def _options(work: Workload, job: Job, now: Setup) -> Iterator[_Option]:
     """Those that the model and the target allow."""
     profile, cache = job.profile, work.cache
-    if not profile.tiled and is_timed(profile):
-        ours = load_profile("fuser")
-        yield _Option("--target fuser", {"profile": ours}, "the model then needs onnx-fuser's library")
+    yield from _kernel_options(job)
     if work.quantizable and not job.quantize:
         yield from (_quantizing(work, bits) for bits in (8, 4) if bits == 8 or _has_4_bits(work))
     if any(product.overridable for product in work.products):
         yield _FREEZE
-    if job.accuracy != "int8":
-        yield from (each for each in (_INT16, _INT8) if each.changes["accuracy"] in profile.accuracies)
     if cache is not None and cache.can_share and not now.shared_cache:
         yield _SHARED
     if cache is not None and cache.is_float32 and profile.tiled and job.shared_cache and not now.half_cache:
         yield _HALF
     if work.vocabulary is not None:
         yield _LAST
+
+
+def _kernel_options(job: Job) -> Iterator[_Option]:
+    profile = job.profile
+    if not profile.tiled and is_timed(profile):
+        ours = load_profile("fuser")
+        yield _Option("--target fuser", {"profile": ours}, "the model then needs onnx-fuser's library")
+    if job.accuracy != "int8":
+        yield from (each for each in (_INT16, _INT8) if each.changes["accuracy"] in profile.accuracies)
 
 
 def _has_4_bits(work: Workload) -> bool:

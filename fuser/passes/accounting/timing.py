@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 
 from fuser.formats import BITS
 from fuser.passes.accounting.workload import Product, Workload
+from fuser.passes.findings import Folded
+from fuser.passes.weights.fitting.rows import beats_float, cost_of_many_rows
 from fuser.targets import Form, Profile
 
 # These follow from the race in docs/benchmarks.md.
@@ -18,7 +20,6 @@ _NODES_SAVED = 16
 """For each attention, by the operators of `fuser`."""
 _ROW = 0.07
 """Each row of a float32 product of many, which arithmetic limits."""
-_OUR_ROWS = {"exact": 0.85, "int16": 0.55, "int8": 0.33}
 _BESIDE_PRODUCTS = {True: 0.1, False: 0.2}
 """Attention, norms and activations on many rows, over the float32 products. True is for our operators."""
 _CACHE_READ = {True: 1.0, False: 3.7}
@@ -65,10 +66,12 @@ class Estimator:
             key=lambda each: each.elements,
             default=None,
         )
+        # The layers of a model are alike, and so are their products.
+        kernels = {product: self._kernel(product, setup) for product in set(self.work.products)}
         for product in self.work.products:
-            cost, form = self._kernel(product, setup)
+            cost, form = kernels[product]
             rows = 1 if setup.last_logits and product is head else max(product.rows, run.tokens)
-            row = _ROW * (_OUR_ROWS[form.accuracy] if form and ours else 1)
+            row = _ROW * (cost_of_many_rows(setup.profile, form) if form else 1)
             beside = _ROW * _BESIDE_PRODUCTS[ours] * (self.work.attentions > 0)
             total += product.elements * (max(cost, rows * row) + rows * beside)
         if cache := self.work.cache:
@@ -85,12 +88,24 @@ class Estimator:
             return (not same and _cheapest(wanted, setup.profile)) or (product.cost, kernel.form)
         if product.codebook and setup.profile.tiled:
             return _cheapest(product.codebook, setup.profile) or (product.cost, None)
+        if product.folded and (found := recovery(product.folded, setup)):
+            return found
         form = product.quantizable if setup.quantize else None
         if form and setup.quantize == "int8":
             form = replace(form, bits=8, zero_point="none")
         if form := form or (product.overridable if setup.freeze else None):
             form = replace(form, accuracy=setup.accuracy or "exact")
         return (form and _cheapest(form, setup.profile)) or (product.cost, None)
+
+
+def recovery(folded: Folded, setup: Setup) -> tuple[float, Form] | None:
+    """The cost at one row and the form, if the matrix would be recovered under that setup."""
+    wanted = replace(folded.form, bits=folded.bits, accuracy=setup.accuracy or "exact")
+    if (found := _cheapest(wanted, setup.profile)) is None:
+        return None
+    cost, form = found[0] * folded.padding, found[1]
+    columns = folded.padding * (2 if form.bits < folded.bits else 1)
+    return (cost, form) if setup.quantize or beats_float(setup.profile, form, cost, columns) else None
 
 
 def _cheapest(wanted: Form, profile: Profile) -> tuple[float, Form] | None:

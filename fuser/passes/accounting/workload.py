@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fuser.formats import LAST_LOGITS
 from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.passes.accounting.ledger import Entry
-from fuser.passes.findings import Cache, Findings, Kernel
+from fuser.passes.findings import Cache, Findings, Folded, Kernel
 from fuser.passes.weights.floats.rounding import BLOCK
 from fuser.results.report import WeightReport
 from fuser.targets import Form
@@ -43,6 +43,7 @@ class Product:
     """Of a chain that was left for that, the form that `--freeze-initializers` would give it."""
     codebook: Form | None = None
     """Of a codebook that the target expands on every run, the form that `--target fuser` would give it."""
+    folded: Folded | None = None
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,13 @@ def workload(
         products.append(_low_bit(report, kernel, kernel.cost if kernel else _EXPANDED if expands else 1.0))
     quantizable = []
     widths = {id(tensor): bits for tensor, bits in sorted(findings.quantizable, key=lambda each: each[1])}
+    folded = {id(each.tensor): each for each in findings.folded if each.form.op == "matmul"}
     for entry in entries:
         if entry.kind in ("float", "in_operators") and not any(
             node in integers for node in entry.readers.values()
         ):
             form = _quantized(entry, bits) if (bits := widths.get(id(entry.tensor))) else None
-            products += _floats(dag, entry, form)
+            products += _floats(dag, entry, form, folded.get(id(entry.tensor)))
             quantizable += [(entry.tensor.nbytes, entry.tensor.size, form.bits)] if form else []
     attentions = [each.report for each in findings.layers.values() if each.report.kind == "attention"]
     is_decoder = findings.cache is not None or any("past" in (x.name or "") for x in dag.model.graph.inputs)
@@ -119,7 +121,7 @@ def _is_overridable(report: WeightReport) -> bool:
     return report.reason is not None and report.reason.code == "overridable"
 
 
-def _floats(dag: Dag, entry: Entry, form: Form | None) -> Iterator[Product]:
+def _floats(dag: Dag, entry: Entry, form: Form | None, folded: Folded | None) -> Iterator[Product]:
     """A table in which a run only looks rows up, or that it adds, costs next to nothing."""
     for node in entry.readers.values():
         multiplies = (node.domain, node.op_type) in CONSUMERS or "Conv" in node.op_type
@@ -127,7 +129,8 @@ def _floats(dag: Dag, entry: Entry, form: Form | None) -> Iterator[Product]:
             shape = dag.shape(node.outputs[0]) if node.outputs else None
             last = shape[-1] if shape else None
             columns = last if isinstance(last, int) else None
-            yield Product(entry.tensor.size, columns, _rows(node.op_type, shape), 1.0, quantizable=form)
+            rows = _rows(node.op_type, shape)
+            yield Product(entry.tensor.size, columns, rows, 1.0, quantizable=form, folded=folded)
 
 
 def _quantized(entry: Entry, bits: int) -> Form:

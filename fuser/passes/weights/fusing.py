@@ -11,6 +11,7 @@ from fuser.passes.findings import Kernel, WeightOutcome
 from fuser.passes.weights.candidate import node_keys
 from fuser.passes.weights.decision import Context, Decision
 from fuser.passes.weights.fitting.packing import Packing
+from fuser.passes.weights.floats.gains import without_losses
 from fuser.passes.weights.floats.policy import FloatPolicy
 from fuser.passes.weights.jobs import decide_all
 from fuser.passes.weights.loadable import bfloat16_notes
@@ -30,6 +31,7 @@ class FuseWeights(Pass):
         floats = FloatPolicy("recover" not in job.skip, job.quantize, node_keys(model) if job.checked else {})
         context = Context(Dag(model, types), job.profile, job.accuracy, job.spool, floats)
         decisions = decide_all(context, read_all(model, types, job.path), job.progress)
+        decisions = without_losses(decisions, context, findings)
         # Writing renames what it replaces, so the reports are made first.
         reports, rewriter = weight_reports(decisions, context), Rewriter(Editor(model), context)
         for decision, report in zip(decisions, reports, strict=True):

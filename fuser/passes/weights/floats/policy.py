@@ -16,6 +16,7 @@ _SPARED: dict[Role, str] = {
     "router": "a router's rounding would choose other experts",
     "factors": "a table of factors, such as rotary positions, is no weight",
     "indices": "a table whose rows are cast to integers is no weight",
+    "sinusoids": "a table of sines and cosines, for positions or a Fourier transform, is no weight",
 }
 
 

@@ -40,9 +40,10 @@ class FloatSource(ChainSource):
         n, k, dtype = chain.n, chain.k, chain.root.dtype
         if dtype == ir.DataType.DOUBLE:
             raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
-        role = self._roles.of(self._site, n)
+        first = corner(self._site, self.cone, use)
+        role = self._roles.of(self._site, n, first)
         worth_a_look = policy.recover and role not in ("factors", "indices") and is_large_enough(n, k)
-        if worth_a_look and may_have_grids(corner(self._site, self.cone, use), EPSILON[dtype]):
+        if worth_a_look and may_have_grids(first, EPSILON[dtype]):
             chain.check_batch()
             for weight in recovered(chain.original, n, k, dtype):
                 match = Match(weight, dtype, dtype, chain.original)
@@ -95,7 +96,7 @@ class FloatSource(ChainSource):
         return Origin(steps, tuple(self.cone.leaves), weight.k, weight.n, weight.bits, weight.group)
 
     def _candidate(self, use: Use, match: Match) -> Candidate:
-        cost = None if use.kind == "gather" else 1.0
+        cost = None if use.kind == "gather" or self._site.route else 1.0
         return Candidate(self.node, self.node.outputs[0], use, match.dtype, match, cost_before=cost)
 
     def _is_a_matrix(self) -> bool:
