@@ -91,6 +91,20 @@ def test_refusals_say_why(report_gpus, change, message):
         choose(replace(LAYER, **change), "triton")
 
 
+@pytest.mark.parametrize("arch", ["gfx803", "gfx900", "gfx90c", "gfx1010", "gfx1030", "gfx1036"])
+def test_an_amd_gpu_that_triton_cannot_compile_for_is_refused(report_gpus, arch):
+    report_gpus(arch)
+    with pytest.raises(FuserError, match=f"RDNA 3 or later, and A GPU is {arch}"):
+        choose(LAYER, "triton")
+    assert tuning.tune() == []
+
+
+@pytest.mark.parametrize("arch", ["gfx906", "gfx90a", "gfx950", "gfx1100", "gfx1151", "gfx1250"])
+def test_later_amd_gpus_are_taken(report_gpus, arch):
+    report_gpus(arch)
+    assert choose(LAYER).variant.name == "triton-gemv"
+
+
 def test_the_table_imports_neither_torch_nor_triton():
     run_python(
         "import sys, fuser.kernels.gpu.backend, fuser.kernels.gpu.tuning\n"

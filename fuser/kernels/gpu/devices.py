@@ -1,11 +1,12 @@
 """What the choice of a kernel needs to know about a GPU. Nothing is asked of it before the first use."""
 
 import functools
+import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 NO_GPU = "torch finds no CUDA or ROCm GPU"
-TOO_OLD = "the kernels need compute capability 8.0 or later"
+TOO_OLD = "the kernels need compute capability 8.0 or later, or AMD's CDNA, RDNA 3 or later"
 ONLY_BY_NAME = 'TRITON_INTERPRET is set, and the interpreter runs only with backend="triton"'
 
 
@@ -22,7 +23,11 @@ class Device:
 
     @property
     def too_old(self) -> bool:
-        return self.nvidia and int(self.arch.removeprefix("sm_")) < 80
+        if self.nvidia:
+            return int(self.arch.removeprefix("sm_")) < 80
+        # Triton cannot compile for RDNA 1 and 2 (gfx10xx), nor for GCN but its last chip.
+        old = re.fullmatch(r"gfx([6-9]|10)\w\w", self.arch)
+        return old is not None and self.arch not in ("gfx906", "gfx908", "gfx90a", "gfx942", "gfx950")
 
     def adds_atomically(self, dtype: str) -> bool:
         """Whether an instruction adds `dtype` to memory. Without one, Triton retries a compare-and-swap."""
