@@ -1,6 +1,6 @@
 """What the registry holds for one operator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,6 +11,7 @@ from fuser.operators.layers.layer import Layer
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import Packed
 from fuser.results.report import Kind
+from matchers.lazy.expr import Array
 from matchers.shapes.call import Call, Rule
 from matchers.shapes.facts import Fact
 
@@ -63,6 +64,15 @@ class LayerOperator(Operator):
 
     onnxruntime has its layer norm in earlier ones too.
     """
+
+    axes: tuple[str, ...] = ()
+    """For the check of `expand`: each input's axes as letters, with `|` between its forms of different ranks.
+
+    b is the batch, s the queries, n the new keys, p the past, and t all keys. m is as many new keys as
+    queries, or none. k may be any size, and `.` is the node's own. Without these, the inputs are rows.
+    """
+    lengths: Callable[[Mapping[int, Array]], dict[int, Array]] = lambda inputs: {}
+    """For the same check: the inputs that have to tell the sizes of the others, by their places."""
 
     def is_standard(self, opset: int) -> bool:
         return self.since is not None and self.since <= opset

@@ -76,6 +76,8 @@ class OpenLayers(Pass):
         profile, dtype = self.job.profile, type_name(layer.dtype)
         if profile.tiled:
             return any(profile.operator(name, dtype) for name in _ours(operator))
+        if self.job.shared_cache and operator is standard_attention.OPERATOR and layer.optional(4):
+            return True  # Only an opened node can share its cache.
         if (support := profile.operator(operator.name, dtype)) is not None and support.cost > 1:
             return True
         if profile.operator(STANDARD_ATTENTION, dtype) is None:

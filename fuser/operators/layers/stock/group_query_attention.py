@@ -1,7 +1,10 @@
 """com.microsoft GroupQueryAttention(Q, K?, V?, past_key, past_value, seqlens_k, total_length, ...).
 
-`seqlens_k` is the last position of each sequence of the batch. The cache may be longer than that.
+`seqlens_k` is the last position of each sequence of the batch. The cache may be longer than that. K and V are
+empty where the layer reads another's cache, and the queries are then the last positions of that.
 """
+
+from collections.abc import Mapping
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +21,7 @@ from fuser.operators.layers.stock.attention_parts import (
     masks_can_be_added,
 )
 from fuser.operators.operator import MICROSOFT, LayerOperator, Results
+from matchers.lazy.expr import Array
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
@@ -25,7 +29,10 @@ from matchers.shapes.facts import Fact
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 _ATTRIBUTES = (
     "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved smooth_softmax"
+    " causal"
 )
+BIDIRECTIONAL, BIDIRECTIONAL_SINCE = "fuser.bidirectional", "1.30"
+"""In the `meta` of one of our nodes that may be written with `causal=0`, and the first release to take it."""
 
 
 def infer(call: Call) -> list[Fact]:
@@ -44,6 +51,8 @@ def expand(layer: Layer) -> Results:
     layer.only(inputs=12, outputs=3, attributes=_ATTRIBUTES)
     if layer.optional(9) is not None or layer.fact(3).dtype != layer.dtype:
         raise Unreadable("it takes positions, or its cache is missing or quantized")
+    if layer.setting("local_window_size", -1) == 0:
+        raise Unreadable("its window is empty")
     patch, heads, kv_heads = layer.patch, layer.setting("num_heads"), layer.setting("kv_num_heads")
     if layer.optional(1) is None:
         size = layer.size(0) // (heads + 2 * kv_heads)
@@ -52,8 +61,11 @@ def expand(layer: Layer) -> Results:
         size, operands = layer.size(0) // heads, [layer.input(index) for index in range(3)]
     tokens, total = patch.size(layer.input(0), 1), patch.reshape(patch.cast(layer.input(6), INT64), [1])
     ends = patch.op("Add", patch.reshape(patch.cast(layer.input(5), INT64), [-1]), patch.ints([1]))
-    past = patch.op("Where", patch.op("Less", ends, tokens), patch.ints([0]), patch.op("Sub", ends, tokens))
-    positions = patch.op("Add", patch.unsqueeze(past, [1]), patch.count(tokens))
+    first, past = (
+        patch.op("Where", patch.op("Less", ends, count), patch.ints([0]), patch.op("Sub", ends, count))
+        for count in (tokens, patch.size(layer.optional(1) or layer.input(0), 1))
+    )
+    positions = patch.op("Add", patch.unsqueeze(first, [1]), patch.count(tokens))
     inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
     inputs |= {
         In.BIAS: None if layer.optional(10) is None else hiding_bias(layer, layer.input(10), FLOAT),
@@ -75,8 +87,8 @@ def expand(layer: Layer) -> Results:
         heads,
         kv_heads,
         layer.setting("scale", 0.0) or size**-0.5,
-        layer.setting("softcap", 0.0),
-        causal=1,
+        max(layer.setting("softcap", 0.0), 0.0),
+        causal=layer.setting("causal", 1),
         guard=int(layer.optional(10) is not None),
         crop=int(layer.optional(10) is not None),
         rotary_width=width,
@@ -99,10 +111,18 @@ def _keep(layer: Layer, positions: ir.Value, ends: ir.Value, total: ir.Value) ->
     return patch.op("And", keep, patch.op("Not", patch.op("Less", keys, first)))
 
 
+def _lengths(inputs: Mapping[int, Array]) -> dict[int, Array]:
+    """The rows of a batch differ in length only at single tokens, as a prompt's padding is unspecified."""
+    (batch, tokens, _), total = inputs[0].shape, inputs[3].shape[2] + inputs.get(1, inputs[0]).shape[1]
+    last = total - 1 - np.arange(batch, dtype=np.int32) * (tokens == 1)
+    return {5: last.reshape(batch, *inputs[5].shape[1:]), 6: np.full_like(inputs[6], total)}
+
+
 def takes(node: ir.Node, dtype: ir.DataType) -> bool:
-    """It hides later keys whatever the mask says, so it serves only where the node does that too."""
+    """Older releases hide later keys whatever the mask says, and serve only where the node does that too."""
     settings = Settings.of(node)
-    fits = settings.causal and not settings.tokens_first and given(node, In.PAST_LENGTHS) is not None
+    ordered = settings.causal or BIDIRECTIONAL in node.meta
+    fits = ordered and not settings.tokens_first and given(node, In.PAST_LENGTHS) is not None
     return bool(fits) and masks_can_be_added(node, dtype)
 
 
@@ -122,8 +142,12 @@ def emit(layer: Layer) -> Results:
     inputs += [as_bias(layer, settings), layer.typed(In.SINKS, layer.dtype)]
     attrs = {"num_heads": settings.heads, "kv_num_heads": settings.kv_heads, "scale": settings.scale}
     attrs |= {"softcap": settings.softcap, "local_window_size": settings.window or -1}
+    attrs |= {} if settings.causal else {"causal": 0}
     y, *presents = patch.node(OPERATOR.name, inputs, attrs, domain=MICROSOFT, outputs=3).outputs
     return [guarded(layer, settings, y), *presents]
 
 
-OPERATOR = LayerOperator(MICROSOFT, "GroupQueryAttention", infer, "attention", expand, emit, takes)
+_AXES = ("bs.", "bm.", "bm.", "b.p.", "b.p.", "b|b.", ".", "k.", "k.", "bs", "b.st", ".")
+OPERATOR = LayerOperator(
+    MICROSOFT, "GroupQueryAttention", infer, "attention", expand, emit, takes, axes=_AXES, lengths=_lengths
+)

@@ -13,7 +13,7 @@ from fuser.operators.layers.own import attention
 from fuser.operators.layers.own.attention_form import In, Settings, head_size
 from fuser.operators.layers.own.attention_masks import cropped, in_sight
 from fuser.operators.layers.stock.attention_parts import as_bias, flat_operand, guarded, masks_can_be_added
-from fuser.operators.layers.stock.padding import padding_bias
+from fuser.operators.layers.stock.padding import padding_bias, unpadded
 from fuser.operators.operator import MICROSOFT, LayerOperator, Results
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
@@ -40,6 +40,8 @@ def expand(layer: Layer) -> Results:
     layer.only(
         inputs=8, outputs=3 if cached else 1, attributes="num_heads scale mask_filter_value unidirectional"
     )
+    if cached and sum(bool(value.name) for value in layer.node.outputs) < 3:
+        raise Unreadable("it has a past and no present, and onnxruntime then passes over the past")
     patch, heads, operands = (
         layer.patch,
         layer.setting("num_heads"),
@@ -56,7 +58,7 @@ def expand(layer: Layer) -> Results:
     scale = layer.setting("scale", 0.0) or head_size(layer, 0, heads) ** -0.5
     inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
     inputs |= {
-        In.BIAS: padding_bias(layer, 4, 5),
+        In.BIAS: padding_bias(layer, unpadded(layer, 4), 5),
         In.PAST_KEY: layer.optional(6),
         In.PAST_VALUE: layer.optional(7),
     }
@@ -120,4 +122,5 @@ def emit(layer: Layer) -> Results:
     return [guarded(layer, settings, y), *presents]
 
 
-OPERATOR = LayerOperator(MICROSOFT, "MultiHeadAttention", infer, "attention", expand, emit, takes)
+_AXES = ("bs.", "bn.|b.n.", "bn.|b.n.", ".", "bt|bst", "b.st", "b.p.", "b.p.")
+OPERATOR = LayerOperator(MICROSOFT, "MultiHeadAttention", infer, "attention", expand, emit, takes, axes=_AXES)

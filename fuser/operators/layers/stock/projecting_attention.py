@@ -6,10 +6,10 @@ them.
 
 import onnx_ir as ir
 
-from fuser.operators.layers.layer import Layer, Unreadable
+from fuser.operators.layers.layer import FLOAT, Layer, Unreadable
 from fuser.operators.layers.own import attention
 from fuser.operators.layers.own.attention_form import In, Settings
-from fuser.operators.layers.stock.padding import padding_bias
+from fuser.operators.layers.stock.padding import mask_value, padding_bias, unpadded
 from fuser.operators.operator import MICROSOFT, LayerOperator, Results
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
@@ -32,20 +32,32 @@ def expand(layer: Layer) -> Results:
         raise Unreadable("its sizes do not add up to its weight's")
     packed = patch.op("MatMul", x, layer.typed(1, layer.dtype))
     packed = packed if layer.optional(2) is None else patch.op("Add", packed, layer.input(2))
-    inputs: dict[In, ir.Value | None] = dict(zip(In, patch.split(packed, widths), strict=False))
-    tokens = keys = patch.size(x, 1)
+    tokens = patch.size(x, 1)
+    keys = tokens if past is None else patch.op("Add", patch.size(past, 3), tokens)
+    seen = unpadded(layer, 3, keys)
+    if seen is not None and len(layer.dims(3)) == 2:
+        # onnxruntime passes over a mask of one column.
+        seen = patch.op("Or", seen, patch.op("Equal", patch.size(seen, 3), patch.ints([1])))
+    lowest = 0.0 if seen is None else mask_value(layer)
+    # It masks in float32, where a mask value that is beyond float16 still leaves a row finite.
+    dtype = FLOAT if lowest < layer.dtype.min else layer.dtype
+    operands = patch.split(patch.retype(packed, layer.dtype, dtype), widths)
+    inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
     if past is not None:
-        keys = patch.op("Add", patch.size(past, 3), tokens)
+        past = patch.retype(past, layer.dtype, dtype)
         for index in (0, 1):
             inputs[In(In.PAST_KEY + index)] = patch.op("Gather", past, patch.scalar(index, ir.DataType.INT64))
-    inputs[In.BIAS] = padding_bias(layer, 3, 5, keys)
+    causal, later = layer.setting("unidirectional", 0), None
+    if causal and (lowest < FLOAT.min / 2 or layer.optional(5) is not None):
+        # Later keys only get the lowest number, so they count in a row whose earlier ones are as low.
+        own = patch.op("Add", patch.count(tokens), patch.op("Sub", keys, tokens))
+        causal, later = 0, patch.op("Greater", patch.count(keys), patch.unsqueeze(own, [0, 1, 3]))
+    inputs[In.BIAS] = padding_bias(layer, seen, 5, later)
     scale = layer.setting("scale", 0.0) or (widths[0] // heads) ** -0.5
-    settings = Settings(heads, heads, scale, causal=layer.setting("unidirectional", 0))
-    y, *presents = attention.emit(patch, inputs, settings).outputs
-    return [
-        y,
-        *([patch.op("Concat", *(patch.unsqueeze(x, [0]) for x in presents), axis=0)] if presents else []),
-    ]
+    y, *presents = attention.emit(patch, inputs, Settings(heads, heads, scale, causal=causal)).outputs
+    stacked = [patch.op("Concat", *(patch.unsqueeze(x, [0]) for x in presents), axis=0)] if presents else []
+    return [patch.retype(result, dtype, layer.dtype) for result in (y, *stacked)]
 
 
-OPERATOR = LayerOperator(MICROSOFT, "Attention", infer, "attention", expand)
+_AXES = ("bsk", "k.", ".", "b|bt|bst", ".b.p.", "b.st")
+OPERATOR = LayerOperator(MICROSOFT, "Attention", infer, "attention", expand, axes=_AXES)

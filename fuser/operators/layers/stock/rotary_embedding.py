@@ -83,10 +83,25 @@ def _emit(layer: Layer) -> Results:
     return [patch.reshape(y, [0, 0, heads, layer.size(0)])]
 
 
+_X, _TABLE, _IDS = "bs.|b.s.", "k.|bs.", ".|bs"
 ONNXRUNTIMES = LayerOperator(
-    MICROSOFT, "RotaryEmbedding", like_input, "rotary", partial(_expand, 2, 1), _emit
+    MICROSOFT,
+    "RotaryEmbedding",
+    like_input,
+    "rotary",
+    partial(_expand, 2, 1),
+    _emit,
+    axes=(_X, _IDS, _TABLE, _TABLE),
 )
 OPERATORS = (
     ONNXRUNTIMES,
-    LayerOperator("", "RotaryEmbedding", like_input, "rotary", partial(_expand, 1, 3), since=23),
+    LayerOperator(
+        "",
+        "RotaryEmbedding",
+        like_input,
+        "rotary",
+        partial(_expand, 1, 3),
+        since=23,
+        axes=(_X, _TABLE, _TABLE, _IDS),
+    ),
 )

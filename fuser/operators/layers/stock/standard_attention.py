@@ -57,7 +57,7 @@ def expand(layer: Layer) -> Results:
         else:
             raise Unreadable("its mask is of another type than its queries")
     scale = layer.setting("scale", 0.0) or head_size(layer, 0, heads) ** -0.5
-    causal, softcap = layer.setting("is_causal", 0), layer.setting("softcap", 0.0)
+    causal, softcap = layer.setting("is_causal", 0), max(layer.setting("softcap", 0.0), 0.0)
     if causal and cached and layer.dims(0)[-2] != layer.dims(1)[-2]:
         raise Unreadable("it is causal, and may have another number of queries than of new keys")
     settings = Settings(heads, kv_heads, scale, softcap, causal=causal, guard=int(mask is not None))
@@ -65,4 +65,5 @@ def expand(layer: Layer) -> Results:
     return [y if flat else heads_apart(patch, y, heads), *presents]
 
 
-OPERATOR = LayerOperator("", "Attention", infer, "attention", expand, since=23)
+_AXES = ("bs.|b.s.", "bn.|b.n.", "bn.|b.n.", "t|st|.st|b.st", "b.p.", "b.p.")
+OPERATOR = LayerOperator("", "Attention", infer, "attention", expand, since=23, axes=_AXES)
