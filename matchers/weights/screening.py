@@ -1,7 +1,7 @@
-"""Rules out, in one walk of the graph, the constants that no codes lead to.
+"""Rules out, in a few walks of the graph, the constants that are not worth matching.
 
 Judging a constant by its own cone takes time in the length of that cone. A model that reads every step
-of a long float chain would otherwise take time in the square of that length.
+of a long chain would otherwise take time in the square of that length.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,6 +22,8 @@ _QUANTIZING = frozenset({"DequantizeLinear", "Round", "Floor", "Ceil", "Sign"})
 _SHAPE_ELEMENTS = 8
 # Exporters transpose, slice, cast and scale a float weight. Nothing takes more steps than this.
 _FLOAT_STEPS = 8
+# Each weight on a chain is evaluated from the chain's start, and is stored anew.
+MOST_WEIGHTS_BEFORE = 8
 
 
 def worth_matching(dag: Dag, sites: Sequence[Site]) -> list[Site]:
@@ -45,6 +47,15 @@ def near_storage(dag: Dag, sites: Sequence[Site]) -> set[Site]:
         floats = (x for x in dag.operands(node) if dag.dtype(x) in (*FLOAT_TYPES, None))
         steps[node] = 1 + max((steps[x.producer()] for x in floats), default=0)
     return {site for site in sites if steps[site.weight.producer()] <= _FLOAT_STEPS}
+
+
+def far_down_a_chain(dag: Dag, sites: Sequence[Site]) -> set[Site]:
+    """The sites whose weight is computed from more than MOST_WEIGHTS_BEFORE others, one after the other."""
+    weights = {site.weight for site in sites}
+    before: dict[ir.Node | None, int] = {None: 0}
+    for node in dag.cone(*(site.weight for site in sites)):
+        before[node] = max((before[x.producer()] + (x in weights) for x in dag.operands(node)), default=0)
+    return {site for site in sites if before[site.weight.producer()] > MOST_WEIGHTS_BEFORE}
 
 
 def _size(dag: Dag, value: ir.Value | None) -> int | None:

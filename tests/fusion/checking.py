@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from packaging.version import Version
 
 import fuser
-from fuser.targets.versions import version_key
 
+OLDEST_ONNXRUNTIME = "1.24"
 FUSED_OPERATORS = (
     "MatMulNBits",
     "GatherBlockQuantized",
@@ -87,17 +88,23 @@ def assert_close(actual, expected, tolerance=None):
         )
 
 
-def preserved(case, *, tolerance=None, **options):
-    """Fuse, whatever comes of it: the results are the original's, and no weight has become float."""
+def preserved(case, *, tolerance=None, needs=None, **options):
+    """Fuse, whatever comes of it: the results are the original's, and no weight has become float.
+
+    `needs` is the release of onnxruntime that the result needs, if that is newer than the oldest supported.
+    """
     expected = run(case.model, case.feeds)
     original = case.model.SerializeToString()
     result = fuser.fuse(case.model, **options)
     model, report = result.model, result.report
     assert case.model.SerializeToString() == original, "the model passed in was changed"
-    needed = (report.runtime_version or "").removeprefix("onnxruntime ")
-    if needed[:1].isdecimal() and version_key(ort.__version__) < version_key(needed):
-        assert any("may refuse or miscompute" in note for note in report.notes)
-        pytest.skip(f"the report asks for onnxruntime {needed}")
+    runtime, _, asked = (report.runtime_version or "").rpartition(" ")
+    is_newer = runtime == "onnxruntime" and Version(asked) > Version(OLDEST_ONNXRUNTIME)
+    assert (asked if is_newer else None) == needs
+    too_old = needs is not None and Version(ort.__version__) < Version(needs)
+    assert any("may refuse or miscompute" in note for note in report.notes) == too_old
+    if too_old:
+        pytest.skip(f"it needs onnxruntime {needs}")
 
     assert_close(run(model, case.feeds), expected, tolerance)
     if not report.count("left"):

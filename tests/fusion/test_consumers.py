@@ -120,7 +120,8 @@ def test_embedding(g, target, indices):
 )
 def test_embedding_forms(g, target, form):
     w = weight(g, **form)
-    fused(g.case(g.Gather(blocked(g, w.codes, w), g.input(np.arange(N)))), target=target)
+    needs = "1.27" if target == "onnxruntime" and form == {"bits": 2} else None
+    fused(g.case(g.Gather(blocked(g, w.codes, w), g.input(np.arange(N)))), target=target, needs=needs)
 
 
 def test_embeddings_that_need_more_than_a_gather_keep_their_results(g, target):

@@ -8,7 +8,7 @@ import pytest
 
 import fuser
 from tests.fusion.building import Graph
-from tests.fusion.checking import fused
+from tests.fusion.checking import fused, outcomes
 from tests.fusion.spellings import K, qdq, weight
 
 
@@ -18,6 +18,16 @@ def read_at_every_step(start, step, read):
         for _ in range(count):
             constant = step(g, constant)
             y = g.Tanh(read(g, y, constant))
+        return g.case(y)
+
+    return build
+
+
+def chain(step):
+    def build(g, count):
+        y = g.x(3, K)
+        for _ in range(count):
+            y = step(g, y)
         return g.case(y)
 
     return build
@@ -64,6 +74,10 @@ MODELS = {
     "float matrix": read_at_every_step(matrix, shrink, multiply),
     "moved matrix": read_at_every_step(matrix, shuffle, multiply),
     "input": read_at_every_step(lambda g: g.x(K, K), shrink, multiply),
+    "low-bit matrix": read_at_every_step(lambda g: qdq(g, weight(g, n=K)), shrink, multiply),
+    "elementwise steps": chain(lambda g, y: g.Add(y, g.Mul(g.Tanh(y), np.float32(0.1)))),
+    "activations": chain(lambda g, y: g.Mul(y, g.Sigmoid(y))),
+    "layout steps": chain(lambda g, y: g.Reshape(g.Transpose(y), [3, K])),
     "split": wide_split,
     "split by sizes": lambda g, count: wide_split(g, count, uneven=True),
 }
@@ -111,3 +125,7 @@ def test_the_readers_of_a_split_get_their_own_columns(g):
 
 def test_each_step_of_a_chain_is_folded_with_its_own_value(g):
     assert all("bias folded in" in report.moves for report in fused(MODELS["bias"](g, 4), 4).report.weights)
+
+
+def test_the_far_end_of_a_chain_of_weights_is_left(g):
+    assert outcomes(MODELS["low-bit matrix"](g, 11), tolerance=0.02) == ["fused"] * 9 + ["too-large"] * 2

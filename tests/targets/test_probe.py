@@ -69,7 +69,7 @@ def test_openvino_keeps_its_promises():
     forms = [base for base in base_forms() if base.dtype == "float32" and not profile.rejects(base)]
     forms += [form(dtype="float16", bias=True, partial_block=True), form(variable=["scales"], block_size=256)]
     with Runner(child_command("openvino")) as runner:
-        if version_key(runner.version) < version_key(profile.version_needed(form())):
+        if version_key(runner.version) < (2026, 5):
             pytest.skip("this openvino is older than the profile")
         assert broken_promises(profile, runner.version, {Case(f): runner.judge(Case(f)) for f in forms}) == {}
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 
+import onnx_ir as ir
+
 from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.passes.weights.candidate import Candidate, Origin
-from fuser.passes.weights.steps import chain_steps
+from fuser.passes.weights.decision import Decision
+from fuser.passes.weights.steps import chain_steps, node_step, stored_step
 from fuser.targets import Form, Profile
 from matchers.graph.dag import Dag, Depends, sole_reader
 from matchers.graph.refusals import Refusal
@@ -14,6 +17,7 @@ from matchers.weights.consumers.use import OUTPUT, Site, Use
 from matchers.weights.damage import exporter_damage
 from matchers.weights.diagnosis import has_float_codes, looks_low_bit
 from matchers.weights.inputs import Samples, match_inputs
+from matchers.weights.screening import MOST_WEIGHTS_BEFORE
 from matchers.weights.weight import Match
 
 
@@ -99,3 +103,14 @@ class ChainSource:
         zero_point = "none" if (weight.zero == 2 ** (weight.bits - 1)).all() else "packed"
         dtype = DTYPE_NAMES[match.dtype]
         return stock.cost(Form("matmul", weight.bits, block, dtype, zero_point, "int8"))
+
+
+def left_unread(dag: Dag, site: Site, codes: ir.Value) -> Decision:
+    """For a weight that lies so far down a chain of others that its cone is not even walked."""
+    last = site.weight.producer()
+    assert last is not None
+    steps = stored_step(codes, dag), node_step(last, dag, site.weight), node_step(site.node, dag)
+    message = f"it is computed from a chain of more than {MOST_WEIGHTS_BEFORE} other weights"
+    return Decision(
+        site.node, Origin(steps, (codes,), None, None, None, None), None, Refusal("too-large", last, message)
+    )

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fuser.cores import usable_cores
 from fuser.operators import Packed
-from fuser.passes.weights.chains import ChainSource
+from fuser.passes.weights.chains import ChainSource, left_unread
 from fuser.passes.weights.decision import Context, Decision
 from fuser.passes.weights.existing import NodeSource
 from fuser.passes.weights.fitting.fitter import Fitter
@@ -21,6 +21,7 @@ from matchers.graph.dag import CODE_TYPES, Dag
 from matchers.weights.consumers.use import Site
 from matchers.weights.roles import Roles
 from matchers.weights.rows import dequantized_rows
+from matchers.weights.screening import far_down_a_chain
 from matchers.weights.sites import find_sites
 
 Task = Site | Sequence[Packed]
@@ -50,11 +51,15 @@ def decide_all(
     tables = {
         _size(x): x for site, x in zip(sites, leaves, strict=True) if site.is_float and _is_lookup(site)
     }
+    by_node: defaultdict[ir.Node, list[Decision]] = defaultdict(list)
+    too_far = far_down_a_chain(dag, [site for site in sites if not site.is_float])
     for site, leaf in zip(sites, leaves, strict=True):
+        if site in too_far:
+            by_node[site.node].append(left_unread(dag, site, leaf))
+            continue
         may_be_tied = site.is_float and (_is_lookup(site) or roles.is_last(site))
         jobs[tables.get(_size(leaf), leaf) if may_be_tied else leaf].append(site)
 
-    by_node: defaultdict[ir.Node, list[Decision]] = defaultdict(list)
     largest = max(map(_size, jobs), default=0)
     with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS) if largest >= _THREADED_BYTES else 1) as pool:
         # The largest first: the output head would otherwise run alone at the end.
