@@ -90,3 +90,38 @@ def test_empty_tensors(batch, tokens, keys, past):
         run(attention_model(inputs, **FORM)), layers.attention(**inputs, **FORM), strict=True
     ):
         assert_close(y, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("longer", ["q", "k", "v", "bias", "cos", "sin"])
+def test_a_batch_of_one_broadcasts(longer, cached, tokens):
+    rows = {"q": (tokens, 32), "k": (tokens, 16), "v": (tokens, 16), "cos": (tokens, 8), "sin": (1, 8)}
+    rows["bias"] = 1, tokens, tokens + 600 * cached
+    batches = {name: 3 if name == longer else 1 for name in rows}
+    if cached:
+        rows |= dict.fromkeys(("past_key", "past_value"), (1, 600, 16))
+        batches |= {"past_key": max(batches[x] for x in ("k", "cos", "sin")), "past_value": batches["v"]}
+    inputs = {name: activations(batches[name], *rows[name], seed=seed) for seed, name in enumerate(rows)}
+    form = FORM | {"rotary_width": 16, "broadcast": 1}
+    found = run(attention_model(inputs, shapes=True, **form), threads=2)
+    for got, want in zip(found, layers.attention(**inputs, **form), strict=True):
+        assert_close(got, want, 2e-5)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_one_query_and_one_key_broadcast_to_the_mask(tokens):
+    inputs = plain(1) | {"k": activations(1, 1, 1, 16), "bias": activations(1, 1, tokens, 600)}
+    assert check(inputs, broadcast=1).shape == (1, tokens, 32)
+
+
+def test_without_new_keys_the_queries_are_the_last_positions_of_a_shared_cache():
+    whole, none = plain(3, 10), np.zeros((1, 0, 16), np.float32)
+    inputs = {"q": whole["q"], "k": none, "v": none, "past_key": whole["k"], "past_value": whole["v"]}
+    inputs |= {"past_lengths": np.array([8]), "total_length": np.array([8])}
+    seen = np.arange(10) <= np.arange(5, 8).reshape(1, 1, 3, 1)
+    for y, *_ in (
+        run(attention_model(inputs, causal=1, **FORM)),
+        layers.attention(**inputs, causal=1, **FORM),
+    ):
+        assert_close(y, layers.attention(**whole, keep=seen, **FORM)[0], 1e-5)

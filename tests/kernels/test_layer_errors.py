@@ -41,7 +41,12 @@ def lengths(past, total):
         ("Rotary", [X, X, X], {"width": 7}, "width must be even"),
         ("Rotary", [X, zeros(5), zeros(5)], {"width": 10}, "width must be from 2 to 8"),
         ("Rotary", [X, zeros(3), zeros(3)], {"width": 8}, "cos must be 4 or 8"),
-        ("Rotary", [X, X, zeros(8)], {"width": 8}, "sin must be of the type and shape of cos"),
+        (
+            "Rotary",
+            [X, X, zeros(8)],
+            {"width": 8},
+            "sin must be of the type, the rank and the last axis of cos",
+        ),
         ("Rotary", [X[:1], X, X], {"width": 8}, r"cos must be able to broadcast to \[1, 3, 8\]"),
         ("Rotary", [X, *[zeros(8, dtype="int8")] * 2], {"width": 8}, "cos must be float32 or float16"),
     ],

@@ -40,12 +40,10 @@ def test_a_prompt_a_second_chunk_and_single_tokens_fill_one_buffer(dtype):
     assert np.isnan(caches[:, :, :, 300:]).all()
 
 
-@pytest.mark.parametrize(
-    ("claimed", "message"), [(None, "[Ss]hape"), ((2, 2, 11, 8), "room for 10 positions of 11")]
-)
-def test_a_buffer_that_is_too_small_is_an_error_and_is_not_written(claimed, message):
+@pytest.mark.parametrize("claimed", [None, (2, 2, 11, 8)])
+def test_a_buffer_that_is_too_small_is_an_error_and_is_not_written(claimed):
     memory = np.zeros((2, 2, 2, 2, 10, 8), np.float32)
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises(RuntimeError, match="capacity of 10 positions, and 11 are needed"):
         step(10, 11, memory[:, 0], claimed)
     assert not memory.any()
 

@@ -33,21 +33,21 @@ def attention(
     tokens_first: int = 0,
     rotary_width: int = 0,
     interleaved: int = 0,
+    broadcast: int = 0,
+    strict_keep: int = 0,
 ) -> tuple[Array, ...]:
     """Give the result, and then the present keys and values if there are past ones."""
     q, k, v = _by_head(q, heads), _by_head(k, kv_heads), _by_head(v, kv_heads)
     if cos is not None and sin is not None:
-        q, k = (
-            rotary(x, cos[:, None], sin[:, None], width=rotary_width, interleaved=interleaved) for x in (q, k)
-        )
-    batch, _, tokens, _ = q.shape
-    fresh = length = k.shape[2]
-    starts = np.zeros(batch, np.int64)
+        turn = {"width": rotary_width, "interleaved": interleaved, "broadcast": broadcast}
+        q, k = (rotary(x, cos[:, None], sin[:, None], **turn) if x.shape[2] else x for x in (q, k))
+    fresh = length = v.shape[2]
+    starts = np.zeros(1, np.int64)
     presents: tuple[Array, ...] = ()
     if past_key is not None and past_value is not None:
         order = (0, 2, 1, 3) if tokens_first else (0, 1, 2, 3)
         past_key, past_value = past_key.transpose(order), past_value.transpose(order)
-        starts += past_key.shape[2] if past_lengths is None else past_lengths
+        starts = starts + past_key.shape[2] if past_lengths is None else past_lengths
         length = past_key.shape[2] + fresh if total_length is None else total_length.item()
         k, v = _append(past_key, k, starts, length), _append(past_value, v, starts, length)
         presents = k.transpose(order), v.transpose(order)
@@ -60,8 +60,10 @@ def attention(
     scores, dropped = scores + added, np.float32(fill) + added if keep_first else np.float32(fill)
     if keep is not None:
         scores = np.where(keep[..., :length] if crop else keep, scores, dropped)
+    batch, _, tokens, _ = np.broadcast_shapes(scores.shape, (len(v), 1, 1, 1))
     key, start = np.arange(length), starts.reshape(-1, 1, 1, 1)
-    own = start + np.arange(tokens)[:, None]
+    first = np.maximum(start - tokens, 0) if past_lengths is not None and not fresh else start
+    own = first + np.arange(tokens)[:, None]
     exists = key < start + fresh
     if causal:
         exists = exists & (key <= own) & (key > own - window if window else True)
@@ -77,10 +79,11 @@ def _by_head(x: Array, heads: int) -> Array:
 
 
 def _append(past: Array, fresh: Array, starts: Array, length: int) -> Array:
-    batch, heads, capacity, size = past.shape
-    present = np.zeros((batch, heads, max(capacity, length), size), past.dtype)
-    for b, start in enumerate(starts):
-        present[b, :, :start] = past[b, :, :start]
+    batch, heads, _, size = fresh.shape
+    present = np.zeros((batch, heads, max(past.shape[2], length), size), past.dtype)
+    for b, start in enumerate(np.broadcast_to(starts, batch)):
+        if start:
+            present[b, :, :start] = past[b, :, :start]
         present[b, :, start : start + fresh.shape[2]] = fresh[b]
     return present
 

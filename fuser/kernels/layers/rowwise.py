@@ -56,7 +56,9 @@ def activation(
 
 
 @np.errstate(all="ignore")
-def rotary(x: Array, cos: Array, sin: Array, *, width: int, interleaved: int = 0) -> Array:
+def rotary(
+    x: Array, cos: Array, sin: Array, *, width: int, interleaved: int = 0, broadcast: int = 0
+) -> Array:
     """Turn pairs of the first `width` features. The tables have an entry per pair or per feature."""
     first = slice(0, width, 2) if interleaved else slice(0, width // 2)
     second = slice(1, width, 2) if interleaved else slice(width // 2, width)
@@ -66,7 +68,8 @@ def rotary(x: Array, cos: Array, sin: Array, *, width: int, interleaved: int = 0
 
     (cos_a, cos_b), (sin_a, sin_b) = paired(cos), paired(sin)
     a, b = x[..., first].astype(np.float32), x[..., second].astype(np.float32)
-    y = x.copy()
+    rows = np.broadcast_shapes(*(each.shape[:-1] for each in ((x, cos, sin) if broadcast else (x,))))
+    y = np.broadcast_to(x, (*rows, x.shape[-1])).copy()
     y[..., first] = a * cos_a - b * sin_a
     y[..., second] = b * cos_b + a * sin_b
     return y

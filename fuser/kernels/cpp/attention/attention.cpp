@@ -84,7 +84,8 @@ void attend(const LayerKernels& kernels, const Attention& given, const Executor&
   Masks masks(a);
   masks.summarize(kernels.attention, mask_summaries.reserve<MaskSummary>(masks.count()), executor);
   const bool one_block = a.tokens * a.group() <= kernels.attention.block_queries;
-  (one_block ? attend_by_chunks : attend_by_blocks)(kernels, a, masks, executor);
+  // A cache that several tasks read must be copied before any of them starts.
+  (one_block && !a.broadcasts_cache() ? attend_by_chunks : attend_by_blocks)(kernels, a, masks, executor);
 }
 
 }  // namespace fuser

@@ -26,6 +26,9 @@ struct Strided {
 // may be the very memory of `past`.
 struct History {
   Strided fresh, past, present;
+  bool broadcast = false;  // the cache holds one sequence, which serves a batch of another size
+
+  bool holds(int64_t b, int64_t batch) const { return b < (broadcast ? 1 : batch); }
 };
 
 // The caller has checked every size. docs/kernels.md says what is computed.
@@ -37,8 +40,9 @@ struct Attention {
   History key, value;
 
   bool cached;
+  bool shared = false;          // the lengths of the past were given
   int64_t capacity;             // the positions in `present`
-  const int64_t* past_lengths;  // one for each batch
+  const int64_t* past_lengths;  // one for each batch, and at least one
 
   Scoring scoring;
   Strided bias, keep;  // either may be absent; `keep` holds bytes
@@ -49,7 +53,13 @@ struct Attention {
   Rotary rotary;  // its width is 0 if there is none
   Strided cos, sin;
 
+  bool broadcasts_cache() const { return key.broadcast || value.broadcast; }
+  int64_t cached_batch() const { return batch == 0 && broadcasts_cache() ? 1 : batch; }
   int64_t group() const { return heads / kv_heads; }
+  // Without new keys, the queries of a shared cache are its last positions.
+  int64_t first_query(int64_t b) const {
+    return shared && fresh_keys == 0 ? std::max<int64_t>(past_lengths[b] - tokens, 0) : past_lengths[b];
+  }
   int64_t keys_of(int64_t b) const { return past_lengths[b] + fresh_keys; }
 };
 

@@ -18,7 +18,7 @@ void for_runs(const Strided& array, Range positions, Action action) {
 
 void append(const LayerKernels& kernels, const Attention& a, const History& history, bool turned,
             int64_t batch, int64_t head, int64_t token) {
-  if (!history.present.data) return;
+  if (!history.present.data || !history.holds(batch, a.batch)) return;
   const Reals x = reading(history.fresh.row(batch, head, token));
   const Results y = history.present.row(batch, head, a.past_lengths[batch] + token);
   if (!turned) return kernels.convert(x, y, history.fresh.size);
@@ -27,7 +27,7 @@ void append(const LayerKernels& kernels, const Attention& a, const History& hist
 }
 
 void clear_unused(const Attention& a, const History& history, int64_t batch) {
-  if (!a.cached || is_in_place(history)) return;
+  if (!a.cached || is_in_place(history) || !history.holds(batch, a.batch)) return;
   for (int64_t head = 0; head < a.kv_heads; ++head) {
     for_runs(history.present, {a.keys_of(batch), a.capacity}, [&](int64_t position, size_t bytes) {
       std::memset(history.present.row(batch, head, position).data, 0, bytes);
@@ -38,8 +38,8 @@ void clear_unused(const Attention& a, const History& history, int64_t batch) {
 }  // namespace
 
 void append_fresh(const LayerKernels& kernels, const Attention& a, const Executor& executor) {
-  if (!a.key.present.data) return;
-  for_rows(executor, a.batch * a.kv_heads * a.fresh_keys, a.key.fresh.size + a.value.fresh.size,
+  if (!a.key.present.data && !a.value.present.data) return;
+  for_rows(executor, a.cached_batch() * a.kv_heads * a.fresh_keys, a.key.fresh.size + a.value.fresh.size,
            [&](Range rows) {
              for (int64_t row = rows.begin; row < rows.end; ++row) {
                const int64_t head = row % a.kv_heads, token = row / a.kv_heads % a.fresh_keys;
@@ -48,7 +48,7 @@ void append_fresh(const LayerKernels& kernels, const Attention& a, const Executo
                append(kernels, a, a.value, false, batch, head, token);
              }
            });
-  for (int64_t batch = 0; batch < a.batch; ++batch) {
+  for (int64_t batch = 0; batch < a.cached_batch(); ++batch) {
     clear_unused(a, a.key, batch);
     clear_unused(a, a.value, batch);
   }
@@ -56,7 +56,7 @@ void append_fresh(const LayerKernels& kernels, const Attention& a, const Executo
 
 void copy_past(const Attention& a, int64_t batch, int64_t head, Range positions) {
   for (const History* history : {&a.key, &a.value}) {
-    if (is_in_place(*history)) continue;
+    if (is_in_place(*history) || !history->holds(batch, a.batch)) continue;
     for_runs(history->past, positions.within({0, a.past_lengths[batch]}),
              [&](int64_t position, size_t bytes) {
                std::memcpy(history->present.row(batch, head, position).data,
@@ -68,7 +68,7 @@ void copy_past(const Attention& a, int64_t batch, int64_t head, Range positions)
 void copy_past(const Attention& a, const Executor& executor) {
   if (!a.cached || (is_in_place(a.key) && is_in_place(a.value))) return;
   const int64_t values = (a.keys - a.fresh_keys) * (a.key.fresh.size + a.value.fresh.size);
-  for_rows(executor, a.batch * a.kv_heads, values, [&](Range heads) {
+  for_rows(executor, a.cached_batch() * a.kv_heads, values, [&](Range heads) {
     for (int64_t i = heads.begin; i < heads.end; ++i)
       copy_past(a, i / a.kv_heads, i % a.kv_heads, {0, a.keys});
   });

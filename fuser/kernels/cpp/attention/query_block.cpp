@@ -88,7 +88,7 @@ void QueryBlock::add_query(int64_t row, const Masks& masks, float* features) {
 
   Range existing{0, a_.keys_of(batch_)};
   if (a_.causal) {
-    const int64_t end = a_.past_lengths[batch_] + token + 1;
+    const int64_t end = a_.first_query(batch_) + token + 1;
     existing = Range{a_.window > 0 ? end - a_.window : 0, end}.within(existing);
   }
   const MaskSummary summary = masks.summary(batch_, head, token);
@@ -130,12 +130,13 @@ float QueryBlock::score_bound() const {
 
 bool QueryBlock::hidden_keys_matter(const Partial& partial) const {
   if (visible_.size() == existing_.size()) return false;
-  const auto is_minus_infinity = [](float level) { return level == -INFINITY; };
-  if (std::all_of(hidden_, hidden_ + block_.count, is_minus_infinity)) return false;
+  // -inf that is added to a score of Inf gives NaN, for which a guard gives zeros.
+  const bool guards_nan = a_.guard && a_.bias.data;
+  const auto is_out = [=](float level) { return level == -INFINITY && !guards_nan; };
+  if (std::all_of(hidden_, hidden_ + block_.count, is_out)) return false;
   const float bound = score_bound();
   for (int64_t row = 0; row < block_.count; ++row) {
-    if (!is_minus_infinity(hidden_[row]) && !(hidden_[row] + bound - partial.most[row] < kUnderflow))
-      return true;
+    if (!is_out(hidden_[row]) && !(hidden_[row] + bound - partial.most[row] < kUnderflow)) return true;
   }
   return false;
 }

@@ -25,7 +25,7 @@ enum AttentionInput {
 
 // The attributes that only say how the tensors are laid out.
 struct AttentionForm {
-  bool crop, tokens_first;
+  bool crop, tokens_first, broadcast;
 };
 
 // Completes `attention`, which holds the node's attributes, and creates the outputs. It then points into

@@ -6,6 +6,9 @@
 
 namespace fuser::ort {
 
+// The size of an axis on which two meet. Whether both fit it is the caller's to check.
+inline int64_t broadcast_size(int64_t a, int64_t b) { return a == 1 ? b : a; }
+
 // How far `tensor` advances for a step along each axis of `target` but the last: 0 where it broadcasts.
 // Refuses a tensor that would enlarge `target`. The last axis is the caller's to check.
 inline Shape broadcast_strides(const Tensor& tensor, const Shape& target) {
@@ -36,7 +39,8 @@ inline Rotary with_tables(Rotary rotary, const Tensor& cos, const Tensor& sin, i
     cos.refuse(std::to_string(rotary.width / 2) + " or " + std::to_string(rotary.width) +
                " in its last axis");
   }
-  if (sin.shape != cos.shape || sin.type != cos.type) sin.refuse("of the type and shape of cos");
+  if (sin.shape.rank != cos.shape.rank || sin.shape.last() != cos.shape.last() || sin.type != cos.type)
+    sin.refuse("of the type, the rank and the last axis of cos");
   rotary.per_feature = cos.shape.last() == rotary.width;
   return rotary;
 }

@@ -28,7 +28,7 @@ class AttentionOperator {
       {"Y", Real}, {"present_key", Cache, kOptional}, {"present_value", Cache, kOptional}};
 
   explicit AttentionOperator(const Attributes& attributes)
-      : form_{attributes.flag("crop"), attributes.flag("tokens_first")},
+      : form_{attributes.flag("crop"), attributes.flag("tokens_first"), attributes.flag("broadcast")},
         kernels_(default_isa().kernels.layer) {
     Attention& a = attributes_;
     a.heads = in_range("heads", attributes.integer("heads"), 1, kMaxDimension);
@@ -60,18 +60,23 @@ class AttentionOperator {
     const std::optional<Inferred> q = inference.input(kQuery), k = inference.input(kKey),
                                   v = inference.input(kValue);
     const int64_t heads = inference.integer("heads"), kv_heads = inference.integer("kv_heads");
+    const bool broadcast = inference.integer("broadcast");
     if (has_heads(q) && heads > 0 && kv_heads > 0) {
       const int64_t last = has_heads(v) ? v->dims.back().size : -1;
       const int64_t width =
           last < 0 || last > kMaxDimension ? -1 : heads * (v->dims.size() == 3 ? last / kv_heads : last);
-      inference.declare(0, {q->type, {q->dims[0], tokens_of(*q), {width}}});
+      Inferred y{q->type, {q->dims[0], tokens_of(*q), {width}}};
+      if (broadcast) y.dims[0] = y.dims[1] = {};
+      inference.declare(0, y);
     }
-    const int64_t fresh = has_heads(k) && !inference.has_input(kTotalLength) ? tokens_of(*k).size : -1;
+    const bool grows_by_k = has_heads(k) && !inference.has_input(kTotalLength) && !broadcast;
+    const int64_t fresh = grows_by_k ? tokens_of(*k).size : -1;
     for (size_t output : {1, 2}) {
       std::optional<Inferred> cache = inference.input(output == 1 ? kPastKey : kPastValue);
       if (!cache || cache->dims.size() != 4) continue;
       Dimension& length = cache->dims[inference.integer("tokens_first") ? 1 : 2];
       const bool known = std::min(length.size, fresh) >= 0 && std::max(length.size, fresh) <= kMaxDimension;
+      if (length.size == 0) cache->dims[0] = {};
       length = {known ? length.size + fresh : -1};
       inference.declare(output, *cache);
     }
