@@ -1,13 +1,16 @@
 """Brings a tensor from one view into another, with as few nodes as will do."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import onnx_ir as ir
 
+from fuser.graph.editing import Patch
 from fuser.graph.sizes import SizeWriter
 from matchers.layers.axes import Atom, View, flat, length
 
 _Axes = Sequence[list[Atom]]
+_ALLOWZERO_SINCE = 14
 
 
 def arrange(
@@ -73,7 +76,7 @@ def _reshaped(sizes: SizeWriter, value: ir.Value, have: _Axes, want: _Axes) -> i
         return value
     if list(have) == [axis for axis in want if axis]:
         return patch.unsqueeze(value, [place for place, axis in enumerate(want) if not axis])
-    target = [
+    target: list[int | None] = [
         length(axis)
         if isinstance(length(axis), int)
         else 0
@@ -81,10 +84,37 @@ def _reshaped(sizes: SizeWriter, value: ir.Value, have: _Axes, want: _Axes) -> i
         else None
         for place, axis in enumerate(want)
     ]
-    if target.count(None) == 1:
+    if target.count(None) == 1 and 0 not in target:
         target[target.index(None)] = -1
-    shape = (
-        size if size is not None else patch.size(value, have.index(axis)) if axis in have else length(axis)
-        for size, axis in zip(target, want, strict=True)
-    )
-    return patch.op("Reshape", value, sizes.shape(shape))
+
+    def computed(axis: list[Atom]) -> ir.Value:
+        if axis in have:
+            return patch.size(value, have.index(axis))
+        parts = (length_in(patch, value, have, atom) or sizes.size(atom.size) for atom in axis)
+        return reduce(lambda a, b: patch.op("Mul", a, b), parts)
+
+    pairs = zip(target, want, strict=True)
+    return reshaped(patch, value, [computed(axis) if size is None else size for size, axis in pairs])
+
+
+def reshaped(patch: Patch, value: ir.Value, target: Sequence[int | ir.Value]) -> ir.Value:
+    """To sizes of which some are computed, and may be 0. The number 0 keeps the size of its axis."""
+    writer = SizeWriter(patch, [])
+    if patch.opset >= _ALLOWZERO_SINCE and any(isinstance(size, ir.Value) for size in target):
+        literal = (patch.size(value, axis) if size == 0 else size for axis, size in enumerate(target))
+        return patch.op("Reshape", value, writer.shape(literal), allowzero=1)
+
+    def nonzero(size: ir.Value) -> ir.Value:
+        """A 0 would keep a size. A -1 comes out as 0, unless another axis is empty too."""
+        return patch.op("Where", patch.op("Equal", size, patch.ints([0])), patch.ints([-1]), size)
+
+    return patch.op("Reshape", value, writer.shape(x if isinstance(x, int) else nonzero(x) for x in target))
+
+
+def length_in(patch: Patch, value: ir.Value, view: View, atom: Atom) -> ir.Value | None:
+    """The length of an open atom, from a tensor in which it shares its axis with fixed ones at most."""
+    for place, axis in enumerate(map(flat, view)):
+        if [each for each in axis if not isinstance(each.size, int)] == [atom]:
+            size, rest = patch.size(value, place), length(each for each in axis if each is not atom)
+            return size if rest == 1 else patch.op("Div", size, patch.ints([rest]))
+    return None

@@ -13,6 +13,7 @@ Code = Literal[
     "unsupported-type",
     "too-large",
     "target",
+    "cannot-run",
     "check-failed",
 ]
 

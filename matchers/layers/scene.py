@@ -50,6 +50,11 @@ class Scene:
 
     Reading what lies before one would keep it alive.
     """
+    cautious: bool = False
+    """A region is not to grow through a node whose shape is computed, which may do more at unusual sizes."""
+
+    def bars(self, node: ir.Node) -> bool:
+        return self.cautious and not all(map(self.dag.is_stored, operands(node)[1:]))
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         return self.exact.fact(value).dtype

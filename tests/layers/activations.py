@@ -23,7 +23,7 @@ CURVES = {
     "GELU by tanh: sigmoid": lambda x: x * (2 * ROOT * (x + x * x * x * 0.044715)).Sigmoid(),
     "ReLU": lambda x: x.Relu(),
     "ReLU: max": lambda x: x.g.op("Max", 0.0, x),
-    "ReLU: where": lambda x: x.test("Greater", 0).where(x, 0.0),
+    "ReLU: where": lambda x: x.test("Less", 0).where(0.0, x),
     "ReLU: clip": lambda x: x.Clip(0.0),
     "squared ReLU": lambda x: x.Relu().Pow(2),
     "squared ReLU: product": lambda x: x.Relu() * x,
@@ -37,6 +37,7 @@ LOOK_ALIKES = {
     "clipped_argument": lambda x: x * x.Clip(-2.0, 2.0).Sigmoid(),
     "other_cubic": lambda x: 0.5 * x * (1.0 + (ROOT * (x + 0.08 * x.Pow(3))).Tanh()),
     "slope_per_feature": lambda x: x * (x * x.g.noise(INNER)).Sigmoid(),
+    "zero_for_nan": lambda x: x.test("Greater", 0).where(x, 0.0),
     "threshold": lambda x: x.test("Greater", 0.25).where(x, 0.0),
 }
 GATES = ["projections", "none", "up_first", "split", "split_swapped", "slices", "interleaved"]

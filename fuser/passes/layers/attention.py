@@ -6,10 +6,13 @@ from fuser.graph.sizes import Unavailable
 from fuser.operators.checks import type_name
 from fuser.operators.layers.own import attention, rotary
 from fuser.operators.layers.own.attention_core import core_of
+from fuser.operators.layers.own.attention_form import Settings
 from fuser.passes.layers.attention_draft import draft_attention
+from fuser.passes.layers.attention_inputs import Broadcasts, has_finite_scores
 from fuser.passes.layers.base import Draft, LayerPass
 from fuser.targets import STANDARD_ATTENTION, LayerForm
 from matchers.layers import axes
+from matchers.layers.attention.core import Select
 from matchers.layers.attention.match import Attention, attentions_around
 from matchers.layers.attention.softmax import follows_a_product, softmax_ending_at
 from matchers.layers.attention.spelled import spelled_core
@@ -41,7 +44,11 @@ class FuseAttentions(LayerPass):
                 return None
             try:
                 patch = self.patch(scene, found.region)
-                draft = draft_attention(scene, patch, found, crops=crops)
+                broadcasts = Broadcasts(
+                    scene, patch, found, self._checker.open_sizes, native=self.job.profile.tiled
+                )
+                strict = self._hides_anything(scene, anchor, found)
+                draft = draft_attention(scene, patch, found, broadcasts, crops=crops, strict=strict)
             except Unavailable:
                 continue
             # Standard operators would spell a rotary out, which is better left as a node of its own.
@@ -63,6 +70,14 @@ class FuseAttentions(LayerPass):
         )
         if not leaner and not self.job.shared_cache and spelled:
             super().require_gain(scene, anchor, draft)
+
+    def _hides_anything(self, scene: Scene, anchor: ir.Node, found: Attention) -> bool:
+        """Whether the node must hide even a score that is Inf or NaN. Stock operators only add a mask."""
+        if attention.OPERATOR.describes(anchor):
+            return bool(Settings.of(anchor).strict_keep)
+        if self.job.profile.tiled or not any(isinstance(x, Select) for x in found.core.maskings):
+            return True
+        return not self.job.shared_cache and not has_finite_scores(scene, found)
 
     def _is_rotary(self, node: ir.Node) -> bool:
         return rotary.OPERATOR.describes(node) and "rotary" not in self.job.skip

@@ -10,11 +10,14 @@ from fuser.graph.editing import Patch
 from fuser.graph.sizes import SizeWriter
 from fuser.operators.layers.own import attention, rotary
 from fuser.operators.layers.own.attention_form import In, Settings
+from fuser.passes.layers.attention_inputs import Broadcasts
 from fuser.passes.layers.attention_masks import MaskWriter
 from fuser.passes.layers.base import Draft
 from fuser.passes.layers.checking import Sampling
 from matchers.layers import axes
 from matchers.layers.attention.match import Attention
+from matchers.layers.attention.sides import Side
+from matchers.layers.axes import View
 from matchers.layers.misses import Miss
 from matchers.layers.scene import Scene
 
@@ -23,34 +26,45 @@ _NEAR_ONE = Sampling(adjust=lambda noise: 1 + np.tanh(noise) / 2)
 _SMALL = Sampling(adjust=lambda noise: np.tanh(noise) / 8)
 
 
-def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool) -> Draft:
-    """With `crops`, the node takes a mask as it was before it was cut to the length of the keys."""
+def draft_attention(
+    scene: Scene, patch: Patch, found: Attention, broadcasts: Broadcasts, *, crops: bool, strict: bool
+) -> Draft:
+    """With `crops`, the node takes a mask as it was before it was cut to the length of the keys.
+
+    With `strict`, what a Where hides stays hidden even if it is not finite.
+    """
     core, roles, cache, rotation, dtype = found.core, found.roles, found.cache, found.rotation, found.dtype
     assert dtype is not None
     operands = found.query, found.key, found.value
-    sources = [*(placed.value for placed, _ in operands), *(cache.pasts if cache else ())]
-    sizes = SizeWriter(patch, [(value, scene.dims(value) or ()) for value in sources])
+    pasts = cache.pasts if cache else ()
+    sources = [*(placed.value for placed, _ in operands), *pasts]
+    fitted = [*(broadcasts.fitted(placed) for placed, _ in operands), *pasts]
+    sizes = SizeWriter(
+        patch, [(new, scene.dims(old) or ()) for new, old in zip(fitted, sources, strict=True)]
+    )
+
+    def spread(side: Side, wanted: View) -> ir.Value:
+        return arrange(sizes, broadcasts.fitted(side.placed), side.placed.view, wanted, broadcasts=True)
+
     inputs: dict[In, ir.Value | None] = {
-        index: patch.retype(arrange(sizes, *placed, layout), scene.dtype(placed.value), dtype)
-        for index, (placed, layout) in zip(In, operands, strict=False)
+        index: patch.retype(arrange(sizes, value, placed.view, layout), scene.dtype(placed.value), dtype)
+        for index, value, (placed, layout) in zip(In, fitted, operands, strict=False)
     }
     for factor in core.factors:
         side = factor.side
         if side.loose:
             raise Miss("unknown-shape", core.nodes[0], "the shape of its scale cannot be told")
-        spread = arrange(sizes, *side.placed, found.query.layout, broadcasts=True)
-        spread = patch.retype(spread, scene.dtype(side.placed.value), dtype)
-        inputs[In.QUERY] = patch.op(factor.op, inputs[In.QUERY], spread)
-    masks = MaskWriter(scene, sizes, (roles.batch, roles.heads, roles.tokens, core.keys), dtype)
-    masks.write(core.maskings, crops=crops)
+        scale = patch.retype(spread(side, found.query.layout), scene.dtype(side.placed.value), dtype)
+        inputs[In.QUERY] = patch.op(factor.op, inputs[In.QUERY], scale)
+    masks = MaskWriter(scene, sizes, broadcasts, (roles.batch, roles.heads, roles.tokens, core.keys), dtype)
+    masks.write(core.maskings, crops=crops, strict=strict)
     inputs |= {In.BIAS: masks.bias, In.KEEP: masks.keep}
     if cache is not None:
         inputs |= {In.PAST_KEY: cache.pasts[0], In.PAST_VALUE: cache.pasts[1]}
     turn = rotary.Turn(0, False) if rotation is None else rotary.read(rotation.node)
     for index, table in zip((In.COS, In.SIN), rotation.tables if rotation else (), strict=False):
         assert rotation is not None
-        wanted = roles.batch, roles.tokens, rotation.entries
-        inputs[index] = arrange(sizes, *table.placed, wanted, broadcasts=True)
+        inputs[index] = spread(table, (roles.batch, roles.tokens, rotation.entries))
     if core.sinks is not None:
         placed = core.sinks.placed
         if core.sinks.loose or not set(placed.atoms) <= set(axes.flat(roles.heads)):
@@ -70,13 +84,15 @@ def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool
         tokens_first=int(cache is not None and cache.tokens_first),
         rotary_width=turn.width,
         interleaved=int(turn.interleaved),
+        broadcast=int(broadcasts.in_node),
+        strict_keep=int(strict and masks.keep is not None),
     )
     node = attention.emit(patch, inputs, settings)
     result = node.outputs[0]
     if core.gain != 1:
         result = patch.op("Mul", result, patch.scalar(core.gain, dtype))
     for select in found.result.selects:
-        condition = arrange(sizes, *select.side.placed, roles.result(), broadcasts=True)
+        condition = spread(select.side, roles.result())
         choices = [result, patch.scalar(select.fill, dtype)]
         result = patch.op("Where", condition, *choices[:: 1 if select.keeps else -1])
     result = arrange(sizes, result, roles.result(), found.result.placed.view)
@@ -84,6 +100,8 @@ def draft_attention(scene: Scene, patch: Patch, found: Attention, *, crops: bool
     sides += [select.side for select in found.result.selects]
     sides += [factor.side for factor in core.factors]
     sampling = masks.sampling | {factor.side.placed.value: _NEAR_ONE for factor in core.factors}
+    if not strict:
+        sampling |= dict.fromkeys(sources, Sampling(finite=True))
     if core.overflows:
         sampling |= dict.fromkeys(sources, _SMALL)
     context = [*masks.context, *(each for side in sides for each in side.nodes)]

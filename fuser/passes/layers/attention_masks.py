@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from fuser.graph.arranging import arrange
 from fuser.graph.sizes import SizeWriter
+from fuser.passes.layers.attention_inputs import Broadcasts
 from fuser.passes.layers.checking import Sampling
 from matchers.layers import axes
 from matchers.layers.attention.core import VANISHING, Bias, Masking, Select, Underflow
@@ -22,14 +23,11 @@ FLOAT = ir.DataType.FLOAT
 class MaskWriter:
     """The result is `keep ? scores + bias : fill`, or with `keep_first` `(keep ? scores : fill) + bias`."""
 
-    def __init__(self, scene: Scene, sizes: SizeWriter, scores: View, dtype: ir.DataType) -> None:
-        self._scene, self._sizes, self._patch, self._scores, self._dtype = (
-            scene,
-            sizes,
-            sizes.patch,
-            scores,
-            dtype,
-        )
+    def __init__(
+        self, scene: Scene, sizes: SizeWriter, broadcasts: Broadcasts, scores: View, dtype: ir.DataType
+    ) -> None:
+        self._scene, self._sizes, self._patch = scene, sizes, sizes.patch
+        self._broadcasts, self._scores, self._dtype = broadcasts, scores, dtype
         self.bias: ir.Value | None = None
         self.keep: ir.Value | None = None
         self.fill = -inf
@@ -39,7 +37,8 @@ class MaskWriter:
         self._dropped: ir.Value | None = None
         """Where it is false, an earlier selection has put its fill in the place of the score."""
 
-    def write(self, maskings: Sequence[Masking], *, crops: bool) -> None:
+    def write(self, maskings: Sequence[Masking], *, crops: bool, strict: bool) -> None:
+        self._strict = strict
         kinds = [type(masking) for masking in maskings]
         # Masks of different lengths could not be combined.
         self._crops = crops and kinds in ([Bias], [Select], [Bias, Select])
@@ -103,7 +102,7 @@ class MaskWriter:
             return
         patch = self._patch
         self.bias = patch.op("Where", self.keep, self.bias or patch.scalar(0), patch.scalar(self.fill))
-        if self.fill > ABSORBING:
+        if self._strict or self.fill > ABSORBING:
             self._dropped = self._both(self._dropped, self.keep)
         self.keep, self.fill = None, -inf
 
@@ -115,14 +114,15 @@ class MaskWriter:
         value, view = side.placed
         wanted, dims = self._scores, tuple(map(axes.length, view))
         self.context += side.nodes
-        if self._crops and side.uncut is not None and (cut := value.producer()) is not None:
+        fitted = self._broadcasts.fitted(side.placed)
+        if self._crops and side.uncut is not None and (cut := fitted.producer()) is value.producer() and cut:
             self.context.append(cut)
             dims = (*dims[:-1], dims[-1] + 2)
             value, wide = side.uncut, axes.new_axis((self._scene.dims(side.uncut) or (1,))[-1])
-            view, wanted, self.cropped = [*view[:-1], wide], [*wanted[:-1], wide], True
+            fitted, view, wanted, self.cropped = value, [*view[:-1], wide], [*wanted[:-1], wide], True
         self.sampling[value] = replace(sampling, dims=dims)
         if side.loose:
-            value = self._patch.op(
-                "Expand", value, self._patch.ints([x if isinstance(x, int) else 1 for x in dims])
+            fitted = self._patch.op(
+                "Expand", fitted, self._patch.ints([x if isinstance(x, int) else 1 for x in dims])
             )
-        return arrange(self._sizes, value, view, wanted, broadcasts=True)
+        return arrange(self._sizes, fitted, view, wanted, broadcasts=True)

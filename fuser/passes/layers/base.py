@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import onnx_ir as ir
@@ -36,6 +37,7 @@ _ADVICE: dict[Code, str] = {
     "unsupported-type": "Export in float32 or float16.",
     "too-large": "Export with an open number of tokens, so that the layer can be checked on a few.",
     "target": "Use --target fuser, which has an operator for every layer that is recognised.",
+    "cannot-run": "Nothing, if the model runs: only a layer that can be run on made-up inputs is replaced.",
     "check-failed": "Leave it as it is, and please report the model: the layer was misread.",
 }
 
@@ -114,7 +116,7 @@ class LayerPass(Pass):
         if all(node.op_type not in self.hints for node in nodes):
             return False
         scene = scene_of(model)
-        self._editor = Editor(model)
+        self._editor, self._checker = Editor(model), Checker(scene)
         self._patches: list[Patch] = []
         imports = set(model.opset_imports)
         anchors = [node for node in nodes if node.outputs and self.is_anchor(scene, node)]
@@ -128,13 +130,17 @@ class LayerPass(Pass):
             [*written, *stale, *(node for _, draft in drafts for node in draft.region.nodes)],
             self._editor.constants(),
         )
+        # A reader of a further output, such as a cache, may have come before the fused node.
+        for graph in {x.node.graph: None for _, x in drafts if any(y.uses() for y in x.results[1:])}:
+            assert graph is not None
+            graph.sort()
         if not drafts:
             for domain in set(model.opset_imports) - imports:
                 del model.opset_imports[domain]
         return bool(drafts)
 
     def _drafts(self, scene: Scene, anchors: Sequence[ir.Node]) -> Iterator[tuple[ir.Node, Draft]]:
-        checker, findings = Checker(scene), self.job.findings
+        findings = self.job.findings
         covered: set[ir.Node] = set()
         misses: dict[ir.Node, tuple[Miss, str]] = {}
         for anchor in anchors:
@@ -149,10 +155,7 @@ class LayerPass(Pass):
                 covered.update(draft.region.nodes)
                 description = draft.description
                 self.require_gain(scene, anchor, draft)
-                region = Region(
-                    scene.dag.ordered({*draft.region.nodes, *draft.context}), draft.region.outputs
-                )
-                checker.check(region, self._patches[-1].nodes, draft.results, draft.sampling, anchor)
+                draft = self._checked(scene, anchor, draft)
             except Miss as miss:
                 misses[anchor] = Miss(miss.code, miss.at, miss.message), description
                 continue
@@ -167,6 +170,23 @@ class LayerPass(Pass):
                 findings.layers[anchor] = LayerOutcome(
                     LayerReport(self.name, name_of(anchor), status, description, reason=reason)
                 )
+
+    def _checked(self, scene: Scene, anchor: ir.Node, draft: Draft) -> Draft:
+        """The draft, or that of a smaller region if only this holds at all sizes. Raises the first Miss."""
+        try:
+            return self._check(scene, anchor, draft)
+        except Miss as miss:
+            cautious = replace(scene, cautious=True)
+            with suppress(Miss):
+                if miss.code == "unknown-shape" and (smaller := self.draft(cautious, anchor)) is not None:
+                    self.require_gain(cautious, anchor, smaller)
+                    return self._check(cautious, anchor, smaller)
+            raise
+
+    def _check(self, scene: Scene, anchor: ir.Node, draft: Draft) -> Draft:
+        region = Region(scene.dag.ordered({*draft.region.nodes, *draft.context}), draft.region.outputs)
+        self._checker.check(region, self._patches[-1].nodes, draft.results, draft.sampling, anchor)
+        return draft
 
     def require_gain(self, scene: Scene, anchor: ir.Node, draft: Draft) -> None:
         """Raises a Miss unless the target has something faster than the region."""
@@ -203,10 +223,3 @@ class LayerPass(Pass):
         for old, new in zip(region.outputs, draft.results, strict=True):
             patch.replace(old, new)
         findings.replace_layers(region.nodes, draft.node, report)
-        if len(region.outputs) > 1 and (graph := anchor.graph) is not None and not _is_sorted(draft):
-            graph.sort()
-
-
-def _is_sorted(draft: Draft) -> bool:
-    """Whether the readers of a further output, such as a cache's, all come after the fused node."""
-    return not any(value.uses() for value in draft.results[1:])

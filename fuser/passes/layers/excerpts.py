@@ -29,7 +29,7 @@ class Excerpt:
         """By its name here, each value that the nodes read and that is no small constant."""
         copies: dict[ir.Value, ir.Value] = {}
         stored, made = [], []
-        for node in nodes:
+        for node in _needed(nodes, outputs):
             for value in (value for value in operands(node) if value not in copies):
                 name = f"v{len(copies)}"
                 copy = copies[value] = ir.Value(name=name)
@@ -66,6 +66,16 @@ class Excerpt:
         """Our layer operators run in their standard form, so no native library is needed."""
         expand_layers(self._model, foreign=False)
         return Engine(self.serialized(), Settings(optimize=False, threads=1))
+
+
+def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
+    """onnxruntime would run the others too."""
+    read, found = set(outputs), []
+    for node in reversed(nodes):
+        if not read.isdisjoint(node.outputs):
+            read.update(operands(node))
+            found.append(node)
+    return found[::-1]
 
 
 def _constant(scene: Scene, value: ir.Value) -> Array | None:

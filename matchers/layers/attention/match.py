@@ -167,7 +167,10 @@ def _cache(
 def _rotation(scene: Scene, turns: Sequence[Stop], roles: Roles, positions: Axis) -> Rotation | None:
     """If queries and keys are turned alike, by tables that depend on the batch and the token alone."""
     nodes = [node for stop in turns if (node := stop.placed.value.producer()) is not None]
-    settings = [{name: attr.value for name, attr in node.attributes.items()} for node in nodes]
+    # Whether the tables may be longer than an operand is decided anew for the attention.
+    settings = [
+        {name: x.value for name, x in node.attributes.items() if name != "broadcast"} for node in nodes
+    ]
     if settings[0] != settings[1] or axes.length(positions) != axes.length(roles.tokens):
         return None
     entries = axes.new_axis(scene.known_dims(operands(nodes[0])[1], nodes[0])[-1])

@@ -50,6 +50,7 @@ def side_of(scene: Scene, value: ir.Value, view: View, at: ir.Node, keys: Axis =
         if (
             node is None
             or op_of(node) in ("Cast", "CastLike")
+            or scene.bars(node)
             or (earlier := axes.step_back(scene, placed)) is None
         ):
             break

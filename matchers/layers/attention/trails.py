@@ -38,7 +38,7 @@ def trail_back(scene: Scene, start: Stop, graph: ir.Graph | None, *, scaled: boo
         and node.graph is graph
     ):
         last = trail[-1]
-        if last.placed.value in scene.claimed:
+        if last.placed.value in scene.claimed or scene.bars(node):
             break
         if (earlier := axes.step_back(scene, last.placed)) is not None:
             trail.append(last.then(node, earlier))
@@ -53,7 +53,7 @@ def trail_on(scene: Scene, result: Placed) -> list[Stop]:
     trail = [Stop(result)]
     while len(trail) < _LONGEST and not (value := trail[-1].placed.value).is_graph_output():
         readers = [node for node in value.consumers() if not reads_only_shape(node)]
-        if len(readers) != 1 or readers[0].graph is not value.graph:
+        if len(readers) != 1 or readers[0].graph is not value.graph or scene.bars(readers[0]):
             break
         last, node = trail[-1], readers[0]
         if (later := axes.step_on(scene, last.placed, node)) is not None:

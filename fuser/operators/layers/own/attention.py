@@ -10,14 +10,22 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
+from fuser.graph.sizes import SizeWriter
 from fuser.operators.layers.layer import FLOAT, Layer
-from fuser.operators.layers.own.attention_form import In, Settings, head_size, heads_apart, heads_together
-from fuser.operators.layers.own.attention_masks import Lengths, cropped, in_sight
+from fuser.operators.layers.own.attention_form import (
+    In,
+    Settings,
+    head_size,
+    heads_apart,
+    heads_together,
+    width_of,
+)
+from fuser.operators.layers.own.attention_masks import Lengths, cropped, in_sight, tables_for
 from fuser.operators.layers.own.rotary import rotated
 from fuser.operators.operator import LayerOperator, Results
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
-from matchers.shapes.facts import Fact
+from matchers.shapes.facts import Dims, Fact
 from matchers.shapes.sizes import Dim
 
 
@@ -54,11 +62,23 @@ def infer(call: Call) -> list[Fact]:
     query, key, value = (
         by_heads(call, index, count) for index, count in enumerate((heads, kv_heads, kv_heads))
     )
-    call.same(query[0], key[0])
-    result = Fact(call.input(0).dtype, (query[0], query[2], sizes.multiply(heads, value[3])))
+
+    def met(own: Dims, other: Dims) -> Dims:
+        """The batch and the tokens of an operand, once it has met another input."""
+        both = call.broadcast(own, other)
+        return both if call.attrs.get("broadcast") else tuple(map(call.same, own, both))
+
+    rows, new = query[::2], key[::2]
+    for table in filter(None, (call.input(index).dims for index in (In.COS, In.SIN))):
+        rows, new = met(rows, table[:2]), met(new, table[:2])
+    for batch in (new[0], value[0]):
+        rows = met(rows, (batch, 1))
+        if not call.attrs.get("broadcast"):
+            call.same(rows[0], batch)
     layout = {"tokens_first": bool(call.attrs.get("tokens_first")), "grows": not call.has(In.PAST_LENGTHS)}
     presents = [
-        present_fact(call, In.PAST_KEY + index, new, **layout) for index, new in enumerate((key, value))
+        present_fact(call, In.PAST_KEY + index, fresh, **layout)
+        for index, fresh in enumerate(((new[0], key[1], new[1], key[3]), value))
     ]
     # The masks tell how long the inputs that they come from have to be.
     keys = (
@@ -66,11 +86,11 @@ def infer(call: Call) -> list[Fact]:
         if not call.has(In.PAST_KEY)
         else presents[0].dims and presents[0].dims[2 - layout["tokens_first"]]
     )
-    for mask in (call.input(index).dims for index in (In.BIAS, In.KEEP)):
-        call.broadcast(mask or (), (query[0], heads, query[2], keys or None))
-    for table in (call.input(In.COS).dims or (),):
-        call.broadcast(table[:2], (query[0], query[2]))
-    return [result, *presents]
+    for mask in filter(None, (call.input(index).dims for index in (In.BIAS, In.KEEP))):
+        batch, own_heads, tokens, length = (1,) * (4 - len(mask)) + mask
+        call.broadcast((own_heads, length), (heads, keys or None))
+        rows = met(rows, (batch, tokens))
+    return [Fact(call.input(0).dtype, (*rows, sizes.multiply(heads, value[3]))), *presents]
 
 
 def expand(layer: Layer) -> Results:
@@ -84,7 +104,13 @@ def expand(layer: Layer) -> Results:
         key, value = (_attended(layer, settings, present) for present in presents)
 
     def by(heads: int, tensor: ir.Value) -> ir.Value:
-        return tensor if settings.group == 1 else patch.reshape(tensor, [0, heads, -1, 0])
+        if settings.group == 1:
+            return tensor
+        # Not -1, which fails beside an empty axis. A computed 0 keeps an axis that is 0 already.
+        rows = patch.op(
+            "Div" if heads == settings.heads else "Mul", patch.size(tensor, 2), patch.ints([settings.group])
+        )
+        return patch.op("Reshape", tensor, SizeWriter(patch, []).shape([0, heads, rows, 0]))
 
     scores = patch.op("MatMul", by(settings.kv_heads, query), patch.op("Transpose", key, perm=[0, 1, 3, 2]))
     scores = patch.op("Mul", scores, patch.scalar(settings.scale / (settings.softcap or 1)))
@@ -92,17 +118,21 @@ def expand(layer: Layer) -> Results:
         scores = patch.op("Mul", patch.op("Tanh", scores), patch.scalar(settings.softcap))
     mixed = _probabilities(layer, settings, _masked(layer, settings, by(settings.heads, scores)))
     y = by(settings.heads, patch.op("MatMul", by(settings.kv_heads, mixed), value))
-    return [layer.narrow(heads_together(patch, y)), *presents]
+    return [
+        layer.narrow(heads_together(patch, y, width_of(layer, In.VALUE, settings.kv_heads, settings.heads))),
+        *presents,
+    ]
 
 
 def _operand(layer: Layer, settings: Settings, index: In) -> ir.Value:
     """float32 [batch, heads, tokens, size], rotated."""
     patch, heads = layer.patch, settings.heads if index is In.QUERY else settings.kv_heads
     value = layer.wide(index)
-    value = heads_apart(patch, value, heads) if len(layer.dims(index)) == 3 else value
+    if len(layer.dims(index)) == 3:
+        value = heads_apart(patch, value, heads, width_of(layer, index, heads))
     if index is In.VALUE or layer.optional(In.COS) is None:
         return value
-    tables = [patch.unsqueeze(layer.wide(table), [1]) for table in (In.COS, In.SIN)]
+    tables = [patch.unsqueeze(table, [1]) for table in tables_for(layer, settings, index, FLOAT)]
     return rotated(patch, value, head_size(layer, index, heads), tables, layer.size(In.COS), settings.turn)
 
 

@@ -6,6 +6,7 @@ from math import inf
 
 import onnx_ir as ir
 
+from fuser.graph.arranging import reshaped
 from fuser.graph.editing import Patch
 from fuser.operators.layers.layer import Layer, Unreadable, setting
 from fuser.operators.layers.own.rotary import Turn
@@ -41,6 +42,10 @@ class Settings:
     tokens_first: int = 0
     rotary_width: int = 0
     interleaved: int = 0
+    broadcast: int = 0
+    """The queries, keys or values may be 1 in the batch or the tokens, where another input is longer."""
+    strict_keep: int = 0
+    """A score that `keep` hides may be Inf or NaN, so a mask that is added cannot stand in for it."""
 
     @classmethod
     def of(cls, node: ir.Node) -> "Settings":
@@ -75,10 +80,19 @@ def token_axis(layer: Layer, index: int) -> int:
     return len(layer.dims(index)) - 2
 
 
-def heads_apart(patch: Patch, value: ir.Value, heads: int) -> ir.Value:
+def heads_apart(patch: Patch, value: ir.Value, heads: int, size: int | ir.Value = -1) -> ir.Value:
     """[batch, tokens, heads * size] -> [batch, heads, tokens, size]"""
-    return patch.op("Transpose", patch.reshape(value, [0, 0, heads, -1]), perm=[0, 2, 1, 3])
+    return patch.op("Transpose", reshaped(patch, value, [0, 0, heads, size]), perm=[0, 2, 1, 3])
 
 
-def heads_together(patch: Patch, value: ir.Value) -> ir.Value:
-    return patch.reshape(patch.op("Transpose", value, perm=[0, 2, 1, 3]), [0, 0, -1])
+def heads_together(patch: Patch, value: ir.Value, width: int | ir.Value) -> ir.Value:
+    return reshaped(patch, patch.op("Transpose", value, perm=[0, 2, 1, 3]), [0, 0, width])
+
+
+def width_of(layer: Layer, index: int, heads: int, times: int = 1) -> int | ir.Value:
+    """So many times the head size of an operand. In a Reshape, a -1 would fail beside an empty axis."""
+    patch, dims = layer.patch, layer.dims(index)
+    if isinstance(dims[-1], int):
+        return times * head_size(layer, index, heads)
+    whole = patch.op("Mul", patch.size(layer.input(index), len(dims) - 1), patch.ints([times]))
+    return whole if len(dims) == 4 else patch.op("Div", whole, patch.ints([heads]))

@@ -41,6 +41,15 @@ class Lengths:
         )
 
 
+def tables_for(layer: Layer, settings: Settings, index: In, dtype: ir.DataType) -> list[ir.Value]:
+    """cos and sin, for the queries or the keys. A shared cache may get no new keys beside its queries."""
+    patch, tables = layer.patch, [layer.typed(x, dtype) or layer.input(x) for x in (In.COS, In.SIN)]
+    if index is In.QUERY or layer.optional(In.PAST_LENGTHS) is None or settings.broadcast:
+        return tables
+    new = Lengths(layer, settings).new()
+    return [patch.op("Slice", table, patch.ints([0]), new, patch.ints([1])) for table in tables]
+
+
 def cropped(layer: Layer, settings: Settings, mask: ir.Value | None) -> ir.Value | None:
     if mask is None or not settings.crop:
         return mask
@@ -60,6 +69,11 @@ def in_sight(layer: Layer, settings: Settings) -> ir.Value | None:
     keys, past = patch.count(lengths.total()), patch.reshape(lengths.past(), [-1, 1, 1, 1])
     tests = [patch.op("Less", keys, patch.op("Add", past, lengths.new()))] if shared else []
     if settings.causal:
+        if shared:
+            # Without new keys, the queries are the last positions.
+            back = patch.op("Where", patch.op("Less", past, lengths.tokens()), past, lengths.tokens())
+            none = patch.op("Equal", lengths.new(), patch.ints([0]))
+            past = patch.op("Where", none, patch.op("Sub", past, back), past)
         own = patch.op("Add", past, patch.unsqueeze(patch.count(lengths.tokens()), [1]))
         tests.append(patch.op("Not", patch.op("Greater", keys, own)))
         if settings.window:

@@ -21,8 +21,12 @@ class Turn(NamedTuple):
     interleaved: bool
 
 
-def emit(patch: Patch, x: ir.Value, cos: ir.Value, sin: ir.Value, turn: Turn) -> ir.Node:
-    attrs = without_defaults({"interleaved": 0}, width=turn.width, interleaved=int(turn.interleaved))
+def emit(
+    patch: Patch, x: ir.Value, cos: ir.Value, sin: ir.Value, turn: Turn, *, broadcast: bool = False
+) -> ir.Node:
+    """With `broadcast`, x may be 1 on an axis on which the tables are longer."""
+    flags = {"interleaved": int(turn.interleaved), "broadcast": int(broadcast)}
+    attrs = without_defaults(dict.fromkeys(flags, 0), width=turn.width, **flags)
     return patch.node(OPERATOR.name, [x, cos, sin], attrs, domain=DOMAIN)
 
 
@@ -32,7 +36,12 @@ def read(node: ir.Node) -> Turn:
 
 def infer(call: Call) -> list[Fact]:
     # The tables tell how long the inputs that they come from have to be.
-    call.broadcast((call.input(0).dims or ())[:-1], (call.input(1).dims or ())[:-1])
+    shapes = [call.input(index).dims for index in range(3)]
+    rows = call.broadcast(*((dims or ())[:-1] for dims in shapes))
+    if call.attrs.get("broadcast"):
+        return [Fact(call.input(0).dtype, (*rows, call.dims()[-1]) if all(shapes) else None)]
+    for own, met in zip((shapes[0] or ())[:-1], rows, strict=False):
+        call.same(own, met)
     return like_input(call)
 
 

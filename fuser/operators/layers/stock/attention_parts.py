@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from fuser.operators.layers.layer import FLOAT, Layer, Unreadable, given
 from fuser.operators.layers.own.attention import zero_for_nan
-from fuser.operators.layers.own.attention_form import In, Settings, heads_together
-from fuser.operators.layers.own.attention_masks import Lengths, cropped
+from fuser.operators.layers.own.attention_form import In, Settings, heads_together, width_of
+from fuser.operators.layers.own.attention_masks import Lengths, cropped, tables_for
 from fuser.operators.layers.stock import rotary_embedding
 from matchers.layers.attention.scores import ABSORBING
 
@@ -22,7 +22,8 @@ def masks_can_be_added(node: ir.Node, dtype: ir.DataType) -> bool:
         return True
     alone = given(node, In.BIAS) is None and dtype == FLOAT
     absorbs = settings.fill == -inf or (settings.fill < ABSORBING and dtype == FLOAT)
-    return not settings.keep_first and (absorbs or (alone and settings.fill <= _HIDING))
+    selects = settings.keep_first or settings.strict_keep
+    return not selects and (absorbs or (alone and settings.fill <= _HIDING))
 
 
 def as_bias(layer: Layer, settings: Settings, seen: ir.Value | None = None) -> ir.Value | None:
@@ -58,13 +59,14 @@ def hiding_bias(layer: Layer, bias: ir.Value, summed_in: ir.DataType) -> ir.Valu
 def flat_operand(layer: Layer, settings: Settings, index: In) -> ir.Value:
     """[batch, tokens, heads * size], rotated."""
     patch, value = layer.patch, layer.input(index)
-    value = value if len(layer.dims(index)) == 3 else heads_together(patch, value)
+    heads = settings.heads if index is In.QUERY else settings.kv_heads
+    if len(layer.dims(index)) == 4:
+        value = heads_together(patch, value, width_of(layer, index, heads, heads))
     if index is In.VALUE or layer.optional(In.COS) is None:
         return value
     if layer.size(In.COS) != settings.rotary_width // 2:
         raise Unreadable("its rotary has a table entry for each feature")
-    tables = [layer.typed(table, layer.dtype) or value for table in (In.COS, In.SIN)]
-    heads = settings.heads if index is In.QUERY else settings.kv_heads
+    tables = tables_for(layer, settings, index, layer.dtype)
     return rotary_embedding.write(patch, value, 1, heads, tables, settings.turn)
 
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from fuser.graph.arranging import reshaped
 from fuser.operators.layers.layer import Layer, Unreadable, given
 from fuser.operators.layers.own import attention
 from fuser.operators.layers.own.attention_form import In, Settings, head_size
-from fuser.operators.layers.own.attention_masks import cropped, in_sight
+from fuser.operators.layers.own.attention_masks import Lengths, cropped, in_sight
 from fuser.operators.layers.stock.attention_parts import as_bias, flat_operand, guarded, masks_can_be_added
 from fuser.operators.layers.stock.padding import padding_bias, unpadded
 from fuser.operators.operator import MICROSOFT, LayerOperator, Results
@@ -70,7 +71,7 @@ def takes(node: ir.Node, dtype: ir.DataType) -> bool:
     plain = not (
         settings.softcap or settings.tokens_first or given(node, In.SINKS) or given(node, In.PAST_LENGTHS)
     )
-    return plain and masks_can_be_added(node, dtype)
+    return plain and not settings.broadcast and masks_can_be_added(node, dtype)
 
 
 def emit(layer: Layer) -> Results:
@@ -98,26 +99,29 @@ def emit(layer: Layer) -> Results:
         for index in (In.KEY, In.VALUE)
     )
     if group > 1:
+        tokens = Lengths(layer, settings).tokens()
+        rows = patch.op("Mul", tokens, patch.ints([group]))
         query = patch.op(
             "Transpose", patch.reshape(query, [0, 0, kv_heads, group, size]), perm=[0, 3, 1, 2, 4]
         )
-        query = patch.reshape(query, [0, -1, kv_heads * size])
+        query = reshaped(patch, query, [0, rows, kv_heads * size])
         if any(layer.dims(index)[1] != 1 for index in (In.BIAS, In.KEEP) if layer.optional(index)):
-            bias = patch.reshape(
-                patch.op("Expand", bias, patch.ints([settings.heads, 1, 1])), [0, kv_heads, -1, 0]
-            )
+            bias = patch.op("Expand", bias, patch.ints([settings.heads, 1, 1]))
+            bias = reshaped(patch, bias, [0, kv_heads, rows, 0])
         elif bias is not None:
             bias = patch.op("Tile", bias, patch.ints([1, 1, group, 1]))
     bias = cropped(layer, settings, bias) if seen is None else bias
+    # A Concat passes over an empty past of any batch. This Reshape copies nothing.
+    batch = patch.op("Concat", patch.size(query, 0), patch.ints([0, 0, 0]), axis=0)
+    past = [each and patch.op("Reshape", each, batch) for each in past]
     attrs = {"num_heads": kv_heads, "scale": settings.scale}
     inputs = [query, key, value, None, None, bias, *past]
     y, *presents = patch.node(
         OPERATOR.name, inputs, attrs, domain=MICROSOFT, outputs=len(layer.node.outputs)
     ).outputs
     if group > 1:
-        y = patch.op(
-            "Transpose", patch.reshape(y, [0, group, -1, kv_heads, value_size]), perm=[0, 2, 3, 1, 4]
-        )
+        y = reshaped(patch, y, [0, group, tokens, kv_heads, value_size])
+        y = patch.op("Transpose", y, perm=[0, 2, 3, 1, 4])
         y = patch.reshape(y, [0, 0, settings.heads * value_size])
     return [guarded(layer, settings, y), *presents]
 

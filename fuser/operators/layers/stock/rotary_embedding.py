@@ -50,8 +50,11 @@ def write(
     batch, tokens = patch.size(x, 0), patch.size(x, token_axis)
     rows = patch.op("Concat", batch, tokens, patch.ints([1]), axis=0)
     tables = [patch.reshape(patch.op("Expand", table, rows), [-1, turn.width // 2]) for table in tables]
-    positions = patch.count(patch.op("Mul", batch, tokens))
-    positions = patch.op("Reshape", positions, patch.op("Concat", batch, tokens, axis=0))
+    # It asks for as many rows as there are tokens, even in an empty batch.
+    pads = patch.op("Concat", patch.ints([0, 0]), tokens, patch.ints([0]), axis=0)
+    tables = [patch.op("Pad", table, pads) for table in tables]
+    starts = patch.unsqueeze(patch.op("Mul", patch.count(batch), tokens), [1])
+    positions = patch.op("Add", starts, patch.count(tokens))
     attrs = {"interleaved": int(turn.interleaved), "num_heads": heads, "rotary_embedding_dim": turn.width}
     return patch.node(ONNXRUNTIMES.name, [x, positions, *tables], attrs, domain=MICROSOFT).outputs[0]
 
@@ -76,6 +79,10 @@ def _emit(layer: Layer) -> Results:
     tables = [layer.typed(index, layer.dtype) or x for index in (1, 2)]
     if missing := 4 - len(layer.dims(1)):
         tables = [patch.unsqueeze(table, range(missing)) for table in tables]
+    if layer.setting("broadcast", 0):
+        both = patch.op("Expand", tables[0], patch.op("Shape", tables[1]))
+        rows = patch.slice(patch.op("Shape", both), 0, 0, 3)
+        x = patch.op("Expand", x, patch.op("Concat", rows, patch.ints([1]), axis=0))
     tables, heads = [patch.with_axes("Squeeze", table, [axis]) for table in tables], layer.size(0, axis)
     if axis == 1:
         return [write(patch, x, 2, heads, tables, turn)]

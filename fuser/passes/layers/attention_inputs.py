@@ -1,0 +1,190 @@
+"""What an attention's inputs may be at run time, and what its fused node must do about that."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import reduce
+from itertools import permutations
+from math import prod
+
+import onnx_ir as ir
+
+from fuser.graph.arranging import length_in
+from fuser.graph.editing import Patch
+from fuser.graph.sizes import SizeWriter, Unavailable
+from fuser.operators import is_product, operator_of
+from fuser.operators.layers.own.attention_form import In
+from fuser.passes.layers.open_sizes import Given, OpenSizes, number
+from matchers.layers import axes, norm
+from matchers.layers.attention.core import Bias, Select
+from matchers.layers.attention.match import Attention
+from matchers.layers.attention.products import PRODUCTS
+from matchers.layers.attention.scores import factor_of
+from matchers.layers.axes import Atom, Placed
+from matchers.layers.misses import Miss
+from matchers.layers.scene import RESHAPES, Scene, op_of, operands
+
+# Between a projection and its attention, or between the statistics of a norm and its result.
+_FARTHEST = 12
+
+
+class Broadcasts:
+    """The inputs that may be 1 on an axis on which others are longer.
+
+    TiledAttention can broadcast a batch, the queries and the keys. Any other axis is expanded before it, and
+    for a stock operator these are too, unless that would copy a cache on every run.
+    """
+
+    def __init__(
+        self, scene: Scene, patch: Patch, found: Attention, open_sizes: OpenSizes, *, native: bool
+    ) -> None:
+        self._scene, self._patch, self._found = scene, patch, found
+        core, roles = found.core, found.roles
+        masks = [x.side.placed for x in core.maskings if isinstance(x, Bias | Select)]
+        others = [*(found.rotation.tables if found.rotation else ()), *(x.side for x in core.factors)]
+        own = [each.placed for each in (found.query, found.key, found.value)]
+        self._inputs = [*own, *masks, *(side.placed for side in others)]
+        self._expanded: dict[int, list[int]] = defaultdict(list)
+        self.in_node = False
+        """The node itself has to broadcast its queries, keys or values."""
+        trials = open_sizes.of([*found.region.inputs, *found.region.values])
+        for index, axis, is_one in sorted({each for given in trials for each in self._shorter(given)}):
+            is_key, is_operand = index in (In.KEY, In.VALUE), index < len(own)
+            is_cache = is_key and _is_read_again(scene, own[index], own[In.QUERY])
+            # The axes that the node could broadcast. A stock operator does so for a mask, but not its keys.
+            broadcast = [
+                roles.batch,
+                roles.tokens,
+                *[core.keys] * (index != In.VALUE and (native or is_cache)),
+            ]
+            atoms = self._inputs[index].view[axis]
+            if is_key and found.cache:
+                self.in_node = True  # A present keeps the batch of its own past.
+            elif (axes.flat(atoms) if is_one else _open(atoms)) not in map(axes.flat, broadcast):
+                self._expanded[index].append(axis)
+            elif is_operand and (native or is_cache or not is_one):
+                self.in_node = True
+            elif is_operand:
+                self._expanded[index].append(axis)
+
+    def fitted(self, placed: Placed) -> ir.Value:
+        """The input, expanded on the axes that the node does not broadcast."""
+        index = next((place for place, each in enumerate(self._inputs) if each is placed), None)
+        if index not in self._expanded:
+            return placed.value
+        lengths = [
+            self._full(x) if axis in self._expanded[index] else 1 for axis, x in enumerate(placed.view)
+        ]
+        return self._patch.op("Expand", placed.value, SizeWriter(self._patch, []).shape(lengths))
+
+    def _shorter(self, given: Given) -> Iterator[tuple[int, int, bool]]:
+        """Each input and axis that is broadcast at these sizes, and whether all of that axis is 1."""
+        cache, keys = self._found.cache, self._found.core.keys
+        # With a cache, only the present tells how many keys there are.
+        presents = [Placed(cache.presents[1], [*[()] * (2 - cache.tokens_first), keys])] if cache else []
+        lengths = [list(self._lengths(placed, given)) for placed in (*self._inputs, *presents)]
+        longer = {atom for own in lengths for _, atom, length, _ in own if length != 1}
+        for index, own in enumerate(lengths[: len(self._inputs)]):
+            yield from (
+                (index, axis, whole == 1)
+                for axis, atom, length, whole in own
+                if length == 1 and atom in longer
+            )
+
+    def _lengths(self, placed: Placed, given: Given) -> Iterator[tuple[int, Atom, float, int]]:
+        """Of each atom that its axis tells: that axis, the atom, its length, and the length of the axis."""
+        dims = self._scene.exact.fact(placed.value).dims or ()
+        for axis, (atoms, size) in enumerate(zip(map(axes.flat, placed.view), dims, strict=False)):
+            whole, unknown = number(size, given), _open(atoms)
+            if whole is None or (whole != 1 and len(unknown) > 1):
+                continue
+            fixed = prod(atom.size for atom in atoms if atom not in unknown)
+            for atom in atoms:
+                if whole == 1 and unknown:
+                    yield axis, atom, 1, whole
+                else:
+                    yield axis, atom, whole / fixed if atom in unknown else atom.size, whole
+
+    def _full(self, axis: axes.Axis) -> ir.Value:
+        """The length of the axis in the result of the broadcast."""
+        patch, found, lengths = self._patch, self._found, []
+        for atom in axes.flat(axis):
+            if isinstance(atom.size, int):
+                lengths.append(patch.ints([atom.size]))
+            elif atom in axes.flat(found.core.keys) and In.VALUE not in self._expanded:
+                sources = [found.value.placed.value, *(found.cache.pasts[1:] if found.cache else ())]
+                lengths.append(
+                    SizeWriter(patch, [(x, self._scene.dims(x) or ()) for x in sources]).size(atom.size)
+                )
+            elif known := [x for placed in self._inputs if (x := length_in(patch, *placed, atom))]:
+                lengths.append(reduce(self._broadcast, known))
+            else:
+                raise Unavailable
+        return reduce(lambda a, b: patch.op("Mul", a, b), lengths)
+
+    def _broadcast(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self._patch.op("Where", self._patch.op("Equal", a, self._patch.ints([1])), b, a)
+
+
+def _open(axis: axes.Axis) -> list[Atom]:
+    return [atom for atom in axes.flat(axis) if not isinstance(atom.size, int)]
+
+
+def _is_read_again(scene: Scene, placed: Placed, query: Placed) -> bool:
+    """Whether keys or values are handed in beside queries that are computed, as an encoder's are."""
+    return not _projection(scene, placed.value) and bool(_projection(scene, query.value))
+
+
+def _projection(scene: Scene, value: ir.Value) -> Sequence[ir.Node]:
+    """The nodes from a value back to the product with a weight that it comes from. Empty if there is none."""
+    nodes: list[ir.Node] = []
+    while len(nodes) < _FARTHEST and (node := value.producer()) is not None:
+        nodes.append(node)
+        read = [x for x in operands(node) if scene.is_activation(x) and not scene.dag.is_constant(x)]
+        if is_product(node) or (op_of(node) in (*PRODUCTS, "Gemm") and len(read) == 1):
+            return nodes
+        if not read:
+            break
+        value = read[0]
+    return []
+
+
+def has_finite_scores(scene: Scene, found: Attention) -> bool:
+    """Whether a score can be Inf or NaN only where the result is NaN too, so that a mask may be added.
+
+    That holds if the queries, keys and values are all projections of one normalized tensor. They are then
+    bounded, or else a value is NaN, which a probability of 0 does not hide.
+    """
+    chains = [_projection(scene, each.placed.value) for each in (found.query, found.key, found.value)]
+    if found.cache or found.rotation or found.core.factors or not all(chains):
+        return False
+
+    def is_affine(node: ir.Node) -> bool:
+        shifts = op_of(node) == "Add" and any(map(scene.dag.is_constant, operands(node)))
+        moves = op_of(node) in (*RESHAPES, "Transpose", "Split", "Slice", "Gather")
+        return shifts or moves or factor_of(scene, node) is not None
+
+    sources = {operands(chain[-1])[0] for chain in chains}
+    plain = all(is_affine(node) for chain in chains for node in chain[:-1])
+    return plain and len(sources) == 1 and _is_normalized(scene, sources.pop())
+
+
+def _is_normalized(scene: Scene, value: ir.Value) -> bool:
+    node = value.producer()
+    if node is None:
+        return False
+    if op_of(node) in RESHAPES:
+        return _is_normalized(scene, operands(node)[0])
+    # A mask of integers may zero the rows that are padding.
+    for rows, mask in permutations(operands(node)) if op_of(node) == "Mul" else ():
+        cast = scene.ancestors(mask, lambda each: op_of(each) in RESHAPES, _FARTHEST)[0].producer()
+        if cast is not None and op_of(cast) == "Cast" and not scene.is_activation(operands(cast)[0]):
+            return _is_normalized(scene, rows)
+    if getattr(operator_of(node), "kind", None) == "norm":
+        return value is node.outputs[0]
+    for earlier in scene.ancestors(value, lambda each: op_of(each) not in PRODUCTS, _FARTHEST):
+        if (anchor := earlier.producer()) is not None and norm.is_anchor(scene, anchor):
+            with suppress(Miss):
+                if norm.match_norm(scene, anchor).region.outputs[0] is value:
+                    return True
+    return False

@@ -1,0 +1,132 @@
+"""The numbers that a region's open sizes may be, beside those of ordinary use.
+
+A layer is matched on ordinary sizes, which are equal wherever they meet. The model may also run where some of
+those are 1, 0 or simply unequal. Such sizes are listed here, less those on which any node of the model fails.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
+from itertools import combinations
+from math import prod
+from typing import Any
+
+import onnx_ir as ir
+
+from fuser.passes.layers.excerpts import roomy
+from matchers.layers.scene import Scene
+from matchers.shapes import sizes
+from matchers.shapes.equations import Equation
+from matchers.shapes.sizes import Dim, Size
+
+Given = Mapping[Any, int]
+"""A number for each symbol."""
+
+_USUAL = (3, 5, 7, 4, 6, 2)
+# Of more sizes than this that are ordinarily equal, at most two are set apart from the rest.
+_ALL_SUBSETS = 6
+
+
+def number(size: Any, given: Given) -> int | None:
+    """None if the size has no value there. sympy's own substitution is a hundred times slower."""
+    if size is None or isinstance(size, int):
+        return size
+    if not size.args:
+        return int(size) if size.is_Integer else given.get(size)
+    parts: list[Any] = [number(part, given) for part in size.args]
+    if None in parts:
+        return None
+    return sum(parts) if size.is_Add else prod(parts) if size.is_Mul else _applied(size.func, *parts)
+
+
+@cache
+def _applied(function: Any, *arguments: int) -> int | None:
+    result = function(*arguments)
+    return int(result) if result.is_Integer else None
+
+
+class OpenSizes:
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._known: dict[frozenset[Any], list[Given]] = {}
+
+    def of(self, values: Iterable[ir.Value]) -> Sequence[Given]:
+        """For the symbols in the exact shapes of these values. The first is ordinary."""
+        facts = map(self._scene.exact.fact, values)
+        met = {size for fact in facts for size in (*(fact.dims or ()), *(fact.items or ()))}
+        symbols = frozenset(x for size in met if not isinstance(size, float) for x in sizes.symbols_of(size))
+        if symbols not in self._known:
+            self._known[symbols] = self._possible(symbols)
+        return self._known[symbols]
+
+    def _possible(self, symbols: frozenset[Any]) -> list[Given]:
+        meanings = {x: self._meanings.get(x, x) for x in sorted(symbols, key=_name)}
+        found = {tuple(given.values()): given for given in _variations(meanings)}
+        usual, *others = found.values()
+        # An equation with other symbols may be met by those. One that usual sizes miss asks for special ones.
+        equations = [
+            equation
+            for symbol in meanings
+            for equation, own in self._equations[symbol]
+            if own <= symbols and _holds(equation, usual)
+        ]
+        # The equations say nothing of empty tensors.
+        possible = (x for x in others if 0 in x.values() or all(_holds(each, x) for each in equations))
+        return [usual, *possible]
+
+    @cached_property
+    def _meanings(self) -> dict[Any, Size]:
+        """What each symbol of the exact shapes is in ordinary use."""
+        found: dict[Any, Size] = {}
+        for value, fact in self._scene.exact.facts.items():
+            for size, meaning in zip(fact.dims or (), self._scene.dims(value) or (), strict=False):
+                if getattr(size, "is_Symbol", False):
+                    found.setdefault(size, meaning)
+        return found
+
+    @cached_property
+    def _equations(self) -> Mapping[Any, list[tuple[Equation, set[Any]]]]:
+        """Each under the latest of its symbols, so that a layer looks at few but its own."""
+        found = defaultdict(list)
+        for equation in self._scene.exact.equations:
+            if own := sizes.symbols_of(equation.left) | sizes.symbols_of(equation.right):
+                found[max(own, key=_name)].append((equation, own))
+        return found
+
+
+def _name(symbol: Any) -> str:
+    return str(symbol.name)
+
+
+def _holds(equation: Equation, given: Given) -> bool:
+    left, right = number(equation.left, given), number(equation.right, given)
+    return left == right or None in (left, right) or (equation.broadcast and 1 in (left, right))
+
+
+def _variations(meanings: Mapping[Any, Size]) -> Iterator[Given]:
+    free = sorted({x for size in meanings.values() for x in sizes.symbols_of(size)}, key=_name)
+    chosen = roomy({x: _USUAL[place % len(_USUAL)] for place, x in enumerate(free)}, meanings.values())
+
+    def ordinary(changed: Given) -> dict[Any, int]:
+        found = ((x, number(size, {**chosen, **changed})) for x, size in meanings.items())
+        return {x: 1 if size is None else max(size, 0) for x, size in found}
+
+    yield (usual := ordinary({}))
+    namesakes: dict[Dim, list[Any]] = defaultdict(list)
+    for symbol, size in meanings.items():
+        namesakes[size].append(symbol)
+    for size, alike in namesakes.items():
+        # Sizes that follow from this one, such as `past + tokens`, may follow either of its values.
+        single = ordinary({size: 1}) if size in chosen else usual
+        for apart in _subsets(alike):
+            for start in (usual, single | {x: usual[x] for x in alike}):
+                yield start | dict.fromkeys(apart, 1)
+            yield usual | {x: usual[x] + 1 for x in apart}
+    for symbol in free:
+        yield ordinary({symbol: 0})
+
+
+def _subsets(symbols: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    for count in range(1, len(symbols) + 1):
+        if len(symbols) <= _ALL_SUBSETS or min(count, len(symbols) - count) <= 2:
+            yield from combinations(symbols, count)
