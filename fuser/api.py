@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fuser import io
+from fuser.errors import FuserError
 from fuser.fusing.folder import fuse_folder
 from fuser.fusing.model import FuseResult, fuse_model
 from fuser.fusing.options import Options, StrPath
@@ -50,6 +51,8 @@ def fuse(
     options, path = Options.of(locals()), None if output is None else Path(output)
     if isinstance(model_or_path, str | os.PathLike) and os.path.isdir(model_or_path):  # noqa: PTH112
         return fuse_folder(Path(model_or_path), path, options)
+    if genai:
+        raise FuserError("--genai needs a folder, with the model, its config.json and its tokenizer")
     return fuse_model(model_or_path, path, options)
 
 

@@ -66,7 +66,6 @@ def share_out(
     for index, member in enumerate(members):
         own = replace(
             options,
-            genai=False,
             report=None,
             input_shapes=shapes[index],
             inputs=arrays[index],
@@ -79,7 +78,7 @@ def share_out(
                     f"{shown(member.path)}: --cache-type cannot be applied: this model starts a cache that "
                     "it does not take, so its type would differ from the other decoder's"
                 )
-            own = replace(own, shared_cache=False, cache_type=None)
+            own = replace(own, shared_cache=False, cache_type=None, genai=False)
             spared.append("--shared-cache")
         if options.last_logits and "logits" not in member.outputs:
             own = replace(own, last_logits=False)

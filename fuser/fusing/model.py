@@ -45,8 +45,6 @@ def fuse_model(
     if options.report is not None:
         _check_report(Path(options.report), given, output)
     source = io.load(given)
-    if options.genai:
-        raise FuserError("--genai needs a folder, with the model, its config.json and its tokenizer")
 
     job = options.job(source.path, output)
     job.findings.notes += source.notes

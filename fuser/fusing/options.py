@@ -74,6 +74,7 @@ class Options:
             progress=self.progress,
             shared_cache=self.shared_cache,
             cache_type=self.cache_type,
+            genai=self.genai,
             last_logits=self.last_logits,
             quantize=self.quantize,
             checked=self.check,

@@ -27,6 +27,7 @@ class Job:
     progress: Progress | None = None
     shared_cache: bool = False
     cache_type: str | None = None
+    genai: bool = False
     last_logits: bool = False
     quantize: str | None = None
     checked: bool = False

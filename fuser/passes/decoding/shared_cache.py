@@ -11,7 +11,7 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.formats import SHARED_CACHE
 from fuser.graph.editing import Editor, Patch, data_type, remove_dead
-from fuser.operators import scene_of
+from fuser.operators import operator_of, scene_of
 from fuser.operators.checks import type_name
 from fuser.operators.layers.layer import given
 from fuser.operators.layers.own import attention
@@ -19,16 +19,20 @@ from fuser.operators.layers.own.attention_form import In, Settings
 from fuser.operators.layers.stock import group_query_attention
 from fuser.operators.layers.stock.attention_parts import masks_can_be_added
 from fuser.operators.layers.traits import traits_of
+from fuser.operators.operator import LayerOperator
 from fuser.passes.base import Pass
-from fuser.passes.decoding.causality import hides_later_keys
+from fuser.passes.decoding.genai import give_one_type, leave_out_padding
 from fuser.passes.decoding.lengths import mask_axis, refuse, token_axis
+from fuser.passes.decoding.masks import mask_of
 from fuser.passes.findings import Cache
 from fuser.passes.layers.choosing import operators_for
 from fuser.targets import LayerForm
+from fuser.targets.versions import is_newer
 from matchers.graph.naming import describe
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import all_nodes
 from matchers.layers.scene import Scene
+from matchers.masks.proofs import causal
 
 _PASTS = In.PAST_KEY, In.PAST_VALUE
 
@@ -51,9 +55,17 @@ class ShareCache(Pass):
         if not job.shared_cache:
             return False
         self._check_coverage(model, ours, stock)
-        scene, editor = scene_of(model), Editor(model)
+        scene = scene_of(model)
+        lengths = [mask_axis(scene, growing), token_axis(scene, growing)] if growing else []
+        if growing and not job.profile.tiled:
+            self._settle_causality(scene, lengths[0][0], growing)
+        if job.genai and not leave_out_padding(scene, [*ours, *stock]):
+            job.findings.notes.append(
+                "the model takes no position_ids, so in a batch of genai the padding after a short prompt "
+                "may count as distance; give it one prompt at a time"
+            )
         if growing:
-            self._share(scene, editor, growing)
+            self._share(scene_of(model), growing, lengths)
         for value in (value for node in ours for value in _cache_of(node)):
             if job.cache_type is not None:
                 value.type = ir.TensorType(data_type(job.cache_type))
@@ -63,6 +75,8 @@ class ShareCache(Pass):
                 "values than in the original, and a batch above 1 takes several tokens at once only "
                 "without a past"
             )
+        if job.genai:
+            give_one_type(model)
         model.metadata_props[SHARED_CACHE] = "1"
         return True
 
@@ -75,7 +89,7 @@ class ShareCache(Pass):
         return Cache(elements, is_float32, is_shared, not is_shared and self._could_share(scene, ours, stock))
 
     def _could_share(self, scene: Scene, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> bool:
-        """All that can be told without changing the model, or running its masks."""
+        """All that can be told without changing the model."""
         try:
             self._check_coverage(scene.dag.model, ours, stock)
             mask_axis(scene, ours)
@@ -122,12 +136,31 @@ class ShareCache(Pass):
                     and len(value.shape or ()) > 2
                 ):
                     refuse(f"{value.name!r} is joined by {describe(node)}, outside a fused attention")
+                if _gives_a_cache(node):
+                    refuse(f"{describe(node)} lengthens {value.name!r}, and cannot do that in place")
 
-    def _share(self, scene: Scene, editor: Editor, nodes: Sequence[ir.Node]) -> None:
-        patch, profile = editor.at(scene.dag.model.graph[0]), self.job.profile
-        total = patch.size(*mask_axis(scene, nodes))
-        past = patch.op("Sub", total, patch.size(*token_axis(scene, nodes)))
-        causal = profile.tiled or hides_later_keys(scene, nodes)
+    def _settle_causality(self, scene: Scene, padding: ir.Value, nodes: Sequence[ir.Node]) -> None:
+        """GroupQueryAttention hides later keys whatever the mask says, unless it is told not to."""
+        profile, since = self.job.profile, group_query_attention.BIDIRECTIONAL_SINCE
+        proved = causal(scene.ordinary, padding, [mask_of(scene, node) for node in nodes])
+        for node, is_causal in zip(nodes, proved, strict=True):
+            if is_causal or Settings.of(node).causal:
+                node.attributes["causal"] = ir.AttrInt64("causal", 1)
+                continue
+            reason = f"the mask of {describe(node)} may let a token see later ones"
+            if profile.name != "onnxruntime":
+                refuse(f"{reason}, and the attention of {profile.name} hides those; --target fuser does not")
+            if is_newer(since, profile.release):
+                refuse(f"{reason}, and onnxruntime hides those before {since}; --target fuser does not")
+            node.meta[group_query_attention.BIDIRECTIONAL] = True
+            self.job.findings.versions.append(since)
+
+    def _share(self, scene: Scene, nodes: Sequence[ir.Node], lengths: Sequence[tuple[ir.Value, int]]) -> None:
+        """`lengths` has the axes of the inputs that are as long as all keys, and as the new ones."""
+        editor, profile = Editor(scene.dag.model), self.job.profile
+        patch = editor.at(scene.dag.model.graph[0])
+        total, new = (patch.size(*axis) for axis in lengths)
+        past = patch.op("Sub", total, new)
         stale = []
         for node in nodes:
             settings = Settings.of(node)
@@ -139,7 +172,6 @@ class ShareCache(Pass):
             node.replace_input_with(In.PAST_LENGTHS, past)
             node.replace_input_with(In.TOTAL_LENGTH, total)
             if not profile.tiled:
-                node.attributes["causal"] = ir.AttrInt64("causal", 1)
                 dtype = scene.dtype(node.outputs[0]) or ir.DataType.FLOAT
                 traits = traits_of(node, scene.ordinary)
                 if fault := profile.fault(
@@ -148,11 +180,13 @@ class ShareCache(Pass):
                     refuse(f"it takes GroupQueryAttention, which fails on {profile.name}: {fault.why}")
                 if not operators_for(node, dtype, profile, patch.opset, traits):
                     refuse(f"{profile.name} has no attention that does what {describe(node)} does in place")
-        if not causal:
-            refuse(
-                f"its mask may let a token see later ones, and the attention of {profile.name} hides those"
-            )
         remove_dead(stale)
+
+
+def _gives_a_cache(node: ir.Node) -> bool:
+    operator = operator_of(node)
+    is_attention = isinstance(operator, LayerOperator) and operator.kind == "attention"
+    return is_attention and any(value.is_graph_output() for value in node.outputs[1:])
 
 
 def _head_sizes(scene: Scene, node: ir.Node) -> list[int]:

@@ -1,0 +1,165 @@
+"""`--genai`: what a decoder needs so that onnxruntime-genai feeds it as it was meant to be fed.
+
+genai pads a batch on the right, so a short prompt's padding comes to lie between it and what is generated.
+There it would use up a sliding window, and count in positions that the model takes from the past's length.
+Nothing changes for a past that is padded only on the left.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import onnx_ir as ir
+
+from fuser.formats import UNPADDED_DISTANCES
+from fuser.graph.editing import Editor, Patch, remove_dead
+from fuser.operators import ordinary_shapes
+from fuser.passes.decoding.lengths import MASK, token_axis
+from fuser.passes.decoding.masks import lengths_of, mask_inputs, mask_of
+from matchers.graph.regions import reads_only_shape
+from matchers.layers.scene import Scene, op_of, operands
+from matchers.masks.proofs import blind_to_distance, places_of_tokens
+
+INT64 = ir.DataType.INT64
+_OPSET = 11
+"""From which there are CumSum and GatherElements."""
+
+
+def give_one_type(model: ir.Model) -> None:
+    """genai feeds a mask and positions that are both int32, or both int64."""
+    inputs = [x for x in model.graph.inputs if x.name == MASK or "position" in (x.name or "")]
+    if {value.dtype for value in inputs} == {ir.DataType.INT32}:
+        return
+    for value in inputs:
+        if (dtype := value.dtype) not in (None, INT64) and not value.is_initializer():
+            uses = [use for use in value.uses() if not reads_only_shape(use.node)]
+            as_before, value.dtype = Editor(model).at(model.graph[0]).cast(value, dtype), INT64
+            for node, index in uses:
+                node.replace_input_with(index, as_before)
+            remove_dead((), [as_before])
+
+
+def leave_out_padding(scene: Scene, attentions: Sequence[ir.Node]) -> bool:
+    """Make padding inside the past no distance. False if the model's own positions could not be corrected."""
+    model = scene.dag.model
+    lists = [x for x in model.graph.inputs if len(scene.dims(x) or ()) == 2]
+    mask = next((value for value in lists if value.name == MASK), None)
+    if mask is None or UNPADDED_DISTANCES in model.metadata_props:
+        return True
+    if (scene.dims(mask) or ())[0] == 1:
+        return True  # No batch, so no padding.
+    if not _computing(map(lengths_of, attentions)).isdisjoint(mask.consumers()):
+        return True  # Lengths that count the mask's entries keep the padding out of the cache.
+    tokens, _ = token_axis(scene, attentions)
+    takes_positions = any(value not in (mask, tokens) for value in lists)
+    if scene.dag.opset < _OPSET:
+        return takes_positions
+    masks = [mask_of(scene, node) for node in attentions]
+    is_blind = all(blind_to_distance(scene.ordinary, mask, masks))
+    places = places_of_tokens(scene.ordinary, mask, masks)
+    masking = _computing(node.inputs[index] for node in attentions for index in mask_inputs(node))
+    editor = Editor(model)
+    past = _Past(editor.at(model.graph[0]), mask, tokens)
+    is_shifted = _shift(scene, editor, past, places, masking)
+    if not is_blind:
+        _mask_as_if_left_padded(scene, editor, past, attentions, masking)
+    if is_shifted or not is_blind:
+        model.metadata_props[UNPADDED_DISTANCES] = "1"
+    remove_dead(past.patch.nodes[::-1])
+    return takes_positions or is_shifted
+
+
+class _Past:
+    """Where the padding of the past lies. The nodes go first in the graph."""
+
+    def __init__(self, patch: Patch, mask: ir.Value, tokens: ir.Value) -> None:
+        self.patch, self.mask, op = patch, mask, patch.op
+        zero, one = (patch.scalar(number, INT64) for number in (0, 1))
+        self.total = patch.size(mask, 1)
+        keys = patch.count(self.total)
+        is_old = op("Less", keys, op("Sub", self.total, patch.size(tokens, 1)))
+        is_padding = op("And", is_old, op("Equal", patch.cast(mask, INT64), zero))
+        padding = patch.cast(is_padding, INT64)
+        so_far, in_all = op("CumSum", padding, one), patch.with_axes("ReduceSum", padding, [1])
+        self.moved = op(
+            "Where", is_padding, op("Sub", so_far, one), op("Add", keys, op("Sub", in_all, so_far))
+        )
+        """[batch, keys]: each key's place, once that padding is on the left."""
+        follows_a_token = op("And", is_padding, op("Less", self.moved, keys))
+        self.inside = patch.with_axes("ReduceSum", patch.cast(follows_a_token, INT64), [1])
+        """[batch, 1]: how much of it is not there yet."""
+
+
+def _mask_as_if_left_padded(
+    scene: Scene, editor: Editor, past: _Past, attentions: Sequence[ir.Node], masking: Collection[ir.Node]
+) -> None:
+    """The model's own nodes make the masks, whatever they are, and their keys are put back in order."""
+    mask, uses = past.mask, [use for use in past.mask.uses() if use.node in masking]
+    on_the_left = past.patch.op("ScatterElements", mask, past.moved, mask, axis=1)
+    for node, index in uses:
+        node.replace_input_with(index, on_the_left)
+    places, ordered = past.patch.unsqueeze(past.moved, [1, 2]), dict[ir.Value | None, ir.Value]()
+    for node in scene.dag.ordered(attentions):
+        for index in mask_inputs(node):
+            if (value := node.inputs[index]) not in ordered:
+                patch = editor.at(node)
+                keys = patch.op("Slice", value, patch.ints([0]), past.total, patch.ints([3]))
+                whole = patch.op("Expand", keys, patch.op("Shape", places))
+                picks = patch.op("Expand", places, patch.op("Shape", whole))
+                ordered[value] = patch.op("GatherElements", whole, picks, axis=3)
+            node.replace_input_with(index, ordered[value])
+
+
+def _shift(
+    scene: Scene, editor: Editor, past: _Past, places: Sequence[ir.Value], masking: Collection[ir.Node]
+) -> bool:
+    """Give each row positions of its own, if all that reads them then works row by row."""
+    uses = [
+        (value, node, index)
+        for value in places
+        for node, index in value.uses()
+        if node not in masking and not reads_only_shape(node) and node.outputs[0] not in places
+    ]
+    shifted = []
+    for value, node, index in uses:
+        patch = editor.at(node)
+        inside = patch.reshape(past.inside, [-1, *[1] * (len(scene.dims(value) or ()) - 1)])
+        shifted.append(patch.op("Sub", value, patch.retype(inside, INT64, scene.dtype(value) or INT64)))
+        node.replace_input_with(index, shifted[-1])
+    if uses and _gain_a_batch(scene, editor, shifted):
+        return True
+    for value, node, index in uses:
+        node.replace_input_with(index, value)
+    remove_dead((), shifted)
+    return False
+
+
+def _gain_a_batch(before: Scene, editor: Editor, values: Sequence[ir.Value]) -> bool:
+    """Whether all that follows from the values takes the batch as its first axis, with no other change."""
+    pending, following = list(values), set[ir.Value]()
+    while pending:
+        for node in pending.pop().consumers():
+            shape = before.ints(node, 1) if op_of(node) == "Reshape" else None
+            if shape and shape[0] == 1 and not node.attributes.get_int("allowzero", 0):
+                old_shape = operands(node)[1:]
+                node.replace_input_with(1, editor.at(node).ints([0, *shape[1:]]))  # keeps the first axis
+                remove_dead((), old_shape)
+            pending += [y for y in node.outputs if y not in following and (before.dims(y) or ())[:1] == (1,)]
+            following.update(node.outputs)
+    shapes = ordinary_shapes(before.dag.model)
+    batch = (shapes.fact(values[0]).dims or (None,))[0]
+    return all(
+        (old := before.dims(value))
+        and shapes.fact(value).dims == (batch, *old[1:])
+        and not (value.is_graph_output() and old[0] != batch)
+        for value in following
+    )
+
+
+def _computing(values: Iterable[ir.Value | None]) -> set[ir.Node]:
+    """The nodes through which the contents of other tensors reach the values."""
+    found, pending = set(), list(filter(None, values))
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node not in found and not reads_only_shape(node):
+            found.add(node)
+            pending += operands(node)
+    return found

@@ -1,0 +1,42 @@
+"""An attention node's masks, in the terms in which `matchers.masks` proves what they do."""
+
+import onnx_ir as ir
+
+from fuser.operators.layers.layer import given
+from fuser.operators.layers.own import attention
+from fuser.operators.layers.own.attention_form import In, Settings
+from matchers.layers.scene import Scene
+from matchers.masks.proofs import Mask
+
+_STOCK_PASTS, _STOCK_LENGTHS, _STOCK_BIAS = (3, 4), 5, 10
+
+
+def mask_inputs(node: ir.Node) -> list[int]:
+    """Of TiledAttention or of GroupQueryAttention, as all here."""
+    indices = (In.BIAS, In.KEEP) if attention.OPERATOR.describes(node) else (_STOCK_BIAS,)
+    return [index for index in indices if given(node, index) is not None]
+
+
+def lengths_of(node: ir.Node) -> ir.Value | None:
+    """The input that says how much of a shared cache is in use."""
+    return given(node, In.PAST_LENGTHS if attention.OPERATOR.describes(node) else _STOCK_LENGTHS)
+
+
+def mask_of(scene: Scene, node: ir.Node) -> Mask:
+    is_ours = attention.OPERATOR.describes(node)
+    settings = Settings.of(node) if is_ours else Settings(1, 1, 1)
+    result, *pasts = (
+        (value and scene.dims(value)) or (None,) * 4
+        for value in (
+            node.outputs[0],
+            *(given(node, index) for index in ((In.PAST_KEY, In.PAST_VALUE) if is_ours else _STOCK_PASTS)),
+        )
+    )
+    return Mask(
+        given(node, In.BIAS if is_ours else _STOCK_BIAS),
+        given(node, In.KEEP) if is_ours else None,
+        settings.fill,
+        bool(settings.keep_first),
+        (result[0], result[1]),
+        [(dims[0], dims[2 - settings.tokens_first]) for dims in pasts],
+    )
