@@ -67,7 +67,7 @@ def test_the_config_comes_from_the_graph_and_the_configs(tmp_path):
             "vocab_size": 64,
             "bos_token_id": 3,
             "eos_token_id": [5, 6],
-            "pad_token_id": 5,
+            "pad_token_id": 63,
             "decoder": {
                 "filename": "onnx/phi.onnx",
                 "session_options": {"provider_options": [], "custom_ops_library": f"onnx/{FILE_NAME}"},

@@ -8,7 +8,9 @@ from typing import Any
 
 from fuser.errors import FuserError
 from fuser.formats import LAST_SHOWN
-from fuser.fusing.genai.describing import CONFIG, TOKENIZER, Json, describe, read_json
+from fuser.fusing.genai.describing import describe
+from fuser.fusing.genai.settings import CONFIG, TOKENIZER, TOKENIZER_CONFIG, Json, Settings, read_json
+from fuser.fusing.genai.tokens import special_tokens
 from fuser.fusing.members import Member
 from fuser.fusing.options import Options
 from fuser.io.folders.listing import Listing, is_our_library
@@ -19,7 +21,6 @@ from fuser.storage.faults import shown
 
 NAME = "genai_config.json"
 _LIBRARY = "custom_ops_library"
-_SETTINGS = "tokenizer_config.json"
 
 
 class Configs:
@@ -34,6 +35,13 @@ class Configs:
         for name, config in self._configs.items():
             try:
                 self._update(name, config)
+                if options.genai and name in found:
+                    self._correct_tokens(listing.root / name, config["model"])
+                json.dumps(config, allow_nan=False)
+            except ValueError:
+                raise FuserError(
+                    f"{shown(listing.root / name)}: genai cannot read its NaN or Infinity"
+                ) from None
             except (KeyError, TypeError, AttributeError):
                 raise FuserError(f"{shown(listing.root / name)}: this is no config of genai") from None
 
@@ -56,17 +64,12 @@ class Configs:
             name = posixpath.join(home, NAME)
             if name not in self._configs:
                 filename = member.name.removeprefix(f"{home}/")
-                self._configs[name] = describe(member.path, self._listing.root / home, filename)
-                if posixpath.join(home, _SETTINGS) not in self._listing.names:
+                self._configs[name] = describe(member.path, self._listing.root / home, filename, self.notes)
+                if posixpath.join(home, TOKENIZER_CONFIG) not in self._listing.names:
                     self.notes.append(
-                        f"genai's tokenizer needs a {_SETTINGS} beside {name}, which is missing"
+                        f"genai's tokenizer needs a {TOKENIZER_CONFIG} beside {name}, which is missing"
                     )
                 self.notes += [f"{name} runs {member.name}, one of several decoders"] if others else []
-                if "position_ids" not in self._configs[name]["model"]["decoder"]["inputs"]:
-                    self.notes.append(
-                        f"{member.name} takes no position_ids, so in a batch of genai the padding after "
-                        "a short prompt may count as distance; give it one prompt at a time"
-                    )
 
     def _home(self, member: Member) -> str:
         folder = member.name
@@ -106,6 +109,18 @@ class Configs:
                 config.setdefault("search", {})["past_present_share_buffer"] = True
             if fault := self._cuts_at_padding(member):
                 raise FuserError(f"{shown(member.path)}: genai pads a batch on the right, {fault}")
+
+    def _correct_tokens(self, path: Path, model: Json) -> None:
+        """Other tools pad with the end token, and some leave out the end of a turn."""
+        given = Settings(path, {key: value for key, value in model.items() if value is not None})
+        if given.wholes("eos_token_id") and (vocabulary := given.whole("vocab_size", 1)):
+            tokens = special_tokens(path.parent, [given], vocabulary, self.notes)
+            for key in ("eos_token_id", "pad_token_id"):
+                if Settings(path, tokens).wholes(key) != given.wholes(key):
+                    self.notes.append(
+                        f"{path.name} now has the {key} {tokens[key]}, and had {model.get(key)}"
+                    )
+                    model[key] = tokens[key]
 
     def _cuts_at_padding(self, member: Member) -> str | None:
         """Why a short prompt would get the logits of its padding, if it would."""

@@ -1,56 +1,27 @@
 """A genai config for a plain decoder: names and sizes from its graph, and the rest from its config.json."""
 
-import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from fuser.fusing.genai.search import search
+from fuser.fusing.genai.settings import CONFIG, GENERATION, Json, Settings
+from fuser.fusing.genai.tokens import special_tokens
 from fuser.storage.faults import InvalidModel, blaming
 
 if TYPE_CHECKING:
     from fuser.runtime.inputs.specs import InputSpec
 
-Json = dict[str, Any]
-CONFIG, TOKENIZER = "config.json", "tokenizer.json"
-
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
-_SEARCH = (
-    "do_sample",
-    "length_penalty",
-    "min_length",
-    "num_beams",
-    "repetition_penalty",
-    "temperature",
-    "top_k",
-    "top_p",
-)
-_DEFAULT_LENGTH = 2048
-"""genai makes a shared cache as long as `max_length` at once, which at the whole context can be gigabytes."""
 
 
-def read_json(path: Path) -> Json:
-    with blaming(path, "read it"):
-        try:
-            content = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise InvalidModel(f"this is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise InvalidModel("this is not a JSON object")
-        return content
-
-
-def describe(model: Path, home: Path, filename: str) -> Json:
+def describe(model: Path, home: Path, filename: str, notes: list[str]) -> Json:
     """`home` is the folder of the config, and `filename` the model's path from there."""
-    config = read_json(home / CONFIG)
-    if isinstance(config.get("text_config"), dict):
-        config = {**config, **config["text_config"]}
-    generation = home / "generation_config.json"
-    given = read_json(generation) if generation.exists() else {}
-    config |= {key: value for key, value in given.items() if value is not None}
+    config, generation = Settings.of(home / CONFIG), Settings.of(home / GENERATION)
     with blaming(model, "read it"):
         try:
             decoder, vocabulary = _decoder(model, config)
-            context, tokens = _number(config, *_LENGTHS), _special_tokens(config)
+            context = config.size(*_LENGTHS)
         except InvalidModel as error:
             raise InvalidModel(f"--genai cannot be applied: {error}") from None
     return {
@@ -59,17 +30,14 @@ def describe(model: Path, home: Path, filename: str) -> Json:
             "type": "decoder",
             "context_length": context,
             "vocab_size": vocabulary,
-            **tokens,
+            **special_tokens(home, (generation, config), vocabulary, notes),
             "decoder": {"filename": filename, "session_options": {"provider_options": []}, **decoder},
         },
-        "search": {
-            "max_length": min(context, _DEFAULT_LENGTH),
-            **{key: given[key] for key in _SEARCH if given.get(key) is not None},
-        },
+        "search": search(generation, context, vocabulary, notes),
     }
 
 
-def _decoder(path: Path, config: Json) -> tuple[Json, int]:
+def _decoder(path: Path, config: Settings) -> tuple[Json, int]:
     from fuser.runtime.inputs.roles import describe_inputs  # it loads onnxruntime
     from fuser.runtime.inputs.specs import Role, is_decoder
     from fuser.runtime.subjects import Subject
@@ -90,9 +58,10 @@ def _decoder(path: Path, config: Json) -> tuple[Json, int]:
     if logits is None or not caches or "input_ids" not in inputs:
         raise InvalidModel("the model does not take token ids and a cache, and give 'logits'")
     vocabulary = (subject.shapes.fact(logits).dims or (None,))[-1]
+    caches = _by_layer(caches)
     heads, size = _cache_sizes(caches, config)
-    past_keys, past_values = _patterns([spec.name for spec in caches])
-    present_keys, present_values = _patterns([spec.present or "" for spec in caches])
+    past_keys, past_values = (_pattern(spec.name) for spec in caches[:2])
+    present_keys, present_values = (_pattern(spec.present or "") for spec in caches[:2])
     decoder = {
         "num_hidden_layers": len(caches) // 2,
         "num_key_value_heads": heads,
@@ -104,49 +73,42 @@ def _decoder(path: Path, config: Json) -> tuple[Json, int]:
             "present_value_names": present_values,
         },
     }
-    return decoder, vocabulary if isinstance(vocabulary, int) else _number(config, "vocab_size")
+    return decoder, vocabulary if isinstance(vocabulary, int) else config.size("vocab_size")
 
 
-def _cache_sizes(caches: "list[InputSpec]", config: Json) -> tuple[int, int]:
+def _cache_sizes(caches: "list[InputSpec]", config: Settings) -> tuple[int, int]:
+    """Of the first layer. genai reads the others' from the graph, where they differ."""
     if any(spec.cache and spec.cache.axis != 2 for spec in caches):
         raise InvalidModel("genai needs caches of [batch, heads, tokens, size]")
-    found = {tuple(x if isinstance(x, int) else None for x in (spec.dims or ())[1::2]) for spec in caches}
-    if len(found) > 1:
-        raise InvalidModel("genai needs the same heads in every cache, for the keys and the values")
-    heads, size = found.pop()
+    found = [tuple(x if isinstance(x, int) else None for x in (spec.dims or ())[1::2]) for spec in caches]
+    if found[::2] != found[1::2]:
+        raise InvalidModel("genai needs the same heads for a layer's keys and for its values")
+    heads, size = found[0]
     query_heads = ("num_attention_heads", "n_head")
     return (
-        heads or _number(config, "num_key_value_heads", *query_heads),
+        heads or config.size("num_key_value_heads", *query_heads),
         size
-        or config.get("head_dim")
-        or _number(config, "hidden_size", "n_embd") // _number(config, *query_heads),
+        or config.whole("head_dim", 1)
+        or config.size("hidden_size", "n_embd") // config.size(*query_heads),
     )
 
 
-def _patterns(names: list[str]) -> tuple[str, str]:
-    """Those of the keys and of the values, in which genai puts each layer's number for `%d`."""
-    patterns = sorted({re.sub(r"\d+", "%d", name, count=1) for name in names})
-    layers = range(len(names) // 2)
-    written = {pattern.replace("%d", str(layer)) for pattern in patterns for layer in layers}
-    if len(patterns) != 2 or written != set(names):
+def _by_layer(caches: "list[InputSpec]") -> "list[InputSpec]":
+    """The keys and then the values of each layer, in turn."""
+    named = {spec.name: spec for spec in caches}
+    patterns = sorted({_pattern(name) for name in named})
+    names = [pattern.replace("%d", str(layer)) for layer in range(len(caches) // 2) for pattern in patterns]
+    if len(patterns) != 2 or set(names) != named.keys():
         raise InvalidModel(
-            f"genai needs a key and a value for each layer, numbered from 0, unlike {names[-1]!r}"
+            f"genai needs a key and a value for each layer, numbered from 0, unlike {caches[-1].name!r}"
         )
-    return patterns[0], patterns[1]
+    ordered = [named[name] for name in names]
+    for number, spec in enumerate(ordered):
+        if spec.present != _pattern(ordered[number % 2].present or "").replace("%d", str(number // 2)):
+            raise InvalidModel(f"genai needs each output numbered as its cache is, unlike {spec.present!r}")
+    return ordered
 
 
-def _special_tokens(config: Json) -> Json:
-    ends = config.get("eos_token_id")
-    listed = ends if isinstance(ends, list) else [ends]
-    if not listed or not all(isinstance(token, int) for token in listed):
-        raise InvalidModel(f"{CONFIG} gives no eos_token_id")
-    tokens = {"bos_token_id": listed[0], "eos_token_id": ends, "pad_token_id": listed[0]}
-    given = {key: config.get(key) for key in ("bos_token_id", "pad_token_id")}
-    return tokens | {key: token for key, token in given.items() if isinstance(token, int) and token >= 0}
-
-
-def _number(config: Json, *keys: str) -> int:
-    for key in keys:
-        if isinstance(value := config.get(key), int) and value > 0:
-            return value
-    raise InvalidModel(f"{CONFIG} gives no {keys[0]}")
+def _pattern(name: str) -> str:
+    """genai puts each layer's number for `%d`."""
+    return re.sub(r"\d+", "%d", name, count=1)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from fuser.errors import FuserError
 from fuser.io.folders.listing import is_model
@@ -47,7 +48,7 @@ class Entry:
 
     def is_from(self, origin: Origin) -> bool:
         if self.place is None:  # Version 1 does not say, so the names of the models must.
-            return origin.models.issuperset(filter(is_model, self.sha256))
+            return all(name in origin.models for name in self.sha256 if is_model(name))
         return self.place == origin.place or self.content == origin.content
 
 
@@ -75,6 +76,7 @@ def read(folder: Path) -> list[Entry]:
         record = json.loads(path.read_bytes())
         if (version := record["format_version"]) not in (1, FORMAT_VERSION):
             raise FuserError(f"{shown(path)}: its format version {version!r} needs a newer onnx-fuser")
+        inputs: list[dict[str, Any]]
         inputs = [{**record, "place": None, "content": None}] if version == 1 else record["inputs"]
         entries = [Entry(each["place"], each["content"], dict(each["sha256"])) for each in inputs]
         names = {name for entry in entries for name in entry.sha256 if _lies_in(folder, name)}

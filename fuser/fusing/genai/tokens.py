@@ -1,0 +1,103 @@
+"""The special tokens of a genai config.
+
+genai makes its mask by comparing a prompt with the pad token, and passes over those at a prompt's end. So the
+pad token must be one that no prompt holds, which the end token of a chat is not.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from fuser.errors import FuserError
+from fuser.fusing.genai.settings import TOKENIZER, TOKENIZER_CONFIG, Json, Settings
+from fuser.storage.faults import blaming, shown
+
+_SPARE = re.compile("pad|unused|reserved", re.IGNORECASE)
+_NEVER_IN_UTF8 = ("<0xFF>", "\xff")
+"""The byte 255, as a tokenizer that falls back to bytes names it, and as one that works on bytes does."""
+
+
+class Tokenizer:
+    """As much as the files of a folder say. Any of them may be missing."""
+
+    def __init__(self, home: Path) -> None:
+        whole, config, older = (
+            Settings.of(home / name) for name in (TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json")
+        )
+        self._settings = config, older
+        try:
+            model, added = whole.values.get("model") or {}, whole.values.get("added_tokens", [])
+            words = model.get("vocab") or {}
+            ids = words if isinstance(words, dict) else {word: n for n, (word, _) in enumerate(words)}
+            listed = [{**x, "id": n} for n, x in config.values.get("added_tokens_decoder", {}).items()]
+            self._ids = {word: int(n) for word, n in ids.items()}
+            self._ids |= {x["content"]: int(x["id"]) for x in (*added, *listed)}
+            special = {int(x["id"]): str(x["content"]) for x in (*added, *listed) if x.get("special")}
+            self._special = dict(sorted(special.items()))
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+            raise FuserError(
+                f"{shown(home)}: {TOKENIZER} or {TOKENIZER_CONFIG} has a damaged list of tokens"
+            ) from None
+        self._is_bytewise = "ByteLevel" in str(whole.values.get("decoder"))
+        self._templates = str([config.values.get("chat_template"), whole.values.get("post_processor")])
+        if (path := home / "chat_template.jinja").is_file():
+            with blaming(path, "read it"):
+                self._templates += path.read_text("utf-8", "replace")
+
+    def named(self, key: str) -> int | None:
+        """Such as `eos_token`."""
+        for settings in self._settings:
+            token = settings.values.get(key)
+            word = token.get("content") if isinstance(token, dict) else token
+            if isinstance(word, str):
+                return self._ids.get(word)
+            if token is not None:
+                settings.reject(key, token, "a token's text")
+        return None
+
+    def in_templates(self) -> set[int]:
+        return {token for token, word in self._special.items() if word in self._templates}
+
+    def unspoken(self, vocabulary: int) -> Iterator[int | None]:
+        """The tokens that ordinary text never gives, the least likely to be typed first."""
+        unknown = self.named("unk_token")
+        yield self.named("pad_token")
+        yield from (token for token, word in self._special.items() if _SPARE.search(word))
+        yield unknown if self._is_bytewise else None
+        yield from (token for token in reversed(self._special) if token != unknown)
+        known = set(self._ids.values())
+        yield next((token for token in reversed(range(vocabulary)) if token not in known), None)
+        yield from map(self._ids.get, _NEVER_IN_UTF8[: 1 + self._is_bytewise])
+        yield unknown
+
+
+def special_tokens(home: Path, sources: Collection[Settings], vocabulary: int, notes: list[str]) -> Json:
+    """Each is that of the first of the `sources` that has it."""
+    tokenizer = Tokenizer(home)
+
+    def given(key: str) -> int | None:
+        found = (each.whole(key, -1) for each in sources)  # Some configs write -1 for none.
+        return next((token for token in found if token is not None and 0 <= token < vocabulary), None)
+
+    ends = next(filter(None, (each.wholes("eos_token_id") for each in sources)), [])
+    turn = tokenizer.named("eos_token")
+    ends = [
+        token for token in dict.fromkeys([*ends, turn]) if token is not None and token in range(vocabulary)
+    ]
+    if not ends:
+        raise FuserError(
+            f"{shown(home)}: the config gives no eos_token_id among the model's {vocabulary:,} tokens"
+        )
+    start = given("bos_token_id")
+    in_prompts = {None, start, tokenizer.named("bos_token"), *ends, *tokenizer.in_templates()}
+    pads = (given("pad_token_id"), *tokenizer.unspoken(vocabulary))
+    pad = next((token for token in pads if token not in in_prompts and (token or 0) < vocabulary), None)
+    if pad is None:
+        notes.append(
+            f"every token may occur in a prompt, and genai takes the token {ends[0]} there for padding"
+        )
+    return {
+        "bos_token_id": ends[0] if start is None else start,
+        "eos_token_id": ends if len(ends) > 1 else ends[0],
+        "pad_token_id": ends[0] if pad is None else pad,
+    }
