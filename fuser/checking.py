@@ -46,6 +46,7 @@ class Check:
         self.report = replace(self.report, notes=(*self.report.notes, INCONCLUSIVE))
 
     def _verify(self, staged: Path) -> Verification:
+        from fuser.runtime.verify.distances import FEWER_FLOATS
         from fuser.runtime.verify.verification import measure, verify_among  # it loads onnxruntime
 
         if not self.job.findings.stand_ins:
@@ -61,7 +62,8 @@ class Check:
         distances = measure(
             self.others, self.original, staged, self.options["input_shapes"], self.options["inputs"]
         )
-        return replace(found, notes=(QUANTIZED, *found.notes), distances=distances)
+        notes = (note for note in found.notes if note != FEWER_FLOATS)  # here that is not the cause
+        return replace(found, notes=(QUANTIZED, *notes), distances=distances)
 
     def _all_proved(self) -> bool:
         return all(weight.proof for weight in self.report.weights if weight.status in ("fused", "rewritten"))

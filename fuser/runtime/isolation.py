@@ -32,9 +32,11 @@ class Crash(FuserError):
 class Child:
     def __init__(self) -> None:
         self.limits: Limits | None = None
+        # Its imports come first, so that they count towards no limit.
+        code = f"import fuser.runtime.engine, {__name__}; {__name__}.serve({os.getpid()})"
         # The child finds modules where this process does, and not in the current folder (-P).
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({os.getpid()})"],
+            [sys.executable, "-P", "-c", code],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},

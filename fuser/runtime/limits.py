@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
@@ -50,6 +52,19 @@ class Limits:
             f"{start} the memory limit of {self.memory / 1e9:.3g} GB; to allow more, set {_MEMORY} "
             "to a number of GB"
         )
+
+
+class Metered:
+    """An engine that gives no more outputs, over all its runs, than the limits leave room for."""
+
+    def __init__(self, limits: Limits, engine: Callable[..., Any], *arguments: object) -> None:
+        self._limits, self._engine, self._returned = limits, engine(*arguments), 0
+
+    def run(self, *arguments: object) -> Any:
+        outputs = self._engine.run(*arguments)
+        self._returned += sum(getattr(output, "nbytes", 0) for output in outputs.values())
+        self._limits.check_arrays(self._returned, "its outputs")
+        return outputs
 
 
 def _setting(name: str, default: float) -> float:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
+import fuser
 from fuser import FuserError
 from fuser.runtime.engine import Engine, Settings
 from fuser.runtime.inputs.feeds import Feeder
@@ -144,3 +145,39 @@ def test_an_input_of_unknown_rank_needs_a_shape():
     with pytest.raises(FuserError, match="'x' declares no shape"):
         feed(model)
     assert feed(model, input_shapes={"x": (3, WIDTH)})["x"].shape == (3, WIDTH)
+
+
+def test_a_size_of_minus_one_is_open():
+    model = mlp()
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = -1
+    assert feed(model)["x"].shape == (2, WIDTH)
+    assert feed(model, input_shapes={"x": (3, WIDTH)})["x"].shape == (3, WIDTH)
+
+
+@pytest.mark.parametrize("words", [["né", "b"], ["né".encode(), b"b"]])
+def test_strings_come_from_a_file_as_text_or_bytes(tmp_path, words):
+    def model(tail):
+        return parsed(
+            f'(string[n] x) => (string[n] y) <string t = {{"{tail}"}}> {{ y = StringConcat(x, t) }}'
+        )
+
+    path = tmp_path / "inputs.npz"
+    np.savez(path, x=words)
+    assert feed(model("!"), inputs=path)["x"].tolist() == ["né", "b"]
+    for inputs in (path, None):
+        assert fuser.verify(model("!"), model("!"), inputs=inputs).passed
+        assert not fuser.verify(model("!"), model("?"), inputs=inputs).passed
+    assert fuser.bench(model("!"), inputs=path, rounds=1).measurements[0].timings[0].inputs == "x:2"
+
+
+def test_strings_are_never_unpickled_nor_made_of_numbers(tmp_path):
+    model = with_inputs("string[n] x")
+    np.savez(tmp_path / "inputs.npz", x=np.array(["a"], object))
+    for inputs, message in [
+        (tmp_path / "inputs.npz", "plain arrays"),
+        ({"x": [1]}, "is string, which cannot hold"),
+        ({"x": [b"\xff"]}, "UTF-8"),
+        ({"x": np.array([None])}, "takes strings"),
+    ]:
+        with pytest.raises(FuserError, match=message):
+            feed(model, inputs=inputs)

@@ -1,5 +1,7 @@
 """Roles and sizes come from what the graph does with an input. The names here say nothing."""
 
+import itertools
+
 import numpy as np
 import pytest
 from onnx import numpy_helper
@@ -114,3 +116,11 @@ def test_every_shared_model_passes_against_itself(shared_models, folder):
     for path in paths:
         found = fuser.verify(path, path)
         assert found.passed, f"{path.name}: {found.summary}"
+
+
+def test_every_modern_model_passes_against_its_result(shared_models):
+    """The targets take turns."""
+    paths = sorted((shared_models / "modern").glob("*.onnx"))
+    assert len(paths) > 40
+    for path, target in zip(paths, itertools.cycle(["fuser", "onnxruntime"])):
+        assert fuser.fuse(path, target=target, check=True).verification.passed, path.name

@@ -183,3 +183,15 @@ def test_a_few_chaotic_rows_pass_if_every_node_matches():
     assert found.passed and found.matches_node_by_node and "a few rows" in found.notes[0]
     other = around(**layer | {"nodes": layer["nodes"].replace("Sin", "Cos")}, form="stock")
     assert not fuser.verify(around(**layer), other, **shapes).passed
+
+
+def test_a_chaotic_branch_whose_output_is_named_as_the_models_is_inconclusive():
+    """Optimizing changes nothing here, so only disturbing the product shows how unsteady it is."""
+
+    def merged(factor):
+        branch = f"""() => (float[?, ?] y) {{ rate = Constant<value_float={factor}>()  p = MatMul(x, x)
+            fast = Mul(p, rate)  s = Sin(fast)  y = MatMul(s, x) }}"""
+        return parsed(f"""(float[8, 8] x, bool on) => (float[?, ?] y)
+            {{ y = If<then_branch = a {branch}, else_branch = b {branch}>(on) }}""")
+
+    assert fuser.verify(merged(100000.0), merged(100000.01)).inconclusive

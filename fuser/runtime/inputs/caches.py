@@ -76,11 +76,11 @@ def holds_tokens(value: ir.Value, dims: Dims, flow: Flow) -> bool:
     """For what only its name shows to be carried from step to step: whether it has an axis of tokens."""
     if is_tail(value, flow):
         return False
-    readers = (node for node, _ in flow.readers(value, CARRIERS - {"Unsqueeze"}))
-    return is_open(dims[usual_length_axis(dims)]) or any(
-        node.op_type == "Concat"
-        or value in (node.inputs[x] for x in slots(node).pasts if x < len(node.inputs))
-        for node in readers
+    axis = usual_length_axis(dims)
+    return is_open(dims[axis]) or any(
+        slot in slots(node).pasts
+        or (node.op_type == "Concat" and node.attributes.get_int("axis", 0) % len(dims) == axis)
+        for node, slot in flow.readers(value, CARRIERS - {"Transpose", "Unsqueeze"})
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from fuser.runtime.inputs.attention import slots
-from fuser.runtime.inputs.caches import find_cache, holds_tokens, present_by_name
+from fuser.runtime.inputs.caches import find_cache, holds_tokens, is_open, present_by_name, usual_length_axis
 from fuser.runtime.inputs.flow import CARRIERS, PICKERS, Flow, Use, scalar
 from fuser.runtime.inputs.masks import BIAS, Masking, find_masking
 from fuser.runtime.inputs.specs import PAST_ROLES, InputSpec, Role
@@ -136,6 +136,9 @@ def _in_decoder(value: ir.Value, spec: InputSpec, caches: dict[ir.Value, InputSp
         read = any(each in caches for body in branches for node in body.all_nodes() for each in node.inputs)
         return Role.BRANCH if read or "cache" in spec.name else Role.SWITCH
     rank = len(spec.dims or ())
+    if spec.role is Role.CACHE and not spec.cache and any(each.cache for each in caches.values()):
+        # Beside a cache that can hold any past, one of a fixed length holds only its last few tokens.
+        return Role.CACHE if is_open((dims := spec.dims or ())[usual_length_axis(dims)]) else Role.STATE
     writers = [each.cache.writer for each in caches.values() if each.cache]
     if spec.role is Role.OTHER and spec.dims in ((), (1,)) and spec.dtype and spec.dtype.is_integer():
         places = {

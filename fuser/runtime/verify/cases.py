@@ -18,7 +18,7 @@ _MOST_SWITCHES_COMBINED = 4
 _ROUND_SIZES = (Sizes(1, 64), Sizes(16, 2), Sizes(36, 3))
 
 
-def make_cases(feeder: Feeder) -> list[Feed]:
+def make_cases(feeder: Feeder, *, past_on_left: bool) -> list[Feed]:
     decoder = is_decoder(feeder.specs)
     # Kernels differ by the number of rows, and a merged decoder by whether it has a past.
     plain = [Sizes(2, 9), Sizes(1, 1, 7) if decoder else Sizes(1, 16)]
@@ -32,7 +32,7 @@ def make_cases(feeder: Feeder) -> list[Feed]:
     seeds = itertools.count()
     feeds = [feeder.feed(sizes, Variation(next(seeds))) for sizes in plain]
     for sizes in padded:
-        feeds += _with_each_padding(feeder, sizes, Variation(next(seeds)))
+        feeds += _with_each_padding(feeder, sizes, Variation(next(seeds), past_on_left=past_on_left))
     for switched_on in _switchings(feeder.switches):
         feeds += [
             feeder.feed(sizes, Variation(next(seeds), None, switched_on)) for sizes in plain[: 1 + decoder]

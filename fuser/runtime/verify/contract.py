@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE
+from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE, UNPADDED_DISTANCES
 from fuser.runtime.engine import Arrays
 from fuser.runtime.inputs.feeds import Feed
 from fuser.runtime.inputs.flow import CARRIERS, Flow
@@ -26,7 +26,17 @@ class Contract:
     def __init__(self, original: Subject, result: Subject, specs: list[InputSpec]) -> None:
         self._buffers = buffers_of(specs) if is_marked(result, SHARED_CACHE) else []
         pasts = {buffer.past for buffer in self._buffers}
-        self._types = {each.name: each.dtype for each in result.model.graph.inputs if each.name in pasts}
+        widened = {x.name for x in specs if x.role in (Role.MASK, Role.POSITIONS) and self._buffers}
+        inputs = result.model.graph.inputs
+        self.cache_types = {each.dtype for each in inputs if each.name in pasts}
+        self._types = {
+            each.name: each.dtype
+            for each in inputs
+            if each.name in pasts or (each.name in widened and each.dtype == ir.DataType.INT64)
+        }
+        self.past_on_left = is_marked(result, UNPADDED_DISTANCES) and not is_marked(
+            original, UNPADDED_DISTANCES
+        )
         self.presents = set(pairs(self._buffers))
         self.last_only = _cut_outputs(result, specs) if is_marked(result, LAST_LOGITS) else set()
         self._last_shown = result.model.metadata_props.get(LAST_LOGITS) == LAST_SHOWN
@@ -37,10 +47,6 @@ class Contract:
         # It gives other finite values at padded positions, and takes no batch of chunks after a past.
         self.is_stock = bool(self._buffers) and any(node.op_type == "GroupQueryAttention" for node in nodes)
         self._packs = self.is_stock and _counts_the_mask(original, self._mask)
-
-    @property
-    def cache_types(self) -> set[ir.DataType | None]:
-        return set(self._types.values())
 
     def refuses(self, feed: Feed) -> bool:
         return self.is_stock and min(feed.sizes.batch, feed.sizes.sequence, feed.sizes.past + 1) > 1

@@ -11,7 +11,7 @@ from matchers.graph.scopes import all_nodes
 from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.lazy.expr import Array
 
-QUANTIZED = (
+FEWER_FLOATS = (
     "the result has fewer float matrices than the original; if they were quantized it cannot match, "
     "and `fuse --quantize --check` compares it with the quantized weights"
 )

@@ -13,6 +13,8 @@ from fuser.runtime.verify.ways import DEPLOYED
 
 # Two samples of the same noise differ in size. An error this many times the original's own is no longer it.
 _MOST_OVER_OWN = 4
+# A few rows decide how far a chaotic model moves, so one sample of that can be far too small.
+_DRAWS = 3
 # Rounding can change values, and a length that the model computes. It cannot drop an output or retype it.
 _ROUNDING_CAN_CAUSE = ("is off", "differs in", "has the shape")
 
@@ -64,21 +66,30 @@ def _without_names(message: str) -> str:
     return re.sub(r"""'[^']*'|"[^"]*"|\S+\.onnx|\d+""", "", message)[:200]
 
 
-def own_distances(trial: Trial, tolerance: Tolerance, *, exact: bool) -> dict[str, Comparison]:
-    """How far each output of the original moves when it is optimized, or its products round otherwise."""
+def own_unsteadiness(
+    trial: Trial, failed: list[Comparison], tolerance: Tolerance, *, exact: bool
+) -> Comparison | None:
+    """How far the original's output moves when it is optimized, or its products round otherwise.
+
+    It is the first of the failed outputs, and None unless all of them move about as far as they failed by.
+    """
     reference = trial.reference(exact=exact)
     expected, found = trial.outputs(trial.original, reference), []
-    ways = [replace(reference, nudged=coarsest_type(trial.original, trial.contract.cache_types))]
-    ways += [replace(reference, optimize=True)] * (not reference.evaluator)
+    dtype = coarsest_type(trial.original, trial.contract.cache_types)
+    ways = [replace(reference, optimize=True)] * (not reference.evaluator)
+    ways += [replace(reference, nudged=dtype, draw=draw) for draw in range(_DRAWS)]
     for way in ways:
         try:
             found.append(trial.compare(expected, trial.outputs(trial.original, way), tolerance))
         except FuserError:
             continue
-    return {each[0].name: worst(each) for each in zip(*found, strict=True)}
+        own = {each[0].name: worst(each) for each in zip(*found, strict=True)}
+        if all(_explains(own.get(output.name), output) for output in failed):
+            return own[failed[0].name]
+    return None
 
 
-def explains(own: Comparison | None, failed: Comparison) -> bool:
+def _explains(own: Comparison | None, failed: Comparison) -> bool:
     if own is None or not (failed.problem or "").startswith(_ROUNDING_CAN_CAUSE):
         return False
     if own.relative_error is None or failed.relative_error is None:

@@ -86,7 +86,7 @@ class Trial:
 
     def _cases(self) -> list[Feed]:
         cases = []
-        for feed in make_cases(self.feeder):
+        for feed in make_cases(self.feeder, past_on_left=self.contract.past_on_left):
             rows = one_row_at_a_time(feed, self.feeder) if self.contract.refuses(feed) else []
             if rows:
                 self.note("GroupQueryAttention takes several tokens after a past only in a batch of one")

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.runtime.verify.probes import Probes
+from fuser.runtime.verify.tolerances import is_product
 from fuser.runtime.verify.unspecified import filling
 
 RANDOM = frozenset(
@@ -41,25 +42,31 @@ class Variant:
                 number = float(zlib.crc32(node.output[0].encode()) % 65536)
                 node.attribute.append(helper.make_attribute("seed", number))
 
-    def nudge(self, dtypes: Mapping[str, int], share: float) -> None:
-        """Move each entry of the named values by up to this share of itself, as other rounding would."""
-        for graph in list(_graphs(self._model.graph)):
-            for index in reversed(range(len(graph.node))):
-                outputs = graph.node[index].output
-                if outputs and (name := outputs[0]) in dtypes:
-                    outputs[0] = f"{name}.fuser.0"
-                    for node in reversed(_nudging(name, dtypes[name], share)):
-                        graph.node.insert(index + 1, node)
+    def nudge(self, dtypes: Mapping[str, int], share: float, draw: int) -> None:
+        """Move each entry of the named products by up to this share of itself, as other rounding would."""
+
+        def nudging(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+            # An If may give its output the name that a product in its branch has.
+            if not (is_product(node.op_type) and (name := node.output[0]) in dtypes):
+                return []
+            node.output[0] = f"{name}.fuser.0"
+            return _nudging(name, dtypes[name], share, draw)
+
+        self._follow(nudging)
 
     def fill_unspecified(self, dtypes: Mapping[str, int], filler: float) -> None:
         """Put this number wherever an operator may give any. `dtypes` are those of its outputs, by name."""
-        for graph in list(_graphs(self._model.graph)):
-            for index in reversed(range(len(graph.node))):
-                for node in reversed(filling(graph.node[index], dtypes, filler)):
-                    graph.node.insert(index + 1, node)
+        self._follow(lambda node: filling(node, dtypes, filler))
 
     def probe(self, probes: Probes) -> None:
         probes.add_to(self._model.graph)
+
+    def _follow(self, more: Callable[[onnx.NodeProto], list[onnx.NodeProto]]) -> None:
+        """Put after each node those that `more` gives for it."""
+        for graph in list(_graphs(self._model.graph)):
+            for index in reversed(range(len(graph.node))):
+                for node in reversed(more(graph.node[index])):
+                    graph.node.insert(index + 1, node)
 
     def _nodes(self) -> Iterator[onnx.NodeProto]:
         return (node for graph in _graphs(self._model.graph) for node in graph.node)
@@ -90,8 +97,8 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
                 yield from _graphs(attribute.g)
 
 
-def _nudging(name: str, dtype: int, share: float) -> list[onnx.NodeProto]:
-    """x + x * share * sin(1e5 * x), in which the sine stands in for a random number."""
+def _nudging(name: str, dtype: int, share: float, draw: int) -> list[onnx.NodeProto]:
+    """x + x * share * sin(rate * x), in which the sine stands in for a random number."""
     own, wide, rate, step, angle, noise, size, change, moved = (f"{name}.fuser.{n}" for n in range(9))
     return [
         helper.make_node("Cast", [own], [wide], to=TensorProto.FLOAT),
@@ -99,7 +106,7 @@ def _nudging(name: str, dtype: int, share: float) -> list[onnx.NodeProto]:
             helper.make_node(
                 "Constant", [], [output], value=helper.make_tensor("", TensorProto.FLOAT, [], [x])
             )
-            for output, x in ((rate, 1e5), (step, share))
+            for output, x in ((rate, 1e5 * (1 + draw)), (step, share))
         ),
         helper.make_node("Mul", [wide, rate], [angle]),
         helper.make_node("Sin", [angle], [noise]),

@@ -8,7 +8,7 @@ from fuser.runtime.engine import EngineError
 from fuser.runtime.isolation import Crash
 from fuser.runtime.verify import summaries
 from fuser.runtime.verify.comparing import all_pass
-from fuser.runtime.verify.doubts import compare_as_deployed, explains, own_distances
+from fuser.runtime.verify.doubts import compare_as_deployed, own_unsteadiness
 from fuser.runtime.verify.evidence import has_nan, is_constant, is_empty
 from fuser.runtime.verify.tolerances import SPARE_ROWS
 from fuser.runtime.verify.tracing import trace
@@ -59,10 +59,10 @@ def _mismatch(
     found = replace(found, summary=summary, first_divergence=traced.divergence)
     if traced.divergence:
         return found
-    own = own_distances(trial, limit, exact=exact)
-    if not all(explains(own.get(output.name), output) for output in failed):
+    own = own_unsteadiness(trial, failed, limit, exact=exact)
+    if own is None:
         return found
-    excuse = summaries.own_distance(own[failed[0].name])
+    excuse = summaries.own_distance(own)
     if limits_given:  # a limit that the user set is a requirement, whatever keeps the model from it
         trial.note(excuse)
         return found

@@ -11,7 +11,7 @@ from fuser.results.verification import Distance, Verification
 from fuser.runtime.inputs.feeds import Feeder
 from fuser.runtime.inputs.given import Inputs, InputShapes
 from fuser.runtime.subjects import Subject
-from fuser.runtime.verify.distances import QUANTIZED, distances, float_elements
+from fuser.runtime.verify.distances import FEWER_FLOATS, distances, float_elements
 from fuser.runtime.verify.encoders import take_samples
 from fuser.runtime.verify.tolerances import check_limits, choose_tolerance, coarsest_accuracy, coarsest_type
 from fuser.runtime.verify.trial import Trial
@@ -56,7 +56,7 @@ def verify_among(
         found = Verification(False, "", (), tolerance, tuple(runs), tolerance_at_exact=at_exact)
         found = judge(trial, found, limits_given=rtol is not None or atol is not None)
         if found.outputs and not found.passed and float_elements(result) < float_elements(original):
-            trial.note(QUANTIZED)
+            trial.note(FEWER_FLOATS)
             found = replace(found, distances=distances(trial))
         return replace(found, notes=tuple(trial.notes))
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from fuser.formats import INT8_LEVEL
 from fuser.runtime.engine import UNSHARED, Arrays, Engine, Settings, Shared
 from fuser.runtime.isolation import borrowed
-from fuser.runtime.limits import Limits
+from fuser.runtime.limits import Limits, Metered
 from fuser.runtime.subjects import Subject
 from fuser.runtime.verify.evaluator import Evaluator
 from fuser.runtime.verify.probes import Probes
@@ -34,6 +34,7 @@ class Way:
     optimize: bool = False
     exact: bool = False  # fused nodes keep their activations in float
     nudged: ir.DataType | None = None  # every product is disturbed in the last bits of this type
+    draw: int = 0  # each disturbs them otherwise
     evaluator: bool = False  # onnx.reference runs it, and not onnxruntime
     filler: float | None = None  # it stands wherever an operator leaves a value unspecified
 
@@ -72,18 +73,9 @@ def _is_miscomputed(node: ir.Node) -> bool:
 @contextmanager
 def load(subject: Subject, way: Way, limits: Limits, probes: Probes | None = None) -> Iterator[Run]:
     """In a process of its own."""
-    returned = 0
-
-    def run(feed: Arrays, *, shared: Shared = UNSHARED) -> Arrays:
-        nonlocal returned
-        outputs: Arrays = child.call("run", feed, None, dict(shared))
-        returned += sum(getattr(output, "nbytes", 0) for output in outputs.values())
-        limits.check_arrays(returned, "its outputs")
-        return outputs
-
     with borrowed(limits) as child:
-        child.hold(*_engine(subject, way, probes))
-        yield run
+        child.hold(Metered, limits, *_engine(subject, way, probes))
+        yield lambda feed, shared=UNSHARED: child.call("run", feed, None, dict(shared))
 
 
 def _engine(subject: Subject, way: Way, probes: Probes | None) -> tuple[Any, ...]:
@@ -100,7 +92,7 @@ def _engine(subject: Subject, way: Way, probes: Probes | None) -> tuple[Any, ...
         products = (node.outputs[0] for node in nodes if is_product(node.op_type))
         dtypes = {value.name or "": subject.shapes.fact(value).dtype for value in products}
         variant.nudge(
-            {name: dtype for name, dtype in dtypes.items() if dtype in _NUDGES}, _NUDGES[way.nudged]
+            {name: dtype for name, dtype in dtypes.items() if dtype in _NUDGES}, _NUDGES[way.nudged], way.draw
         )
     if way.filler is not None:
         outputs = (value for node in loose_nodes(subject.model) for value in node.outputs)
