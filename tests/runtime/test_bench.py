@@ -95,7 +95,9 @@ def test_dequantize_in_a_branch_is_timed_whatever_onnxruntime_makes_of_it(tmp_pa
 def test_a_failure_names_the_model_and_leaves_no_process(tmp_path):
     model = needs_a_long_input()
     children = psutil.Process().children()
-    with pytest.raises(FuserError, match=r"bad\.onnx on the inputs x:1,128: onnxruntime cannot run"):
+    with pytest.raises(
+        FuserError, match=r"bad\.onnx on the inputs x:1,128 \(choose .*: onnxruntime cannot run"
+    ):
         bench([saved(model, tmp_path / "bad.onnx")], **QUICK)
     assert psutil.Process().children() == children
 

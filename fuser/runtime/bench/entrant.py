@@ -10,7 +10,7 @@ from fuser.runtime.bench.worker import Worker
 from fuser.runtime.bench.workloads import Workload, feed_for
 from fuser.runtime.engine import Arrays, EngineError, Settings
 from fuser.runtime.inputs.feeds import Feed, Feeder
-from fuser.runtime.inputs.given import Inputs, InputShapes
+from fuser.runtime.inputs.given import ADVICE, Inputs, InputShapes
 from fuser.runtime.sharing import buffers_of, can_share, in_buffers, pairs
 from fuser.runtime.subjects import Subject
 
@@ -69,5 +69,5 @@ class Entrant:
         try:
             yield
         except FuserError as error:
-            where = f" on the inputs {feed.describe()}" if feed else ""
+            where = f" on the inputs {feed.describe()} {ADVICE}" if feed else ""
             raise FuserError(f"{self.label}{where}: {error}") from error

@@ -1,6 +1,6 @@
 """Chooses the open sizes of a model's inputs so that the graph's own equations between sizes hold."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from functools import reduce
 from typing import Any
@@ -87,7 +87,8 @@ def _equations(subject: Subject) -> list[Equation]:
     shapes = dict.fromkeys(
         (ordinary.fact(x.inputs[0]).dims, ordinary.fact(x.outputs[0]).dims) for x in reshapes
     )
-    counts = ((product(before), product(after)) for before, after in shapes if before and after)
+    sides = ((Counter(before), Counter(after)) for before, after in shapes if before and after)
+    counts = ((product((a - b).elements()), product((b - a).elements())) for a, b in sides)
     kept = (Equation(a, b, False) for a, b in counts if a is not None and b is not None and a != b)
     return list(dict.fromkeys([*subject.shapes.equations, *ordinary.equations, *kept]))
 

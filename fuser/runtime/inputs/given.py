@@ -15,6 +15,8 @@ from fuser.errors import FuserError
 from fuser.runtime.engine import Arrays
 from fuser.runtime.inputs.specs import InputSpec
 
+ADVICE = "(choose others with --input-shapes or --inputs)"
+
 Shape = tuple[int, ...]
 InputShapes = Mapping[str, Sequence[int]]
 Inputs = Mapping[str, ArrayLike] | str | os.PathLike[str]

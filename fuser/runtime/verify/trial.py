@@ -9,6 +9,7 @@ from fuser.errors import FuserError
 from fuser.results.verification import Comparison, Tolerance, worst
 from fuser.runtime.engine import Arrays, EngineError
 from fuser.runtime.inputs.feeds import Feed, Feeder
+from fuser.runtime.inputs.given import ADVICE
 from fuser.runtime.inputs.priming import primed
 from fuser.runtime.isolation import Crash
 from fuser.runtime.limits import LimitError
@@ -20,8 +21,6 @@ from fuser.runtime.verify.probes import Probes
 from fuser.runtime.verify.tolerances import coarsest_accuracy
 from fuser.runtime.verify.unspecified import FILLERS, changed, excused, loose_nodes
 from fuser.runtime.verify.ways import Run, Way, load, references
-
-ADVICE = "(choose others with --input-shapes or --inputs)"
 
 
 class Trial:

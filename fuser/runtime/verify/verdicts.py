@@ -5,6 +5,7 @@ from dataclasses import replace
 from fuser.errors import FuserError
 from fuser.results.verification import Comparison, Tolerance, Verification
 from fuser.runtime.engine import EngineError
+from fuser.runtime.inputs.given import ADVICE
 from fuser.runtime.isolation import Crash
 from fuser.runtime.verify import summaries
 from fuser.runtime.verify.comparing import all_pass
@@ -12,7 +13,7 @@ from fuser.runtime.verify.doubts import compare_as_deployed, own_unsteadiness
 from fuser.runtime.verify.evidence import has_nan, is_constant, is_empty
 from fuser.runtime.verify.tolerances import SPARE_ROWS
 from fuser.runtime.verify.tracing import trace
-from fuser.runtime.verify.trial import ADVICE, Trial
+from fuser.runtime.verify.trial import Trial
 
 
 def judge(trial: Trial, found: Verification, *, limits_given: bool) -> Verification:
