@@ -1,5 +1,7 @@
 """Layer nodes that are fused already: ONNX's own, and those of onnxruntime's optimizer and model builder."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -7,7 +9,11 @@ import pytest
 from onnx import helper, numpy_helper
 
 import fuser
-from tests.fusion.checking import assert_close, operators, run
+from fuser.operators import OPERATORS
+from fuser.passes.layers import node_checking
+from fuser.runtime.engine import Engine
+from fuser.targets.versions import version_key
+from tests.fusion.checking import assert_close, operators, run, unread
 from tests.models.exports import assert_settled, domains
 from tests.runtime.builders import parsed
 
@@ -142,7 +148,7 @@ COVERED = {
 def test_a_fused_node_becomes_ours_with_the_same_results(name):
     model, feeds = COVERED[name]
     expected, result = run(model, feeds), fuser.fuse(model, target="fuser")
-    assert [layer.status for layer in result.report.layers] == ["rewritten"]
+    assert [(layer.status, layer.proof) for layer in result.report.layers] == [("rewritten", "sampled")]
     assert domains(result.model) - {""} == {"ai.fuser"}
     assert_close(run(result.model, feeds), expected)
     assert_settled(result, target="fuser")
@@ -181,6 +187,8 @@ def test_the_weights_inside_onnxruntimes_attention_are_brought_out():
         single("LayerNormalization", {"x": X, **ROW}, "y,mean", stored="g b", domain=""),
         single("RMSNormalization", {"x": X, "g": noise(1)}, stored="g", domain="", opset=23),
         single("MultiHeadAttention", QKV, num_heads=4, unidirectional=1),
+        single("MultiHeadAttention", {**QKV, "b": None, "m": None, "a": None, **PAST}, num_heads=4),
+        grouped(3, [3], local_window_size=0),
         single(
             "Attention",
             {**QKV, "q": X[:, :1], "m": None, **PAST},
@@ -216,3 +224,105 @@ def test_onnxruntime_makes_no_slow_skip_norm_of_the_result(tmp_path):
     assert loaded(residual_and_norm()) == {"SkipLayerNormalization": 1}
     assert loaded(stock) == {"Sum": 1, "LayerNormalization": 1}
     assert operators(fuser.fuse(stock, target="fuser").model) == {"Norm": 1}
+
+
+def assert_converted(model, feeds, *, where=...):
+    """In every form, wherever the original's first output is specified."""
+    try:
+        expected = run(model, feeds)
+    except Exception:
+        assert version_key(onnxruntime.__version__) < version_key("1.32")
+        pytest.skip("this release does not run the original")
+    tiled = fuser.fuse(model, target="fuser")
+    assert [(layer.status, layer.proof) for layer in tiled.report.layers] == [("rewritten", "sampled")]
+    stock = [fuser.fuse(source).model for source in (model, tiled.model)]
+    for written in (tiled.model, *stock, fuser.unfuse(model).model):
+        y, *presents = run(written, feeds, optimize=True)
+        assert_close([y[where], *presents], [expected[0][where], *expected[1:]])
+
+
+def with_open_sizes(case, axes):
+    for value in case[0].graph.input:
+        if value.name in axes:
+            value.type.tensor_type.shape.dim[axes[value.name]].dim_param = "tokens"
+    return case
+
+
+@pytest.mark.parametrize("attrs", [{}, {"do_rotary": 1}, {"local_window_size": 2}], ids=str)
+@pytest.mark.parametrize(("tokens", "ends"), [(1, [6, 6]), (3, [6]), (6, [6, 6])])
+@pytest.mark.parametrize("open_axes", [{}, {"q": 1, "k": 1, "v": 1}], ids=["fixed", "open"])
+def test_a_grouped_attention_without_new_keys_reads_the_cache(tokens, ends, attrs, open_axes):
+    batch = len(ends)
+    inputs = {"q": noise(batch, tokens, 64), "k": noise(batch, 0, 32), "v": noise(batch, 0, 32)}
+    inputs |= {name: noise(batch, 2, 6, 16) for name in PAST}
+    inputs |= {"ends": np.array(ends, np.int32) - 1, "total": np.array(6, np.int32)}
+    inputs |= {name: noise(16, 8) for name in TABLES if attrs.get("do_rotary")}
+    case = single("GroupQueryAttention", inputs, "y,k1,v1", num_heads=4, kv_num_heads=2, **attrs)
+    assert_converted(*with_open_sizes(case, open_axes))
+
+
+@pytest.mark.parametrize("attrs", [{}, {"local_window_size": 2}, {"causal": 0}, {"softcap": -1.0}], ids=str)
+def test_a_grouped_prompt_that_is_padded_on_the_right(attrs):
+    assert_converted(*grouped(5, [5, 2], **attrs), where=np.arange(5) < np.array([[5], [2]]))
+
+
+LOWEST = float(np.finfo(np.float32).min)
+MASKS = {
+    "keys": PADDING,
+    "lengths": np.array([0, 2], np.int32),
+    "rows": np.array([[[0, 1, 1]] * 3, [[1, 0, 0], [0, 0, 1], [1, 1, 1]]], np.int32),
+    "one column": np.array([[0], [1]], np.int32),
+}
+
+
+@pytest.mark.parametrize("value", [LOWEST, -1e9, -3.0])
+@pytest.mark.parametrize("mask", MASKS)
+def test_onnxruntimes_causal_attention_with_any_mask_value(mask, value):
+    inputs = {**WEIGHTS, "m": MASKS[mask]}
+    attrs = {"num_heads": 4, "unidirectional": 1, "mask_filter_value": value}
+    assert_converted(*single("Attention", inputs, stored="w b", **attrs))
+
+
+def test_later_keys_count_where_the_mask_or_the_bias_hides_all_earlier_ones():
+    bias = np.zeros((1, 1, 3, 3), np.float32)
+    bias[..., 0] = LOWEST
+    attrs = {"stored": "w b", "num_heads": 4, "unidirectional": 1}
+    assert_converted(*single("Attention", {**WEIGHTS, "m": None, "past": None, "a": bias}, **attrs))
+    assert_converted(*single("Attention", {**WEIGHTS, "m": PADDING}, mask_filter_value=-np.inf, **attrs))
+
+
+def test_a_mask_value_beyond_float16_leaves_a_hidden_row_finite():
+    inputs = {name: array.astype(np.float16) for name, array in WEIGHTS.items()}
+    inputs["m"] = np.array([[0, 0, 0], [1, 1, 0]], np.int32)
+    model, feeds = single("Attention", inputs, stored="w b", num_heads=4, mask_filter_value=LOWEST)
+    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    assert_converted(model, feeds)
+
+
+@pytest.mark.parametrize("name", ["layer norm", "quick gelu", "rotary", "multi-head", "grouped chunk"])
+def test_a_conversion_that_gives_other_results_is_not_made(name, monkeypatch):
+    model = COVERED[name][0]
+    key = model.graph.node[0].domain, model.graph.node[0].op_type
+    operator = OPERATORS[key]
+
+    def slightly_off(layer):
+        y, *others = operator.expand(layer)
+        return [layer.patch.op("Mul", y, layer.patch.scalar(1.001)), *others]
+
+    monkeypatch.setitem(OPERATORS, key, replace(operator, expand=slightly_off))
+    result = fuser.fuse(model, target="fuser")
+    (layer,) = result.report.layers
+    assert (layer.status, layer.reason.code) == ("kept", "check-failed")
+    assert operators(result.model) == operators(model)
+    assert not unread(result.model)
+
+
+def test_nodes_that_differ_only_in_their_weights_are_run_once(monkeypatch):
+    sessions = []
+    monkeypatch.setattr(node_checking, "Engine", lambda *given: sessions.append(given) or Engine(*given))
+    model = parsed("""(float[b,s,4] x) => (float[b,s,4] y)
+        <float[4] g = {1, 2, -3, 4}, float[4] h = {4, 3, 2, 1}> {
+        a = LayerNormalization(x, g)  b = LayerNormalization(a, h)
+        y = LayerNormalization <epsilon = 0.5> (b, g) }""")
+    assert [layer.proof for layer in fuser.fuse(model, target="fuser").report.layers] == ["sampled"] * 3
+    assert len(sessions) == 2 * 2

@@ -1,5 +1,7 @@
 """The `open` pass: layer nodes that are fused already become ours, where the other passes can do better."""
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from fuser.formats import DOMAIN
@@ -14,11 +16,14 @@ from fuser.operators.operator import LayerOperator, Results
 from fuser.passes.base import Pass
 from fuser.passes.findings import LayerOutcome
 from fuser.passes.layers.base import OLDEST_OPSET
+from fuser.passes.layers.node_checking import NodeChecker
 from fuser.results.report import LayerReport, Reason
 from fuser.targets import STANDARD_ATTENTION, LayerForm
 from matchers.graph.naming import name_of
 from matchers.graph.scopes import all_nodes
 from matchers.layers.scene import op_of
+
+_ADVICE = "Nothing: it runs as it did. Please report the model, and your release of onnxruntime."
 
 
 class OpenLayers(Pass):
@@ -28,7 +33,7 @@ class OpenLayers(Pass):
         nodes, findings = [node for node in all_nodes(model) if is_layer(node)], self.job.findings
         if not nodes:
             return False
-        editor, shapes = Editor(model), ordinary_shapes(model)
+        editor, shapes, checker = Editor(model), ordinary_shapes(model), NodeChecker()
         layers = {node: Layer(node, editor.at(node), shapes) for node in nodes}
         written: list[tuple[Layer, Results | None]] = []
         for node, layer in layers.items():
@@ -38,20 +43,30 @@ class OpenLayers(Pass):
                 continue
             was = findings.parts.get(node, node.op_type)
             report = LayerReport(operator.kind, name_of(node), "kept", f"already {was}")
-            ours = node
-            try:
-                if node.domain != DOMAIN and layer.patch.opset >= OLDEST_OPSET:
-                    written.append((layer, results := self._opened(layer, operator)))
-                    ours = node if results is None else _ours_in(layer)
-            except Unreadable as error:
-                written.append((layer, None))
-                reason = Reason("other-operator", report.node, str(error), "Nothing: it runs as it did.")
-                report = LayerReport(report.kind, report.node, "kept", report.description, reason=reason)
-            findings.opened(node, ours, operator.kind)
+            results = None
+            if node.domain != DOMAIN and layer.patch.opset >= OLDEST_OPSET:
+                results, report = self._checked(layer, operator, checker, report)
+                written.append((layer, results))
+            findings.opened(node, node if results is None else _ours_in(layer), operator.kind)
             findings.layers[node] = LayerOutcome(report, was)
         changed = rewrite(editor, written)
         drop_unused_imports(model, [DOMAIN])
         return changed
+
+    def _checked(
+        self, layer: Layer, operator: LayerOperator, checker: NodeChecker, report: LayerReport
+    ) -> tuple[Results | None, LayerReport]:
+        try:
+            results = self._opened(layer, operator)
+        except Unreadable as error:
+            reason = Reason("other-operator", report.node, str(error), "Nothing: it runs as it did.")
+            return None, replace(report, reason=reason)
+        if results is None or (agrees := checker.agrees(layer, operator)) is None:
+            return results, report
+        if agrees:
+            return results, replace(report, proof="sampled")
+        message = "its conversion gave other results on seeded inputs"
+        return None, replace(report, reason=Reason("check-failed", report.node, message, _ADVICE))
 
     def _opened(self, layer: Layer, operator: LayerOperator) -> Results | None:
         """None if the node stays."""

@@ -40,7 +40,7 @@ def expand(layer: Layer) -> Results:
         seen = patch.op("Or", seen, patch.op("Equal", patch.size(seen, 3), patch.ints([1])))
     lowest = 0.0 if seen is None else mask_value(layer)
     # It masks in float32, where a mask value that is beyond float16 still leaves a row finite.
-    dtype = FLOAT if lowest < layer.dtype.min else layer.dtype
+    dtype = FLOAT if lowest < float(layer.dtype.min) else layer.dtype
     operands = patch.split(patch.retype(packed, layer.dtype, dtype), widths)
     inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
     if past is not None:
@@ -48,7 +48,7 @@ def expand(layer: Layer) -> Results:
         for index in (0, 1):
             inputs[In(In.PAST_KEY + index)] = patch.op("Gather", past, patch.scalar(index, ir.DataType.INT64))
     causal, later = layer.setting("unidirectional", 0), None
-    if causal and (lowest < FLOAT.min / 2 or layer.optional(5) is not None):
+    if causal and (lowest < float(FLOAT.min) / 2 or layer.optional(5) is not None):
         # Later keys only get the lowest number, so they count in a row whose earlier ones are as low.
         own = patch.op("Add", patch.count(tokens), patch.op("Sub", keys, tokens))
         causal, later = 0, patch.op("Greater", patch.count(keys), patch.unsqueeze(own, [0, 1, 3]))

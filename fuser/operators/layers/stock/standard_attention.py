@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from fuser.operators.layers.layer import Layer, Unreadable
 from fuser.operators.layers.own import attention
-from fuser.operators.layers.own.attention_form import In, Settings, head_size, heads_apart
+from fuser.operators.layers.own.attention_form import In, Settings, head_size, heads_apart, width_of
 from fuser.operators.layers.stock.attention_parts import hiding_bias
 from fuser.operators.operator import LayerOperator, Results
 from matchers.shapes import sizes
@@ -62,7 +62,7 @@ def expand(layer: Layer) -> Results:
         raise Unreadable("it is causal, and may have another number of queries than of new keys")
     settings = Settings(heads, kv_heads, scale, softcap, causal=causal, guard=int(mask is not None))
     y, *presents = attention.emit(patch, inputs, settings).outputs
-    return [y if flat else heads_apart(patch, y, heads), *presents]
+    return [y if flat else heads_apart(patch, y, heads, width_of(layer, 2, kv_heads)), *presents]
 
 
 _AXES = ("bs.|b.s.", "bn.|b.n.", "bn.|b.n.", "t|st|.st|b.st", "b.p.", "b.p.")
