@@ -326,3 +326,16 @@ def test_nodes_that_differ_only_in_their_weights_are_run_once(monkeypatch):
         y = LayerNormalization <epsilon = 0.5> (b, g) }""")
     assert [layer.proof for layer in fuser.fuse(model, target="fuser").report.layers] == ["sampled"] * 3
     assert len(sessions) == 2 * 2
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [noise(3, 1), noise(3, 6), noise(3, 6) > -1, np.full((3, 8), LOWEST, np.float32)],
+    ids=["one key", "short", "short and boolean", "lowest"],
+)
+def test_the_mask_of_opset_25_may_be_short_and_is_only_added(mask):
+    if version_key(onnxruntime.__version__) < version_key("1.32"):
+        pytest.skip("older releases run the kernel of opset 24")
+    attrs = {"domain": "", "opset": 25, "q_num_heads": 4, "kv_num_heads": 4}
+    case = single("Attention", {**QKV, "m": mask, **PAST}, "y,k1,v1", **attrs)
+    assert_converted(*with_open_sizes(case, {"m": 1}))

@@ -1,5 +1,7 @@
 """ONNX's Attention(Q, K, V, mask?, past_key?, past_value?), from opset 23."""
 
+from math import inf
+
 import onnx_ir as ir
 
 from fuser.operators.layers.layer import Layer, Unreadable
@@ -10,6 +12,10 @@ from fuser.operators.operator import LayerOperator, Results
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
+
+# From this opset a mask may be shorter than the keys, which onnxruntime's kernel refuses. Later opsets have
+# no kernel, and ONNX's definition holds: the remaining keys are hidden, and the lowest number is no -inf.
+_SHORT_MASKS = 24
 
 
 def infer(call: Call) -> list[Fact]:
@@ -46,16 +52,7 @@ def expand(layer: Layer) -> Results:
     if mask is not None:
         if layer.setting("softcap", 0.0):
             raise Unreadable("releases disagree on whether its mask comes before its cap")
-        missing, keys = 4 - len(layer.dims(3)), layer.dims(3)[-1]
-        if patch.opset >= 24 and keys != sizes.add(layer.dims(1)[-2], layer.dims(4)[2] if cached else 0):
-            raise Unreadable("its mask may be shorter than its keys")
-        mask = patch.unsqueeze(mask, range(missing)) if missing else mask
-        if (dtype := layer.fact(3).dtype) == ir.DataType.BOOL:
-            inputs[In.KEEP] = mask
-        elif dtype == layer.dtype:
-            inputs[In.BIAS] = hiding_bias(layer, mask, layer.dtype)
-        else:
-            raise Unreadable("its mask is of another type than its queries")
+        inputs |= _mask(layer, mask)
     scale = layer.setting("scale", 0.0) or head_size(layer, 0, heads) ** -0.5
     causal, softcap = layer.setting("is_causal", 0), max(layer.setting("softcap", 0.0), 0.0)
     if causal and cached and layer.dims(0)[-2] != layer.dims(1)[-2]:
@@ -63,6 +60,25 @@ def expand(layer: Layer) -> Results:
     settings = Settings(heads, kv_heads, scale, softcap, causal=causal, guard=int(mask is not None))
     y, *presents = attention.emit(patch, inputs, settings).outputs
     return [y if flat else heads_apart(patch, y, heads, width_of(layer, 2, kv_heads)), *presents]
+
+
+def _mask(layer: Layer, mask: ir.Value) -> dict[In, ir.Value]:
+    patch, dtype, past = layer.patch, layer.fact(3).dtype, layer.optional(4)
+    if dtype is None or dtype not in (ir.DataType.BOOL, layer.dtype):
+        raise Unreadable("its mask is of another type than its queries")
+    keys = sizes.add(layer.dims(1)[-2], 0 if past is None else layer.dims(4)[2])
+    if patch.opset == _SHORT_MASKS and layer.dims(3)[-1] != keys:
+        raise Unreadable("its mask may be shorter than its keys")
+    if missing := 4 - len(layer.dims(3)):
+        mask = patch.unsqueeze(mask, range(missing))
+    if patch.opset > _SHORT_MASKS:
+        short = patch.op("Sub", patch.size(layer.input(1), len(layer.dims(1)) - 2), patch.size(mask, 3))
+        short = short if past is None else patch.op("Add", short, patch.size(past, 2))
+        pads = patch.op("Concat", patch.ints([0] * 7), short, axis=0)
+        mask = patch.op("Pad", mask, pads, None if dtype == ir.DataType.BOOL else patch.scalar(-inf, dtype))
+    elif dtype != ir.DataType.BOOL:
+        mask = hiding_bias(layer, mask, dtype)
+    return {In.KEEP if dtype == ir.DataType.BOOL else In.BIAS: mask}
 
 
 _AXES = ("bs.|b.s.", "bn.|b.n.", "bn.|b.n.", "t|st|.st|b.st", "b.p.", "b.p.")
