@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.passes.layers.excerpts import Excerpt, numbers, roomy
+from fuser.passes.layers.excerpts import Excerpt, numbers
 from fuser.passes.layers.open_sizes import Given, OpenSizes, number
 from fuser.runtime.engine import Arrays, Engine, EngineError
 from matchers.graph.regions import Region
@@ -120,10 +120,10 @@ class Checker:
         symbols = sorted({x for size in every_size for x in sizes.symbols_of(size)}, key=str)
         ordinary = []
         for seed, (chosen, amplitude) in enumerate(_TRIALS):
-            given = {symbol: chosen[place % len(chosen)] for place, symbol in enumerate(symbols)}
-            given = roomy(given, every_size)
+            given: Given = {symbol: chosen[place % len(chosen)] for place, symbol in enumerate(symbols)}
+            given = self.open_sizes.ordinary(given, every_size)
             if once := _largest(scene, region, given) > _SMALL:
-                given = roomy(dict.fromkeys(symbols, 1), every_size)
+                given = self.open_sizes.ordinary(dict.fromkeys(symbols, 1), every_size)
                 if _largest(scene, region, given) > _LARGEST:
                     raise Miss("too-large", anchor, "its fixed sizes are too large to check it on")
             lengths = ({x: numbers(dims, given) for x, dims in each.items()} for each in (shapes, items))

@@ -5,9 +5,9 @@ those are 1, 0 or simply unequal. Such sizes are listed here, less those on whic
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
-from itertools import combinations
+from itertools import chain, combinations, cycle
 from math import prod
 from typing import Any
 
@@ -25,6 +25,7 @@ Given = Mapping[Any, int]
 _USUAL = (3, 5, 7, 4, 6, 2)
 # Of more sizes than this that are ordinarily equal, at most two are set apart from the rest.
 _ALL_SUBSETS = 6
+_FARTHEST = 128
 
 
 def number(size: Any, given: Given) -> int | None:
@@ -49,6 +50,20 @@ class OpenSizes:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._known: dict[frozenset[Any], list[Given]] = {}
+        self._exact, self._ordinary = _Equations(scene.exact.equations), _Equations(scene.ordinary.equations)
+
+    def ordinary(self, given: Given, dims: Iterable[Size]) -> Given:
+        """Numbers near these for the symbols of ordinary shapes, on which a region of those sizes can run.
+
+        Sizes such as `a * b // 24` and `c // 2` may have to be equal, though no symbol could be solved for.
+        """
+        given = roomy(given, dims)
+        for left, right, *_ in self._ordinary.among(given):
+            if sizes.symbols_of(left) and sizes.symbols_of(right):
+                own = sorted(sizes.symbols_of(left) | sizes.symbols_of(right), key=_name)
+                near = ({**given, x: size} for size in range(1, _FARTHEST) for x in own)
+                given = next((x for x in chain([given], near) if number(left, x) == number(right, x)), given)
+        return given
 
     def of(self, values: Iterable[ir.Value]) -> Sequence[Given]:
         """For the symbols in the exact shapes of these values. The first is ordinary."""
@@ -61,16 +76,11 @@ class OpenSizes:
 
     def _possible(self, symbols: frozenset[Any]) -> list[Given]:
         meanings = {x: self._meanings.get(x, x) for x in sorted(symbols, key=_name)}
-        found = {tuple(given.values()): given for given in _variations(meanings)}
-        usual, *others = found.values()
-        # An equation with other symbols may be met by those. One that usual sizes miss asks for special ones.
-        equations = [
-            equation
-            for symbol in meanings
-            for equation, own in self._equations[symbol]
-            if own <= symbols and _holds(equation, usual)
-        ]
-        # The equations say nothing of empty tensors.
+        free = sorted({x for size in meanings.values() for x in sizes.symbols_of(size)}, key=_name)
+        chosen = self.ordinary(dict(zip(free, cycle(_USUAL))), meanings.values())
+        usual, *others = {tuple(given.values()): given for given in _variations(meanings, chosen)}.values()
+        # An equation that the usual sizes miss asks for special ones, and none says anything of empty tensors.
+        equations = [each for each in self._exact.among(symbols) if _holds(each, usual)]
         possible = (x for x in others if 0 in x.values() or all(_holds(each, x) for each in equations))
         return [usual, *possible]
 
@@ -84,14 +94,20 @@ class OpenSizes:
                     found.setdefault(size, meaning)
         return found
 
-    @cached_property
-    def _equations(self) -> Mapping[Any, list[tuple[Equation, set[Any]]]]:
-        """Each under the latest of its symbols, so that a layer looks at few but its own."""
-        found = defaultdict(list)
-        for equation in self._scene.exact.equations:
+
+class _Equations:
+    """Each is filed under the latest of its symbols, so that a layer looks at few but its own."""
+
+    def __init__(self, equations: Iterable[Equation]) -> None:
+        self._filed: defaultdict[Any, list[tuple[Equation, set[Any]]]] = defaultdict(list)
+        for equation in equations:
             if own := sizes.symbols_of(equation.left) | sizes.symbols_of(equation.right):
-                found[max(own, key=_name)].append((equation, own))
-        return found
+                self._filed[max(own, key=_name)].append((equation, own))
+
+    def among(self, symbols: Collection[Any]) -> list[Equation]:
+        """Those that have no other symbol, which could meet them."""
+        filed = (each for symbol in sorted(symbols, key=_name) for each in self._filed[symbol])
+        return [equation for equation, own in filed if own.issubset(symbols)]
 
 
 def _name(symbol: Any) -> str:
@@ -103,10 +119,7 @@ def _holds(equation: Equation, given: Given) -> bool:
     return left == right or None in (left, right) or (equation.broadcast and 1 in (left, right))
 
 
-def _variations(meanings: Mapping[Any, Size]) -> Iterator[Given]:
-    free = sorted({x for size in meanings.values() for x in sizes.symbols_of(size)}, key=_name)
-    chosen = roomy({x: _USUAL[place % len(_USUAL)] for place, x in enumerate(free)}, meanings.values())
-
+def _variations(meanings: Mapping[Any, Size], chosen: Given) -> Iterator[Given]:
     def ordinary(changed: Given) -> dict[Any, int]:
         found = ((x, number(size, {**chosen, **changed})) for x, size in meanings.items())
         return {x: 1 if size is None else max(size, 0) for x, size in found}
@@ -122,7 +135,7 @@ def _variations(meanings: Mapping[Any, Size]) -> Iterator[Given]:
             for start in (usual, single | {x: usual[x] for x in alike}):
                 yield start | dict.fromkeys(apart, 1)
             yield usual | {x: usual[x] + 1 for x in apart}
-    for symbol in free:
+    for symbol in chosen:
         yield ordinary({symbol: 0})
 
 

@@ -68,7 +68,8 @@ def infer(call: Call) -> list[Fact]:
         both = call.broadcast(own, other)
         return both if call.attrs.get("broadcast") else tuple(map(call.same, own, both))
 
-    rows, new = query[::2], key[::2]
+    rows: Dims = query[::2]
+    new: Dims = key[::2]
     for table in filter(None, (call.input(index).dims for index in (In.COS, In.SIN))):
         rows, new = met(rows, table[:2]), met(new, table[:2])
     for batch in (new[0], value[0]):

@@ -16,6 +16,7 @@ from fuser.operators.layers.own.attention_masks import Lengths, cropped, in_sigh
 from fuser.operators.layers.stock.attention_parts import as_bias, flat_operand, guarded, masks_can_be_added
 from fuser.operators.layers.stock.padding import padding_bias, unpadded
 from fuser.operators.operator import MICROSOFT, LayerOperator, Results
+from matchers.layers.scene import op_of
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
@@ -60,10 +61,20 @@ def expand(layer: Layer) -> Results:
     inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
     inputs |= {
         In.BIAS: padding_bias(layer, unpadded(layer, 4), 5),
-        In.PAST_KEY: layer.optional(6),
-        In.PAST_VALUE: layer.optional(7),
+        In.PAST_KEY: _past(layer, 6),
+        In.PAST_VALUE: _past(layer, 7),
     }
     return attention.emit(patch, inputs, Settings(heads, heads, scale)).outputs
+
+
+def _past(layer: Layer, index: int) -> ir.Value | None:
+    """From before the Reshape that gives an empty past its batch, which TiledAttention does not need."""
+    past = layer.optional(index)
+    if past is None or (node := past.producer()) is None or op_of(node) != "Reshape":
+        return past
+    source, target = (layer.shapes.fact(value) for value in node.inputs)
+    keeps = (target.items or ())[1:] == (0, 0, 0) and not node.attributes.get_int("allowzero", 0)
+    return node.inputs[0] if keeps and len(source.dims or ()) == 4 else past
 
 
 def takes(node: ir.Node, dtype: ir.DataType) -> bool:
