@@ -71,12 +71,13 @@ def self_attention(before):
 
 
 @pytest.mark.parametrize("bounded", [False, True])
-def test_a_selection_is_added_only_where_a_norm_bounds_the_scores(bounded):
+def test_a_selection_needs_no_fallback_where_a_norm_bounds_the_scores(bounded):
     model = self_attention(norms.NORMS["rms"] if bounded else lambda x: x)
     x = np.random.default_rng(0).standard_normal((1, 4, norms.WIDTH), np.float32)
     x[:, -1] *= 1e25
     assert_alike_where_finite(model, [{"x": x, "keep": np.arange(4).reshape(1, 1, 1, 4) < 3}])
-    assert ("MultiHeadAttention" in {node.op_type for node in nodes(fuser.fuse(model).model)}) == bounded
+    written = {node.op_type for node in nodes(fuser.fuse(model).model)}
+    assert "MultiHeadAttention" in written and ("If" in written) != bounded
 
 
 def test_a_where_that_turns_nan_into_zero_is_no_relu():

@@ -53,7 +53,10 @@ class MaskWriter:
             if isinstance(masking, Underflow):
                 self._underflow()
                 continue
-            self._selection_into_bias()
+            if strict and kinds == [Select, Bias] and self.fill <= ABSORBING:
+                self.keep_first = True
+            else:
+                self._selection_into_bias()
             if isinstance(masking, Bias):
                 self._add(masking)
             elif self.bias is not None:

@@ -16,6 +16,7 @@ from fuser.passes.base import Pass
 from fuser.passes.findings import LayerOutcome
 from fuser.passes.layers.checking import Checker, Sampling
 from fuser.passes.layers.choosing import operators_for
+from fuser.passes.layers.fallback import FALLBACK
 from fuser.results.report import Kind, LayerReport, Reason, Status
 from matchers.graph.naming import name_of
 from matchers.graph.regions import Region, reads_only_shape
@@ -119,7 +120,8 @@ class LayerPass(Pass):
         self._editor, self._checker = Editor(model), Checker(scene)
         self._patches: list[Patch] = []
         imports = set(model.opset_imports)
-        anchors = [node for node in nodes if node.outputs and self.is_anchor(scene, node)]
+        nodes = [node for node in nodes if node.outputs and node.graph and node.graph.name != FALLBACK]
+        anchors = [node for node in nodes if self.is_anchor(scene, node)]
         drafts = list(self._drafts(scene, anchors))
         # Nothing is replaced until all is matched, since the scene describes the model as it was.
         stale = [node for _, draft in drafts for node in self._answer_shapes(scene, draft)]

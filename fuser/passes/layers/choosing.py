@@ -6,6 +6,7 @@ from fuser.formats import DOMAIN
 from fuser.operators import OPERATORS, operator_of
 from fuser.operators.checks import type_name
 from fuser.operators.operator import LayerOperator
+from fuser.passes.layers import fallback
 from fuser.targets import LayerForm, Profile
 
 
@@ -24,6 +25,8 @@ def operators_for(
         can_be_written = profile.tiled if operator.domain == DOMAIN else operator.emit is not None
         support = profile.operator(operator.name, type_name(dtype))
         if not can_be_written or support is None or support.cost > 1 or not operator.takes(node, dtype):
+            continue
+        if operator.emit is not None and fallback.is_needed(node) and not fallback.is_possible(node, profile):
             continue
         if profile.allows(LayerForm(operator.name, type_name(dtype), traits)):
             costs[operator] = support.cost

@@ -12,6 +12,7 @@ from fuser.operators.layers.layer import Layer, Unreadable
 from fuser.operators.layers.traits import traits_of
 from fuser.operators.operator import LayerOperator, Results
 from fuser.passes.base import Pass
+from fuser.passes.layers import fallback
 from fuser.passes.layers.choosing import operators_for
 from matchers.graph.scopes import all_nodes
 
@@ -36,7 +37,10 @@ class LowerLayers(Pass):
         assert isinstance(own, LayerOperator)
         for operator in operators_for(node, dtype, profile, layer.patch.opset, traits_of(node, layer.shapes)):
             try:
-                results = None if operator.emit is None else operator.emit(layer)
+                if operator.emit is not None and fallback.is_needed(node):
+                    results: Results | None = fallback.with_fallback(layer, operator.emit)
+                else:
+                    results = None if operator.emit is None else operator.emit(layer)
             except Unreadable as error:
                 if self.job.shared_cache and own.kind == "attention":
                     raise FuserError(f"--shared-cache cannot be applied: {error}") from None

@@ -22,8 +22,7 @@ def masks_can_be_added(node: ir.Node, dtype: ir.DataType) -> bool:
         return True
     alone = given(node, In.BIAS) is None and dtype == FLOAT
     absorbs = settings.fill == -inf or (settings.fill < ABSORBING and dtype == FLOAT)
-    selects = settings.keep_first or settings.strict_keep
-    return not selects and (absorbs or (alone and settings.fill <= _HIDING))
+    return absorbs or (alone and settings.fill <= _HIDING)
 
 
 def as_bias(layer: Layer, settings: Settings, seen: ir.Value | None = None) -> ir.Value | None:
@@ -33,6 +32,9 @@ def as_bias(layer: Layer, settings: Settings, seen: ir.Value | None = None) -> i
     keep = cropped(layer, settings, layer.optional(In.KEEP))
     # Under a fill, the scores of a row that sees no key are all equal. The lowest number makes them so too.
     fill = settings.fill if settings.fill < ABSORBING else float(FLOAT.min)
+    if settings.keep_first and keep is not None and bias is not None:
+        selected = patch.op("Where", keep, patch.scalar(0, dtype), patch.scalar(fill, dtype))
+        bias, keep = patch.op("Add", selected, bias), None
     for mask, number in ((keep, fill), (seen, -inf)):
         if mask is not None:
             bias = patch.op("Where", mask, bias or patch.scalar(0, dtype), patch.scalar(number, dtype))

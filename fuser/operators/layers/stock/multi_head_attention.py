@@ -82,7 +82,7 @@ def takes(node: ir.Node, dtype: ir.DataType) -> bool:
     plain = not (
         settings.softcap or settings.tokens_first or given(node, In.SINKS) or given(node, In.PAST_LENGTHS)
     )
-    return plain and not settings.broadcast and masks_can_be_added(node, dtype)
+    return plain and masks_can_be_added(node, dtype)
 
 
 def emit(layer: Layer) -> Results:
