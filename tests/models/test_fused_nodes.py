@@ -180,6 +180,15 @@ def test_the_weights_inside_onnxruntimes_attention_are_brought_out():
     assert (found["Attention"], found["MatMul"]) == (0, 1)
 
 
+def test_a_decoders_attention_is_taken_apart_only_for_low_bit_weights():
+    inputs = {"x": noise(1, 3, 128), "w": noise(128, 384), "b": noise(384), "m": None}
+    inputs["past"] = noise(2, 1, 4, 5, 32)
+    model, _ = single("Attention", inputs, "y,present", stored="w b", num_heads=4, unidirectional=1)
+    assert operators(fuser.fuse(model).model) == {"Attention": 1}
+    found = operators(fuser.fuse(model, quantize="int8", accuracy="int8").model)
+    assert (found["Attention"], found["MatMulNBits"]) == (0, 1)
+
+
 @pytest.mark.parametrize(
     "case",
     [

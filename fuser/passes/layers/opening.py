@@ -19,6 +19,7 @@ from fuser.passes.layers.base import OLDEST_OPSET
 from fuser.passes.layers.node_checking import NodeChecker
 from fuser.results.report import LayerReport, Reason
 from fuser.targets import STANDARD_ATTENTION, LayerForm
+from matchers.graph.constants import constant_tensor
 from matchers.graph.naming import name_of
 from matchers.graph.scopes import all_nodes
 from matchers.layers.scene import op_of
@@ -97,9 +98,11 @@ class OpenLayers(Pass):
             return True
         if profile.operator(STANDARD_ATTENTION, dtype) is None:
             return False
-        return operator is projecting_attention.OPERATOR or (
-            operator is standard_attention.OPERATOR and _repeats_keys(layer)
-        )
+        if operator is projecting_attention.OPERATOR:
+            # Taken apart, a decoder's gains a mask and two copies of its cache, which low-bit weights repay.
+            is_decoder = layer.optional(4) is not None or layer.setting("unidirectional", 0)
+            return not is_decoder or bool(self.job.quantize) or constant_tensor(layer.input(1)) is None
+        return operator is standard_attention.OPERATOR and _repeats_keys(layer)
 
 
 def _ours_in(layer: Layer) -> ir.Node:
