@@ -23,8 +23,8 @@ CHAT = {
 }
 
 
-def configured(tmp_path, files, **config):
-    fuser.fuse(put(decoder(tmp_path / "in", **config), files), tmp_path / "out", genai=True)
+def configured(tmp_path, files, *, check=False, **config):
+    fuser.fuse(put(decoder(tmp_path / "in", **config), files), tmp_path / "out", genai=True, check=check)
     return genai_config(tmp_path / "out")
 
 
@@ -77,7 +77,7 @@ def without_positions(model):
 )
 def test_a_prompt_gets_the_same_logits_in_a_padded_batch_as_alone(tmp_path, model, target):
     source = put(decoder(tmp_path / "in"), {"model.onnx": model, **CHAT})
-    report = fuser.fuse(source, tmp_path / "out", genai=True, target=target).report
+    report = fuser.fuse(source, tmp_path / "out", genai=True, target=target, check=True).report
     assert not any("one prompt at a time" in note for note in report.models[0].notes)
     prompts, original = [[5, 9, 7], list(range(10, 30)), [4] * 12], open_session(model, optimize=False)
     alone = np.concatenate([generate(original, [prompt]) for prompt in prompts])
@@ -85,6 +85,15 @@ def test_a_prompt_gets_the_same_logits_in_a_padded_batch_as_alone(tmp_path, mode
     np.testing.assert_allclose(
         generate(fuser.session(tmp_path / "out/model.onnx"), prompts), alone, atol=2e-4
     )
+
+
+def test_positions_that_cannot_be_corrected_are_noted_and_the_window_still_is(tmp_path):
+    model = without_positions(windowed(export("optimum_llama")))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("twice", onnx.TensorProto.INT64, [1, "s"]))
+    model.graph.node.append(onnx.helper.make_node("Add", ["position_ids"] * 2, ["twice"]))
+    result = fuser.fuse(put(decoder(tmp_path), {"model.onnx": model}), genai=True, check=True)
+    assert any("one prompt at a time" in note for note in result.report.models[0].notes)
+    assert result.verifications["model.onnx"].passed
 
 
 def test_a_plain_decoder_needs_no_change(tmp_path):
@@ -95,7 +104,7 @@ def test_a_plain_decoder_needs_no_change(tmp_path):
 def test_a_mask_and_positions_get_one_type(tmp_path):
     model = export("optimum_llama")
     next(x for x in model.graph.input if x.name == "attention_mask").type.tensor_type.elem_type = 6
-    configured(tmp_path, {"model.onnx": model})
+    configured(tmp_path, {"model.onnx": model}, check=True)
     session, prompts = fuser.session(tmp_path / "out/model.onnx"), [[5, 9, 7], [3]]
     assert {value.type for value in session.get_inputs()[:3]} == {"tensor(int64)"}
     expected = generate(open_session(export("optimum_llama"), optimize=False), prompts)

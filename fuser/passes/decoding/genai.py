@@ -58,9 +58,9 @@ def leave_out_padding(scene: Scene, attentions: Sequence[ir.Node]) -> bool:
     masking = _computing(node.inputs[index] for node in attentions for index in mask_inputs(node))
     editor = Editor(model)
     past = _Past(editor.at(model.graph[0]), mask, tokens)
-    is_shifted = _shift(scene, editor, past, places, masking)
     if not is_blind:
         _mask_as_if_left_padded(scene, editor, past, attentions, masking)
+    is_shifted = _shift(scene, editor, past, places, masking)
     if is_shifted or not is_blind:
         model.metadata_props[UNPADDED_DISTANCES] = "1"
     remove_dead(past.patch.nodes[::-1])
