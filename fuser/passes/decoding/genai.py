@@ -146,12 +146,14 @@ def _gain_a_batch(before: Scene, editor: Editor, values: Sequence[ir.Value]) -> 
             following.update(node.outputs)
     shapes = ordinary_shapes(before.dag.model)
     batch = (shapes.fact(values[0]).dims or (None,))[0]
-    return all(
-        (old := before.dims(value))
-        and shapes.fact(value).dims == (batch, *old[1:])
-        and not (value.is_graph_output() and old[0] != batch)
-        for value in following
-    )
+
+    def fits(value: ir.Value) -> bool:
+        old, new = before.dims(value) or (), shapes.fact(value).dims or ()
+        if old[:1] == (batch,):  # It had the batch already. Sizes that only a run tells have new symbols.
+            return new[:1] == (batch,) and len(new) == len(old)
+        return bool(old) and new == (batch, *old[1:]) and not value.is_graph_output()
+
+    return all(map(fits, following))
 
 
 def _computing(values: Iterable[ir.Value | None]) -> set[ir.Node]:
