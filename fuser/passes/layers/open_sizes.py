@@ -23,8 +23,7 @@ Given = Mapping[Any, int]
 """A number for each symbol."""
 
 _USUAL = (3, 5, 7, 4, 6, 2)
-# Of more sizes than this that are ordinarily equal, at most two are set apart from the rest.
-_ALL_SUBSETS = 6
+_AT_EACH_END = 3
 _FARTHEST = 128
 
 
@@ -79,7 +78,7 @@ class OpenSizes:
         free = sorted({x for size in meanings.values() for x in sizes.symbols_of(size)}, key=_name)
         chosen = self.ordinary(dict(zip(free, cycle(_USUAL))), meanings.values())
         usual, *others = {tuple(given.values()): given for given in _variations(meanings, chosen)}.values()
-        # An equation that the usual sizes miss asks for special ones, and none says anything of empty tensors.
+        # An equation that the usual sizes miss asks for special ones. None tells of empty tensors.
         equations = [each for each in self._exact.among(symbols) if _holds(each, usual)]
         possible = (x for x in others if 0 in x.values() or all(_holds(each, x) for each in equations))
         return [usual, *possible]
@@ -139,7 +138,10 @@ def _variations(meanings: Mapping[Any, Size], chosen: Given) -> Iterator[Given]:
         yield ordinary({symbol: 0})
 
 
-def _subsets(symbols: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    for count in range(1, len(symbols) + 1):
-        if len(symbols) <= _ALL_SUBSETS or min(count, len(symbols) - count) <= 2:
-            yield from combinations(symbols, count)
+def _subsets(symbols: Sequence[Any]) -> Iterator[list[Any]]:
+    """Of many, those in the middle go together. They are the earlier layers', which have had their turn."""
+    groups = [[symbol] for symbol in symbols]
+    if len(groups) > 2 * _AT_EACH_END + 1:
+        groups[_AT_EACH_END:-_AT_EACH_END] = [list(symbols[_AT_EACH_END:-_AT_EACH_END])]
+    for count in range(1, len(groups) + 1):
+        yield from (list(chain(*some)) for some in combinations(groups, count))
