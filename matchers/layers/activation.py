@@ -22,9 +22,10 @@ Named = Callable[[ir.Node], Curve | None]
 """The activation that one fused node computes from its only input."""
 
 CURVED = frozenset({"Sigmoid", "Tanh", "Erf", "Exp", "Relu", "Max", "Clip", "Where"})
-# A sigmoid that clips its argument and chooses between two exponentials nests this many. The search stops
-# there, so that a long chain of elementwise steps is not walked again for each of them.
-_MOST_NESTED = 3
+# The search stops at these, so that a long chain of elementwise steps is not walked again for each of them.
+# A sigmoid that clips its argument and chooses between two exponentials nests three curves, and a GELU that
+# spells erf as a polynomial has about 25 nodes.
+_MOST_NESTED, _MOST_STEPS = 3, 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,8 @@ class _Sampled:
 
     points: Array
     up: ir.Value | None = None
+    nodes: frozenset[ir.Node] = frozenset()
+    """Those that compute it from x."""
     nested: int = 0
     """The most curved operators on any path from x."""
 
@@ -69,15 +72,13 @@ def match_activation(scene: Scene, anchor: ir.Node, named: Named) -> Activation 
         step = partial(_step, scene, named, x)
         with np.errstate(all="ignore"):
             probed = scene.sweep(anchor.graph, x, _Sampled(PROBES), step)
-            for y in reversed(probed) if anchor.outputs[0] in probed else ():
-                if y is x or scene.dtype(y) != dtype or not _has_shape_of(scene, y, x):
+            for y in reversed(probed):
+                if anchor not in probed[y].nodes or scene.dtype(y) != dtype or not _has_shape_of(scene, y, x):
                     continue
                 few = probed[y].points.astype(np.float64)
                 if identify(PROBES, few, dtype) is None and (miss or not _unnamed(anchor, PROBES, few)):
                     continue
-                region = scene.region(probed, x, y)
-                if anchor not in region.nodes:
-                    continue
+                region = Region(scene.dag.ordered(probed[y].nodes), [y])
                 points, values = _on_the_grid(scene, region, x, dtype, step)
                 if (curve := identify(points, values, dtype)) is None:
                     miss = miss or _unnamed(anchor, points, values)
@@ -132,8 +133,10 @@ def _is_switch(scene: Scene, cast: ir.Node) -> bool:
 def _step(
     scene: Scene, named: Named, x: ir.Value, node: ir.Node, known: Mapping[ir.Value, _Sampled]
 ) -> list[_Sampled] | None:
-    nested = _is_curved(named, node) + max(known[value].nested for value in node.inputs if value in known)
-    if nested > _MOST_NESTED or not _is_pointwise(scene, named, node):
+    read = [known[value] for value in node.inputs if value in known]
+    nodes = frozenset([node]).union(*(each.nodes for each in read))
+    nested = _is_curved(named, node) + max(each.nested for each in read)
+    if nested > _MOST_NESTED or len(nodes) > _MOST_STEPS or not _is_pointwise(scene, named, node):
         return None
     op, arguments, ups = op_of(node), [], []
     for value in node.inputs[:1] if scene.hands_on(node) else node.inputs:
@@ -153,7 +156,7 @@ def _step(
         return None
     points = np.asarray((named(node) or OPERATORS[op])(*arguments))
     points = points.astype(np.float64) if op in ("Cast", "CastLike") else points
-    return [_Sampled(points, ups[0] if ups else None, nested)]
+    return [_Sampled(points, ups[0] if ups else None, nodes, nested)]
 
 
 def _with_halves(scene: Scene, found: Activation) -> Activation:

@@ -80,10 +80,10 @@ def _larger(recovered: Sequence[Decision], context: Context) -> Iterator[Decisio
 
 def _freed_bytes(context: Context, replaced: Set[ir.Node], stored: ir.Value) -> int:
     """None are, unless the tensor leads to replaced nodes alone."""
-    pending, seen = [stored], set(replaced)
+    pending, seen = [stored], set[ir.Node]()
     while pending:
         value = pending.pop()
-        readers = [node for node in value.consumers() if node not in seen]
+        readers = [node for node in value.consumers() if node not in seen and node not in replaced]
         onward = [y for node in readers for y in node.outputs]
         if value.is_graph_output() or not all(_is_still_the_weight(context, y) for y in onward):
             return 0
