@@ -9,6 +9,7 @@ With --quantize, a result must pass --check on the CPU, and then give the same o
 import argparse
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,8 +64,8 @@ def on_webgpu(
         expected = trial.outputs(reference, trial.reference(exact=True))
         session = provider.session(str(result.copy), fallback=True)
 
-    def run(feed: Arrays, *, shared: Shared = UNSHARED) -> Arrays:
-        names = [output.name for output in session.get_outputs()]
+    def run(feed: Arrays, names: Sequence[str] | None = None, shared: Shared = UNSHARED) -> Arrays:
+        names = names or [output.name for output in session.get_outputs()]
         arrays = {each.name: feed[each.name] for each in session.get_inputs()}
         return dict(zip(names, session.run(names, arrays), strict=True))
 

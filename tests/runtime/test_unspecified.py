@@ -5,6 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import fuser
+from fuser.runtime.verify.unspecified import COMPUTES_PADDING
 from tests.runtime.builders import parsed
 
 WINDOW, WINDOWED_CACHE = ", local_window_size=4", ", local_window_size=4, sliding_window_cache=1"
@@ -40,7 +41,7 @@ def cache_from(first):
 def test_padding_is_free_only_with_a_window_and_must_stay_finite():
     found = fuser.verify(decoder(WINDOW), decoder(WINDOW, "Where(spare, other, attended)"))
     assert found.passed and "unspecified" in found.notes[-1]
-    assert not fuser.verify(decoder(""), decoder("", "Where(spare, other, attended)")).passed
+    assert fuser.verify(decoder(""), decoder("", "Where(spare, other, attended)")).passed != COMPUTES_PADDING
     assert "NaN" in fuser.verify(decoder(WINDOW), decoder(WINDOW, "Where(spare, nan, attended)")).summary
 
 

@@ -13,7 +13,7 @@ from fuser.runtime.engine import Arrays, EngineError
 from fuser.runtime.inputs.feeds import Feed, Feeder
 
 
-def primed(feed: Feed, run: Callable[[Arrays], Arrays], feeder: Feeder) -> Feed:
+def primed(feed: Feed, run: Callable[[Arrays, list[str]], Arrays], feeder: Feeder) -> Feed:
     """`feed`, with its made-up cache replaced by what the model returns for a prompt of that length."""
     made_up = feed.arrays.keys() - feeder.given.arrays
     caches = {spec.name: spec.present for spec in feeder.specs if spec.present and spec.name in made_up}
@@ -23,9 +23,8 @@ def primed(feed: Feed, run: Callable[[Arrays], Arrays], feeder: Feeder) -> Feed:
     if feeder.fit(sizes, lasting) != sizes:
         return feed  # it takes one token at a time, or a past of one length only
     try:
-        outputs = run(
-            feeder.feed(sizes, replace(feed.variation, to_come=feed.sizes.sequence), lasting).arrays
-        )
+        prompt = feeder.feed(sizes, replace(feed.variation, to_come=feed.sizes.sequence), lasting)
+        outputs = run(prompt.arrays, sorted(set(caches.values())))
     except EngineError:
         return feed
     arrays = dict(feed.arrays)

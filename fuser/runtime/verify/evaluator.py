@@ -23,7 +23,7 @@ class Evaluator:
         old = any(entry.domain == "" and entry.version < 21 for entry in self._model.opset_import)
         self._operators = [blocked] * old
 
-    def run(self, feed: Arrays, names: None, shared: Shared) -> Arrays:
+    def run(self, feed: Arrays, names: list[str] | None, shared: Shared) -> Arrays:
         from onnx.reference import ReferenceEvaluator
 
         if shared:
@@ -38,4 +38,4 @@ class Evaluator:
                 f"onnx.reference cannot run it: {' '.join(str(error).split())[:400]}"
             ) from error
         arrays = (np.asarray(each) if isinstance(each, np.generic) else each for each in results)
-        return dict(zip((value.name for value in graph.output), arrays, strict=True))
+        return dict(zip(names or (value.name for value in graph.output), arrays, strict=True))

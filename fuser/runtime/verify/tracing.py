@@ -16,6 +16,7 @@ from fuser.errors import FuserError
 from fuser.operators import operator_of
 from fuser.results.verification import Divergence, Tolerance
 from fuser.runtime.engine import Arrays
+from fuser.runtime.limits import LimitError
 from fuser.runtime.verify.comparing import all_pass, compare
 from fuser.runtime.verify.probes import BRANCHES, Place, Probes, Scope, replacement
 from fuser.runtime.verify.trial import Trial
@@ -53,7 +54,9 @@ def trace(trial: Trial, tolerance: Tolerance, *, exact: bool) -> Trace:
     floats = {name: int(dtype) for name, dtype in dtypes.items() if dtype and dtype.is_floating_point()}
     try:
         runs = _run_both(trial, Probes({name: place for place, name in names.items()}, floats), exact=exact)
-    except FuserError:
+    except FuserError as error:
+        if isinstance(error, LimitError):
+            trial.note(f"the models cannot be compared node by node: {error}")
         return Trace()
 
     for watch in watches:

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 from numpy.typing import NDArray
 
 from fuser.runtime.engine import Arrays
 
 FILLERS = (-3.0, 5.0)
+# Without a window, 1.32 treats padding as any other token, and so must a result. 1.24 reads unset memory.
+COMPUTES_PADDING = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
 _LAST_KEYS, _NEW_TOKENS = 5, 16  # the inputs of GroupQueryAttention that count a row's tokens
 # Among many entries of a narrow type, a few come out the same by chance.
 _WHOLE_ROW = 0.75
@@ -55,25 +58,23 @@ def filling(node: onnx.NodeProto, dtypes: Mapping[str, int], filler: float) -> l
     """The nodes to put after this one, whose outputs are renamed for them.
 
     GroupQueryAttention says nothing of the rows of its cache past a row's length, nor of what it gives for
-    padding. Without a window it treats padding as any other token, and we promise the same of a result.
+    padding.
     """
     if node.op_type != "GroupQueryAttention":
         return []
     attributes = {each.name: each.i for each in node.attribute}
     window, counts = attributes.get("local_window_size", -1), "".join(node.input[_NEW_TOKENS:][:1])
-    length = "length = Add(count, one)"
+    resident = length = "length = Add(count, one)"
     if attributes.get("sliding_window_cache"):  # it drops `step` rows whenever it is full
         resident = f"""total = Add(count, one)  window = Constant<value_int={window}>()
             spare = Sub(size, window)  step = Add(spare, one)
             over = Sub(total, window)  late = Mod(over, step)  kept = Add(window, late)
             fits = Less(total, window)  length = Where(fits, total, kept)"""
-    else:
-        resident = length
     parts = [(slot, node.input[_LAST_KEYS], resident) for slot in (1, 2)]
-    if counts or window > 0:
-        parts.append(
-            (0, counts, "length = Identity(count)") if counts else (0, node.input[_LAST_KEYS], length)
-        )
+    if counts:
+        parts.append((0, counts, "length = Identity(count)"))
+    elif window > 0 or not COMPUTES_PADDING:
+        parts.append((0, node.input[_LAST_KEYS], length))
     nodes = []
     for slot, source, formula in parts:
         if slot < len(node.output) and (name := node.output[slot]) in dtypes:

@@ -1,6 +1,6 @@
 """The ways in which a model can be run, and which of them can serve as the reference."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
@@ -21,7 +21,7 @@ from matchers.graph.constants import constant_tensor
 
 
 class Run(Protocol):
-    def __call__(self, feed: Arrays, *, shared: Shared = ...) -> Arrays: ...
+    def __call__(self, feed: Arrays, names: Sequence[str] | None = ..., shared: Shared = ...) -> Arrays: ...
 
 
 # About as much as two honest ways to compute a product differ by.
@@ -75,7 +75,7 @@ def load(subject: Subject, way: Way, limits: Limits, probes: Probes | None = Non
     """In a process of its own."""
     with borrowed(limits) as child:
         child.hold(Metered, limits, *_engine(subject, way, probes))
-        yield lambda feed, shared=UNSHARED: child.call("run", feed, None, dict(shared))
+        yield lambda feed, names=None, shared=UNSHARED: child.call("run", feed, names, dict(shared))
 
 
 def _engine(subject: Subject, way: Way, probes: Probes | None) -> tuple[Any, ...]:
