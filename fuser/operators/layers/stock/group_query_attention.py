@@ -115,7 +115,7 @@ def _lengths(inputs: Mapping[int, Array]) -> dict[int, Array]:
     """The rows of a batch differ in length only at single tokens, as a prompt's padding is unspecified."""
     (batch, tokens, _), total = inputs[0].shape, inputs[3].shape[2] + inputs.get(1, inputs[0]).shape[1]
     last = total - 1 - np.arange(batch, dtype=np.int32) * (tokens == 1)
-    return {5: last.reshape(batch, *inputs[5].shape[1:]), 6: np.full_like(inputs[6], total)}
+    return {5: last.reshape(-1, *[1] * (inputs[5].ndim - 1)), 6: np.full_like(inputs[6], total)}
 
 
 def takes(node: ir.Node, dtype: ir.DataType) -> bool:
