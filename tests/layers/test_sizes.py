@@ -165,14 +165,20 @@ def heads_folded_into_the_batch(g):
 
 @layer(attention=1)
 def by_einsum_which_broadcasts_what_it_sums_over(g):
-    q, k, v = (g.input(name, "batch", "tokens" if name == "q" else "frames", 2, 8) for name in "qkv")
+    q, k = g.input("q", "batch", "tokens", 2, 8), g.input("k", "batch", "frames", 2, 8)
     s = q.Einsum(k, equation="bqhd,bkhd->bhqk") + g.input("bias", "batch", 1, 1, "frames")
-    return s.Softmax().Einsum(v, equation="bhqk,bkhd->bqhd")
+    return s.Softmax().Einsum(k.Tanh(), equation="bhqk,bkhd->bqhd")
 
 
 @layer(rotary=1)
 def rotary(g):
     return turned(g.input("x", "batch", 2, "tokens", 8), *tables(g))
+
+
+@layer(norm=1)
+def norm_expanded_by_another_input(g):
+    x, other = hidden(g), hidden(g, "other")
+    return x / x.reduce("L2").Max(1e-6).expand(other.size(0), x.size(1), 16)
 
 
 @layer(norm=1, activation=1)

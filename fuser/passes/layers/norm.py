@@ -5,7 +5,7 @@ import onnx_ir as ir
 from fuser.operators.layers.own import norm
 from fuser.passes.layers.base import Draft, LayerPass
 from matchers.layers.norm import REDUCTIONS, is_anchor, match_norm
-from matchers.layers.scene import Scene
+from matchers.layers.scene import Scene, op_of
 
 
 class FuseNorms(LayerPass):
@@ -22,4 +22,9 @@ class FuseNorms(LayerPass):
         rows = [None if row is None else patch.constant(role, row) for role, row in parts.items()]
         node = norm.emit(patch, [found.x, *rows], found.divisor)
         description = "layer norm" if found.divisor.centred else "RMS norm"
-        return Draft(found.region, node, node.outputs, [found.x], description)
+        result = node.outputs[0]
+        # The statistic may be expanded by the sizes of another input, to which x then broadcasts.
+        for each in found.region.nodes if not scene.always_alike(found.x, found.region.outputs[0]) else ():
+            if op_of(each) == "Expand":
+                result = patch.op("Expand", result, each.inputs[1])
+        return Draft(found.region, node, [result], [found.x], description)
