@@ -15,10 +15,11 @@ from fuser.operators.checks import type_name
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.passes.accounting.integers import integer_reports
 from fuser.passes.accounting.ledger import ledger, matrices, storage
-from fuser.passes.accounting.suggestions import float_notes, folded_notes, is_timed, slower_notes, suggestions
+from fuser.passes.accounting.suggestions import float_notes, folded_notes, slower_notes, suggestions
 from fuser.passes.accounting.workload import workload
 from fuser.passes.base import Job
 from fuser.passes.findings import Findings, LayerOutcome, WeightOutcome
+from fuser.passes.weights.costs import is_timed
 from fuser.results.report import LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import every_graph, stored_bytes
 from fuser.targets.versions import version_key

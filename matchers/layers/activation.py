@@ -133,7 +133,7 @@ def _is_switch(scene: Scene, cast: ir.Node) -> bool:
 def _step(
     scene: Scene, named: Named, x: ir.Value, node: ir.Node, known: Mapping[ir.Value, _Sampled]
 ) -> list[_Sampled] | None:
-    read = [known[value] for value in node.inputs if value in known]
+    read = [known[value] for value in operands(node) if value in known]
     nodes = frozenset([node]).union(*(each.nodes for each in read))
     nested = _is_curved(named, node) + max(each.nested for each in read)
     if nested > _MOST_NESTED or len(nodes) > _MOST_STEPS or not _is_pointwise(scene, named, node):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.fusion.checking import fused
+from tests.fusion.checking import fused, operators
 from tests.fusion.spellings import DEQUANTIZERS, K, N, blocked, gathered, product, sub_mul, weight
 
 
@@ -104,6 +104,16 @@ def test_act_order(g, target, k):
         name for node in result.model.graph.node if node.op_type == "MatMulNBits" for name in node.input[4:5]
     ]
     assert not any(g_idx)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("declared", [None, ["batch", "tokens", 256]], ids=["any rank", "open"])
+@pytest.mark.parametrize("rows", [(2, 3), (1, 0)], ids=str)
+def test_act_order_sorts_long_rows_by_elements(g, target, dtype, declared, rows):
+    w = weight(g, k=256, dtype=dtype)
+    matrix = g.Transpose(gathered(g, w.codes, w, g.rng.permutation(256) // 32))
+    x = g.input(g.normal(*rows, 256, dtype=dtype), declared)
+    assert operators(fused(g.case(g.MatMul(x, matrix)), target=target).model)["GatherElements"] == 1
 
 
 def test_float16_scales_under_float32_activations(g, target):

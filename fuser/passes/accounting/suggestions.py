@@ -9,6 +9,7 @@ from typing import Any
 from fuser.passes.accounting.timing import Estimator, Run, Setup, recovery
 from fuser.passes.accounting.workload import TOKENS, Workload
 from fuser.passes.base import Job
+from fuser.passes.weights.costs import is_timed
 from fuser.reports.phrases import counted, size
 from fuser.results.account import Storage, Suggestion
 from fuser.targets import Profile, load_profile
@@ -40,11 +41,6 @@ _FREEZE = _Option("--freeze-initializers", {"freeze": True}, "a caller can no lo
 _SHARED = _Option("--shared-cache", {"shared_cache": True}, "you bind one buffer as past and present", _DEEP)
 _HALF = _Option("--cache-type float16", {"half_cache": True}, "the cache's inputs become float16", _DEEP)
 _LAST = _Option("--last-logits", {"last_logits": True}, "gives the last position's logits only", _PROMPT)
-
-
-def is_timed(profile: Profile) -> bool:
-    """Whether the target is onnxruntime on a CPU, the one whose costs are measured."""
-    return profile.runtime == "onnxruntime" and any(cost.measured for cost in profile.matmul.costs)
 
 
 def suggestions(work: Workload, job: Job) -> list[Suggestion]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from fuser.formats import BITS
 from fuser.passes.accounting.workload import Product, Workload
 from fuser.passes.findings import Folded
-from fuser.passes.weights.fitting.rows import beats_float, cost_of_many_rows
+from fuser.passes.weights.costs import beats_float, cost_of_many_rows
 from fuser.targets import Form, Profile
 
 # These follow from the race in docs/benchmarks.md.

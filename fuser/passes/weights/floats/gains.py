@@ -7,9 +7,9 @@ from functools import cache, partial
 import onnx_ir as ir
 
 from fuser.passes.findings import Findings, Folded
+from fuser.passes.weights.costs import beats_float
 from fuser.passes.weights.decision import Context, Decision
 from fuser.passes.weights.fitting.packing import Packing
-from fuser.passes.weights.fitting.rows import beats_float
 from fuser.reports.phrases import counted
 from matchers.graph.constants import stored_tensor
 

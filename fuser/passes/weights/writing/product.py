@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fuser.graph.axes import pad_last, regroup, take_last
+from fuser.graph.axes import leading_shape, pad_last, regroup, take_last
 from fuser.graph.editing import Patch
 from fuser.operators import Packed
 from fuser.operators.lowbit import matmul_bnb4, tiled_matmul
@@ -16,6 +16,9 @@ from fuser.operators.lowbit import matmul_nbits as nbits
 from fuser.passes.weights.fitting.packing import Packing
 from fuser.targets import Form, Profile
 from matchers.graph.constants import fixed_array
+
+# In a shorter row, GatherElements does not win back the time of the nodes that make its indices.
+_MANY_COLUMNS = 256
 
 
 def matmul_nbits(
@@ -52,15 +55,23 @@ def multiply_again(
     return y if form.bias or inputs[5] is None else patch.op("Add", y, inputs[5])
 
 
-def arrange(patch: Patch, x: ir.Value, rank: int | None, packing: Packing) -> ir.Value:
-    """The activations times any factor, in the node's column order, with zeros against padding."""
+def arrange(patch: Patch, x: ir.Value, rank: int | None, packing: Packing, by_elements: bool) -> ir.Value:
+    """The activations times any factor, in the node's column order, with zeros against padding.
+
+    `by_elements` allows GatherElements, which on a CPU sorts a row several times as fast as Gather.
+    """
     columns, k = packing.columns, packing.k
     if packing.factor is not None:
         x = patch.op("Mul", x, patch.constant("channel_factors", packing.factor))
     if np.array_equal(columns[:k], np.arange(k)):
         return pad_last(patch, x, rank, len(columns) - k)
     padded = len(columns) > k
-    return take_last(patch, pad_last(patch, x, rank, int(padded)), k + padded, columns)
+    x = pad_last(patch, x, rank, int(padded))
+    if k < _MANY_COLUMNS or not by_elements:
+        return take_last(patch, x, k + padded, columns)
+    rows = leading_shape(patch, patch.op("Shape", x), 1, [1])
+    indices = patch.op("Expand", patch.constant("columns", columns.astype(np.int32)), rows)
+    return patch.op("GatherElements", x, indices, axis=-1)
 
 
 def multiply(

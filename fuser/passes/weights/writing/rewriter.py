@@ -9,6 +9,7 @@ import onnx_ir as ir
 from fuser.graph.axes import leading_shape
 from fuser.graph.editing import Editor, Patch
 from fuser.operators import Packed
+from fuser.passes.weights.costs import is_timed
 from fuser.passes.weights.decision import Context, Plan
 from fuser.passes.weights.fitting.packing import Packing
 from fuser.passes.weights.writing.embedding import look_up
@@ -68,7 +69,11 @@ class Rewriter:
             # Projections of one activation mostly sort it alike, and then share that work.
             key = (patch.anchor.graph, x, form.dtype, weight.arrangement)
             if key not in self._arranged:
-                self._arranged[key] = arrange(patch, patch.convert(x, plan.dtype, form.dtype), rank, weight)
+                typed = patch.convert(x, plan.dtype, form.dtype)
+                # At fixed sizes, onnxruntime would keep an index for each activation in memory.
+                shape = self._context.dag.shape(plan.use.input)
+                by_elements = is_timed(plan.profile) and not (shape is not None and shape.is_static())
+                self._arranged[key] = arrange(patch, typed, rank, weight, by_elements)
             if plan.use.stack is not None:
                 return self._stacked(patch, self._arranged[key], plan, weight, plan.use.stack)
             y = multiply(patch, self._arranged[key], rank, weight, inside, plan.level)

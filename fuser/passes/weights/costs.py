@@ -1,4 +1,4 @@
-"""What a low-bit product costs on many rows. A profile's costs are for one."""
+"""How a low-bit product compares with a float one. A profile's costs are for one row only."""
 
 from fuser.targets import Form, Profile
 
@@ -6,6 +6,11 @@ from fuser.targets import Form, Profile
 _OUR_ROWS = {"exact": 0.85, "int16": 0.55, "int8": 0.33}
 # The figures are no finer than this.
 _AS_FAST = 1.05
+
+
+def is_timed(profile: Profile) -> bool:
+    """Whether the target is onnxruntime on a CPU, the one whose costs are measured."""
+    return profile.runtime == "onnxruntime" and any(cost.measured for cost in profile.matmul.costs)
 
 
 def cost_of_many_rows(profile: Profile, form: Form) -> float:
