@@ -50,21 +50,15 @@ class Broadcasts:
         trials = open_sizes.of([*found.region.inputs, *found.region.values])
         for index, axis, is_one in sorted({each for given in trials for each in self._shorter(given)}):
             is_key, is_operand = index in (In.KEY, In.VALUE), index < len(own)
-            is_cache = is_key and _is_read_again(scene, own[index], own[In.QUERY])
+            unexpanded = native or (is_key and _is_cache(scene, own[index], own[In.QUERY]))
             # The axes that the node could broadcast. A stock operator does so for a mask, but not its keys.
-            broadcast = [
-                roles.batch,
-                roles.tokens,
-                *[core.keys] * (index != In.VALUE and (native or is_cache)),
-            ]
+            whole = [roles.batch, roles.tokens, *[core.keys] * (unexpanded and index != In.VALUE)]
             atoms = self._inputs[index].view[axis]
-            if is_key and found.cache:
-                self.in_node = True  # A present keeps the batch of its own past.
-            elif (axes.flat(atoms) if is_one else _open(atoms)) not in map(axes.flat, broadcast):
-                self._expanded[index].append(axis)
-            elif is_operand and (native or is_cache or not is_one):
+            fits = (axes.flat(atoms) if is_one else _open(atoms)) in map(axes.flat, whole)
+            # A present keeps the batch of its own past, so what goes into it is never expanded.
+            if (is_key and found.cache) or (fits and is_operand and (unexpanded or not is_one)):
                 self.in_node = True
-            elif is_operand:
+            elif is_operand or not fits:
                 self._expanded[index].append(axis)
 
     def fitted(self, placed: Placed) -> ir.Value:
@@ -130,8 +124,10 @@ def _open(axis: axes.Axis) -> list[Atom]:
     return [atom for atom in axes.flat(axis) if not isinstance(atom.size, int)]
 
 
-def _is_read_again(scene: Scene, placed: Placed, query: Placed) -> bool:
-    """Whether keys or values are handed in beside queries that are computed, as an encoder's are."""
+def _is_cache(scene: Scene, placed: Placed, query: Placed) -> bool:
+    """Whether keys or values are a cache: one that grows, or one handed in beside computed queries."""
+    if op_of(placed.value.producer()) == "Concat":
+        return True
     return not _projection(scene, placed.value) and bool(_projection(scene, query.value))
 
 
