@@ -118,3 +118,8 @@ def length_in(patch: Patch, value: ir.Value, view: View, atom: Atom) -> ir.Value
             size, rest = patch.size(value, place), length(each for each in axis if each is not atom)
             return size if rest == 1 else patch.op("Div", size, patch.ints([rest]))
     return None
+
+
+def broadcast_length(patch: Patch, lengths: Sequence[ir.Value]) -> ir.Value:
+    """Of an axis on which these meet. Max would take a 1 over a 0."""
+    return reduce(lambda a, b: patch.op("Where", patch.op("Equal", a, patch.ints([1])), b, a), lengths)

@@ -170,6 +170,14 @@ def by_einsum_which_broadcasts_what_it_sums_over(g):
     return s.Softmax().Einsum(k.Tanh(), equation="bhqk,bkhd->bqhd")
 
 
+@layer(attention=1)
+def shape_of_the_scores_is_read(g):
+    x, bias = hidden(g), g.input("bias", "batch", 1, "tokens", "tokens")
+    s = scores(heads(x), heads(x)) + bias
+    g.output(s.Shape(dtype="int64").to("float32"))
+    return together(s.Softmax() @ heads(x))
+
+
 @layer(rotary=1)
 def rotary(g):
     return turned(g.input("x", "batch", 2, "tokens", 8), *tables(g))

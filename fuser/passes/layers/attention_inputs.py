@@ -9,7 +9,7 @@ from math import prod
 
 import onnx_ir as ir
 
-from fuser.graph.arranging import length_in
+from fuser.graph.arranging import broadcast_length, length_in
 from fuser.graph.editing import Patch
 from fuser.graph.sizes import SizeWriter, Unavailable
 from fuser.operators import is_product, operator_of
@@ -111,13 +111,10 @@ class Broadcasts:
                     SizeWriter(patch, [(x, self._scene.dims(x) or ()) for x in sources]).size(atom.size)
                 )
             elif known := [x for placed in self._inputs if (x := length_in(patch, *placed, atom))]:
-                lengths.append(reduce(self._broadcast, known))
+                lengths.append(broadcast_length(patch, known))
             else:
                 raise Unavailable
         return reduce(lambda a, b: patch.op("Mul", a, b), lengths)
-
-    def _broadcast(self, a: ir.Value, b: ir.Value) -> ir.Value:
-        return self._patch.op("Where", self._patch.op("Equal", a, self._patch.ints([1])), b, a)
 
 
 def _open(axis: axes.Axis) -> list[Atom]:

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from fuser.graph.arranging import broadcast_length
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.graph.sizes import SizeWriter, Unavailable
 from fuser.operators import scene_of
@@ -205,12 +206,18 @@ class LayerPass(Pass):
                 dims, patch = scene.dims(value), self._editor.at(reader)
                 if value is draft.region.outputs[0] or dims is None or reader.outputs[0].is_graph_output():
                     continue
-                earlier = (x for x in draft.sources if scene.position(x) < scene.dag.position(reader))
-                sizes = SizeWriter(patch, [(x, scene.dims(x) or ()) for x in earlier])
+                inputs = (*draft.sources, *draft.region.inputs)
+                earlier = [x for x in inputs if scene.position(x) < scene.dag.position(reader)]
+                sizes = SizeWriter(patch, [(x, scene.dims(x) or ()) for x in earlier if x in draft.sources])
                 self._patches.append(patch)
+                span = slice(reader.attributes.get_int("start", 0), reader.attributes.get_int("end"))
+                answer = []
+                for axis in range(len(dims))[span]:
+                    deciding = self._checker.open_sizes.deciding(value, axis, earlier, draft.region)
+                    lengths = [patch.size(*each) for each in deciding]
+                    answer.append(broadcast_length(patch, lengths) if lengths else dims[axis])
                 try:
-                    span = slice(reader.attributes.get_int("start", 0), reader.attributes.get_int("end"))
-                    reader.outputs[0].replace_all_uses_with(sizes.shape(dims[span]))
+                    reader.outputs[0].replace_all_uses_with(sizes.shape(answer))
                 except Unavailable:
                     continue
                 yield reader

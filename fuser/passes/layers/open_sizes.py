@@ -14,6 +14,7 @@ from typing import Any
 import onnx_ir as ir
 
 from fuser.passes.layers.excerpts import roomy
+from matchers.graph.regions import Region
 from matchers.layers.scene import Scene
 from matchers.shapes import sizes
 from matchers.shapes.equations import Equation
@@ -72,6 +73,25 @@ class OpenSizes:
         if symbols not in self._known:
             self._known[symbols] = self._possible(symbols)
         return self._known[symbols]
+
+    def deciding(
+        self, value: ir.Value, axis: int, inputs: Sequence[ir.Value], region: Region
+    ) -> list[tuple[ir.Value, int]]:
+        """The axes of these inputs whose broadcast is that axis of a value in the region, if any."""
+        scene, alike = self._scene, dict[Dim, tuple[ir.Value, int]]()
+        meaning, exact = (scene.dims(value) or ())[axis], scene.exact.fact(value).dims
+        if isinstance(meaning, int) or exact is None:
+            return []
+        for each in inputs:
+            pairs = zip(scene.dims(each) or (), scene.exact.fact(each).dims or (), strict=False)
+            for place, (_, size) in filter(lambda pair: pair[1][0] == meaning, enumerate(pairs)):
+                alike.setdefault(size, (each, place))
+        trials = [given for given in self.of([*region.inputs, *region.values]) if 0 not in given.values()]
+        for group in (*([size] for size in alike), list(alike)):
+            met = (max((number(size, given) or 0 for size in group), default=0) for given in trials)
+            if all(length == number(exact[axis], given) for length, given in zip(met, trials, strict=True)):
+                return [alike[size] for size in group]
+        return []
 
     def _possible(self, symbols: frozenset[Any]) -> list[Given]:
         meanings = {x: self._meanings.get(x, x) for x in sorted(symbols, key=_name)}
