@@ -26,6 +26,7 @@ from fuser.passes.reporting import first_report, last_report
 from fuser.passes.residuals import KeepResidualsApart
 from fuser.passes.scoping import RenameHidingValues
 from fuser.passes.separate import SeparateNodes
+from fuser.passes.shapes.namesakes import separate_namesakes
 from fuser.passes.shapes.sweep import FoldShapes
 from fuser.passes.siblings import JoinSiblings
 from fuser.passes.weights.fusing import FuseWeights
@@ -68,9 +69,13 @@ def run(model: ir.Model, job: Job) -> Report:
     before = first_report(model, job)
     with constant_initializers(model):
         settled: set[type[Pass]] = set()  # The passes that have run since the model last changed.
+        changed = False
         for kind in PASSES:
             if kind.name not in job.skip and kind not in settled:
-                settled = {kind} if kind(job)(model).modified else settled | {kind}
+                modified = kind(job)(model).modified
+                settled, changed = {kind} if modified else settled | {kind}, changed or modified
+        if changed:
+            separate_namesakes(model)
     tidy(model, OPERATORS)
     return last_report(before, model, job)
 

@@ -9,13 +9,14 @@ from matchers.shapes import sizes
 from matchers.shapes.equations import Equation
 from matchers.shapes.facts import MOST_ITEMS, UNKNOWN, Dims, Fact
 from matchers.shapes.sizes import Dim
+from matchers.shapes.zeros import Zeros
 
 
 class Unknown(Exception):
     """A rule needs something that is not known."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     op: str
     attrs: Mapping[str, Any]
@@ -24,8 +25,12 @@ class Call:
     outputs: int
     equations: dict[Equation, None]
     """Of the whole model, in the order in which they were met."""
-    ordinary: bool = False
-    """Two open sizes that broadcast are taken to be equal."""
+    zeros: Zeros
+    ordinary: bool
+    """Two open sizes that broadcast are taken to be equal, and no tensor to be empty."""
+    sure: bool
+    """Every run comes to this node."""
+    is_disputed: bool = False
 
     def input(self, index: int) -> Fact:
         return (self.inputs[index] if index < len(self.inputs) else None) or UNKNOWN
@@ -58,11 +63,16 @@ class Call:
 
     def same(self, a: Dim, b: Dim) -> Dim:
         """Two sizes without whose equality the node fails. Gives the better known."""
+        self._force(a, b, broadcast=False)
+        return self.usually_same(a, b)
+
+    def usually_same(self, a: Dim, b: Dim) -> Dim:
+        """Two sizes that must be equal unless a tensor is empty."""
         if a is None or b is None or a == b:
             return b if a is None else a
         if isinstance(a, int) and isinstance(b, int):
             raise ValueError(f"the sizes {a} and {b} differ")
-        self.equations[Equation(a, b, broadcast=False)] = None
+        self._note(a, b, broadcast=False)
         return min(a, b, key=_obscurity)
 
     def broadcast(self, *shapes: Sequence[Dim]) -> Dims:
@@ -71,12 +81,36 @@ class Call:
             size = met[0]
             for other in met[1:]:
                 if size != other and size not in (1, None) and other not in (1, None):
-                    self.equations[Equation(size, other, broadcast=True)] = None
+                    self._force(size, other, broadcast=True)
+                    self._note(size, other, broadcast=True)
                     if self.ordinary and not isinstance(size, int) and not isinstance(other, int):
                         size = other = min(size, other, key=_obscurity)
                 size = sizes.broadcast(size, other)
-            result.append(size)
+            result.append(self.zeros.shortened(self.zeros.settled(size)))
         return tuple(reversed(result))
+
+    def if_empty(self, guard: Dim, rare: Dim, usual: Dim) -> Dim:
+        """`rare` where the guard is 0, and `usual` elsewhere."""
+        return usual if self.ordinary else self.zeros.choose(guard, rare, usual)
+
+    def nonzero(self, size: Dim) -> None:
+        """A size at whose 0 the node fails."""
+        if self.sure:
+            self.zeros.forbid(size)
+
+    def disputed(self) -> Dim:
+        """For a size that a runtime may get wrong, or refuse, if it knows the inputs' sizes when it loads."""
+        self.is_disputed = True
+        return None
+
+    def _force(self, a: Dim, b: Dim, *, broadcast: bool) -> None:
+        if self.sure and a != b:
+            self.zeros.compare(a, b, broadcast=broadcast)
+
+    def _note(self, a: Dim, b: Dim, *, broadcast: bool) -> None:
+        a, b = sizes.usual(a), sizes.usual(b)
+        if a is not None and b is not None and a != b:
+            self.equations[Equation(a, b, broadcast, self.sure)] = None
 
 
 def _obscurity(size: Dim) -> tuple[bool, str]:

@@ -1,5 +1,6 @@
 """Sizes that the graph needs to be equal, and what follows for the sizes of its inputs."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
@@ -9,23 +10,40 @@ from matchers.shapes.sizes import Dim, Least, Quotient, Size
 
 
 class Equation(NamedTuple):
+    """It holds in each run that succeeds and in which no tensor is empty."""
+
     left: Size
     right: Size
     broadcast: bool
     """The node also runs if either side is 1."""
+    sure: bool = True
+    """False in a branch or a loop's body, which a run may never enter."""
 
 
 def solve(equations: Iterable[Equation], solved: Mapping[Any, Size]) -> dict[Any, Size]:
     """More symbols in terms of the others, as in ordinary use: a mask is as long as the keys it hides."""
     solved = dict(solved)
+    readers: defaultdict[Any, set[Any]] = defaultdict(set)  # For a symbol, the solved ones that hold it.
+
+    def record(name: Any, size: Dim) -> None:
+        if size is None:
+            solved.pop(name, None)
+            return
+        solved[name] = size
+        for symbol in sizes.symbols_of(size):
+            readers[symbol].add(name)
+
+    for pair in list(solved.items()):
+        record(*pair)
     for equation in _with_namesakes(equations):
         left, right = (sizes.substituted(side, solved) for side in (equation.left, equation.right))
         if equation.broadcast and (isinstance(left, int) or isinstance(right, int)):
             continue
-        found = _isolated(sizes.subtract(_uncut(left, right), _uncut(right, left)))
-        if found is not None:
-            updated = {name: sizes.substituted(size, found) for name, size in solved.items()}
-            solved = {name: size for name, size in updated.items() if size is not None} | found
+        found = _isolated(sizes.subtract(_uncut(left, right), _uncut(right, left))) or {}
+        for name, size in found.items():
+            for reader in sorted(readers.pop(name, ()), key=lambda each: each.name):
+                record(reader, sizes.substituted(solved.get(reader), found))
+            record(name, size)
     return solved
 
 

@@ -73,13 +73,23 @@ def of_tensor(tensor: ir.TensorProtocol) -> Fact:
 def of_declaration(value: ir.Value) -> Fact:
     """With the sizes that are numbers. A name is only a hint."""
     if isinstance(value.type, ir.SequenceType | ir.OptionalType):
-        return Fact(container=ir.serde.serialize_value(value).type.SerializeToString())
+        return _shapeless(ir.serde.serialize_value(value).type)
     if not isinstance(value.type, ir.TensorType):
         return UNKNOWN
     dtype = value.type.dtype or None
     if value.shape is None:
         return Fact(dtype)
     return Fact(dtype, checked_dims([dim if isinstance(dim, int) else None for dim in value.shape]))
+
+
+def _shapeless(container: onnx.TypeProto) -> Fact:
+    """No runtime holds the tensors in a sequence to a declared shape."""
+    inner = container
+    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        inner = getattr(inner, kind).elem_type
+    if inner.HasField("tensor_type"):
+        inner.tensor_type.ClearField("shape")
+    return Fact(container=container.SerializeToString())
 
 
 def declared_names(value: ir.Value) -> list[str | None]:
@@ -116,6 +126,8 @@ def either(a: Fact, b: Fact) -> Fact:
     """What holds for a value that is one of two."""
     if a == b:
         return a
+    if a.container is not None:
+        return _shapeless(a.type_proto(Names()))
     dtype = a.dtype if b.dtype in (a.dtype, None) else b.dtype if a.dtype is None else None
     if a.dims is None or b.dims is None or len(a.dims) != len(b.dims):
         return Fact(dtype)

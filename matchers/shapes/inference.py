@@ -9,6 +9,7 @@ each element of a long vector. So the graph is walked here, and onnx is asked ab
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import onnx_ir as ir
@@ -21,6 +22,7 @@ from matchers.shapes.equations import Equation, solve
 from matchers.shapes.facts import UNKNOWN, Fact
 from matchers.shapes.nodes import constant, infer_node, is_known
 from matchers.shapes.sizes import Dim, Size
+from matchers.shapes.zeros import Zeros
 
 Inputs = Sequence[Fact | None]
 Attributes = Mapping[str, ir.Attr]
@@ -28,10 +30,14 @@ Attributes = Mapping[str, ir.Attr]
 _CACHE = "fuser.types"
 _SOLVING_ROUNDS = 3
 """Once some sizes are known to be equal, others come out simpler and give more equations."""
+_MOST_WALKS = 3
+"""A node may show that a size cannot be 0, which the nodes before it had to allow."""
+_MOST_TURNS = 3
+"""A loop's body is followed this often, for the shapes of its carried values to settle."""
 _DEEPEST = 64
 """Calls nested deeper than this have unknown outputs."""
 _MOST_NODES_IN_CALLS = 1_000_000
-"""A few nested functions can stand for more nodes than could ever be visited."""
+"""A few nested functions or loops can stand for more nodes than could ever be visited."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,10 @@ class Shapes:
 
     facts: Mapping[ir.Value, Fact]
     equations: Sequence[Equation]
+    disputed: Sequence[ir.Node]
+    """Nodes that a runtime may refuse or get wrong, if it knows as much as we do when it loads the model."""
+    opaque: Sequence[ir.Value]
+    """The outputs of unknown operators. Their facts are the declared ones."""
 
     def fact(self, value: ir.Value | None) -> Fact:
         return UNKNOWN if value is None else self.facts.get(value, UNKNOWN)
@@ -59,9 +69,10 @@ def infer_shapes(model: ir.Model, rules: Rules, given: Mapping[Any, Size] | None
 
     Each open axis of an input is a symbol of its own, and so is each size that only a run can tell.
     `given` puts other sizes in the place of such symbols. The result holds for any inputs on which the
-    model runs, and is kept until the model changes.
+    model runs: two sizes are equal only if it fails when they differ, and any open size may be 0.
+    It is kept until the model changes.
     """
-    return _inferred(model, _Shared(rules, given or {}, ordinary=False))
+    return _inferred(model, rules, given or {}, ordinary=False)
 
 
 def ordinary_shapes(model: ir.Model, rules: Rules) -> Shapes:
@@ -70,27 +81,32 @@ def ordinary_shapes(model: ir.Model, rules: Rules) -> Shapes:
     This tells what the axes mean. It is no ground for folding, since one of two such sizes may be 1.
     """
     solved: dict[Any, Size] = {}
-    shapes = infer_shapes(model, rules)
-    for done in range(_SOLVING_ROUNDS):
+    shapes = _inferred(model, rules, solved, ordinary=True)
+    for _ in range(_SOLVING_ROUNDS):
         before, solved = solved, solve(shapes.equations, solved)
-        if done and solved == before:
+        if solved == before:
             break
-        shapes = _inferred(model, _Shared(rules, solved, ordinary=True))
+        shapes = _inferred(model, rules, solved, ordinary=True)
     return shapes
 
 
-def _inferred(model: ir.Model, shared: "_Shared") -> Shapes:
+def _inferred(model: ir.Model, rules: Rules, given: Mapping[Any, Size], *, ordinary: bool) -> Shapes:
     state = _state(model)
     cached: tuple[list[Any], dict[Hashable, Shapes]] | None = model.meta.get(_CACHE)
     if cached is None or cached[0] != state:
         cached = model.meta[_CACHE] = state, {}
-    key = shared.ordinary, *shared.given.items()
+    key = ordinary, *given.items()
     if key not in cached[1]:
-        walk = _Walk(model, model.opset_imports, {}, shared)
-        walk.graph(model.graph, [shared.declared(x) for x in model.graph.inputs])
-        if len(cached[1]) > _SOLVING_ROUNDS:
+        zeros = Zeros()
+        for _ in range(_MOST_WALKS):
+            shared = _Shared(rules, given, zeros, ordinary=ordinary)
+            walk = _Walk(model, model.opset_imports, {}, shared)
+            walk.graph(model.graph, [shared.declared(x) for x in model.graph.inputs])
+            if not zeros.learned_late():
+                break
+        if len(cached[1]) > _SOLVING_ROUNDS + 1:
             cached[1].popitem()
-        cached[1][key] = Shapes(walk.known, tuple(shared.equations))
+        cached[1][key] = Shapes(walk.known, tuple(shared.equations), tuple(walk.disputed), tuple(walk.opaque))
     return cached[1][key]
 
 
@@ -112,14 +128,17 @@ def _state(model: ir.Model) -> list[Any]:
 
 
 class _Shared:
-    def __init__(self, rules: Rules, given: Mapping[Any, Size], *, ordinary: bool) -> None:
+    def __init__(self, rules: Rules, given: Mapping[Any, Size], zeros: Zeros, *, ordinary: bool) -> None:
+        self.zeros = zeros
+        self.sure = True
         self.ordinary = ordinary
         self.rules = rules
         self.equations: dict[Equation, None] = {}
         self.given = given
         self._places: dict[ir.Value, int] = {}
         self._namesakes: dict[str, Dim] = {}
-        self.results: dict[Hashable, Sequence[Fact]] = {}
+        self.results: dict[Hashable, tuple[Sequence[Fact], bool]] = {}
+        """The outputs of a node, and whether it is disputed."""
         self.depth = 0
         self.nodes_in_calls = 0
 
@@ -174,12 +193,14 @@ class _Walk:
         self._shared = shared
         self._in_call = opsets is not model.opset_imports
         self.known: dict[ir.Value, Fact] = {}
+        self.disputed: dict[ir.Node, None] = {}
+        self.opaque: dict[ir.Value, None] = {}
 
     def graph(self, graph: ir.Graph, inputs: Inputs) -> list[Fact]:
         known = self.known
         for value, fact in zip(graph.inputs, inputs, strict=False):
             if fact is not None:
-                known[value] = fact
+                known[value] = self._named(value, fact)
         for value in graph.initializers.values():
             # From IR 4 on, a caller may override an initializer that is also an input.
             overridable = value.is_graph_input() and self._model.ir_version >= 4
@@ -189,11 +210,13 @@ class _Walk:
         for node in graph:
             outputs = self._node(node, [None if v is None else known.get(v) for v in node.inputs])
             for index, value in enumerate(node.outputs):
-                fact = outputs[index] if index < len(outputs) else UNKNOWN
-                # The outputs of a call are remembered for all equal calls, so no symbol arises inside one.
-                known[value] = fact if self._in_call else self._shared.named(value, fact)
+                known[value] = self._named(value, outputs[index] if index < len(outputs) else UNKNOWN)
         self._shared.depth -= 1
         return [known.get(value, UNKNOWN) for value in graph.outputs]
+
+    def _named(self, value: ir.Value, fact: Fact) -> Fact:
+        # The outputs of a call are remembered for all equal calls, so no symbol arises inside one.
+        return fact if self._in_call else self._shared.named(value, fact)
 
     def _node(self, node: ir.Node, inputs: Inputs) -> Sequence[Fact]:
         resolved = {
@@ -207,44 +230,57 @@ class _Walk:
         }
         if (node.domain, node.op_type) == ("", "Constant"):
             return [constant(attrs)]
-        if attrs and next(bodies(node), None) is not None:
-            return self._control_flow(node, attrs, [fact or UNKNOWN for fact in inputs])
-        version = self._opsets.get(node.domain, 0)
+        shared, version = self._shared, self._opsets.get(node.domain, 0)
         function = self._model.functions.get(node.op_identifier())
-        if node.domain and function is None and not is_known(node, version, self._shared.rules):
-            return [self._shared.opaque(value, inputs) for value in node.outputs]
+        found: Sequence[Fact] = []
+        if has_bodies := bool(attrs) and next(bodies(node), None) is not None:
+            sure, shared.sure = shared.sure, False
+            found = self._control_flow(node, attrs, [fact or UNKNOWN for fact in inputs])
+            shared.sure = sure
+        if node.domain and function is None and not is_known(node, version, shared.rules):
+            self.opaque.update(dict.fromkeys(node.outputs))
+            return [shared.opaque(value, inputs) for value in node.outputs]
+        if has_bodies:
+            return found
         used = tuple(value.name != "" for value in node.outputs)
-        key = node.op_identifier(), version, tuple(map(attribute_key, attrs.values())), tuple(inputs), used
-        if key not in self._shared.results:
+        described = tuple(map(attribute_key, attrs.values()))
+        key = node.op_identifier(), version, described, tuple(inputs), used, shared.sure
+        if key not in shared.results:
             values = {name: attr.value for name, attr in attrs.items()}
-            call = Call(
-                node.op_type, values, inputs, len(node.outputs), self._shared.equations, self._shared.ordinary
-            )
-            found: Sequence[Fact] = []
+            context = shared.equations, shared.zeros, shared.ordinary, shared.sure
+            call = Call(node.op_type, values, inputs, len(node.outputs), *context)
             # A runtime that has a kernel for a function's name runs that, and not the body.
-            if function is None or (node.domain, node.op_type) in self._shared.rules:
-                found = infer_node(node, attrs, call, version, self._shared.rules)
-            if function is not None and not found:
-                found = self._call(function, attrs, inputs)
-            self._shared.results[key] = found
-        return self._shared.results[key]
+            if function is None or (node.domain, node.op_type) in shared.rules:
+                found = infer_node(node, attrs, call, version, shared.rules)
+            shared.results[key] = (
+                self._call(function, attrs, inputs)
+                if function is not None and not found
+                else (found, call.is_disputed)
+            )
+        found, disputed = shared.results[key]
+        if disputed:
+            self.disputed[node] = None
+        return found
 
-    def _call(self, function: ir.Function, attrs: Attributes, inputs: Inputs) -> Sequence[Fact]:
-        self._shared.nodes_in_calls += len(function)
-        if self._shared.depth > _DEEPEST or self._shared.nodes_in_calls > _MOST_NODES_IN_CALLS:
-            return []
+    def _call(self, function: ir.Function, attrs: Attributes, inputs: Inputs) -> tuple[Sequence[Fact], bool]:
+        if not self._affords(function.graph):
+            return [], False
         opsets = {**self._model.opset_imports, **function.opset_imports}
         walk = _Walk(self._model, opsets, {**function.attributes, **attrs}, self._shared)
-        return walk.graph(function.graph, inputs)
+        return walk.graph(function.graph, inputs), bool(walk.disputed)
+
+    def _affords(self, graph: ir.Graph) -> bool:
+        self._shared.nodes_in_calls += len(graph)
+        return self._shared.depth <= _DEEPEST and self._shared.nodes_in_calls <= _MOST_NODES_IN_CALLS
 
     def _control_flow(self, node: ir.Node, attrs: Attributes, inputs: list[Fact]) -> Sequence[Fact]:
         graphs = list(bodies(node))
         op = "" if node.domain else node.op_type
         if op == "Loop" and len(graphs) == 1:
-            return self._loop(graphs[0], inputs[2:])
+            return self._loop(graphs[0], node, inputs)
         if op == "Scan" and len(graphs) == 1 and self._opsets.get("", 0) >= 9 and "num_scan_inputs" in attrs:
             return self._scan(graphs[0], attrs, inputs)
-        results = [self.graph(graph, list(map(facts.of_declaration, graph.inputs))) for graph in graphs]
+        results = [self.graph(body, [self._shared.opaque(x, ()) for x in body.inputs]) for body in graphs]
         if op != "If" or len(results) != 2:
             return []
         if inputs and inputs[0].is_constant and inputs[0].items:
@@ -252,16 +288,35 @@ class _Walk:
             return results[graphs.index(taken)]
         return list(map(facts.either, *results))
 
-    def _loop(self, body: ir.Graph, initial: list[Fact]) -> list[Fact]:
-        # A carried value may change its shape on each turn, unless the body declares one.
-        carried = []
-        for value, fact in zip(body.inputs[2:], initial, strict=False):
-            declared = facts.of_declaration(value)
-            dims = None if facts.conflict(declared, fact) else declared.dims
-            carried.append(Fact(fact.dtype or declared.dtype, dims, container=declared.container))
-        outputs = self.graph(body, [*map(facts.of_declaration, body.inputs[:2]), *carried])[1:]
-        finals = list(map(facts.either, initial, outputs))
-        return [*finals, *(_stacked(fact, 0) for fact in outputs[len(initial) :])]
+    def _turns(
+        self, body: ir.Graph, before: list[Fact], initial: list[Fact], after: list[Fact]
+    ) -> tuple[list[Fact], list[Fact]]:
+        """What holds for the carried values on every turn, and the body's outputs after them.
+
+        A carried value may change its shape on each turn, whatever the body declares.
+        """
+        first = len(before) // 2  # A Loop's body takes a count and a condition, and gives a condition.
+        types = map(facts.of_declaration, body.inputs[len(before) :])
+        carried = [
+            fact._replace(items=None) if fact.dtype or fact.container else declared._replace(dims=None)
+            for fact, declared in zip(initial, types, strict=False)
+        ]
+        for turn in count(1):
+            if last := turn == _MOST_TURNS or not self._affords(body):
+                carried = [facts.either(fact, UNKNOWN) for fact in carried]
+            outputs = self.graph(body, [*before, *carried, *after])[first:]
+            widened = list(map(facts.either, carried, outputs))
+            if last or widened == carried:
+                break
+            carried = widened
+        return carried, outputs[len(carried) :]
+
+    def _loop(self, body: ir.Graph, node: ir.Node, inputs: list[Fact]) -> list[Fact]:
+        finals, steps = self._turns(body, list(map(facts.of_declaration, body.inputs[:2])), inputs[2:], [])
+        limits = [fact for value, fact in zip(node.inputs[:2], inputs, strict=False) if value is not None]
+        runs = all(x.items and isinstance(x.items[0], int) and x.items[0] > 0 for x in limits)
+        outputs = zip(steps, body.outputs[1 + len(finals) :], strict=False)
+        return [*finals, *(_stacked(self._step(*pair, runs=runs), 0, None) for pair in outputs)]
 
     def _scan(self, body: ir.Graph, attrs: Attributes, inputs: list[Fact]) -> list[Fact]:
         states = max(0, len(inputs) - attrs["num_scan_inputs"].as_int())
@@ -269,25 +324,32 @@ class _Walk:
             dict(enumerate(attrs[name].as_ints() if name in attrs else ()))
             for name in ("scan_input_axes", "scan_output_axes")
         )
-        carried = [Fact(fact.dtype, fact.dims) for fact in inputs[:states]]
         slices = [_sliced(fact, in_axes.get(index, 0)) for index, fact in enumerate(inputs[states:])]
-        outputs = self.graph(body, [*carried, *slices])
-        stacks = [_stacked(fact, out_axes.get(index, 0)) for index, fact in enumerate(outputs[states:])]
-        return [*map(facts.either, carried, outputs), *stacks]
+        finals, steps = self._turns(body, [], inputs[:states], [fact for fact, _ in slices])
+        length = slices[0][1] if slices else None
+        runs = not self._shared.zeros.cases(length)
+        outputs = enumerate(zip(steps, body.outputs[states:], strict=False))
+        stacks = (_stacked(self._step(*x, runs=runs), out_axes.get(i, 0), length) for i, x in outputs)
+        return [*finals, *stacks]
+
+    def _step(self, fact: Fact, output: ir.Value, *, runs: bool) -> Fact:
+        """What each turn adds to a stack. After no turn at all, a runtime has only the declared sizes."""
+        return fact if runs or self._shared.ordinary else facts.either(fact, facts.of_declaration(output))
 
 
-def _sliced(fact: Fact, axis: int) -> Fact:
+def _sliced(fact: Fact, axis: int) -> tuple[Fact, Dim]:
+    """One slice, and how many there are."""
     if fact.dims is None or not -len(fact.dims) <= axis < len(fact.dims):
-        return Fact(fact.dtype)
+        return Fact(fact.dtype), None
     axis %= len(fact.dims)
-    return Fact(fact.dtype, fact.dims[:axis] + fact.dims[axis + 1 :])
+    return Fact(fact.dtype, fact.dims[:axis] + fact.dims[axis + 1 :]), fact.dims[axis]
 
 
-def _stacked(fact: Fact, axis: int) -> Fact:
+def _stacked(fact: Fact, axis: int, length: Dim) -> Fact:
     if fact.dims is None or not -len(fact.dims) - 1 <= axis <= len(fact.dims):
         return Fact(fact.dtype)
     axis %= len(fact.dims) + 1
-    return Fact(fact.dtype, (*fact.dims[:axis], None, *fact.dims[axis:]))
+    return Fact(fact.dtype, (*fact.dims[:axis], length, *fact.dims[axis:]))
 
 
 def attribute_key(attr: ir.Attr) -> Hashable:

@@ -1,4 +1,7 @@
-"""Follows the small integer tensors from which a graph computes its shapes. Some items may be unknown."""
+"""Follows the small integer tensors from which a graph computes its shapes. Some items may be unknown.
+
+A truth is a size that is 0 or 1.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -24,11 +27,21 @@ def _less(a: Dim, b: Dim) -> bool | None:
     return True if sizes.at_most(sizes.add(a, 1), b) else False if sizes.at_most(b, a) else None
 
 
-def _negated(truth: bool | None) -> bool | None:
-    return None if truth is None else not truth
+def _negated(truth: Dim) -> Dim:
+    return sizes.subtract(1, truth)
 
 
-def _equal(a: Dim, b: Dim) -> bool | None:
+def _magnitude(a: Dim) -> Dim:
+    return sizes.add(sizes.not_below_zero(a), sizes.not_below_zero(sizes.subtract(0, a)))
+
+
+def _sign(a: Dim) -> Dim:
+    return (a > 0) - (a < 0) if isinstance(a, int) else sizes.least(1, a) if sizes.never_negative(a) else None
+
+
+def _equal(a: Dim, b: Dim) -> Dim:
+    if b == 1 and isinstance(a, sizes.Least) and 1 in a.args:
+        return a
     return True if a == b else False if _less(a, b) or _less(b, a) else None
 
 
@@ -49,7 +62,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Div": _divide,
     "Mod": lambda a, b: sizes.subtract(a, sizes.multiply(_divide(a, b), b)),
     "Neg": lambda a: sizes.subtract(0, a),
-    "Abs": lambda a: abs(a) if isinstance(a, int) else a if sizes.never_negative(a) else None,
+    "Abs": _magnitude,
+    "Sign": _sign,
     "Min": lambda *items: reduce(_smaller, items),
     "Max": lambda *items: reduce(
         lambda a, b: sizes.add(b, sizes.not_below_zero(sizes.subtract(a, b))), items
@@ -76,13 +90,15 @@ def with_items(call: Call, output: Fact, earlier: Sequence[Fact]) -> Fact:
         return output
     try:
         items = _items(call, count, earlier)
-    except (Unknown, IndexError, TypeError, ValueError):
-        return output  # An invalid node is for a runtime to report.
+    except (Unknown, TypeError, ValueError):
+        return output
+    except IndexError:
+        call.disputed()  # An invalid node is for a runtime to report, if a run comes to it.
+        return output
     if items is None or len(items) != count or (count and all(item is None for item in items)):
         return output
     # What would wrap around is unknown. Open sizes are taken to fit int32, in which TensorFlow computes them.
-    fits, wide = _RANGES[output.dtype], output.dtype != ir.DataType.BOOL
-    kept = ((int(x) if x in fits else None) if isinstance(x, int) else x if wide else None for x in items)
+    kept = ((int(x) if x in _RANGES[output.dtype] else None) if isinstance(x, int) else x for x in items)
     return output._replace(items=tuple(kept))
 
 
@@ -97,6 +113,8 @@ def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | N
     if call.input(0).dtype not in INTEGERS or (op != "Reshape" and len(call.dims()) > 1):
         return None
     first = call.items(0) or ()
+    if op == "Cast" and attrs["to"] == ir.DataType.BOOL != call.input(0).dtype:
+        return [_sign(_magnitude(item)) for item in first]
     if op in _RESHAPES:
         return first
     if op == "Expand":
@@ -116,9 +134,14 @@ def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | N
     operands = [call.items(index) or () for index in range(len(call.inputs))]
     if op == "Concat":
         return [item for operand in operands for item in operand]
-    if op != "Where" and op not in _ELEMENTWISE:
+    if op not in ("Where", "And") and op not in _ELEMENTWISE:
         return None
     columns = zip(*(np.broadcast_to(np.array(operand, object), count) for operand in operands), strict=True)
     if op == "Where":
-        return [a if a == b else None if pick is None else a if pick else b for pick, a, b in columns]
+        return [
+            a if a == b else (a if pick else b) if isinstance(pick, int) else None for pick, a, b in columns
+        ]
+    if op == "And":
+        # torch rounds a quotient down by subtracting "the size is not positive, and leaves a remainder".
+        return [0 if call.zeros.implies(_negated(a), b) else sizes.multiply(a, b) for a, b in columns]
     return [None if any(item is None for item in column) else _ELEMENTWISE[op](*column) for column in columns]

@@ -15,33 +15,52 @@ TO_THE_END = 2**31 - 1
 
 
 def _reshape(call: Call) -> list[Dims]:
-    target, own = list(call.items(1, "shape") or ()), call.input(0).dims
-    for axis, size in enumerate(target):
-        if size == 0 and not call.attrs.get("allowzero"):
-            target[axis] = None if own is None else own[axis]
-        elif size != -1 and not sizes.never_negative(size):
-            target[axis] = None
+    own, copies = call.input(0).dims, not call.attrs.get("allowzero")
     total = None if own is None else sizes.product(own)
+    asked = [x if x == -1 or sizes.never_negative(x) else None for x in call.items(1, "shape") or ()]
+    if copies:
+        asked = [(None if own is None else own[axis]) if x == 0 else x for axis, x in enumerate(asked)]
+    target = [_or_copied(call, asked, axis, total) if copies else x for axis, x in enumerate(asked)]
     if -1 in target:
-        rest = sizes.product(size for size in target if size != -1)
-        target[target.index(-1)] = sizes.quotient(total, rest)
+        rest = [size for size in target if size != -1]
+        for size in rest if copies else ():
+            call.nonzero(size)
+        if isinstance(total, int) and isinstance(part := sizes.product(rest), int) and total % part:
+            raise ValueError("the elements cannot be divided up like that")
+        target[target.index(-1)] = call.zeros.settled(sizes.quotient(total, sizes.product(rest)))
     elif target.count(None) == 1:
         # It may be -1 or 0 at run time, but the number of elements stays.
-        target[target.index(None)] = sizes.ratio(total, sizes.product(x for x in target if x is not None))
+        known = sizes.product(size for size in target if size is not None)
+        target[target.index(None)] = call.if_empty(known, None, sizes.ratio(total, known))
     elif own is not None:
         _same_count(call, own, target)
     return [tuple(None if size == -1 else size for size in target)]
 
 
+def _or_copied(call: Call, asked: Sequence[Dim], axis: int, total: Dim) -> Dim:
+    """A computed size that turns out to be 0 stands for the input's size on that axis."""
+    size, own = asked[axis], call.input(0).dims
+    if size is None or isinstance(size, int) or call.ordinary or (own is not None and axis >= len(own)):
+        return size
+    guard: Dim = size
+    if -1 not in asked and None not in asked and call.zeros.implies(size, total):
+        # An empty input needs a 0 somewhere, so the copy can only be more than 0 beside another 0.
+        guard = sizes.add(size, sizes.product([*asked[:axis], *asked[axis + 1 :]]))
+    return call.if_empty(guard, None if own is None else own[axis], size)
+
+
 def _same_count(call: Call, before: Sequence[Dim], after: Sequence[Dim]) -> None:
-    left, right = list(before), list(after)
+    left, right, shared = list(before), list(after), []
     for size in before:
         if size is not None and size in right:
             left.remove(size)
             right.remove(size)
+            shared.append(size)
     a, b = sizes.product(left), sizes.product(right)
     if not (isinstance(a, int) and isinstance(b, int)):
-        call.same(a, b)
+        call.usually_same(a, b)
+    elif a != b and not call.zeros.cases(sizes.product(shared)):
+        call.disputed()
 
 
 def _flatten(call: Call) -> list[Dims]:
@@ -86,8 +105,18 @@ def _tile(call: Call) -> list[Dims]:
 def _concat(call: Call) -> list[Dims]:
     parts = [call.dims(index) for index in range(len(call.inputs))]
     axis = normalize_axis_index(call.attrs["axis"], len(parts[0]))
-    met = enumerate(zip(*parts, strict=True))
-    return [tuple(reduce(sizes.add if place == axis else call.same, column) for place, column in met)]
+    dims = list(parts[0])
+    for before, part in enumerate(parts[1:], 1):
+        for place, (a, b) in enumerate(zip(dims, part, strict=True)):
+            if place == axis:
+                dims[place] = sizes.add(a, b)
+            elif a != b:
+                dims[place] = call.usually_same(a, b)
+                # onnxruntime does not look at the other sizes of an empty operand.
+                if not call.ordinary:
+                    full = any(not call.zeros.cases(sizes.product(x)) for x in parts[:before])
+                    dims[place] = a if full else call.if_empty(sizes.product(part), a, b)
+    return [tuple(dims)]
 
 
 def _split(call: Call) -> list[Dims]:

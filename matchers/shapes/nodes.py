@@ -18,8 +18,9 @@ from matchers.shapes.call import Call, Rules, Unknown
 from matchers.shapes.facts import UNKNOWN, Fact
 from matchers.shapes.items import with_items
 from matchers.shapes.moves import MOVES
+from matchers.shapes.windows import WINDOWS
 
-_OWN_RULES = MOVES | ARITHMETIC
+_OWN_RULES = MOVES | ARITHMETIC | WINDOWS
 # onnx would make a dimension for each element of their shape input, be there a billion.
 _SHAPE_READERS = ("Reshape", "Expand", "ConstantOfShape")
 # What a rule raises on a node that is invalid. Whether it can run is for a runtime to say.
@@ -31,8 +32,12 @@ def infer_node(
 ) -> Sequence[Fact]:
     """As many facts as are known, in the order of the outputs."""
     if (rule := rules.get((node.domain, node.op_type))) is not None:
-        with suppress(Unknown, *_INVALID):
+        try:
             return rule(call)
+        except Unknown:
+            pass
+        except _INVALID:
+            call.disputed()
     if node.domain == "":
         # An operator keeps its shapes in an opset newer than onnx knows, as it has in every one so far.
         version = min(version, onnx.defs.onnx_opset_version())
@@ -77,8 +82,10 @@ def _by_own_rule(call: Call) -> list[Fact] | None:
     except Unknown:
         return [Fact(dtype)] if call.op in _SHAPE_READERS else None
     except _INVALID:
+        call.disputed()
         return [Fact(dtype)]
-    return [Fact(dtype, facts.checked_dims(dims)) for dims in found]
+    types = [dtype, ir.DataType.INT64] if call.op == "MaxPool" else [dtype] * len(found)
+    return [Fact(kind, facts.checked_dims(dims)) for kind, dims in zip(types, found, strict=False)]
 
 
 def _by_schema(
@@ -92,6 +99,7 @@ def _by_schema(
         with suppress(ValueError):
             found = infer_outputs(node, attrs.values(), version, types, data)
             return [UNKNOWN if proto is None else facts.of_type_proto(proto, names) for proto in found]
+        call.disputed()
     if node.op_type == "Cast" and "to" in attrs:
         return [Fact(facts.dtype_numbered(attrs["to"].value), call.input(0).dims)]
     bound = {

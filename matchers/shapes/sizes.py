@@ -7,6 +7,7 @@ polynomial with no negative coefficient is not negative either.
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from hashlib import sha256
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -18,6 +19,8 @@ Dim: TypeAlias = Size | None
 
 # Past this many terms and factors an expression is forgotten, or a chain of Muls could double it each time.
 _LARGEST = 200
+# Past this many it becomes one symbol, as each layer's cache would add to the size of all after it.
+_LONG = 48
 _remembered = lru_cache(1 << 14)
 
 
@@ -34,6 +37,18 @@ def quotients_in(size: Dim) -> set[Any]:
     return set() if size is None or isinstance(size, int) else set(size.atoms(Quotient))
 
 
+def guards_in(size: Dim) -> set[Any]:
+    return set() if size is None or isinstance(size, int) else {each.args[0] for each in size.atoms(IfEmpty)}
+
+
+@_remembered
+def usual(size: Dim) -> Dim:
+    """The size in a run in which no tensor is empty."""
+    if size is None or isinstance(size, int) or not size.has(IfEmpty):
+        return size
+    return plain(sympy.expand_mul(size.replace(IfEmpty, lambda guard, rare, size: size)))
+
+
 def declared_names(size: Dim) -> set[str]:
     return {each.name.partition(":")[2] for each in symbols_of(size)}
 
@@ -44,8 +59,9 @@ def is_polynomial(size: Dim) -> bool:
 
 def spelled(size: Dim) -> int | str | None:
     """The size as a model can declare it: a number, the name that the inputs give it, or nothing."""
+    guarded, size = guards_in(size), usual(size)
     if size is None or isinstance(size, int):
-        return size
+        return None if guarded else size
     parts = size.args if isinstance(size, Broadcast) else [size]
     names = declared_names(size)
     return (names.pop() or None) if len(names) == 1 and all(part.is_Symbol for part in parts) else None
@@ -58,10 +74,14 @@ def plain(size: Any) -> Dim:
 
 @_remembered
 def _expanded(size: Any) -> Dim:
-    if next(islice(sympy.preorder_traversal(size), _LARGEST, None), None) is not None:
+    if _longer(size, _LARGEST):
         return None
     size = size.expand(deep=False) if size.is_Mul or size.is_Pow else size
     return int(size) if size.is_Integer else size
+
+
+def _longer(size: Any, most: int) -> bool:
+    return next(islice(sympy.preorder_traversal(size), most, None), None) is not None
 
 
 def add(a: Dim, b: Dim) -> Dim:
@@ -138,6 +158,29 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return None if a is None or b is None else plain(Broadcast(a, b))
 
 
+@_remembered
+def shortened(size: Dim) -> Dim:
+    """A long size as one symbol, if possible only for the runs in which a tensor is empty."""
+    if not isinstance(size, Broadcast | IfEmpty) or not _longer(size, _LONG):
+        return size
+    short = Merged(f"merged.{digest(size)}:{spelled(size) or ''}")
+    parts = size.args if isinstance(size, Broadcast) else ()
+    short.members = frozenset(parts).union(*(x.members for x in parts if isinstance(x, Merged)))
+    guards = [usual(guard) for guard in guards_in(size)]
+    if not guards or not all(isinstance(x, sympy.Expr) and not _longer(x, _LONG // 2) for x in guards):
+        return short
+    guard = sympy.Mul(*{x for each in guards for x in sympy.Mul.make_args(each) if x.free_symbols})
+    found = None if guard.has(sympy.Add) or (common := usual(size)) is None else IfEmpty(guard, short, common)
+    return short if found is None or _longer(found, _LONG) else plain(found)
+
+
+@_remembered
+def digest(size: Any) -> str:
+    """The same in every run, which a hash is not, and far quicker than the size's text."""
+    text = " ".join([size.func.__name__, *map(digest, size.args)]) if size.args else str(size)
+    return sha256(text.encode()).hexdigest()[:16]
+
+
 def substituted(size: Dim, values: Mapping[Any, Size]) -> Dim:
     """With the given symbols replaced."""
     if size is None or isinstance(size, int) or values.keys().isdisjoint(size.free_symbols):
@@ -177,6 +220,23 @@ class NotBelowZero(sympy.Function):  # type: ignore[misc]
         return sympy.S.Zero if never_negative(plain(-size)) else None
 
 
+class Merged(sympy.Symbol):  # type: ignore[misc]
+    """Stands for a long size. If that is a broadcast, it has the members."""
+
+    is_integer = is_nonnegative = True
+    members: frozenset[Any]
+
+
+class IfEmpty(sympy.Function):  # type: ignore[misc]
+    """`rare` where the guard is 0, and `usual` elsewhere."""
+
+    @classmethod
+    def eval(cls, guard: Any, rare: Any, usual: Any) -> Any:
+        if guard == 0:
+            return rare
+        return usual if rare == usual or at_most(1, plain(guard)) else None
+
+
 class Broadcast(sympy.Function):  # type: ignore[misc]
     """Its arguments are a sorted set, so that meeting the same size again changes nothing."""
 
@@ -184,6 +244,8 @@ class Broadcast(sympy.Function):  # type: ignore[misc]
     def eval(cls, *sizes: Any) -> Any:
         members = {part for size in sizes for part in (size.args if isinstance(size, cls) else [size])}
         members.discard(sympy.S.One)
+        merged = [x.members for x in members if isinstance(x, Merged)]
+        members = {x for x in members if not any(x in each for each in merged)}
         # A table that is cut to the tokens has their number, or the node fails.
         members -= {
             x

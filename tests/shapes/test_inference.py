@@ -144,8 +144,8 @@ def test_bodies_and_functions():
     )
     assert types["twice"] == (FLOAT, [4, 3])
     assert types["chosen"] == types["final"] == (FLOAT, [None, 3])
-    assert types["steps"] == (FLOAT, [None, 2, 3])
-    assert types["columns"] == (FLOAT, [None, 2])
+    assert types["steps"] == (FLOAT, None), "after no turn at all, the runtime makes up a shape"
+    assert types["columns"] == (FLOAT, [3, 2])
     assert types["y"] == (HALF, [2, 3])
 
 

@@ -1,5 +1,7 @@
 """Drops the value_info that the graph contradicts. onnxruntime trusts it, and fails or misbehaves."""
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from fuser.operators import infer_shapes
@@ -13,7 +15,7 @@ from matchers.shapes.sizes import spelled
 def drop_wrong_annotations(model: ir.Model) -> list[str]:
     """Returns the notes that say what was changed."""
     _check_defaults(model.graph)
-    known = infer_shapes(model).facts
+    known = _undeclared_facts(model)
     dropped: list[ir.Value] = []
     unconfirmed = 0
     corrected: list[ir.Value] = []
@@ -54,6 +56,17 @@ def drop_wrong_annotations(model: ir.Model) -> list[str]:
         names = ", ".join(repr(value.name) for value in corrected[:3]) + ", ..." * (len(corrected) > 3)
         notes.append(f"Corrected the declared type or shape of the graph's outputs: {names}.")
     return notes
+
+
+def _undeclared_facts(model: ir.Model) -> Mapping[ir.Value, Fact]:
+    """Without the declarations of unknown operators' outputs, which may be the wrong ones."""
+    held = [(value, value.type, value.shape) for value in infer_shapes(model).opaque]
+    for value, _, _ in held:
+        value.type, value.shape = None, None
+    known = infer_shapes(model).facts
+    for value, kind, shape in held:
+        value.type, value.shape = kind, shape
+    return known
 
 
 def _pins(declared: Fact, inferred: Fact) -> bool:

@@ -34,6 +34,8 @@ def number(size: Any, given: Given) -> int | None:
         return size
     if not size.args:
         return int(size) if size.is_Integer else given.get(size)
+    if isinstance(size, sizes.IfEmpty) and isinstance(size.args[1], sizes.Merged):
+        return number(size.args[2], given)  # The rare size is not written out, so it has no number.
     parts: list[Any] = [number(part, given) for part in size.args]
     if None in parts:
         return None
@@ -120,7 +122,7 @@ class _Equations:
     def __init__(self, equations: Iterable[Equation]) -> None:
         self._filed: defaultdict[Any, list[tuple[Equation, set[Any]]]] = defaultdict(list)
         for equation in equations:
-            if own := sizes.symbols_of(equation.left) | sizes.symbols_of(equation.right):
+            if equation.sure and (own := sizes.symbols_of(equation.left) | sizes.symbols_of(equation.right)):
                 self._filed[max(own, key=_name)].append((equation, own))
 
     def among(self, symbols: Collection[Any]) -> list[Equation]:

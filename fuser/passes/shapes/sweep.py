@@ -8,7 +8,7 @@ import onnx_ir as ir
 from fuser.graph.editing import Editor, remove_dead
 from fuser.operators import infer_shapes
 from fuser.passes.base import Pass
-from fuser.passes.shapes.doubts import doubtful_values
+from fuser.passes.shapes.branches import drop_failing_branches, sources_of
 from fuser.passes.shapes.folding import fixed_target, folded, nonzero_places, small_array, unchanged
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import RANDOM
@@ -42,7 +42,8 @@ class FoldShapes(Pass):
 class _Sweep:
     def __init__(self, model: ir.Model) -> None:
         self._model, self._editor, self._shapes = model, Editor(model), infer_shapes(model)
-        self._doubtful = doubtful_values(model.graph, self._shapes)
+        self._kept = sources_of(model, self._shapes.disputed)
+        """Folding these would tell a runtime the sizes at which it refuses a node, or gets it wrong."""
         self._constants: dict[Hashable, ir.Value] = {}
         self._stored: dict[ir.Value, bool] = {}
         """For each value that is computed from stored tensors alone, whether one of them may be a weight."""
@@ -50,8 +51,10 @@ class _Sweep:
         self._orphans: list[ir.Value] = []
 
     def run(self) -> bool:
+        if drop_failing_branches(self._editor, self._shapes):
+            return True
         for node, places in nonzero_places(self._model).items():
-            if not node.outputs[0].is_graph_output():
+            if not node.outputs[0].is_graph_output() and node not in self._kept:
                 self._replace(node, [self._constant(node.outputs[0], places)])
         self._visit(self._model.graph, ChainMap())
         remove_dead(self._replaced, self._orphans)
@@ -64,7 +67,7 @@ class _Sweep:
                     self._visit(body, seen.new_child())
             elif (
                 not self._holds_a_weight(node)
-                and self._doubtful.isdisjoint(node.outputs)
+                and node not in self._kept
                 and not node.domain
                 and node.op_type not in (*RANDOM, *_QUANTIZERS)
             ):
