@@ -82,3 +82,87 @@ def test_names_and_sizes_that_mislead_change_no_result(name):
         open_session(each, optimize=False).run(None, feed)[0] for each in (model, fuser.fuse(model).model)
     )
     np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def results_agree(model, feed):
+    """Also with optimization on, where the runtime folds by its own inference. Gives the fused model."""
+    fused = fuser.fuse(model).model
+    for optimize in (False, True):
+        expected, found = (run(each, feed, optimize=optimize)[0] for each in (model, fused))
+        np.testing.assert_array_equal(found, expected, strict=True)
+    return fused
+
+
+def ones(**shapes):
+    return {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize(
+    ("body", "feed"),
+    [
+        ("n = Shape<end=1>(z)  t = Concat<axis=0>(n, six)  r = Reshape(x, t)", ones(x=(2, 6), z=(0, 6))),
+        ("r = Concat<axis=0>(z, x)", ones(x=(2, 6), z=(0, 5))),
+        (
+            "n = Shape<end=1>(z)  t = Concat<axis=0>(n, open)  r = Reshape<allowzero=1>(z, t)",
+            ones(x=(2, 6), z=(0, 6)),
+        ),
+    ],
+)
+def test_an_empty_tensor_has_the_shape_that_the_runtime_gives_it(body, feed):
+    stored = "int64[1] six = {6}, int64[1] open = {-1}"
+    tail = "s = Shape(r)  k = Shape(z)  both = Concat<axis=0>(s, k)  y = Cast<to=1>(both)"
+    model = parsed(f"(float[a,6] x, float[n,m] z) => (float[] y) <{stored}> {{ {body}  {tail} }}")
+    try:
+        run(model, feed)
+    except Exception:
+        pytest.skip("an older onnxruntime refuses a -1 beside a 0")
+    results_agree(model, feed)
+
+
+@pytest.mark.parametrize(("condition", "stays"), [("squeezable", False), ("asked", True)])
+def test_a_branch_that_cannot_run_does_not_stop_the_model_from_loading(condition, stays):
+    stored = "int64[2] rest = {-1, 2}, int64[1] one = {1}"
+    model = parsed(f"""(float[b,8] x, bool asked) => (float[] y) <{stored}> {{
+        lead = Shape<end=1>(x)  to = Concat<axis=0>(lead, rest)  v = Reshape(x, to)
+        n = Shape<start=1, end=2>(v)  squeezable = Equal(n, one)
+        y = If({condition}) <then_branch = t() => (float[] o) {{ o = Squeeze(v, one) }},
+            else_branch = e() => (float[] o) <float k = {{2}}> {{ o = Mul(v, k) }}> }}""")
+    assert ("If" in operators(results_agree(model, ones(x=(3, 8)) | {"asked": np.array(False)}))) == stays
+
+
+def test_inputs_that_share_a_name_may_still_broadcast():
+    model = parsed("""(float[b,s] x, float[b,s] p) => (float[] y) <int64[1] open = {-1}> {
+        n = Shape<start=1>(x)  to = Concat<axis=0>(open, n)  r = Reshape(x, to)
+        a = Neg(r)  q = Neg(p)  h = Add(a, q)  u = Sin(h)  v = Cos(u)  w = Abs(v)  y = Mul(w, h) }""")
+    for feed in (ones(x=(2, 5), p=(1, 5)), ones(x=(1, 5), p=(2, 5))):
+        fused = results_agree(model, feed)
+    assert "Reshape" not in operators(fused)
+    assert fused.graph.input == model.graph.input
+
+
+def test_torch_s_rounded_division_of_a_size_folds():
+    model = parsed("""(float[n] x) => (int64[] y) <int64[1] one = {1}, int64[1] four = {4}> {
+        n = Shape(x)  sign = Sign(n)  positive = Equal(sign, one)  other = Not(positive)
+        rest = Mod(n, four)  uneven = Cast<to=9>(rest)  both = And(other, uneven)  less = Cast<to=7>(both)
+        whole = Div(n, four)  floor = Sub(whole, less)  y = Neg(floor) }""")
+    for length in (0, 3, 9):
+        assert set(operators(results_agree(model, ones(x=length)))) == {"Shape", "Div", "Neg"}
+
+
+@pytest.mark.parametrize(
+    ("body", "length"),
+    [
+        ("y = Resize(x, , scales)", 7),
+        ("y = MaxPool<kernel_shape=[2], strides=[3], pads=[1,1], ceil_mode=1>(x)", 4),
+        ("y = MaxPool<kernel_shape=[11], strides=[2]>(x)", 1),
+        (
+            """y = Loop(two, , x) <body = b(int64 i, bool c, float[1,1,10] v) => (bool d, float[] o) {
+                d = Identity(c)  o = Concat<axis=2>(v, x) }>""",
+            30,
+        ),
+    ],
+)
+def test_a_right_declared_shape_is_not_corrected(body, length):
+    stored = "float[3] scales = {1, 1, 0.7}, int64 two = {2}"
+    model = parsed(f"(float[1,1,10] x) => (float[1,1,{length}] y) <{stored}> {{ {body} }}")
+    assert fuser.fuse(model).model.graph.output == model.graph.output

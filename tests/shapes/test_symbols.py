@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from fuser import io
-from fuser.operators import ordinary_shapes
+from fuser.operators import infer_shapes, ordinary_shapes
 from matchers.shapes import sizes
 from tests.models.exports import FOLDER, MANIFEST
 from tests.runtime.builders import parsed
@@ -53,3 +53,24 @@ def test_every_float_of_an_export_has_a_rank_and_its_heads_are_counted(name):
 def test_the_full_set_of_exports(shared_models):
     for name in json.loads((shared_models / "layers" / "manifest.json").read_text()).keys() - MANIFEST.keys():
         assert_ranked(shared_models / "layers" / name)
+
+
+def test_sizes_do_not_grow_with_the_layers():
+    """Each layer's past may have a batch of its own, which broadcasts."""
+
+    def longest(layers):
+        pasts = "".join(f", float[b,p] past{i}" for i in range(layers))
+        body = "".join(
+            f"all{i} = Concat<axis=1>(past{i}, x{i})  m{i} = ReduceMax(all{i}, one)  x{i + 1} = Add(x{i}, m{i})\n"
+            for i in range(layers)
+        )
+        model = parsed(f"(float[b,s] x0 {pasts}) => (float[] x{layers}) <int64[1] one = {{1}}> {{ {body} }}")
+        loaded = io.load(model).model
+        shapes = infer_shapes(loaded)
+        assert (
+            sizes.usual(shapes.fact(loaded.graph.outputs[0]).dims[0])
+            == shapes.fact(loaded.graph.inputs[0]).dims[0]
+        )
+        return max(len(str(size)) for fact in shapes.facts.values() for size in fact.dims)
+
+    assert longest(60) < 1.2 * longest(6)
