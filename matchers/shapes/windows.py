@@ -101,8 +101,8 @@ def _resize(call: Call) -> list[Dims]:
 def _range(call: Call) -> list[Dims]:
     start, limit, step = ((call.items(index) or [None])[0] for index in range(3))
     if all(isinstance(item, float) for item in (start, limit, step)):
-        span = np.float32(limit) - np.float32(start)
-        counts = (limit - start) / step, float(span) / step, span / np.float32(step)
+        short = np.float32(limit) - np.float32(start)
+        counts = (limit - start) / step, float(short) / step, short / np.float32(step)
         return [(_agreed(call, (max(0, math.ceil(count)) for count in counts)),)]
     if not isinstance(step, int) or not step:
         return [(None,)]

@@ -61,7 +61,7 @@ def test_sizes_do_not_grow_with_the_layers():
     def longest(layers):
         pasts = "".join(f", float[b,p] past{i}" for i in range(layers))
         body = "".join(
-            f"all{i} = Concat<axis=1>(past{i}, x{i})  m{i} = ReduceMax(all{i}, one)  x{i + 1} = Add(x{i}, m{i})\n"
+            f"k{i} = Concat<axis=1>(past{i}, x{i})  m{i} = ReduceMax(k{i}, one)  x{i + 1} = Add(x{i}, m{i})\n"
             for i in range(layers)
         )
         model = parsed(f"(float[b,s] x0 {pasts}) => (float[] x{layers}) <int64[1] one = {{1}}> {{ {body} }}")

@@ -52,7 +52,8 @@ def drop_failing_branches(editor: Editor, shapes: Shapes) -> bool:
 def _named(graph: ir.Graph) -> Iterator[ir.Node | ir.Value]:
     yield from (*graph.inputs, *graph.initializers.values())
     for node in graph:
-        yield from (node, *node.outputs)
+        yield node
+        yield from node.outputs
 
 
 def _take(editor: Editor, node: ir.Node, taken: ir.Graph, other: ir.Graph) -> None:

@@ -41,13 +41,13 @@ def separate_namesakes(model: ir.Model) -> None:
 
     for value in values:
         dims, node, dtype = dims_of(value), value.producer(), shapes.fact(value).dtype
-        apart = [isinstance(name := sizes.spelled(x), str) and first[name] != x for x in dims]
+        apart = [isinstance(said := sizes.spelled(x), str) and first[said] != x for x in dims]
         if not any(apart) or value.is_graph_output() or not value.name or node is None or dtype is None:
             continue
         inner = [x for x in operands(node) if not x.is_graph_input() and not x.is_graph_output()]
         inherited = {size for x in inner for size in dims_of(x)}
         declared = list(value.shape) if value.shape and len(value.shape) == len(dims) else None
         if declared or any(new and size not in inherited for new, size in zip(apart, dims, strict=True)):
-            said = zip(apart, dims, declared or [None] * len(dims), strict=True)
+            axes = zip(apart, dims, declared or [ir.SymbolicDim(None)] * len(dims), strict=True)
             value.type = ir.TensorType(dtype)
-            value.shape = ir.Shape([own_name(size) if new else old for new, size, old in said])
+            value.shape = ir.Shape([own_name(size) if new else old for new, size, old in axes])
