@@ -122,8 +122,9 @@ def emit(layer: Layer) -> Results:
         elif bias is not None:
             bias = patch.op("Tile", bias, patch.ints([1, 1, group, 1]))
     bias = cropped(layer, settings, bias) if seen is None else bias
-    # A Concat passes over an empty past of any batch. This Reshape copies nothing.
-    batch = patch.op("Concat", patch.size(query, 0), patch.ints([0, 0, 0]), axis=0)
+    # A Concat passes over an empty past of any batch. This Reshape copies nothing. Its shape is no Concat,
+    # as onnxruntime would put -1 for the batch at load, which fails on an empty past.
+    batch = patch.op("Mul", patch.size(query, 0), patch.ints([1, 0, 0, 0]))
     past = [each and patch.op("Reshape", each, batch) for each in past]
     attrs = {"num_heads": kv_heads, "scale": settings.scale}
     inputs = [query, key, value, None, None, bias, *past]
