@@ -30,9 +30,9 @@ def is_needed(node: ir.Node) -> bool:
 
 
 def is_possible(node: ir.Node, profile: Profile) -> bool:
-    """On a GPU an If waits for the device. Under a guard, each row that sees no key would fall back."""
-    settings = Settings.of(node)
-    return profile.runtime == "onnxruntime" and not (settings.strict_keep and settings.guard)
+    """With a provider an If waits for the device. Under a guard, each row that sees no key would fall back."""
+    settings, on_a_device = Settings.of(node), profile.runtime.startswith("onnxruntime (")
+    return not on_a_device and not (settings.strict_keep and settings.guard)
 
 
 def with_fallback(layer: Layer, stock: Write) -> Results:

@@ -53,7 +53,10 @@ def present_fact(
         return Fact(past.dtype)
     batch, heads, length, size = (past.dims[axis] for axis in order)
     total = sizes.add(length, new[2]) if grows else None
-    dims = call.same(batch, new[0]), call.same(heads, new[1]), total, call.same(size, new[3])
+    # An empty past may have any other sizes, so the present has those of the new positions.
+    usual = [call.usually_same(*pair) for pair in ((batch, new[0]), (heads, new[1]), (size, new[3]))]
+    batch, heads, size = usual if call.ordinary or not grows else (new[0], new[1], new[3])
+    dims = batch, heads, total, size
     return Fact(past.dtype, tuple(dims[axis] for axis in order))
 
 
