@@ -30,8 +30,9 @@ def is_needed(node: ir.Node) -> bool:
 
 
 def is_possible(node: ir.Node, profile: Profile) -> bool:
-    """With a provider an If waits for the device. Under a guard, each row that sees no key would fall back."""
-    settings, on_a_device = Settings.of(node), profile.runtime.startswith("onnxruntime (")
+    """In a build for a GPU an If waits for the device. Under a guard, a row that sees no key falls back."""
+    settings = Settings.of(node)
+    on_a_device = profile.runtime.startswith("onnxruntime") and profile.runtime != "onnxruntime"
     return not on_a_device and not (settings.strict_keep and settings.guard)
 
 

@@ -88,12 +88,26 @@ class OpenSizes:
             pairs = zip(scene.dims(each) or (), scene.exact.fact(each).dims or (), strict=False)
             for place, (_, size) in filter(lambda pair: pair[1][0] == meaning, enumerate(pairs)):
                 alike.setdefault(size, (each, place))
-        trials = [given for given in self.of([*region.inputs, *region.values]) if 0 not in given.values()]
+        trials = self._filled(region)
         for group in (*([size] for size in alike), list(alike)):
             met = (max((number(size, given) or 0 for size in group), default=0) for given in trials)
             if all(length == number(exact[axis], given) for length, given in zip(met, trials, strict=True)):
                 return [alike[size] for size in group]
         return []
+
+    def may_differ(self, a: ir.Value, b: ir.Value, axes: int, region: Region) -> bool:
+        """Whether the first so many axes of two values in the region can have other lengths."""
+        first, second = ((self._scene.exact.fact(value).dims or ())[:axes] for value in (a, b))
+        pairs = list(zip(first, second, strict=False))
+        return len(pairs) < axes or any(
+            x != y and (number(x, given) != number(y, given) or number(x, given) is None)
+            for given in self._filled(region)
+            for x, y in pairs
+        )
+
+    def _filled(self, region: Region) -> list[Given]:
+        """The sizes at which no tensor is empty."""
+        return [given for given in self.of([*region.inputs, *region.values]) if 0 not in given.values()]
 
     def _possible(self, symbols: frozenset[Any]) -> list[Given]:
         meanings = {x: self._meanings.get(x, x) for x in sorted(symbols, key=_name)}

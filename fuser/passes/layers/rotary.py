@@ -35,9 +35,9 @@ class FuseRotaries(LayerPass):
         if (dims := tables[0][1]) != tables[1][1]:
             return None
         x = _with_tail(patch, found.x, before, lead, features)
-        exact = [(scene.exact.fact(value).dims or ())[:lead] for value in (found.x, y)]
+        broadcast = self._checker.open_sizes.may_differ(found.x, y, lead, found.region)
         turn = rotary.Turn(found.width, found.interleaved)
-        node = rotary.emit(patch, x, tables[0][0], tables[1][0], turn, broadcast=exact[0] != exact[1])
+        node = rotary.emit(patch, x, tables[0][0], tables[1][0], turn, broadcast=broadcast)
         self._fits_stock = (
             dims[-1] * 2 == found.width and head_axis((*before[:lead], *features), dims) is not None
         )
