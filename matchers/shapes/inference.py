@@ -27,7 +27,7 @@ from matchers.shapes.zeros import Zeros
 Inputs = Sequence[Fact | None]
 Attributes = Mapping[str, ir.Attr]
 
-_CACHE = "fuser.types"
+_CACHE, _NONZERO = "fuser.types", "fuser.nonzero"
 _SOLVING_ROUNDS = 3
 """Once some sizes are known to be equal, others come out simpler and give more equations."""
 _MOST_WALKS = 3
@@ -97,11 +97,17 @@ def _inferred(model: ir.Model, rules: Rules, given: Mapping[Any, Size], *, ordin
         cached = model.meta[_CACHE] = state, {}
     key = ordinary, *given.items()
     if key not in cached[1]:
-        zeros = Zeros()
+        # What the model once needed of its inputs still counts when the node that needed it is folded.
+        zeros, nonzero = Zeros(), set() if ordinary or given else model.meta.setdefault(_NONZERO, set())
         for _ in range(_MOST_WALKS):
             shared = _Shared(rules, given, zeros, ordinary=ordinary)
             walk = _Walk(model, model.opset_imports, {}, shared)
-            walk.graph(model.graph, [shared.declared(x) for x in model.graph.inputs])
+            inputs = {x: shared.declared(x) for x in model.graph.inputs}
+            axes = {(x, i): size for x, fact in inputs.items() for i, size in enumerate(fact.dims or ())}
+            for axis in nonzero & axes.keys():
+                zeros.forbid(axes[axis])
+            walk.graph(model.graph, list(inputs.values()))
+            nonzero.update(axis for axis, x in axes.items() if sizes.symbols_of(x) and not zeros.cases(x))
             if not zeros.learned_late():
                 break
         if len(cached[1]) > _SOLVING_ROUNDS + 1:

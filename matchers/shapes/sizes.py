@@ -20,7 +20,7 @@ Dim: TypeAlias = Size | None
 # Past this many terms and factors an expression is forgotten, or a chain of Muls could double it each time.
 _LARGEST = 200
 # Past this many it becomes one symbol, as each layer's cache would add to the size of all after it.
-_LONG = 48
+_LONG, _LONG_IF_EMPTY = 120, 48
 _remembered = lru_cache(1 << 14)
 
 
@@ -161,13 +161,17 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 @_remembered
 def shortened(size: Dim) -> Dim:
     """A long size as one symbol, if possible only for the runs in which a tensor is empty."""
-    if not isinstance(size, Broadcast | IfEmpty) or not _longer(size, _LONG):
+    if not isinstance(size, Broadcast | IfEmpty) or not _longer(
+        size, _LONG_IF_EMPTY if size.has(IfEmpty) else _LONG
+    ):
         return size
     short = Merged(f"merged.{digest(size)}:{spelled(size) or ''}")
     parts = size.args if isinstance(size, Broadcast) else ()
     short.members = frozenset(parts).union(*(x.members for x in parts if isinstance(x, Merged)))
     guards = [usual(guard) for guard in guards_in(size)]
-    if not guards or not all(isinstance(x, sympy.Expr) and not _longer(x, _LONG // 2) for x in guards):
+    if not guards or not all(
+        isinstance(x, sympy.Expr) and not _longer(x, _LONG_IF_EMPTY // 2) for x in guards
+    ):
         return short
     guard = sympy.Mul(*{x for each in guards for x in sympy.Mul.make_args(each) if x.free_symbols})
     found = None if guard.has(sympy.Add) or (common := usual(size)) is None else IfEmpty(guard, short, common)

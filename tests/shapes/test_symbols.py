@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import onnx
 import pytest
 
 from fuser import io
+from fuser.graph.editing import Editor
 from fuser.operators import infer_shapes, ordinary_shapes
 from matchers.shapes import sizes
 from tests.models.exports import FOLDER, MANIFEST
@@ -74,3 +76,17 @@ def test_sizes_do_not_grow_with_the_layers():
         return max(len(str(size)) for fact in shapes.facts.values() for size in fact.dims)
 
     assert longest(60) < 1.2 * longest(6)
+
+
+def test_a_size_stays_above_zero_once_the_node_that_needed_that_is_folded():
+    model = io.load(
+        parsed("""(float[b,p] past, float[b,8] x) => (float[] y) <int64[2] split = {-1, 4}> {
+            lead = Shape<end=1>(x)  to = Concat<axis=0>(lead, split)  heads = Reshape(x, to)
+            rows = Flatten(heads)  y = Concat<axis=1>(past, rows) }""")
+    ).model
+    infer_shapes(model)
+    next(node for node in model.graph if node.op_type == "Reshape").replace_input_with(
+        1, Editor(model).constant("fixed", np.array([0, 2, 4]))
+    )
+    shapes = infer_shapes(model)
+    assert shapes.fact(model.graph.outputs[0]).dims[0] == shapes.fact(model.graph.inputs[1]).dims[0]

@@ -11,6 +11,7 @@ from itertools import count
 import onnx_ir as ir
 
 from fuser.operators import infer_shapes
+from fuser.passes.shapes.branches import sources_of
 from matchers.graph.scopes import all_nodes
 from matchers.layers.scene import operands
 from matchers.shapes import facts, sizes
@@ -28,6 +29,7 @@ def separate_namesakes(model: ir.Model) -> None:
     for value in model.graph.inputs:
         for name, size in zip(facts.declared_names(value), shapes.fact(value).dims or (), strict=False):
             first.setdefault(name, size)
+    hidden = sources_of(model, shapes.disputed)  # A declaration would tell the runtime their ranks.
     numbers, names = count(1), dict[Dim, str]()
 
     def dims_of(value: ir.Value) -> list[Dim]:
@@ -39,7 +41,7 @@ def separate_namesakes(model: ir.Model) -> None:
                 names[size] = name
         return names[size]
 
-    for value in values:
+    for value in (value for value in values if value.producer() not in hidden):
         dims, node, dtype = dims_of(value), value.producer(), shapes.fact(value).dtype
         apart = [isinstance(said := sizes.spelled(x), str) and first[said] != x for x in dims]
         if not any(apart) or value.is_graph_output() or not value.name or node is None or dtype is None:
