@@ -100,15 +100,16 @@ def _reshaped(sizes: SizeWriter, value: ir.Value, have: _Axes, want: _Axes) -> i
 def reshaped(patch: Patch, value: ir.Value, target: Sequence[int | ir.Value]) -> ir.Value:
     """To sizes of which some are computed, and may be 0. The number 0 keeps the size of its axis."""
     writer = SizeWriter(patch, [])
-    if patch.opset >= _ALLOWZERO_SINCE and any(isinstance(size, ir.Value) for size in target):
+    if all(isinstance(size, int) for size in target):
+        return patch.op("Reshape", value, writer.shape(target))
+    if patch.opset >= _ALLOWZERO_SINCE:
         literal = (patch.size(value, axis) if size == 0 else size for axis, size in enumerate(target))
         return patch.op("Reshape", value, writer.shape(literal), allowzero=1)
-
-    def nonzero(size: ir.Value) -> ir.Value:
-        """A 0 would keep a size. A -1 comes out as 0, unless another axis is empty too."""
-        return patch.op("Where", patch.op("Equal", size, patch.ints([0])), patch.ints([-1]), size)
-
-    return patch.op("Reshape", value, writer.shape(x if isinstance(x, int) else nonzero(x) for x in target))
+    # A computed 0 would keep a size. A -1 comes out as 0, unless another axis is empty too. The Where comes
+    # last, as onnxruntime turns a computed item of a Concat into -1 whatever it is.
+    shape, zeros = writer.shape(target), patch.ints([-1 if isinstance(size, int) else 0 for size in target])
+    shape = patch.op("Where", patch.op("Equal", shape, zeros), patch.ints([-1]), shape)
+    return patch.op("Reshape", value, shape)
 
 
 def length_in(patch: Patch, value: ir.Value, view: View, atom: Atom) -> ir.Value | None:

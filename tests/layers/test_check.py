@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import fuser
@@ -13,7 +14,9 @@ from matchers.layers.curves import Curve
 from tests.fusion.checking import nodes
 from tests.layers import activations, attentions, norms, test_sizes
 from tests.layers.building import Graph
+from tests.layers.comparing import fused
 from tests.layers.composing import model_of, spelled
+from tests.models.exports import TARGETS, export
 
 
 def with_settings(**changed):
@@ -122,3 +125,31 @@ def test_a_replacement_may_be_finite_for_nan_but_not_the_reverse():
     finite, nan = np.array([1, 2], np.float32), np.array([1, np.nan], np.float32)
     assert agree(nan, finite) and agree(nan, nan)
     assert not agree(finite, nan) and not agree(finite, finite[None]) and not agree(finite, finite + 0.001)
+
+
+def test_sizes_that_meet_only_as_quotients_are_found():
+    g = Graph()
+    x = g.input("pixels", "rows", "columns").reshape(-1, 3, 8)
+    angles = g.input("angles", "patches", "pairs").reshape(-1, 1, 8)
+    g.output(x * angles.Cos() + (-x.cut(2, 4)).join(2, x.cut(2, 0, 4)) * angles.Sin())
+    assert [layer.status for layer in fuser.fuse(g.model(), target="fuser").report.layers] == ["fused"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", ["optimum_llama", "optimum_gpt2", "transformers_phi"])
+def test_no_layer_of_a_decoder_is_misread_with_the_options_for_decoding(name, target):
+    report = fuser.fuse(export(name), target=target, shared_cache=True, last_logits=True).report
+    assert report.layers and not [layer.reason for layer in report.layers if layer.status == "left"]
+
+
+def test_the_graph_is_sorted_once_for_all_caches_that_are_read(monkeypatch):
+    g, sorts, sort = Graph(), [], ir.Graph.sort
+    x = test_sizes.hidden(g)
+    for layer in range(4):
+        k, v = (test_sizes.cached(g, f"{name}{layer}", test_sizes.heads(x)) for name in "kv")
+        g.output(k.Neg())
+        x = test_sizes.together(test_sizes.scores(test_sizes.heads(x), k).Softmax() @ v)
+    g.output(x)
+    monkeypatch.setattr(ir.Graph, "sort", lambda graph: sorts.append(graph) or sort(graph))
+    assert len(fused(fuser.fuse(g.model(), target="fuser").report.layers, "attention")) == 4
+    assert 0 < len(sorts) < 4

@@ -255,10 +255,10 @@ def without_names(model):
     return nameless
 
 
-@pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.parametrize(("opset", "weights"), [(13, "float"), (17, "int4")])
 @pytest.mark.parametrize(("function", "counts"), LAYERS)
-def test_a_fused_layer_runs_wherever_the_original_does(function, counts, opset):
-    model = model_of(function, opset=opset, weights="int4")
+def test_a_fused_layer_runs_wherever_the_original_does(function, counts, opset, weights):
+    model = model_of(function, opset=opset, weights=weights)
     runs = list(runs_of(model))
     assert len(runs) > 4
     for target in targets():
@@ -267,7 +267,8 @@ def test_a_fused_layer_runs_wherever_the_original_does(function, counts, opset):
         if target == "fuser":
             assert {kind: len(fused(result.report.layers, kind)) for kind in counts} == counts
         for written in (result.model, fuser.unfuse(result.model).model):
-            session = open_session(written, False)
+            # Optimizing would let the products of unfused low-bit weights round their activations.
+            session = open_session(written, written is result.model or weights == "float")
             is_stock = "MultiHeadAttention" in {node.op_type for node in nodes(written)}
             for feed, wanted in runs:
                 if not TAKES_EMPTY_TENSORS and is_stock and not all(x.size for x in feed.values()):

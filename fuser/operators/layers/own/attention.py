@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
-from fuser.graph.sizes import SizeWriter
 from fuser.operators.layers.layer import FLOAT, Layer
 from fuser.operators.layers.own.attention_form import (
     In,
@@ -114,7 +113,9 @@ def expand(layer: Layer) -> Results:
         rows = patch.op(
             "Div" if heads == settings.heads else "Mul", patch.size(tensor, 2), patch.ints([settings.group])
         )
-        return patch.op("Reshape", tensor, SizeWriter(patch, []).shape([0, heads, rows, 0]))
+        # Nor a Concat, whose computed item onnxruntime would turn into -1.
+        shape = patch.op("Add", patch.op("Mul", rows, patch.ints([0, 0, 1, 0])), patch.ints([0, heads, 0, 0]))
+        return patch.op("Reshape", tensor, shape)
 
     scores = patch.op("MatMul", by(settings.kv_heads, query), patch.op("Transpose", key, perm=[0, 1, 3, 2]))
     scores = patch.op("Mul", scores, patch.scalar(settings.scale / (settings.softcap or 1)))
