@@ -41,7 +41,7 @@ def with_fallback(layer: Layer, stock: Write) -> Results:
 
     def usual(inner: Layer) -> Results:
         y, *presents = stock(inner)
-        if settings.strict_keep:
+        if settings.strict_keep and y is not None:
             # A hidden score that is Inf or NaN makes its whole row NaN.
             total = inner.patch.op("ReduceSum", inner.patch.retype(y, layer.dtype, FLOAT), keepdims=0)
             is_clean = inner.patch.op("Equal", total, total)
