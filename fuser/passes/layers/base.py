@@ -206,7 +206,8 @@ class LayerPass(Pass):
                 dims, patch = scene.dims(value), self._editor.at(reader)
                 if value is draft.region.outputs[0] or dims is None or reader.outputs[0].is_graph_output():
                     continue
-                inputs = (*draft.sources, *draft.region.inputs)
+                # An input that is an earlier answer is unknown to the scene.
+                inputs = (x for x in (*draft.sources, *draft.region.inputs) if x in scene.exact.facts)
                 earlier = [x for x in inputs if scene.position(x) < scene.dag.position(reader)]
                 sizes = SizeWriter(patch, [(x, scene.dims(x) or ()) for x in earlier if x in draft.sources])
                 self._patches.append(patch)
