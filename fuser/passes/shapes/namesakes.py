@@ -24,22 +24,15 @@ def separate_namesakes(model: ir.Model) -> None:
     if len(given) == len(set(given)):
         return
     shapes, values = infer_shapes(model), [y for node in all_nodes(model) for y in node.outputs]
-    taken = {*given, *(name for value in values for name in facts.declared_names(value))}
     first: dict[str | None, Dim] = {}
     for value in model.graph.inputs:
         for name, size in zip(facts.declared_names(value), shapes.fact(value).dims or (), strict=False):
             first.setdefault(name, size)
     hidden = sources_of(model, shapes.disputed)  # A declaration would tell the runtime their ranks.
-    numbers, names = count(1), dict[Dim, str]()
+    renamed: list[tuple[ir.Value, int, Dim]] = []
 
     def dims_of(value: ir.Value) -> list[Dim]:
         return list(map(sizes.usual, shapes.fact(value).dims or ()))
-
-    def own_name(size: Dim) -> str:
-        while size not in names:
-            if (name := f"{sizes.spelled(size)}_{next(numbers)}") not in taken:
-                names[size] = name
-        return names[size]
 
     for value in (value for value in values if value.producer() not in hidden):
         dims, node, dtype = dims_of(value), value.producer(), shapes.fact(value).dtype
@@ -50,6 +43,16 @@ def separate_namesakes(model: ir.Model) -> None:
         inherited = {size for x in inner for size in dims_of(x)}
         declared = list(value.shape) if value.shape and len(value.shape) == len(dims) else None
         if declared or any(new and size not in inherited for new, size in zip(apart, dims, strict=True)):
-            axes = zip(apart, dims, declared or [ir.SymbolicDim(None)] * len(dims), strict=True)
+            axes = zip(apart, declared or [ir.SymbolicDim(None)] * len(dims), strict=True)
             value.type = ir.TensorType(dtype)
-            value.shape = ir.Shape([own_name(size) if new else old for new, size, old in axes])
+            value.shape = ir.Shape([None if new else old for new, old in axes])
+            renamed += [(value, axis, size) for axis, size in enumerate(dims) if apart[axis]]
+    # The names that an earlier run gave are free again by now, so each size gets the same one.
+    taken = {*given, *(name for value in values for name in facts.declared_names(value))}
+    numbers, names = count(1), dict[Dim, str]()
+    for value, axis, size in renamed:
+        while size not in names:
+            if (name := f"{sizes.spelled(size)}_{next(numbers)}") not in taken:
+                names[size] = name
+        assert value.shape is not None
+        value.shape[axis] = names[size]
