@@ -10,6 +10,7 @@ from onnx import helper
 from packaging.version import Version
 
 import fuser
+from fuser.operators.layers.stock.multi_head_attention import EMPTY_SINCE
 from tests.fusion.checking import nodes, open_session
 from tests.layers import norms
 from tests.layers.building import Graph
@@ -17,8 +18,7 @@ from tests.layers.comparing import assert_close, fused, targets
 
 USUAL = {"batch": 3, "tokens": 4, "past": 2, "total": 6, "frames": 5, "heads": 2}
 LAYERS = []
-# Earlier, MultiHeadAttention ends the process on an empty batch, and gives NaN where there are no keys.
-TAKES_EMPTY_TENSORS = Version(ort.__version__) >= Version("1.32")
+TAKES_EMPTY_TENSORS = Version(ort.__version__) >= Version(EMPTY_SINCE)
 
 
 def layer(**counts):

@@ -115,7 +115,7 @@ COVERED = {
         "Attention",
         {**WEIGHTS, "m": None, "past": noise(2, 2, 4, 5, 8)},
         "y,present",
-        stored="w b",
+        stored="b",
         num_heads=4,
         unidirectional=1,
     ),
@@ -175,18 +175,31 @@ def test_a_row_that_the_bias_of_a_grouped_attention_hides_gives_zeros(hidden):
         np.testing.assert_allclose(found[:, 1:], expected[:, 1:], atol=1e-5)
 
 
+@pytest.mark.parametrize("target", ["onnxruntime", "fuser"])
+def test_a_mask_of_open_length_may_have_one_column(target):
+    model, feeds = single("Attention", {**WEIGHTS, "m": PADDING}, stored="w b", num_heads=4)
+    model.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "columns"
+    written = fuser.fuse(model, target=target).model
+    assert "Attention" not in operators(written)
+    for each in (feeds, feeds | {"m": PADDING[:, :1]}):
+        assert_close(run(written, each, optimize=True), run(model, each))
+
+
 def test_the_weights_inside_onnxruntimes_attention_are_brought_out():
     found = operators(fuser.fuse(COVERED["projecting"][0]).model)
     assert (found["Attention"], found["MatMul"]) == (0, 1)
 
 
-def test_a_decoders_attention_is_taken_apart_only_for_low_bit_weights():
+@pytest.mark.parametrize(
+    ("target", "product"), [("onnxruntime", "MatMulNBits"), ("fuser", "TiledMatMulNBits")]
+)
+def test_a_decoders_attention_is_taken_apart_only_for_low_bit_weights(target, product):
     inputs = {"x": noise(1, 3, 128), "w": noise(128, 384), "b": noise(384), "m": None}
     inputs["past"] = noise(2, 1, 4, 5, 32)
     model, _ = single("Attention", inputs, "y,present", stored="w b", num_heads=4, unidirectional=1)
-    assert operators(fuser.fuse(model).model) == {"Attention": 1}
-    found = operators(fuser.fuse(model, quantize="int8", accuracy="int8").model)
-    assert (found["Attention"], found["MatMulNBits"]) == (0, 1)
+    assert operators(fuser.fuse(model, target=target).model) == {"Attention": 1}
+    found = operators(fuser.fuse(model, target=target, quantize="int8", accuracy="int8").model)
+    assert (found["Attention"], found[product]) == (0, 1)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ def operators_for(
         support = profile.operator(operator.name, type_name(dtype))
         if not can_be_written or support is None or support.cost > 1 or not operator.takes(node, dtype):
             continue
-        if operator.emit is not None and fallback.is_needed(node) and not fallback.is_possible(node, profile):
+        falls_back = operator.emit is not None and fallback.is_needed(node, profile)
+        if falls_back and not fallback.is_possible(node, profile):
             continue
         if profile.allows(LayerForm(operator.name, type_name(dtype), traits)):
             costs[operator] = support.cost

@@ -37,8 +37,8 @@ class LowerLayers(Pass):
         assert isinstance(own, LayerOperator)
         for operator in operators_for(node, dtype, profile, layer.patch.opset, traits_of(node, layer.shapes)):
             try:
-                if operator.emit is not None and fallback.is_needed(node):
-                    results: Results | None = fallback.with_fallback(layer, operator.emit)
+                if operator.emit is not None and fallback.is_needed(node, profile):
+                    results: Results | None = fallback.with_fallback(layer, operator.emit, profile)
                 else:
                     results = None if operator.emit is None else operator.emit(layer)
             except Unreadable as error:

@@ -16,6 +16,7 @@ from fuser.operators.operator import LayerOperator, Results
 from fuser.passes.base import Pass
 from fuser.passes.findings import LayerOutcome
 from fuser.passes.layers.base import OLDEST_OPSET
+from fuser.passes.layers.fallback import take_fallbacks
 from fuser.passes.layers.node_checking import NodeChecker
 from fuser.results.report import LayerReport, Reason
 from fuser.targets import STANDARD_ATTENTION, LayerForm
@@ -31,9 +32,11 @@ class OpenLayers(Pass):
     name = "open"
 
     def run(self, model: ir.Model) -> bool:
+        reopens = self.job.profile.tiled and "attention" not in self.job.skip
+        changed = reopens and take_fallbacks(model)
         nodes, findings = [node for node in all_nodes(model) if is_layer(node)], self.job.findings
         if not nodes:
-            return False
+            return changed
         editor, shapes, checker = Editor(model), ordinary_shapes(model), NodeChecker()
         layers = {node: Layer(node, editor.at(node), shapes) for node in nodes}
         written: list[tuple[Layer, Results | None]] = []
@@ -50,7 +53,7 @@ class OpenLayers(Pass):
                 written.append((layer, results))
             findings.opened(node, node if results is None else _ours_in(layer), operator.kind)
             findings.layers[node] = LayerOutcome(report, was)
-        changed = rewrite(editor, written)
+        changed |= rewrite(editor, written)
         drop_unused_imports(model, [DOMAIN])
         return changed
 
@@ -90,6 +93,14 @@ class OpenLayers(Pass):
 
     def _gains(self, layer: Layer, operator: LayerOperator) -> bool:
         profile, dtype = self.job.profile, type_name(layer.dtype)
+        if operator is projecting_attention.OPERATOR:
+            # Taken apart, it gains two copies of its cache, and on a stock target a causal one gains a mask.
+            # Only low-bit weights repay those.
+            loses = layer.optional(4) is not None or (
+                layer.setting("unidirectional", 0) and not profile.tiled
+            )
+            if loses and not self.job.quantize and constant_tensor(layer.input(1)) is not None:
+                return False
         if profile.tiled:
             return any(profile.operator(name, dtype) for name in _ours(operator))
         if self.job.shared_cache and operator is standard_attention.OPERATOR and layer.optional(4):
@@ -99,9 +110,7 @@ class OpenLayers(Pass):
         if profile.operator(STANDARD_ATTENTION, dtype) is None:
             return False
         if operator is projecting_attention.OPERATOR:
-            # Taken apart, a decoder's gains a mask and two copies of its cache, which low-bit weights repay.
-            is_decoder = layer.optional(4) is not None or layer.setting("unidirectional", 0)
-            return not is_decoder or bool(self.job.quantize) or constant_tensor(layer.input(1)) is None
+            return True
         return operator is standard_attention.OPERATOR and _repeats_keys(layer)
 
 

@@ -21,6 +21,9 @@ from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
 
+EMPTY_SINCE = "1.30"
+"""Up to 1.28 at least, it ends the process on an empty batch or no queries, and gives NaN for no keys."""
+
 
 def infer(call: Call) -> list[Fact]:
     heads = call.attrs["num_heads"]

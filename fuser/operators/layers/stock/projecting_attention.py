@@ -37,7 +37,8 @@ def expand(layer: Layer) -> Results:
     seen = unpadded(layer, 3, keys)
     if seen is not None and len(layer.dims(3)) == 2:
         # onnxruntime passes over a mask of one column.
-        seen = patch.op("Or", seen, patch.op("Equal", patch.size(seen, 3), patch.ints([1])))
+        is_ignored = patch.op("Equal", patch.size(seen, 3), patch.ints([1]))
+        seen = patch.op("Or", seen, patch.op("Expand", is_ignored, keys))
     lowest = 0.0 if seen is None else mask_value(layer)
     # It masks in float32, where a mask value that is beyond float16 still leaves a row finite.
     dtype = FLOAT if lowest < float(layer.dtype.min) else layer.dtype

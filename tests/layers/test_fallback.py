@@ -1,0 +1,66 @@
+"""The If that leaves rare runs of a stock attention to standard operators."""
+
+import pytest
+
+import fuser
+from tests.fusion.checking import nodes, open_session, operators
+from tests.layers import test_sizes
+from tests.layers.comparing import assert_close, targets
+from tests.layers.test_sizes import cached, heads, model_of, repeated, runs_of, scores
+from tests.models.exports import assert_same, export
+
+
+def selecting_decoder(g):
+    x, keep = test_sizes.hidden(g), g.input("keep", 1, 1, "tokens", "total", dtype="bool")
+    k, v = (repeated(cached(g, name, heads(x))) for name in ("past_key", "past_value"))
+    y = (keep.where(scores(heads(x, 4), k), -1e9).Softmax() @ v).permute(0, 2, 1, 3)
+    return y.reshape(x.size(0), x.size(1), 32)
+
+
+LAYERS = [
+    test_sizes.encoder,
+    test_sizes.keys_of_an_encoder_handed_in,
+    test_sizes.one_source_for_several_beams,
+    test_sizes.decoder,
+    test_sizes.decoder_that_forces_its_batch,
+    selecting_decoder,
+]
+
+
+def assert_runs_alike(original, written):
+    session = open_session(written, optimize=True)
+    for feed, wanted in runs_of(original):
+        assert_close([session.run(None, feed)], [wanted], [x.shape for x in feed.values()], 0)
+
+
+@pytest.mark.parametrize("function", LAYERS)
+def test_a_release_whose_attention_fails_on_empty_tensors_gets_none(function):
+    model = model_of(function)
+    written = fuser.fuse(test_sizes.without_names(model), runtime_version="1.24").model
+    assert operators(written)["MultiHeadAttention"] == 1
+    assert "MultiHeadAttention" not in {node.op_type for node in written.graph.node}
+    assert_runs_alike(model, written)
+
+
+def test_a_later_release_needs_no_if():
+    model = model_of(test_sizes.decoder_that_forces_its_batch)
+    assert "If" not in operators(fuser.fuse(model, runtime_version="1.30").model)
+
+
+@pytest.mark.parametrize("release", [None, "1.24"])
+@pytest.mark.parametrize("function", LAYERS)
+def test_the_if_goes_when_a_result_is_fused_for_our_operators(function, release):
+    model = model_of(function)
+    stock = fuser.fuse(test_sizes.without_names(model), runtime_version=release).model
+    written = fuser.fuse(stock, target=targets()[0]).model
+    found = operators(written)
+    assert (found["TiledAttention"], found["If"], found["Softmax"]) == (1, 0, 0)
+    assert_runs_alike(model, written)
+
+
+def test_the_cache_of_a_result_with_an_if_can_still_be_shared():
+    stock = fuser.fuse(export("optimum_gpt2")).model
+    assert operators(stock)["If"] == 2
+    written = fuser.fuse(stock, target=targets()[0], shared_cache=True).model
+    assert [len(node.input) for node in nodes(written) if node.op_type == "TiledAttention"] == [12, 12]
+    assert_same(export("optimum_gpt2"), written)
