@@ -12,6 +12,7 @@ from fuser.formats import DOMAIN
 from fuser.kernels import library
 from fuser.operators import dag_of, infer_shapes, operator_of
 from fuser.operators.checks import type_name
+from fuser.operators.layers.stock import group_query_attention
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.passes.accounting.integers import integer_reports
 from fuser.passes.accounting.ledger import ledger, matrices, storage
@@ -22,7 +23,7 @@ from fuser.passes.findings import Findings, LayerOutcome, WeightOutcome
 from fuser.passes.weights.costs import is_timed
 from fuser.results.report import LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import every_graph, stored_bytes
-from fuser.targets.versions import version_key
+from fuser.targets.versions import newest, version_key
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.graph.naming import name_of
@@ -38,7 +39,7 @@ def first_report(model: ir.Model, job: Job) -> Report:
 
 def last_report(first: Report, model: ir.Model, job: Job) -> Report:
     findings, runtime, dag = job.findings, job.profile.runtime, dag_of(model)
-    needed = max(findings.versions, key=version_key, default=None)
+    needed = newest([*findings.versions, *map(group_query_attention.release_needed, all_nodes(model))])
     integers = integer_reports(dag, on_x86=is_timed(job.profile))
     entries = ledger(model, infer_shapes(model).types, findings, integers)
     work = workload(dag, findings, integers, entries)

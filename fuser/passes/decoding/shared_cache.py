@@ -153,7 +153,6 @@ class ShareCache(Pass):
             if is_newer(since, profile.release):
                 refuse(f"{reason}, and onnxruntime hides those before {since}; --target fuser does not")
             node.meta[group_query_attention.BIDIRECTIONAL] = True
-            self.job.findings.versions.append(since)
 
     def _share(self, scene: Scene, nodes: Sequence[ir.Node], lengths: Sequence[tuple[ir.Value, int]]) -> None:
         """`lengths` has the axes of the inputs that are as long as all keys, and as the new ones."""

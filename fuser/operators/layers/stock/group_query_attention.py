@@ -35,6 +35,11 @@ BIDIRECTIONAL, BIDIRECTIONAL_SINCE = "fuser.bidirectional", "1.30"
 """In the `meta` of one of our nodes that may be written with `causal=0`, and the first release to take it."""
 
 
+def release_needed(node: ir.Node) -> str | None:
+    """Earlier ones refuse the attribute, whatever its value."""
+    return BIDIRECTIONAL_SINCE if OPERATOR.describes(node) and "causal" in node.attributes else None
+
+
 def infer(call: Call) -> list[Fact]:
     (batch, tokens, width), heads, kv_heads = call.dims(), call.attrs["num_heads"], call.attrs["kv_num_heads"]
     size = sizes.quotient(width, heads if call.has(1) else heads + 2 * kv_heads)
