@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import inf
 from typing import Any
 
@@ -41,16 +42,27 @@ class Mask:
 
 
 def causal(shapes: Shapes, padding: ir.Value, masks: Sequence[Mask]) -> list[bool]:
-    """For each, whether it hides all later keys from every query that is no padding."""
+    """For each, whether it hides all later keys from every query. Padding that no token sees is exempt."""
     proved = [True] * len(masks)
     own, key = _START + _QUERY, _START + _QUERY + 1 + _GAP
-    for entry in (0, 1):
-        entries = {own: (1, _COUNTED + 1), key: (entry, _COUNTED + 1 + _COUNTED_IN_GAP + entry)}
+    for first, entry in product([1] if _hide_padding(shapes, padding, masks) else [0, 1], (0, 1)):
+        entries = {own: (first, _COUNTED + first), key: (entry, _COUNTED + first + _COUNTED_IN_GAP + entry)}
         query = _Query(shapes, padding, masks, _START, _QUERY, 1 + _GAP, entries)
         for number, mask in enumerate(masks):
             if proved[number] and mask.queries[1] != 1:
                 proved[number] = _hides(query.score(mask, key), query.score(mask, own))
     return proved
+
+
+def _hide_padding(shapes: Shapes, padding: ir.Value, masks: Sequence[Mask]) -> bool:
+    """Whether all hide earlier padding from a token, be it in the past or among the new ones."""
+    own = _START + _QUERY + 1 + _GAP
+    for past, key in ((_START + 1 + _GAP, _START), (_START, _START + _QUERY)):
+        entries = {key: (0, _COUNTED), own: (1, _COUNTED + _COUNTED_IN_GAP + 1)}
+        query = _Query(shapes, padding, masks, past, own - past, 0, entries)
+        if not all(_hides(query.score(mask, key), query.score(mask, own)) for mask in masks):
+            return False
+    return True
 
 
 def blind_to_distance(shapes: Shapes, padding: ir.Value, masks: Sequence[Mask]) -> list[bool]:

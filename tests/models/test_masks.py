@@ -27,6 +27,10 @@ CAUSAL = {
     "counted": f"""count = CumSum(attention_mask, one)  own = Slice(count, past, total, second)
         q = Unsqueeze(own, by_query)  k = Unsqueeze(count, by_key)  seen = GreaterOrEqual(q, k)  {ADDED}""",
     "narrowed by the tokens": f"t = Not(block)  s = Or(t, same)  seen = And(c, s)  {ADDED}",
+    "with no padding": "bias = Where(c, none, low)",
+    "padding sees all": """own = Slice(attention_mask, past, total, second)  q = Unsqueeze(own, by_query)
+        blind = Equal(q, zero)  usual = And(c, real)  keep = Or(usual, blind)
+        bias = Where(keep, none, low)""",
     "in floats": """a = Cast<to=1>(c)  b = Cast<to=1>(entries)  both = Mul(a, b)
         unit = Cast<to=1>(one)  hidden = Sub(unit, both)  bias = Mul(hidden, low)""",
 }
@@ -41,6 +45,9 @@ OPEN = {
     "in a long run": f"long = Greater(total, twenty)  seen = Or(c, long)  {ADDED}",
     "marked in the mask": f"m = Greater(entries, one)  seen = Or(c, m)  {ADDED}",
     "later padding": "keep = Equal(c, real)  bias = Where(keep, none, low)",
+    "a prefix marked by zeros": """own = Slice(attention_mask, past, total, second)
+        q = Unsqueeze(own, by_query)  sum = Add(q, entries)  prefix = Equal(sum, zero)
+        seen = Or(c, prefix)  bias = Where(seen, none, low)""",
     "all hidden alike": "far = Greater(key, twenty)  s = And(c, far)  bias = Where(s, none, low)",
     "places that wrap": f"""ten = Mul(twenty, twenty)  k = Mul(key, ten)  q = Mul(query, ten)
         a = Cast<to=3>(k)
@@ -108,6 +115,7 @@ def test_any_other_mask_keeps_its_results_or_is_refused(name):
         fuser.fuse(model, shared_cache=True, runtime_version="1.29")
     result = fuser.fuse(model, shared_cache=True)
     assert not is_causal(result.model) and result.report.runtime_version == "onnxruntime 1.30"
+    assert fuser.fuse(result.model).report.runtime_version == "onnxruntime 1.30"
     if HAS_BOTH_WAYS:
         assert_same_for_tokens(model, result.model)
 
