@@ -73,17 +73,18 @@ def with_fallback(layer: Layer, stock: Write, profile: Profile) -> Results:
 def take_fallbacks(model: ir.Model) -> bool:
     """Each such If gives way to its standard operators, which hold for every run and can be matched anew."""
     found = [
-        (node, *(node.attributes[name].as_graph() for name in ("else_branch", "then_branch")))
+        node
         for node in all_nodes(model)
         if op_of(node) == "If" and node.attributes["else_branch"].as_graph().name == FALLBACK
     ]
     if not found:
         return False
     editor = Editor(model)
-    for node, standard, usual in found:
+    for node in found:
         # One that lay in the usual branch of another has gone with that.
         if node.inputs[0] is None:
             continue
+        standard, usual = (node.attributes[name].as_graph() for name in ("else_branch", "then_branch"))
         patch, presents = editor.at(node), _presents_outside(standard, usual)
         take_branch(editor, node, standard, usual)
         for old, new in presents:
