@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -23,6 +24,7 @@ from fuser.runtime.limits import LimitError, Limits
 
 _POLL_SECONDS = 0.05
 _MOST_IDLE_BYTES = 400e6
+_READY = b"onnx-fuser is ready\n"
 
 
 class Crash(FuserError):
@@ -35,13 +37,16 @@ class Child:
         # Its imports come first, so that they count towards no limit.
         code = f"import fuser.runtime.engine, {__name__}; {__name__}.serve({os.getpid()})"
         # The child finds modules where this process does, and not in the current folder (-P).
+        paths = (path or "." for path in sys.path if isinstance(path, str))
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", code],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
+        # Python may print as it starts, for a debugger or a sitecustomize.
+        any(line.endswith(_READY) for line in self._process.stdout or ())
         # In a virtual environment on Windows, the process that was started is only a launcher.
         self._python = psutil.Process(self.call("pid"))
 
@@ -119,7 +124,8 @@ _idle: dict[tuple[object, ...], Child] = {}
 def borrowed(limits: Limits) -> Iterator[Child]:
     """A child that is kept for the next model, as starting one takes longer than checking a small model."""
     settings = sorted(item for item in os.environ.items() if item[0].startswith("ONNX_FUSER_"))
-    key = os.getpid(), os.getcwd(), *settings  # noqa: PTH109
+    folder = Path().stat()  # not its name, which a new folder may have taken
+    key = os.getpid(), folder.st_dev, folder.st_ino, *settings
     child = _idle.pop(key, None)
     if child and not child.is_alive:
         child.close()
@@ -148,9 +154,12 @@ def _close_idle() -> None:
 def serve(parent: int) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
+    # On Windows, Ctrl-C reaches this process too, and its end is what wakes the parent.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with, args=[psutil.Process(parent)], daemon=True).start()
     held: object = None
     with suppress(EOFError, BrokenPipeError):
+        os.write(replies.fileno(), _READY)
         while True:
             method, arguments = pickle.load(sys.stdin.buffer)
             error, result = None, None
@@ -169,6 +178,8 @@ def serve(parent: int) -> None:
 
 def _end_with(parent: psutil.Process) -> None:
     """A model that never returns would outlive a parent that is killed."""
-    while parent.is_running():
-        time.sleep(1)
+    # A parent stays a zombie while its own parent waits for the end of the stderr that we share.
+    with suppress(psutil.NoSuchProcess):
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
     os._exit(1)

@@ -1,5 +1,6 @@
 """A model that crashes onnxruntime, never ends or takes all memory is an error, and costs nothing else."""
 
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -120,3 +121,43 @@ def test_a_script_needs_no_main_guard_and_leaves_no_process(tmp_path):
     command = [sys.executable, script, saved(mlp(), tmp_path / "a.onnx")]
     passed, pid = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert passed == "True" and not psutil.pid_exists(int(pid))
+
+
+def test_a_folder_that_is_made_anew_is_the_current_one(tmp_path, monkeypatch):
+    folder = tmp_path / "work"
+    for _ in range(2):
+        folder.mkdir()
+        monkeypatch.chdir(folder)
+        saved(mlp(), folder / "a.onnx")
+        assert fuser.verify("a.onnx", "a.onnx").passed
+        monkeypatch.chdir(tmp_path)
+        if sys.platform == "win32":  # it removes no folder that a process is in
+            isolation._close_idle()
+        shutil.rmtree(folder)
+
+
+def test_python_may_print_as_it_starts_and_have_a_path_object_to_search(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Hello', end='', flush=True)")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path, tmp_path])
+    isolation._close_idle()
+    assert fuser.verify(mlp(), mlp("stock")).passed
+
+
+def test_the_limits_leave_room_for_an_input_of_a_fixed_size():
+    model = parsed("(float[1, 3, 1080, 1920] x) => (float[1, 3, ?, ?] y) { y = Neg(x) }")
+    assert Feeder(Subject(model, "model", None)).limits == Limits.for_job(4 * 3 * 1080 * 1920)
+
+
+def test_an_endless_model_ends_with_a_parent_that_is_killed(tmp_path):
+    script = (
+        "import sys, fuser.runtime.engine as engine, fuser.runtime.isolation as isolation, numpy\n"
+        "child = isolation.Child(); child.hold(engine.Engine, sys.argv[1], engine.Settings())\n"
+        "print(flush=True); child.call('run', {'x': numpy.ones(1, 'f')})"
+    )
+    command = [sys.executable, "-c", script, saved(parsed(ENDLESS), tmp_path / "a.onnx")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        with pytest.raises(subprocess.TimeoutExpired):
+            parent.wait(0.5)
+        parent.kill()
+        assert parent.communicate(timeout=60) == (b"", b"")  # the pipes end when the child does

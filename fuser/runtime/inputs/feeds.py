@@ -21,6 +21,8 @@ from fuser.runtime.subjects import Subject
 _PLAIN = Variation()
 _TEXT_ROLES = (Role.TOKENS, Role.EMBEDDED, Role.POSITIONS, Role.MASK)
 _TOKEN_BYTES = 250_000  # a token's part in the size of a job, for its activations and logits
+# An image of 1,920 x 1,080 takes 25 MB. A tiny file cannot lift its own limit by declaring more.
+_MOST_FIXED_BYTES = 32e6
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,9 @@ class Feeder:
         asked = {spec.name: _bytes(spec, self.given.shapes.get(spec.name, (0,))) for spec in self.specs}
         texts = (self.given.shapes.get(x.name, (0,))[:2] for x in self.specs if x.role in _TEXT_ROLES)
         tokens = depth + max(map(math.prod, texts), default=0)
-        self.limits = Limits.for_job(subject.size + sum(asked.values()) + _TOKEN_BYTES * tokens)
+        fixed = sum(_bytes(x, _fixed_shape(x)) for x in self.specs if x.name not in self.given.shapes)
+        fixed = fixed if fixed <= _MOST_FIXED_BYTES else 0
+        self.limits = Limits.for_job(subject.size + sum(asked.values()) + fixed + _TOKEN_BYTES * tokens)
         made_up = [spec for spec in self.specs if not spec.optional and spec.name not in self.given.arrays]
         self.switches = [spec.name for spec in made_up if spec.role is Role.SWITCH]
         self.can_pad = any(spec.role in PADDED_ROLES or spec.pad is not None for spec in made_up)
@@ -97,6 +101,11 @@ class Feeder:
 
 def _bytes(spec: InputSpec, shape: Shape) -> int:
     return math.prod(shape) * spec.dtype.numpy().itemsize if spec.dtype else 0
+
+
+def _fixed_shape(spec: InputSpec) -> Shape:
+    """With 1 for each size that is open."""
+    return tuple(dim if isinstance(dim, int) else 1 for dim in spec.dims or ())
 
 
 def _resized(sample: NDArray[Any], shape: Shape) -> NDArray[Any]:
