@@ -174,7 +174,7 @@ def test_strings_are_never_unpickled_nor_made_of_numbers(tmp_path):
     model = with_inputs("string[n] x")
     np.savez(tmp_path / "inputs.npz", x=np.array(["a"], object))
     for inputs, message in [
-        (tmp_path / "inputs.npz", "plain arrays"),
+        (tmp_path / "inputs.npz", "plain arrays: .* save strings as"),
         ({"x": [1]}, "is string, which cannot hold"),
         ({"x": [b"\xff"]}, "UTF-8"),
         ({"x": np.array([None])}, "takes strings"),

@@ -77,6 +77,8 @@ def read_arrays(given: Inputs) -> Arrays:
         raise FuserError(f"cannot read {os.fspath(given)}: {error.strerror or error}") from None
     except Exception as error:  # each decompressor, and the parser of an array's header, has its own errors
         cause = " ".join(str(error).split()) or type(error).__name__
+        if "allow_pickle" in cause:
+            cause = "loading an array of objects could run code; save strings as numpy.array(texts, str)"
         raise FuserError(f"{os.fspath(given)} is not an .npz file of plain arrays: {cause}") from None
 
 
