@@ -48,7 +48,8 @@ def test_assets_are_copied_and_all_that_is_not_is_listed(tmp_path, form):
     assets = ["voices/af.pt", "speakers.safetensors", "scaler.h5", "vad.ort", "model_stats.pt", "lm.gguf"]
     weights = [f"model-{shard:05}-of-00012.safetensors" for shard in range(1, 13)]
     weights += ["model.safetensors.index.json", "pytorch_model.fp16.bin", "tf_model.h5", "rust_model.ot"]
-    weights += ["flax_model.msgpack", "onnx/diffusion_pytorch_model.safetensors"]
+    assets += ["speaker_encoder/model.pt"]
+    weights += ["model.pt", "flax_model.msgpack", "onnx/diffusion_pytorch_model.safetensors"]
     expected = dict.fromkeys(weights, "checkpoint") | {"onnx/.env": "hidden", "c.onnx_data": "stale-data"}
     source = put(two_models(tmp_path / "in"), dict.fromkeys([*assets, *expected], "x"))
     report = fuser.fuse(source, tmp_path / "out", report=tmp_path / f"report.{form}").report

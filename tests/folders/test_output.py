@@ -147,6 +147,29 @@ def test_a_copy_of_a_model_keeps_its_data_until_it_is_gone(tmp_path, source, nam
     assert visible(out).keys() == first
 
 
+def test_a_copy_of_a_model_keeps_the_library_that_it_needs(tmp_path, source):
+    out = tmp_path / "out"
+    fuser.fuse(source, out, target="fuser")
+    kept = shutil.copy(out / "a.onnx", out / "kept.onnx")
+    for target in ("onnxruntime", "fuser", "onnxruntime"):
+        fuser.fuse(source, out, target=target)
+        assert (out / FILE_NAME).exists()
+    assert not (out / "onnx" / FILE_NAME).exists()
+    kept.unlink()
+    fuser.fuse(source, out)
+    assert not (out / FILE_NAME).exists()
+
+
+def test_an_edited_model_of_a_record_of_version_1_keeps_its_companions(tmp_path, source):
+    out = put(tmp_path / "out", {"old.onnx": "edited", "vocab.txt": "a b"})
+    files = {"old.onnx": "0" * 64, "vocab.txt": record.digest(out / "vocab.txt")}
+    put(out, {record.NAME: {"format_version": 1, "sha256": files}})
+    for _ in range(2):
+        fuser.fuse(source, out)
+        assert (out / "vocab.txt").exists()
+    refused(tmp_path, "has changed since", put(tmp_path / "old", {"old.onnx": unpack_chain()}), out)
+
+
 def test_an_edited_model_keeps_its_data_when_the_input_drops_it(tmp_path, source):
     fuser.fuse(source, tmp_path / "out")
     with (tmp_path / "out/onnx/b.onnx").open("ab") as file:

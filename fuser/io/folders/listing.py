@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from fuser.errors import FuserError
+from fuser.io.read.readers import LIBRARIES
 from fuser.results.folder import Omission
 from fuser.storage.faults import blaming, shown
 
@@ -17,13 +18,14 @@ _DATA = re.compile(
     r".*\.onnx(_data(_\d+)?|(\.[0-9a-f]+)?\.data)|onnx__\w+_\d+|.+\.(weight|bias)|.*_attr__value",
     re.IGNORECASE | re.DOTALL,
 )
-_OUR_LIBRARY = re.compile(r"libonnx_fuser\.(so|dylib|dll)")
 # The names under which transformers, diffusers and optimum save a model for another runtime.
 _CHECKPOINT = re.compile(
     r"(model.*\.(safetensors|gguf)|(diffusion_)?pytorch_model.*\.(bin|safetensors)|tf_model.*\.h5"
     r"|(diffusion_)?flax_model.*\.msgpack|rust_model\.ot|openvino_\w*model.*\.(bin|xml)"
-    r"|consolidated.*\.(pth|safetensors)|model\.(pt|pth|ckpt))(\.index(\.\w+)?\.json)?"
+    r"|consolidated.*\.(pth|safetensors))(\.index(\.\w+)?\.json)?"
 )
+# Anything may be saved under these names, so in a folder of its own it is another network.
+_PLAIN_CHECKPOINTS = frozenset({"model.pt", "model.pth", "model.ckpt"})
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Listing:
         copied: list[str] = []
         left_out: dict[str, Omission] = {}
         modules, beside = self._modules(), {f"{name[: -len('.onnx')]}.data" for name in self.models}
+        above = {folder for name in self.models for folder in PurePosixPath(name).parents}
         for name in (*self.names, *self.passed_over):
             path = PurePosixPath(name)
             if Path(os.path.realpath(self.root / name)) in data_files:
@@ -63,7 +66,9 @@ class Listing:
                 left_out[name] = "library"
             elif _DATA.fullmatch(path.name) or name in beside:
                 left_out[name] = "stale-data"
-            elif _CHECKPOINT.fullmatch(path.name) and modules.isdisjoint(path.parents):
+            elif (_CHECKPOINT.fullmatch(path.name) and modules.isdisjoint(path.parents)) or (
+                path.name in _PLAIN_CHECKPOINTS and path.parent in above
+            ):
                 left_out[name] = "checkpoint"
             elif not (self.root / name).is_file():
                 raise FuserError(f"{shown(self.root / name)}: this is a broken link, or not a regular file")
@@ -87,7 +92,7 @@ def is_model(name: str) -> bool:
 
 
 def is_our_library(name: str) -> bool:
-    return bool(_OUR_LIBRARY.fullmatch(re.split(r"[/\\]", name)[-1]))
+    return re.split(r"[/\\]", name)[-1] in LIBRARIES
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[tuple[Path, Omission | None]]:

@@ -22,8 +22,8 @@ class Ownership:
         self._folder, self._origin = folder, origin
         entries = record.read(folder)
         self._others = [entry for entry in entries if not entry.is_from(origin)]
-        self._ours = {k: v for entry in entries if entry.is_from(origin) for k, v in entry.sha256.items()}
-        self._theirs = {name for entry in self._others for name in entry.sha256}
+        self._ours = {k: v for x in entries if x.is_from(origin) for k, v in x.sha256.items() if v}
+        self._theirs = {k for x in self._others for k, v in x.sha256.items() if v}
         alone = self._ours.keys() - self._theirs
         paths = {folder.resolve() / name for name in alone}
         files = (folder / name for name in record.files_in(folder) if not name.startswith(STAGE_PREFIX))
@@ -33,7 +33,7 @@ class Ownership:
 
     def may_replace(self, name: str) -> bool:
         """A later library runs the models of every earlier one."""
-        return name in self.removable or (is_our_library(name) and name in self._theirs)
+        return name in self.removable or (is_our_library(name) and name in {*self._ours, *self._theirs})
 
     def data_suffix(self, model: str, preferred: str) -> str:
         """For a data file whose name no model that stays has in use."""
@@ -73,7 +73,7 @@ class Ownership:
             for name in names
             if name in known or not os.path.lexists(self._folder / name)
         }
-        pinned = {name: each for name, each in self._ours.items() if self._readers.of(self._folder / name)}
+        pinned = {k: v for k, v in self._ours.items() if k not in self._theirs and k not in self.removable}
         others = [
             Entry(x.place, x.content, {name: digests.get(name, each) for name, each in x.sha256.items()})
             for x in self._others

@@ -45,6 +45,7 @@ class Entry:
     place: str | None
     content: str | None
     sha256: Mapping[str, str]
+    """A model that has changed or gone has "", where the entry is known only by its models."""
 
     def is_from(self, origin: Origin) -> bool:
         if self.place is None:  # Version 1 does not say, so the names of the models must.
@@ -83,7 +84,13 @@ def read(folder: Path) -> list[Entry]:
     except (ValueError, TypeError, KeyError, RecursionError):
         raise FuserError(f"{shown(path)}: this record of an earlier run is damaged; remove it") from None
     now = {name: digest(folder / name) for name in names}
-    return [replace(x, sha256={k: v for k, v in x.sha256.items() if now.get(k, "") == v}) for x in entries]
+    return [_unchanged(entry, now) for entry in entries]
+
+
+def _unchanged(entry: Entry, now: Mapping[str, str]) -> Entry:
+    same = {name: each for name, each in entry.sha256.items() if now.get(name) == each}
+    models = filter(is_model, entry.sha256) if same and entry.place is None else ()
+    return replace(entry, sha256=dict.fromkeys(models, "") | same)
 
 
 def _lies_in(folder: Path, name: str) -> bool:

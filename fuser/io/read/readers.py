@@ -5,20 +5,24 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fuser.errors import FuserError
+from fuser.formats import DOMAIN
 from fuser.io.proto.walks import Tickets, every_scope, named_tensors
 from fuser.io.read.skeletons import skeleton_of_file
 from fuser.storage.faults import InvalidModel
 
+LIBRARIES = frozenset(f"libonnx_fuser.{suffix}" for suffix in ("so", "dylib", "dll"))
+
 
 def locations(model: Path) -> set[str]:
-    """The data files that a model names. A file that is no model names none."""
+    """The data files that a model names, and our library if it needs that. Other files name none."""
     try:
         skeleton = skeleton_of_file(model, Tickets())
     except (InvalidModel, FuserError, OSError):
         return set()
     tensors = (tensor for scope in every_scope(skeleton) for _, tensor in named_tensors(scope))
     entries = (entry for tensor in tensors for entry in tensor.external_data)
-    return {os.path.normpath(os.fsdecode(entry.value)) for entry in entries if entry.key == "location"}
+    data = {os.path.normpath(os.fsdecode(entry.value)) for entry in entries if entry.key == "location"}
+    return data | LIBRARIES if any(opset.domain == DOMAIN for opset in skeleton.opset_import) else data
 
 
 class Readers:
