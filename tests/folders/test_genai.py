@@ -159,6 +159,7 @@ def test_the_search_is_one_that_genai_takes(tmp_path):
             {"temperature": np.nan},
             "temperature must be a finite number, and is NaN",
         ),
+        ("generation_config.json", {"num_beams": 40}, "num_beams must be from 1 to 32, and is 40"),
         ("generation_config.json", {"top_p": 90}, "top_p must be from 0 to 1, and is 90"),
         ("generation_config.json", {"do_sample": "true"}, 'must be true or false, and is the text "true"'),
         (

@@ -2,7 +2,7 @@
 
 from fuser.fusing.genai.settings import Json, Settings
 
-_DEFAULT_TOP_K = 50
+_DEFAULT_TOP_K, _MOST_BEAMS = 50, 32
 _DEFAULT_LENGTH = 2048
 """genai makes a shared cache as long as `max_length` at once, which at the whole context can be gigabytes."""
 
@@ -17,7 +17,7 @@ def search(given: Settings, context: int, vocabulary: int, notes: list[str]) -> 
         "length_penalty": given.real("length_penalty"),
         "min_length": given.whole("min_length"),
         "no_repeat_ngram_size": given.whole("no_repeat_ngram_size"),
-        "num_beams": given.whole("num_beams", 1),
+        "num_beams": given.whole("num_beams", 1, _MOST_BEAMS),
         "repetition_penalty": given.real("repetition_penalty", 0),
         "temperature": given.real("temperature", 0),
         "top_k": given.whole("top_k", -1),

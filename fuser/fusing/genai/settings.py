@@ -42,8 +42,8 @@ class Settings:
         inner = values["text_config"] if isinstance(values.get("text_config"), dict) else {}
         return cls(path, {k: v for part in (values, inner) for k, v in part.items() if v is not None})
 
-    def whole(self, key: str, least: int = 0) -> int | None:
-        return self._whole(key, self.values[key], least) if key in self.values else None
+    def whole(self, key: str, least: int = 0, most: int = _LARGEST) -> int | None:
+        return self._whole(key, self.values[key], least, most) if key in self.values else None
 
     def wholes(self, key: str) -> list[int]:
         """One number, or a list of them."""
@@ -80,9 +80,9 @@ class Settings:
         kind = "the text " if isinstance(value, str) else ""
         raise FuserError(f"{shown(self.path)}: {key} must be {wanted}, and is {kind}{text}")
 
-    def _whole(self, key: str, value: Any, least: int) -> int:
+    def _whole(self, key: str, value: Any, least: int, most: int = _LARGEST) -> int:
         if not (type(value) is int or (type(value) is float and value.is_integer())):
             self.reject(key, value, "a whole number")
-        if not least <= value <= _LARGEST:
-            self.reject(key, value, f"from {least} to {_LARGEST:,}")
+        if not least <= value <= most:
+            self.reject(key, value, f"from {least} to {most:,}")
         return int(value)
