@@ -105,5 +105,7 @@ def _holds_sinusoids(lines: Array) -> bool:
     with np.errstate(all="ignore"):
         power = a * a + b * b + c * c + d * d
         steady = np.abs(b * b - a * c - (c * c - b * d)) < _SINUSOID_NOISE * power
+        # The rows of an embedding's unused tokens repeat, which is steady too.
+        moving = (a - d) ** 2 + (b - c) ** 2 > _SINUSOID_NOISE * power
     # Not all, since the cosines and the sines may follow each other in one row.
-    return bool(steady.sum() > 0.8 * np.count_nonzero(power))
+    return bool(steady.sum() > 0.8 * np.count_nonzero(power) and steady[moving].sum() > 0.5 * moving.sum())

@@ -144,6 +144,13 @@ def test_a_sparse_or_smooth_matrix_is_no_table_of_sines(g, kept):
     assert found.from_float == "quantized"
 
 
+@pytest.mark.parametrize(("unused", "noise"), [(110, 0), (200, 0), (200, 1e-3)])
+def test_an_embedding_may_start_with_the_like_rows_of_unused_tokens(g, unused, noise):
+    table = g.normal(400, 64)
+    table[:unused] = table[0] + np.float32(noise) * g.normal(unused, 64)
+    assert fuser.explain(g.case(g.Gather(table, g.input(np.arange(3)))).model, quantize="int8").weights
+
+
 @pytest.mark.parametrize("fault", ["nan", "overridable", "float64"])
 def test_what_cannot_be_quantized_is_named_and_passes_strict(g, fault):
     dtype = np.float64 if fault == "float64" else np.float32
