@@ -189,15 +189,24 @@ def on_a_grid(g, **sizes):
     return weight(g, **sizes).values().astype(np.float32)
 
 
-@pytest.mark.parametrize("bits", [2, 4, 8])
-def test_a_target_that_would_be_slower_keeps_the_floats_and_names_what_would_gain(g, bits):
-    case = times(g, on_a_grid(g, n=256, k=256, bits=bits))
+def test_a_target_that_would_be_slower_keeps_the_floats_and_names_what_would_gain(g):
+    case = times(g, on_a_grid(g, n=256, k=256, bits=4, block=32))
     report = stays_float(case)
     assert any("--target fuser or --accuracy int8 would gain" in note for note in report.notes)
     assert {"--target fuser", "--accuracy int8"} <= {each.options for each in report.suggestions}
     for options in ({"target": "fuser"}, {"accuracy": "int8"}):
         (found,) = fuser.explain(case.model, **options).weights
         assert found.from_float == "recovered"
+
+
+@pytest.mark.parametrize(("bits", "block"), [(2, 32), (8, 32), (4, 16)])
+def test_int8_products_that_are_slow_on_many_rows_keep_the_floats(g, bits, block):
+    codes = g.rng.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (256, 256))
+    scales = g.rng.uniform(0.01, 0.02, (256, 256 // block)).repeat(block, 1)
+    case = times(g, (codes * scales).astype(np.float32))
+    for options in ({}, {"accuracy": "int8"}):
+        assert any("; --target fuser would gain" in note for note in stays_float(case, **options).notes)
+    assert fuser.explain(case.model, target="fuser").count("fused") == 1
 
 
 def test_padding_that_would_slow_many_rows_keeps_the_floats(g):

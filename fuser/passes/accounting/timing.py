@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from fuser.formats import BITS
 from fuser.passes.accounting.workload import Product, Workload
 from fuser.passes.findings import Folded
-from fuser.passes.weights.costs import beats_float, cost_of_many_rows
+from fuser.passes.weights.costs import beats_float, cost_of_many_rows, with_width
 from fuser.targets import Form, Profile
 
 # These follow from the race in docs/benchmarks.md.
@@ -120,4 +120,4 @@ def _cheapest(wanted: Form, profile: Profile) -> tuple[float, Form] | None:
         for dtype in dict.fromkeys((wanted.dtype, "float32"))
     ]
     allowed = [(profile.cost(form) * planes, form) for form, planes in forms if not profile.rejects(form)]
-    return min(allowed, key=lambda found: found[0], default=None)
+    return min(allowed, key=lambda found: with_width(found[0], found[1].bits, wanted.bits), default=None)

@@ -1,9 +1,13 @@
 """How a low-bit product compares with a float one. A profile's costs are for one row only."""
 
+from math import sqrt
+
 from fuser.targets import Form, Profile
 
 # These follow from the race in docs/benchmarks.md.
 _OUR_ROWS = {"exact": 0.85, "int16": 0.55, "int8": 0.33}
+# onnxruntime's int8 products on many rows, but for those of 4 bits in blocks of 32 or more.
+_SLOW_STOCK_ROWS = 1.4
 # The figures are no finer than this.
 _AS_FAST = 1.05
 
@@ -15,7 +19,15 @@ def is_timed(profile: Profile) -> bool:
 
 def cost_of_many_rows(profile: Profile, form: Form) -> float:
     """Where a float product takes 1. Arithmetic limits both, so fewer bits gain nothing."""
-    return _OUR_ROWS[form.accuracy] if profile.tiled else 1.0
+    if profile.tiled:
+        return _OUR_ROWS[form.accuracy]
+    is_slow = form.accuracy == "int8" and (form.bits != 4 or form.block_size < 32)
+    return _SLOW_STOCK_ROWS if is_slow and is_timed(profile) else 1.0
+
+
+def with_width(cost: float, bits: int, own_bits: int) -> float:
+    """To rank forms by. Costs are measured on cached weights, and wider codes also take bandwidth."""
+    return cost * sqrt(max(1, bits / own_bits))
 
 
 def beats_float(profile: Profile, form: Form, cost: float, columns: float = 1.0) -> bool:

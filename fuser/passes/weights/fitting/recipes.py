@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from math import log2, sqrt
+from math import log2
 
 import numpy as np
 
 from fuser.formats import BITS
 from fuser.formats.tiled import has_integer_modes, holds
+from fuser.passes.weights.costs import with_width
 from fuser.passes.weights.fitting.codebooks import zeros_of
 from fuser.passes.weights.fitting.zeros import IntegerZeros, float_zeros, integer_zeros
 from fuser.targets import Form, Profile
@@ -91,8 +92,7 @@ def _candidates(match: Match, wanted: Form, profile: Profile) -> Iterator[Recipe
                 profile.cost(node) * padded / weight.k * (1 + planes)
                 + recipe.is_corrected * groups / weight.k
             )
-            # Costs are measured on cached weights. Wider codes also cost memory, and so bandwidth.
-            rank = cost * sqrt(max(1, node.bits / weight.bits)) + _DRAWBACK * drawbacks + penalty + strayed
+            rank = with_width(cost, node.bits, weight.bits) + _DRAWBACK * drawbacks + penalty + strayed
             yield replace(recipe, cost=cost, rank=rank)
 
 
