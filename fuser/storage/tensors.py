@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from matchers.graph.constants import tensor_in
 from matchers.graph.scopes import bodies
 
 Bytes = bytes | memoryview
@@ -108,8 +109,8 @@ def every_graph(model: ir.Model) -> list[ir.Graph]:
 def attribute_tensors(attr: ir.Attr) -> Sequence[ir.TensorProtocol]:
     if attr.is_ref():
         return ()
-    if attr.type == ir.AttributeType.TENSOR:
-        return (attr.as_tensor(),)
+    if (tensor := tensor_in(attr)) is not None:
+        return (tensor,)
     return attr.as_tensors() if attr.type == ir.AttributeType.TENSORS else ()
 
 

@@ -8,6 +8,11 @@ from numpy.typing import NDArray
 _SAME_ELEMENTS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
+def tensor_in(attr: ir.Attr) -> ir.TensorProtocol | None:
+    """`as_tensor` checks the value against a protocol, which takes longer than inferring a node."""
+    return attr.value if attr.type == ir.AttributeType.TENSOR else None
+
+
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor of an initializer or of a dense Constant node."""
     node = value.producer()
@@ -20,7 +25,8 @@ def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
         or "sparse_value" in node.attributes
     ):
         return None
-    return ir.convenience.get_const_tensor(value)
+    (attr,) = node.attributes.values()
+    return ir.convenience.get_const_tensor(value) if (tensor := tensor_in(attr)) is None else tensor
 
 
 def constant_tensor(value: ir.Value) -> ir.TensorProtocol | None:

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
 
 def bodies(node: ir.Node) -> Iterator[ir.Graph]:
-    for attr in node.attributes.values():
-        if attr.is_ref():
-            continue
-        if attr.type == ir.AttributeType.GRAPH:
-            yield attr.as_graph()
-        elif attr.type == ir.AttributeType.GRAPHS:
-            yield from attr.as_graphs()
+    for attr in node.attributes.data.values():  # The view of the wrapper is several times slower.
+        if attr.type in _GRAPHS and not attr.is_ref():
+            yield from [attr.as_graph()] if attr.type == ir.AttributeType.GRAPH else attr.as_graphs()
 
 
 def all_graphs(model: ir.Model) -> list[ir.Graph]:

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from matchers.shapes import sizes
-from matchers.shapes.sizes import Dim, Least, Quotient, Size
+from matchers.shapes.sizes import Dim, Least, Size
 
 
 class Equation(NamedTuple):
@@ -54,8 +54,8 @@ def _with_namesakes(equations: Iterable[Equation]) -> Iterator[Equation]:
     """
     for equation in equations:
         for side in equation[:2]:
-            for division in () if isinstance(side, int) else sorted(side.atoms(Quotient), key=str):
-                above, below = (sorted(part.free_symbols, key=str) for part in division.args)
+            for division in sorted(sizes.quotients_in(side), key=sizes.digest):
+                above, below = (sorted(sizes.symbols_of(part), key=str) for part in division.args)
                 for a, b in product(above, below):
                     if a != b and sizes.declared_names(a) == sizes.declared_names(b) != {""}:
                         yield Equation(a, b, broadcast=False)
@@ -74,7 +74,7 @@ def _isolated(difference: Dim) -> dict[Any, Size] | None:
     """The latest symbol that `difference == 0` gives as a size that is never negative."""
     if difference is None or isinstance(difference, int):
         return None
-    for name in sorted(difference.free_symbols, key=lambda each: each.name, reverse=True):
+    for name in sorted(sizes.symbols_of(difference), key=lambda each: each.name, reverse=True):
         if factor := int(difference.as_coefficients_dict().get(name, 0)):
             value = sizes.ratio(sizes.subtract(factor * name, difference), factor)
             if value is not None and sizes.never_negative(value) and name not in sizes.symbols_of(value):

@@ -28,6 +28,8 @@ Inputs = Sequence[Fact | None]
 Attributes = Mapping[str, ir.Attr]
 
 _CACHE, _NONZERO = "fuser.types", "fuser.nonzero"
+_ORDINARY = "ordinary"
+_MOST_RESULTS = 4
 _SOLVING_ROUNDS = 3
 """Once some sizes are known to be equal, others come out simpler and give more equations."""
 _MOST_WALKS = 3
@@ -72,7 +74,12 @@ def infer_shapes(model: ir.Model, rules: Rules, given: Mapping[Any, Size] | None
     model runs: two sizes are equal only if it fails when they differ, and any open size may be 0.
     It is kept until the model changes.
     """
-    return _inferred(model, rules, given or {}, ordinary=False)
+    results, key = _results(model), tuple((given or {}).items())
+    if key not in results:
+        if len(results) > _MOST_RESULTS:
+            results.popitem()
+        results[key] = _inferred(model, rules, given or {}, ordinary=False)
+    return results[key]
 
 
 def ordinary_shapes(model: ir.Model, rules: Rules) -> Shapes:
@@ -80,40 +87,43 @@ def ordinary_shapes(model: ir.Model, rules: Rules) -> Shapes:
 
     This tells what the axes mean. It is no ground for folding, since one of two such sizes may be 1.
     """
-    solved: dict[Any, Size] = {}
-    shapes = _inferred(model, rules, solved, ordinary=True)
-    for _ in range(_SOLVING_ROUNDS):
-        before, solved = solved, solve(shapes.equations, solved)
-        if solved == before:
-            break
+    results = _results(model)
+    if _ORDINARY not in results:
+        solved: dict[Any, Size] = {}
         shapes = _inferred(model, rules, solved, ordinary=True)
-    return shapes
+        for _ in range(_SOLVING_ROUNDS):
+            before, solved = solved, solve(shapes.equations, solved)
+            if solved == before:
+                break
+            shapes = _inferred(model, rules, solved, ordinary=True)
+        results[_ORDINARY] = shapes
+    return results[_ORDINARY]
 
 
-def _inferred(model: ir.Model, rules: Rules, given: Mapping[Any, Size], *, ordinary: bool) -> Shapes:
+def _results(model: ir.Model) -> dict[Hashable, Shapes]:
+    """What has been inferred since the model last changed."""
     state = _state(model)
     cached: tuple[list[Any], dict[Hashable, Shapes]] | None = model.meta.get(_CACHE)
     if cached is None or cached[0] != state:
         cached = model.meta[_CACHE] = state, {}
-    key = ordinary, *given.items()
-    if key not in cached[1]:
-        # What the model once needed of its inputs still counts when the node that needed it is folded.
-        zeros, nonzero = Zeros(), set() if ordinary or given else model.meta.setdefault(_NONZERO, set())
-        for _ in range(_MOST_WALKS):
-            shared = _Shared(rules, given, zeros, ordinary=ordinary)
-            walk = _Walk(model, model.opset_imports, {}, shared)
-            inputs = {x: shared.declared(x) for x in model.graph.inputs}
-            axes = {(x, i): size for x, fact in inputs.items() for i, size in enumerate(fact.dims or ())}
-            for axis in nonzero & axes.keys():
-                zeros.forbid(axes[axis])
-            walk.graph(model.graph, list(inputs.values()))
-            nonzero.update(axis for axis, x in axes.items() if sizes.symbols_of(x) and not zeros.cases(x))
-            if not zeros.learned_late():
-                break
-        if len(cached[1]) > _SOLVING_ROUNDS + 1:
-            cached[1].popitem()
-        cached[1][key] = Shapes(walk.known, tuple(shared.equations), tuple(walk.disputed), tuple(walk.opaque))
-    return cached[1][key]
+    return cached[1]
+
+
+def _inferred(model: ir.Model, rules: Rules, given: Mapping[Any, Size], *, ordinary: bool) -> Shapes:
+    # What the model once needed of its inputs still counts when the node that needed it is folded.
+    zeros, nonzero = Zeros(), set() if ordinary or given else model.meta.setdefault(_NONZERO, set())
+    for _ in range(_MOST_WALKS):
+        shared = _Shared(rules, given, zeros, ordinary=ordinary)
+        walk = _Walk(model, model.opset_imports, {}, shared)
+        inputs = {x: shared.declared(x) for x in model.graph.inputs}
+        axes = {(x, i): size for x, fact in inputs.items() for i, size in enumerate(fact.dims or ())}
+        for axis in nonzero & axes.keys():
+            zeros.forbid(axes[axis])
+        walk.graph(model.graph, list(inputs.values()))
+        nonzero.update(axis for axis, x in axes.items() if sizes.symbols_of(x) and not zeros.cases(x))
+        if not zeros.learned_late():
+            break
+    return Shapes(walk.known, tuple(shared.equations), tuple(walk.disputed), tuple(walk.opaque))
 
 
 def forget_types(model: ir.Model) -> None:
@@ -127,7 +137,7 @@ def _state(model: ir.Model) -> list[Any]:
     for graph in all_graphs(model):
         state += [(value, facts.of_declaration(value)) for value in graph.inputs]
         state += [(value, value.const_value) for value in graph.initializers.values()]
-        state += [(n.op_identifier(), n.inputs, n.outputs, *n.attributes.values()) for n in graph]
+        state += [(n.op_identifier(), n.inputs, n.outputs, *n.attributes.data.values()) for n in graph]
         state += [(y.dtype, y.shape and y.shape.dims) for n in graph if n.domain for y in n.outputs]
         state.extend(graph.outputs)
     return state
@@ -227,7 +237,7 @@ class _Walk:
     def _node(self, node: ir.Node, inputs: Inputs) -> Sequence[Fact]:
         resolved = {
             name: self._bound.get(attr.ref_attr_name or "") if attr.is_ref() else attr
-            for name, attr in node.attributes.items()
+            for name, attr in node.attributes.data.items()
         }
         attrs = {
             name: attr if attr.name == name else ir.Attr(name, attr.type, attr.value)

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from matchers.graph.constants import tensor_in
 from matchers.graph.schemas import infer_outputs, schema_of
 from matchers.shapes import facts
 from matchers.shapes.arithmetic import ARITHMETIC, COMPARISONS
@@ -57,8 +58,8 @@ def is_known(node: ir.Node, version: int, rules: Rules) -> bool:
 
 def constant(attrs: Mapping[str, ir.Attr]) -> Fact:
     for attr in attrs.values():
-        if attr.type == ir.AttributeType.TENSOR:
-            return facts.of_tensor(attr.as_tensor())
+        if (tensor := tensor_in(attr)) is not None:
+            return facts.of_tensor(tensor)
         if attr.type in (ir.AttributeType.INT, ir.AttributeType.INTS):
             return facts.of_tensor(ir.Tensor(np.array(attr.value, np.int64)))
         if attr.type in (ir.AttributeType.FLOAT, ir.AttributeType.FLOATS):

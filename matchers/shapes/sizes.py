@@ -6,10 +6,10 @@ polynomial with no negative coefficient is not negative either.
 """
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from hashlib import sha256
-from itertools import islice
-from typing import Any, TypeAlias
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 
@@ -21,7 +21,29 @@ Dim: TypeAlias = Size | None
 _LARGEST = 200
 # Past this many it becomes one symbol, as each layer's cache would add to the size of all after it.
 _LONG, _LONG_IF_EMPTY = 120, 48
-_remembered = lru_cache(1 << 14)
+remembered = lru_cache(1 << 16, typed=True)
+"""A model is inferred again after each pass, and sympy's own cache holds the sizes of only a few layers."""
+
+
+class _Parts(NamedTuple):
+    length: int
+    symbols: frozenset[Any] = frozenset()
+    functions: frozenset[Any] = frozenset()
+
+
+@remembered
+def _parts(size: Any) -> _Parts:
+    """From those of the arguments, where sympy would walk the whole expression each time."""
+    if size is None or isinstance(size, int):
+        return _Parts(1)
+    if size.is_Symbol:
+        return _Parts(1, frozenset([size]))
+    inner = list(map(_parts, size.args))
+    return _Parts(
+        1 + sum(each.length for each in inner),
+        frozenset().union(*(each.symbols for each in inner)),
+        frozenset([size] if size.is_Function else ()).union(*(each.functions for each in inner)),
+    )
 
 
 def symbol(place: tuple[int, int], declared: str | None) -> Any:
@@ -29,24 +51,28 @@ def symbol(place: tuple[int, int], declared: str | None) -> Any:
     return sympy.Symbol(f"{place[0]:07}.{place[1]:02}:{declared or ''}", integer=True, nonnegative=True)
 
 
-def symbols_of(size: Dim) -> set[Any]:
-    return set() if size is None or isinstance(size, int) else set(size.free_symbols)
+def symbols_of(size: Dim) -> frozenset[Any]:
+    return _parts(size).symbols
 
 
 def quotients_in(size: Dim) -> set[Any]:
-    return set() if size is None or isinstance(size, int) else set(size.atoms(Quotient))
+    return {each for each in _parts(size).functions if type(each) is Quotient}
 
 
-def guards_in(size: Dim) -> set[Any]:
-    return set() if size is None or isinstance(size, int) else {each.args[0] for each in size.atoms(IfEmpty)}
+@remembered
+def guards_in(size: Dim) -> frozenset[Any]:
+    return frozenset(each.args[0] for each in _parts(size).functions if type(each) is IfEmpty)
 
 
-@_remembered
+@remembered
 def usual(size: Dim) -> Dim:
     """The size in a run in which no tensor is empty."""
-    if size is None or isinstance(size, int) or not size.has(IfEmpty):
+    if size is None or isinstance(size, int) or not guards_in(size):
         return size
-    return plain(sympy.expand_mul(size.replace(IfEmpty, lambda guard, rare, size: size)))
+    if isinstance(size, IfEmpty):
+        return usual(plain(size.args[2]))
+    parts = list(map(usual, size.args))
+    return None if None in parts else plain(size.func(*parts))
 
 
 def declared_names(size: Dim) -> set[str]:
@@ -54,9 +80,10 @@ def declared_names(size: Dim) -> set[str]:
 
 
 def is_polynomial(size: Dim) -> bool:
-    return size is not None and (isinstance(size, int) or not size.atoms(sympy.Function))
+    return size is not None and not _parts(size).functions
 
 
+@remembered
 def spelled(size: Dim) -> int | str | None:
     """The size as a model can declare it: a number, the name that the inputs give it, or nothing."""
     guarded, size = guards_in(size), usual(size)
@@ -72,37 +99,42 @@ def plain(size: Any) -> Dim:
     return size if size is None or isinstance(size, int) else _expanded(size)
 
 
-@_remembered
+@remembered
 def _expanded(size: Any) -> Dim:
     if _longer(size, _LARGEST):
         return None
-    size = size.expand(deep=False) if size.is_Mul or size.is_Pow else size
+    if (size.is_Mul or size.is_Pow) and any(x.as_base_exp()[0].is_Add for x in size.args):
+        size = size.expand(deep=False)
     return int(size) if size.is_Integer else size
 
 
 def _longer(size: Any, most: int) -> bool:
-    return next(islice(sympy.preorder_traversal(size), most, None), None) is not None
+    return _parts(size).length > most
 
 
+@remembered
 def add(a: Dim, b: Dim) -> Dim:
     return None if a is None or b is None else plain(a + b)
 
 
+@remembered
 def subtract(a: Dim, b: Dim) -> Dim:
     return None if a is None or b is None else plain(a - b)
 
 
+@remembered
 def multiply(a: Dim, b: Dim) -> Dim:
     return None if a is None or b is None else plain(a * b)
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
-    total: Dim = 1
-    for size in sizes:
-        total = multiply(total, size)
-    return total
+    """The numbers come last, so that tensors with the same open sizes share the work."""
+    factors = list(sizes)
+    total = reduce(multiply, (size for size in factors if not isinstance(size, int)), 1)
+    return multiply(total, prod(size for size in factors if isinstance(size, int)))
 
 
+@remembered
 def never_negative(size: Dim) -> bool:
     if size is None or isinstance(size, int):
         return size is not None and size >= 0
@@ -114,7 +146,7 @@ def at_most(a: Dim, b: Dim) -> bool:
     return never_negative(subtract(b, a))
 
 
-@_remembered
+@remembered
 def ratio(a: Dim, b: Dim) -> Dim:
     """a / b if that is a polynomial with whole coefficients, and else None."""
     if a is None or b is None or b == 0:
@@ -129,6 +161,7 @@ def ratio(a: Dim, b: Dim) -> Dim:
     return plain(found) if whole else None
 
 
+@remembered
 def quotient(a: Dim, b: Dim) -> Dim:
     """a // b, where neither is negative."""
     if a is None or b is None or b == 0:
@@ -136,15 +169,18 @@ def quotient(a: Dim, b: Dim) -> Dim:
     return plain(Quotient(a, b))
 
 
+@remembered
 def least(a: Dim, b: Dim) -> Dim:
     """Of two sizes that are not negative."""
     return None if a is None or b is None else plain(Least(a, b))
 
 
+@remembered
 def not_below_zero(size: Dim) -> Dim:
     return None if size is None else plain(NotBelowZero(size))
 
 
+@remembered
 def broadcast(a: Dim, b: Dim) -> Dim:
     """The size of an axis where two meet. Either may turn out to be 1, so they are not taken as equal."""
     if a == 1 or a == b:
@@ -158,11 +194,11 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return None if a is None or b is None else plain(Broadcast(a, b))
 
 
-@_remembered
+@remembered
 def shortened(size: Dim) -> Dim:
     """A long size as one symbol, if possible only for the runs in which a tensor is empty."""
     if not isinstance(size, Broadcast | IfEmpty) or not _longer(
-        size, _LONG_IF_EMPTY if size.has(IfEmpty) else _LONG
+        size, _LONG_IF_EMPTY if guards_in(size) else _LONG
     ):
         return size
     short = Merged(f"merged.{digest(size)}:{spelled(size) or ''}")
@@ -178,7 +214,7 @@ def shortened(size: Dim) -> Dim:
     return short if found is None or _longer(found, _LONG) else plain(found)
 
 
-@_remembered
+@remembered
 def digest(size: Any) -> str:
     """The same in every run, which a hash is not, and far quicker than the size's text."""
     text = " ".join([size.func.__name__, *map(digest, size.args)]) if size.args else str(size)
@@ -187,9 +223,9 @@ def digest(size: Any) -> str:
 
 def substituted(size: Dim, values: Mapping[Any, Size]) -> Dim:
     """With the given symbols replaced."""
-    if size is None or isinstance(size, int) or values.keys().isdisjoint(size.free_symbols):
+    if size is None or isinstance(size, int) or values.keys().isdisjoint(symbols_of(size)):
         return size
-    rule = {each: sympy.sympify(values[each]) for each in size.free_symbols if each in values}
+    rule = {each: sympy.sympify(values[each]) for each in symbols_of(size) if each in values}
     return plain(sympy.expand_mul(size.xreplace(rule)))
 
 
@@ -259,5 +295,5 @@ class Broadcast(sympy.Function):  # type: ignore[misc]
         fixed = [size for size in members if size.is_Integer]
         if fixed or len(members) < 2:
             return max(fixed) if fixed else next(iter(members), sympy.S.One)
-        ordered = tuple(sorted(members, key=sympy.default_sort_key))
+        ordered = tuple(sorted(members, key=digest))
         return None if ordered == sizes else cls(*ordered)

@@ -5,7 +5,6 @@ IfEmpty, which goes again wherever the empty case makes no difference or cannot 
 """
 
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -89,7 +88,7 @@ class Zeros:
         )
 
 
-@lru_cache(1 << 14)
+@sizes.remembered
 def _cases(size: Any) -> frozenset[Case]:
     if size is None:
         return frozenset([Case()])
@@ -115,9 +114,13 @@ def _together(parts: Iterable[Any]) -> frozenset[Case]:
     return found
 
 
-@lru_cache(1 << 14)
+@sizes.remembered
 def _under(size: Dim, case: Case) -> Dim:
     if size is None or isinstance(size, int):
         return size
-    merged = (each for each in size.atoms(Merged) if not case.isdisjoint(each.members))
+    merged = (
+        each
+        for each in sizes.symbols_of(size)
+        if isinstance(each, Merged) and not case.isdisjoint(each.members)
+    )
     return sizes.plain(size.xreplace(dict.fromkeys((*case, *merged), sympy.S.Zero)))
