@@ -78,15 +78,15 @@ class Call:
     def broadcast(self, *shapes: Sequence[Dim]) -> Dims:
         result = []
         for met in zip_longest(*map(reversed, shapes), fillvalue=1):
-            size = met[0]
-            for other in met[1:]:
-                if size != other and size not in (1, None) and other not in (1, None):
+            size, *others = [x for x in met if not isinstance(x, int) or x != 1] or [1]
+            for other in others:
+                if size is not None and other is not None and size != other:
                     self._force(size, other, broadcast=True)
                     self._note(size, other, broadcast=True)
                     if self.ordinary and not isinstance(size, int) and not isinstance(other, int):
                         size = other = min(size, other, key=_obscurity)
                 size = sizes.broadcast(size, other)
-            result.append(self.zeros.shortened(self.zeros.settled(size)))
+            result.append(size if isinstance(size, int) else self.zeros.shortened(self.zeros.settled(size)))
         return tuple(reversed(result))
 
     def if_empty(self, guard: Dim, rare: Dim, usual: Dim) -> Dim:

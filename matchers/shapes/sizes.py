@@ -21,6 +21,8 @@ Dim: TypeAlias = Size | None
 _LARGEST = 200
 # Past this many it becomes one symbol, as each layer's cache would add to the size of all after it.
 _LONG, _LONG_IF_EMPTY = 120, 48
+# So does a broadcast of more sizes than this. A layer is checked with each subset of them at 1.
+_MOST_MEMBERS = 4
 remembered = lru_cache(1 << 16, typed=True)
 """A model is inferred again after each pass, and sympy's own cache holds the sizes of only a few layers."""
 
@@ -197,12 +199,12 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 @remembered
 def shortened(size: Dim) -> Dim:
     """A long size as one symbol, if possible only for the runs in which a tensor is empty."""
-    if not isinstance(size, Broadcast | IfEmpty) or not _longer(
-        size, _LONG_IF_EMPTY if guards_in(size) else _LONG
-    ):
+    if not isinstance(size, Broadcast | IfEmpty):
+        return size
+    parts = size.args if isinstance(size, Broadcast) else ()
+    if len(parts) <= _MOST_MEMBERS and not _longer(size, _LONG_IF_EMPTY if guards_in(size) else _LONG):
         return size
     short = Merged(f"merged.{digest(size)}:{spelled(size) or ''}")
-    parts = size.args if isinstance(size, Broadcast) else ()
     short.members = frozenset(parts).union(*(x.members for x in parts if isinstance(x, Merged)))
     guards = [usual(guard) for guard in guards_in(size)]
     if not guards or not all(
@@ -210,8 +212,10 @@ def shortened(size: Dim) -> Dim:
     ):
         return short
     guard = sympy.Mul(*{x for each in guards for x in sympy.Mul.make_args(each) if x.free_symbols})
-    found = None if guard.has(sympy.Add) or (common := usual(size)) is None else IfEmpty(guard, short, common)
-    return short if found is None or _longer(found, _LONG) else plain(found)
+    if guard.has(sympy.Add) or (common := shortened(usual(size))) is None:
+        return short
+    found = IfEmpty(guard, short, common)
+    return short if _longer(found, _LONG) else plain(found)
 
 
 @remembered

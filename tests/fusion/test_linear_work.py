@@ -10,6 +10,7 @@ import fuser
 from tests.fusion.building import Graph
 from tests.fusion.checking import fused, outcomes
 from tests.fusion.spellings import K, qdq, weight
+from tests.runtime.builders import parsed
 
 
 def read_at_every_step(start, step, read):
@@ -83,7 +84,7 @@ MODELS = {
 }
 
 
-def calls(model, skip=()):
+def calls(model, **options):
     count = 0
 
     def tally(frame, event, argument):
@@ -93,7 +94,7 @@ def calls(model, skip=()):
     threading.setprofile(tally)
     sys.setprofile(tally)
     try:
-        fuser.fuse(model, skip=skip)
+        fuser.fuse(model, **options)
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
@@ -117,6 +118,41 @@ def test_each_further_layer_costs_the_same(g):
     assert [layer.kind for layer in fuser.explain(attentions(g, 1)).layers] == ["attention"]
     _, small, middle, large = (calls(attentions(Graph(), count)) for count in (2, 10, 40, 70))
     assert large - middle < 1.05 * (middle - small)
+
+
+def decoder(layers):
+    """As in torch's exports, each layer takes its batch from its own past, which the residual then meets."""
+    b = f"batch{layers}"  # No model profits from the sizes that are remembered of another.
+    pasts = "".join(f", float[{b},2,p,4] key{i}, float[{b},2,p,4] value{i}" for i in range(layers))
+    presents = "".join(f", float[{b},2,t,4] keys{i}, float[{b},2,t,4] values{i}" for i in range(layers))
+    body = "".join(
+        f"""rows{i} = Shape<end=1>(value{i})  heads{i} = Concat<axis=0>(rows{i}, tokens, rest, four)
+        split{i} = Reshape<allowzero=1>(x{i}, heads{i})  q{i} = Transpose<perm=[0,2,1,3]>(split{i})
+        keys{i} = Concat<axis=2>(key{i}, q{i})  values{i} = Concat<axis=2>(value{i}, q{i})
+        turned{i} = Transpose<perm=[0,1,3,2]>(keys{i})  scores{i} = MatMul(q{i}, turned{i})
+        masked{i} = Add(scores{i}, mask)  weights{i} = Softmax(masked{i})
+        mixed{i} = MatMul(weights{i}, values{i})  back{i} = Transpose<perm=[0,2,1,3]>(mixed{i})
+        to{i} = Concat<axis=0>(rows{i}, tokens, rest)  joined{i} = Reshape<allowzero=1>(back{i}, to{i})
+        out{i} = MatMul(joined{i}, w)  x{i + 1} = Add(x{i}, out{i})
+        """
+        for i in range(layers)
+    )
+    return parsed(
+        f"""(float[{b},s,8] x0, float[{b},1,s,t] mask, float[8,8] w {pasts})
+        => (float[{b},s,8] x{layers} {presents})
+        <int64[1] rest = {{-1}}, int64[1] four = {{4}}>
+        {{ tokens = Shape<start=1, end=2>(x0)  {body} }}"""
+    )
+
+
+def test_each_further_layer_of_a_decoder_costs_the_same():
+    _, small, middle, large = (calls(decoder(count), target="fuser") for count in (2, 6, 18, 30))
+    assert large - middle < 1.05 * (middle - small)
+
+
+def test_every_attention_of_a_deep_decoder_is_fused():
+    layers = fuser.explain(decoder(100), target="fuser").layers
+    assert [(layer.kind, layer.status) for layer in layers] == [("attention", "fused")] * 100
 
 
 def test_the_readers_of_a_split_get_their_own_columns(g):

@@ -125,8 +125,8 @@ class OpenSizes:
         found: dict[Any, Size] = {}
         for value, fact in self._scene.exact.facts.items():
             for size, meaning in zip(fact.dims or (), self._scene.dims(value) or (), strict=False):
-                if getattr(size, "is_Symbol", False):
-                    found.setdefault(size, meaning)
+                if getattr(usual := sizes.usual(size), "is_Symbol", False):
+                    found.setdefault(usual, meaning)
         return found
 
 

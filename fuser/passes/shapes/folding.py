@@ -63,12 +63,11 @@ def nonzero_places(model: ir.Model) -> dict[ir.Node, Array]:
 
 
 def _computed(node: ir.Node, dims: Sequence[object] | None, dtype: ir.DataType | None) -> Array | None:
+    if dtype is None or dims is None or any(constant_tensor(value) is None for value in operands(node)):
+        return None
     arrays = [small_array(value) for value in node.inputs]
-    if (
-        dtype is None
-        or dims is None
-        or not arrays
-        or any(value is not None and x is None for value, x in zip(node.inputs, arrays, strict=True))
+    if not arrays or any(
+        value is not None and x is None for value, x in zip(node.inputs, arrays, strict=True)
     ):
         return None
     evaluator, given = Evaluator(), [None if array is None else known(array) for array in arrays]

@@ -45,6 +45,7 @@ class _Sweep:
         self._kept = sources_of(model, self._shapes.disputed)
         """Folding these would tell a runtime the sizes at which it refuses a node, or gets it wrong."""
         self._constants: dict[Hashable, ir.Value] = {}
+        self._firsts: dict[ir.Value, ir.Value] = {}
         self._stored: dict[ir.Value, bool] = {}
         """For each value that is computed from stored tensors alone, whether one of them may be a weight."""
         self._replaced: list[ir.Node] = []
@@ -96,7 +97,7 @@ class _Sweep:
             if (same := unchanged(node, self._shapes)) is not None:
                 return self._replace(node, [same])
         self._share_inputs(node)
-        attributes = sorted(map(attribute_key, node.attributes.values()), key=str)
+        attributes = [attribute_key(node.attributes[name]) for name in sorted(node.attributes)]
         keys: list[Hashable] = [
             (node.op_type, node.inputs, tuple(attributes), tuple(bool(y.name) for y in node.outputs))
         ]
@@ -120,13 +121,17 @@ class _Sweep:
                 and value.graph is self._model.graph
                 and value.is_initializer()
                 and not self._stored.get(value)
+                and (first := self._first_equal(value)) is not value
             ):
-                array = small_array(value)
-                if (
-                    array is not None
-                    and (first := self._constants.setdefault(_contents(array), value)) is not value
-                ):
-                    self._rewire(node, index, first)
+                self._rewire(node, index, first)
+
+    def _first_equal(self, value: ir.Value) -> ir.Value:
+        if value not in self._firsts:
+            array = small_array(value)
+            self._firsts[value] = (
+                value if array is None else self._constants.setdefault(_contents(array), value)
+            )
+        return self._firsts[value]
 
     def _rewire(self, node: ir.Node, index: int, value: ir.Value) -> None:
         old = node.inputs[index]
