@@ -16,7 +16,7 @@ from fuser.operators.layers.own.attention_form import In, Settings, token_axis
 from fuser.operators.layers.own.attention_masks import Lengths
 from fuser.operators.layers.stock import multi_head_attention
 from fuser.operators.operator import Results
-from fuser.passes.shapes.branches import _take as take_branch
+from fuser.passes.shapes.branches import take_branch
 from fuser.targets import Profile
 from fuser.targets.versions import is_newer
 from matchers.graph.scopes import all_nodes

@@ -45,7 +45,7 @@ def drop_failing_branches(editor: Editor, shapes: Shapes) -> bool:
             names = names or Counter(x.name for graph in all_graphs(editor.model) for x in _named(graph))
             for each in (each for each in _named(taken) if each.name and names[each.name] > 1):
                 each.name = editor.fresh(each.name or "")
-            _take(editor, node, taken, other)
+            take_branch(editor, node, taken, other)
     return bool(names)
 
 
@@ -56,7 +56,7 @@ def _named(graph: ir.Graph) -> Iterator[ir.Node | ir.Value]:
         yield from node.outputs
 
 
-def _take(editor: Editor, node: ir.Node, taken: ir.Graph, other: ir.Graph) -> None:
+def take_branch(editor: Editor, node: ir.Node, taken: ir.Graph, other: ir.Graph) -> None:
     graph, patch = node.graph, editor.at(node)
     assert graph is not None
     results, nodes, stored = list(taken.outputs), list(taken), list(taken.initializers.values())
