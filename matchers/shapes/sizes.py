@@ -6,7 +6,7 @@ polynomial with no negative coefficient is not negative either.
 """
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache, reduce
+from functools import lru_cache
 from hashlib import sha256
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -132,7 +132,10 @@ def multiply(a: Dim, b: Dim) -> Dim:
 def product(sizes: Iterable[Dim]) -> Dim:
     """The numbers come last, so that tensors with the same open sizes share the work."""
     factors = list(sizes)
-    total = reduce(multiply, (size for size in factors if not isinstance(size, int)), 1)
+    total: Dim = 1
+    for size in factors:
+        if not isinstance(size, int):
+            total = multiply(total, size)
     return multiply(total, prod(size for size in factors if isinstance(size, int)))
 
 

@@ -134,7 +134,7 @@ class _Equations:
     """Each is filed under the latest of its symbols, so that a layer looks at few but its own."""
 
     def __init__(self, equations: Iterable[Equation]) -> None:
-        self._filed: defaultdict[Any, list[tuple[Equation, set[Any]]]] = defaultdict(list)
+        self._filed: defaultdict[Any, list[tuple[Equation, frozenset[Any]]]] = defaultdict(list)
         for equation in equations:
             if equation.sure and (own := sizes.symbols_of(equation.left) | sizes.symbols_of(equation.right)):
                 self._filed[max(own, key=_name)].append((equation, own))
