@@ -52,7 +52,7 @@ def separate_namesakes(model: ir.Model) -> None:
     numbers, names = count(1), dict[Dim, str]()
     for value, axis, size in renamed:
         while size not in names:
-            if (name := f"{sizes.spelled(size)}_{next(numbers)}") not in taken:
+            if (name := f"n{next(numbers)}") not in taken:  # Short, as many values may declare it.
                 names[size] = name
         assert value.shape is not None
         value.shape[axis] = names[size]
