@@ -133,7 +133,11 @@ def _feeds(operator: LayerOperator, inputs: _Inputs) -> Iterator[Arrays]:
     given = {index: each for index, each in enumerate(inputs) if each is not None}
     letters = {size for each in given.values() for size in each.dims}
     new = next((letter for letter in "nm" if letter in letters), "s")
+    # onnxruntime shares no row of a mask between queries: 1.32 refuses that, and 1.24 reads past its end.
+    one_query = any(each.dims[-2:] == (1, "t") for each in given.values())
     for seed, (chosen, amplitude) in enumerate(_TRIALS):
+        if one_query and chosen["s"] > 1:
+            continue
         sizes = chosen | {"t": chosen[new] + chosen["p"] * ("p" in letters)}
         if any(prod(_shape(each, sizes)) > _LARGEST for each in given.values()):
             continue
