@@ -47,6 +47,13 @@ def test_a_later_release_needs_no_if():
     assert "If" not in operators(fuser.fuse(model, runtime_version="1.30").model)
 
 
+@pytest.mark.parametrize(("installed", "count"), [("1.24.1", 1), ("1.30.0.dev20260801", 0)])
+def test_without_a_named_release_the_installed_one_decides(monkeypatch, installed, count):
+    monkeypatch.setattr("onnxruntime.__version__", installed)
+    model = model_of(test_sizes.decoder_that_forces_its_batch)
+    assert operators(fuser.fuse(model).model)["If"] == count
+
+
 @pytest.mark.parametrize("release", [None, "1.24"])
 @pytest.mark.parametrize("function", LAYERS)
 def test_the_if_goes_when_a_result_is_fused_for_our_operators(function, release):
@@ -59,7 +66,7 @@ def test_the_if_goes_when_a_result_is_fused_for_our_operators(function, release)
 
 
 def test_the_cache_of_a_result_with_an_if_can_still_be_shared():
-    stock = fuser.fuse(export("optimum_gpt2")).model
+    stock = fuser.fuse(export("optimum_gpt2"), runtime_version="1.30").model
     assert operators(stock)["If"] == 2
     written = fuser.fuse(stock, target=targets()[0], shared_cache=True).model
     assert [len(node.input) for node in nodes(written) if node.op_type == "TiledAttention"] == [12, 12]

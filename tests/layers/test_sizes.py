@@ -4,13 +4,10 @@ from copy import deepcopy
 from itertools import combinations
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 from onnx import helper
-from packaging.version import Version
 
 import fuser
-from fuser.operators.layers.stock.multi_head_attention import EMPTY_SINCE
 from tests.fusion.checking import nodes, open_session
 from tests.layers import norms
 from tests.layers.building import Graph
@@ -18,7 +15,6 @@ from tests.layers.comparing import assert_close, fused, targets
 
 USUAL = {"batch": 3, "tokens": 4, "past": 2, "total": 6, "frames": 5, "heads": 2}
 LAYERS = []
-TAKES_EMPTY_TENSORS = Version(ort.__version__) >= Version(EMPTY_SINCE)
 
 
 def layer(**counts):
@@ -269,10 +265,7 @@ def test_a_fused_layer_runs_wherever_the_original_does(function, counts, opset, 
         for written in (result.model, fuser.unfuse(result.model).model):
             # Optimizing would let the products of unfused low-bit weights round their activations.
             session = open_session(written, written is result.model or weights == "float")
-            is_stock = "MultiHeadAttention" in {node.op_type for node in nodes(written)}
             for feed, wanted in runs:
-                if not TAKES_EMPTY_TENSORS and is_stock and not all(x.size for x in feed.values()):
-                    continue
                 label = f"{target} {[list(x.shape) for x in feed.values()]}"
                 try:
                     found = session.run(None, feed)

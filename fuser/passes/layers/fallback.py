@@ -1,13 +1,14 @@
 """A stock attention neither broadcasts its keys nor hides a score of Inf, where TiledAttention may have to.
 
 Making up for that would copy the cache on every run. So an If leaves those rare runs to standard operators.
-It does the same with empty tensors, for a release that is named and cannot take them.
+It does the same with empty tensors, if the release that is named, or else installed, cannot take them.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import onnx_ir as ir
+import onnxruntime
 
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.operators.layers.layer import FLOAT, Layer, given
@@ -37,7 +38,8 @@ def is_needed(node: ir.Node, profile: Profile) -> bool:
 
 
 def _fails_on_empty(profile: Profile) -> bool:
-    return profile.runtime == "onnxruntime" and is_newer(multi_head_attention.EMPTY_SINCE, profile.release)
+    release = profile.release or ".".join(onnxruntime.__version__.split(".")[:2])
+    return profile.runtime == "onnxruntime" and is_newer(multi_head_attention.EMPTY_SINCE, release)
 
 
 def is_possible(node: ir.Node, profile: Profile) -> bool:
