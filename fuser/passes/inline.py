@@ -4,13 +4,13 @@ A function that spells out an operator with a kernel is never inlined, as the ru
 """
 
 import onnx_ir as ir
-import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from fuser.graph.inlining import functions_holding, inline
 from fuser.operators import is_layer, is_packed
 from fuser.operators.operator import MICROSOFT
 from fuser.passes.base import Pass
+from fuser.runtime.engine import installed_release
 from fuser.storage.tensors import every_graph
 from fuser.targets import Profile
 from fuser.targets.versions import is_newer
@@ -59,7 +59,7 @@ def _with_kernels(model: ir.Model, profile: Profile) -> set[ir.OperatorIdentifie
         if kernel.version_range[0] <= model.opset_imports.get(kernel.domain, 1) <= kernel.version_range[1]
     }
     # Another provider, or a later release, may have any operator of its maker's domain.
-    has_more = profile.runtime != "onnxruntime" or is_newer(profile.release, onnxruntime.__version__)
+    has_more = profile.runtime != "onnxruntime" or is_newer(profile.release, installed_release())
     return {key for key in named if key[:2] in installed or (has_more and key[0] == MICROSOFT)}
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -22,6 +23,11 @@ from fuser.runtime.sessions import ops_library_path
 Arrays = dict[str, NDArray[Any]]
 Shared = Mapping[str, str]  # outputs that are written into the array of an input, and that input
 UNSHARED: Shared = MappingProxyType({})
+
+
+def installed_release() -> str:
+    """Of onnxruntime, without a suffix such as `.dev20260801`."""
+    return ".".join(takewhile(str.isdecimal, ort.__version__.split(".")))
 
 
 class EngineError(FuserError):

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import onnx_ir as ir
-import onnxruntime
 
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.operators.layers.layer import FLOAT, Layer, given
@@ -18,6 +17,7 @@ from fuser.operators.layers.own.attention_masks import Lengths
 from fuser.operators.layers.stock import multi_head_attention
 from fuser.operators.operator import Results
 from fuser.passes.shapes.branches import take_branch
+from fuser.runtime.engine import installed_release
 from fuser.targets import Profile
 from fuser.targets.versions import is_newer
 from matchers.graph.scopes import all_nodes
@@ -38,7 +38,7 @@ def is_needed(node: ir.Node, profile: Profile) -> bool:
 
 
 def _fails_on_empty(profile: Profile) -> bool:
-    release = profile.release or ".".join(onnxruntime.__version__.split(".")[:2])
+    release = profile.release or installed_release()
     return profile.runtime == "onnxruntime" and is_newer(multi_head_attention.EMPTY_SINCE, release)
 
 

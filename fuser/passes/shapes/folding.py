@@ -140,7 +140,6 @@ def fixed_target(node: ir.Node, shapes: Shapes) -> list[int] | None:
     # Beside a size that may be 0, a -1 has no value. Only a target that had one before may keep it.
     items = shapes.fact(node.inputs[1]).items or ()
     had_it = -1 in target and -1 in items and items.index(-1) == target.index(-1)
-    had_it = had_it and not node.attributes.get_int(
-        "allowzero", 0
-    )  # There onnxruntime finds one all the same.
+    # With allowzero, onnxruntime finds one all the same.
+    had_it = had_it and not node.attributes.get_int("allowzero", 0)
     return target if -1 not in target or (target.count(-1) == 1 and (had_it or 0 not in target)) else None

@@ -48,10 +48,10 @@ def smaller(feed: Feed, feeder: Feeder) -> list[Feed]:
     """What to try in place of a case that the original refuses: its rows alone, or half its tokens."""
     sizes = feed.sizes
     half = replace(sizes, sequence=-(-sizes.sequence // 2), past=sizes.past // 2, capacity=0)
-    if (rows := one_row_at_a_time(feed, feeder)) or not _FEWEST_TOKENS <= feeder.fit(
-        half
-    ).total < sizes.total:
+    if rows := one_row_at_a_time(feed, feeder):
         return rows
+    if not _FEWEST_TOKENS <= feeder.fit(half).total < sizes.total:
+        return []
     shorter = feeder.feed(half, feed.variation)
     return [] if _same(shorter, feed) else [replace(shorter, capacity=feed.capacity)]
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 from numpy.typing import NDArray
 
-from fuser.runtime.engine import Arrays
+from fuser.runtime.engine import Arrays, installed_release
+from fuser.targets.versions import is_newer
 
 FILLERS = (-3.0, 5.0)
 # Without a window, 1.32 treats padding as any other token, and so must a result. 1.24 reads unset memory.
-COMPUTES_PADDING = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
+COMPUTES_PADDING = not is_newer("1.32", installed_release())
 _LAST_KEYS, _NEW_TOKENS = 5, 16  # the inputs of GroupQueryAttention that count a row's tokens
 # Among many entries of a narrow type, a few come out the same by chance.
 _WHOLE_ROW = 0.75
