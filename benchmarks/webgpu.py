@@ -19,13 +19,13 @@ import onnx_ir as ir
 
 import fuser
 from benchmarks.markdown import print_row
-from fuser.operators import is_packed, operator_of
 from fuser.probing.providers import WEBGPU, Provider
-from fuser.runtime.engine import UNSHARED, Arrays, Shared
-from fuser.runtime.inputs.feeds import Feeder
-from fuser.runtime.subjects import Subject
-from fuser.runtime.verify.tolerances import choose_tolerance, coarsest_accuracy, coarsest_type
-from fuser.runtime.verify.trial import Trial
+from fuser.registry import is_packed, operator_of
+from fuser.run.engine import UNSHARED, Arrays, Shared
+from fuser.run.inputs.feeds import Feeder
+from fuser.run.subjects import Subject
+from fuser.run.verify.tolerances import choose_tolerance, coarsest_accuracy, coarsest_type
+from fuser.run.verify.trial import Trial
 
 _HEADINGS = ("file", "results", "largest error", "nodes written", "of them on the CPU")
 

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from fuser import kernels
     from fuser.api import bench, explain, fuse
     from fuser.passes.unfuse import unfuse
-    from fuser.runtime.sessions import ops_library_path, session
-    from fuser.runtime.verify.verification import verify
+    from fuser.run.sessions import ops_library_path, session
+    from fuser.run.verify.verification import verify
 
 __all__ = [
     "CheckError",
@@ -30,10 +30,10 @@ _HOMES = {
     "bench": "fuser.api",
     "explain": "fuser.api",
     "fuse": "fuser.api",
-    "ops_library_path": "fuser.runtime.sessions",
-    "session": "fuser.runtime.sessions",
+    "ops_library_path": "fuser.run.sessions",
+    "session": "fuser.run.sessions",
     "unfuse": "fuser.passes.unfuse",
-    "verify": "fuser.runtime.verify.verification",
+    "verify": "fuser.run.verify.verification",
 }
 
 

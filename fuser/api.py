@@ -15,7 +15,7 @@ from fuser.results.bench import Bench
 from fuser.results.report import Report
 
 if TYPE_CHECKING:
-    from fuser.runtime.inputs.given import Inputs, InputShapes
+    from fuser.run.inputs.given import Inputs, InputShapes
 
 
 def fuse(
@@ -88,7 +88,7 @@ def bench(
     inputs: "Inputs | None" = None,
 ) -> Bench:
     """The load time, memory and speed of models that run in turns. Ratios are to the first."""
-    from fuser.runtime.bench import benchmark  # it loads onnxruntime
+    from fuser.run.bench import benchmark  # it loads onnxruntime
 
     return benchmark.bench(
         models,

@@ -9,10 +9,10 @@ from typing import Any
 from fuser import io
 from fuser.errors import CheckError
 from fuser.passes.base import Job
-from fuser.passes.weights.floats.reference import put_in_place
 from fuser.pipeline import OPENING
 from fuser.results.report import Report
 from fuser.results.verification import Verification
+from fuser.weights.floats.reference import put_in_place
 
 INCONCLUSIVE = (
     "--check was inconclusive; the result is accepted because every weight is proved "
@@ -46,8 +46,8 @@ class Check:
         self.report = replace(self.report, notes=(*self.report.notes, INCONCLUSIVE))
 
     def _verify(self, staged: Path) -> Verification:
-        from fuser.runtime.verify.distances import FEWER_FLOATS
-        from fuser.runtime.verify.verification import measure, verify_among  # it loads onnxruntime
+        from fuser.run.verify.distances import FEWER_FLOATS
+        from fuser.run.verify.verification import measure, verify_among  # it loads onnxruntime
 
         if not self.job.findings.stand_ins:
             return verify_among(self.others, self.original, staged, **self.options)

@@ -6,7 +6,10 @@ import onnx_ir as ir
 
 from fuser.errors import FuserError
 from fuser.graph.editing import constant_initializers, tidy
-from fuser.operators import OPERATORS
+from fuser.layers.activation.fusing import FuseActivations
+from fuser.layers.attention.fusing import FuseAttentions
+from fuser.layers.norm.fusing import FuseNorms
+from fuser.layers.rotary.fusing import FuseRotaries
 from fuser.passes.base import Job, Pass
 from fuser.passes.combine import CombineNodes
 from fuser.passes.decoding.last_logits import KeepLastLogits
@@ -14,12 +17,8 @@ from fuser.passes.decoding.shared_cache import ShareCache
 from fuser.passes.flattening import UnflattenProducts
 from fuser.passes.freeze import FreezeInitializers
 from fuser.passes.inline import InlineFunctions
-from fuser.passes.layers.activation import FuseActivations
-from fuser.passes.layers.attention import FuseAttentions
 from fuser.passes.layers.lowering import LowerLayers
-from fuser.passes.layers.norm import FuseNorms
 from fuser.passes.layers.opening import OpenLayers
-from fuser.passes.layers.rotary import FuseRotaries
 from fuser.passes.projections import JoinProjections
 from fuser.passes.release import ReleaseChains
 from fuser.passes.reporting import first_report, last_report
@@ -29,9 +28,10 @@ from fuser.passes.separate import SeparateNodes
 from fuser.passes.shapes.namesakes import separate_namesakes
 from fuser.passes.shapes.sweep import FoldShapes
 from fuser.passes.siblings import JoinSiblings
-from fuser.passes.weights.fusing import FuseWeights
+from fuser.registry import OPERATORS
 from fuser.results.report import Report
 from fuser.targets.toml_tables import suggestion
+from fuser.weights.fusing import FuseWeights
 
 PASSES: tuple[type[Pass], ...] = (
     FreezeInitializers,

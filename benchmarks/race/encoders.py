@@ -15,7 +15,7 @@ from benchmarks.race.options import Options
 from benchmarks.race.sizes import stored_bytes
 from benchmarks.race.tables import Goal, Heat, print_goals, print_rates
 from benchmarks.race.timing import Deployed, Turn, interleave, turn_of
-from fuser.runtime.engine import Arrays
+from fuser.run.engine import Arrays
 
 OURS, STOCK, PEER = Fusion("fuser"), Fusion("onnxruntime"), "optimizer-int8"
 NAMES = ("exported", STOCK.name, OURS.name, PEER)

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from benchmarks.llama_shaped import HEAD_SIZE
 from benchmarks.race.timing import Deployed, Turn, turn_of
-from fuser.runtime.engine import Arrays
-from fuser.runtime.inputs.feeds import Feed
-from fuser.runtime.inputs.sizes import Sizes
-from fuser.runtime.sharing import Buffer, in_buffers, pairs
+from fuser.run.engine import Arrays
+from fuser.run.inputs.feeds import Feed
+from fuser.run.inputs.sizes import Sizes
+from fuser.run.sharing import Buffer, in_buffers, pairs
 
 _TYPES: dict[str, type[np.generic]] = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _SPARE_PLACES = 16

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnxruntime
 
 import fuser
-from fuser.runtime.engine import Engine
+from fuser.run.engine import Engine
 
 Turn = Callable[[], float]
 """Runs one contender for a while, and returns the seconds that one run takes."""

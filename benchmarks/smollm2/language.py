@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fuser.runtime.engine import Arrays, Engine, Settings
+from fuser.run.engine import Arrays, Engine, Settings
 
 Logits = NDArray[np.float32]
 

@@ -15,8 +15,8 @@ from benchmarks.markdown import print_table
 from benchmarks.smollm2.exports import tokenizer_file
 from benchmarks.smollm2.forms import AS_EXPORTED, FUSIONS, Forms
 from benchmarks.smollm2.language import LanguageModel
-from fuser.runtime.bench.benchmark import bench
-from fuser.runtime.engine import Settings
+from fuser.run.bench.benchmark import bench
+from fuser.run.engine import Settings
 
 PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"
 EXACT_FORMS = ("stock exact", "fuser exact")

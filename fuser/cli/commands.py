@@ -10,11 +10,11 @@ import fuser
 from fuser.cli import options
 from fuser.cli.console import emit, progress_bar, show, show_rows
 from fuser.errors import CheckError, FuserError
-from fuser.reports.explanation import render_explanation
-from fuser.reports.json_form import dump_json, report_json
-from fuser.reports.phrases import counted
-from fuser.reports.summary import render_summary
-from fuser.reports.terminal import text
+from fuser.report.explanation import render_explanation
+from fuser.report.json_form import dump_json, report_json
+from fuser.report.phrases import counted
+from fuser.report.summary import render_summary
+from fuser.report.terminal import text
 from fuser.results.folder import FolderResult
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def fuse(
 
 def _show_check(verification: "Verification | None", name: str = "") -> None:
     if verification is not None:
-        from fuser.reports.measurements import render_verification
+        from fuser.report.measurements import render_verification
 
         show("")
         if name:
@@ -132,7 +132,7 @@ def verify(
 ) -> None:
     """Run two models on the same inputs and compare their outputs."""
     shapes = options.parse_shapes(input_shapes)
-    from fuser.reports.measurements import render_verification
+    from fuser.report.measurements import render_verification
 
     verification = fuser.verify(a, b, input_shapes=shapes, inputs=inputs, rtol=rtol, atol=atol)
     show(render_verification(verification))
@@ -170,7 +170,7 @@ def bench(
 ) -> None:
     """Compare the load time, memory and speed of models."""
     depths, shapes = options.parse_depths(depth), options.parse_shapes(input_shapes)
-    from fuser.reports.measurements import render_bench
+    from fuser.report.measurements import render_bench
 
     result = fuser.bench(
         *models,

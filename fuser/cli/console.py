@@ -10,8 +10,8 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from fuser.reports.plain import printable
-from fuser.reports.terminal import text
+from fuser.report.plain import printable
+from fuser.report.terminal import text
 
 
 class _Console(Console):

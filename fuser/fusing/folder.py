@@ -14,7 +14,7 @@ from fuser.io.folders.listing import Listing, is_model
 from fuser.io.folders.ownership import Ownership
 from fuser.io.folders.writing import check_apart, copy, lies_in, writing
 from fuser.kernels import library
-from fuser.reports.writing import check_report_form, check_report_path, write_report
+from fuser.report.writing import check_report_form, check_report_path, write_report
 from fuser.results.folder import FolderReport, FolderResult
 from fuser.results.report import Report
 from fuser.results.verification import Verification

@@ -46,9 +46,9 @@ def decoders_among(members: Sequence[Member], options: Options) -> list[Member]:
     """Those that take a cache, if an option asks. A lone model counts, and says itself why it is none."""
     if not options.shared_cache or len(members) == 1:
         return list(members)
-    from fuser.runtime.inputs.roles import describe_inputs  # it loads onnxruntime
-    from fuser.runtime.inputs.specs import is_decoder
-    from fuser.runtime.subjects import Subject
+    from fuser.run.inputs.roles import describe_inputs  # it loads onnxruntime
+    from fuser.run.inputs.specs import is_decoder
+    from fuser.run.subjects import Subject
 
     found = [each for each in members if is_decoder(describe_inputs(Subject(each.path, "", each.path)))]
     if not found:
@@ -89,7 +89,7 @@ def share_out(
 def _arrays(options: Options) -> Mapping[str, Any] | None:
     if options.inputs is None:
         return None
-    from fuser.runtime.inputs.given import read_arrays
+    from fuser.run.inputs.given import read_arrays
 
     return read_arrays(options.inputs)
 

@@ -16,7 +16,7 @@ from fuser.storage.spool import Spool
 from fuser.targets import Profile, load_profile
 
 if TYPE_CHECKING:
-    from fuser.runtime.inputs.given import Inputs, InputShapes
+    from fuser.run.inputs.given import Inputs, InputShapes
 
 StrPath = str | PathLike[str]
 

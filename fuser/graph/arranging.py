@@ -6,8 +6,8 @@ from functools import reduce
 import onnx_ir as ir
 
 from fuser.graph.editing import Patch
-from fuser.graph.sizes import SizeWriter
-from matchers.layers.axes import Atom, View, flat, length
+from fuser.graph.size_writer import SizeWriter
+from matchers.layers.named_axes import Atom, View, flat, length
 
 _Axes = Sequence[list[Atom]]
 _ALLOWZERO_SINCE = 14

@@ -28,7 +28,7 @@ def type_name(dtype: ir.DataType) -> str:
     return DTYPE_NAMES.get(dtype, dtype.name.lower())
 
 
-class Checker:
+class NodeValidator:
     """What is not known of a value, such as a symbolic size, passes."""
 
     def __init__(self, node: ir.Node, types: Types) -> None:

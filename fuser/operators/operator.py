@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from fuser.graph.editing import Patch
-from fuser.operators.checks import Checker
-from fuser.operators.layers.layer import Layer
+from fuser.layers.layer import Layer
+from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import Packed
 from fuser.results.report import Kind
@@ -35,7 +35,7 @@ class Operator:
 class WeightOperator(Operator):
     """It holds low-bit weights."""
 
-    read: Callable[[Checker], tuple[Packed, ...]]
+    read: Callable[[NodeValidator], tuple[Packed, ...]]
     """Checks the node, and gives one weight for each output. It reads no big tensor."""
     expand: Callable[[Expander, Patch, Packed], ir.Value]
     """Writes that output in standard operators."""

@@ -9,16 +9,18 @@ import onnx_ir as ir
 
 from fuser.formats.tiled import TILE_N
 from fuser.graph.editing import Editor, Patch, remove_dead
-from fuser.operators import infer_shapes
+from fuser.layers import product as layer_matmul
+from fuser.layers.activation import operator as activation
+from fuser.layers.layer import given
+from fuser.layers.norm import operator as norm
+from fuser.layers.product import Parts
 from fuser.operators.checks import type_name
-from fuser.operators.layers.layer import given
-from fuser.operators.layers.own import activation, layer_matmul, norm
-from fuser.operators.layers.own.layer_matmul import Parts
 from fuser.operators.lowbit import tiled_matmul
 from fuser.passes.base import Pass
+from fuser.registry import infer_shapes
 from matchers.graph.dag import sole_reader
 from matchers.graph.scopes import all_nodes
-from matchers.layers.scene import op_of, operands
+from matchers.layers.analysis import op_of, operands
 from matchers.shapes.facts import Fact
 
 

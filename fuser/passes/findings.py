@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from fuser.passes.weights.candidate import StandIn
 from fuser.results.report import LayerReport, Step, WeightReport
 from fuser.targets import Form
+from fuser.weights.candidate import StandIn
 
 
 @dataclass(frozen=True)

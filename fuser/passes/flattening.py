@@ -6,11 +6,11 @@
 import onnx_ir as ir
 
 from fuser.graph.editing import Editor, remove_dead
-from fuser.operators import infer_shapes, is_product
 from fuser.passes.base import Pass
+from fuser.registry import infer_shapes, is_product
 from matchers.graph.dag import sole_reader
 from matchers.graph.scopes import all_nodes
-from matchers.layers.scene import op_of, operands
+from matchers.layers.analysis import op_of, operands
 
 
 class UnflattenProducts(Pass):

@@ -7,16 +7,16 @@ import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from fuser.graph.inlining import functions_holding, inline
-from fuser.operators import is_layer, is_packed
 from fuser.operators.operator import MICROSOFT
 from fuser.passes.base import Pass
-from fuser.runtime.engine import installed_release
+from fuser.registry import is_layer, is_packed
+from fuser.run.engine import installed_release
 from fuser.storage.tensors import every_graph
 from fuser.targets import Profile
 from fuser.targets.versions import is_newer
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
-from matchers.layers.norm import REDUCTIONS
+from matchers.layers.norm.match import REDUCTIONS
 
 # Smaller integer tensors are shapes, masks and shifts.
 _SMALLEST_WEIGHT_BYTES = 16

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from fuser.graph.editing import Editor, remove_dead
-from fuser.operators.layers.own import activation, attention
+from fuser.layers.activation import operator as activation
+from fuser.layers.attention import operator as attention
 from fuser.operators.lowbit import matmul_nbits
 from fuser.passes.base import Pass
 from fuser.passes.siblings import LARGEST_JOINT_BYTES
 from matchers.graph.constants import constant_tensor
 from matchers.graph.scopes import all_nodes
-from matchers.layers.scene import operands
+from matchers.layers.analysis import operands
 
 # Between a product and its attention there may be a Reshape, a norm, a rotary or a Clip.
 _FARTHEST = 6

@@ -6,8 +6,8 @@ CastLike(x, chain)  ->  Cast(x)        Shape(chain), Size(chain)  ->  Constant
 import onnx_ir as ir
 
 from fuser.graph.editing import Editor, remove_dead
-from fuser.operators import infer_shapes
 from fuser.passes.base import Pass
+from fuser.registry import infer_shapes
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.graph.scopes import all_nodes

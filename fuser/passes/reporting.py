@@ -10,9 +10,8 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.kernels import library
-from fuser.operators import dag_of, infer_shapes, operator_of
+from fuser.layers.attention.stock import group_query_attention
 from fuser.operators.checks import type_name
-from fuser.operators.layers.stock import group_query_attention
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.passes.accounting.integers import integer_reports
 from fuser.passes.accounting.ledger import ledger, matrices, storage
@@ -20,10 +19,11 @@ from fuser.passes.accounting.suggestions import float_notes, folded_notes, slowe
 from fuser.passes.accounting.workload import workload
 from fuser.passes.base import Job
 from fuser.passes.findings import Findings, LayerOutcome, WeightOutcome
-from fuser.passes.weights.costs import is_timed
+from fuser.registry import dag_of, infer_shapes, operator_of
 from fuser.results.report import LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import every_graph, stored_bytes
 from fuser.targets.versions import newest, version_key
+from fuser.weights.costs import is_timed
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.graph.naming import name_of

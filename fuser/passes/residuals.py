@@ -5,10 +5,10 @@ onnxruntime would otherwise join the two into SkipLayerNormalization at load, wh
 
 import onnx_ir as ir
 
-from fuser.operators import infer_shapes
 from fuser.passes.base import Pass
+from fuser.registry import infer_shapes
 from matchers.graph.scopes import all_nodes
-from matchers.layers.scene import op_of, operands
+from matchers.layers.analysis import op_of, operands
 
 _SUM_BROADCASTS_SINCE = 8
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from fuser.graph.editing import Editor
 from fuser.passes.base import Pass
 from matchers.graph.scopes import bodies
-from matchers.layers.scene import operands
+from matchers.layers.analysis import operands
 
 
 class RenameHidingValues(Pass):

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from fuser.operators.layers.expanding import separate_composites
+from fuser.layers.expanding import separate_composites
 from fuser.passes.base import Pass
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, remove_dead
-from fuser.operators.layers.own import activation
+from fuser.layers.activation import operator as activation
 from fuser.operators.lowbit import tiled_matmul
 from fuser.passes.base import Pass
 from fuser.storage.spool import Spool

@@ -10,7 +10,7 @@ from typing import Any
 from fuser import io
 from fuser.errors import FuserError
 from fuser.graph.editing import constant_initializers
-from fuser.operators.expanding import expand_all
+from fuser.passes.expanding import expand_all
 from fuser.storage.spool import Spool
 
 STYLES = ("qdq", "unpack")

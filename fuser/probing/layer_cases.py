@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fuser.formats import DOMAIN
-from fuser.operators import OPERATORS
 from fuser.operators.operator import LayerOperator
+from fuser.registry import OPERATORS
 from fuser.targets import STANDARD_ATTENTION, LayerForm
 from fuser.targets.forms import TRAITS
 

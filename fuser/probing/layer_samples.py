@@ -13,17 +13,20 @@ from onnx import helper, numpy_helper
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, drop_unused_imports
-from fuser.operators import operator_of, ordinary_shapes
-from fuser.operators.layers.expanding import rewrite
-from fuser.operators.layers.layer import Layer, Unreadable
-from fuser.operators.layers.own import activation, attention, norm, rotary
-from fuser.operators.layers.own.attention_form import In, Settings
-from fuser.operators.layers.traits import FEW_QUERIES
+from fuser.layers.activation import operator as activation
+from fuser.layers.attention import operator as attention
+from fuser.layers.attention.signature import In, Settings
+from fuser.layers.expanding import rewrite
+from fuser.layers.layer import Layer, Unreadable
+from fuser.layers.norm import operator as norm
+from fuser.layers.rotary import operator as rotary
+from fuser.layers.traits import FEW_QUERIES
 from fuser.operators.operator import LayerOperator
 from fuser.probing.layer_cases import WRITTEN, kind_of
 from fuser.probing.samples import Arrays
+from fuser.registry import operator_of, ordinary_shapes
 from fuser.targets import LayerForm
-from matchers.layers.curves import NAMES
+from matchers.layers.activation.curves import NAMES
 
 _OPSET = 21
 # Batch, tokens and past. Kernels differ for one token, for a chunk after a past, and for a long prompt.

@@ -48,6 +48,6 @@ class Bench:
 
     def __str__(self) -> str:
         """The tables that `onnx-fuser bench` prints."""
-        from fuser.reports.measurements import bench_text
+        from fuser.report.measurements import bench_text
 
         return bench_text(self)

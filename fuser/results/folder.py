@@ -29,7 +29,7 @@ class FolderReport:
 
     def __str__(self) -> str:
         """The summary that `onnx-fuser fuse` prints."""
-        from fuser.reports.summary import summary_text
+        from fuser.report.summary import summary_text
 
         return summary_text(self)
 

@@ -120,7 +120,7 @@ class Report:
 
     def __str__(self) -> str:
         """The summary that `onnx-fuser fuse` prints."""
-        from fuser.reports.summary import summary_text
+        from fuser.report.summary import summary_text
 
         return summary_text(self)
 

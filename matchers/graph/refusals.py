@@ -1,10 +1,10 @@
-"""Why a weight is left as it is."""
+"""Why a weight or a layer is left as it is."""
 
 from typing import Literal
 
 import onnx_ir as ir
 
-Code = Literal[
+WeightCode = Literal[
     "overridable",
     "non-linear",
     "float-delta",
@@ -24,6 +24,19 @@ Code = Literal[
     "target",
     "proof-failed",
 ]
+LayerCode = Literal[
+    "other-operator",
+    "other-axis",
+    "other-function",
+    "read-outside",
+    "unknown-shape",
+    "unsupported-type",
+    "too-large",
+    "target",
+    "cannot-run",
+    "check-failed",
+]
+Code = WeightCode | LayerCode
 
 
 class Refusal(Exception):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fuser.passes.weights.fitting import packing
+from fuser.weights.fitting import packing
 from tests.fusion.checking import fused, left
 from tests.fusion.spellings import product, qdq, weight
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import fuser
-from fuser.passes.weights.floats import rounding
+from fuser.weights.floats import rounding
 from tests.fusion.checking import assert_settled, operators, run, stored_bytes
 
 K, N, WORDS = 96, 48, 200
@@ -188,7 +188,7 @@ def test_the_error_does_not_depend_on_the_size_of_the_values(g, size, width):
 
 
 def test_the_check_sees_a_weight_that_is_not_the_quantized_one(g, monkeypatch):
-    from fuser.passes.weights.writing import product
+    from fuser.weights.writing import product
 
     monkeypatch.setattr(product, "pad_last", lambda patch, x, *_: patch.op("Mul", x, patch.scalar(1.01)))
     with pytest.raises(fuser.CheckError, match="failed"):

@@ -7,10 +7,13 @@ import onnx_ir as ir
 import pytest
 
 import fuser
-from fuser.operators.layers.own import activation, attention, norm, rotary
-from fuser.operators.layers.own.attention_form import In
+from fuser.layers.activation import operator as activation
+from fuser.layers.attention import operator as attention
+from fuser.layers.attention.signature import In
+from fuser.layers.norm import operator as norm
+from fuser.layers.rotary import operator as rotary
 from fuser.passes.layers.checking import agree
-from matchers.layers.curves import Curve
+from matchers.layers.activation.curves import Curve
 from tests.fusion.checking import nodes
 from tests.layers import activations, attentions, norms, test_sizes
 from tests.layers.building import Graph

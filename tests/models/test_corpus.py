@@ -8,12 +8,12 @@ import onnx
 import pytest
 
 import fuser
-from fuser.runtime.engine import Engine, EngineError, Settings
-from fuser.runtime.inputs.feeds import Feeder
-from fuser.runtime.inputs.sizes import Sizes
-from fuser.runtime.isolation import borrowed
-from fuser.runtime.limits import Limits
-from fuser.runtime.subjects import Subject
+from fuser.run.engine import Engine, EngineError, Settings
+from fuser.run.inputs.feeds import Feeder
+from fuser.run.inputs.sizes import Sizes
+from fuser.run.isolation import borrowed
+from fuser.run.limits import Limits
+from fuser.run.subjects import Subject
 from fuser.targets.loading import SHIPPED
 from tests.fusion.checking import nodes
 from tests.models.exports import TARGETS

@@ -9,9 +9,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import fuser
-from fuser.operators import OPERATORS
 from fuser.passes.layers import node_checking
-from fuser.runtime.engine import Engine
+from fuser.registry import OPERATORS
+from fuser.run.engine import Engine
 from fuser.targets.versions import version_key
 from tests.fusion.checking import assert_close, operators, run, unread
 from tests.models.exports import assert_settled, domains

@@ -8,13 +8,12 @@ from typing import get_args
 import pytest
 
 from fuser import FuserError
-from fuser.reports.plain import printable
-from fuser.reports.writing import check_report_path, write_report
+from fuser.report.plain import printable
+from fuser.report.writing import check_report_path, write_report
 from fuser.results.account import Matrix, Storage, Suggestion
 from fuser.results.folder import FolderReport
 from fuser.results.report import LayerReport, Reason, Report, Step, WeightReport
-from matchers.graph.refusals import Code
-from matchers.layers.misses import Code as LayerCode
+from matchers.graph.refusals import LayerCode, WeightCode
 from tests.reports import samples
 
 
@@ -47,7 +46,7 @@ def test_every_json_field_and_reason_code_is_documented():
     names = {field.name for kind in kinds for field in fields(kind)}
     assert set(names) <= set(re.findall(r"`([\w-]+)`", manual))
     refusals = (Path(__file__).parents[2] / "docs" / "fusion.md").read_text()
-    assert set(get_args(Code)) <= set(re.findall(r"`([\w-]+)`", refusals))
+    assert set(get_args(WeightCode)) <= set(re.findall(r"`([\w-]+)`", refusals))
     misses = (Path(__file__).parents[2] / "docs" / "layers.md").read_text()
     assert set(get_args(LayerCode)) <= set(re.findall(r"`([\w-]+)`", misses))
 

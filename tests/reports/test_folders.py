@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from fuser.reports.explanation import render_explanation
-from fuser.reports.summary import render_summary
+from fuser.report.explanation import render_explanation
+from fuser.report.summary import render_summary
 from fuser.results.folder import FolderReport
 from tests.reports import samples
 from tests.reports.test_files import Page, written

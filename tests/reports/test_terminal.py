@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from fuser.reports.explanation import render_explanation
-from fuser.reports.phrases import size
-from fuser.reports.plain import printable
-from fuser.reports.summary import render_summary
+from fuser.report.explanation import render_explanation
+from fuser.report.phrases import size
+from fuser.report.plain import printable
+from fuser.report.summary import render_summary
 from fuser.results.report import Reason, WeightReport
 from tests.reports import samples
 

@@ -2,7 +2,7 @@
 
 import os
 
-from fuser.runtime.engine import Engine
+from fuser.run.engine import Engine
 
 
 class AbortsWhenOptimizing(Engine):

@@ -7,10 +7,10 @@ import pytest
 from rich.console import Console
 
 from fuser import FuserError
-from fuser.reports.measurements import render_bench
-from fuser.runtime.bench import entrant
-from fuser.runtime.bench.benchmark import bench
-from fuser.runtime.bench.worker import Worker
+from fuser.report.measurements import render_bench
+from fuser.run.bench import entrant
+from fuser.run.bench.benchmark import bench
+from fuser.run.bench.worker import Worker
 from tests.runtime.builders import decoder, mlp, needs_a_long_input, parsed, saved, stale
 
 QUICK = {"rounds": 3, "turn_seconds": 0, "threads": 1}

@@ -3,8 +3,8 @@ import pytest
 from onnx_ir import DataType
 
 from fuser.results.verification import Tolerance
-from fuser.runtime.verify.comparing import compare
-from fuser.runtime.verify.tolerances import choose_tolerance
+from fuser.run.verify.comparing import compare
+from fuser.run.verify.tolerances import choose_tolerance
 
 LIMIT = Tolerance(rtol=1e-2, atol=0.0, accuracy="exact", dtype="float32")
 LOWEST = np.finfo(np.float32).min

@@ -4,11 +4,11 @@ from onnx import numpy_helper
 
 import fuser
 from fuser import FuserError
-from fuser.runtime.engine import Engine, Settings
-from fuser.runtime.inputs.feeds import Feeder
-from fuser.runtime.inputs.priming import primed
-from fuser.runtime.inputs.sizes import Sizes
-from fuser.runtime.subjects import Subject
+from fuser.run.engine import Engine, Settings
+from fuser.run.inputs.feeds import Feeder
+from fuser.run.inputs.priming import primed
+from fuser.run.inputs.sizes import Sizes
+from fuser.run.subjects import Subject
 from tests.runtime.builders import VOCABULARY, WIDTH, decoder, mlp, parsed
 
 STEP = Sizes(batch=2, sequence=9, past=5)

@@ -11,11 +11,11 @@ import pytest
 import fuser
 from fuser import FuserError
 from fuser.cli import main
-from fuser.runtime import isolation
-from fuser.runtime.inputs.feeds import Feeder
-from fuser.runtime.limits import Limits
-from fuser.runtime.subjects import Subject
-from fuser.runtime.verify import ways
+from fuser.run import isolation
+from fuser.run.inputs.feeds import Feeder
+from fuser.run.limits import Limits
+from fuser.run.subjects import Subject
+from fuser.run.verify import ways
 from tests.runtime.builders import decoder, mlp, parsed, saved
 from tests.runtime.crashing import AbortsWhenOptimizing, AbortsWhenRunning
 
@@ -150,7 +150,7 @@ def test_the_limits_leave_room_for_an_input_of_a_fixed_size():
 
 def test_an_endless_model_ends_with_a_parent_that_is_killed(tmp_path):
     script = (
-        "import sys, fuser.runtime.engine as engine, fuser.runtime.isolation as isolation, numpy\n"
+        "import sys, fuser.run.engine as engine, fuser.run.isolation as isolation, numpy\n"
         "child = isolation.Child(); child.hold(engine.Engine, sys.argv[1], engine.Settings())\n"
         "print(flush=True); child.call('run', {'x': numpy.ones(1, 'f')})"
     )

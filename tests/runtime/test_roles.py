@@ -7,11 +7,11 @@ import pytest
 from onnx import numpy_helper
 
 import fuser
-from fuser.runtime.inputs.feeds import Feeder
-from fuser.runtime.inputs.sizes import Sizes
-from fuser.runtime.inputs.specs import Role
-from fuser.runtime.inputs.values import Variation
-from fuser.runtime.subjects import Subject
+from fuser.run.inputs.feeds import Feeder
+from fuser.run.inputs.sizes import Sizes
+from fuser.run.inputs.specs import Role
+from fuser.run.inputs.values import Variation
+from fuser.run.subjects import Subject
 from tests.runtime.builders import parsed
 from tests.runtime.layers import WORDS, group_query, spelled_out
 

@@ -3,7 +3,7 @@
 import pytest
 
 import fuser
-from fuser.runtime.bench.benchmark import bench
+from fuser.run.bench.benchmark import bench
 from tests.runtime.builders import saved
 from tests.runtime.layers import (
     COUNTING,

@@ -5,12 +5,12 @@ import pytest
 from onnx import numpy_helper
 
 import fuser
-from fuser.runtime.inputs.feeds import Feeder
-from fuser.runtime.inputs.sizes import Sizes
-from fuser.runtime.inputs.specs import Role
-from fuser.runtime.subjects import Subject
-from fuser.runtime.verify.cases import LONG
-from fuser.runtime.verify.verification import verify_among
+from fuser.run.inputs.feeds import Feeder
+from fuser.run.inputs.sizes import Sizes
+from fuser.run.inputs.specs import Role
+from fuser.run.subjects import Subject
+from fuser.run.verify.cases import LONG
+from fuser.run.verify.verification import verify_among
 from tests.runtime.builders import parsed, saved
 
 

@@ -5,7 +5,7 @@ import pytest
 from onnx import numpy_helper
 
 import fuser
-from fuser.runtime.verify.unspecified import COMPUTES_PADDING
+from fuser.run.verify.unspecified import COMPUTES_PADDING
 from tests.runtime.builders import parsed
 
 WINDOW, WINDOWED_CACHE = ", local_window_size=4", ", local_window_size=4, sliding_window_cache=1"

@@ -9,7 +9,7 @@ from onnx import helper
 import fuser
 from fuser import CheckError, FuserError
 from fuser.cli import main
-from fuser.runtime.verify import verification
+from fuser.run.verify import verification
 from tests.runtime.builders import WIDTH, Layers, assemble, mlp, parsed, saved
 
 

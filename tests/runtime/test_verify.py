@@ -6,7 +6,7 @@ from rich.console import Console
 
 import fuser
 from fuser import FuserError
-from fuser.reports.measurements import render_verification
+from fuser.report.measurements import render_verification
 from tests.runtime.builders import WIDTH, decoder, mlp, needs_a_long_input, parsed, saved, stale
 
 

@@ -7,7 +7,7 @@ from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema, get_all_opkernel_def
 
 from fuser import io
-from fuser.operators import infer_shapes
+from fuser.registry import infer_shapes
 from tests.fusion.checking import open_session
 
 KERNELS = {each.op_name for each in get_all_opkernel_def() if each.domain == "com.microsoft"}

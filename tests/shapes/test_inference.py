@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from fuser import io
-from fuser.operators import infer_shapes, ordinary_shapes
+from fuser.registry import infer_shapes, ordinary_shapes
 from matchers.shapes import inference
 from tests.io.models import info, model_of, node, session, tensor, unpack_chain
 

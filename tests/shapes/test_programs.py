@@ -8,7 +8,7 @@ import pytest
 
 import fuser
 from fuser import io
-from fuser.operators import infer_shapes
+from fuser.registry import infer_shapes
 from matchers.shapes import sizes
 from tests.shapes.programs import Program, feed_of, results_of, session_of
 

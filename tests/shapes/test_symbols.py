@@ -8,7 +8,7 @@ import pytest
 
 from fuser import io
 from fuser.graph.editing import Editor
-from fuser.operators import infer_shapes, ordinary_shapes
+from fuser.registry import infer_shapes, ordinary_shapes
 from matchers.shapes import sizes
 from tests.models.exports import FOLDER, MANIFEST
 from tests.runtime.builders import parsed

@@ -5,11 +5,11 @@ import onnx
 import pytest
 
 import fuser
-from fuser import io, operators
-from fuser.operators import infer_shapes
+from fuser import io, registry
 from fuser.probing.cases import Case
 from fuser.probing.judging import relative_error
 from fuser.probing.samples import sample
+from fuser.registry import infer_shapes
 from fuser.targets import Form
 from matchers.graph.scopes import all_nodes
 from tests.fusion.checking import open_session
@@ -75,7 +75,7 @@ def ops(model):
 def weights(model):
     loaded = io.load(model).model
     types = infer_shapes(loaded).types
-    return [packed for node in all_nodes(loaded) for packed in operators.read(node, types) or ()]
+    return [packed for node in all_nodes(loaded) for packed in registry.read(node, types) or ()]
 
 
 def assert_standard(model):

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import fuser
-from fuser.operators import infer_shapes
-from fuser.operators.layers.traits import traits_of
+from fuser.layers.traits import traits_of
 from fuser.probing.cases import Finding
 from fuser.probing.layer_cases import base_layers, layer_variations, with_many_queries
 from fuser.probing.layer_rules import operators_from
 from fuser.probing.layer_samples import layer_sample
 from fuser.probing.probe import survey_layers
+from fuser.registry import infer_shapes
 from fuser.targets import LayerForm, load_profile
 from fuser.targets.loading import profile_from_text
 from fuser.targets.support import LayerFault

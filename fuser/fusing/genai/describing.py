@@ -10,7 +10,7 @@ from fuser.fusing.genai.tokens import special_tokens
 from fuser.storage.faults import InvalidModel, blaming
 
 if TYPE_CHECKING:
-    from fuser.runtime.inputs.specs import InputSpec
+    from fuser.run.inputs.specs import InputSpec
 
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 
@@ -38,9 +38,9 @@ def describe(model: Path, home: Path, filename: str, notes: list[str]) -> Json:
 
 
 def _decoder(path: Path, config: Settings) -> tuple[Json, int]:
-    from fuser.runtime.inputs.roles import describe_inputs  # it loads onnxruntime
-    from fuser.runtime.inputs.specs import Role, is_decoder
-    from fuser.runtime.subjects import Subject
+    from fuser.run.inputs.roles import describe_inputs  # it loads onnxruntime
+    from fuser.run.inputs.specs import Role, is_decoder
+    from fuser.run.subjects import Subject
 
     subject = Subject(path, "", path)
     keys = {Role.TOKENS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}

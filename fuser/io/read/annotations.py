@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from fuser.operators import infer_shapes
+from fuser.registry import infer_shapes
 from fuser.storage.faults import InvalidModel
 from matchers.graph.scopes import all_graphs
 from matchers.shapes import facts

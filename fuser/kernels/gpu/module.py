@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from fuser import operators
+from fuser import registry
 from fuser.errors import FuserError
 from fuser.kernels.dispatch import choose
 from fuser.kernels.gpu import backend as triton_backend
@@ -72,7 +72,7 @@ def _read(node: ir.Node) -> tuple[DeviceWeight, str]:
         raise FuserError(f"expected a node of a model from onnx_ir.load, got {type(node).__name__}")
     if (node.domain, node.op_type) != ("com.microsoft", "MatMulNBits"):
         raise FuserError(f"node {node.name!r} is {node.op_type}, not com.microsoft MatMulNBits")
-    (packed,) = operators.read(node, {}) or ()
+    (packed,) = registry.read(node, {}) or ()
     form, bias = packed.form, packed.bias_array()
     variable = sorted(form.variable | ({"bias"} if form.bias and bias is None else set()))
     fault = packed.repair and "its zero points have a wrong shape, which `onnx-fuser fuse` repairs"

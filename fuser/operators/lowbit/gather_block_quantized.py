@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fuser.bitpack import pack_bits
 from fuser.graph.editing import Patch
-from fuser.operators.checks import Checker, Dims
+from fuser.operators.checks import Dims, NodeValidator
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.geometry import Geometry, geometry
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
@@ -27,7 +27,7 @@ from matchers.shapes.facts import Fact
 INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 
 
-def read(check: Checker) -> tuple[Packed, ...]:
+def read(check: NodeValidator) -> tuple[Packed, ...]:
     check.arity(4)
     data, indices = check.required(0, "data"), check.required(1, "indices")
     scales, zero_points = check.required(2, "scales"), check.optional(3)
@@ -85,7 +85,7 @@ def read(check: Checker) -> tuple[Packed, ...]:
     return (packed,)
 
 
-def _check_shapes(check: Checker, table: Geometry, bits: int, block_size: int) -> None:
+def _check_shapes(check: NodeValidator, table: Geometry, bits: int, block_size: int) -> None:
     data = check.required(0, "data")
     stored: Dims = check.dims(data) or ()
     check.shaped("data", data, stored)

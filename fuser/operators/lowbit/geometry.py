@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from fuser.operators.checks import Checker
+from fuser.operators.checks import NodeValidator
 
 _NIBBLES = (ir.DataType.INT4, ir.DataType.UINT4)
 _FLOAT_CODES = (
@@ -23,7 +23,7 @@ class Geometry:
     quantize_axis: int
 
 
-def geometry(check: Checker) -> Geometry | str:
+def geometry(check: NodeValidator) -> Geometry | str:
     """The node's table, or why it cannot be described."""
     data = check.required(0, "data")
     stored_type = check.typed("data", data, [ir.DataType.UINT8, *_NIBBLES, *_FLOAT_CODES])
@@ -50,7 +50,7 @@ def geometry(check: Checker) -> Geometry | str:
     return Geometry(stored_type, tuple(dims), gather_axis, quantize_axis)
 
 
-def _axis(check: Checker, name: str, default: int, rank: int) -> int:
+def _axis(check: NodeValidator, name: str, default: int, rank: int) -> int:
     if not -rank <= (axis := check.integer(name, default)) < rank:
         check.fail(f"attribute {name}", f"{-rank} to {rank - 1}", axis)
     return axis % rank

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from fuser.formats.bnb4 import CODEBOOKS, swap_nibbles
 from fuser.graph.editing import Patch
-from fuser.operators.checks import Checker
+from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion import chains
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.matmul_nbits import product_fact
@@ -22,7 +22,7 @@ from matchers.shapes.facts import Fact
 from matchers.weights.blocks import SMALLEST_GROUP
 
 
-def read(check: Checker) -> tuple[Packed, ...]:
+def read(check: NodeValidator) -> tuple[Packed, ...]:
     check.arity(3)
     k, n, block_size = check.size("K"), check.size("N"), check.block_size()
     codebook = CODEBOOKS[check.integer("quant_type", within=range(len(CODEBOOKS)))]
@@ -53,7 +53,7 @@ def read(check: Checker) -> tuple[Packed, ...]:
     return (Packed(*weight, scales=absmax, obstacle=obstacle, codebook=codebook),)
 
 
-def _check_size(check: Checker, role: str, value: ir.Value, size: int) -> None:
+def _check_size(check: NodeValidator, role: str, value: ir.Value, size: int) -> None:
     """The operator reads its tensors flat, whatever their shapes."""
     dims = check.dims(origin(value))
     if dims is not None and None not in dims and (found := math.prod(dim or 0 for dim in dims)) < size:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.formats import INT8_LEVEL
 from fuser.graph.editing import Patch
-from fuser.operators.checks import Checker
+from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
 from fuser.operators.lowbit.zero_points import Repair, repaired
@@ -22,7 +22,7 @@ from matchers.shapes.facts import Fact
 OMITTED = "its weight is empty, which stands for an omitted projection"
 
 
-def read(check: Checker) -> tuple[Packed, ...]:
+def read(check: NodeValidator) -> tuple[Packed, ...]:
     check.arity(6)
     k, n, bits, block_size = check.size("K"), check.size("N"), check.bits(), check.block_size()
     level = check.integer("accuracy_level", 0, within=range(5))
@@ -93,7 +93,7 @@ def read(check: Checker) -> tuple[Packed, ...]:
     return (packed,)
 
 
-def _check_shapes(check: Checker, packed: Packed, scales: ir.Value) -> None:
+def _check_shapes(check: NodeValidator, packed: Packed, scales: ir.Value) -> None:
     n, blocks, form = packed.n, packed.blocks, packed.form
     check.shaped("B", packed.b, [n, blocks, form.block_size * form.bits // 8])
     _check_rows(check, "scales", scales, n, blocks)
@@ -106,7 +106,7 @@ def _check_shapes(check: Checker, packed: Packed, scales: ir.Value) -> None:
                 check.fail_input("g_idx", packed.g_idx, f"values from 0 to {blocks - 1}", stray[0])
 
 
-def _check_zero_points(check: Checker, packed: Packed) -> Repair | None:
+def _check_zero_points(check: NodeValidator, packed: Packed) -> Repair | None:
     """A wrong shape is an error, unless the zero points are constant and can be read in only one way."""
     n, blocks, form, value = packed.n, packed.blocks, packed.form, packed.zero_points
     if value is None:
@@ -122,7 +122,7 @@ def _check_zero_points(check: Checker, packed: Packed) -> Repair | None:
     return None
 
 
-def _check_rows(check: Checker, role: str, value: ir.Value, n: int, width: int) -> None:
+def _check_rows(check: NodeValidator, role: str, value: ir.Value, n: int, width: int) -> None:
     # onnxruntime refuses [n, width, 1], but it means the same, and fitting repairs it.
     if check.dims(value) != (n, width, 1):
         check.shaped(role, value, [n, width], [n * width])

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from fuser.errors import FuserError
 from fuser.formats.tiled import TileLayout
-from fuser.operators.checks import Checker
+from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
 from fuser.targets.forms import PARTS, Form
 from matchers.graph.constants import constant_tensor, elements
@@ -16,7 +16,7 @@ from matchers.graph.naming import describe
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
-def read_layout(check: Checker) -> TileLayout:
+def read_layout(check: NodeValidator) -> TileLayout:
     attributes = {name: attr.value for name, attr in check.node.attributes.items()}
     listed = {name: list(value) if isinstance(value, tuple) else value for name, value in attributes.items()}
     try:
@@ -25,7 +25,7 @@ def read_layout(check: Checker) -> TileLayout:
         raise FuserError(f"{describe(check.node)}: {error}") from None
 
 
-def read_widths(check: Checker) -> list[int]:
+def read_widths(check: NodeValidator) -> list[int]:
     attr = check.node.attributes.get("N")
     if attr is None or attr.type != ir.AttributeType.INTS or min(attr.value or [0]) < 1:
         check.fail(
@@ -48,7 +48,7 @@ def tiled_form(op: str, layout: TileLayout, dtype: ir.DataType | None, blob: ir.
 
 
 def members_of(
-    check: Checker, layout: TileLayout, widths: list[int], form: Form, source: ir.Value, blob: ir.Value
+    check: NodeValidator, layout: TileLayout, widths: list[int], form: Form, source: ir.Value, blob: ir.Value
 ) -> tuple[Packed, ...]:
     """The blob holds the outputs' weights one after another, each padded to whole tiles."""
     starts = [0, *accumulate(layout.nbytes(n) for n in widths)]

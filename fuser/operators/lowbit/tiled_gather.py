@@ -5,7 +5,7 @@ import onnx_ir as ir
 from fuser.formats import DOMAIN
 from fuser.formats.tiled import TileLayout
 from fuser.graph.editing import Patch, data_type
-from fuser.operators.checks import Checker
+from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.gather_block_quantized import INDEX_TYPES
 from fuser.operators.lowbit.packed import ZERO_OUTSIDE, Packed, gives_zeros_outside
@@ -15,7 +15,7 @@ from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact, dtype_numbered
 
 
-def read(check: Checker) -> tuple[Packed, ...]:
+def read(check: NodeValidator) -> tuple[Packed, ...]:
     check.arity(2)
     layout, widths = read_layout(check), read_widths(check)
     if len(widths) != 1:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from fuser.formats import ACCURACIES, DOMAIN
 from fuser.formats.tiled import TileLayout
 from fuser.graph.editing import Patch
-from fuser.operators.checks import Checker
+from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.matmul_nbits import product_fact
 from fuser.operators.lowbit.packed import Packed
@@ -18,7 +18,7 @@ from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
 
 
-def read(check: Checker) -> tuple[Packed, ...]:
+def read(check: NodeValidator) -> tuple[Packed, ...]:
     layout, widths = read_layout(check), read_widths(check)
     check.arity(3, outputs=len(widths))
     a, blob, bias = check.required(0, "A"), check.required(1, "W"), check.optional(2)
@@ -34,7 +34,7 @@ def read(check: Checker) -> tuple[Packed, ...]:
     return tuple(replace(member, bias=bias, obstacle=member.obstacle or unknown) for member in members)
 
 
-def read_accuracy(check: Checker) -> str:
+def read_accuracy(check: NodeValidator) -> str:
     attr = check.node.attributes.get("accuracy")
     accuracy = "exact" if attr is None else attr.value
     if accuracy not in ACCURACIES:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from fuser.formats import DOMAIN
 from fuser.formats.tiled import TileLayout
 from fuser.graph.editing import Patch, data_type
-from fuser.operators.checks import Checker
+from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.gather_block_quantized import INDEX_TYPES
 from fuser.operators.lowbit.packed import Packed
@@ -27,7 +27,7 @@ from matchers.shapes.facts import Fact
 from matchers.weights.consumers.use import Stack
 
 
-def read(check: Checker) -> tuple[Packed, ...]:
+def read(check: NodeValidator) -> tuple[Packed, ...]:
     check.arity(3)
     layout, widths, count = read_layout(check), read_widths(check), check.size("matrices")
     if len(widths) != 1 or widths[0] % count:

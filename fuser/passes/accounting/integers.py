@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from fuser.passes.weights.steps import chain_steps, codes_of
 from fuser.results.report import WeightReport
 from fuser.storage.tensors import stored_size
+from fuser.weights.steps import chain_steps, codes_of
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.graph.naming import name_of

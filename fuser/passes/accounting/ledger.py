@@ -7,9 +7,9 @@ from typing import Literal
 
 import onnx_ir as ir
 
-from fuser.operators import operator_of, read
 from fuser.operators.checks import type_name
 from fuser.passes.findings import Findings
+from fuser.registry import operator_of, read
 from fuser.results.account import Matrix, Storage
 from fuser.storage.tensors import attribute_tensors, every_graph, stored_size
 from matchers.graph.constants import origin, stored_tensor

@@ -9,10 +9,10 @@ from typing import Any
 from fuser.passes.accounting.timing import Estimator, Run, Setup, recovery
 from fuser.passes.accounting.workload import TOKENS, Workload
 from fuser.passes.base import Job
-from fuser.passes.weights.costs import is_timed
-from fuser.reports.phrases import counted, size
+from fuser.report.phrases import counted, size
 from fuser.results.account import Storage, Suggestion
 from fuser.targets import Profile, load_profile
+from fuser.weights.costs import is_timed
 
 # The estimates are rough. Under these ratios a line would be noise.
 _GAIN, _LOSS = 1.08, 1.2

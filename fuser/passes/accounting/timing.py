@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from fuser.formats import BITS
 from fuser.passes.accounting.workload import Product, Workload
 from fuser.passes.findings import Folded
-from fuser.passes.weights.costs import beats_float, cost_of_many_rows, with_width
 from fuser.targets import Form, Profile
+from fuser.weights.costs import beats_float, cost_of_many_rows, with_width
 
 # These follow from the race in docs/benchmarks.md.
 _NODE = 25_000

@@ -10,9 +10,9 @@ from fuser.formats import LAST_LOGITS
 from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.passes.accounting.ledger import Entry
 from fuser.passes.findings import Cache, Findings, Folded, Kernel
-from fuser.passes.weights.floats.rounding import BLOCK
 from fuser.results.report import WeightReport
 from fuser.targets import Form
+from fuser.weights.floats.rounding import BLOCK
 from matchers.graph.dag import Dag
 from matchers.graph.scopes import all_nodes
 from matchers.weights.consumers import CONSUMERS

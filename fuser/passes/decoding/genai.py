@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from fuser.formats import UNPADDED_DISTANCES
 from fuser.graph.editing import Editor, Patch, remove_dead
-from fuser.operators import ordinary_shapes
 from fuser.passes.decoding.lengths import MASK, token_axis
 from fuser.passes.decoding.masks import lengths_of, mask_inputs, mask_of
+from fuser.registry import ordinary_shapes
 from matchers.graph.regions import reads_only_shape
-from matchers.layers.scene import Scene, op_of, operands
+from matchers.layers.analysis import Analysis, op_of, operands
 from matchers.masks.proofs import blind_to_distance, places_of_tokens
 
 INT64 = ir.DataType.INT64
@@ -37,30 +37,30 @@ def give_one_type(model: ir.Model) -> None:
             remove_dead((), [as_before])
 
 
-def leave_out_padding(scene: Scene, attentions: Sequence[ir.Node]) -> bool:
+def leave_out_padding(analysis: Analysis, attentions: Sequence[ir.Node]) -> bool:
     """Make padding inside the past no distance. False if the model's own positions could not be corrected."""
-    model = scene.dag.model
-    lists = [x for x in model.graph.inputs if len(scene.dims(x) or ()) == 2]
+    model = analysis.dag.model
+    lists = [x for x in model.graph.inputs if len(analysis.dims(x) or ()) == 2]
     mask = next((value for value in lists if value.name == MASK), None)
     if mask is None or UNPADDED_DISTANCES in model.metadata_props:
         return True
-    if (scene.dims(mask) or ())[0] == 1:
+    if (analysis.dims(mask) or ())[0] == 1:
         return True  # No batch, so no padding.
     if not _computing(map(lengths_of, attentions)).isdisjoint(mask.consumers()):
         return True  # Lengths that count the mask's entries keep the padding out of the cache.
-    tokens, _ = token_axis(scene, attentions)
+    tokens, _ = token_axis(analysis, attentions)
     takes_positions = any(value not in (mask, tokens) for value in lists)
-    if scene.dag.opset < _OPSET:
+    if analysis.dag.opset < _OPSET:
         return takes_positions
-    masks = [mask_of(scene, node) for node in attentions]
-    is_blind = all(blind_to_distance(scene.ordinary, mask, masks))
-    places = places_of_tokens(scene.ordinary, mask, masks)
+    masks = [mask_of(analysis, node) for node in attentions]
+    is_blind = all(blind_to_distance(analysis.ordinary, mask, masks))
+    places = places_of_tokens(analysis.ordinary, mask, masks)
     masking = _computing(node.inputs[index] for node in attentions for index in mask_inputs(node))
     editor = Editor(model)
     past = _Past(editor.at(model.graph[0]), mask, tokens)
     if not is_blind:
-        _mask_as_if_left_padded(scene, editor, past, attentions, masking)
-    is_shifted = _shift(scene, editor, past, places, masking)
+        _mask_as_if_left_padded(analysis, editor, past, attentions, masking)
+    is_shifted = _shift(analysis, editor, past, places, masking)
     if is_shifted or not is_blind:
         model.metadata_props[UNPADDED_DISTANCES] = "1"
     remove_dead(past.patch.nodes[::-1])
@@ -89,7 +89,11 @@ class _Past:
 
 
 def _mask_as_if_left_padded(
-    scene: Scene, editor: Editor, past: _Past, attentions: Sequence[ir.Node], masking: Collection[ir.Node]
+    analysis: Analysis,
+    editor: Editor,
+    past: _Past,
+    attentions: Sequence[ir.Node],
+    masking: Collection[ir.Node],
 ) -> None:
     """The model's own nodes make the masks, whatever they are, and their keys are put back in order."""
     mask, uses = past.mask, [use for use in past.mask.uses() if use.node in masking]
@@ -97,7 +101,7 @@ def _mask_as_if_left_padded(
     for node, index in uses:
         node.replace_input_with(index, on_the_left)
     places, ordered = past.patch.unsqueeze(past.moved, [1, 2]), dict[ir.Value | None, ir.Value]()
-    for node in scene.dag.ordered(attentions):
+    for node in analysis.dag.ordered(attentions):
         for index in mask_inputs(node):
             if (value := node.inputs[index]) not in ordered:
                 patch = editor.at(node)
@@ -109,7 +113,7 @@ def _mask_as_if_left_padded(
 
 
 def _shift(
-    scene: Scene, editor: Editor, past: _Past, places: Sequence[ir.Value], masking: Collection[ir.Node]
+    analysis: Analysis, editor: Editor, past: _Past, places: Sequence[ir.Value], masking: Collection[ir.Node]
 ) -> bool:
     """Give each row positions of its own, if all that reads them then works row by row."""
     uses = [
@@ -121,10 +125,10 @@ def _shift(
     shifted = []
     for value, node, index in uses:
         patch = editor.at(node)
-        inside = patch.reshape(past.inside, [-1, *[1] * (len(scene.dims(value) or ()) - 1)])
-        shifted.append(patch.op("Sub", value, patch.retype(inside, INT64, scene.dtype(value) or INT64)))
+        inside = patch.reshape(past.inside, [-1, *[1] * (len(analysis.dims(value) or ()) - 1)])
+        shifted.append(patch.op("Sub", value, patch.retype(inside, INT64, analysis.dtype(value) or INT64)))
         node.replace_input_with(index, shifted[-1])
-    if uses and _gain_a_batch(scene, editor, shifted):
+    if uses and _gain_a_batch(analysis, editor, shifted):
         return True
     for value, node, index in uses:
         node.replace_input_with(index, value)
@@ -132,7 +136,7 @@ def _shift(
     return False
 
 
-def _gain_a_batch(before: Scene, editor: Editor, values: Sequence[ir.Value]) -> bool:
+def _gain_a_batch(before: Analysis, editor: Editor, values: Sequence[ir.Value]) -> bool:
     """Whether all that follows from the values takes the batch as its first axis, with no other change."""
     pending, following = list(values), set[ir.Value]()
     while pending:

@@ -12,12 +12,13 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE
 from fuser.graph.editing import Editor, Patch
-from fuser.operators import is_product, scene_of
-from fuser.operators.layers.own import activation, norm
+from fuser.layers.activation import operator as activation
+from fuser.layers.norm import operator as norm
 from fuser.passes.base import Pass
 from fuser.passes.decoding.lengths import MASK
-from matchers.layers.curves import OPERATORS
-from matchers.layers.scene import Scene, op_of, operands
+from fuser.registry import analyse, is_product
+from matchers.layers.activation.curves import OPERATORS
+from matchers.layers.analysis import Analysis, op_of, operands
 from matchers.shapes.moves import TO_THE_END
 
 MASK_OPSET = 12
@@ -35,13 +36,13 @@ class KeepLastLogits(Pass):
     def run(self, model: ir.Model) -> bool:
         if not self.job.last_logits or LAST_LOGITS in model.metadata_props:
             return False
-        scene, editor = scene_of(model), Editor(model)
+        analysis, editor = analyse(model), Editor(model)
         logits = next((value for value in model.graph.outputs if value.name == "logits"), None)
         if (
             logits is None
-            or len(dims := scene.dims(logits) or ()) != 3
+            or len(dims := analysis.dims(logits) or ()) != 3
             or (last := logits.producer()) is None
-            or scene.dag.opset < 10
+            or analysis.dag.opset < 10
         ):
             raise FuserError(
                 "--last-logits cannot be applied: the model has no output 'logits' of [batch, tokens, "
@@ -53,17 +54,17 @@ class KeepLastLogits(Pass):
             if (
                 needed
                 and all(x in narrowed for y in node.outputs for x in y.consumers())
-                and _by_token(scene, node, dims[:2])
+                and _by_token(analysis, node, dims[:2])
             ):
                 narrowed[node] = None
-        cutter = _Cutter(_padding_mask(scene))
+        cutter = _Cutter(_padding_mask(analysis))
         cuts: dict[ir.Value, ir.Value] = {}
         for node in reversed(narrowed):
             for index, value in enumerate(node.inputs):
                 if (
                     value is not None
                     and value.producer() not in narrowed
-                    and _has_tokens(scene, value, dims[:2])
+                    and _has_tokens(analysis, value, dims[:2])
                 ):
                     if value not in cuts:
                         cuts[value] = cutter.cut(editor.at(node), value)
@@ -96,27 +97,27 @@ class _Cutter:
         return patch.op("GatherND", value, self._places, batch_dims=1)
 
 
-def _padding_mask(scene: Scene) -> ir.Value | None:
-    model = scene.dag.model
+def _padding_mask(analysis: Analysis) -> ir.Value | None:
+    model = analysis.dag.model
     mask = next((value for value in model.graph.inputs if value.name == MASK), None)
-    if mask is None or SHARED_CACHE not in model.metadata_props or scene.dag.opset < MASK_OPSET:
+    if mask is None or SHARED_CACHE not in model.metadata_props or analysis.dag.opset < MASK_OPSET:
         return None
-    return mask if len(scene.dims(mask) or ()) == 2 else None
+    return mask if len(analysis.dims(mask) or ()) == 2 else None
 
 
-def _has_tokens(scene: Scene, value: ir.Value, lead: tuple[object, ...]) -> bool:
-    dims = scene.dims(value) or ()
-    return len(dims) == 3 and dims[:2] == lead and not scene.dag.is_stored(value)
+def _has_tokens(analysis: Analysis, value: ir.Value, lead: tuple[object, ...]) -> bool:
+    dims = analysis.dims(value) or ()
+    return len(dims) == 3 and dims[:2] == lead and not analysis.dag.is_stored(value)
 
 
-def _by_token(scene: Scene, node: ir.Node, lead: tuple[object, ...]) -> bool:
+def _by_token(analysis: Analysis, node: ir.Node, lead: tuple[object, ...]) -> bool:
     """Whether each position of the result depends on the same position of the activations alone."""
     inputs = operands(node)
-    if not inputs or not node.outputs or not all(_has_tokens(scene, y, lead) for y in node.outputs):
+    if not inputs or not node.outputs or not all(_has_tokens(analysis, y, lead) for y in node.outputs):
         return False
-    others = [scene.dims(value) for value in inputs if not _has_tokens(scene, value, lead)]
+    others = [analysis.dims(value) for value in inputs if not _has_tokens(analysis, value, lead)]
     if is_product(node) or op_of(node) == "MatMul":
-        return _has_tokens(scene, inputs[0], lead) and (
+        return _has_tokens(analysis, inputs[0], lead) and (
             is_product(node) or [len(x or ()) for x in others] == [2]
         )
     rows = op_of(node) in _ROW_BY_ROW or (

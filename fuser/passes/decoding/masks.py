@@ -2,10 +2,10 @@
 
 import onnx_ir as ir
 
-from fuser.operators.layers.layer import given
-from fuser.operators.layers.own import attention
-from fuser.operators.layers.own.attention_form import In, Settings
-from matchers.layers.scene import Scene
+from fuser.layers.attention import operator as attention
+from fuser.layers.attention.signature import In, Settings
+from fuser.layers.layer import given
+from matchers.layers.analysis import Analysis
 from matchers.masks.proofs import Mask
 
 _STOCK_PASTS, _STOCK_LENGTHS, _STOCK_BIAS = (3, 4), 5, 10
@@ -22,11 +22,11 @@ def lengths_of(node: ir.Node) -> ir.Value | None:
     return given(node, In.PAST_LENGTHS if attention.OPERATOR.describes(node) else _STOCK_LENGTHS)
 
 
-def mask_of(scene: Scene, node: ir.Node) -> Mask:
+def mask_of(analysis: Analysis, node: ir.Node) -> Mask:
     is_ours = attention.OPERATOR.describes(node)
     settings = Settings.of(node) if is_ours else Settings(1, 1, 1)
     result, *pasts = (
-        (value and scene.dims(value)) or (None,) * 4
+        (value and analysis.dims(value)) or (None,) * 4
         for value in (
             node.outputs[0],
             *(given(node, index) for index in ((In.PAST_KEY, In.PAST_VALUE) if is_ours else _STOCK_PASTS)),

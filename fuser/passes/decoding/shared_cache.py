@@ -11,14 +11,13 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.formats import SHARED_CACHE
 from fuser.graph.editing import Editor, Patch, data_type, remove_dead
-from fuser.operators import operator_of, scene_of
+from fuser.layers.attention import operator as attention
+from fuser.layers.attention.signature import In, Settings
+from fuser.layers.attention.stock import group_query_attention
+from fuser.layers.attention.stock.parts import masks_can_be_added
+from fuser.layers.layer import given
+from fuser.layers.traits import traits_of
 from fuser.operators.checks import type_name
-from fuser.operators.layers.layer import given
-from fuser.operators.layers.own import attention
-from fuser.operators.layers.own.attention_form import In, Settings
-from fuser.operators.layers.stock import group_query_attention
-from fuser.operators.layers.stock.attention_parts import masks_can_be_added
-from fuser.operators.layers.traits import traits_of
 from fuser.operators.operator import LayerOperator
 from fuser.passes.base import Pass
 from fuser.passes.decoding.genai import give_one_type, leave_out_padding
@@ -26,12 +25,13 @@ from fuser.passes.decoding.lengths import mask_axis, refuse, token_axis
 from fuser.passes.decoding.masks import mask_of
 from fuser.passes.findings import Cache
 from fuser.passes.layers.choosing import operators_for
+from fuser.registry import analyse, operator_of
 from fuser.targets import LayerForm
 from fuser.targets.versions import is_newer
 from matchers.graph.naming import describe
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import all_nodes
-from matchers.layers.scene import Scene
+from matchers.layers.analysis import Analysis
 from matchers.masks.proofs import causal
 
 _PASTS = In.PAST_KEY, In.PAST_VALUE
@@ -55,17 +55,17 @@ class ShareCache(Pass):
         if not job.shared_cache:
             return False
         self._check_coverage(model, ours, stock)
-        scene = scene_of(model)
-        lengths = [mask_axis(scene, growing), token_axis(scene, growing)] if growing else []
+        analysis = analyse(model)
+        lengths = [mask_axis(analysis, growing), token_axis(analysis, growing)] if growing else []
         if growing and not job.profile.tiled:
-            self._settle_causality(scene, lengths[0][0], growing)
-        if job.genai and not leave_out_padding(scene, [*ours, *stock]):
+            self._settle_causality(analysis, lengths[0][0], growing)
+        if job.genai and not leave_out_padding(analysis, [*ours, *stock]):
             job.findings.notes.append(
                 "the model takes no position_ids, so in a batch of genai the padding after a short prompt "
                 "may count as distance; give it one prompt at a time"
             )
         if growing:
-            self._share(scene_of(model), growing, lengths)
+            self._share(analyse(model), growing, lengths)
         for value in (value for node in ours for value in _cache_of(node)):
             if job.cache_type is not None:
                 value.type = ir.TensorType(data_type(job.cache_type))
@@ -83,20 +83,22 @@ class ShareCache(Pass):
     def _survey(
         self, model: ir.Model, ours: Sequence[ir.Node], stock: Sequence[ir.Node], *, is_shared: bool
     ) -> Cache:
-        scene = scene_of(model)
-        elements = sum(Settings.of(node).kv_heads * sum(_head_sizes(scene, node)) for node in ours)
-        is_float32 = all(scene.dtype(_cache_of(node)[0]) == ir.DataType.FLOAT for node in ours)
-        return Cache(elements, is_float32, is_shared, not is_shared and self._could_share(scene, ours, stock))
+        analysis = analyse(model)
+        elements = sum(Settings.of(node).kv_heads * sum(_head_sizes(analysis, node)) for node in ours)
+        is_float32 = all(analysis.dtype(_cache_of(node)[0]) == ir.DataType.FLOAT for node in ours)
+        return Cache(
+            elements, is_float32, is_shared, not is_shared and self._could_share(analysis, ours, stock)
+        )
 
-    def _could_share(self, scene: Scene, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> bool:
+    def _could_share(self, analysis: Analysis, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> bool:
         """All that can be told without changing the model."""
         try:
-            self._check_coverage(scene.dag.model, ours, stock)
-            mask_axis(scene, ours)
-            token_axis(scene, ours)
+            self._check_coverage(analysis.dag.model, ours, stock)
+            mask_axis(analysis, ours)
+            token_axis(analysis, ours)
         except FuserError:
             return False
-        return self.job.profile.tiled or all(_suits_the_stock_operator(scene, node) for node in ours)
+        return self.job.profile.tiled or all(_suits_the_stock_operator(analysis, node) for node in ours)
 
     def _check_coverage(self, model: ir.Model, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> None:
         """Every cache must lie inside an attention, or part of the model would read past its length."""
@@ -139,10 +141,10 @@ class ShareCache(Pass):
                 if _gives_a_cache(node):
                     refuse(f"{describe(node)} lengthens {value.name!r}, and cannot do that in place")
 
-    def _settle_causality(self, scene: Scene, padding: ir.Value, nodes: Sequence[ir.Node]) -> None:
+    def _settle_causality(self, analysis: Analysis, padding: ir.Value, nodes: Sequence[ir.Node]) -> None:
         """GroupQueryAttention hides later keys whatever the mask says, unless it is told not to."""
         profile, since = self.job.profile, group_query_attention.BIDIRECTIONAL_SINCE
-        proved = causal(scene.ordinary, padding, [mask_of(scene, node) for node in nodes])
+        proved = causal(analysis.ordinary, padding, [mask_of(analysis, node) for node in nodes])
         for node, is_causal in zip(nodes, proved, strict=True):
             if is_causal or Settings.of(node).causal:
                 node.attributes["causal"] = ir.AttrInt64("causal", 1)
@@ -154,10 +156,12 @@ class ShareCache(Pass):
                 refuse(f"{reason}, and onnxruntime hides those before {since}; --target fuser does not")
             node.meta[group_query_attention.BIDIRECTIONAL] = True
 
-    def _share(self, scene: Scene, nodes: Sequence[ir.Node], lengths: Sequence[tuple[ir.Value, int]]) -> None:
+    def _share(
+        self, analysis: Analysis, nodes: Sequence[ir.Node], lengths: Sequence[tuple[ir.Value, int]]
+    ) -> None:
         """`lengths` has the axes of the inputs that are as long as all keys, and as the new ones."""
-        editor, profile = Editor(scene.dag.model), self.job.profile
-        patch = editor.at(scene.dag.model.graph[0])
+        editor, profile = Editor(analysis.dag.model), self.job.profile
+        patch = editor.at(analysis.dag.model.graph[0])
         total, new = (patch.size(*axis) for axis in lengths)
         past = patch.op("Sub", total, new)
         stale = []
@@ -171,8 +175,8 @@ class ShareCache(Pass):
             node.replace_input_with(In.PAST_LENGTHS, past)
             node.replace_input_with(In.TOTAL_LENGTH, total)
             if not profile.tiled:
-                dtype = scene.dtype(node.outputs[0]) or ir.DataType.FLOAT
-                traits = traits_of(node, scene.ordinary)
+                dtype = analysis.dtype(node.outputs[0]) or ir.DataType.FLOAT
+                traits = traits_of(node, analysis.ordinary)
                 if fault := profile.fault(
                     LayerForm(group_query_attention.OPERATOR.name, type_name(dtype), traits)
                 ):
@@ -188,16 +192,16 @@ def _gives_a_cache(node: ir.Node) -> bool:
     return is_attention and any(value.is_graph_output() for value in node.outputs[1:])
 
 
-def _head_sizes(scene: Scene, node: ir.Node) -> list[int]:
+def _head_sizes(analysis: Analysis, node: ir.Node) -> list[int]:
     """Of the keys and of the values, where they are known."""
-    shapes = (scene.dims(given(node, index) or node.outputs[0]) or () for index in (In.KEY, In.VALUE))
+    shapes = (analysis.dims(given(node, index) or node.outputs[0]) or () for index in (In.KEY, In.VALUE))
     heads = Settings.of(node).kv_heads
     return [x[-1] // (heads if len(x) == 3 else 1) for x in shapes if x and isinstance(x[-1], int)]
 
 
-def _suits_the_stock_operator(scene: Scene, node: ir.Node) -> bool:
+def _suits_the_stock_operator(analysis: Analysis, node: ir.Node) -> bool:
     """GroupQueryAttention has one head size, a multiple of 8, and only masks that can be added."""
-    sizes, dtype = set(_head_sizes(scene, node)), scene.dtype(node.outputs[0]) or ir.DataType.FLOAT
+    sizes, dtype = set(_head_sizes(analysis, node)), analysis.dtype(node.outputs[0]) or ir.DataType.FLOAT
     return len(sizes) == 1 and sizes.pop() % 8 == 0 and masks_can_be_added(node, dtype)
 
 

@@ -10,20 +10,20 @@ import onnx_ir as ir
 
 from fuser.graph.arranging import broadcast_length
 from fuser.graph.editing import Editor, Patch, remove_dead
-from fuser.graph.sizes import SizeWriter, Unavailable
-from fuser.operators import scene_of
-from fuser.operators.layers.traits import traits_of
+from fuser.graph.size_writer import SizeWriter, Unavailable
+from fuser.layers.attention.stock.fallback import FALLBACK
+from fuser.layers.traits import traits_of
 from fuser.passes.base import Pass
 from fuser.passes.findings import LayerOutcome
-from fuser.passes.layers.checking import Checker, Sampling
+from fuser.passes.layers.checking import RegionCheck, Sampling
 from fuser.passes.layers.choosing import operators_for
-from fuser.passes.layers.fallback import FALLBACK
+from fuser.registry import analyse
 from fuser.results.report import Kind, LayerReport, Reason, Status
 from matchers.graph.naming import name_of
+from matchers.graph.refusals import Code, Refusal
 from matchers.graph.regions import Region, reads_only_shape
 from matchers.graph.scopes import all_nodes
-from matchers.layers.misses import Code, Miss
-from matchers.layers.scene import FLOATS, Scene
+from matchers.layers.analysis import FLOATS, Analysis
 from matchers.shapes.sizes import Dim
 
 # The nodes that are written around a fused one take their slices and pads as inputs.
@@ -63,8 +63,8 @@ class Draft:
     tokens: Dim = None
     """The number of an attention's queries."""
 
-    def traits(self, scene: Scene) -> frozenset[str]:
-        return traits_of(self.node, scene.ordinary, self.tokens)
+    def traits(self, analysis: Analysis) -> frozenset[str]:
+        return traits_of(self.node, analysis.ordinary, self.tokens)
 
 
 class LayerPass(Pass):
@@ -73,43 +73,43 @@ class LayerPass(Pass):
     """A model without any of these operators has nothing to find."""
 
     @abstractmethod
-    def is_anchor(self, scene: Scene, node: ir.Node) -> bool:
+    def is_anchor(self, analysis: Analysis, node: ir.Node) -> bool:
         """Whether a layer of this kind may lie around the node."""
 
     @abstractmethod
-    def draft(self, scene: Scene, anchor: ir.Node) -> Draft | None:
+    def draft(self, analysis: Analysis, anchor: ir.Node) -> Draft | None:
         """Writes the replacement through `self.patch`.
 
-        None if there is no layer. Raises a Miss to leave one.
+        None if there is no layer. Raises a Refusal to leave one.
         """
 
-    def patch(self, scene: Scene, region: Region) -> Patch:
+    def patch(self, analysis: Analysis, region: Region) -> Patch:
         """For the nodes that take a region's place."""
-        last, dtype = region.outputs[0].producer(), scene.dtype(region.outputs[0])
+        last, dtype = region.outputs[0].producer(), analysis.dtype(region.outputs[0])
         assert last is not None
         if dtype not in FLOATS:
-            raise Miss(
+            raise Refusal(
                 "unsupported-type",
                 last,
                 f"it computes in {dtype.name.lower() if dtype else 'an unknown type'}",
             )
-        if scene.dag.opset < OLDEST_OPSET:
-            raise Miss(
+        if analysis.dag.opset < OLDEST_OPSET:
+            raise Refusal(
                 "target",
                 last,
-                f"the model's opset is {scene.dag.opset}; convert it to {OLDEST_OPSET} or later first",
+                f"the model's opset is {analysis.dag.opset}; convert it to {OLDEST_OPSET} or later first",
             )
         self._patches.append(self._editor.at(last))
         return self._patches[-1]
 
-    def has_operator(self, scene: Scene, draft: Draft) -> bool:
-        dtype = scene.dtype(draft.region.outputs[0])
+    def has_operator(self, analysis: Analysis, draft: Draft) -> bool:
+        dtype = analysis.dtype(draft.region.outputs[0])
         return dtype is not None and bool(
-            operators_for(draft.node, dtype, self.job.profile, scene.dag.opset, draft.traits(scene))
+            operators_for(draft.node, dtype, self.job.profile, analysis.dag.opset, draft.traits(analysis))
         )
 
-    def no_faster_form(self, anchor: ir.Node) -> Miss:
-        return Miss(
+    def no_faster_form(self, anchor: ir.Node) -> Refusal:
+        return Refusal(
             "target", anchor, f"{self.job.profile.name} has no faster form of it that gives the same results"
         )
 
@@ -117,15 +117,15 @@ class LayerPass(Pass):
         nodes = all_nodes(model)
         if all(node.op_type not in self.hints for node in nodes):
             return False
-        scene = scene_of(model)
-        self._editor, self._checker = Editor(model), Checker(scene)
+        analysis = analyse(model)
+        self._editor, self._checker = Editor(model), RegionCheck(analysis)
         self._patches: list[Patch] = []
         imports = set(model.opset_imports)
         nodes = [node for node in nodes if node.outputs and node.graph and node.graph.name != FALLBACK]
-        anchors = [node for node in nodes if self.is_anchor(scene, node)]
-        drafts = list(self._drafts(scene, anchors))
-        # Nothing is replaced until all is matched, since the scene describes the model as it was.
-        stale = [node for _, draft in drafts for node in self._answer_shapes(scene, draft)]
+        anchors = [node for node in nodes if self.is_anchor(analysis, node)]
+        drafts = list(self._drafts(analysis, anchors))
+        # Nothing is replaced until all is matched, since the analysis describes the model as it was.
+        stale = [node for _, draft in drafts for node in self._answer_shapes(analysis, draft)]
         for anchor, draft in drafts:
             self._replace(anchor, draft)
         written = [node for patch in self._patches for node in patch.nodes]
@@ -142,74 +142,76 @@ class LayerPass(Pass):
                 del model.opset_imports[domain]
         return bool(drafts)
 
-    def _drafts(self, scene: Scene, anchors: Sequence[ir.Node]) -> Iterator[tuple[ir.Node, Draft]]:
+    def _drafts(self, analysis: Analysis, anchors: Sequence[ir.Node]) -> Iterator[tuple[ir.Node, Draft]]:
         findings = self.job.findings
         covered: set[ir.Node] = set()
-        misses: dict[ir.Node, tuple[Miss, str]] = {}
+        misses: dict[ir.Node, tuple[Refusal, str]] = {}
         for anchor in anchors:
             if anchor in covered:
                 continue
             description = ""
             try:
-                if (draft := self.draft(scene, anchor)) is None or not scene.claimed.isdisjoint(
+                if (draft := self.draft(analysis, anchor)) is None or not analysis.claimed.isdisjoint(
                     draft.region.outputs
                 ):
                     continue
                 covered.update(draft.region.nodes)
                 description = draft.description
-                self.require_gain(scene, anchor, draft)
-                draft = self._checked(scene, anchor, draft)
-            except Miss as miss:
-                misses[anchor] = Miss(miss.code, miss.at, miss.message), description
+                self.require_gain(analysis, anchor, draft)
+                draft = self._checked(analysis, anchor, draft)
+            except Refusal as miss:
+                misses[anchor] = Refusal(miss.code, miss.at, miss.message), description
                 continue
-            scene.claimed.update(draft.region.outputs)
+            analysis.claimed.update(draft.region.outputs)
             for node in draft.region.nodes:
                 misses.pop(node, None)
             yield anchor, draft
         for anchor, (found, description) in misses.items():
             if anchor not in findings.layers:
-                reason = Reason(found.code, name_of(found.at), found.message, _ADVICE[found.code])
+                reason = Reason(found.code, name_of(found.at or anchor), found.message, _ADVICE[found.code])
                 status: Status = "kept" if found.code == "target" and description else "left"
                 findings.layers[anchor] = LayerOutcome(
                     LayerReport(self.name, name_of(anchor), status, description, reason=reason)
                 )
 
-    def _checked(self, scene: Scene, anchor: ir.Node, draft: Draft) -> Draft:
-        """The draft, or that of a smaller region if only this holds at all sizes. Raises the first Miss."""
+    def _checked(self, analysis: Analysis, anchor: ir.Node, draft: Draft) -> Draft:
+        """The draft, or a smaller region's if only that holds at all sizes. Raises the first refusal."""
         try:
-            return self._check(scene, anchor, draft)
-        except Miss as miss:
-            cautious = replace(scene, cautious=True)
-            with suppress(Miss):
+            return self._check(analysis, anchor, draft)
+        except Refusal as miss:
+            cautious = replace(analysis, cautious=True)
+            with suppress(Refusal):
                 if miss.code == "unknown-shape" and (smaller := self.draft(cautious, anchor)) is not None:
                     self.require_gain(cautious, anchor, smaller)
                     return self._check(cautious, anchor, smaller)
             raise
 
-    def _check(self, scene: Scene, anchor: ir.Node, draft: Draft) -> Draft:
-        region = Region(scene.dag.ordered({*draft.region.nodes, *draft.context}), draft.region.outputs)
+    def _check(self, analysis: Analysis, anchor: ir.Node, draft: Draft) -> Draft:
+        region = Region(analysis.dag.ordered({*draft.region.nodes, *draft.context}), draft.region.outputs)
         self._checker.check(region, self._patches[-1].nodes, draft.results, draft.sampling, anchor)
         return draft
 
-    def require_gain(self, scene: Scene, anchor: ir.Node, draft: Draft) -> None:
-        """Raises a Miss unless the target has something faster than the region."""
-        if not self.has_operator(scene, draft):
+    def require_gain(self, analysis: Analysis, anchor: ir.Node, draft: Draft) -> None:
+        """Raises a Refusal unless the target has something faster than the region."""
+        if not self.has_operator(analysis, draft):
             raise self.no_faster_form(anchor)
 
-    def _answer_shapes(self, scene: Scene, draft: Draft) -> Iterator[ir.Node]:
+    def _answer_shapes(self, analysis: Analysis, draft: Draft) -> Iterator[ir.Node]:
         """A Shape of a value inside the region would keep that alive.
 
         It is answered from the region's inputs.
         """
         for value in draft.region.values:
-            for reader in [x for x in value.consumers() if reads_only_shape(x) and x in scene.dag.graph]:
-                dims, patch = scene.dims(value), self._editor.at(reader)
+            for reader in [x for x in value.consumers() if reads_only_shape(x) and x in analysis.dag.graph]:
+                dims, patch = analysis.dims(value), self._editor.at(reader)
                 if value is draft.region.outputs[0] or dims is None or reader.outputs[0].is_graph_output():
                     continue
-                # An input that is an earlier answer is unknown to the scene.
-                inputs = (x for x in (*draft.sources, *draft.region.inputs) if x in scene.exact.facts)
-                earlier = [x for x in inputs if scene.position(x) < scene.dag.position(reader)]
-                sizes = SizeWriter(patch, [(x, scene.dims(x) or ()) for x in earlier if x in draft.sources])
+                # An input that is an earlier answer is unknown to the analysis.
+                inputs = (x for x in (*draft.sources, *draft.region.inputs) if x in analysis.exact.facts)
+                earlier = [x for x in inputs if analysis.position(x) < analysis.dag.position(reader)]
+                sizes = SizeWriter(
+                    patch, [(x, analysis.dims(x) or ()) for x in earlier if x in draft.sources]
+                )
                 self._patches.append(patch)
                 span = slice(reader.attributes.get_int("start", 0), reader.attributes.get_int("end"))
                 answer = []

@@ -18,10 +18,10 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.passes.layers.excerpts import Excerpt, numbers
 from fuser.passes.layers.open_sizes import Given, OpenSizes, number
-from fuser.runtime.engine import Arrays, Engine, EngineError
+from fuser.run.engine import Arrays, Engine, EngineError
+from matchers.graph.refusals import Code, Refusal
 from matchers.graph.regions import Region
-from matchers.layers.misses import Code, Miss
-from matchers.layers.scene import Dims, Scene, op_of
+from matchers.layers.analysis import Analysis, Dims, op_of
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
 
@@ -73,10 +73,10 @@ def agree(want: Array, got: Array) -> bool:
     return bool((close | np.isnan(want)).all())
 
 
-class Checker:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
-        self.open_sizes = OpenSizes(scene)
+class RegionCheck:
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis = analysis
+        self.open_sizes = OpenSizes(analysis)
         self._verdicts: dict[bytes, _Verdict | None] = {}
 
     def check(
@@ -87,12 +87,12 @@ class Checker:
         sampling: Mapping[ir.Value, Sampling],
         anchor: ir.Node,
     ) -> None:
-        """Raises a Miss unless the replacement runs wherever the region does, and agrees with it.
+        """Raises a Refusal unless the replacement runs wherever the region does, and agrees with it.
 
         The layers of a model are mostly alike, and are run once.
         """
-        original = Excerpt(self._scene, region.nodes, region.outputs)
-        replacement = Excerpt(self._scene, [*region.nodes, *written], results)
+        original = Excerpt(self._analysis, region.nodes, region.outputs)
+        replacement = Excerpt(self._analysis, [*region.nodes, *written], results)
         fed = dict.fromkeys([*original.fed.values(), *replacement.fed.values()])
         how = {value: sampling.get(value, Sampling()) for value in fed}
         trials = self._trials(region, how, anchor)
@@ -106,14 +106,16 @@ class Checker:
             feeds = ((trial, self._feed(trial, how)) for trial in trials)
             self._verdicts[key] = _verdict(original, replacement, feeds)
         if (verdict := self._verdicts[key]) is not None:
-            raise Miss(verdict.code, anchor, verdict.message)
+            raise Refusal(verdict.code, anchor, verdict.message)
 
     def _trials(self, region: Region, how: Mapping[ir.Value, Sampling], anchor: ir.Node) -> list[_Trial]:
-        scene = self._scene
-        shapes = {value: how[value].dims or scene.known_dims(value, anchor) for value in how}
-        items = {value: found for value in shapes if (found := scene.ordinary.fact(value).items) is not None}
+        analysis = self._analysis
+        shapes = {value: how[value].dims or analysis.known_dims(value, anchor) for value in how}
+        items = {
+            value: found for value in shapes if (found := analysis.ordinary.fact(value).items) is not None
+        }
         if any(item is None for found in items.values() for item in found):
-            raise Miss(
+            raise Refusal(
                 "unknown-shape", anchor, "a shape inside it is computed in a way that cannot be followed"
             )
         every_size = [size for dims in (*shapes.values(), *items.values()) for size in dims]
@@ -122,10 +124,10 @@ class Checker:
         for seed, (chosen, amplitude) in enumerate(_TRIALS):
             given: Given = {symbol: chosen[place % len(chosen)] for place, symbol in enumerate(symbols)}
             given = self.open_sizes.ordinary(given, every_size)
-            if once := _largest(scene, region, given) > _SMALL:
+            if once := _largest(analysis, region, given) > _SMALL:
                 given = self.open_sizes.ordinary(dict.fromkeys(symbols, 1), every_size)
-                if _largest(scene, region, given) > _LARGEST:
-                    raise Miss("too-large", anchor, "its fixed sizes are too large to check it on")
+                if _largest(analysis, region, given) > _LARGEST:
+                    raise Refusal("too-large", anchor, "its fixed sizes are too large to check it on")
             lengths = ({x: numbers(dims, given) for x, dims in each.items()} for each in (shapes, items))
             ordinary.append(_Trial(next(lengths), next(lengths), seed, amplitude))
             if once:
@@ -136,7 +138,11 @@ class Checker:
         """Arithmetic passes Inf and NaN on, in a fused node too. Only a selection gets rid of them."""
         if any(op_of(node) == "Where" for node in region.nodes):
             for value in how:
-                if self._scene.is_activation(value) and not how[value].finite and how[value].adjust is None:
+                if (
+                    self._analysis.is_activation(value)
+                    and not how[value].finite
+                    and how[value].adjust is None
+                ):
                     yield trial._replace(
                         poisoned=value, code="other-function", on="where an input is Inf or NaN"
                     )
@@ -144,7 +150,7 @@ class Checker:
     def _unusual(
         self, region: Region, shapes: Mapping[ir.Value, Dims], items: Mapping[ir.Value, Sequence[Any]]
     ) -> Iterator[_Trial]:
-        fact, seen = self._scene.exact.fact, set()
+        fact, seen = self._analysis.exact.fact, set()
         # onnxruntime's Einsum divides by an empty size, which ends the process.
         least = int(any(op_of(node) == "Einsum" for node in region.nodes))
 
@@ -170,7 +176,7 @@ class Checker:
     def _feed(self, trial: _Trial, how: Mapping[ir.Value, Sampling]) -> dict[ir.Value, Array]:
         random, feed = np.random.default_rng(trial.seed), {}
         for value, shape in trial.shapes.items():
-            dtype = (self._scene.dtype(value) or ir.DataType.FLOAT).numpy()
+            dtype = (self._analysis.dtype(value) or ir.DataType.FLOAT).numpy()
             if value in trial.items:
                 feed[value] = np.array(trial.items[value], dtype).reshape(shape)
             else:
@@ -180,8 +186,8 @@ class Checker:
         return feed
 
 
-def _largest(scene: Scene, region: Region, given: Given) -> int:
-    return max(prod(numbers(scene.dims(value) or (), given)) for value in region.values)
+def _largest(analysis: Analysis, region: Region, given: Given) -> int:
+    return max(prod(numbers(analysis.dims(value) or (), given)) for value in region.values)
 
 
 def _noise(

@@ -3,10 +3,10 @@
 import onnx_ir as ir
 
 from fuser.formats import DOMAIN
-from fuser.operators import OPERATORS, operator_of
+from fuser.layers.attention.stock import fallback
 from fuser.operators.checks import type_name
 from fuser.operators.operator import LayerOperator
-from fuser.passes.layers import fallback
+from fuser.registry import OPERATORS, operator_of
 from fuser.targets import LayerForm, Profile
 
 

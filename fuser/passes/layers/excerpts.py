@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.formats import DOMAIN
-from fuser.operators.layers.expanding import expand_layers
+from fuser.layers.expanding import expand_layers
 from fuser.operators.operator import MICROSOFT
-from fuser.runtime.engine import Engine, Settings
-from matchers.layers.scene import Scene, operands
+from fuser.run.engine import Engine, Settings
+from matchers.layers.analysis import Analysis, operands
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
 from matchers.shapes.sizes import Size
@@ -24,7 +24,7 @@ _IR_VERSION, _NEWEST_OPSET = 10, 23
 class Excerpt:
     """Its names say nothing of where the nodes were, so equal layers give equal bytes."""
 
-    def __init__(self, scene: Scene, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> None:
+    def __init__(self, analysis: Analysis, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> None:
         self.fed: dict[str, ir.Value] = {}
         """By its name here, each value that the nodes read and that is no small constant."""
         copies: dict[ir.Value, ir.Value] = {}
@@ -33,13 +33,13 @@ class Excerpt:
             for value in (value for value in operands(node) if value not in copies):
                 name = f"v{len(copies)}"
                 copy = copies[value] = ir.Value(name=name)
-                if (array := _constant(scene, value)) is not None:
+                if (array := _constant(analysis, value)) is not None:
                     copy.const_value = ir.Tensor(np.array(array), name=name)
                     stored.append(copy)
                 else:
-                    copy.type = ir.TensorType(scene.dtype(value) or ir.DataType.FLOAT)
+                    copy.type = ir.TensorType(analysis.dtype(value) or ir.DataType.FLOAT)
                     copy.shape = ir.Shape(
-                        [x if isinstance(x, int) else None for x in scene.known_dims(value, node)]
+                        [x if isinstance(x, int) else None for x in analysis.known_dims(value, node)]
                     )
                     self.fed[name] = value
             for value in node.outputs:
@@ -54,7 +54,7 @@ class Excerpt:
             [copies[value] for value in outputs],
             nodes=made,
             initializers=stored,
-            opset_imports={"": min(scene.dag.opset, _NEWEST_OPSET), MICROSOFT: 1, DOMAIN: 1},
+            opset_imports={"": min(analysis.dag.opset, _NEWEST_OPSET), MICROSOFT: 1, DOMAIN: 1},
             name="excerpt",
         )
         self._model = ir.Model(graph, ir_version=_IR_VERSION)
@@ -78,10 +78,10 @@ def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.No
     return found[::-1]
 
 
-def _constant(scene: Scene, value: ir.Value) -> Array | None:
-    if value.const_value is not None and value not in scene.exact.facts:
-        return value.const_value.numpy()  # It was stored for a replacement, after the scene was made.
-    return scene.constant(value, _LARGEST_CONSTANT)
+def _constant(analysis: Analysis, value: ir.Value) -> Array | None:
+    if value.const_value is not None and value not in analysis.exact.facts:
+        return value.const_value.numpy()  # It was stored for a replacement, after the analysis was made.
+    return analysis.constant(value, _LARGEST_CONSTANT)
 
 
 def numbers(dims: Sequence[Any], given: Mapping[Any, int]) -> list[int]:

@@ -5,15 +5,15 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, drop_unused_imports
-from fuser.operators import is_layer, operator_of, ordinary_shapes
+from fuser.layers.attention.stock import fallback
+from fuser.layers.expanding import cannot_expand, rewrite
+from fuser.layers.layer import Layer, Unreadable
+from fuser.layers.traits import traits_of
 from fuser.operators.checks import type_name
-from fuser.operators.layers.expanding import cannot_expand, rewrite
-from fuser.operators.layers.layer import Layer, Unreadable
-from fuser.operators.layers.traits import traits_of
 from fuser.operators.operator import LayerOperator, Results
 from fuser.passes.base import Pass
-from fuser.passes.layers import fallback
 from fuser.passes.layers.choosing import operators_for
+from fuser.registry import is_layer, operator_of, ordinary_shapes
 from matchers.graph.scopes import all_nodes
 
 

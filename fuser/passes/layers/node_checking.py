@@ -15,11 +15,11 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor
-from fuser.operators.layers.expanding import expand_layers, rewrite
-from fuser.operators.layers.layer import Layer, Unreadable
+from fuser.layers.expanding import expand_layers, rewrite
+from fuser.layers.layer import Layer, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
 from fuser.passes.layers.checking import agree
-from fuser.runtime.engine import Arrays, Engine, EngineError, Settings
+from fuser.run.engine import Arrays, Engine, EngineError, Settings
 from matchers.lazy.expr import Array
 
 # The sizes of the axes that `LayerOperator.axes` names, and how large the values are.
@@ -43,7 +43,7 @@ class _Input(NamedTuple):
 _Inputs = tuple[_Input | None, ...]
 
 
-class NodeChecker:
+class ConversionCheck:
     def __init__(self) -> None:
         self._verdicts: dict[object, bool | None] = {}
 

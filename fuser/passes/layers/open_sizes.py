@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from fuser.passes.layers.excerpts import roomy
 from matchers.graph.regions import Region
-from matchers.layers.scene import Scene
+from matchers.layers.analysis import Analysis
 from matchers.shapes import sizes
 from matchers.shapes.equations import Equation
 from matchers.shapes.sizes import Dim, Size
@@ -49,10 +49,13 @@ def _applied(function: Any, *arguments: int) -> int | None:
 
 
 class OpenSizes:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis = analysis
         self._known: dict[frozenset[Any], list[Given]] = {}
-        self._exact, self._ordinary = _Equations(scene.exact.equations), _Equations(scene.ordinary.equations)
+        self._exact, self._ordinary = (
+            _Equations(analysis.exact.equations),
+            _Equations(analysis.ordinary.equations),
+        )
 
     def ordinary(self, given: Given, dims: Iterable[Size]) -> Given:
         """Numbers near these for the symbols of ordinary shapes, on which a region of those sizes can run.
@@ -69,7 +72,7 @@ class OpenSizes:
 
     def of(self, values: Iterable[ir.Value]) -> Sequence[Given]:
         """For the symbols in the exact shapes of these values. The first is ordinary."""
-        facts = map(self._scene.exact.fact, values)
+        facts = map(self._analysis.exact.fact, values)
         met = {size for fact in facts for size in (*(fact.dims or ()), *(fact.items or ()))}
         symbols = frozenset(x for size in met if not isinstance(size, float) for x in sizes.symbols_of(size))
         if symbols not in self._known:
@@ -80,12 +83,12 @@ class OpenSizes:
         self, value: ir.Value, axis: int, inputs: Sequence[ir.Value], region: Region
     ) -> list[tuple[ir.Value, int]]:
         """The axes of these inputs whose broadcast is that axis of a value in the region, if any."""
-        scene, alike = self._scene, dict[Dim, tuple[ir.Value, int]]()
-        meaning, exact = (scene.dims(value) or ())[axis], scene.exact.fact(value).dims
+        analysis, alike = self._analysis, dict[Dim, tuple[ir.Value, int]]()
+        meaning, exact = (analysis.dims(value) or ())[axis], analysis.exact.fact(value).dims
         if isinstance(meaning, int) or exact is None:
             return []
         for each in inputs:
-            pairs = zip(scene.dims(each) or (), scene.exact.fact(each).dims or (), strict=False)
+            pairs = zip(analysis.dims(each) or (), analysis.exact.fact(each).dims or (), strict=False)
             for place, (_, size) in filter(lambda pair: pair[1][0] == meaning, enumerate(pairs)):
                 alike.setdefault(size, (each, place))
         trials = self._filled(region)
@@ -97,7 +100,7 @@ class OpenSizes:
 
     def may_differ(self, a: ir.Value, b: ir.Value, axes: int, region: Region) -> bool:
         """Whether the first so many axes of two values in the region can have other lengths."""
-        first, second = ((self._scene.exact.fact(value).dims or ())[:axes] for value in (a, b))
+        first, second = ((self._analysis.exact.fact(value).dims or ())[:axes] for value in (a, b))
         pairs = list(zip(first, second, strict=False))
         return len(pairs) < axes or any(
             x != y and (number(x, given) != number(y, given) or number(x, given) is None)
@@ -123,8 +126,8 @@ class OpenSizes:
     def _meanings(self) -> dict[Any, Size]:
         """What each symbol of the exact shapes is in ordinary use."""
         found: dict[Any, Size] = {}
-        for value, fact in self._scene.exact.facts.items():
-            for size, meaning in zip(fact.dims or (), self._scene.dims(value) or (), strict=False):
+        for value, fact in self._analysis.exact.facts.items():
+            for size, meaning in zip(fact.dims or (), self._analysis.dims(value) or (), strict=False):
                 if getattr(usual := sizes.usual(size), "is_Symbol", False):
                     found.setdefault(usual, meaning)
         return found

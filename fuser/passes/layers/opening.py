@@ -6,24 +6,24 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, drop_unused_imports
-from fuser.operators import OPERATORS, is_layer, operator_of, ordinary_shapes
+from fuser.layers.attention.stock import projecting_attention, standard_attention
+from fuser.layers.attention.stock.fallback import take_fallbacks
+from fuser.layers.expanding import rewrite
+from fuser.layers.layer import Layer, Unreadable
+from fuser.layers.traits import traits_of
 from fuser.operators.checks import type_name
-from fuser.operators.layers.expanding import rewrite
-from fuser.operators.layers.layer import Layer, Unreadable
-from fuser.operators.layers.stock import projecting_attention, standard_attention
-from fuser.operators.layers.traits import traits_of
 from fuser.operators.operator import LayerOperator, Results
 from fuser.passes.base import Pass
 from fuser.passes.findings import LayerOutcome
 from fuser.passes.layers.base import OLDEST_OPSET
-from fuser.passes.layers.fallback import take_fallbacks
-from fuser.passes.layers.node_checking import NodeChecker
+from fuser.passes.layers.node_checking import ConversionCheck
+from fuser.registry import OPERATORS, is_layer, operator_of, ordinary_shapes
 from fuser.results.report import LayerReport, Reason
 from fuser.targets import STANDARD_ATTENTION, LayerForm
 from matchers.graph.constants import constant_tensor
 from matchers.graph.naming import name_of
 from matchers.graph.scopes import all_nodes
-from matchers.layers.scene import op_of
+from matchers.layers.analysis import op_of
 
 _ADVICE = "Nothing: it runs as it did. Please report the model, and your release of onnxruntime."
 
@@ -37,7 +37,7 @@ class OpenLayers(Pass):
         nodes, findings = [node for node in all_nodes(model) if is_layer(node)], self.job.findings
         if not nodes:
             return changed
-        editor, shapes, checker = Editor(model), ordinary_shapes(model), NodeChecker()
+        editor, shapes, checker = Editor(model), ordinary_shapes(model), ConversionCheck()
         layers = {node: Layer(node, editor.at(node), shapes) for node in nodes}
         written: list[tuple[Layer, Results | None]] = []
         for node, layer in layers.items():
@@ -58,7 +58,7 @@ class OpenLayers(Pass):
         return changed
 
     def _checked(
-        self, layer: Layer, operator: LayerOperator, checker: NodeChecker, report: LayerReport
+        self, layer: Layer, operator: LayerOperator, checker: ConversionCheck, report: LayerReport
     ) -> tuple[Results | None, LayerReport]:
         try:
             results = self._opened(layer, operator)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from fuser.graph.editing import Editor, remove_dead
 from matchers.graph.scopes import all_graphs, all_nodes, bodies
-from matchers.layers.scene import op_of, operands
+from matchers.layers.analysis import op_of, operands
 from matchers.shapes.inference import Shapes
 
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fuser.operators import dag_of
+from fuser.registry import dag_of
 from fuser.storage.tensors import SparseTensor
 from matchers.graph.constants import constant_tensor
 from matchers.graph.refusals import Refusal
 from matchers.graph.scopes import all_nodes
-from matchers.layers.scene import FLOATS, RESHAPES, op_of, operands
+from matchers.layers.analysis import FLOATS, RESHAPES, op_of, operands
 from matchers.lazy import elementwise, layout
 from matchers.lazy.cone import constant_array
 from matchers.lazy.evaluate import BAD_OPERANDS, Evaluator

@@ -10,10 +10,10 @@ from itertools import count
 
 import onnx_ir as ir
 
-from fuser.operators import infer_shapes
 from fuser.passes.shapes.branches import sources_of
+from fuser.registry import infer_shapes
 from matchers.graph.scopes import all_nodes
-from matchers.layers.scene import operands
+from matchers.layers.analysis import operands
 from matchers.shapes import facts, sizes
 from matchers.shapes.sizes import Dim
 

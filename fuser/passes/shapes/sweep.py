@@ -6,14 +6,14 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from fuser.graph.editing import Editor, remove_dead
-from fuser.operators import infer_shapes
 from fuser.passes.base import Pass
 from fuser.passes.shapes.branches import drop_failing_branches, sources_of
 from fuser.passes.shapes.folding import fixed_target, folded, nonzero_places, small_array, unchanged
+from fuser.registry import infer_shapes
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import RANDOM
 from matchers.graph.scopes import bodies
-from matchers.layers.scene import operands
+from matchers.layers.analysis import operands
 from matchers.lazy.expr import Array
 from matchers.shapes.facts import MOST_ITEMS
 from matchers.shapes.inference import attribute_key

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from matchers.layers.attention.sides import Side
-from matchers.layers.axes import Axis, Placed
+from matchers.layers.named_axes import Axis, Placed
 
 
 @dataclass(frozen=True)

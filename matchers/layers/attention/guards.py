@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.regions import Region
-from matchers.layers.curves import OPERATORS
-from matchers.layers.scene import Scene, op_of, operands
+from matchers.layers.activation.curves import OPERATORS
+from matchers.layers.analysis import Analysis, op_of, operands
 from matchers.lazy.expr import Array
 
 _TESTS: dict[str, Callable[..., Array]] = {
@@ -23,22 +23,26 @@ _TESTS: dict[str, Callable[..., Array]] = {
 _SAMPLES = np.array([np.nan, 0, 0.25, 0.5, 1])
 
 
-def guard_after(scene: Scene, probabilities: ir.Value) -> Region | None:
+def guard_after(analysis: Analysis, probabilities: ir.Value) -> Region | None:
     """The nodes that set the NaN of a row that sees no key to 0."""
-    known = scene.sweep(probabilities.graph, probabilities, _SAMPLES, partial(_step, scene))
+    known = analysis.sweep(probabilities.graph, probabilities, _SAMPLES, partial(_step, analysis))
     for value in reversed(known):
-        if scene.dims(value) == scene.dims(probabilities) and np.array_equal(
+        if analysis.dims(value) == analysis.dims(probabilities) and np.array_equal(
             known[value], np.nan_to_num(_SAMPLES)
         ):
-            return scene.region(known, probabilities, value)
+            return analysis.region(known, probabilities, value)
     return None
 
 
-def _step(scene: Scene, node: ir.Node, known: Mapping[ir.Value, Array]) -> list[Array] | None:
+def _step(analysis: Analysis, node: ir.Node, known: Mapping[ir.Value, Array]) -> list[Array] | None:
     op, inputs = op_of(node), operands(node)
-    if op == "Cast" and (scene.hands_on(node) or scene.dtype(node.outputs[0]) == scene.dtype(inputs[0])):
+    if op == "Cast" and (
+        analysis.hands_on(node) or analysis.dtype(node.outputs[0]) == analysis.dtype(inputs[0])
+    ):
         op = "Identity"
-    numbers = {value: scene.scalar(value) for value in inputs if value not in known} if op in _TESTS else {}
+    numbers = (
+        {value: analysis.scalar(value) for value in inputs if value not in known} if op in _TESTS else {}
+    )
     if op not in _TESTS or any(number is None or 0 < number < 1 for number in numbers.values()):
         return None
     result = _TESTS[op](*(known.get(value, numbers.get(value)) for value in inputs))

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
-from matchers.layers import axes
+from matchers.layers import named_axes as axes
+from matchers.layers.analysis import Analysis, op_of, operands
 from matchers.layers.attention.core import Core
 from matchers.layers.attention.roles import Roles, find_roles
 from matchers.layers.attention.sides import Side, side_of
-from matchers.layers.attention.trails import Stop, best_stop, trail_back, trail_on
-from matchers.layers.axes import Axis, Placed, View
-from matchers.layers.misses import Miss
-from matchers.layers.scene import Scene, op_of, operands
+from matchers.layers.attention.trails import TrailPoint, best_stop, trail_back, trail_on
+from matchers.layers.named_axes import Axis, Placed, View
 
 IsRotary = Callable[[ir.Node], bool]
 """Whether a node is a fused rotary, with the inputs x, cos and sin."""
@@ -55,35 +55,41 @@ class Attention:
     query: Operand
     key: Operand
     value: Operand
-    result: Stop
+    result: TrailPoint
     cache: Cache | None
     rotation: Rotation | None
     repeats: bool
     """The original repeats its keys or values for the heads of a group."""
 
 
-def attentions_around(scene: Scene, core: Core, is_rotary: IsRotary) -> Iterator[Attention]:
+def attentions_around(analysis: Analysis, core: Core, is_rotary: IsRotary) -> Iterator[Attention]:
     """The ways to fuse it, with the one that takes over the most first."""
     for cached, rotated in ((True, True), (True, False), (False, True), (False, False)):
-        found = _attention(scene, core, is_rotary, cached=cached, rotated=rotated)
-        if found is not None and not found.region.makes_cycle(scene.dag):
+        found = _attention(analysis, core, is_rotary, cached=cached, rotated=rotated)
+        if found is not None and not found.region.makes_cycle(analysis.dag):
             yield found
 
 
 def _attention(
-    scene: Scene, core: Core, is_rotary: IsRotary, *, cached: bool, rotated: bool
+    analysis: Analysis, core: Core, is_rotary: IsRotary, *, cached: bool, rotated: bool
 ) -> Attention | None:
     graph = core.nodes[0].graph
-    queries, keys = (trail_back(scene, Stop(x), graph, scaled=True) for x in (core.query, core.key))
-    values, results = trail_back(scene, Stop(core.value), graph, scaled=False), trail_on(scene, core.result)
-    passed: list[list[Stop]] = [[], [], []]
+    queries, keys = (trail_back(analysis, TrailPoint(x), graph, scaled=True) for x in (core.query, core.key))
+    values, results = (
+        trail_back(analysis, TrailPoint(core.value), graph, scaled=False),
+        trail_on(analysis, core.result),
+    )
+    passed: list[list[TrailPoint]] = [[], [], []]
     positions, joins, turns = core.keys, [keys[-1], values[-1]], []
     if cached:
-        new = _before_cache(scene, joins, core.keys, graph)
+        new = _before_cache(analysis, joins, core.keys, graph)
         if new is None:
             return None
         passed[1:] = keys, values
-        positions, keys, values = new[0], *(trail_back(scene, stop, graph, scaled=False) for stop in new[1])
+        positions, keys, values = (
+            new[0],
+            *(trail_back(analysis, stop, graph, scaled=False) for stop in new[1]),
+        )
     if rotated:
         turns = [queries[-1], keys[-1]]
         nodes = [stop.placed.value.producer() for stop in turns]
@@ -92,7 +98,7 @@ def _attention(
         passed[:2] = queries, passed[1] + keys
         queries, keys = (
             trail_back(
-                scene, stop.then(node, Placed(operands(node)[0], stop.placed.view)), graph, scaled=scaled
+                analysis, stop.then(node, Placed(operands(node)[0], stop.placed.view)), graph, scaled=scaled
             )
             for stop, node, scaled in zip(turns, filter(None, nodes), (True, not cached), strict=True)
         )
@@ -102,18 +108,18 @@ def _attention(
     ]
     roles = find_roles(core, *([stop.placed for stop in trail] for trail in trails))
 
-    result, _ = best_stop(scene, results, [roles.result()], None)
-    dtype = scene.dtype(result.placed.value)
+    result, _ = best_stop(analysis, results, [roles.result()], None)
+    dtype = analysis.dtype(result.placed.value)
     wanted = ((queries, roles.queries()), (keys, roles.keys(positions)), (values, roles.values(positions)))
-    chosen = [best_stop(scene, trail, layouts, dtype) for trail, layouts in wanted]
-    cache = _cache(scene, joins, roles, core.keys, dtype) if cached else None
-    rotation = _rotation(scene, turns, roles, positions) if rotated else None
+    chosen = [best_stop(analysis, trail, layouts, dtype) for trail, layouts in wanted]
+    cache = _cache(analysis, joins, roles, core.keys, dtype) if cached else None
+    rotation = _rotation(analysis, turns, roles, positions) if rotated else None
     if (cached and cache is None) or (rotated and rotation is None):
         return None
     inside = [*core.nodes, *result.nodes, *(node for stop, _ in chosen for node in stop.nodes)]
-    region = Region.of(scene.dag, inside, [result.placed.value, *(cache.presents if cache else ())])
+    region = Region.of(analysis.dag, inside, [result.placed.value, *(cache.presents if cache else ())])
     # A rotary whose result is read outside would be computed twice.
-    if rotated and any(_is_read_outside(scene, stop, region) for stop in turns):
+    if rotated and any(_is_read_outside(analysis, stop, region) for stop in turns):
         return None
     query, key, value = (Operand(stop.placed, layout) for stop, layout in chosen)
     scale = core.scale * chosen[0][0].factor * chosen[1][0].factor
@@ -122,7 +128,7 @@ def _attention(
     return Attention(region, core, roles, dtype, scale, query, key, value, result, cache, rotation, repeats)
 
 
-def _is_read_outside(scene: Scene, stop: Stop, region: Region) -> bool:
+def _is_read_outside(analysis: Analysis, stop: TrailPoint, region: Region) -> bool:
     private = [stop.placed.value.producer(), *stop.nodes]
     joins = {value.producer() for value in region.outputs[1:]}
     if after_cache := [place for place, node in enumerate(stop.nodes) if node in joins]:
@@ -131,8 +137,8 @@ def _is_read_outside(scene: Scene, stop: Stop, region: Region) -> bool:
 
 
 def _before_cache(
-    scene: Scene, joins: Sequence[Stop], keys: Axis, graph: ir.Graph | None
-) -> tuple[Axis, list[Stop]] | None:
+    analysis: Analysis, joins: Sequence[TrailPoint], keys: Axis, graph: ir.Graph | None
+) -> tuple[Axis, list[TrailPoint]] | None:
     """The new positions, and the new keys and values, where both are joined to a past along the keys."""
     positions, found = None, []
     for stop in joins:
@@ -140,7 +146,7 @@ def _before_cache(
         if node is None or op_of(node) != "Concat" or len(node.inputs) != 2 or node.graph is not graph:
             return None
         axis, new = node.attributes["axis"].as_int(), operands(node)[1]
-        dims = scene.dims(new)
+        dims = analysis.dims(new)
         if dims is None or not keys or axes.flat(view[axis]) != axes.flat(keys):
             return None
         view[axis] = positions = axes.new_axis(dims[axis]) if positions is None else positions
@@ -152,7 +158,7 @@ def _before_cache(
 
 
 def _cache(
-    scene: Scene, joins: Sequence[Stop], roles: Roles, keys: Axis, dtype: ir.DataType | None
+    analysis: Analysis, joins: Sequence[TrailPoint], roles: Roles, keys: Axis, dtype: ir.DataType | None
 ) -> Cache | None:
     presents = [stop.placed.value for stop in joins]
     pasts = [operands(node)[0] for value in presents if (node := value.producer()) is not None]
@@ -160,11 +166,15 @@ def _cache(
         middle = (keys, roles.kv_heads) if tokens_first else (roles.kv_heads, keys)
         wanted = [(roles.batch, *middle, features) for features in (roles.features, roles.value_features)]
         if all(axes.same_view(stop.placed.view, view) for stop, view in zip(joins, wanted, strict=True)):
-            return Cache(pasts, presents, tokens_first) if {*map(scene.dtype, presents)} == {dtype} else None
+            return (
+                Cache(pasts, presents, tokens_first) if {*map(analysis.dtype, presents)} == {dtype} else None
+            )
     return None
 
 
-def _rotation(scene: Scene, turns: Sequence[Stop], roles: Roles, positions: Axis) -> Rotation | None:
+def _rotation(
+    analysis: Analysis, turns: Sequence[TrailPoint], roles: Roles, positions: Axis
+) -> Rotation | None:
     """If queries and keys are turned alike, by tables that depend on the batch and the token alone."""
     nodes = [node for stop in turns if (node := stop.placed.value.producer()) is not None]
     # Whether the tables may be longer than an operand is decided anew for the attention.
@@ -173,15 +183,15 @@ def _rotation(scene: Scene, turns: Sequence[Stop], roles: Roles, positions: Axis
     ]
     if settings[0] != settings[1] or axes.length(positions) != axes.length(roles.tokens):
         return None
-    entries = axes.new_axis(scene.known_dims(operands(nodes[0])[1], nodes[0])[-1])
+    entries = axes.new_axis(analysis.known_dims(operands(nodes[0])[1], nodes[0])[-1])
     found, readings = [], []
     for stop, node, tokens in zip(turns, nodes, (roles.tokens, positions), strict=True):
         *lead, last = stop.placed.view
         if axes.flat(last) != axes.flat(roles.features):
             return None
         try:
-            tables = [side_of(scene, table, [*lead, entries], node) for table in operands(node)[1:]]
-        except Miss:
+            tables = [side_of(analysis, table, [*lead, entries], node) for table in operands(node)[1:]]
+        except Refusal:
             return None
         order = axes.flat(roles.batch, tokens, entries)
         if any(table.loose or not set(table.placed.atoms) <= set(order) for table in tables):

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from matchers.graph.refusals import Refusal
 from matchers.graph.regions import reads_only_shape
-from matchers.layers import axes
+from matchers.layers import named_axes as axes
+from matchers.layers.analysis import Analysis, escaped, op_of
 from matchers.layers.attention.core import Select
 from matchers.layers.attention.guards import guard_after
 from matchers.layers.attention.products import PRODUCTS
-from matchers.layers.attention.scores import Way, factor_of, selection
+from matchers.layers.attention.scores import ScorePath, factor_of, selection
 from matchers.layers.attention.softmax import FARTHEST, Softmax
-from matchers.layers.axes import Axis, Placed
-from matchers.layers.misses import Miss
-from matchers.layers.scene import Scene, escaped, op_of
+from matchers.layers.named_axes import Axis, Placed
 from matchers.shapes.moves import slice_bounds
 
 
@@ -34,7 +34,9 @@ class Mixing:
         return replace(self, placed=placed, nodes=(*self.nodes, node))
 
 
-def way_to_values(scene: Scene, softmax: Softmax, start: Placed, way: Way) -> tuple[Mixing, ir.Node]:
+def way_to_values(
+    analysis: Analysis, softmax: Softmax, start: Placed, way: ScorePath
+) -> tuple[Mixing, ir.Node]:
     """With the second product. `way` is what lies before the softmax."""
     assert softmax.axis is not None
     mixing, anchor = Mixing(start, uncut=way.sinks is not None), softmax.nodes[0]
@@ -43,36 +45,38 @@ def way_to_values(scene: Scene, softmax: Softmax, start: Placed, way: Way) -> tu
         readers = [x for x in value.consumers() if not reads_only_shape(x) and x not in softmax.nodes]
         if value.is_graph_output() or not readers or any(node.graph is not anchor.graph for node in readers):
             raise escaped(value)
-        if mixing.factor == 1 and (guard := guard_after(scene, value)):
+        if mixing.factor == 1 and (guard := guard_after(analysis, value)):
             mixing = replace(mixing, nodes=(*mixing.nodes, *guard.nodes[:-1]), guard=True).on(guard.nodes[-1])
             continue
         node = next((reader for reader in readers if op_of(reader) in PRODUCTS), readers[0])
         if op_of(node) in PRODUCTS and not mixing.uncut:
             return mixing, node
-        mixing = _step(scene, mixing, node, start.view[softmax.axis], way)
-    raise Miss("other-operator", anchor, "its probabilities reach no product")
+        mixing = _step(analysis, mixing, node, start.view[softmax.axis], way)
+    raise Refusal("other-operator", anchor, "its probabilities reach no product")
 
 
-def _step(scene: Scene, mixing: Mixing, node: ir.Node, wide: Axis, way: Way) -> Mixing:
+def _step(analysis: Analysis, mixing: Mixing, node: ir.Node, wide: Axis, way: ScorePath) -> Mixing:
     placed = mixing.placed
-    if following := axes.step_on(scene, placed, node):
+    if following := axes.step_on(analysis, placed, node):
         return mixing.on(node, following)
-    if (scaled := factor_of(scene, node)) and scaled[0] is placed.value:
+    if (scaled := factor_of(analysis, node)) and scaled[0] is placed.value:
         return replace(mixing.on(node), factor=mixing.factor * scaled[1])
-    if mixing.uncut and (following := _without_sinks(scene, placed, node, wide, way)):
+    if mixing.uncut and (following := _without_sinks(analysis, placed, node, wide, way)):
         return replace(mixing.on(node, following), uncut=False)
-    found = None if mixing.zeroed or way.sinks else selection(scene, node, placed.view, way.keys)
+    found = None if mixing.zeroed or way.sinks else selection(analysis, node, placed.view, way.keys)
     if found and found[0] is placed.value and found[1].fill == 0:
         return replace(mixing.on(node), zeroed=found[1])
     message = f"a fused attention has no place for this {node.op_type} of its probabilities"
-    raise Miss("other-operator", node, message)
+    raise Refusal("other-operator", node, message)
 
 
-def _without_sinks(scene: Scene, placed: Placed, node: ir.Node, wide: Axis, way: Way) -> Placed | None:
+def _without_sinks(
+    analysis: Analysis, placed: Placed, node: ir.Node, wide: Axis, way: ScorePath
+) -> Placed | None:
     """After the Slice that drops the sink's probability."""
-    if op_of(node) != "Slice" or scene.ints(node, 4) not in ([], [1]):
+    if op_of(node) != "Slice" or analysis.ints(node, 4) not in ([], [1]):
         return None
-    starts, cut = scene.ints(node, 1), scene.ints(node, 3)
+    starts, cut = analysis.ints(node, 1), analysis.ints(node, 3)
     if not starts or not cut or len(cut) != 1 or axes.flat(placed.view[cut[0]]) != axes.flat(wide):
         return None
     view = list(placed.view)
@@ -80,6 +84,6 @@ def _without_sinks(scene: Scene, placed: Placed, node: ir.Node, wide: Axis, way:
     fits = slice_bounds(starts[0], 0, axes.length(wide))[0] == int(way.sinks_first)
     return (
         Placed(node.outputs[0], view)
-        if fits and scene.dims(node.outputs[0]) == tuple(map(axes.length, view))
+        if fits and analysis.dims(node.outputs[0]) == tuple(map(axes.length, view))
         else None
     )

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from matchers.graph.einsum import Term, parse_einsum
-from matchers.layers import axes
-from matchers.layers.axes import Axis, Placed, View
-from matchers.layers.misses import Miss
-from matchers.layers.scene import Dims, Scene, op_of, operands
+from matchers.graph.refusals import Refusal
+from matchers.layers import named_axes as axes
+from matchers.layers.analysis import Analysis, Dims, op_of, operands
+from matchers.layers.named_axes import Axis, Placed, View
 
 PRODUCTS = frozenset({"MatMul", "Einsum", "com.microsoft.FusedMatMul"})
 
@@ -22,8 +22,8 @@ class Product:
     factor: float
 
     @classmethod
-    def of(cls, scene: Scene, node: ir.Node) -> "Product":
-        attrs, shapes = node.attributes, [scene.known_dims(value, node) for value in operands(node)]
+    def of(cls, analysis: Analysis, node: ir.Node) -> "Product":
+        attrs, shapes = node.attributes, [analysis.known_dims(value, node) for value in operands(node)]
         equation = attrs.get_string("equation", "")
         if op_of(node) != "Einsum":
             left, right = (
@@ -42,7 +42,9 @@ class Product:
             )
             if fits and alone <= set(output):
                 return cls(node, terms, output, shapes, attrs.get_float("alpha", 1.0))
-        raise Miss("other-operator", node, f"the {node.op_type} is not a product of two batches of matrices")
+        raise Refusal(
+            "other-operator", node, f"the {node.op_type} is not a product of two batches of matrices"
+        )
 
     @property
     def summed(self) -> list[str]:
@@ -75,7 +77,7 @@ class Product:
         if view is None or any(
             named[x] and not axis for x, axis in zip(term, view, strict=True) if x in self.summed
         ):
-            raise Miss(
+            raise Refusal(
                 "unknown-shape", self.node, f"the axes of {value.name!r} cannot be told from its shape"
             )
         return Placed(value, view)

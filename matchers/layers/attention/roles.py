@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from matchers.layers.attention.core import Core
-from matchers.layers.axes import Atom, Axis, Placed, View, flat
+from matchers.layers.named_axes import Atom, Axis, Placed, View, flat
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,23 @@ from math import isfinite, isnan
 
 import onnx_ir as ir
 
-from matchers.layers import axes
+from matchers.graph.refusals import Refusal
+from matchers.layers import named_axes as axes
+from matchers.layers.analysis import Analysis, op_of, operand, operands
 from matchers.layers.attention.core import Bias, Factor, Floor, Select
 from matchers.layers.attention.products import PRODUCTS, Product
 from matchers.layers.attention.sides import Side, is_switch, side_of
 from matchers.layers.attention.softmax import FARTHEST
 from matchers.layers.attention.statistics import statistic_of
 from matchers.layers.attention.steps import Step, Tanh
-from matchers.layers.axes import Axis, Placed, View
-from matchers.layers.misses import Miss
-from matchers.layers.scene import Scene, op_of, operand, operands
+from matchers.layers.named_axes import Axis, Placed, View
 
 ABSORBING = -1e30
 """A score that is added to a number this low is lost in its rounding."""
 
 
 @dataclass(frozen=True)
-class Way:
+class ScorePath:
     """From the softmax back to some value."""
 
     placed: Placed
@@ -35,11 +35,11 @@ class Way:
     shifted: bool = False
     """The largest score of each row has been subtracted."""
 
-    def back(self, node: ir.Node, placed: Placed, *steps: Step) -> "Way":
+    def back(self, node: ir.Node, placed: Placed, *steps: Step) -> "ScorePath":
         return replace(self, placed=placed, nodes=(*self.nodes, node), steps=(*steps, *self.steps))
 
 
-def way_to_product(scene: Scene, start: Way, anchor: ir.Node) -> tuple[Way, Product]:
+def way_to_product(analysis: Analysis, start: ScorePath, anchor: ir.Node) -> tuple[ScorePath, Product]:
     """At an Add either operand may be the scores, so both are tried."""
     pending, miss, reach = [start], None, -1
     for _ in range(4 * FARTHEST):
@@ -50,135 +50,141 @@ def way_to_product(scene: Scene, start: Way, anchor: ir.Node) -> tuple[Way, Prod
         try:
             if node is None or node.graph is not anchor.graph or len(way.nodes) > FARTHEST:
                 continue
-            if op_of(node) in PRODUCTS and not all(map(scene.dag.is_stored, operands(node))):
-                return way, Product.of(scene, node)
-            pending += reversed(list(_ways_back(scene, way, node)))
-        except Miss as found:
+            if op_of(node) in PRODUCTS and not all(map(analysis.dag.is_stored, operands(node))):
+                return way, Product.of(analysis, node)
+            pending += reversed(list(_ways_back(analysis, way, node)))
+        except Refusal as found:
             # The way that leads on to a product is the one that the reader wants to hear of.
-            rank = len(way.nodes) + FARTHEST * _leads_to_product(scene, way.placed.value)
+            rank = len(way.nodes) + FARTHEST * _leads_to_product(analysis, way.placed.value)
             if rank > reach:
                 miss, reach = found, rank
-    raise miss or Miss("other-operator", anchor, "its scores are computed in another graph")
+    raise miss or Refusal("other-operator", anchor, "its scores are computed in another graph")
 
 
-def _leads_to_product(scene: Scene, value: ir.Value) -> bool:
-    sources = scene.ancestors(value, lambda node: op_of(node) not in PRODUCTS, FARTHEST // 2)
+def _leads_to_product(analysis: Analysis, value: ir.Value) -> bool:
+    sources = analysis.ancestors(value, lambda node: op_of(node) not in PRODUCTS, FARTHEST // 2)
     return any(op_of(source.producer()) in PRODUCTS for source in sources)
 
 
-def factor_of(scene: Scene, node: ir.Node) -> tuple[ir.Value, float] | None:
+def factor_of(analysis: Analysis, node: ir.Node) -> tuple[ir.Value, float] | None:
     """The operand and the factor of a node that multiplies by a constant."""
     op, inputs = op_of(node), operands(node)
     if op == "Neg":
         return inputs[0], -1.0
     for data, other in (inputs, inputs[::-1])[: 1 + (op == "Mul")] if op in ("Mul", "Div") else ():
-        number = scene.scalar(other)
-        if number and isfinite(number) and scene.dims(data) == scene.dims(node.outputs[0]):
+        number = analysis.scalar(other)
+        if number and isfinite(number) and analysis.dims(data) == analysis.dims(node.outputs[0]):
             return data, number if op == "Mul" else 1 / number
     return None
 
 
-def _ways_back(scene: Scene, way: Way, node: ir.Node) -> Iterator[Way]:
+def _ways_back(analysis: Analysis, way: ScorePath, node: ir.Node) -> Iterator[ScorePath]:
     op, inputs, view = op_of(node), operands(node), way.placed.view
 
     def same(value: ir.Value) -> Placed | None:
-        return Placed(value, view) if scene.dims(value) == scene.dims(way.placed.value) else None
+        return Placed(value, view) if analysis.dims(value) == analysis.dims(way.placed.value) else None
 
     def side(value: ir.Value) -> Side:
-        return side_of(scene, value, view, node, way.keys)
+        return side_of(analysis, value, view, node, way.keys)
 
-    if (moved := axes.step_back(scene, way.placed)) and set(moved.atoms) == set(way.placed.atoms):
+    if (moved := axes.step_back(analysis, way.placed)) and set(moved.atoms) == set(way.placed.atoms):
         yield way.back(node, moved)
-    elif scaled := factor_of(scene, node):
+    elif scaled := factor_of(analysis, node):
         yield way.back(node, Placed(scaled[0], view), scaled[1])
     elif op == "Tanh":
         yield way.back(node, Placed(inputs[0], view), Tanh())
     elif (
         op == "Sub"
-        and (peak := statistic_of(scene, inputs[0], inputs[1], "ReduceMax"))
+        and (peak := statistic_of(analysis, inputs[0], inputs[1], "ReduceMax"))
         and _is_shift(way, peak.axis)
     ):
         yield replace(way, nodes=(*way.nodes, *peak.nodes), shifted=True).back(node, Placed(inputs[0], view))
     elif op in ("Add", "Sub", "Sum"):
-        if not any(same(value) and scene.is_activation(value) for value in inputs):
-            raise Miss("unknown-shape", node, f"the {op} may broadcast the scores to another shape")
+        if not any(same(value) and analysis.is_activation(value) for value in inputs):
+            raise Refusal("unknown-shape", node, f"the {op} may broadcast the scores to another shape")
         sign = -1.0 if op == "Sub" else 1.0
         for index, value in enumerate(inputs):
-            if (scores := same(value)) and scene.is_activation(value):
+            if (scores := same(value)) and analysis.is_activation(value):
                 added = [Bias(side(x), 1.0 if index else sign) for x in inputs[:index] + inputs[index + 1 :]]
                 yield way.back(node, scores, *([sign] if index else []), *added)
-    elif op == "Mul" and (switch := next((x for x in inputs if is_switch(scene, x)), None)):
+    elif op == "Mul" and (switch := next((x for x in inputs if is_switch(analysis, x)), None)):
         if scores := same(inputs[switch is inputs[0]]):
             yield way.back(node, scores, Select(side(switch), True, 0.0))
     elif op in ("Mul", "Div"):
         data, other = inputs if op == "Div" or same(inputs[0]) else inputs[::-1]
         if not same(data) or not set(side(other).placed.atoms).isdisjoint(axes.flat(way.keys)):
-            raise Miss("other-operator", node, f"the {op} of its scores has another factor for each key")
+            raise Refusal("other-operator", node, f"the {op} of its scores has another factor for each key")
         yield way.back(node, Placed(data, view), Factor(side(other), op))
     elif op == "Where":
-        if (found := selection(scene, node, view, way.keys)) is None:
+        if (found := selection(analysis, node, view, way.keys)) is None:
             message = "the Where broadcasts the scores, or chooses between them and no constant"
-            raise Miss("other-operator", node, message)
+            raise Refusal("other-operator", node, message)
         yield way.back(node, Placed(found[0], view), found[1])
-    elif (floor := _floor(scene, node)) and (scores := same(floor[0])):
+    elif (floor := _floor(analysis, node)) and (scores := same(floor[0])):
         yield way.back(node, scores, floor[1])
     elif op == "Concat" and len(inputs) == 2 and not way.steps and way.sinks is None:
-        yield _before_sinks(scene, way, node)
+        yield _before_sinks(analysis, way, node)
     else:
-        raise Miss(
+        raise Refusal(
             "other-operator", node, f"a fused attention has no place for this {node.op_type} of its scores"
         )
 
 
-def selection(scene: Scene, node: ir.Node, view: View, keys: Axis) -> tuple[ir.Value, Select] | None:
+def selection(analysis: Analysis, node: ir.Node, view: View, keys: Axis) -> tuple[ir.Value, Select] | None:
     """The operand of a Where that puts one number in some of its places."""
     inputs = operands(node)
     for index in (1, 2) if op_of(node) == "Where" else ():
-        fill, spreading = _fill(scene, inputs[3 - index])
-        if fill is not None and not isnan(fill) and scene.dims(inputs[index]) == scene.dims(node.outputs[0]):
-            side = side_of(scene, inputs[0], view, node, keys)
+        fill, spreading = _fill(analysis, inputs[3 - index])
+        if (
+            fill is not None
+            and not isnan(fill)
+            and analysis.dims(inputs[index]) == analysis.dims(node.outputs[0])
+        ):
+            side = side_of(analysis, inputs[0], view, node, keys)
             return inputs[index], Select(replace(side, nodes=(*side.nodes, *spreading)), index == 1, fill)
     return None
 
 
-def _floor(scene: Scene, node: ir.Node) -> tuple[ir.Value, Floor] | None:
+def _floor(analysis: Analysis, node: ir.Node) -> tuple[ir.Value, Floor] | None:
     """The operand of a node that keeps masked scores from overflowing."""
     op, inputs = op_of(node), operands(node)
     if op not in ("Max", "Clip") or len(inputs) != 2 or operand(node, 1) is None:
         return None
     for data, bound in (inputs, inputs[::-1])[: 1 + (op == "Max")]:
-        if (least := scene.scalar(bound)) is not None and least < ABSORBING:
+        if (least := analysis.scalar(bound)) is not None and least < ABSORBING:
             return data, Floor(least)
     return None
 
 
-def _is_shift(way: Way, axis: int | None) -> bool:
+def _is_shift(way: ScorePath, axis: int | None) -> bool:
     """Whether the row's largest score is subtracted just before the softmax, which changes nothing."""
     plain = all(isinstance(step, float) and step > 0 for step in way.steps)
     return plain and axis is not None and axes.flat(way.placed.view[axis]) == axes.flat(way.keys)
 
 
-def _fill(scene: Scene, value: ir.Value) -> tuple[float | None, tuple[ir.Node, ...]]:
+def _fill(analysis: Analysis, value: ir.Value) -> tuple[float | None, tuple[ir.Node, ...]]:
     """The one number in a tensor, and the nodes that spread it to the shape of the scores."""
     node = value.producer()
     if node is not None and op_of(node) == "ConstantOfShape":
         tensor = node.attributes.get_tensor("value")
         return 0.0 if tensor is None else float(tensor.numpy().flat[0]), (node,)
     if node is not None and op_of(node) == "Expand":
-        fill, nodes = _fill(scene, operands(node)[0])
+        fill, nodes = _fill(analysis, operands(node)[0])
         return fill, (*nodes, node)
-    return scene.scalar(value), ()
+    return analysis.scalar(value), ()
 
 
-def _before_sinks(scene: Scene, way: Way, node: ir.Node) -> Way:
+def _before_sinks(analysis: Analysis, way: ScorePath, node: ir.Node) -> ScorePath:
     """One more logit for each head, joined to the scores along the keys."""
     view, axis = list(way.placed.view), node.attributes["axis"].as_int()
-    lengths = [scene.known_dims(value, node)[axis] for value in operands(node)]
+    lengths = [analysis.known_dims(value, node)[axis] for value in operands(node)]
     if axes.flat(view[axis]) != axes.flat(way.keys) or 1 not in lengths:
-        raise Miss("other-operator", node, "the Concat joins the scores to more than one logit for each head")
+        raise Refusal(
+            "other-operator", node, "the Concat joins the scores to more than one logit for each head"
+        )
     first = lengths[1] != 1
     view[axis] = ()
-    sinks = side_of(scene, operands(node)[1 - first], view, node)
+    sinks = side_of(analysis, operands(node)[1 - first], view, node)
     view[axis] = keys = axes.new_axis(lengths[first])
     found = way.back(node, Placed(operands(node)[first], view))
     return replace(found, keys=keys, sinks=sinks, sinks_first=first)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from matchers.layers import axes
+from matchers.graph.refusals import Refusal
+from matchers.layers import named_axes as axes
+from matchers.layers.analysis import RESHAPES, Analysis, op_of, operand, operands
 from matchers.layers.attention.products import PRODUCTS
-from matchers.layers.axes import Axis, Placed, View
-from matchers.layers.misses import Miss
-from matchers.layers.scene import RESHAPES, Scene, op_of, operand, operands
+from matchers.layers.named_axes import Axis, Placed, View
 from matchers.shapes import sizes
 
 _DEEPEST = 12
@@ -29,9 +29,9 @@ class Side:
     """A tensor with more keys on its last axis, of which the value is the start."""
 
 
-def side_of(scene: Scene, value: ir.Value, view: View, at: ir.Node, keys: Axis = ()) -> Side:
+def side_of(analysis: Analysis, value: ir.Value, view: View, at: ir.Node, keys: Axis = ()) -> Side:
     """An operand of the elementwise node `at`, traced back to before it was expanded or reshaped."""
-    dims = scene.known_dims(value, at)
+    dims = analysis.known_dims(value, at)
     met = [axes.length(axis) for axis in view[max(len(view) - len(dims), 0) :]]
     fitted = [
         size if isinstance(own, int) or own == size else None for own, size in zip(dims, met, strict=False)
@@ -40,7 +40,7 @@ def side_of(scene: Scene, value: ir.Value, view: View, at: ir.Node, keys: Axis =
         view, [size if known is None else own for own, size, known in zip(dims, met, fitted, strict=False)]
     )
     if found is None or len(dims) > len(view):
-        raise Miss("other-operator", at, f"{value.name!r} broadcasts the scores to another shape")
+        raise Refusal("other-operator", at, f"{value.name!r} broadcasts the scores to another shape")
     placed = Placed(value, found)
     if None in fitted:
         return Side(placed, loose=True)
@@ -50,8 +50,8 @@ def side_of(scene: Scene, value: ir.Value, view: View, at: ir.Node, keys: Axis =
         if (
             node is None
             or op_of(node) in ("Cast", "CastLike")
-            or scene.bars(node)
-            or (earlier := axes.step_back(scene, placed)) is None
+            or analysis.bars(node)
+            or (earlier := axes.step_back(analysis, placed)) is None
         ):
             break
         placed = earlier
@@ -59,15 +59,15 @@ def side_of(scene: Scene, value: ir.Value, view: View, at: ir.Node, keys: Axis =
         # An axis that holds two open sizes could not be taken apart again.
         if all(sum(not isinstance(atom.size, int) for atom in axes.flat(axis)) < 2 for axis in placed.view):
             best = Side(placed, tuple(nodes))
-    return replace(best, uncut=_uncut(scene, best.placed, keys))
+    return replace(best, uncut=_uncut(analysis, best.placed, keys))
 
 
-def is_switch(scene: Scene, value: ir.Value) -> bool:
+def is_switch(analysis: Analysis, value: ir.Value) -> bool:
     """Whether it holds nothing but 0 and 1 for all inputs, so that a product with it is a selection."""
     for _ in range(_DEEPEST):
-        if scene.dtype(value) == ir.DataType.BOOL:
+        if analysis.dtype(value) == ir.DataType.BOOL:
             return True
-        if (array := scene.constant(value, _LARGEST_MASK)) is not None:
+        if (array := analysis.constant(value, _LARGEST_MASK)) is not None:
             return bool(((array == 0) | (array == 1)).all())
         if (node := value.producer()) is None or op_of(node) not in _PICKING:
             break
@@ -75,10 +75,10 @@ def is_switch(scene: Scene, value: ir.Value) -> bool:
     return False
 
 
-def is_more_scores(scene: Scene, value: ir.Value, depth: int = _DEEPEST) -> bool:
+def is_more_scores(analysis: Analysis, value: ir.Value, depth: int = _DEEPEST) -> bool:
     """Whether it is picked and summed from products, as relative positions are, and so holds no mask."""
     node = value.producer()
-    if (number := scene.scalar(value)) is not None:
+    if (number := analysis.scalar(value)) is not None:
         return abs(number) < _LARGEST_TERM
     if node is None or not depth:
         return False
@@ -86,13 +86,13 @@ def is_more_scores(scene: Scene, value: ir.Value, depth: int = _DEEPEST) -> bool
     if op == "ConstantOfShape":
         return (tensor := node.attributes.get_tensor("value")) is None or not tensor.numpy().any()
     if op in ("Add", "Concat", "Mul", "Div"):
-        return all(is_more_scores(scene, x, depth - 1) for x in dict.fromkeys(inputs))
+        return all(is_more_scores(analysis, x, depth - 1) for x in dict.fromkeys(inputs))
     if op in _PICKING or op == "GatherElements":
-        return is_more_scores(scene, inputs[0], depth - 1)
+        return is_more_scores(analysis, inputs[0], depth - 1)
     return op in PRODUCTS
 
 
-def _uncut(scene: Scene, placed: Placed, keys: Axis) -> ir.Value | None:
+def _uncut(analysis: Analysis, placed: Placed, keys: Axis) -> ir.Value | None:
     """`mask[..., :keys]`, as each layer of an export cuts one mask to the length of its own cache."""
     node, rank = placed.value.producer(), len(placed.view)
     if (
@@ -104,12 +104,12 @@ def _uncut(scene: Scene, placed: Placed, keys: Axis) -> ir.Value | None:
     ):
         return None
     if (
-        scene.ints(node, 1) != [0]
-        or scene.ints(node, 3) not in ([-1], [rank - 1])
-        or scene.ints(node, 4) not in ([], [1])
+        analysis.ints(node, 1) != [0]
+        or analysis.ints(node, 3) not in ([-1], [rank - 1])
+        or analysis.ints(node, 4) not in ([], [1])
     ):
         return None
-    ends = scene.ordinary.fact(operand(node, 2)).items
+    ends = analysis.ordinary.fact(operand(node, 2)).items
     return (
         operands(node)[0]
         if ends == (axes.length(keys),) and not isinstance(sizes.plain(ends[0]), int)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from matchers.layers.analysis import Analysis, op_of, operands
 from matchers.layers.attention.products import PRODUCTS
 from matchers.layers.attention.statistics import statistic_of
-from matchers.layers.scene import Scene, op_of, operands
 
 # Masks, scales, caps and reshapes between the first product and the softmax.
 FARTHEST = 24
@@ -28,15 +28,17 @@ class Softmax:
     """The Div, if that comes after the second product. The probabilities are then the bare exponentials."""
 
 
-def softmax_ending_at(scene: Scene, node: ir.Node) -> Softmax | None:
+def softmax_ending_at(analysis: Analysis, node: ir.Node) -> Softmax | None:
     op, inputs = op_of(node), operands(node)
     if op == "Softmax":
-        return Softmax((node,), inputs[0], node.outputs[0], _axis(scene, node))
+        return Softmax((node,), inputs[0], node.outputs[0], _axis(analysis, node))
     if op == "Exp" and (inner := inputs[0].producer()) is not None:
         logits = operands(inner)
         if op_of(inner) == "LogSoftmax":
-            return Softmax((inner, node), logits[0], node.outputs[0], _axis(scene, inner))
-        if op_of(inner) == "Sub" and (total := statistic_of(scene, logits[0], logits[1], "ReduceLogSumExp")):
+            return Softmax((inner, node), logits[0], node.outputs[0], _axis(analysis, inner))
+        if op_of(inner) == "Sub" and (
+            total := statistic_of(analysis, logits[0], logits[1], "ReduceLogSumExp")
+        ):
             return Softmax(
                 (node, inner, *total.nodes), logits[0], node.outputs[0], total.axis, logarithmic=True
             )
@@ -44,7 +46,7 @@ def softmax_ending_at(scene: Scene, node: ir.Node) -> Softmax | None:
         return None
     for above, below in (inputs, inputs[::-1])[: 1 + (op == "Mul")]:
         exp, inverse = above.producer(), below.producer() if op == "Mul" else None
-        if op == "Mul" and inverse is not None and _inverts(scene, inverse):
+        if op == "Mul" and inverse is not None and _inverts(analysis, inverse):
             below = operands(inverse)[-1 if op_of(inverse) == "Div" else 0]
         elif op == "Mul":
             continue
@@ -54,7 +56,7 @@ def softmax_ending_at(scene: Scene, node: ir.Node) -> Softmax | None:
             if (
                 exp is not None
                 and op_of(exp) == "Exp"
-                and (total := statistic_of(scene, value, below, "ReduceSum"))
+                and (total := statistic_of(analysis, value, below, "ReduceSum"))
             ):
                 nodes = (exp, *total.nodes, node, *([inverse] if inverse else []))
                 probabilities = value if late else node.outputs[0]
@@ -69,22 +71,22 @@ def softmax_ending_at(scene: Scene, node: ir.Node) -> Softmax | None:
     return None
 
 
-def _inverts(scene: Scene, node: ir.Node) -> bool:
+def _inverts(analysis: Analysis, node: ir.Node) -> bool:
     op = op_of(node)
     if op in ("Div", "Pow"):
-        return scene.scalar(node.inputs[op == "Pow"]) == (1 if op == "Div" else -1)
+        return analysis.scalar(node.inputs[op == "Pow"]) == (1 if op == "Div" else -1)
     return op == "Reciprocal"
 
 
-def _axis(scene: Scene, node: ir.Node) -> int | None:
+def _axis(analysis: Analysis, node: ir.Node) -> int | None:
     # Before opset 13 it runs over all the axes from `axis` on.
-    old, rank = scene.dag.opset < 13, len(scene.dims(operands(node)[0]) or ())
+    old, rank = analysis.dag.opset < 13, len(analysis.dims(operands(node)[0]) or ())
     axis = node.attributes.get_int("axis", 1 if old else -1)
     axis = axis - rank if axis >= 0 else axis
     return axis if -rank <= axis < 0 and (axis == -1 or not old) else None
 
 
-def follows_a_product(scene: Scene, softmax: Softmax) -> bool:
+def follows_a_product(analysis: Analysis, softmax: Softmax) -> bool:
     """Whether it comes from a product of two activations.
 
     A classifier's or a router's comes from a weight.
@@ -93,8 +95,8 @@ def follows_a_product(scene: Scene, softmax: Softmax) -> bool:
     def passes(node: ir.Node) -> bool:
         return not node.domain and op_of(node) not in PRODUCTS | {"Gemm", "Conv", "Softmax"}
 
-    sources = (value.producer() for value in scene.ancestors(softmax.logits, passes, FARTHEST // 2))
+    sources = (value.producer() for value in analysis.ancestors(softmax.logits, passes, FARTHEST // 2))
     return any(
-        node is not None and op_of(node) in PRODUCTS and not scene.dag.is_stored(operands(node)[-1])
+        node is not None and op_of(node) in PRODUCTS and not analysis.dag.is_stored(operands(node)[-1])
         for node in sources
     )

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from matchers.graph.refusals import Refusal
 from matchers.layers.attention.core import Bias, Factor, Masking, Select
-from matchers.layers.misses import Miss
 
 
 class Tanh:
@@ -29,7 +29,7 @@ def folded(steps: Sequence[Step], at: ir.Node) -> tuple[float, list[Factor], flo
             maskings.append(step)
         elif maskings or cap is not None:
             done = "capped" if isinstance(step, Tanh) else "multiplied by a tensor"
-            raise Miss("other-operator", at, f"its scores are {done} after they are masked or capped")
+            raise Refusal("other-operator", at, f"its scores are {done} after they are masked or capped")
         elif isinstance(step, Factor):
             factors.append(step)
         else:
@@ -43,5 +43,5 @@ def _scaled(masking: Masking, factor: float, at: ir.Node) -> Masking:
     if isinstance(masking, Select):
         return replace(masking, fill=masking.fill * factor)
     if factor != 1:
-        raise Miss("other-operator", at, "its scores are scaled after they are clipped")
+        raise Refusal("other-operator", at, "its scores are scaled after they are clipped")
     return masking

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from matchers.graph.regions import reads_only_shape
-from matchers.layers import axes
+from matchers.layers import named_axes as axes
+from matchers.layers.analysis import RESHAPES, Analysis, op_of
 from matchers.layers.attention.core import Select
 from matchers.layers.attention.scores import factor_of, selection
-from matchers.layers.axes import Placed, View
-from matchers.layers.scene import RESHAPES, Scene, op_of
+from matchers.layers.named_axes import Placed, View
 
 _LONGEST = 16
 
 
 @dataclass(frozen=True)
-class Stop:
+class TrailPoint:
     """A place on a trail, with what lies between it and the core."""
 
     placed: Placed
@@ -25,11 +25,13 @@ class Stop:
     selects: tuple[Select, ...] = ()
     """On the result, as where an exporter sets the rows that see no key to 0."""
 
-    def then(self, node: ir.Node, placed: Placed, factor: float = 1.0) -> "Stop":
-        return Stop(placed, (*self.nodes, node), self.factor * factor, self.selects)
+    def then(self, node: ir.Node, placed: Placed, factor: float = 1.0) -> "TrailPoint":
+        return TrailPoint(placed, (*self.nodes, node), self.factor * factor, self.selects)
 
 
-def trail_back(scene: Scene, start: Stop, graph: ir.Graph | None, *, scaled: bool) -> list[Stop]:
+def trail_back(
+    analysis: Analysis, start: TrailPoint, graph: ir.Graph | None, *, scaled: bool
+) -> list[TrailPoint]:
     """Through nodes that move elements, and with `scaled` through constant factors too."""
     trail = [start]
     while (
@@ -38,27 +40,27 @@ def trail_back(scene: Scene, start: Stop, graph: ir.Graph | None, *, scaled: boo
         and node.graph is graph
     ):
         last = trail[-1]
-        if last.placed.value in scene.claimed or scene.bars(node):
+        if last.placed.value in analysis.claimed or analysis.bars(node):
             break
-        if (earlier := axes.step_back(scene, last.placed)) is not None:
+        if (earlier := axes.step_back(analysis, last.placed)) is not None:
             trail.append(last.then(node, earlier))
-        elif scaled and (found := factor_of(scene, node)) is not None:
+        elif scaled and (found := factor_of(analysis, node)) is not None:
             trail.append(last.then(node, Placed(found[0], last.placed.view), found[1]))
         else:
             break
     return trail
 
 
-def trail_on(scene: Scene, result: Placed) -> list[Stop]:
-    trail = [Stop(result)]
+def trail_on(analysis: Analysis, result: Placed) -> list[TrailPoint]:
+    trail = [TrailPoint(result)]
     while len(trail) < _LONGEST and not (value := trail[-1].placed.value).is_graph_output():
         readers = [node for node in value.consumers() if not reads_only_shape(node)]
-        if len(readers) != 1 or readers[0].graph is not value.graph or scene.bars(readers[0]):
+        if len(readers) != 1 or readers[0].graph is not value.graph or analysis.bars(readers[0]):
             break
         last, node = trail[-1], readers[0]
-        if (later := axes.step_on(scene, last.placed, node)) is not None:
+        if (later := axes.step_on(analysis, last.placed, node)) is not None:
             trail.append(last.then(node, later))
-        elif (select := selection(scene, node, last.placed.view, ())) and select[0] is value:
+        elif (select := selection(analysis, node, last.placed.view, ())) and select[0] is value:
             stop = last.then(node, Placed(node.outputs[0], last.placed.view))
             trail.append(replace(stop, selects=(*last.selects, select[1])))
         else:
@@ -67,16 +69,16 @@ def trail_on(scene: Scene, result: Placed) -> list[Stop]:
 
 
 def best_stop(
-    scene: Scene, trail: Sequence[Stop], layouts: Sequence[View], dtype: ir.DataType | None
-) -> tuple[Stop, View]:
+    analysis: Analysis, trail: Sequence[TrailPoint], layouts: Sequence[View], dtype: ir.DataType | None
+) -> tuple[TrailPoint, View]:
     """Where the least work is left around the fused node, and in which of the layouts."""
 
-    def cost(choice: tuple[Stop, View]) -> int:
+    def cost(choice: tuple[TrailPoint, View]) -> int:
         stop, layout = choice
         beyond = trail[-1].nodes[len(stop.nodes) :]
         outside = sum(1 if op_of(node) in RESHAPES else 4 for node in beyond)
         repeated = len(stop.placed.atoms) > len(trail[-1].placed.atoms)
-        cast = dtype is not None and scene.dtype(stop.placed.value) != dtype
+        cast = dtype is not None and analysis.dtype(stop.placed.value) != dtype
         return outside + 4 * len(stop.selects) + 20 * repeated + 5 * cast + _moving(stop.placed.view, layout)
 
     return min(((stop, layout) for stop in trail for layout in layouts), key=cost)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from fuser.errors import FuserError
 from fuser.graph.editing import Editor, Patch
-from fuser.operators.checks import Checker
+from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion import any_table, chains, quantized
 from fuser.operators.lowbit.geometry import Geometry, geometry
 from fuser.operators.lowbit.packed import Packed, gives_zeros_outside
@@ -30,18 +30,18 @@ def check_supported(packed: Packed, types: Types) -> None:
         return
     is_bnb4 = packed.codebook is not None and not packed.tiled
     if is_bnb4 and any(
-        Checker(packed.node, types).dtype(value) for value in (packed.input, packed.stored[1])
+        NodeValidator(packed.node, types).dtype(value) for value in (packed.input, packed.stored[1])
     ):
         return
     if packed.form.op == "gather" and not packed.tiled:
-        check = Checker(packed.node, types)
+        check = NodeValidator(packed.node, types)
         if isinstance(geometry(check), Geometry) and check.dtype(check.required(2, "scales")):
             return
     raise FuserError(f"cannot unfuse {describe(packed.node)}: {packed.obstacle}")
 
 
 def opset_needed(packed: Packed, types: Types, style: str) -> int:
-    nibble_inputs = Checker(packed.node, types).dtype(packed.b) != ir.DataType.UINT8 and any(
+    nibble_inputs = NodeValidator(packed.node, types).dtype(packed.b) != ir.DataType.UINT8 and any(
         constant_tensor(value) is None for value in (packed.b, packed.zero_points) if value is not None
     )
     if style == "qdq" or nibble_inputs:
@@ -71,7 +71,9 @@ class Expander:
         table, axis, rank = self._table(patch, packed)
         if not gives_zeros_outside(packed.node):
             return _heir(patch, packed, patch.op("Gather", table, packed.input, axis=axis))
-        indices = patch.retype(packed.input, Checker(packed.node, self._types).dtype(packed.input), INT64)
+        indices = patch.retype(
+            packed.input, NodeValidator(packed.node, self._types).dtype(packed.input), INT64
+        )
         below, above, zero = (patch.scalar(number, INT64) for number in (-packed.n - 1, packed.n, 0))
         inside = patch.op("And", patch.op("Greater", indices, below), patch.op("Less", indices, above))
         rows = patch.op("Gather", table, patch.op("Where", inside, indices, zero), axis=axis)
@@ -104,7 +106,7 @@ class Expander:
         """As floats, with the axis that is indexed and the number of axes."""
         if packed.plain and (not packed.form.variable or self._has_matmul_layout(packed)):
             return self.rows(patch, packed), 0, 2
-        shape = geometry(Checker(packed.node, self._types))
+        shape = geometry(NodeValidator(packed.node, self._types))
         assert isinstance(shape, Geometry)
         return any_table.dequantize(patch, packed, shape, self._qdq), shape.gather_axis, len(shape.dims)
 
@@ -129,7 +131,7 @@ class Expander:
         """Whether the node's own inputs can feed the unpack chain, so that nothing is read or copied."""
         if packed.tiled:
             return False
-        in_bytes = Checker(packed.node, self._types).dtype(packed.b) == ir.DataType.UINT8
+        in_bytes = NodeValidator(packed.node, self._types).dtype(packed.b) == ir.DataType.UINT8
         return packed.form.op == "matmul" or (in_bytes and not packed.form.partial_block)
 
     def _once(self, packed: Packed, layout: int | None, store: Callable[[], T]) -> T:

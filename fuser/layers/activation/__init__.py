@@ -1,0 +1,1 @@
+"""Activations, gated or plain."""

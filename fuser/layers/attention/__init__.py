@@ -1,0 +1,1 @@
+"""Attention, with its masks and its cache."""

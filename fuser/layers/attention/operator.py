@@ -1,0 +1,213 @@
+"""ai.fuser TiledAttention(Q, K, V, ...) -> Y, present_key?, present_value?
+
+Its standard form repeats no keys: the query heads of a group are stacked as more rows against their key head.
+"""
+
+from collections.abc import Mapping
+from math import inf
+
+import onnx_ir as ir
+
+from fuser.formats import DOMAIN
+from fuser.graph.editing import Patch
+from fuser.layers.attention.expanded_masks import Lengths, cropped, in_sight, tables_for
+from fuser.layers.attention.signature import (
+    In,
+    Settings,
+    head_size,
+    heads_apart,
+    heads_together,
+    width_of,
+)
+from fuser.layers.layer import FLOAT, Layer
+from fuser.layers.rotary.operator import rotated
+from fuser.operators.operator import LayerOperator, Results
+from matchers.shapes import sizes
+from matchers.shapes.call import Call
+from matchers.shapes.facts import Dims, Fact
+from matchers.shapes.sizes import Dim
+
+
+def emit(patch: Patch, inputs: Mapping[In, ir.Value | None], settings: Settings) -> ir.Node:
+    outputs = 1 if inputs.get(In.PAST_KEY) is None else 3
+    listed = [inputs.get(index) for index in In]
+    return patch.node(OPERATOR.name, listed, settings.attributes(), domain=DOMAIN, outputs=outputs)
+
+
+def by_heads(call: Call, index: int, heads: Dim) -> tuple[Dim, Dim, Dim, Dim]:
+    """Batch, heads, tokens and size, for an operand in either layout."""
+    dims = call.dims(index)
+    if len(dims) == 3:
+        return dims[0], heads, dims[1], sizes.quotient(dims[2], heads)
+    batch, own, tokens, size = dims
+    return batch, call.same(own, heads), tokens, size
+
+
+def present_fact(
+    call: Call, index: int, new: tuple[Dim, ...], *, tokens_first: bool = False, grows: bool = True
+) -> Fact:
+    """Of a past with the new positions. One that does not grow keeps a length that only a run tells."""
+    past, order = call.input(index), (0, 2, 1, 3) if tokens_first else (0, 1, 2, 3)
+    if past.dims is None:
+        return Fact(past.dtype)
+    batch, heads, length, size = (past.dims[axis] for axis in order)
+    total = sizes.add(length, new[2]) if grows else None
+    # An empty past may have any other sizes, so the present has those of the new positions.
+    usual = [call.usually_same(*pair) for pair in ((batch, new[0]), (heads, new[1]), (size, new[3]))]
+    batch, heads, size = usual if call.ordinary or not grows else (new[0], new[1], new[3])
+    dims = batch, heads, total, size
+    return Fact(past.dtype, tuple(dims[axis] for axis in order))
+
+
+def infer(call: Call) -> list[Fact]:
+    heads, kv_heads = call.attrs["heads"], call.attrs["kv_heads"]
+    query, key, value = (
+        by_heads(call, index, count) for index, count in enumerate((heads, kv_heads, kv_heads))
+    )
+
+    def met(own: Dims, other: Dims) -> Dims:
+        """The batch and the tokens of an operand, once it has met another input."""
+        both = call.broadcast(own, other)
+        return both if call.attrs.get("broadcast") else tuple(map(call.same, own, both))
+
+    rows: Dims = query[::2]
+    new: Dims = key[::2]
+    for table in filter(None, (call.input(index).dims for index in (In.COS, In.SIN))):
+        rows, new = met(rows, table[:2]), met(new, table[:2])
+    for batch in (new[0], value[0]):
+        rows = met(rows, (batch, 1))
+        if not call.attrs.get("broadcast"):
+            call.same(rows[0], batch)
+    layout = {"tokens_first": bool(call.attrs.get("tokens_first")), "grows": not call.has(In.PAST_LENGTHS)}
+    presents = [
+        present_fact(call, In.PAST_KEY + index, fresh, **layout)
+        for index, fresh in enumerate(((new[0], key[1], new[1], key[3]), value))
+    ]
+    # The masks tell how long the inputs that they come from have to be.
+    keys = (
+        key[2]
+        if not call.has(In.PAST_KEY)
+        else presents[0].dims and presents[0].dims[2 - layout["tokens_first"]]
+    )
+    for mask in filter(None, (call.input(index).dims for index in (In.BIAS, In.KEEP))):
+        batch, own_heads, tokens, length = (1,) * (4 - len(mask)) + mask
+        call.broadcast((own_heads, length), (heads, keys or None))
+        rows = met(rows, (batch, tokens))
+    return [Fact(call.input(0).dtype, (*rows, sizes.multiply(heads, value[3]))), *presents]
+
+
+def expand(layer: Layer) -> Results:
+    patch, settings = layer.patch, Settings.of(layer.node)
+    query, key, value = (_operand(layer, settings, index) for index in (In.QUERY, In.KEY, In.VALUE))
+    presents = []
+    if layer.optional(In.PAST_KEY) is not None:
+        presents = [
+            _present(layer, settings, In.PAST_KEY + index, new) for index, new in enumerate((key, value))
+        ]
+        key, value = (_attended(layer, settings, present) for present in presents)
+
+    def by(heads: int, tensor: ir.Value) -> ir.Value:
+        if settings.group == 1:
+            return tensor
+        # Not -1, which fails beside an empty axis. A computed 0 keeps an axis that is 0 already.
+        rows = patch.op(
+            "Div" if heads == settings.heads else "Mul", patch.size(tensor, 2), patch.ints([settings.group])
+        )
+        # Nor a Concat, whose computed item onnxruntime would turn into -1.
+        shape = patch.op("Add", patch.op("Mul", rows, patch.ints([0, 0, 1, 0])), patch.ints([0, heads, 0, 0]))
+        return patch.op("Reshape", tensor, shape)
+
+    scores = patch.op("MatMul", by(settings.kv_heads, query), patch.op("Transpose", key, perm=[0, 1, 3, 2]))
+    scores = patch.op("Mul", scores, patch.scalar(settings.scale / (settings.softcap or 1)))
+    if settings.softcap:
+        scores = patch.op("Mul", patch.op("Tanh", scores), patch.scalar(settings.softcap))
+    mixed = _probabilities(layer, settings, _masked(layer, settings, by(settings.heads, scores)))
+    y = by(settings.heads, patch.op("MatMul", by(settings.kv_heads, mixed), value))
+    return [
+        layer.narrow(heads_together(patch, y, width_of(layer, In.VALUE, settings.kv_heads, settings.heads))),
+        *presents,
+    ]
+
+
+def _operand(layer: Layer, settings: Settings, index: In) -> ir.Value:
+    """float32 [batch, heads, tokens, size], rotated."""
+    patch, heads = layer.patch, settings.heads if index is In.QUERY else settings.kv_heads
+    value = layer.wide(index)
+    if len(layer.dims(index)) == 3:
+        value = heads_apart(patch, value, heads, width_of(layer, index, heads))
+    if index is In.VALUE or layer.optional(In.COS) is None:
+        return value
+    tables = [patch.unsqueeze(table, [1]) for table in tables_for(layer, settings, index, FLOAT)]
+    return rotated(patch, value, head_size(layer, index, heads), tables, layer.size(In.COS), settings.turn)
+
+
+def _present(layer: Layer, settings: Settings, index: int, new: ir.Value) -> ir.Value:
+    patch, past, axis = layer.patch, layer.input(index), 2 - settings.tokens_first
+    dtype = layer.fact(index).dtype or layer.dtype
+    new = patch.retype(new, FLOAT, dtype)
+    new = patch.op("Transpose", new, perm=[0, 2, 1, 3]) if settings.tokens_first else new
+    if layer.optional(In.PAST_LENGTHS) is None:
+        return patch.op("Concat", past, new, axis=axis)
+    # A shared cache: each position takes an old entry, a new one, or zeros.
+    lengths, capacity = Lengths(layer, settings), patch.size(past, axis)
+    total = lengths.total()
+    places = patch.count(patch.op("Where", patch.op("Less", capacity, total), total, capacity))
+    after = patch.op("Sub", places, patch.reshape(lengths.past(), [-1, 1]))
+    picks = patch.op(
+        "Add", capacity, patch.op("Where", patch.op("Less", after, lengths.new()), after, lengths.new())
+    )
+    picks = patch.op("Where", patch.op("Less", after, patch.ints([0])), places, picks)
+    pads = patch.ints([int(place == 4 + axis) for place in range(8)])
+    pool = patch.op("Concat", past, patch.op("Pad", new, pads), axis=axis)
+    spread = patch.op(
+        "Where",
+        patch.constant("others", ir.tensor([place != axis for place in range(4)])),
+        patch.op("Shape", pool),
+        patch.ints([1]),
+    )
+    picks = patch.op("Expand", patch.unsqueeze(picks, [3 - axis, 3]), spread)
+    return patch.op("GatherElements", pool, picks, axis=axis)
+
+
+def _attended(layer: Layer, settings: Settings, present: ir.Value) -> ir.Value:
+    patch = layer.patch
+    keys = patch.retype(present, layer.fact(In.PAST_KEY).dtype, FLOAT)
+    keys = patch.op("Transpose", keys, perm=[0, 2, 1, 3]) if settings.tokens_first else keys
+    if layer.optional(In.PAST_LENGTHS) is None:
+        return keys
+    return patch.op("Slice", keys, patch.ints([0]), Lengths(layer, settings).total(), patch.ints([2]))
+
+
+def _masked(layer: Layer, settings: Settings, scores: ir.Value) -> ir.Value:
+    patch = layer.patch
+    bias, keep = (
+        cropped(layer, settings, layer.typed(In.BIAS)),
+        cropped(layer, settings, layer.optional(In.KEEP)),
+    )
+    for adds in (False, True) if settings.keep_first else (True, False):
+        if adds and bias is not None:
+            scores = patch.op("Add", scores, bias)
+        elif not adds and keep is not None:
+            scores = patch.op("Where", keep, scores, patch.scalar(settings.fill))
+    seen = in_sight(layer, settings)
+    return scores if seen is None else patch.op("Where", seen, scores, patch.scalar(-inf))
+
+
+def _probabilities(layer: Layer, settings: Settings, scores: ir.Value) -> ir.Value:
+    patch, sinks = layer.patch, layer.optional(In.SINKS)
+    if sinks is not None:
+        rows = patch.op("Concat", patch.slice(patch.op("Shape", scores), 0, 0, 3), patch.ints([1]), axis=0)
+        scores = patch.op(
+            "Concat", scores, patch.op("Expand", patch.reshape(sinks, [-1, 1, 1]), rows), axis=3
+        )
+    mixed = patch.op("Softmax", scores, axis=3)
+    mixed = mixed if sinks is None else patch.slice(mixed, 3, 0, -1)
+    return zero_for_nan(patch, mixed, FLOAT) if settings.guard else mixed
+
+
+def zero_for_nan(patch: Patch, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """Not by IsNaN: WebGPU lacks it, and would copy the tensor to the CPU and back."""
+    return patch.op("Where", patch.op("Equal", value, value), value, patch.scalar(0, dtype))
+
+
+OPERATOR = LayerOperator(DOMAIN, "TiledAttention", infer, "attention", expand)

@@ -1,0 +1,98 @@
+"""The inputs and attributes of TiledAttention, by name."""
+
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from math import inf
+
+import onnx_ir as ir
+
+from fuser.graph.arranging import reshaped
+from fuser.graph.editing import Patch
+from fuser.layers.layer import Layer, Unreadable, setting
+from fuser.layers.rotary.operator import Turn
+
+
+class In(IntEnum):
+    QUERY = 0
+    KEY = 1
+    VALUE = 2
+    BIAS = 3
+    KEEP = 4
+    PAST_KEY = 5
+    PAST_VALUE = 6
+    COS = 7
+    SIN = 8
+    SINKS = 9
+    PAST_LENGTHS = 10
+    TOTAL_LENGTH = 11
+
+
+@dataclass(frozen=True)
+class Settings:
+    heads: int
+    kv_heads: int
+    scale: float
+    softcap: float = 0.0
+    fill: float = -inf
+    keep_first: int = 0
+    causal: int = 0
+    window: int = 0
+    guard: int = 0
+    crop: int = 0
+    tokens_first: int = 0
+    rotary_width: int = 0
+    interleaved: int = 0
+    broadcast: int = 0
+    """The queries, keys or values may be 1 in the batch or the tokens, where another input is longer."""
+    strict_keep: int = 0
+    """A score that `keep` hides may be Inf or NaN, so a mask that is added cannot stand in for it."""
+
+    @classmethod
+    def of(cls, node: ir.Node) -> "Settings":
+        found = cls(
+            **{each.name: setting(node, each.name, getattr(cls, each.name, None)) for each in fields(cls)}
+        )
+        if (
+            not all(isinstance(count, int) and count > 0 for count in (found.heads, found.kv_heads))
+            or found.heads % found.kv_heads
+        ):
+            raise Unreadable("its heads are no multiple of its key heads")
+        return found
+
+    def attributes(self) -> dict[str, float]:
+        named = ((each.name, getattr(self, each.name)) for each in fields(self))
+        return {name: value for name, value in named if value != getattr(Settings, name, None)}
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def turn(self) -> Turn:
+        return Turn(self.rotary_width, bool(self.interleaved))
+
+
+def head_size(layer: Layer, index: int, heads: int) -> int:
+    return layer.size(index) // (heads if len(layer.dims(index)) == 3 else 1)
+
+
+def token_axis(layer: Layer, index: int) -> int:
+    return len(layer.dims(index)) - 2
+
+
+def heads_apart(patch: Patch, value: ir.Value, heads: int, size: int | ir.Value = -1) -> ir.Value:
+    """[batch, tokens, heads * size] -> [batch, heads, tokens, size]"""
+    return patch.op("Transpose", reshaped(patch, value, [0, 0, heads, size]), perm=[0, 2, 1, 3])
+
+
+def heads_together(patch: Patch, value: ir.Value, width: int | ir.Value) -> ir.Value:
+    return reshaped(patch, patch.op("Transpose", value, perm=[0, 2, 1, 3]), [0, 0, width])
+
+
+def width_of(layer: Layer, index: int, heads: int, times: int = 1) -> int | ir.Value:
+    """So many times the head size of an operand. In a Reshape, a -1 would fail beside an empty axis."""
+    patch, dims = layer.patch, layer.dims(index)
+    if isinstance(dims[-1], int):
+        return times * head_size(layer, index, heads)
+    whole = patch.op("Mul", patch.size(layer.input(index), len(dims) - 1), patch.ints([times]))
+    return whole if len(dims) == 4 else patch.op("Div", whole, patch.ints([heads]))

@@ -1,0 +1,158 @@
+"""com.microsoft GroupQueryAttention(Q, K?, V?, past_key, past_value, seqlens_k, total_length, ...).
+
+`seqlens_k` is the last position of each sequence of the batch. The cache may be longer than that. K and V are
+empty where the layer reads another's cache, and the queries are then the last positions of that.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.layers.attention import operator as attention
+from fuser.layers.attention.expanded_masks import Lengths
+from fuser.layers.attention.signature import In, Settings, head_size
+from fuser.layers.attention.stock.parts import (
+    as_bias,
+    flat_operand,
+    guarded,
+    hiding_bias,
+    masks_can_be_added,
+)
+from fuser.layers.layer import FLOAT, Layer, Unreadable, given
+from fuser.operators.operator import MICROSOFT, LayerOperator, Results
+from matchers.lazy.expr import Array
+from matchers.shapes import sizes
+from matchers.shapes.call import Call
+from matchers.shapes.facts import Fact
+
+INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
+_ATTRIBUTES = (
+    "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved smooth_softmax"
+    " causal"
+)
+BIDIRECTIONAL, BIDIRECTIONAL_SINCE = "fuser.bidirectional", "1.30"
+"""In the `meta` of one of our nodes that may be written with `causal=0`, and the first release to take it."""
+
+
+def release_needed(node: ir.Node) -> str | None:
+    """Earlier ones refuse the attribute, whatever its value."""
+    return BIDIRECTIONAL_SINCE if OPERATOR.describes(node) and "causal" in node.attributes else None
+
+
+def infer(call: Call) -> list[Fact]:
+    (batch, tokens, width), heads, kv_heads = call.dims(), call.attrs["num_heads"], call.attrs["kv_num_heads"]
+    size = sizes.quotient(width, heads if call.has(1) else heads + 2 * kv_heads)
+    result, new = (
+        Fact(call.input(0).dtype, (batch, tokens, sizes.multiply(heads, size))),
+        (batch, kv_heads, tokens, size),
+    )
+    if call.attrs.get("kv_cache_bit_width"):
+        return [result]
+    return [result, *(attention.present_fact(call, index, new, grows=False) for index in (3, 4))]
+
+
+def expand(layer: Layer) -> Results:
+    layer.only(inputs=12, outputs=3, attributes=_ATTRIBUTES)
+    if layer.optional(9) is not None or layer.fact(3).dtype != layer.dtype:
+        raise Unreadable("it takes positions, or its cache is missing or quantized")
+    if layer.setting("local_window_size", -1) == 0:
+        raise Unreadable("its window is empty")
+    patch, heads, kv_heads = layer.patch, layer.setting("num_heads"), layer.setting("kv_num_heads")
+    if layer.optional(1) is None:
+        size = layer.size(0) // (heads + 2 * kv_heads)
+        operands = list(patch.split(layer.input(0), [count * size for count in (heads, kv_heads, kv_heads)]))
+    else:
+        size, operands = layer.size(0) // heads, [layer.input(index) for index in range(3)]
+    tokens, total = patch.size(layer.input(0), 1), patch.reshape(patch.cast(layer.input(6), INT64), [1])
+    ends = patch.op("Add", patch.reshape(patch.cast(layer.input(5), INT64), [-1]), patch.ints([1]))
+    first, past = (
+        patch.op("Where", patch.op("Less", ends, count), patch.ints([0]), patch.op("Sub", ends, count))
+        for count in (tokens, patch.size(layer.optional(1) or layer.input(0), 1))
+    )
+    positions = patch.op("Add", patch.unsqueeze(first, [1]), patch.count(tokens))
+    inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
+    inputs |= {
+        In.BIAS: None if layer.optional(10) is None else hiding_bias(layer, layer.input(10), FLOAT),
+        In.KEEP: _keep(layer, positions, ends, total),
+        In.SINKS: layer.typed(11),
+    }
+    inputs |= {
+        In.PAST_KEY: layer.input(3),
+        In.PAST_VALUE: layer.input(4),
+        In.PAST_LENGTHS: past,
+        In.TOTAL_LENGTH: total,
+    }
+    if layer.setting("smooth_softmax", 0) == 1 and inputs[In.SINKS] is None:
+        inputs[In.SINKS] = patch.constant("sinks", np.zeros(heads, np.float32))
+    width = 2 * layer.size(7) if layer.setting("do_rotary", 0) else 0
+    if width:
+        inputs |= {In(index): patch.op("Gather", layer.input(index), positions) for index in (7, 8)}
+    settings = Settings(
+        heads,
+        kv_heads,
+        layer.setting("scale", 0.0) or size**-0.5,
+        max(layer.setting("softcap", 0.0), 0.0),
+        causal=layer.setting("causal", 1),
+        guard=int(layer.optional(10) is not None),
+        crop=int(layer.optional(10) is not None),
+        rotary_width=width,
+        interleaved=layer.setting("rotary_interleaved", 0) if width else 0,
+    )
+    return attention.emit(patch, inputs, settings).outputs
+
+
+def _keep(layer: Layer, positions: ir.Value, ends: ir.Value, total: ir.Value) -> ir.Value:
+    """A token of a prompt that is padded on the right sees what the sequence's last real token sees."""
+    patch, window = layer.patch, layer.setting("local_window_size", -1)
+    keys, ends = patch.count(total), patch.reshape(ends, [-1, 1, 1, 1])
+    keep = patch.op("Less", keys, ends)
+    if window < 0:
+        return keep
+    after = patch.op("Add", patch.unsqueeze(positions, [1, 3]), patch.ints([1]))
+    first = patch.op(
+        "Sub", patch.op("Where", patch.op("Less", after, ends), after, ends), patch.ints([window])
+    )
+    return patch.op("And", keep, patch.op("Not", patch.op("Less", keys, first)))
+
+
+def _lengths(inputs: Mapping[int, Array]) -> dict[int, Array]:
+    """The rows of a batch differ in length only at single tokens, as a prompt's padding is unspecified."""
+    (batch, tokens, _), total = inputs[0].shape, inputs[3].shape[2] + inputs.get(1, inputs[0]).shape[1]
+    last = total - 1 - np.arange(batch, dtype=np.int32) * (tokens == 1)
+    return {5: last.reshape(-1, *[1] * (inputs[5].ndim - 1)), 6: np.full_like(inputs[6], total)}
+
+
+def takes(node: ir.Node, dtype: ir.DataType) -> bool:
+    """Older releases hide later keys whatever the mask says, and serve only where the node does that too."""
+    settings = Settings.of(node)
+    ordered = settings.causal or BIDIRECTIONAL in node.meta
+    fits = ordered and not settings.tokens_first and given(node, In.PAST_LENGTHS) is not None
+    return bool(fits) and masks_can_be_added(node, dtype)
+
+
+def emit(layer: Layer) -> Results:
+    patch, settings = layer.patch, Settings.of(layer.node)
+    size, value_size = (head_size(layer, index, settings.kv_heads) for index in (In.KEY, In.VALUE))
+    if size != value_size or size % 8 or layer.fact(In.PAST_KEY).dtype != layer.dtype:
+        raise Unreadable(
+            "GroupQueryAttention needs one head size, a multiple of 8, and a cache of the model's type"
+        )
+    query, key, value = (flat_operand(layer, settings, index) for index in (In.QUERY, In.KEY, In.VALUE))
+    lengths = Lengths(layer, settings)
+    last = patch.op("Add", lengths.past(), patch.op("Sub", lengths.new(), patch.ints([1])))
+    ends = patch.cast(patch.op("Expand", last, patch.size(query, 0)), INT32)
+    pasts = [layer.input(In.PAST_KEY), layer.input(In.PAST_VALUE)]
+    inputs = [query, key, value, *pasts, ends, patch.cast(lengths.total(), INT32), None, None, None]
+    inputs += [as_bias(layer, settings), layer.typed(In.SINKS, layer.dtype)]
+    attrs = {"num_heads": settings.heads, "kv_num_heads": settings.kv_heads, "scale": settings.scale}
+    attrs |= {"softcap": settings.softcap, "local_window_size": settings.window or -1}
+    attrs |= {} if settings.causal else {"causal": 0}
+    y, *presents = patch.node(OPERATOR.name, inputs, attrs, domain=MICROSOFT, outputs=3).outputs
+    return [guarded(layer, settings, y), *presents]
+
+
+_AXES = ("bs.", "bm.", "bm.", "b.p.", "b.p.", "b|b.", ".", "k.", "k.", "bs", "b.st", ".")
+OPERATOR = LayerOperator(
+    MICROSOFT, "GroupQueryAttention", infer, "attention", expand, emit, takes, axes=_AXES, lengths=_lengths
+)

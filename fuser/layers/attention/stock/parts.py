@@ -1,0 +1,77 @@
+"""What writing TiledAttention as one of onnxruntime's attentions takes, whichever it is."""
+
+from math import inf
+
+import onnx_ir as ir
+
+from fuser.layers.attention.expanded_masks import Lengths, cropped, tables_for
+from fuser.layers.attention.operator import zero_for_nan
+from fuser.layers.attention.signature import In, Settings, heads_together, width_of
+from fuser.layers.layer import FLOAT, Layer, Unreadable, given
+from fuser.layers.rotary import stock as rotary_embedding
+from matchers.layers.attention.scores import ABSORBING
+
+# A key whose score is this low gets no weight beside any that is seen.
+_HIDING = -1e4
+
+
+def masks_can_be_added(node: ir.Node, dtype: ir.DataType) -> bool:
+    """Whether one bias does what the node's masks do, also in a row that sees no key."""
+    settings = Settings.of(node)
+    if given(node, In.KEEP) is None:
+        return True
+    alone = given(node, In.BIAS) is None and dtype == FLOAT
+    absorbs = settings.fill == -inf or (settings.fill < ABSORBING and dtype == FLOAT)
+    return absorbs or (alone and settings.fill <= _HIDING)
+
+
+def as_bias(layer: Layer, settings: Settings, seen: ir.Value | None = None) -> ir.Value | None:
+    """[batch or 1, heads or 1, tokens, keys]. onnxruntime broadcasts no other axis."""
+    patch, dtype = layer.patch, layer.dtype
+    bias = cropped(layer, settings, layer.typed(In.BIAS, dtype))
+    keep = cropped(layer, settings, layer.optional(In.KEEP))
+    # Under a fill, the scores of a row that sees no key are all equal. The lowest number makes them so too.
+    fill = settings.fill if settings.fill < ABSORBING else float(FLOAT.min)
+    if settings.keep_first and keep is not None and bias is not None:
+        selected = patch.op("Where", keep, patch.scalar(0, dtype), patch.scalar(fill, dtype))
+        bias, keep = patch.op("Add", selected, bias), None
+    for mask, number in ((keep, fill), (seen, -inf)):
+        if mask is not None:
+            bias = patch.op("Where", mask, bias or patch.scalar(0, dtype), patch.scalar(number, dtype))
+    if bias is None:
+        return None
+    lengths, masks = (
+        Lengths(layer, settings),
+        (index for index in (In.BIAS, In.KEEP) if layer.optional(index)),
+    )
+    has_keys = seen is not None or any(layer.dims(index)[3] != 1 for index in masks)
+    keys = patch.ints([1]) if has_keys else lengths.total()
+    return patch.op("Expand", bias, patch.op("Concat", lengths.tokens(), keys, axis=0))
+
+
+def hiding_bias(layer: Layer, bias: ir.Value, summed_in: ir.DataType) -> ir.Value:
+    """onnxruntime gives zeros for a row that is all the lowest number, as a guard does for one of -inf."""
+    patch, dtype = layer.patch, layer.dtype
+    if dtype != summed_in:
+        return bias
+    seen = patch.op("Greater", bias, patch.scalar(float(dtype.min), dtype))
+    return patch.op("Where", seen, bias, patch.scalar(-inf, dtype))
+
+
+def flat_operand(layer: Layer, settings: Settings, index: In) -> ir.Value:
+    """[batch, tokens, heads * size], rotated."""
+    patch, value = layer.patch, layer.input(index)
+    heads = settings.heads if index is In.QUERY else settings.kv_heads
+    if len(layer.dims(index)) == 4:
+        value = heads_together(patch, value, width_of(layer, index, heads, heads))
+    if index is In.VALUE or layer.optional(In.COS) is None:
+        return value
+    if layer.size(In.COS) != settings.rotary_width // 2:
+        raise Unreadable("its rotary has a table entry for each feature")
+    tables = tables_for(layer, settings, index, layer.dtype)
+    return rotary_embedding.write(patch, value, 1, heads, tables, settings.turn)
+
+
+def guarded(layer: Layer, settings: Settings, y: ir.Value) -> ir.Value:
+    """A row of NaN probabilities gives a row of NaN, which is cheaper to replace."""
+    return zero_for_nan(layer.patch, y, layer.dtype) if settings.guard else y

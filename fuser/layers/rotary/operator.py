@@ -1,0 +1,77 @@
+"""ai.fuser Rotary(X, cos, sin) -> Y"""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.formats import DOMAIN
+from fuser.graph.editing import Patch
+from fuser.layers.layer import Layer, setting, without_defaults
+from fuser.operators.operator import LayerOperator, Results, like_input
+from matchers.shapes.call import Call
+from matchers.shapes.facts import Fact
+from matchers.shapes.moves import TO_THE_END
+from matchers.shapes.sizes import Dim
+
+
+class Turn(NamedTuple):
+    width: int
+    """The first so many features are rotated."""
+    interleaved: bool
+
+
+def emit(
+    patch: Patch, x: ir.Value, cos: ir.Value, sin: ir.Value, turn: Turn, *, broadcast: bool = False
+) -> ir.Node:
+    """With `broadcast`, x may be 1 on an axis on which the tables are longer."""
+    flags = {"interleaved": int(turn.interleaved), "broadcast": int(broadcast)}
+    attrs = without_defaults(dict.fromkeys(flags, 0), width=turn.width, **flags)
+    return patch.node(OPERATOR.name, [x, cos, sin], attrs, domain=DOMAIN)
+
+
+def read(node: ir.Node) -> Turn:
+    return Turn(setting(node, "width"), bool(setting(node, "interleaved", 0)))
+
+
+def infer(call: Call) -> list[Fact]:
+    # The tables tell how long the inputs that they come from have to be.
+    shapes = [call.input(index).dims for index in range(3)]
+    rows = call.broadcast(*((dims or ())[:-1] for dims in shapes))
+    if call.attrs.get("broadcast"):
+        return [Fact(call.input(0).dtype, (*rows, call.dims()[-1]) if all(shapes) else None)]
+    for own, met in zip((shapes[0] or ())[:-1], rows, strict=False):
+        call.same(own, met)
+    return like_input(call)
+
+
+def rotated(
+    patch: Patch, x: ir.Value, features: Dim, tables: list[ir.Value], entries: int, turn: Turn
+) -> ir.Value:
+    """In standard operators. All is float32, and the tables' last axis is `entries` long."""
+    half, places = turn.width // 2, np.arange(turn.width)
+    part = x if features == turn.width else patch.slice(x, -1, 0, turn.width)
+    if turn.interleaved:
+        if entries == half:
+            tables = [
+                patch.op("Gather", table, patch.ints((places // 2).tolist()), axis=-1) for table in tables
+            ]
+        swapped = patch.op("Gather", part, patch.ints((places ^ 1).tolist()), axis=-1)
+        partners = patch.op(
+            "Mul", swapped, patch.constant("signs", np.tile(np.array([-1, 1], np.float32), half))
+        )
+    else:
+        if entries == half:
+            tables = [patch.op("Concat", table, table, axis=-1) for table in tables]
+        second = patch.op("Neg", patch.slice(part, -1, half, turn.width))
+        partners = patch.op("Concat", second, patch.slice(part, -1, 0, half), axis=-1)
+    y = patch.op("Add", patch.op("Mul", part, tables[0]), patch.op("Mul", partners, tables[1]))
+    return y if part is x else patch.op("Concat", y, patch.slice(x, -1, turn.width, TO_THE_END), axis=-1)
+
+
+def expand(layer: Layer) -> Results:
+    x, *tables = map(layer.wide, range(3))
+    return [layer.narrow(rotated(layer.patch, x, layer.dims(0)[-1], tables, layer.size(1), read(layer.node)))]
+
+
+OPERATOR = LayerOperator(DOMAIN, "Rotary", infer, "rotary", expand)

@@ -1,1 +1,0 @@
-"""The operators for norms, activations, rotary and attention."""

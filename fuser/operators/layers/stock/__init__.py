@@ -1,1 +1,0 @@
-"""The layer operators of ONNX and of onnxruntime."""

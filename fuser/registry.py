@@ -1,0 +1,134 @@
+"""The registry of the fused operators that we read or write. Each has one module."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from fuser.errors import FuserError
+from fuser.layers import product as layer_matmul
+from fuser.layers.activation import operator as activation
+from fuser.layers.activation import stock as activations
+from fuser.layers.attention import operator as attention
+from fuser.layers.attention.stock import (
+    group_query_attention,
+    multi_head_attention,
+    projecting_attention,
+    standard_attention,
+)
+from fuser.layers.norm import operator as norm
+from fuser.layers.norm import stock as norms
+from fuser.layers.rotary import operator as rotary
+from fuser.layers.rotary import stock as rotary_embedding
+from fuser.operators import foreign as others
+from fuser.operators.checks import NodeValidator
+from fuser.operators.lowbit import (
+    gather_block_quantized,
+    matmul_bnb4,
+    matmul_nbits,
+    tiled_gather,
+    tiled_matmul,
+    tiled_stack,
+)
+from fuser.operators.lowbit.packed import Arrays, Packed
+from fuser.operators.operator import LayerOperator, Operator, WeightOperator
+from fuser.storage.faults import shown
+from matchers.graph.dag import Dag, Types
+from matchers.graph.scopes import all_nodes
+from matchers.layers.analysis import Analysis
+from matchers.shapes import inference
+from matchers.shapes.inference import Shapes
+from matchers.shapes.sizes import Size
+
+__all__ = [
+    "OPERATORS",
+    "Arrays",
+    "Packed",
+    "analyse",
+    "dag_of",
+    "infer_shapes",
+    "is_layer",
+    "is_packed",
+    "is_product",
+    "operator_of",
+    "ordinary_shapes",
+    "read",
+    "read_all",
+]
+
+OPERATORS: Mapping[tuple[str, str], Operator] = {
+    (operator.domain, operator.name): operator
+    for operator in (
+        matmul_nbits.OPERATOR,
+        matmul_bnb4.OPERATOR,
+        gather_block_quantized.OPERATOR,
+        tiled_matmul.OPERATOR,
+        tiled_gather.OPERATOR,
+        tiled_stack.OPERATOR,
+        norm.OPERATOR,
+        activation.OPERATOR,
+        rotary.OPERATOR,
+        attention.OPERATOR,
+        layer_matmul.OPERATOR,
+        *norms.OPERATORS,
+        *activations.OPERATORS,
+        *rotary_embedding.OPERATORS,
+        multi_head_attention.OPERATOR,
+        group_query_attention.OPERATOR,
+        projecting_attention.OPERATOR,
+        standard_attention.OPERATOR,
+        *others.OPERATORS,
+    )
+}
+_RULES = {**others.RULES, **{key: each.infer for key, each in OPERATORS.items() if each.infer is not None}}
+
+
+def operator_of(node: ir.Node) -> Operator | None:
+    return OPERATORS.get((node.domain, node.op_type))
+
+
+def infer_shapes(model: ir.Model, given: Mapping[Any, Size] | None = None) -> Shapes:
+    """Inference that sees through every operator of the registry."""
+    return inference.infer_shapes(model, _RULES, given)
+
+
+def ordinary_shapes(model: ir.Model) -> Shapes:
+    return inference.ordinary_shapes(model, _RULES)
+
+
+def analyse(model: ir.Model) -> Analysis:
+    return Analysis(dag_of(model), infer_shapes(model), ordinary_shapes(model))
+
+
+def dag_of(model: ir.Model) -> Dag:
+    return Dag(model, infer_shapes(model).types)
+
+
+def is_layer(node: ir.Node) -> bool:
+    return isinstance(operator_of(node), LayerOperator)
+
+
+def is_product(node: ir.Node) -> bool:
+    """Whether it multiplies its first input by a low-bit weight."""
+    return operator_of(node) in (matmul_nbits.OPERATOR, tiled_matmul.OPERATOR)
+
+
+def is_packed(node: ir.Node) -> bool:
+    return isinstance(operator_of(node), WeightOperator)
+
+
+def read(node: ir.Node, types: Types) -> tuple[Packed, ...] | None:
+    """One Packed per output of a low-bit operator; None for any other node. Reads no big tensor."""
+    operator = operator_of(node)
+    return operator.read(NodeValidator(node, types)) if isinstance(operator, WeightOperator) else None
+
+
+def read_all(model: ir.Model, types: Types, path: Path | None) -> list[tuple[Packed, ...]]:
+    """For each low-bit node, in running order. An error names the file too."""
+    try:
+        return [weights for node in all_nodes(model) if (weights := read(node, types))]
+    except FuserError as error:
+        if path is None:
+            raise
+        raise FuserError(f"{shown(path)}: {error}") from None

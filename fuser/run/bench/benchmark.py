@@ -1,0 +1,118 @@
+"""`bench`: models timed in turns, so that a noisy machine slows all of them alike."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fuser.errors import FuserError
+from fuser.io import Loadable
+from fuser.results.bench import Bench, Measurement, Timing
+from fuser.run.bench.entrant import Entrant
+from fuser.run.bench.workloads import SEQUENCE, Workload, is_stepped
+from fuser.run.inputs.given import Inputs, InputShapes
+from fuser.run.subjects import Subject
+
+
+def bench(
+    paths: Sequence[Loadable],
+    *,
+    depth: int | Sequence[int] = 0,
+    profile: bool = False,
+    threads: int | None = None,
+    input_shapes: InputShapes | None = None,
+    inputs: Inputs | None = None,
+    rounds: int = 15,
+    turn_seconds: float = 0.05,
+    prompt: int = SEQUENCE,
+    share_cache: bool = True,
+) -> Bench:
+    """Time each model as it would be deployed. In each round every model runs for one turn.
+
+    Without `share_cache`, every cache grows by a copy, even where one buffer could be past and present.
+    """
+    if not paths:
+        raise FuserError("bench needs at least one model")
+    depths = np.ravel(depth)
+    if not depths.size or depths.dtype.kind not in "iu" or depths.min() < 0:
+        raise FuserError(f"depth must list context lengths of zero or more, not {depths.tolist()}")
+    for name, count in (("threads", threads), ("rounds", rounds), ("prompt", prompt)):
+        if count is not None and count < 1:
+            raise FuserError(f"{name} must be at least 1, not {count}")
+
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnx-fuser-")))
+        subjects = (
+            Subject(path, f"model {index}", folder / f"{index}.onnx") for index, path in enumerate(paths, 1)
+        )
+        entrants = [Entrant(each, input_shapes, inputs, share_cache, int(depths.max())) for each in subjects]
+        workloads = [replace(x, prompt=prompt) for x in _workloads(entrants, np.unique(depths).tolist())]
+        loads = tuple(entrant.start(stack, threads) for entrant in entrants)
+        measurements = [_measure(entrants, workload, rounds, turn_seconds) for workload in workloads]
+        if profile:
+            measurements = [
+                _profiled(each, workload, entrants, folder / "profile")
+                for each, workload in zip(measurements, workloads, strict=True)
+            ]
+    return Bench(threads, rounds, loads, tuple(measurements))
+
+
+def _workloads(entrants: list[Entrant], depths: list[int]) -> list[Workload]:
+    plain = next((each for each in entrants if not is_stepped(each.feeder, depths_given=depths != [0])), None)
+    if plain is None:
+        return [Workload(kind, depth) for depth in depths for kind in ("decode", "prefill")]
+    if depths != [0]:
+        raise FuserError(f"--depth needs a KV cache that bench may fill, and {plain.label} has none")
+    return [Workload("run", None)]
+
+
+def _measure(entrants: list[Entrant], workload: Workload, rounds: int, turn_seconds: float) -> Measurement:
+    fed = []
+    for entrant in entrants:
+        feed = entrant.feed(workload)
+        with entrant.named(feed):
+            entrant.worker.prepare(entrant.arrays(feed), entrant.shared)
+        fed.append((feed.describe(), feed.sizes.batch * feed.sizes.sequence))
+
+    seconds = np.empty((len(entrants), rounds))
+    for number in range(rounds):
+        for index in np.roll(np.arange(len(entrants)), -number):  # no model always goes first
+            with entrants[index].named():
+                seconds[index, number] = entrants[index].worker.time(turn_seconds)
+
+    timings = []
+    for entrant, (shapes, tokens), own in zip(entrants, fed, seconds, strict=True):
+        low, median, high = map(float, np.percentile(own, [25, 50, 75]))
+        speedup = float(np.median(seconds[0] / own))
+        rate = None if workload.depth is None else tokens / median
+        timings.append(
+            Timing(
+                entrant.label,
+                shapes,
+                median,
+                (high - low) / median,
+                speedup,
+                rate,
+                entrant.worker.rss(),
+                shared_cache=bool(entrant.shared),
+            )
+        )
+    return Measurement(workload.kind, workload.depth, tuple(timings))
+
+
+def _profiled(
+    measurement: Measurement, workload: Workload, entrants: list[Entrant], prefix: Path
+) -> Measurement:
+    timings = []
+    for entrant, timing in zip(entrants, measurement.timings, strict=True):
+        feed = entrant.feed(workload)
+        with entrant.named():
+            timings.append(
+                replace(
+                    timing, operators=entrant.worker.profile(entrant.arrays(feed), entrant.shared, prefix)
+                )
+            )
+    return replace(measurement, timings=tuple(timings))

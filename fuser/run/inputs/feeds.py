@@ -1,0 +1,120 @@
+"""Seeded values for a model's inputs that it can be expected to run on."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuser.errors import FuserError
+from fuser.run.engine import Arrays
+from fuser.run.inputs.equations import Equations
+from fuser.run.inputs.given import Given, Inputs, InputShapes, Shape, read_given
+from fuser.run.inputs.roles import describe_inputs
+from fuser.run.inputs.sizes import Sizes, resolve
+from fuser.run.inputs.specs import PADDED_ROLES, InputSpec, Role
+from fuser.run.inputs.values import PADDINGS, Variation, make_values
+from fuser.run.limits import Limits
+from fuser.run.subjects import Subject
+
+_PLAIN = Variation()
+_TEXT_ROLES = (Role.TOKENS, Role.EMBEDDED, Role.POSITIONS, Role.MASK)
+_TOKEN_BYTES = 250_000  # a token's part in the size of a job, for its activations and logits
+# An image of 1,920 x 1,080 takes 25 MB. A tiny file cannot lift its own limit by declaring more.
+_MOST_FIXED_BYTES = 32e6
+
+
+@dataclass(frozen=True)
+class Feed:
+    sizes: Sizes
+    arrays: Arrays
+    variation: Variation = _PLAIN
+    remarks: tuple[str, ...] = ()  # what the shapes do not show
+    capacity: int | None = None  # past and present are one buffer of this many tokens, for a model that can
+
+    def describe(self) -> str:
+        """The first few shapes, as --input-shapes takes them."""
+        shapes = [f"{name}:{','.join(map(str, array.shape))}" for name, array in self.arrays.items()]
+        text = " ".join(shapes[:3] + ["..."] * (len(shapes) > 3)) or "no inputs"
+        remarks = [*self.remarks, *[f"shared cache of {self.capacity}"] * (self.capacity is not None)]
+        return f"{text} ({'; '.join(remarks)})" if remarks else text
+
+
+class Feeder:
+    """Makes feeds for one model, around the shapes, the arrays and the `depth` that the user gave."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        input_shapes: InputShapes | None = None,
+        inputs: Inputs | None = None,
+        depth: int = 0,
+    ) -> None:
+        self.specs = describe_inputs(subject)
+        self.given = read_given(self.specs, input_shapes, inputs)
+        self.samples: Arrays = {}
+        """Real values of some inputs, which are cut or repeated to the shape that a feed needs."""
+        self._equations = Equations(subject)
+        for spec in self.specs:
+            if spec.dtype is None and not spec.optional:
+                raise FuserError(f"input {spec.name!r} is not a tensor, so the model cannot be run here")
+        asked = {spec.name: _bytes(spec, self.given.shapes.get(spec.name, (0,))) for spec in self.specs}
+        texts = (self.given.shapes.get(x.name, (0,))[:2] for x in self.specs if x.role in _TEXT_ROLES)
+        tokens = depth + max(map(math.prod, texts), default=0)
+        fixed = sum(_bytes(x, _fixed_shape(x)) for x in self.specs if x.name not in self.given.shapes)
+        fixed = fixed if fixed <= _MOST_FIXED_BYTES else 0
+        self.limits = Limits.for_job(subject.size + sum(asked.values()) + fixed + _TOKEN_BYTES * tokens)
+        made_up = [spec for spec in self.specs if not spec.optional and spec.name not in self.given.arrays]
+        self.switches = [spec.name for spec in made_up if spec.role is Role.SWITCH]
+        self.can_pad = any(spec.role in PADDED_ROLES or spec.pad is not None for spec in made_up)
+
+    def fit(self, wanted: Sizes, given: Given | None = None) -> Sizes:
+        """The nearest sizes that the model and the given shapes allow."""
+        return resolve(self.specs, self._equations, wanted, (given or self.given).shapes)[0]
+
+    def feed(self, wanted: Sizes, variation: Variation = _PLAIN, given: Given | None = None) -> Feed:
+        """The given arrays, and made-up ones for the other inputs that have no default."""
+        given = given or self.given
+        sizes, shapes = resolve(self.specs, self._equations, wanted, given.shapes)
+        taken = {spec.name: _bytes(spec, shapes[spec.name]) for spec in self.specs if spec.name in shapes}
+        if taken:
+            largest = max(taken, key=taken.__getitem__)
+            what = f"cannot make input {largest!r} of shape {list(shapes[largest])}: the inputs"
+            self.limits.check_arrays(sum(taken.values()), what)
+        arrays = {}
+        for spec in self.specs:
+            if spec.name in given.arrays:
+                arrays[spec.name] = given.arrays[spec.name]
+            elif spec.name in shapes and spec.dtype is not None:
+                shape = shapes[spec.name]
+                try:
+                    if spec.name in self.samples:
+                        values = _resized(self.samples[spec.name], shape)
+                    else:
+                        values = make_values(spec, spec.dtype, shape, sizes, variation)
+                    arrays[spec.name] = np.broadcast_to(values, shape).astype(spec.dtype.numpy(), "C")
+                except (MemoryError, ValueError):
+                    raise FuserError(f"cannot make input {spec.name!r} of shape {list(shape)}") from None
+        return Feed(sizes, arrays, variation, _remarks(sizes, variation))
+
+
+def _bytes(spec: InputSpec, shape: Shape) -> int:
+    return math.prod(shape) * spec.dtype.numpy().itemsize if spec.dtype else 0
+
+
+def _fixed_shape(spec: InputSpec) -> Shape:
+    """With 1 for each size that is open."""
+    return tuple(dim if isinstance(dim, int) else 1 for dim in spec.dims or ())
+
+
+def _resized(sample: NDArray[Any], shape: Shape) -> NDArray[Any]:
+    return sample[np.ix_(*(np.arange(size) % have for size, have in zip(shape, sample.shape, strict=True)))]
+
+
+def _remarks(sizes: Sizes, variation: Variation) -> tuple[str, ...]:
+    remarks = [f"{name} on" for name in sorted(variation.switched_on)]
+    if variation.padding is not None:
+        kinds = (PADDINGS * 2)[variation.padding :][: min(sizes.batch, len(PADDINGS))]
+        remarks.insert(0, f"padding: {', '.join(kinds)}")
+    return tuple(remarks)

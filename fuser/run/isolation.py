@@ -1,0 +1,185 @@
+"""A process for onnxruntime to run in, so that a crash or a runaway model ends only that.
+
+The child holds one object. `Child` is the parent's handle: it sends (method, arguments), and gets back
+(error, result). `multiprocessing` would not do, as it runs the caller's script again in the child.
+"""
+
+import atexit
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fuser.errors import FuserError
+from fuser.run.limits import LimitError, Limits
+
+_POLL_SECONDS = 0.05
+_MOST_IDLE_BYTES = 400e6
+_READY = b"onnx-fuser is ready\n"
+
+
+class Crash(FuserError):
+    """The process that ran a model died."""
+
+
+class Child:
+    def __init__(self) -> None:
+        self.limits: Limits | None = None
+        # Its imports come first, so that they count towards no limit.
+        code = f"import fuser.run.engine, {__name__}; {__name__}.serve({os.getpid()})"
+        # The child finds modules where this process does, and not in the current folder (-P).
+        paths = (path or "." for path in sys.path if isinstance(path, str))
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", code],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+        )
+        # Python may print as it starts, for a debugger or a sitecustomize.
+        any(line.endswith(_READY) for line in self._process.stdout or ())
+        # In a virtual environment on Windows, the process that was started is only a launcher.
+        self._python = psutil.Process(self.call("pid"))
+
+    def hold(self, make: Callable[..., object], *arguments: object) -> None:
+        """Have the child let go of its object, and make another."""
+        self.call("hold", make, *arguments)
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """Raises what the object's method does, or Crash or LimitError, after which the child is gone."""
+        assert self._process.stdin and self._process.stdout
+        with self._watched() as passed:
+            try:
+                pickle.dump((method, arguments), self._process.stdin, pickle.HIGHEST_PROTOCOL)
+                self._process.stdin.flush()
+                error, result = pickle.load(self._process.stdout)
+            except (EOFError, OSError, pickle.UnpicklingError):
+                raise passed[0] if passed else _crash(self._process.wait()) from None
+            except BaseException:  # such as Ctrl-C, after which the answer would go to the next question
+                self.close()
+                raise
+        if error := error or next(iter(passed), None):
+            raise error
+        return result
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def rss(self) -> int:
+        return int(self._python.memory_info().rss)
+
+    def close(self) -> None:
+        self._process.kill()
+        with suppress(OSError):
+            self._process.__exit__(None, None, None)
+        self._process.wait()
+
+    @contextmanager
+    def _watched(self) -> Iterator[list[LimitError]]:
+        """Gives a list that gets the limit for which the child was ended. Only Linux could set one on it."""
+        passed: list[LimitError] = []
+        done = threading.Event()
+
+        def watch() -> None:
+            seconds = 0.0  # counted, so that a suspended process is not charged for its sleep
+            try:
+                while self.limits and not done.wait(_POLL_SECONDS):
+                    seconds += _POLL_SECONDS
+                    self.limits.check_process(self.rss(), seconds)
+            except LimitError as error:
+                passed.append(error)
+                self._process.kill()
+                self._process.wait()
+            except psutil.NoSuchProcess:
+                return
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            yield passed
+        finally:
+            done.set()
+            watcher.join()
+
+
+def _crash(status: int) -> Crash:
+    name = f" ({signal.strsignal(-status)})" if status < 0 else ""
+    return Crash(f"onnxruntime crashed: the process that ran it died with status {status}{name}")
+
+
+_idle: dict[tuple[object, ...], Child] = {}
+
+
+@contextmanager
+def borrowed(limits: Limits) -> Iterator[Child]:
+    """A child that is kept for the next model, as starting one takes longer than checking a small model."""
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("ONNX_FUSER_"))
+    folder = Path().stat()  # not its name, which a new folder may have taken
+    key = os.getpid(), folder.st_dev, folder.st_ino, *settings
+    child = _idle.pop(key, None)
+    if child and not child.is_alive:
+        child.close()
+    child = child if child and child.is_alive else Child()
+    child.limits = limits
+    try:
+        yield child
+    finally:
+        is_kept = False
+        with suppress(FuserError):
+            if child.is_alive:
+                child.hold(object)  # the model's files may be about to be moved or removed
+                _close_idle()
+                is_kept = child.rss() < _MOST_IDLE_BYTES and _idle.setdefault(key, child) is child
+        if not is_kept:
+            child.close()
+
+
+@atexit.register
+def _close_idle() -> None:
+    for key in list(_idle):
+        if key[0] == os.getpid() and (child := _idle.pop(key, None)):  # after a fork, the rest are not ours
+            child.close()
+
+
+def serve(parent: int) -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints stays out of the replies
+    # On Windows, Ctrl-C reaches this process too, and its end is what wakes the parent.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_end_with, args=[psutil.Process(parent)], daemon=True).start()
+    held: object = None
+    with suppress(EOFError, BrokenPipeError):
+        os.write(replies.fileno(), _READY)
+        while True:
+            method, arguments = pickle.load(sys.stdin.buffer)
+            error, result = None, None
+            try:
+                if method == "hold":
+                    held = None
+                    held = arguments[0](*arguments[1:])
+                else:
+                    result = os.getpid() if method == "pid" else getattr(held, method)(*arguments)
+            except FuserError as raised:
+                error = raised
+            pickle.dump((error, result), replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
+            del arguments, error, result
+
+
+def _end_with(parent: psutil.Process) -> None:
+    """A model that never returns would outlive a parent that is killed."""
+    # A parent stays a zombie while its own parent waits for the end of the stderr that we share.
+    with suppress(psutil.NoSuchProcess):
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(1)
+    os._exit(1)

@@ -1,0 +1,88 @@
+"""The inputs that `verify` runs: each case is there for a kind of fault that the others would miss."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from fuser.run.inputs.feeds import Feed, Feeder
+from fuser.run.inputs.sizes import Sizes
+from fuser.run.inputs.specs import Role, is_decoder
+from fuser.run.inputs.values import PADDINGS, Variation
+
+LONG = 70  # past the first tile of a kernel, and past a short window
+_FEWEST_TOKENS = 4
+_MOST_SWITCHES_COMBINED = 4
+# For a model that merges patches, or cuts its input into equal parts, and so runs none of the cases.
+_ROUND_SIZES = (Sizes(1, 64), Sizes(16, 2), Sizes(36, 3))
+
+
+def make_cases(feeder: Feeder, *, past_on_left: bool) -> list[Feed]:
+    decoder = is_decoder(feeder.specs)
+    # Kernels differ by the number of rows, and a merged decoder by whether it has a past.
+    plain = [Sizes(2, 9), Sizes(1, 1, 7) if decoder else Sizes(1, 16)]
+    padded = [Sizes(3, 11)] if feeder.can_pad else []
+    if decoder:
+        plain.append(Sizes(1, 5, 9))  # the second chunk of a prompt
+        (padded if feeder.can_pad else plain).extend([Sizes(3, 1, 10), Sizes(3, 5, 8)])
+    if decoder or feeder.can_pad or any(spec.role is Role.TOKENS for spec in feeder.specs):
+        plain += [Sizes(1, LONG), *[Sizes(1, 1, LONG)] * decoder]
+
+    seeds = itertools.count()
+    feeds = [feeder.feed(sizes, Variation(next(seeds))) for sizes in plain]
+    for sizes in padded:
+        feeds += _with_each_padding(feeder, sizes, Variation(next(seeds), past_on_left=past_on_left))
+    for switched_on in _switchings(feeder.switches):
+        feeds += [
+            feeder.feed(sizes, Variation(next(seeds), None, switched_on)) for sizes in plain[: 1 + decoder]
+        ]
+    return [feed for index, feed in enumerate(feeds) if not any(_same(feed, each) for each in feeds[:index])]
+
+
+def round_cases(feeder: Feeder) -> list[Feed]:
+    return [feeder.feed(sizes, Variation(seed)) for seed, sizes in enumerate(_ROUND_SIZES)]
+
+
+def smaller(feed: Feed, feeder: Feeder) -> list[Feed]:
+    """What to try in place of a case that the original refuses: its rows alone, or half its tokens."""
+    sizes = feed.sizes
+    half = replace(sizes, sequence=-(-sizes.sequence // 2), past=sizes.past // 2, capacity=0)
+    if rows := one_row_at_a_time(feed, feeder):
+        return rows
+    if not _FEWEST_TOKENS <= feeder.fit(half).total < sizes.total:
+        return []
+    shorter = feeder.feed(half, feed.variation)
+    return [] if _same(shorter, feed) else [replace(shorter, capacity=feed.capacity)]
+
+
+def one_row_at_a_time(feed: Feed, feeder: Feeder) -> list[Feed]:
+    """What to try in place of a batch that is refused."""
+    sizes = replace(feed.sizes, batch=1)
+    if feed.sizes.batch == 1 or feeder.fit(sizes).batch > 1:
+        return []
+    padded = feed.variation.padding is not None
+    rows = (
+        _with_each_padding(feeder, sizes, feed.variation) if padded else [feeder.feed(sizes, feed.variation)]
+    )
+    return [replace(row, capacity=feed.capacity) for row in rows]
+
+
+def _with_each_padding(feeder: Feeder, sizes: Sizes, variation: Variation) -> list[Feed]:
+    """The rows of a batch take turns, so a smaller batch needs more runs."""
+    firsts = range(0, len(PADDINGS), max(feeder.fit(sizes).batch, 1))
+    return [feeder.feed(sizes, replace(variation, padding=first)) for first in firsts]
+
+
+def _switchings(names: list[str]) -> Iterator[frozenset[str]]:
+    """Every choice but "all off", which the other cases have. Of many switches, one at a time stands out."""
+    counts = range(1, len(names) + 1)
+    for count in counts if len(names) <= _MOST_SWITCHES_COMBINED else (1, *counts[-2:]):
+        yield from map(frozenset, itertools.combinations(names, count))
+
+
+def _same(a: Feed, b: Feed) -> bool:
+    return all(
+        array.shape == b.arrays[name].shape and np.array_equal(array, b.arrays[name])
+        for name, array in a.arrays.items()
+    )

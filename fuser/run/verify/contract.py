@@ -1,0 +1,139 @@
+"""How a result that is marked as having other inputs and outputs is fed, and compared with its original."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE, UNPADDED_DISTANCES
+from fuser.run.engine import Arrays
+from fuser.run.inputs.feeds import Feed
+from fuser.run.inputs.flow import CARRIERS, Flow
+from fuser.run.inputs.specs import InputSpec, Role
+from fuser.run.sharing import buffers_of, in_buffers, is_marked, pairs
+from fuser.run.subjects import Subject
+from fuser.run.verify.ways import Run
+
+_SPARE_PLACES = 5
+_JUNK = 77.0  # fills a buffer beyond the past, so that reading there shows
+
+
+class Contract:
+    """For a result without a mark, this changes nothing."""
+
+    def __init__(self, original: Subject, result: Subject, specs: list[InputSpec]) -> None:
+        self._buffers = buffers_of(specs) if is_marked(result, SHARED_CACHE) else []
+        pasts = {buffer.past for buffer in self._buffers}
+        widened = {x.name for x in specs if x.role in (Role.MASK, Role.POSITIONS) and self._buffers}
+        inputs = result.model.graph.inputs
+        self.cache_types = {each.dtype for each in inputs if each.name in pasts}
+        self._types = {
+            each.name: each.dtype
+            for each in inputs
+            if each.name in pasts or (each.name in widened and each.dtype == ir.DataType.INT64)
+        }
+        self.past_on_left = is_marked(result, UNPADDED_DISTANCES) and not is_marked(
+            original, UNPADDED_DISTANCES
+        )
+        self.presents = set(pairs(self._buffers))
+        self.last_only = _cut_outputs(result, specs) if is_marked(result, LAST_LOGITS) else set()
+        self._last_shown = result.model.metadata_props.get(LAST_LOGITS) == LAST_SHOWN
+        self._mask = next((s for s in specs if s.role is Role.MASK and len(s.dims or ()) == 2), None)
+        # What it gives for a row that its bias hides wholly depends on the release, in an original too.
+        biased = (node for node in original.model.graph.all_nodes() if any(node.inputs[10:11]))
+        nodes = (*result.model.graph.all_nodes(), *biased)
+        # It gives other finite values at padded positions, and takes no batch of chunks after a past.
+        self.is_stock = bool(self._buffers) and any(node.op_type == "GroupQueryAttention" for node in nodes)
+        self._packs = self.is_stock and _counts_the_mask(original, self._mask)
+
+    def refuses(self, feed: Feed) -> bool:
+        return self.is_stock and min(feed.sizes.batch, feed.sizes.sequence, feed.sizes.past + 1) > 1
+
+    def with_buffers(self, cases: list[Feed]) -> list[Feed]:
+        """Every case with one buffer as past and present, and a prompt and a single token without."""
+        if not self._buffers:
+            return cases
+        bound = [replace(feed, capacity=feed.sizes.total + _SPARE_PLACES) for feed in cases]
+        return [*bound, *cases[:2]]
+
+    def run_result(self, run: Run, feed: Feed) -> Arrays:
+        typed = {
+            name: feed.arrays[name].astype(dtype.numpy()) for name, dtype in self._types.items() if dtype
+        }
+        feed = replace(feed, arrays=feed.arrays | typed)
+        if feed.capacity is None:
+            return run(feed.arrays)
+        bound = in_buffers(feed, self._buffers, feed.capacity, _JUNK)
+        outputs = run(bound, shared=pairs(self._buffers))
+        for each in (each for each in self._buffers if each.grows and each.present in outputs):
+            outputs[each.present] = outputs[each.present].take(range(feed.sizes.total), each.axis)
+        return outputs
+
+    def comparable(self, outputs: Arrays, feed: Feed, *, cut: bool) -> Arrays:
+        """Only what the two models must agree on. `cut` is for the model that gives every position."""
+        outputs = dict(outputs)
+        for name in outputs.keys() & self.last_only if cut else ():
+            outputs[name] = self._last(outputs[name], feed)
+        for name in outputs.keys() & self.presents:
+            outputs[name] = outputs[name].astype(np.float32, copy=False)
+        real = self._real(feed)
+        if real is None:
+            return outputs
+        axes = {buffer.present: buffer.axis for buffer in self._buffers}
+        cached = real & (np.arange(real.shape[1]) < real.sum(1, keepdims=True)) if self._packs else real
+        for name, output in outputs.items():
+            if name in axes:
+                outputs[name] = _only(output, cached, axes[name])
+            else:
+                new = real[:, -feed.sizes.sequence :]
+                outputs[name] = _only(output, self._last(new, feed) if name in self.last_only else new, 1)
+        return outputs
+
+    def _last(self, array: NDArray[Any], feed: Feed) -> NDArray[Any]:
+        """Of each row, the position that the result gives."""
+        if not self._last_shown or self._mask is None or self._mask.name not in feed.arrays:
+            return array[:, -1:]
+        from_the_end = feed.arrays[self._mask.name][:, ::-1][:, : array.shape[1]].argmax(1)
+        return np.expand_dims(array[np.arange(len(array)), -1 - from_the_end], 1)
+
+    def compares_everything(self, feed: Feed) -> bool:
+        return self._real(feed) is None
+
+    def _real(self, feed: Feed) -> NDArray[np.bool_] | None:
+        """The positions that are no padding, where the others are not compared."""
+        if not self.is_stock or self._mask is None or self._mask.name not in feed.arrays:
+            return None
+        mask, masking = feed.arrays[self._mask.name], self._mask.masking
+        real: NDArray[np.bool_] = mask == masking.shown if masking.hidden > -np.inf else mask > -1e3
+        return None if real.all() else real
+
+
+def _only(output: Any, real: NDArray[np.bool_], axis: int) -> Any:
+    """Finite values at the other positions become zero."""
+    if not isinstance(output, np.ndarray) or output.ndim <= axis or output.dtype.kind == "O":
+        return output
+    if (output.shape[0], output.shape[axis]) != real.shape:
+        return output
+    shape = [size if index in (0, axis) else 1 for index, size in enumerate(output.shape)]
+    return np.where(real.reshape(shape) | ~np.isfinite(output), output, np.zeros((), output.dtype))
+
+
+def _cut_outputs(result: Subject, specs: list[InputSpec]) -> set[str]:
+    presents = {spec.present for spec in specs}
+    return {
+        value.name
+        for value in result.model.graph.outputs
+        for dims in [value.shape or result.shapes.fact(value).dims or ()]
+        if value.name
+        and value.name not in presents
+        and ((len(dims) == 3 and dims[1] == 1) or ("logits" in value.name and len(dims) in (0, 3)))
+    }
+
+
+def _counts_the_mask(original: Subject, mask: InputSpec | None) -> bool:
+    """Such a GroupQueryAttention keeps only as many keys in a row as that row's mask has ones."""
+    value = next((each for each in original.model.graph.inputs if mask and each.name == mask.name), None)
+    readers = Flow(original).readers(value, CARRIERS | {"ReduceSum", "Sub", "Add"}) if value else []
+    return any((node.op_type, slot) == ("GroupQueryAttention", 5) for node, slot in readers)

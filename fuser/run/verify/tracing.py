@@ -1,0 +1,128 @@
+"""Compares two models node by node.
+
+A fused node, or the last of the few small nodes after it, keeps the output name of the node it replaced.
+So both models have that value, and can be made to return it. The result then goes on with the original's
+value instead of its own. Each fused node is thus judged alone, and rounding cannot build up.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from fuser.errors import FuserError
+from fuser.registry import operator_of
+from fuser.results.verification import Divergence, Tolerance
+from fuser.run.engine import Arrays
+from fuser.run.limits import LimitError
+from fuser.run.verify.comparing import all_pass, compare
+from fuser.run.verify.probes import BRANCHES, Place, Probes, Scope, replacement
+from fuser.run.verify.trial import Trial
+from fuser.run.verify.ways import Way, load
+
+Runs = list[tuple[Arrays, Arrays]]  # what the original and the result returned for each feed
+
+
+@dataclass(frozen=True)
+class Trace:
+    matches: bool = False  # every fused node does, and so do the outputs
+    divergence: Divergence | None = None
+
+
+@dataclass(frozen=True)
+class _Watch:
+    node: ir.Node
+    before: Place | None
+    after: Place
+
+
+def trace(trial: Trial, tolerance: Tolerance, *, exact: bool) -> Trace:
+    shared = {
+        (scope, value.name): trial.original.shapes.fact(value).dtype or value.dtype
+        for scope, node in _walk(trial.original.model.graph)
+        for value in node.outputs
+        if value.name
+    }
+    known, cached = set(shared), trial.contract.presents  # a cache may have another type in the result
+    nodes = ((scope, node) for scope, node in _walk(trial.result.model.graph) if _is_fused(node))
+    watches = [watch for scope, node in nodes for watch in _watches(node, scope, known)]
+    places = (place for watch in watches for place in (watch.before, watch.after) if place)
+    names = {place: f"fuser.trace.{index}" for index, place in enumerate(dict.fromkeys(places))}
+    dtypes = {names[watch.after]: shared[watch.after] for watch in watches if watch.after[1] not in cached}
+    floats = {name: int(dtype) for name, dtype in dtypes.items() if dtype and dtype.is_floating_point()}
+    try:
+        runs = _run_both(trial, Probes({name: place for place, name in names.items()}, floats), exact=exact)
+    except FuserError as error:
+        if isinstance(error, LimitError):
+            trial.note(f"the models cannot be compared node by node: {error}")
+        return Trace()
+
+    for watch in watches:
+        for want, got in runs:
+            after = compare(watch.after[1], want[names[watch.after]], got[names[watch.after]], tolerance)
+            if not after.passed:
+                before = watch.before and names[watch.before]
+                upstream = bool(before and not compare("", want[before], got[before], tolerance).passed)
+                node = watch.node
+                return Trace(False, Divergence(node.name or after.name, node.op_type, after, upstream))
+    outputs = [value.name or "" for value in trial.original.model.graph.outputs]
+    ends = (compare(name, want[name], got.get(name), tolerance) for want, got in runs for name in outputs)
+    return Trace(bool(runs) and all_pass(ends))
+
+
+def _run_both(trial: Trial, probes: Probes, *, exact: bool) -> Runs:
+    """Without optimization, so that the nodes which both models have give the same bits in both."""
+    contract = trial.contract
+    feeds = [replace(feed, capacity=None) for feed in trial.feeds if contract.compares_everything(feed)]
+    limits, watching = trial.feeder.limits, replace(probes, replaced={})
+    with load(trial.original, trial.reference(exact=exact), limits, watching) as run:
+        expected = [run(feed.arrays) for feed in feeds]
+    if contract.last_only:  # the result's last few nodes see only the last position
+        with load(trial.result, Way(exact=exact), limits, watching) as run:
+            for feed, want in zip(feeds, expected, strict=True):
+                got = contract.run_result(run, feed)
+                want |= {name: want[name][:, -1:] for name in probes.places if _is_cut(want[name], got[name])}
+    unspecified, runs = trial.unspecified(feeds, watching), []
+    with load(trial.result, Way(exact=exact), limits, probes) as run:
+        for feed, own, free in zip(feeds, expected, unspecified, strict=True):
+            given = {replacement(name): own[name] for name in probes.replaced}
+            got = contract.run_result(run, replace(feed, arrays=feed.arrays | given))
+            want, got = (contract.comparable(outputs, feed, cut=True) for outputs in (own, got))
+            runs.append((want, trial.excused(want, got, free)))
+    return runs
+
+
+def _is_cut(whole: NDArray[Any], part: NDArray[Any]) -> bool:
+    return whole.ndim == 3 and part.shape == (whole.shape[0], 1, whole.shape[2])
+
+
+def _is_fused(node: ir.Node) -> bool:
+    return operator_of(node) is not None or node.domain == "com.microsoft"
+
+
+def _walk(graph: ir.Graph, scope: Scope = ()) -> Iterator[tuple[Scope, ir.Node]]:
+    """In order of execution, through the branches of If. A loop's body has no one value to return."""
+    for node in graph:
+        if node.op_type == "If":
+            for branch in BRANCHES:
+                inner = (*scope, (node.outputs[0].name or "", branch))
+                yield from _walk(node.attributes[branch].as_graph(), inner)
+        yield scope, node
+
+
+def _watches(node: ir.Node, scope: Scope, shared: set[Place]) -> Iterator[_Watch]:
+    first = node.inputs[0] if node.inputs else None
+    before = (scope, first.name or "") if first and "Gather" not in node.op_type else None
+    pending = list(node.outputs)
+    for value in pending:
+        if (scope, value.name) in shared:
+            yield _Watch(node, before if before in shared else None, (scope, value.name or ""))
+        elif reader := next((use for use in value.consumers() if _carries(use, node)), None):
+            pending += [output for output in reader.outputs if output not in pending]
+
+
+def _carries(reader: ir.Node, fused: ir.Node) -> bool:
+    plain = not _is_fused(reader) and reader.op_type not in ("Shape", "Size", "If")
+    return plain and reader.graph is fused.graph

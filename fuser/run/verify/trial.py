@@ -1,0 +1,160 @@
+"""Two models, the inputs that the original can run, and what each gives for them in each way."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from fuser.errors import FuserError
+from fuser.results.verification import Comparison, Tolerance, worst
+from fuser.run.engine import Arrays, EngineError
+from fuser.run.inputs.feeds import Feed, Feeder
+from fuser.run.inputs.given import ADVICE
+from fuser.run.inputs.priming import primed
+from fuser.run.isolation import Crash
+from fuser.run.limits import LimitError
+from fuser.run.subjects import Subject
+from fuser.run.verify.cases import make_cases, one_row_at_a_time, round_cases, smaller
+from fuser.run.verify.comparing import all_pass, compare
+from fuser.run.verify.contract import Contract
+from fuser.run.verify.probes import Probes
+from fuser.run.verify.tolerances import coarsest_accuracy
+from fuser.run.verify.unspecified import FILLERS, changed, excused, loose_nodes
+from fuser.run.verify.ways import Run, Way, load, references
+
+
+class Trial:
+    """Each session ends before the next begins, so only one model is in memory at a time."""
+
+    def __init__(self, original: Subject, result: Subject, feeder: Feeder) -> None:
+        self.original, self.result, self.feeder = original, result, feeder
+        self.feeds: list[Feed] = []
+        self.notes: list[str] = []
+        self._outputs: dict[tuple[Subject, Way], list[Arrays]] = {}
+        self.contract = Contract(original, result, feeder.specs)
+        self._reference = self._find_reference(self._cases())
+
+    def reference(self, *, exact: bool) -> Way:
+        return replace(self._reference, exact=True) if exact else self._reference
+
+    def outputs(self, subject: Subject, way: Way) -> list[Arrays]:
+        if not way.optimize and coarsest_accuracy(subject.model) == "exact":
+            way = replace(way, exact=self._reference.exact)  # it would be the same run
+        if (subject, way) not in self._outputs:
+            try:
+                with load(subject, way, self.feeder.limits) as run:
+                    self._outputs[subject, way] = [self._run(subject, run, feed) for feed in self.feeds]
+            except LimitError as error:
+                label = "the result" if subject is self.result else "the original"
+                raise LimitError(f"{label} cannot be checked: {error}") from error
+        return self._outputs[subject, way]
+
+    def compare(
+        self, expected: list[Arrays], actual: list[Arrays], limit: Tolerance
+    ) -> tuple[Comparison, ...]:
+        """Each output in its worst run."""
+        runs = list(zip(self.feeds, expected, actual, strict=True))
+        if all_pass(found := _worst_runs(runs, limit)) or not any(self._unspecified):
+            return found
+        self.note("what the original's GroupQueryAttention leaves unspecified is not compared")
+        places = zip(runs, self._unspecified, strict=True)
+        return _worst_runs([(feed, a, self.excused(a, b, free)) for (feed, a, b), free in places], limit)
+
+    def unspecified(self, feeds: Sequence[Feed], probes: Probes | None = None) -> list[Arrays]:
+        """For each feed, the places in the original's outputs that may hold anything."""
+        runs: list[list[Arrays]] = []
+        try:
+            for filler in FILLERS if loose_nodes(self.original.model) else ():
+                way = replace(self._reference, filler=filler)
+                with load(self.original, way, self.feeder.limits, probes) as run:
+                    runs.append([self._run(self.original, run, feed) for feed in feeds])
+        except (EngineError, Crash):
+            runs = []
+        return list(map(changed, *runs)) if runs else [{} for _ in feeds]
+
+    def excused(self, expected: Arrays, actual: Arrays, places: Arrays) -> Arrays:
+        return excused(expected, actual, places, {spec.present for spec in self.feeder.specs})
+
+    @cached_property
+    def _unspecified(self) -> list[Arrays]:
+        return self.unspecified(self.feeds)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def _cases(self) -> list[Feed]:
+        cases = []
+        for feed in make_cases(self.feeder, past_on_left=self.contract.past_on_left):
+            rows = one_row_at_a_time(feed, self.feeder) if self.contract.refuses(feed) else []
+            if rows:
+                self.note("GroupQueryAttention takes several tokens after a past only in a batch of one")
+            cases += rows or [feed]
+        return self.contract.with_buffers(cases)
+
+    def _run(self, subject: Subject, run: Run, feed: Feed) -> Arrays:
+        is_result = subject is self.result
+        try:
+            outputs = self.contract.run_result(run, feed) if is_result else run(feed.arrays)
+        except (EngineError, Crash) as error:
+            raise type(error)(f"on the inputs {feed.describe()}, {error}") from error
+        return self.contract.comparable(outputs, feed, cut=not is_result)
+
+    def _find_reference(self, cases: list[Feed]) -> Way:
+        refusals: list[FuserError] = []
+        loaded = False
+        for way, note in references(self.original):
+            if way.form == "unfused" and loaded:
+                break  # the inputs are at fault, and other operators would only be more lenient with them
+            try:
+                with load(self.original, way, self.feeder.limits) as run:
+                    loaded = True
+                    self._outputs[self.original, way] = self._run_what_runs(run, cases)
+            except (Crash, LimitError) as error:
+                raise FuserError(f"{self.original.label} cannot serve as the reference: {error}") from error
+            except FuserError as error:
+                refusals.append(error)
+                continue
+            self.notes[:0] = [note] if note else []
+            return way
+        first = next((error for error in refusals if ADVICE in str(error)), refusals[0])
+        cause = first if loaded else refusals[0]
+        raise FuserError(f"{self.original.label} cannot serve as the reference: {cause}") from cause
+
+    def _run_what_runs(self, run: Run, cases: list[Feed]) -> list[Arrays]:
+        """Inputs that the original refuses are no fault of the result, so they are left out."""
+        pending, outputs, refused = deque(cases), [], []
+        last_resort = not self.feeder.given.shapes
+        while pending:
+            feed = pending.popleft()
+            try:
+                feed = primed(feed, run, self.feeder)
+                outputs.append(self.contract.comparable(run(feed.arrays), feed, cut=True))
+                self.feeds.append(feed)
+            except (Crash, LimitError) as error:
+                raise type(error)(f"on the inputs {feed.describe()}, {error}") from error
+            except EngineError as error:
+                refused.append((feed.describe(), error))
+                pending.extend(smaller(feed, self.feeder))
+            if last_resort and not pending and not outputs:
+                pending, last_resort = deque(self.contract.with_buffers(round_cases(self.feeder))), False
+        if not outputs:
+            raise EngineError(f"on the inputs {refused[0][0]} {ADVICE}, {refused[0][1]}")
+        if refused:
+            more = f" and {len(refused) - 1} more" * (len(refused) > 1)
+            self.note(f"left out the inputs {refused[0][0]}{more}, as for the original {refused[0][1]}")
+        return outputs
+
+
+def _worst_runs(runs: list[tuple[Feed, Arrays, Arrays]], limit: Tolerance) -> tuple[Comparison, ...]:
+    return tuple(
+        worst([_compare(name, want, got, feed, limit) for feed, want, got in runs]) for name in runs[0][1]
+    )
+
+
+def _compare(name: str, want: Arrays, got: Arrays, feed: Feed, limit: Tolerance) -> Comparison:
+    found = compare(name, want[name], got.get(name), limit)
+    # A trained network is chaotic at padded positions. Their values are judged in the run without rounding.
+    rounded = limit.spare_rows and limit.accuracy != "exact"
+    excused = rounded and feed.variation.padding is not None and found.largest_error is not None
+    return Comparison(name, 0.0, 0.0) if excused else found

@@ -1,0 +1,116 @@
+"""The candidates of one node that reads a dequantize chain."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from fuser.operators.lowbit.packed import DTYPE_NAMES
+from fuser.targets import Form, Profile
+from fuser.weights.candidate import Candidate, Origin
+from fuser.weights.decision import Decision
+from fuser.weights.steps import chain_steps, node_step, stored_step
+from matchers.graph.dag import Dag, Depends, sole_reader
+from matchers.graph.refusals import Refusal
+from matchers.weights.chain import Chain
+from matchers.weights.consumers import CONSUMERS
+from matchers.weights.consumers.use import OUTPUT, Site, Use
+from matchers.weights.damage import exporter_damage
+from matchers.weights.diagnosis import has_float_codes, looks_low_bit
+from matchers.weights.inputs import Samples, match_inputs
+from matchers.weights.screening import MOST_WEIGHTS_BEFORE
+from matchers.weights.weight import Match
+
+
+class ChainSource:
+    """It notes the weight's sizes as it learns them, so that a refusal still says what the weight is."""
+
+    def __init__(self, dag: Dag, profile: Profile, site: Site) -> None:
+        self.node, self.cone = site.node, site.cone(dag, Samples(0))
+        self._dag, self._profile, self._site = dag, profile, site
+        self._matrix: tuple[int | None, int | None] = (None, None)
+        self._encoding: tuple[int | None, int | None] = (None, None)
+
+    def candidates(self) -> Iterator[Candidate]:
+        node, use = self.node, self._use()
+        if Depends.INPUT in self._dag.depends(self._site.weight):
+            self._check_constant()
+            if (use := use.if_repeated or use).stack is not None:
+                raise Refusal("batched", node, "it is a stack of matrices that comes from graph inputs")
+            fed = match_inputs(self._dag, self._site.weight, use)
+            self._matrix, self._encoding = (fed.k, fed.n), (fed.bits, fed.group)
+            yield Candidate(node, node.outputs[0], use, fed.dtype, fed, obstacle="it comes from graph inputs")
+            return
+        use = self._simplest(use)
+        chain = Chain(self.cone, use)
+        self._matrix = chain.k, chain.n
+        for match in chain.matches():
+            self._encoding = match.weight.bits, match.weight.group
+            self._check_constant()
+            cost = self._cost(match) if use.kind == "matmul" and not self._site.route else None
+            yield Candidate(node, node.outputs[0], use, match.dtype, match, cost_before=cost)
+
+    def has_other_way(self, candidate: Candidate, refusal: Refusal) -> bool:
+        """A reading is a guess, and only the proof shows that it was a wrong one."""
+        return refusal.code == "proof-failed"
+
+    def origin(self, refusal: Refusal | None) -> Origin | None:
+        if refusal is not None and self._encoding[0] is None and not self._looks_like_a_weight():
+            return None
+        if refusal is None and self._matrix[0] == 1:
+            # A vector in an outer product, such as rotary frequencies. A block would only pad it.
+            return None
+        steps = chain_steps(self.cone, self.node, refusal.at if refusal else None)
+        damage = () if refusal else tuple(exporter_damage(self.cone))
+        return Origin(steps, tuple(self.cone.leaves), *self._matrix, *self._encoding, damage=damage)
+
+    def _use(self) -> Use:
+        site, shape = self._site, self.cone.lower().shape
+        if site.index == OUTPUT:
+            raise site.unsupported("the dequantized weight is an output of its graph")
+        if not site.is_consumer:
+            raise site.unsupported(f"it is read by {site.node.op_type}, as input {site.index}")
+        return CONSUMERS[site.node.domain, site.node.op_type].match(site, shape, self._dag)
+
+    def _simplest(self, use: Use) -> Use:
+        single = use.if_repeated
+        return single if single is not None and Chain(self.cone, single).repeats() else use
+
+    def _looks_like_a_weight(self) -> bool:
+        """A quantized bias or gain that an Add or a Mul reads is not one."""
+        if self._site.is_consumer:
+            return looks_low_bit(self.cone) or has_float_codes(self.cone)
+        root = self.cone.exprs.get(self._site.weight)
+        return (root is None or sum(dim > 1 for dim in root.shape) > 1) and looks_low_bit(self.cone)
+
+    def _check_constant(self) -> None:
+        for leaf in self.cone.leaves:
+            if Depends.OVERRIDABLE in self._dag.depends(leaf):
+                message = f"{leaf.name!r} is also a graph input, so a caller may override it"
+                raise Refusal("overridable", leaf, f"{message}; --freeze-initializers makes it a constant")
+
+    def _cost(self, match: Match) -> float | None:
+        """What onnxruntime makes of the chain when it loads it. None if it dequantizes on every run."""
+        if all(node.op_type != "DequantizeLinear" for node in self.cone.nodes):
+            return 1.0  # It is folded to float.
+        stock, weight, last = self._profile.fallback or self._profile, match.weight, self.cone.nodes[-1]
+        direct = sole_reader(self._site.weight) is self.node and self._site.index == 1
+        direct &= self.node.op_type in ("MatMul", "Gemm") and not self.node.attributes.get_int("transB", 0)
+        direct &= len(self.cone.lower().shape) == 2 and weight.table is None
+        if not (stock.fuses_at_load and direct and last.op_type == "DequantizeLinear"):
+            return None
+        # It takes one scale, or one per column, as blocks of 32.
+        block = weight.group if last.attributes.get_int("block_size") else 32
+        zero_point = "none" if (weight.zero == 2 ** (weight.bits - 1)).all() else "packed"
+        dtype = DTYPE_NAMES[match.dtype]
+        return stock.cost(Form("matmul", weight.bits, block, dtype, zero_point, "int8"))
+
+
+def left_unread(dag: Dag, site: Site, codes: ir.Value) -> Decision:
+    """For a weight that lies so far down a chain of others that its cone is not even walked."""
+    last = site.weight.producer()
+    assert last is not None
+    steps = stored_step(codes, dag), node_step(last, dag, site.weight), node_step(site.node, dag)
+    message = f"it is computed from a chain of more than {MOST_WEIGHTS_BEFORE} other weights"
+    return Decision(
+        site.node, Origin(steps, (codes,), None, None, None, None), None, Refusal("too-large", last, message)
+    )

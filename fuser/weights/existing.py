@@ -1,0 +1,89 @@
+"""The candidates of a node that is low-bit already: its weight to pack anew, and else the node as it is."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fuser.operators.lowbit.matching import as_match
+from fuser.registry import Packed
+from fuser.targets import Profile
+from fuser.weights.candidate import Candidate, Origin
+from fuser.weights.fitting.codebooks import ROUNDED, has_fast_bnb4
+from fuser.weights.steps import node_step, stored_step
+from matchers.graph.constants import origin
+from matchers.graph.dag import Dag, Depends
+from matchers.graph.refusals import Code, Refusal
+from matchers.weights.consumers.use import Term, Use
+
+
+class NodeSource:
+    def __init__(self, dag: Dag, profile: Profile, packed: Packed) -> None:
+        self.node = packed.node
+        self._dag, self._profile, self._packed = dag, profile, packed
+        self._is_bnb4 = packed.codebook is not None and not packed.tiled
+
+    def candidates(self) -> Iterator[Candidate]:
+        packed, is_product = self._packed, self._packed.form.op == "matmul"
+        use = Use(
+            "matmul" if is_product else "gather",
+            packed.input,
+            (0,),
+            (1,),
+            column_axis=-1 if is_product and not packed.stack else None,
+            rank=self._dag.rank(packed.input),
+            stack=packed.stack,
+        )
+        as_it_is = Candidate(self.node, packed.output, use, packed.dtype, packed, packed)
+        if self._is_bnb4 and has_fast_bnb4(self._profile, packed.form.dtype):
+            yield replace(as_it_is, obstacle=ROUNDED)
+            return
+        if self._is_bnb4:
+            # Elsewhere it expands its weight on every run, so it is packed anew or else left.
+            self._check_bnb4()
+        if not packed.plain or packed.form.variable:
+            yield replace(as_it_is, obstacle=packed.obstacle or self._why_variable())
+            return
+        try:
+            match = replace(as_match(packed), stranded=packed.tiled and not self._profile.tiled)
+        except Refusal as refusal:
+            if packed.tiled or self._is_bnb4:
+                raise
+            yield replace(as_it_is, obstacle=refusal.message)
+            return
+        terms = [Term(packed.bias)] if packed.bias is not None and packed.bias_array() is None else []
+        if terms and len(self.node.outputs) > 1:
+            raise Refusal("input-layout", packed.bias, "the bias of a joint node is not constant")
+        stock = self._profile.fallback or self._profile
+        cost = stock.cost(packed.form) if packed.editable else None
+        yield replace(as_it_is, use=replace(use, terms=terms), weight=match, cost_before=cost)
+        yield as_it_is
+
+    def has_other_way(self, candidate: Candidate, refusal: Refusal) -> bool:
+        """A node that cannot be packed anew may still run as it is, or with another level or bias."""
+        if candidate.weight is self._packed or self._packed.tiled or self._is_bnb4:
+            return False
+        return not (refusal.code == "target" and self._profile.rejects(self._packed.form))
+
+    def origin(self, refusal: Refusal | None) -> Origin:
+        packed, form = self._packed, self._packed.form
+        steps = (stored_step(origin(packed.b), self._dag), node_step(self.node, self._dag, packed.output))
+        k, n = (packed.k, packed.n) if packed.plain else (None, None)
+        stored, damage = tuple(map(origin, packed.stored)), (packed.repair.note,) if packed.repair else ()
+        return Origin(steps, stored, k, n, form.bits, form.block_size, packed, damage)
+
+    def _check_bnb4(self) -> None:
+        packed = self._packed
+        if packed.obstacle:
+            along_n = not self.node.attributes.get_int("transB", 1)
+            raise Refusal("scales-along-n" if along_n else "irregular-scales", self.node, packed.obstacle)
+        if packed.form.variable:
+            code: Code = "overridable" if self._is_overridable() else "input-layout"
+            raise Refusal(code, self.node, self._why_variable())
+
+    def _is_overridable(self) -> bool:
+        return any(Depends.OVERRIDABLE in self._dag.depends(value) for value in self._packed.stored)
+
+    def _why_variable(self) -> str:
+        return (
+            "its weight is not constant"
+            + " (--freeze-initializers would make it so)" * self._is_overridable()
+        )

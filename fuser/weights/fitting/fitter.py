@@ -1,0 +1,134 @@
+"""Fit, pack and prove, for the readers of one stored weight."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence, Set
+from dataclasses import replace
+
+import numpy as np
+
+from fuser.formats.tiled import has_integer_modes
+from fuser.results.report import Proof
+from fuser.storage.spool import Spool
+from fuser.targets import Form, Profile
+from fuser.weights.fitting.codebooks import respelled
+from fuser.weights.fitting.packing import Packing, pack
+from fuser.weights.fitting.proof import prove
+from fuser.weights.fitting.recipes import Recipe, find_recipes
+from fuser.weights.fitting.zeros import without_flat_groups
+from matchers.graph.refusals import Refusal
+from matchers.weights.weight import Match, Weight
+
+# A tied head takes a form that its embedding can read too, at up to this many times its best time.
+WORTH_TYING = 1.6
+
+
+class Fitter:
+    """With `shared`, equal weights get the same tensors: so a tied embedding reads its head's.
+
+    `tied` says that one of the readers is an embedding. `unscaled` is an earlier fitter's `repeated()`.
+    """
+
+    def __init__(
+        self, profile: Profile, spool: Spool, *, shared: bool, tied: bool, unscaled: Set[bytes] = frozenset()
+    ) -> None:
+        self.profile = profile
+        self.shared = shared
+        self._spool = spool
+        self._tied = tied
+        self._unscaled = unscaled
+        self._packed: dict[bytes, Packing] = {}
+        self._readers: defaultdict[bytes, set[object]] = defaultdict(set)
+
+    def may_scale(self, weight: Weight, reader: object) -> bool:
+        """A scale folded into one reader's weight would make it a second copy of the others'."""
+        if not self.shared:
+            return True
+        key = _digest(weight)
+        self._readers[key].add(reader)
+        return key not in self._unscaled
+
+    def repeated(self) -> set[bytes]:
+        """The weights for which more than one reader has asked `may_scale`."""
+        return {key for key, readers in self._readers.items() if len(readers) > 1}
+
+    def recipes(self, match: Match, wanted: Form) -> list[Recipe]:
+        return self._recipes(self._spelled(match, wanted), _typed(match, wanted))
+
+    def _spelled(self, match: Match, wanted: Form) -> Match:
+        weight = match.weight if match.weight.table is None else respelled(match, wanted, self.profile)
+        return replace(match, weight=weight if weight.table is not None else without_flat_groups(weight))
+
+    def _recipes(self, match: Match, wanted: Form) -> list[Recipe]:
+        recipes = find_recipes(match, wanted, self.profile)
+        if not self._tied or wanted.op == "gather":
+            return recipes
+
+        def is_for_head_only(recipe: Recipe) -> bool:
+            lookup = replace(recipe.form, op="gather", accuracy="exact", bias=False)
+            # A partial block gives the two nodes different lengths of row, and a later `fuse` two weights.
+            ragged = lookup.partial_block
+            slow = recipe.cost > WORTH_TYING * recipes[0].cost
+            return ragged or slow or self.profile.rejects(lookup) is not None
+
+        return sorted(recipes, key=is_for_head_only)
+
+    def fit(self, match: Match, wanted: Form, recipes: Sequence[Recipe] = ()) -> tuple[Packing, Proof]:
+        key, wanted = _digest(match.weight) if self.shared else b"", _typed(match, wanted)
+        if packing := self._reuse(self._packed.get(key), wanted):
+            packing = packing.with_factor(match.factor)
+            try:
+                return packing, prove(match, packing)
+            except Refusal:
+                pass  # This reader's chain rounds differently, and gets tensors of its own.
+        spelled = self._spelled(match, wanted)
+        # Only the kind of zero point bears on rounding, so one failure rules out all of its kind.
+        failed: dict[bool, Refusal] = {}
+        for recipe in recipes or self._recipes(spelled, wanted):
+            if (kind := recipe.zeros is None) in failed:
+                continue
+            packing = pack(spelled.weight, recipe, self.profile, self._spool)
+            packing = replace(packing, moves=(*_spelling(match, spelled), *packing.moves))
+            packing = packing.with_factor(match.factor)
+            try:
+                proof = prove(match, packing)
+            except Refusal as refusal:
+                failed[kind] = refusal.detached()
+                continue
+            if self.shared:
+                self._packed.setdefault(key, packing)
+            return packing, proof
+        raise next(iter(failed.values()))
+
+    def _reuse(self, packing: Packing | None, wanted: Form) -> Packing | None:
+        if packing is None or (packing.form.op, wanted.op) == ("gather", "matmul"):
+            return None
+        if packing.layout is not None and packing.form.dtype != wanted.dtype:
+            return None
+        if packing.is_bnb4:
+            return packing if wanted.op == "matmul" else None
+        accuracy = (
+            wanted.accuracy if packing.codebook is None or has_integer_modes(packing.codebook) else "exact"
+        )
+        for bias in (wanted.bias, False):
+            form = replace(packing.form, op=wanted.op, accuracy=accuracy, bias=bias)
+            if form.dtype in (wanted.dtype, "float32") and self.profile.rejects(form) is None:
+                return replace(packing, form=form)
+        return None
+
+
+def _typed(match: Match, wanted: Form) -> Form:
+    """In 16 bits, activations times a factor could overflow or vanish where their product does not."""
+    return wanted if match.factor is None or wanted.dtype == "float64" else replace(wanted, dtype="float32")
+
+
+def _spelling(match: Match, spelled: Match) -> list[str]:
+    as_integers = match.weight.table is not None and spelled.weight.table is None
+    return [f"a codebook as {spelled.weight.bits}-bit integers"] * as_integers
+
+
+def _digest(weight: Weight) -> bytes:
+    digest = hashlib.sha256(repr((weight.n, weight.k, weight.bits, weight.group)).encode())
+    for array in (weight.codes, weight.scale, weight.zero, weight.offset, weight.order, weight.table):
+        digest.update(b"-" if array is None else np.ascontiguousarray(array).data)
+    return digest.digest()

@@ -1,0 +1,141 @@
+"""The ways to write one weight for one target, cheapest first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from math import log2
+
+import numpy as np
+
+from fuser.formats import BITS
+from fuser.formats.tiled import has_integer_modes, holds
+from fuser.targets import Form, Profile
+from fuser.weights.costs import with_width
+from fuser.weights.fitting.codebooks import zeros_of
+from fuser.weights.fitting.zeros import IntegerZeros, float_zeros, integer_zeros
+from matchers.graph.refusals import Refusal
+from matchers.weights.weight import EPSILON, Match
+
+# In the profile's unit, a float32 MatMul's time. They rank recipes whose kernels cost about the same.
+_DRAWBACK = 0.02
+_OTHER_TYPE = 0.5
+_TIE = 0.001
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    form: Form
+    """Of the node. Its type is float32 where the activations' own would round a scale."""
+    zeros: IntegerZeros | None
+    """None for float zero points. A residue becomes a small product over the activations' group sums."""
+    stride: int
+    """Columns of the node per group of the weight. More than the group where that is padded to blocks."""
+    k: int
+    """Columns of the node, in one plane."""
+    planes: bool = False
+    """8-bit codes as two 4-bit planes along K, the high one first, against the activations twice."""
+    cost: float = 0.0
+    """Time at one row, in the profile's unit."""
+    rank: float = 0.0
+
+    @property
+    def is_corrected(self) -> bool:
+        return self.zeros is not None and self.zeros.residue is not None
+
+
+def round_up(size: int, step: int) -> int:
+    return -(-size // step) * step
+
+
+def block_choices(profile: Profile, group: int, k: int) -> list[tuple[int, float]]:
+    """Block sizes that can hold groups of `group`, each with a small penalty for straying from the ideal."""
+    single = group >= k
+    ideal = min(profile.preferred_block_size, max(16, 1 << (k - 1).bit_length())) if single else group
+    sizes = [size for size in profile.block_sizes if single or group % size == 0]
+    sizes = sizes or [size for size in profile.block_sizes if round_up(group, size) <= 2 * group]
+    return [(size, _TIE * abs(log2(size / ideal))) for size in sizes]
+
+
+def find_recipes(match: Match, wanted: Form, profile: Profile) -> list[Recipe]:
+    """`wanted` gives the operator, the accuracy and whether there is a bias. Raises if nothing fits."""
+    if wanted.dtype == "float64":
+        raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
+    recipes = sorted(_candidates(match, wanted, profile), key=lambda recipe: recipe.rank)
+    allowed = [recipe for recipe in recipes if profile.rejects(recipe.form) is None]
+    if not recipes:
+        raise Refusal("target", None, f"{profile.name} has no block size for groups of {match.weight.group}")
+    if not allowed:
+        raise Refusal("target", None, str(profile.rejects(recipes[0].form)))
+    return allowed
+
+
+def _candidates(match: Match, wanted: Form, profile: Profile) -> Iterator[Recipe]:
+    weight = match.weight
+    groups = weight.scale.shape[1]
+    blocks = block_choices(profile, weight.group, weight.k)
+    encodings = (_encodings if weight.table is None else _codebook_encodings)(match, wanted, profile)
+    # MatMulBnb4 has no bias, and the blocks of one row would run on into the next.
+    is_bnb4 = weight.table is not None and not profile.tiled
+    for (form, zeros, planes, penalty), (block, strayed) in product(encodings, blocks):
+        stride = round_up(min(weight.group, weight.k), block)
+        k = (groups - 1) * stride + weight.k - (groups - 1) * weight.group
+        whole = round_up(k, block)
+        # Two planes always have an even number of blocks between them.
+        lengths = (whole,) if planes or is_bnb4 else dict.fromkeys((k, whole, round_up(k, 2 * block)))
+        for columns, bias in product(lengths, {wanted.bias and not is_bnb4, False}):
+            padded = round_up(columns, block)
+            odd = not planes and padded // block % 2 == 1
+            node = replace(form, block_size=block, bias=bias, partial_block=columns != padded, odd_blocks=odd)
+            recipe = Recipe(node, zeros, stride, columns, planes)
+            drawbacks = (columns != weight.k) + (bias != wanted.bias) + planes + 3 * recipe.is_corrected
+            cost = (
+                profile.cost(node) * padded / weight.k * (1 + planes)
+                + recipe.is_corrected * groups / weight.k
+            )
+            rank = with_width(cost, node.bits, weight.bits) + _DRAWBACK * drawbacks + penalty + strayed
+            yield replace(recipe, cost=cost, rank=rank)
+
+
+def _codebook_encodings(
+    match: Match, wanted: Form, profile: Profile
+) -> Iterator[tuple[Form, IntegerZeros | None, bool, float]]:
+    table, own = match.weight.table, wanted.dtype
+    assert table is not None
+    accuracy = wanted.accuracy if profile.tiled and has_integer_modes(table) else "exact"
+    for dtype in dict.fromkeys((own if profile.tiled else "float32", "float32")):
+        form = replace(wanted, bits=4, dtype=dtype, zero_point="none", accuracy=accuracy)
+        yield form, zeros_of(match.weight), False, _OTHER_TYPE * (dtype != own)
+
+
+def _encodings(
+    match: Match, wanted: Form, profile: Profile
+) -> Iterator[tuple[Form, IntegerZeros | None, bool, float]]:
+    """Form, zero points, planes and a penalty, for every width and type that loses nothing."""
+    weight, own = match.weight, wanted.dtype
+    epsilon = EPSILON[match.precision]
+    floats = float_zeros(weight)
+    for dtype in dict.fromkeys((own, "float32")):
+        penalty = _OTHER_TYPE * (dtype != own)
+        # A tiled weight has a type of its own for scales and zero points.
+        any_value = dtype == "float32" or profile.tiled
+        if not (any_value or holds(dtype, weight.scale)):
+            continue
+        fitted = False
+        for bits in BITS:
+            form = replace(wanted, bits=bits, dtype=dtype)
+            # Finding zero points for a wider type takes a pass over the codes, and 8 bits are never faster.
+            if bits < weight.bits or (bits == 8 and fitted):
+                continue
+            zeros = integer_zeros(weight, bits, epsilon)
+            if zeros.is_symmetric(bits):
+                yield replace(form, zero_point="none"), zeros, False, penalty
+            elif "packed" not in profile.matmul.zero_points:
+                centred = integer_zeros(weight, bits, epsilon, centred=True)
+                yield replace(form, zero_point="none"), centred, False, penalty
+            yield replace(form, zero_point="packed"), zeros, False, penalty + _TIE
+            if weight.bits == 8 and wanted.op == "matmul" and (any_value or holds(dtype, weight.scale * 16)):
+                yield replace(form, bits=4, zero_point="packed"), zeros, True, penalty
+            if np.isfinite(floats).all() and (any_value or holds(dtype, floats)):
+                yield replace(form, zero_point="float"), None, False, penalty + 2 * _TIE
+            plainest = replace(form, block_size=profile.block_sizes[0], zero_point="packed", bias=False)
+            fitted |= zeros.residue is None and profile.rejects(plainest) is None

@@ -1,0 +1,118 @@
+"""Wires graph inputs to MatMulNBits: through a Reshape where their bytes already fit, else repacked."""
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.bitpack import pack_bits
+from fuser.graph.editing import Patch, data_type
+from fuser.graph.last_axis import sum_last, take_last
+from fuser.targets import Form, Profile
+from fuser.weights.writing.product import matmul_nbits
+from matchers.lazy.expr import Array
+from matchers.weights.inputs import FedWeight, Feed
+
+_INT32, _UINT8 = ir.DataType.INT32, ir.DataType.UINT8
+
+
+def multiply_inputs(
+    patch: Patch, x: ir.Value, weight: FedWeight, form: Form, profile: Profile, bias: ir.Value | None
+) -> ir.Value:
+    n, block = weight.n, form.block_size
+    blocks = -(-weight.k // block)
+    groups = np.arange(blocks) * block // weight.group
+    wiring = _Wiring(patch, n)
+
+    def rows(ranks: tuple[int, ...], width: int) -> list[int]:
+        return [n, width] if ranks[0] == 2 else [n * width]
+
+    b = wiring.packed(weight.codes, np.arange(blocks * block), form.bits, [n, blocks, block * form.bits // 8])
+    scales = wiring.floats(weight.scale, groups, form.dtype, rows(profile.scales_ranks, blocks))
+    zeros = None
+    if form.zero_point == "packed":
+        shape = rows(profile.zero_point_ranks, -(-blocks * form.bits // 8))
+        zeros = wiring.packed(weight.zero, groups, form.bits, shape)
+    elif form.zero_point == "float":
+        zeros = wiring.floats(weight.zero, groups, form.dtype, rows(profile.zero_point_ranks, blocks))
+    return matmul_nbits(patch, [x, b, scales, zeros, None, bias], form, weight.k, n)
+
+
+class _Wiring:
+    """`columns` are those of the part that the node wants. Past its end they are padding: any value does."""
+
+    def __init__(self, patch: Patch, n: int) -> None:
+        self.patch = patch
+        self.n = n
+
+    def floats(self, part: Feed | Array, columns: Array, dtype: str, shape: list[int]) -> ir.Value:
+        patch = self.patch
+        if not isinstance(part, Feed):
+            return patch.constant("values", part[:, columns].astype(dtype).reshape(shape))
+        if (
+            self._is_as_stored(part, columns, part.width)
+            and part.value.dtype == data_type(dtype)
+            and not part.shift
+        ):
+            return self._shaped(part.value, shape)
+        values = patch.cast(self._elements(part, columns), ir.DataType.FLOAT)
+        if part.shift:
+            values = patch.op("Add", values, patch.constant("shift", np.array(part.shift, np.float32)))
+        return patch.reshape(patch.convert(values, "float32", dtype), shape)
+
+    def packed(self, part: Feed | Array, columns: Array, bits: int, shape: list[int]) -> ir.Value:
+        patch, per_byte = self.patch, 8 // bits
+        if not isinstance(part, Feed):
+            codes = part[:, np.minimum(columns, part.shape[1] - 1)].astype(np.uint8)
+            return patch.constant("codes", pack_bits(codes, bits).reshape(shape))
+        width = -(-len(columns) // per_byte)
+        same_bytes = part.bits == bits and part.columns == part.width * per_byte and not part.high_first
+        can_flip = not part.flipped or patch.opset >= 18
+        if same_bytes and can_flip and not part.shift and np.array_equal(columns, np.arange(len(columns))):
+            data = part.value if part.value.dtype == _UINT8 else patch.cast(part.value, _UINT8)
+            if part.flipped:
+                signs = np.array(0x88 if bits == 4 else 0x80, np.uint8)
+                data = patch.op("BitwiseXor", data, patch.constant("signs", signs))
+            if not self._is_as_stored(part, np.arange(width), part.width):
+                data = self._picked(self._matrix(part, data), part.rows, part.width, np.arange(width))
+            return self._shaped(data, shape)
+        codes_ = self._elements(part, np.resize(columns, width * per_byte))
+        if part.shift:
+            codes_ = patch.op("Add", codes_, self._number(int(part.shift)))
+        if per_byte > 1:
+            places = patch.constant("places", 1 << np.arange(0, 8, bits, dtype=np.int32))
+            codes_ = sum_last(patch, patch.op("Mul", patch.reshape(codes_, [-1, per_byte]), places))
+        return patch.reshape(patch.cast(codes_, _UINT8), shape)
+
+    def _elements(self, feed: Feed, columns: Array) -> ir.Value:
+        """[n, columns] as Feed.read gives them, less the shift. Codes are int32, for any opset."""
+        patch = self.patch
+        if feed.bits is None:
+            return self._picked(self._matrix(feed, feed.value), feed.rows, feed.columns, columns)
+        codes = self._matrix(feed, patch.cast(feed.value, _INT32))
+        if feed.is_packed:
+            bytes_ = patch.reshape(patch.op("Mod", codes, self._number(256)), [feed.rows, feed.width, 1])
+            divisors = np.array([16, 1] if feed.high_first else [1, 16], np.int32)
+            codes = patch.reshape(
+                patch.op("Div", bytes_, patch.constant("places", divisors)), [feed.rows, -1]
+            )
+        if feed.flipped:
+            codes = patch.op("Add", codes, self._number(2 ** (feed.bits - 1)))
+        codes = patch.op("Mod", codes, self._number(2**feed.bits))
+        return self._picked(codes, feed.rows, feed.columns, columns)
+
+    def _is_as_stored(self, feed: Feed, columns: Array, width: int) -> bool:
+        return feed.rows == self.n and not feed.transposed and np.array_equal(columns, np.arange(width))
+
+    def _matrix(self, feed: Feed, value: ir.Value) -> ir.Value:
+        if feed.transposed:
+            return self.patch.op("Transpose", self.patch.reshape(value, [feed.width, feed.rows]))
+        return self.patch.reshape(value, [feed.rows, feed.width])
+
+    def _picked(self, matrix: ir.Value, rows: int, width: int, columns: Array) -> ir.Value:
+        picked = take_last(self.patch, matrix, width, np.minimum(columns, width - 1))
+        return picked if rows == self.n else self.patch.op("Expand", picked, self.patch.ints([self.n, 1]))
+
+    def _shaped(self, value: ir.Value, shape: list[int]) -> ir.Value:
+        return value if value.shape == ir.Shape(shape) else self.patch.reshape(value, shape)
+
+    def _number(self, number: int) -> ir.Value:
+        return self.patch.constant("number", np.array(number, np.int32))

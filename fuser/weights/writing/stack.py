@@ -1,0 +1,106 @@
+"""A stack of packed matrices against activations: [..., M, K] -> [..., M, N].
+
+tiled:   x, indices -> TiledStackMatMul
+stock:   x -> Split -> a MatMulNBits for each matrix -> Concat
+         with a router's indices, the rows are sorted by matrix first, and put back afterwards
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.graph.editing import Patch
+from fuser.graph.last_axis import leading_shape
+from fuser.operators.lowbit import tiled_stack
+from fuser.storage.spool import Spool
+from fuser.weights.fitting.packing import Packing
+from fuser.weights.writing.product import group_sums
+from matchers.lazy.expr import Array, Shape
+
+Product = Callable[[ir.Value, int], ir.Value]
+"""Writes the product of some rows with the matrix of that number."""
+
+
+def multiply_tiled(
+    patch: Patch, x: ir.Value, rank: int | None, packing: Packing, count: int, picks: ir.Value | Shape
+) -> ir.Value:
+    """`x` is arranged, and of the form's type."""
+    assert packing.layout is not None
+    if not isinstance(picks, ir.Value):
+        picks = patch.constant("indices", np.arange(count, dtype=np.int64).reshape(picks))
+    a = patch.op("Concat", x, x, axis=-1) if packing.planes else x
+    inputs = [a, patch.constant("weight", packing.b), picks]
+    node = tiled_stack.emit(patch, inputs, packing.layout, packing.n, count, packing.form)
+    patch.inherit(node)
+    if packing.correction is None:
+        return node.outputs[0]
+    each = np.stack(np.split(packing.correction.numpy(), count, axis=1))
+    picked = patch.op("Gather", patch.constant("correction", each), picks)
+    extra = patch.op("MatMul", group_sums(patch, x, rank, packing), picked)
+    return patch.op("Add", node.outputs[0], patch.convert(extra, "float32", packing.form.dtype))
+
+
+def taken_apart(packing: Packing, count: int, spool: Spool) -> list[Packing]:
+    """The matrices of a stock packing, each with tensors of its own."""
+
+    def pieces(tensor: ir.TensorProtocol | None, axis: int = 0) -> Sequence[ir.TensorProtocol | None]:
+        if tensor is None:
+            return [None] * count
+        arrays: list[Array] = np.split(tensor.numpy(), count, axis)
+        return [spool.add(array, tensor.dtype, array.shape) for array in arrays]
+
+    tensors = pieces(packing.b), pieces(packing.scales), pieces(packing.zero_points)
+    return [
+        replace(packing, n=packing.n // count, b=b, scales=scales, zero_points=zeros, correction=correction)
+        for b, scales, zeros, correction in zip(*tensors, pieces(packing.correction, 1), strict=True)
+        if b is not None
+    ]
+
+
+def multiply_each(
+    patch: Patch, x: ir.Value, dims: Sequence[object] | None, shape: Shape, product: Product
+) -> ir.Value:
+    """`shape` is the stack's batch axes, and `dims` what is known of those of `x`."""
+    sizes: Sequence[object] = [None] * len(shape) if dims is None else [*[1] * len(shape), *dims][len(dims) :]
+    if dims is None or any(
+        size != 1 and own not in (1, size) for size, own in zip(shape, sizes, strict=True)
+    ):
+        x, sizes = patch.op("Expand", x, patch.ints([*shape, 1, 1])), list(shape)
+    elif len(dims) < len(shape):
+        x = patch.unsqueeze(x, range(len(shape) - len(dims)))
+
+    def joined(rows: ir.Value, place: int, first: int) -> ir.Value:
+        if place == len(shape):
+            return product(rows, first)
+        size, axis, step = shape[place], place - len(shape) - 2, prod(shape[place + 1 :])
+        if size == 1:
+            return joined(rows, place + 1, first)
+        parts = [rows] * size if sizes[place] == 1 else patch.split(rows, [1] * size, axis)
+        results = [joined(part, place + 1, first + index * step) for index, part in enumerate(parts)]
+        return patch.op("Concat", *results, axis=axis)
+
+    return joined(x, 0, 0)
+
+
+def multiply_routed(
+    patch: Patch, x: ir.Value, indices: ir.Value, count: int, widths: tuple[int, int], product: Product
+) -> ir.Value:
+    """`widths` are the last axes of `x` and of the result. A matrix that no index picks gets no rows."""
+    numbers = np.arange(count, dtype=np.int64)
+    # This counts a negative index from the end, and fails on one out of range, as the original does.
+    indices = patch.op("Gather", patch.constant("matrices", numbers[:, None]), indices)
+    x = patch.op("Expand", x, patch.op("Concat", patch.op("Shape", indices), patch.ints([1]), axis=0))
+    shape = patch.op("Shape", x)
+    of_row = patch.reshape(patch.op("Expand", indices, patch.slice(shape, 0, 0, -1)), [-1])
+    belongs = patch.op("Equal", patch.constant("matrices", numbers[:, None]), of_row)
+    order = patch.op("Gather", patch.op("NonZero", belongs), patch.scalar(1, ir.DataType.INT64))
+    counts = patch.with_axes("ReduceSum", patch.cast(belongs, ir.DataType.INT64), [1], keepdims=0)
+    rows = patch.op("Gather", patch.reshape(x, [-1, widths[0]]), order)
+    groups = patch.node("Split", [rows, counts], {"axis": 0}, outputs=count).outputs
+    results = patch.op("Concat", *(product(group, index) for index, group in enumerate(groups)), axis=0)
+    places = patch.op("ScatterElements", order, order, patch.count(patch.size(order, 0)))
+    y = patch.op("Gather", results, places)
+    return patch.op("Reshape", y, leading_shape(patch, shape, 1, [widths[1]]), allowzero=1)

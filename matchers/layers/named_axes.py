@@ -1,0 +1,158 @@
+"""Named axes. They are carried through the operators that only move elements, whatever those are.
+
+A reshape cuts axes up and joins them, so an axis of a tensor is a sequence of atoms. Two tensors that share
+an atom are indexed alike along it. A tensor that lacks an atom is the same all along it.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from matchers.layers.analysis import RESHAPES, Analysis, op_of, operands
+from matchers.shapes import sizes
+from matchers.shapes.sizes import Size
+
+# A Gather that repeats heads has one index for each.
+_MOST_INDICES = 1024
+
+
+class Atom:
+    """It is cut in two, for all tensors that have it, once any of them reshapes it."""
+
+    def __init__(self, size: Size) -> None:
+        self.size = size
+        self.parts: tuple[Atom, ...] = ()
+
+
+Axis = Sequence[Atom]
+"""The outermost atom first. An axis of length 1 has none."""
+View = Sequence[Axis]
+
+
+class Placed(NamedTuple):
+    value: ir.Value
+    view: View
+
+    @property
+    def atoms(self) -> list[Atom]:
+        return flat(*self.view)
+
+
+def new_axis(size: Size) -> Axis:
+    return () if size == 1 else (Atom(size),)
+
+
+def flat(*axes: Iterable[Atom]) -> list[Atom]:
+    """The atoms as finely as they are cut by now."""
+    return [leaf for axis in axes for atom in axis for leaf in (flat(atom.parts) if atom.parts else [atom])]
+
+
+def length(axis: Iterable[Atom]) -> Size:
+    size = sizes.product(atom.size for atom in axis)
+    assert size is not None
+    return size
+
+
+def same_view(a: View, b: View) -> bool:
+    return list(map(flat, a)) == list(map(flat, b))
+
+
+def regrouped(view: View, dims: Sequence[Size]) -> View | None:
+    """After a reshape. None if the new axes would cut across the atoms."""
+    pending, result = flat(*view), []
+    for size in dims:
+        axis = []
+        while size != 1:
+            if not pending or size == 0:
+                return None
+            atom = pending.pop(0)
+            if (rest := sizes.ratio(size, atom.size)) is None:
+                if (inner := sizes.ratio(atom.size, size)) is None:
+                    return None
+                atom.parts = Atom(size), Atom(inner)
+                pending.insert(0, atom.parts[1])
+                atom, rest = atom.parts[0], 1
+            axis.append(atom)
+            size = rest
+        result.append(tuple(axis))
+    return None if pending else result
+
+
+def broadcast(view: View, dims: Sequence[Size] | None) -> View | None:
+    """Of an operand of an elementwise operator, from the view of the result."""
+    if dims is None or len(dims) > len(view):
+        return None
+    pairs = list(zip(view[len(view) - len(dims) :], dims, strict=True))
+    if any(size not in (1, length(axis)) for axis, size in pairs):
+        return None
+    return [() if size == 1 else axis for axis, size in pairs]
+
+
+def step_back(analysis: Analysis, placed: Placed) -> Placed | None:
+    """The input of the node that gives a value, if that node only moves or repeats elements."""
+    node = placed.value.producer()
+    if node is None or not node.inputs or node.inputs[0] is None or placed.value is not node.outputs[0]:
+        return None
+    op, source, dims = op_of(node), node.inputs[0], analysis.dims(node.inputs[0])
+    view: View | None = None
+    if dims is None:
+        return None
+    if analysis.hands_on(node):
+        view = placed.view
+    elif op in RESHAPES:
+        view = regrouped(placed.view, dims)
+    elif op == "Transpose":
+        view = [placed.view[axis] for axis in np.argsort(_permutation(node, len(dims)))]
+    elif op == "Expand":
+        view = broadcast(placed.view, dims)
+    elif op == "Tile" or (op == "Concat" and len(set(node.inputs)) == 1):
+        view = _unrepeated(placed.view, dims, whole=True)
+    elif op == "Gather":
+        view = _ungathered(analysis, node, placed.view, dims)
+    return None if view is None else Placed(source, view)
+
+
+def step_on(analysis: Analysis, placed: Placed, node: ir.Node) -> Placed | None:
+    """The output of a node that reads the value, if it only reshapes or transposes it."""
+    op, dims = op_of(node), analysis.dims(node.outputs[0])
+    view: View | None = None
+    if dims is None or node.inputs[0] is not placed.value:
+        return None
+    if analysis.hands_on(node):
+        view = placed.view
+    elif op in RESHAPES:
+        view = regrouped(placed.view, dims)
+    elif op == "Transpose":
+        view = [placed.view[axis] for axis in _permutation(node, len(dims))]
+    return None if view is None else Placed(node.outputs[0], view)
+
+
+def _permutation(node: ir.Node, rank: int) -> Sequence[int]:
+    return node.attributes.get_ints("perm") or range(rank)[::-1]
+
+
+def _unrepeated(view: View, dims: Sequence[Size], *, whole: bool) -> View | None:
+    """Each axis is repeated whole (a b a b), or else element by element (a a b b)."""
+    result = []
+    for axis, size in zip(view, dims, strict=True):
+        times = sizes.ratio(length(axis), size)
+        parts = None if times is None else regrouped([axis], [times, size] if whole else [size, times])
+        if parts is None:
+            return None
+        result.append(parts[whole])
+    return result
+
+
+def _ungathered(analysis: Analysis, node: ir.Node, view: View, dims: Sequence[Size]) -> View | None:
+    indices, size = (
+        analysis.constant(operands(node)[1], _MOST_INDICES),
+        dims[node.attributes.get_int("axis", 0)],
+    )
+    if indices is None or indices.ndim != 1 or not isinstance(size, int) or not size or indices.size % size:
+        return None
+    for whole, repeat in ((True, np.tile), (False, np.repeat)):
+        if np.array_equal(indices, repeat(np.arange(size), indices.size // size)):
+            return _unrepeated(view, dims, whole=whole)
+    return None

@@ -1,0 +1,1 @@
+"""Finds RMS norms and layer norms."""

@@ -1,0 +1,168 @@
+"""Runs operators on the names of a tensor's features. Each result is a short sum of features times tables.
+
+Only the last axes, of fixed size, are held as an array. The axes before them must stay as they are.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from matchers.layers.analysis import RESHAPES, Analysis, Dims, op_of, operands
+from matchers.lazy.expr import Array
+
+MOVES = RESHAPES | {"Slice", "Split", "Gather", "Concat", "Neg", "Cast", "CastLike", "Identity"}
+_MOST_ELEMENTS = 1 << 12
+
+
+class Term(NamedTuple):
+    """`sign * x[source] * table[entry]`"""
+
+    source: int
+    sign: int = 1
+    table: tuple[ir.Value, int] | None = None
+    """With the number of its last axes that `entry` counts through."""
+    entry: int = 0
+
+
+def names(tail: Sequence[int]) -> Array:
+    features = np.empty(prod(tail), object)
+    for index in range(features.size):
+        features[index] = (Term(index),)
+    return features.reshape(tail)
+
+
+def step(
+    analysis: Analysis, lead: Dims, node: ir.Node, known: Mapping[ir.Value, Array]
+) -> list[Array] | None:
+    tails = []
+    for value in node.outputs:
+        dims = analysis.dims(value)
+        if (
+            dims is None
+            or dims[: len(lead)] != lead
+            or not all(isinstance(x, int) for x in dims[len(lead) :])
+        ):
+            return None
+        tails.append(dims[len(lead) :])
+    if not tails or prod(tails[0]) > _MOST_ELEMENTS:
+        return None
+    try:
+        results = _apply(analysis, len(lead), node, known)
+        return results and [np.reshape(result, tail) for result, tail in zip(results, tails, strict=True)]
+    except (ValueError, LookupError):
+        return None  # It works on the leading axes, or on something that is not followed.
+
+
+def _apply(
+    analysis: Analysis, lead: int, node: ir.Node, known: Mapping[ir.Value, Array]
+) -> list[Array] | None:
+    op, inputs = op_of(node), operands(node)
+    if op == "Mul":
+        data, other = inputs if inputs[0] in known else inputs[::-1]
+        return (
+            None
+            if other in known or not _is_aligned(analysis, node, data)
+            else _times(analysis, known[data], other)
+        )
+    first, rank = known[inputs[0]], lead + known[inputs[0]].ndim
+
+    def inner(axis: int) -> int:
+        if axis % rank < lead:
+            raise ValueError
+        return axis % rank - lead
+
+    if analysis.hands_on(node) or op in RESHAPES:
+        return [first]
+    if op == "Neg":
+        return [_each(_signed, first, -1)]
+    if op in ("Add", "Sub") and known[inputs[1]].ndim == first.ndim:
+        return [_each(_sum, first, _each(_signed, known[inputs[1]], 1 if op == "Add" else -1))]
+    if op == "Concat":
+        return [np.concatenate([known[value] for value in inputs], inner(node.attributes["axis"].as_int()))]
+    if op == "Split":
+        axis = inner(node.attributes.get_int("axis", 0))
+        return np.split(
+            first, np.cumsum([(analysis.dims(y) or ())[lead + axis] for y in node.outputs[:-1]]), axis
+        )
+    if op == "Gather" and (indices := analysis.constant(inputs[1], _MOST_ELEMENTS)) is not None:
+        return [_picked(first, indices, inner(node.attributes.get_int("axis", 0)))]
+    if op == "Slice":
+        return _sliced(analysis, node, first, lead)
+    if op == "MatMul" and (matrix := analysis.constant(inputs[1], 1 << 16)) is not None:
+        return _permuted(first, matrix)
+    return None
+
+
+def _is_aligned(analysis: Analysis, node: ir.Node, data: ir.Value) -> bool:
+    return len(analysis.dims(data) or ()) == len(analysis.dims(node.outputs[0]) or ())
+
+
+def _each(function: Any, *arrays: Any) -> Array:
+    result = np.empty(np.broadcast_shapes(*map(np.shape, arrays)), object)
+    np.frompyfunc(function, len(arrays), 1)(*arrays, out=result)
+    return result
+
+
+def _picked(features: Array, indices: Array, axis: int) -> Array:
+    return np.take(features, indices.ravel(), axis)
+
+
+def _signed(terms: tuple[Term, ...], sign: float) -> tuple[Term, ...]:
+    return tuple(term._replace(sign=term.sign * int(sign)) for term in terms)
+
+
+def _sum(a: tuple[Term, ...], b: tuple[Term, ...]) -> tuple[Term, ...]:
+    if len(a) + len(b) > 2:
+        raise ValueError
+    return a + b
+
+
+def _times(analysis: Analysis, features: Array, other: ir.Value) -> list[Array] | None:
+    dims, signs = analysis.dims(other), analysis.constant(other, features.size)
+    if (
+        signs is not None
+        and signs.size == prod(signs.shape[-features.ndim or signs.ndim :])
+        and (abs(signs) == 1).all()
+    ):
+        return [
+            _each(_signed, features, signs.reshape(signs.shape[-features.ndim or signs.ndim :]).astype(float))
+        ]
+    if dims is None:
+        return None
+    tail = dims[max(len(dims) - features.ndim, 0) :]
+    if not all(isinstance(size, int) for size in tail):
+        return None
+
+    def scaled(terms: tuple[Term, ...], entry: int) -> tuple[Term, ...]:
+        if len(terms) != 1 or terms[0].table is not None:
+            raise ValueError
+        return (terms[0]._replace(table=(other, len(tail)), entry=entry),)
+
+    return [_each(scaled, features, np.arange(prod(tail)).reshape(tail))]
+
+
+def _sliced(analysis: Analysis, node: ir.Node, features: Array, lead: int) -> list[Array] | None:
+    starts, ends, axes, steps = (analysis.ints(node, index) for index in range(1, 5))
+    if not starts or ends is None or axes is None or steps is None:
+        return None
+    for axis, start, end, stride in zip(
+        axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True
+    ):
+        place = axis % (lead + features.ndim) - lead
+        if place >= 0:
+            size = features.shape[place]
+            features = _picked(features, np.array(range(size)[max(start, -size) : end : stride], int), place)
+        elif start != 0 or stride != 1 or end < 2**31 - 1:
+            return None
+    return [features]
+
+
+def _permuted(features: Array, matrix: Array) -> list[Array] | None:
+    """A product with a matrix that only swaps features and their signs."""
+    matrix = matrix.astype(np.float64)
+    if matrix.ndim != 2 or not features.ndim or (np.abs(matrix).sum(0) != 1).any() or (matrix % 1).any():
+        return None
+    return [_each(_signed, _picked(features, np.abs(matrix).argmax(0), -1), matrix.sum(0))]
