@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-_SAME_ELEMENTS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+from matchers.graph.ops import SAME_ORDER, op_of
 
 
 def tensor_in(attr: ir.Attr) -> ir.TensorProtocol | None:
@@ -46,7 +46,7 @@ def fixed_array(value: ir.Value) -> NDArray[Any] | None:
 
 def origin(value: ir.Value) -> ir.Value:
     """The value whose elements these are, in the same order: a tied embedding is a Reshape of the head."""
-    while (node := value.producer()) is not None and node.domain == "" and node.op_type in _SAME_ELEMENTS:
+    while (node := value.producer()) is not None and op_of(node) in SAME_ORDER:
         if not node.inputs or node.inputs[0] is None:
             break
         value = node.inputs[0]

@@ -6,24 +6,15 @@ from enum import Flag, auto
 import networkx as nx
 import onnx_ir as ir
 
+from matchers.graph.ops import MAYBE_RANDOM, MOVES, UNPACKS
 from matchers.graph.scopes import all_graphs, bodies
 
 Types = Mapping[ir.Value, tuple[ir.DataType | None, ir.Shape | None]]
 CODE_TYPES = frozenset({ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.INT8, ir.DataType.UINT8})
 
-RANDOM = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike"}
-    | {"RandomUniform", "RandomUniformLike"}
-)
-
 # What a chain over graph inputs may hold. Such chains are checked on samples only, so operators that
 # single out a few values (Equal, Clip, Min, Max) are not among them.
-_UNPACKING = frozenset(
-    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice"}
-    | {"Split", "Concat", "Gather", "Shape", "Cast", "CastLike", "DequantizeLinear", "Floor", "Where"}
-    | {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift", "Mod", "Div", "Mul", "Add", "Sub", "Neg"}
-    | {"Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-)
+_UNPACKING = MOVES | UNPACKS | {"Gather", "Shape", "DequantizeLinear"}
 
 
 class Depends(Flag):
@@ -133,7 +124,7 @@ class Dag:
         self._position[node] = len(self._position)
         self._operands[node] = tuple(self._read_by(node))
         self.graph.add_node(node)
-        depends = Depends.ACTIVATIONS if node.op_type in RANDOM else Depends.NOTHING
+        depends = Depends.ACTIVATIONS if node.op_type in MAYBE_RANDOM else Depends.NOTHING
         for value in self.operands(node):
             depends |= self.depends(value)
             if (producer := value.producer()) is not None:

@@ -3,7 +3,13 @@
 A walk that passes some operators says which by joining these sets: `RESHAPES | CASTS | {"Neg"}`.
 """
 
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 # Layout: each element of the result is an element of the first input.
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
@@ -44,7 +50,48 @@ CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
-"""Dropout is not among them, since it is random only while a model trains."""
+MAYBE_RANDOM = RANDOM | {"Dropout"}
+"""An input tells a Dropout whether the model is training."""
+
+NUMPY: dict[str, Callable[..., NDArray[Any]]] = {
+    "Add": np.add,
+    "Sum": lambda *args: reduce(np.add, args),
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Pow": np.power,
+    "Neg": np.negative,
+    "Abs": np.abs,
+    "Sign": np.sign,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "Round": np.rint,
+    "Sqrt": np.sqrt,
+    "Reciprocal": np.reciprocal,
+    "Exp": np.exp,
+    "Log": np.log,
+    "Tanh": np.tanh,
+    "Relu": lambda a: np.maximum(a, a.dtype.type(0)),
+    "Min": lambda *args: reduce(np.minimum, args),
+    "Max": lambda *args: reduce(np.maximum, args),
+    "BitwiseAnd": np.bitwise_and,
+    "BitwiseOr": np.bitwise_or,
+    "BitwiseXor": np.bitwise_xor,
+    "BitwiseNot": np.invert,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Xor": np.logical_xor,
+    "Not": np.logical_not,
+    "Equal": np.equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "IsNaN": np.isnan,
+    "IsInf": np.isinf,
+    "Where": np.where,
+}
+"""What elementwise operators compute. Div and Pow are those of floats, and no attribute is heeded."""
 
 
 def op_of(node: ir.Node | None) -> str:

@@ -4,15 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
+from matchers.graph.ops import CASTS, MEASURES, REARRANGES
 from matchers.graph.scopes import bodies
 
 Readers = Mapping[tuple[str, str, int], ir.Node]
 """By domain, operator and input, one node that reads the tensor so."""
 
 # These hand their first input on, even where a caller gives it or a run computes its shape.
-_CARRIERS = frozenset(
-    {"Identity", "Cast", "CastLike", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand"}
-)
+_CARRIERS = REARRANGES | CASTS | {"Expand"}
 
 
 class Trails:
@@ -47,7 +46,7 @@ class Trails:
         found: dict[tuple[str, str, int], ir.Node] = {}
         for node, index in value.uses():
             onward = list(self._onward(node, index))
-            if not onward and node.op_type not in ("Shape", "Size", "CastLike"):
+            if not onward and node.op_type not in MEASURES | {"CastLike"}:
                 found.setdefault((node.domain, node.op_type, index), node)
             for later in onward:
                 found = {**self._found.get(later, {}), **found}
@@ -57,7 +56,7 @@ class Trails:
         """The values under which that input goes on. There are none where the node is a reader."""
         if (function := self._functions.get(node.op_identifier())) is not None:
             yield from function.inputs[index : index + 1]
-        elif node.domain or node.op_type in ("Shape", "Size") or (node.op_type == "CastLike" and index):
+        elif node.domain or node.op_type in MEASURES or (node.op_type == "CastLike" and index):
             return
         elif node.op_type in ("Loop", "Scan"):
             yield from (value for body in bodies(node) for value in body.inputs[index : index + 1])

@@ -7,13 +7,14 @@ import networkx as nx
 import onnx_ir as ir
 
 from matchers.graph.dag import Dag
+from matchers.graph.ops import op_of
 
 MOST_NODES = 256
 """No search for a region goes further, so the time to find them all is linear in the graph."""
 
 
 def reads_only_shape(node: ir.Node) -> bool:
-    return node.op_type == "Shape" and not node.domain
+    return op_of(node) == "Shape"
 
 
 @dataclass(frozen=True)

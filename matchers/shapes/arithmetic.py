@@ -3,16 +3,11 @@
 from collections.abc import Callable
 
 from matchers.graph.einsum import parse_einsum
+from matchers.graph.ops import BROADCASTS
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Dims
 from matchers.shapes.sizes import Dim
-
-COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
-_BROADCASTING = COMPARISONS | {
-    *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where", "And", "Or", "Xor"),
-    *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift"),
-}
 
 
 def _elementwise(call: Call) -> list[Dims]:
@@ -51,7 +46,7 @@ def _constant_of_shape(call: Call) -> list[Dims]:
 
 
 ARITHMETIC: dict[str, Callable[[Call], list[Dims]]] = {
-    **dict.fromkeys(_BROADCASTING, _elementwise),
+    **dict.fromkeys(BROADCASTS, _elementwise),
     "MatMul": _matmul,
     "Gemm": _gemm,
     "Einsum": _einsum,

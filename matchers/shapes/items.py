@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.ops import SAME_ORDER
 from matchers.shapes import sizes
 from matchers.shapes.call import Call, Unknown
 from matchers.shapes.facts import INTEGERS, MOST_ITEMS, Fact
 from matchers.shapes.sizes import Dim
 
-_RESHAPES = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 _RANGES = {
     ir.DataType.INT64: range(-(1 << 63), 1 << 63),
     ir.DataType.INT32: range(-(1 << 31), 1 << 31),
@@ -115,7 +115,7 @@ def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | N
     first = call.items(0) or ()
     if op == "Cast" and attrs["to"] == ir.DataType.BOOL != call.input(0).dtype:
         return [_sign(_magnitude(item)) for item in first]
-    if op in _RESHAPES:
+    if op in SAME_ORDER or op == "Cast":
         return first
     if op == "Expand":
         return list(first) * (count if len(first) == 1 else 1)

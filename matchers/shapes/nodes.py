@@ -12,9 +12,10 @@ import onnx
 import onnx_ir as ir
 
 from matchers.graph.constants import tensor_in
+from matchers.graph.ops import COMPARISONS
 from matchers.graph.schemas import infer_outputs, schema_of
 from matchers.shapes import facts
-from matchers.shapes.arithmetic import ARITHMETIC, COMPARISONS
+from matchers.shapes.arithmetic import ARITHMETIC
 from matchers.shapes.call import Call, Rules, Unknown
 from matchers.shapes.facts import UNKNOWN, Fact
 from matchers.shapes.items import with_items

@@ -11,7 +11,7 @@ from fuser.passes.shapes.branches import drop_failing_branches, sources_of
 from fuser.passes.shapes.folding import fixed_target, folded, nonzero_places, small_array, unchanged
 from fuser.registry import infer_shapes
 from matchers.graph.constants import stored_tensor
-from matchers.graph.dag import RANDOM
+from matchers.graph.ops import MAYBE_RANDOM
 from matchers.graph.scopes import bodies
 from matchers.layers.analysis import operands
 from matchers.lazy.expr import Array
@@ -70,7 +70,7 @@ class _Sweep:
                 not self._holds_a_weight(node)
                 and node not in self._kept
                 and not node.domain
-                and node.op_type not in (*RANDOM, *_QUANTIZERS)
+                and node.op_type not in (*MAYBE_RANDOM, *_QUANTIZERS)
             ):
                 self._simplify(node, seen)
 
