@@ -4,13 +4,14 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from fuser.contracts.outcomes import PassResult
+from fuser.contracts.passes import Job, Pass
 from fuser.errors import FuserError
 from fuser.graph.editing import constant_initializers, tidy
 from fuser.layers.activation.fusing import FuseActivations
 from fuser.layers.attention.fusing import FuseAttentions
 from fuser.layers.norm.fusing import FuseNorms
 from fuser.layers.rotary.fusing import FuseRotaries
-from fuser.passes.base import Job, Pass
 from fuser.passes.combine import CombineNodes
 from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.shared_cache import ShareCache
@@ -71,13 +72,16 @@ def run(model: ir.Model, job: Job) -> Report:
         settled: set[type[Pass]] = set()  # The passes that have run since the model last changed.
         changed = False
         for kind in PASSES:
-            if kind.name not in job.skip and kind not in settled:
-                modified = kind(job)(model).modified
+            if (kind.group or kind.name) not in job.skip and kind not in settled:
+                result = kind(job, job.findings.result()).run(model)
+                result = PassResult(result) if isinstance(result, bool) else result
+                job.findings.absorb(result)
+                modified = result.changed
                 settled, changed = {kind} if modified else settled | {kind}, changed or modified
         if changed:
             separate_namesakes(model)
     tidy(model, OPERATORS)
-    return last_report(before, model, job)
+    return last_report(before, model, job, job.findings.result())
 
 
 def skipped(names: str | Iterable[str]) -> frozenset[str]:

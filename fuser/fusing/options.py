@@ -7,9 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from fuser.backends import backend_for
+from fuser.contracts.passes import Job
 from fuser.errors import FuserError
 from fuser.formats import ACCURACIES
-from fuser.passes.base import Job
 from fuser.pipeline import skipped
 from fuser.progress import Progress
 from fuser.storage.spool import Spool
@@ -65,7 +66,7 @@ class Options:
 
     def job(self, source: Path | None, output: Path | None) -> Job:
         return Job(
-            self.profile,
+            backend_for(self.profile),
             Spool(output),
             source,
             accuracy=self.accuracy,

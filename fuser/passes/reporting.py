@@ -8,6 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 import onnx_ir as ir
 
+from fuser.contracts.outcomes import LayerOutcome, PassResult, WeightOutcome
 from fuser.formats import DOMAIN
 from fuser.kernels import library
 from fuser.layers.attention.stock import group_query_attention
@@ -18,7 +19,6 @@ from fuser.passes.accounting.ledger import ledger, matrices, storage
 from fuser.passes.accounting.suggestions import float_notes, folded_notes, slower_notes, suggestions
 from fuser.passes.accounting.workload import workload
 from fuser.passes.base import Job
-from fuser.passes.findings import Findings, LayerOutcome, WeightOutcome
 from fuser.registry import dag_of, infer_shapes, operator_of
 from fuser.results.report import LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import every_graph, stored_bytes
@@ -37,8 +37,8 @@ def first_report(model: ir.Model, job: Job) -> Report:
     return Report(source, None, job.profile.name, job.accuracy, (), operators, operators, size, size)
 
 
-def last_report(first: Report, model: ir.Model, job: Job) -> Report:
-    findings, runtime, dag = job.findings, job.profile.runtime, dag_of(model)
+def last_report(first: Report, model: ir.Model, job: Job, findings: PassResult) -> Report:
+    runtime, dag = job.profile.runtime, dag_of(model)
     needed = newest([*findings.versions, *map(group_query_attention.release_needed, all_nodes(model))])
     integers = integer_reports(dag, on_x86=is_timed(job.profile))
     entries = ledger(model, infer_shapes(model).types, findings, integers)
@@ -71,7 +71,7 @@ def _library(model: ir.Model) -> str | None:
 
 
 def _weights(
-    dag: Dag, findings: Findings, integers: Mapping[ir.Node, Sequence[WeightReport]]
+    dag: Dag, findings: PassResult, integers: Mapping[ir.Node, Sequence[WeightReport]]
 ) -> tuple[WeightReport, ...]:
     """In running order. A chain that an integer kernel takes in whole is not one that was left."""
     placed, place = [], -1
@@ -99,7 +99,7 @@ def _too_old(runtime: str, needed: str | None) -> list[str]:
     return []
 
 
-def _weight(outcome: WeightOutcome, findings: Findings) -> WeightReport:
+def _weight(outcome: WeightOutcome, findings: PassResult) -> WeightReport:
     """With the tensor and the nodes that stand in the chain's place now."""
     report, followed = outcome.report, [findings.follow(node) for node in outcome.nodes]
     moves = [move for _, made in followed for move in made]
@@ -124,12 +124,12 @@ def _weight(outcome: WeightOutcome, findings: Findings) -> WeightReport:
     return replace(report, status=status, moves=(*report.moves, *moves), result=tuple(steps))
 
 
-def _layer(node: ir.Node, outcome: LayerOutcome, findings: Findings) -> LayerReport:
+def _layer(node: ir.Node, outcome: LayerOutcome, findings: PassResult) -> LayerReport:
     report, (heir, _) = outcome.report, findings.follow(node)
     if outcome.was is None and report.status != "fused":
         return report
     operator = None if heir.graph is None else heir.op_type
     changed = outcome.was is not None and (
-        operator != outcome.was or (heir is not node and node not in findings.parts)
+        operator != outcome.was or (heir is not node and node not in findings.separated_from)
     )
     return replace(report, status="rewritten" if changed else report.status, operator=operator)

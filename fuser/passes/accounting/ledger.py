@@ -7,8 +7,8 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from fuser.contracts.outcomes import PassResult
 from fuser.operators.checks import type_name
-from fuser.passes.findings import Findings
 from fuser.registry import operator_of, read
 from fuser.results.account import Matrix, Storage
 from fuser.storage.tensors import attribute_tensors, every_graph, stored_size
@@ -39,7 +39,7 @@ class Entry:
 
 
 def ledger(
-    model: ir.Model, types: Types, findings: Findings, integer_nodes: Collection[ir.Node]
+    model: ir.Model, types: Types, findings: PassResult, integer_nodes: Collection[ir.Node]
 ) -> list[Entry]:
     """One entry for each tensor that `stored_bytes` counts."""
     graphs = every_graph(model)
@@ -105,7 +105,7 @@ def _refers(node: ir.Node, key: str) -> bool:
     return node.op_type == "Constant" and any(attr.ref_attr_name == key for attr in node.attributes.values())
 
 
-def _of_low_bit_weights(findings: Findings, integer_nodes: Collection[ir.Node]) -> Iterator[ir.Value]:
+def _of_low_bit_weights(findings: PassResult, integer_nodes: Collection[ir.Node]) -> Iterator[ir.Value]:
     """What the chains that were left store, and the corrections that were written beside a fused node."""
     for outcome in findings.weights:
         if outcome.gives is not None:

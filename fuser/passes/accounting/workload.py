@@ -6,10 +6,10 @@ from math import prod
 
 import onnx_ir as ir
 
+from fuser.contracts.outcomes import Cache, Folded, Kernel, PassResult
 from fuser.formats import LAST_LOGITS
 from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.passes.accounting.ledger import Entry
-from fuser.passes.findings import Cache, Findings, Folded, Kernel
 from fuser.results.report import WeightReport
 from fuser.targets import Form
 from fuser.weights.floats.rounding import BLOCK
@@ -61,7 +61,10 @@ class Workload:
 
 
 def workload(
-    dag: Dag, findings: Findings, integers: Mapping[ir.Node, Sequence[WeightReport]], entries: Sequence[Entry]
+    dag: Dag,
+    findings: PassResult,
+    integers: Mapping[ir.Node, Sequence[WeightReport]],
+    entries: Sequence[Entry],
 ) -> Workload:
     logits = next((dag.shape(value) for value in dag.model.graph.outputs if value.name == "logits"), None)
     vocabulary = (

@@ -18,8 +18,8 @@ def put_in_place(model: ir.Model, job: Job, opening: Iterable[type[Pass]]) -> No
         for kind in opening:
             if _by_key(model).keys() >= {each.reader for each in stand_ins}:
                 break
-            if kind.name not in job.skip:
-                kind(job)(model)
+            if (kind.group or kind.name) not in job.skip:
+                kind(job, job.findings.result()).run(model)
         editor, nodes, replaced = Editor(model), _by_key(model), []
         for stand_in in (each for each in stand_ins if each.reader in nodes):
             node, value = nodes[stand_in.reader], editor.constant("quantized", stand_in.tensor)

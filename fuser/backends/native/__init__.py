@@ -1,0 +1,1 @@
+"""Writes our own operators, whose weights are tiled."""

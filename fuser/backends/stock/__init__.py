@@ -1,0 +1,1 @@
+"""Writes the operators that a runtime has of its own."""

@@ -1,0 +1,134 @@
+"""What a pass returns. The report is built from the results of all passes, in their order."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from types import MappingProxyType
+from typing import Any
+
+import onnx_ir as ir
+
+from fuser.results.report import LayerReport, Step, WeightReport
+from fuser.targets import Form
+
+NodeKey = tuple[str, str | None, int]
+"""What a node is known by in another copy of its model."""
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedMatrix:
+    """A quantized matrix as floats, and the input that it is for."""
+
+    reader: NodeKey
+    index: int
+    tensor: ir.TensorProtocol
+    picker: NodeKey | None = None
+    """For a stack, the Gather whose indices pick from it."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How the target runs a low-bit product. A cost is the time at one row, in the profile's unit."""
+
+    form: Form
+    bits: int
+    """Of the weight itself, whose codes the form may widen or split."""
+    cost: float
+    cost_before: float | None
+    only_exact: bool
+    """Its codebook cannot be multiplied in integers."""
+
+
+@dataclass(frozen=True)
+class Folded:
+    """A float matrix of low-bit values that stays float, since the target would run that form slower."""
+
+    tensor: ir.TensorProtocol = field(compare=False)
+    form: Form
+    bits: int
+    """Of its own codes."""
+    padding: float
+    """The columns that its blocks take for each of its own."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The keys and values that a decoder's fused attentions keep."""
+
+    elements: int
+    """For each token."""
+    is_float32: bool
+    is_shared: bool
+    """Past and present may be one buffer already."""
+    can_share: bool
+
+
+@dataclass(frozen=True)
+class WeightOutcome:
+    report: WeightReport
+    """All but its `result`, which later passes may still change."""
+    nodes: Sequence[ir.Node]
+    """Those that were written for the weight, or else the one that reads it."""
+    gives: Step | None
+    """The type and shape of what the written nodes give. None if none were written."""
+    kernel: Kernel | None = None
+    stored: Sequence[ir.Value] = ()
+    """What a chain that was left is computed from."""
+
+
+@dataclass(frozen=True)
+class LayerOutcome:
+    report: LayerReport
+    """All but its `operator`, which later passes may still change."""
+    was: str | None = None
+    """The operator, if the layer was one node in the input already."""
+
+
+@dataclass(frozen=True)
+class PassResult:
+    """What one pass did, or several in a row. It keeps read-only copies of its lists and dicts."""
+
+    changed: bool = False
+    notes: Sequence[str] = ()
+    weights: Sequence[WeightOutcome] = ()
+    layers: Mapping[ir.Node, LayerOutcome] = field(default_factory=dict)
+    """By the node that computes the layer, or by its anchor where it stays spelled out."""
+    replaced_by: Mapping[ir.Node, ir.Node] = field(default_factory=dict)
+    """For a node that is gone, the one that took over its work."""
+    merged: Mapping[ir.Node, str] = field(default_factory=dict)
+    """For a replaced product that now shares a node with other work, how the report says so."""
+    separated_from: Mapping[ir.Node, str] = field(default_factory=dict)
+    """The nodes that came from taking another apart, with that one's operator."""
+    versions: Sequence[str] = ()
+    """For each node that needs one, the oldest release of the target's runtime that runs it."""
+    quantized: Sequence[QuantizedMatrix] = ()
+    """In a checked run, the matrices that were quantized."""
+    quantizable: Sequence[tuple[ir.TensorProtocol, int]] = ()
+    """Without `--quantize`, each float matrix that it would take, with the bits that int4 would give it."""
+    folded: Sequence[Folded] = ()
+    cache: Cache | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, list | dict):
+                frozen = tuple(value) if isinstance(value, list) else MappingProxyType(dict(value))
+                object.__setattr__(self, name, frozen)
+
+    def then(self, later: "PassResult") -> "PassResult":
+        """The result of both. Where they speak of the same node, the later one holds."""
+        names = (each.name for each in fields(self))
+        return PassResult(**{name: _both(getattr(self, name), getattr(later, name)) for name in names})
+
+    def follow(self, node: ir.Node) -> tuple[ir.Node, list[str]]:
+        """The node that does this one's work now, and the merges on the way there."""
+        merges = []
+        while node in self.replaced_by:
+            if node in self.merged:
+                merges.append(self.merged[node])
+            node = self.replaced_by[node]
+        return node, merges
+
+
+def _both(first: Any, later: Any) -> Any:
+    if isinstance(first, Mapping):
+        return {**first, **later}
+    return [*first, *later] if isinstance(first, Sequence) else later or first
