@@ -23,9 +23,9 @@ from fuser.probing.providers import WEBGPU, Provider
 from fuser.registry import is_packed, operator_of
 from fuser.run.engine import UNSHARED, Arrays, Shared
 from fuser.run.inputs.feeds import Feeder
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
+from fuser.run.verify.pair import ModelPair
 from fuser.run.verify.tolerances import choose_tolerance, coarsest_accuracy, coarsest_type
-from fuser.run.verify.trial import Trial
 
 _HEADINGS = ("file", "results", "largest error", "nodes written", "of them on the CPU")
 
@@ -54,14 +54,14 @@ def on_webgpu(
 ) -> Outcome:
     """A `lossy` model cannot match its original, so it is compared with itself on the CPU."""
     with tempfile.TemporaryDirectory() as folder:
-        original = Subject(given, "the original", Path(folder, "a.onnx"))
-        result = Subject(model, "the result", Path(folder, "b.onnx"))
+        original = MeasuredModel(given, "the original", Path(folder, "a.onnx"))
+        result = MeasuredModel(model, "the result", Path(folder, "b.onnx"))
         # onnxruntime tells nodes by their names, which a model need not give.
         for place, node in enumerate(result.model.graph.all_nodes()):
             node.meta["name"], node.name = node.name, str(place)
-        reference = Subject(model, "the result", Path(folder, "c.onnx")) if lossy else original
-        trial = Trial(reference, result, Feeder(original))
-        expected = trial.outputs(reference, trial.reference(exact=True))
+        reference = MeasuredModel(model, "the result", Path(folder, "c.onnx")) if lossy else original
+        pair = ModelPair(reference, result, Feeder(original))
+        expected = pair.outputs(reference, pair.reference(exact=True))
         session = provider.session(str(result.copy), fallback=True)
 
     def run(feed: Arrays, names: Sequence[str] | None = None, shared: Shared = UNSHARED) -> Arrays:
@@ -69,10 +69,10 @@ def on_webgpu(
         arrays = {each.name: feed[each.name] for each in session.get_inputs()}
         return dict(zip(names, session.run(names, arrays), strict=True))
 
-    contract = trial.contract
-    actual = [contract.comparable(contract.run_result(run, feed), feed, cut=False) for feed in trial.feeds]
+    contract = pair.contract
+    actual = [contract.comparable(contract.run_result(run, feed), feed, cut=False) for feed in pair.feeds]
     dtype, accuracy = coarsest_type(original), coarsest_accuracy(result.model)
-    found = trial.compare(expected, actual, choose_tolerance(dtype, accuracy, None, None))
+    found = pair.compare(expected, actual, choose_tolerance(dtype, accuracy, None, None))
     problem = next((f"{each.name} {each.problem}" for each in found if each.problem), None)
 
     on_device, on_cpu = provider.placed(session), provider.fallen_back(session)
@@ -96,7 +96,7 @@ def on_webgpu(
     )
 
 
-def _has_floats(subject: Subject, node: ir.Node) -> bool:
+def _has_floats(subject: MeasuredModel, node: ir.Node) -> bool:
     types = (subject.shapes.fact(value).dtype for value in (*node.inputs[:1], *node.outputs))
     return node.op_type != "Shape" and any(dtype is None or dtype.is_floating_point() for dtype in types)
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from benchmarks.llama_shaped import HEAD_SIZE
 from benchmarks.race.timing import Deployed, Turn, turn_of
+from fuser.run.buffers import Buffer, in_buffers, pairs
 from fuser.run.engine import Arrays
 from fuser.run.inputs.feeds import Feed
-from fuser.run.inputs.sizes import Sizes
-from fuser.run.sharing import Buffer, in_buffers, pairs
+from fuser.run.inputs.sizing import StepSizes
 
 _TYPES: dict[str, type[np.generic]] = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _SPARE_PLACES = 16
@@ -84,7 +84,7 @@ class Decoder:
     def _cache(self, past: NDArray[Any], capacity: int) -> Arrays:
         """Each layer has its own copy, or they would all be read from the processor's cache."""
         arrays = {each.past: past.copy() for each in self._caches}
-        return in_buffers(Feed(Sizes(len(past), 0, past.shape[2]), arrays), self._buffers, capacity, 0.0)
+        return in_buffers(Feed(StepSizes(len(past), 0, past.shape[2]), arrays), self._buffers, capacity, 0.0)
 
     @staticmethod
     def _feed(tokens: NDArray[np.int64], seen: int) -> Arrays:

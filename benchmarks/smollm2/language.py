@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fuser.run.engine import Arrays, Engine, Settings
+from fuser.run.engine import Arrays, Engine, SessionSettings
 
 Logits = NDArray[np.float32]
 
 
 class LanguageModel:
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: SessionSettings) -> None:
         self._engine = Engine(path, settings)
         self._no_past = {
             value.name: np.zeros((1, value.shape[1], 0, value.shape[3]), np.float32)

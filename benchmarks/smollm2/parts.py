@@ -16,7 +16,7 @@ from benchmarks.smollm2.exports import tokenizer_file
 from benchmarks.smollm2.forms import AS_EXPORTED, FUSIONS, Forms
 from benchmarks.smollm2.language import LanguageModel
 from fuser.run.bench.benchmark import bench
-from fuser.run.engine import Settings
+from fuser.run.engine import SessionSettings
 
 PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"
 EXACT_FORMS = ("stock exact", "fuser exact")
@@ -57,13 +57,17 @@ def greedy(forms: Forms, options: Namespace) -> list[Goal]:
     tokenizer = Tokenizer.from_file(str(tokenizer_file()))
     prompt = tokenizer.encode(PROMPT).ids
 
-    original = LanguageModel(forms.path(AS_EXPORTED), Settings(optimize=False, threads=options.threads))
+    original = LanguageModel(
+        forms.path(AS_EXPORTED), SessionSettings(optimize=False, threads=options.threads)
+    )
     want_tokens, want_logits = original.generate(prompt, options.tokens)
     del original
 
     rows, goals = [], []
     for form, (target, _) in FUSIONS.items():
-        model = LanguageModel(forms.path(form), Settings(tiled=target == "fuser", threads=options.threads))
+        model = LanguageModel(
+            forms.path(form), SessionSettings(tiled=target == "fuser", threads=options.threads)
+        )
         tokens, logits = model.generate(prompt, options.tokens)
         same = int(np.cumprod(np.equal(tokens, want_tokens)).sum())
         shared = len(prompt) + same  # later rows follow different tokens

@@ -48,9 +48,9 @@ def decoders_among(members: Sequence[Member], options: Options) -> list[Member]:
         return list(members)
     from fuser.run.inputs.roles import describe_inputs  # it loads onnxruntime
     from fuser.run.inputs.specs import is_decoder
-    from fuser.run.subjects import Subject
+    from fuser.run.measured import MeasuredModel
 
-    found = [each for each in members if is_decoder(describe_inputs(Subject(each.path, "", each.path)))]
+    found = [each for each in members if is_decoder(describe_inputs(MeasuredModel(each.path, "", each.path)))]
     if not found:
         raise FuserError("--shared-cache cannot be applied: no model of the folder takes a cache")
     return found

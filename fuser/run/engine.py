@@ -3,6 +3,7 @@
 The processes whose memory `bench` reports import this, so it imports neither onnx nor onnx-ir.
 """
 
+import ctypes
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,17 +13,27 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from fuser.bitpack import pack_bits
 from fuser.errors import FuserError
-from fuser.run.ort_values import from_value, to_value
 from fuser.run.sessions import ops_library_path
 
 Arrays = dict[str, NDArray[Any]]
 Shared = Mapping[str, str]  # outputs that are written into the array of an input, and that input
 UNSHARED: Shared = MappingProxyType({})
+
+# Types that onnxruntime does not take from numpy: their ONNX type number and width in bits.
+_FOREIGN = {
+    np.dtype(ml_dtypes.bfloat16): (16, 16),
+    np.dtype(ml_dtypes.uint4): (21, 4),
+    np.dtype(ml_dtypes.int4): (22, 4),
+    np.dtype(ml_dtypes.uint2): (25, 2),
+    np.dtype(ml_dtypes.int2): (26, 2),
+}
 
 
 def installed_release() -> str:
@@ -35,7 +46,7 @@ class EngineError(FuserError):
 
 
 @dataclass(frozen=True)
-class Settings:
+class SessionSettings:
     optimize: bool = True
     tiled: bool = False  # the model holds ai.fuser operators
     exact: bool = False  # what onnxruntime fuses at load keeps float activations
@@ -48,7 +59,7 @@ class Settings:
 class Engine:
     """One loaded model."""
 
-    def __init__(self, model: Path | bytes, settings: Settings) -> None:
+    def __init__(self, model: Path | bytes, settings: SessionSettings) -> None:
         options = _options(settings)
         with _refusals("load it"):
             self.session = ort.InferenceSession(
@@ -68,9 +79,9 @@ class Engine:
             if shared:
                 binding = self._binding(values, wanted, shared)
                 self.session.run_with_iobinding(binding)
-                results = [np.array(from_value(value)) for value in binding.get_outputs()]
+                results = [np.array(_from_value(value)) for value in binding.get_outputs()]
             elif any(self._outputs[name] == "tensor(bfloat16)" for name in wanted):
-                results = list(map(from_value, self.session.run_with_ort_values(wanted, values)))
+                results = list(map(_from_value, self.session.run_with_ort_values(wanted, values)))
             else:
                 results = self.session.run(wanted, values)
             return dict(zip(wanted, results, strict=True))
@@ -94,7 +105,7 @@ class Engine:
         return call
 
     def _values(self, feed: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
-        return {name: to_value(array) for name, array in feed.items() if name in self._inputs}
+        return {name: _to_value(array) for name, array in feed.items() if name in self._inputs}
 
     def _binding(self, values: dict[str, Any], outputs: list[str], shared: Shared) -> Any:
         binding = self.session.io_binding()
@@ -108,7 +119,7 @@ class Engine:
         return binding
 
 
-def _options(settings: Settings) -> Any:
+def _options(settings: SessionSettings) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # what matters is raised
     options.intra_op_num_threads = settings.threads or 0
@@ -144,3 +155,24 @@ def _refusals(action: str) -> Iterator[None]:
             r"Non-zero status code .*? running (\w+) node\. Name:('.*?') Status Message:", r"\1 \2:", text
         )
         raise EngineError(f"onnxruntime cannot {action}: {text[:400]}") from error
+
+
+def _to_value(array: NDArray[Any]) -> Any:
+    if array.dtype.kind == "O":
+        return array  # an OrtValue cannot be made of strings, but `run` takes them as they are
+    if array.dtype not in _FOREIGN:
+        return ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
+    number, bits = _FOREIGN[array.dtype]
+    raw = array.ravel().view(np.uint8)
+    if bits < 8:
+        raw = pack_bits(raw & np.uint8(2**bits - 1), bits)
+    value = ort.OrtValue.ortvalue_from_shape_and_type(array.shape, number)
+    ctypes.memmove(value.data_ptr(), raw.tobytes(), raw.nbytes)
+    return value
+
+
+def _from_value(value: Any) -> Any:
+    if value.data_type() != "tensor(bfloat16)":
+        return value.numpy()
+    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(raw, ml_dtypes.bfloat16).reshape(value.shape())

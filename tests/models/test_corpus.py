@@ -8,12 +8,12 @@ import onnx
 import pytest
 
 import fuser
-from fuser.run.engine import Engine, EngineError, Settings
+from fuser.run.engine import Engine, EngineError, SessionSettings
 from fuser.run.inputs.feeds import Feeder
-from fuser.run.inputs.sizes import Sizes
+from fuser.run.inputs.sizing import StepSizes
 from fuser.run.isolation import borrowed
 from fuser.run.limits import Limits
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 from fuser.targets.loading import SHIPPED
 from tests.fusion.checking import nodes
 from tests.models.exports import TARGETS
@@ -35,8 +35,8 @@ TOLERANCE = {"float32": 2e-4, "float16": 1e-2, "int8": 5e-2}
 def feeds_of(path):
     """Those beside the model, or else a prompt and a token."""
     if not (stored := path.with_suffix(".npz")).exists():
-        feeder = Feeder(Subject(path, "model", None))
-        return [feeder.feed(sizes).arrays for sizes in (Sizes(2, 9), Sizes(1, 1, 7))]
+        feeder = Feeder(MeasuredModel(path, "model", None))
+        return [feeder.feed(sizes).arrays for sizes in (StepSizes(2, 9), StepSizes(1, 1, 7))]
     feeds = defaultdict(dict)
     for key, array in np.load(stored).items():
         number, _, name = key.partition("/")
@@ -47,7 +47,7 @@ def feeds_of(path):
 def outputs(model, feeds, **settings):
     """In another process, so that a crash fails one test."""
     with borrowed(Limits.for_job(0)) as child:
-        child.hold(Engine, model, Settings(threads=1, **settings))
+        child.hold(Engine, model, SessionSettings(threads=1, **settings))
         return [child.call("run", feed) for feed in feeds]
 
 

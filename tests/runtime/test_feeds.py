@@ -4,18 +4,17 @@ from onnx import numpy_helper
 
 import fuser
 from fuser import FuserError
-from fuser.run.engine import Engine, Settings
-from fuser.run.inputs.feeds import Feeder
-from fuser.run.inputs.priming import primed
-from fuser.run.inputs.sizes import Sizes
-from fuser.run.subjects import Subject
+from fuser.run.engine import Engine, SessionSettings
+from fuser.run.inputs.feeds import Feeder, primed
+from fuser.run.inputs.sizing import StepSizes
+from fuser.run.measured import MeasuredModel
 from tests.runtime.builders import VOCABULARY, WIDTH, decoder, mlp, parsed
 
-STEP = Sizes(batch=2, sequence=9, past=5)
+STEP = StepSizes(batch=2, sequence=9, past=5)
 
 
 def feed(model, sizes=STEP, input_shapes=None, inputs=None):
-    return Feeder(Subject(model, "model", None), input_shapes, inputs).feed(sizes).arrays
+    return Feeder(MeasuredModel(model, "model", None), input_shapes, inputs).feed(sizes).arrays
 
 
 def with_inputs(declarations):
@@ -23,14 +22,14 @@ def with_inputs(declarations):
 
 
 def test_a_decoders_inputs_agree():
-    arrays = feed(decoder(), Sizes(batch=3, sequence=100, past=5))
+    arrays = feed(decoder(), StepSizes(batch=3, sequence=100, past=5))
     ids = arrays["input_ids"]
     assert ids.shape == (3, 100) and (ids.min(), ids.max()) == (0, VOCABULARY - 1)
     assert arrays["attention_mask"].shape == (3, 105) and arrays["attention_mask"].all()
     assert arrays["position_ids"].tolist() == [list(range(5, 105))] * 3
     assert arrays["past_key_values.0.key"].shape == (3, 1, 5, WIDTH)
     assert arrays["use_cache_branch"].tolist() == [True]
-    assert feed(decoder(), Sizes(1, 4))["use_cache_branch"].tolist() == [False]
+    assert feed(decoder(), StepSizes(1, 4))["use_cache_branch"].tolist() == [False]
 
 
 @pytest.mark.parametrize(
@@ -50,10 +49,10 @@ def test_the_other_inputs_follow_a_given_shape(given, batch, sequence, past):
 
 
 def test_a_primed_cache_is_the_models_own_unless_one_is_given(tmp_path):
-    subject = Subject(decoder(), "model", tmp_path / "model.onnx")
-    engine, name = Engine(subject.path, Settings()), "past_key_values.0.key"
+    subject = MeasuredModel(decoder(), "model", tmp_path / "model.onnx")
+    engine, name = Engine(subject.path, SessionSettings()), "past_key_values.0.key"
     feeder = Feeder(subject, {"input_ids": (2, 3)})
-    written = engine.run(feed(decoder(), Sizes(2, 5)))["present.0.key"]
+    written = engine.run(feed(decoder(), StepSizes(2, 5)))["present.0.key"]
     assert np.array_equal(primed(feeder.feed(STEP), engine.run, feeder).arrays[name], written)
 
     feeder = Feeder(subject, None, {name: np.zeros_like(written)})
@@ -62,7 +61,7 @@ def test_a_primed_cache_is_the_models_own_unless_one_is_given(tmp_path):
 
 def test_a_four_dimensional_mask_is_causal():
     model = with_inputs("float[b, 1, s, t] attention_mask, float16[2, b, 4, p, 8] past_0")
-    arrays = feed(model, Sizes(1, 2, 1))
+    arrays = feed(model, StepSizes(1, 2, 1))
     assert (arrays["attention_mask"][0, 0] == 0).tolist() == [[True, True, False], [True, True, True]]
     assert arrays["past_0"].shape == (2, 1, 4, 1, 8) and arrays["past_0"].dtype == np.float16
 

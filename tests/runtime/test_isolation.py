@@ -14,8 +14,8 @@ from fuser.cli import main
 from fuser.run import isolation
 from fuser.run.inputs.feeds import Feeder
 from fuser.run.limits import Limits
-from fuser.run.subjects import Subject
-from fuser.run.verify import ways
+from fuser.run.measured import MeasuredModel
+from fuser.run.verify import modes
 from tests.runtime.builders import decoder, mlp, parsed, saved
 from tests.runtime.crashing import AbortsWhenOptimizing, AbortsWhenRunning
 
@@ -35,7 +35,7 @@ def test_a_crash_is_an_error_and_the_old_output_stays(tmp_path, monkeypatch, cap
     source, output = saved(mlp(), tmp_path / "a.onnx"), tmp_path / "b.onnx"
     output.write_bytes(b"earlier")
     with monkeypatch.context() as patch:
-        patch.setattr(ways, "Engine", engine)
+        patch.setattr(modes, "Engine", engine)
         assert main(["fuse", str(source), str(output), "--check"]) == code
     message = capsys.readouterr().err
     assert culprit in message and "onnxruntime crashed" in message
@@ -84,7 +84,7 @@ def test_a_huge_declared_input_is_never_made(measure):
 def test_the_limits_grow_with_the_weights_and_with_what_is_asked_for():
     total, large = psutil.virtual_memory().total, Limits.for_job(4 * 10**9)  # 7B weights of 4 bits
     assert large.memory == pytest.approx(min(258e9, total)) and large.seconds > 3600
-    subject = Subject(decoder(), "model", None)
+    subject = MeasuredModel(decoder(), "model", None)
     least = Feeder(subject).limits
     for asked in ({"input_shapes": {"input_ids": (1, 2048)}}, {"depth": 2048}):
         assert Feeder(subject, **asked).limits.seconds > least.seconds + 500
@@ -145,13 +145,13 @@ def test_python_may_print_as_it_starts_and_have_a_path_object_to_search(tmp_path
 
 def test_the_limits_leave_room_for_an_input_of_a_fixed_size():
     model = parsed("(float[1, 3, 1080, 1920] x) => (float[1, 3, ?, ?] y) { y = Neg(x) }")
-    assert Feeder(Subject(model, "model", None)).limits == Limits.for_job(4 * 3 * 1080 * 1920)
+    assert Feeder(MeasuredModel(model, "model", None)).limits == Limits.for_job(4 * 3 * 1080 * 1920)
 
 
 def test_an_endless_model_ends_with_a_parent_that_is_killed(tmp_path):
     script = (
         "import sys, fuser.run.engine as engine, fuser.run.isolation as isolation, numpy\n"
-        "child = isolation.Child(); child.hold(engine.Engine, sys.argv[1], engine.Settings())\n"
+        "child = isolation.Child(); child.hold(engine.Engine, sys.argv[1], engine.SessionSettings())\n"
         "print(flush=True); child.call('run', {'x': numpy.ones(1, 'f')})"
     )
     command = [sys.executable, "-c", script, saved(parsed(ENDLESS), tmp_path / "a.onnx")]

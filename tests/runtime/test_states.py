@@ -6,9 +6,9 @@ from onnx import numpy_helper
 
 import fuser
 from fuser.run.inputs.feeds import Feeder
-from fuser.run.inputs.sizes import Sizes
+from fuser.run.inputs.sizing import StepSizes
 from fuser.run.inputs.specs import Role
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 from fuser.run.verify.cases import LONG
 from fuser.run.verify.verification import verify_among
 from tests.runtime.builders import parsed, saved
@@ -43,9 +43,9 @@ def hybrid(width=3, joined="past_conv, turned"):
 
 @pytest.mark.parametrize("width", [3, "w"])
 def test_a_state_has_no_axis_of_tokens(width):
-    feeder = Feeder(Subject(hybrid(width), "model", None))
+    feeder = Feeder(MeasuredModel(hybrid(width), "model", None))
     assert [spec.role for spec in feeder.specs[1:]] == [Role.STATE, Role.STATE, Role.CACHE]
-    assert [feeder.fit(Sizes(1, 2, past)).past for past in (0, 7)] == [0, 7]
+    assert [feeder.fit(StepSizes(1, 2, past)).past for past in (0, 7)] == [0, 7]
     found = fuser.verify(hybrid(width), hybrid(width))
     assert found.passed and not found.notes and longest(found) == LONG
     assert not fuser.verify(hybrid(width), hybrid(width, "turned, past_conv")).passed
@@ -57,7 +57,7 @@ def test_a_tail_that_no_convolution_reads_is_a_state_too(dims, axis):
         => (float[b, ?, ?] y, float[b, 1, ?, 8] present_key)
         {{ y = Concat<axis={axis}>(past_tail, past_tail)  key = Neg(x)
            present_key = Concat<axis=2>(past_key, key) }}""")
-    assert Feeder(Subject(model, "model", None)).fit(Sizes(1, 2, 7)).past == 7
+    assert Feeder(MeasuredModel(model, "model", None)).fit(StepSizes(1, 2, 7)).past == 7
 
 
 def static(capacity, place="Add(steps, count)"):
@@ -77,7 +77,7 @@ def static(capacity, place="Add(steps, count)"):
 
 @pytest.mark.parametrize("capacity", [4096, "c"])
 def test_a_static_cache_is_written_after_its_past_and_its_size_is_no_past(capacity):
-    arrays = Feeder(Subject(static(capacity), "model", None)).feed(Sizes(1, 2, 5)).arrays
+    arrays = Feeder(MeasuredModel(static(capacity), "model", None)).feed(StepSizes(1, 2, 5)).arrays
     assert arrays["count"] == 5 and arrays["shown"].sum(-1).ravel().tolist() == [6, 7]
     assert arrays["shown"].shape[-1] == arrays["u"].shape[2] > 7
     found = fuser.verify(static(capacity), static(capacity))

@@ -40,9 +40,9 @@ def describe(model: Path, home: Path, filename: str, notes: list[str]) -> Json:
 def _decoder(path: Path, config: Settings) -> tuple[Json, int]:
     from fuser.run.inputs.roles import describe_inputs  # it loads onnxruntime
     from fuser.run.inputs.specs import Role, is_decoder
-    from fuser.run.subjects import Subject
+    from fuser.run.measured import MeasuredModel
 
-    subject = Subject(path, "", path)
+    subject = MeasuredModel(path, "", path)
     keys = {Role.TOKENS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}
     specs, inputs, caches = describe_inputs(subject), {}, []
     if not is_decoder(specs):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fuser.formats import DOMAIN
 from fuser.layers.expanding import expand_layers
 from fuser.operators.operator import MICROSOFT
-from fuser.run.engine import Engine, Settings
+from fuser.run.engine import Engine, SessionSettings
 from matchers.layers.analysis import Analysis, operands
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
@@ -65,7 +65,7 @@ class Excerpt:
     def engine(self) -> Engine:
         """Our layer operators run in their standard form, so no native library is needed."""
         expand_layers(self._model, foreign=False)
-        return Engine(self.serialized(), Settings(optimize=False, threads=1))
+        return Engine(self.serialized(), SessionSettings(optimize=False, threads=1))
 
 
 def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:

@@ -19,7 +19,7 @@ from fuser.layers.expanding import expand_layers, rewrite
 from fuser.layers.layer import Layer, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
 from fuser.passes.layers.checking import agree
-from fuser.run.engine import Arrays, Engine, EngineError, Settings
+from fuser.run.engine import Arrays, Engine, EngineError, SessionSettings
 from matchers.lazy.expr import Array
 
 # The sizes of the axes that `LayerOperator.axes` names, and how large the values are.
@@ -126,7 +126,7 @@ def _alone(layer: Layer, inputs: _Inputs) -> ir.Model:
 
 
 def _engine(model: ir.Model) -> Engine:
-    return Engine(bytes(ir.to_proto(model).SerializeToString()), Settings(optimize=False, threads=1))
+    return Engine(bytes(ir.to_proto(model).SerializeToString()), SessionSettings(optimize=False, threads=1))
 
 
 def _feeds(operator: LayerOperator, inputs: _Inputs) -> Iterator[Arrays]:

@@ -11,10 +11,9 @@ import numpy as np
 from fuser.errors import FuserError
 from fuser.io import Loadable
 from fuser.results.bench import Bench, Measurement, Timing
-from fuser.run.bench.entrant import Entrant
-from fuser.run.bench.workloads import SEQUENCE, Workload, is_stepped
+from fuser.run.bench.timed import SEQUENCE, TimedModel, Workload, is_stepped
 from fuser.run.inputs.given import Inputs, InputShapes
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 
 
 def bench(
@@ -45,23 +44,24 @@ def bench(
 
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnx-fuser-")))
-        subjects = (
-            Subject(path, f"model {index}", folder / f"{index}.onnx") for index, path in enumerate(paths, 1)
+        loaded = (
+            MeasuredModel(path, f"model {index}", folder / f"{index}.onnx")
+            for index, path in enumerate(paths, 1)
         )
-        entrants = [Entrant(each, input_shapes, inputs, share_cache, int(depths.max())) for each in subjects]
-        workloads = [replace(x, prompt=prompt) for x in _workloads(entrants, np.unique(depths).tolist())]
-        loads = tuple(entrant.start(stack, threads) for entrant in entrants)
-        measurements = [_measure(entrants, workload, rounds, turn_seconds) for workload in workloads]
+        models = [TimedModel(each, input_shapes, inputs, share_cache, int(depths.max())) for each in loaded]
+        workloads = [replace(x, prompt=prompt) for x in _workloads(models, np.unique(depths).tolist())]
+        loads = tuple(model.start(stack, threads) for model in models)
+        measurements = [_measure(models, workload, rounds, turn_seconds) for workload in workloads]
         if profile:
             measurements = [
-                _profiled(each, workload, entrants, folder / "profile")
+                _profiled(each, workload, models, folder / "profile")
                 for each, workload in zip(measurements, workloads, strict=True)
             ]
     return Bench(threads, rounds, loads, tuple(measurements))
 
 
-def _workloads(entrants: list[Entrant], depths: list[int]) -> list[Workload]:
-    plain = next((each for each in entrants if not is_stepped(each.feeder, depths_given=depths != [0])), None)
+def _workloads(models: list[TimedModel], depths: list[int]) -> list[Workload]:
+    plain = next((each for each in models if not is_stepped(each.feeder, depths_given=depths != [0])), None)
     if plain is None:
         return [Workload(kind, depth) for depth in depths for kind in ("decode", "prefill")]
     if depths != [0]:
@@ -69,50 +69,48 @@ def _workloads(entrants: list[Entrant], depths: list[int]) -> list[Workload]:
     return [Workload("run", None)]
 
 
-def _measure(entrants: list[Entrant], workload: Workload, rounds: int, turn_seconds: float) -> Measurement:
+def _measure(models: list[TimedModel], workload: Workload, rounds: int, turn_seconds: float) -> Measurement:
     fed = []
-    for entrant in entrants:
-        feed = entrant.feed(workload)
-        with entrant.named(feed):
-            entrant.worker.prepare(entrant.arrays(feed), entrant.shared)
+    for model in models:
+        feed = model.feed(workload)
+        with model.named(feed):
+            model.worker.prepare(model.arrays(feed), model.shared)
         fed.append((feed.describe(), feed.sizes.batch * feed.sizes.sequence))
 
-    seconds = np.empty((len(entrants), rounds))
+    seconds = np.empty((len(models), rounds))
     for number in range(rounds):
-        for index in np.roll(np.arange(len(entrants)), -number):  # no model always goes first
-            with entrants[index].named():
-                seconds[index, number] = entrants[index].worker.time(turn_seconds)
+        for index in np.roll(np.arange(len(models)), -number):  # no model always goes first
+            with models[index].named():
+                seconds[index, number] = models[index].worker.time(turn_seconds)
 
     timings = []
-    for entrant, (shapes, tokens), own in zip(entrants, fed, seconds, strict=True):
+    for model, (shapes, tokens), own in zip(models, fed, seconds, strict=True):
         low, median, high = map(float, np.percentile(own, [25, 50, 75]))
         speedup = float(np.median(seconds[0] / own))
         rate = None if workload.depth is None else tokens / median
         timings.append(
             Timing(
-                entrant.label,
+                model.label,
                 shapes,
                 median,
                 (high - low) / median,
                 speedup,
                 rate,
-                entrant.worker.rss(),
-                shared_cache=bool(entrant.shared),
+                model.worker.rss(),
+                shared_cache=bool(model.shared),
             )
         )
     return Measurement(workload.kind, workload.depth, tuple(timings))
 
 
 def _profiled(
-    measurement: Measurement, workload: Workload, entrants: list[Entrant], prefix: Path
+    measurement: Measurement, workload: Workload, models: list[TimedModel], prefix: Path
 ) -> Measurement:
     timings = []
-    for entrant, timing in zip(entrants, measurement.timings, strict=True):
-        feed = entrant.feed(workload)
-        with entrant.named():
+    for model, timing in zip(models, measurement.timings, strict=True):
+        feed = model.feed(workload)
+        with model.named():
             timings.append(
-                replace(
-                    timing, operators=entrant.worker.profile(entrant.arrays(feed), entrant.shared, prefix)
-                )
+                replace(timing, operators=model.worker.profile(model.arrays(feed), model.shared, prefix))
             )
     return replace(measurement, timings=tuple(timings))

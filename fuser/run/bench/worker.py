@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fuser.results.bench import OperatorTime
-from fuser.run.engine import Arrays, Engine, EngineError, Settings, Shared
+from fuser.run.engine import Arrays, Engine, EngineError, SessionSettings, Shared
 from fuser.run.isolation import Child
 from fuser.run.limits import Limits
 
@@ -18,7 +18,7 @@ _CONTAINERS = frozenset({"If", "Loop", "Scan"})  # their time is that of the nod
 
 
 class Worker(Child):
-    def load(self, path: Path, settings: Settings, limits: Limits) -> float:
+    def load(self, path: Path, settings: SessionSettings, limits: Limits) -> float:
         """Seconds until the session was ready."""
         self.limits = limits
         self.hold(_Host)
@@ -38,7 +38,7 @@ class Worker(Child):
 
 
 class _Host:
-    def load(self, path: Path, settings: Settings) -> float:
+    def load(self, path: Path, settings: SessionSettings) -> float:
         self._path, self._settings = path, settings
         start = time.perf_counter()
         self._engine = Engine(path, settings)

@@ -99,7 +99,7 @@ def _is_computed(value: ir.Value | None, flow: Flow) -> bool:
 
 def _open_axis(value: ir.Value, concat: ir.Node, flow: Flow) -> int:
     """The axis of the input that the Concat lengthens, or -1 where that length is fixed."""
-    fact, axis = flow.subject.shapes.fact, concat.attributes.get_int("axis", 0)
+    fact, axis = flow.measured.shapes.fact, concat.attributes.get_int("axis", 0)
     own, dims = fact(value).dims or (), fact(concat.inputs[0]).dims
     if dims is None:
         dims = own

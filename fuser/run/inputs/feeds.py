@@ -1,22 +1,23 @@
 """Seeded values for a model's inputs that it can be expected to run on."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fuser.errors import FuserError
-from fuser.run.engine import Arrays
-from fuser.run.inputs.equations import Equations
+from fuser.run.engine import Arrays, EngineError
 from fuser.run.inputs.given import Given, Inputs, InputShapes, Shape, read_given
 from fuser.run.inputs.roles import describe_inputs
-from fuser.run.inputs.sizes import Sizes, resolve
+from fuser.run.inputs.sizing import StepSizes, resolve
+from fuser.run.inputs.solving import Equations
 from fuser.run.inputs.specs import PADDED_ROLES, InputSpec, Role
 from fuser.run.inputs.values import PADDINGS, Variation, make_values
 from fuser.run.limits import Limits
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 
 _PLAIN = Variation()
 _TEXT_ROLES = (Role.TOKENS, Role.EMBEDDED, Role.POSITIONS, Role.MASK)
@@ -27,7 +28,7 @@ _MOST_FIXED_BYTES = 32e6
 
 @dataclass(frozen=True)
 class Feed:
-    sizes: Sizes
+    sizes: StepSizes
     arrays: Arrays
     variation: Variation = _PLAIN
     remarks: tuple[str, ...] = ()  # what the shapes do not show
@@ -46,16 +47,16 @@ class Feeder:
 
     def __init__(
         self,
-        subject: Subject,
+        measured: MeasuredModel,
         input_shapes: InputShapes | None = None,
         inputs: Inputs | None = None,
         depth: int = 0,
     ) -> None:
-        self.specs = describe_inputs(subject)
+        self.specs = describe_inputs(measured)
         self.given = read_given(self.specs, input_shapes, inputs)
         self.samples: Arrays = {}
         """Real values of some inputs, which are cut or repeated to the shape that a feed needs."""
-        self._equations = Equations(subject)
+        self._equations = Equations(measured)
         for spec in self.specs:
             if spec.dtype is None and not spec.optional:
                 raise FuserError(f"input {spec.name!r} is not a tensor, so the model cannot be run here")
@@ -64,16 +65,16 @@ class Feeder:
         tokens = depth + max(map(math.prod, texts), default=0)
         fixed = sum(_bytes(x, _fixed_shape(x)) for x in self.specs if x.name not in self.given.shapes)
         fixed = fixed if fixed <= _MOST_FIXED_BYTES else 0
-        self.limits = Limits.for_job(subject.size + sum(asked.values()) + fixed + _TOKEN_BYTES * tokens)
+        self.limits = Limits.for_job(measured.size + sum(asked.values()) + fixed + _TOKEN_BYTES * tokens)
         made_up = [spec for spec in self.specs if not spec.optional and spec.name not in self.given.arrays]
         self.switches = [spec.name for spec in made_up if spec.role is Role.SWITCH]
         self.can_pad = any(spec.role in PADDED_ROLES or spec.pad is not None for spec in made_up)
 
-    def fit(self, wanted: Sizes, given: Given | None = None) -> Sizes:
+    def fit(self, wanted: StepSizes, given: Given | None = None) -> StepSizes:
         """The nearest sizes that the model and the given shapes allow."""
         return resolve(self.specs, self._equations, wanted, (given or self.given).shapes)[0]
 
-    def feed(self, wanted: Sizes, variation: Variation = _PLAIN, given: Given | None = None) -> Feed:
+    def feed(self, wanted: StepSizes, variation: Variation = _PLAIN, given: Given | None = None) -> Feed:
         """The given arrays, and made-up ones for the other inputs that have no default."""
         given = given or self.given
         sizes, shapes = resolve(self.specs, self._equations, wanted, given.shapes)
@@ -112,9 +113,35 @@ def _resized(sample: NDArray[Any], shape: Shape) -> NDArray[Any]:
     return sample[np.ix_(*(np.arange(size) % have for size, have in zip(shape, sample.shape, strict=True)))]
 
 
-def _remarks(sizes: Sizes, variation: Variation) -> tuple[str, ...]:
+def _remarks(sizes: StepSizes, variation: Variation) -> tuple[str, ...]:
     remarks = [f"{name} on" for name in sorted(variation.switched_on)]
     if variation.padding is not None:
         kinds = (PADDINGS * 2)[variation.padding :][: min(sizes.batch, len(PADDINGS))]
         remarks.insert(0, f"padding: {', '.join(kinds)}")
     return tuple(remarks)
+
+
+def primed(feed: Feed, run: Callable[[Arrays, list[str]], Arrays], feeder: Feeder) -> Feed:
+    """`feed`, with its made-up cache replaced by what the model returns for a prompt of that length.
+
+    A trained decoder is chaotic on a cache of noise: there, int8 rounding alone moved SmolLM2's logits by
+    their whole size. Noise serves for timing, and for models whose cache cannot be made this way.
+    """
+    made_up = feed.arrays.keys() - feeder.given.arrays
+    caches = {spec.name: spec.present for spec in feeder.specs if spec.present and spec.name in made_up}
+    if not caches or not feed.sizes.past:
+        return feed
+    sizes, lasting = replace(feed.sizes, sequence=feed.sizes.past, past=0), feeder.given.lasting(feeder.specs)
+    if feeder.fit(sizes, lasting) != sizes:
+        return feed  # it takes one token at a time, or a past of one length only
+    try:
+        prompt = feeder.feed(sizes, replace(feed.variation, to_come=feed.sizes.sequence), lasting)
+        outputs = run(prompt.arrays, sorted(set(caches.values())))
+    except EngineError:
+        return feed
+    arrays = dict(feed.arrays)
+    for name, present in caches.items():
+        noise, written = arrays[name], outputs[present]
+        if isinstance(written, np.ndarray) and written.shape == noise.shape:
+            arrays[name] = np.where(np.isfinite(written), written.astype(noise.dtype), noise)
+    return replace(feed, arrays=arrays)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 from matchers.graph.constants import stored_tensor
 from matchers.graph.scopes import all_nodes, bodies
 
@@ -21,17 +21,17 @@ Use = tuple[ir.Node, int]
 
 
 class Flow:
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
-        self._outputs = set(subject.model.graph.outputs)
+    def __init__(self, measured: MeasuredModel) -> None:
+        self.measured = measured
+        self._outputs = set(measured.model.graph.outputs)
         self._outer = {
             inner: outer
-            for node in all_nodes(subject.model)
+            for node in all_nodes(measured.model)
             if node.op_type == "If"
             for branch in bodies(node)
             for inner, outer in zip(branch.outputs, node.outputs, strict=False)
         }
-        fed = [value for value in subject.model.graph.inputs if not value.is_initializer()]
+        fed = [value for value in measured.model.graph.inputs if not value.is_initializer()]
         self.live = self.reach(fed)
         """The values that depend on the contents of an input, and not only on its shape."""
 
@@ -78,7 +78,7 @@ class Flow:
         return found
 
     def size(self, value: ir.Value | None, axis: int) -> int | None:
-        shape = self.subject.shapes.fact(value).dims or (value.shape if value else None)
+        shape = self.measured.shapes.fact(value).dims or (value.shape if value else None)
         if shape is None or not -len(shape) <= axis < len(shape):
             return None
         return size if isinstance(size := shape[axis], int) and size >= 0 else None

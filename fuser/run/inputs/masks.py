@@ -63,7 +63,7 @@ def find_masking(value: ir.Value, flow: Flow) -> Masking | None:
         current, pair, joined = pending.popleft()
         for node, slot in flow.uses(current):
             if slot in slots(node).masks or (node.op_type in _SOFTMAXES and joined):
-                dtype = flow.subject.shapes.fact(current).dtype
+                dtype = flow.measured.shapes.fact(current).dtype
                 if abs(pair[1] - pair[0]) >= _HIDING or (dtype and not dtype.is_floating_point()):
                     return _larger(pair, attends=True)
                 if is_float and pair == (0.0, 1.0):

@@ -11,15 +11,15 @@ from fuser.run.inputs.flow import CARRIERS, PICKERS, Flow, Use, scalar
 from fuser.run.inputs.masks import BIAS, Masking, find_masking
 from fuser.run.inputs.specs import PAST_ROLES, InputSpec, Role
 from fuser.run.inputs.tables import input_dims, table_rows, vocabulary
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 from matchers.graph.scopes import bodies
 
 _SCALE_SLOTS = frozenset({("DequantizeLinear", 1), ("MatMulNBits", 2), ("GatherBlockQuantized", 2)})
 _ORDERINGS = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 
 
-def describe_inputs(subject: Subject) -> list[InputSpec]:
-    flow, values = Flow(subject), subject.model.graph.inputs
+def describe_inputs(measured: MeasuredModel) -> list[InputSpec]:
+    flow, values = Flow(measured), measured.model.graph.inputs
     specs = [_describe(value, flow) for value in values]
     if any(spec.role is Role.MASK for spec in specs):
         specs = [replace(spec, pad=None) for spec in specs]
@@ -29,7 +29,7 @@ def describe_inputs(subject: Subject) -> list[InputSpec]:
     for index, (value, spec) in enumerate(zip(values, specs, strict=True)):
         role, present = _in_decoder(value, spec, caches, flow), spec.cache.present if spec.cache else None
         if role in (*PAST_ROLES, Role.ENCODER_CACHE):
-            present = present or present_by_name(spec.name, subject.model.graph)
+            present = present or present_by_name(spec.name, measured.model.graph)
         specs[index] = replace(spec, role=role, present=present)
     encoded = [spec for spec in specs if spec.role in (Role.ENCODED, Role.ENCODER_CACHE)]
     specs = [replace(spec, masks_encoder=_masks_one_of(spec, encoded)) for spec in specs]
@@ -101,7 +101,7 @@ def _integers(value: ir.Value, spec: InputSpec, flow: Flow) -> InputSpec:
     if "position" in name:
         return replace(spec, role=Role.POSITIONS)
     if spec.rows or name.endswith("input_ids"):
-        rows = spec.rows or vocabulary(flow.subject.model.graph)
+        rows = spec.rows or vocabulary(flow.measured.model.graph)
         return replace(spec, role=Role.TOKENS, rows=rows, pad=_pad_token(readers, rows or 0))
     if rank == 1 and any(node.op_type in _ORDERINGS for node, _ in readers):
         return replace(spec, role=Role.LENGTHS)

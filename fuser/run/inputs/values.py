@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.run.inputs.given import Shape
-from fuser.run.inputs.sizes import Sizes
+from fuser.run.inputs.sizing import StepSizes
 from fuser.run.inputs.specs import InputSpec, Role
 
 PADDINGS = ("left", "right", "holes")
@@ -27,7 +27,9 @@ class Variation:
     past_on_left: bool = False  # whatever padding a past has comes before its tokens
 
 
-def make_values(spec: InputSpec, dtype: ir.DataType, shape: Shape, sizes: Sizes, variation: Variation) -> Any:
+def make_values(
+    spec: InputSpec, dtype: ir.DataType, shape: Shape, sizes: StepSizes, variation: Variation
+) -> Any:
     """Something that broadcasts to `shape`."""
     # Seeded by name: an input has the same values in every model and whatever the others are.
     random = np.random.default_rng([zlib.crc32(spec.name.encode()), variation.seed])
@@ -74,7 +76,7 @@ def make_values(spec: InputSpec, dtype: ir.DataType, shape: Shape, sizes: Sizes,
     return 1  # a lone integer is a count or a length
 
 
-def real_tokens(rows: int, length: int, sizes: Sizes, variation: Variation) -> NDArray[np.bool_]:
+def real_tokens(rows: int, length: int, sizes: StepSizes, variation: Variation) -> NDArray[np.bool_]:
     """False where a token is padding. Every row keeps at least one token."""
     if variation.padding is None:
         return np.ones((rows, length), bool)
@@ -96,7 +98,7 @@ def real_tokens(rows: int, length: int, sizes: Sizes, variation: Variation) -> N
     return real[:, :length]
 
 
-def _positions(shape: Shape, sizes: Sizes, variation: Variation) -> NDArray[Any]:
+def _positions(shape: Shape, sizes: StepSizes, variation: Variation) -> NDArray[Any]:
     """As in generation, padding takes up no position."""
     rows = shape[-2] if len(shape) > 1 else 1
     real = real_tokens(rows, sizes.past + shape[-1], sizes, variation if len(shape) > 1 else Variation())
@@ -108,7 +110,7 @@ def _mask(
     spec: InputSpec,
     dtype: ir.DataType,
     shape: Shape,
-    sizes: Sizes,
+    sizes: StepSizes,
     variation: Variation,
     random: np.random.Generator,
 ) -> NDArray[Any]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fuser.run.inputs.feeds import Feed, Feeder
-from fuser.run.inputs.sizes import Sizes
+from fuser.run.inputs.sizing import StepSizes
 from fuser.run.inputs.specs import Role, is_decoder
 from fuser.run.inputs.values import PADDINGS, Variation
 
@@ -15,19 +15,19 @@ LONG = 70  # past the first tile of a kernel, and past a short window
 _FEWEST_TOKENS = 4
 _MOST_SWITCHES_COMBINED = 4
 # For a model that merges patches, or cuts its input into equal parts, and so runs none of the cases.
-_ROUND_SIZES = (Sizes(1, 64), Sizes(16, 2), Sizes(36, 3))
+_ROUND_SIZES = (StepSizes(1, 64), StepSizes(16, 2), StepSizes(36, 3))
 
 
 def make_cases(feeder: Feeder, *, past_on_left: bool) -> list[Feed]:
     decoder = is_decoder(feeder.specs)
     # Kernels differ by the number of rows, and a merged decoder by whether it has a past.
-    plain = [Sizes(2, 9), Sizes(1, 1, 7) if decoder else Sizes(1, 16)]
-    padded = [Sizes(3, 11)] if feeder.can_pad else []
+    plain = [StepSizes(2, 9), StepSizes(1, 1, 7) if decoder else StepSizes(1, 16)]
+    padded = [StepSizes(3, 11)] if feeder.can_pad else []
     if decoder:
-        plain.append(Sizes(1, 5, 9))  # the second chunk of a prompt
-        (padded if feeder.can_pad else plain).extend([Sizes(3, 1, 10), Sizes(3, 5, 8)])
+        plain.append(StepSizes(1, 5, 9))  # the second chunk of a prompt
+        (padded if feeder.can_pad else plain).extend([StepSizes(3, 1, 10), StepSizes(3, 5, 8)])
     if decoder or feeder.can_pad or any(spec.role is Role.TOKENS for spec in feeder.specs):
-        plain += [Sizes(1, LONG), *[Sizes(1, 1, LONG)] * decoder]
+        plain += [StepSizes(1, LONG), *[StepSizes(1, 1, LONG)] * decoder]
 
     seeds = itertools.count()
     feeds = [feeder.feed(sizes, Variation(next(seeds))) for sizes in plain]
@@ -68,7 +68,7 @@ def one_row_at_a_time(feed: Feed, feeder: Feeder) -> list[Feed]:
     return [replace(row, capacity=feed.capacity) for row in rows]
 
 
-def _with_each_padding(feeder: Feeder, sizes: Sizes, variation: Variation) -> list[Feed]:
+def _with_each_padding(feeder: Feeder, sizes: StepSizes, variation: Variation) -> list[Feed]:
     """The rows of a batch take turns, so a smaller batch needs more runs."""
     firsts = range(0, len(PADDINGS), max(feeder.fit(sizes).batch, 1))
     return [feeder.feed(sizes, replace(variation, padding=first)) for first in firsts]

@@ -8,13 +8,13 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE, UNPADDED_DISTANCES
+from fuser.run.buffers import buffers_of, in_buffers, is_marked, pairs
 from fuser.run.engine import Arrays
 from fuser.run.inputs.feeds import Feed
 from fuser.run.inputs.flow import CARRIERS, Flow
 from fuser.run.inputs.specs import InputSpec, Role
-from fuser.run.sharing import buffers_of, in_buffers, is_marked, pairs
-from fuser.run.subjects import Subject
-from fuser.run.verify.ways import Run
+from fuser.run.measured import MeasuredModel
+from fuser.run.verify.modes import Run
 
 _SPARE_PLACES = 5
 _JUNK = 77.0  # fills a buffer beyond the past, so that reading there shows
@@ -23,7 +23,7 @@ _JUNK = 77.0  # fills a buffer beyond the past, so that reading there shows
 class Contract:
     """For a result without a mark, this changes nothing."""
 
-    def __init__(self, original: Subject, result: Subject, specs: list[InputSpec]) -> None:
+    def __init__(self, original: MeasuredModel, result: MeasuredModel, specs: list[InputSpec]) -> None:
         self._buffers = buffers_of(specs) if is_marked(result, SHARED_CACHE) else []
         pasts = {buffer.past for buffer in self._buffers}
         widened = {x.name for x in specs if x.role in (Role.MASK, Role.POSITIONS) and self._buffers}
@@ -120,7 +120,7 @@ def _only(output: Any, real: NDArray[np.bool_], axis: int) -> Any:
     return np.where(real.reshape(shape) | ~np.isfinite(output), output, np.zeros((), output.dtype))
 
 
-def _cut_outputs(result: Subject, specs: list[InputSpec]) -> set[str]:
+def _cut_outputs(result: MeasuredModel, specs: list[InputSpec]) -> set[str]:
     presents = {spec.present for spec in specs}
     return {
         value.name
@@ -132,7 +132,7 @@ def _cut_outputs(result: Subject, specs: list[InputSpec]) -> set[str]:
     }
 
 
-def _counts_the_mask(original: Subject, mask: InputSpec | None) -> bool:
+def _counts_the_mask(original: MeasuredModel, mask: InputSpec | None) -> bool:
     """Such a GroupQueryAttention keeps only as many keys in a row as that row's mask has ones."""
     value = next((each for each in original.model.graph.inputs if mask and each.name == mask.name), None)
     readers = Flow(original).readers(value, CARRIERS | {"ReduceSum", "Sub", "Add"}) if value else []

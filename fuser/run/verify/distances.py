@@ -3,9 +3,9 @@
 import numpy as np
 
 from fuser.results.verification import Distance
-from fuser.run.subjects import Subject
-from fuser.run.verify.trial import Trial
-from fuser.run.verify.ways import DEPLOYED
+from fuser.run.measured import MeasuredModel
+from fuser.run.verify.modes import DEPLOYED
+from fuser.run.verify.pair import ModelPair
 from matchers.graph.constants import stored_tensor
 from matchers.graph.scopes import all_nodes
 from matchers.lazy.elementwise import FLOAT_TYPES
@@ -17,25 +17,25 @@ FEWER_FLOATS = (
 )
 
 
-def float_elements(subject: Subject) -> int:
+def float_elements(measured: MeasuredModel) -> int:
     """Of the stored float matrices."""
-    read = {value for node in all_nodes(subject.model) for value in node.inputs[:2] if value is not None}
+    read = {value for node in all_nodes(measured.model) for value in node.inputs[:2] if value is not None}
     tensors = filter(None, map(stored_tensor, read))
     return sum(each.size for each in tensors if each.dtype in FLOAT_TYPES and len(each.shape) > 1)
 
 
-def distances(trial: Trial) -> tuple[Distance, ...]:
+def distances(pair: ModelPair) -> tuple[Distance, ...]:
     """Over the runs without padding, for each float output that is not a cache."""
-    expected = trial.outputs(trial.original, trial.reference(exact=False))
-    actual = trial.outputs(trial.result, DEPLOYED)
-    runs = zip(trial.feeds, expected, actual, strict=True)
+    expected = pair.outputs(pair.original, pair.reference(exact=False))
+    actual = pair.outputs(pair.result, DEPLOYED)
+    runs = zip(pair.feeds, expected, actual, strict=True)
     plain = [(want, got) for feed, want, got in runs if feed.variation.padding is None]
     found = []
     for name in expected[0]:
         pairs = [(want[name], got[name]) for want, got in plain if _are_rows(want[name], got.get(name))]
         if pairs and (pairs[0][0].ndim < 4 or len(expected[0]) == 1):
             measure = _of_logits if "logits" in name else _of_embeddings
-            figures = np.concatenate([measure(*_rows(*pair)) for pair in pairs], axis=1)
+            figures = np.concatenate([measure(*_rows(*both)) for both in pairs], axis=1)
             if figures.size and measure is _of_logits:
                 found.append(Distance(name, float(figures[0].mean()), float(figures[1].mean())))
             elif figures.size:

@@ -13,14 +13,14 @@ import numpy as np
 from fuser.errors import FuserError
 from fuser.run.engine import Arrays
 from fuser.run.inputs.feeds import Feeder
-from fuser.run.inputs.sizes import Sizes
+from fuser.run.inputs.sizing import StepSizes
 from fuser.run.inputs.specs import InputSpec, Role
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 from fuser.run.verify.cases import LONG
-from fuser.run.verify.ways import Way, load
+from fuser.run.verify.modes import RunMode, load
 
 _STATES = re.compile(r"(encoder.*|last_)hidden_states?")
-_SAMPLE = Sizes(3, LONG, encoded=LONG)  # no case is larger
+_SAMPLE = StepSizes(3, LONG, encoded=LONG)  # no case is larger
 
 
 def take_samples(feeder: Feeder, others: Sequence[Path]) -> list[str]:
@@ -56,15 +56,15 @@ def _runs(paths: Sequence[Path], encoded: object) -> Iterator[tuple[str, Arrays]
     # A rounded variant has a longer name than the model that it was made from.
     for path in sorted(paths, key=lambda path: len(path.name)):
         try:
-            subject = Subject(path, "", path)
-            names = [value.name or "" for value in subject.model.graph.inputs]
-            gives_states = any(_STATES.fullmatch(value.name or "") for value in subject.model.graph.outputs)
+            measured = MeasuredModel(path, "", path)
+            names = [value.name or "" for value in measured.model.graph.inputs]
+            gives_states = any(_STATES.fullmatch(value.name or "") for value in measured.model.graph.outputs)
             states = list(filter(_STATES.fullmatch, names))
             if not (gives_states and not states if encoded is None else states):
                 continue
-            feeder = Feeder(subject)
+            feeder = Feeder(measured)
             feeder.samples |= _fitting(feeder.specs, dict.fromkeys(states, encoded))
-            with load(subject, Way(), feeder.limits) as run:
+            with load(measured, RunMode(), feeder.limits) as run:
                 outputs = run(feeder.feed(_SAMPLE).arrays)
         except FuserError:
             continue  # its own check says why

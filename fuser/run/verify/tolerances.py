@@ -8,7 +8,7 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.results.verification import Tolerance
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 
 # Each is a share of an output's size. docs/measuring.md has the errors of real models.
 _BY_MODE = {"exact": 0.0, "int16": 1e-2, "int8": 0.5}  # from the finest to the coarsest
@@ -35,11 +35,11 @@ def check_limits(rtol: float | None, atol: float | None) -> None:
             raise FuserError(f"{name} must be a finite number, zero or more, not {limit}")
 
 
-def coarsest_type(subject: Subject, others: Iterable[ir.DataType | None] = ()) -> ir.DataType:
+def coarsest_type(measured: MeasuredModel, others: Iterable[ir.DataType | None] = ()) -> ir.DataType:
     """The narrowest float that the model multiplies in or returns, or that is among `others`."""
-    graph = subject.model.graph
+    graph = measured.model.graph
     products = [node.outputs[0] for node in graph.all_nodes() if is_product(node.op_type)]
-    used = {subject.shapes.fact(value).dtype or value.dtype for value in (*graph.outputs, *products)}
+    used = {measured.shapes.fact(value).dtype or value.dtype for value in (*graph.outputs, *products)}
     used.update(others)
     return max(
         (dtype for dtype in _BY_TYPE if dtype in used), key=_BY_TYPE.__getitem__, default=ir.DataType.FLOAT

@@ -18,9 +18,9 @@ from fuser.results.verification import Divergence, Tolerance
 from fuser.run.engine import Arrays
 from fuser.run.limits import LimitError
 from fuser.run.verify.comparing import all_pass, compare
-from fuser.run.verify.probes import BRANCHES, Place, Probes, Scope, replacement
-from fuser.run.verify.trial import Trial
-from fuser.run.verify.ways import Way, load
+from fuser.run.verify.modes import RunMode, load
+from fuser.run.verify.pair import ModelPair
+from fuser.run.verify.variants import BRANCHES, Place, Scope, Taps, replacement
 
 Runs = list[tuple[Arrays, Arrays]]  # what the original and the result returned for each feed
 
@@ -38,25 +38,25 @@ class _Watch:
     after: Place
 
 
-def trace(trial: Trial, tolerance: Tolerance, *, exact: bool) -> Trace:
+def trace(pair: ModelPair, tolerance: Tolerance, *, exact: bool) -> Trace:
     shared = {
-        (scope, value.name): trial.original.shapes.fact(value).dtype or value.dtype
-        for scope, node in _walk(trial.original.model.graph)
+        (scope, value.name): pair.original.shapes.fact(value).dtype or value.dtype
+        for scope, node in _walk(pair.original.model.graph)
         for value in node.outputs
         if value.name
     }
-    known, cached = set(shared), trial.contract.presents  # a cache may have another type in the result
-    nodes = ((scope, node) for scope, node in _walk(trial.result.model.graph) if _is_fused(node))
+    known, cached = set(shared), pair.contract.presents  # a cache may have another type in the result
+    nodes = ((scope, node) for scope, node in _walk(pair.result.model.graph) if _is_fused(node))
     watches = [watch for scope, node in nodes for watch in _watches(node, scope, known)]
     places = (place for watch in watches for place in (watch.before, watch.after) if place)
     names = {place: f"fuser.trace.{index}" for index, place in enumerate(dict.fromkeys(places))}
     dtypes = {names[watch.after]: shared[watch.after] for watch in watches if watch.after[1] not in cached}
     floats = {name: int(dtype) for name, dtype in dtypes.items() if dtype and dtype.is_floating_point()}
     try:
-        runs = _run_both(trial, Probes({name: place for place, name in names.items()}, floats), exact=exact)
+        runs = _run_both(pair, Taps({name: place for place, name in names.items()}, floats), exact=exact)
     except FuserError as error:
         if isinstance(error, LimitError):
-            trial.note(f"the models cannot be compared node by node: {error}")
+            pair.note(f"the models cannot be compared node by node: {error}")
         return Trace()
 
     for watch in watches:
@@ -67,30 +67,30 @@ def trace(trial: Trial, tolerance: Tolerance, *, exact: bool) -> Trace:
                 upstream = bool(before and not compare("", want[before], got[before], tolerance).passed)
                 node = watch.node
                 return Trace(False, Divergence(node.name or after.name, node.op_type, after, upstream))
-    outputs = [value.name or "" for value in trial.original.model.graph.outputs]
+    outputs = [value.name or "" for value in pair.original.model.graph.outputs]
     ends = (compare(name, want[name], got.get(name), tolerance) for want, got in runs for name in outputs)
     return Trace(bool(runs) and all_pass(ends))
 
 
-def _run_both(trial: Trial, probes: Probes, *, exact: bool) -> Runs:
+def _run_both(pair: ModelPair, taps: Taps, *, exact: bool) -> Runs:
     """Without optimization, so that the nodes which both models have give the same bits in both."""
-    contract = trial.contract
-    feeds = [replace(feed, capacity=None) for feed in trial.feeds if contract.compares_everything(feed)]
-    limits, watching = trial.feeder.limits, replace(probes, replaced={})
-    with load(trial.original, trial.reference(exact=exact), limits, watching) as run:
+    contract = pair.contract
+    feeds = [replace(feed, capacity=None) for feed in pair.feeds if contract.compares_everything(feed)]
+    limits, watching = pair.feeder.limits, replace(taps, replaced={})
+    with load(pair.original, pair.reference(exact=exact), limits, watching) as run:
         expected = [run(feed.arrays) for feed in feeds]
     if contract.last_only:  # the result's last few nodes see only the last position
-        with load(trial.result, Way(exact=exact), limits, watching) as run:
+        with load(pair.result, RunMode(exact=exact), limits, watching) as run:
             for feed, want in zip(feeds, expected, strict=True):
                 got = contract.run_result(run, feed)
-                want |= {name: want[name][:, -1:] for name in probes.places if _is_cut(want[name], got[name])}
-    unspecified, runs = trial.unspecified(feeds, watching), []
-    with load(trial.result, Way(exact=exact), limits, probes) as run:
+                want |= {name: want[name][:, -1:] for name in taps.places if _is_cut(want[name], got[name])}
+    unspecified, runs = pair.unspecified(feeds, watching), []
+    with load(pair.result, RunMode(exact=exact), limits, taps) as run:
         for feed, own, free in zip(feeds, expected, unspecified, strict=True):
-            given = {replacement(name): own[name] for name in probes.replaced}
+            given = {replacement(name): own[name] for name in taps.replaced}
             got = contract.run_result(run, replace(feed, arrays=feed.arrays | given))
             want, got = (contract.comparable(outputs, feed, cut=True) for outputs in (own, got))
-            runs.append((want, trial.excused(want, got, free)))
+            runs.append((want, pair.excused(want, got, free)))
     return runs
 
 

@@ -10,11 +10,11 @@ from typing import Any
 from fuser.results.verification import Distance, Verification
 from fuser.run.inputs.feeds import Feeder
 from fuser.run.inputs.given import Inputs, InputShapes
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 from fuser.run.verify.distances import FEWER_FLOATS, distances, float_elements
 from fuser.run.verify.encoders import take_samples
+from fuser.run.verify.pair import ModelPair
 from fuser.run.verify.tolerances import check_limits, choose_tolerance, coarsest_accuracy, coarsest_type
-from fuser.run.verify.trial import Trial
 from fuser.run.verify.verdicts import judge
 
 
@@ -47,37 +47,37 @@ def verify_among(
 ) -> Verification:
     """`others` are the models beside `a` in its folder, which may compute some of its inputs."""
     check_limits(rtol, atol)
-    with _trial(others, a, b, input_shapes, inputs) as trial:
-        original, result = trial.original, trial.result
-        dtype = coarsest_type(original, trial.contract.cache_types)
+    with _pair(others, a, b, input_shapes, inputs) as pair:
+        original, result = pair.original, pair.result
+        dtype = coarsest_type(original, pair.contract.cache_types)
         accuracy = coarsest_accuracy(original.model, result.model)
         at_exact = None if accuracy == "exact" else choose_tolerance(dtype, "exact", rtol, atol)
-        tolerance, runs = choose_tolerance(dtype, accuracy, rtol, atol), (f.describe() for f in trial.feeds)
+        tolerance, runs = choose_tolerance(dtype, accuracy, rtol, atol), (f.describe() for f in pair.feeds)
         found = Verification(False, "", (), tolerance, tuple(runs), tolerance_at_exact=at_exact)
-        found = judge(trial, found, limits_given=rtol is not None or atol is not None)
+        found = judge(pair, found, limits_given=rtol is not None or atol is not None)
         if found.outputs and not found.passed and float_elements(result) < float_elements(original):
-            trial.note(FEWER_FLOATS)
-            found = replace(found, distances=distances(trial))
-        return replace(found, notes=tuple(trial.notes))
+            pair.note(FEWER_FLOATS)
+            found = replace(found, distances=distances(pair))
+        return replace(found, notes=tuple(pair.notes))
 
 
 def measure(
     others: Sequence[Path], a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None
 ) -> tuple[Distance, ...]:
     """How far `b` is from the float model `a`, with no verdict."""
-    with _trial(others, a, b, input_shapes, inputs) as trial:
-        return distances(trial)
+    with _pair(others, a, b, input_shapes, inputs) as pair:
+        return distances(pair)
 
 
 @contextmanager
-def _trial(
+def _pair(
     others: Sequence[Path], a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None
-) -> Iterator[Trial]:
+) -> Iterator[ModelPair]:
     with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
-        original = Subject(a, "the original", Path(folder, "a.onnx"))
-        result = Subject(b, "the result", Path(folder, "b.onnx"))
+        original = MeasuredModel(a, "the original", Path(folder, "a.onnx"))
+        result = MeasuredModel(b, "the result", Path(folder, "b.onnx"))
         feeder = Feeder(original, input_shapes, inputs)
         notes = take_samples(feeder, others)
-        trial = Trial(original, result, feeder)
-        trial.notes[:0] = notes
-        yield trial
+        pair = ModelPair(original, result, feeder)
+        pair.notes[:0] = notes
+        yield pair

@@ -10,7 +10,7 @@ import sympy
 from numpy.typing import NDArray
 
 from fuser.registry import ordinary_shapes
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 from matchers.shapes.equations import Equation
 from matchers.shapes.sizes import Broadcast, Least, NotBelowZero, Quotient, product, symbols_of
 
@@ -31,16 +31,16 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
 
 
 class Equations:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, measured: MeasuredModel) -> None:
         self._symbols = {
             (value.name or "", index): size
-            for value in subject.model.graph.inputs
-            for index, size in enumerate(subject.shapes.fact(value).dims or ())
+            for value in measured.model.graph.inputs
+            for index, size in enumerate(measured.shapes.fact(value).dims or ())
             if isinstance(size, sympy.Symbol)
         }
         axes = {symbol: axis for axis, symbol in self._symbols.items()}
         self._about: dict[Axis, list[tuple[Equation, set[Axis]]]] = defaultdict(list)
-        for equation in _equations(subject):
+        for equation in _equations(measured):
             symbols = symbols_of(equation.left) | symbols_of(equation.right)
             if symbols <= axes.keys():  # the others hold a size that only a run can tell
                 involved = {axes[symbol] for symbol in symbols}
@@ -80,17 +80,17 @@ class Equations:
         return _best(np.sum(broken, axis=0)) if broken else wish
 
 
-def _equations(subject: Subject) -> list[Equation]:
+def _equations(measured: MeasuredModel) -> list[Equation]:
     """With those of ordinary use, in which more sizes are known, and that a Reshape keeps every entry."""
-    ordinary = ordinary_shapes(subject.model)
-    reshapes = (node for node in subject.model.graph if node.op_type == "Reshape")
+    ordinary = ordinary_shapes(measured.model)
+    reshapes = (node for node in measured.model.graph if node.op_type == "Reshape")
     shapes = dict.fromkeys(
         (ordinary.fact(x.inputs[0]).dims, ordinary.fact(x.outputs[0]).dims) for x in reshapes
     )
     sides = ((Counter(before), Counter(after)) for before, after in shapes if before and after)
     counts = ((product((a - b).elements()), product((b - a).elements())) for a, b in sides)
     kept = (Equation(a, b, False) for a, b in counts if a is not None and b is not None and a != b)
-    return list(dict.fromkeys([*subject.shapes.equations, *ordinary.equations, *kept]))
+    return list(dict.fromkeys([*measured.shapes.equations, *ordinary.equations, *kept]))
 
 
 def _best(votes: NDArray[Any]) -> int:

@@ -1,4 +1,4 @@
-"""Two models, the inputs that the original can run, and what each gives for them in each way."""
+"""Two models, the inputs that the original can run, and what each gives for them in each mode."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,46 +8,45 @@ from functools import cached_property
 from fuser.errors import FuserError
 from fuser.results.verification import Comparison, Tolerance, worst
 from fuser.run.engine import Arrays, EngineError
-from fuser.run.inputs.feeds import Feed, Feeder
+from fuser.run.inputs.feeds import Feed, Feeder, primed
 from fuser.run.inputs.given import ADVICE
-from fuser.run.inputs.priming import primed
 from fuser.run.isolation import Crash
 from fuser.run.limits import LimitError
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 from fuser.run.verify.cases import make_cases, one_row_at_a_time, round_cases, smaller
 from fuser.run.verify.comparing import all_pass, compare
 from fuser.run.verify.contract import Contract
-from fuser.run.verify.probes import Probes
+from fuser.run.verify.modes import Run, RunMode, load, references
 from fuser.run.verify.tolerances import coarsest_accuracy
 from fuser.run.verify.unspecified import FILLERS, changed, excused, loose_nodes
-from fuser.run.verify.ways import Run, Way, load, references
+from fuser.run.verify.variants import Taps
 
 
-class Trial:
+class ModelPair:
     """Each session ends before the next begins, so only one model is in memory at a time."""
 
-    def __init__(self, original: Subject, result: Subject, feeder: Feeder) -> None:
+    def __init__(self, original: MeasuredModel, result: MeasuredModel, feeder: Feeder) -> None:
         self.original, self.result, self.feeder = original, result, feeder
         self.feeds: list[Feed] = []
         self.notes: list[str] = []
-        self._outputs: dict[tuple[Subject, Way], list[Arrays]] = {}
+        self._outputs: dict[tuple[MeasuredModel, RunMode], list[Arrays]] = {}
         self.contract = Contract(original, result, feeder.specs)
         self._reference = self._find_reference(self._cases())
 
-    def reference(self, *, exact: bool) -> Way:
+    def reference(self, *, exact: bool) -> RunMode:
         return replace(self._reference, exact=True) if exact else self._reference
 
-    def outputs(self, subject: Subject, way: Way) -> list[Arrays]:
-        if not way.optimize and coarsest_accuracy(subject.model) == "exact":
-            way = replace(way, exact=self._reference.exact)  # it would be the same run
-        if (subject, way) not in self._outputs:
+    def outputs(self, measured: MeasuredModel, mode: RunMode) -> list[Arrays]:
+        if not mode.optimize and coarsest_accuracy(measured.model) == "exact":
+            mode = replace(mode, exact=self._reference.exact)  # it would be the same run
+        if (measured, mode) not in self._outputs:
             try:
-                with load(subject, way, self.feeder.limits) as run:
-                    self._outputs[subject, way] = [self._run(subject, run, feed) for feed in self.feeds]
+                with load(measured, mode, self.feeder.limits) as run:
+                    self._outputs[measured, mode] = [self._run(measured, run, feed) for feed in self.feeds]
             except LimitError as error:
-                label = "the result" if subject is self.result else "the original"
+                label = "the result" if measured is self.result else "the original"
                 raise LimitError(f"{label} cannot be checked: {error}") from error
-        return self._outputs[subject, way]
+        return self._outputs[measured, mode]
 
     def compare(
         self, expected: list[Arrays], actual: list[Arrays], limit: Tolerance
@@ -60,13 +59,13 @@ class Trial:
         places = zip(runs, self._unspecified, strict=True)
         return _worst_runs([(feed, a, self.excused(a, b, free)) for (feed, a, b), free in places], limit)
 
-    def unspecified(self, feeds: Sequence[Feed], probes: Probes | None = None) -> list[Arrays]:
+    def unspecified(self, feeds: Sequence[Feed], taps: Taps | None = None) -> list[Arrays]:
         """For each feed, the places in the original's outputs that may hold anything."""
         runs: list[list[Arrays]] = []
         try:
             for filler in FILLERS if loose_nodes(self.original.model) else ():
-                way = replace(self._reference, filler=filler)
-                with load(self.original, way, self.feeder.limits, probes) as run:
+                mode = replace(self._reference, filler=filler)
+                with load(self.original, mode, self.feeder.limits, taps) as run:
                     runs.append([self._run(self.original, run, feed) for feed in feeds])
         except (EngineError, Crash):
             runs = []
@@ -92,31 +91,31 @@ class Trial:
             cases += rows or [feed]
         return self.contract.with_buffers(cases)
 
-    def _run(self, subject: Subject, run: Run, feed: Feed) -> Arrays:
-        is_result = subject is self.result
+    def _run(self, measured: MeasuredModel, run: Run, feed: Feed) -> Arrays:
+        is_result = measured is self.result
         try:
             outputs = self.contract.run_result(run, feed) if is_result else run(feed.arrays)
         except (EngineError, Crash) as error:
             raise type(error)(f"on the inputs {feed.describe()}, {error}") from error
         return self.contract.comparable(outputs, feed, cut=not is_result)
 
-    def _find_reference(self, cases: list[Feed]) -> Way:
+    def _find_reference(self, cases: list[Feed]) -> RunMode:
         refusals: list[FuserError] = []
         loaded = False
-        for way, note in references(self.original):
-            if way.form == "unfused" and loaded:
+        for mode, note in references(self.original):
+            if mode.form == "unfused" and loaded:
                 break  # the inputs are at fault, and other operators would only be more lenient with them
             try:
-                with load(self.original, way, self.feeder.limits) as run:
+                with load(self.original, mode, self.feeder.limits) as run:
                     loaded = True
-                    self._outputs[self.original, way] = self._run_what_runs(run, cases)
+                    self._outputs[self.original, mode] = self._run_what_runs(run, cases)
             except (Crash, LimitError) as error:
                 raise FuserError(f"{self.original.label} cannot serve as the reference: {error}") from error
             except FuserError as error:
                 refusals.append(error)
                 continue
             self.notes[:0] = [note] if note else []
-            return way
+            return mode
         first = next((error for error in refusals if ADVICE in str(error)), refusals[0])
         cause = first if loaded else refusals[0]
         raise FuserError(f"{self.original.label} cannot serve as the reference: {cause}") from cause

@@ -19,7 +19,7 @@ from matchers.graph.scopes import all_nodes
 from matchers.shapes.inference import Shapes
 
 
-class Subject:
+class MeasuredModel:
     """`scratch` is a path where a copy may be written; `label` names a model that is not a file."""
 
     def __init__(self, model_or_path: Any, label: str, scratch: Path) -> None:
@@ -65,7 +65,7 @@ class Subject:
         read = {value for node in all_nodes(self.model) for value in node.inputs if value is not None}
         return sum(tensor.nbytes for tensor in map(stored_tensor, read) if tensor is not None)
 
-    def is_same_as(self, other: "Subject") -> bool:
+    def is_same_as(self, other: "MeasuredModel") -> bool:
         """Whether the two are equal byte for byte."""
         ours, theirs = ([each.path, *sorted(each._source.data_files)] for each in (self, other))
         return len(ours) == len(theirs) and all(

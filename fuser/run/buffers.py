@@ -8,7 +8,7 @@ from fuser.formats import LAST_SHOWN, SHARED_CACHE
 from fuser.run.engine import Arrays, Shared
 from fuser.run.inputs.feeds import Feed
 from fuser.run.inputs.specs import InputSpec, Role
-from fuser.run.subjects import Subject
+from fuser.run.measured import MeasuredModel
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Buffer:
     grows: bool = True  # if not, the past is a buffer already
 
 
-def is_marked(subject: Subject, key: str) -> bool:
-    return subject.model.metadata_props.get(key) in ("1", LAST_SHOWN)
+def is_marked(measured: MeasuredModel, key: str) -> bool:
+    return measured.model.metadata_props.get(key) in ("1", LAST_SHOWN)
 
 
 def buffers_of(specs: list[InputSpec]) -> list[Buffer]:
@@ -33,11 +33,11 @@ def buffers_of(specs: list[InputSpec]) -> list[Buffer]:
     ]
 
 
-def can_share(subject: Subject, specs: list[InputSpec]) -> bool:
+def can_share(measured: MeasuredModel, specs: list[InputSpec]) -> bool:
     """It is marked so, or only GroupQueryAttention touches its cache, and so no length comes from there."""
-    if is_marked(subject, SHARED_CACHE):
+    if is_marked(measured, SHARED_CACHE):
         return True
-    graph = subject.model.graph
+    graph = measured.model.graph
     values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     caches = [spec for spec in specs if spec.role is Role.CACHE]
     return bool(caches) and all(

@@ -3,20 +3,26 @@
 Each open axis has a size that its role suggests. It gets that size unless the graph needs another.
 """
 
+import re
 from dataclasses import dataclass, replace
 
 from fuser.errors import FuserError
-from fuser.run.inputs.axes import axis_meanings, guess, hinted
-from fuser.run.inputs.equations import Axis, Equations
+from fuser.run.inputs.caches import usual_length_axis
 from fuser.run.inputs.given import Shape
+from fuser.run.inputs.solving import Axis, Equations
 from fuser.run.inputs.specs import InputSpec, Role, is_decoder
 
 _MEANINGS = ("batch", "sequence", "encoded", "past", "total", "capacity")  # in the order of their settling
 _SPARE_PLACES = 3
 
+_IMAGE_SIDE = 224
+_SAMPLES = 16000  # a second of sound; a stack of strided convolutions leaves nothing of a short signal
+_WHISPER_FRAMES = 3000
+_TAIL = 4  # the positions in a convolution's state
+
 
 @dataclass(frozen=True)
-class Sizes:
+class StepSizes:
     batch: int
     sequence: int
     past: int = 0
@@ -29,8 +35,8 @@ class Sizes:
 
 
 def resolve(
-    specs: list[InputSpec], equations: Equations, wanted: Sizes, given: dict[str, Shape]
-) -> tuple[Sizes, dict[str, Shape]]:
+    specs: list[InputSpec], equations: Equations, wanted: StepSizes, given: dict[str, Shape]
+) -> tuple[StepSizes, dict[str, Shape]]:
     """The sizes nearest to `wanted` that the model and the given shapes allow, and each input's shape."""
     # The tokens say what the batch and the sequence are, and the other inputs follow them.
     specs = sorted(
@@ -41,7 +47,7 @@ def resolve(
     for spec in specs:
         if spec.cache and spec.cache.window:
             known.setdefault((spec.name, spec.cache.axis), spec.cache.window + _SPARE_PLACES)
-    meanings = {(spec.name, axis): each for spec in specs for axis, each in axis_meanings(spec).items()}
+    meanings = {(spec.name, axis): each for spec in specs for axis, each in _axis_meanings(spec).items()}
     sizes = _fitted(wanted if is_decoder(specs) else replace(wanted, past=0), meanings, known, specs)
     for meaning in _MEANINGS:
         axes = [axis for axis, each in meanings.items() if each == meaning]
@@ -64,8 +70,8 @@ def _fixed(spec: InputSpec, given: dict[str, Shape]) -> dict[int, int]:
 
 
 def _fitted(
-    wanted: Sizes, meanings: dict[Axis, str], known: dict[Axis, int], specs: list[InputSpec]
-) -> Sizes:
+    wanted: StepSizes, meanings: dict[Axis, str], known: dict[Axis, int], specs: list[InputSpec]
+) -> StepSizes:
     fixed: dict[str, int] = {}
     for axis, meaning in meanings.items():
         if axis in known:
@@ -80,7 +86,7 @@ def _fitted(
 
 
 def _settle_the_rest(
-    specs: list[InputSpec], equations: Equations, sizes: Sizes, known: dict[Axis, int]
+    specs: list[InputSpec], equations: Equations, sizes: StepSizes, known: dict[Axis, int]
 ) -> None:
     declared = {(spec.name, axis): dim for spec in specs for axis, dim in enumerate(spec.dims or ())}
     by_name = {spec.name: spec for spec in specs}
@@ -93,8 +99,8 @@ def _settle_the_rest(
                 named.setdefault(name, known[axis])
         settled = _next_axes(pending, equations, known)
         first = settled[0]
-        wish = hinted(declared[first], named)
-        wish = guess(by_name[first[0]], first[1], sizes.batch, sizes.sequence) if wish is None else wish
+        wish = _hinted(declared[first], named)
+        wish = _guess(by_name[first[0]], first[1], sizes.batch, sizes.sequence) if wish is None else wish
         known |= dict.fromkeys(settled, equations.choose(settled, wish, known))
         pending = [axis for axis in pending if axis not in known]
 
@@ -110,3 +116,67 @@ def _next_axes(pending: list[Axis], equations: Equations, known: dict[Axis, int]
             return [axis]
     together = (axes for axes in unknowns if all(name == first[0] for name, _ in axes))
     return sorted(next(together, {first}))
+
+
+def _axis_meanings(spec: InputSpec) -> dict[int, str]:
+    """The attribute of StepSizes that each understood axis stands for."""
+    dims = spec.dims or ()
+    last = len(dims) - 1
+    match spec.role:
+        case Role.TOKENS if len(dims) <= 2:
+            return {0: "batch", 1: "sequence"} if last else {0: "sequence"}
+        case Role.POSITIONS:
+            return {last - 1: "batch", last: "sequence"} if last else {0: "sequence"}
+        case Role.EMBEDDED:
+            return {0: "batch", 1: "sequence"}
+        case Role.ENCODED:
+            return {0: "batch", 1: "encoded"}
+        case Role.LENGTHS | Role.LAST_KEYS if dims:
+            return {0: "batch"}
+        case Role.MASK if len(dims) <= 2 or spec.masking.attends:
+            found = {last: "encoded" if spec.masks_encoder else "capacity" if spec.masks_buffer else "total"}
+            # A fixed 1 on these axes is broadcast, and says nothing about the batch or the sequence.
+            if last >= 1 and dims[0] != 1:
+                found[0] = "batch"
+            if last >= 2 and dims[-2] != 1:
+                found[last - 1] = "sequence"
+            return found
+        case Role.CACHE | Role.ENCODER_CACHE:
+            length = spec.cache.axis if spec.cache else usual_length_axis(dims)
+            found = {length: "past" if spec.role is Role.CACHE else "encoded"}
+            if spec.cache and not spec.cache.grows:
+                found = {} if spec.cache.window else {length: "capacity"}
+            batch = int(len(dims) == 5 or length == 0)  # [2, batch, ...] holds both keys and values
+            return found if len(dims) == 3 and isinstance(dims[batch], int) else {batch: "batch", **found}
+    return {}
+
+
+def _hinted(declared: int | str | None, named: dict[str, int]) -> int | None:
+    """What a name says: it is another axis's too, or a number such as "2", or a sum of those."""
+    if not isinstance(declared, str):
+        return None
+    terms = [declared] if declared in named else re.split(r"\s*\+\s*", declared)
+    values = [int(term) if term.isdecimal() else named.get(term) for term in terms]
+    return None if None in values else sum(value or 0 for value in values)
+
+
+def _guess(spec: InputSpec, axis: int, batch: int, sequence: int) -> int:
+    """A size for an axis that nothing determines."""
+    dims = spec.dims or ()
+    if axis == 0 and len(dims) > 1:
+        return batch
+    if spec.role is Role.STATE:
+        return _TAIL
+    if axis == len(dims) - 1 and spec.name == "input_features":
+        return _WHISPER_FRAMES
+    if axis == len(dims) - 1 and (spec.is_signal or spec.name == "input_values"):
+        return _SAMPLES
+    if len(dims) != 4:
+        return sequence
+    if spec.role is Role.MASK and axis == 1:
+        return 1  # it is broadcast over the heads
+    if dims[3] in (1, 3):  # an image with its channels last
+        return _IMAGE_SIDE
+    if isinstance(dims[3], int):  # a stack of feature vectors, or an image of fixed width
+        return 3
+    return 3 if axis == 1 else _IMAGE_SIDE
