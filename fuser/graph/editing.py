@@ -55,6 +55,7 @@ class Editor:
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
+        self._store = model.graph
         self._taken: set[str | None] = set()
         self._suffixes: defaultdict[str, int] = defaultdict(int)
         self._node_names: Counter[str | None] = Counter()
@@ -84,7 +85,7 @@ class Editor:
         if (value := self._constants.get(key)) is None or not value.is_initializer():
             tensor.name = self.fresh(stem)
             value = self._constants[key] = ir.Value(name=tensor.name, const_value=tensor)
-            self.model.graph.register_initializer(value)
+            self._store.register_initializer(value)
         return value
 
     def constants(self) -> list[ir.Value]:
@@ -126,11 +127,14 @@ class Patch:
             inputs.pop()
         values = [ir.Value(name=self.editor.fresh(f"{name}_output")) for _ in range(outputs)]
         node = ir.node(op, inputs, attrs, domain=domain, outputs=values, name=name)
+        self.add(node)
+        return node
+
+    def add(self, node: ir.Node) -> None:
         self.anchor.prepend(node)
         self.nodes.append(node)
-        if domain:
-            self.editor.model.opset_imports.setdefault(domain, 1)
-        return node
+        if node.domain:
+            self.editor.model.opset_imports.setdefault(node.domain, 1)
 
     def op(self, op: str, *inputs: ir.Value | None, domain: str = "", **attrs: Any) -> ir.Value:
         return self.node(op, inputs, attrs, domain=domain).outputs[0]

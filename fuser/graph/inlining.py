@@ -1,4 +1,4 @@
-"""Inlines model-local functions. Inside one, a node has no types, and its attributes may be references."""
+"""Inlines branches, and model-local functions, whose nodes have no types and may refer to attributes."""
 
 from collections.abc import Callable, Collection
 
@@ -6,7 +6,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from fuser.errors import FuserError
+from fuser.graph.editing import Editor, remove_dead
 from matchers.graph.scopes import all_nodes
+from matchers.layers.analysis import operands
 
 
 def functions_holding(model: ir.Model, test: Callable[[ir.Node], bool]) -> set[ir.OperatorIdentifier]:
@@ -35,3 +37,25 @@ def inline(model: ir.Model, chosen: Collection[ir.OperatorIdentifier]) -> None:
     used = {node.domain for node in all_nodes(model)} | {domain for domain, _, _ in model.functions}
     for domain in {domain for domain, _, _ in chosen} - used - {""}:
         model.opset_imports.pop(domain, None)
+
+
+def take_branch(editor: Editor, node: ir.Node, taken: ir.Graph, other: ir.Graph) -> None:
+    """Puts the nodes of one branch in the place of their If."""
+    graph, patch = node.graph, editor.at(node)
+    assert graph is not None
+    results, nodes, stored = list(taken.outputs), list(taken), list(taken.initializers.values())
+    taken.outputs.clear()
+    taken.initializers.clear()
+    taken.remove(nodes)
+    for value in stored:
+        graph.register_initializer(value)
+    graph.insert_before(node, nodes)
+    for old, result in zip(node.outputs, results, strict=True):
+        patch.replace(old, patch.op("Identity", result))
+    orphans = operands(node)
+    for unread in other.all_nodes():
+        orphans += operands(unread)
+        for index in range(len(unread.inputs)):
+            unread.replace_input_with(index, None)
+    graph.remove(node, safe=True)
+    remove_dead((), orphans)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, remove_dead
-from fuser.layers.layer import Layer, Unreadable
+from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.operator import CompositeOperator, LayerOperator, Results
 from fuser.registry import infer_shapes, operator_of, ordinary_shapes
 from matchers.graph.naming import describe

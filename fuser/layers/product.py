@@ -12,8 +12,8 @@ import onnx_ir as ir
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
 from fuser.layers.activation import operator as activation
-from fuser.layers.layer import Layer, Unreadable, given
 from fuser.layers.norm import operator as norm
+from fuser.operators.layer import Layer, Unreadable, given
 from fuser.operators.lowbit import tiled_matmul
 from fuser.operators.operator import CompositeOperator, Results
 from matchers.layers.activation.curves import Curve

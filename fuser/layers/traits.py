@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
-from fuser.layers.layer import given
 from fuser.layers.norm import operator as norm
 from fuser.layers.rotary import operator as rotary
+from fuser.operators.layer import given
 from matchers.shapes.facts import Dims
 from matchers.shapes.inference import Shapes
 from matchers.shapes.sizes import Dim

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from fuser.graph.editing import Patch
-from fuser.layers.layer import Layer
 from fuser.operators.checks import NodeValidator
+from fuser.operators.layer import Layer
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import Packed
 from fuser.results.report import Kind

@@ -11,10 +11,10 @@ from fuser.formats.tiled import TILE_N
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.layers import product as layer_matmul
 from fuser.layers.activation import operator as activation
-from fuser.layers.layer import given
 from fuser.layers.norm import operator as norm
 from fuser.layers.product import Parts
 from fuser.operators.checks import type_name
+from fuser.operators.layer import given
 from fuser.operators.lowbit import tiled_matmul
 from fuser.passes.base import Pass
 from fuser.registry import infer_shapes

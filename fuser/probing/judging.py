@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from fuser.layers.layer import Unreadable
+from fuser.operators.layer import Unreadable
 from fuser.probing.backends import Backend, Results
 from fuser.probing.cases import Case, Finding
 from fuser.probing.layer_cases import WRITTEN

@@ -17,10 +17,10 @@ from fuser.layers.activation import operator as activation
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.expanding import rewrite
-from fuser.layers.layer import Layer, Unreadable
 from fuser.layers.norm import operator as norm
 from fuser.layers.rotary import operator as rotary
 from fuser.layers.traits import FEW_QUERIES
+from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.operator import LayerOperator
 from fuser.probing.layer_cases import WRITTEN, kind_of
 from fuser.probing.samples import Arrays

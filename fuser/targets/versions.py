@@ -2,6 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from itertools import takewhile
+
+
+def installed_release() -> str:
+    """Of onnxruntime, without a suffix such as `.dev20260801`."""
+    import onnxruntime  # Slow to load, and a profile is read without it.
+
+    return ".".join(takewhile(str.isdecimal, onnxruntime.__version__.split(".")))
 
 
 def is_version(value: object) -> bool:

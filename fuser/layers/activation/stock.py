@@ -6,7 +6,7 @@ from functools import partial
 import onnx_ir as ir
 
 from fuser.layers.activation import operator as activation
-from fuser.layers.layer import Layer
+from fuser.operators.layer import Layer
 from fuser.operators.operator import MICROSOFT, LayerOperator, Results, like_input
 from matchers.layers.activation.curves import Curve
 

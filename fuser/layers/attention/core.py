@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from fuser.layers.attention.signature import In, Settings
-from fuser.layers.layer import given
+from fuser.operators.layer import given
 from matchers.layers.analysis import Analysis, operands
 from matchers.layers.attention.core import Bias, Core, Masking, Select
 from matchers.layers.attention.sides import side_of

@@ -5,7 +5,7 @@ from functools import reduce
 import onnx_ir as ir
 
 from fuser.layers.attention.signature import In, Settings, token_axis
-from fuser.layers.layer import Layer
+from fuser.operators.layer import Layer
 
 INT64 = ir.DataType.INT64
 

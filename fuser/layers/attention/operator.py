@@ -19,8 +19,8 @@ from fuser.layers.attention.signature import (
     heads_together,
     width_of,
 )
-from fuser.layers.layer import FLOAT, Layer
 from fuser.layers.rotary.operator import rotated
+from fuser.operators.layer import FLOAT, Layer
 from fuser.operators.operator import LayerOperator, Results
 from matchers.shapes import sizes
 from matchers.shapes.call import Call

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from fuser.graph.arranging import reshaped
 from fuser.graph.editing import Patch
-from fuser.layers.layer import Layer, Unreadable, setting
 from fuser.layers.rotary.operator import Turn
+from fuser.operators.layer import Layer, Unreadable, setting
 
 
 class In(IntEnum):

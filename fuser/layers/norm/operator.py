@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
-from fuser.layers.layer import Layer, setting, without_defaults
+from fuser.operators.layer import Layer, setting, without_defaults
 from fuser.operators.operator import LayerOperator, Results, like_input
 from matchers.layers.norm.moments import Divisor
 

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from fuser.layers.layer import Layer, Unreadable
 from fuser.layers.norm import operator as norm
+from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator, Results, like_input
 from matchers.layers.norm.moments import Divisor
 from matchers.shapes.call import Call

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
-from fuser.layers.layer import given
+from fuser.operators.layer import given
 from matchers.layers.analysis import Analysis
 from matchers.masks.proofs import Mask
 

@@ -15,9 +15,9 @@ from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock import group_query_attention
 from fuser.layers.attention.stock.parts import masks_can_be_added
-from fuser.layers.layer import given
 from fuser.layers.traits import traits_of
 from fuser.operators.checks import type_name
+from fuser.operators.layer import given
 from fuser.operators.operator import LayerOperator
 from fuser.passes.base import Pass
 from fuser.passes.decoding.genai import give_one_type, leave_out_padding

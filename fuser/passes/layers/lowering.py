@@ -7,9 +7,9 @@ from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, drop_unused_imports
 from fuser.layers.attention.stock import fallback
 from fuser.layers.expanding import cannot_expand, rewrite
-from fuser.layers.layer import Layer, Unreadable
 from fuser.layers.traits import traits_of
 from fuser.operators.checks import type_name
+from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.operator import LayerOperator, Results
 from fuser.passes.base import Pass
 from fuser.passes.layers.choosing import operators_for

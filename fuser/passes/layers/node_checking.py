@@ -16,7 +16,7 @@ from fuser.errors import FuserError
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor
 from fuser.layers.expanding import expand_layers, rewrite
-from fuser.layers.layer import Layer, Unreadable
+from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
 from fuser.passes.layers.checking import agree
 from fuser.run.engine import Arrays, Engine, EngineError, SessionSettings

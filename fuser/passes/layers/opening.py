@@ -9,9 +9,9 @@ from fuser.graph.editing import Editor, drop_unused_imports
 from fuser.layers.attention.stock import projecting_attention, standard_attention
 from fuser.layers.attention.stock.fallback import take_fallbacks
 from fuser.layers.expanding import rewrite
-from fuser.layers.layer import Layer, Unreadable
 from fuser.layers.traits import traits_of
 from fuser.operators.checks import type_name
+from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.operator import LayerOperator, Results
 from fuser.passes.base import Pass
 from fuser.passes.findings import LayerOutcome

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from fuser.graph.editing import Editor, remove_dead
+from fuser.graph.editing import Editor
+from fuser.graph.inlining import take_branch
 from matchers.graph.scopes import all_graphs, all_nodes, bodies
 from matchers.layers.analysis import op_of, operands
 from matchers.shapes.inference import Shapes
@@ -54,24 +55,3 @@ def _named(graph: ir.Graph) -> Iterator[ir.Node | ir.Value]:
     for node in graph:
         yield node
         yield from node.outputs
-
-
-def take_branch(editor: Editor, node: ir.Node, taken: ir.Graph, other: ir.Graph) -> None:
-    graph, patch = node.graph, editor.at(node)
-    assert graph is not None
-    results, nodes, stored = list(taken.outputs), list(taken), list(taken.initializers.values())
-    taken.outputs.clear()
-    taken.initializers.clear()
-    taken.remove(nodes)
-    for value in stored:
-        graph.register_initializer(value)
-    graph.insert_before(node, nodes)
-    for old, result in zip(node.outputs, results, strict=True):
-        patch.replace(old, patch.op("Identity", result))
-    orphans = operands(node)
-    for unread in other.all_nodes():
-        orphans += operands(unread)
-        for index in range(len(unread.inputs)):
-            unread.replace_input_with(index, None)
-    graph.remove(node, safe=True)
-    remove_dead((), orphans)

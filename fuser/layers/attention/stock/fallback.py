@@ -10,16 +10,15 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from fuser.graph.editing import Editor, Patch, remove_dead
+from fuser.graph.inlining import take_branch
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.expanded_masks import Lengths
 from fuser.layers.attention.signature import In, Settings, token_axis
 from fuser.layers.attention.stock import multi_head_attention
-from fuser.layers.layer import FLOAT, Layer, given
+from fuser.operators.layer import FLOAT, Layer, given
 from fuser.operators.operator import Results
-from fuser.passes.shapes.branches import take_branch
-from fuser.run.engine import installed_release
 from fuser.targets import Profile
-from fuser.targets.versions import is_newer
+from fuser.targets.versions import installed_release, is_newer
 from matchers.graph.scopes import all_nodes
 from matchers.layers.analysis import op_of, operands
 

@@ -19,7 +19,7 @@ from fuser.layers.attention.stock.parts import (
     hiding_bias,
     masks_can_be_added,
 )
-from fuser.layers.layer import FLOAT, Layer, Unreadable, given
+from fuser.operators.layer import FLOAT, Layer, Unreadable, given
 from fuser.operators.operator import MICROSOFT, LayerOperator, Results
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from fuser.layers.layer import FLOAT, Layer, Unreadable
+from fuser.operators.layer import FLOAT, Layer, Unreadable
 
 
 def mask_value(layer: Layer) -> float:

@@ -7,8 +7,8 @@ import onnx_ir as ir
 from fuser.layers.attention.expanded_masks import Lengths, cropped, tables_for
 from fuser.layers.attention.operator import zero_for_nan
 from fuser.layers.attention.signature import In, Settings, heads_together, width_of
-from fuser.layers.layer import FLOAT, Layer, Unreadable, given
 from fuser.layers.rotary import stock as rotary_embedding
+from fuser.operators.layer import FLOAT, Layer, Unreadable, given
 from matchers.layers.attention.scores import ABSORBING
 
 # A key whose score is this low gets no weight beside any that is seen.
