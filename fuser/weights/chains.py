@@ -14,8 +14,7 @@ from matchers.graph.refusals import Refusal
 from matchers.weights.chain import Chain
 from matchers.weights.consumers import CONSUMERS
 from matchers.weights.consumers.use import OUTPUT, Site, Use
-from matchers.weights.damage import exporter_damage
-from matchers.weights.diagnosis import has_float_codes, looks_low_bit
+from matchers.weights.diagnosis import exporter_damage, has_float_codes, looks_low_bit
 from matchers.weights.inputs import Samples, match_inputs
 from matchers.weights.screening import MOST_WEIGHTS_BEFORE
 from matchers.weights.weight import Match

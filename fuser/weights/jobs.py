@@ -18,9 +18,9 @@ from fuser.weights.lookups import RowsSource
 from fuser.weights.planning import Planner
 from matchers.graph.constants import origin, stored_tensor
 from matchers.graph.dag import CODE_TYPES, Dag
+from matchers.weights.consumers.gather import dequantized_rows
 from matchers.weights.consumers.use import Site
-from matchers.weights.roles import Roles
-from matchers.weights.rows import dequantized_rows
+from matchers.weights.matrix_kinds import MatrixKinds
 from matchers.weights.screening import far_down_a_chain
 from matchers.weights.sites import find_sites
 
@@ -42,7 +42,7 @@ def decide_all(
     for weights in existing:
         jobs[origin(weights[0].b)].append(weights)
     sites = find_sites(dag, context.routes)
-    roles = Roles(dag, sites)
+    roles = MatrixKinds(dag, sites)
     if not (context.floats.recover or context.floats.quantize):
         sites = [site for site in sites if not site.is_float]
     largest_leaves = _largest_leaves(dag, [site.weight for site in sites])
@@ -100,7 +100,7 @@ def _is_lookup(task: Task) -> bool:
     return task.node.op_type == "Gather" if isinstance(task, Site) else task[0].form.op == "gather"
 
 
-def _run(context: Context, roles: Roles, tasks: Sequence[Task]) -> list[Decision]:
+def _run(context: Context, roles: MatrixKinds, tasks: Sequence[Task]) -> list[Decision]:
     """Whether one reader's choice stores the weight twice shows only once all have chosen."""
     decisions, repeated = _attempt(context, roles, tasks, set(), force=False)
     written = [decision.plan for decision in decisions if decision.plan and decision.plan.proof]
@@ -111,7 +111,7 @@ def _run(context: Context, roles: Roles, tasks: Sequence[Task]) -> list[Decision
 
 
 def _attempt(
-    context: Context, roles: Roles, tasks: Sequence[Task], unscaled: Set[bytes], *, force: bool
+    context: Context, roles: MatrixKinds, tasks: Sequence[Task], unscaled: Set[bytes], *, force: bool
 ) -> tuple[list[Decision], Set[bytes]]:
     tied = any(map(_is_lookup, tasks))
     fitter = Fitter(context.profile, context.spool, shared=len(tasks) > 1, tied=tied, unscaled=unscaled)
@@ -121,7 +121,7 @@ def _attempt(
     return [decision for decision in decisions if decision], fitter.repeated()
 
 
-def _decisions(planner: Planner, roles: Roles, tasks: Sequence[Task]) -> Iterator[Decision | None]:
+def _decisions(planner: Planner, roles: MatrixKinds, tasks: Sequence[Task]) -> Iterator[Decision | None]:
     context, previous = planner.context, None
     for task in tasks:
         if not isinstance(task, Site):
@@ -136,7 +136,7 @@ def _decisions(planner: Planner, roles: Roles, tasks: Sequence[Task]) -> Iterato
                 break
 
 
-def _sources(context: Context, roles: Roles, site: Site) -> Iterator[ChainSource]:
+def _sources(context: Context, roles: MatrixKinds, site: Site) -> Iterator[ChainSource]:
     """What the site may be. The first that turns out to hold a low-bit weight counts."""
     dag, floats = context.dag, context.floats
     if (

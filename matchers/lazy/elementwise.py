@@ -6,6 +6,7 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.ops import COMPARISONS, NUMPY
 from matchers.lazy.expr import Array, Expr, Map
 
 FLOAT = ir.DataType.FLOAT
@@ -58,40 +59,9 @@ def _power(a: Array, b: Array) -> Array:
     return np.asarray(np.power(a.astype(np.float64), b.astype(np.float64))).astype(a.dtype)
 
 
-_FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": _divide,
-    "Pow": _power,
-    "Neg": np.negative,
-    "Abs": np.abs,
-    "Sign": np.sign,
-    "Floor": np.floor,
-    "Ceil": np.ceil,
-    "Round": np.rint,
-    "Sqrt": np.sqrt,
-    "Reciprocal": np.reciprocal,
-    "Relu": lambda a: np.maximum(a, a.dtype.type(0)),
-    "Min": lambda *args: reduce(np.minimum, args),
-    "Max": lambda *args: reduce(np.maximum, args),
-    "BitwiseAnd": np.bitwise_and,
-    "BitwiseOr": np.bitwise_or,
-    "BitwiseXor": np.bitwise_xor,
-    "BitwiseNot": np.invert,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-    "Xor": np.logical_xor,
-    "Not": np.logical_not,
-}
-
-_COMPARISONS: dict[str, Callable[..., Array]] = {
-    "Equal": np.equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-}
+# Any other operator goes to onnx's reference implementation.
+_FUNCTIONS = {op: NUMPY[op] for op in NUMPY.keys() - {"Exp", "Log", "Tanh", "IsNaN", "IsInf"}}
+_FUNCTIONS |= {"Div": _divide, "Pow": _power}
 
 
 def apply(op: str, *operands: Expr, dtype: ir.DataType | None = None) -> Map:
@@ -137,8 +107,8 @@ def lower(node: ir.Node, operands: Sequence[Expr | None]) -> Expr | None:
         return reduce(partial(apply, "Add"), given)
     if op == "Where":
         return _map(op, np.where, given, given[1].dtype)
-    if op in _COMPARISONS:
-        return _map(op, _COMPARISONS[op], given, ir.DataType.BOOL)
+    if op in COMPARISONS:
+        return _map(op, NUMPY[op], given, ir.DataType.BOOL)
     if op == "Mod":
         function: Callable[..., Array] = partial(_modulo, fmod=bool(attrs.get_int("fmod", 0)))
     elif op == "BitShift":

@@ -5,9 +5,9 @@ from math import prod
 
 import numpy as np
 
+from matchers.lazy.evaluate import take
 from matchers.lazy.expr import Array, Concat, Expr, Lookup, Reshape, Shape, Take
 from matchers.lazy.layout import Call
-from matchers.lazy.narrowing import take
 
 
 def _from_zero(indices: Array, length: int) -> Array:

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from matchers.lazy.elementwise import computed_as
+from matchers.lazy.evaluate import take
 from matchers.lazy.expr import Array, Broadcast, Concat, Expr, Reshape, Take, Transpose, Window, known
-from matchers.lazy.narrowing import take
 
 
 @dataclass(frozen=True)

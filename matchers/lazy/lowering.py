@@ -1,19 +1,28 @@
-"""One node as lazy tensors, by whichever module knows its operator."""
+"""One node as lazy tensors: by the module that knows its operator, and else by onnx's own implementation."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 from matchers.graph.dag import Dag
+from matchers.graph.schemas import infer_outputs, lone_node
 from matchers.graph.scopes import bodies
-from matchers.lazy import einsum, elementwise, fallback, indexing, layout, quantize, sequences
-from matchers.lazy.expr import Expr
+from matchers.lazy import elementwise, indexing, layout, quantize, sequences
+from matchers.lazy.elementwise import apply, computed_as
+from matchers.lazy.expr import Array, Expr, Opaque, Reshape, Transpose, known
+from matchers.lazy.layout import Call
 
-# Each gives None for the cases that it leaves to the fallback.
-_PARTIAL = {**indexing.LOWERINGS, "Einsum": einsum.lower}
+# Their results have no shape until they are computed, but are bounded by their inputs.
+_DATA_DEPENDENT = frozenset({"Compress", "NonZero", "Unique"})
+
+# Inputs up to this size may be shapes or axes, which inference wants to see.
+_SHAPE_LIKE = 64
 
 
-def lower_node(call: layout.Call, items: Sequence[Expr] | None, dag: Dag) -> list[Expr]:
+def lower_node(call: Call, items: Sequence[Expr] | None, dag: Dag) -> list[Expr]:
     """Its outputs, or the items of the sequence that it gives. `items` are those of its first input."""
     lowered = _lower(call, items, dag)
     if call.node.op_type not in sequences.WRITERS and len(lowered) != len(call.node.outputs):
@@ -23,7 +32,7 @@ def lower_node(call: layout.Call, items: Sequence[Expr] | None, dag: Dag) -> lis
     return lowered
 
 
-def _lower(call: layout.Call, items: Sequence[Expr] | None, dag: Dag) -> list[Expr]:
+def _lower(call: Call, items: Sequence[Expr] | None, dag: Dag) -> list[Expr]:
     node = call.node
     if node.op_type == "DequantizeLinear" and node.domain in ("", "com.microsoft"):
         return [quantize.dequantize(call)]
@@ -35,7 +44,9 @@ def _lower(call: layout.Call, items: Sequence[Expr] | None, dag: Dag) -> list[Ex
         raise ValueError("control flow in a constant is never run, as it may not end")
     if items is not None or node.op_type in sequences.WRITERS:
         return sequences.lower(call, list(items or ()))
-    if node.op_type in _PARTIAL and (result := _PARTIAL[node.op_type](call)) is not None:
+    # These give None for the cases that they leave to the reference.
+    special = _einsum if node.op_type == "Einsum" else indexing.LOWERINGS.get(node.op_type)
+    if special and (result := special(call)) is not None:
         return [result]
     if node.op_type == "CastLike" and (like := node.inputs[1]) is not None:
         # Where the DAG does not know the type, the operand is part of the cone.
@@ -44,7 +55,7 @@ def _lower(call: layout.Call, items: Sequence[Expr] | None, dag: Dag) -> list[Ex
     if (moved := layout.lower(call)) is not None:
         return moved
     mapped = elementwise.lower(node, call.operands)
-    return [mapped] if mapped is not None else fallback.lower(call, dag.opset)
+    return [mapped] if mapped is not None else _by_reference(call, dag.opset)
 
 
 def _attribute(result: Expr, node: ir.Node) -> None:
@@ -55,3 +66,63 @@ def _attribute(result: Expr, node: ir.Node) -> None:
         if expr.node is None and expr.inputs:
             expr.node = node
             pending.extend(expr.inputs)
+
+
+def _einsum(call: Call) -> Expr | None:
+    """One that sums over nothing is Transposes and Muls, as in `ngk,ng->ngk` for codes and scales."""
+    left, _, output = call.node.attributes.get_string("equation", "").replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not output.isalpha() or set("".join(terms)) != set(output):
+        return None
+    if any(len(set(term)) != len(term) for term in (*terms, output)):
+        return None
+    operands = [expr for expr in call.operands if expr is not None]
+    aligned = [_aligned(expr, term, output) for expr, term in zip(operands, terms, strict=True)]
+    return reduce(partial(apply, "Mul"), aligned)
+
+
+def _aligned(data: Expr, term: str, output: str) -> Expr:
+    sizes = dict(zip(term, data.shape, strict=True))
+    ordered = Transpose(data, [term.index(label) for label in output if label in term])
+    return Reshape(ordered, [sizes.get(label, 1) for label in output])
+
+
+def _by_reference(call: Call, opset: int) -> list[Expr]:
+    """Any standard operator, through onnx's shape inference and reference implementation."""
+    given = {f"x{index}": expr for index, expr in enumerate(call.operands) if expr is not None}
+    attrs = list(call.node.attributes.values())
+    proto = lone_node(call.node, attrs, call.operands)
+    outputs = list(proto.output)
+
+    def run(index: int, args: Sequence[Array]) -> Array:
+        from onnx.reference import ReferenceEvaluator
+
+        feeds = {name: arg.astype(given[name].dtype.numpy()) for name, arg in zip(given, args, strict=True)}
+        graph = onnx.helper.make_graph([proto], "node", _untyped(list(given)), _untyped(outputs))
+        try:
+            result = np.asarray(list(ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds))[index])
+        except Exception as error:  # The reference implementation raises whatever numpy or an assert does.
+            raise ValueError(str(error).partition("\n")[0]) from error
+        return result.astype(computed_as(ir.DataType.from_numpy(result.dtype)), copy=False)
+
+    if call.node.op_type in _DATA_DEPENDENT:
+        args = [call.compute(expr) for expr in given.values()]
+        return [known(run(index, args)) for index in range(len(outputs))]
+    types = [onnx.helper.make_tensor_type_proto(x.dtype, x.shape) if x else None for x in call.operands]
+    data = [
+        np.array(call.compute(x), x.dtype.numpy()) if x and x.size <= _SHAPE_LIKE else None
+        for x in call.operands
+    ]
+    found = infer_outputs(call.node, attrs, opset, types, data)
+    return [Opaque(partial(run, index), list(given.values()), *_static(x)) for index, x in enumerate(found)]
+
+
+def _untyped(names: Sequence[str]) -> list[onnx.ValueInfoProto]:
+    return [onnx.ValueInfoProto(name=name) for name in names]
+
+
+def _static(proto: onnx.TypeProto | None) -> tuple[tuple[int, ...], ir.DataType]:
+    tensor = (proto or onnx.TypeProto()).tensor_type
+    if not tensor.HasField("shape") or not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
+        raise ValueError("the size of its result is not known in advance")
+    return tuple(dim.dim_value for dim in tensor.shape.dim), ir.DataType(tensor.elem_type)

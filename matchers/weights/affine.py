@@ -7,14 +7,14 @@ is a guess: the block structure, the codes' values and the proof decide whether 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from matchers.lazy.elementwise import FLOAT, FLOAT_TYPES, apply, cast, integer_range
 from matchers.lazy.evaluate import Evaluator
-from matchers.lazy.expr import Broadcast, Expr, Layout, Lookup, Map, known, walk
+from matchers.lazy.expr import Array, Broadcast, Expr, Layout, Lookup, Map, known, walk
 from matchers.weights.blocks import SMALLEST_GROUP
-from matchers.weights.lookup import even_levels
 
 # Readings kept per tensor. They are ordered by promise, and real chains need the first or the second.
 MOST_READINGS = 8
@@ -149,7 +149,7 @@ def _readings(expr: Expr, found: dict[Expr, list[Reading]], evaluator: Evaluator
         for operand in operands[1:]:
             yield from (_through(expr, operand, reading) for reading in found[operand])
     else:
-        if isinstance(expr, Lookup) and (grid := even_levels(evaluator.whole(expr.inputs[0]))):
+        if isinstance(expr, Lookup) and (grid := _even_levels(evaluator.whole(expr.inputs[0]))):
             levels = Lookup(known(grid.levels), expr.inputs[1])
             yield Reading(levels, _scalar(grid.zero), _scalar(grid.step))
         yield Reading(expr)
@@ -188,3 +188,35 @@ def float_arithmetic(root: Expr) -> frozenset[Expr]:
     """The arithmetic between the likeliest codes and the weight, which the proof does not round."""
     spine = walk(root, lambda expr: code_operands(expr)[: None if isinstance(expr, Layout) else 1])
     return frozenset(expr for expr in spine if isinstance(expr, Map) and expr.op != "Cast")
+
+
+class _EvenTable(NamedTuple):
+    """table = (levels - zero) * step"""
+
+    levels: Array
+    zero: float
+    step: float
+
+
+def _even_levels(table: Array) -> _EvenTable | None:
+    """A table of evenly spaced entries is a scale and a zero point in disguise.
+
+    None for a codebook, and for a table of whole numbers, whose entries are codes as they stand.
+    """
+    if table.dtype.kind in "iubOSU":
+        return None
+    entries = table.astype(np.float64)
+    distinct = np.unique(entries)
+    if len(distinct) < 2 or not np.isfinite(distinct).all():
+        return None
+    span = distinct[-1] - distinct[0]
+    count = np.rint(span / np.diff(distinct).min())
+    if count > 255 or (count == span and not (distinct % 1).any()):
+        return None
+    step = span / count
+    levels = np.rint((entries - distinct[0]) / step)
+    # Loose on purpose: the proof has the last word.
+    if np.abs(levels * step + distinct[0] - entries).max() > 0.02 * step:
+        return None
+    zero = -distinct[0] / step
+    return _EvenTable(levels.astype(np.uint8), round(zero) if abs(zero - round(zero)) < 0.01 else zero, step)

@@ -1,5 +1,6 @@
-"""Says what a chain is, once it is known not to be a weight that can be fused."""
+"""Says what a chain is, once it is known that it cannot be fused, and finds exporters' faults."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -9,13 +10,15 @@ from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.lazy.evaluate import Evaluator, slabs
-from matchers.lazy.expr import Expr, Layout, Lookup, Map, Stored, walk
+from matchers.lazy.expr import Array, Expr, Layout, Lookup, Map, Stored, Window, walk
 from matchers.weights.affine import Reading, code_operands, could_be_codes
 from matchers.weights.blocks import SMALLEST_GROUP, find_blocks
 from matchers.weights.levels import is_whole
 from matchers.weights.widths import CODEBOOK_LEVELS
 
 SAMPLE_ELEMENTS = 4096
+# Enough words to meet a negative one, and few enough to cost nothing.
+_SAMPLE_WORDS = 1 << 16
 
 
 def _holds_codes(dtype: ir.DataType) -> bool:
@@ -112,3 +115,32 @@ def no_blocks(reading: Reading, root: Expr, evaluator: Evaluator, n: int, k: int
         return Refusal("scales-along-n", scaling_node(root), "scales are grouped along N, and not along K")
     message = f"the scales do not form equal groups of {SMALLEST_GROUP} or more along K"
     return Refusal("irregular-scales", scaling_node(root), message)
+
+
+def exporter_damage(cone: Cone) -> Iterator[str]:
+    """The file's own arithmetic is kept, but its owner should know."""
+    if any(_is_truncating_shift(expr, cone) for expr in walk(cone.lower())):
+        yield (
+            "a right shift was exported as a truncating Div of negative words, so the file computes other "
+            "codes than the model it came from; its own results are kept (export with dynamo=True to mend it)"
+        )
+
+
+def _is_truncating_shift(expr: Expr, cone: Cone) -> bool:
+    if not (
+        isinstance(expr, Map) and expr.op == "Div" and expr.dtype.is_integer() and expr.dtype.is_signed()
+    ):
+        return False
+    if expr.fed or not expr.shape or not expr.size or expr.node is None:
+        return False
+    # A correct floor division goes on to subtract from the quotient, or to choose by its sign.
+    if any(reader.op_type in ("Sub", "Where", "Mul") for reader in expr.node.outputs[0].consumers()):
+        return False
+
+    def truncated(words: Array, divisors: Array) -> Array:
+        is_shift = (divisors > 0) & (divisors & (divisors - 1) == 0)
+        return np.asarray(is_shift & (words < 0) & (words & (divisors - 1) != 0))
+
+    rows = max(1, _SAMPLE_WORDS * expr.shape[0] // expr.size)
+    test = Map("Test", truncated, expr.inputs, expr.dtype)
+    return bool(cone.evaluator.window(test, Window(0, 0, min(rows, expr.shape[0]))).any())

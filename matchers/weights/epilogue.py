@@ -3,21 +3,23 @@
 (X @ W) * c + b  ->  X @ (W * c) + b, with b as the fused node's bias
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from matchers.graph.dag import Dag
+from matchers.graph.dag import Dag, sole_reader
+from matchers.lazy.cone import constant_array
 from matchers.lazy.expr import Array, Window
-from matchers.weights.columns import column_steps
 from matchers.weights.consumers.use import Term, Use
 from matchers.weights.weight import Floats, Match
 
 # A later step undoes an earlier one if it shrinks the bias, or grows a small scale, by more than these.
 _CANCELLING = 16
 _UNDERFLOWING = 256
+_FOLDED_TYPES = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +71,7 @@ def find_epilogue(
     # What was folded before the first bias and the first scale, to fall back on if a later step undoes one.
     before_first = {False: folded, True: folded}
     largest_bias = None if bias is None else np.abs(bias)
-    for step in column_steps(dag, use, output, n):
+    for step in _column_steps(dag, use, output, n):
         scale, bias = folded.scale, folded.bias
         if (scale is None) if step.is_scale else not folded.folds_bias:
             before_first[step.is_scale] = folded
@@ -114,3 +116,51 @@ def _scales_hold(match: Match, column: Floats) -> bool:
     exact = match.weight.scale.astype(np.float64) * column[:, None]
     error = np.abs(exact.astype(np.float32).astype(match.dtype.numpy()).astype(np.float64) - exact)
     return bool((error <= np.abs(exact) * 2.0**-24).all()) and bool(np.isfinite(exact).all())
+
+
+class _ColumnStep(NamedTuple):
+    is_scale: bool
+    column: Floats
+    output: ir.Value
+
+
+def _column_steps(dag: Dag, use: Use, output: ir.Value, n: int) -> Iterator[_ColumnStep]:
+    """What scales or shifts each output column of the product by a constant, in order."""
+    if use.column_axis is None:
+        return
+    for term in use.terms:
+        column = (
+            np.ones(n, np.float32) if term.operand is None else _column(dag, use, term.operand, n, term.shape)
+        )
+        if column is None:
+            return
+        yield _ColumnStep(term.operand is None, column * np.float32(term.factor), output)
+    while (node := sole_reader(output)) is not None and not node.domain and len(node.inputs) == 2:
+        first = node.inputs[0] is output
+        other = node.inputs[1 if first else 0]
+        if other is None or not (
+            node.op_type in ("Add", "Mul") or (first and node.op_type in ("Sub", "Div"))
+        ):
+            return
+        if (column := _column(dag, use, other, n)) is None or (node.op_type == "Div" and not column.all()):
+            return
+        if node.op_type in ("Sub", "Div"):
+            column = -column if node.op_type == "Sub" else np.reciprocal(column)
+        output = node.outputs[0]
+        yield _ColumnStep(node.op_type in ("Mul", "Div"), column, output)
+
+
+def _column(
+    dag: Dag, use: Use, value: ir.Value, n: int, shape: tuple[int, ...] | None = None
+) -> Floats | None:
+    """A constant as one number per output column, if it varies along N alone and adds no axis."""
+    assert use.column_axis is not None
+    array = constant_array(dag, value, most=n)
+    if array is None or array.dtype.name not in _FOLDED_TYPES or array.size not in (1, n):
+        return None
+    shape = shape or array.shape
+    if len(shape) > (use.rank or 1):
+        return None
+    if array.size > 1 and (len(shape) < -use.column_axis or shape[use.column_axis] != n):
+        return None
+    return np.broadcast_to(array.ravel(), n).astype(np.float32)

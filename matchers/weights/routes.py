@@ -12,25 +12,14 @@ from math import prod
 import onnx_ir as ir
 
 from matchers.graph.dag import Dag
+from matchers.graph.ops import RESHAPES, UNPACKS
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone, constant_array
+from matchers.lazy.evaluate import take
 from matchers.lazy.expr import Array, Concat, Expr, Reshape, Shape
-from matchers.lazy.narrowing import take
 
-_ELEMENTWISE = frozenset(
-    {"Identity", "Cast", "CastLike", "Neg", "Floor", "Add", "Sub", "Mul", "Div", "Mod", "Where"}
-    | {
-        "BitwiseAnd",
-        "BitwiseOr",
-        "BitwiseXor",
-        "BitShift",
-        "Less",
-        "LessOrEqual",
-        "Greater",
-        "GreaterOrEqual",
-    }
-)
-_RESHAPES = frozenset({"Reshape", "Squeeze", "Unsqueeze"})
+# A Flatten would join the axes of the indices.
+_RESHAPES = RESHAPES - {"Flatten"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +37,7 @@ class Route:
     """The length of the stack."""
     stack: ir.Value
     """The largest stored value that is gathered on the way."""
-    steps: Mapping[ir.Node, Shape]
+    nodes: Mapping[ir.Node, Shape]
     """The nodes from the Gathers to the value, each with the tail that it gives."""
 
 
@@ -104,8 +93,8 @@ def _continued(
     first, output = picked[0], node.outputs[0]
     alike = all((x.indices, x.rank, x.count) == (first.indices, first.rank, first.count) for x in picked)
     tail = _static(dag, output, first.rank)
-    steps = {step: sizes for route in picked for step, sizes in route.steps.items()}
-    if not alike or tail is None or len(steps) >= longest:
+    nodes = {each: shape for route in picked for each, shape in route.nodes.items()}
+    if not alike or tail is None or len(nodes) >= longest:
         return None
     if node.op_type in _RESHAPES:
         keeps_apart = node.inputs[0] is first.value and _keeps_lead(dag, node, first, tail)
@@ -115,7 +104,7 @@ def _continued(
     if not keeps_apart:
         return None
     stack = max((route.stack for route in picked), key=lambda value: prod(_static(dag, value) or ()))
-    return replace(first, value=output, tail=tail, stack=stack, steps={**steps, node: tail})
+    return replace(first, value=output, tail=tail, stack=stack, nodes={**nodes, node: tail})
 
 
 def _keeps_lead(dag: Dag, node: ir.Node, route: Route, tail: Shape) -> bool:
@@ -139,7 +128,7 @@ def _works_on_tail(dag: Dag, node: ir.Node, lead: int, tail: Shape, routes: Mapp
         shape = _static(dag, value)
         return shape is not None and prod(shape[: max(len(shape) - len(tail), 0)]) == 1
 
-    if op in _ELEMENTWISE:
+    if op in UNPACKS:
         return all(map(aligned, operands))
     if operands[0] not in routes:
         return False
@@ -171,7 +160,7 @@ class RoutedCone(Cone):
 
     def __init__(self, dag: Dag, route: Route, sample: Callable[[ir.Value], Array] | None = None) -> None:
         self._route = route
-        outside = {x for node in route.steps for x in dag.operands(node) if x.producer() not in route.steps}
+        outside = {x for node in route.nodes for x in dag.operands(node) if x.producer() not in route.nodes}
         super().__init__(dag, route.value, sample, dict.fromkeys(x for x in outside if not dag.is_stored(x)))
         self._stack: Expr | None = None
         self._span = range(route.count)
@@ -188,7 +177,7 @@ class RoutedCone(Cone):
 
     def _lower_span(self, span: range) -> Expr:
         route, self._span, self.exprs = self._route, span, {}
-        for node in route.steps:
+        for node in route.nodes:
             self._lowered.pop(node, None)
         part = super().lower()
         if part.shape != self._shape(route.tail):
@@ -202,9 +191,9 @@ class RoutedCone(Cone):
         """The indices, and a Reshape's own operand that counts them, give way to the span."""
         route, source = self._route, node.inputs[0] if node.inputs else None
         gathers = node.op_type.startswith("Gather") and node.inputs[1] is route.indices
-        if source is None or node not in route.steps or not (gathers or node.op_type in _RESHAPES):
+        if source is None or node not in route.nodes or not (gathers or node.op_type in _RESHAPES):
             return super()._lower(node)
-        data, shape = self.exprs[source], self._shape(route.steps[node])
+        data, shape = self.exprs[source], self._shape(route.nodes[node])
         if gathers and len(self._span) < route.count:
             data = take(data, 0, self._span)
         if data.size != prod(shape):

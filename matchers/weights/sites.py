@@ -45,7 +45,7 @@ def find_sites(dag: Dag, routes: Mapping[ir.Value, Route]) -> list[Site]:
     fed = [site.weight for site in sites if site.batch is None and not dag.is_stored(site.weight)]
     expanded = [site.node.inputs[site.index] for site in sites if site.batch is not None]
     carriers = {*dag.cone(*fed), *(value.producer() for value in expanded if value is not None)}
-    carriers.update(node for site in sites if site.route for node in site.route.steps)
+    carriers.update(node for site in sites if site.route for node in site.route.nodes)
     sites = [site for site in sites if site.node not in carriers]
     coded = set(worth_matching(dag, [site for site in sites if not _is_bare_float(dag, site.weight)]))
     floats = near_storage(dag, [site for site in sites if site.is_consumer and site not in coded])

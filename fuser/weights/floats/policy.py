@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from fuser.report.phrases import counted
 from fuser.weights.candidate import NodeKey
-from matchers.weights.roles import Role
+from matchers.weights.matrix_kinds import MatrixKind
 
 # A smaller matrix costs nothing to read, and a narrower one would be mostly padding and scales.
 _FEWEST_ELEMENTS, _NARROWEST = 1024, 16
-_SPARED: dict[Role, str] = {
+_SPARED: dict[MatrixKind, str] = {
     "router": "a router's rounding would choose other experts",
     "factors": "a table of factors, such as rotary positions, is no weight",
     "indices": "a table whose rows are cast to integers is no weight",
@@ -20,7 +20,7 @@ _SPARED: dict[Role, str] = {
 }
 
 
-def bits_for(role: Role, quantize: str | None) -> int:
+def bits_for(role: MatrixKind, quantize: str | None) -> int:
     """Every token passes through the embedding and the head, and 4 bits there cost most."""
     return 4 if quantize == "int4" and role == "projection" else 8
 
@@ -36,7 +36,7 @@ class FloatPolicy:
     untouched: list[tuple[ir.TensorProtocol, int]] = field(default_factory=list)
     """What `quantize` would take if it were set, and in how many bits under int4."""
 
-    def reason_to_spare(self, role: Role, n: int, k: int) -> str | None:
+    def reason_to_spare(self, role: MatrixKind, n: int, k: int) -> str | None:
         tiny = n * k < _FEWEST_ELEMENTS or min(n, k) < _NARROWEST
         return _SPARED.get(role) or ("a tiny matrix would gain nothing" if tiny else None)
 

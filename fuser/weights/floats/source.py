@@ -20,14 +20,14 @@ from matchers.weights.chain import Chain
 from matchers.weights.consumers.use import Site, Use
 from matchers.weights.folded.groups import may_have_grids
 from matchers.weights.folded.recovery import is_large_enough, recovered
-from matchers.weights.roles import Role, Roles
+from matchers.weights.matrix_kinds import MatrixKind, MatrixKinds
 from matchers.weights.weight import EPSILON, Match
 
 
 class FloatSource(ChainSource):
     """A float matrix that stays float is no low-bit weight, so the report gets no refusal from here."""
 
-    def __init__(self, context: Context, roles: Roles, site: Site) -> None:
+    def __init__(self, context: Context, roles: MatrixKinds, site: Site) -> None:
         super().__init__(context.dag, context.profile, site)
         self._context, self._roles = context, roles
         self._found: Origin | None = None
@@ -63,7 +63,7 @@ class FloatSource(ChainSource):
             self._context.floats.spared[self.node] = _in_general(refusal)
         return self._found if refusal is None else None
 
-    def _quantized(self, chain: Chain, use: Use, role: Role) -> Match:
+    def _quantized(self, chain: Chain, use: Use, role: MatrixKind) -> Match:
         policy, dtype = self._context.floats, chain.root.dtype
         if reason := policy.reason_to_spare(role, chain.n, chain.k):
             raise Refusal("target", None, reason)
@@ -88,7 +88,7 @@ class FloatSource(ChainSource):
         if site.batch is not None and (carried := reader.inputs[index]) is not None:
             reader, index = carried.producer() or reader, 0
         keys = self._context.floats.keys
-        picker = None if site.route is None else keys[next(iter(site.route.steps))]
+        picker = None if site.route is None else keys[next(iter(site.route.nodes))]
         return StandIn(keys[reader], index, tensor, picker)
 
     def _origin(self, match: Match) -> Origin:

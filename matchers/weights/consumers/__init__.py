@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 from matchers.graph.dag import Dag
 from matchers.lazy.expr import Shape
-from matchers.weights.consumers.conv import match_conv
 from matchers.weights.consumers.einsum import match_einsum
-from matchers.weights.consumers.fused_matmul import match_fused_matmul
 from matchers.weights.consumers.gather import match_gather
-from matchers.weights.consumers.matmul import match_gemm, match_matmul
+from matchers.weights.consumers.matmul import match_conv, match_fused_matmul, match_gemm, match_matmul
 from matchers.weights.consumers.use import Site, Use
 
 

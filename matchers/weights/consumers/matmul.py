@@ -1,7 +1,8 @@
-"""MatMul and Gemm, with the weight on either side.
+"""MatMul, Gemm, FusedMatMul and a pointwise Conv, with the weight on either side.
 
 X @ W  ->  product(X, W)
 W @ X  ->  product(X^T, W^T)^T
+Conv(X [B, C, ...], W [N, C, 1, ...])  ->  channels_first(product(channels_last(X), W))
 
 A weight with batch axes, or one that indices pick, is a stack.
 """
@@ -13,6 +14,8 @@ from matchers.graph.dag import Dag
 from matchers.graph.refusals import Refusal
 from matchers.lazy.expr import Shape
 from matchers.weights.consumers.use import Link, Site, Stack, Term, Use, link, on_axes, routed, transposed
+
+_END = 2**63 - 1
 
 
 def match_matmul(site: Site, shape: Shape, dag: Dag) -> Use:
@@ -27,8 +30,12 @@ def match_matmul(site: Site, shape: Shape, dag: Dag) -> Use:
     return replace(_stacked(site, shape, Stack(prod(batch), batch), len(batch), dag), if_repeated=single)
 
 
+def _last_two_swapped(rank: int) -> list[int]:
+    return [*range(rank - 2), *reversed(range(max(rank - 2, 0), rank))]
+
+
 def _swap(rank: int) -> tuple[Link, ...]:
-    return transposed([*range(rank - 2), rank - 1, rank - 2])
+    return transposed(_last_two_swapped(rank))
 
 
 def _stacked(site: Site, shape: Shape, stack: Stack, batch_rank: int, dag: Dag) -> Use:
@@ -109,4 +116,57 @@ def _gemm(site: Site, shape: Shape) -> Use:
         terms=terms,
         column_axis=-1 if on_right else -2,
         rank=2,
+    )
+
+
+def match_fused_matmul(site: Site, shape: Shape, dag: Dag) -> Use:
+    """onnxruntime's MatMul that also transposes its operands, and scales its result."""
+    attrs = site.node.attributes
+    if attrs.get_int("transBatchA", 0) or attrs.get_int("transBatchB", 0):
+        raise site.unsupported("the FusedMatMul moves its batch axes")
+    flags = [bool(attrs.get_int(name, 0)) for name in ("transA", "transB")]
+    # A vector is never transposed.
+    axes = _last_two_swapped(len(shape)) if flags[site.index] else list(range(len(shape)))
+    before = _swap(site.rank_of_other(dag)) if flags[1 - site.index] else ()
+    alpha = attrs.get_float("alpha", 1.0)
+
+    def restated(use: Use) -> Use:
+        return replace(
+            use,
+            n_axes=tuple(axes[axis] for axis in use.n_axes),
+            k_axes=tuple(axes[axis] for axis in use.k_axes),
+            before=(*before, *use.before),
+            terms=[] if alpha == 1 else [Term(None, alpha)],
+            if_repeated=use.if_repeated and restated(use.if_repeated),
+        )
+
+    return restated(match_matmul(site, tuple(shape[axis] for axis in axes), dag))
+
+
+def match_conv(site: Site, shape: Shape, dag: Dag) -> Use:
+    attrs, rank = site.node.attributes, len(shape)
+    if set(shape[2:]) != {1}:
+        raise site.unsupported(f"the Conv is not pointwise: its kernel is {'x'.join(map(str, shape[2:]))}")
+    if attrs.get_int("group", 1) != 1:
+        raise site.unsupported("the Conv is grouped")
+    spatial = list(range(2, rank))
+    before: list[Link] = []
+    # A kernel of 1 never gets padding from auto_pad.
+    if any(pads := attrs.get_ints("pads", ())):
+        before.append(link("Pad", [0, 0, *pads[: rank - 2], 0, 0, *pads[rank - 2 :]]))
+    if set(strides := attrs.get_ints("strides", ())) - {1}:
+        if attrs.get_string("auto_pad", "").startswith("SAME"):
+            raise site.unsupported("runtimes disagree on a pointwise Conv with both strides and auto_pad")
+        before.append(link("Slice", [0] * len(spatial), [_END] * len(spatial), spatial, strides))
+    bias = site.node.inputs[2] if len(site.node.inputs) > 2 else None
+    return Use(
+        "matmul",
+        site.other,
+        (0,),
+        (1,),
+        before=(*before, *transposed([0, *spatial, 1])),
+        after=transposed([0, rank - 1, *range(1, rank - 1)]),
+        terms=[] if bias is None else [Term(bias, shape=(shape[0], *shape[2:]))],
+        column_axis=1 - rank,
+        rank=rank,
     )

@@ -7,21 +7,19 @@ import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.dag import Dag
+from matchers.graph.ops import ARITHMETIC, CASTS, MOVES
 from matchers.graph.scopes import bodies
 from matchers.lazy.expr import Array
 from matchers.weights.consumers.use import Site
 
-Role = Literal["projection", "embedding", "head", "router", "factors", "indices", "sinusoids"]
+MatrixKind = Literal["projection", "embedding", "head", "router", "factors", "indices", "sinusoids"]
 """`factors` is a table whose rows multiply the activations, as the sines and cosines of positions do.
 `indices` is one whose rows are cast to integers. `sinusoids` is known by its values, however it is read: the
 tables of a rotary or of fixed positions, and the matrices of a Fourier or cosine transform."""
 
-_MOVES = frozenset(
-    {"Cast", "CastLike", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
-    | {"Tile", "Slice", "Split", "Concat", "Neg", "Where"}
-)
+_CARRYING = MOVES | CASTS | {"Neg", "Where"}
 # What may stand between a product and the logits, or the choice of experts, that it gives.
-_ON_SCORES = _MOVES | {"Add", "Sub", "Mul", "Div", "Tanh", "Sigmoid", "Softmax", "LogSoftmax"}
+_ON_SCORES = _CARRYING | ARITHMETIC | {"Tanh", "Sigmoid", "Softmax", "LogSoftmax"}
 _CHOOSING = frozenset({"TopK", "ArgMax", "MoE", "QMoE"})
 _MOST_EXPERTS = 1024
 _DEEPEST = 12
@@ -29,7 +27,7 @@ _DEEPEST = 12
 _SINUSOID_NOISE = 0.005
 
 
-class Roles:
+class MatrixKinds:
     def __init__(self, dag: Dag, sites: Sequence[Site]) -> None:
         self._dag = dag
         branches = ((node, body) for node in dag.graph if node.op_type == "If" for body in bodies(node))
@@ -39,7 +37,7 @@ class Roles:
             for inner, outer in zip(body.outputs, node.outputs, strict=False)
         }
         lookups = [site for site in sites if site.node.op_type == "Gather"]
-        self._rows = {value for site in lookups for value in self._reached(site.node, _MOVES)}
+        self._rows = {value for site in lookups for value in self._reached(site.node, _CARRYING)}
         tables = (dag.shape(site.weight) for site in lookups)
         self._vocabularies = {shape[0] for shape in tables if shape}
         inputs = (value for site in sites if site.is_consumer for value in site.node.inputs if value)
@@ -49,13 +47,13 @@ class Roles:
         """Whether no other weight comes after it."""
         return site.node not in self._before_a_weight
 
-    def of(self, site: Site, n: int, corner: Array) -> Role:
+    def of(self, site: Site, n: int, corner: Array) -> MatrixKind:
         """`corner` is the matrix's first rows and columns."""
         node = site.node
         if any(_holds_sinusoids(lines[:, ::step]) for lines in (corner, corner.T) for step in (1, 2)):
             return "sinusoids"
         if node.op_type == "Gather":
-            uses = [use for value in self._reached(node, _MOVES) for use in value.uses()]
+            uses = [use for value in self._reached(node, _CARRYING) for use in value.uses()]
             if any(_makes_integers(self._dag, reader) for reader, _ in uses):
                 return "indices"
             return "factors" if any(self._multiplies(*use) for use in uses) else "embedding"
@@ -94,7 +92,7 @@ class Roles:
 
 
 def _makes_integers(dag: Dag, node: ir.Node) -> bool:
-    dtype = dag.dtype(node.outputs[0]) if node.op_type in ("Cast", "CastLike") else None
+    dtype = dag.dtype(node.outputs[0]) if node.op_type in CASTS else None
     return dtype is not None and dtype.is_integer()
 
 
