@@ -1,26 +1,26 @@
-"""Each spec as a MatMulNBits node, and as the chain that it stands for. Nothing here uses `fuser`."""
+"""Each spec as a MatMulNBits node, and as the chain that it stands for. No value here comes from `fuser`."""
 
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx
-from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto
 
+from fuser.probing.model_builder import ModelBuilder
 from onnx_models.specs import BLOCK_SIZE, Arrays, Spec, operands, values
 
 
-class _Graph:
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        self.nodes: list[onnx.NodeProto] = []
-        self.inputs = [_info("a", np.dtype(spec.dtype), (*spec.batch, spec.k))]
-        self.constants: list[onnx.TensorProto] = []
+class _Graph(ModelBuilder):
+    """It names nodes and constants as the stored models do."""
 
-    def constant(self, array: NDArray[Any], name: str = "") -> str:
-        self.constants.append(numpy_helper.from_array(array, name or f"const{len(self.constants)}"))
-        return self.constants[-1].name
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.declare(spec.dtype, (*spec.batch, spec.k), "a")
+
+    def new_name(self, stem: str) -> str:
+        return f"const{len(self.constants)}"
 
     def ints(self, *numbers: int) -> str:
         return self.constant(np.array(numbers, np.int64))
@@ -28,13 +28,13 @@ class _Graph:
     def store(self, arrays: Arrays) -> None:
         for name, array in arrays.items():
             if self.spec.as_inputs:
-                self.inputs.append(_info(name, array.dtype, array.shape))
+                self.declare(array.dtype, array.shape, name)
             else:
                 self.constant(array, name)
 
     def op(self, op: str, *inputs: str, **attributes: Any) -> str:
         name = f"{op.lower()}{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op, inputs, [f"{name}_out"], name, **attributes))
+        self.node(op, *inputs, outputs=[f"{name}_out"], name=name, **attributes)
         return f"{name}_out"
 
     def reshape(self, value: str, *shape: int) -> str:
@@ -43,19 +43,11 @@ class _Graph:
     def cut(self, value: str, width: int) -> str:
         return self.op("Slice", value, self.ints(0), self.ints(width), self.ints(1))
 
-    def model(self) -> onnx.ModelProto:
+    def finished(self) -> onnx.ModelProto:
         """The last node's output is the model's."""
-        spec = self.spec
         self.nodes[-1].output[0] = "c"
-        output = _info("c", np.dtype(spec.dtype), (*spec.batch, spec.n))
-        graph = helper.make_graph(self.nodes, spec.name, self.inputs, [output], self.constants)
-        domains = sorted({"", *(node.domain for node in self.nodes)})
-        imports = [helper.make_opsetid(domain, 1 if domain else 21) for domain in domains]
-        return helper.make_model(graph, opset_imports=imports, ir_version=10, producer_name="onnx-fuser")
-
-
-def _info(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+        self.output("c", self.spec.dtype, (*self.spec.batch, self.spec.n))
+        return self.model(name=self.spec.name, producer_name="onnx-fuser")
 
 
 def fused(spec: Spec, replaced: Arrays | None = None, **changed: int) -> onnx.ModelProto:
@@ -70,7 +62,7 @@ def fused(spec: Spec, replaced: Arrays | None = None, **changed: int) -> onnx.Mo
         names = [name if name == "scales" else graph.op("BitwiseXor", name, flip) for name in names]
     attributes = {"K": spec.k, "N": spec.n, "bits": 4, "block_size": BLOCK_SIZE} | changed
     graph.op("MatMulNBits", "a", *names, domain="com.microsoft", **attributes)
-    return graph.model()
+    return graph.finished()
 
 
 def chain(spec: Spec) -> onnx.ModelProto:
@@ -92,7 +84,7 @@ def chain(spec: Spec) -> onnx.ModelProto:
     if spec.k % BLOCK_SIZE:
         weight = graph.cut(weight, spec.k)
     graph.op("MatMul", "a", graph.op("Transpose", weight, perm=[1, 0]))
-    return graph.model()
+    return graph.finished()
 
 
 def _nibble_tensors(graph: _Graph) -> tuple[str, str, str]:

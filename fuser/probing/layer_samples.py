@@ -1,7 +1,6 @@
 """One of our layer nodes with given traits, written as `fuse` would write it, and in standard operators."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, drop_unused_imports
@@ -23,6 +22,7 @@ from fuser.layers.traits import FEW_QUERIES
 from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.operator import LayerOperator
 from fuser.probing.layer_cases import WRITTEN, kind_of
+from fuser.probing.model_builder import ModelBuilder, value_info
 from fuser.probing.samples import Arrays
 from fuser.registry import operator_of, ordinary_shapes
 from fuser.targets import LayerForm
@@ -34,25 +34,20 @@ _SHORT = ((3, 1, 70), (2, 5, 0), (1, FEW_QUERIES // 2, 9))
 _LONG = (*_SHORT, (2, 70, 0))
 
 
-@dataclass
-class LayerSample:
+class LayerSample(ModelBuilder):
     """A model of one node of ours, with a feed for each of the sizes."""
 
-    form: LayerForm
-    node: onnx.NodeProto = field(default_factory=onnx.NodeProto)
-    inputs: list[onnx.ValueInfoProto] = field(default_factory=list)
-    constants: Arrays = field(default_factory=dict)
-    feeds: list[Arrays] = field(init=False)
-    unsettled: list[NDArray[np.bool_]] = field(default_factory=list)
-    """For each feed, the [batch, tokens] of the first output at which any finite value will do."""
-    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
-
-    def __post_init__(self) -> None:
+    def __init__(self, form: LayerForm) -> None:
+        operator = WRITTEN.get(form.operator)
+        super().__init__(max(_OPSET, (operator and operator.since) or 0))
+        self.form, self.rng = form, np.random.default_rng(0)
+        self.unsettled: list[NDArray[np.bool_]] = []
+        """For each feed, the [batch, tokens] of the first output at which any finite value will do."""
         triples = _LONG if self.has("many_queries") else _SHORT
         self.sizes = [
             {"batch": batch, "tokens": new, "past": past, "keys": past + new} for batch, new, past in triples
         ]
-        self.feeds = [{} for _ in triples]
+        self.feeds: list[Arrays] = [{} for _ in triples]
 
     def has(self, trait: str) -> bool:
         return trait in self.form.traits
@@ -63,25 +58,17 @@ class LayerSample:
         return self.give(name, dims, arrays)
 
     def give(self, name: str, dims: tuple[int | str, ...], arrays: list[NDArray[Any]]) -> str:
-        kind = helper.np_dtype_to_tensor_dtype(arrays[0].dtype)
-        self.inputs.append(helper.make_tensor_value_info(name, kind, dims))
+        self.declare(arrays[0].dtype, dims, name)
         for feed, array in zip(self.feeds, arrays, strict=True):
             feed[name] = array
         return name
 
     def row(self, name: str, size: int) -> str:
-        self.constants[name] = self.rng.normal(size=size).astype(np.float32)
-        return name
+        return self.constant(self.rng.normal(size=size).astype(np.float32), name)
 
     def ours(self) -> ir.Model:
-        operator = WRITTEN.get(self.form.operator)
-        opset = max(_OPSET, (operator and operator.since) or 0)
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(self.form.dtype))
-        outputs = [helper.make_tensor_value_info(name, kind, None) for name in self.node.output]
-        constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
-        graph = helper.make_graph([self.node], "sample", self.inputs, outputs, constants)
-        imports = [helper.make_opsetid("", opset), helper.make_opsetid(DOMAIN, 1)]
-        return ir.serde.deserialize_model(helper.make_model(graph, opset_imports=imports, ir_version=10))
+        self.outputs = [value_info(name, self.form.dtype, None) for name in self.nodes[0].output]
+        return ir.serde.deserialize_model(self.model())
 
     def written(self, operator: LayerOperator | None) -> ir.Model:
         """As that operator, or in standard ones. Raises Unreadable if `fuse` would not write it so."""
@@ -113,7 +100,7 @@ def layer_sample(form: LayerForm) -> LayerSample:
     builders = {"attention": _attention, "rotary": _rotary, "norm": _norm, "activation": _activation}
     operator, dtype = WRITTEN.get(form.operator), ir.DataType.from_numpy(np.dtype(form.dtype))
     for node in builders[kind_of(form.operator)](sample):
-        sample.node = node
+        sample.nodes = [node]
         if operator is None or operator.takes(sample.ours().graph[0], dtype):
             break
     return sample

@@ -9,12 +9,13 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import helper, numpy_helper
 
+Infos = Sequence[onnx.ValueInfoProto]
 Shape = Sequence[int | str] | None
 """None leaves the rank unknown."""
 
 
 class ModelBuilder:
-    """Values go by their names. Nothing is checked, so an invalid model is as easy to write as a valid one."""
+    """Values go by their names. Nothing is checked, so it writes invalid models too."""
 
     def __init__(self, opset: int = 21) -> None:
         self.opset = opset
@@ -60,21 +61,36 @@ class ModelBuilder:
     def output(self, name: str, dtype: DTypeLike, shape: Shape = None) -> None:
         self.outputs.append(value_info(name, dtype, shape))
 
-    def graph(self, *untyped: str, name: str | None = None) -> onnx.GraphProto:
-        """`untyped` are further outputs."""
+    def graph(self, *untyped: str) -> onnx.GraphProto:
+        """As the body of a branch or a loop. `untyped` are further outputs."""
+        return helper.make_graph(self.nodes, self.new_name("graph"), *self._ends(untyped))
+
+    def model(self, *untyped: str, opset: int | None = None, **fields: Any) -> onnx.ModelProto:
+        ends = self._ends(untyped)
+        return model_of(self.nodes, *ends, opset=opset or self.opset, functions=self.functions, **fields)
+
+    def initializers(self) -> list[onnx.TensorProto]:
+        return [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
+
+    def _ends(self, untyped: Iterable[str]) -> tuple[Infos, Infos, list[onnx.TensorProto]]:
         outputs = [*self.outputs, *map(helper.make_empty_tensor_value_info, untyped)]
-        stored = [numpy_helper.from_array(array, key) for key, array in self.constants.items()]
-        return helper.make_graph(self.nodes, name or self.new_name("graph"), self.inputs, outputs, stored)
-
-    def model(self, *untyped: str, name: str = "graph", **fields: Any) -> onnx.ModelProto:
-        return model_of(self.graph(*untyped, name=name), self.opset, functions=self.functions, **fields)
+        return self.inputs, outputs, self.initializers()
 
 
-def model_of(graph: onnx.GraphProto, opset: int = 21, ir_version: int = 10, **fields: Any) -> onnx.ModelProto:
+def model_of(
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Infos,
+    outputs: Infos,
+    initializers: Sequence[onnx.TensorProto] = (),
+    opset: int = 21,
+    name: str = "main",
+    **fields: Any,
+) -> onnx.ModelProto:
     """It imports version 1 of every other domain that its nodes have."""
-    others = sorted(set(_domains(graph.node)) - {""})
+    others = sorted(set(_domains(nodes)) - {""})
     imports = [helper.make_opsetid("", opset), *(helper.make_opsetid(domain, 1) for domain in others)]
-    return helper.make_model(graph, opset_imports=imports, ir_version=ir_version, **fields)
+    graph = helper.make_graph(nodes, name, inputs, outputs, initializers)
+    return helper.make_model(graph, opset_imports=imports, **{"ir_version": 10} | fields)
 
 
 def _domains(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:

@@ -1,17 +1,15 @@
 """Tiny models of a given form, with inputs and the float64 result that the specification gives."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
 
 from fuser.bitpack import pack_bits
 from fuser.operators.lowbit import gather_block_quantized, matmul_nbits
 from fuser.probing.cases import Case
+from fuser.probing.model_builder import ModelBuilder
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -20,38 +18,27 @@ _SHAPES = {False: ((5, 2), (32, 4)), True: ((5, 3), (32, 5), (16, 1))}
 _ROWS = (1, 5)
 
 
-@dataclass
-class Sample:
+class Sample(ModelBuilder):
     """A model under construction. It is run once for each count of rows."""
 
-    nodes: list[onnx.NodeProto] = field(default_factory=list)
-    inputs: list[onnx.ValueInfoProto] = field(default_factory=list)
-    outputs: list[onnx.ValueInfoProto] = field(default_factory=list)
-    constants: Arrays = field(default_factory=dict)
-    feeds: list[Arrays] = field(default_factory=lambda: [{} for _ in _ROWS])
-    expected: list[list[NDArray[np.float64]]] = field(default_factory=lambda: [[] for _ in _ROWS])
+    def __init__(self) -> None:
+        super().__init__()
+        self.feeds: list[Arrays] = [{} for _ in _ROWS]
+        self.expected: list[list[NDArray[np.float64]]] = [[] for _ in _ROWS]
 
-    def model(self, opset: int = 21) -> onnx.ModelProto:
-        constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items()]
-        graph = helper.make_graph(self.nodes, "sample", self.inputs, self.outputs, constants)
-        imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
-        return helper.make_model(graph, opset_imports=imports, ir_version=10)
-
-    def store(self, name: str, array: NDArray[Any] | None, variable: bool = False) -> str:
+    def store(self, name: str, array: NDArray[Any] | None, variable: bool = False) -> str | None:
         if array is None:
-            return ""
-        if variable:
-            self.inputs.append(_info(name, array.dtype, array.shape))
-            for feed in self.feeds:
-                feed[name] = array
-        else:
-            self.constants[name] = array
-        return name
+            return None
+        if not variable:
+            return self.constant(array, name)
+        for feed in self.feeds:
+            feed[name] = array
+        return self.declare(array.dtype, array.shape, name)
 
     def flow(self, name: str, given: list[NDArray[Any]], dtype: Any, wanted: list[NDArray[Any]]) -> None:
         """Declare the input and the output of one node, with their values in each run."""
-        self.inputs.append(_info(f"x{name}", given[0].dtype, ("rows", *given[0].shape[1:])))
-        self.outputs.append(_info(f"y{name}", dtype, ("rows", wanted[0].shape[1])))
+        self.declare(given[0].dtype, ("rows", *given[0].shape[1:]), f"x{name}")
+        self.output(f"y{name}", dtype, ("rows", wanted[0].shape[1]))
         for feed, expected, x, y in zip(self.feeds, self.expected, given, wanted, strict=True):
             feed[f"x{name}"] = x
             expected.append(y)
@@ -84,7 +71,7 @@ def _add_node(built: Sample, case: Case, name: str, n: int, blocks: int, rng: np
     groups = rng.permutation(groups) if form.g_idx else groups
     weight = (codes[:, :k] - zeros.astype(np.float64)[:, groups]) * scales.astype(np.float64)[:, groups]
 
-    def store(part: str, array: NDArray[Any] | None, rank: int = 0) -> str:
+    def store(part: str, array: NDArray[Any] | None, rank: int = 0) -> str | None:
         array = array.reshape(-1) if array is not None and rank == 1 else array
         return built.store(f"{part}{name}", array, part in form.variable)
 
@@ -108,11 +95,8 @@ def _add_node(built: Sample, case: Case, name: str, n: int, blocks: int, rng: np
         wanted = [weight[indices] for indices in given]
         inputs = [store("b", pack_bits(codes[:, :k], form.bits)), f"x{name}", *rest]
         attributes |= {"gather_axis": 0, "quantize_axis": 1}
-    while not inputs[-1]:
-        inputs.pop()
     op = (matmul_nbits if matmul else gather_block_quantized).OPERATOR
-    node = helper.make_node(op.name, inputs, [f"y{name}"], f"node{name}", domain=op.domain, **attributes)
-    built.nodes.append(node)
+    built.node(op.name, *inputs, outputs=[f"y{name}"], name=f"node{name}", domain=op.domain, **attributes)
     built.flow(name, given, dtype, wanted)
 
 
@@ -121,14 +105,9 @@ def plain_chain() -> Sample:
     built, rng = Sample(), np.random.default_rng(0)
     codes = rng.integers(-8, 8, (128, 32), dtype=np.int8)
     scales = rng.uniform(0.5, 2, (4, 32)).astype(np.float32)
-    stored = [built.store("codes", codes.astype(ml_dtypes.int4)), built.store("scales", scales)]
-    built.nodes.append(helper.make_node("DequantizeLinear", stored, ["w"], axis=0, block_size=32))
-    built.nodes.append(helper.make_node("MatMul", ["x", "w"], ["y"]))
+    weights = built.node("DequantizeLinear", codes.astype(ml_dtypes.int4), scales, axis=0, block_size=32)
+    built.node("MatMul", "x", weights, outputs=["y"])
     given = [rng.normal(size=(rows, 128)).astype(np.float32) for rows in _ROWS]
     weight = codes * scales.astype(np.float64).repeat(32, axis=0)
     built.flow("", given, np.dtype(np.float32), [x @ weight for x in given])
     return built
-
-
-def _info(name: str, dtype: np.dtype[Any], shape: tuple[int | str, ...]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.fusion.building import Graph
+from tests.graphs import Graph
 
 K, N = 16, 16
 MS = {"domain": "com.microsoft"}

@@ -9,7 +9,7 @@ import fuser
 from fuser.cli import main
 from fuser.kernels.library import FILE_NAME
 from tests.folders.building import link, put, two_models, visible
-from tests.io.models import X, assert_close, contents, run, unpack_chain, write
+from tests.io.models import X, assert_computes, contents, unpack_chain, write
 from tests.models.exports import export
 
 WRITTEN = {"a.onnx", "onnx/b.onnx", "onnx/b.onnx.data", "config.json", "tokenizer/vocab.txt"}
@@ -18,8 +18,8 @@ WRITTEN = {"a.onnx", "onnx/b.onnx", "onnx/b.onnx.data", "config.json", "tokenize
 def assert_fused(source, out):
     for name in ("a.onnx", "onnx/b.onnx"):
         assert "MatMulNBits" in {node.op_type for node in onnx.load(out / name).graph.node}
-    assert_close(run(out / "a.onnx"), run(unpack_chain()))
-    assert_close(run(out / "onnx/b.onnx"), run(unpack_chain(1)))
+    assert_computes(out / "a.onnx", unpack_chain())
+    assert_computes(out / "onnx/b.onnx", unpack_chain(1))
     assert (out / "config.json").read_bytes() == (source / "config.json").read_bytes()
 
 
@@ -76,7 +76,7 @@ def test_optimums_name_for_the_data_is_kept(tmp_path):
     write(unpack_chain(), tmp_path / "in" / "model.onnx", lambda _: "model.onnx_data")
     fuser.fuse(tmp_path / "in", tmp_path / "out")
     assert set(visible(tmp_path / "out")) == {"model.onnx", "model.onnx_data"}
-    assert_close(run(tmp_path / "out" / "model.onnx"), run(unpack_chain()))
+    assert_computes(tmp_path / "out" / "model.onnx", unpack_chain())
 
 
 def test_the_layers_after_a_sentence_transformer_keep_their_weights(tmp_path):
@@ -145,4 +145,4 @@ def test_data_files_of_an_earlier_export_are_stale(tmp_path, name):
 def test_stale_data_never_takes_the_place_of_the_new(tmp_path):
     write(unpack_chain(), tmp_path / "in" / "M.ONNX", lambda _: "weights.bin")
     fuser.fuse(put(tmp_path / "in", {"M.ONNX.data": "stale"}), tmp_path / "out")
-    assert_close(run(tmp_path / "out" / "M.ONNX"), run(unpack_chain()))
+    assert_computes(tmp_path / "out" / "M.ONNX", unpack_chain())

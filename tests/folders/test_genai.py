@@ -10,8 +10,8 @@ import fuser
 from fuser.formats import UNPADDED_DISTANCES
 from tests.folders.building import decoder, put
 from tests.folders.test_decoders import genai_config
-from tests.fusion.checking import open_session
 from tests.models.exports import TARGETS, export
+from tests.running import session
 
 SPECIAL = ["<|endoftext|>", "<|im_end|>", "<|im_start|>", "<think>"]
 CHAT = {
@@ -28,9 +28,9 @@ def configured(tmp_path, files, *, check=False, **config):
     return genai_config(tmp_path / "out")
 
 
-def generate(session, prompts, steps=3):
+def generate(loaded, prompts, steps=3):
     """Each row's logits, fed as genai feeds them: padded on the right, and then a token at a time."""
-    lengths, inputs = np.array([len(prompt) for prompt in prompts]), session.get_inputs()
+    lengths, inputs = np.array([len(prompt) for prompt in prompts]), loaded.get_inputs()
     mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
     tokens, positions, last, found = np.zeros_like(mask), (mask.cumsum(1) - 1) * mask, lengths - 1, []
     tokens[mask > 0] = np.concatenate(prompts)
@@ -39,7 +39,7 @@ def generate(session, prompts, steps=3):
     for step in range(steps):
         feed = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
         feed |= {x.name: cache for x, cache in zip(pasts, caches, strict=True)}
-        logits, *caches = session.run(None, {x.name: feed[x.name] for x in inputs})
+        logits, *caches = loaded.run(None, {x.name: feed[x.name] for x in inputs})
         found.append(logits[np.arange(len(prompts)), last])
         tokens, positions, last = np.full((len(prompts), 1), 7 + step), (lengths + step)[:, None], 0
         mask = np.pad(mask, ((0, 0), (0, 1)), constant_values=1)
@@ -79,7 +79,7 @@ def test_a_prompt_gets_the_same_logits_in_a_padded_batch_as_alone(tmp_path, mode
     source = put(decoder(tmp_path / "in"), {"model.onnx": model, **CHAT})
     report = fuser.fuse(source, tmp_path / "out", genai=True, target=target, check=True).report
     assert not any("one prompt at a time" in note for note in report.models[0].notes)
-    prompts, original = [[5, 9, 7], list(range(10, 30)), [4] * 12], open_session(model, optimize=False)
+    prompts, original = [[5, 9, 7], list(range(10, 30)), [4] * 12], session(model)
     alone = np.concatenate([generate(original, [prompt]) for prompt in prompts])
     assert np.abs(generate(original, prompts) - alone).max() > 1e-2
     np.testing.assert_allclose(
@@ -105,10 +105,10 @@ def test_a_mask_and_positions_get_one_type(tmp_path):
     model = export("optimum_llama")
     next(x for x in model.graph.input if x.name == "attention_mask").type.tensor_type.elem_type = 6
     configured(tmp_path, {"model.onnx": model}, check=True)
-    session, prompts = fuser.session(tmp_path / "out/model.onnx"), [[5, 9, 7], [3]]
-    assert {value.type for value in session.get_inputs()[:3]} == {"tensor(int64)"}
-    expected = generate(open_session(export("optimum_llama"), optimize=False), prompts)
-    np.testing.assert_allclose(generate(session, prompts), expected, atol=1e-4)
+    loaded, prompts = fuser.session(tmp_path / "out/model.onnx"), [[5, 9, 7], [3]]
+    assert {value.type for value in loaded.get_inputs()[:3]} == {"tensor(int64)"}
+    expected = generate(session(export("optimum_llama")), prompts)
+    np.testing.assert_allclose(generate(loaded, prompts), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from fuser.io.folders import curtain, record
 from fuser.kernels.library import FILE_NAME
 from tests.folders.building import link, put, two_models, visible
 from tests.folders.interrupter import NEW, OLD, THEIRS, write_folder
-from tests.io.models import assert_close, contents, run, unpack_chain, write
+from tests.io.models import assert_computes, contents, unpack_chain, write
 
 HERE = Path(__file__).parent
 
@@ -140,8 +140,8 @@ def test_a_copy_of_a_model_keeps_its_data_until_it_is_gone(tmp_path, source, nam
     (source / "onnx" / "weights.bin").unlink()
     for _ in range(2):
         fuser.fuse(source, out)
-        assert_close(run(kept), run(unpack_chain(1)))
-        assert_close(run(out / "onnx/b.onnx"), run(unpack_chain(2)))
+        assert_computes(kept, unpack_chain(1))
+        assert_computes(out / "onnx/b.onnx", unpack_chain(2))
     kept.unlink()
     fuser.fuse(source, out)
     assert visible(out).keys() == first
@@ -176,7 +176,7 @@ def test_an_edited_model_keeps_its_data_when_the_input_drops_it(tmp_path, source
         file.write(b"\x32\x04mine")  # a doc string
     shutil.rmtree(source / "onnx")
     fuser.fuse(source, tmp_path / "out")
-    assert_close(run(tmp_path / "out/onnx/b.onnx"), run(unpack_chain(1)))
+    assert_computes(tmp_path / "out/onnx/b.onnx", unpack_chain(1))
 
 
 def test_a_run_on_one_file_takes_no_data_from_another_model(tmp_path, source):
@@ -185,7 +185,7 @@ def test_a_run_on_one_file_takes_no_data_from_another_model(tmp_path, source):
     refused(tmp_path, "the weights of 'b.onnx' are in this file", unpack_chain(), out / "b.onnx.data")
     kept = shutil.copy(out / "b.onnx", out / "b.bak")
     fuser.fuse(unpack_chain(2), out / "b.onnx", save_as_external_data=True)
-    assert_close(run(kept), run(unpack_chain(1)))
+    assert_computes(kept, unpack_chain(1))
 
 
 @pytest.mark.parametrize("version", [1, 2])

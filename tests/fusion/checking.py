@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 
-import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
 from packaging.version import Version
 
 import fuser
+from tests.running import assert_close, run
 
 OLDEST_ONNXRUNTIME = "1.24"
 FUSED_OPERATORS = (
@@ -25,23 +25,6 @@ FLOATS = (
     onnx.TensorProto.BFLOAT16,
     onnx.TensorProto.DOUBLE,
 )
-# As a share of an output's largest value. One wrong code or scale moves an output by far more.
-TOLERANCE = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-12}
-
-
-def open_session(model, optimize, library=fuser.ops_library_path):
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 3
-    if not optimize:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if any(opset.domain == "ai.fuser" for opset in model.opset_import):
-        options.register_custom_ops_library(library())
-    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-
-
-def run(model, feeds, *, optimize=False):
-    return open_session(model, optimize).run(None, feeds)
 
 
 def graphs(graph):
@@ -76,16 +59,6 @@ def unread(model):
     read |= {value.name for graph in every for value in (*graph.input, *graph.output)}
     dead = {tensor.name for graph in every for tensor in graph.initializer if tensor.name not in read}
     return dead | {node.name for graph in every for node in graph.node if read.isdisjoint(node.output)}
-
-
-def assert_close(actual, expected, tolerance=None):
-    assert len(actual) == len(expected)
-    for got, want in zip(actual, expected, strict=True):
-        assert (got.dtype, got.shape) == (want.dtype, want.shape)
-        largest = float(np.abs(want[np.isfinite(want)]).max(initial=0))
-        np.testing.assert_allclose(
-            got, want, rtol=0, atol=largest * (tolerance or TOLERANCE[want.dtype.name])
-        )
 
 
 def preserved(case, *, tolerance=None, needs=None, **options):

@@ -1,7 +1,7 @@
 import pytest
 
-import fuser
-from tests.fusion.building import Graph
+from tests.graphs import Graph
+from tests.running import native_library
 
 
 @pytest.fixture
@@ -11,11 +11,7 @@ def g():
 
 @pytest.fixture(scope="session")
 def native():
-    """Models written for the `fuser` target run only with the native library."""
-    try:
-        fuser.ops_library_path()
-    except fuser.FuserError as error:
-        pytest.skip(str(error))
+    native_library()
 
 
 @pytest.fixture(params=["onnxruntime", "fuser"])

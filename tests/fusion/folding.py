@@ -3,7 +3,7 @@
 import onnx
 from onnx import helper, numpy_helper
 
-from tests.fusion.checking import run
+from tests.running import run
 
 
 def folded(model):

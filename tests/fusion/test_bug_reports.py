@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fuser
-from tests.fusion.checking import assert_close, run
+from tests.running import assert_close, run
 
 CODEBOOKS = ("bnb4_node", "nvfp4", "mxfp4_lookup")
 OTHERS = ("awq_scale_on_weight", "zero_points_one_per_byte", "zero_points_packed_column")

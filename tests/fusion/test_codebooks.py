@@ -8,9 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 import fuser
 from fuser.formats.bnb4 import CODEBOOKS
-from tests.fusion.building import Graph
 from tests.fusion.checking import (
-    assert_close,
     assert_settled,
     fused,
     left,
@@ -18,10 +16,11 @@ from tests.fusion.checking import (
     operators,
     outcomes,
     preserved,
-    run,
     stored_bytes,
 )
 from tests.fusion.spellings import K, N, product, weight
+from tests.graphs import Graph
+from tests.running import assert_close, run
 
 pytestmark = pytest.mark.usefixtures("native")
 FP4, NF4 = (np.array(book, np.float32) for book in CODEBOOKS)

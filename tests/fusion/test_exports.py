@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.fusion.building import Case
 from tests.fusion.checking import assert_settled, preserved
+from tests.graphs import Case
 
 EXPORTS = Path(__file__).resolve().parents[2] / "onnx_models" / "exports"
 MANIFEST = json.loads((EXPORTS / "manifest.json").read_text())

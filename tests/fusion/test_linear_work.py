@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import fuser
-from tests.fusion.building import Graph
 from tests.fusion.checking import fused, outcomes
 from tests.fusion.spellings import K, qdq, weight
+from tests.graphs import Graph
 from tests.runtime.builders import parsed
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.fusion.checking import assert_close, fused, operators, run
+from tests.fusion.checking import fused, operators
 from tests.fusion.spellings import pack, unpack_int4, weight
+from tests.running import assert_close, run
 
 
 def chain(

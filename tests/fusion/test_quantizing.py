@@ -7,7 +7,8 @@ from onnx import helper
 
 import fuser
 from fuser.weights.floats import rounding
-from tests.fusion.checking import assert_settled, operators, run, stored_bytes
+from tests.fusion.checking import assert_settled, operators, stored_bytes
+from tests.running import run
 
 K, N, WORDS = 96, 48, 200
 # Of Gaussian values in blocks of 32. Rounding to the nearest of 16 even levels gives 0.080.
@@ -197,7 +198,7 @@ def test_the_check_sees_a_weight_that_is_not_the_quantized_one(g, monkeypatch):
 
 def test_the_distance_from_the_float_model(g, tmp_path):
     hidden = g.MatMul(g.x(5, K), g.normal(K, N) / 8)
-    g.nodes.append(helper.make_node("MatMul", [hidden, g.constant(g.normal(N, WORDS) / 4)], ["logits"]))
+    g.MatMul(hidden, g.normal(N, WORDS) / 4, outputs=["logits"])
     case = g.case("logits", hidden)
     result = quantize(case)
     (want, rows), (got, near) = run(case.model, case.feeds), run(result.model, case.feeds)

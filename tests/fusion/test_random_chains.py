@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.fusion.building import Graph
-from tests.fusion.checking import assert_close, assert_settled, fused, preserved, run
+from tests.fusion.checking import assert_settled, fused, preserved
 from tests.fusion.spellings import DEQUANTIZERS, EXTRACTORS, looked_up, packed, weight
+from tests.graphs import Graph
+from tests.running import assert_close, run
 
 BREAKS = ("non-linear", "float-delta", "stray-scale", "along-n", "codebook", "stray-code", "wrap-around")
 # These can still be held without loss, in wider codes or in a block of their own.

@@ -10,9 +10,10 @@ import pytest
 
 import fuser
 from fuser.storage.disk import DiskFile
-from tests.fusion.checking import assert_close, assert_settled, fused, preserved, run, stored_bytes
+from tests.fusion.checking import assert_settled, fused, preserved, stored_bytes
 from tests.fusion.folding import folded
 from tests.fusion.spellings import K, N, weight
+from tests.running import assert_close, run
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.usefixtures("native")

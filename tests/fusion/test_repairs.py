@@ -5,9 +5,10 @@ import pytest
 
 import fuser
 from fuser.bitpack import pack_bits
-from tests.fusion.building import Graph
-from tests.fusion.checking import assert_close, assert_settled, run
+from tests.fusion.checking import assert_settled
 from tests.fusion.spellings import weight
+from tests.graphs import Graph
+from tests.running import assert_close, run
 
 SHAPES = {
     "packed rows": lambda zeros: pack_bits(zeros, 4).reshape(-1, 1),

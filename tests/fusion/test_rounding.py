@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 import fuser
-from tests.fusion.building import Graph
-from tests.fusion.checking import assert_settled, fused, operators, run
+from tests.fusion.checking import assert_settled, fused, operators
 from tests.fusion.spellings import K, N, qdq, weight
+from tests.graphs import Graph
+from tests.running import run
 from tests.targets.builders import weights
 
 MAGIC = np.float32(1.5 * 2**23)
@@ -90,7 +91,8 @@ def test_adding_and_taking_away_a_large_number_still_rounds(g, target, name):
 
 def test_a_bias_that_cancels_an_existing_nodes_own_stays_outside(g):
     model = fuser.fuse(g.case(g.Add(g.MatMul(g.x(3, K), qdq(g)), MAGIC)).model).model
-    g.nodes, g.initializers = list(model.graph.node), list(model.graph.initializer)
+    g.nodes = list(model.graph.node)
+    g.constants = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
     result = fuser.fuse(g.case(g.Sub(model.graph.output[0].name, MAGIC)).model)
     assert (result.report.count("kept"), operators(result.model)["Sub"]) == (1, 1)
 

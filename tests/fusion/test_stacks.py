@@ -8,10 +8,11 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 import fuser
 from matchers.lazy import evaluate
 from matchers.lazy.expr import Map
-from tests.fusion.building import Graph
-from tests.fusion.checking import assert_close, assert_settled, fused, left, operators, run, stored_bytes
+from tests.fusion.checking import assert_settled, fused, left, operators, stored_bytes
 from tests.fusion.spellings import K, N, pack, qdq
 from tests.fusion.test_codebooks import NF4
+from tests.graphs import Graph
+from tests.running import assert_close, run
 
 E = 4
 f32 = np.float32

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from ml_dtypes import int4, uint4
 
-from tests.fusion.building import Graph
 from tests.fusion.checking import fused, preserved
 from tests.fusion.spellings import (
     EXTRACTORS,
@@ -19,6 +18,7 @@ from tests.fusion.spellings import (
     sub_mul,
     weight,
 )
+from tests.graphs import Graph
 
 
 def assert_fuses(g, codes, w, bits=4):

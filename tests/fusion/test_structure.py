@@ -5,17 +5,9 @@ import pytest
 from ml_dtypes import uint4
 
 import fuser
-from tests.fusion.checking import (
-    assert_close,
-    assert_settled,
-    fused,
-    left,
-    operators,
-    preserved,
-    run,
-    stored_bytes,
-)
+from tests.fusion.checking import assert_settled, fused, left, operators, preserved, stored_bytes
 from tests.fusion.spellings import K, N, blocked, packed, product, qdq, sub_mul, weight
+from tests.running import assert_close, run
 
 
 @pytest.mark.parametrize("condition", [True, False])

@@ -1,11 +1,14 @@
-"""Small models for the tests of files, and ways to store and run them."""
+"""Small models for the tests of files, and ways to store and compare them."""
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
+from fuser.probing.model_builder import model_of
+from tests.running import assert_close, session
+
 K, N, BLOCK = 128, 64, 32
+TOLERANCE = 1e-5
 X = np.random.default_rng(0).standard_normal((8, K)).astype(np.float32)
 
 
@@ -19,11 +22,6 @@ def info(name, shape, dtype=TensorProto.FLOAT):
 
 def node(op, inputs, output, **attrs):
     return helper.make_node(op, inputs.split(), output.split(), name=f"make_{output}", **attrs)
-
-
-def model_of(nodes, inputs, outputs, initializers=(), opset=21, **extra):
-    graph = helper.make_graph(nodes, "test", inputs, outputs, initializers)
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)], **extra)
 
 
 def unpack_chain(seed=0):
@@ -85,22 +83,14 @@ def point_to(item, **entries):
         item.external_data.add(key=key, value=str(value))
 
 
-def session(model):
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
-    given = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return ort.InferenceSession(given, options, providers=["CPUExecutionProvider"])
-
-
-def run(model):
+def first_output(model):
+    """For X, whatever its input is called."""
     loaded = session(model)
     return loaded.run(None, {loaded.get_inputs()[0].name: X})[0]
 
 
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+def assert_computes(model, original):
+    assert_close(first_output(model), first_output(original), TOLERANCE)
 
 
 def contents(folder):

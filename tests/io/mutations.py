@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from tests.io.models import BLOCK, K, N, info, model_of, node, tensor, unpack_chain
+from fuser.probing.model_builder import model_of
+from tests.io.models import BLOCK, K, N, info, node, tensor, unpack_chain
 
 NUMBERS = [-(1 << 40), -33, -3, -2, -1, 0, 1, 2, 3, 4, 5, 7, 8, 16, 32, 48, 64, 128, 1 << 40]
 TYPES = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14, 16, 17, 21, 22, 77]
@@ -77,9 +78,7 @@ def already_fused(rng):
         tensor("zeros", rng.integers(0, 256, (N, K // BLOCK // 2)), np.uint8),
     ]
     nodes = [node("MatMulNBits", "x b scales zeros", "y", domain="com.microsoft", **attrs)]
-    model = model_of(nodes, [info("x", ["m", K])], [info("y", ["m", N])], initializers)
-    model.opset_import.add(domain="com.microsoft", version=1)
-    return model
+    return model_of(nodes, [info("x", ["m", K])], [info("y", ["m", N])], initializers)
 
 
 MODELS = [lambda rng: unpack_chain(), qdq_gemm, words, tied_embedding, already_fused]

@@ -10,7 +10,8 @@ import pytest
 import fuser
 from fuser.io.write import atomic
 from fuser.io.write.locks import locked
-from tests.io.models import X, assert_close, contents, run, session, unpack_chain, write
+from tests.io.models import TOLERANCE, X, assert_computes, contents, first_output, unpack_chain, write
+from tests.running import assert_close, session
 
 windows = pytest.mark.skipif(sys.platform != "win32", reason="other systems allow this")
 
@@ -21,8 +22,8 @@ def test_writing_over_a_model_that_a_session_has_mapped(seed, tmp_path):
     fuser.fuse(unpack_chain(), output, save_as_external_data=True)
     running = session(output)
     fuser.fuse(unpack_chain(seed), output, save_as_external_data=True)
-    assert_close(run(output), run(unpack_chain(seed)))
-    assert_close(running.run(None, {"x": X})[0], run(unpack_chain()))
+    assert_computes(output, unpack_chain(seed))
+    assert_close(running.run(None, {"x": X})[0], first_output(unpack_chain()), TOLERANCE)
 
 
 @pytest.mark.parametrize("passes", [True, False])
@@ -74,14 +75,14 @@ def test_a_name_in_another_case_does_not_hide_the_inputs_data(tmp_path):
             fuser.fuse(path, tmp_path / "WEIGHTS.BIN")
     else:
         fuser.fuse(path, tmp_path / "WEIGHTS.BIN")
-    assert_close(run(path), run(unpack_chain()))
+    assert_computes(path, unpack_chain())
 
 
 def test_data_that_a_backup_names_in_another_case_is_kept(tmp_path):
     write(unpack_chain(), tmp_path / "BACKUP.ONNX", lambda name: "M.ONNX.DATA")
     path = write(unpack_chain(), tmp_path / "m.onnx", lambda name: "m.onnx.data")
     fuser.fuse(path, path)
-    assert_close(run(tmp_path / "BACKUP.ONNX"), run(unpack_chain()))
+    assert_computes(tmp_path / "BACKUP.ONNX", unpack_chain())
 
 
 def test_a_lock_keeps_others_out_until_its_process_is_killed(tmp_path):

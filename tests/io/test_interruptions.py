@@ -14,7 +14,15 @@ import fuser
 from fuser import io
 from fuser.cli import main
 from fuser.storage import spool
-from tests.io.models import assert_close, contents, info, run, tensor, unpack_chain, write
+from tests.io.models import (
+    assert_computes,
+    contents,
+    first_output,
+    info,
+    tensor,
+    unpack_chain,
+    write,
+)
 
 ROOT = Path(__file__).parents[2]
 WINDOWS = sys.platform == "win32"
@@ -25,7 +33,7 @@ KILL = signal.SIGTERM if WINDOWS else signal.SIGKILL  # neither can be caught
 def test_signal_after_every_system_call(name, tmp_path):
     start = tmp_path / "start"
     write(unpack_chain(), start / "m.onnx", lambda _: "m.onnx.data")
-    old = run(start / "m.onnx")
+    old = first_output(start / "m.onnx")
     new = -old
     command = [sys.executable, "-m", "tests.io.interrupter", name, tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
@@ -33,7 +41,7 @@ def test_signal_after_every_system_call(name, tmp_path):
     outcomes = []
     for moment in range(len(list(tmp_path.iterdir())) - 1):
         folder = tmp_path / str(moment)
-        found = run(folder / "m.onnx")
+        found = first_output(folder / "m.onnx")
         outcomes.append(np.array_equal(found, new))
         assert outcomes[-1] or np.array_equal(found, old)
         if name == "SIGINT" and not outcomes[-1]:
@@ -70,7 +78,7 @@ def test_command_signalled_while_it_writes(number, tmp_path):
     # On a busy machine the command may have finished first.
     assert process.returncode in (1 if WINDOWS else -number, 130, 0), errors
     assert "Traceback" not in errors or process.returncode == -signal.SIGINT
-    assert_close(run(path), run(unpack_chain()))
+    assert_computes(path, unpack_chain())
 
 
 @contextmanager

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import fuser
-from tests.io.models import X, session
+from tests.io.models import X
 from tests.io.mutations import KINDS, mutant
+from tests.running import session
 
 COUNT = int(os.environ.get("FUSER_MUTANTS", "100"))
 

@@ -11,7 +11,8 @@ from onnx import helper
 
 import fuser
 from fuser.io.write import atomic, saving
-from tests.io.models import X, assert_close, info, model_of, run, tensor, unpack_chain
+from fuser.probing.model_builder import model_of
+from tests.io.models import X, assert_computes, info, tensor, unpack_chain
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs /dev and pipes")
 
@@ -55,7 +56,7 @@ def test_two_runs_never_mix_their_graph_and_data(moment, tmp_path, monkeypatch):
     write(0)
     ((loser, message),) = errors.items()
     assert (loser, "another program" in message) == (moment == "during the commit", True)
-    assert_close(run(output), run(unpack_chain(1 - loser)))
+    assert_computes(output, unpack_chain(1 - loser))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out.onnx", "out.onnx.data"]
 
 

@@ -8,14 +8,13 @@ from onnx import TensorProto, helper, numpy_helper
 
 import fuser
 from fuser import io
+from fuser.probing.model_builder import model_of
 from fuser.storage.tensors import stored_bytes
 from tests.io.models import (
-    assert_close,
+    assert_computes,
     info,
     initializer,
-    model_of,
     node,
-    run,
     tensor,
     unpack_chain,
     write,
@@ -63,9 +62,7 @@ def nested():
     ]
     texts = helper.make_tensor("texts", TensorProto.STRING, [2], [b"a", b"\xff" * 2000])
     initializers = [tensor("yes", True), texts, tensor("empty", np.zeros((0, 3), np.float32))]
-    model = model_of(nodes, [info("x", [1000])], [info("y", [1000])], initializers, functions=[function])
-    model.opset_import.add(domain="local", version=1)
-    return model
+    return model_of(nodes, [info("x", [1000])], [info("y", [1000])], initializers, functions=[function])
 
 
 def with_sparse_tensors():
@@ -185,7 +182,7 @@ def test_wrong_output_type_is_corrected():
     result = fuser.fuse(model)
     assert result.model.graph.output == unpack_chain().graph.output
     assert any("outputs: 'y'" in note for note in result.report.notes)
-    assert_close(run(result.model), run(unpack_chain()))
+    assert_computes(result.model, unpack_chain())
 
 
 def test_deep_unsorted_graph(tmp_path):
@@ -195,7 +192,7 @@ def test_deep_unsorted_graph(tmp_path):
     model.graph.node.extend(node("Neg", f"v{i}", f"v{i + 1}" if i + 1 < depth else "x") for i in range(depth))
     model.graph.node.reverse()
     assert fuser.fuse(model, tmp_path / "out.onnx").report.count("fused") == 1
-    assert_close(run(tmp_path / "out.onnx"), run(unpack_chain()))
+    assert_computes(tmp_path / "out.onnx", unpack_chain())
 
 
 def test_an_output_does_not_redeclare_the_input_that_it_is():

@@ -12,15 +12,15 @@ import pytest
 import fuser
 from fuser import io
 from fuser.io.write import saving
+from fuser.probing.model_builder import model_of
 from fuser.storage import spool
 from fuser.storage.spool import Spool
 from tests.io.models import (
-    assert_close,
+    assert_computes,
     contents,
+    first_output,
     info,
-    model_of,
     point_to,
-    run,
     tensor,
     unpack_chain,
     write,
@@ -83,7 +83,7 @@ def test_output_is_the_input(location, tmp_path):
     path.chmod(0o640)
     mode = path.stat().st_mode
     result = fuser.fuse(path, path)
-    assert_close(run(path), run(unpack_chain()))
+    assert_computes(path, unpack_chain())
     assert result.model == onnx.load(path, load_external_data=False)
     used = {entry["location"] for entry in entries(path) if entry}
     assert set(contents(tmp_path)) == {"m.onnx", *used, *({location} & {"own.bin"})}
@@ -97,7 +97,7 @@ def test_data_that_the_input_needs_is_never_touched(tmp_path):
     data = (tmp_path / "out.onnx.data").read_bytes()
     fuser.fuse(given, output)
     assert (tmp_path / "out.onnx.data").read_bytes() == data
-    assert_close(run(output), run(given))
+    assert_computes(output, given)
     with pytest.raises(fuser.FuserError, match="the input's weights are in this file"):
         fuser.fuse(given, tmp_path / "out.onnx.data")
 
@@ -118,7 +118,7 @@ def test_a_link_is_replaced_and_its_target_stays_whole(tmp_path):
     (tmp_path / "m.onnx").symlink_to("target")
     fuser.fuse(tmp_path / "m.onnx", tmp_path / "m.onnx")
     assert contents(tmp_path).items() > before.items()
-    assert_close(run(tmp_path / "m.onnx"), run(target))
+    assert_computes(tmp_path / "m.onnx", target)
 
 
 def test_check_sees_a_loadable_copy_and_can_stop_the_save(tmp_path):
@@ -126,7 +126,7 @@ def test_check_sees_a_loadable_copy_and_can_stop_the_save(tmp_path):
     before = contents(tmp_path)
 
     def check(staged):
-        np.testing.assert_array_equal(run(staged), run(unpack_chain(seed=1)))
+        np.testing.assert_array_equal(first_output(staged), first_output(unpack_chain(seed=1)))
         # Another run in this folder must not take the copy for abandoned.
         io.write_text(tmp_path / "note", "text")
         (tmp_path / "note").unlink()

@@ -11,22 +11,23 @@ from onnx import TensorProto, helper, numpy_helper
 
 import fuser
 from tests.io.models import (
+    TOLERANCE,
     K,
     N,
-    assert_close,
     contents,
+    first_output,
     info,
     initializer,
     node,
-    run,
     unpack_chain,
     write,
 )
+from tests.running import assert_close
 
 
 @pytest.fixture(scope="module")
 def clean():
-    return run(fuser.fuse(unpack_chain()).model)
+    return first_output(fuser.fuse(unpack_chain()).model)
 
 
 def one_data_file(model, folder):
@@ -182,14 +183,14 @@ def test_same_result_as_a_clean_file(store, clean, tmp_path):
     folder.rename(tmp_path / "moved")
     assert result.report.count("fused") == 1
     onnx.checker.check_model(output, full_check=True)
-    np.testing.assert_array_equal(run(output), clean)
+    np.testing.assert_array_equal(first_output(output), clean)
     saved = onnx.load(output)
     assert saved.ir_version == 10
     assert {entry.domain: entry.version for entry in saved.opset_import} == {"": 21, "com.microsoft": 1}
 
 
 def test_the_clean_result_is_right(clean):
-    assert_close(clean, run(unpack_chain()))
+    assert_close(clean, first_output(unpack_chain()), TOLERANCE)
 
 
 def test_read_only_folder_and_any_working_directory(clean, tmp_path, monkeypatch):
@@ -200,8 +201,8 @@ def test_read_only_folder_and_any_working_directory(clean, tmp_path, monkeypatch
     unsaved, saved = fuser.fuse("m.onnx"), fuser.fuse("m.onnx", "../out.onnx")
     monkeypatch.chdir(path.anchor)
     assert path.parent.stat().st_mtime_ns == stamp
-    np.testing.assert_array_equal(run(unsaved.model), clean)
-    np.testing.assert_array_equal(run(tmp_path / "out.onnx"), clean)
+    np.testing.assert_array_equal(first_output(unsaved.model), clean)
+    np.testing.assert_array_equal(first_output(tmp_path / "out.onnx"), clean)
     assert saved.model == onnx.load(tmp_path / "out.onnx", load_external_data=False)
 
 
@@ -268,4 +269,4 @@ def test_an_ir_model_passed_in_is_not_changed(clean, tmp_path):
     head = result.model.graph.initializers["head"].const_value
     assert Path(head.path) == tmp_path / "o.onnx.data"
     np.testing.assert_array_equal(head.numpy(), numpy_helper.to_array(initializer(unpack_chain(), "head")))
-    np.testing.assert_array_equal(run(ir.to_proto(fuser.fuse(model).model)), clean)
+    np.testing.assert_array_equal(first_output(ir.to_proto(fuser.fuse(model).model)), clean)

@@ -1,12 +1,13 @@
 """One-node models of the layer operators, and seeded cases for them."""
 
 import numpy as np
-from onnx import helper
 
-from fuser.formats import DOMAIN
-from tests.kernels.weights import NATIVE, model_of, session
+from fuser.probing.model_builder import ModelBuilder
+from tests.kernels.weights import NATIVE, write_layer
 
 INSTRUCTION_SETS = sorted({name.partition("-")[0] for name in NATIVE})
+ROUNDING = 2e-6
+"""Of a few operations in float32."""
 LOWEST = np.finfo(np.float32).min
 ATTENTION_INPUTS = (
     *("q", "k", "v", "bias", "keep", "past_key", "past_value"),
@@ -16,14 +17,11 @@ ATTENTION_INPUTS = (
 
 def layer_model(op_type, inputs, output_types, shapes=False, **attributes):
     """`inputs` maps names, in the operator's order, to arrays or None. Gives the model and its feed."""
-    feed = {name: value for name, value in inputs.items() if value is not None}
-    names = [name if name in feed else "" for name in inputs]
-    while not names[-1]:
-        names.pop()
-    outputs = {f"y{i}": dtype for i, dtype in enumerate(output_types)}
-    node = helper.make_node(op_type, names, outputs, "layer", domain=DOMAIN, **attributes)
-    declared = {name: (x.dtype, x.shape if shapes else None) for name, x in feed.items()}
-    return model_of([node], declared, outputs, {}), feed
+    g, feed = ModelBuilder(), {name: value for name, value in inputs.items() if value is not None}
+    for name, x in feed.items():
+        g.declare(x.dtype, x.shape if shapes else None, name)
+    write_layer(g, op_type, [name if name in feed else None for name in inputs], output_types, attributes)
+    return g.model(), feed
 
 
 def attention_model(inputs, shapes=False, **attributes):
@@ -44,18 +42,6 @@ def stack_model(weight, count, a, indices, shapes=False, **attributes):
     form = weight.layout.attributes() | {"N": [weight.n], "matrices": count, "accuracy": "exact"}
     inputs = {"a": a, "w": weight.blob(), "indices": indices}
     return layer_model("TiledStackMatMul", inputs, [a.dtype], shapes, **form | attributes)
-
-
-def run(model_and_feed, threads=1):
-    model, feed = model_and_feed
-    return session(model, threads).run(None, feed)
-
-
-def assert_close(actual, expected, float32=2e-6, message=""):
-    """Within `float32` of 1 or of the value if that is larger, and one rounding more in float16."""
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), message
-    relative = float32 + (2**-10 if actual.dtype == np.float16 else 0)
-    np.testing.assert_allclose(actual, expected, rtol=relative, atol=float32, err_msg=message)
 
 
 def random_attention(seed):

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from fuser.kernels import layers
-from tests.kernels.layers import LOWEST, assert_close, attention_model, random_attention, run
+from tests.kernels.layers import LOWEST, ROUNDING, attention_model, random_attention
 from tests.kernels.weights import activations, needs_native
+from tests.running import assert_close, run
 
 pytestmark = [needs_native, pytest.mark.usefixtures("each_isa")]
 each_kernel = pytest.mark.parametrize("tokens", [1, 100])
@@ -21,8 +22,8 @@ def plain(tokens, keys=600):
 
 
 def check(inputs, **attributes):
-    (y,) = run(attention_model(inputs, **FORM | attributes))
-    assert_close(y, layers.attention(**inputs, **FORM | attributes)[0], 1e-5)
+    (y,) = run(*attention_model(inputs, **FORM | attributes))
+    assert_close(y, layers.attention(**inputs, **FORM | attributes)[0], 1e-5, pointwise=True)
     return y
 
 
@@ -30,12 +31,12 @@ def test_random_forms_match_the_reference_on_any_number_of_threads():
     for seed in range(150):
         inputs, attributes = random_attention(seed)
         model = attention_model(inputs, shapes=seed % 2, **attributes)
-        (y, *presents), (expected, *caches) = run(model), layers.attention(**inputs, **attributes)
-        assert_close(y, expected, 1e-5, f"seed {seed}")
+        (y, *presents), (expected, *caches) = run(*model), layers.attention(**inputs, **attributes)
+        assert_close(y, expected, 1e-5, pointwise=True, message=f"seed {seed}")
         for present, cache in zip(presents, caches, strict=True):
             np.testing.assert_array_equal(present, cache, strict=True)
         if seed % 5 == 0:
-            np.testing.assert_array_equal(run(model, threads=3)[0], y)
+            np.testing.assert_array_equal(run(*model, threads=3)[0], y)
 
 
 @each_kernel
@@ -47,12 +48,14 @@ def test_rows_that_see_no_key(tokens):
     def under(level, **attributes):
         return check(inputs | {"bias": np.full((1, 1, 1, 600), level, np.float32)}, **attributes)
 
-    assert_close(under(LOWEST), even)
-    assert_close(under(-1e9), even)
-    assert_close(under(-1e4), check(inputs), 1e-5)
+    assert_close(under(LOWEST), even, ROUNDING, pointwise=True)
+    assert_close(under(-1e9), even, ROUNDING, pointwise=True)
+    assert_close(under(-1e4), check(inputs), 1e-5, pointwise=True)
     assert np.isnan(under(-np.inf)).all()
     assert not under(-np.inf, guard=1).any()
-    assert_close(check(inputs | {"keep": np.zeros((1, 1, 1, 1), bool)}, fill=-1e30), even)
+    assert_close(
+        check(inputs | {"keep": np.zeros((1, 1, 1, 1), bool)}, fill=-1e30), even, ROUNDING, pointwise=True
+    )
 
 
 @each_kernel
@@ -63,7 +66,7 @@ def test_a_hidden_key_that_outweighs_its_mask_is_not_skipped(tokens, level):
     inputs["q"][..., 1:] = 0
     inputs["bias"] = np.where(np.arange(600) < 70, 0, level).astype(np.float32).reshape(1, 1, 1, -1)
     y = check(inputs, scale=1.0)
-    assert_close(y[0, 0, :16], inputs["v"][0, 0, 500])
+    assert_close(y[0, 0, :16], inputs["v"][0, 0, 500], ROUNDING, pointwise=True)
 
 
 @each_kernel
@@ -87,9 +90,9 @@ def test_empty_tensors(batch, tokens, keys, past):
     inputs |= {"past_key": activations(batch, 1, past, 4), "past_value": activations(batch, 1, past, 5)}
     inputs["bias"] = activations(batch, 1, tokens, past + keys)
     for y, expected in zip(
-        run(attention_model(inputs, **FORM)), layers.attention(**inputs, **FORM), strict=True
+        run(*attention_model(inputs, **FORM)), layers.attention(**inputs, **FORM), strict=True
     ):
-        assert_close(y, expected)
+        assert_close(y, expected, ROUNDING, pointwise=True)
 
 
 @pytest.mark.parametrize("tokens", [1, 70])
@@ -104,9 +107,9 @@ def test_a_batch_of_one_broadcasts(longer, cached, tokens):
         batches |= {"past_key": max(batches[x] for x in ("k", "cos", "sin")), "past_value": batches["v"]}
     inputs = {name: activations(batches[name], *rows[name], seed=seed) for seed, name in enumerate(rows)}
     form = FORM | {"rotary_width": 16, "broadcast": 1}
-    found = run(attention_model(inputs, shapes=True, **form), threads=2)
+    found = run(*attention_model(inputs, shapes=True, **form), threads=2)
     for got, want in zip(found, layers.attention(**inputs, **form), strict=True):
-        assert_close(got, want, 2e-5)
+        assert_close(got, want, 2e-5, pointwise=True)
 
 
 @pytest.mark.parametrize("tokens", [1, 70])
@@ -121,7 +124,7 @@ def test_without_new_keys_the_queries_are_the_last_positions_of_a_shared_cache()
     inputs |= {"past_lengths": np.array([8]), "total_length": np.array([8])}
     seen = np.arange(10) <= np.arange(5, 8).reshape(1, 1, 3, 1)
     for y, *_ in (
-        run(attention_model(inputs, causal=1, **FORM)),
+        run(*attention_model(inputs, causal=1, **FORM)),
         layers.attention(**inputs, causal=1, **FORM),
     ):
-        assert_close(y, layers.attention(**whole, keep=seen, **FORM)[0], 1e-5)
+        assert_close(y, layers.attention(**whole, keep=seen, **FORM)[0], 1e-5, pointwise=True)

@@ -19,10 +19,10 @@ from tests.kernels.weights import (
     gather_model,
     needs_native,
     random_weight,
-    session,
     tiled_model,
     tolerance,
 )
+from tests.running import run, session
 
 DATA = Path(__file__).parent / "data"
 NF4 = CODEBOOKS[1]
@@ -55,9 +55,9 @@ def test_whole_levels_do_run_on_the_integer_kernels(backend):
 @pytest.mark.usefixtures("each_isa")
 def test_the_operators():
     members, a = [coded(NF4, n, 70, bias=True, seed=n) for n in (20, 5)], activations(3, 70)
-    for actual, weight in zip(session(tiled_model(*members)).run(None, {"a": a}), members, strict=True):
+    for actual, weight in zip(run(tiled_model(*members), {"a": a}), members, strict=True):
         assert error(actual, weight.product(a)) < tolerance("exact")
-    (rows,) = session(gather_model(members[0])).run(None, {"ids": np.array([19, 0, -2])})
+    (rows,) = run(gather_model(members[0]), {"ids": np.array([19, 0, -2])})
     np.testing.assert_array_equal(rows, members[0].dense()[[19, 0, -2]].astype(np.float32))
 
 
@@ -73,7 +73,7 @@ def test_only_a_codebook_needs_version_2():
 def test_a_stored_model_of_layout_version_2_still_runs_and_unfuses():
     stored, model = np.load(DATA / "tiled_v2.npz"), onnx.load(DATA / "tiled_v2.onnx")
     for each in (model, fuser.unfuse(model).model):
-        (actual,) = session(each).run(None, {"ids": stored["ids"]})
+        (actual,) = run(each, {"ids": stored["ids"]})
         assert error(actual, stored["y0"]) < tolerance("exact")
 
 

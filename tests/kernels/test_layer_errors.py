@@ -5,8 +5,9 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from fuser import FuserError
-from tests.kernels.layers import attention_model, layer_model, run
-from tests.kernels.weights import INFERS_LATER_OUTPUTS, needs_native, session
+from tests.kernels.layers import attention_model, layer_model
+from tests.kernels.weights import INFERS_LATER_OUTPUTS, needs_native
+from tests.running import run, session
 
 pytestmark = needs_native
 ERRORS = (FuserError, Fail, InvalidArgument)
@@ -53,7 +54,7 @@ def lengths(past, total):
 )
 def test_a_bad_rowwise_node(op_type, inputs, attributes, message):
     with pytest.raises(ERRORS, match=message):
-        run(layer_model(op_type, {f"x{i}": x for i, x in enumerate(inputs)}, ["float32"], **attributes))
+        run(*layer_model(op_type, {f"x{i}": x for i, x in enumerate(inputs)}, ["float32"], **attributes))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_a_bad_rowwise_node(op_type, inputs, attributes, message):
 )
 def test_a_bad_attention(inputs, attributes, message):
     with pytest.raises(ERRORS, match=message):
-        run(attention_model(INPUTS | inputs, **FORM | attributes))
+        run(*attention_model(INPUTS | inputs, **FORM | attributes))
 
 
 @pytest.mark.skipif(not INFERS_LATER_OUTPUTS, reason="this onnxruntime is only told first outputs")

@@ -9,8 +9,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from fuser import FuserError
 from fuser.formats import ACCURACIES
 from fuser.kernels import layers
-from tests.kernels.layers import product_model, run
+from tests.kernels.layers import product_model
 from tests.kernels.weights import activations, error, needs_native, random_weight, tolerance
+from tests.running import run
 
 pytestmark = needs_native
 K = 200
@@ -47,7 +48,7 @@ def test_the_parts_of_a_layer(accuracy, dtype):
         expected = layers.layer_matmul(members=[w.dense() for w in members], **wide, **form)
         # A gate multiplies two products, and so adds their errors.
         limit = tolerance(accuracy, dtype) * (1 + form.get("gated", 0))
-        for y, threaded, wanted in zip(run(model), run(model, threads=3), expected, strict=True):
+        for y, threaded, wanted in zip(run(*model), run(*model, threads=3), expected, strict=True):
             assert error(y, wanted) < limit, form
             np.testing.assert_array_equal(y, threaded, strict=True)
 
@@ -57,9 +58,9 @@ def test_nan_reaches_its_own_row_and_no_rows_give_none(accuracy):
     form = {"accuracy": accuracy, "norm": "rms", "function": "relu", "gated": 1}
     members, inputs = case(3, (21, 21), ["residual"])
     inputs["a"][0, 1, 7] = np.nan
-    (y,) = run(product_model(members, inputs, **form))
+    (y,) = run(*product_model(members, inputs, **form))
     np.testing.assert_array_equal(np.isnan(y[0]).sum(-1), [0, 21, 0])
-    assert run(product_model(*case(0, (21, 21), ["residual"]), **form))[0].shape == (1, 0, 21)
+    assert run(*product_model(*case(0, (21, 21), ["residual"]), **form))[0].shape == (1, 0, 21)
 
 
 @pytest.mark.parametrize(
@@ -77,4 +78,4 @@ def test_nan_reaches_its_own_row_and_no_rows_give_none(accuracy):
 def test_a_bad_node(widths, inputs, form, message):
     members, plain = case(2, widths, [])
     with pytest.raises((FuserError, Fail, InvalidArgument), match=message):
-        run(product_model(members, plain | inputs, **form))
+        run(*product_model(members, plain | inputs, **form))

@@ -10,15 +10,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import fuser
 from fuser import FuserError
-from tests.kernels.layers import (
-    attention_model,
-    layer_model,
-    product_model,
-    random_attention,
-    run,
-    stack_model,
-)
-from tests.kernels.weights import activations, gather_model, needs_native, random_weight, session, tiled_model
+from tests.kernels.layers import attention_model, layer_model, product_model, random_attention, stack_model
+from tests.kernels.weights import activations, gather_model, needs_native, random_weight, tiled_model
+from tests.running import run, session
 
 pytestmark = needs_native
 WEIGHT = random_weight(20, 70, zero_point="packed", bias=True)
@@ -72,7 +66,7 @@ def test_a_bad_size_is_refused_before_it_is_read(name, value, message):
         if tensor.name == name:
             tensor.CopyFrom(numpy_helper.from_array(value, name))
     with pytest.raises(RUN_ERRORS, match=message):
-        session(model).run(None, {"a": value} if name == "a" else FEED)
+        run(model, {"a": value} if name == "a" else FEED)
 
 
 def test_inference_declares_no_output_that_the_node_lacks():
@@ -84,14 +78,14 @@ def test_inference_declares_no_output_that_the_node_lacks():
 @pytest.mark.parametrize("ids", [[20], [-21], [0, 2**63 - 1], [-(2**63)]])
 def test_an_index_out_of_range(ids):
     with pytest.raises(RUN_ERRORS, match="an index must be from -20 to 19"):
-        session(gather_model(WEIGHT)).run(None, {"ids": np.array(ids)})
+        run(gather_model(WEIGHT), {"ids": np.array(ids)})
 
 
 def test_gather_checks_its_types():
     with pytest.raises(RUN_ERRORS, match="indices must be int32 or int64"):
-        session(gather_model(WEIGHT, "int8")).run(None, {"ids": np.zeros(4, np.int8)})
+        run(gather_model(WEIGHT, "int8"), {"ids": np.zeros(4, np.int8)})
     with pytest.raises(RUN_ERRORS, match="declared with a type other than output_type"):
-        session(gather_model(WEIGHT, dtype="float16", output_type=1)).run(None, {"ids": np.zeros(4, int)})
+        run(gather_model(WEIGHT, dtype="float16", output_type=1), {"ids": np.zeros(4, int)})
     with pytest.raises(FuserError, match="output_type must be 1"):
         session(gather_model(WEIGHT, output_type=11))
 
@@ -109,7 +103,7 @@ def test_gather_checks_its_types():
 )
 def test_a_stack_checks_its_inputs(shape, ids, message):
     with pytest.raises(RUN_ERRORS, match=message):
-        run(stack_model(WEIGHT, 4, activations(*shape), np.array(ids)))
+        run(*stack_model(WEIGHT, 4, activations(*shape), np.array(ids)))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +152,7 @@ def mutate(model, rng, kinds=("attribute",) * 4 + ("size", "bytes", "input", "ou
 def answers(model, feed):
     """Whether the model runs. If not, it must be refused with an error."""
     try:
-        session(model).run(None, feed)
+        run(model, feed)
     except (FuserError, *RUN_ERRORS):
         return False
     return True

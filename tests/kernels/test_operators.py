@@ -20,10 +20,10 @@ from tests.kernels.weights import (
     gather_model,
     needs_native,
     random_weight,
-    session,
     tiled_model,
     tolerance,
 )
+from tests.running import run, session
 
 pytestmark = needs_native
 DATA = Path(__file__).parent / "data"
@@ -47,14 +47,14 @@ def test_members_share_one_node(dtype, scale_type, accuracy, split_k):
 def test_the_environment_pins_the_operator_too(isa, monkeypatch):
     monkeypatch.setenv("ONNX_FUSER_ISA", isa)
     weight, a = random_weight(48, 256, 2, 16, "float"), activations(3, 256)
-    (actual,) = session(tiled_model(weight)).run(None, {"a": a})
+    (actual,) = run(tiled_model(weight), {"a": a})
     np.testing.assert_array_equal(actual, weight.prepare(isa)(a))
 
 
 @pytest.mark.parametrize("shape", [(40,), (0, 40), (2, 0, 40), (1, 2, 1, 40)])
 def test_any_rank_and_no_rows(shape):
     weight, a = random_weight(5, 40), activations(*shape)
-    (actual,) = session(tiled_model(weight)).run(None, {"a": a})
+    (actual,) = run(tiled_model(weight), {"a": a})
     np.testing.assert_allclose(actual, weight.product(a).astype(np.float32), atol=1e-5, strict=True)
 
 
@@ -62,7 +62,7 @@ def test_a_bias_left_out_by_an_empty_name():
     weight, a = random_weight(5, 40), activations(2, 40)
     model = tiled_model(weight)
     model.graph.node[0].input.append("")
-    assert error(session(model).run(None, {"a": a})[0], weight.product(a)) < tolerance("exact")
+    assert error(run(model, {"a": a})[0], weight.product(a)) < tolerance("exact")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -115,7 +115,7 @@ def test_gather_converts_every_float16_and_rounds_to_even():
     for scales in (halves, np.concatenate([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])):
         weight = random_weight(len(scales), 1, 2, 16)
         weight.b[:], weight.scales = 3, scales[:, None]  # a weight is its scale
-        (actual,) = session(gather_model(weight, dtype="float16")).run(None, {"ids": np.arange(weight.n)})
+        (actual,) = run(gather_model(weight, dtype="float16"), {"ids": np.arange(weight.n)})
         with np.errstate(over="ignore"):
             np.testing.assert_array_equal(actual[:, 0], scales.astype(np.float16))
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fuser.kernels import layers
-from tests.kernels.layers import assert_close, layer_model, run
+from tests.kernels.layers import ROUNDING, layer_model
 from tests.kernels.weights import activations, needs_native
+from tests.running import assert_close, run
 
 pytestmark = [needs_native, pytest.mark.usefixtures("each_isa")]
 each_type = pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -26,16 +27,18 @@ def test_norm(dtype):
             "residual": activations(*shape, dtype=dtype, seed=4) if seed & 4 == 0 else None,
         }
         y, total = layers.norm(*inputs.values(), **form)
-        assert_close(run(layer_model("Norm", inputs, [dtype], **form), threads=2)[0], y)
-        both = run(layer_model("Norm", inputs, [dtype] * 2, shapes=True, **form))
-        assert_close(both[0], y)
+        assert_close(
+            run(*layer_model("Norm", inputs, [dtype], **form), threads=2)[0], y, ROUNDING, pointwise=True
+        )
+        both = run(*layer_model("Norm", inputs, [dtype] * 2, shapes=True, **form))
+        assert_close(both[0], y, ROUNDING, pointwise=True)
         np.testing.assert_array_equal(both[1], total)
 
 
 def test_a_norm_passes_nan_to_its_row_only():
     x = activations(2, 40)
     x[0, 39] = np.nan
-    (y,) = run(layer_model("Norm", {"x": x}, ["float32"], floor=1e-3))
+    (y,) = run(*layer_model("Norm", {"x": x}, ["float32"], floor=1e-3))
     assert np.isnan(y[0]).all()
     assert np.isfinite(y[1]).all()
 
@@ -46,7 +49,7 @@ def test_an_activation_is_accurate_over_the_whole_range(function, alpha):
     x = np.concatenate([magnitudes, -magnitudes, [np.nan, np.inf]]).astype(np.float32)
     form = {"function": function, "alpha": float(np.float32(alpha))}
     (y,), expected = (
-        run(layer_model("Activation", {"x": x}, ["float32"], **form)),
+        run(*layer_model("Activation", {"x": x}, ["float32"], **form)),
         layers.activation(x, **form),
     )
     assert np.isnan(y).sum() == 1
@@ -62,8 +65,8 @@ def test_a_gated_activation(dtype):
         x, up = activations(*shape, dtype=dtype), activations(*shape, dtype=dtype, seed=2)
         for halves in (0, 1, 2):
             inputs, form = {"x": x, "up": None if halves else up}, {"function": function, "halves": halves}
-            (y,) = run(layer_model("Activation", inputs, [dtype], shapes=True, **form), threads=2)
-            assert_close(y, layers.activation(*inputs.values(), **form))
+            (y,) = run(*layer_model("Activation", inputs, [dtype], shapes=True, **form), threads=2)
+            assert_close(y, layers.activation(*inputs.values(), **form), ROUNDING, pointwise=True)
 
 
 @each_type
@@ -80,5 +83,5 @@ def test_rotary_is_exact(dtype, interleaved):
             angles = activations(*leading, entries, dtype=table_type, seed=2)
             inputs = {"x": activations(*shape, dtype=dtype), "cos": np.cos(angles), "sin": np.sin(angles)}
             form = {"width": width, "interleaved": interleaved}
-            (y,) = run(layer_model("Rotary", inputs, [dtype], shapes=True, **form), threads=2)
+            (y,) = run(*layer_model("Rotary", inputs, [dtype], shapes=True, **form), threads=2)
             np.testing.assert_array_equal(y, layers.rotary(*inputs.values(), **form), strict=True)

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fuser.kernels import layers
-from tests.kernels.layers import assert_close, attention_model, random_attention
-from tests.kernels.weights import activations, needs_native, session
+from tests.kernels.layers import attention_model, random_attention
+from tests.kernels.weights import activations, needs_native
+from tests.running import assert_close, session
 
 pytestmark = needs_native
 FORM = {"heads": 4, "kv_heads": 2, "scale": 0.3, "causal": 1}
@@ -35,7 +36,9 @@ def test_a_prompt_a_second_chunk_and_single_tokens_fill_one_buffer(dtype):
     caches = np.full((2, 2, 2, 310, 8), np.nan, dtype)
     steps = [step(start, end, caches) for start, end in ((0, 200), (200, 298), (298, 299), (299, 300))]
     rounded = [x.astype(dtype).astype(np.float32) for x in (K, V)]
-    assert_close(np.concatenate(steps, axis=1), layers.attention(Q, *rounded, **FORM)[0], 1e-5)
+    assert_close(
+        np.concatenate(steps, axis=1), layers.attention(Q, *rounded, **FORM)[0], 1e-5, pointwise=True
+    )
     np.testing.assert_array_equal(caches[:, :, :, :300], rounded)
     assert np.isnan(caches[:, :, :, 300:]).all()
 

@@ -9,8 +9,9 @@ import pytest
 
 import fuser
 from fuser.kernels.layers import stack_matmul
-from tests.kernels.layers import run, stack_model
-from tests.kernels.weights import activations, error, needs_native, random_weight, session, tolerance
+from tests.kernels.layers import stack_model
+from tests.kernels.weights import activations, error, needs_native, random_weight, tolerance
+from tests.running import run, session
 
 pytestmark = needs_native
 
@@ -39,26 +40,26 @@ def test_it_multiplies_by_the_picked_matrices(count, n, k, shape, chosen, accura
     weight = random_weight(count * n, k, bits, 32, zero_point)
     a, ids = activations(*shape, k, dtype=dtype), indices(count, *chosen)
     case = stack_model(weight, count, a, ids, accuracy=accuracy)
-    (y,) = run(case, threads=2)
+    (y,) = run(*case, threads=2)
     assert y.dtype == dtype
     assert error(y, stack_matmul(a.astype(np.float32), weight.dense(), ids, matrices=count)) < tolerance(
         accuracy, dtype
     )
-    np.testing.assert_array_equal(run(case, threads=1)[0], y)
+    np.testing.assert_array_equal(run(*case, threads=1)[0], y)
 
 
 @pytest.mark.parametrize(("shape", "chosen"), [((0, 1), (0,)), ((3, 0), (3,)), ((1, 2), (4, 0))])
 def test_no_rows(shape, chosen):
     weight, a, ids = random_weight(40, 32), activations(*shape, 32), indices(2, *chosen)
-    (y,) = run(stack_model(weight, 2, a, ids))
+    (y,) = run(*stack_model(weight, 2, a, ids))
     assert y.shape == stack_matmul(a, weight.dense(), ids, matrices=2).shape
 
 
 def test_a_matrix_that_is_not_picked_and_a_row_of_another_have_no_effect():
     weight, a = random_weight(3 * 20, 64), activations(2, 1, 64)
-    (clean,) = run(stack_model(weight, 3, a, np.array([1, 1])))
+    (clean,) = run(*stack_model(weight, 3, a, np.array([1, 1])))
     weight.scales[:20] = weight.scales[40:] = a[0] = np.nan
-    (y,) = run(stack_model(weight, 3, a, np.array([1, 1])))
+    (y,) = run(*stack_model(weight, 3, a, np.array([1, 1])))
     assert np.isnan(y[0]).all()
     assert error(y[1], clean[1]) < tolerance("exact")
 
@@ -91,4 +92,4 @@ def test_a_stored_model_of_version_1_runs_unfuses_and_retargets():
     expected = arrays.pop("y")
     assert [node.op_type for node in stored.graph.node] == ["TiledStackMatMul"] * 2
     for model in (stored, fuser.unfuse(stored).model, fuser.fuse(stored, target="onnxruntime").model):
-        assert error(session(model).run(None, arrays)[0], expected) < tolerance("exact")
+        assert error(run(model, arrays)[0], expected) < tolerance("exact")

@@ -10,7 +10,8 @@ from fuser import FuserError
 from fuser.kernels import cache, crossovers, info, tuning
 from fuser.kernels.dispatch import choose
 from fuser.kernels.variants import Problem
-from tests.kernels.weights import activations, needs_native, random_weight, session, tiled_model
+from tests.kernels.weights import activations, needs_native, random_weight, tiled_model
+from tests.running import run
 
 STORED = (Path(__file__).parent / "data" / "tuning_v1.json").read_text()
 
@@ -38,7 +39,7 @@ def test_a_stored_cache_of_version_1_steers_the_choice(tuning_file):
 def test_the_cache_steers_the_operator_too(tuning_file):
     tuning_file.write_text(STORED)
     weight, a = random_weight(32, 256), activations(3, 256)
-    (actual,) = session(tiled_model(weight)).run(None, {"a": a})
+    (actual,) = run(tiled_model(weight), {"a": a})
     np.testing.assert_array_equal(actual, weight.prepare("portable-panel")(a))
     assert not np.array_equal(actual, weight.prepare("portable-stream")(a))
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
 
 import fuser
 from fuser.formats import DOMAIN
 from fuser.formats.tiled import TileLayout
 from fuser.kernels import library, native
 from fuser.kernels.variants import VARIANTS
+from fuser.probing.model_builder import ModelBuilder, onnx_type
 from fuser.targets.versions import version_key
+from tests.running import run
 
 # Relative L2 error in float32. int8's is what a step of 1/127 of a group's largest value costs.
 TOLERANCE = {"exact": 1e-5, "int16": 1e-4, "int8": 1.2e-2}
@@ -107,58 +108,37 @@ def tolerance(accuracy, dtype="float32"):
     return TOLERANCE[accuracy] + (HALF_ROUNDING if dtype == "float16" else 0)
 
 
-def model_of(nodes, inputs, outputs, constants):
-    """`inputs` and `outputs` map names to a numpy type, or to that and a shape."""
-
-    def declared(values):
-        pairs = {name: kind if isinstance(kind, tuple) else (kind, None) for name, kind in values.items()}
-        return [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
-            for name, (dtype, shape) in pairs.items()
-        ]
-
-    initializers = [numpy_helper.from_array(v, name) for name, v in constants.items() if v is not None]
-    graph = helper.make_graph(nodes, "test", declared(inputs), declared(outputs), initializers)
-    opsets = [helper.make_opsetid(*pair) for pair in (("", 21), (DOMAIN, 1), ("com.microsoft", 1))]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+def write_layer(g, op_type, inputs, output_types, attributes):
+    """A node of ours, whose outputs y0, y1, ... are the model's."""
+    outputs = [f"y{i}" for i in range(len(output_types))]
+    g.node(op_type, *inputs, outputs=outputs, name="layer", domain=DOMAIN, **attributes)
+    for name, dtype in zip(outputs, output_types, strict=True):
+        g.output(name, dtype)
 
 
 def tiled_model(*members, dtype="float32", **changes):
     """A TiledMatMulNBits from a to y0, y1, ... An attribute changed to None is left out."""
     attributes = members[0].layout.attributes() | {"N": [w.n for w in members], "accuracy": "exact"} | changes
-    constants = {"w": np.concatenate([w.blob() for w in members])}
+    g = ModelBuilder()
+    inputs = [g.declare(dtype, None, "a"), g.constant(np.concatenate([w.blob() for w in members]), "w")]
     if members[0].bias is not None:
-        constants["bias"] = np.concatenate([w.bias for w in members]).astype(dtype)
-    outputs = {f"y{i}": dtype for i in range(len(members))}
-    node = helper.make_node(
-        "TiledMatMulNBits", ["a", *constants], outputs, "layer", domain=DOMAIN, **attributes
-    )
-    return model_of([node], {"a": dtype}, outputs, constants)
+        inputs.append(g.constant(np.concatenate([w.bias for w in members]).astype(dtype), "bias"))
+    write_layer(g, "TiledMatMulNBits", inputs, [dtype] * len(members), attributes)
+    return g.model()
 
 
 def gather_model(weight, index_type="int64", dtype="float32", **changes):
-    output_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    attributes = weight.layout.attributes() | {"N": [weight.n], "output_type": output_type} | changes
-    node = helper.make_node("TiledGather", ["w", "ids"], ["y"], "table", domain=DOMAIN, **attributes)
-    return model_of([node], {"ids": index_type}, {"y": dtype}, {"w": weight.blob()})
-
-
-def session(model, threads=1):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4
-    return fuser.session(model.SerializeToString(), options)
+    attributes = weight.layout.attributes() | {"N": [weight.n], "output_type": onnx_type(dtype)} | changes
+    g = ModelBuilder()
+    inputs = g.constant(weight.blob(), "w"), g.declare(index_type, None, "ids")
+    g.output(g.node("TiledGather", *inputs, outputs=["y"], name="table", domain=DOMAIN, **attributes), dtype)
+    return g.model()
 
 
 def stock_product(weight, a, level=0):
     """onnxruntime's own MatMulNBits."""
-    constants = {"b": weight.b, "scales": weight.scales, "zeros": weight.zero_points, "bias": weight.bias}
-    names = [name if constants.get(name) is not None else "" for name in ("b", "scales", "zeros", "", "bias")]
+    g = ModelBuilder()
+    inputs = g.declare(a.dtype, None, "a"), weight.b, weight.scales, weight.zero_points, None, weight.bias
     form = {"K": weight.k, "N": weight.n, "bits": weight.bits, "block_size": weight.block_size}
-    node = helper.make_node(
-        "MatMulNBits", ["a", *names], ["y"], domain="com.microsoft", accuracy_level=level, **form
-    )
-    model = model_of([node], {"a": a.dtype}, {"y": a.dtype}, constants)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {"a": a})[0]
+    g.output(g.node("MatMulNBits", *inputs, domain="com.microsoft", accuracy_level=level, **form), a.dtype)
+    return run(g.model(), {"a": a}, optimize=True)[0]

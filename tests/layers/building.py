@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
+
+from fuser.probing.model_builder import onnx_type
+from tests.graphs import Graph
 
 END = 2**63 - 1
 FIXED = {"batch": 2, "tokens": 5, "past": 3, "total": 8, "frames": 7}
@@ -17,15 +19,11 @@ SETTINGS = {
 }
 
 
-def type_of(dtype):
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
 @dataclass(frozen=True)
 class Value:
     """`x.Sqrt()` writes a node. A number or an array among its operands becomes a constant of x's type."""
 
-    g: "Graph"
+    g: "Expressions"
     name: str
     dtype: str
     __array_ufunc__ = None
@@ -66,7 +64,7 @@ class Value:
         return self.Neg()
 
     def to(self, dtype):
-        return self if dtype == self.dtype else self.Cast(to=type_of(dtype), dtype=dtype)
+        return self if dtype == self.dtype else self.Cast(to=onnx_type(dtype), dtype=dtype)
 
     def size(self, axis):
         return self.Shape(dtype="int64").Gather([axis])
@@ -115,28 +113,29 @@ class Value:
         return self.g.op(op, self, self.g.shape(*items), **attrs)
 
 
-class Graph:
+class Expressions:
+    """Writes into a Graph, with each value's type in hand."""
+
     def __init__(self, dtype="float32", opset=17, sizes="open", place="main", weights="float"):
         self.dtype, self.opset, self.place, self.weights = dtype, opset, place, weights
         self.fixed = FIXED if sizes == "fixed" else {}
-        self._random = np.random.default_rng(0)
-        self._nodes, self._inputs, self._outputs, self._stored = [], [], [], []
+        self._graph = Graph(opset)
+        self._random = self._graph.rng
 
     def input(self, name, *dims, dtype=None):
         dims, dtype = [self.fixed.get(size, size) for size in dims], dtype or self.dtype
-        self._inputs.append(helper.make_tensor_value_info(name, type_of(dtype), dims))
-        return Value(self, name, dtype)
+        return Value(self, self._graph.declare(dtype, dims, name), dtype)
 
     def output(self, *values):
-        self._outputs += values
+        for value in values:
+            self._graph.output(value.name, value.dtype)
 
     def constant(self, data, dtype=None):
         if isinstance(data, Value):
             return data
-        value = Value(self, f"c{len(self._stored)}", dtype or self.dtype)
+        dtype = dtype or self.dtype
         with np.errstate(over="ignore"):
-            self._stored.append(numpy_helper.from_array(np.asarray(data).astype(value.dtype), value.name))
-        return value
+            return Value(self, self._graph.constant(np.asarray(data).astype(dtype)), dtype)
 
     def noise(self, *dims):
         return self._random.standard_normal(dims)
@@ -157,32 +156,23 @@ class Graph:
         """The numbers from one size up to another."""
         return self.op("Range", self.shape(start).squeeze(0), end.squeeze(0), 1)
 
-    def op(self, op, *inputs, dtype=None, outputs=1, **attrs):
+    def op(self, op, *inputs, dtype=None, **attrs):
         dtype = dtype or next(x.dtype for x in inputs if isinstance(x, Value))
-        names = ["" if x is None else self.constant(x, dtype).name for x in inputs]
-        results = [Value(self, f"v{len(self._nodes)}_{index}", dtype) for index in range(outputs)]
-        self._nodes.append(
-            helper.make_node(op, names, [x.name for x in results], f"{op}_{len(self._nodes)}", **attrs)
-        )
+        self._graph.node(op, *(x if x is None else self.constant(x, dtype).name for x in inputs), **attrs)
+        results = [Value(self, name, dtype) for name in self._graph.nodes[-1].output]
         return results if op == "Split" else results[0]
 
     def model(self):
-        opsets, functions = [helper.make_opsetid("", self.opset)], []
-        nodes, inputs, stored = self._nodes, self._inputs, self._stored
-        inner = [helper.make_tensor_value_info(x.name, type_of(x.dtype), None) for x in self._outputs]
-        names = [f"output{index}" for index in range(len(inner))]
+        inner, outer = self._graph, Graph(self.opset)
         if self.place == "main":
-            names = [x.name for x in inner]
-        elif self.place == "branch":
-            body = helper.make_graph(nodes, "body", [], inner)
-            inputs = [*inputs, helper.make_tensor_value_info("flag", onnx.TensorProto.BOOL, [])]
-            nodes = [helper.make_node("If", ["flag"], names, then_branch=body, else_branch=body)]
+            return inner.model()
+        outer.inputs = list(inner.inputs)
+        outer.outputs = [helper.make_value_info(f"output{i}", x.type) for i, x in enumerate(inner.outputs)]
+        names = [x.name for x in outer.outputs]
+        if self.place == "branch":
+            body, outer.constants = helper.make_graph(inner.nodes, "body", [], inner.outputs), inner.constants
+            outer.If(outer.declare(bool, [], "flag"), outputs=names, then_branch=body, else_branch=body)
         else:
-            read = [x.name for x in inputs]
-            body = [*(helper.make_node("Constant", [], [x.name], value=x) for x in stored), *nodes]
-            functions = [helper.make_function("local", "Layer", read, [x.name for x in inner], body, opsets)]
-            nodes, stored = [helper.make_node("Layer", read, names, domain="local")], []
-            opsets = [*opsets, helper.make_opsetid("local", 1)]
-        outputs = [helper.make_value_info(name, x.type) for name, x in zip(names, inner, strict=True)]
-        graph = helper.make_graph(nodes, "layer", inputs, outputs, stored)
-        return helper.make_model(graph, opset_imports=opsets, functions=functions, ir_version=10)
+            layer = outer.function("Layer", inner, *(x.name for x in inner.outputs))
+            layer(*(x.name for x in inner.inputs), outputs=names)
+        return outer.model()

@@ -1,11 +1,11 @@
 """What must hold after layers are fused, judged by onnxruntime running the original with optimization off."""
 
 import numpy as np
-import pytest
 from onnx import helper
 
 import fuser
-from tests.fusion.checking import nodes, open_session
+from tests.fusion.checking import nodes
+from tests.running import assert_close, native_library, run_each
 
 # As a share of an output's largest value.
 TOLERANCE = {"float32": 2e-5, "float16": 1e-2}
@@ -21,11 +21,7 @@ CASES = [
 
 
 def targets():
-    """Models written for `fuser` run only with the native library."""
-    try:
-        fuser.ops_library_path()
-    except fuser.FuserError as error:
-        pytest.skip(str(error))
+    native_library()
     return "fuser", "onnxruntime"
 
 
@@ -58,42 +54,32 @@ def feeds_of(model):
         yield feed
 
 
-def results(model, feeds, *, optimize=False):
-    session = open_session(model, optimize)
-    return [session.run(None, feed) for feed in feeds]
-
-
-def assert_close(found, wanted, label, rounding):
-    for case, outputs, originals in zip(CASES, found, wanted, strict=False):
-        for got, want in zip(outputs, originals, strict=True):
-            assert (got.dtype, got.shape) == (want.dtype, want.shape), (label, case)
-            limit = max(TOLERANCE[want.dtype.name], rounding) * float(
-                np.abs(want[np.isfinite(want)]).max(initial=0)
-            )
-            wide = got.astype(np.float64), want.astype(np.float64)
-            np.testing.assert_allclose(*wide, rtol=0, atol=limit, err_msg=f"{label} {case}")
-
-
 def fused_alike(model, *, thorough=False, feeds=None, rounding=0):
     """Fuses for both CPU targets, and compares the results. Gives the layers reported on `fuser`.
 
     `rounding` is for an original that itself rounds more coarsely than its type does.
     """
     feeds = feeds or list(feeds_of(model))
-    wanted, layers = results(model, feeds), {}
+    wanted, layers = run_each(model, feeds), {}
+    tolerance = {dtype: max(share, rounding) for dtype, share in TOLERANCE.items()}
+
+    def assert_gives_wanted(written, label):
+        for case, (found, originals) in enumerate(zip(run_each(written, feeds), wanted, strict=True)):
+            assert_close(found, originals, tolerance, message=f"{label}, case {case}")
+
     for target in targets():
         result = fuser.fuse(model, target=target)
         layers[target] = result.report.layers
         misread = [x.reason for x in layers[target] if x.reason and x.reason.code == "check-failed"]
         assert not misread, misread
-        assert_close(results(result.model, feeds), wanted, target, rounding)
+        assert_gives_wanted(result.model, target)
         if thorough:
             written = result.model.SerializeToString()
             assert fuser.fuse(model, target=target).model.SerializeToString() == written, "not deterministic"
             assert fuser.fuse(result.model, target=target).model.SerializeToString() == written, "not settled"
             plain = fuser.unfuse(result.model).model
             assert {node.domain for node in nodes(plain)} <= {"", "local"}
-            assert_close(results(plain, feeds), wanted, f"unfused from {target}", rounding)
+            assert_gives_wanted(plain, f"unfused from {target}")
     return layers["fuser"]
 
 

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from tests.layers import activations, attentions, norms, rotaries, scores
-from tests.layers.building import SETTINGS, Graph
+from tests.layers.building import SETTINGS, Expressions
 
 CHOICES = (
     SETTINGS | norms.CHOICES | activations.CHOICES | rotaries.CHOICES | attentions.CHOICES | scores.CHOICES
@@ -48,7 +48,7 @@ def variations(choices):
 
 
 def model_of(part, spelling):
-    g = Graph(**{kind: getattr(spelling, kind) for kind in SETTINGS})
+    g = Expressions(**{kind: getattr(spelling, kind) for kind in SETTINGS})
     g.output(part(g.input("x", "batch", "tokens", norms.WIDTH), spelling))
     return g.model()
 

@@ -16,7 +16,7 @@ from fuser.passes.layers.checking import agree
 from matchers.layers.activation.curves import Curve
 from tests.fusion.checking import nodes
 from tests.layers import activations, attentions, norms, test_sizes
-from tests.layers.building import Graph
+from tests.layers.building import Expressions
 from tests.layers.comparing import fused
 from tests.layers.composing import model_of, spelled
 from tests.models.exports import TARGETS, export
@@ -116,7 +116,7 @@ def test_a_selection_that_is_added_is_rejected(monkeypatch):
 
 
 def test_a_region_that_cannot_be_run_is_not_called_misread():
-    g = Graph()
+    g = Expressions()
     x = g.input("x", "batch", norms.WIDTH)
     # onnxruntime has no Erf in float64.
     g.output(x * 0.5 * (1.0 + (x.to("float64") * 0.5**0.5).Erf().to("float32")))
@@ -131,7 +131,7 @@ def test_a_replacement_may_be_finite_for_nan_but_not_the_reverse():
 
 
 def test_sizes_that_meet_only_as_quotients_are_found():
-    g = Graph()
+    g = Expressions()
     x = g.input("pixels", "rows", "columns").reshape(-1, 3, 8)
     angles = g.input("angles", "patches", "pairs").reshape(-1, 1, 8)
     g.output(x * angles.Cos() + (-x.cut(2, 4)).join(2, x.cut(2, 0, 4)) * angles.Sin())
@@ -146,7 +146,7 @@ def test_no_layer_of_a_decoder_is_misread_with_the_options_for_decoding(name, ta
 
 
 def test_the_graph_is_sorted_once_for_all_caches_that_are_read(monkeypatch):
-    g, sorts, sort = Graph(), [], ir.Graph.sort
+    g, sorts, sort = Expressions(), [], ir.Graph.sort
     x = test_sizes.hidden(g)
     for layer in range(4):
         k, v = (test_sizes.cached(g, f"{name}{layer}", test_sizes.heads(x)) for name in "kv")

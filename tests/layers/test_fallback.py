@@ -3,11 +3,12 @@
 import pytest
 
 import fuser
-from tests.fusion.checking import nodes, open_session, operators
+from tests.fusion.checking import nodes, operators
 from tests.layers import test_sizes
-from tests.layers.comparing import assert_close, targets
+from tests.layers.comparing import TOLERANCE, targets
 from tests.layers.test_sizes import cached, heads, model_of, repeated, runs_of, scores
 from tests.models.exports import assert_same, export
+from tests.running import assert_close, session
 
 
 def selecting_decoder(g):
@@ -28,9 +29,9 @@ LAYERS = [
 
 
 def assert_runs_alike(original, written):
-    session = open_session(written, optimize=True)
+    loaded = session(written, optimize=True)
     for feed, wanted in runs_of(original):
-        assert_close([session.run(None, feed)], [wanted], [x.shape for x in feed.values()], 0)
+        assert_close(loaded.run(None, feed), wanted, TOLERANCE, message=str([x.shape for x in feed.values()]))
 
 
 @pytest.mark.parametrize("function", LAYERS)

@@ -6,9 +6,10 @@ import pytest
 import fuser
 from tests.fusion.checking import nodes
 from tests.layers import norms, scores
-from tests.layers.building import Graph
-from tests.layers.comparing import TOLERANCE, fused, results, targets
+from tests.layers.building import Expressions
+from tests.layers.comparing import TOLERANCE, fused, targets
 from tests.layers.test_sizes import together
+from tests.running import run_each
 
 SELECTING = [
     *("selected", "masked_fill", "small_fill", "zero_fill", "two_selections"),
@@ -18,7 +19,7 @@ BATCH, TOKENS, KEYS = 2, 3, 40
 
 
 def attention(mask, afterwards):
-    g = Graph()
+    g = Expressions()
     q, k, v = (g.input(name, "batch", 2, "tokens" if name == "q" else "frames", 8) for name in "qkv")
     keep, s = g.input("keep", "batch", 1, "tokens", "frames", dtype="bool"), q @ k.permute(0, 1, 3, 2)
     g.output(together(scores.AFTERWARDS[afterwards](scores.MASKS[mask](s, keep, keep).Softmax(), keep) @ v))
@@ -38,13 +39,13 @@ def poisoned(*more):
 
 def assert_alike_where_finite(model, feeds):
     """Gives the layers reported on `fuser`."""
-    wanted, reports = results(model, feeds), {}
+    wanted, reports = run_each(model, feeds), {}
     assert all(np.isfinite(want).any() for (want,) in wanted)
     for target in targets():
         result = fuser.fuse(model, target=target)
         reports[target] = result.report.layers
         for written in (result.model, fuser.fuse(result.model).model):
-            for (got,), (want,) in zip(results(written, feeds), wanted, strict=True):
+            for (got,), (want,) in zip(run_each(written, feeds), wanted, strict=True):
                 finite = np.isfinite(want)
                 limit = TOLERANCE[want.dtype.name] * np.abs(want[finite]).max()
                 np.testing.assert_allclose(got[finite], want[finite], rtol=0, atol=limit, err_msg=target)
@@ -62,7 +63,7 @@ def test_a_guard_gives_zeros_wherever_the_softmax_is_nan(mask):
 
 
 def self_attention(before):
-    g = Graph()
+    g = Expressions()
     x = before(g.input("x", "batch", "tokens", norms.WIDTH))
     q, k, v = (g.linear(x, norms.WIDTH, 16).reshape(0, 0, 2, 8).permute(0, 2, 1, 3) for _ in "qkv")
     keep = g.input("keep", "batch", 1, 1, "tokens", dtype="bool")
@@ -81,7 +82,7 @@ def test_a_selection_needs_no_fallback_where_a_norm_bounds_the_scores(bounded):
 
 
 def test_a_where_that_turns_nan_into_zero_is_no_relu():
-    g = Graph()
+    g = Expressions()
     x = g.input("x", "batch", 8)
     g.output(x.test("Greater", 0).where(x, 0.0))
     (layer,) = assert_alike_where_finite(g.model(), [{"x": np.full((1, 8), np.nan, np.float32)}])

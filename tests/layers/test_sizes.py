@@ -8,10 +8,11 @@ import pytest
 from onnx import helper
 
 import fuser
-from tests.fusion.checking import nodes, open_session
+from tests.fusion.checking import nodes
 from tests.layers import norms
-from tests.layers.building import Graph
-from tests.layers.comparing import assert_close, fused, targets
+from tests.layers.building import Expressions
+from tests.layers.comparing import TOLERANCE, fused, targets
+from tests.running import assert_close, session
 
 USUAL = {"batch": 3, "tokens": 4, "past": 2, "total": 6, "frames": 5, "heads": 2}
 LAYERS = []
@@ -222,7 +223,7 @@ def shapes_of(model):
 
 def runs_of(model):
     """The feeds on which the original runs, with its results."""
-    session, random = open_session(without_names(model), False), np.random.default_rng(0)
+    loaded, random = session(without_names(model)), np.random.default_rng(0)
     types = {x.name: helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in model.graph.input}
     # onnxruntime's Einsum ends the process on an empty size.
     least = int("Einsum" in {node.op_type for node in model.graph.node})
@@ -232,13 +233,13 @@ def runs_of(model):
             name: x > -0.5 if types[name].kind == "b" else x.astype(types[name]) for name, x in noise.items()
         }
         try:
-            yield feed, session.run(None, feed)
+            yield feed, loaded.run(None, feed)
         except Exception:  # onnxruntime's exceptions have no other common base.
             continue
 
 
 def model_of(function, **settings):
-    g = Graph(**settings)
+    g = Expressions(**settings)
     g.output(function(g))
     return g.model()
 
@@ -264,14 +265,14 @@ def test_a_fused_layer_runs_wherever_the_original_does(function, counts, opset, 
             assert {kind: len(fused(result.report.layers, kind)) for kind in counts} == counts
         for written in (result.model, fuser.unfuse(result.model).model):
             # Optimizing would let the products of unfused low-bit weights round their activations.
-            session = open_session(written, written is result.model or weights == "float")
+            loaded = session(written, written is result.model or weights == "float")
             for feed, wanted in runs:
                 label = f"{target} {[list(x.shape) for x in feed.values()]}"
                 try:
-                    found = session.run(None, feed)
+                    found = loaded.run(None, feed)
                 except Exception as error:
                     pytest.fail(f"{label}: {error}")
-                assert_close([found], [wanted], label, 0)
+                assert_close(found, wanted, TOLERANCE, message=str(label))
 
 
 @pytest.mark.parametrize("target", ["fuser", "onnxruntime"])

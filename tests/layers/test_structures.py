@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.layers import norms, rotaries
-from tests.layers.building import Graph
+from tests.layers.building import Expressions
 from tests.layers.comparing import assert_all_fused, feeds_of, fused, fused_alike
 from tests.layers.composing import spelled
 from tests.layers.scores import lowest
@@ -30,7 +30,7 @@ def masked(s, keep):
 
 
 def model_of(function, **settings):
-    g = Graph(**settings)
+    g = Expressions(**settings)
     x, mask = g.input("x", "batch", "tokens", 24), g.input("mask", "batch", "tokens", dtype="int64")
     g.output(function(x, mask.to("bool")))
     return g.model()
@@ -229,7 +229,7 @@ def test_a_mask_may_turn_out_to_have_a_batch_of_one():
 
 
 def test_two_attentions_may_read_one_cache():
-    g = Graph()
+    g = Expressions()
     x = g.input("x", "batch", "tokens", 24)
     k, v = (g.input(name, "batch", 3, "past", 8).join(2, heads(x)) for name in ("past_key", "past_value"))
     first = (logits(x, k).Softmax() @ v).permute(0, 2, 1, 3).reshape(0, 0, -1)
@@ -238,7 +238,7 @@ def test_two_attentions_may_read_one_cache():
 
 
 def test_queries_may_be_computed_from_the_cache():
-    g = Graph()
+    g = Expressions()
     x = g.input("x", "batch", "tokens", 24)
     k, v = (g.input(name, "batch", 3, "past", 8).join(2, heads(x)) for name in ("past_key", "past_value"))
     g.output(k, v, ((heads(x) + v.reduce("Mean", 2)) @ k.permute(0, 1, 3, 2)).Softmax() @ v)
@@ -318,7 +318,7 @@ def test_a_gain_that_broadcasts_stays_outside_the_norm(shape):
 
 
 def test_a_statistic_that_broadcasts_sideways_is_no_norm():
-    g = Graph()
+    g = Expressions()
     x = g.input("x", 6, 6)
     g.output(x / ((x * x).reduce("Mean", keep=0) + 1e-4).Sqrt())
     assert not fused(fused_alike(g.model()), "norm")
@@ -335,7 +335,7 @@ def test_the_residual_before_a_norm_may_be_an_output(dtype):
 
 
 def test_layers_after_strided_convolutions_are_checked_on_enough_samples():
-    g = Graph()
+    g = Expressions()
     x = g.input("x", "batch", 1, "samples")
     for channels, width, stride in ((1, 100, 20), (24, 16, 16)):
         x = x.Conv(g.noise(24, channels, width) / 10, strides=[stride])

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from matchers.graph.dag import Dag
 from matchers.lazy.cone import constant_array
-from tests.fusion.building import Graph
+from tests.graphs import Graph
 
 
 def test_one_remembered_output_does_not_hide_the_others():

@@ -13,8 +13,8 @@ from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.lazy.evaluate import Evaluator
 from matchers.lazy.expr import Window
-from tests.fusion.building import Graph
-from tests.fusion.checking import run
+from tests.graphs import Graph
+from tests.running import run
 
 
 def lowered(model):

@@ -6,8 +6,9 @@ import pytest
 
 import fuser
 from fuser.cli import main
-from tests.fusion.checking import open_session, operators
+from tests.fusion.checking import operators
 from tests.models.exports import FOLDER, TARGETS, assert_same, assert_settled, export, quantized
+from tests.running import session
 from tests.runtime.builders import parsed
 
 DECODERS = [
@@ -32,8 +33,8 @@ def test_a_shared_cache_gives_the_originals_results(name, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_one_buffer_is_both_past_and_present(target):
     """As a user would decode, with nothing of ours but the model."""
-    original = open_session(export("optimum_llama"), optimize=False)
-    shared = open_session(fuser.fuse(export("optimum_llama"), target=target, shared_cache=True).model, True)
+    original = session(export("optimum_llama"))
+    shared = session(fuser.fuse(export("optimum_llama"), target=target, shared_cache=True).model, True)
     pasts = [value for value in original.get_inputs() if value.name.startswith("past")]
     buffers = [np.full((1, x.shape[1], 20, x.shape[3]), 1e3, np.float32) for x in pasts]
     grown, seen = [buffer[:, :, :0] for buffer in buffers], 0

@@ -13,8 +13,9 @@ from fuser.passes.layers import node_checking
 from fuser.registry import OPERATORS
 from fuser.run.engine import Engine
 from fuser.targets.versions import version_key
-from tests.fusion.checking import assert_close, operators, run, unread
+from tests.fusion.checking import operators, unread
 from tests.models.exports import assert_settled, domains
+from tests.running import assert_close, run
 from tests.runtime.builders import parsed
 
 MS = "com.microsoft"

@@ -7,9 +7,9 @@ import pytest
 
 import fuser
 from fuser.targets.versions import is_newer
-from tests.fusion.checking import open_session
 from tests.models.exports import export
 from tests.models.test_decoding import DECODERS
+from tests.running import session
 
 HAS_BOTH_WAYS = not is_newer("1.30", onnxruntime.__version__)
 TRIANGLE = np.tri(64, dtype=bool)
@@ -86,12 +86,12 @@ def is_causal(model):
 
 
 def assert_same_for_tokens(original, fused):
-    random, sessions = np.random.default_rng(0), [open_session(x, optimize=False) for x in (original, fused)]
+    random, sessions = np.random.default_rng(0), [session(x) for x in (original, fused)]
     for batch, past, tokens, most in ((3, 0, 40, 1), (1, 25, 9, 1), (3, 30, 1, 1), (1, 0, 9, 2)):
         mask = np.minimum(random.integers(0, 5, (batch, past + tokens)), most)
         feed = {"input_ids": random.integers(10, 16, (batch, tokens)), "attention_mask": mask}
         feed |= {name: random.standard_normal((batch, 1, past, 8), np.float32) for name in ("pk", "pv")}
-        expected, found = (session.run(["y"], feed)[0][mask[:, past:] > 0] for session in sessions)
+        expected, found = (loaded.run(["y"], feed)[0][mask[:, past:] > 0] for loaded in sessions)
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 

@@ -5,8 +5,9 @@ import pytest
 from onnx import numpy_helper
 
 import fuser
-from tests.fusion.checking import operators, run
+from tests.fusion.checking import operators
 from tests.models.exports import TARGETS
+from tests.running import run
 from tests.runtime.builders import parsed
 
 PRODUCT = "com.microsoft.MatMulNBits<K=32, N=32, bits=4, block_size=32>"

@@ -10,9 +10,10 @@ import onnx
 import pytest
 
 import fuser
-from tests.fusion.checking import assert_close, operators, run
+from tests.fusion.checking import operators
 from tests.models.exports import assert_same, quantized
 from tests.models.test_fused_nodes import residual_and_norm
+from tests.running import assert_close, run
 from tests.runtime.builders import parsed
 
 STORED = {

@@ -5,28 +5,22 @@ import zlib
 import ml_dtypes
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
-from onnx.helper import make_node
-from onnx.helper import make_tensor_value_info as declare
+from onnx import TensorProto, helper
 
 from fuser.bitpack import pack_bits
 from fuser.formats import DOMAIN
 from fuser.formats.tiled import TileLayout
+from fuser.probing.model_builder import ModelBuilder, value_info
 
 WIDTH, BLOCK, VOCABULARY = 64, 32, 50
-FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 
 
-class Layers:
-    """Makes 4-bit products in one form, and collects their weights. `faults` maps a layer to its fault."""
+class Layers(ModelBuilder):
+    """Writes 4-bit products in one form. `faults` maps a layer to its fault."""
 
     def __init__(self, form="chain", accuracy="exact", dtype=np.float32, faults=None):
+        super().__init__()
         self.form, self.accuracy, self.dtype, self.faults = form, accuracy, dtype, faults or {}
-        self.weights = []
-
-    def constant(self, name, array):
-        self.weights.append(numpy_helper.from_array(np.asarray(array), name))
-        return name
 
     def product(self, name, source, output, n=WIDTH):
         random = np.random.default_rng(zlib.crc32(name.encode()))
@@ -45,90 +39,61 @@ class Layers:
             b = (b << 4) | (b >> 4)
         if self.form == "tiled":
             layout = TileLayout(WIDTH, 4, BLOCK, "none", "float32")
-            inputs = [source, self.constant(f"{name}.w", layout.pack(b, scales, None))]
-            attributes = {**layout.attributes(), "N": [n], "accuracy": self.accuracy}
-            return [make_node("TiledMatMulNBits", inputs, [output], name, domain=DOMAIN, **attributes)]
-        inputs = [source, self.constant(f"{name}.b", b), self.constant(f"{name}.scales", scales)]
-        level = 4 if self.accuracy == "int8" else 0
-        attributes = {"K": WIDTH, "N": n, "bits": 4, "block_size": BLOCK, "accuracy_level": level}
-        return [make_node("MatMulNBits", inputs, [output], name, domain="com.microsoft", **attributes)]
+            op, stored = "TiledMatMulNBits", {"w": layout.pack(b, scales, None)}
+            attributes = {**layout.attributes(), "N": [n], "accuracy": self.accuracy, "domain": DOMAIN}
+        else:
+            op, stored = "MatMulNBits", {"b": b, "scales": scales}
+            attributes = {"K": WIDTH, "N": n, "bits": 4, "block_size": BLOCK, "domain": "com.microsoft"}
+            attributes["accuracy_level"] = 4 if self.accuracy == "int8" else 0
+        inputs = [self.constant(array, f"{name}.{part}") for part, array in stored.items()]
+        return self.node(op, source, *inputs, outputs=[output], name=name, **attributes)
 
     def _chain(self, name, source, output, codes, scales):
         """onnxruntime fuses the qdq form at load. The Transpose of the chain form keeps it from that."""
         axis = 0 if self.form == "qdq" else 1
         arrays = (codes.T, scales.T) if self.form == "qdq" else (codes, scales)
-        inputs = [self.constant(f"{name}.{part}", array) for part, array in zip("qs", arrays, strict=True)]
-        nodes = [make_node("DequantizeLinear", inputs, [f"{name}.float"], axis=axis, block_size=BLOCK)]
+        inputs = [self.constant(array, f"{name}.{part}") for part, array in zip("qs", arrays, strict=True)]
+        weight = self.node(
+            "DequantizeLinear", *inputs, outputs=[f"{name}.float"], axis=axis, block_size=BLOCK
+        )
         if self.form == "chain":
-            nodes.append(make_node("Transpose", [f"{name}.float"], [f"{name}.turned"]))
-        return [*nodes, make_node("MatMul", [source, nodes[-1].output[0]], [output], f"{name}.matmul")]
-
-
-def assemble(nodes, inputs, outputs, weights=()):
-    opsets = [helper.make_opsetid(*opset) for opset in (("", 21), ("com.microsoft", 1), (DOMAIN, 1))]
-    graph = helper.make_graph(nodes, "test", inputs, outputs, weights)
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+            weight = self.node("Transpose", weight, outputs=[f"{name}.turned"])
+        return self.node("MatMul", source, weight, outputs=[output], name=f"{name}.matmul")
 
 
 def mlp(form="chain", *, activation="Tanh", **options):
-    layers = Layers(form, **options)
-    element = helper.np_dtype_to_tensor_dtype(np.dtype(layers.dtype))
-    nodes = [
-        *layers.product("first", "x", "h1"),
-        make_node(activation, ["h1"], ["a1"]),
-        *layers.product("second", "a1", "h2"),
-        *layers.product("third", "h2", "logits"),
-    ]
-    x, logits = (declare(name, element, ["rows", WIDTH]) for name in ("x", "logits"))
-    return assemble(nodes, [x], [logits], layers.weights)
+    g = Layers(form, **options)
+    g.product("first", g.declare(g.dtype, ["rows", WIDTH], "x"), "h1")
+    g.product("second", g.node(activation, "h1", outputs=["a1"]), "h2")
+    g.output(g.product("third", "h2", "logits"), g.dtype, ["rows", WIDTH])
+    return g.model()
 
 
 def decoder(form="chain", **options):
     """A merged decoder that fails to run unless its ids, positions, mask and cache make sense together."""
-    layers = Layers(form, **options)
-    random = np.random.default_rng(0)
-    one = layers.constant("one", [1])
-    tables = [
-        layers.constant(name, random.standard_normal((rows, WIDTH), np.float32))
-        for name, rows in (("words", VOCABULARY), ("places", 200))
-    ]
+    g, random = Layers(form, **options), np.random.default_rng(0)
+    ids = g.declare(np.int64, ["batch", "sequence"], "input_ids")
+    mask = g.declare(np.int64, ["batch", "past + sequence"], "attention_mask")
+    positions = g.declare(np.int64, ["batch", "sequence"], "position_ids")
+    past = g.declare(np.float32, ["batch", 1, "past", WIDTH], "past_key_values.0.key")
+    flag, one = g.declare(bool, [1], "use_cache_branch"), g.constant([1], "one")
+    words, places = (random.standard_normal((rows, WIDTH), np.float32) for rows in (VOCABULARY, 200))
 
-    def branch(name, parts):
-        nodes = [
-            *layers.product(name, "hidden", "key"),
-            make_node("Unsqueeze", ["key", one], ["head"]),
-            make_node("Concat", [*parts, "head"], [f"{name}.out"], axis=2),
-        ]
-        return helper.make_graph(nodes, name, [], [declare(f"{name}.out", FLOAT, None)])
+    def branch(name, *parts):
+        body = Layers(form, **options)
+        head = body.node("Unsqueeze", body.product(name, "hidden", "key"), one, outputs=["head"])
+        body.output(body.node("Concat", *parts, head, outputs=[f"{name}.out"], axis=2), np.float32)
+        g.constants |= body.constants
+        return helper.make_graph(body.nodes, name, [], body.outputs)
 
-    nodes = [
-        make_node("Gather", [tables[0], "input_ids"], ["word"]),
-        make_node("Gather", [tables[1], "position_ids"], ["place"]),
-        make_node("Add", ["word", "place"], ["hidden"]),
-        make_node(
-            "If",
-            ["use_cache_branch"],
-            ["present.0.key"],
-            then_branch=branch("cached", ["past_key_values.0.key"]),
-            else_branch=branch("fresh", []),
-        ),
-        make_node("Cast", ["attention_mask"], ["weights"], to=FLOAT),
-        make_node("Einsum", ["weights", "present.0.key"], ["summed"], equation="bt,bhtd->bhd"),
-        make_node("Add", ["hidden", "summed"], ["mixed"]),
-        *layers.product("head.proj", "mixed", "logits", VOCABULARY),
-    ]
-    inputs = [
-        declare("input_ids", INT64, ["batch", "sequence"]),
-        declare("attention_mask", INT64, ["batch", "past + sequence"]),
-        declare("position_ids", INT64, ["batch", "sequence"]),
-        declare("past_key_values.0.key", FLOAT, ["batch", 1, "past", WIDTH]),
-        declare("use_cache_branch", TensorProto.BOOL, [1]),
-    ]
-    outputs = [
-        declare("logits", FLOAT, ["batch", "sequence", VOCABULARY]),
-        declare("present.0.key", FLOAT, ["batch", 1, "total", WIDTH]),
-    ]
-    return assemble(nodes, inputs, outputs, layers.weights)
+    g.node("Add", g.node("Gather", words, ids), g.node("Gather", places, positions), outputs=["hidden"])
+    branches = {"then_branch": branch("cached", past), "else_branch": branch("fresh")}
+    present = g.node("If", flag, outputs=["present.0.key"], **branches)
+    summed = g.node("Einsum", g.node("Cast", mask, to=TensorProto.FLOAT), present, equation="bt,bhtd->bhd")
+    g.product("head.proj", g.node("Add", "hidden", summed, outputs=["mixed"]), "logits", VOCABULARY)
+    g.output("logits", np.float32, ["batch", "sequence", VOCABULARY])
+    g.output(present, np.float32, ["batch", 1, "total", WIDTH])
+    return g.model()
 
 
 def parsed(text):
@@ -148,5 +113,5 @@ def saved(model, path, external=False):
 
 
 def stale(model):
-    model.graph.value_info.append(declare("h1", INT64, [3]))
+    model.graph.value_info.append(value_info("h1", np.int64, [3]))
     return model

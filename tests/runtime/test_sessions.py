@@ -9,13 +9,16 @@ import onnxruntime
 import pytest
 
 import fuser
-from tests.io.models import X, assert_close, run, unpack_chain
+from tests.io.models import TOLERANCE, X, first_output, unpack_chain
+from tests.running import assert_close
 
 CPU = "CPUExecutionProvider"
 
 
 def assert_runs(model, **options):
-    assert_close(fuser.session(model, **options).run(None, {"x": X})[0], run(unpack_chain()))
+    assert_close(
+        fuser.session(model, **options).run(None, {"x": X})[0], first_output(unpack_chain()), TOLERANCE
+    )
 
 
 @pytest.mark.parametrize("kind", [lambda x: x, ir.from_proto, onnx.ModelProto.SerializeToString])

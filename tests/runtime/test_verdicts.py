@@ -9,17 +9,20 @@ from onnx import helper
 import fuser
 from fuser import CheckError, FuserError
 from fuser.cli import main
+from fuser.probing.model_builder import model_of
 from fuser.run.verify import verification
-from tests.runtime.builders import WIDTH, Layers, assemble, mlp, parsed, saved
+from tests.runtime.builders import WIDTH, Layers, mlp, parsed, saved
 
 
 def around(nodes, form="chain", inputs="", outputs="float[?, ?] y", constants="", n=WIDTH, **options):
     """A model whose `nodes` go on from `p`, the product of its input `x` with a 4-bit weight."""
     model = parsed(f"(float[m, {WIDTH}] x {inputs}) => ({outputs}) {constants} {{ {nodes} }}")
     layers = Layers(form, **options)
-    product = layers.product("first", "x", "p", n)
+    layers.product("first", "x", "p", n)
     graph = model.graph
-    return assemble([*product, *graph.node], graph.input, graph.output, [*graph.initializer, *layers.weights])
+    return model_of(
+        [*layers.nodes, *graph.node], graph.input, graph.output, [*graph.initializer, *layers.initializers()]
+    )
 
 
 WRONG = {"form": "stock", "faults": {"first": "scale"}}

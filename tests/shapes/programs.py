@@ -3,7 +3,10 @@
 import numpy as np
 import onnx
 import onnxruntime as ort
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
+
+from fuser.probing.model_builder import ModelBuilder
+from tests.running import session
 
 INPUTS = {"x": ("b", "s", 4), "z": ("b", "s", 4), "past": ("b", "p", 4), "row": ("s",), "fixed": (2, 3, 4)}
 ORDINARY = {"b": 2, "s": 3, "p": 5}
@@ -12,21 +15,18 @@ BIG = 2**63 - 1
 
 def session_of(model):
     """With optimization off, or None if the model does not load."""
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        return ort.InferenceSession(model.SerializeToString(), options)
+        return session(model)
     except Exception:
         return None
 
 
-def results_of(session, feed):
+def results_of(loaded, feed):
     """None if the run fails."""
     quiet = ort.RunOptions()
     quiet.log_severity_level = 4
     try:
-        return session.run(None, feed, quiet)
+        return loaded.run(None, feed, quiet)
     except Exception:
         return None
 
@@ -44,48 +44,38 @@ def feed_of(random=None):
     return feed | {"flag": np.array(random is not None and random.random() < 0.3)}
 
 
-class Program:
+class Program(ModelBuilder):
     def __init__(self, random, steps):
-        self.random, self.nodes, self.stored, self.count = random, [], [], 0
+        super().__init__()
+        self.random = random
+        for name, dims in INPUTS.items():
+            self.declare(np.float32, dims, name)
+        self.declare(bool, [], "flag")
         self.shapes = {name: x.shape for name, x in feed_of().items() if name in INPUTS}
         kinds = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
         while len(self.shapes) < len(INPUTS) + steps:
-            before, stored = len(self.nodes), len(self.stored)
+            before, stored = len(self.nodes), dict(self.constants)
             try:
                 value = random.choice([*kinds, *[self.step_reshape] * 4])(self.tensor())
             except IndexError:  # The tensor has no axis.
                 value = None
-            session = value and session_of(self.model([value]))
-            if (found := session and results_of(session, feed_of())) and found[0].size <= 1000:
+            loaded = value and session_of(self.model(value))
+            if (found := loaded and results_of(loaded, feed_of())) and found[0].size <= 1000:
                 self.shapes[value] = found[0].shape
             else:
-                del self.nodes[before:], self.stored[stored:]
-
-    def model(self, outputs):
-        inputs = [helper.make_tensor_value_info(x, TensorProto.FLOAT, dims) for x, dims in INPUTS.items()]
-        inputs.append(helper.make_tensor_value_info("flag", TensorProto.BOOL, []))
-        results = [onnx.ValueInfoProto(name=name) for name in outputs]
-        graph = helper.make_graph(self.nodes, "program", inputs, results, self.stored)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+                self.nodes, self.constants = self.nodes[:before], stored
 
     def finished(self):
         """It gives the shape and the contents of each step's result. A Neg lets the node before it fold."""
         made = list(self.shapes)[len(INPUTS) :]
-        return self.model([self.op("Neg", y) for x in made for y in (self.op("Shape", x), x)])
+        return self.model(*[self.op("Neg", y) for x in made for y in (self.op("Shape", x), x)])
 
     def name(self):
-        self.count += 1
-        return f"v{self.count}"
+        return self.new_name("value")
 
-    def op(self, op, *inputs, outputs=1, **attributes):
-        names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
-        results = [self.name() for _ in range(outputs)]
-        self.nodes.append(helper.make_node(op, names, results, **attributes))
-        return self.random.choice(results)
-
-    def constant(self, data):
-        self.stored.append(numpy_helper.from_array(np.array(data), self.name()))
-        return self.stored[-1].name
+    def op(self, op, *inputs, **attributes):
+        self.node(op, *inputs, **attributes)
+        return self.random.choice(self.nodes[-1].output)
 
     def body(self, inputs, write):
         outer, self.nodes = self.nodes, []

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import fuser
-from tests.fusion.checking import open_session, operators, run
+from tests.fusion.checking import operators
+from tests.running import run, session
 from tests.runtime.builders import parsed
 
 CONSTANTS = """int64[1] one = {1}, int64[1] two = {2}, int64[2] tail = {2, 4}, int64[2] large = {512, 8},
@@ -78,9 +79,7 @@ def test_names_and_sizes_that_mislead_change_no_result(name):
     model = parsed(f"(float[1,1,5] x) => (float[] y) <{stored}> {{ {MISLEADING[name]} }}")
     model.opset_import[0].version = 19
     feed = {"x": np.arange(1, 6, dtype=np.float32).reshape(1, 1, 5)}
-    expected, found = (
-        open_session(each, optimize=False).run(None, feed)[0] for each in (model, fuser.fuse(model).model)
-    )
+    expected, found = (session(each).run(None, feed)[0] for each in (model, fuser.fuse(model).model))
     np.testing.assert_array_equal(found, expected, strict=True)
 
 

@@ -8,7 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema,
 
 from fuser import io
 from fuser.registry import infer_shapes
-from tests.fusion.checking import open_session
+from tests.running import session
 
 KERNELS = {each.op_name for each in get_all_opkernel_def() if each.domain == "com.microsoft"}
 ATTRIBUTES = {x.name: set(x.attributes) for x in get_all_operator_schema() if x.domain == "com.microsoft"}
@@ -70,7 +70,7 @@ def test_a_rule_gives_the_shapes_that_the_kernel_does(op, inputs, count, attribu
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     loaded = io.load(model).model
     facts = map(infer_shapes(loaded).fact, loaded.graph.outputs)
-    arrays = open_session(model, optimize=False).run(None, feed)
+    arrays = session(model).run(None, feed)
     assert [(fact.dtype.numpy(), fact.dims) for fact in facts] == [(y.dtype, y.shape) for y in arrays]
 
 

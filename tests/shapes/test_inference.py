@@ -7,9 +7,11 @@ import pytest
 from onnx import TensorProto, helper
 
 from fuser import io
+from fuser.probing.model_builder import model_of
 from fuser.registry import infer_shapes, ordinary_shapes
 from matchers.shapes import inference
-from tests.io.models import info, model_of, node, session, tensor, unpack_chain
+from tests.io.models import info, node, tensor, unpack_chain
+from tests.running import session
 
 EXPORTS = sorted((Path(__file__).parents[2] / "onnx_models" / "exports").glob("*.onnx"))
 FLOAT, HALF = ir.DataType.FLOAT, ir.DataType.FLOAT16

@@ -2,9 +2,7 @@
 
 import numpy as np
 import onnx
-import pytest
 
-import fuser
 from fuser import io, registry
 from fuser.probing.cases import Case
 from fuser.probing.judging import relative_error
@@ -12,8 +10,8 @@ from fuser.probing.samples import sample
 from fuser.registry import infer_shapes
 from fuser.targets import Form
 from matchers.graph.scopes import all_nodes
-from tests.fusion.checking import open_session
 from tests.models.exports import export
+from tests.running import run_each
 
 LOW_BIT = {"MatMulNBits", "GatherBlockQuantized", "TiledMatMulNBits", "TiledGather"}
 
@@ -40,22 +38,9 @@ def label(fields):
     return ",".join(f"{key}={value}" for key, value in fields.items()).replace(" ", "") or "plain"
 
 
-def run(model, feeds, optimize=False):
-    """The outputs for each feed. Unoptimized by default, since onnxruntime fuses chains at level 4."""
-    session = open_session(model, optimize, native_library)
-    return [session.run(None, feed) for feed in feeds]
-
-
-def native_library():
-    try:
-        return fuser.ops_library_path()
-    except fuser.FuserError:
-        pytest.skip("the native library is not built")
-
-
 def error(model, built, optimize=False):
     """How far `model` is from the sample's float64 results, as a share of the largest."""
-    return relative_error(built, run(model, built.feeds, optimize))
+    return relative_error(built, run_each(model, built.feeds, optimize=optimize))
 
 
 def tolerance(dtype):

@@ -5,9 +5,10 @@ import pytest
 
 import fuser
 from matchers.graph.constants import origin
-from tests.fusion.building import Graph
-from tests.fusion.checking import assert_close, assert_settled, run
-from tests.targets.builders import error, native_library, one_node, ops, weights
+from tests.fusion.checking import assert_settled
+from tests.graphs import Graph
+from tests.running import assert_close, native_library, run
+from tests.targets.builders import error, one_node, ops, weights
 
 
 def chain(g, n=24, k=64, dtype=np.float32):

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import fuser
-from tests.targets.builders import ops, parse, run
+from tests.running import run, run_each
+from tests.targets.builders import ops, parse
 
 RANDOM = np.random.default_rng(0)
 ROWS = 5
@@ -35,14 +36,14 @@ def test_the_zeros_of_gather_block_quantized_last_through_every_conversion(index
         scales=RANDOM.uniform(0.5, 1, (ROWS, 2)).astype(np.float32),
     )
     inside, outside = cases(index_type)
-    [[rows]] = run(model, [{"i": inside}])
+    [rows] = run(model, {"i": inside})
     tiled = fuser.fuse(model, target="fuser").model
     assert ops(tiled) == ["TiledGather"]
     standard = [
         fuser.unfuse(each, style=style).model for each in (model, tiled) for style in ("qdq", "unpack")
     ]
     for written in (tiled, fuser.fuse(tiled, target="fuser").model, *standard):
-        [[found]] = run(written, [{"i": np.concatenate([outside, inside])}], optimize=True)
+        [found] = run(written, {"i": np.concatenate([outside, inside])}, optimize=True)
         np.testing.assert_allclose(found, np.concatenate([np.zeros_like(rows), rows]), rtol=1e-6)
 
 
@@ -58,8 +59,8 @@ def test_unfuse_gives_zeros_along_any_axis(axis, blocks):
         scales=RANDOM.uniform(0.5, 1, [1 if size == 16 else size for size in shape]).astype(np.float32),
     )
     inside, outside = cases("int64")
-    [[rows]] = run(model, [{"i": inside}])
-    [[found]] = run(fuser.unfuse(model).model, [{"i": np.concatenate([outside, inside])}])
+    [rows] = run(model, {"i": inside})
+    [found] = run(fuser.unfuse(model).model, {"i": np.concatenate([outside, inside])})
     np.testing.assert_allclose(found, np.concatenate([np.zeros_like(rows), rows], axis), rtol=1e-6)
 
 
@@ -74,4 +75,4 @@ def test_the_error_of_gather_lasts_through_tiling_and_back():
     assert ops(tiled) == ["TiledGather"]
     for written in (model, tiled, fuser.unfuse(tiled).model):
         with pytest.raises(Exception, match=r"index|indices"):
-            run(written, [{"i": np.array([ROWS])}])
+            run_each(written, [{"i": np.array([ROWS])}])

@@ -8,7 +8,8 @@ from onnx import helper
 from fuser import FuserError
 from fuser.formats.tiled import TileLayout
 from fuser.kernels.reference import dequantize
-from tests.targets.builders import form, label, one_node, parse, run, weights
+from tests.running import run
+from tests.targets.builders import form, label, one_node, parse, weights
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_nibble_tables_get_the_meaning_of_matmulnbits(dtype, zeros):
     arrays = packed.arrays()
     assert (arrays.zero_points is None) == (packed.form.zero_point == "none")
     table = dequantize(*arrays[:3], k=41, bits=4, block_size=16)
-    np.testing.assert_array_equal(table, run(model, [{"i": np.arange(3)}])[0][0])
+    np.testing.assert_array_equal(table, run(model, {"i": np.arange(3)})[0])
 
 
 def test_a_table_shared_through_a_reshape_is_constant():

@@ -8,7 +8,8 @@ import pytest
 
 from fuser import FuserError, unfuse
 from fuser.graph.opsets import CHANGES, OLDEST
-from tests.targets.builders import assert_standard, one_node, opset, parse, run
+from tests.running import run_each
+from tests.targets.builders import assert_standard, one_node, opset, parse
 
 
 def followed_by(version, text, rank):
@@ -77,7 +78,7 @@ def test_nodes_keep_their_meaning(version, text, rank):
         raised = unfuse(model, style=style).model
         assert_standard(raised)
         assert opset(raised) == needed
-        np.testing.assert_allclose(run(raised, feeds)[0][0], run(model, feeds)[0][0], atol=1e-5)
+        np.testing.assert_allclose(run_each(raised, feeds)[0][0], run_each(model, feeds)[0][0], atol=1e-5)
 
 
 def test_what_cannot_be_converted_is_refused_and_unpack_still_works():
@@ -88,7 +89,7 @@ def test_what_cannot_be_converted_is_refused_and_unpack_still_works():
 
 
 def test_a_newer_opset_is_not_lowered():
-    assert opset(unfuse(one_node().model(23)).model) == 23
+    assert opset(unfuse(one_node().model(opset=23)).model) == 23
 
 
 def test_every_change_of_signature_that_onnx_records_is_listed():

@@ -9,7 +9,8 @@ import pytest
 import fuser
 from onnx_models import build
 from onnx_models.specs import SPECS, expected, feeds
-from tests.targets.builders import assert_standard, ops, run, tolerance, weights
+from tests.running import run, run_each
+from tests.targets.builders import assert_standard, ops, tolerance, weights
 
 each_spec = pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
 both_styles = pytest.mark.parametrize("style", ["qdq", "unpack"])
@@ -20,7 +21,7 @@ def path(spec, kind):
 
 
 def assert_gives_expected(model, spec):
-    ((result,),), wanted = run(model, [feeds(spec)]), expected(spec)
+    ((result,),), wanted = run_each(model, [feeds(spec)]), expected(spec)
     assert (result.shape, result.dtype) == (wanted.shape, spec.dtype)
     np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance(spec.dtype) * np.abs(wanted).max())
 
@@ -107,7 +108,7 @@ def test_migraphx_models_give_their_expected_values(name, style, shared_models):
         feed[info.name] = np.array(values[info.name], dtype).reshape([d.dim_value for d in tensor.shape.dim])
 
     def check(model):
-        np.testing.assert_allclose(run(model, [feed])[0][0].ravel(), values["c"], rtol=1e-4)
+        np.testing.assert_allclose(run(model, feed)[0].ravel(), values["c"], rtol=1e-4)
 
     unfused = fuser.unfuse(file, style=style).model
     assert_standard(unfused)

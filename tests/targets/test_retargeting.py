@@ -14,7 +14,8 @@ from fuser.probing.backends import OpenVino
 from fuser.probing.judging import relative_error
 from fuser.targets import SHIPPED, load_profile
 from fuser.targets.versions import version_key
-from tests.targets.builders import error, label, one_node, ops, run, tolerance, weights
+from tests.running import run_each
+from tests.targets.builders import error, label, one_node, ops, tolerance, weights
 
 OWN_PROFILE = str(Path(__file__).parent / "data" / "format1.toml")
 PUBLISHED = Path(__file__).parents[2] / "onnx_models" / "exports" / "ort_qop_asym_gather.onnx"
@@ -182,7 +183,7 @@ def test_fuse_unfuse_fuse_gives_the_same_weights(fields, target, style):
     assert before.form == after.form
     for ours, theirs in zip(before.arrays(), after.arrays(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
-    np.testing.assert_array_equal(run(first, built.feeds)[1][0], run(second, built.feeds)[1][0])
+    np.testing.assert_array_equal(run_each(first, built.feeds)[1][0], run_each(second, built.feeds)[1][0])
 
 
 @pytest.fixture(scope="module")
@@ -202,8 +203,8 @@ def test_the_openvino_target_runs_in_openvino(fields, openvino):
 
 def test_a_published_model_survives_tiling_and_unfusing():
     feeds = [{"input_ids": np.arange(0, 256, 32)[None]}]
-    wanted = run(onnx.load(PUBLISHED), feeds)[0][0]
+    wanted = run_each(onnx.load(PUBLISHED), feeds)[0][0]
     tiled = fuser.fuse(PUBLISHED, target="fuser").model
     assert {packed.node.domain for packed in weights(tiled)} == {"ai.fuser"}
     for model in (tiled, fuser.unfuse(tiled).model, fuser.unfuse(PUBLISHED, style="unpack").model):
-        np.testing.assert_allclose(run(model, feeds)[0][0], wanted, atol=1e-5)
+        np.testing.assert_allclose(run_each(model, feeds)[0][0], wanted, atol=1e-5)

@@ -14,7 +14,8 @@ from fuser.formats.tiled import TileLayout
 from fuser.probing.judging import relative_error
 from fuser.probing.samples import Sample
 from fuser.targets.versions import version_key
-from tests.targets.builders import assert_standard, error, label, one_node, ops, opset, parse, run, tolerance
+from tests.running import run_each
+from tests.targets.builders import assert_standard, error, label, one_node, ops, opset, parse, tolerance
 
 EVERYTHING = ("b", "scales", "zero_points")
 both_styles = pytest.mark.parametrize("style", ["qdq", "unpack"])
@@ -52,7 +53,7 @@ FORMS = [
 @pytest.mark.parametrize("fields", FORMS, ids=label)
 def test_results_follow_the_specification(fields, style, before, after):
     built = one_node(**fields)
-    given = built.model(before)
+    given = built.model(opset=before)
     result = unfuse(given, style=style)
     assert result.count == 1
     assert_standard(result.model)
@@ -61,13 +62,13 @@ def test_results_follow_the_specification(fields, style, before, after):
     assert error(result.model, built, optimize=True) < 2e-2
     assert result.model.graph.input == given.graph.input
     assert result.model.graph.output == given.graph.output
-    assert given == built.model(before)
+    assert given == built.model(opset=before)
 
 
 @both_styles
 def test_bfloat16(style):
     built = one_node(dtype="bfloat16", zero_point="packed")
-    model = unfuse(built.model(12), style=style).model
+    model = unfuse(built.model(opset=12), style=style).model
     assert_standard(model)
     assert relative_error(built, [ReferenceEvaluator(model).run(None, feed) for feed in built.feeds]) < 3e-2
 
@@ -94,7 +95,9 @@ def test_zero_points_that_are_all_the_middle_code_are_symmetric():
     built.constants["zero_points0"][:] = 0x88
     model = unfuse(built.model()).model
     assert [tensor.data_type for tensor in model.graph.initializer] == [TensorProto.INT4, TensorProto.FLOAT]
-    np.testing.assert_allclose(run(model, built.feeds)[1], run(built.model(), built.feeds)[1], atol=1e-4)
+    np.testing.assert_allclose(
+        run_each(model, built.feeds)[1], run_each(built.model(), built.feeds)[1], atol=1e-4
+    )
 
 
 @both_styles
@@ -102,7 +105,9 @@ def test_groups_of_unequal_size(style):
     built = one_node(g_idx=True)
     built.constants["g_idx0"][:50] = 2
     model = unfuse(built.model(), style=style).model
-    np.testing.assert_allclose(run(model, built.feeds)[1], run(built.model(), built.feeds)[1], atol=1e-4)
+    np.testing.assert_allclose(
+        run_each(model, built.feeds)[1], run_each(built.model(), built.feeds)[1], atol=1e-4
+    )
 
 
 @both_styles
@@ -146,7 +151,7 @@ def test_any_gather_agrees_with_onnxruntime(
     unfused = unfuse(model, style=style).model
     assert_standard(unfused)
     assert opset(unfused) == (21 if style == "qdq" else 14)
-    np.testing.assert_array_equal(run(unfused, feeds)[0][0], run(model, feeds)[0][0])
+    np.testing.assert_array_equal(run_each(unfused, feeds)[0][0], run_each(model, feeds)[0][0])
 
 
 @both_styles
@@ -217,7 +222,7 @@ def test_subgraphs_with_outer_weights(style):
     unfused = unfuse(model, style=style).model
     assert_standard(unfused)
     feeds = [{**built.feeds[1], "go": np.array(go)} for go in (True, False)]
-    (taken,), (other,) = run(unfused, feeds, optimize=True)
+    (taken,), (other,) = run_each(unfused, feeds, optimize=True)
     np.testing.assert_allclose([taken, -other], built.expected[1] * 2, atol=1e-4)
     assert sum(np.prod(tensor.dims) >= 240 for tensor in unfused.graph.initializer) == 1
 

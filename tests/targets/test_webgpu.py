@@ -12,9 +12,9 @@ from fuser.probing.judging import judge, judge_layer
 from fuser.probing.layer_cases import base_layers, layer_mixtures, layer_variations, with_many_queries
 from fuser.probing.providers import WEBGPU, Provider
 from fuser.targets import load_profile
-from tests.fusion.checking import open_session
 from tests.models.exports import export, quantized
 from tests.models.test_fused_nodes import noise, single
+from tests.running import session
 from tests.targets.builders import form, label, one_node, one_token, parse
 
 PROFILE = load_profile("webgpu")
@@ -88,9 +88,9 @@ def test_a_quantized_decoder(provider):
 
 def test_onnxs_attention_leaves_the_cpu(provider):
     model = fuser.fuse(export("transformers_llama_op23"), target="webgpu").model
-    session = provider.session(model.SerializeToString(), fallback=True)
-    assert "Attention" not in provider.fallen_back(session).values()
-    assert list(provider.placed(session).values()).count("Softmax") == 2
+    loaded = provider.session(model.SerializeToString(), fallback=True)
+    assert "Attention" not in provider.fallen_back(loaded).values()
+    assert list(provider.placed(loaded).values()).count("Softmax") == 2
     agreeing(provider, export("transformers_llama_op23"))
 
 
@@ -122,18 +122,18 @@ def test_an_embedding_with_an_odd_number_of_blocks(provider, index):
     model = built.model()
     del model.graph.input[0].type.tensor_type.shape.dim[index.ndim :]
     model.graph.output[0].type.tensor_type.ClearField("shape")
-    session = provider.session(fuser.fuse(model, target="webgpu").model.SerializeToString(), fallback=True)
-    expected = open_session(model, optimize=False).run(None, {"x0": index})[0]
-    assert "GatherBlockQuantized" not in provider.fallen_back(session).values()
-    np.testing.assert_allclose(session.run(None, {"x0": index})[0], expected, rtol=1e-6)
+    loaded = provider.session(fuser.fuse(model, target="webgpu").model.SerializeToString(), fallback=True)
+    expected = session(model).run(None, {"x0": index})[0]
+    assert "GatherBlockQuantized" not in provider.fallen_back(loaded).values()
+    np.testing.assert_allclose(loaded.run(None, {"x0": index})[0], expected, rtol=1e-6)
 
 
 def test_one_buffer_on_the_device_is_both_past_and_present(provider):
     """A batch whose second row is padded on the left, a token at a time."""
-    original = open_session(export("optimum_llama"), optimize=False)
+    original = session(export("optimum_llama"))
     fused = fuser.fuse(one_token("optimum_llama"), target="webgpu", shared_cache=True).model
-    session = provider.session(fused.SerializeToString(), fallback=True)
-    assert "GroupQueryAttention" not in provider.fallen_back(session).values()
+    loaded = provider.session(fused.SerializeToString(), fallback=True)
+    assert "GroupQueryAttention" not in provider.fallen_back(loaded).values()
     pasts = [value for value in original.get_inputs() if value.name.startswith("past")]
     shapes = [(2, past.shape[1], 20, past.shape[3]) for past in pasts]
     memory = next(x for x in onnxruntime.get_ep_devices() if x.ep_name == WEBGPU).memory_info(
@@ -152,13 +152,13 @@ def test_one_buffer_on_the_device_is_both_past_and_present(provider):
             "position_ids": np.full((2, 1), step),
         }
         expected, *grown = original.run(None, feed | {x.name: y for x, y in zip(pasts, grown, strict=True)})
-        binding = session.io_binding()
+        binding = loaded.io_binding()
         for name, array in feed.items():
             binding.bind_cpu_input(name, array)
         binding.bind_output("logits")
-        for past, present, buffer in zip(pasts, session.get_outputs()[1:], buffers, strict=True):
+        for past, present, buffer in zip(pasts, loaded.get_outputs()[1:], buffers, strict=True):
             binding.bind_ortvalue_input(past.name, buffer)
             binding.bind_ortvalue_output(present.name, buffer)
-        session.run_with_iobinding(binding)
+        loaded.run_with_iobinding(binding)
         real = mask[:, step]
         np.testing.assert_allclose(binding.get_outputs()[0].numpy()[real], expected[real], atol=1e-4)

@@ -1,12 +1,13 @@
 """Build small models in a few lines: `g.MatMul(x, w)` adds a node, and arrays become initializers."""
 
-import itertools
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+
+from fuser.probing.model_builder import ModelBuilder, onnx_type
 
 
 @dataclass
@@ -17,46 +18,23 @@ class Case:
     feeds: dict
 
 
-def onnx_type(dtype):
-    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-
-
-class Graph:
+class Graph(ModelBuilder):
     """A node has the name of its first output, so a test can compare it with a reason's `node`."""
 
     def __init__(self, opset=21, seed=0):
-        self.opset = opset
-        self.rng = np.random.default_rng(seed)
-        self.nodes, self.initializers, self.inputs, self.functions = [], [], [], []
-        self.feeds = {}
-        self.numbers = itertools.count()
+        super().__init__(opset)
+        self.rng, self.feeds = np.random.default_rng(seed), {}
 
     def __getattr__(self, op):
         if not op[0].isupper():
             raise AttributeError(op)
         return partial(self.node, op)
 
-    def node(self, op, *inputs, outputs=1, domain=None, **attributes):
-        inputs = [value if isinstance(value, str) else self.constant(value) for value in inputs]
-        names = [f"{op.lower()}_{next(self.numbers)}" for _ in range(outputs)]
-        self.nodes.append(helper.make_node(op, inputs, names, names[0], domain=domain, **attributes))
-        return names[0] if outputs == 1 else names
-
     def cast(self, value, dtype):
         return self.Cast(value, to=onnx_type(dtype))
 
-    def constant(self, array, name=None):
-        name = name or f"constant_{next(self.numbers)}"
-        self.initializers.append(numpy_helper.from_array(np.asarray(array), name))
-        return name
-
     def constant_node(self, array):
         return self.Constant(value=numpy_helper.from_array(np.asarray(array)))
-
-    def declare(self, dtype, shape, name=None):
-        name = name or f"input_{next(self.numbers)}"
-        self.inputs.append(helper.make_tensor_value_info(name, onnx_type(dtype), shape))
-        return name
 
     def input(self, array, shape=...):
         """A graph input that is fed `array`. `shape` is the declared one: None leaves the rank unknown."""
@@ -77,14 +55,9 @@ class Graph:
         body.rng, body.numbers = self.rng, self.numbers
         return body
 
-    def graph(self, *outputs):
-        outputs = [helper.make_empty_tensor_value_info(name) for name in outputs]
-        name = f"graph_{next(self.numbers)}"
-        return helper.make_graph(self.nodes, name, self.inputs, outputs, self.initializers)
-
     def function(self, name, body, *outputs):
         """Make `body` a local function, and give what calls it."""
-        constants = [helper.make_node("Constant", [], [t.name], value=t) for t in body.initializers]
+        constants = [helper.make_node("Constant", [], [t.name], value=t) for t in body.initializers()]
         inputs, opsets = [value.name for value in body.inputs], [helper.make_opsetid("", self.opset)]
         self.functions.append(
             helper.make_function("local", name, inputs, outputs, constants + body.nodes, opsets)
@@ -93,12 +66,7 @@ class Graph:
 
     def case(self, *outputs, ir_version=10):
         """The model, with typed outputs and no other `value_info`."""
-        domains = sorted({node.domain for node in self.nodes} - {""})
-        opsets = [helper.make_opsetid("", self.opset), *(helper.make_opsetid(name, 1) for name in domains)]
-        model = helper.make_model(
-            self.graph(*outputs), opset_imports=opsets, ir_version=ir_version, functions=self.functions
-        )
-        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+        model = onnx.shape_inference.infer_shapes(self.model(*outputs, ir_version=ir_version), data_prop=True)
         del model.graph.value_info[:]
         for output in model.graph.output:
             if not output.type.tensor_type.elem_type:
