@@ -1,5 +1,8 @@
 """The errors that users see."""
 
+import difflib
+from collections.abc import Iterable
+
 from fuser.results.report import Report
 from fuser.results.verification import Verification
 
@@ -17,3 +20,9 @@ class CheckError(FuserError):
         super().__init__(message)
         self.report = report
         self.verification = verification
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown word. Empty if no choice is near it."""
+    close = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f'; did you mean "{close[0]}"?' if close else ""

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Job, Pass
-from fuser.errors import FuserError
+from fuser.errors import FuserError, did_you_mean
 from fuser.graph.editing import constant_initializers, tidy
 from fuser.layers.activation.fusing import FuseActivations
 from fuser.layers.attention.fusing import FuseAttentions
@@ -31,7 +31,6 @@ from fuser.passes.shapes.sweep import FoldShapes
 from fuser.passes.siblings import JoinSiblings
 from fuser.registry import OPERATORS
 from fuser.results.report import Report
-from fuser.targets.toml_tables import suggestion
 from fuser.weights.fusing import FuseWeights
 
 PASSES: tuple[type[Pass], ...] = (
@@ -92,5 +91,5 @@ def skipped(names: str | Iterable[str]) -> frozenset[str]:
     words = {word.strip() for item in listed for word in item.split(",")} - {""}
     known = (*LAYERS, "layers", "recover")
     for word in sorted(words - set(known)):
-        raise FuserError(f"--skip: {word!r} is not one of {', '.join(known)}{suggestion(word, known)}")
+        raise FuserError(f"--skip: {word!r} is not one of {', '.join(known)}{did_you_mean(word, known)}")
     return frozenset((words - {"layers"}).union(LAYERS if "layers" in words else ()))

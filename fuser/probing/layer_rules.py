@@ -1,15 +1,16 @@
 """Turns findings about layers into a profile's `[operators]` tables, which reject all that failed."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from fuser.probing.cases import Finding
 from fuser.probing.layer_cases import base_layer
 from fuser.targets import LayerForm, OperatorSupport
 from fuser.targets.forms import TRAITS
-from fuser.targets.support import LayerFault
+from fuser.targets.schema import LayerFault
 
-_UNTIMED = OperatorSupport((), None, 1.0, measured=False, why="it passed the probe, and was not timed")
+_UNTIMED = OperatorSupport(dtypes=(), why="it passed the probe, and was not timed")
 
 
 def operators_from(
@@ -42,7 +43,9 @@ def _faults(bad: Mapping[LayerForm, Finding], good: Sequence[LayerForm]) -> tupl
 def _widest(form: LayerForm, why: str, good: Sequence[LayerForm]) -> LayerFault:
     """Describe the layer in full, then drop each test that no working layer needs."""
     unusual = form.traits - base_layer(form.operator, form.dtype).traits
-    fault = LayerFault(tuple(trait for trait in TRAITS if trait in unusual), (form.dtype,), why)
+    fault = LayerFault(
+        traits=tuple(trait for trait in TRAITS if trait in unusual), dtypes=(form.dtype,), why=why
+    )
     for trait in fault.traits:
         fewer = replace(fault, traits=tuple(other for other in fault.traits if other != trait))
         fault = fault if any(map(fewer.holds, good)) else fewer

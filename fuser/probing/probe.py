@@ -2,7 +2,9 @@
 
 import platform
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec import structs
 
 from fuser.errors import FuserError
 from fuser.operators.lowbit.matmul_nbits import OPERATOR as PRODUCT
@@ -19,11 +21,10 @@ from fuser.probing.providers import CPU, WEBGPU
 from fuser.probing.rules import support_from
 from fuser.probing.runner import Runner, child_command
 from fuser.progress import Progress
-from fuser.targets.forms import Condition, Form, LayerForm
-from fuser.targets.loading import load_profile
+from fuser.targets.forms import Form, LayerForm
+from fuser.targets.loading import load_profile, to_toml
 from fuser.targets.profile import Profile
-from fuser.targets.support import Need, Support
-from fuser.targets.writing import to_toml
+from fuser.targets.schema import FORMAT, LowBitSupport, Requirement
 
 _BACKENDS = {
     "onnxruntime": CPU,
@@ -117,16 +118,18 @@ def profile_from(found: Survey, backend: str) -> Profile:
     name = next((name for name, known in _BACKENDS.items() if known == backend), None)
     shipped = None if name is None else load_profile(name)
     runtime = "OpenVINO" if backend == "openvino" else "onnxruntime"
-    need = Need(Condition({}), ".".join(found.version.split(".")[:2]))
+    need = Requirement(version=".".join(found.version.split(".")[:2]))
     forms = {case.form: finding for case, finding in found.findings.items() if case == Case(case.form)}
 
-    def support(op: str, known: Support | None) -> Support | None:
+    def support(op: str, known: LowBitSupport | None) -> LowBitSupport | None:
         probed = support_from({form: finding for form, finding in forms.items() if form.op == op})
         if probed is None:
             return None
         costs, factors = (known.costs, known.factors) if known else ((), ())
         row_axis = known is not None and known.needs_row_axis
-        return replace(probed, costs=costs, factors=factors, versions=(need,), needs_row_axis=row_axis)
+        return structs.replace(
+            probed, costs=costs, factors=factors, versions=(need,), needs_row_axis=row_axis
+        )
 
     def ranks(field: str) -> tuple[int, ...]:
         flat = [finding for case, finding in found.findings.items() if getattr(case, field) == 1]
@@ -139,6 +142,7 @@ def profile_from(found: Survey, backend: str) -> Profile:
     int8 = any(form.accuracy == "int8" and finding.verdict == "ok" for form, finding in forms.items())
     preferred = shipped.preferred_block_size if shipped else BASE_BLOCK_SIZE
     return Profile(
+        format=FORMAT,
         name=name or backend,
         runtime=shipped.runtime if shipped else runtime,
         description=shipped.description if shipped else f"onnxruntime's {backend}",
@@ -149,8 +153,6 @@ def profile_from(found: Survey, backend: str) -> Profile:
         scales_ranks=ranks("scales_rank"),
         zero_point_ranks=ranks("zero_point_rank"),
         fuses_at_load=found.fuses_at_load,
-        tile_columns=None,
-        fallback=None,
         matmul=matmul,
         gather=support("gather", shipped.gather if shipped else None),
         operators=operators_from(found.layers, shipped.operators if shipped else {}),

@@ -1,13 +1,14 @@
 """Turns findings into the lists and rules of a profile. Every form that failed ends up rejected."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from fuser.formats import ACCURACIES, ZERO_POINTS
 from fuser.probing.cases import Finding
-from fuser.targets.forms import DTYPES, PARTS, Condition, Form
-from fuser.targets.support import Fault, Support
+from fuser.targets.forms import DTYPES, PARTS, Form
+from fuser.targets.schema import Condition, Fault, LowBitSupport
 
 _FIELDS = (
     "dtype",
@@ -24,7 +25,7 @@ _USUAL = Form("matmul", 4, 32, "float32", "none")
 _WORDS = (*DTYPES, *ZERO_POINTS, *ACCURACIES, *PARTS)
 
 
-def support_from(findings: Mapping[Form, Finding]) -> Support | None:
+def support_from(findings: Mapping[Form, Finding]) -> LowBitSupport | None:
     """The findings of one operator; None if no form of it works."""
     good = [form for form, finding in findings.items() if finding.verdict == "ok"]
     if not good:
@@ -33,7 +34,7 @@ def support_from(findings: Mapping[Form, Finding]) -> Support | None:
     def seen(field: str) -> tuple[Any, ...]:
         return _ordered([getattr(form, field) for form in good])
 
-    listed = Support(
+    listed = LowBitSupport(
         bits=seen("bits"),
         block_sizes=seen("block_size"),
         dtypes=seen("dtype"),
@@ -42,11 +43,6 @@ def support_from(findings: Mapping[Form, Finding]) -> Support | None:
         partial_block=True in seen("partial_block"),
         g_idx=True in seen("g_idx"),
         must_be_constant=tuple(part for part in PARTS if not any(part in form.variable for form in good)),
-        unsupported=(),
-        wrong=(),
-        costs=(),
-        factors=(),
-        versions=(),
     )
     wrong = {form: finding for form, finding in findings.items() if finding.verdict == "wrong"}
     failed = {
@@ -62,8 +58,8 @@ def support_from(findings: Mapping[Form, Finding]) -> Support | None:
 def _faults(bad: Mapping[Form, Finding], good: Sequence[Form]) -> tuple[Fault, ...]:
     faults: list[Fault] = []
     for form in sorted(bad, key=lambda form: len(_unusual(form)) + len(form.variable)):
-        if not any(fault.when.holds(form) for fault in faults):
-            faults.append(Fault(_widest(form, good), bad[form].detail))
+        if not any(fault.holds(form) for fault in faults):
+            faults.append(Fault(**_widest(form, good), why=bad[form].detail))
     return _merged(faults)
 
 
@@ -71,11 +67,11 @@ def _unusual(form: Form) -> list[str]:
     return [field for field in _FIELDS if getattr(form, field) != getattr(_USUAL, field)]
 
 
-def _widest(form: Form, good: Sequence[Form]) -> Condition:
+def _widest(form: Form, good: Sequence[Form]) -> dict[str, Any]:
     """Describe the form in full, then drop each test that no working form needs, the least telling first."""
 
-    def spares(tests: Mapping[str, tuple[object, ...]]) -> bool:
-        return not any(map(Condition(tests).holds, good))
+    def spares(tests: Mapping[str, Any]) -> bool:
+        return not any(map(Condition(**tests).holds, good))
 
     tests: dict[str, tuple[object, ...]] = {field: (getattr(form, field),) for field in _FIELDS}
     if constant := tuple(part for part in PARTS if part not in form.variable):
@@ -90,7 +86,7 @@ def _widest(form: Form, good: Sequence[Form]) -> Condition:
     for key in (*sorted(_FIELDS, key=unusual.__contains__), "variable"):
         fewer = {other: values for other, values in tests.items() if other != key}
         tests = fewer if spares(fewer) else tests
-    return Condition({key: values for key, values in tests.items() if values})
+    return tests
 
 
 def _merged(faults: Sequence[Fault]) -> tuple[Fault, ...]:
@@ -98,14 +94,13 @@ def _merged(faults: Sequence[Fault]) -> tuple[Fault, ...]:
     merged: list[Fault] = []
     for fault in faults:
         for place, earlier in enumerate(merged):
-            ours, theirs = fault.when.tests, earlier.when.tests
+            ours, theirs = fault.tests, earlier.tests
             differing = [key for key in ours if ours[key] != theirs.get(key)]
             # The earlier rule's words have to fit both, so only reasons that start alike are joined.
             alike = fault.why.split()[:4] == earlier.why.split()[:4]
             if alike and ours.keys() == theirs.keys() and len(differing) == 1 and differing != ["constant"]:
                 key = differing[0]
-                tests = {**theirs, key: _ordered([*theirs[key], *ours[key]])}
-                merged[place] = Fault(Condition(tests), earlier.why)
+                merged[place] = replace(earlier, **{key: _ordered([*theirs[key], *ours[key]])})
                 break
         else:
             merged.append(fault)

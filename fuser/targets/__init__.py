@@ -3,7 +3,7 @@
 from fuser.targets.forms import Form, LayerForm
 from fuser.targets.loading import SHIPPED, load_profile, shipped
 from fuser.targets.profile import Profile
-from fuser.targets.support import STANDARD_ATTENTION, OperatorSupport
+from fuser.targets.schema import STANDARD_ATTENTION, OperatorSupport
 
 __all__ = [
     "SHIPPED",

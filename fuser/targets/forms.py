@@ -1,10 +1,13 @@
 """A form is everything about one fused node that a runtime's behaviour depends on."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 PARTS = ("b", "scales", "zero_points")
+TRAITS = (
+    *("many_queries", "grouped", "cache", "shared_cache", "bias", "head_bias", "keep", "guard", "softcap"),
+    *("sinks", "causal", "window", "by_heads", "two_sizes", "rotary", "interleaved", "partial", "odd_size"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,44 +29,6 @@ class Form:
     """A row has an odd number of blocks, so that its 4-bit zero points end inside a byte."""
     row_axis: bool = True
     """False if the index may be a scalar, or the activations one bare vector."""
-
-
-@dataclass(frozen=True)
-class Condition:
-    """A set of forms: those that meet every test.
-
-    A test names a field of Form and the values it may have. Two more are about the inputs:
-    "variable" holds if any that it lists is not constant, and "constant" if all of them are.
-    """
-
-    tests: Mapping[str, tuple[object, ...]]
-
-    def holds(self, form: Form) -> bool:
-        return all(_meets(form, key, values) for key, values in self.tests.items())
-
-
-def _meets(form: Form, key: str, values: tuple[object, ...]) -> bool:
-    if key == "variable":
-        return not form.variable.isdisjoint(values)
-    if key == "constant":
-        return form.variable.isdisjoint(values)
-    return getattr(form, key) in values
-
-
-TRAITS = (
-    *(
-        "many_queries",
-        "grouped",
-        "cache",
-        "shared_cache",
-        "bias",
-        "head_bias",
-        "keep",
-        "guard",
-        "softcap",
-    ),
-    *("sinks", "causal", "window", "by_heads", "two_sizes", "rotary", "interleaved", "partial", "odd_size"),
-)
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,21 @@
 """A target's profile, and the questions that the passes ask of it."""
 
+import dataclasses
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+
+from msgspec import field
+from msgspec.structs import replace
 
 from fuser.errors import FuserError
 from fuser.targets.forms import Form, LayerForm
-from fuser.targets.support import Fault, Figure, LayerFault, OperatorSupport, Support
+from fuser.targets.schema import Cost, Fault, LayerFault, LowBitSupport, OperatorSupport, ProfileFile
 from fuser.targets.versions import is_newer, is_version, newest
 
 
-@dataclass(frozen=True)
-class Profile:
-    name: str
-    runtime: str
-    description: str
-    evidence: str
-    """How the facts were learnt: "probed" by running it, read from its "source", or "tested" as our own."""
-    checked: str
-    """The build that was run, or the source that was read."""
-    accuracies: tuple[str, ...]
-    preferred_block_size: int
-    scales_ranks: tuple[int, ...]
-    zero_point_ranks: tuple[int, ...]
-    fuses_at_load: bool
-    tile_columns: int | None
-    fallback: "Profile | None"
-    matmul: Support
-    gather: Support | None
-    operators: Mapping[str, OperatorSupport]
-    """By operator type. One that is not listed is never written."""
-    oldest_supported: str | None
-    """Where no release is named, `operator` offers only what this one has."""
+class Profile(ProfileFile, frozen=True, kw_only=True):
+    fallback: "Profile | None" = field(default=None, name="loaded_fallback")
+    """The target that `fallback_name` names, for weights that the tiled operators cannot hold."""
     release: str | None = None
     """The oldest release that the output must run on, if the user named one."""
 
@@ -98,32 +82,32 @@ class Profile:
         """Time at one row, where the float32 operator of the same shape takes 1 on the same runtime."""
         return math.prod((figure.value for figure in self.figures(form)), start=1.0)
 
-    def figures(self, form: Form) -> tuple[Figure, ...]:
+    def figures(self, form: Form) -> tuple[Cost, ...]:
         """What the cost is the product of: the first cost that holds, and every factor that does."""
         form, support = self._look_up(form)
         if support is None:
             return ()
-        costs = [figure for figure in support.costs if figure.when.holds(form)]
-        return (*costs[:1], *(figure for figure in support.factors if figure.when.holds(form)))
+        costs = [figure for figure in support.costs if figure.holds(form)]
+        return (*costs[:1], *(figure for figure in support.factors if figure.holds(form)))
 
     def version_needed(self, form: Form) -> str | None:
         """The oldest version of the runtime known to run the form, such as "1.24"."""
         form, support = self._look_up(form)
         if support is None:
             return None
-        fixes = [fault.fixed_in for fault in (*support.wrong, *support.unsupported) if fault.when.holds(form)]
-        return newest([*fixes, *(need.version for need in support.versions if need.when.holds(form))])
+        fixes = [fault.fixed_in for fault in (*support.wrong, *support.unsupported) if fault.holds(form)]
+        return newest([*fixes, *(need.version for need in support.versions if need.holds(form))])
 
     def _faults(self, faults: Iterable[Fault], form: Form) -> list[str]:
         """A fault that has been fixed counts until the user names a release that has the fix."""
         return [
             fault.why
             for fault in faults
-            if fault.when.holds(form)
+            if fault.holds(form)
             and not (fault.fixed_in and self.release and not is_newer(fault.fixed_in, self.release))
         ]
 
-    def _look_up(self, form: Form) -> tuple[Form, Support | None]:
+    def _look_up(self, form: Form) -> tuple[Form, LowBitSupport | None]:
         if form.zero_point == "none" and "zero_points" in form.variable:
-            form = replace(form, variable=form.variable - {"zero_points"})
+            form = dataclasses.replace(form, variable=form.variable - {"zero_points"})
         return form, {"matmul": self.matmul, "gather": self.gather}.get(form.op)

@@ -1,155 +1,231 @@
-"""Version 1 of the profile format: a parsed TOML file in, a Profile out."""
+"""Version 1 of the profile format: a class for each kind of table, with its keys, values and defaults."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+
+from msgspec import Meta, Struct, field
+from msgspec.structs import force_setattr
 
 from fuser.formats import ACCURACIES, BITS, ZERO_POINTS, is_block_size
-from fuser.targets.forms import DTYPES, PARTS, TRAITS, Condition
-from fuser.targets.profile import Profile
-from fuser.targets.support import Fault, Figure, LayerFault, Need, OperatorSupport, Support
-from fuser.targets.toml_tables import FLAG, NOTE, POSITIVE, TEXT, Kind, Table, one_of, shown
-from fuser.targets.versions import is_version
+from fuser.targets.forms import DTYPES, PARTS, TRAITS, Form, LayerForm
+from fuser.targets.versions import VERSION
 
 FORMAT = 1
-TILE_COLUMNS = 16
+STANDARD_ATTENTION = "Softmax"
+"""A profile that lists this operator takes attention in standard operators, with no keys repeated."""
 
-_WHOLE = Kind(f"a whole number, such as {FORMAT}", lambda value: type(value) is int and value > 0)
-_BLOCK = Kind("a power of 2 from 16", lambda value: type(value) is int and is_block_size(value))
-_RANK = one_of(1, 2)
-_VERSION = Kind('a version in quotes, such as "1.24"', is_version)
-_TESTS = {
-    "bits": one_of(*BITS),
-    "block_size": _BLOCK,
-    "dtype": one_of(*DTYPES),
-    "zero_point": one_of(*ZERO_POINTS),
-    "accuracy": one_of(*ACCURACIES),
-    "bias": FLAG,
-    "partial_block": FLAG,
-    "g_idx": FLAG,
-    "odd_blocks": FLAG,
-    "variable": one_of(*PARTS),
-    "constant": one_of(*PARTS),
+_PART_NAMES = {"b": "packed weights", "scales": "scales", "zero_points": "zero points"}
+_ZERO_POINT_PHRASES = {
+    "none": "does not take a weight without zero points",
+    "packed": "does not take integer zero points",
+    "float": "does not take float zero points",
 }
-_TOP_KEYS = (
-    *("format", "name", "runtime", "description", "evidence", "checked", "accuracies"),
-    *("preferred_block_size", "scales_ranks", "zero_point_ranks", "fuses_at_load"),
-    *("tile_columns", "fallback", "oldest_supported", "matmul", "gather", "operators"),
-)
-_GATHER_KEYS = (
-    *("bits", "block_sizes", "dtypes", "zero_points", "partial_block", "needs_row_axis", "must_be_constant"),
-    *("unsupported", "wrong", "cost", "factor", "version"),
-)
-_MATMUL_KEYS = (*_GATHER_KEYS, "bias", "g_idx")
-_OPERATOR_KEYS = ("dtypes", "needs", "cost", "measured", "why", "wrong", "unsupported")
+
+if TYPE_CHECKING:  # mypy takes no Literal that is made from a constant.
+    Bits = int
+    Accuracy = Dtype = Part = Trait = ZeroPoint = str
+else:
+    Bits, Accuracy, Dtype = Literal[BITS], Literal[ACCURACIES], Literal[DTYPES]
+    Part, Trait, ZeroPoint = Literal[PARTS], Literal[TRAITS], Literal[ZERO_POINTS]
+
+T = TypeVar("T")
+OneOrMore = Annotated[tuple[T, ...], Meta(min_length=1)]
+Rank = Annotated[int, Meta(ge=1, le=2)]
+Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+Words = Annotated[str, Meta(min_length=1)]
+Version = Annotated[str, Meta(pattern=f"^{VERSION}$")]
 
 
-def parse_profile(top: Table, load_fallback: Callable[[str], Profile]) -> Profile:
-    # The format comes first: a later one may have keys that this one does not know.
-    if "format" in top.data and (found := top.one("format", _WHOLE)) != FORMAT:
-        top.fail(f"this is a format {found} profile, and this onnx-fuser reads format {FORMAT}; upgrade it")
-    top.allow(_TOP_KEYS)
-    matmul_table, gather_table = top.table("matmul"), top.table("gather")
-    if matmul_table is None:
-        top.fail("the [matmul] section is missing")
-    matmul = _support(matmul_table, _MATMUL_KEYS)
-    gather = _support(gather_table, _GATHER_KEYS) if gather_table else None
-    top.one("format", _WHOLE)
-
-    tile_columns = top.one("tile_columns", one_of(TILE_COLUMNS), None)
-    fallback = top.one("fallback", TEXT, None)
-    if (tile_columns is None) != (fallback is None):
-        top.fail("tile_columns and fallback go together; give both or neither")
-    accuracies = top.many("accuracies", one_of(*ACCURACIES), ("exact",))
-    if "exact" not in accuracies:
-        top.fail('accuracies must include "exact", which is what new nodes get by default')
-    if "int16" in accuracies and tile_columns is None:
-        top.fail('accuracies has "int16", which no accuracy_level stands for; only tiled targets have it')
-    nearest = min(matmul.block_sizes, key=lambda size: abs(size - 128))
-    name = top.one("name", TEXT)
-    return Profile(
-        name=name,
-        runtime=top.one("runtime", TEXT, name),
-        description=top.one("description", NOTE, ""),
-        evidence=top.one("evidence", one_of("probed", "source", "tested"), "source"),
-        checked=top.one("checked", NOTE, ""),
-        accuracies=accuracies,
-        preferred_block_size=top.one("preferred_block_size", one_of(*matmul.block_sizes), nearest),
-        scales_ranks=top.many("scales_ranks", _RANK, (2, 1)),
-        zero_point_ranks=top.many("zero_point_ranks", _RANK, (2, 1)),
-        fuses_at_load=top.one("fuses_at_load", FLAG, False),
-        tile_columns=tile_columns,
-        fallback=None if fallback is None else load_fallback(fallback),
-        matmul=matmul,
-        gather=gather,
-        operators=_operators(top.table("operators")),
-        oldest_supported=top.one("oldest_supported", _VERSION, None),
-    )
+class Table(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """msgspec adds the table's place in the file to a ValueError of `__post_init__`."""
 
 
-def _operators(section: Table | None) -> dict[str, OperatorSupport]:
-    if section is None:
-        return {}
-    for name in section.data:
-        if not (name.isascii() and name.isidentifier()):
-            section.fail(f"{shown(name)} is not an operator type, such as GroupQueryAttention")
-    return {name: _operator(table) for name in section.data if (table := section.table(name))}
+class Condition(Table, frozen=True, kw_only=True):
+    """A set of forms: those that meet every test. A test lists the values that a field of Form may have."""
+
+    bits: OneOrMore[Bits] = ()
+    block_size: OneOrMore[int] = ()
+    dtype: OneOrMore[Dtype] = ()
+    zero_point: OneOrMore[ZeroPoint] = ()
+    accuracy: OneOrMore[Accuracy] = ()
+    bias: OneOrMore[bool] = ()
+    partial_block: OneOrMore[bool] = ()
+    g_idx: OneOrMore[bool] = ()
+    odd_blocks: OneOrMore[bool] = ()
+    variable: OneOrMore[Part] = ()
+    """Holds if any of these inputs is not constant."""
+    constant: OneOrMore[Part] = ()
+    """Holds if all of these are."""
+
+    def __post_init__(self) -> None:
+        _check_block_sizes("block_size", self.block_size)
+
+    @property
+    def tests(self) -> dict[str, tuple[object, ...]]:
+        return {key: values for key in Condition.__struct_fields__ if (values := getattr(self, key))}
+
+    def holds(self, form: Form) -> bool:
+        return all(_meets(form, key, values) for key, values in self.tests.items())
 
 
-def _operator(table: Table) -> OperatorSupport:
-    table.allow(_OPERATOR_KEYS, misplaced=_TOP_KEYS)
-    return OperatorSupport(
-        dtypes=table.many("dtypes", _TESTS["dtype"]),
-        version=table.one("needs", _VERSION, None),
-        cost=float(table.one("cost", POSITIVE, 1)),
-        measured=table.one("measured", FLAG, False),
-        why=table.one("why", NOTE, ""),
-        wrong=tuple(map(_layer_fault, table.tables("wrong"))),
-        unsupported=tuple(map(_layer_fault, table.tables("unsupported"))),
-    )
+class Fault(Condition, frozen=True, kw_only=True):
+    """Forms that the runtime refuses, or computes wrongly."""
+
+    why: Words
+    fixed_in: Version | None = None
+    """The first release without the fault, if there is one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.tests:
+            raise ValueError("the rule has no condition, so it would forbid every form")
 
 
-def _layer_fault(rule: Table) -> LayerFault:
-    rule.allow(("traits", "dtype", "why"), misplaced=_TOP_KEYS)
-    traits, dtypes = rule.many("traits", one_of(*TRAITS)), rule.many("dtype", _TESTS["dtype"], ())
-    return LayerFault(traits, dtypes, rule.one("why", TEXT))
+class Cost(Condition, frozen=True, kw_only=True):
+    """A time, or a factor on it. `measured` is False for an estimate."""
+
+    value: Positive
+    measured: bool = False
+    why: str = ""
 
 
-def _support(table: Table, keys: tuple[str, ...]) -> Support:
-    table.allow(keys, misplaced=_TOP_KEYS)
-    return Support(
-        bits=table.many("bits", _TESTS["bits"]),
-        block_sizes=tuple(sorted(table.many("block_sizes", _BLOCK))),
-        dtypes=table.many("dtypes", _TESTS["dtype"]),
-        zero_points=table.many("zero_points", _TESTS["zero_point"]),
-        bias=table.one("bias", FLAG, False),
-        partial_block=table.one("partial_block", FLAG, False),
-        g_idx=table.one("g_idx", FLAG, False),
-        needs_row_axis=table.one("needs_row_axis", FLAG, False),
-        must_be_constant=table.many("must_be_constant", one_of(*PARTS), PARTS, empty=True),
-        unsupported=tuple(map(_fault, table.tables("unsupported"))),
-        wrong=tuple(map(_fault, table.tables("wrong"))),
-        costs=tuple(map(_figure, table.tables("cost"))),
-        factors=tuple(map(_figure, table.tables("factor"))),
-        versions=tuple(map(_need, table.tables("version"))),
-    )
+class Requirement(Condition, frozen=True, kw_only=True):
+    """The oldest release that runs these forms."""
+
+    version: Version = field(name="needs")
 
 
-def _condition(rule: Table, *other_keys: str) -> Condition:
-    rule.allow((*_TESTS, *other_keys), misplaced=_TOP_KEYS)
-    return Condition({key: rule.many(key, kind) for key, kind in _TESTS.items() if key in rule.data})
+class LowBitSupport(Table, frozen=True, kw_only=True):
+    """A low-bit operator on one runtime: any mix of the listed values works, but for the faults."""
+
+    bits: OneOrMore[Bits]
+    block_sizes: OneOrMore[int]
+    dtypes: OneOrMore[Dtype]
+    zero_points: OneOrMore[ZeroPoint]
+    bias: bool = False
+    partial_block: bool = False
+    g_idx: bool = False
+    needs_row_axis: bool = False
+    must_be_constant: tuple[Part, ...] = PARTS
+    wrong: tuple[Fault, ...] = ()
+    unsupported: tuple[Fault, ...] = ()
+    costs: tuple[Cost, ...] = field(default=(), name="cost")
+    factors: tuple[Cost, ...] = field(default=(), name="factor")
+    versions: tuple[Requirement, ...] = field(default=(), name="version")
+
+    def __post_init__(self) -> None:
+        _check_block_sizes("block_sizes", self.block_sizes)
+        force_setattr(self, "block_sizes", tuple(sorted(self.block_sizes)))
+
+    def lack(self, form: Form) -> str | None:
+        """The first thing in the form that is not listed, as the end of a sentence."""
+        if form.bits not in self.bits:
+            return f"does not take {form.bits}-bit weights"
+        if form.block_size not in self.block_sizes:
+            return f"does not take blocks of {form.block_size}"
+        if form.dtype not in self.dtypes:
+            return f"does not take {form.dtype}"
+        if form.zero_point not in self.zero_points:
+            return _ZERO_POINT_PHRASES[form.zero_point]
+        if form.bias and not self.bias:
+            return "does not take a bias input"
+        if form.partial_block and not self.partial_block:
+            return "does not take a partial last block"
+        if form.g_idx and not self.g_idx:
+            return "does not take g_idx"
+        if self.needs_row_axis and not form.row_axis:
+            return f"does not take {'a scalar index' if form.op == 'gather' else 'activations of rank 1'}"
+        for part in self.must_be_constant:
+            if part in form.variable:
+                return f"needs constant {_PART_NAMES[part]}"
+        return None
 
 
-def _fault(rule: Table) -> Fault:
-    when = _condition(rule, "why", "fixed_in")
-    if not when.tests:
-        rule.fail("the rule has no condition, so it would forbid every form")
-    return Fault(when, rule.one("why", TEXT), rule.one("fixed_in", _VERSION, None))
+class LayerFault(Table, frozen=True, kw_only=True):
+    """Layers that an operator refuses, or computes wrongly: those of these types with all these traits."""
+
+    traits: OneOrMore[Trait]
+    dtypes: OneOrMore[Dtype] = field(default=(), name="dtype")
+    """Empty for every type."""
+    why: Words
+
+    def holds(self, form: LayerForm) -> bool:
+        return form.traits.issuperset(self.traits) and (not self.dtypes or form.dtype in self.dtypes)
 
 
-def _figure(rule: Table) -> Figure:
-    when = _condition(rule, "value", "measured", "why")
-    value = float(rule.one("value", POSITIVE))
-    return Figure(when, value, rule.one("measured", FLAG, False), rule.one("why", NOTE, ""))
+class OperatorSupport(Table, frozen=True, kw_only=True):
+    """An operator without low-bit weights, such as GroupQueryAttention, on one runtime."""
+
+    dtypes: OneOrMore[Dtype]
+    version: Version | None = field(default=None, name="needs")
+    """The oldest release that has the operator, where the profile names one."""
+    cost: Positive = 1.0
+    """Its time over that of the standard operators that it replaces."""
+    measured: bool = False
+    why: str = ""
+    wrong: tuple[LayerFault, ...] = ()
+    unsupported: tuple[LayerFault, ...] = ()
 
 
-def _need(rule: Table) -> Need:
-    return Need(_condition(rule, "needs"), rule.one("needs", _VERSION))
+class ProfileFile(Table, frozen=True, kw_only=True):
+    format: int
+    name: Words
+    runtime: Words = ""
+    """The name, by default."""
+    description: str = ""
+    evidence: Literal["probed", "source", "tested"] = "source"
+    """How the facts were learnt: by running it, from its source, or by our own tests."""
+    checked: str = ""
+    """The build that was run, or the source that was read."""
+    accuracies: OneOrMore[Accuracy] = ("exact",)
+    preferred_block_size: Annotated[int, Meta(gt=0)] = 0
+    """The nearest to 128, by default."""
+    scales_ranks: OneOrMore[Rank] = (2, 1)
+    zero_point_ranks: OneOrMore[Rank] = (2, 1)
+    fuses_at_load: bool = False
+    tile_columns: Literal[16] | None = None
+    fallback_name: str | None = field(default=None, name="fallback")
+    oldest_supported: Version | None = None
+    """Where no release is named, only the operators of this one are written."""
+    matmul: LowBitSupport
+    gather: LowBitSupport | None = None
+    operators: dict[str, OperatorSupport] = field(default_factory=dict)
+    """By operator type. One that is not listed is never written."""
+
+    def __post_init__(self) -> None:
+        sizes = self.matmul.block_sizes
+        nearest = min(sizes, key=lambda size: abs(size - 128))
+        force_setattr(self, "runtime", self.runtime or self.name)
+        force_setattr(self, "preferred_block_size", self.preferred_block_size or nearest)
+        if self.preferred_block_size not in sizes:
+            raise ValueError(
+                f"preferred_block_size has {self.preferred_block_size}, not one of {list(sizes)}"
+            )
+        if (self.tile_columns is None) != (self.fallback_name is None):
+            raise ValueError("tile_columns and fallback go together; give both or neither")
+        if "exact" not in self.accuracies:
+            raise ValueError('accuracies must include "exact", which is what new nodes get by default')
+        if "int16" in self.accuracies and self.tile_columns is None:
+            raise ValueError(
+                'accuracies has "int16", which no accuracy_level stands for; only tiled targets have it'
+            )
+        if self.gather and (self.gather.bias or self.gather.g_idx):
+            raise ValueError("[gather] takes neither bias nor g_idx")
+        for name in self.operators:
+            if not (name.isascii() and name.isidentifier()):
+                raise ValueError(f"operators: {name!r} is not an operator type, such as GroupQueryAttention")
+
+
+def _check_block_sizes(key: str, sizes: Iterable[int]) -> None:
+    for size in sizes:
+        if not is_block_size(size):
+            raise ValueError(f"{key} has {size}; expected a power of 2 from 16")
+
+
+def _meets(form: Form, key: str, values: tuple[object, ...]) -> bool:
+    if key == "variable":
+        return not form.variable.isdisjoint(values)
+    if key == "constant":
+        return form.variable.isdisjoint(values)
+    return getattr(form, key) in values

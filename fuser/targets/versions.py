@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from itertools import takewhile
 
+VERSION = r"[0-9]{1,9}(\.[0-9]{1,9})*"
+
 
 def installed_release() -> str:
     """Of onnxruntime, without a suffix such as `.dev20260801`."""
@@ -13,7 +15,7 @@ def installed_release() -> str:
 
 
 def is_version(value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9})*", value) is not None
+    return isinstance(value, str) and re.fullmatch(VERSION, value) is not None
 
 
 def version_key(version: str) -> tuple[int, ...]:

@@ -14,9 +14,8 @@ from fuser.probing.layer_samples import layer_sample
 from fuser.probing.probe import survey_layers
 from fuser.registry import infer_shapes
 from fuser.targets import LayerForm, load_profile
-from fuser.targets.loading import profile_from_text
-from fuser.targets.support import LayerFault
-from fuser.targets.writing import to_toml
+from fuser.targets.loading import profile_from_text, to_toml
+from fuser.targets.schema import LayerFault
 from tests.fusion.checking import operators
 from tests.models.exports import assert_same, assert_settled, export
 from tests.models.test_fused_nodes import grouped, noise, single
@@ -45,10 +44,10 @@ def test_a_rule_holds_for_a_layer_with_all_its_traits():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"grouped", ', '"group", ', 'did you mean "grouped"?'),
-        ('traits = ["partial"]\n', "", "[[operators.RotaryEmbedding.wrong]] number 1: traits is missing"),
-        ('["partial"]', "[]", "traits is empty"),
-        ('dtype = "float16"', 'dtypes = "float16"', 'unknown key "dtypes"; did you mean "dtype"?'),
+        ('"grouped", ', '"group", ', "traits[0]: Invalid enum value 'group'"),
+        ('traits = ["partial"]\n', "", "RotaryEmbedding.wrong[0]: Object missing required field `traits`"),
+        ('["partial"]', "[]", "traits: Expected `array` of length >= 1"),
+        ('dtype = "float16"', 'dtypes = "float16"', "unknown field `dtypes`"),
     ],
 )
 def test_mistakes_in_a_rule_are_named(old, new, message):
@@ -98,8 +97,8 @@ def test_the_probe_names_the_cause_of_a_failure():
     found = operators_from(survey_layers(Flawed()), load_profile("onnxruntime").operators)
     assert "Gelu" not in found
     assert (found["FastGelu"].dtypes, found["FastGelu"].measured) == (("float32",), True)
-    assert found[MHA].wrong == (LayerFault(("grouped", "cache"), (), "off"),)
-    assert found[MHA].unsupported == (LayerFault(("guard",), ("float16",), "gone"),)
+    assert found[MHA].wrong == (LayerFault(traits=("grouped", "cache"), why="off"),)
+    assert found[MHA].unsupported == (LayerFault(traits=("guard",), dtypes=("float16",), why="gone"),)
     assert found["SkipLayerNormalization"] == load_profile("onnxruntime").operators["SkipLayerNormalization"]
 
 

@@ -10,9 +10,8 @@ from fuser.probing.cases import Case, Finding, base_forms
 from fuser.probing.probe import Survey, probe, profile_from, survey
 from fuser.probing.runner import Runner, child_command
 from fuser.targets import load_profile
-from fuser.targets.loading import profile_from_text
+from fuser.targets.loading import profile_from_text, to_toml
 from fuser.targets.versions import version_key
-from fuser.targets.writing import to_toml
 from tests.targets.builders import form
 
 CPU = "CPUExecutionProvider"

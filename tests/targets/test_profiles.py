@@ -7,8 +7,7 @@ import pytest
 from fuser import FuserError
 from fuser.formats.tiled import TILE_N
 from fuser.targets import SHIPPED, load_profile, shipped
-from fuser.targets.loading import profile_from_text
-from fuser.targets.writing import to_toml
+from fuser.targets.loading import profile_from_text, to_toml
 from tests.targets.builders import form
 
 FORMAT_1 = Path(__file__).parent / "data" / "format1.toml"
@@ -69,29 +68,27 @@ def test_a_minimal_profile_promises_only_what_it_lists():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (
-            "block_sizes = [32, 64]",
-            "blocksizes = [32]",
-            '[matmul]: unknown key "blocksizes"; did you mean "block_sizes"?',
-        ),
-        ("[gather]", "[Gather]", 'unknown key "Gather"; did you mean "gather"?'),
-        (
-            "bias = true\npartial",
-            "fuses_at_load = true\npartial",
-            '"fuses_at_load" belongs at the top of the file',
-        ),
-        ("bits = [4, 8]", "bits = [4, 5]", "[matmul]: bits has 5; expected one of 2, 4, 8"),
-        ("bits = [4, 8]", "bits = []", "bits is empty"),
-        ("bits = [4, 8]\n", "", "[matmul]: bits is missing"),
-        ("[32, 64]", "[48, 64]", "block_sizes has 48; expected a power of 2 from 16"),
-        ('"float32", "float16"', '"Float32"', 'did you mean "float32"?'),
-        ("partial_block = false", 'partial_block = "no"', 'partial_block has "no"; expected true or false'),
-        ("scales_ranks = [1]", "scales_ranks = true", "scales_ranks has true; expected one of 1, 2"),
-        ("size = 64", "size = 128", "preferred_block_size has 128; expected one of 32, 64"),
-        ("value = 0.5", "value = nan", "[[matmul.cost]] number 2: value has NaN; expected a number above 0"),
-        ('needs = "2.10"', "needs = 2.10", 'needs has 2.1; expected a version in quotes, such as "1.24"'),
-        ('dtype = "float16"', 'dtypes = "float16"', 'number 1: unknown key "dtypes"; did you mean "dtype"?'),
-        ("[[matmul.wrong]]", "[matmul.wrong]", "wrong must be a list of rules, each under [[matmul.wrong]]"),
+        ("block_sizes = [32, 64]", "blocksizes = [32]", "matmul: Object contains unknown field `blocksizes`"),
+        ("[gather]", "[Gather]", "unknown field `Gather`"),
+        ("[gather]", "[gather]\nbias = true", "[gather] takes neither bias nor g_idx"),
+        ("[gather]", '[gather]\n"two\\nlines" = 1', "gather: Object contains unknown field `two lines`"),
+        ("fuses_at_load = false", 'release = "1.24"', "unknown field `release`"),
+        ("bits = [4, 8]", "bits = [4, 5]", "matmul.bits[1]: Invalid enum value 5"),
+        ("bits = [4, 8]", "bits = [4, 4.0]", "matmul.bits[1]: Expected `int`, got `float`"),
+        ("bits = [4, 8]", "bits = []", "matmul.bits: Expected `array` of length >= 1"),
+        ("bits = [4, 8]\n", "", "matmul: Object missing required field `bits`"),
+        ("[32, 64]", "[48, 64]", "matmul: block_sizes has 48; expected a power of 2 from 16"),
+        ('"float32", "float16"', '"Float32"', "matmul.dtypes[0]: Invalid enum value 'Float32'"),
+        ("partial_block = false", 'partial_block = "no"', "partial_block: Expected `bool`, got `str`"),
+        ("scales_ranks = [1]", "scales_ranks = true", "scales_ranks[0]: Expected `int`, got `bool`"),
+        ("size = 64", "size = 128", "preferred_block_size has 128, not one of [32, 64]"),
+        ("value = 0.5", "value = nan", "matmul.cost[1].value: Expected `float` > 0"),
+        ("value = 0.5", "value = inf", "matmul.cost[1].value: Expected `float` <="),
+        ('needs = "2.10"', "needs = 2.10", "needs: Expected `str`, got `float`"),
+        ('needs = "2.10"', 'needs = "v2"', "needs: Expected `str` matching"),
+        ('"acme-npu"', '" "', "name: Expected `str` of length >= 1"),
+        ('dtype = "float16"', 'dtypes = "float16"', "[0]: Object contains unknown field `dtypes`"),
+        ("[[matmul.wrong]]", "[matmul.wrong]", "matmul.wrong: Expected `array`, got `object`"),
         ('accuracy = "int8"\nvariable = ["scales", "zero_points"]\n', "", "the rule has no condition"),
         ('["exact", "int8"]', '["int8"]', 'accuracies must include "exact"'),
         ('["exact", "int8"]', '["exact", "int16"]', "only tiled targets have it"),
@@ -102,7 +99,7 @@ def test_a_minimal_profile_promises_only_what_it_lists():
             "format = 2\nnovelty = 3\n",
             "a format 2 profile, and this onnx-fuser reads format 1",
         ),
-        ("format = 1\n", "", "format is missing"),
+        ("format = 1\n", "", "missing required field `format`"),
         ("format = 1\n", "format =\u00a01\n", '(at line 2, column 9): "format =\\u00a01"'),
         ('"acme-npu"', "acme-npu", "is not valid TOML: Invalid value (at line 3, column 8)"),
     ],

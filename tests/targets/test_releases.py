@@ -7,8 +7,7 @@ import pytest
 import fuser
 from fuser import FuserError
 from fuser.targets import load_profile
-from fuser.targets.loading import profile_from_text
-from fuser.targets.writing import to_toml
+from fuser.targets.loading import profile_from_text, to_toml
 from tests.targets.builders import error, form, one_node, weights
 
 FORMAT_1 = (Path(__file__).parent / "data" / "format1.toml").read_text()
@@ -68,12 +67,12 @@ def test_operator_tables_survive_writing():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('dtypes = "float32"\n', "", r"\[operators.Norm\]: dtypes is missing"),
-        ('needs = "2.4"', 'need = "2.4"', 'did you mean "needs"'),
-        ("cost = 0.4", "cost = 0", "cost has 0; expected a number above 0"),
-        ("[operators.Norm]", "[operators]", r"dtypes must be a section, written \[operators.dtypes\]"),
+        ('dtypes = "float32"\n', "", "operators.Norm: .*missing required field `dtypes`"),
+        ('needs = "2.4"', 'need = "2.4"', "unknown field `need`"),
+        ("cost = 0.4", "cost = 0", "operators.Attention.cost: Expected `float` > 0"),
+        ("[operators.Norm]", "[operators]", "operators.dtypes: Expected `object`"),
         ("[operators.Norm]", '[operators."com.microsoft.Norm"]', "is not an operator type"),
-        ('supported = "2.9"', "supported = 2.9", "oldest_supported has 2.9; expected a version in quotes"),
+        ('supported = "2.9"', "supported = 2.9", "oldest_supported: Expected `str.*, got `float`"),
     ],
 )
 def test_mistakes_in_an_operator_table(old, new, message):
