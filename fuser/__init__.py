@@ -8,9 +8,9 @@ from fuser.errors import CheckError, FuserError
 if TYPE_CHECKING:
     from fuser import kernels
     from fuser.api import bench, explain, fuse
-    from fuser.passes.unfuse import unfuse
     from fuser.run.sessions import ops_library_path, session
     from fuser.run.verify.verification import verify
+    from fuser.unfusing import unfuse
 
 __all__ = [
     "CheckError",
@@ -32,7 +32,7 @@ _HOMES = {
     "fuse": "fuser.api",
     "ops_library_path": "fuser.run.sessions",
     "session": "fuser.run.sessions",
-    "unfuse": "fuser.passes.unfuse",
+    "unfuse": "fuser.unfusing",
     "verify": "fuser.run.verify.verification",
 }
 

@@ -4,81 +4,75 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from fuser.backends.native.combining import SeparateNodes
+from fuser.contracts.backend import Backend
 from fuser.contracts.outcomes import PassResult
-from fuser.contracts.passes import Job, Pass
+from fuser.contracts.passes import Job, PassFactory
 from fuser.errors import FuserError, did_you_mean
 from fuser.graph.editing import constant_initializers, tidy
 from fuser.layers.activation.fusing import FuseActivations
 from fuser.layers.attention.fusing import FuseAttentions
 from fuser.layers.norm.fusing import FuseNorms
 from fuser.layers.rotary.fusing import FuseRotaries
-from fuser.passes.combine import CombineNodes
 from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.shared_cache import ShareCache
-from fuser.passes.flattening import UnflattenProducts
-from fuser.passes.freeze import FreezeInitializers
-from fuser.passes.inline import InlineFunctions
+from fuser.passes.exposing import FreezeInitializers, InlineFunctions
+from fuser.passes.joining import JoinProducts
 from fuser.passes.layers.lowering import LowerLayers
 from fuser.passes.layers.opening import OpenLayers
-from fuser.passes.projections import JoinProjections
-from fuser.passes.release import ReleaseChains
+from fuser.passes.leftovers import ReleaseChains, UnflattenProducts
+from fuser.passes.naming import RenameHidingValues, rename_unequal_sizes
 from fuser.passes.reporting import first_report, last_report
-from fuser.passes.residuals import KeepResidualsApart
-from fuser.passes.scoping import RenameHidingValues
-from fuser.passes.separate import SeparateNodes
-from fuser.passes.shapes.namesakes import separate_namesakes
 from fuser.passes.shapes.sweep import FoldShapes
-from fuser.passes.siblings import JoinSiblings
 from fuser.registry import OPERATORS
 from fuser.results.report import Report
 from fuser.weights.fusing import FuseWeights
 
-PASSES: tuple[type[Pass], ...] = (
-    FreezeInitializers,
-    InlineFunctions,
-    SeparateNodes,
-    OpenLayers,
-    FoldShapes,
-    FuseWeights,
-    ReleaseChains,
-    FuseRotaries,
-    FoldShapes,  # The rotaries of queries and keys now read the same tables.
-    FuseAttentions,
-    ShareCache,
-    FoldShapes,
-    UnflattenProducts,
-    FuseNorms,
-    FuseActivations,
-    KeepLastLogits,
-    JoinSiblings,
-    JoinProjections,
-    CombineNodes,
-    LowerLayers,
-    KeepResidualsApart,
-    FoldShapes,
-    RenameHidingValues,
-)
-OPENING = PASSES[: PASSES.index(FuseWeights)]
+OPENING = (FreezeInitializers, InlineFunctions, SeparateNodes, OpenLayers, FoldShapes)
 """The passes that bring the weights into view."""
 LAYERS = ("shapes", "norm", "activation", "rotary", "attention")
 """The passes for which the word `layers` stands. `recover`, in the weights' pass, can be skipped too."""
+
+
+def passes(backend: Backend) -> list[PassFactory]:
+    return [
+        *OPENING,
+        FuseWeights,
+        ReleaseChains,
+        FuseRotaries,
+        FoldShapes,  # The rotaries of queries and keys now read the same tables.
+        FuseAttentions,
+        ShareCache,
+        FoldShapes,
+        UnflattenProducts,
+        FuseNorms,
+        FuseActivations,
+        KeepLastLogits,
+        JoinProducts,
+        *backend.before_lowering,
+        LowerLayers,
+        *backend.after_lowering,
+        FoldShapes,
+        RenameHidingValues,
+    ]
 
 
 def run(model: ir.Model, job: Job) -> Report:
     """Changes the model in place."""
     before = first_report(model, job)
     with constant_initializers(model):
-        settled: set[type[Pass]] = set()  # The passes that have run since the model last changed.
+        settled: set[PassFactory] = set()  # The passes that have run since the model last changed.
         changed = False
-        for kind in PASSES:
-            if (kind.group or kind.name) not in job.skip and kind not in settled:
-                result = kind(job, job.findings.result()).run(model)
+        for kind in passes(job.backend):
+            step = kind(job, job.findings.result())
+            if (step.group or step.name) not in job.skip and kind not in settled:
+                result = step.run(model)
                 result = PassResult(result) if isinstance(result, bool) else result
                 job.findings.absorb(result)
                 modified = result.changed
                 settled, changed = {kind} if modified else settled | {kind}, changed or modified
         if changed:
-            separate_namesakes(model)
+            rename_unequal_sizes(model)
     tidy(model, OPERATORS)
     return last_report(before, model, job, job.findings.result())
 

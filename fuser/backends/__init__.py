@@ -1,10 +1,14 @@
 """The two backends, and the one place that chooses between them."""
 
 from fuser.backends.native.caches import NativeCaches
+from fuser.backends.native.combining import CombineNodes
+from fuser.backends.native.joining import NativeJoins
 from fuser.backends.native.layers import NativeLayers
 from fuser.backends.native.weights import NativeWeights
 from fuser.backends.stock.caches import StockCaches
+from fuser.backends.stock.joining import StockJoins
 from fuser.backends.stock.layers import StockLayers
+from fuser.backends.stock.residuals import KeepResidualsApart
 from fuser.backends.stock.weights import StockWeights
 from fuser.contracts.backend import Backend
 from fuser.targets import Profile
@@ -13,5 +17,23 @@ from fuser.targets import Profile
 def backend_for(profile: Profile) -> Backend:
     fallback = profile.fallback and backend_for(profile.fallback)
     if profile.tile_columns is None:
-        return Backend(profile, StockWeights(profile), StockLayers(profile), StockCaches(profile), fallback)
-    return Backend(profile, NativeWeights(profile), NativeLayers(profile), NativeCaches(profile), fallback)
+        return Backend(
+            profile,
+            StockWeights(profile),
+            StockLayers(profile),
+            StockCaches(profile),
+            StockJoins(),
+            before_lowering=(),
+            after_lowering=(KeepResidualsApart,),
+            fallback=fallback,
+        )
+    return Backend(
+        profile,
+        NativeWeights(profile),
+        NativeLayers(profile),
+        NativeCaches(profile),
+        NativeJoins(),
+        before_lowering=(CombineNodes,),
+        after_lowering=(),
+        fallback=fallback,
+    )

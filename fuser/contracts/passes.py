@@ -1,6 +1,7 @@
 """The contract of a pass: it changes the model in place, and returns what it did."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -15,25 +16,30 @@ from fuser.storage.spool import Spool
 from fuser.targets import Profile
 
 
-@dataclass(frozen=True)
-class Job:
-    """What one run asks for."""
+@dataclass(frozen=True, kw_only=True)
+class PassOptions:
+    """The keywords of `fuse` that passes read."""
+
+    accuracy: str | None
+    freeze_initializers: bool
+    skip: frozenset[str]
+    shared_cache: bool
+    cache_type: str | None
+    last_logits: bool
+    quantize: str | None
+    genai: bool
+    check: bool
+    progress: Progress | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(PassOptions):
+    """One run of the passes over one model."""
 
     backend: Backend
     spool: Spool
-    path: Path | None = None
+    path: Path | None
     """Of the input, for messages."""
-    accuracy: str | None = None
-    freeze: bool = False
-    skip: frozenset[str] = frozenset()
-    progress: Progress | None = None
-    shared_cache: bool = False
-    cache_type: str | None = None
-    genai: bool = False
-    last_logits: bool = False
-    quantize: str | None = None
-    checked: bool = False
-    """Whether the result will be compared with the original."""
     findings: Findings = field(default_factory=Findings)
 
     @property
@@ -45,7 +51,7 @@ class Pass(ABC):
     """Takes a sorted model, and leaves it sorted, with the same results and no new dead node."""
 
     name: ClassVar[str] = ""
-    group: ClassVar[str | None] = None
+    group: str | None = None
     """The word of `--skip` that leaves the pass out."""
 
     def __init__(self, job: Job, earlier: PassResult) -> None:
@@ -54,3 +60,7 @@ class Pass(ABC):
     @abstractmethod
     def run(self, model: ir.Model) -> PassResult | bool:
         """`self.earlier` holds what the passes before this one did."""
+
+
+PassFactory = Callable[[Job, PassResult], Pass]
+"""A class of passes, or a `partial` of one that takes more arguments."""

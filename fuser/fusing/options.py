@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from fuser.backends import backend_for
-from fuser.contracts.passes import Job
+from fuser.contracts.passes import Job, PassOptions
 from fuser.errors import FuserError
 from fuser.formats import ACCURACIES
 from fuser.pipeline import skipped
-from fuser.progress import Progress
 from fuser.storage.spool import Spool
 from fuser.targets import Profile, load_profile
 
@@ -22,27 +21,17 @@ if TYPE_CHECKING:
 StrPath = str | PathLike[str]
 
 
-@dataclass(frozen=True)
-class Options:
+@dataclass(frozen=True, kw_only=True)
+class Options(PassOptions):
     target: StrPath
-    accuracy: str | None
-    freeze_initializers: bool
-    skip: frozenset[str]
     runtime_version: str | None
-    shared_cache: bool
-    cache_type: str | None
-    last_logits: bool
-    quantize: str | None
-    genai: bool
     strict: bool
-    check: bool
     input_shapes: "InputShapes | None"
     inputs: "Inputs | None"
     rtol: float | None
     atol: float | None
     save_as_external_data: bool
     report: StrPath | None
-    progress: Progress | None
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
@@ -65,21 +54,8 @@ class Options:
         return {name: getattr(self, name) for name in ("input_shapes", "inputs", "rtol", "atol")}
 
     def job(self, source: Path | None, output: Path | None) -> Job:
-        return Job(
-            backend_for(self.profile),
-            Spool(output),
-            source,
-            accuracy=self.accuracy,
-            freeze=self.freeze_initializers,
-            skip=self.skip,
-            progress=self.progress,
-            shared_cache=self.shared_cache,
-            cache_type=self.cache_type,
-            genai=self.genai,
-            last_logits=self.last_logits,
-            quantize=self.quantize,
-            checked=self.check,
-        )
+        shared = {each.name: getattr(self, each.name) for each in fields(PassOptions)}
+        return Job(**shared, backend=backend_for(self.profile), spool=Spool(output), path=source)
 
     def _validate(self) -> None:
         self._validate_accuracy()

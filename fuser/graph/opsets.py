@@ -14,6 +14,7 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.graph.editing import Editor, Patch
 from matchers.graph.naming import describe
+from matchers.graph.ops import REDUCES
 from matchers.graph.scopes import all_nodes
 
 OLDEST = 7
@@ -158,10 +159,9 @@ def _refuse(_: Patch, node: ir.Node) -> None:
 
 
 _axes = partial(_to_inputs, ["axes"])
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 
 CHANGES: dict[str, dict[int, Callable[[Patch, ir.Node], None]]] = {
-    **{f"Reduce{kind}": {18: _axes} for kind in _REDUCTIONS},
+    **{op: {18: _axes} for op in REDUCES - {"ReduceSum"}},
     **{op: {13: _axes} for op in ("ReduceSum", "Squeeze", "Unsqueeze")},
     **{op: {13: _softmax} for op in ("Softmax", "LogSoftmax", "Hardmax")},
     "BatchNormalization": {9: _batch_norm_spatial, 14: _batch_norm_outputs},

@@ -11,9 +11,9 @@ from fuser.errors import FuserError
 from fuser.formats import DOMAIN
 from fuser.graph.editing import constant_initializers
 from fuser.graph.inlining import inline
-from fuser.passes.expanding import expand_all
 from fuser.registry import infer_shapes
 from fuser.storage.spool import Spool
+from fuser.unfusing import expand_all
 from matchers.graph.constants import stored_tensor
 from matchers.graph.scopes import all_nodes
 from matchers.shapes.inference import Shapes

@@ -28,7 +28,7 @@ class FuseWeights(Pass):
 
     def run(self, model: ir.Model) -> bool:
         job, findings, types = self.job, self.job.findings, infer_shapes(model).types
-        floats = FloatPolicy("recover" not in job.skip, job.quantize, node_keys(model) if job.checked else {})
+        floats = FloatPolicy("recover" not in job.skip, job.quantize, node_keys(model) if job.check else {})
         context = Context(Dag(model, types), job.profile, job.accuracy, job.spool, floats)
         decisions = decide_all(context, read_all(model, types, job.path), job.progress)
         decisions = without_losses(decisions, context, findings)

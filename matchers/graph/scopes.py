@@ -1,8 +1,10 @@
 """The graphs of a model: the main one and the bodies of If, Loop and Scan."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
+
+from matchers.graph.ops import operands
 
 _GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
@@ -24,3 +26,20 @@ def all_graphs(model: ir.Model) -> list[ir.Graph]:
 def all_nodes(model: ir.Model) -> list[ir.Node]:
     """Every node of a sorted model, each after those whose outputs it can read."""
     return [node for graph in all_graphs(model) for node in graph]
+
+
+def upstream(
+    model: ir.Model, nodes: Iterable[ir.Node | None], stops_at: Callable[[ir.Node], bool] = lambda _: False
+) -> set[ir.Node]:
+    """The nodes, and all that they are computed from, through branches and loops."""
+    found: set[ir.Node] = set()
+    if not (pending := list(nodes)):
+        return found
+    owners = {x: node for node in all_nodes(model) for body in bodies(node) for x in body.inputs}
+    while pending:
+        if (node := pending.pop()) is None or node in found or stops_at(node):
+            continue
+        found.add(node)
+        for value in (*operands(node), *(y for body in bodies(node) for y in body.outputs)):
+            pending.append(value.producer() or owners.get(value))
+    return found

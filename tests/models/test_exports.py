@@ -125,6 +125,15 @@ def test_skip_layers_gives_the_weights_alone():
     )
 
 
+def test_skip_attention_keeps_the_join_of_gate_and_up():
+    model = quantized("optimum_llama")
+    result = fuser.fuse(model, skip="attention")
+    joined = [any("share its input" in move for move in weight.moves) for weight in result.report.weights]
+    assert joined == [False, False, False, False, True, True, False] * 2 + [False]
+    assert operators(result.model)["MatMulNBits"] == 13
+    assert_same(model, result.model)
+
+
 def test_an_unknown_pass_is_an_error():
     with pytest.raises(fuser.FuserError, match="attention"):
         fuser.fuse(export("optimum_bert"), skip="atention")

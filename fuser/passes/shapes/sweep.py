@@ -1,22 +1,23 @@
 """A walk through the graph in which each node is folded, dropped, or merged with an equal one before it."""
 
-from collections import ChainMap
-from collections.abc import Hashable
+from collections import ChainMap, Counter
+from collections.abc import Hashable, Iterator
 
 import onnx_ir as ir
 
+from fuser.contracts.outcomes import PassResult
+from fuser.contracts.passes import Pass
 from fuser.graph.editing import Editor, remove_dead
-from fuser.passes.base import Pass
-from fuser.passes.shapes.branches import drop_failing_branches, sources_of
+from fuser.graph.inlining import take_branch
 from fuser.passes.shapes.folding import fixed_target, folded, nonzero_places, small_array, unchanged
 from fuser.registry import infer_shapes
 from matchers.graph.constants import stored_tensor
 from matchers.graph.ops import MAYBE_RANDOM
-from matchers.graph.scopes import bodies
-from matchers.layers.analysis import operands
+from matchers.graph.scopes import all_graphs, all_nodes, bodies, upstream
+from matchers.layers.analysis import op_of, operands
 from matchers.lazy.expr import Array
 from matchers.shapes.facts import MOST_ITEMS
-from matchers.shapes.inference import attribute_key
+from matchers.shapes.inference import Shapes, attribute_key
 
 # A folded float can become a size, and so allow more. Exports need one round, and a second that finds
 # nothing.
@@ -28,21 +29,21 @@ _OLDEST_OPSET = 7
 
 
 class FoldShapes(Pass):
-    name = "shapes"
+    group = "shapes"
 
-    def run(self, model: ir.Model) -> bool:
+    def run(self, model: ir.Model) -> PassResult:
         rounds = 0
         while (
             model.opset_imports.get("", 0) >= _OLDEST_OPSET and rounds < _MOST_ROUNDS and _Sweep(model).run()
         ):
             rounds += 1
-        return rounds > 0
+        return PassResult(rounds > 0)
 
 
 class _Sweep:
     def __init__(self, model: ir.Model) -> None:
         self._model, self._editor, self._shapes = model, Editor(model), infer_shapes(model)
-        self._kept = sources_of(model, self._shapes.disputed)
+        self._kept = upstream(model, self._shapes.disputed)
         """Folding these would tell a runtime the sizes at which it refuses a node, or gets it wrong."""
         self._constants: dict[Hashable, ir.Value] = {}
         self._firsts: dict[ir.Value, ir.Value] = {}
@@ -52,7 +53,7 @@ class _Sweep:
         self._orphans: list[ir.Value] = []
 
     def run(self) -> bool:
-        if drop_failing_branches(self._editor, self._shapes):
+        if _drop_failing_branches(self._editor, self._shapes):
             return True
         for node, places in nonzero_places(self._model).items():
             if not node.outputs[0].is_graph_output() and node not in self._kept:
@@ -164,3 +165,32 @@ def _may_be_a_weight(tensor: ir.TensorProtocol) -> bool:
     ):
         return True
     return tensor.size > 1 and tensor.dtype != ir.DataType.BOOL and tensor.dtype.bitwidth <= 8
+
+
+def _drop_failing_branches(editor: Editor, shapes: Shapes) -> bool:
+    """An If whose condition is known gives way to its taken branch, if the other holds a disputed node.
+
+    torch writes `x.squeeze(axis)` as an If that squeezes only if the size is 1. A runtime that knows the size
+    to be 4 refuses the whole model for the branch that is never taken.
+    """
+    disputed, names = set(shapes.disputed), Counter[str | None]()
+    # Inner ones first, so that each is still in its place when its turn comes.
+    for node in reversed(list(all_nodes(editor.model))) if disputed else ():
+        if op_of(node) != "If" or not (condition := shapes.fact(node.inputs[0])).is_constant:
+            continue
+        taken, other = (node.attributes[name].as_graph() for name in ("then_branch", "else_branch"))
+        if not condition.array().all():
+            taken, other = other, taken
+        if not disputed.isdisjoint(other.all_nodes()):
+            names = names or Counter(x.name for graph in all_graphs(editor.model) for x in _named(graph))
+            for each in (each for each in _named(taken) if each.name and names[each.name] > 1):
+                each.name = editor.fresh(each.name or "")
+            take_branch(editor, node, taken, other)
+    return bool(names)
+
+
+def _named(graph: ir.Graph) -> Iterator[ir.Node | ir.Value]:
+    yield from (*graph.inputs, *graph.initializers.values())
+    for node in graph:
+        yield node
+        yield from node.outputs

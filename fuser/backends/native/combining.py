@@ -1,22 +1,26 @@
-"""The `combine` pass: a tiled product takes in the norm before it, and the activation and Add after it.
+"""A tiled product takes in the norm before it, and the activation and Add after it.
 
 A Llama layer is then five nodes:
 
     norm + Q/K/V  ->  attention  ->  O + residual  ->  norm + gate/up + activation  ->  down + residual
 """
 
+from collections.abc import Set
+
 import onnx_ir as ir
 
+from fuser.contracts.outcomes import PassResult
+from fuser.contracts.passes import Job, Pass
 from fuser.formats.tiled import TILE_N
 from fuser.graph.editing import Editor, Patch, remove_dead
-from fuser.layers import product as layer_matmul
+from fuser.layers import product as composite
 from fuser.layers.activation import operator as activation
+from fuser.layers.expanding import separate_composites
 from fuser.layers.norm import operator as norm
 from fuser.layers.product import Parts
 from fuser.operators.checks import type_name
 from fuser.operators.layer import given
 from fuser.operators.lowbit import tiled_matmul
-from fuser.passes.base import Pass
 from fuser.registry import infer_shapes
 from matchers.graph.dag import sole_reader
 from matchers.graph.scopes import all_nodes
@@ -24,46 +28,57 @@ from matchers.layers.analysis import op_of, operands
 from matchers.shapes.facts import Fact
 
 
+class SeparateNodes(Pass):
+    """Undoes `CombineNodes` in a model that was fused before, so that every pass sees the parts."""
+
+    def run(self, model: ir.Model) -> PassResult:
+        parts = separate_composites(model)
+        return PassResult(bool(parts), separated_from=parts)
+
+
 class CombineNodes(Pass):
-    name = "combine"
-
-    def run(self, model: ir.Model) -> bool:
-        if not self.job.profile.tiled:
-            return False
-        self._editor, shapes = Editor(model), infer_shapes(model)
-        self._facts = dict(shapes.facts)
+    def run(self, model: ir.Model) -> PassResult:
+        combiner = _Combiner(model, self.job, self.earlier.separated_from.keys())
         # From the end, so that of two products that are added, the later one takes the Add.
-        products = [
-            self._absorb(node) for node in all_nodes(model)[::-1] if tiled_matmul.OPERATOR.describes(node)
-        ]
-        norms = [self._take_residual(node) for node in all_nodes(model) if norm.OPERATOR.describes(node)]
-        return any(products) or any(norms)
+        for node in filter(tiled_matmul.OPERATOR.describes, all_nodes(model)[::-1]):
+            combiner.absorb(node)
+        for node in filter(norm.OPERATOR.describes, all_nodes(model)):
+            combiner.take_residual(node)
+        replaced = combiner.replaced_by
+        return PassResult(bool(replaced), replaced_by=replaced, merged=combiner.merged)
 
-    def _absorb(self, product: ir.Node) -> bool:
-        dtype, findings = self._fact(product.outputs[0]).dtype, self.job.findings
-        if dtype is None or self.job.profile.operator(layer_matmul.OPERATOR.name, type_name(dtype)) is None:
-            return False
+
+class _Combiner:
+    def __init__(self, model: ir.Model, job: Job, separated: Set[ir.Node]) -> None:
+        self._job, self._separated = job, separated
+        self._editor, self._facts = Editor(model), dict(infer_shapes(model).facts)
+        self.replaced_by: dict[ir.Node, ir.Node] = {}
+        self.merged: dict[ir.Node, str] = {}
+
+    def absorb(self, product: ir.Node) -> None:
+        dtype = self._fact(product.outputs[0]).dtype
+        if dtype is None or self._job.profile.operator(composite.OPERATOR.name, type_name(dtype)) is None:
+            return
         after = _activation_after(product)
         last = after or product
         add = sole_reader(last.outputs[0]) if len(last.outputs) == 1 else None
-        wanted = "norm" not in self.job.skip or add in findings.parts
+        wanted = "norm" not in self._job.skip or add in self._separated
         parts = Parts(
             product, _norm_before(product), after, add if wanted and self._is_residual(add) else None
         )
         if len(parts.nodes) == 1:
-            return False
+            return
         patch = self._editor.at(parts.nodes[-1])
-        node = layer_matmul.emit(patch, parts)
+        node = composite.emit(patch, parts)
         self._editor.at(product).inherit(node)
         for old, new in zip(parts.nodes[-1].outputs, node.outputs, strict=True):
             self._replace(patch, old, new)
-        findings.heirs.update(dict.fromkeys(parts.nodes, node))
-        if not findings.parts.keys() >= set(parts.nodes):
-            findings.merged(product, node, "merged with the norm, activation or residual Add next to it")
+        self.replaced_by.update(dict.fromkeys(parts.nodes, node))
+        if not self._separated >= set(parts.nodes):
+            self.merged[product] = "merged with the norm, activation or residual Add next to it"
         remove_dead(parts.nodes[-1:])
-        return True
 
-    def _take_residual(self, old: ir.Node) -> bool:
+    def take_residual(self, old: ir.Node) -> None:
         """A norm that stays a node of its own also does the Add before it."""
         total = operands(old)[0]
         add = total.producer()
@@ -74,19 +89,18 @@ class CombineNodes(Pass):
             or len(old.outputs) > 1
             or not self._is_residual(add)
         ):
-            return False
+            return
         # The gain and the bias are constants, or the node could not move up to the Add.
         if any(value.producer() is not None for value in operands(old)[1:]):
-            return False
+            return
         patch, kept = self._editor.at(add), sole_reader(total) is not old
         inputs = [add.inputs[0], given(old, 1), given(old, 2), add.inputs[1]]
         node = norm.emit(patch, inputs, norm.read(old), outputs=1 + kept)
         self._editor.at(old).inherit(node)
         for before, new in zip((old.outputs[0], total), node.outputs, strict=False):
             self._replace(patch, before, new)
-        self.job.findings.heirs[old] = node
+        self.replaced_by[old] = node
         remove_dead([add, old])
-        return True
 
     def _is_residual(self, add: ir.Node | None) -> bool:
         """An Add that never broadcasts."""
@@ -98,7 +112,7 @@ class CombineNodes(Pass):
         ):
             return False
         first, second = map(self._fact, operands(add))
-        return add in self.job.findings.parts or (first.dims is not None and first[:2] == second[:2])
+        return add in self._separated or (first.dims is not None and first[:2] == second[:2])
 
     def _fact(self, value: ir.Value) -> Fact:
         return self._facts.get(value, Fact())

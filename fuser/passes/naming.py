@@ -1,25 +1,63 @@
-"""Declares apart the sizes that share a name, but need not be equal.
+"""Keeps apart the values, and the sizes, that share a name."""
 
-Exporters call the first axis of every input `batch`, though positions of one row serve any batch.
-onnxruntime gives one buffer in turn to values whose sizes have the same names, and fails if the sizes
-differ. In the original a computed Reshape may have hidden the names from it, so it finds more of them
-once that is folded. The inputs and outputs keep their names.
-"""
-
+from collections import ChainMap
+from collections.abc import Iterator
 from itertools import count
 
 import onnx_ir as ir
 
-from fuser.passes.shapes.branches import sources_of
+from fuser.contracts.outcomes import PassResult
+from fuser.contracts.passes import Pass
+from fuser.graph.editing import Editor
 from fuser.registry import infer_shapes
-from matchers.graph.scopes import all_nodes
+from matchers.graph.scopes import all_nodes, bodies, upstream
 from matchers.layers.analysis import operands
 from matchers.shapes import facts, sizes
 from matchers.shapes.sizes import Dim
 
 
-def separate_namesakes(model: ir.Model) -> None:
-    """The first axis of a name keeps it. Any other gets its own, which a runtime then hands on."""
+class RenameHidingValues(Pass):
+    """Renames each value of a body whose name hides an outer value that the body reads.
+
+    A body may reuse a name from outside. Once a pass makes it read the outer value of that name, the file
+    could no longer tell the two apart.
+    """
+
+    def run(self, model: ir.Model) -> PassResult:
+        hiding = dict.fromkeys(
+            value for node in model.graph for body in bodies(node) for value in _hiding(body, ChainMap())
+        )
+        if not hiding:
+            return PassResult()
+        editor = Editor(model)
+        for value in hiding:
+            value.name = editor.fresh(f"{value.name}/inner")
+        return PassResult(True)
+
+
+def _hiding(body: ir.Graph, around: ChainMap[str | None, ir.Value]) -> Iterator[ir.Value]:
+    own = (*body.inputs, *body.initializers.values(), *(y for node in body for y in node.outputs))
+    scopes = around.new_child({value.name: value for value in own})
+    for node in body:
+        for value in operands(node):
+            for scope in scopes.maps:
+                if (other := scope.get(value.name)) is value:
+                    break
+                if other is not None:
+                    yield other
+        for inner in bodies(node):
+            yield from _hiding(inner, scopes)
+
+
+def rename_unequal_sizes(model: ir.Model) -> None:
+    """Declares apart the sizes that share a name, but need not be equal.
+
+    Exporters call the first axis of every input `batch`, though positions of one row serve any batch.
+    onnxruntime gives one buffer in turn to values whose sizes have the same names, and fails if the sizes
+    differ. In the original a computed Reshape may have hidden the names from it, so it finds more of them
+    once that is folded. The inputs and outputs keep their names, and so does the first axis of a name. Any
+    other gets its own, which a runtime then hands on.
+    """
     given = [name for value in model.graph.inputs for name in facts.declared_names(value) if name]
     if len(given) == len(set(given)):
         return
@@ -28,7 +66,7 @@ def separate_namesakes(model: ir.Model) -> None:
     for value in model.graph.inputs:
         for name, size in zip(facts.declared_names(value), shapes.fact(value).dims or (), strict=False):
             first.setdefault(name, size)
-    hidden = sources_of(model, shapes.disputed)  # A declaration would tell the runtime their ranks.
+    hidden = upstream(model, shapes.disputed)  # A declaration would tell the runtime their ranks.
     renamed: list[tuple[ir.Value, int, Dim]] = []
 
     def dims_of(value: ir.Value) -> list[Dim]:

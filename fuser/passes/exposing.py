@@ -1,19 +1,17 @@
-"""Inlines the local functions that stand between a low-bit weight and its consumer, or that hold a layer.
-
-A function that spells out an operator with a kernel is never inlined, as the runtime does not run its body.
-"""
+"""Brings weights and layers into view: as constants, and outside local functions."""
 
 import onnx_ir as ir
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
+from fuser.contracts.outcomes import PassResult
+from fuser.contracts.passes import Pass
+from fuser.graph.editing import unlist_initializers
 from fuser.graph.inlining import functions_holding, inline
 from fuser.operators.operator import MICROSOFT
-from fuser.passes.base import Pass
 from fuser.registry import is_layer, is_packed
-from fuser.run.engine import installed_release
 from fuser.storage.tensors import every_graph
 from fuser.targets import Profile
-from fuser.targets.versions import is_newer
+from fuser.targets.versions import installed_release, is_newer
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.layers.norm.match import REDUCTIONS
@@ -25,24 +23,31 @@ _IN_LAYERS = REDUCTIONS | {"Softmax", "Sigmoid", "Erf", "Tanh", "Exp", "Cos"}
 _MOST_NODES, _DEEPEST = 1_000_000, 64
 
 
-class InlineFunctions(Pass):
-    name = "inline"
+class FreezeInitializers(Pass):
+    """`--freeze-initializers`: an initializer that is also a graph input becomes a constant."""
 
-    def run(self, model: ir.Model) -> bool:
-        kept = _with_kernels(model, self.job.profile)
-        if inlined := _inline_weight_functions(model, kept):
-            self.job.findings.notes.append(
-                f"local functions inlined, as they hold or read low-bit weights: {', '.join(inlined)}"
-            )
+    def run(self, model: ir.Model) -> PassResult:
+        if not self.job.freeze_initializers or not (frozen := unlist_initializers(model)):
+            return PassResult()
+        return PassResult(True, [f"initializers that are graph inputs no longer: {frozen}"])
+
+
+class InlineFunctions(Pass):
+    """Inlines the functions that stand between a low-bit weight and its consumer, or that hold a layer.
+
+    One that spells out an operator with a kernel is never inlined, as the runtime does not run its body.
+    """
+
+    def run(self, model: ir.Model) -> PassResult:
+        kept, notes = _with_kernels(model, self.job.profile), []
+        if names := ", ".join(_inline_weight_functions(model, kept)):
+            notes.append(f"local functions inlined, as they hold or read low-bit weights: {names}")
         wants_layers = not self.job.skip >= {"norm", "activation", "rotary", "attention"}
         nodes = (node for graph in every_graph(model) for node in graph)
         has_layers = wants_layers and any(node.op_type in _IN_LAYERS or is_layer(node) for node in nodes)
-        layered = _inline_all(model, kept) if has_layers or self.job.quantize else []
-        if layered:
-            self.job.findings.notes.append(
-                f"local functions inlined, to find the layers in them: {len(layered)}"
-            )
-        return bool(inlined or layered)
+        if (has_layers or self.job.quantize) and (layered := _inline_all(model, kept)):
+            notes.append(f"local functions inlined, to find the layers in them: {len(layered)}")
+        return PassResult(bool(notes), notes)
 
 
 def _with_kernels(model: ir.Model, profile: Profile) -> set[ir.OperatorIdentifier]:

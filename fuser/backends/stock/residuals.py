@@ -1,11 +1,12 @@
-"""The `residuals` pass: the Add before a LayerNormalization becomes a Sum, which gives the same bits.
+"""The Add before a LayerNormalization becomes a Sum, which gives the same bits.
 
 onnxruntime would otherwise join the two into SkipLayerNormalization at load, which is far slower than both.
 """
 
 import onnx_ir as ir
 
-from fuser.passes.base import Pass
+from fuser.contracts.outcomes import PassResult
+from fuser.contracts.passes import Pass
 from fuser.registry import infer_shapes
 from matchers.graph.scopes import all_nodes
 from matchers.layers.analysis import op_of, operands
@@ -14,20 +15,20 @@ _SUM_BROADCASTS_SINCE = 8
 
 
 class KeepResidualsApart(Pass):
-    name = "norm"
+    group = "norm"
 
-    def run(self, model: ir.Model) -> bool:
+    def run(self, model: ir.Model) -> PassResult:
         joint = self.job.profile.operator("SkipLayerNormalization", "float32")
         if joint is None or joint.cost <= 1 or model.opset_imports.get("", 0) < _SUM_BROADCASTS_SINCE:
-            return False
+            return PassResult()
         before = (
             operands(node)[0].producer() for node in all_nodes(model) if op_of(node) == "LayerNormalization"
         )
         adds = [node for node in before if node is not None and op_of(node) == "Add"]
         if not adds:
-            return False
+            return PassResult()
         shapes = infer_shapes(model)
         adds = [node for node in adds if shapes.fact(node.outputs[0]).dtype == ir.DataType.FLOAT]
         for node in adds:
             node.op_type = "Sum"
-        return bool(adds)
+        return PassResult(bool(adds))
