@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and the README's table leads to every page."""
+"""The manual's links lead somewhere, and its index leads to every page."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def links(page):
@@ -19,7 +19,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name
+    "page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_every_link_leads_to_a_file_and_its_heading(page):
     for link in links(page):
@@ -29,7 +29,6 @@ def test_every_link_leads_to_a_file_and_its_heading(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_lists_every_page():
-    assert PAGES
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert not [page.name for page in PAGES if f"| [{page.name}](docs/{page.name}) |" not in readme]
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert {index, *(index.parent / link for link in links(index))} == set(PAGES)
