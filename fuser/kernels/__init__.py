@@ -1,4 +1,4 @@
-"""Products with low-bit weights, in MatMulNBits' own layouts. See docs/kernels.md."""
+"""Products with low-bit weights, in MatMulNBits' own layouts. See docs/reference/kernels.md."""
 
 from typing import Any
 

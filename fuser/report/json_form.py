@@ -1,4 +1,4 @@
-"""Reports as JSON. docs/report.md lists the fields."""
+"""Reports as JSON. docs/reference/report.md lists the fields."""
 
 import json
 import os

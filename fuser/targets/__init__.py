@@ -1,4 +1,4 @@
-"""What each runtime runs correctly and fast, as data. docs/targets.md describes the file format."""
+"""What each runtime runs correctly and fast, as data. docs/reference/profiles.md gives the format."""
 
 from fuser.targets.forms import Form, LayerForm
 from fuser.targets.loading import SHIPPED, load_profile, shipped

@@ -33,7 +33,7 @@ class Form:
 
 @dataclass(frozen=True)
 class LayerForm:
-    """A layer as one operator would compute it. docs/targets.md says what each of TRAITS means."""
+    """A layer as one operator would compute it. docs/reference/profiles.md says what each of TRAITS means."""
 
     operator: str
     dtype: str

@@ -1,4 +1,4 @@
-"""The recipes of docs/running.md. `.ci/recipes` installs what they need."""
+"""The recipes of docs/guide/run.md. `.ci/recipes` installs what they need."""
 
 import json
 import shutil

@@ -41,13 +41,13 @@ def test_json_keeps_names_exactly_and_is_safe_to_print(tmp_path):
 
 
 def test_every_json_field_and_reason_code_is_documented():
-    manual = (Path(__file__).resolve().parents[2] / "docs" / "report.md").read_text("utf-8")
+    manual = (Path(__file__).resolve().parents[2] / "docs/reference/report.md").read_text("utf-8")
     kinds = (Report, WeightReport, LayerReport, Step, Reason, Storage, Matrix, Suggestion, FolderReport)
     names = {field.name for kind in kinds for field in fields(kind)}
     assert set(names) <= set(re.findall(r"`([\w-]+)`", manual))
-    refusals = (Path(__file__).parents[2] / "docs" / "fusion.md").read_text()
+    refusals = (Path(__file__).parents[2] / "docs/reference/weights.md").read_text()
     assert set(get_args(WeightCode)) <= set(re.findall(r"`([\w-]+)`", refusals))
-    misses = (Path(__file__).parents[2] / "docs" / "layers.md").read_text()
+    misses = (Path(__file__).parents[2] / "docs/reference/layers.md").read_text()
     assert set(get_args(LayerCode)) <= set(re.findall(r"`([\w-]+)`", misses))
 
 
