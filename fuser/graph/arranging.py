@@ -1,26 +1,74 @@
-"""Brings a tensor from one view into another, with as few nodes as will do."""
+"""Writes the few nodes that bring a tensor into another shape, and those that compute the sizes for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import groupby
+from typing import Any
 
 import onnx_ir as ir
 
 from fuser.graph.editing import Patch
-from fuser.graph.size_writer import SizeWriter
 from matchers.layers.named_axes import Atom, View, flat, length
+from matchers.shapes import sizes
+from matchers.shapes.sizes import Size
 
 _Axes = Sequence[list[Atom]]
 _ALLOWZERO_SINCE = 14
 
 
+class Unavailable(Exception):
+    """The size cannot be read from the given tensors."""
+
+
+class SizeWriter:
+    """Reads sizes from the shapes of `sources`, each given with its dimensions.
+
+    The first that has one serves.
+    """
+
+    def __init__(self, patch: Patch, sources: Iterable[tuple[ir.Value, Sequence[Size]]]) -> None:
+        self.patch = patch
+        self._axes = [(size, value, axis) for value, dims in sources for axis, size in enumerate(dims)]
+
+    def shape(self, dims: Iterable[Size | ir.Value]) -> ir.Value:
+        """A shape tensor. A value among the dimensions holds one size already."""
+        parts: list[ir.Value] = []
+        for fixed, run in groupby(dims, key=lambda size: isinstance(size, int)):
+            found: list[Any] = list(run)
+            parts += (
+                [self.patch.ints(found)]
+                if fixed
+                else [x if isinstance(x, ir.Value) else self.size(x) for x in found]
+            )
+        if len(parts) > 1:
+            return self.patch.op("Concat", *parts, axis=0)
+        return parts[0] if parts else self.patch.ints([])
+
+    def size(self, size: Any) -> ir.Value:
+        """As an int64 tensor of one element."""
+        patch, size = self.patch, sizes.plain(size)
+        if isinstance(size, int):
+            return patch.ints([size])
+        for exactly in (True, False):
+            for whole, value, axis in self._axes:
+                times = 1 if whole == size else None if exactly else sizes.ratio(whole, size)
+                if isinstance(times, int) and times > 0:
+                    read = patch.size(value, axis)
+                    return read if times == 1 else patch.op("Div", read, patch.ints([times]))
+        if size.is_Add or size.is_Mul:
+            op = "Add" if size.is_Add else "Mul"
+            return reduce(lambda a, b: patch.op(op, a, b), map(self.size, size.args))
+        raise Unavailable
+
+
 def arrange(
-    sizes: SizeWriter, value: ir.Value, view: View, wanted: View, *, broadcasts: bool = False
+    writer: SizeWriter, value: ir.Value, view: View, wanted: View, *, broadcasts: bool = False
 ) -> ir.Value:
     """The tensor is repeated along the atoms that it lacks.
 
     With `broadcasts`, an axis of which it has no atom at all gets the length 1 instead.
     """
-    patch, have, want = sizes.patch, [flat(axis) for axis in view], [flat(axis) for axis in wanted]
+    patch, have, want = writer.patch, [flat(axis) for axis in view], [flat(axis) for axis in wanted]
     present = flat(*have)
     if broadcasts:
         want = [[] if set(axis).isdisjoint(present) else axis for axis in want]
@@ -34,19 +82,19 @@ def arrange(
             if alike
             else sorted(range(len(runs)), key=lambda i: order.index(runs[i][0]))
         )
-        value = patch.op("Transpose", _reshaped(sizes, value, have, runs), perm=perm)
+        value = patch.op("Transpose", _reshaped(writer, value, have, runs), perm=perm)
         have = [runs[axis] for axis in perm]
     if len(present) < len(order):
         spread = sorted(
             [*_runs(have, order), *([x] for x in order if x not in present)],
             key=lambda run: order.index(run[0]),
         )
-        value = _reshaped(sizes, value, have, [run if run[0] in present else [] for run in spread])
+        value = _reshaped(writer, value, have, [run if run[0] in present else [] for run in spread])
         value = patch.op(
-            "Expand", value, sizes.shape(1 if run[0] in present else length(run) for run in spread)
+            "Expand", value, writer.shape(1 if run[0] in present else length(run) for run in spread)
         )
         have = spread
-    return _reshaped(sizes, value, have, want)
+    return _reshaped(writer, value, have, want)
 
 
 def _matching(have: _Axes, want: _Axes) -> list[int]:
@@ -69,9 +117,9 @@ def _runs(axes: _Axes, order: Sequence[Atom]) -> list[list[Atom]]:
     return runs
 
 
-def _reshaped(sizes: SizeWriter, value: ir.Value, have: _Axes, want: _Axes) -> ir.Value:
+def _reshaped(writer: SizeWriter, value: ir.Value, have: _Axes, want: _Axes) -> ir.Value:
     """An open size is taken from the tensor itself where it can be, since it may turn out to be 1."""
-    patch = sizes.patch
+    patch = writer.patch
     if list(have) == list(want):
         return value
     if list(have) == [axis for axis in want if axis]:
@@ -90,7 +138,7 @@ def _reshaped(sizes: SizeWriter, value: ir.Value, have: _Axes, want: _Axes) -> i
     def computed(axis: list[Atom]) -> ir.Value:
         if axis in have:
             return patch.size(value, have.index(axis))
-        parts = (length_in(patch, value, have, atom) or sizes.size(atom.size) for atom in axis)
+        parts = (length_in(patch, value, have, atom) or writer.size(atom.size) for atom in axis)
         return reduce(lambda a, b: patch.op("Mul", a, b), parts)
 
     pairs = zip(target, want, strict=True)

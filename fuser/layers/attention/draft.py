@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from fuser.graph.arranging import arrange
+from fuser.graph.arranging import SizeWriter, arrange
 from fuser.graph.editing import Patch
-from fuser.graph.size_writer import SizeWriter
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.inputs import Broadcasts
 from fuser.layers.attention.masks import MaskWriter

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from fuser.graph.size_writer import Unavailable
+from fuser.graph.arranging import Unavailable
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.core import core_of
 from fuser.layers.attention.draft import draft_attention

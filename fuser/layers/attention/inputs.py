@@ -9,9 +9,8 @@ from math import prod
 
 import onnx_ir as ir
 
-from fuser.graph.arranging import broadcast_length, length_in
+from fuser.graph.arranging import SizeWriter, Unavailable, broadcast_length, length_in
 from fuser.graph.editing import Patch
-from fuser.graph.size_writer import SizeWriter, Unavailable
 from fuser.layers.attention.signature import In
 from fuser.passes.layers.open_sizes import Given, OpenSizes, number
 from fuser.registry import is_product, operator_of

@@ -6,8 +6,7 @@ from math import inf
 
 import onnx_ir as ir
 
-from fuser.graph.arranging import arrange
-from fuser.graph.size_writer import SizeWriter
+from fuser.graph.arranging import SizeWriter, arrange
 from fuser.layers.attention.inputs import Broadcasts
 from fuser.passes.layers.checking import Sampling
 from matchers.layers import named_axes as axes

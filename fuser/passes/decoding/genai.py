@@ -5,7 +5,7 @@ There it would use up a sliding window, and count in positions that the model ta
 Nothing changes for a past that is padded only on the left.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
@@ -15,6 +15,7 @@ from fuser.passes.decoding.lengths import MASK, token_axis
 from fuser.passes.decoding.masks import lengths_of, mask_inputs, mask_of
 from fuser.registry import ordinary_shapes
 from matchers.graph.regions import reads_only_shape
+from matchers.graph.scopes import upstream
 from matchers.layers.analysis import Analysis, op_of, operands
 from matchers.masks.proofs import blind_to_distance, places_of_tokens
 
@@ -46,7 +47,8 @@ def leave_out_padding(analysis: Analysis, attentions: Sequence[ir.Node]) -> bool
         return True
     if (analysis.dims(mask) or ())[0] == 1:
         return True  # No batch, so no padding.
-    if not _computing(map(lengths_of, attentions)).isdisjoint(mask.consumers()):
+    lengths = (x and x.producer() for x in map(lengths_of, attentions))
+    if not upstream(model, lengths, stops_at=reads_only_shape).isdisjoint(mask.consumers()):
         return True  # Lengths that count the mask's entries keep the padding out of the cache.
     tokens, _ = token_axis(analysis, attentions)
     takes_positions = any(value not in (mask, tokens) for value in lists)
@@ -55,7 +57,8 @@ def leave_out_padding(analysis: Analysis, attentions: Sequence[ir.Node]) -> bool
     masks = [mask_of(analysis, node) for node in attentions]
     is_blind = all(blind_to_distance(analysis.ordinary, mask, masks))
     places = places_of_tokens(analysis.ordinary, mask, masks)
-    masking = _computing(node.inputs[index] for node in attentions for index in mask_inputs(node))
+    given = (node.inputs[index] for node in attentions for index in mask_inputs(node))
+    masking = upstream(model, (x and x.producer() for x in given), stops_at=reads_only_shape)
     editor = Editor(model)
     past = _Past(editor.at(model.graph[0]), mask, tokens)
     if not is_blind:
@@ -158,14 +161,3 @@ def _gain_a_batch(before: Analysis, editor: Editor, values: Sequence[ir.Value]) 
         return bool(old) and new == (batch, *old[1:]) and not value.is_graph_output()
 
     return all(map(fits, following))
-
-
-def _computing(values: Iterable[ir.Value | None]) -> set[ir.Node]:
-    """The nodes through which the contents of other tensors reach the values."""
-    found, pending = set(), list(filter(None, values))
-    while pending:
-        node = pending.pop().producer()
-        if node is not None and node not in found and not reads_only_shape(node):
-            found.add(node)
-            pending += operands(node)
-    return found

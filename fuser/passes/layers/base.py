@@ -8,9 +8,8 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from fuser.graph.arranging import broadcast_length
+from fuser.graph.arranging import SizeWriter, Unavailable, broadcast_length
 from fuser.graph.editing import Editor, Patch, remove_dead
-from fuser.graph.size_writer import SizeWriter, Unavailable
 from fuser.layers.attention.stock.fallback import FALLBACK
 from fuser.layers.traits import traits_of
 from fuser.passes.base import Pass
