@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from fuser.accounting.building import first_report, last_report
 from fuser.backends.native.combining import SeparateNodes
 from fuser.contracts.backend import Backend
 from fuser.contracts.outcomes import PassResult
@@ -22,7 +23,6 @@ from fuser.passes.layers.lowering import LowerLayers
 from fuser.passes.layers.opening import OpenLayers
 from fuser.passes.leftovers import ReleaseChains, UnflattenProducts
 from fuser.passes.naming import RenameHidingValues, rename_unequal_sizes
-from fuser.passes.reporting import first_report, last_report
 from fuser.passes.shapes.sweep import FoldShapes
 from fuser.registry import OPERATORS
 from fuser.results.report import Report

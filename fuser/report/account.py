@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from fuser.report import phrases
 from fuser.report.grouping import common_pattern
-from fuser.results.account import Matrix, Suggestion
+from fuser.results.account import Matrix
 from fuser.results.report import Report, WeightReport
 
 KINDS = {
@@ -18,6 +18,7 @@ KINDS = {
 }
 _NOTABLE = 0.05
 NEEDS_LIBRARY = "onnxruntime can load it only with onnx-fuser's library"
+FASTER = "Options that should make it faster"
 CALIBRATION = "A quantizer that calibrates on data, such as GPTQ or AWQ, gives better int4; fuse its export."
 
 
@@ -138,20 +139,3 @@ def loading(report: Report, library: str | None = None) -> list[tuple[str, str, 
 
 def _quoted(path: str) -> str:
     return json.dumps(PurePath(path).as_posix(), ensure_ascii=False)
-
-
-def is_slight(suggestion: Suggestion) -> bool:
-    """What each node costs hides the gain."""
-    return suggestion.speedup is not None and suggestion.speedup < 1.05
-
-
-def speedup(suggestion: Suggestion) -> str:
-    if suggestion.speedup is None:
-        return ""
-    return "little in a model this small" if is_slight(suggestion) else f"about {suggestion.speedup:.1f}x"
-
-
-def faster_heading(suggestions: Sequence[Suggestion]) -> str:
-    if any(each.speedup is None for each in suggestions):
-        return "Options that may make it faster (not timed on this target)"
-    return "Options that would make it faster (estimates)"

@@ -88,7 +88,7 @@ def _model(report: Report, name: str, scope: str) -> list[str]:
     """Every id begins with `scope`, so that a page can hold several models."""
     kinds = {f"{scope}kind-{index}": weights for index, weights in enumerate(by_chain(report.weights))}
     sections = (
-        ("faster", account.faster_heading(report.suggestions), _faster(report.suggestions)),
+        ("faster", account.FASTER, _faster(report.suggestions)),
         ("left", "Left unfused", [_kind(*kind) for kind in kinds.items() if kind[1][0].reason]),
         ("fused", "Low-bit weights", [_kind(*kind) for kind in kinds.items() if not kind[1][0].reason]),
         ("matrices", "Still float, or inside operators", _matrices(report.matrices)),
@@ -172,8 +172,8 @@ def _loading(lines: Sequence[tuple[str, str, bool]]) -> str:
 
 
 def _faster(suggestions: Sequence[Suggestion]) -> list[str]:
-    rows = [(tag("code", x.options), tag("b", account.speedup(x)), x.workload, x.caveat) for x in suggestions]
-    return _plain_table(("Add", "Gain", "For", "What else changes"), rows)
+    rows = [(tag("code", x.options), x.workload, x.caveat) for x in suggestions]
+    return _plain_table(("Add", "For", "What else changes"), rows)
 
 
 def _matrices(matrices: Sequence[Matrix]) -> list[str]:

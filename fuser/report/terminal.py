@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.padding import Padding
 from rich.segment import Segment
 from rich.text import Text
 
@@ -120,16 +119,10 @@ def faster(report: Report | FolderReport) -> Iterator[RenderableType]:
         if model.suggestions:
             name = f"{folders.name_in(report, model)}: " if isinstance(report, FolderReport) else ""
             yield Text()
-            yield text(name + account.faster_heading(model.suggestions), "bold")
-        slight = [each for each in model.suggestions if account.is_slight(each)]
+            yield text(name + account.FASTER, "bold")
         for each in model.suggestions:
-            if each not in slight:
-                gain = f"{account.speedup(each)} for {each.workload}".strip()
-                yield Text.assemble("  ", text(each.options, "cyan"), ": ", text(gain))
-                yield field("", each.caveat)
-        if slight:
-            listed = ", ".join(dict.fromkeys(option for each in slight for option in each.separately))
-            yield Padding(text(f"Little gain in a model this small: {listed}"), (0, 0, 0, 2), expand=False)
+            yield Text.assemble("  ", text(each.options, "cyan"), text(f": for {each.workload}"))
+            yield field("", each.caveat)
 
 
 def refusal(weights: Weights) -> Iterator[Field]:

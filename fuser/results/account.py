@@ -42,14 +42,9 @@ class Suggestion:
 
     options: str
     """To add to the command, as they are typed."""
-    speedup: float | None
-    """An estimate. None for a target whose costs were never measured."""
+    speedup: None
+    """No gain is estimated: `bench` measures it."""
     workload: str
-    """What gets faster by that much."""
+    """What gets faster."""
     caveat: str
     """What it changes besides."""
-
-    @property
-    def separately(self) -> list[str]:
-        """Each option with its value."""
-        return [f"--{part.strip()}" for part in self.options.split("--")[1:]]

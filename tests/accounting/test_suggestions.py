@@ -17,22 +17,28 @@ def offered(model, **options):
 
 
 def words(model, **options):
-    return {word for each in offered(model, **options).values() for word in each.separately}
+    return {f"--{part.strip()}" for each in offered(model, **options) for part in each.split("--")[1:]}
 
 
-def large(g, n=2048, k=2048):
+def low_bit(g, n=64, k=64):
     return g.case(g.MatMul(g.x(1, k), qdq(g, weight(g, n=n, k=k)))).model
 
 
-def test_the_estimate_is_the_ratio_of_the_profiles_costs(g):
-    """One large product at one row: 1.11 exact, against 0.23 x 1.38 with int8 activations and zero points."""
-    found = offered(large(g))
-    assert found["--accuracy int8"].speedup == pytest.approx(1.11 / (0.23 * 1.38), rel=0.05)
-    assert next(iter(found)) == "--target fuser"
+def test_faster_kernels_are_offered_with_their_price_and_no_figure(g):
+    found = offered(low_bit(g))
+    assert list(found) == ["--target fuser", "--accuracy int8"]
+    assert "rounds the activations" in found["--accuracy int8"].caveat
+    assert [each.speedup for each in found.values()] == [None, None]
+
+
+def test_kernels_that_are_slow_on_many_rows_are_for_a_decoder_and_not_an_encoder():
+    option = "--quantize int8 --accuracy int8"
+    assert offered(export("optimum_llama"))[option].workload == "each token"
+    assert option not in offered(export("optimum_bert"))
 
 
 def test_what_was_given_is_not_offered(g):
-    assert offered(large(g, 64, 64), target="fuser", accuracy="int8") == {}
+    assert offered(low_bit(g), target="fuser", accuracy="int8") == {}
 
 
 def test_quantizing_comes_with_the_accuracy_that_makes_it_pay(g):
@@ -67,13 +73,13 @@ def test_a_codebook_that_was_left_points_to_our_target(g):
     codes, scales = g.rng.integers(0, 256, 256 * 256 // 2, np.uint8), np.ones(256 * 4, np.float32)
     sizes = {"K": 256, "N": 256, "block_size": 64, "quant_type": 1}
     model = g.case(g.MatMulBnb4(g.x(1, 256), codes, scales, domain="com.microsoft", **sizes)).model
-    assert offered(model)["--target fuser"].speedup > 5
+    assert list(offered(model)) == ["--target fuser"]
 
 
-def test_a_target_that_was_never_timed_gets_no_figure():
+def test_a_target_that_was_never_timed_says_so():
     found = offered(export("optimum_llama"), target="cuda")
     assert {"--quantize int8", "--last-logits"} <= set(found)
-    assert all(each.speedup is None for each in found.values())
+    assert all(each.caveat.endswith("not timed on this target") for each in found.values())
 
 
 def test_only_a_decoder_is_offered_what_is_for_decoders():

@@ -18,13 +18,13 @@ def test_an_8_bit_weight_that_gets_slower_has_a_note(g, columns):
     codes = g.rng.integers(0, 256, (K, N), np.uint8)
     matrix = g.DequantizeLinear(codes, np.full(columns, 0.1, np.float32), np.full(columns, 99, np.uint8))
     case = g.case(g.MatMul(g.x(3, K), matrix))
-    (note,) = notes(case, "as long as")
+    (note,) = notes(case, "will be slower")
     assert "--accuracy int8" in note
-    assert not notes(case, "as long as", accuracy="int8")
+    assert not notes(case, "will be slower", accuracy="int8")
 
 
 def test_a_chain_that_is_dequantized_on_every_run_gets_no_such_note(g):
-    assert not notes(g.case(g.Gemm(g.x(3, K), qdq(g, axis=1), transB=1)), "as long as")
+    assert not notes(g.case(g.Gemm(g.x(3, K), qdq(g, axis=1), transB=1)), "will be slower")
 
 
 @pytest.mark.parametrize(

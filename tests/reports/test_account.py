@@ -48,10 +48,10 @@ def test_the_bytes_the_float_matrices_and_the_options(show):
         bytes_after=173_000_000,
         storage=Storage(59_900_000, 113_000_000, 0, 100_000),
         matrices=(Matrix("embed", "float32", (49152, 576), 113_000_000, ("Gather", "MatMul"), "n"),),
-        suggestions=(Suggestion("--quantize int8", 1.62, "each token", "at some loss"),),
+        suggestions=(Suggestion("--quantize int8", None, "each token", "at some loss"),),
     )
     text = show(report)
-    for part in ("59.9 MB (35%) low-bit", "113 MB (65%) still float", "Gather, MatMul", "about 1.6x"):
+    for part in ("59.9 MB (35%) low-bit", "113 MB (65%) still float", "Gather, MatMul", "each token"):
         assert part in text
     assert str(report).endswith("at some loss")
 

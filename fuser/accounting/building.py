@@ -1,4 +1,4 @@
-"""Builds the report from the findings and from the finished model."""
+"""The report of one model: its totals before the first pass, and all the rest after the last."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,16 +8,14 @@ from importlib.metadata import PackageNotFoundError, version
 
 import onnx_ir as ir
 
+from fuser.accounting.ledger import integer_reports, ledger, matrices, storage
+from fuser.accounting.suggestions import Advisor
 from fuser.contracts.outcomes import LayerOutcome, PassResult, WeightOutcome
 from fuser.formats import DOMAIN
 from fuser.kernels import library
 from fuser.layers.attention.stock import group_query_attention
 from fuser.operators.checks import type_name
 from fuser.operators.operator import CompositeOperator, WeightOperator
-from fuser.passes.accounting.integers import integer_reports
-from fuser.passes.accounting.ledger import ledger, matrices, storage
-from fuser.passes.accounting.suggestions import float_notes, folded_notes, slower_notes, suggestions
-from fuser.passes.accounting.workload import workload
 from fuser.passes.base import Job
 from fuser.registry import dag_of, infer_shapes, operator_of
 from fuser.results.report import LayerReport, Report, Step, WeightReport
@@ -37,21 +35,20 @@ def first_report(model: ir.Model, job: Job) -> Report:
     return Report(source, None, job.profile.name, job.accuracy, (), operators, operators, size, size)
 
 
-def last_report(first: Report, model: ir.Model, job: Job, findings: PassResult) -> Report:
+def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> Report:
     runtime, dag = job.profile.runtime, dag_of(model)
-    needed = newest([*findings.versions, *map(group_query_attention.release_needed, all_nodes(model))])
+    needed = newest([*done.versions, *map(group_query_attention.release_needed, all_nodes(model))])
     integers = integer_reports(dag, on_x86=is_timed(job.profile))
-    entries = ledger(model, infer_shapes(model).types, findings, integers)
-    work = workload(dag, findings, integers, entries)
-    offered, weights = suggestions(work, job), _weights(dag, findings, integers)
+    entries = ledger(model, infer_shapes(model).types, done, integers)
+    advisor, weights = Advisor(dag, job, done, entries), _weights(dag, done, integers)
     stored, others = storage(entries), tuple(matrices(entries, integers))
-    notes = [*findings.notes, *slower_notes(work, job.profile, offered), *_too_old(runtime, needed)]
-    notes += folded_notes(job)
-    notes += float_notes(work, job, stored, all_float=not weights and any(each.is_float for each in others))
+    all_float = not weights and any(each.is_float for each in others)
+    notes = [*done.notes, *advisor.slower_note(), *_too_old(runtime, needed), *advisor.folded_note()]
+    notes += advisor.float_note(stored, all_float=all_float)
     return replace(
         first,
         weights=weights,
-        layers=tuple(_layer(node, outcome, findings) for node, outcome in findings.layers.items()),
+        layers=tuple(_layer(node, outcome, done) for node, outcome in done.layers.items()),
         quantize=job.quantize,
         operators_after=_operators(model),
         bytes_after=stored_bytes(model),
@@ -59,7 +56,7 @@ def last_report(first: Report, model: ir.Model, job: Job, findings: PassResult) 
         notes=tuple(notes),
         storage=stored,
         matrices=others,
-        suggestions=tuple(offered),
+        suggestions=advisor.suggestions(),
         library=_library(model),
     )
 
@@ -71,15 +68,15 @@ def _library(model: ir.Model) -> str | None:
 
 
 def _weights(
-    dag: Dag, findings: PassResult, integers: Mapping[ir.Node, Sequence[WeightReport]]
+    dag: Dag, done: PassResult, integers: Mapping[ir.Node, Sequence[WeightReport]]
 ) -> tuple[WeightReport, ...]:
     """In running order. A chain that an integer kernel takes in whole is not one that was left."""
     placed, place = [], -1
-    for outcome in findings.weights:
-        node, _ = findings.follow(outcome.nodes[-1])
+    for outcome in done.weights:
+        node, _ = done.follow(outcome.nodes[-1])
         place = max(place, dag.position(node)) if node in dag.graph else place
         if node not in integers:
-            placed.append((place, _weight(outcome, findings)))
+            placed.append((place, _weight(outcome, done)))
     placed += [(dag.position(node), report) for node, reports in integers.items() for report in reports]
     return tuple(report for _, report in sorted(placed, key=lambda each: each[0]))
 
@@ -99,9 +96,9 @@ def _too_old(runtime: str, needed: str | None) -> list[str]:
     return []
 
 
-def _weight(outcome: WeightOutcome, findings: PassResult) -> WeightReport:
+def _weight(outcome: WeightOutcome, done: PassResult) -> WeightReport:
     """With the tensor and the nodes that stand in the chain's place now."""
-    report, followed = outcome.report, [findings.follow(node) for node in outcome.nodes]
+    report, followed = outcome.report, [done.follow(node) for node in outcome.nodes]
     moves = [move for _, made in followed for move in made]
     if outcome.gives is None and not moves:
         return report
@@ -124,12 +121,12 @@ def _weight(outcome: WeightOutcome, findings: PassResult) -> WeightReport:
     return replace(report, status=status, moves=(*report.moves, *moves), result=tuple(steps))
 
 
-def _layer(node: ir.Node, outcome: LayerOutcome, findings: PassResult) -> LayerReport:
-    report, (heir, _) = outcome.report, findings.follow(node)
+def _layer(node: ir.Node, outcome: LayerOutcome, done: PassResult) -> LayerReport:
+    report, (successor, _) = outcome.report, done.follow(node)
     if outcome.was is None and report.status != "fused":
         return report
-    operator = None if heir.graph is None else heir.op_type
+    operator = None if successor.graph is None else successor.op_type
     changed = outcome.was is not None and (
-        operator != outcome.was or (heir is not node and node not in findings.separated_from)
+        operator != outcome.was or (successor is not node and node not in done.separated_from)
     )
     return replace(report, status="rewritten" if changed else report.status, operator=operator)

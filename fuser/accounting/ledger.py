@@ -1,8 +1,11 @@
-"""Sorts every stored tensor into one of four kinds, by what reads it."""
+"""Sorts every stored tensor into one of four kinds, by what reads it.
+
+It also gives the entries of the weights that run on a runtime's own integer kernels, which no pass touches.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import onnx_ir as ir
@@ -11,12 +14,16 @@ from fuser.contracts.outcomes import PassResult
 from fuser.operators.checks import type_name
 from fuser.registry import operator_of, read
 from fuser.results.account import Matrix, Storage
+from fuser.results.report import WeightReport
 from fuser.storage.tensors import attribute_tensors, every_graph, stored_size
+from fuser.weights.steps import chain_steps, codes_of
 from matchers.graph.constants import origin, stored_tensor
-from matchers.graph.dag import Types
+from matchers.graph.dag import Dag, Types
 from matchers.graph.naming import name_of
 from matchers.graph.readers import Readers, Trails
-from matchers.weights.integer_kernels import INTEGER_OPERATORS
+from matchers.graph.scopes import all_nodes
+from matchers.lazy.cone import Cone
+from matchers.weights.integer_kernels import INTEGER_OPERATORS, IntegerWeight, integer_weights
 
 Kind = Literal["low_bit", "float", "in_operators", "other"]
 
@@ -28,6 +35,12 @@ _OPEN = frozenset(
 )
 # A smaller tensor is a constant of the arithmetic, whatever its rank.
 _SMALLEST_MATRIX = 64
+_SATURATES = (
+    "on x86 processors without VNNI (AVX2 only), onnxruntime's 16-bit sums can saturate on {share} of this "
+    "weight's pairs of values, and the results are then wrong; {remedy}"
+)
+_FOR_SIGNED = "quantize with reduce_range=True, or to uint8 weights"
+_FOR_UNSIGNED = "quantize the activations to uint8 too"
 
 
 @dataclass(frozen=True)
@@ -39,11 +52,11 @@ class Entry:
 
 
 def ledger(
-    model: ir.Model, types: Types, findings: PassResult, integer_nodes: Collection[ir.Node]
+    model: ir.Model, types: Types, done: PassResult, integer_nodes: Collection[ir.Node]
 ) -> list[Entry]:
     """One entry for each tensor that `stored_bytes` counts."""
     graphs = every_graph(model)
-    trails, low_bit = Trails(model, graphs), set(_of_low_bit_weights(findings, integer_nodes))
+    trails, low_bit = Trails(model, graphs), set(_of_low_bit_weights(done, integer_nodes))
     entries = []
     for name, tensor, values in _tensors(model, graphs):
         readers = {key: node for value in values for key, node in trails.readers(value).items()}
@@ -105,9 +118,9 @@ def _refers(node: ir.Node, key: str) -> bool:
     return node.op_type == "Constant" and any(attr.ref_attr_name == key for attr in node.attributes.values())
 
 
-def _of_low_bit_weights(findings: PassResult, integer_nodes: Collection[ir.Node]) -> Iterator[ir.Value]:
+def _of_low_bit_weights(done: PassResult, integer_nodes: Collection[ir.Node]) -> Iterator[ir.Value]:
     """What the chains that were left store, and the corrections that were written beside a fused node."""
-    for outcome in findings.weights:
+    for outcome in done.weights:
         if outcome.gives is not None:
             beside = (node for node in outcome.nodes if node.op_type == "MatMul")
             yield from (origin(value) for node in beside for value in node.inputs if value is not None)
@@ -148,3 +161,30 @@ def _is_matrix(tensor: ir.TensorProtocol) -> bool:
 
 def _is_float(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype.is_floating_point() and tensor.dtype.bitwidth > 8
+
+
+def integer_reports(dag: Dag, *, on_x86: bool) -> dict[ir.Node, list[WeightReport]]:
+    """With `on_x86`, the values are read, to warn of those on which onnxruntime can overflow there."""
+    weights = [weight for node in all_nodes(dag.model) for weight in integer_weights(dag, node)]
+    stored = [codes_of(Cone(dag, weight.codes)) for weight in weights]
+    readers = Counter(stored)
+    found: dict[ir.Node, list[WeightReport]] = {}
+    for weight, codes in zip(weights, stored, strict=True):
+        tensor = stored_tensor(codes)
+        size = 0 if tensor is None else stored_size(tensor) // readers[codes]
+        report = _integer_report(dag, weight, on_x86)
+        report = replace(report, bytes_before=size, bytes_after=size, shared=readers[codes] > 1)
+        found.setdefault(weight.node, []).append(report)
+    return found
+
+
+def _integer_report(dag: Dag, weight: IntegerWeight, on_x86: bool) -> WeightReport:
+    node, cone, shape = weight.node, Cone(dag, weight.codes), dag.shape(weight.codes)
+    k, n = weight.matrix(shape.numpy()) if shape is not None and shape.is_static() else (None, None)
+    warnings = []
+    if on_x86 and (share := weight.saturating_share(cone)):
+        remedy = _FOR_SIGNED if dag.dtype(weight.codes) == ir.DataType.INT8 else _FOR_UNSIGNED
+        warnings.append(_SATURATES.format(share=f"{max(100 * share, 0.001):.2g}%", remedy=remedy))
+    steps = chain_steps(cone, node)
+    report = WeightReport(steps[0].name, name_of(node), node.op_type, "kept", steps, integer_kernel=True)
+    return replace(report, k=k, n=n, bits=weight.bits, warnings=tuple(warnings))

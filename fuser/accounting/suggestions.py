@@ -1,0 +1,215 @@
+"""The options that were not given and would make the model faster or smaller, and what they cost.
+
+No gain is estimated: `bench` measures that. The profiles' costs say only which of two kernels is the faster.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+
+from fuser.accounting.ledger import Entry
+from fuser.contracts.outcomes import PassResult, WeightOutcome
+from fuser.contracts.passes import Job
+from fuser.formats import BITS, LAST_LOGITS
+from fuser.report.phrases import counted, size
+from fuser.results.account import Storage, Suggestion
+from fuser.targets import Form, Profile, load_profile
+from fuser.weights.costs import beats_float, is_timed
+from fuser.weights.floats.rounding import BLOCK
+from matchers.graph.dag import Dag
+
+# The costs are too rough to warn of a smaller ratio.
+_SLOWER = 1.2
+_MUCH = 0.2
+"""Of a model's bytes."""
+# What a quantized element stores beside its code: its block's scale, and its zero point.
+_BESIDE_A_CODE = {8: 3 / 32, 4: 3.5 / 32}
+_EVERY_RUN, _LONG_CONTEXT = "every run", "each token of a long context"
+_CAVEATS = {
+    "--target fuser": "the model then needs onnx-fuser's library",
+    "--accuracy int16": "rounds the activations to 16 bits: nearly exact",
+    "--accuracy int8": "rounds the activations to 8 bits",
+    "--freeze-initializers": "a caller can no longer override the weights",
+    "--shared-cache": "you bind one buffer as past and present",
+    "--cache-type float16": "the cache's inputs become float16",
+    "--last-logits": "gives the last position's logits only",
+}
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    """A target and an accuracy, and the options that would choose them."""
+
+    profile: Profile
+    accuracy: str
+    options: tuple[str, ...] = ()
+
+    def cost(self, form: Form) -> float:
+        return self.profile.cost(replace(form, accuracy=self.accuracy))
+
+    def beat_float(self, form: Form, padding: float = 1.0) -> bool:
+        form, cost = replace(form, accuracy=self.accuracy), self.cost(form) * padding
+        return not self.profile.rejects(form) and beats_float(self.profile, form, cost, padding)
+
+
+class Advisor:
+    """Gives the suggestions and the notes for one finished model."""
+
+    def __init__(self, dag: Dag, job: Job, done: PassResult, entries: Sequence[Entry]) -> None:
+        self._dag, self._job, self._done = dag, job, done
+        self._products = [each for each in done.weights if "Gather" not in each.report.consumer]
+        widths = {id(tensor): bits for tensor, bits in sorted(done.quantizable, key=lambda each: each[1])}
+        # The matrices that `--quantize` would take, each with the bits that int4 would give it.
+        self._floats = [
+            (entry, widths[id(entry.tensor)])
+            for entry in entries
+            if entry.kind in ("float", "in_operators") and id(entry.tensor) in widths
+        ]
+        self._widths = (8, 4) if any(bits == 4 for _, bits in self._floats) else (8,)
+        self._now = _Kernels(job.profile, job.accuracy or "exact")
+        self._others = list(_other_kernels(self._now)) if is_timed(job.profile) else []
+
+    def suggestions(self) -> tuple[Suggestion, ...]:
+        found = [*self._for_low_bit(), *self._for_floats(), *self._for_decoders()]
+        if any(_reason(each) == "overridable" for each in self._products):
+            found.insert(0, _suggestion(["--freeze-initializers"], _EVERY_RUN))
+        if is_timed(self._job.profile):
+            return tuple(found)
+        return tuple(replace(each, caveat=f"{each.caveat}; not timed on this target") for each in found)
+
+    def _for_low_bit(self) -> Iterator[Suggestion]:
+        """Each single option under which a product that is low-bit, or would be recovered, runs faster."""
+        recovering = self._recovering()
+        for kernels in (each for each in self._others if len(each.options) == 1):
+            forms = {form for each in self._products if (form := self._faster_form(each, kernels))}
+            if workload := _EVERY_RUN if kernels in recovering else self._workload(kernels, list(forms)):
+                yield _suggestion(kernels.options, workload)
+
+    def _faster_form(self, product: WeightOutcome, kernels: _Kernels) -> Form | None:
+        """The product's form, if those kernels take it and need less time for a row."""
+        report = product.report
+        form = Form("matmul", report.bits or 4, report.block_size or BLOCK, "float32", "none")
+        if _reason(product) == "codebook" or any(node.op_type == "MatMulBnb4" for node in product.nodes):
+            # The target expands it on every run, at any accuracy.
+            return form if kernels.profile is not self._now.profile else None
+        if report.status == "left" or report.accuracy is None:
+            return None
+        now = replace(self._now, accuracy=report.accuracy)
+        return form if kernels.cost(form) < now.cost(form) else None
+
+    def _for_floats(self) -> Iterator[Suggestion]:
+        """A table in which a run only looks rows up gets smaller, and no faster."""
+        readers = (node for entry, _ in self._floats for node in entry.readers.values())
+        if self._job.quantize or all(node.op_type == "Gather" for node in readers):
+            return
+        for bits in self._widths:
+            form = Form("matmul", bits, BLOCK, "float32", "packed" if bits == 4 else "none")
+            loss = f"{size(self._float_bytes())} of floats become about {self._size_in(bits)}, at some loss"
+            # Fewer bits alone gain nothing where exact low-bit products are as slow as float ones.
+            alone = self._workload(self._now, [form]) if is_timed(self._job.profile) else _EVERY_RUN
+            for kernels in [self._now] if alone else self._others:
+                if len(kernels.options) < 2 and (workload := alone or self._workload(kernels, [form])):
+                    yield _suggestion(kernels.options, workload, {f"--quantize int{bits}": loss})
+
+    def _for_decoders(self) -> Iterator[Suggestion]:
+        job, cache = self._job, self._done.cache
+        if cache and cache.can_share and is_timed(job.profile):
+            yield _suggestion(["--shared-cache"], _LONG_CONTEXT)
+        if cache and cache.is_float32 and job.profile.tiled and job.shared_cache and not job.cache_type:
+            yield _suggestion(["--cache-type float16"], _LONG_CONTEXT)
+        if _has_all_logits(self._dag):
+            yield _suggestion(["--last-logits"], "a prompt")
+
+    def _workload(self, kernels: _Kernels, forms: Sequence[Form]) -> str | None:
+        """The runs in which those kernels beat a float product, on one of these forms."""
+        if any(map(kernels.beat_float, forms)):
+            return _EVERY_RUN
+        if all(kernels.cost(form) >= 1 for form in forms):
+            return None
+        if self._done.cache:
+            return "each token"
+        is_encoder = any(each.report.kind == "attention" for each in self._done.layers.values())
+        return None if is_encoder else "a run of few rows"
+
+    def _recovering(self) -> list[_Kernels]:
+        """Those under which a float matrix of low-bit values would go back to that form."""
+        products = {
+            (replace(each.form, bits=min(bits for bits in BITS if bits >= each.bits)), each.padding)
+            for each in self._done.folded
+            if each.form.op == "matmul"
+        }
+        return [kernels for kernels in self._others if any(kernels.beat_float(*each) for each in products)]
+
+    def slower_note(self) -> Iterator[str]:
+        """Where onnxruntime would have run the original's weights faster than it runs the fused ones."""
+        before = after = 0.0
+        for each in self._products:
+            if each.kernel and each.kernel.cost_before:
+                elements = (each.report.k or 1) * (each.report.n or 1)
+                before += elements * each.kernel.cost_before
+                after += elements * each.kernel.cost
+        if is_timed(self._job.profile) and after > _SLOWER * before:
+            remedy = " or ".join(each.options for each in self._for_low_bit())
+            yield (
+                "for one token, the fused products will be slower than the original's, which onnxruntime "
+                "runs with int8 activations or as float weights" + (remedy and f"; for speed, use {remedy}")
+            )
+
+    def folded_note(self) -> Iterator[str]:
+        """Which options would recover the folded weights that stay float for speed."""
+        if count := len({id(each.tensor) for each in self._done.folded}):
+            choices = [each.options for each in self._recovering()]
+            fewest = " or ".join(" ".join(each) for each in choices if len(each) == len(choices[0]))
+            remedy = f"{fewest} would gain speed and size" if fewest else "--quantize int8 would gain size"
+            yield (
+                f"{counted(count, 'float weight')} with low-bit values stayed float, which is faster on "
+                f"this target and accuracy; {remedy}, with the same values"
+            )
+
+    def float_note(self, stored: Storage, *, all_float: bool) -> Iterator[str]:
+        """What `--quantize` would do, for a float model and for one that is float in large part."""
+        if self._job.quantize or not (all_float or self._float_bytes() > _MUCH * sum(astuple(stored))):
+            return
+        start = "the weights are float, and stay exactly as they are; " * all_float
+        if not self._floats:
+            yield f"{start}--quantize would take none: it is for the large matrices of products and Gathers"
+            return
+        sizes = ", or ".join(f"{self._size_in(bits)} by --quantize int{bits}" for bits in self._widths)
+        yield f"{start}{size(self._float_bytes())} of floats could shrink, at some loss, to about {sizes}"
+
+    def _float_bytes(self) -> int:
+        return sum(entry.tensor.nbytes for entry, _ in self._floats)
+
+    def _size_in(self, bits: int) -> str:
+        widths = [(entry.tensor.size, max(bits, least)) for entry, least in self._floats]
+        return size(round(sum(count * (width / 8 + _BESIDE_A_CODE[width]) for count, width in widths)))
+
+
+def _other_kernels(now: _Kernels) -> Iterator[_Kernels]:
+    """Our own kernels and rounded activations, each alone and then together."""
+    ours, usual = load_profile("fuser"), Form("matmul", 4, BLOCK, "float32", "none")
+    target = _Kernels(ours, now.accuracy, ("--target fuser",))
+    is_faster = target.cost(usual) < now.cost(usual)
+    if is_faster:
+        yield target
+    if now.accuracy == "int8":
+        return
+    for accuracy in ("int16", "int8"):
+        if accuracy != now.accuracy and accuracy in now.profile.accuracies:
+            yield _Kernels(now.profile, accuracy, (f"--accuracy {accuracy}",))
+    if is_faster:
+        yield _Kernels(ours, "int8", ("--target fuser", "--accuracy int8"))
+
+
+def _suggestion(options: Sequence[str], workload: str, first: dict[str, str] | None = None) -> Suggestion:
+    caveats = (first or {}) | {option: _CAVEATS[option] for option in options}
+    return Suggestion(" ".join(caveats), None, workload, "; ".join(caveats.values()))
+
+
+def _reason(outcome: WeightOutcome) -> str | None:
+    return outcome.report.reason.code if outcome.report.reason else None
+
+
+def _has_all_logits(dag: Dag) -> bool:
+    logits = next((dag.shape(value) for value in dag.model.graph.outputs if value.name == "logits"), None)
+    is_cut = LAST_LOGITS in dag.model.metadata_props
+    return logits is not None and len(logits) == 3 and logits[1] != 1 and dag.opset >= 10 and not is_cut
