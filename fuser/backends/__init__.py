@@ -15,25 +15,9 @@ from fuser.targets import Profile
 
 
 def backend_for(profile: Profile) -> Backend:
-    fallback = profile.fallback and backend_for(profile.fallback)
+    fallback = backend_for(profile.fallback) if profile.fallback else None
     if profile.tile_columns is None:
-        return Backend(
-            profile,
-            StockWeights(profile),
-            StockLayers(profile),
-            StockCaches(profile),
-            StockJoins(),
-            before_lowering=(),
-            after_lowering=(KeepResidualsApart,),
-            fallback=fallback,
-        )
-    return Backend(
-        profile,
-        NativeWeights(profile),
-        NativeLayers(profile),
-        NativeCaches(profile),
-        NativeJoins(),
-        before_lowering=(CombineNodes,),
-        after_lowering=(),
-        fallback=fallback,
-    )
+        stock = StockWeights(profile), StockLayers(profile), StockCaches(profile), StockJoins()
+        return Backend(profile, fallback, *stock, after_lowering=(KeepResidualsApart,))
+    native = NativeWeights(profile), NativeLayers(profile), NativeCaches(profile), NativeJoins()
+    return Backend(profile, fallback, *native, before_lowering=(CombineNodes,))

@@ -40,13 +40,13 @@ class JoinBackend(ABC):
 @dataclass(frozen=True)
 class Backend:
     profile: Profile
+    fallback: "Backend | None"
+    """For the profile's fallback, which takes the weights that this one cannot."""
     weights: WeightBackend
     layers: LayerBackend
     caches: CacheBackend
     joins: JoinBackend
-    before_lowering: Sequence["PassFactory"]
+    before_lowering: Sequence["PassFactory"] = ()
     """The backend's own passes over our layer nodes."""
-    after_lowering: Sequence["PassFactory"]
+    after_lowering: Sequence["PassFactory"] = ()
     """Its own passes over the nodes that the runtime will see."""
-    fallback: "Backend | None"
-    """For the profile's fallback, which takes the weights that this one cannot."""

@@ -20,7 +20,7 @@ class JoinProducts(Pass):
         backend, editor, joined = self.job.backend.joins, Editor(model), {}
         places = {node: place for place, node in enumerate(all_nodes(model))}
         for family in backend.families(model):
-            tensors = [[x and constant_tensor(x) for x in node.inputs[1:]] for node in family]
+            tensors = [[constant_tensor(x) if x else None for x in node.inputs[1:]] for node in family]
             if len(family) < 2 or sum(x.nbytes for own in tensors for x in own if x) > _LARGEST_JOINT_BYTES:
                 continue
             patch = editor.at(min(family, key=places.__getitem__))

@@ -57,7 +57,7 @@ class _Sweep:
             return True
         for node, places in nonzero_places(self._model).items():
             if not node.outputs[0].is_graph_output() and node not in self._kept:
-                self._replace(node, [self._constant(node.outputs[0], places)])
+                self._replace(node, [self._constant(places)])
         self._visit(self._model.graph, ChainMap())
         remove_dead(self._replaced, self._orphans)
         return bool(self._replaced or self._orphans)
@@ -76,7 +76,7 @@ class _Sweep:
                 self._simplify(node, seen)
 
     def _holds_a_weight(self, node: ir.Node) -> bool:
-        """Whether the node may be part of a weight's chain, or read one. Those are for the `weights` pass."""
+        """Whether the node may be part of a weight's chain, or read one. Those are for `FuseWeights`."""
         values = node.outputs if node.op_type == "Constant" else operands(node)
         for value in values:
             if value not in self._stored and (tensor := stored_tensor(value)) is not None:
@@ -94,7 +94,7 @@ class _Sweep:
             return None
         if len(node.outputs) == 1:
             if (array := folded(node, self._shapes)) is not None:
-                return self._replace(node, [self._constant(node.outputs[0], array)])
+                return self._replace(node, [self._constant(array)])
             if (same := unchanged(node, self._shapes)) is not None:
                 return self._replace(node, [same])
         self._share_inputs(node)
@@ -140,7 +140,7 @@ class _Sweep:
         self._orphans.append(old)
         node.replace_input_with(index, value)
 
-    def _constant(self, old: ir.Value, array: Array) -> ir.Value:
+    def _constant(self, array: Array) -> ir.Value:
         key = _contents(array)
         if key not in self._constants:
             self._constants[key] = self._editor.constant("c", array)
