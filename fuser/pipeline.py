@@ -11,26 +11,23 @@ from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Job, PassFactory
 from fuser.errors import FuserError, did_you_mean
 from fuser.graph.editing import constant_initializers, tidy
-from fuser.layers.activation.fusing import FuseActivations
-from fuser.layers.attention.fusing import FuseAttentions
-from fuser.layers.norm.fusing import FuseNorms
-from fuser.layers.rotary.fusing import FuseRotaries
 from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.shared_cache import ShareCache
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
 from fuser.passes.joining import JoinProducts
+from fuser.passes.layers.fusing import passes_of
 from fuser.passes.layers.lowering import LowerLayers
 from fuser.passes.layers.opening import OpenLayers
 from fuser.passes.leftovers import ReleaseChains, UnflattenProducts
 from fuser.passes.naming import RenameHidingValues, rename_unequal_sizes
 from fuser.passes.shapes.sweep import FoldShapes
-from fuser.registry import OPERATORS
+from fuser.registry import KINDS, OPERATORS
 from fuser.results.report import Report
 from fuser.weights.fusing import FuseWeights
 
 OPENING = (FreezeInitializers, InlineFunctions, SeparateNodes, OpenLayers, FoldShapes)
 """The passes that bring the weights into view."""
-LAYERS = ("shapes", "norm", "activation", "rotary", "attention")
+LAYERS = ("shapes", *(kind.name for kind in KINDS))
 """The passes for which the word `layers` stands. `recover`, in the weights' pass, can be skipped too."""
 
 
@@ -39,14 +36,13 @@ def passes(backend: Backend) -> list[PassFactory]:
         *OPENING,
         FuseWeights,
         ReleaseChains,
-        FuseRotaries,
+        *passes_of("parts"),
         FoldShapes,  # The rotaries of queries and keys now read the same tables.
-        FuseAttentions,
+        *passes_of("stateful"),
         ShareCache,
         FoldShapes,
         UnflattenProducts,
-        FuseNorms,
-        FuseActivations,
+        *passes_of("rows"),
         KeepLastLogits,
         JoinProducts,
         *backend.before_lowering,

@@ -1,4 +1,4 @@
-"""The registry of the fused operators that we read or write. Each has one module."""
+"""The kinds of layer, and every fused operator that we read or write."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,21 +7,13 @@ from typing import Any
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.layers import product as layer_matmul
-from fuser.layers.activation import operator as activation
-from fuser.layers.activation import stock as activations
-from fuser.layers.attention import operator as attention
-from fuser.layers.attention.stock import (
-    group_query_attention,
-    multi_head_attention,
-    projecting_attention,
-    standard_attention,
-)
-from fuser.layers.norm import operator as norm
-from fuser.layers.norm import stock as norms
-from fuser.layers.rotary import operator as rotary
-from fuser.layers.rotary import stock as rotary_embedding
-from fuser.operators import foreign as others
+from fuser.layers import product
+from fuser.layers.activation.kind import ActivationKind
+from fuser.layers.attention.kind import AttentionKind
+from fuser.layers.kind import LayerKind
+from fuser.layers.norm.kind import NormKind
+from fuser.layers.rotary.kind import RotaryKind
+from fuser.operators import foreign
 from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit import (
     gather_block_quantized,
@@ -31,7 +23,7 @@ from fuser.operators.lowbit import (
     tiled_matmul,
     tiled_stack,
 )
-from fuser.operators.lowbit.packed import Arrays, Packed
+from fuser.operators.lowbit.packed import Packed
 from fuser.operators.operator import LayerOperator, Operator, WeightOperator
 from fuser.storage.faults import shown
 from matchers.graph.dag import Dag, Types
@@ -41,21 +33,13 @@ from matchers.shapes import inference
 from matchers.shapes.inference import Shapes
 from matchers.shapes.sizes import Size
 
-__all__ = [
-    "OPERATORS",
-    "Arrays",
-    "Packed",
-    "analyse",
-    "dag_of",
-    "infer_shapes",
-    "is_layer",
-    "is_packed",
-    "is_product",
-    "operator_of",
-    "ordinary_shapes",
-    "read",
-    "read_all",
-]
+KINDS: tuple[LayerKind, ...] = (
+    AttentionKind(),
+    RotaryKind(),
+    NormKind(),
+    ActivationKind(),
+)
+"""In the order in which a report lists them, and in which those of one stage are matched."""
 
 OPERATORS: Mapping[tuple[str, str], Operator] = {
     (operator.domain, operator.name): operator
@@ -66,22 +50,12 @@ OPERATORS: Mapping[tuple[str, str], Operator] = {
         tiled_matmul.OPERATOR,
         tiled_gather.OPERATOR,
         tiled_stack.OPERATOR,
-        norm.OPERATOR,
-        activation.OPERATOR,
-        rotary.OPERATOR,
-        attention.OPERATOR,
-        layer_matmul.OPERATOR,
-        *norms.OPERATORS,
-        *activations.OPERATORS,
-        *rotary_embedding.OPERATORS,
-        multi_head_attention.OPERATOR,
-        group_query_attention.OPERATOR,
-        projecting_attention.OPERATOR,
-        standard_attention.OPERATOR,
-        *others.OPERATORS,
+        product.OPERATOR,
+        *(operator for kind in KINDS for operator in (kind.operator, *kind.stock)),
+        *foreign.OPERATORS,
     )
 }
-_RULES = {**others.RULES, **{key: each.infer for key, each in OPERATORS.items() if each.infer is not None}}
+_RULES = {**foreign.RULES, **{key: each.infer for key, each in OPERATORS.items() if each.infer is not None}}
 
 
 def operator_of(node: ir.Node) -> Operator | None:
@@ -107,6 +81,20 @@ def dag_of(model: ir.Model) -> Dag:
 
 def is_layer(node: ir.Node) -> bool:
     return isinstance(operator_of(node), LayerOperator)
+
+
+def layer_nodes(model: ir.Model) -> dict[ir.Node, LayerOperator]:
+    return {node: each for node in all_nodes(model) if isinstance(each := operator_of(node), LayerOperator)}
+
+
+def kind_of(operator: LayerOperator) -> LayerKind:
+    return next(kind for kind in KINDS if kind.name == operator.kind)
+
+
+def release_needed(node: ir.Node) -> str | None:
+    """The oldest release of the runtime that takes the node's attributes, if any release is too old."""
+    operator = operator_of(node)
+    return operator.release(node) if isinstance(operator, LayerOperator) else None
 
 
 def is_product(node: ir.Node) -> bool:

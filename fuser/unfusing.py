@@ -16,9 +16,9 @@ from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, constant_initializers, drop_unused_imports, remove_dead, tidy
 from fuser.graph.inlining import functions_holding, inline
 from fuser.graph.opsets import raise_opset
-from fuser.layers.expanding import expand_layers, separate_composites
 from fuser.operators.lowbit.expansion.expander import Expander, check_supported, opset_needed
 from fuser.operators.operator import MICROSOFT, CompositeOperator, LayerOperator, WeightOperator
+from fuser.passes.layers.lowering import expand_layers, separate_composites
 from fuser.registry import infer_shapes
 from fuser.storage.spool import Spool
 from fuser.storage.tensors import every_graph

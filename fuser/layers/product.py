@@ -13,9 +13,9 @@ from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
 from fuser.layers.activation import operator as activation
 from fuser.layers.norm import operator as norm
-from fuser.operators.layer import Layer, Unreadable, given
+from fuser.operators.layer import Layer, Results, Unreadable, given
 from fuser.operators.lowbit import tiled_matmul
-from fuser.operators.operator import CompositeOperator, Results
+from fuser.operators.operator import CompositeOperator
 from matchers.layers.activation.curves import Curve
 from matchers.layers.norm.moments import Divisor
 from matchers.shapes.call import Call

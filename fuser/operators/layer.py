@@ -1,5 +1,6 @@
 """One fused node that is about to be written in other operators."""
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,12 +8,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.graph.editing import Patch
+from fuser.graph.editing import Editor, Patch, remove_dead
 from matchers.graph.constants import constant_tensor
 from matchers.shapes.facts import Dims, Fact
 from matchers.shapes.inference import Shapes
 
 FLOAT = ir.DataType.FLOAT
+Results = Sequence[ir.Value | None]
+"""What takes the place of each output of a node. None for one that nothing reads."""
 
 
 class Unreadable(Exception):
@@ -110,3 +113,26 @@ class Layer:
     def stored(self, index: int) -> NDArray[Any] | None:
         tensor = None if (value := self.optional(index)) is None else constant_tensor(value)
         return None if tensor is None else tensor.numpy()
+
+
+def replace_layers(
+    editor: Editor, written: Sequence[tuple[Layer, Results | None]], operators: Container[tuple[str, str]]
+) -> bool:
+    """Puts each layer's results in the place of its node, whose name goes to the last new one of `operators`.
+
+    Without results, what was written for it goes again.
+    """
+    for layer, results in written:
+        fused = [node for node in layer.patch.nodes if (node.domain, node.op_type) in operators]
+        if results is not None and fused:
+            layer.patch.inherit(fused[-1])
+        for index, (old, new) in enumerate(zip(layer.node.outputs, results or (), strict=False)):
+            if new is not None and layer.is_read(index):
+                layer.patch.replace(
+                    old, new if new.producer() in layer.patch.nodes else layer.patch.op("Identity", new)
+                )
+    replaced = [layer.node for layer, results in written if results is not None]
+    remove_dead(
+        [*replaced, *(node for layer, _ in written for node in layer.patch.nodes)], editor.constants()
+    )
+    return bool(replaced)

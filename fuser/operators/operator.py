@@ -1,16 +1,15 @@
 """What the registry holds for one operator."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from fuser.graph.editing import Patch
 from fuser.operators.checks import NodeValidator
-from fuser.operators.layer import Layer
+from fuser.operators.layer import Layer, Results
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import Packed
-from fuser.results.report import Kind
 from matchers.lazy.expr import Array
 from matchers.shapes.call import Call, Rule
 from matchers.shapes.facts import Fact
@@ -41,18 +40,14 @@ class WeightOperator(Operator):
     """Writes that output in standard operators."""
 
 
-Results = Sequence[ir.Value | None]
-"""What takes the place of each output of a node. None for one that nothing reads."""
-
-
 @dataclass(frozen=True)
 class LayerOperator(Operator):
-    """A norm, an activation, a rotary or an attention.
+    """It computes a layer of the kind that it names.
 
     Ours are the common language. One of ours expands to standard operators, and any other to ours.
     """
 
-    kind: Kind
+    kind: str
     expand: Callable[[Layer], Results]
     """Raises Unreadable for a node that uses what is not covered."""
     emit: Callable[[Layer], Results] | None = None
@@ -60,11 +55,11 @@ class LayerOperator(Operator):
     takes: Callable[[ir.Node, ir.DataType], bool] = lambda node, dtype: True
     """Whether `emit` can, for that node of ours in that type."""
     since: int | None = None
-    """The opset in which ONNX made it a standard operator.
-
-    onnxruntime has its layer norm in earlier ones too.
-    """
-
+    """The opset in which ONNX made it a standard operator."""
+    earlier_in: str | None = None
+    """The runtime that has it in earlier opsets too."""
+    release: Callable[[ir.Node], str | None] = lambda node: None
+    """The oldest release of the runtime that takes a node, where its attributes ask for a later one."""
     axes: tuple[str, ...] = ()
     """For the check of `expand`: each input's axes as letters, with `|` between its forms of different ranks.
 

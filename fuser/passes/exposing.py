@@ -8,17 +8,15 @@ from fuser.contracts.passes import Pass
 from fuser.graph.editing import unlist_initializers
 from fuser.graph.inlining import functions_holding, inline
 from fuser.operators.operator import MICROSOFT
-from fuser.registry import is_layer, is_packed
+from fuser.registry import KINDS, is_layer, is_packed
 from fuser.storage.tensors import every_graph
 from fuser.targets import Profile
 from fuser.targets.versions import installed_release, is_newer
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
-from matchers.layers.norm.match import REDUCTIONS
 
 # Smaller integer tensors are shapes, masks and shifts.
 _SMALLEST_WEIGHT_BYTES = 16
-_IN_LAYERS = REDUCTIONS | {"Softmax", "Sigmoid", "Erf", "Tanh", "Exp", "Cos"}
 # A few nested functions can stand for more nodes than would fit in memory.
 _MOST_NODES, _DEEPEST = 1_000_000, 64
 
@@ -42,9 +40,10 @@ class InlineFunctions(Pass):
         kept, notes = _with_kernels(model, self.job.profile), []
         if names := ", ".join(_inline_weight_functions(model, kept)):
             notes.append(f"local functions inlined, as they hold or read low-bit weights: {names}")
-        wants_layers = not self.job.skip >= {"norm", "activation", "rotary", "attention"}
+        wants_layers = any(kind.name not in self.job.skip for kind in KINDS)
+        signs = {op for kind in KINDS for op in kind.signs}
         nodes = (node for graph in every_graph(model) for node in graph)
-        has_layers = wants_layers and any(node.op_type in _IN_LAYERS or is_layer(node) for node in nodes)
+        has_layers = wants_layers and any(node.op_type in signs or is_layer(node) for node in nodes)
         if (has_layers or self.job.quantize) and (layered := _inline_all(model, kept)):
             notes.append(f"local functions inlined, to find the layers in them: {len(layered)}")
         return PassResult(bool(notes), notes)

@@ -11,7 +11,7 @@ from fuser.operators.layer import Unreadable
 from fuser.probing.backends import Backend, Results
 from fuser.probing.cases import Case, Finding
 from fuser.probing.layer_cases import WRITTEN
-from fuser.probing.layer_samples import bookkeeping, layer_sample
+from fuser.probing.layer_samples import bookkeeping, layer_sample, written
 from fuser.probing.providers import CPU, Provider
 from fuser.probing.samples import Sample, plain_chain, sample
 from fuser.targets import LayerForm
@@ -40,10 +40,10 @@ def judge_layer(backend: Backend, form: LayerForm) -> Finding:
     """Against the layer in standard operators, which onnxruntime's CPU provider runs unoptimized."""
     built = layer_sample(form)
     try:
-        model = built.written(WRITTEN.get(form.operator))
+        model = written(built, WRITTEN.get(form.operator))
     except Unreadable as error:
         return Finding("unwritten", str(error))
-    standard = ir.serde.serialize_model(built.written(None)).SerializeToString()
+    standard = ir.serde.serialize_model(written(built, None)).SerializeToString()
     reference = Provider(CPU).session(standard, fallback=False, optimize=False)
     try:
         results = backend.run(ir.serde.serialize_model(model), built.feeds, bookkeeping(model))

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -45,11 +45,6 @@ class Analysis:
     exact: Shapes
     ordinary: Shapes
     """Sizes that meet are equal here, as they are in ordinary use. It tells what the axes mean."""
-    claimed: set[ir.Value] = field(default_factory=set)
-    """The results of the regions that are to be replaced.
-
-    Reading what lies before one would keep it alive.
-    """
     cautious: bool = False
     """A region is not to grow through a node whose shape is computed, which may do more at unusual sizes."""
 

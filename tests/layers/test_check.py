@@ -12,7 +12,7 @@ from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In
 from fuser.layers.norm import operator as norm
 from fuser.layers.rotary import operator as rotary
-from fuser.passes.layers.checking import agree
+from fuser.passes.layers.excerpts import agree
 from matchers.layers.activation.curves import Curve
 from tests.fusion.checking import nodes
 from tests.layers import activations, attentions, norms, test_sizes

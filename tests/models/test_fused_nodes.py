@@ -9,7 +9,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import fuser
-from fuser.passes.layers import node_checking
+from fuser.passes.layers import excerpts
 from fuser.registry import OPERATORS
 from fuser.run.engine import Engine
 from fuser.targets.versions import version_key
@@ -342,7 +342,7 @@ def test_a_conversion_that_gives_other_results_is_not_made(name, monkeypatch):
 
 def test_nodes_that_differ_only_in_their_weights_are_run_once(monkeypatch):
     sessions = []
-    monkeypatch.setattr(node_checking, "Engine", lambda *given: sessions.append(given) or Engine(*given))
+    monkeypatch.setattr(excerpts, "Engine", lambda *given: sessions.append(given) or Engine(*given))
     model = parsed("""(float[b,s,4] x) => (float[b,s,4] y)
         <float[4] g = {1, 2, -3, 4}, float[4] h = {4, 3, 2, 1}> {
         a = LayerNormalization(x, g)  b = LayerNormalization(a, h)

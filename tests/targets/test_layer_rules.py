@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import fuser
-from fuser.layers.traits import traits_of
 from fuser.probing.cases import Finding
-from fuser.probing.layer_cases import base_layers, layer_variations, with_many_queries
+from fuser.probing.layer_cases import KIND_OF, base_layers, layer_variations, with_many_queries
 from fuser.probing.layer_rules import operators_from
 from fuser.probing.layer_samples import layer_sample
 from fuser.probing.probe import survey_layers
@@ -75,8 +74,8 @@ def test_each_sample_has_the_traits_that_it_stands_for():
     """Its tokens are an open axis, so whether it has many queries is up to the feeds."""
     for base in base_layers()[::2]:
         for form in (base, *layer_variations(with_many_queries(base))):
-            model = layer_sample(form).ours()
-            found = traits_of(model.graph[0], infer_shapes(model))
+            model = layer_sample(form).model
+            found = KIND_OF[form.operator].traits(model.graph[0], infer_shapes(model))
             assert found - {"many_queries"} == form.traits - {"many_queries"}, form
 
 

@@ -15,12 +15,12 @@ from fuser.formats.tiled import TILE_N
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.layers import product as composite
 from fuser.layers.activation import operator as activation
-from fuser.layers.expanding import separate_composites
 from fuser.layers.norm import operator as norm
 from fuser.layers.product import Parts
 from fuser.operators.checks import type_name
 from fuser.operators.layer import given
 from fuser.operators.lowbit import tiled_matmul
+from fuser.passes.layers.lowering import separate_composites
 from fuser.registry import infer_shapes
 from matchers.graph.dag import sole_reader
 from matchers.graph.scopes import all_nodes

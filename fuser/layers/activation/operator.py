@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
-from fuser.operators.layer import Layer, Unreadable, setting, without_defaults
-from fuser.operators.operator import LayerOperator, Results, like_input
+from fuser.operators.layer import Layer, Results, Unreadable, setting, without_defaults
+from fuser.operators.operator import LayerOperator, like_input
 from matchers.layers.activation.curves import NAMES, Curve
 from matchers.shapes import sizes
 from matchers.shapes.call import Call

@@ -6,8 +6,8 @@ from functools import partial
 import onnx_ir as ir
 
 from fuser.layers.activation import operator as activation
-from fuser.operators.layer import Layer
-from fuser.operators.operator import MICROSOFT, LayerOperator, Results, like_input
+from fuser.operators.layer import Layer, Results
+from fuser.operators.operator import MICROSOFT, LayerOperator, like_input
 from matchers.layers.activation.curves import Curve
 
 

@@ -6,17 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.graph.arranging import SizeWriter, arrange
-from fuser.graph.editing import Patch
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.inputs import Broadcasts
 from fuser.layers.attention.masks import MaskWriter
 from fuser.layers.attention.signature import In, Settings
+from fuser.layers.kind import Draft, Drafting, Sampling
 from fuser.layers.rotary import operator as rotary
-from fuser.passes.layers.base import Draft
-from fuser.passes.layers.checking import Sampling
 from matchers.graph.refusals import Refusal
 from matchers.layers import named_axes as axes
-from matchers.layers.analysis import Analysis
 from matchers.layers.attention.match import Attention
 from matchers.layers.attention.sides import Side
 from matchers.layers.named_axes import View
@@ -26,13 +23,17 @@ _NEAR_ONE = Sampling(adjust=lambda noise: 1 + np.tanh(noise) / 2)
 _SMALL = Sampling(adjust=lambda noise: np.tanh(noise) / 8)
 
 
-def draft_attention(
-    analysis: Analysis, patch: Patch, found: Attention, broadcasts: Broadcasts, *, crops: bool, strict: bool
-) -> Draft:
-    """With `crops`, the node takes a mask as it was before it was cut to the length of the keys.
+def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Draft:
+    """With `strict`, what a Where hides stays hidden even if it is not finite.
 
-    With `strict`, what a Where hides stays hidden even if it is not finite.
+    The draft counts as faster unless no stock operator could take its mask.
     """
+    analysis, patch, is_kept = (
+        drafting.analysis,
+        drafting.patch(found.region),
+        attention.is_kept(drafting.job),
+    )
+    broadcasts = Broadcasts(analysis, patch, found, drafting.open_sizes, native=is_kept)
     core, roles, cache, rotation, dtype = found.core, found.roles, found.cache, found.rotation, found.dtype
     assert dtype is not None
     operands = found.query, found.key, found.value
@@ -59,7 +60,8 @@ def draft_attention(
     masks = MaskWriter(
         analysis, sizes, broadcasts, (roles.batch, roles.heads, roles.tokens, core.keys), dtype
     )
-    masks.write(core.maskings, crops=crops, strict=strict)
+    # The test of causality for a shared cache on a stock target needs masks as long as the keys.
+    masks.write(core.maskings, crops=is_kept or not drafting.job.shared_cache, strict=strict)
     inputs |= {In.BIAS: masks.bias, In.KEEP: masks.keep}
     if cache is not None:
         inputs |= {In.PAST_KEY: cache.pasts[0], In.PAST_VALUE: cache.pasts[1]}
@@ -108,17 +110,10 @@ def draft_attention(
         sampling |= dict.fromkeys(sources, _SMALL)
     context = [*masks.context, *(each for side in sides for each in side.nodes)]
     description = _description(settings, inputs)
-    return Draft(
-        found.region,
-        node,
-        [result, *node.outputs[1:]],
-        sources,
-        description,
-        sampling,
-        context,
-        masks.widened,
-        axes.length(roles.tokens),
-    )
+    # A stock operator would round such a bias to float16. In a row that sees no key, that decides the result.
+    is_faster = is_kept or not masks.widened
+    results = [result, *node.outputs[1:]]
+    return Draft(found.region, patch, node, results, sources, description, is_faster, sampling, context)
 
 
 def _description(settings: Settings, inputs: dict[In, ir.Value | None]) -> str:

@@ -12,8 +12,8 @@ import onnx_ir as ir
 from fuser.graph.arranging import SizeWriter, Unavailable, broadcast_length, length_in
 from fuser.graph.editing import Patch
 from fuser.layers.attention.signature import In
-from fuser.passes.layers.open_sizes import Given, OpenSizes, number
-from fuser.registry import is_product, operator_of
+from fuser.layers.norm.kind import NormKind
+from fuser.operators.lowbit import matmul_nbits, tiled_matmul
 from matchers.graph.refusals import Refusal
 from matchers.layers import named_axes as axes
 from matchers.layers.analysis import RESHAPES, Analysis, op_of, operands
@@ -23,6 +23,7 @@ from matchers.layers.attention.products import PRODUCTS
 from matchers.layers.attention.scores import factor_of
 from matchers.layers.named_axes import Atom, Placed
 from matchers.layers.norm import match as norm
+from matchers.layers.open_sizes import Given, OpenSizes, number
 
 # Between a projection and its attention, or between the statistics of a norm and its result.
 _FARTHEST = 12
@@ -134,7 +135,8 @@ def _projection(analysis: Analysis, value: ir.Value) -> Sequence[ir.Node]:
     while len(nodes) < _FARTHEST and (node := value.producer()) is not None:
         nodes.append(node)
         read = [x for x in operands(node) if analysis.is_activation(x) and not analysis.dag.is_constant(x)]
-        if is_product(node) or (op_of(node) in (*PRODUCTS, "Gemm") and len(read) == 1):
+        is_low_bit = matmul_nbits.OPERATOR.describes(node) or tiled_matmul.OPERATOR.describes(node)
+        if is_low_bit or (op_of(node) in (*PRODUCTS, "Gemm") and len(read) == 1):
             return nodes
         if not read:
             break
@@ -173,7 +175,7 @@ def _is_normalized(analysis: Analysis, value: ir.Value) -> bool:
         cast = analysis.ancestors(mask, lambda each: op_of(each) in RESHAPES, _FARTHEST)[0].producer()
         if cast is not None and op_of(cast) == "Cast" and not analysis.is_activation(operands(cast)[0]):
             return _is_normalized(analysis, rows)
-    if getattr(operator_of(node), "kind", None) == "norm":
+    if any(operator.describes(node) for operator in (NormKind.operator, *NormKind.stock)):
         return value is node.outputs[0]
     for earlier in analysis.ancestors(value, lambda each: op_of(each) not in PRODUCTS, _FARTHEST):
         if (anchor := earlier.producer()) is not None and norm.is_anchor(analysis, anchor):

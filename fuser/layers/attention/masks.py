@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fuser.graph.arranging import SizeWriter, arrange
 from fuser.layers.attention.inputs import Broadcasts
-from fuser.passes.layers.checking import Sampling
+from fuser.layers.kind import Sampling
 from matchers.layers import named_axes as axes
 from matchers.layers.analysis import Analysis
 from matchers.layers.attention.core import VANISHING, Bias, Masking, Select, Underflow

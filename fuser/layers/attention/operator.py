@@ -8,6 +8,7 @@ from math import inf
 
 import onnx_ir as ir
 
+from fuser.contracts.passes import Job
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
 from fuser.layers.attention.expanded_masks import Lengths, cropped, in_sight, tables_for
@@ -20,8 +21,8 @@ from fuser.layers.attention.signature import (
     width_of,
 )
 from fuser.layers.rotary.operator import rotated
-from fuser.operators.layer import FLOAT, Layer
-from fuser.operators.operator import LayerOperator, Results
+from fuser.operators.layer import FLOAT, Layer, Results
+from fuser.operators.operator import LayerOperator
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Dims, Fact
@@ -32,6 +33,11 @@ def emit(patch: Patch, inputs: Mapping[In, ir.Value | None], settings: Settings)
     outputs = 1 if inputs.get(In.PAST_KEY) is None else 3
     listed = [inputs.get(index) for index in In]
     return patch.node(OPERATOR.name, listed, settings.attributes(), domain=DOMAIN, outputs=outputs)
+
+
+def is_kept(job: Job) -> bool:
+    """Whether the node may stay as it is. Otherwise it must hold no more than a stock attention can do."""
+    return job.backend.layers.can_write(OPERATOR)
 
 
 def by_heads(call: Call, index: int, heads: Dim) -> tuple[Dim, Dim, Dim, Dim]:

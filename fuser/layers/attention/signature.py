@@ -46,6 +46,8 @@ class Settings:
     """The queries, keys or values may be 1 in the batch or the tokens, where another input is longer."""
     strict_keep: int = 0
     """A score that `keep` hides may be Inf or NaN, so a mask that is added cannot stand in for it."""
+    bidirectional: int = 0
+    """It is to become a GroupQueryAttention with `causal=0`, so no stored model has this."""
 
     @classmethod
     def of(cls, node: ir.Node) -> "Settings":

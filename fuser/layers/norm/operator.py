@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
-from fuser.operators.layer import Layer, setting, without_defaults
-from fuser.operators.operator import LayerOperator, Results, like_input
+from fuser.operators.layer import Layer, Results, setting, without_defaults
+from fuser.operators.operator import LayerOperator, like_input
 from matchers.layers.norm.moments import Divisor
 
 _DEFAULTS = {"centred": 0, "epsilon": 0.0, "offset": 0.0, "floor": 0.0}

@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.layers.norm import operator as norm
-from fuser.operators.layer import Layer, Unreadable
-from fuser.operators.operator import MICROSOFT, LayerOperator, Results, like_input
+from fuser.operators.layer import Layer, Results, Unreadable
+from fuser.operators.operator import MICROSOFT, LayerOperator, like_input
 from matchers.layers.norm.moments import Divisor
 from matchers.shapes.call import Call
 from matchers.shapes.facts import UNKNOWN, Fact
@@ -68,14 +68,14 @@ def _infer_skip(call: Call) -> list[Fact]:
     return [*like_input(call), UNKNOWN, UNKNOWN, *like_input(call)]
 
 
-def _plain(name: str, *, centred: bool, since: int | None) -> LayerOperator:
+def _plain(name: str, *, centred: bool, since: int | None, earlier_in: str | None = None) -> LayerOperator:
     infer = like_input if centred else _infer_simplified
     writing = partial(_emit, name), partial(_takes, centred)
-    return LayerOperator("", name, infer, "norm", partial(_expand, centred), *writing, since)
+    return LayerOperator("", name, infer, "norm", partial(_expand, centred), *writing, since, earlier_in)
 
 
 OPERATORS = (
-    _plain("LayerNormalization", centred=True, since=17),
+    _plain("LayerNormalization", centred=True, since=17, earlier_in="onnxruntime"),
     _plain("RMSNormalization", centred=False, since=23),
     _plain("SimplifiedLayerNormalization", centred=False, since=None),
     LayerOperator(MICROSOFT, "SkipLayerNormalization", _infer_skip, "norm", partial(_expand_skip, True)),

@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
-from fuser.operators.layer import Layer, setting, without_defaults
-from fuser.operators.operator import LayerOperator, Results, like_input
+from fuser.operators.layer import Layer, Results, setting, without_defaults
+from fuser.operators.operator import LayerOperator, like_input
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
 from matchers.shapes.moves import TO_THE_END

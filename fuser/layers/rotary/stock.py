@@ -8,8 +8,8 @@ import onnx_ir as ir
 from fuser.graph.editing import Patch
 from fuser.layers.rotary import operator as rotary
 from fuser.layers.rotary.operator import Turn
-from fuser.operators.layer import Layer, Unreadable
-from fuser.operators.operator import MICROSOFT, LayerOperator, Results, like_input
+from fuser.operators.layer import Layer, Results, Unreadable
+from fuser.operators.operator import MICROSOFT, LayerOperator, like_input
 from matchers.shapes.facts import Dims
 
 

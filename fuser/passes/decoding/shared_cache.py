@@ -12,10 +12,10 @@ from fuser.errors import FuserError
 from fuser.formats import SHARED_CACHE
 from fuser.graph.editing import Editor, Patch, data_type, remove_dead
 from fuser.layers.attention import operator as attention
+from fuser.layers.attention.kind import AttentionKind
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock import group_query_attention
 from fuser.layers.attention.stock.parts import masks_can_be_added
-from fuser.layers.traits import traits_of
 from fuser.operators.checks import type_name
 from fuser.operators.layer import given
 from fuser.operators.operator import LayerOperator
@@ -24,7 +24,6 @@ from fuser.passes.decoding.genai import give_one_type, leave_out_padding
 from fuser.passes.decoding.lengths import mask_axis, refuse, token_axis
 from fuser.passes.decoding.masks import mask_of
 from fuser.passes.findings import Cache
-from fuser.passes.layers.choosing import operators_for
 from fuser.registry import analyse, operator_of
 from fuser.targets import LayerForm
 from fuser.targets.versions import is_newer
@@ -154,7 +153,7 @@ class ShareCache(Pass):
                 refuse(f"{reason}, and the attention of {profile.name} hides those; --target fuser does not")
             if is_newer(since, profile.release):
                 refuse(f"{reason}, and onnxruntime hides those before {since}; --target fuser does not")
-            node.meta[group_query_attention.BIDIRECTIONAL] = True
+            node.attributes["bidirectional"] = ir.AttrInt64("bidirectional", 1)
 
     def _share(
         self, analysis: Analysis, nodes: Sequence[ir.Node], lengths: Sequence[tuple[ir.Value, int]]
@@ -176,12 +175,14 @@ class ShareCache(Pass):
             node.replace_input_with(In.TOTAL_LENGTH, total)
             if not profile.tiled:
                 dtype = analysis.dtype(node.outputs[0]) or ir.DataType.FLOAT
-                traits = traits_of(node, analysis.ordinary)
+                traits = AttentionKind().traits(node, analysis.ordinary)
                 if fault := profile.fault(
                     LayerForm(group_query_attention.OPERATOR.name, type_name(dtype), traits)
                 ):
                     refuse(f"it takes GroupQueryAttention, which fails on {profile.name}: {fault.why}")
-                if not operators_for(node, dtype, profile, patch.opset, traits):
+                if not AttentionKind().operators_for(
+                    self.job.backend.layers, node, dtype, patch.opset, traits
+                ):
                     refuse(f"{profile.name} has no attention that does what {describe(node)} does in place")
         remove_dead(stale)
 

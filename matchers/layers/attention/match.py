@@ -3,8 +3,9 @@
 projection -> heads apart -> rotary -> Concat(past, .) -> keys repeated -> core -> heads together
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -62,21 +63,30 @@ class Attention:
     """The original repeats its keys or values for the heads of a group."""
 
 
-def attentions_around(analysis: Analysis, core: Core, is_rotary: IsRotary) -> Iterator[Attention]:
-    """The ways to fuse it, with the one that takes over the most first."""
+def attentions_around(
+    analysis: Analysis, core: Core, is_rotary: IsRotary, claimed: Container[ir.Value]
+) -> Iterator[Attention]:
+    """The ways to fuse it, the largest first. None reaches behind a `claimed` value."""
     for cached, rotated in ((True, True), (True, False), (False, True), (False, False)):
-        found = _attention(analysis, core, is_rotary, cached=cached, rotated=rotated)
+        found = _attention(analysis, core, is_rotary, claimed, cached=cached, rotated=rotated)
         if found is not None and not found.region.makes_cycle(analysis.dag):
             yield found
 
 
 def _attention(
-    analysis: Analysis, core: Core, is_rotary: IsRotary, *, cached: bool, rotated: bool
+    analysis: Analysis,
+    core: Core,
+    is_rotary: IsRotary,
+    claimed: Container[ir.Value],
+    *,
+    cached: bool,
+    rotated: bool,
 ) -> Attention | None:
     graph = core.nodes[0].graph
-    queries, keys = (trail_back(analysis, TrailPoint(x), graph, scaled=True) for x in (core.query, core.key))
+    back = partial(trail_back, analysis, graph, claimed)
+    queries, keys = (back(TrailPoint(x), scaled=True) for x in (core.query, core.key))
     values, results = (
-        trail_back(analysis, TrailPoint(core.value), graph, scaled=False),
+        back(TrailPoint(core.value), scaled=False),
         trail_on(analysis, core.result),
     )
     passed: list[list[TrailPoint]] = [[], [], []]
@@ -88,7 +98,7 @@ def _attention(
         passed[1:] = keys, values
         positions, keys, values = (
             new[0],
-            *(trail_back(analysis, stop, graph, scaled=False) for stop in new[1]),
+            *(back(stop, scaled=False) for stop in new[1]),
         )
     if rotated:
         turns = [queries[-1], keys[-1]]
@@ -97,9 +107,7 @@ def _attention(
             return None
         passed[:2] = queries, passed[1] + keys
         queries, keys = (
-            trail_back(
-                analysis, stop.then(node, Placed(operands(node)[0], stop.placed.view)), graph, scaled=scaled
-            )
+            back(stop.then(node, Placed(operands(node)[0], stop.placed.view)), scaled=scaled)
             for stop, node, scaled in zip(turns, filter(None, nodes), (True, not cached), strict=True)
         )
     trails = [

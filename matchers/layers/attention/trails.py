@@ -1,6 +1,6 @@
 """Follows the operands of a core away from it, and chooses where a fused node takes each of them."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -30,7 +30,12 @@ class TrailPoint:
 
 
 def trail_back(
-    analysis: Analysis, start: TrailPoint, graph: ir.Graph | None, *, scaled: bool
+    analysis: Analysis,
+    graph: ir.Graph | None,
+    claimed: Container[ir.Value],
+    start: TrailPoint,
+    *,
+    scaled: bool,
 ) -> list[TrailPoint]:
     """Through nodes that move elements, and with `scaled` through constant factors too."""
     trail = [start]
@@ -40,7 +45,7 @@ def trail_back(
         and node.graph is graph
     ):
         last = trail[-1]
-        if last.placed.value in analysis.claimed or analysis.bars(node):
+        if last.placed.value in claimed or analysis.bars(node):
             break
         if (earlier := axes.step_back(analysis, last.placed)) is not None:
             trail.append(last.then(node, earlier))

@@ -15,17 +15,14 @@ from fuser.layers.attention import operator as attention
 from fuser.layers.attention.expanded_masks import Lengths
 from fuser.layers.attention.signature import In, Settings, token_axis
 from fuser.layers.attention.stock import multi_head_attention
-from fuser.operators.layer import FLOAT, Layer, given
-from fuser.operators.operator import Results
+from fuser.layers.kind import FALLBACK
+from fuser.operators.layer import FLOAT, Layer, Results, given
 from fuser.targets import Profile
 from fuser.targets.versions import installed_release, is_newer
 from matchers.graph.scopes import all_nodes
 from matchers.layers.analysis import op_of, operands
 
 Write = Callable[[Layer], Results]
-
-FALLBACK = "fuser_fallback"
-"""The name of the branch with the standard operators, which are never fused again."""
 
 
 def is_needed(node: ir.Node, profile: Profile) -> bool:

@@ -19,8 +19,8 @@ from fuser.layers.attention.stock.parts import (
     hiding_bias,
     masks_can_be_added,
 )
-from fuser.operators.layer import FLOAT, Layer, Unreadable, given
-from fuser.operators.operator import MICROSOFT, LayerOperator, Results
+from fuser.operators.layer import FLOAT, Layer, Results, Unreadable, given
+from fuser.operators.operator import MICROSOFT, LayerOperator
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
@@ -31,8 +31,8 @@ _ATTRIBUTES = (
     "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved smooth_softmax"
     " causal"
 )
-BIDIRECTIONAL, BIDIRECTIONAL_SINCE = "fuser.bidirectional", "1.30"
-"""In the `meta` of one of our nodes that may be written with `causal=0`, and the first release to take it."""
+BIDIRECTIONAL_SINCE = "1.30"
+"""The first release that takes `causal=0`."""
 
 
 def release_needed(node: ir.Node) -> str | None:
@@ -126,7 +126,7 @@ def _lengths(inputs: Mapping[int, Array]) -> dict[int, Array]:
 def takes(node: ir.Node, dtype: ir.DataType) -> bool:
     """Older releases hide later keys whatever the mask says, and serve only where the node does that too."""
     settings = Settings.of(node)
-    ordered = settings.causal or BIDIRECTIONAL in node.meta
+    ordered = settings.causal or settings.bidirectional
     fits = ordered and not settings.tokens_first and given(node, In.PAST_LENGTHS) is not None
     return bool(fits) and masks_can_be_added(node, dtype)
 
@@ -154,5 +154,14 @@ def emit(layer: Layer) -> Results:
 
 _AXES = ("bs.", "bm.", "bm.", "b.p.", "b.p.", "b|b.", ".", "k.", "k.", "bs", "b.st", ".")
 OPERATOR = LayerOperator(
-    MICROSOFT, "GroupQueryAttention", infer, "attention", expand, emit, takes, axes=_AXES, lengths=_lengths
+    MICROSOFT,
+    "GroupQueryAttention",
+    infer,
+    "attention",
+    expand,
+    emit,
+    takes,
+    axes=_AXES,
+    lengths=_lengths,
+    release=release_needed,
 )

@@ -14,8 +14,8 @@ from fuser.layers.attention.expanded_masks import Lengths, cropped, in_sight
 from fuser.layers.attention.signature import In, Settings, head_size
 from fuser.layers.attention.stock.padding import padding_bias, unpadded
 from fuser.layers.attention.stock.parts import as_bias, flat_operand, guarded, masks_can_be_added
-from fuser.operators.layer import Layer, Unreadable, given
-from fuser.operators.operator import MICROSOFT, LayerOperator, Results
+from fuser.operators.layer import Layer, Results, Unreadable, given
+from fuser.operators.operator import MICROSOFT, LayerOperator
 from matchers.layers.analysis import op_of
 from matchers.shapes import sizes
 from matchers.shapes.call import Call

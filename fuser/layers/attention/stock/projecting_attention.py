@@ -9,8 +9,8 @@ import onnx_ir as ir
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock.padding import mask_value, padding_bias, unpadded
-from fuser.operators.layer import FLOAT, Layer, Unreadable
-from fuser.operators.operator import MICROSOFT, LayerOperator, Results
+from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
+from fuser.operators.operator import MICROSOFT, LayerOperator
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact

@@ -6,8 +6,7 @@ and 1 and values that are not finite, and those are tried.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat
 from math import prod
 from typing import Any, NamedTuple
@@ -15,40 +14,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from fuser.errors import FuserError
-from fuser.passes.layers.excerpts import Excerpt, numbers
-from fuser.passes.layers.open_sizes import Given, OpenSizes, number
-from fuser.run.engine import Arrays, Engine, EngineError
-from matchers.graph.refusals import Code, Refusal
+from fuser.layers.kind import Draft, Sampling
+from fuser.passes.layers.excerpts import ORDINARY, Case, Excerpt, Verdict, compare
+from matchers.graph.ops import operands
+from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
 from matchers.layers.analysis import Analysis, Dims, op_of
+from matchers.layers.open_sizes import Given, OpenSizes, number, numbers
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
 
 # The sizes that the open axes get in turn, and how large the values are: caps need large ones, epsilons
 # small.
 _TRIALS = (((2, 5, 3, 7, 4, 6), 1.0), ((3, 1, 9, 2, 1, 5), 4.0), ((1, 8, 4, 16, 8, 2), 0.02))
-_TOLERANCE = {"float32": 1e-4, "float16": 2e-2}
 _SMALL, _LARGEST = 1 << 21, 1 << 26
 """Elements of a region's largest tensor. Past the first, it is run once, with all open sizes at 1."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How one input of a region differs from plain noise."""
-
-    hides: bool = False
-    """It is a mask that is added."""
-    dims: Dims | None = None
-    adjust: Callable[[Array], Array] | None = None
-    """Gives the noise a property that the matcher has proved of the input."""
-    finite: bool = False
-    """It is not tried with Inf and NaN."""
-
-
-class _Verdict(NamedTuple):
-    code: Code
-    message: str
+_LARGEST_CONSTANT = 1 << 16
+# Every onnxruntime that can be installed beside this package has the standard operators of this opset.
+_NEWEST_OPSET = 23
 
 
 class _Trial(NamedTuple):
@@ -59,42 +42,25 @@ class _Trial(NamedTuple):
     amplitude: float = 1.0
     poisoned: ir.Value | None = None
     """The input that gets a few values that are not finite."""
-    code: Code = "check-failed"
-    """What a difference means. On ordinary inputs it means that the layer was misread."""
-    on: str = "on seeded inputs"
-
-
-def agree(want: Array, got: Array) -> bool:
-    """Within the rounding of the type. Where the original gives NaN, a replacement may give anything."""
-    if want.shape != got.shape:
-        return False
-    limit = _TOLERANCE[want.dtype.name] * float(np.abs(want[np.isfinite(want)]).max(initial=0))
-    close = np.isclose(got.astype(np.float64), want.astype(np.float64), rtol=0, atol=limit)
-    return bool((close | np.isnan(want)).all())
+    case: Case = ORDINARY
 
 
 class RegionCheck:
-    def __init__(self, analysis: Analysis) -> None:
-        self._analysis = analysis
-        self.open_sizes = OpenSizes(analysis)
-        self._verdicts: dict[bytes, _Verdict | None] = {}
+    def __init__(self, analysis: Analysis, open_sizes: OpenSizes) -> None:
+        self._analysis, self._open_sizes = analysis, open_sizes
+        self._verdicts: dict[bytes, Verdict | None] = {}
 
-    def check(
-        self,
-        region: Region,
-        written: Sequence[ir.Node],
-        results: Sequence[ir.Value],
-        sampling: Mapping[ir.Value, Sampling],
-        anchor: ir.Node,
-    ) -> None:
+    def require(self, draft: Draft, anchor: ir.Node) -> None:
         """Raises a Refusal unless the replacement runs wherever the region does, and agrees with it.
 
         The layers of a model are mostly alike, and are run once.
         """
-        original = Excerpt(self._analysis, region.nodes, region.outputs)
-        replacement = Excerpt(self._analysis, [*region.nodes, *written], results)
-        fed = dict.fromkeys([*original.fed.values(), *replacement.fed.values()])
-        how = {value: sampling.get(value, Sampling()) for value in fed}
+        nodes = self._analysis.dag.ordered({*draft.region.nodes, *draft.context})
+        region = Region(nodes, draft.region.outputs)
+        original = _excerpt(self._analysis, nodes, region.outputs)
+        replacement = _excerpt(self._analysis, [*nodes, *draft.patch.nodes], draft.results)
+        fed = {**original.fed, **replacement.fed}
+        how = {value: draft.sampling.get(value, Sampling()) for value in fed}
         trials = self._trials(region, how, anchor)
         digest = hashlib.sha256(original.serialized() + replacement.serialized())
         for trial in trials:
@@ -103,8 +69,8 @@ class RegionCheck:
         for array in self._feed(trials[0], how).values():
             digest.update(array.tobytes())
         if (key := digest.digest()) not in self._verdicts:
-            feeds = ((trial, self._feed(trial, how)) for trial in trials)
-            self._verdicts[key] = _verdict(original, replacement, feeds)
+            feeds = ((trial.case, self._feed(trial, how)) for trial in trials)
+            self._verdicts[key] = compare(original, replacement, feeds)
         if (verdict := self._verdicts[key]) is not None:
             raise Refusal(verdict.code, anchor, verdict.message)
 
@@ -123,9 +89,9 @@ class RegionCheck:
         ordinary = []
         for seed, (chosen, amplitude) in enumerate(_TRIALS):
             given: Given = {symbol: chosen[place % len(chosen)] for place, symbol in enumerate(symbols)}
-            given = self.open_sizes.ordinary(given, every_size)
+            given = self._open_sizes.ordinary(given, every_size)
             if once := _largest(analysis, region, given) > _SMALL:
-                given = self.open_sizes.ordinary(dict.fromkeys(symbols, 1), every_size)
+                given = self._open_sizes.ordinary(dict.fromkeys(symbols, 1), every_size)
                 if _largest(analysis, region, given) > _LARGEST:
                     raise Refusal("too-large", anchor, "its fixed sizes are too large to check it on")
             lengths = ({x: numbers(dims, given) for x, dims in each.items()} for each in (shapes, items))
@@ -144,7 +110,7 @@ class RegionCheck:
                     and how[value].adjust is None
                 ):
                     yield trial._replace(
-                        poisoned=value, code="other-function", on="where an input is Inf or NaN"
+                        poisoned=value, case=Case("other-function", "where an input is Inf or NaN")
                     )
 
     def _unusual(
@@ -161,7 +127,7 @@ class RegionCheck:
             )
             return [x if size is None and isinstance(x, int) else number(size, given) for size, x in pairs]
 
-        for given in self.open_sizes.of([*region.inputs, *region.values])[1:]:
+        for given in self._open_sizes.of([*region.inputs, *region.values])[1:]:
             lengths = {x: filled(fact(x).dims, dims, given) for x, dims in shapes.items()}
             held = {x: filled(fact(x).items, own, given) for x, own in items.items()}
             flat = tuple(size for each in (lengths, held) for own in each.values() for size in own)
@@ -171,7 +137,7 @@ class RegionCheck:
             seen.add(flat)
             if all(size >= least for dims in lengths.values() for size in dims) and min(inside) >= least:
                 shown = ", ".join(str(dims) for x, dims in lengths.items() if x not in items)
-                yield _Trial(lengths, held, code="unknown-shape", on=f"on inputs of the shapes {shown}")
+                yield _Trial(lengths, held, case=Case("unknown-shape", f"on inputs of the shapes {shown}"))
 
     def _feed(self, trial: _Trial, how: Mapping[ir.Value, Sampling]) -> dict[ir.Value, Array]:
         random, feed = np.random.default_rng(trial.seed), {}
@@ -208,32 +174,48 @@ def _noise(
     return array if how.adjust is None else how.adjust(array)
 
 
-def _verdict(
-    original: Excerpt, replacement: Excerpt, feeds: Iterable[tuple[_Trial, Mapping[ir.Value, Array]]]
-) -> _Verdict | None:
-    def run(excerpt: Excerpt, engine: Engine, feed: Mapping[ir.Value, Array]) -> Arrays:
-        return engine.run({name: feed[value] for name, value in excerpt.fed.items()})
+def _excerpt(analysis: Analysis, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> Excerpt[ir.Value]:
+    """Its names say nothing of where the nodes were, so equal layers give equal bytes.
 
-    try:
-        before = original.engine()
-    except FuserError as error:
-        return _Verdict("cannot-run", f"it cannot be checked, as {error}")
-    try:
-        after = replacement.engine()
-    except FuserError as error:
-        return _Verdict("check-failed", f"its fused form cannot be checked, as {error}")
-    compared, failure = False, None
-    for trial, feed in feeds:
-        try:
-            wanted = run(original, before, feed)
-        except EngineError as error:
-            failure = failure or error  # The region may need other sizes, such as even ones.
-            continue
-        try:
-            found = run(replacement, after, feed)
-        except EngineError:
-            return _Verdict(trial.code, f"the fused form would fail {trial.on}")
-        if not all(map(agree, wanted.values(), found.values())):
-            return _Verdict(trial.code, f"the fused form would give other results {trial.on}")
-        compared |= trial.code == "check-failed"
-    return None if compared else _Verdict("cannot-run", f"it cannot be checked, as {failure}")
+    It is fed each value that the nodes read and that is no small constant.
+    """
+    fed: dict[ir.Value, ir.Value] = {}
+    copies: dict[ir.Value, ir.Value] = {}
+    stored, made = [], []
+    for node in _needed(nodes, outputs):
+        for value in (value for value in operands(node) if value not in copies):
+            name = f"v{len(copies)}"
+            copy = copies[value] = ir.Value(name=name)
+            if (array := _constant(analysis, value)) is not None:
+                copy.const_value = ir.Tensor(np.array(array), name=name)
+                stored.append(copy)
+            else:
+                copy.type = ir.TensorType(analysis.dtype(value) or ir.DataType.FLOAT)
+                copy.shape = ir.Shape(
+                    [x if isinstance(x, int) else None for x in analysis.known_dims(value, node)]
+                )
+                fed[value] = copy
+        for value in node.outputs:
+            copies[value] = ir.Value(name=f"v{len(copies)}")
+        inputs, results = (
+            [value and copies[value] for value in node.inputs],
+            [copies[y] for y in node.outputs],
+        )
+        made.append(ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=results))
+    return Excerpt(made, fed, [copies[y] for y in outputs], min(analysis.dag.opset, _NEWEST_OPSET), stored)
+
+
+def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
+    """onnxruntime would run the others too."""
+    read, found = set(outputs), []
+    for node in reversed(nodes):
+        if not read.isdisjoint(node.outputs):
+            read.update(operands(node))
+            found.append(node)
+    return found[::-1]
+
+
+def _constant(analysis: Analysis, value: ir.Value) -> Array | None:
+    if value.const_value is not None and value not in analysis.exact.facts:
+        return value.const_value.numpy()  # It was stored for a replacement, after the analysis was made.
+    return analysis.constant(value, _LARGEST_CONSTANT)

@@ -1,5 +1,6 @@
-"""The `rotary` pass."""
+"""Rotary embeddings as a kind of layer."""
 
+from collections.abc import Iterator, Mapping
 from functools import partial
 from math import prod
 
@@ -8,50 +9,77 @@ import onnx_ir as ir
 
 from fuser.graph.editing import Patch
 from fuser.graph.last_axis import take_last
+from fuser.layers.kind import Draft, Drafting, LayerKind, Sampling, is_odd_size
 from fuser.layers.rotary import operator as rotary
-from fuser.layers.rotary.stock import head_axis
-from fuser.passes.layers.base import Draft, LayerPass
-from fuser.passes.layers.checking import Sampling
+from fuser.layers.rotary import stock
+from fuser.layers.sample import LayerSample, ProbeCases
 from matchers.layers.analysis import Analysis, Dims
 from matchers.layers.rotary.match import is_anchor, match_rotary
 from matchers.layers.rotary.tables import Table
 from matchers.lazy.expr import Array
+from matchers.shapes.inference import Shapes
+from matchers.shapes.sizes import Dim
 
 
-class FuseRotaries(LayerPass):
-    name = "rotary"
-    hints = frozenset({"Slice", "Split", "Gather", "MatMul"})
+def sample_head(sample: LayerSample) -> tuple[int, rotary.Turn]:
+    size = 10 if sample.has("odd_size") else 16
+    return size, rotary.Turn(4 if sample.has("partial") else size, sample.has("interleaved"))
+
+
+def _samples(sample: LayerSample) -> Iterator[ir.Node]:
+    size, turn = sample_head(sample)
+    cos, sin = (sample.noise(name, "batch", 1, "tokens", turn.width // 2) for name in ("cos", "sin"))
+    yield rotary.emit(sample.patch, sample.noise("x", "batch", 3, "tokens", size), cos, sin, turn)
+
+
+class RotaryKind(LayerKind):
+    name, noun = "rotary", "rotary embedding"
+    stage = "parts"
+    operator = rotary.OPERATOR
+    stock = stock.OPERATORS
+    needs = frozenset({"Slice", "Split", "Gather", "MatMul"})
+    signs = frozenset({"Cos"})
+    probe = ProbeCases(_samples, ("interleaved", "partial", "odd_size"))
 
     def is_anchor(self, analysis: Analysis, node: ir.Node) -> bool:
         return is_anchor(node) and analysis.is_activation(node.outputs[0])
 
-    def draft(self, analysis: Analysis, anchor: ir.Node) -> Draft | None:
+    def draft(self, drafting: Drafting, anchor: ir.Node) -> Draft | None:
+        analysis = drafting.analysis
         if (found := match_rotary(analysis, anchor)) is None:
             return None
-        patch, lead, y = self.patch(analysis, found.region), found.lead, found.region.outputs[0]
+        patch, lead, y = drafting.patch(found.region), found.lead, found.region.outputs[0]
         before, after = (analysis.known_dims(value, anchor) for value in (found.x, y))
         features = (prod(before[lead:]),)
         tables = [_written(analysis, patch, table) for table in (found.cos, found.sin)]
         if (dims := tables[0][1]) != tables[1][1]:
             return None
         x = _with_tail(patch, found.x, before, lead, features)
-        broadcast = self._checker.open_sizes.may_differ(found.x, y, lead, found.region)
+        broadcast = drafting.open_sizes.may_differ(found.x, y, lead, found.region)
         turn = rotary.Turn(found.width, found.interleaved)
         node = rotary.emit(patch, x, tables[0][0], tables[1][0], turn, broadcast=broadcast)
-        self._fits_stock = (
-            dims[-1] * 2 == found.width and head_axis((*before[:lead], *features), dims) is not None
+        fits = drafting.job.backend.layers.can_write(self.operator) or (
+            dims[-1] * 2 == found.width and stock.head_axis((*before[:lead], *features), dims) is not None
         )
         result = _with_tail(patch, node.outputs[0], (*before[:lead], *features), lead, after[lead:])
         doubled = Sampling(adjust=partial(_doubled, interleaved=found.interleaved))
         sampling = {table.parts[0][0]: doubled for table in (found.cos, found.sin) if table.repeats}
         pairs = "interleaved pairs" if found.interleaved else "rotate-half"
         description = pairs + " on a part of each head" * (found.width < features[0])
-        return Draft(found.region, node, [result], [found.x], description, sampling)
+        is_faster = fits and self.has_operator(drafting, found.region, node)
+        return Draft(found.region, patch, node, [result], [found.x], description, is_faster, sampling)
 
-    def require_gain(self, analysis: Analysis, anchor: ir.Node, draft: Draft) -> None:
-        if not self.job.profile.tiled and not self._fits_stock:
-            raise self.no_faster_form(anchor)
-        super().require_gain(analysis, anchor, draft)
+    def features(self, node: ir.Node, shapes: Shapes, tokens: Dim) -> Mapping[str, object]:
+        dims = shapes.fact(node.inputs[0]).dims
+        return rotary_features(rotary.read(node), dims[-1] if dims else None)
+
+
+def rotary_features(turn: rotary.Turn, size: Dim) -> dict[str, object]:
+    return {
+        "interleaved": turn.interleaved,
+        "partial": size is not None and size != turn.width,
+        "odd_size": size is not None and is_odd_size(size),
+    }
 
 
 def _with_tail(patch: Patch, value: ir.Value, dims: Dims, lead: int, tail: Dims) -> ir.Value:

@@ -12,14 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from fuser.errors import FuserError
-from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor
-from fuser.layers.expanding import expand_layers, rewrite
-from fuser.operators.layer import Layer, Unreadable
-from fuser.operators.operator import MICROSOFT, LayerOperator
-from fuser.passes.layers.checking import agree
-from fuser.run.engine import Arrays, Engine, EngineError, SessionSettings
+from fuser.operators.layer import Layer, Unreadable, replace_layers
+from fuser.operators.operator import LayerOperator
+from fuser.passes.layers.excerpts import ORDINARY, Excerpt, compare
 from matchers.lazy.expr import Array
 
 # The sizes of the axes that `LayerOperator.axes` names, and how large the values are.
@@ -30,8 +26,8 @@ _TRIALS = (
     ({"b": 1, "s": 3, "n": 2, "m": 0, "p": 5}, 1.0),
 )
 _FREE_SIZE, _LARGEST = 16, 1 << 26
-# Every onnxruntime that can be installed beside this package loads these.
-_IR_VERSION, _NEWEST_OPSET = 10, 25
+# Every onnxruntime that can be installed beside this package loads a model of this opset.
+_NEWEST_OPSET = 25
 
 
 class _Input(NamedTuple):
@@ -85,51 +81,31 @@ def _inputs(layer: Layer, operator: LayerOperator) -> _Inputs | None:
 
 
 def _verdict(layer: Layer, operator: LayerOperator, inputs: _Inputs) -> bool | None:
-    try:
-        original = _engine(_alone(layer, inputs))
-    except EngineError:
-        return None
-    runs = []
-    for feed in _feeds(operator, inputs):
-        try:
-            runs.append((feed, original.run(feed)))
-        except EngineError:
-            continue  # Such as an old release, given no new keys.
-    if not runs:
-        return None
-    model = _alone(layer, inputs)
-    editor, (node,) = Editor(model), model.graph
+    converted = _alone(layer, inputs)
+    editor, (node,) = Editor(converted.model), converted.model.graph
     # With all that is known of the real inputs, the copy is converted in the same way.
-    facts = {value: layer.fact(index) for index, value in enumerate(node.inputs) if value is not None}
+    facts = {value: layer.fact(index) for index, value in converted.fed.items()}
     copy = Layer(node, editor.at(node), replace(layer.shapes, facts=facts))
     try:
-        rewrite(editor, [(copy, operator.expand(copy))])
-        expand_layers(model, foreign=False)
-        converted = _engine(model)
-        return all(all(map(agree, want.values(), converted.run(feed).values())) for feed, want in runs)
-    except (Unreadable, FuserError):
+        replace_layers(editor, [(copy, operator.expand(copy))], ())
+    except Unreadable:
         return False
+    verdict = compare(_alone(layer, inputs), converted, ((ORDINARY, x) for x in _feeds(operator, inputs)))
+    return None if verdict is not None and verdict.code == "cannot-run" else verdict is None
 
 
-def _alone(layer: Layer, inputs: _Inputs) -> ir.Model:
+def _alone(layer: Layer, inputs: _Inputs) -> Excerpt[int]:
     node = layer.node
-    fed = [each and ir.val(f"x{index}", each.dtype, ir.Shape(each.dims)) for index, each in enumerate(inputs)]
+    fed = {index: ir.val(f"x{index}", x.dtype, ir.Shape(x.dims)) for index, x in enumerate(inputs) if x}
     outputs = [ir.Value(name=value.name and f"y{index}") for index, value in enumerate(node.outputs)]
-    graph = ir.Graph(
-        list(filter(None, fed)),
-        [value for index, value in enumerate(outputs) if layer.is_read(index)],
-        nodes=[ir.Node(node.domain, node.op_type, fed, node.attributes.values(), outputs=outputs)],
-        opset_imports={"": min(layer.patch.opset, _NEWEST_OPSET), MICROSOFT: 1, DOMAIN: 1},
-        name="node",
+    read = [value for index, value in enumerate(outputs) if layer.is_read(index)]
+    copy = ir.Node(
+        node.domain, node.op_type, map(fed.get, range(len(inputs))), node.attributes.values(), outputs=outputs
     )
-    return ir.Model(graph, ir_version=_IR_VERSION)
+    return Excerpt([copy], fed, read, min(layer.patch.opset, _NEWEST_OPSET))
 
 
-def _engine(model: ir.Model) -> Engine:
-    return Engine(bytes(ir.to_proto(model).SerializeToString()), SessionSettings(optimize=False, threads=1))
-
-
-def _feeds(operator: LayerOperator, inputs: _Inputs) -> Iterator[Arrays]:
+def _feeds(operator: LayerOperator, inputs: _Inputs) -> Iterator[dict[int, Array]]:
     given = {index: each for index, each in enumerate(inputs) if each is not None}
     letters = {size for each in given.values() for size in each.dims}
     new = next((letter for letter in "nm" if letter in letters), "s")
@@ -143,7 +119,7 @@ def _feeds(operator: LayerOperator, inputs: _Inputs) -> Iterator[Arrays]:
             continue
         random = np.random.default_rng(seed)
         arrays = {index: _noise(random, each, sizes, amplitude) for index, each in given.items()}
-        yield {f"x{index}": array for index, array in (arrays | operator.lengths(arrays)).items()}
+        yield arrays | operator.lengths(arrays)
 
 
 def _shape(each: _Input, sizes: Mapping[str, int]) -> list[int]:

@@ -13,7 +13,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fuser.passes.layers.excerpts import roomy
 from matchers.graph.regions import Region
 from matchers.layers.analysis import Analysis
 from matchers.shapes import sizes
@@ -26,6 +25,7 @@ Given = Mapping[Any, int]
 _USUAL = (3, 5, 7, 4, 6, 2)
 _AT_EACH_END = 3
 _FARTHEST = 128
+_MOST_DOUBLINGS = 16
 
 
 def number(size: Any, given: Given) -> int | None:
@@ -40,6 +40,23 @@ def number(size: Any, given: Given) -> int | None:
     if None in parts:
         return None
     return sum(parts) if size.is_Add else prod(parts) if size.is_Mul else _applied(size.func, *parts)
+
+
+def numbers(dims: Sequence[Any], given: Given) -> list[int]:
+    """The sizes, for given values of their symbols."""
+    return [size if isinstance(size := sizes.substituted(dim, given), int) else 1 for dim in dims]
+
+
+def _enlarged(given: Given, dims: Iterable[Size]) -> dict[Any, int]:
+    """The symbols' values, raised until no division gives 0 or 1. A stride leaves nothing of a few places."""
+    given = dict(given)
+    for part in sorted({part for size in set(dims) for part in sizes.quotients_in(size)}, key=str):
+        for _ in range(_MOST_DOUBLINGS):
+            if numbers([part], given)[0] > 1:
+                break
+            above, below = map(sizes.symbols_of, part.args)
+            given |= {symbol: 2 * given[symbol] for symbol in (above - below) & given.keys()}
+    return given
 
 
 @cache
@@ -62,7 +79,7 @@ class OpenSizes:
 
         Sizes such as `a * b // 24` and `c // 2` may have to be equal, though no symbol could be solved for.
         """
-        given = roomy(given, dims)
+        given = _enlarged(given, dims)
         for left, right, *_ in self._ordinary.among(given):
             if sizes.symbols_of(left) and sizes.symbols_of(right):
                 own = sorted(sizes.symbols_of(left) | sizes.symbols_of(right), key=_name)

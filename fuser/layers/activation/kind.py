@@ -1,0 +1,66 @@
+"""Activations as a kind of layer."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from fuser.layers import product
+from fuser.layers.activation import operator as activation
+from fuser.layers.activation import stock
+from fuser.layers.kind import Draft, Drafting, LayerKind
+from fuser.layers.sample import LayerSample, ProbeCases
+from fuser.operators.operator import WeightOperator
+from matchers.layers.activation.curves import NAMES, Curve
+from matchers.layers.activation.match import CURVED, is_anchor, match_activation
+from matchers.layers.analysis import Analysis
+
+_NAMES = {
+    "silu": "SiLU",
+    "gelu": "GELU",
+    "gelu_tanh": "GELU by tanh",
+    "relu": "ReLU",
+    "relu2": "squared ReLU",
+}
+
+
+def _samples(sample: LayerSample) -> Iterator[ir.Node]:
+    x = sample.noise("x", "batch", "tokens", 37, scale=4)
+    # Far out, a curve that is computed from exponentials may overflow.
+    sample.feeds[0]["x"][0, 0, :2] = -60, -1000
+    sample.feeds[-1]["x"][0, 0, :3] = 60, 120, 1000
+    return (activation.emit(sample.patch, Curve(name), x) for name in NAMES)
+
+
+class ActivationKind(LayerKind):
+    name = noun = "activation"
+    stage = "rows"
+    operator = activation.OPERATOR
+    stock = stock.OPERATORS
+    needs = CURVED | {operator.name}
+    signs = frozenset({"Sigmoid", "Erf", "Tanh", "Exp"})
+    probe = ProbeCases(_samples)
+
+    def is_anchor(self, analysis: Analysis, node: ir.Node) -> bool:
+        return is_anchor(analysis, node, _named)
+
+    def draft(self, drafting: Drafting, anchor: ir.Node) -> Draft | None:
+        found = match_activation(drafting.analysis, anchor, _named)
+        if found is None or (len(found.region.nodes) == 1 and _named(anchor) is not None):
+            return None
+        region, patch = found.region, drafting.patch(found.region)
+        node = activation.emit(patch, found.curve, found.x, found.up, found.halves)
+        description = "gated " * bool(found.up or found.halves) + _NAMES[found.curve.name]
+        # A lone Relu is as fast as ours, unless ours can go into the product before it.
+        saves = len(region.nodes) > 1 or _can_join(drafting, found.x.producer())
+        is_faster = saves and self.has_operator(drafting, region, node)
+        return Draft(region, patch, node, node.outputs, [found.x], description, is_faster)
+
+
+def _can_join(drafting: Drafting, source: ir.Node | None) -> bool:
+    is_low_bit = source is not None and isinstance(drafting.operator_of(source), WeightOperator)
+    return is_low_bit and drafting.job.backend.layers.can_write(product.OPERATOR)
+
+
+def _named(node: ir.Node) -> Curve | None:
+    plain = activation.OPERATOR.describes(node) and len(node.inputs) == 1 and "halves" not in node.attributes
+    return activation.read(node) if plain else None

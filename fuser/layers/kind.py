@@ -1,0 +1,173 @@
+"""All that the passes, the report and the probe know of a kind of layer. `registry.KINDS` lists the kinds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+import onnx_ir as ir
+
+from fuser.contracts.layers import LayerBackend
+from fuser.contracts.passes import Job
+from fuser.graph.drafting import DraftEditor, DraftPatch
+from fuser.layers.sample import ProbeCases
+from fuser.operators.checks import type_name
+from fuser.operators.layer import Layer
+from fuser.operators.operator import LayerOperator, Operator, Results
+from fuser.targets import LayerForm, Profile
+from matchers.graph.refusals import Refusal
+from matchers.graph.regions import Region
+from matchers.layers.analysis import FLOATS, Analysis, Dims
+from matchers.layers.open_sizes import OpenSizes
+from matchers.lazy.expr import Array
+from matchers.shapes.inference import Shapes
+from matchers.shapes.sizes import Dim
+
+Stage = Literal["parts", "stateful", "rows"]
+"""When a kind is matched: first what others take in, then what may hold a state, then what works by rows."""
+
+# The nodes that are written around a fused one take their slices and pads as inputs.
+OLDEST_OPSET = 11
+FALLBACK = "fuser_fallback"
+"""The name of a branch that holds a layer in standard operators for rare runs. It is never fused again."""
+
+# GPU kernels read four numbers at once, and have other code for sizes that do not divide.
+_VECTOR = 4
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the check's values for one input of a region differ from plain noise."""
+
+    hides: bool = False
+    """It is a mask that is added."""
+    dims: Dims | None = None
+    adjust: Callable[[Array], Array] | None = None
+    """Gives the noise a property that the matcher has proved of the input."""
+    finite: bool = False
+    """It is not tried with Inf and NaN."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The replacement of a region. It enters the graph only once it has passed the check."""
+
+    region: Region
+    patch: DraftPatch
+    node: ir.Node
+    """Our operator."""
+    results: Sequence[ir.Value]
+    sources: Sequence[ir.Value]
+    """The inputs whose shapes settle all those inside the region."""
+    description: str
+    is_faster: bool
+    """Than the region, on the target."""
+    sampling: Mapping[ir.Value, Sampling] = field(default_factory=dict)
+    context: Sequence[ir.Node] = ()
+    """Nodes before the region that the replacement does without. The check runs them with the region."""
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """What a kind has at hand to match a layer and write its draft."""
+
+    job: Job
+    analysis: Analysis
+    open_sizes: OpenSizes
+    editor: DraftEditor
+    operator_of: Callable[[ir.Node], Operator | None]
+    claimed: Container[ir.Value]
+    """The results of the regions that are to be replaced. To read what lies before one keeps it alive."""
+
+    def patch(self, region: Region) -> DraftPatch:
+        """For the nodes that take a region's place."""
+        last, dtype = region.outputs[0].producer(), self.analysis.dtype(region.outputs[0])
+        assert last is not None
+        if dtype not in FLOATS:
+            name = dtype.name.lower() if dtype else "an unknown type"
+            raise Refusal("unsupported-type", last, f"it computes in {name}")
+        if (opset := self.analysis.dag.opset) < OLDEST_OPSET:
+            message = f"the model's opset is {opset}; convert it to {OLDEST_OPSET} or later first"
+            raise Refusal("target", last, message)
+        return self.editor.at(last)
+
+
+class LayerKind(ABC):
+    """It has no state. Our operator is the kind's common language: every match and stock node becomes it."""
+
+    name: ClassVar[str]
+    """In the report, and for `--skip`."""
+    noun: ClassVar[str]
+    """In sentences."""
+    stage: ClassVar[Stage]
+    operator: ClassVar[LayerOperator]
+    stock: ClassVar[Sequence[LayerOperator]]
+    """Its operators in ONNX and in onnxruntime."""
+    needs: ClassVar[frozenset[str]]
+    """A model without any of these operators has no such layer."""
+    signs: ClassVar[frozenset[str]]
+    """A model with one of these operators likely has one, which is worth inlining its functions for."""
+    probe: ClassVar[ProbeCases]
+
+    @abstractmethod
+    def is_anchor(self, analysis: Analysis, node: ir.Node) -> bool:
+        """Whether a layer of this kind may lie around the node."""
+
+    @abstractmethod
+    def draft(self, drafting: Drafting, anchor: ir.Node) -> Draft | None:
+        """None if there is no layer. Raises a Refusal to leave one."""
+
+    def features(self, node: ir.Node, shapes: Shapes, tokens: Dim) -> Mapping[str, object]:
+        """For `traits`: each trait that the kind has, with something true if the node has it."""
+        return {}
+
+    def traits(self, node: ir.Node, shapes: Shapes, tokens: Dim = None) -> frozenset[str]:
+        """What sets a node of ours apart from the plainest of its kind, in the words of a profile's rules.
+
+        `tokens` counts the rows of a node that is too new for `shapes`. Its other sizes then pass.
+        """
+        return frozenset(trait for trait, has in self.features(node, shapes, tokens).items() if has)
+
+    def operators_for(
+        self, backend: LayerBackend, node: ir.Node, dtype: ir.DataType, opset: int, traits: frozenset[str]
+    ) -> list[LayerOperator]:
+        """Those that the target has for a node of ours, no slower than standard ones, the fastest first."""
+        profile, costs = backend.profile, {}
+        for operator in (self.operator, *self.stock):
+            support = profile.operator(operator.name, type_name(dtype))
+            exists = (operator.since or 0) <= opset or operator.earlier_in == profile.runtime
+            if not (exists and backend.can_write(operator) and support and support.cost <= 1):
+                continue
+            form = LayerForm(operator.name, type_name(dtype), traits)
+            if self.suits(profile, operator, node, dtype) and profile.allows(form):
+                costs[operator] = support.cost
+        return sorted(costs, key=costs.__getitem__)
+
+    def has_operator(self, drafting: Drafting, region: Region, node: ir.Node, tokens: Dim = None) -> bool:
+        """Whether the target has an operator for the node of a draft."""
+        analysis = drafting.analysis
+        dtype, traits = analysis.dtype(region.outputs[0]), self.traits(node, analysis.ordinary, tokens)
+        assert dtype is not None
+        return bool(self.operators_for(drafting.job.backend.layers, node, dtype, analysis.dag.opset, traits))
+
+    def suits(self, profile: Profile, operator: LayerOperator, node: ir.Node, dtype: ir.DataType) -> bool:
+        """Whether `write` can make that operator of a node of ours."""
+        return operator.takes(node, dtype)
+
+    def write(self, job: Job, layer: Layer, operator: LayerOperator) -> Results:
+        """A node of ours as a stock operator. Raises Unreadable to let the next one try."""
+        assert operator.emit is not None
+        return operator.emit(layer)
+
+    def unwrap(self, job: Job, model: ir.Model) -> bool:
+        """Takes away what `write` put around stock nodes in an earlier run. Whether there was any."""
+        return False
+
+    def gains_by_opening(self, job: Job, layer: Layer, operator: LayerOperator) -> bool:
+        """Whether a stock node of the input is better converted to ours."""
+        return job.backend.layers.gains_by_opening(operator, self.operator, type_name(layer.dtype))
+
+
+def is_odd_size(size: Dim) -> bool:
+    """The trait `odd_size`."""
+    return not isinstance(size, int) or size % _VECTOR != 0
