@@ -15,13 +15,14 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 import fuser
-from benchmarks.markdown import print_table
+from benchmarks.measuring import print_table
 from fuser.formats.bnb4 import CODEBOOKS
 from fuser.kernels import native
 from fuser.kernels.variants import VARIANTS
+from fuser.probing.model_builder import ModelBuilder
 
 SIZE, BLOCK, NF4 = 2048, 64, 1
 STOCK = "MatMulBnb4"
@@ -29,17 +30,13 @@ STOCK = "MatMulBnb4"
 
 def nf4_model(layers: int) -> onnx.ModelProto:
     """Each layer has an input of its own, so that `fuse` joins none."""
-    rng, graph = np.random.default_rng(0), onnx.GraphProto(name="layers")
+    rng, g = np.random.default_rng(0), ModelBuilder()
     form: dict[str, Any] = {"K": SIZE, "N": SIZE, "block_size": BLOCK, "quant_type": NF4}
     for i in range(layers):
         codes, absmax = rng.integers(0, 256, SIZE**2 // 2, np.uint8), rng.random(SIZE**2 // BLOCK, np.float32)
-        graph.initializer.extend(map(numpy_helper.from_array, (codes, absmax), (f"b{i}", f"absmax{i}")))
-        inputs = [f"a{i}", f"b{i}", f"absmax{i}"]
-        graph.node.append(helper.make_node(STOCK, inputs, [f"y{i}"], domain="com.microsoft", **form))
-        graph.input.append(helper.make_tensor_value_info(f"a{i}", onnx.TensorProto.FLOAT, ["m", SIZE]))
-        graph.output.append(helper.make_tensor_value_info(f"y{i}", onnx.TensorProto.FLOAT, ["m", SIZE]))
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        a = g.declare(np.float32, ["m", SIZE], f"a{i}")
+        g.output(g.node(STOCK, a, codes, absmax, domain="com.microsoft", **form), np.float32, ["m", SIZE])
+    return g.model()
 
 
 def models(layers: int) -> Iterator[tuple[str, onnx.ModelProto]]:

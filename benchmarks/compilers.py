@@ -12,18 +12,19 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
-from onnx import TensorProto, helper
 
 import fuser
 from benchmarks.gemm_contenders import Array, Form, Stack
-from benchmarks.llama_shaped import HEAD_SIZE, Size
-from benchmarks.markdown import print_row
-from benchmarks.race import shaped_model
+from benchmarks.measuring import print_row
+from benchmarks.models import llama_shaped
+from benchmarks.models.llama_shaped import HEAD_SIZE, Size
 from fuser.formats import DOMAIN
 from fuser.kernels import library
+from fuser.probing.model_builder import ModelBuilder
 
 ACCURACIES = ("exact", "int16", "int8")
 FORMS = (Form(2048, 1024, 32, "none"), Form(2048, 1024, 128, "packed", bits=8))
@@ -56,13 +57,11 @@ def products() -> Iterator[Case]:
 
 
 def attentions() -> Iterator[Case]:
-    node = helper.make_node("TiledAttention", ["q", "k", "v"], ["y"], domain=DOMAIN)
-    settings = {"heads": HEADS, "kv_heads": KEY_HEADS, "scale": HEAD_SIZE**-0.5, "causal": 1}
-    node.attribute.extend(helper.make_attribute(*setting) for setting in settings.items())
-    *inputs, output = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "qkvy")
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(DOMAIN, 1)]
-    graph = helper.make_graph([node], "attention", inputs, [output])
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+    g = ModelBuilder()
+    settings: dict[str, Any] = {"heads": HEADS, "kv_heads": KEY_HEADS, "scale": HEAD_SIZE**-0.5}
+    inputs = [g.declare(np.float32, None, name) for name in "qkv"]
+    g.output(g.node("TiledAttention", *inputs, domain=DOMAIN, causal=1, **settings), np.float32)
+    model = g.model().SerializeToString()
     for queries, keys in ((1, 1024), (4, 1024), (256, 256)):
         feed = {name: _normal(1, KEY_HEADS, keys, HEAD_SIZE) for name in "kv"}
         feed["q"] = _normal(1, HEADS, queries, HEAD_SIZE)
@@ -71,7 +70,7 @@ def attentions() -> Iterator[Case]:
 
 def decoders() -> Iterator[Case]:
     with tempfile.TemporaryDirectory() as folder:
-        shaped_model.write(DECODER, KEY_HEADS, path := Path(folder, "decoder.onnx"))
+        llama_shaped.write(DECODER, path := Path(folder, "decoder.onnx"), KEY_HEADS)
         models = {a: fuser.fuse(path, target="fuser", accuracy=a).model for a in ("exact", "int8")}
     for accuracy, model in models.items():
         for new, past in STEPS:

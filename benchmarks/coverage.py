@@ -1,9 +1,13 @@
 """What is fused in real exports, beside other tools: `python -m benchmarks.coverage [FOLDER...]`.
 
-A folder holds models and their manifest.json, for layers or for weights. For weights, a peer's count is the
-number of
-MatMulNBits and GatherBlockQuantized nodes that it adds; ours counts only if the outputs still agree.
-"Size" is all stored tensors after over before: far above 1, a tool has folded the weights to float.
+A folder holds models and their manifest.json, for weights or for layers.
+
+For weights, a peer's count is the number of MatMulNBits and GatherBlockQuantized nodes that it adds; ours
+counts only if the outputs still agree. "Size" is all stored tensors after over before: far above 1, a tool
+has folded the weights to float.
+
+For layers, it counts the attention nodes that a result has gained, and the ReduceMean nodes that it has lost.
+Each result is compared with its original by `verify`, which pads its inputs.
 """
 
 import argparse
@@ -12,24 +16,86 @@ import importlib.util
 import json
 import logging
 import sys
+import tempfile
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 import onnxruntime
 
 import fuser
-from benchmarks.layer_coverage import print_layers
-from benchmarks.markdown import print_table
-from benchmarks.peers import PEERS
+from benchmarks.measuring import print_table
 from fuser.storage.tensors import stored_bytes
 
 OURS = "onnx-fuser"
 FUSED = ("MatMulNBits", "GatherBlockQuantized")
 
 
+def with_onnxruntime(path: Path) -> ir.Model:
+    """The graph that a session runs at the default level of optimization."""
+    options = onnxruntime.SessionOptions()
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder) / "optimized.onnx")
+        onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return ir.serde.deserialize_model(onnx.load(options.optimized_model_filepath))
+
+
+def with_onnxslim(path: Path) -> ir.Model:
+    import onnxslim
+
+    return ir.serde.deserialize_model(onnxslim.slim(onnx.load(path)))
+
+
+def with_onnxsim(path: Path) -> ir.Model:
+    import onnxsim
+
+    return ir.serde.deserialize_model(onnxsim.simplify(onnx.load(path))[0])
+
+
+def with_onnxscript(path: Path) -> ir.Model:
+    """Its optimizer, and its fusions for onnxruntime."""
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+    model: ir.Model = optimize_for_ort(ir.load(path))[0]
+    return model
+
+
+def with_transformers_optimizer(path: Path) -> ir.Model:
+    """As the model type that fuses the most attentions, with the head counts read from the graph."""
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    results = (
+        ir.serde.deserialize_model(optimize_model(str(path), model_type=kind, opt_level=0).model)
+        for kind in ("bert", "gpt2", "vit")
+    )
+    return max(results, key=lambda model: sum("Attention" in node.op_type for node in model.graph))
+
+
+PEERS: dict[str, Callable[[Path], ir.Model]] = {
+    "onnxruntime": with_onnxruntime,
+    "onnxslim": with_onnxslim,
+    "onnxsim": with_onnxsim,
+    "onnxscript": with_onnxscript,
+}
+
+
+def with_ours(target: str, path: Path) -> ir.Model:
+    return ir.serde.deserialize_model(fuser.fuse(path, target=target).model)
+
+
+def operators(model: ir.Model) -> Counter[str]:
+    return Counter(node.op_type for node in model.graph.all_nodes())
+
+
+def fused_attentions(model: ir.Model) -> int:
+    return sum(count for name, count in operators(model).items() if name.endswith("Attention"))
+
+
 def fused_nodes(model: ir.Model) -> int:
-    return sum(node.op_type in FUSED for node in model.graph.all_nodes())
+    return sum(operators(model)[name] for name in FUSED)
 
 
 def run_tool(tool: str, path: Path) -> tuple[int, int]:
@@ -80,6 +146,44 @@ def print_weights(folder: Path, *, by_file: bool) -> bool:
     if skipped := [peer for peer in PEERS if peer not in peers]:
         print("Not installed, so skipped:", ", ".join(skipped))
     return not failures[OURS] and totals[OURS] >= totals["fusable"]
+
+
+def print_layers(folder: Path) -> bool:
+    """Whether every attention was fused for our own kernels, with the same results."""
+    tools: dict[str, Callable[[Path], ir.Model]] = {
+        "onnx-fuser --target fuser": partial(with_ours, "fuser"),
+        "onnx-fuser": partial(with_ours, "onnxruntime"),
+        "onnxruntime.transformers.optimizer": with_transformers_optimizer,
+        **{name: PEERS[name] for name in ("onnxruntime", "onnxscript") if importlib.util.find_spec(name)},
+    }
+    total: Counter[str] = Counter()
+    counts = {tool: Counter[str]() for tool in tools}
+    for name, entry in json.loads((folder / "manifest.json").read_text()).items():
+        original = ir.load(folder / name)
+        had, means = fused_attentions(original), operators(original)["ReduceMean"]
+        total.update(attentions=entry["attentions"] - had, means=means)
+        for tool, run in tools.items():
+            try:
+                result = run(folder / name)
+                verification = fuser.verify(folder / name, result)
+            except Exception as error:  # A tool that fails on a file fuses nothing in it.
+                print(f"{tool} failed on {name}: {str(error).strip()[:200]!r}", file=sys.stderr)
+                counts[tool]["failed"] += 1
+                continue
+            gone = means - operators(result)["ReduceMean"]
+            counts[tool].update(attentions=max(0, fused_attentions(result) - had), means=gone)
+            counts[tool]["changed"] += not verification.passed
+    columns = {
+        "attentions": f"attentions in one node, of {total['attentions']}",
+        "means": f"ReduceMean gone, of {total['means']}",
+        "changed": "files whose results change",
+        "failed": "files that fail",
+    }
+    print_table(
+        ["tool", *columns.values()], ([tool, *map(row.__getitem__, columns)] for tool, row in counts.items())
+    )
+    ours = next(iter(counts.values()))
+    return ours["attentions"] == total["attentions"] and not ours["changed"]
 
 
 def main() -> None:

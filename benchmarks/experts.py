@@ -17,8 +17,7 @@ import onnxruntime
 from onnx import numpy_helper
 
 import fuser
-from benchmarks.markdown import print_table
-from benchmarks.race.timing import interleave, turn_of
+from benchmarks.measuring import interleave, print_table, turn_of
 
 ROUTINGS = 16
 FUSED = {

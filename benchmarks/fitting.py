@@ -13,7 +13,7 @@ import onnx
 import fuser
 from benchmarks.gemm import race
 from benchmarks.gemm_contenders import Contender, Form, OnnxRuntime, Stack
-from benchmarks.markdown import print_table
+from benchmarks.measuring import print_table
 
 SIZE = 2048
 WEIGHTS = {

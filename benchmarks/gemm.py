@@ -11,7 +11,6 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -19,6 +18,7 @@ import onnxruntime
 from benchmarks import gemm_tables as tables
 from benchmarks.gemm_contenders import OPENVINO, Contender, Form, Stack, contender, openvino, unpin
 from benchmarks.gemm_tables import BASELINES, Case
+from benchmarks.measuring import read_bandwidth
 from fuser.kernels import crossovers, native
 
 SHAPES = ["4096x4096", "4096x11008", "11008x4096", "576x1536", "1536x576"]  # K x N
@@ -26,18 +26,6 @@ LEAST_ROUNDS, MOST_ROUNDS = 3, 60
 # A run takes only as many layers as make this many products, so that many rows stay affordable.
 PRODUCTS_PER_RUN = 2**30
 CHECKED_ROWS, CHECKED_COLUMNS = 16, 256
-
-
-def read_bandwidth(threads: int, megabytes: int) -> float:
-    """Bytes per second: the best of several passes over more than the cache holds."""
-    parts = [np.ones((megabytes << 20) // threads, np.uint8) for _ in range(threads)]
-    best = math.inf
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(10):
-            start = time.perf_counter()
-            list(pool.map(np.max, parts))
-            best = min(best, time.perf_counter() - start)
-    return sum(part.size for part in parts) / best
 
 
 def race(runners: dict[str, Contender], stack: Stack, m: int, threads: int, seconds: float) -> Case:

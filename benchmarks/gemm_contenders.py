@@ -14,15 +14,14 @@ from importlib import import_module
 from typing import Any, Protocol
 
 import numpy as np
-import onnx
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
 
 import fuser
 from fuser.formats import DOMAIN
 from fuser.formats.tiled import TileLayout
 from fuser.kernels.reference import dequantize
+from fuser.probing.model_builder import ModelBuilder
 
 LEVELS = {"level 0": 0, "level 4": 4}
 OPENVINO = "OpenVINO"
@@ -93,16 +92,12 @@ class Stack:
     def _model(
         self, domain: str, op: str, attributes: Any, constants: list[list[Array]], dtype: str = "float32"
     ) -> bytes:
-        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(domain, 1)]
-        model = helper.make_model(onnx.GraphProto(name="stack"), opset_imports=opsets, ir_version=10)
-        graph, kind = model.graph, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        g = ModelBuilder()
         for i, arrays in enumerate(constants):
-            names = [f"w{i}_{j}" for j in range(len(arrays))]
-            graph.initializer.extend(map(numpy_helper.from_array, arrays, names))
-            graph.node.append(helper.make_node(op, [f"a{i}", *names], [f"y{i}"], domain=domain, **attributes))
-            graph.input.append(helper.make_tensor_value_info(f"a{i}", kind, [f"m{i}", self.form.k]))
-            graph.output.append(helper.make_tensor_value_info(f"y{i}", kind, [f"m{i}", self.form.n]))
-        return bytes(model.SerializeToString())
+            a = g.declare(dtype, [f"m{i}", self.form.k], f"a{i}")
+            g.node(op, a, *arrays, outputs=[f"y{i}"], domain=domain, **attributes)
+            g.output(f"y{i}", dtype, [f"m{i}", self.form.n])
+        return bytes(g.model().SerializeToString())
 
 
 class Contender(Protocol):

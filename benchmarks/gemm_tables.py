@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean, median, quantiles
 
 from benchmarks.gemm_contenders import Form
-from benchmarks.markdown import print_table
+from benchmarks.measuring import print_table
 
 BASELINES = {"int8": "level 4", "int16": "level 4", "exact": "level 0"}
 ROW_CLASSES = (range(1, 2), range(2, 17), range(17, 128), range(128, 2**31))

@@ -21,7 +21,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.markdown import print_row
+from benchmarks.measuring import print_row
 from fuser import kernels
 from fuser.errors import CheckError, FuserError
 from fuser.kernels import reference

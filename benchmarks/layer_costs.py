@@ -19,7 +19,7 @@ import onnx
 import onnxruntime
 
 import fuser
-from benchmarks.markdown import print_table
+from benchmarks.measuring import print_table
 
 LAYERS = 8
 WORKLOADS = {"1 token after 64": (1, 64), "1 token after 2,048": (1, 2048), "256 tokens": (256, 0)}

@@ -10,21 +10,17 @@ The models are built once and cached. With 32 layers the input takes 4 GB of dis
 
 import argparse
 import importlib.util
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import llama_shaped
 from benchmarks import scale_jobs as jobs
-from benchmarks.hub import CACHE, cached
-from benchmarks.llama_shaped import Size
-from benchmarks.markdown import print_table
-from benchmarks.smollm2.exports import exported
+from benchmarks.measuring import file_bytes, print_table
+from benchmarks.models import hub, llama_shaped
+from benchmarks.models.hub import CACHE, cached, scratch
+from benchmarks.models.llama_shaped import Size
 
 TINY = Size(layers=1, hidden=64, intermediate=128, vocabulary=128)
 NARROW = Size(hidden=256, intermediate=704, vocabulary=1024)
@@ -51,7 +47,7 @@ def main() -> None:
         if importlib.util.find_spec("onnxslim") is None:
             print("onnxslim is not installed: skipped")
         else:
-            beside_onnxslim(model_of(size) if small else exported("torchao"))
+            beside_onnxslim(model_of(size) if small else hub.smollm2_torchao())
 
 
 def with_nodes(count: int) -> Size:
@@ -61,18 +57,6 @@ def with_nodes(count: int) -> Size:
 
 def model_of(size: Size) -> Path:
     return cached(CACHE / "scale" / f"{size.name}.onnx", partial(llama_shaped.write, size))
-
-
-@contextmanager
-def scratch() -> Iterator[Path]:
-    """Beside the cache, because the temporary folder may be memory."""
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        yield Path(folder)
-
-
-def bytes_of(model: Path) -> int:
-    return sum(path.stat().st_size for path in model.parent.glob(f"{model.name}*"))
 
 
 def megabytes(count: int) -> str:
@@ -96,7 +80,7 @@ def compare_sizes(sizes: list[Size], unit: str) -> None:
         seconds, nodes, stored = (
             measured.result["seconds"],
             measured.result["nodes"],
-            bytes_of(model_of(size)),
+            file_bytes(model_of(size)),
         )
         rate = seconds / (stored / 1e9) if unit == "s per GB" else 1e3 * seconds / nodes
         busy = measured.cpu_seconds / measured.wall_seconds
@@ -120,11 +104,11 @@ def load_and_run(size: Size) -> None:
                     target,
                     f"{fusing.result['seconds']:.1f} s",
                     megabytes(fusing.peak_bytes),
-                    megabytes(bytes_of(model)),
+                    megabytes(file_bytes(model)),
                     f"{running.result['load_seconds']:.2f} s",
                     f"{running.result['token_seconds']:.3f} s",
                     megabytes(running.peak_bytes),
-                    f"{running.peak_bytes / bytes_of(model):.2f}",
+                    f"{running.peak_bytes / file_bytes(model):.2f}",
                 ]
             )
     headings = ["target", "fuse", "peak RSS, fusing", "file", "load", "one token", "peak RSS, running"]
@@ -143,13 +127,15 @@ def beside_onnxslim(model: Path) -> None:
             fused, slim = folder / "fused.onnx", folder / "slim.onnx"
             pair = jobs.measure(jobs.fuse, model, fused, "onnxruntime"), jobs.measure(jobs.slim, model, slim)
             rounds.append(pair)
-            sizes = bytes_of(fused), bytes_of(slim)
+            sizes = file_bytes(fused), file_bytes(slim)
     ours, theirs = sorted(rounds, key=lambda pair: pair[1].wall_seconds / pair[0].wall_seconds)[ROUNDS // 2]
     rows = [
         [tool, f"{measured.wall_seconds:.1f} s", megabytes(measured.peak_bytes), megabytes(size)]
         for tool, measured, size in zip(("onnx-fuser", "onnxslim"), (ours, theirs), sizes, strict=True)
     ]
-    print_table([f"{model.name}, {megabytes(bytes_of(model))}", "whole process", "peak RSS", "output"], rows)
+    print_table(
+        [f"{model.name}, {megabytes(file_bytes(model))}", "whole process", "peak RSS", "output"], rows
+    )
     print(
         f"onnx-fuser fused {ours.result['fused']} of {ours.result['weights']} weights, at "
         f"{theirs.wall_seconds / ours.wall_seconds:.1f}x the speed and "

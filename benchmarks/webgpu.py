@@ -18,7 +18,7 @@ import onnx
 import onnx_ir as ir
 
 import fuser
-from benchmarks.markdown import print_row
+from benchmarks.measuring import print_row
 from fuser.probing.providers import WEBGPU, Provider
 from fuser.registry import is_packed, operator_of
 from fuser.run.engine import UNSHARED, Arrays, Shared

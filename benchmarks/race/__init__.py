@@ -1,1 +1,1 @@
-"""Fused models against their peers, whole model against whole model: `python -m benchmarks.race`."""
+"""Real models, fused and measured: `python -m benchmarks.race`. parts.py lists what is measured."""

@@ -1,24 +1,15 @@
-"""Fused models against llama.cpp, onnxruntime-genai's builder and onnxruntime's optimizer."""
+"""Real models, fused: their speed beside other tools, their quality, and their size and memory."""
 
 import argparse
-import tempfile
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 
 import onnxruntime
 
-from benchmarks.hub import CACHE
-from benchmarks.race import decoder, encoders, llama, quality, quantizing, shaped
-from benchmarks.race.options import Options
+from benchmarks.models import hub
+from benchmarks.race.contenders import Options, excused
+from benchmarks.race.parts import PARTS
 from fuser.kernels import crossovers, native
-
-PARTS = {
-    "decoder": decoder,
-    "shaped": shaped,
-    "encoders": encoders,
-    "quality": quality,
-    "quantizing": quantizing,
-}
 
 
 def positive(text: str) -> int:
@@ -34,10 +25,13 @@ def existing(text: str) -> Path:
 
 
 def parse() -> argparse.Namespace:
-    names = sorted({name for part in PARTS.values() for name in part.NAMES})
+    measurements = [each for part in PARTS.values() for each in part]
+    names = sorted({contender.name for each in measurements for contender in each.contenders})
+    models = sorted({each.source.name for each in measurements})
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
-    add = parser.add_argument
+    add, gguf = parser.add_argument, hub.SMOLLM2_FOLDER / "q4_0.gguf"
     add("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
+    add("--models", nargs="+", choices=models, default=models, metavar="MODEL", help=", ".join(models))
     add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
     add("--rounds", type=positive, default=5, help="in each round, every contender runs for one turn")
     add("--threads", type=positive, default=2)
@@ -46,23 +40,29 @@ def parse() -> argparse.Namespace:
     add("--prepare", action="store_true", help="make the models, and measure nothing")
     add("--builder", type=existing, help="the model that onnxruntime-genai's builder wrote, or its folder")
     add("--llama-bench", type=existing, help="default: the llama-cpp-python package")
-    add("--gguf", type=existing, default=llama.GGUF, help="SmolLM2 in pure Q4_0 (default: %(default)s)")
+    add("--gguf", type=existing, default=gguf, help="SmolLM2 in pure Q4_0 (default: %(default)s)")
     return parser.parse_args()
 
 
 def main() -> None:
     given = vars(parse())
-    parts = given.pop("parts")
+    parts, models, only, prepare, kept = map(given.pop, ("parts", "models", "only", "prepare", "folder"))
     print(
         f"{crossovers.processor()}, {native.default_isa()}; onnxruntime {onnxruntime.__version__}; "
         f"{given['threads']} unpinned threads; {given['rounds']} rounds\n"
     )
-    with ExitStack() as stack:
-        if given["folder"] is None:
-            CACHE.mkdir(parents=True, exist_ok=True)  # the models take gigabytes, and /tmp may be in memory
-            given["folder"] = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=CACHE)))
-        for part in parts:
-            PARTS[part].run(Options(**given))
+    measurements = [each for part in parts for each in PARTS[part] if each.source.name in models]
+    with nullcontext(kept) if kept else hub.scratch() as folder:
+        options = Options(folder=folder.absolute(), **given)
+        for measurement in measurements:
+            chosen = []
+            for contender in (each for each in measurement.contenders if each.name in only):
+                with excused(contender.name):
+                    contender.path(options)
+                    chosen.append(contender)
+            if chosen and not prepare:
+                with excused(measurement.source.name):
+                    measurement.run(chosen, options)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,42 @@
-"""The ONNX models of a race: where each comes from, and how it is fused."""
+"""What takes part in a race: the files that it starts from, the ways to fuse them, and other runtimes."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
 import fuser
-from benchmarks.race.options import Options
+from benchmarks.models.hub import MissingError
+from benchmarks.race.running import OnnxModel, Runner
 from fuser.errors import FuserError
+from fuser.results.report import Report
 
 SHORT_TARGETS = {"fuser": "fuser", "onnxruntime": "stock"}
 
 
-class MissingError(Exception):
-    """A peer is not installed, or cannot be run."""
+@dataclass(frozen=True)
+class Options:
+    """What the command line tells every part."""
+
+    rounds: int
+    threads: int
+    tokens: int
+    folder: Path
+    builder: Path | None
+    llama_bench: Path | None
+    gguf: Path
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model as some producer wrote it."""
+
+    name: str
+    find: Callable[[Options], Path]
+    tokenizer: Callable[[], Path] | None = None
 
 
 @dataclass(frozen=True)
@@ -34,47 +56,67 @@ class Fusion:
         )
 
 
-@dataclass(frozen=True)
-class Source:
-    name: str
-    find: Callable[[Options], Path]
+class Contender(Protocol):
+    """A row of a race. Either method raises MissingError if it cannot take part."""
+
+    @property
+    def name(self) -> str: ...
+
+    def path(self, options: Options) -> Path:
+        """Of its model, which is made on first use."""
+
+    def load(self, options: Options) -> Runner: ...
 
 
 @dataclass(frozen=True)
-class Contender:
+class Onnx:
+    """A contender in onnxruntime."""
+
     name: str
     source: Source
     fusion: Fusion | None = None
     shares_as_given: bool = False  # its cache is bound as one buffer, although we did not fuse it
 
-    @property
-    def shared(self) -> bool:
-        return self.fusion.shared_cache if self.fusion else self.shares_as_given
-
     def path(self, options: Options) -> Path:
-        """A fused model is made on first use, and is then found by every part that needs it."""
         if self.fusion is None:
             return self.source.find(options)
-        path = options.folder / "fused" / f"{self.source.name}-{self.fusion.name}.onnx"
-        if not path.exists():
-            print(f"fusing {path.name}", file=sys.stderr)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            fuser.fuse(self.source.find(options), path, **vars(self.fusion))
-        return path
+        if not self._output(options).exists():
+            self.fuse(options)
+        return self._output(options)
+
+    def load(self, options: Options) -> OnnxModel:
+        shares_cache = self.fusion.shared_cache if self.fusion else self.shares_as_given
+        return OnnxModel(self.path(options), options.threads, shares_cache=shares_cache)
+
+    def fuse(self, options: Options) -> Report:
+        path = self._output(options)
+        print(f"fusing {path.name}", file=sys.stderr)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return fuser.fuse(self.source.find(options), path, **vars(self.fusion)).report
+
+    def _output(self, options: Options) -> Path:
+        """Every part that needs the same fusion finds it here."""
+        assert self.fusion
+        return options.folder / "fused" / f"{self.source.name}-{self.fusion.name}.onnx"
 
 
-def fused(source: Source, fusion: Fusion, prefix: str = "") -> Contender:
-    return Contender(prefix + fusion.name, source, fusion)
+def fused(source: Source, fusion: Fusion, prefix: str = "") -> Onnx:
+    return Onnx(prefix + fusion.name, source, fusion)
 
 
-def made(contenders: Iterable[Contender], options: Options) -> dict[Contender, Path]:
-    """The files of the chosen contenders, without those that cannot be had."""
-    paths = {}
-    for contender in contenders:
-        if contender.name in options.only:
-            with excused(contender.name):
-                paths[contender] = contender.path(options)
-    return paths
+C = TypeVar("C", bound=Contender)
+
+
+@dataclass(frozen=True)
+class Measurement(ABC, Generic[C]):
+    """One thing that is measured for several forms of a model, and printed as Markdown."""
+
+    source: Source
+    contenders: Sequence[C]
+
+    @abstractmethod
+    def run(self, chosen: Sequence[C], options: Options) -> None:
+        """`chosen` are the contenders that were asked for, and whose models could be made."""
 
 
 @contextmanager
@@ -84,3 +126,7 @@ def excused(name: str) -> Iterator[None]:
         yield
     except (FuserError, MissingError) as error:
         print(f"`{name}` is left out: {error}\n", flush=True)
+
+
+def verdict(met: bool, goal: str) -> str:
+    return f"{'meets' if met else 'MISSES'} {goal}"

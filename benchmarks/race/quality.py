@@ -1,69 +1,85 @@
-"""What each accuracy mode and cache type costs SmolLM2, on the text of Python's own help topics."""
+"""How far a fused decoder strays from its export: in the likelihood of a text, and in what it writes."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.markdown import print_table
-from benchmarks.race.contenders import Contender, Fusion, MissingError, Source, excused, fused, made
-from benchmarks.race.options import Options
-from benchmarks.race.sources import TORCHAO
-from benchmarks.race.steps import Decoder
-from benchmarks.smollm2.exports import tokenizer_file
+from benchmarks.measuring import print_table
+from benchmarks.models.hub import MissingError
+from benchmarks.race.contenders import Measurement, Onnx, Options, Source, excused, verdict
+from benchmarks.race.running import Decoder, OnnxModel
 
 Logs = list[NDArray[np.float32]]
 """For each chunk, the logarithms of the next token's probabilities."""
 
 CHUNK = 128
-CONTENDERS = tuple(
-    fused(TORCHAO, fusion)
-    for fusion in (
-        Fusion("onnxruntime", "exact"),
-        Fusion("onnxruntime", "exact", shared_cache=True),
-        Fusion("onnxruntime", "int8"),
-        Fusion("onnxruntime", "int8", shared_cache=True),
-        Fusion("fuser", "exact"),
-        Fusion("fuser", "int8"),
-        *(
-            Fusion("fuser", accuracy, shared_cache=True, cache_type=cache_type)
-            for accuracy in ("exact", "int16", "int8")
-            for cache_type in (None, "float16")
-        ),
-    )
-)
-NAMES = tuple(contender.name for contender in CONTENDERS)
+GREEDY_TOKENS = 24
+EXACT_LOGITS = 1e-3
 
 
-def run(options: Options) -> None:
-    compare(TORCHAO, CONTENDERS, options)
+class Perplexity(Measurement[Onnx]):
+    """On the text of Python's own help topics."""
 
-
-def compare(source: Source, contenders: Iterable[Contender], options: Options) -> None:
-    paths = made(contenders, options)
-    if options.prepare or not paths:
-        return
-    with excused("quality"):
-        text = _text(options.tokens + 1)
+    def run(self, chosen: Sequence[Onnx], options: Options) -> None:
+        pydoc = "\n".join(topics[name] for name in sorted(topics))
+        text = np.array(_tokenizer(self.source).encode(pydoc).ids[: options.tokens + 1], np.int64)
         chunks, answers = _chunks(text[:-1]), _chunks(text[1:])
-        original = _logs(Decoder(source.find(options), options.threads, shared=False), chunks)
+        original = _logs(OnnxModel(self.source.find(options), options.threads), chunks)
         rows = [["exported", *_scores(original, original, answers)]]
-        for contender, path in paths.items():
+        for contender in chosen:
             with excused(contender.name):
-                logs = _logs(Decoder(path, options.threads, contender.shared), chunks)
+                logs = _logs(contender.load(options), chunks)
                 rows.append([contender.name, *_scores(logs, original, answers)])
-        print(f"### SmolLM2-135M against its {source.name} export, on {len(text) - 1:,} pydoc tokens\n")
+        print(f"### Against {self.source.name} as exported, on {len(text) - 1:,} pydoc tokens\n")
         print_table(["contender", "perplexity", "mean KL", "largest KL", "same likeliest token"], rows)
 
 
-def _text(count: int) -> NDArray[np.int64]:
+@dataclass(frozen=True)
+class GreedyText(Measurement[Onnx]):
+    prompt: str
+
+    def run(self, chosen: Sequence[Onnx], options: Options) -> None:
+        tokenizer = _tokenizer(self.source)
+        prompt = tokenizer.encode(self.prompt).ids
+        path = self.source.find(options)
+        wanted, wanted_logits = _generate(OnnxModel(path, options.threads, optimize=False), prompt)
+        rows = []
+        for contender in chosen:
+            tokens, logits = _generate(contender.load(options), prompt)
+            same = int(np.cumprod(np.equal(tokens, wanted)).sum())
+            shared = len(prompt) + same  # later rows follow different tokens
+            error = float(np.abs(logits - wanted_logits)[:shared].max())
+            goal = verdict(tokens == wanted and error <= EXACT_LOGITS, f"same, within {EXACT_LOGITS:g}")
+            is_exact = contender.fusion and contender.fusion.accuracy == "exact"
+            text = "same" if tokens == wanted else f"differs at token {same + 1}"
+            rows.append([contender.name, text, f"{error:.1e}", goal if is_exact else ""])
+        print(f"### Against {self.source.name} with optimization off\n")
+        print_table(["contender", f"{GREEDY_TOKENS} greedy tokens", "largest logit difference", "goal"], rows)
+        print(f"The original's text: {tokenizer.decode(wanted)!r}\n")
+
+
+def _tokenizer(source: Source) -> Any:
     try:
         from tokenizers import Tokenizer
     except ModuleNotFoundError as error:
         raise MissingError("it needs the tokenizers package: pip install '.[benchmarks]'") from error
-    text = "\n".join(topics[name] for name in sorted(topics))
-    return np.array(Tokenizer.from_file(str(tokenizer_file())).encode(text).ids[:count], np.int64)
+    assert source.tokenizer
+    return Tokenizer.from_file(str(source.tokenizer()))
+
+
+def _generate(model: OnnxModel, prompt: list[int]) -> tuple[list[int], NDArray[np.float32]]:
+    """The greedy tokens, and the logits at every position of the prompt and of those fed back."""
+    read = Decoder(model).reader(len(prompt) + GREEDY_TOKENS)
+    tokens: list[int] = []
+    rows = []
+    for _ in range(GREEDY_TOKENS):
+        rows.append(read(np.array(tokens[-1:] or prompt, np.int64)))
+        tokens.append(int(rows[-1][-1].argmax()))
+    return tokens, np.concatenate(rows)
 
 
 def _chunks(tokens: NDArray[np.int64]) -> list[NDArray[np.int64]]:
@@ -71,8 +87,8 @@ def _chunks(tokens: NDArray[np.int64]) -> list[NDArray[np.int64]]:
     return np.split(tokens, [cut for cut in range(1, len(tokens)) if cut % CHUNK in (0, CHUNK - 1)])
 
 
-def _logs(decoder: Decoder, chunks: list[NDArray[np.int64]]) -> Logs:
-    logs = decoder.read(chunks)
+def _logs(model: OnnxModel, chunks: list[NDArray[np.int64]]) -> Logs:
+    logs = list(map(Decoder(model).reader(sum(map(len, chunks))), chunks))
     for logits in logs:
         logits -= logits.max(-1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(-1, keepdims=True))

@@ -7,7 +7,7 @@ import torch
 from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from benchmarks.hub import BLOCK_SIZE
+from benchmarks.models.hub import BLOCK_SIZE
 
 
 class FlatCache(torch.nn.Module):  # type: ignore[misc, unused-ignore]

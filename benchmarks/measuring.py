@@ -1,13 +1,12 @@
-"""Contenders timed in turns, so that a noisy machine slows all of them alike."""
+"""What the benchmarks share: timing in turns, the machine's bandwidth, and tables to paste into the docs."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import onnxruntime
-
-import fuser
-from fuser.run.engine import Engine
+import numpy as np
 
 Turn = Callable[[], float]
 """Runs one contender for a while, and returns the seconds that one run takes."""
@@ -16,21 +15,6 @@ Seconds = dict[str, list[float]]
 
 WARM_UP_SECONDS, BURST_SECONDS = 0.05, 0.25
 _GLANCE_SECONDS, _MOST_GLANCES = 0.02, 100
-
-
-class Deployed(Engine):
-    """A session with onnxruntime's default options, as a user has it.
-
-    Engine stops its threads' spinning after every run, which would cost each decode step a wake-up.
-    """
-
-    def __init__(self, path: Path, threads: int) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 4
-        self.session = fuser.session(path, options)
-        self._inputs = {value.name for value in self.session.get_inputs()}
-        self._outputs = {value.name: value.type for value in self.session.get_outputs()}
 
 
 def turn_of(call: Callable[[], object]) -> Turn:
@@ -43,6 +27,7 @@ def turn_of(call: Callable[[], object]) -> Turn:
 
 
 def interleave(turns: Mapping[str, Turn], rounds: int) -> Seconds:
+    """The contenders take turns, so that a noisy machine slows all of them alike."""
     names = list(turns)
     seconds: Seconds = {name: [] for name in names}
     for number in range(rounds):
@@ -69,3 +54,30 @@ def _repeat(call: Callable[[], object], seconds: float) -> float:
         call()
         runs += 1
     return (time.perf_counter() - start) / runs
+
+
+def read_bandwidth(threads: int, megabytes: int) -> float:
+    """Bytes per second: the best of several passes over more than the cache holds."""
+    parts = [np.ones((megabytes << 20) // threads, np.uint8) for _ in range(threads)]
+    best = math.inf
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(10):
+            start = time.perf_counter()
+            list(pool.map(np.max, parts))
+            best = min(best, time.perf_counter() - start)
+    return sum(part.size for part in parts) / best
+
+
+def file_bytes(model: Path) -> int:
+    """With its external data."""
+    return sum(file.stat().st_size for file in model.parent.glob(f"{model.name}*"))
+
+
+def print_row(cells: Iterable[object]) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (headings, ["---"] * len(headings), *rows):
+        print_row(row)
+    print(flush=True)

@@ -1,24 +1,47 @@
-"""llama.cpp as a contender, at the setting that is fastest for each step."""
+"""The contenders that other tools make or run."""
 
 import importlib
 import importlib.util
 import json
+import logging
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import mean
 
 import numpy as np
+import onnx
 
-from benchmarks.race.contenders import MissingError
-from benchmarks.race.options import Options
-from benchmarks.race.steps import TOKEN_IDS, Step
-from benchmarks.race.timing import Turn, turn_of, wait_until_idle
-from benchmarks.smollm2.exports import FOLDER
+from benchmarks.measuring import Turn, turn_of, wait_until_idle
+from benchmarks.models.hub import MissingError, cached
+from benchmarks.race.contenders import Onnx, Options, Source
+from benchmarks.race.running import TOKEN_IDS, Step, Workload
 
-NAME = "llama.cpp"
-GGUF = FOLDER / "q4_0.gguf"
+OPTIMIZER = "optimizer-int8"
 _GENERATED, _REPEATS = 16, 4
 _GGML_TYPES = {"f16": 1, "q8_0": 8, "bf16": 30}  # as GGUF files number them
+
+
+def optimized(float_model: Callable[[], Path], family: str, heads: int, hidden: int) -> Onnx:
+    """Through onnxruntime's transformer optimizer, which names the family, and its dynamic int8."""
+
+    def optimize(output: Path) -> None:
+        from onnxruntime.quantization import quantize_dynamic
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        logging.getLogger().setLevel(logging.ERROR)
+        quantize_dynamic(
+            optimize_model(str(float_model()), family, heads, hidden).model,
+            output,
+            op_types_to_quantize=["MatMul", "Attention"],  # an integer convolution is slower than a float one
+            extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+        )
+
+    def find(options: Options) -> Path:
+        return cached(options.folder / "made" / f"{float_model().stem}-{OPTIMIZER}.onnx", optimize)
+
+    return Onnx(OPTIMIZER, Source(OPTIMIZER, find))
 
 
 @dataclass(frozen=True)
@@ -42,20 +65,41 @@ _FOR_PROMPTS = [
 ]
 
 
-class Llama:
-    def __init__(self, options: Options) -> None:
+class LlamaCpp:
+    name = "llama.cpp"
+
+    def path(self, options: Options) -> Path:
         if options.llama_bench is None and importlib.util.find_spec("llama_cpp") is None:
             raise MissingError("llama-cpp-python is not installed, and no --llama-bench was given")
         if not options.gguf.exists():
             raise MissingError(
                 "it needs --gguf, from its convert_hf_to_gguf.py and `llama-quantize --pure IN OUT Q4_0`"
             )
-        self._options = options
-        self._turn = self._in_llama_bench if options.llama_bench else self._in_package
-        self.chosen: dict[Step, Setting] = {}
+        return options.gguf
 
-    def turn(self, step: Step) -> Turn:
+    def load(self, options: Options) -> "_LlamaRunner":
+        return _LlamaRunner(options)
+
+
+class _LlamaRunner:
+    """llama.cpp at the setting that is fastest for each step."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self.size = options, options.gguf.stat().st_size
+        self._turn = self._in_llama_bench if options.llama_bench else self._in_package
+        self._chosen: dict[Step, Setting] = {}
+
+    def bytes_read(self, step: Step) -> None:
+        return None
+
+    def notes(self) -> str:
+        settings = "".join(f"- {step}: {setting}\n" for step, setting in self._chosen.items())
+        return f"llama.cpp computes the last position's logits only. Its best settings were:\n\n{settings}\n"
+
+    def turn(self, workload: Workload) -> Turn:
         """Every setting gets one trial. The best is then timed afresh, so its luck does not count."""
+        assert isinstance(workload, Step)
+        step = workload
         settings = _FOR_DECODE if step.new == 1 else _FOR_PROMPTS
         runner = self._options.llama_bench or "llama-cpp-python"
         record = self._options.folder / "llama-trials.json"
@@ -64,11 +108,11 @@ class Llama:
         for setting, key in keys.items():
             if key not in trials:
                 wait_until_idle()
-                trials[key] = step.tokens / self._turn(step, setting)()
+                trials[key] = step.work / self._turn(step, setting)()
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps(trials, indent=1))
-        self.chosen[step] = max(settings, key=lambda setting: trials[keys[setting]])
-        return self._turn(step, self.chosen[step])
+        self._chosen[step] = max(settings, key=lambda setting: trials[keys[setting]])
+        return self._turn(step, self._chosen[step])
 
     def _in_llama_bench(self, step: Step, setting: Setting) -> Turn:
         options, decodes = self._options, step.new == 1

@@ -1,0 +1,193 @@
+"""What is measured, for which models and contenders.
+
+A new model is a Source here, with its export in benchmarks/models. A new contender is a row of a measurement:
+an Onnx, or for another runtime a class like peers.LlamaCpp. A new column of a race is a Workload.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.models import hub, llama_shaped
+from benchmarks.race.contenders import Contender, Fusion, Measurement, Onnx, Options, Source, fused
+from benchmarks.race.fusing import Commands, Counts, Memory
+from benchmarks.race.peers import OPTIMIZER, LlamaCpp, optimized
+from benchmarks.race.quality import GreedyText, Perplexity
+from benchmarks.race.running import Batch, Step
+from benchmarks.race.speed import Goal, Speed
+from fuser.run.engine import Arrays
+
+
+def _from_builder(options: Options) -> Path:
+    given = options.builder or hub.from_genai_builder(hub.SMOLLM2, hub.SMOLLM2_FOLDER / "builder")
+    return given / "model.onnx" if given.is_dir() else given
+
+
+def _llama_1b(options: Options) -> Path:
+    size = llama_shaped.Size(layers=16, hidden=2048, intermediate=8192, vocabulary=128256)
+    write = partial(llama_shaped.write, size, key_heads=8)
+    return hub.cached(options.folder / "made" / f"{size.name}.onnx", write)
+
+
+FLOAT = Source("smollm2-float", lambda _: hub.smollm2_float(), hub.smollm2_tokenizer)
+TORCHAO = Source("smollm2-torchao", lambda _: hub.smollm2_torchao(), hub.smollm2_tokenizer)
+QDQ = Source("smollm2-qdq", lambda _: hub.smollm2_qdq(), hub.smollm2_tokenizer)
+BUILDER = Source("smollm2-builder", _from_builder)
+LLAMA_1B = Source("llama-1b", _llama_1b)
+MINILM = Source("minilm", lambda _: hub.minilm_qdq())
+WHISPER_ENCODER = Source("whisper-encoder", lambda _: hub.whisper_qdq("encoder_model"))
+WHISPER_DECODER = Source("whisper-decoder", lambda _: hub.whisper_qdq("decoder_model_merged"))
+
+OURS = Fusion("fuser", shared_cache=True)
+STOCK = Fusion("onnxruntime", shared_cache=True)
+
+# Those that a goal compares stand close together, so that they meet the same noise.
+_DECODERS: Sequence[Contender] = (
+    Onnx("exported", TORCHAO),
+    Onnx("qdq-exported", QDQ),
+    fused(QDQ, OURS, "qdq-"),
+    fused(TORCHAO, Fusion("fuser")),
+    fused(TORCHAO, Fusion("onnxruntime")),
+    Onnx("builder", BUILDER),
+    fused(TORCHAO, STOCK),
+    Onnx("builder-shared", BUILDER, shares_as_given=True),
+    fused(BUILDER, OURS, "builder-"),
+    fused(TORCHAO, OURS),
+    fused(TORCHAO, Fusion("fuser", "int16", shared_cache=True)),
+    fused(TORCHAO, Fusion("fuser", shared_cache=True, cache_type="float16", last_logits=True)),
+    LlamaCpp(),
+)
+_DECODER_GOALS = (
+    Goal("fuser-int8-shared", "builder-shared", (1.5, 1.5, 2.2)),
+    Goal("fuser-int8-shared-float16-last", LlamaCpp.name, (1.3, 2.5, 2.2)),
+    Goal("stock-int8-shared", "builder-shared", (0.95, 0.95, 0.95)),
+    Goal("builder-fuser-int8-shared", "builder-shared", (1.5, 1.5, 2.2)),
+    Goal("fuser-int16-shared", "fuser-int8-shared", (0.9, 0.9, None)),
+    Goal("stock-int8", "builder", (0.9, 0.9, None)),
+    Goal("fuser-int8-shared", "exported", (None, None, None)),
+    Goal("qdq-fuser-int8-shared", "qdq-exported", (None, None, None)),
+)
+
+
+def _both_targets(source: Source, title: str, *steps: Step) -> Speed:
+    contenders, goal = (
+        [fused(source, OURS), fused(source, STOCK)],
+        Goal(OURS.name, STOCK.name, [1] * len(steps)),
+    )
+    return Speed(source, contenders, f"{title}: tokens a second", steps, [goal])
+
+
+def _encoder(source: Source, peer: Onnx, title: str, batches: Sequence[Batch], least: float | None) -> Speed:
+    ours = fused(source, Fusion("fuser"))
+    goals = [
+        Goal(ours.name, OPTIMIZER, [least] * len(batches)),
+        Goal(ours.name, "exported", [None] * len(batches)),
+    ]
+    contenders = [Onnx("exported", source), fused(source, Fusion("onnxruntime")), ours, peer]
+    return Speed(source, contenders, title, batches, goals)
+
+
+def _sentences(batch: int, length: int) -> Batch:
+    def feed() -> Arrays:
+        ids = np.random.default_rng(0).integers(1000, 30000, (batch, length))
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+    return Batch(f"{batch}x{length} tokens", batch * length, feed)
+
+
+def _sound() -> Arrays:
+    return {"input_features": np.random.default_rng(0).uniform(-1, 1, (1, 80, 3000)).astype(np.float32)}
+
+
+def _forms(source: Source, *accuracies: str) -> list[Onnx]:
+    """With a growing cache. Stock onnxruntime has no int16."""
+    pairs = [(target, accuracy) for target in ("onnxruntime", "fuser") for accuracy in accuracies]
+    return [fused(source, Fusion(*pair)) for pair in pairs if pair != ("onnxruntime", "int16")]
+
+
+_SHARING = (
+    *(Fusion("onnxruntime", accuracy, shared_cache=True) for accuracy in ("exact", "int8")),
+    *(
+        Fusion("fuser", accuracy, shared_cache=True, cache_type=cache_type)
+        for accuracy in ("exact", "int16", "int8")
+        for cache_type in (None, "float16")
+    ),
+)
+_PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"
+
+
+def _quantizing() -> list[Measurement[Any]]:
+    """What `--quantize` costs beside onnxruntime's quantizer, and what it gains in speed."""
+    int4, plain = (
+        fused(FLOAT, Fusion("fuser", shared_cache=True, quantize="int4"), "float-"),
+        Onnx("float-exported", FLOAT),
+    )
+    errors = [
+        fused(QDQ, Fusion("fuser", "exact"), "qdq-"),  # the error of its quantizer alone
+        *(fused(FLOAT, Fusion("fuser", "exact", quantize=how), "float-") for how in ("int4", "int8")),
+        int4,
+    ]
+    speeds, goals = [], []
+    for target in ("onnxruntime", "fuser"):
+        speeds += [
+            fused(QDQ, Fusion(target, shared_cache=True, quantize=how), "qdq-") for how in (None, "int8")
+        ]
+        goals.append(Goal(speeds[-1].name, speeds[-2].name, (1.5, None)))
+    goals.append(Goal(int4.name, plain.name, (None, None)))
+    title, steps = "SmolLM2-135M with --quantize: tokens a second", (Step(1, 1, 64), Step(1, 512))
+    return [Perplexity(FLOAT, errors), Speed(FLOAT, [*speeds, int4, plain], title, steps, goals)]
+
+
+PARTS: dict[str, Sequence[Measurement[Any]]] = {
+    "decoder": [
+        Speed(
+            TORCHAO,
+            _DECODERS,
+            "SmolLM2-135M (from torchao's export, unless the name says otherwise): tokens a second",
+            (Step(1, 1, 64), Step(1, 1, 2048), Step(1, 512)),
+            _DECODER_GOALS,
+        )
+    ],
+    "shaped": [
+        _both_targets(
+            LLAMA_1B,
+            "Random weights in the shape of a 1B Llama",
+            *(Step(1, 1, 64), Step(1, 1, 2048), Step(1, 128), Step(8, 1, 64), Step(8, 1, 512), Step(8, 16)),
+        ),
+        _both_targets(TORCHAO, "SmolLM2-135M in batches", Step(8, 1, 64), Step(8, 1, 512), Step(8, 64)),
+    ],
+    "encoders": [
+        _encoder(
+            MINILM,
+            optimized(hub.minilm_float, "bert", 12, 384),
+            "MiniLM: tokens a second",
+            [_sentences(1, 32), _sentences(8, 256)],
+            least=1.6,
+        ),
+        _encoder(
+            WHISPER_ENCODER,
+            optimized(partial(hub.whisper_float, "encoder_model"), "bart", 6, 384),
+            "whisper-tiny's encoder: seconds of sound a second",
+            [Batch("30 seconds", 30, _sound)],
+            least=None,
+        ),
+    ],
+    "quality": [
+        Perplexity(TORCHAO, [*_forms(TORCHAO, "exact", "int8"), *(fused(TORCHAO, each) for each in _SHARING)])
+    ],
+    "quantizing": _quantizing(),
+    # torchao quantizes the output head too.
+    "fusion": [Counts(QDQ, _forms(QDQ, "exact"), 210), Counts(TORCHAO, _forms(TORCHAO, "exact"), 211)],
+    "greedy": [GreedyText(each, _forms(each, "exact", "int16", "int8"), _PROMPT) for each in (QDQ, TORCHAO)],
+    "memory": [
+        # onnxruntime keeps the weights of a QDQ export in four bits too.
+        Memory(QDQ, _forms(QDQ, "exact", "int16", "int8"), {}),
+        Memory(TORCHAO, _forms(TORCHAO, "exact", "int16", "int8"), {"fuser-exact": 0.25}),
+    ],
+    "commands": [
+        Commands(each, [Onnx("exported", each)]) for each in (MINILM, WHISPER_ENCODER, WHISPER_DECODER)
+    ],
+}
