@@ -18,6 +18,7 @@ from fuser.operators.checks import type_name
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.passes.base import Job
 from fuser.registry import dag_of, infer_shapes, operator_of
+from fuser.report.summary import PrintableReport
 from fuser.results.report import LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import every_graph, stored_bytes
 from fuser.targets.versions import newest, version_key
@@ -32,7 +33,7 @@ def first_report(model: ir.Model, job: Job) -> Report:
     """Of a run that has changed nothing yet."""
     operators, size = _operators(model), stored_bytes(model)
     source = None if job.path is None else str(job.path)
-    return Report(source, None, job.profile.name, job.accuracy, (), operators, operators, size, size)
+    return PrintableReport(source, None, job.profile.name, job.accuracy, (), operators, operators, size, size)
 
 
 def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> Report:

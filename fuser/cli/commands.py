@@ -1,8 +1,9 @@
 """The commands. Each imports what it runs, so that `--help` loads neither onnx nor numpy."""
 
+import platform
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Context, Exit, Option, Typer
 
@@ -12,13 +13,12 @@ from fuser.cli.console import emit, progress_bar, show, show_rows
 from fuser.errors import CheckError, FuserError
 from fuser.report.explanation import render_explanation
 from fuser.report.json_form import dump_json, report_json
+from fuser.report.measurements import render_bench, render_verification
 from fuser.report.phrases import counted
 from fuser.report.summary import render_summary
 from fuser.report.terminal import text
 from fuser.results.folder import FolderResult
-
-if TYPE_CHECKING:
-    from fuser.results.verification import Verification
+from fuser.results.verification import Verification
 
 app = Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
@@ -26,11 +26,18 @@ app = Typer(
 targets_app = Typer(rich_markup_mode=None)
 
 
+def _version(distribution: str) -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "(not installed as a package)"
+
+
 def _print_version(asked: bool) -> None:
     if asked:
-        from fuser.cli.about import version
-
-        emit(f"onnx-fuser {version('onnx-fuser')}\n")
+        emit(f"onnx-fuser {_version('onnx-fuser')}\n")
         raise Exit
 
 
@@ -99,10 +106,8 @@ def fuse(
             show(text("Warning: the runs could not confirm this result; try it on real inputs", "yellow"))
 
 
-def _show_check(verification: "Verification | None", name: str = "") -> None:
+def _show_check(verification: Verification | None, name: str = "") -> None:
     if verification is not None:
-        from fuser.report.measurements import render_verification
-
         show("")
         if name:
             show(text(name, "bold"))
@@ -132,8 +137,6 @@ def verify(
 ) -> None:
     """Run two models on the same inputs and compare their outputs."""
     shapes = options.parse_shapes(input_shapes)
-    from fuser.report.measurements import render_verification
-
     verification = fuser.verify(a, b, input_shapes=shapes, inputs=inputs, rtol=rtol, atol=atol)
     show(render_verification(verification))
     if verification.inconclusive:
@@ -170,8 +173,6 @@ def bench(
 ) -> None:
     """Compare the load time, memory and speed of models."""
     depths, shapes = options.parse_depths(depth), options.parse_shapes(input_shapes)
-    from fuser.report.measurements import render_bench
-
     result = fuser.bench(
         *models,
         depth=depths,
@@ -191,9 +192,13 @@ def bench(
 def targets(context: Context) -> None:
     """List the targets, or probe a runtime for a new profile."""
     if context.invoked_subcommand is None:
-        from fuser.cli.about import target_rows
+        from fuser.targets import shipped
 
-        show_rows(target_rows(), ("target", "runtime", "accuracy", "blocks"))
+        rows = [
+            (x.name, x.runtime, ", ".join(x.accuracies), f"{min(x.block_sizes)} to {max(x.block_sizes)}")
+            for x in shipped()
+        ]
+        show_rows(rows, ("target", "runtime", "accuracy", "blocks"))
 
 
 @targets_app.command()
@@ -226,7 +231,16 @@ def tune() -> None:
 @app.command()
 def info() -> None:
     """Show the versions and kernels in use, and what is missing."""
-    from fuser.cli.about import version_rows
+    import onnxruntime
+
     from fuser.kernels.info import describe
 
-    show_rows([*version_rows(), *describe()])
+    versions = [
+        ("onnx-fuser", _version("onnx-fuser")),
+        ("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
+        *((name, _version(name)) for name in ("numpy", "onnx", "onnx-ir")),
+        # Its GPU builds have other distribution names, so ask the module.
+        ("onnxruntime", onnxruntime.__version__),
+        ("providers", ", ".join(onnxruntime.get_available_providers())),
+    ]
+    show_rows([*versions, *describe()])

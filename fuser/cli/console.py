@@ -10,7 +10,7 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from fuser.report.plain import printable
+from fuser.report.phrases import printable
 from fuser.report.terminal import text
 
 
@@ -29,7 +29,6 @@ def show(renderable: RenderableType) -> None:
 
 
 def show_rows(rows: Iterable[Sequence[str]], headings: Sequence[str] = ()) -> None:
-    rows = list(rows)
     table = Table(box=None, show_header=bool(headings), pad_edge=False)
     for heading in headings or ("", ""):
         table.add_column(heading, overflow="fold")

@@ -8,8 +8,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from fuser.report import account, layers, phrases, terminal
-from fuser.report.grouping import Weights, abridged, by_chain, by_layer, fault_index
+from fuser.report import layers, phrases, terminal
+from fuser.report.grouping import Weights, abridged, by_chain, by_name, by_shape, fault_index
 from fuser.report.terminal import Field, field, text
 from fuser.results.account import Matrix
 from fuser.results.folder import FolderReport
@@ -45,13 +45,12 @@ def _matrices(heading: str, matrices: Sequence[Matrix]) -> Iterator[RenderableTy
     if not matrices:
         return
     total = phrases.size(sum(matrix.bytes for matrix in matrices))
-    yield Text()
-    yield Text.assemble(text(heading, "bold"), f": {phrases.counted(len(matrices), 'matrix')}, {total}")
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for column in ("matrix", "count", "type", "size", "read by"):
-        is_number = column in ("count", "size")
-        table.add_column(column, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
-    groups = account.by_shape(matrices)
+    yield from terminal.heading(heading, [phrases.counted(len(matrices), "matrix"), total])
+    table = terminal.table("matrix", "count")
+    table.add_column("type", overflow="fold")
+    table.add_column("size", justify="right", no_wrap=True)
+    table.add_column("read by", overflow="fold")
+    groups = by_shape(matrices)
     for group in groups[:_MOST_ROWS]:
         count, size = f"{len(group.members):,}", phrases.size(group.bytes)
         table.add_row(text(group.name), count, text(group.tensor), size, text(group.readers))
@@ -64,12 +63,7 @@ def _matrices(heading: str, matrices: Sequence[Matrix]) -> Iterator[RenderableTy
 def _kind(weights: Weights) -> Iterator[RenderableType]:
     first = weights[0]
     heading = _HEADINGS[phrases.outcome(first)].format(phrases.counted(len(weights), "weight"))
-    code = first.reason.code if first.reason else None
-    facts = filter(None, [code, phrases.encoding(weights), phrases.proof(first), account.error(weights)])
-    yield Text()
-    yield Text.assemble(
-        text(heading, "bold yellow" if first.reason else "bold"), text(f": {', '.join(facts)}".rstrip(": "))
-    )
+    yield from terminal.heading(heading, phrases.facts(weights), is_left=first.reason is not None)
     yield Field("chain", _chain(first.chain, fault_index(first)))
     if first.result:
         yield Field("becomes", _chain(first.result, None))
@@ -81,7 +75,7 @@ def _kind(weights: Weights) -> Iterator[RenderableType]:
         )
     if first.moves:
         yield field("changes", "; ".join(first.moves))
-    yield from terminal.refusal(weights)
+    yield from terminal.refusal(first.reason, len(weights))
     yield Padding(_layers(weights), (0, 0, 0, 2), expand=False)
 
 
@@ -110,12 +104,10 @@ def _chain(steps: Sequence[Step], fault: int | None) -> list[Text]:
 def _layers(weights: Weights) -> Table:
     # The heading gives a block size that all share, which leaves more room for names.
     mixed = len({weight.block_size for weight in weights}) > 1
-    rows = by_layer(weights, _MOST_ROWS)
+    rows = by_name(weights, _MOST_ROWS)
     ending = _shared_ending([row.name for row in rows])
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column(text(f"weight (+ {ending})" if ending else "weight"), overflow="fold")
-    for heading in ("count", "in x out", "size", *(["block"] if mixed else [])):
-        table.add_column(heading, justify="right", no_wrap=True)
+    names = f"weight (+ {ending})" if ending else "weight"
+    table = terminal.table(names, "count", "in x out", "size", *(["block"] if mixed else []))
     for row in rows[:_MOST_ROWS]:
         first = row.weights[0]
         size = phrases.size(sum(weight.bytes_before for weight in row.weights))

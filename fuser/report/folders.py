@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import astuple, replace
 from pathlib import PurePath
 
-from fuser.report import account
+from fuser.report import phrases
 from fuser.results.account import Storage
 from fuser.results.folder import FolderReport, Omission
 from fuser.results.report import Report
@@ -58,7 +58,7 @@ def loading(folder: FolderReport) -> list[tuple[str, str, bool]]:
         PurePath(model.output or "").with_name(PurePath(model.library or "").name) if model.output else None
     )
     copies = {PurePath(folder.output or "", name) for name in folder.copied}
-    lines = account.loading(model, str(beside) if beside in copies else None)
+    lines = phrases.loading(model, str(beside) if beside in copies else None)
     if any(path.name == "genai_config.json" for path in copies):
         lines.insert(0, ("genai", "onnxruntime-genai finds it through genai_config.json", False))
     return lines

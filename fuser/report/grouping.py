@@ -3,21 +3,45 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-from fuser.results.report import Step, WeightReport
+from fuser.results.account import Matrix
+from fuser.results.report import LayerReport, Step, WeightReport
 
+T = TypeVar("T")
 Weights = tuple[WeightReport, ...]
+Layers = tuple[LayerReport, ...]
 
 _NUMBER = re.compile(r"(\d+)")
 _ORDER = ("left", "fused", "rewritten", "kept")
 
 
 @dataclass(frozen=True)
-class Layers:
+class WeightGroup:
     """Weights of one shape. In `name`, a `*` stands for the numbers in which their names differ."""
 
     name: str
     weights: Weights
+
+
+@dataclass(frozen=True)
+class MatrixGroup:
+    """Those of one type and shape that the same operators read."""
+
+    name: str
+    members: tuple[Matrix, ...]
+
+    @property
+    def bytes(self) -> int:
+        return sum(matrix.bytes for matrix in self.members)
+
+    @property
+    def tensor(self) -> str:
+        return f"{self.members[0].dtype}[{','.join(map(str, self.members[0].shape))}]"
+
+    @property
+    def readers(self) -> str:
+        return ", ".join(self.members[0].readers) or "nothing"
 
 
 def by_chain(weights: Iterable[WeightReport]) -> list[Weights]:
@@ -46,12 +70,25 @@ def by_warning(weights: Iterable[WeightReport]) -> list[tuple[str, Weights]]:
     return [(warning, tuple(members)) for warning, members in found.values()]
 
 
-def by_layer(weights: Sequence[WeightReport], most: int) -> list[Layers]:
+def by_name(weights: Sequence[WeightReport], most: int) -> list[WeightGroup]:
     """By name and shape, or by shape alone where that would give more than `most` rows."""
     groups = _group(weights, lambda weight: (_masked(weight.name), weight.k, weight.n, weight.block_size))
     if len(groups) > most:
         groups = _group(weights, lambda weight: (weight.k, weight.n, weight.block_size))
-    return [Layers(common_name(group), group) for group in groups]
+    return [WeightGroup(common_name(group), group) for group in groups]
+
+
+def by_shape(matrices: Iterable[Matrix]) -> list[MatrixGroup]:
+    """The most bytes first."""
+    groups = _group(matrices, lambda matrix: (matrix.dtype, matrix.shape, matrix.readers))
+    named = (MatrixGroup(common_pattern([each.name for each in group]), group) for group in groups)
+    return sorted(named, key=lambda group: -group.bytes)
+
+
+def by_outcome(layers: Iterable[LayerReport], kinds: Sequence[str]) -> list[Layers]:
+    """Layers that are alike and fared alike. Those that were left come first."""
+    groups = _group(layers, lambda x: (x.kind, x.status, x.description, x.operator, _cause(x)))
+    return sorted(groups, key=lambda group: (_ORDER.index(group[0].status), kinds.index(group[0].kind)))
 
 
 def common_name(weights: Sequence[WeightReport]) -> str:
@@ -91,23 +128,19 @@ def abridged(steps: Sequence[Step], fault: int | None, most: int) -> list[tuple[
     return shown
 
 
-def _cause(weight: WeightReport) -> Hashable:
-    if weight.reason is None:
-        return None
-    return weight.reason.code, masked_message(weight.reason.message)
-
-
-def masked_message(message: str) -> str:
+def _cause(item: WeightReport | LayerReport) -> Hashable:
     """Messages quote names and sizes, which differ between layers that fail alike."""
-    return _masked(re.sub(r"(?<!\w)'[^']*'", "''", message))
+    if item.reason is None:
+        return None
+    return item.reason.code, _masked(re.sub(r"(?<!\w)'[^']*'", "''", item.reason.message))
 
 
 def _masked(text: str) -> str:
     return _NUMBER.sub("0", text)
 
 
-def _group(weights: Iterable[WeightReport], key: Callable[[WeightReport], Hashable]) -> list[Weights]:
-    groups: dict[Hashable, list[WeightReport]] = {}
-    for weight in weights:
-        groups.setdefault(key(weight), []).append(weight)
+def _group(items: Iterable[T], key: Callable[[T], Hashable]) -> list[tuple[T, ...]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return [tuple(group) for group in groups.values()]

@@ -5,16 +5,13 @@ from collections.abc import Iterable, Iterator
 from typing import get_args
 
 from rich.console import RenderableType
-from rich.text import Text
 
-from fuser.report import phrases
-from fuser.report.grouping import common_pattern, masked_message
-from fuser.report.terminal import field, text
-from fuser.results.report import Kind, LayerReport, Report, Status
+from fuser.report import phrases, terminal
+from fuser.report.grouping import Layers, by_outcome, common_pattern
+from fuser.report.terminal import field
+from fuser.results.report import Kind, LayerReport, Report
 
-Group = tuple[LayerReport, ...]
 _NOUNS = {"attention": "attention", "rotary": "rotary embedding", "norm": "norm", "activation": "activation"}
-_ORDER: tuple[Status, ...] = ("left", "fused", "rewritten", "kept")
 _FATES = {
     "fused": "fused",
     "rewritten": "converted for this target",
@@ -26,42 +23,30 @@ _HEADINGS = {"fused": "Fused {}", "rewritten": "Converted {}", "kept": "Kept {}"
 
 def tallies(report: Report) -> list[tuple[str, str]]:
     """For each kind that the model has, such as `attention` and `28 fused, 2 left unfused`."""
+    counts = Counter((layer.kind, layer.status) for layer in report.layers)
     found = []
     for kind in get_args(Kind):
-        counts = Counter(layer.status for layer in report.layers if layer.kind == kind)
-        if counts:
-            listed = (
-                f"{counts[status]:,} {_FATES[status]}"
-                for status in (*_ORDER[1:], _ORDER[0])
-                if counts[status]
-            )
+        listed = [
+            f"{counts[kind, status]:,} {fate}" for status, fate in _FATES.items() if counts[kind, status]
+        ]
+        if listed:
             found.append((kind, ", ".join(listed)))
     return found
 
 
-def groups(layers: Iterable[LayerReport]) -> list[Group]:
-    """Layers that are alike and fared alike. Those that were left come first."""
-    found: dict[object, list[LayerReport]] = {}
-    for layer in layers:
-        cause = layer.reason and (layer.reason.code, masked_message(layer.reason.message))
-        found.setdefault((layer.kind, layer.status, layer.description, layer.operator, cause), []).append(
-            layer
-        )
-    ranked = sorted(
-        found.values(), key=lambda group: (_ORDER.index(group[0].status), get_args(Kind).index(group[0].kind))
-    )
-    return list(map(tuple, ranked))
+def groups(layers: Iterable[LayerReport]) -> list[Layers]:
+    return by_outcome(layers, get_args(Kind))
 
 
-def counted(group: Group) -> str:
+def counted(group: Layers) -> str:
     return phrases.counted(len(group), _NOUNS[group[0].kind])
 
 
-def names(group: Group) -> str:
+def names(group: Layers) -> str:
     return common_pattern([layer.node for layer in group])
 
 
-def outcome(group: Group) -> str:
+def outcome(group: Layers) -> str:
     """Such as `14 nodes -> MultiHeadAttention`. Empty where nothing changed."""
     first = group[0]
     if first.status not in ("fused", "rewritten"):
@@ -73,17 +58,11 @@ def tally_fields(report: Report) -> Iterator[RenderableType]:
     return (field(kind, tally) for kind, tally in tallies(report))
 
 
-def group_fields(group: Group) -> Iterator[RenderableType]:
-    first, reason = group[0], group[0].reason
-    heading = _HEADINGS[first.status].format(counted(group))
-    facts = ", ".join(filter(None, [reason.code if reason else "", first.description, phrases.proof(first)]))
-    yield Text()
-    yield Text.assemble(
-        text(heading, "bold yellow" if first.status == "left" else "bold"), text(facts and f": {facts}")
-    )
+def group_fields(group: Layers) -> Iterator[RenderableType]:
+    first = group[0]
+    facts = [first.reason.code if first.reason else "", first.description, phrases.proof(first)]
+    title = _HEADINGS[first.status].format(counted(group))
+    yield from terminal.heading(title, facts, is_left=first.status == "left")
     yield field("nodes" if len(group) > 1 else "node", names(group))
     yield field("becomes", outcome(group))
-    if reason is not None:
-        yield field("why", reason.message)
-        yield field("first at" if len(group) > 1 else "at", reason.node)
-        yield field("advice", reason.advice)
+    yield from terminal.refusal(first.reason, len(group))

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from rich.console import Group, RenderableType
-from rich.table import Column, Table
+from rich.table import Table
 from rich.text import Text
 
-from fuser.report.phrases import counted
-from fuser.report.plain import printable
-from fuser.report.terminal import as_text, text
+from fuser.report import terminal
+from fuser.report.phrases import counted, printable
+from fuser.report.terminal import text
 from fuser.results.bench import Bench, Measurement, Timing
 from fuser.results.verification import Comparison, Tolerance, Verification, worst
 
@@ -43,7 +43,7 @@ def render_verification(verification: Verification) -> RenderableType:
 
 
 def _distances(verification: Verification) -> Table:
-    table = _table("output", "KL", "top-1", "cosine")
+    table = terminal.table("output", "KL", "top-1", "cosine")
     for each in verification.distances[:_MOST_OUTPUTS]:
         figures = (_number(each.kl, ".2g"), _number(each.top1_agreement, ".0%"), _number(each.cosine, ".5f"))
         table.add_row(text(each.name), *figures)
@@ -52,7 +52,7 @@ def _distances(verification: Verification) -> Table:
 
 def render_bench(bench: Bench) -> RenderableType:
     names = _short_names([load.model for load in bench.loads])
-    loads = _table("model", "load", "RSS")
+    loads = terminal.table("model", "load", "RSS")
     for load in bench.loads:
         loads.add_row(text(names[load.model]), _duration(load.seconds), _megabytes(load.rss_bytes))
     parts: list[RenderableType] = [loads]
@@ -70,8 +70,11 @@ def render_bench(bench: Bench) -> RenderableType:
     )
 
 
-def bench_text(bench: Bench) -> str:
-    return as_text(render_bench(bench))
+class PrintableBench(Bench):
+    """What the API returns: it prints as the tables of `onnx-fuser bench`."""
+
+    def __str__(self) -> str:
+        return terminal.as_text(render_bench(self))
 
 
 def _short_names(paths: list[str]) -> dict[str, str]:
@@ -92,7 +95,7 @@ def _outputs(outputs: Sequence[Comparison]) -> Table:
     for output in outputs:
         key = re.sub(r"\d+", "*", output.name) if len(outputs) > _MOST_OUTPUTS else output.name
         families.setdefault(key, []).append(output)
-    table = _table("output", "largest error", "relative", "top-1")
+    table = terminal.table("output", "largest error", "relative", "top-1")
     table.add_column("result", overflow="fold")
     for key, family in families.items():
         row = worst(family)
@@ -111,7 +114,7 @@ def _measurement(measurement: Measurement) -> Iterator[RenderableType]:
     stepped = measurement.depth is not None
     title = measurement.kind.capitalize() + f" at depth {measurement.depth}" * stepped
     yield Text.assemble((title, "bold"), (f"  {printable(measurement.timings[0].inputs)}", "dim"))
-    table = _table("model", "median", "spread", *["tokens/s"] * stepped, "speedup", "RSS")
+    table = terminal.table("model", "median", "spread", *["tokens/s"] * stepped, "speedup", "RSS")
     for timing in measurement.timings:
         table.add_row(
             text(timing.model),
@@ -130,7 +133,7 @@ def _measurement(measurement: Measurement) -> Iterator[RenderableType]:
 
 
 def _operators(timing: Timing) -> Table:
-    table = _table(f"operators of {timing.model}", "calls", "time", "share")
+    table = terminal.table(f"operators of {timing.model}", "calls", "time", "share")
     for operator in timing.operators[:_MOST_OPERATORS]:
         table.add_row(
             text(operator.op_type), str(operator.calls), _duration(operator.seconds), f"{operator.share:.0%}"
@@ -141,11 +144,6 @@ def _operators(timing: Timing) -> Table:
         )
         table.add_row(f"{len(rest)} others", str(calls), _duration(seconds), f"{share:.0%}")
     return table
-
-
-def _table(names: str, *figures: str) -> Table:
-    columns = [Column(heading, justify="right", no_wrap=True) for heading in figures]
-    return Table(Column(text(names), overflow="fold"), *columns, box=None, pad_edge=False, header_style="dim")
 
 
 def _number(value: float | None, form: str) -> str:

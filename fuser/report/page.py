@@ -4,7 +4,6 @@ Every string reaches the page through `tag`, which escapes all that is not alrea
 """
 
 import hashlib
-import re
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -13,9 +12,9 @@ from pathlib import PurePath
 
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.registry import OPERATORS
-from fuser.report import account, folders, layers, phrases
-from fuser.report.grouping import Weights, abridged, by_chain, by_layer, by_warning, fault_index
-from fuser.report.markup import Html, tag
+from fuser.report import folders, layers, phrases
+from fuser.report.grouping import Weights, abridged, by_chain, by_name, by_shape, by_warning, fault_index
+from fuser.report.markup import Html, dotted, labelled, plain_table, prose, section, tag
 from fuser.results.account import Matrix, Suggestion
 from fuser.results.folder import FolderReport
 from fuser.results.report import LayerReport, Reason, Report, Step, WeightReport
@@ -29,17 +28,8 @@ _FATES = {"rewritten": "repacked", "integer": "integer kernel"}
 _MOST_STEPS = 36
 _MOST_LAYERS = 12
 _COLUMNS = (
-    "Weight",
-    "Status",
-    "Read by",
-    "In",
-    "Out",
-    "Bits",
-    "Block",
-    "Zero point",
-    "Before",
-    "After",
-    "Outcome",
+    *("Weight", "Status", "Read by", "In", "Out", "Bits", "Block", "Zero point"),
+    *("Before", "After", "Outcome"),
 )
 _NUMERIC = ("In", "Out", "Bits", "Block", "Before", "After")
 
@@ -76,7 +66,7 @@ def _folder(folder: FolderReport, name: str) -> list[str]:
         _storage(whole),
         _loading(folders.loading(folder)),
         _remarks(replace(whole, weights=())),
-        _section("models", phrases.counted(len(named), "model"), [tag("ul", *links, class_="card"), *files]),
+        section("models", phrases.counted(len(named), "model"), [tag("ul", *links, class_="card"), *files]),
         *(
             tag("div", *_model(replace(model, library=None), path, f"{key}-"), id=key, class_="model")
             for key, path, model in named
@@ -88,7 +78,7 @@ def _model(report: Report, name: str, scope: str) -> list[str]:
     """Every id begins with `scope`, so that a page can hold several models."""
     kinds = {f"{scope}kind-{index}": weights for index, weights in enumerate(by_chain(report.weights))}
     sections = (
-        ("faster", account.FASTER, _faster(report.suggestions)),
+        ("faster", phrases.FASTER, _faster(report.suggestions)),
         ("left", "Left unfused", [_kind(*kind) for kind in kinds.items() if kind[1][0].reason]),
         ("fused", "Low-bit weights", [_kind(*kind) for kind in kinds.items() if not kind[1][0].reason]),
         ("matrices", "Still float, or inside operators", _matrices(report.matrices)),
@@ -101,17 +91,13 @@ def _model(report: Report, name: str, scope: str) -> list[str]:
         _totals(report),
         _storage(report),
         _remarks(report),
-        _loading(account.loading(report)),
+        _loading(phrases.loading(report)),
     )
-    return [*head, *(_section(scope + key, heading, parts) for key, heading, parts in sections)]
+    return [*head, *(section(scope + key, heading, parts) for key, heading, parts in sections)]
 
 
 def _digest(source: str) -> str:
     return f"'sha256-{b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
-
-
-def _section(key: str, heading: str, parts: Sequence[str]) -> str:
-    return tag("section", tag("h2", heading), *parts, id=key) if parts else ""
 
 
 def _header(report: Report, name: str) -> str:
@@ -126,7 +112,7 @@ def _header(report: Report, name: str) -> str:
         tag("p", "onnx-fuser report", class_="eyebrow"),
         tag("h1", name),
         tag("p", phrases.headline(report), class_="headline"),
-        tag("p", " \N{MIDDLE DOT} ".join(filter(None, facts)), class_="muted"),
+        dotted("p", facts),
     )
 
 
@@ -154,7 +140,7 @@ def _totals(report: Report) -> str:
 
 def _storage(report: Report) -> str:
     """A bar of the bytes by kind. It is drawn in SVG, since the page's policy forbids inline styles."""
-    shares, start, bars = account.shares(report), 0.0, []
+    shares, start, bars = phrases.shares(report), 0.0, []
     for key, count, _ in shares:
         width = 100 * count / max(report.bytes_after, 1)
         bars.append(tag("rect", x=f"{start:.2f}%", width=f"{width:.2f}%", height="100%", class_=key))
@@ -165,29 +151,23 @@ def _storage(report: Report) -> str:
 
 def _loading(lines: Sequence[tuple[str, str, bool]]) -> str:
     rows = (
-        _labelled(label, tag("code", line) if is_code else tag("p", *_prose(line)))
+        labelled(label, tag("code", line) if is_code else tag("p", *prose(line)))
         for label, line, is_code in lines
     )
-    return tag("div", tag("b", account.NEEDS_LIBRARY), *rows, class_="card loading") if lines else ""
+    return tag("div", tag("b", phrases.NEEDS_LIBRARY), *rows, class_="card loading") if lines else ""
 
 
 def _faster(suggestions: Sequence[Suggestion]) -> list[str]:
     rows = [(tag("code", x.options), x.workload, x.caveat) for x in suggestions]
-    return _plain_table(("Add", "For", "What else changes"), rows)
+    return plain_table(("Add", "For", "What else changes"), rows)
 
 
 def _matrices(matrices: Sequence[Matrix]) -> list[str]:
     rows = [
         (tag("code", x.name), f"{len(x.members):,}", tag("code", x.tensor), phrases.size(x.bytes), x.readers)
-        for x in account.by_shape(matrices)
+        for x in by_shape(matrices)
     ]
-    return _plain_table(("Matrix", "Count", "Type", "Size", "Read by"), rows)
-
-
-def _plain_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    head = tag("thead", tag("tr", *(tag("th", heading, scope="col") for heading in headings)))
-    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
-    return [tag("div", tag("table", head, body), class_="card scroll")] if rows else []
+    return plain_table(("Matrix", "Count", "Type", "Size", "Read by"), rows)
 
 
 def _remarks(report: Report) -> str:
@@ -198,20 +178,14 @@ def _remarks(report: Report) -> str:
             line,
             class_="warning" if label == "quantized" else "note",
         )
-        for label, line in account.origins(report)
+        for label, line in phrases.origins(report)
     )
     warnings = (
         tag("p", tag("b", f"Warning on {phrases.first_of(weights)}: "), text, class_="warning")
         for text, weights in by_warning(report.weights)
     )
-    notes = (tag("p", *_prose(note), class_="note") for note in report.notes)
+    notes = (tag("p", *prose(note), class_="note") for note in report.notes)
     return tag("div", *origins, *warnings, *notes, class_="remarks")
-
-
-def _prose(sentence: str) -> list[str]:
-    """Options are set apart, or a line would break after their dashes."""
-    parts = re.split(r"(?<!\S)(--[a-z][a-z-]{1,30})", sentence)
-    return [tag("code", part, class_="option") if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _fate(item: WeightReport | LayerReport) -> str:
@@ -228,49 +202,34 @@ def _badge(item: WeightReport | LayerReport) -> str:
 
 def _kind(key: str, weights: Weights) -> str:
     first = weights[0]
-    facts = [
-        first.reason.code if first.reason else None,
-        phrases.encoding(weights),
-        phrases.proof(first),
-        account.error(weights),
-        *first.moves,
-    ]
-    detail = tag("span", " \N{MIDDLE DOT} ".join(filter(None, facts)), class_="muted")
+    detail = dotted("span", [*phrases.facts(weights), *first.moves])
     parts: list[str] = [tag("h3", _badge(first), phrases.counted(len(weights), "weight"), detail)]
     parts += _reason(first.reason)
     parts.append(_chain("Before" if first.result else "Chain", first.chain, fault_index(first)))
     if first.result:
         parts.append(_chain("After", first.result, None))
-    rows = by_layer(weights, _MOST_LAYERS)
+    rows = by_name(weights, _MOST_LAYERS)
     listed = [
         tag("li", tag("code", row.name), f" {phrases.matrix(row.weights[0])} ({len(row.weights):,})")
         for row in rows[:_MOST_LAYERS]
     ]
     if len(rows) > _MOST_LAYERS:
         listed.append(tag("li", f"and {phrases.counted(len(rows) - _MOST_LAYERS, 'other shape')}"))
-    parts.append(_labelled("Weights", tag("ul", *listed, class_="layers")))
+    parts.append(labelled("Weights", tag("ul", *listed, class_="layers")))
     return tag("article", *parts, class_=f"card kind {first.status}", id=key)
 
 
 def _layers(report: Report) -> list[str]:
-    tallies = " \N{MIDDLE DOT} ".join(f"{kind}: {tally}" for kind, tally in layers.tallies(report))
+    tallies = dotted("p", (f"{kind}: {tally}" for kind, tally in layers.tallies(report)))
     cards: list[str] = []
     for group in layers.groups(report.layers):
         first = group[0]
-        facts = filter(
-            None,
-            [
-                first.reason.code if first.reason else "",
-                first.description,
-                layers.outcome(group),
-                phrases.proof(first),
-            ],
-        )
-        detail = tag("span", " \N{MIDDLE DOT} ".join(facts), class_="muted")
+        code = first.reason.code if first.reason else ""
+        detail = dotted("span", [code, first.description, layers.outcome(group), phrases.proof(first)])
         parts = [tag("h3", _badge(first), layers.counted(group), detail), *_reason(first.reason)]
-        parts.append(_labelled("Nodes", tag("code", layers.names(group))))
+        parts.append(labelled("Nodes", tag("code", layers.names(group))))
         cards.append(tag("article", *parts, class_=f"card kind {first.status}"))
-    return [tag("p", tallies, class_="muted"), *cards] if cards else []
+    return [tallies, *cards] if cards else []
 
 
 def _reason(reason: Reason | None) -> list[str]:
@@ -279,12 +238,8 @@ def _reason(reason: Reason | None) -> list[str]:
     return [
         tag("p", reason.message, class_="why"),
         tag("p", tag("b", "At fault: "), tag("code", reason.node)),
-        tag("p", tag("b", "What to do: "), *_prose(reason.advice)) if reason.advice else "",
+        tag("p", tag("b", "What to do: "), *prose(reason.advice)) if reason.advice else "",
     ]
-
-
-def _labelled(label: str, content: str) -> str:
-    return tag("div", tag("span", label, class_="eyebrow"), content, class_="labelled")
 
 
 def _chain(label: str, steps: Sequence[Step], fault: int | None) -> str:
@@ -299,7 +254,7 @@ def _chain(label: str, steps: Sequence[Step], fault: int | None) -> str:
         caption = tag("b", step.op, tag("i", "at fault") if at_fault else "")
         tensor = tag("code", phrases.tensor_type(step) or "?")
         boxes.append(tag("div", caption, tensor, class_=f"step {role}", title=step.name))
-    return _labelled(label, tag("ol", *(tag("li", box) for box in boxes), class_="chain"))
+    return labelled(label, tag("ol", *(tag("li", box) for box in boxes), class_="chain"))
 
 
 def _operators(report: Report) -> list[str]:

@@ -1,8 +1,11 @@
 """The wording that the terminal and the HTML page share."""
 
+import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
+from fuser.report.grouping import by_shape
 from fuser.results.report import LayerReport, Report, Step, WeightReport
 
 STORED = ("Initializer", "Input")
@@ -12,6 +15,26 @@ _PROOFS = {
     "rounding": "equal but for float rounding",
     "sampled": "checked on sample inputs",
 }
+_STORAGE = {
+    "low_bit": "low-bit",
+    "float": "still float",
+    "in_operators": "inside operators that stay as they are",
+    "other": "biases and other small tensors",
+}
+_NOTABLE = 0.05
+NEEDS_LIBRARY = "onnxruntime can load it only with onnx-fuser's library"
+FASTER = "Options that should make it faster"
+_CALIBRATION = "A quantizer that calibrates on data, such as GPTQ or AWQ, gives better int4; fuse its export."
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey or hide: escape codes, line breaks, direction overrides.
+
+    Names come from the model, so they may hold anything.
+    """
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def counted(count: int, noun: str) -> str:
@@ -45,7 +68,7 @@ def matrix(weight: WeightReport) -> str:
     return "?" if weight.k is None or weight.n is None else f"{weight.k} x {weight.n}"
 
 
-def encoding(weights: Sequence[WeightReport]) -> str:
+def _encoding(weights: Sequence[WeightReport]) -> str:
     """Such as `4-bit, block 32, no zero point` for weights of one kind, less what is unknown or differs."""
     weight = weights[0]
     parts = [f"{weight.bits}-bit"] if weight.bits else []
@@ -66,7 +89,7 @@ def some(names: Sequence[str], most: int = 8) -> str:
     return f"{', '.join(names[:most])} and {len(names) - most:,} more"
 
 
-def from_floats(report: Report, how: str) -> list[WeightReport]:
+def _from_floats(report: Report, how: str) -> list[WeightReport]:
     """The matrices that were `recovered` or `quantized`. One with several readers counts once."""
     made = (weight for weight in report.weights if weight.from_float == how and weight.status != "left")
     return list({(weight.name, weight.error): weight for weight in made}.values())
@@ -77,7 +100,7 @@ def headline(report: Report) -> str:
         return _headline_without_weights(report)
     tally = Counter(map(outcome, report.weights))
     fused, left, integers = tally["fused"] + tally["recovered"], tally["left"], tally["integer"]
-    quantized = len(from_floats(report, "quantized"))
+    quantized = len(_from_floats(report, "quantized"))
     parts = {
         f"fused {fused:,} of {counted(fused + left, 'low-bit weight')}": fused + left,
         f"quantized {counted(quantized, 'float matrix')}": quantized,
@@ -130,8 +153,102 @@ def accuracies(report: Report) -> str:
     return named and f"{named} activations"
 
 
+def facts(weights: Sequence[WeightReport]) -> list[str]:
+    """What a heading says of weights of one kind. Some may be empty."""
+    first = weights[0]
+    return [first.reason.code if first.reason else "", _encoding(weights), proof(first), _error(weights)]
+
+
 def operator_changes(report: Report) -> list[tuple[str, int, int]]:
     """Operators whose count changed, with the count before and after. New ones come first."""
     before, after = report.operators_before, report.operators_after
     rows = [(op, before.get(op, 0), after.get(op, 0)) for op in {*before, *after}]
     return sorted((row for row in rows if row[1] != row[2]), key=lambda row: (row[1] - row[2], row[0]))
+
+
+def shares(report: Report) -> list[tuple[str, int, str]]:
+    """For each kind that the model stores: its field, its bytes, and such as `113 MB (65%) still float`."""
+    found = []
+    for key, words in _STORAGE.items():
+        if count := getattr(report.storage, key, 0):
+            share = count / max(report.bytes_after, 1)
+            percent = f" ({share:.0%})" if 0.005 <= share < 0.995 else ""
+            holders = f": {', '.join(_holders(report))}" if key == "in_operators" else ""
+            found.append((key, count, f"{size(count)}{percent} {words}{holders}".removesuffix(": ")))
+    return found
+
+
+def _holders(report: Report) -> list[str]:
+    others = (op for matrix in report.matrices if matrix.in_operator for op in matrix.readers)
+    return sorted({*(weight.consumer for weight in report.weights if weight.integer_kernel), *others})
+
+
+def largest_float(report: Report) -> str:
+    """Empty for a float model, in which no matrix is news, and where floats are a small part."""
+    groups = by_shape([matrix for matrix in report.matrices if not matrix.in_operator])
+    if not report.weights or sum(group.bytes for group in groups) <= _NOTABLE * report.bytes_after:
+        return ""
+    first, others = groups[0], sum(len(group.members) for group in groups[1:])
+    rest = f"; and {others:,} more, which `onnx-fuser explain` lists" if others else ""
+    return f"{first.name} ({size(first.bytes)}, read by {first.readers}){rest}"
+
+
+def origins(report: Report) -> Iterator[tuple[str, str]]:
+    """A label and a sentence for the weights that were floats, and for those on integer kernels."""
+    if recovered := _from_floats(report, "recovered"):
+        count = counted(len(recovered), "float matrix")
+        yield (
+            "recovered",
+            f"{count} held {_widths(recovered)} values, and went back to that form without loss",
+        )
+    if quantized := _from_floats(report, "quantized"):
+        yield "quantized", f"this is lossy: {'; '.join(map(_loss, _by_bits(quantized)))}"
+        if report.quantize == "int4":
+            yield "advice", _CALIBRATION
+    if integers := [weight for weight in report.weights if weight.integer_kernel]:
+        operators = ", ".join(sorted({weight.consumer for weight in integers}))
+        healthy = "" if any(weight.warnings for weight in integers) else ", and nothing is wrong"
+        yield (
+            "integer",
+            f"the runtime has an integer kernel for {operators}: there is nothing to fuse{healthy}",
+        )
+
+
+def _error(weights: Sequence[WeightReport]) -> str:
+    """Such as `changed by 8.1% on average, 11% at most`. Empty for weights that were not quantized."""
+    errors = [weight.error for weight in weights if weight.error is not None]
+    if not errors:
+        return ""
+    mean, most = (f"{100 * value:.2g}%" for value in (sum(errors) / len(errors), max(errors)))
+    return f"changed by {mean}" if mean == most else f"changed by {mean} on average and {most} at most"
+
+
+def _by_bits(weights: Sequence[WeightReport]) -> list[list[WeightReport]]:
+    widths = sorted({weight.bits or 0 for weight in weights})
+    return [[weight for weight in weights if (weight.bits or 0) == bits] for bits in widths]
+
+
+def _widths(weights: Sequence[WeightReport]) -> str:
+    return " or ".join(f"{group[0].bits}-bit" for group in _by_bits(weights))
+
+
+def _loss(weights: Sequence[WeightReport]) -> str:
+    count = counted(len(weights), "matrix")
+    return ", ".join(filter(None, [f"{count} now in {weights[0].bits} bits", _error(weights)]))
+
+
+def loading(report: Report, library: str | None = None) -> list[tuple[str, str, bool]]:
+    """For a model that has our operators: a label, a line, and whether that is code. `library` is a copy."""
+    if report.library is None:
+        return []
+    model = _quoted(report.output) if report.output else "path"
+    return [
+        ("Python", f"session = fuser.session({model})", True),
+        ("or", f"options.register_custom_ops_library({_quoted(library or report.library)})", True),
+        ("", "on onnxruntime's SessionOptions; C, C++, C# and Java have the same call", False),
+        ("Node", "cannot load such a library, nor can a browser: for those, use another --target", False),
+    ]
+
+
+def _quoted(path: str) -> str:
+    return json.dumps(PurePath(path).as_posix(), ensure_ascii=False)

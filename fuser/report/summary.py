@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fuser.report import account, folders, layers, phrases, terminal
+from fuser.report import folders, layers, phrases, terminal
 from fuser.report.grouping import by_reason, common_name
 from fuser.report.terminal import Field, Verbatim, field, text
 from fuser.results.folder import FolderReport
@@ -20,9 +20,16 @@ def render_summary(report: Report | FolderReport) -> RenderableType:
     )
 
 
-def summary_text(report: Report | FolderReport) -> str:
-    """What `print(report)` shows."""
-    return terminal.as_text(render_summary(report))
+class PrintableReport(Report):
+    """What the API returns: it prints as the summary. The data itself knows nothing of how it is shown."""
+
+    def __str__(self) -> str:
+        return terminal.as_text(render_summary(self))
+
+
+class PrintableFolderReport(FolderReport):
+    def __str__(self) -> str:
+        return terminal.as_text(render_summary(self))
 
 
 def _model(report: Report) -> list[RenderableType]:
@@ -39,7 +46,7 @@ def _totals(report: Report) -> Iterator[RenderableType]:
         yield field("" if place else "changes", f"{move} ({phrases.counted(count, 'weight')})")
     yield from layers.tally_fields(report)
     yield from terminal.sizes(report)
-    yield field("float", account.largest_float(report))
+    yield field("float", phrases.largest_float(report))
     before, after = sum(report.operators_before.values()), sum(report.operators_after.values())
     yield field("nodes", f"{before:,} -> {after:,}")
     if changes := phrases.operator_changes(report):
@@ -47,10 +54,10 @@ def _totals(report: Report) -> Iterator[RenderableType]:
 
 
 def _loading(report: Report | FolderReport) -> Iterator[RenderableType]:
-    lines = account.loading(report) if isinstance(report, Report) else folders.loading(report)
+    lines = phrases.loading(report) if isinstance(report, Report) else folders.loading(report)
     if lines and report.output:
         yield Text()
-        yield text(account.NEEDS_LIBRARY, "bold")
+        yield text(phrases.NEEDS_LIBRARY, "bold")
         yield from (
             Verbatim(label, line) if is_code else field(label, line) for label, line, is_code in lines
         )
@@ -75,6 +82,6 @@ def _refusals(report: Report) -> Iterator[RenderableType]:
         yield Text()
         yield text(f"Left {phrases.counted(len(weights), 'weight')} unfused: {reason.code}", "bold yellow")
         yield field("weights" if len(weights) > 1 else "weight", common_name(weights))
-        yield from terminal.refusal(weights)
+        yield from terminal.refusal(reason, len(weights))
     for group in layers.groups(layer for layer in report.layers if layer.status == "left"):
         yield from layers.group_fields(group)

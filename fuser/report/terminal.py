@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.segment import Segment
+from rich.table import Column, Table
 from rich.text import Text
 
-from fuser.report import account, folders, phrases
-from fuser.report.grouping import Weights, by_warning
-from fuser.report.plain import printable
+from fuser.report import folders, phrases
+from fuser.report.grouping import by_warning
+from fuser.report.phrases import printable
 from fuser.results.folder import FolderReport
-from fuser.results.report import Report
+from fuser.results.report import Reason, Report
 
 _LABEL_WIDTH = 11
 _PRINTED_WIDTH = 100
@@ -72,6 +73,19 @@ def field(label: str, content: str, style: str = "dim") -> Field:
     return Field(label, [text(content)] if content else [], style)
 
 
+def heading(title: str, facts: Iterable[str], *, is_left: bool = False) -> Iterator[Text]:
+    """After an empty line. Empty facts are dropped."""
+    listed = ", ".join(filter(None, facts))
+    yield Text()
+    yield Text.assemble(text(title, "bold yellow" if is_left else "bold"), text(listed and f": {listed}"))
+
+
+def table(names: str, *figures: str) -> Table:
+    """A column of names, which may fold, and columns of figures, which may not."""
+    columns = [Column(title, justify="right", no_wrap=True) for title in figures]
+    return Table(Column(text(names), overflow="fold"), *columns, box=None, pad_edge=False, header_style="dim")
+
+
 def each_model(
     report: Report | FolderReport, render: Callable[[Report], Iterable[RenderableType]]
 ) -> Iterator[RenderableType]:
@@ -104,13 +118,13 @@ def target(report: Report) -> Field:
 
 
 def origins(report: Report) -> Iterator[Field]:
-    for label, sentence in account.origins(report):
+    for label, sentence in phrases.origins(report):
         yield field(label, sentence, "bold yellow" if label == "quantized" else "dim")
 
 
 def sizes(report: Report) -> Iterator[Field]:
     yield field("size", f"{phrases.size(report.bytes_before)} -> {phrases.size(report.bytes_after)}")
-    for place, (*_, words) in enumerate(account.shares(report)):
+    for place, (*_, words) in enumerate(phrases.shares(report)):
         yield field("" if place else "of which", words)
 
 
@@ -119,17 +133,17 @@ def faster(report: Report | FolderReport) -> Iterator[RenderableType]:
         if model.suggestions:
             name = f"{folders.name_in(report, model)}: " if isinstance(report, FolderReport) else ""
             yield Text()
-            yield text(name + account.FASTER, "bold")
+            yield text(name + phrases.FASTER, "bold")
         for each in model.suggestions:
             yield Text.assemble("  ", text(each.options, "cyan"), text(f": for {each.workload}"))
             yield field("", each.caveat)
 
 
-def refusal(weights: Weights) -> Iterator[Field]:
-    """Why weights that fail alike were left, in the words of the first."""
-    if reason := weights[0].reason:
+def refusal(reason: Reason | None, count: int) -> Iterator[Field]:
+    """Why that many weights or layers that fail alike were left, in the words of the first."""
+    if reason:
         yield field("why", reason.message)
-        yield field("first at" if len(weights) > 1 else "at", reason.node)
+        yield field("first at" if count > 1 else "at", reason.node)
         yield field("advice", reason.advice)
 
 

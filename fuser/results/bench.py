@@ -45,9 +45,3 @@ class Bench:
     rounds: int
     loads: tuple[Load, ...]
     measurements: tuple[Measurement, ...]
-
-    def __str__(self) -> str:
-        """The tables that `onnx-fuser bench` prints."""
-        from fuser.report.measurements import bench_text
-
-        return bench_text(self)

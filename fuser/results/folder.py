@@ -28,10 +28,9 @@ class FolderReport:
         return sum(model.count(status) for model in self.models)
 
     def __str__(self) -> str:
-        """The summary that `onnx-fuser fuse` prints."""
-        from fuser.report.summary import summary_text
+        from fuser.report.summary import PrintableFolderReport
 
-        return summary_text(self)
+        return str(PrintableFolderReport(**vars(self)))
 
     def __repr__(self) -> str:
         return f"<FolderReport of {self.source}: {len(self.models)} models>"

@@ -118,12 +118,6 @@ class Report:
     def count(self, status: Status) -> int:
         return sum(weight.status == status for weight in self.weights)
 
-    def __str__(self) -> str:
-        """The summary that `onnx-fuser fuse` prints."""
-        from fuser.report.summary import summary_text
-
-        return summary_text(self)
-
     def __repr__(self) -> str:
         sizes = f"{len(self.weights)} weights, {len(self.layers)} layers, {self.bytes_after} bytes"
         return f"<Report of {self.source or 'a model in memory'} for {self.target}: {sizes}>"

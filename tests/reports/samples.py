@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from fuser.report.summary import PrintableReport
 from fuser.results.account import Matrix, Storage
-from fuser.results.report import Reason, Report, Step, WeightReport
+from fuser.results.report import Reason, Step, WeightReport
 
 PROJECTIONS = {
     **{f"self_attn.{name}_proj": (4096, 4096) for name in "qkvo"},
@@ -59,7 +60,7 @@ def report(*weights, **fields):
     after = {op: count - done for op, count in before.items() if count > done}
     after |= {"MatMulNBits": done} if done else {}
     sizes = sum(weight.bytes_before for weight in weights), sum(weight.bytes_after for weight in weights)
-    made = Report("models/llama.onnx", None, "onnxruntime", None, weights, before, after, *sizes)
+    made = PrintableReport("models/llama.onnx", None, "onnxruntime", None, weights, before, after, *sizes)
     return replace(made, **fields)
 
 

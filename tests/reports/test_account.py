@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 
 from fuser.report.explanation import render_explanation
-from fuser.report.summary import render_summary
+from fuser.report.summary import PrintableFolderReport, render_summary
 from fuser.results.account import Matrix, Storage, Suggestion
-from fuser.results.folder import FolderReport
 from tests.reports import samples
 from tests.reports.test_files import Page, written
 from tests.reports.test_terminal import words
@@ -67,7 +66,7 @@ def test_a_model_with_our_operators_says_how_to_load_it(tmp_path):
 
 def test_a_folder_names_the_library_beside_its_model():
     model = samples.report(source="in/onnx/m.onnx", output="out/onnx/m.onnx", library=LIBRARY)
-    folder = FolderReport("in", "out", (model,), ("onnx/libonnx_fuser.so",))
+    folder = PrintableFolderReport("in", "out", (model,), ("onnx/libonnx_fuser.so",))
     assert 'register_custom_ops_library("out/onnx/libonnx_fuser.so")' in str(folder)
     assert len(repr(folder)) < 100
 

@@ -8,7 +8,7 @@ from typing import get_args
 import pytest
 
 from fuser import FuserError
-from fuser.report.plain import printable
+from fuser.report.phrases import printable
 from fuser.report.writing import check_report_path, write_report
 from fuser.results.account import Matrix, Storage, Suggestion
 from fuser.results.folder import FolderReport

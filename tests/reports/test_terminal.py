@@ -6,8 +6,7 @@ import pytest
 from rich.console import Console
 
 from fuser.report.explanation import render_explanation
-from fuser.report.phrases import size
-from fuser.report.plain import printable
+from fuser.report.phrases import printable, size
 from fuser.report.summary import render_summary
 from fuser.results.report import Reason, WeightReport
 from tests.reports import samples

@@ -10,6 +10,7 @@ import numpy as np
 
 from fuser.errors import FuserError
 from fuser.io import Loadable
+from fuser.report.measurements import PrintableBench
 from fuser.results.bench import Bench, Measurement, Timing
 from fuser.run.bench.timed import SEQUENCE, TimedModel, Workload, is_stepped
 from fuser.run.inputs.given import Inputs, InputShapes
@@ -57,7 +58,7 @@ def bench(
                 _profiled(each, workload, models, folder / "profile")
                 for each, workload in zip(measurements, workloads, strict=True)
             ]
-    return Bench(threads, rounds, loads, tuple(measurements))
+    return PrintableBench(threads, rounds, loads, tuple(measurements))
 
 
 def _workloads(models: list[TimedModel], depths: list[int]) -> list[Workload]:
