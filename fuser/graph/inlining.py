@@ -7,8 +7,8 @@ from onnx_ir.passes.common import InlinePass
 
 from fuser.errors import FuserError
 from fuser.graph.editing import Editor, remove_dead
+from matchers.graph.ops import operands
 from matchers.graph.scopes import all_nodes
-from matchers.layers.analysis import operands
 
 
 def functions_holding(model: ir.Model, test: Callable[[ir.Node], bool]) -> set[ir.OperatorIdentifier]:

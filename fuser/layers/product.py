@@ -13,9 +13,10 @@ from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
 from fuser.layers.activation import operator as activation
 from fuser.layers.norm import operator as norm
-from fuser.operators.layer import Layer, Results, Unreadable, given
+from fuser.operators.layer import Layer, Results, Unreadable
 from fuser.operators.lowbit import tiled_matmul
 from fuser.operators.operator import CompositeOperator
+from matchers.graph.ops import operand
 from matchers.layers.activation.curves import Curve
 from matchers.layers.norm.moments import Divisor
 from matchers.shapes.call import Call
@@ -38,17 +39,17 @@ class Parts:
 
 def emit(patch: Patch, parts: Parts) -> ir.Node:
     product, before, after, add = parts.product, parts.norm, parts.activation, parts.add
-    inputs = [given(before or product, 0), given(product, 1), given(product, 2), None, None, None]
+    inputs = [operand(before or product, 0), operand(product, 1), operand(product, 2), None, None, None]
     attrs: dict[str, object] = dict(product.attributes)
     if before is not None:
-        inputs[3:5] = given(before, 1), given(before, 2)
+        inputs[3:5] = operand(before, 1), operand(before, 2)
         attrs["norm"] = "layer" if norm.read(before).centred else "rms"
         attrs |= {name: before.attributes[name] for name in _OF_THE_NORM if name in before.attributes}
     if after is not None:
         attrs |= {name: after.attributes[name] for name in _OF_THE_ACTIVATION if name in after.attributes}
         if "halves" in after.attributes:
             attrs["N"] = [product.attributes["N"].as_ints()[0] // 2] * 2
-        if "halves" in after.attributes or given(after, 1) is not None:
+        if "halves" in after.attributes or operand(after, 1) is not None:
             attrs["gated"] = 1
     if add is not None:
         inputs[5] = add.inputs[add.inputs[0] is (after or product).outputs[0]]

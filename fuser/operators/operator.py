@@ -60,7 +60,7 @@ class LayerOperator(Operator):
     """The runtime that has it in earlier opsets too."""
     release: Callable[[ir.Node], str | None] = lambda node: None
     """The oldest release of the runtime that takes a node, where its attributes ask for a later one."""
-    axes: tuple[str, ...] = ()
+    input_axes: tuple[str, ...] = ()
     """For the check of `expand`: each input's axes as letters, with `|` between its forms of different ranks.
 
     b is the batch, s the queries, n the new keys, p the past, and t all keys. m is as many new keys as

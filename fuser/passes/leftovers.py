@@ -8,9 +8,8 @@ from fuser.graph.editing import Editor, remove_dead
 from fuser.registry import infer_shapes, is_product
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag, sole_reader
-from matchers.graph.ops import MEASURES
+from matchers.graph.ops import MEASURES, op_of, operands
 from matchers.graph.scopes import all_nodes
-from matchers.layers.analysis import op_of, operands
 from matchers.lazy.cone import constant_array
 
 _READERS = MEASURES | {"CastLike"}

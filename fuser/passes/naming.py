@@ -10,8 +10,8 @@ from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
 from fuser.graph.editing import Editor
 from fuser.registry import infer_shapes
+from matchers.graph.ops import operands
 from matchers.graph.scopes import all_nodes, bodies, upstream
-from matchers.layers.analysis import operands
 from matchers.shapes import facts, sizes
 from matchers.shapes.sizes import Dim
 

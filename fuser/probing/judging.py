@@ -10,8 +10,7 @@ import onnx_ir as ir
 from fuser.operators.layer import Unreadable
 from fuser.probing.backends import Backend, Results
 from fuser.probing.cases import Case, Finding
-from fuser.probing.layer_cases import WRITTEN
-from fuser.probing.layer_samples import bookkeeping, layer_sample, written
+from fuser.probing.layer_cases import WRITTEN, bookkeeping, layer_sample, written
 from fuser.probing.providers import CPU, Provider
 from fuser.probing.samples import Sample, plain_chain, sample
 from fuser.targets import LayerForm

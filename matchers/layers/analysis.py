@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from matchers.graph.constants import constant_tensor
 from matchers.graph.dag import Dag
+from matchers.graph.ops import CASTS, op_of, operand, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import MOST_NODES, Region
 from matchers.lazy.cone import constant_array
@@ -23,20 +24,6 @@ Dims = tuple[Size, ...]
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 """The types in which layers are fused."""
-RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
-
-
-def op_of(node: ir.Node | None) -> str:
-    """A standard node's operator. Any other has its domain in front, and no node has none."""
-    return "" if node is None else f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-
-
-def operand(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
-
-
-def operands(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None]
 
 
 @dataclass(frozen=True)
@@ -48,7 +35,7 @@ class Analysis:
     cautious: bool = False
     """A region is not to grow through a node whose shape is computed, which may do more at unusual sizes."""
 
-    def bars(self, node: ir.Node) -> bool:
+    def is_barrier(self, node: ir.Node) -> bool:
         return self.cautious and not all(map(self.dag.is_stored, operands(node)[1:]))
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
@@ -99,10 +86,10 @@ class Analysis:
             return None
         return sorted(axis % len(dims) - len(dims) for axis in axes or range(len(dims)))
 
-    def hands_on(self, node: ir.Node) -> bool:
+    def is_copy(self, node: ir.Node) -> bool:
         """Whether the node gives its first input again, at most in another float type."""
         op = op_of(node)
-        if op in ("Cast", "CastLike"):
+        if op in CASTS:
             types = [self.dtype(value) for value in (operands(node)[0], node.outputs[0])]
             return all(dtype in (*FLOATS, ir.DataType.DOUBLE) for dtype in types)
         return op == "Identity" or (

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from matchers.layers.analysis import RESHAPES, Analysis, op_of, operands
+from matchers.graph.ops import RESHAPES, op_of, operands
+from matchers.layers.analysis import Analysis
 from matchers.shapes import sizes
 from matchers.shapes.sizes import Size
 
@@ -31,7 +32,7 @@ Axis = Sequence[Atom]
 View = Sequence[Axis]
 
 
-class Placed(NamedTuple):
+class NamedTensor(NamedTuple):
     value: ir.Value
     view: View
 
@@ -90,43 +91,43 @@ def broadcast(view: View, dims: Sequence[Size] | None) -> View | None:
     return [() if size == 1 else axis for axis, size in pairs]
 
 
-def step_back(analysis: Analysis, placed: Placed) -> Placed | None:
+def step_back(analysis: Analysis, tensor: NamedTensor) -> NamedTensor | None:
     """The input of the node that gives a value, if that node only moves or repeats elements."""
-    node = placed.value.producer()
-    if node is None or not node.inputs or node.inputs[0] is None or placed.value is not node.outputs[0]:
+    node = tensor.value.producer()
+    if node is None or not node.inputs or node.inputs[0] is None or tensor.value is not node.outputs[0]:
         return None
     op, source, dims = op_of(node), node.inputs[0], analysis.dims(node.inputs[0])
     view: View | None = None
     if dims is None:
         return None
-    if analysis.hands_on(node):
-        view = placed.view
+    if analysis.is_copy(node):
+        view = tensor.view
     elif op in RESHAPES:
-        view = regrouped(placed.view, dims)
+        view = regrouped(tensor.view, dims)
     elif op == "Transpose":
-        view = [placed.view[axis] for axis in np.argsort(_permutation(node, len(dims)))]
+        view = [tensor.view[axis] for axis in np.argsort(_permutation(node, len(dims)))]
     elif op == "Expand":
-        view = broadcast(placed.view, dims)
+        view = broadcast(tensor.view, dims)
     elif op == "Tile" or (op == "Concat" and len(set(node.inputs)) == 1):
-        view = _unrepeated(placed.view, dims, whole=True)
+        view = _unrepeated(tensor.view, dims, whole=True)
     elif op == "Gather":
-        view = _ungathered(analysis, node, placed.view, dims)
-    return None if view is None else Placed(source, view)
+        view = _ungathered(analysis, node, tensor.view, dims)
+    return None if view is None else NamedTensor(source, view)
 
 
-def step_on(analysis: Analysis, placed: Placed, node: ir.Node) -> Placed | None:
+def step_forward(analysis: Analysis, tensor: NamedTensor, node: ir.Node) -> NamedTensor | None:
     """The output of a node that reads the value, if it only reshapes or transposes it."""
     op, dims = op_of(node), analysis.dims(node.outputs[0])
     view: View | None = None
-    if dims is None or node.inputs[0] is not placed.value:
+    if dims is None or node.inputs[0] is not tensor.value:
         return None
-    if analysis.hands_on(node):
-        view = placed.view
+    if analysis.is_copy(node):
+        view = tensor.view
     elif op in RESHAPES:
-        view = regrouped(placed.view, dims)
+        view = regrouped(tensor.view, dims)
     elif op == "Transpose":
-        view = [placed.view[axis] for axis in _permutation(node, len(dims))]
-    return None if view is None else Placed(node.outputs[0], view)
+        view = [tensor.view[axis] for axis in _permutation(node, len(dims))]
+    return None if view is None else NamedTensor(node.outputs[0], view)
 
 
 def _permutation(node: ir.Node, rank: int) -> Sequence[int]:

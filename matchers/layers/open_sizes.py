@@ -19,7 +19,7 @@ from matchers.shapes import sizes
 from matchers.shapes.equations import Equation
 from matchers.shapes.sizes import Dim, Size
 
-Given = Mapping[Any, int]
+Assignment = Mapping[Any, int]
 """A number for each symbol."""
 
 _USUAL = (3, 5, 7, 4, 6, 2)
@@ -28,7 +28,7 @@ _FARTHEST = 128
 _MOST_DOUBLINGS = 16
 
 
-def number(size: Any, given: Given) -> int | None:
+def number(size: Any, given: Assignment) -> int | None:
     """None if the size has no value there. sympy's own substitution is a hundred times slower."""
     if size is None or isinstance(size, int):
         return size
@@ -42,12 +42,12 @@ def number(size: Any, given: Given) -> int | None:
     return sum(parts) if size.is_Add else prod(parts) if size.is_Mul else _applied(size.func, *parts)
 
 
-def numbers(dims: Sequence[Any], given: Given) -> list[int]:
+def numbers(dims: Sequence[Any], given: Assignment) -> list[int]:
     """The sizes, for given values of their symbols."""
     return [size if isinstance(size := sizes.substituted(dim, given), int) else 1 for dim in dims]
 
 
-def _enlarged(given: Given, dims: Iterable[Size]) -> dict[Any, int]:
+def _enlarged(given: Assignment, dims: Iterable[Size]) -> dict[Any, int]:
     """The symbols' values, raised until no division gives 0 or 1. A stride leaves nothing of a few places."""
     given = dict(given)
     for part in sorted({part for size in set(dims) for part in sizes.quotients_in(size)}, key=str):
@@ -68,13 +68,13 @@ def _applied(function: Any, *arguments: int) -> int | None:
 class OpenSizes:
     def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
-        self._known: dict[frozenset[Any], list[Given]] = {}
+        self._known: dict[frozenset[Any], list[Assignment]] = {}
         self._exact, self._ordinary = (
             _Equations(analysis.exact.equations),
             _Equations(analysis.ordinary.equations),
         )
 
-    def ordinary(self, given: Given, dims: Iterable[Size]) -> Given:
+    def ordinary(self, given: Assignment, dims: Iterable[Size]) -> Assignment:
         """Numbers near these for the symbols of ordinary shapes, on which a region of those sizes can run.
 
         Sizes such as `a * b // 24` and `c // 2` may have to be equal, though no symbol could be solved for.
@@ -87,7 +87,7 @@ class OpenSizes:
                 given = next((x for x in chain([given], near) if number(left, x) == number(right, x)), given)
         return given
 
-    def of(self, values: Iterable[ir.Value]) -> Sequence[Given]:
+    def of(self, values: Iterable[ir.Value]) -> Sequence[Assignment]:
         """For the symbols in the exact shapes of these values. The first is ordinary."""
         facts = map(self._analysis.exact.fact, values)
         met = {size for fact in facts for size in (*(fact.dims or ()), *(fact.items or ()))}
@@ -125,11 +125,11 @@ class OpenSizes:
             for x, y in pairs
         )
 
-    def _filled(self, region: Region) -> list[Given]:
+    def _filled(self, region: Region) -> list[Assignment]:
         """The sizes at which no tensor is empty."""
         return [given for given in self.of([*region.inputs, *region.values]) if 0 not in given.values()]
 
-    def _possible(self, symbols: frozenset[Any]) -> list[Given]:
+    def _possible(self, symbols: frozenset[Any]) -> list[Assignment]:
         meanings = {x: self._meanings.get(x, x) for x in sorted(symbols, key=_name)}
         free = sorted({x for size in meanings.values() for x in sizes.symbols_of(size)}, key=_name)
         chosen = self.ordinary(dict(zip(free, cycle(_USUAL))), meanings.values())
@@ -169,13 +169,13 @@ def _name(symbol: Any) -> str:
     return str(symbol.name)
 
 
-def _holds(equation: Equation, given: Given) -> bool:
+def _holds(equation: Equation, given: Assignment) -> bool:
     left, right = number(equation.left, given), number(equation.right, given)
     return left == right or None in (left, right) or (equation.broadcast and 1 in (left, right))
 
 
-def _variations(meanings: Mapping[Any, Size], chosen: Given) -> Iterator[Given]:
-    def ordinary(changed: Given) -> dict[Any, int]:
+def _variations(meanings: Mapping[Any, Size], chosen: Assignment) -> Iterator[Assignment]:
+    def ordinary(changed: Assignment) -> dict[Any, int]:
         found = ((x, number(size, {**chosen, **changed})) for x, size in meanings.items())
         return {x: 1 if size is None else max(size, 0) for x, size in found}
 

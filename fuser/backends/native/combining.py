@@ -23,8 +23,8 @@ from fuser.operators.lowbit import tiled_matmul
 from fuser.passes.layers.lowering import separate_composites
 from fuser.registry import infer_shapes
 from matchers.graph.dag import sole_reader
+from matchers.graph.ops import op_of, operands
 from matchers.graph.scopes import all_nodes
-from matchers.layers.analysis import op_of, operands
 from matchers.shapes.facts import Fact
 
 

@@ -11,8 +11,8 @@ from fuser.layers.attention import operator as attention
 from fuser.operators.lowbit import matmul_nbits
 from fuser.storage.spool import Spool
 from matchers.graph.constants import constant_tensor
+from matchers.graph.ops import operands
 from matchers.graph.scopes import all_nodes
-from matchers.layers.analysis import operands
 
 # Between a product and its attention there may be a Reshape, a norm, a rotary or a Clip.
 _FARTHEST = 6

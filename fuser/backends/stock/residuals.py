@@ -8,8 +8,8 @@ import onnx_ir as ir
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
 from fuser.registry import infer_shapes
+from matchers.graph.ops import op_of, operands
 from matchers.graph.scopes import all_nodes
-from matchers.layers.analysis import op_of, operands
 
 _SUM_BROADCASTS_SINCE = 8
 

@@ -1,6 +1,8 @@
 """Writes a matched attention as TiledAttention, with the few nodes that bring its inputs into place."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
 
 import numpy as np
 import onnx_ir as ir
@@ -8,15 +10,17 @@ import onnx_ir as ir
 from fuser.graph.arranging import SizeWriter, arrange
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.inputs import Broadcasts
-from fuser.layers.attention.masks import MaskWriter
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.kind import Draft, Drafting, Sampling
 from fuser.layers.rotary import operator as rotary
+from fuser.operators.layer import FLOAT
 from matchers.graph.refusals import Refusal
-from matchers.layers import named_axes as axes
+from matchers.layers.analysis import Analysis
+from matchers.layers.attention.core import VANISHING, Bias, Masking, Select, Underflow
 from matchers.layers.attention.match import Attention
-from matchers.layers.attention.sides import Side
-from matchers.layers.named_axes import View
+from matchers.layers.attention.scores import ABSORBING
+from matchers.layers.attention.side_inputs import SideInput
+from matchers.layers.named_axes import View, flat, length, new_axis
 
 # Noise near 0 would make a poor divisor.
 _NEAR_ONE = Sampling(adjust=lambda noise: 1 + np.tanh(noise) / 2)
@@ -33,52 +37,50 @@ def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Dr
         drafting.patch(found.region),
         attention.is_kept(drafting.job),
     )
-    broadcasts = Broadcasts(analysis, patch, found, drafting.open_sizes, native=is_kept)
-    core, roles, cache, rotation, dtype = found.core, found.roles, found.cache, found.rotation, found.dtype
+    broadcasts = Broadcasts(analysis, patch, found, drafting.open_sizes, is_kept=is_kept)
+    core, axes, cache, rotation, dtype = found.core, found.axes, found.cache, found.rotation, found.dtype
     assert dtype is not None
     operands = found.query, found.key, found.value
     pasts = cache.pasts if cache else ()
-    sources = [*(placed.value for placed, _ in operands), *pasts]
-    fitted = [*(broadcasts.fitted(placed) for placed, _ in operands), *pasts]
+    sources = [*(tensor.value for tensor, _ in operands), *pasts]
+    fitted = [*(broadcasts.fitted(tensor) for tensor, _ in operands), *pasts]
     sizes = SizeWriter(
         patch, [(new, analysis.dims(old) or ()) for new, old in zip(fitted, sources, strict=True)]
     )
 
-    def spread(side: Side, wanted: View) -> ir.Value:
-        return arrange(sizes, broadcasts.fitted(side.placed), side.placed.view, wanted, broadcasts=True)
+    def spread(side: SideInput, wanted: View) -> ir.Value:
+        return arrange(sizes, broadcasts.fitted(side.tensor), side.tensor.view, wanted, broadcasts=True)
 
     inputs: dict[In, ir.Value | None] = {
-        index: patch.retype(arrange(sizes, value, placed.view, layout), analysis.dtype(placed.value), dtype)
-        for index, value, (placed, layout) in zip(In, fitted, operands, strict=False)
+        index: patch.retype(arrange(sizes, value, tensor.view, layout), analysis.dtype(tensor.value), dtype)
+        for index, value, (tensor, layout) in zip(In, fitted, operands, strict=False)
     }
     for factor in core.factors:
         side = factor.side
         if side.loose:
             raise Refusal("unknown-shape", core.nodes[0], "the shape of its scale cannot be told")
-        scale = patch.retype(spread(side, found.query.layout), analysis.dtype(side.placed.value), dtype)
+        scale = patch.retype(spread(side, found.query.layout), analysis.dtype(side.tensor.value), dtype)
         inputs[In.QUERY] = patch.op(factor.op, inputs[In.QUERY], scale)
-    masks = MaskWriter(
-        analysis, sizes, broadcasts, (roles.batch, roles.heads, roles.tokens, core.keys), dtype
-    )
+    masks = MaskWriter(analysis, sizes, broadcasts, (axes.batch, axes.heads, axes.tokens, core.keys), dtype)
     # The test of causality for a shared cache on a stock target needs masks as long as the keys.
     masks.write(core.maskings, crops=is_kept or not drafting.job.shared_cache, strict=strict)
     inputs |= {In.BIAS: masks.bias, In.KEEP: masks.keep}
     if cache is not None:
         inputs |= {In.PAST_KEY: cache.pasts[0], In.PAST_VALUE: cache.pasts[1]}
-    turn = rotary.Turn(0, False) if rotation is None else rotary.read(rotation.node)
+    pairing = rotary.Pairing(0, False) if rotation is None else rotary.read(rotation.node)
     for index, table in zip((In.COS, In.SIN), rotation.tables if rotation else (), strict=False):
         assert rotation is not None
-        inputs[index] = spread(table, (roles.batch, roles.tokens, rotation.entries))
+        inputs[index] = spread(table, (axes.batch, axes.tokens, rotation.entries))
     if core.sinks is not None:
-        placed = core.sinks.placed
-        if core.sinks.loose or not set(placed.atoms) <= set(axes.flat(roles.heads)):
+        tensor = core.sinks.tensor
+        if core.sinks.loose or not set(tensor.atoms) <= set(flat(axes.heads)):
             raise Refusal("other-operator", core.nodes[0], "its extra logit is not one number for each head")
         inputs[In.SINKS] = patch.retype(
-            arrange(sizes, *placed, [roles.heads]), analysis.dtype(placed.value), ir.DataType.FLOAT
+            arrange(sizes, *tensor, [axes.heads]), analysis.dtype(tensor.value), FLOAT
         )
     settings = Settings(
-        heads=int(axes.length(roles.heads)),
-        kv_heads=int(axes.length(roles.kv_heads)),
+        heads=int(length(axes.heads)),
+        kv_heads=int(length(axes.kv_heads)),
         scale=float(found.scale),
         softcap=float(core.softcap),
         fill=masks.fill,
@@ -86,8 +88,8 @@ def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Dr
         guard=int(core.guard),
         crop=int(masks.cropped),
         tokens_first=int(cache is not None and cache.tokens_first),
-        rotary_width=turn.width,
-        interleaved=int(turn.interleaved),
+        rotary_width=pairing.width,
+        interleaved=int(pairing.interleaved),
         broadcast=int(broadcasts.in_node),
         strict_keep=int(strict and masks.keep is not None),
     )
@@ -96,14 +98,14 @@ def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Dr
     if core.gain != 1:
         result = patch.op("Mul", result, patch.scalar(core.gain, dtype))
     for select in found.result.selects:
-        condition = spread(select.side, roles.result())
+        condition = spread(select.side, axes.result())
         choices = [result, patch.scalar(select.fill, dtype)]
         result = patch.op("Where", condition, *choices[:: 1 if select.keeps else -1])
-    result = arrange(sizes, result, roles.result(), found.result.placed.view)
+    result = arrange(sizes, result, axes.result(), found.result.tensor.view)
     sides = [*(rotation.tables if rotation else ()), *([core.sinks] if core.sinks else [])]
     sides += [select.side for select in found.result.selects]
     sides += [factor.side for factor in core.factors]
-    sampling = masks.sampling | {factor.side.placed.value: _NEAR_ONE for factor in core.factors}
+    sampling = masks.sampling | {factor.side.tensor.value: _NEAR_ONE for factor in core.factors}
     if not strict:
         sampling |= dict.fromkeys(sources, Sampling(finite=True))
     if core.overflows:
@@ -126,3 +128,117 @@ def _description(settings: Settings, inputs: dict[In, ir.Value | None]) -> str:
         ("sinks", inputs.get(In.SINKS)),
     )
     return ", ".join(trait for trait, present in traits if present)
+
+
+class MaskWriter:
+    """Any sequence of masks as the two that TiledAttention takes: one that is added, and one that selects.
+
+    The result is `keep ? scores + bias : fill`, or with `keep_first` `(keep ? scores : fill) + bias`.
+    """
+
+    def __init__(
+        self, analysis: Analysis, sizes: SizeWriter, broadcasts: Broadcasts, scores: View, dtype: ir.DataType
+    ) -> None:
+        self._analysis, self._sizes, self._patch = analysis, sizes, sizes.patch
+        self._broadcasts, self._scores, self._dtype = broadcasts, scores, dtype
+        self.bias: ir.Value | None = None
+        self.keep: ir.Value | None = None
+        self.fill = -inf
+        self.keep_first = self.cropped = self._kept_type = False
+        self.sampling: dict[ir.Value, Sampling] = {}
+        self.context: list[ir.Node] = []
+        self._dropped: ir.Value | None = None
+        """Where it is false, an earlier selection has put its fill in the place of the score."""
+
+    def write(self, maskings: Sequence[Masking], *, crops: bool, strict: bool) -> None:
+        self._strict = strict
+        kinds = [type(masking) for masking in maskings]
+        # Masks of different lengths could not be combined.
+        self._crops = crops and kinds in ([Bias], [Select], [Bias, Select])
+        self._alone = kinds in ([Bias], [Bias, Select])
+        # Where a product selects, an infinite bias before it would make the original's score NaN.
+        selects = [x.side.tensor.value for x in maskings if isinstance(x, Select)]
+        self._hides = all(self._analysis.dtype(value) == ir.DataType.BOOL for value in selects)
+        for masking in maskings:
+            if isinstance(masking, Select):
+                self._select(masking)
+                continue
+            if isinstance(masking, Underflow):
+                self._underflow()
+                continue
+            if strict and kinds == [Select, Bias] and self.fill <= ABSORBING:
+                self.keep_first = True
+            else:
+                self._selection_into_bias()
+            if isinstance(masking, Bias):
+                self._add(masking)
+            elif self.bias is not None:
+                self.bias = self._patch.op("Max", self.bias, self._patch.scalar(masking.least))
+        if self._dropped is not None:
+            self._selection_into_bias()
+            self.keep, self.fill, self.keep_first = self._dropped, 0.0, True
+
+    @property
+    def widened(self) -> bool:
+        return self.bias is not None and self._dtype != FLOAT and not self._kept_type
+
+    def _add(self, masking: Bias) -> None:
+        patch, dtype = self._patch, self._analysis.dtype(masking.side.tensor.value)
+        term = self._arranged(
+            masking.side, Sampling(hides=self._hides and masking.hides and masking.factor > 0)
+        )
+        self._kept_type = self._alone and masking.factor == 1 and dtype == self._dtype
+        if not self._kept_type:
+            term = patch.retype(term, dtype, FLOAT)
+        term = term if masking.factor == 1 else patch.op("Mul", term, patch.scalar(masking.factor))
+        self.bias = term if self.bias is None else patch.op("Add", self.bias, term)
+
+    def _select(self, masking: Select) -> None:
+        patch, keep = (
+            self._patch,
+            self._arranged(masking.side, Sampling(adjust=lambda x: (x > 0).astype(x.dtype))),
+        )
+        keep = patch.retype(keep, self._analysis.dtype(masking.side.tensor.value), ir.DataType.BOOL)
+        keep = keep if masking.keeps else patch.op("Not", keep)
+        if masking.fill != self.fill:
+            self._selection_into_bias()
+        self.keep, self.fill = self._both(self.keep, keep), masking.fill
+
+    def _underflow(self) -> None:
+        patch = self._patch
+        self.fill = -inf if self.fill <= VANISHING else self.fill
+        if self._dropped is not None:
+            self._selection_into_bias()
+        if self.bias is not None:
+            shown = patch.op("Greater", self.bias, patch.scalar(VANISHING))
+            self.bias = patch.op("Where", shown, self.bias, patch.scalar(-inf))
+
+    def _selection_into_bias(self) -> None:
+        if self.keep is None:
+            return
+        patch = self._patch
+        self.bias = patch.op("Where", self.keep, self.bias or patch.scalar(0), patch.scalar(self.fill))
+        if self._strict or self.fill > ABSORBING:
+            self._dropped = self._both(self._dropped, self.keep)
+        self.keep, self.fill = None, -inf
+
+    def _both(self, earlier: ir.Value | None, keep: ir.Value) -> ir.Value:
+        return keep if earlier is None else self._patch.op("And", earlier, keep)
+
+    def _arranged(self, side: SideInput, sampling: Sampling) -> ir.Value:
+        """[batch, heads, tokens, keys], with 1 for each axis that it does not depend on."""
+        value, view = side.tensor
+        wanted, dims = self._scores, tuple(map(length, view))
+        self.context += side.nodes
+        fitted = self._broadcasts.fitted(side.tensor)
+        if self._crops and side.uncut is not None and (cut := fitted.producer()) is value.producer() and cut:
+            self.context.append(cut)
+            dims = (*dims[:-1], dims[-1] + 2)
+            value, wide = side.uncut, new_axis((self._analysis.dims(side.uncut) or (1,))[-1])
+            fitted, view, wanted, self.cropped = value, [*view[:-1], wide], [*wanted[:-1], wide], True
+        self.sampling[value] = replace(sampling, dims=dims)
+        if side.loose:
+            fitted = self._patch.op(
+                "Expand", fitted, self._patch.ints([x if isinstance(x, int) else 1 for x in dims])
+            )
+        return arrange(self._sizes, fitted, view, wanted, broadcasts=True)

@@ -14,16 +14,16 @@ from fuser.graph.editing import Patch
 from fuser.layers.attention.signature import In
 from fuser.layers.norm.kind import NormKind
 from fuser.operators.lowbit import matmul_nbits, tiled_matmul
+from matchers.graph.ops import RESHAPES, SLICES, op_of, operands
 from matchers.graph.refusals import Refusal
-from matchers.layers import named_axes as axes
-from matchers.layers.analysis import RESHAPES, Analysis, op_of, operands
+from matchers.layers.analysis import Analysis
 from matchers.layers.attention.core import Bias, Select
 from matchers.layers.attention.match import Attention
 from matchers.layers.attention.products import PRODUCTS
 from matchers.layers.attention.scores import factor_of
-from matchers.layers.named_axes import Atom, Placed
+from matchers.layers.named_axes import Atom, Axis, NamedTensor, flat
 from matchers.layers.norm import match as norm
-from matchers.layers.open_sizes import Given, OpenSizes, number
+from matchers.layers.open_sizes import Assignment, OpenSizes, number
 
 # Between a projection and its attention, or between the statistics of a norm and its result.
 _FARTHEST = 12
@@ -37,47 +37,47 @@ class Broadcasts:
     """
 
     def __init__(
-        self, analysis: Analysis, patch: Patch, found: Attention, open_sizes: OpenSizes, *, native: bool
+        self, analysis: Analysis, patch: Patch, found: Attention, open_sizes: OpenSizes, *, is_kept: bool
     ) -> None:
         self._analysis, self._patch, self._found = analysis, patch, found
-        core, roles = found.core, found.roles
-        masks = [x.side.placed for x in core.maskings if isinstance(x, Bias | Select)]
+        core, axes = found.core, found.axes
+        masks = [x.side.tensor for x in core.maskings if isinstance(x, Bias | Select)]
         others = [*(found.rotation.tables if found.rotation else ()), *(x.side for x in core.factors)]
-        own = [each.placed for each in (found.query, found.key, found.value)]
-        self._inputs = [*own, *masks, *(side.placed for side in others)]
+        own = [each.tensor for each in (found.query, found.key, found.value)]
+        self._inputs = [*own, *masks, *(side.tensor for side in others)]
         self._expanded: dict[int, list[int]] = defaultdict(list)
         self.in_node = False
         """The node itself has to broadcast its queries, keys or values."""
         trials = open_sizes.of([*found.region.inputs, *found.region.values])
         for index, axis, is_one in sorted({each for given in trials for each in self._shorter(given)}):
             is_key, is_operand = index in (In.KEY, In.VALUE), index < len(own)
-            unexpanded = native or (is_key and _is_cache(analysis, own[index], own[In.QUERY]))
+            unexpanded = is_kept or (is_key and _is_cache(analysis, own[index], own[In.QUERY]))
             # The axes that the node could broadcast. A stock operator does so for a mask, but not its keys.
-            whole = [roles.batch, roles.tokens, *[core.keys] * (unexpanded and index != In.VALUE)]
+            whole = [axes.batch, axes.tokens, *[core.keys] * (unexpanded and index != In.VALUE)]
             atoms = self._inputs[index].view[axis]
-            fits = (axes.flat(atoms) if is_one else _open(atoms)) in map(axes.flat, whole)
+            fits = (flat(atoms) if is_one else _open(atoms)) in map(flat, whole)
             # A present keeps the batch of its own past, so what goes into it is never expanded.
             if (is_key and found.cache) or (fits and is_operand and (unexpanded or not is_one)):
                 self.in_node = True
             elif is_operand or not fits:
                 self._expanded[index].append(axis)
 
-    def fitted(self, placed: Placed) -> ir.Value:
+    def fitted(self, tensor: NamedTensor) -> ir.Value:
         """The input, expanded on the axes that the node does not broadcast."""
-        index = next((place for place, each in enumerate(self._inputs) if each is placed), None)
+        index = next((place for place, each in enumerate(self._inputs) if each is tensor), None)
         if index not in self._expanded:
-            return placed.value
+            return tensor.value
         lengths = [
-            self._full(x) if axis in self._expanded[index] else 1 for axis, x in enumerate(placed.view)
+            self._full(x) if axis in self._expanded[index] else 1 for axis, x in enumerate(tensor.view)
         ]
-        return self._patch.op("Expand", placed.value, SizeWriter(self._patch, []).shape(lengths))
+        return self._patch.op("Expand", tensor.value, SizeWriter(self._patch, []).shape(lengths))
 
-    def _shorter(self, given: Given) -> Iterator[tuple[int, int, bool]]:
+    def _shorter(self, given: Assignment) -> Iterator[tuple[int, int, bool]]:
         """Each input and axis that is broadcast at these sizes, and whether all of that axis is 1."""
         cache, keys = self._found.cache, self._found.core.keys
         # With a cache, only the present tells how many keys there are.
-        presents = [Placed(cache.presents[1], [*[()] * (2 - cache.tokens_first), keys])] if cache else []
-        lengths = [list(self._lengths(placed, given)) for placed in (*self._inputs, *presents)]
+        presents = [NamedTensor(cache.presents[1], [*[()] * (2 - cache.tokens_first), keys])] if cache else []
+        lengths = [list(self._lengths(tensor, given)) for tensor in (*self._inputs, *presents)]
         longer = {atom for own in lengths for _, atom, length, _ in own if length != 1}
         for index, own in enumerate(lengths[: len(self._inputs)]):
             yield from (
@@ -86,10 +86,10 @@ class Broadcasts:
                 if length == 1 and atom in longer
             )
 
-    def _lengths(self, placed: Placed, given: Given) -> Iterator[tuple[int, Atom, float, int]]:
+    def _lengths(self, tensor: NamedTensor, given: Assignment) -> Iterator[tuple[int, Atom, float, int]]:
         """Of each atom that its axis tells: that axis, the atom, its length, and the length of the axis."""
-        dims = self._analysis.exact.fact(placed.value).dims or ()
-        for axis, (atoms, size) in enumerate(zip(map(axes.flat, placed.view), dims, strict=False)):
+        dims = self._analysis.exact.fact(tensor.value).dims or ()
+        for axis, (atoms, size) in enumerate(zip(map(flat, tensor.view), dims, strict=False)):
             whole, unknown = number(size, given), _open(atoms)
             if whole is None or (whole != 1 and len(unknown) > 1):
                 continue
@@ -100,33 +100,33 @@ class Broadcasts:
                 else:
                     yield axis, atom, whole / fixed if atom in unknown else atom.size, whole
 
-    def _full(self, axis: axes.Axis) -> ir.Value:
+    def _full(self, axis: Axis) -> ir.Value:
         """The length of the axis in the result of the broadcast."""
         patch, found, lengths = self._patch, self._found, []
-        for atom in axes.flat(axis):
+        for atom in flat(axis):
             if isinstance(atom.size, int):
                 lengths.append(patch.ints([atom.size]))
-            elif atom in axes.flat(found.core.keys) and In.VALUE not in self._expanded:
-                sources = [found.value.placed.value, *(found.cache.pasts[1:] if found.cache else ())]
+            elif atom in flat(found.core.keys) and In.VALUE not in self._expanded:
+                sources = [found.value.tensor.value, *(found.cache.pasts[1:] if found.cache else ())]
                 lengths.append(
                     SizeWriter(patch, [(x, self._analysis.dims(x) or ()) for x in sources]).size(atom.size)
                 )
-            elif known := [x for placed in self._inputs if (x := length_in(patch, *placed, atom))]:
+            elif known := [x for tensor in self._inputs if (x := length_in(patch, *tensor, atom))]:
                 lengths.append(broadcast_length(patch, known))
             else:
                 raise Unavailable
         return reduce(lambda a, b: patch.op("Mul", a, b), lengths)
 
 
-def _open(axis: axes.Axis) -> list[Atom]:
-    return [atom for atom in axes.flat(axis) if not isinstance(atom.size, int)]
+def _open(axis: Axis) -> list[Atom]:
+    return [atom for atom in flat(axis) if not isinstance(atom.size, int)]
 
 
-def _is_cache(analysis: Analysis, placed: Placed, query: Placed) -> bool:
+def _is_cache(analysis: Analysis, tensor: NamedTensor, query: NamedTensor) -> bool:
     """Whether keys or values are a cache: one that grows, or one handed in beside computed queries."""
-    if op_of(placed.value.producer()) == "Concat":
+    if op_of(tensor.value.producer()) == "Concat":
         return True
-    return not _projection(analysis, placed.value) and bool(_projection(analysis, query.value))
+    return not _projection(analysis, tensor.value) and bool(_projection(analysis, query.value))
 
 
 def _projection(analysis: Analysis, value: ir.Value) -> Sequence[ir.Node]:
@@ -150,13 +150,13 @@ def has_finite_scores(analysis: Analysis, found: Attention) -> bool:
     That holds if the queries, keys and values are all projections of one normalized tensor. They are then
     bounded, or else a value is NaN, which a probability of 0 does not hide.
     """
-    chains = [_projection(analysis, each.placed.value) for each in (found.query, found.key, found.value)]
+    chains = [_projection(analysis, each.tensor.value) for each in (found.query, found.key, found.value)]
     if found.cache or found.rotation or found.core.factors or not all(chains):
         return False
 
     def is_affine(node: ir.Node) -> bool:
         shifts = op_of(node) == "Add" and any(map(analysis.dag.is_constant, operands(node)))
-        moves = op_of(node) in (*RESHAPES, "Transpose", "Split", "Slice", "Gather")
+        moves = op_of(node) in RESHAPES | SLICES | {"Transpose", "Gather"}
         return shifts or moves or factor_of(analysis, node) is not None
 
     sources = {operands(chain[-1])[0] for chain in chains}

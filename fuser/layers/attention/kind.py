@@ -24,19 +24,19 @@ from fuser.layers.kind import Draft, Drafting, LayerKind, is_odd_size
 from fuser.layers.rotary.kind import RotaryKind, rotary_features
 from fuser.layers.sample import FEW_QUERIES
 from fuser.operators.checks import type_name
-from fuser.operators.layer import FLOAT, Layer, Results, Unreadable, given
+from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import LayerOperator
 from fuser.targets import STANDARD_ATTENTION, LayerForm, Profile
 from matchers.graph.constants import constant_tensor
-from matchers.graph.ops import REPEATS, op_of, operands
+from matchers.graph.ops import REPEATS, op_of, operand, operands
 from matchers.graph.refusals import Refusal
 from matchers.layers.analysis import Analysis
 from matchers.layers.attention.core import Bias, Core, Masking, Select
 from matchers.layers.attention.match import Attention, attentions_around
-from matchers.layers.attention.sides import side_of
+from matchers.layers.attention.side_inputs import side_input
 from matchers.layers.attention.softmax import follows_a_product, softmax_ending_at
 from matchers.layers.attention.spelled import spelled_core
-from matchers.layers.named_axes import Axis, Placed, flat, length, new_axis
+from matchers.layers.named_axes import Axis, NamedTensor, flat, length, new_axis
 from matchers.shapes import sizes
 from matchers.shapes.inference import Shapes
 from matchers.shapes.sizes import Dim
@@ -81,7 +81,7 @@ class AttentionKind(LayerKind):
                 continue
             if softmax is not None and job.shared_cache:
                 return replace(draft, is_faster=True)
-            tokens = length(found.roles.tokens)
+            tokens = length(found.axes.tokens)
             has_operator = self.has_operator(drafting, found.region, draft.node, tokens)
             # Standard operators would spell a rotary out, which is better left as a node of its own.
             if found.rotation and not job.shared_cache and not has_operator:
@@ -97,7 +97,7 @@ class AttentionKind(LayerKind):
         )
 
     def features(self, node: ir.Node, shapes: Shapes, tokens: Dim) -> Mapping[str, object]:
-        dims = [shapes.fact(given(node, index)).dims or () for index in In]
+        dims = [shapes.fact(operand(node, index)).dims or () for index in In]
         tokens = dims[In.QUERY][-2] if dims[In.QUERY] else tokens
         settings = Settings.of(node)
         widths = [
@@ -105,20 +105,20 @@ class AttentionKind(LayerKind):
             for own in (dims[In.KEY], dims[In.VALUE])
             if own and isinstance(own[-1], int)
         ]
-        turning = (
-            rotary_features(settings.turn, widths[0] if widths else None) if settings.rotary_width else {}
+        of_rotary = (
+            rotary_features(settings.pairing, widths[0] if widths else None) if settings.rotary_width else {}
         )
-        return turning | {
+        return of_rotary | {
             "many_queries": not isinstance(tokens, int) or tokens * settings.group > FEW_QUERIES,
             "grouped": settings.group > 1,
-            "cache": given(node, In.PAST_KEY),
-            "shared_cache": given(node, In.PAST_LENGTHS),
-            "bias": given(node, In.BIAS),
+            "cache": operand(node, In.PAST_KEY),
+            "shared_cache": operand(node, In.PAST_LENGTHS),
+            "bias": operand(node, In.BIAS),
             "head_bias": any(len(own) == 4 and own[1] != 1 for own in (dims[In.BIAS], dims[In.KEEP])),
-            "keep": given(node, In.KEEP),
+            "keep": operand(node, In.KEEP),
             "guard": settings.guard,
             "softcap": settings.softcap,
-            "sinks": given(node, In.SINKS),
+            "sinks": operand(node, In.SINKS),
             "causal": settings.causal,
             "window": settings.window,
             "by_heads": len(dims[In.KEY]) == len(dims[In.VALUE]) == 4,
@@ -182,7 +182,7 @@ def _cache_fits(job: Job, found: Attention) -> bool:
     """onnxruntime's attentions keep a cache in one layout and one head size. Any other stays outside."""
     if found.cache is None or attention.is_kept(job):
         return True
-    return not found.cache.tokens_first and length(found.roles.features) == length(found.roles.value_features)
+    return not found.cache.tokens_first and length(found.axes.features) == length(found.axes.value_features)
 
 
 def _core_of(analysis: Analysis, node: ir.Node) -> Core | None:
@@ -205,23 +205,25 @@ def _core_of(analysis: Analysis, node: ir.Node) -> Core | None:
     )
     heads = flat(kv_heads, group)
 
-    def placed(value: ir.Value, own: Axis, positions: Axis, last: Axis) -> Placed:
+    def named(value: ir.Value, own: Axis, positions: Axis, last: Axis) -> NamedTensor:
         by_heads = len(analysis.known_dims(value, node)) == 4
-        return Placed(value, (batch, own, positions, last) if by_heads else (batch, positions, (*own, *last)))
+        return NamedTensor(
+            value, (batch, own, positions, last) if by_heads else (batch, positions, (*own, *last))
+        )
 
     maskings: list[Masking] = []
-    if (bias := given(node, In.BIAS)) is not None:
-        maskings.append(Bias(side_of(analysis, bias, (batch, heads, tokens, keys), node, keys)))
-    if (keep := given(node, In.KEEP)) is not None:
+    if (bias := operand(node, In.BIAS)) is not None:
+        maskings.append(Bias(side_input(analysis, bias, (batch, heads, tokens, keys), node, keys)))
+    if (keep := operand(node, In.KEEP)) is not None:
         maskings.append(
-            Select(side_of(analysis, keep, (batch, heads, tokens, keys), node, keys), True, settings.fill)
+            Select(side_input(analysis, keep, (batch, heads, tokens, keys), node, keys), True, settings.fill)
         )
     return Core(
         [node],
-        placed(values[0], heads, tokens, features),
-        placed(values[1], kv_heads, keys, features),
-        placed(values[2], kv_heads, keys, value_features),
-        placed(node.outputs[0], heads, tokens, value_features),
+        named(values[0], heads, tokens, features),
+        named(values[1], kv_heads, keys, features),
+        named(values[2], kv_heads, keys, value_features),
+        named(node.outputs[0], heads, tokens, value_features),
         keys,
         features,
         settings.scale,

@@ -11,13 +11,16 @@ import onnx_ir as ir
 from fuser.contracts.passes import Job
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
-from fuser.layers.attention.expanded_masks import Lengths, cropped, in_sight, tables_for
 from fuser.layers.attention.signature import (
     In,
+    Lengths,
     Settings,
+    cropped,
     head_size,
     heads_apart,
     heads_together,
+    in_sight,
+    tables_for,
     width_of,
 )
 from fuser.layers.rotary.operator import rotated
@@ -144,7 +147,7 @@ def _operand(layer: Layer, settings: Settings, index: In) -> ir.Value:
     if index is In.VALUE or layer.optional(In.COS) is None:
         return value
     tables = [patch.unsqueeze(table, [1]) for table in tables_for(layer, settings, index, FLOAT)]
-    return rotated(patch, value, head_size(layer, index, heads), tables, layer.size(In.COS), settings.turn)
+    return rotated(patch, value, head_size(layer, index, heads), tables, layer.size(In.COS), settings.pairing)
 
 
 def _present(layer: Layer, settings: Settings, index: int, new: ir.Value) -> ir.Value:

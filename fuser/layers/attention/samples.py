@@ -15,7 +15,7 @@ from fuser.targets import STANDARD_ATTENTION
 
 
 def _samples(sample: LayerSample) -> Iterator[ir.Node]:
-    has, (size, turn) = sample.has, sample_head(sample)
+    has, (size, pairing) = sample.has, sample_head(sample)
     heads, kv_heads, value_size = 4, 2 if has("grouped") else 4, size + 8 * has("two_sizes")
     # Without a cache there are more keys than queries, unless the two share their positions.
     cross = not (has("cache") or has("rotary") or has("causal"))
@@ -31,7 +31,7 @@ def _samples(sample: LayerSample) -> Iterator[ir.Node]:
             lengths = [np.array([sizes[name]], np.int64) for sizes in sample.sizes]
             inputs[index] = sample.input(index.name, (1,), lengths)
     for index in (In.COS, In.SIN) if has("rotary") else ():
-        inputs[index] = sample.noise(index.name, "batch", "tokens", turn.width // 2, scale=0.7)
+        inputs[index] = sample.noise(index.name, "batch", "tokens", pairing.width // 2, scale=0.7)
     if has("sinks"):
         inputs[In.SINKS] = sample.row("sinks", heads)
     fill = -inf if has("guard") or sample.form.dtype == "float16" else float(np.finfo(np.float32).min)
@@ -45,8 +45,8 @@ def _samples(sample: LayerSample) -> Iterator[ir.Node]:
         causal=int(has("causal")),
         window=3 * has("window"),
         guard=int(has("guard")),
-        rotary_width=turn.width * has("rotary"),
-        interleaved=int(turn.interleaved),
+        rotary_width=pairing.width * has("rotary"),
+        interleaved=int(pairing.interleaved),
     )
     yield attention.emit(sample.patch, inputs, settings)
 

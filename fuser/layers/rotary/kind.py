@@ -21,15 +21,15 @@ from matchers.shapes.inference import Shapes
 from matchers.shapes.sizes import Dim
 
 
-def sample_head(sample: LayerSample) -> tuple[int, rotary.Turn]:
+def sample_head(sample: LayerSample) -> tuple[int, rotary.Pairing]:
     size = 10 if sample.has("odd_size") else 16
-    return size, rotary.Turn(4 if sample.has("partial") else size, sample.has("interleaved"))
+    return size, rotary.Pairing(4 if sample.has("partial") else size, sample.has("interleaved"))
 
 
 def _samples(sample: LayerSample) -> Iterator[ir.Node]:
-    size, turn = sample_head(sample)
-    cos, sin = (sample.noise(name, "batch", 1, "tokens", turn.width // 2) for name in ("cos", "sin"))
-    yield rotary.emit(sample.patch, sample.noise("x", "batch", 3, "tokens", size), cos, sin, turn)
+    size, pairing = sample_head(sample)
+    cos, sin = (sample.noise(name, "batch", 1, "tokens", pairing.width // 2) for name in ("cos", "sin"))
+    yield rotary.emit(sample.patch, sample.noise("x", "batch", 3, "tokens", size), cos, sin, pairing)
 
 
 class RotaryKind(LayerKind):
@@ -56,8 +56,8 @@ class RotaryKind(LayerKind):
             return None
         x = _with_tail(patch, found.x, before, lead, features)
         broadcast = drafting.open_sizes.may_differ(found.x, y, lead, found.region)
-        turn = rotary.Turn(found.width, found.interleaved)
-        node = rotary.emit(patch, x, tables[0][0], tables[1][0], turn, broadcast=broadcast)
+        pairing = rotary.Pairing(found.width, found.interleaved)
+        node = rotary.emit(patch, x, tables[0][0], tables[1][0], pairing, broadcast=broadcast)
         fits = drafting.job.backend.layers.can_write(self.operator) or (
             dims[-1] * 2 == found.width and stock.head_axis((*before[:lead], *features), dims) is not None
         )
@@ -74,10 +74,10 @@ class RotaryKind(LayerKind):
         return rotary_features(rotary.read(node), dims[-1] if dims else None)
 
 
-def rotary_features(turn: rotary.Turn, size: Dim) -> dict[str, object]:
+def rotary_features(pairing: rotary.Pairing, size: Dim) -> dict[str, object]:
     return {
-        "interleaved": turn.interleaved,
-        "partial": size is not None and size != turn.width,
+        "interleaved": pairing.interleaved,
+        "partial": size is not None and size != pairing.width,
         "odd_size": size is not None and is_odd_size(size),
     }
 

@@ -15,23 +15,23 @@ from matchers.shapes.moves import TO_THE_END
 from matchers.shapes.sizes import Dim
 
 
-class Turn(NamedTuple):
+class Pairing(NamedTuple):
     width: int
     """The first so many features are rotated."""
     interleaved: bool
 
 
 def emit(
-    patch: Patch, x: ir.Value, cos: ir.Value, sin: ir.Value, turn: Turn, *, broadcast: bool = False
+    patch: Patch, x: ir.Value, cos: ir.Value, sin: ir.Value, pairing: Pairing, *, broadcast: bool = False
 ) -> ir.Node:
     """With `broadcast`, x may be 1 on an axis on which the tables are longer."""
-    flags = {"interleaved": int(turn.interleaved), "broadcast": int(broadcast)}
-    attrs = without_defaults(dict.fromkeys(flags, 0), width=turn.width, **flags)
+    flags = {"interleaved": int(pairing.interleaved), "broadcast": int(broadcast)}
+    attrs = without_defaults(dict.fromkeys(flags, 0), width=pairing.width, **flags)
     return patch.node(OPERATOR.name, [x, cos, sin], attrs, domain=DOMAIN)
 
 
-def read(node: ir.Node) -> Turn:
-    return Turn(setting(node, "width"), bool(setting(node, "interleaved", 0)))
+def read(node: ir.Node) -> Pairing:
+    return Pairing(setting(node, "width"), bool(setting(node, "interleaved", 0)))
 
 
 def infer(call: Call) -> list[Fact]:
@@ -46,12 +46,12 @@ def infer(call: Call) -> list[Fact]:
 
 
 def rotated(
-    patch: Patch, x: ir.Value, features: Dim, tables: list[ir.Value], entries: int, turn: Turn
+    patch: Patch, x: ir.Value, features: Dim, tables: list[ir.Value], entries: int, pairing: Pairing
 ) -> ir.Value:
     """In standard operators. All is float32, and the tables' last axis is `entries` long."""
-    half, places = turn.width // 2, np.arange(turn.width)
-    part = x if features == turn.width else patch.slice(x, -1, 0, turn.width)
-    if turn.interleaved:
+    half, places = pairing.width // 2, np.arange(pairing.width)
+    part = x if features == pairing.width else patch.slice(x, -1, 0, pairing.width)
+    if pairing.interleaved:
         if entries == half:
             tables = [
                 patch.op("Gather", table, patch.ints((places // 2).tolist()), axis=-1) for table in tables
@@ -63,10 +63,10 @@ def rotated(
     else:
         if entries == half:
             tables = [patch.op("Concat", table, table, axis=-1) for table in tables]
-        second = patch.op("Neg", patch.slice(part, -1, half, turn.width))
+        second = patch.op("Neg", patch.slice(part, -1, half, pairing.width))
         partners = patch.op("Concat", second, patch.slice(part, -1, 0, half), axis=-1)
     y = patch.op("Add", patch.op("Mul", part, tables[0]), patch.op("Mul", partners, tables[1]))
-    return y if part is x else patch.op("Concat", y, patch.slice(x, -1, turn.width, TO_THE_END), axis=-1)
+    return y if part is x else patch.op("Concat", y, patch.slice(x, -1, pairing.width, TO_THE_END), axis=-1)
 
 
 def expand(layer: Layer) -> Results:

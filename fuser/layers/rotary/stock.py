@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from fuser.graph.editing import Patch
 from fuser.layers.rotary import operator as rotary
-from fuser.layers.rotary.operator import Turn
+from fuser.layers.rotary.operator import Pairing
 from fuser.operators.layer import Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator, like_input
 from matchers.shapes.facts import Dims
@@ -22,8 +22,8 @@ def _expand(cos: int, positions: int, layer: Layer) -> Results:
         raise Unreadable("it is scaled, or its batch is packed")
     patch, x, dims = layer.patch, layer.input(0), layer.dims(0)
     tables, ids = [layer.typed(cos + index, layer.dtype) or x for index in (0, 1)], layer.optional(positions)
-    turn = Turn(2 * layer.size(cos), bool(layer.setting("interleaved", 0)))
-    if layer.setting("rotary_embedding_dim", 0) not in (0, turn.width):
+    pairing = Pairing(2 * layer.size(cos), bool(layer.setting("interleaved", 0)))
+    if layer.setting("rotary_embedding_dim", 0) not in (0, pairing.width):
         raise Unreadable("its tables are not as wide as what it rotates")
     if ids is not None:
         if len(layer.fact(positions).dims or ()) != 2:
@@ -33,15 +33,15 @@ def _expand(cos: int, positions: int, layer: Layer) -> Results:
         tables = [patch.op("Gather", table, ids) for table in tables]
     cos_, sin = (patch.unsqueeze(table, [1 if len(dims) == 4 else 2]) for table in tables)
     if len(dims) == 4:
-        return rotary.emit(patch, x, cos_, sin, turn).outputs
-    partial_turn = layer.setting("rotary_embedding_dim", 0) and layer.setting("num_heads", 0)
-    size = layer.size(0) // layer.setting("num_heads", 0) if partial_turn else turn.width
+        return rotary.emit(patch, x, cos_, sin, pairing).outputs
+    is_partial = layer.setting("rotary_embedding_dim", 0) and layer.setting("num_heads", 0)
+    size = layer.size(0) // layer.setting("num_heads", 0) if is_partial else pairing.width
     heads = patch.reshape(x, [0, 0, layer.size(0) // size, size])
-    return [patch.reshape(rotary.emit(patch, heads, cos_, sin, turn).outputs[0], [0, 0, layer.size(0)])]
+    return [patch.reshape(rotary.emit(patch, heads, cos_, sin, pairing).outputs[0], [0, 0, layer.size(0)])]
 
 
 def write(
-    patch: Patch, x: ir.Value, token_axis: int, heads: int, tables: Sequence[ir.Value], turn: Turn
+    patch: Patch, x: ir.Value, token_axis: int, heads: int, tables: Sequence[ir.Value], pairing: Pairing
 ) -> ir.Value:
     """x is [batch, tokens, heads * size] or [batch, heads, tokens, size], and a table has three axes.
 
@@ -49,13 +49,17 @@ def write(
     """
     batch, tokens = patch.size(x, 0), patch.size(x, token_axis)
     rows = patch.op("Concat", batch, tokens, patch.ints([1]), axis=0)
-    tables = [patch.reshape(patch.op("Expand", table, rows), [-1, turn.width // 2]) for table in tables]
+    tables = [patch.reshape(patch.op("Expand", table, rows), [-1, pairing.width // 2]) for table in tables]
     # It asks for as many rows as there are tokens, even in an empty batch.
     pads = patch.op("Concat", patch.ints([0, 0]), tokens, patch.ints([0]), axis=0)
     tables = [patch.op("Pad", table, pads) for table in tables]
     starts = patch.unsqueeze(patch.op("Mul", patch.count(batch), tokens), [1])
     positions = patch.op("Add", starts, patch.count(tokens))
-    attrs = {"interleaved": int(turn.interleaved), "num_heads": heads, "rotary_embedding_dim": turn.width}
+    attrs = {
+        "interleaved": int(pairing.interleaved),
+        "num_heads": heads,
+        "rotary_embedding_dim": pairing.width,
+    }
     return patch.node(ONNXRUNTIMES.name, [x, positions, *tables], attrs, domain=MICROSOFT).outputs[0]
 
 
@@ -68,13 +72,13 @@ def head_axis(x: Dims, table: Dims) -> int | None:
 
 
 def _emit(layer: Layer) -> Results:
-    patch, x, turn, axis = (
+    patch, x, pairing, axis = (
         layer.patch,
         layer.input(0),
         rotary.read(layer.node),
         head_axis(layer.dims(0), layer.dims(1)),
     )
-    if axis is None or layer.size(1) != turn.width // 2:
+    if axis is None or layer.size(1) != pairing.width // 2:
         raise Unreadable("its tensors are in another layout")
     tables = [layer.typed(index, layer.dtype) or x for index in (1, 2)]
     if missing := 4 - len(layer.dims(1)):
@@ -85,8 +89,8 @@ def _emit(layer: Layer) -> Results:
         x = patch.op("Expand", x, patch.op("Concat", rows, patch.ints([1]), axis=0))
     tables, heads = [patch.with_axes("Squeeze", table, [axis]) for table in tables], layer.size(0, axis)
     if axis == 1:
-        return [write(patch, x, 2, heads, tables, turn)]
-    y = write(patch, patch.reshape(x, [0, 0, heads * layer.size(0)]), 1, heads, tables, turn)
+        return [write(patch, x, 2, heads, tables, pairing)]
+    y = write(patch, patch.reshape(x, [0, 0, heads * layer.size(0)]), 1, heads, tables, pairing)
     return [patch.reshape(y, [0, 0, heads, layer.size(0)])]
 
 
@@ -98,7 +102,7 @@ ONNXRUNTIMES = LayerOperator(
     "rotary",
     partial(_expand, 2, 1),
     _emit,
-    axes=(_X, _IDS, _TABLE, _TABLE),
+    input_axes=(_X, _IDS, _TABLE, _TABLE),
 )
 OPERATORS = (
     ONNXRUNTIMES,
@@ -109,6 +113,6 @@ OPERATORS = (
         "rotary",
         partial(_expand, 1, 3),
         since=23,
-        axes=(_X, _TABLE, _TABLE, _IDS),
+        input_axes=(_X, _TABLE, _TABLE, _IDS),
     ),
 )

@@ -18,7 +18,7 @@ from fuser.operators.operator import LayerOperator
 from fuser.passes.layers.excerpts import ORDINARY, Excerpt, compare
 from matchers.lazy.expr import Array
 
-# The sizes of the axes that `LayerOperator.axes` names, and how large the values are.
+# The sizes of the axes that `LayerOperator.input_axes` names, and how large the values are.
 _TRIALS = (
     ({"b": 3, "s": 5, "n": 5, "m": 5, "p": 0}, 1.0),
     ({"b": 3, "s": 1, "n": 1, "m": 1, "p": 6}, 2.0),
@@ -65,7 +65,7 @@ def _inputs(layer: Layer, operator: LayerOperator) -> _Inputs | None:
             continue
         if fact.dtype is None or fact.dims is None:
             return None
-        forms = operator.axes[index].split("|") if operator.axes else ()
+        forms = operator.input_axes[index].split("|") if operator.input_axes else ()
         rank = len(fact.dims)
         letters = next((form for form in forms if len(form) == rank), "bs.".rjust(rank, "b")[-rank:])
         dims: list[int | str] = []

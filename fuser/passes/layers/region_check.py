@@ -16,11 +16,11 @@ import onnx_ir as ir
 
 from fuser.layers.kind import Draft, Sampling
 from fuser.passes.layers.excerpts import ORDINARY, Case, Excerpt, Verdict, compare
-from matchers.graph.ops import operands
+from matchers.graph.ops import op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
-from matchers.layers.analysis import Analysis, Dims, op_of
-from matchers.layers.open_sizes import Given, OpenSizes, number, numbers
+from matchers.layers.analysis import Analysis, Dims
+from matchers.layers.open_sizes import Assignment, OpenSizes, number, numbers
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
 
@@ -88,7 +88,7 @@ class RegionCheck:
         symbols = sorted({x for size in every_size for x in sizes.symbols_of(size)}, key=str)
         ordinary = []
         for seed, (chosen, amplitude) in enumerate(_TRIALS):
-            given: Given = {symbol: chosen[place % len(chosen)] for place, symbol in enumerate(symbols)}
+            given: Assignment = {symbol: chosen[place % len(chosen)] for place, symbol in enumerate(symbols)}
             given = self._open_sizes.ordinary(given, every_size)
             if once := _largest(analysis, region, given) > _SMALL:
                 given = self._open_sizes.ordinary(dict.fromkeys(symbols, 1), every_size)
@@ -120,7 +120,7 @@ class RegionCheck:
         # onnxruntime's Einsum divides by an empty size, which ends the process.
         least = int(any(op_of(node) == "Einsum" for node in region.nodes))
 
-        def filled(exact: Sequence[Any] | None, ordinary: Sequence[Any], given: Given) -> list[Any]:
+        def filled(exact: Sequence[Any] | None, ordinary: Sequence[Any], given: Assignment) -> list[Any]:
             """An item that is not followed exactly cannot be told from other sizes, unless it is fixed."""
             pairs = zip(
                 exact if exact and len(exact) == len(ordinary) else repeat(None), ordinary, strict=False
@@ -152,7 +152,7 @@ class RegionCheck:
         return feed
 
 
-def _largest(analysis: Analysis, region: Region, given: Given) -> int:
+def _largest(analysis: Analysis, region: Region, given: Assignment) -> int:
     return max(prod(numbers(analysis.dims(value) or (), given)) for value in region.values)
 
 

@@ -8,9 +8,10 @@ import onnx_ir as ir
 from fuser.registry import dag_of
 from fuser.storage.tensors import SparseTensor
 from matchers.graph.constants import constant_tensor
+from matchers.graph.ops import RESHAPES, op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.scopes import all_nodes
-from matchers.layers.analysis import FLOATS, RESHAPES, op_of, operands
+from matchers.layers.analysis import FLOATS
 from matchers.lazy import elementwise, layout
 from matchers.lazy.cone import constant_array
 from matchers.lazy.evaluate import BAD_OPERANDS, Evaluator

@@ -12,9 +12,8 @@ from fuser.graph.inlining import take_branch
 from fuser.passes.shapes.folding import fixed_target, folded, nonzero_places, small_array, unchanged
 from fuser.registry import infer_shapes
 from matchers.graph.constants import stored_tensor
-from matchers.graph.ops import MAYBE_RANDOM
+from matchers.graph.ops import MAYBE_RANDOM, op_of, operands
 from matchers.graph.scopes import all_graphs, all_nodes, bodies, upstream
-from matchers.layers.analysis import op_of, operands
 from matchers.lazy.expr import Array
 from matchers.shapes.facts import MOST_ITEMS
 from matchers.shapes.inference import Shapes, attribute_key

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.ops import ARITHMETIC, COPIES, NUMPY, ORDERINGS
 from matchers.lazy.expr import Array
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -18,33 +18,13 @@ def _sigmoid(x: Array) -> Array:
 
 
 OPERATORS: dict[str, Callable[..., Array]] = {
-    **dict.fromkeys(("Identity", "Cast", "CastLike", "Dropout"), lambda x, *_: x),
-    "Add": np.add,
-    "Sum": lambda *args: reduce(np.add, args),
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Pow": np.power,
-    "Neg": np.negative,
-    "Abs": np.abs,
-    "Sign": np.sign,
-    "Sqrt": np.sqrt,
-    "Reciprocal": np.reciprocal,
-    "Exp": np.exp,
-    "Log": np.log,
-    "Tanh": np.tanh,
+    **dict.fromkeys(COPIES | {"Dropout"}, lambda x, *_: x),
+    **{op: NUMPY[op] for op in ARITHMETIC | ORDERINGS | {"Sum", "Pow", "Max", "Min", "Where"}},
+    **{op: NUMPY[op] for op in ("Neg", "Abs", "Sign", "Sqrt", "Reciprocal", "Exp", "Log", "Tanh", "Relu")},
     "Erf": _erf,
     "Sigmoid": _sigmoid,
     "Softplus": lambda x: np.logaddexp(x, 0),
-    "Relu": lambda x: np.maximum(x, 0),
-    "Max": lambda *args: reduce(np.maximum, args),
-    "Min": lambda *args: reduce(np.minimum, args),
     "Clip": lambda x, low=None, high=None: np.clip(x, -np.inf if low is None else low, high),
-    "Where": np.where,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
 }
 
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.ops import CASTS, SLICES, op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
 from matchers.layers.activation.curves import OPERATORS, PROBES, Curve, grid, identify
-from matchers.layers.analysis import FLOATS, Analysis, escaped, op_of, operands
+from matchers.layers.analysis import FLOATS, Analysis, escaped
 from matchers.lazy.expr import Array
 from matchers.shapes.moves import slice_bounds
 
@@ -63,7 +64,7 @@ def _is_curved(named: Named, node: ir.Node) -> bool:
 
 def match_activation(analysis: Analysis, anchor: ir.Node, named: Named) -> Activation | None:
     """None if the anchor is something else, such as a lone Sigmoid, or the Exp of a softmax."""
-    miss = None
+    refusal = None
     through = partial(_is_pointwise, analysis, named)
     for x in analysis.ancestors(anchor.outputs[0], through, 8):
         if x is anchor.outputs[0] or (dtype := analysis.dtype(x)) not in FLOATS:
@@ -80,18 +81,18 @@ def match_activation(analysis: Analysis, anchor: ir.Node, named: Named) -> Activ
                 ):
                     continue
                 few = probed[y].points.astype(np.float64)
-                if identify(PROBES, few, dtype) is None and (miss or not _unnamed(anchor, PROBES, few)):
+                if identify(PROBES, few, dtype) is None and (refusal or not _unnamed(anchor, PROBES, few)):
                     continue
                 region = Region(analysis.dag.ordered(probed[y].nodes), [y])
                 points, values = _on_the_grid(analysis, region, x, dtype, step)
                 if (curve := identify(points, values, dtype)) is None:
-                    miss = miss or _unnamed(anchor, points, values)
+                    refusal = refusal or _unnamed(anchor, points, values)
                 elif (value := region.escape()) is not None:
-                    miss = escaped(value)
+                    refusal = escaped(value)
                 else:
                     return _with_halves(analysis, Activation(region, curve, x, probed[y].up))
-    if miss is not None:
-        raise miss
+    if refusal is not None:
+        raise refusal
     return None
 
 
@@ -127,8 +128,8 @@ def _has_shape_of(analysis: Analysis, y: ir.Value, x: ir.Value) -> bool:
 
 def _is_pointwise(analysis: Analysis, named: Named, node: ir.Node) -> bool:
     op = op_of(node)
-    if op in ("Cast", "CastLike", "Dropout"):
-        return analysis.hands_on(node) or (op == "Cast" and _is_switch(analysis, node))
+    if op in CASTS | {"Dropout"}:
+        return analysis.is_copy(node) or (op == "Cast" and _is_switch(analysis, node))
     return named(node) is not None or (op in OPERATORS and not node.attributes)
 
 
@@ -145,7 +146,7 @@ def _step(
     if nested > _MOST_NESTED or len(nodes) > _MOST_STEPS or not _is_pointwise(analysis, named, node):
         return None
     op, arguments, ups = op_of(node), [], []
-    for value in node.inputs[:1] if analysis.hands_on(node) else node.inputs:
+    for value in node.inputs[:1] if analysis.is_copy(node) else node.inputs:
         argument: Any = None
         if value is not None and value in known:
             argument = known[value].points
@@ -161,7 +162,7 @@ def _step(
     if len(ups) > 1 or (ups and not keeps_factor):
         return None
     points = np.asarray((named(node) or OPERATORS[op])(*arguments))
-    points = points.astype(np.float64) if op in ("Cast", "CastLike") else points
+    points = points.astype(np.float64) if op in CASTS else points
     return [_Sampled(points, ups[0] if ups else None, nodes, nested)]
 
 
@@ -182,7 +183,7 @@ def _with_halves(analysis: Analysis, found: Activation) -> Activation:
 def _half(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, int] | None:
     """The tensor whose last axis this is the first (0) or the second (1) half of."""
     node = value.producer()
-    if node is None or op_of(node) not in ("Split", "Slice"):
+    if node is None or op_of(node) not in SLICES:
         return None
     whole = operands(node)[0]
     dims, own = analysis.exact.fact(whole).dims, analysis.exact.fact(value).dims

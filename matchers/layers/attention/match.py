@@ -10,22 +10,28 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from matchers.graph.ops import op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
-from matchers.layers import named_axes as axes
-from matchers.layers.analysis import Analysis, op_of, operands
+from matchers.layers.analysis import Analysis
 from matchers.layers.attention.core import Core
-from matchers.layers.attention.roles import Roles, find_roles
-from matchers.layers.attention.sides import Side, side_of
-from matchers.layers.attention.trails import TrailPoint, best_stop, trail_back, trail_on
-from matchers.layers.named_axes import Axis, Placed, View
+from matchers.layers.attention.layouts import (
+    AttentionAxes,
+    PathPoint,
+    cheapest_point,
+    find_axes,
+    path_back,
+    path_forward,
+)
+from matchers.layers.attention.side_inputs import SideInput, side_input
+from matchers.layers.named_axes import Axis, NamedTensor, View, flat, length, new_axis, same_view
 
 IsRotary = Callable[[ir.Node], bool]
 """Whether a node is a fused rotary, with the inputs x, cos and sin."""
 
 
 class Operand(NamedTuple):
-    placed: Placed
+    tensor: NamedTensor
     layout: View
     """In which the fused node takes it."""
 
@@ -42,7 +48,7 @@ class Cache:
 class Rotation:
     node: ir.Node
     """The queries' rotary. That of the keys is the same."""
-    tables: Sequence[Side]
+    tables: Sequence[SideInput]
     entries: Axis
 
 
@@ -50,13 +56,13 @@ class Rotation:
 class Attention:
     region: Region
     core: Core
-    roles: Roles
+    axes: AttentionAxes
     dtype: ir.DataType | None
     scale: float
     query: Operand
     key: Operand
     value: Operand
-    result: TrailPoint
+    result: PathPoint
     cache: Cache | None
     rotation: Rotation | None
     repeats: bool
@@ -83,14 +89,14 @@ def _attention(
     rotated: bool,
 ) -> Attention | None:
     graph = core.nodes[0].graph
-    back = partial(trail_back, analysis, graph, claimed)
-    queries, keys = (back(TrailPoint(x), scaled=True) for x in (core.query, core.key))
+    back = partial(path_back, analysis, graph, claimed)
+    queries, keys = (back(PathPoint(x), scaled=True) for x in (core.query, core.key))
     values, results = (
-        back(TrailPoint(core.value), scaled=False),
-        trail_on(analysis, core.result),
+        back(PathPoint(core.value), scaled=False),
+        path_forward(analysis, core.result),
     )
-    passed: list[list[TrailPoint]] = [[], [], []]
-    positions, joins, turns = core.keys, [keys[-1], values[-1]], []
+    passed: list[list[PathPoint]] = [[], [], []]
+    positions, joins, rotaries = core.keys, [keys[-1], values[-1]], []
     if cached:
         new = _before_cache(analysis, joins, core.keys, graph)
         if new is None:
@@ -98,82 +104,82 @@ def _attention(
         passed[1:] = keys, values
         positions, keys, values = (
             new[0],
-            *(back(stop, scaled=False) for stop in new[1]),
+            *(back(point, scaled=False) for point in new[1]),
         )
     if rotated:
-        turns = [queries[-1], keys[-1]]
-        nodes = [stop.placed.value.producer() for stop in turns]
+        rotaries = [queries[-1], keys[-1]]
+        nodes = [point.tensor.value.producer() for point in rotaries]
         if not all(node is not None and node.graph is graph and is_rotary(node) for node in nodes):
             return None
         passed[:2] = queries, passed[1] + keys
         queries, keys = (
-            back(stop.then(node, Placed(operands(node)[0], stop.placed.view)), scaled=scaled)
-            for stop, node, scaled in zip(turns, filter(None, nodes), (True, not cached), strict=True)
+            back(point.then(node, NamedTensor(operands(node)[0], point.tensor.view)), scaled=scaled)
+            for point, node, scaled in zip(rotaries, filter(None, nodes), (True, not cached), strict=True)
         )
-    trails = [
+    paths = [
         *(before + after for before, after in zip(passed, (queries, keys, values), strict=True)),
         results,
     ]
-    roles = find_roles(core, *([stop.placed for stop in trail] for trail in trails))
+    axes = find_axes(core, *([point.tensor for point in path] for path in paths))
 
-    result, _ = best_stop(analysis, results, [roles.result()], None)
-    dtype = analysis.dtype(result.placed.value)
-    wanted = ((queries, roles.queries()), (keys, roles.keys(positions)), (values, roles.values(positions)))
-    chosen = [best_stop(analysis, trail, layouts, dtype) for trail, layouts in wanted]
-    cache = _cache(analysis, joins, roles, core.keys, dtype) if cached else None
-    rotation = _rotation(analysis, turns, roles, positions) if rotated else None
+    result, _ = cheapest_point(analysis, results, [axes.result()], None)
+    dtype = analysis.dtype(result.tensor.value)
+    wanted = ((queries, axes.queries()), (keys, axes.keys(positions)), (values, axes.values(positions)))
+    chosen = [cheapest_point(analysis, path, layouts, dtype) for path, layouts in wanted]
+    cache = _cache(analysis, joins, axes, core.keys, dtype) if cached else None
+    rotation = _rotation(analysis, rotaries, axes, positions) if rotated else None
     if (cached and cache is None) or (rotated and rotation is None):
         return None
-    inside = [*core.nodes, *result.nodes, *(node for stop, _ in chosen for node in stop.nodes)]
-    region = Region.of(analysis.dag, inside, [result.placed.value, *(cache.presents if cache else ())])
+    inside = [*core.nodes, *result.nodes, *(node for point, _ in chosen for node in point.nodes)]
+    region = Region.of(analysis.dag, inside, [result.tensor.value, *(cache.presents if cache else ())])
     # A rotary whose result is read outside would be computed twice.
-    if rotated and any(_is_read_outside(analysis, stop, region) for stop in turns):
+    if rotated and any(_is_read_outside(analysis, point, region) for point in rotaries):
         return None
-    query, key, value = (Operand(stop.placed, layout) for stop, layout in chosen)
+    query, key, value = (Operand(point.tensor, layout) for point, layout in chosen)
     scale = core.scale * chosen[0][0].factor * chosen[1][0].factor
-    group = set(axes.flat(roles.group))
-    repeats = any(not group.isdisjoint(stop.placed.atoms) for stop in (*trails[1], *trails[2]))
-    return Attention(region, core, roles, dtype, scale, query, key, value, result, cache, rotation, repeats)
+    group = set(flat(axes.group))
+    repeats = any(not group.isdisjoint(point.tensor.atoms) for point in (*paths[1], *paths[2]))
+    return Attention(region, core, axes, dtype, scale, query, key, value, result, cache, rotation, repeats)
 
 
-def _is_read_outside(analysis: Analysis, stop: TrailPoint, region: Region) -> bool:
-    private = [stop.placed.value.producer(), *stop.nodes]
+def _is_read_outside(analysis: Analysis, point: PathPoint, region: Region) -> bool:
+    private = [point.tensor.value.producer(), *point.nodes]
     joins = {value.producer() for value in region.outputs[1:]}
-    if after_cache := [place for place, node in enumerate(stop.nodes) if node in joins]:
-        private = private[:1] + list(stop.nodes[after_cache[0] + 1 :])
+    if after_cache := [place for place, node in enumerate(point.nodes) if node in joins]:
+        private = private[:1] + list(point.nodes[after_cache[0] + 1 :])
     return region.escape(shared=set(region.nodes) - set(private)) is not None
 
 
 def _before_cache(
-    analysis: Analysis, joins: Sequence[TrailPoint], keys: Axis, graph: ir.Graph | None
-) -> tuple[Axis, list[TrailPoint]] | None:
+    analysis: Analysis, joins: Sequence[PathPoint], keys: Axis, graph: ir.Graph | None
+) -> tuple[Axis, list[PathPoint]] | None:
     """The new positions, and the new keys and values, where both are joined to a past along the keys."""
     positions, found = None, []
-    for stop in joins:
-        node, view = stop.placed.value.producer(), list(stop.placed.view)
+    for point in joins:
+        node, view = point.tensor.value.producer(), list(point.tensor.view)
         if node is None or op_of(node) != "Concat" or len(node.inputs) != 2 or node.graph is not graph:
             return None
         axis, new = node.attributes["axis"].as_int(), operands(node)[1]
         dims = analysis.dims(new)
-        if dims is None or not keys or axes.flat(view[axis]) != axes.flat(keys):
+        if dims is None or not keys or flat(view[axis]) != flat(keys):
             return None
-        view[axis] = positions = axes.new_axis(dims[axis]) if positions is None else positions
-        if dims != tuple(map(axes.length, view)):
+        view[axis] = positions = new_axis(dims[axis]) if positions is None else positions
+        if dims != tuple(map(length, view)):
             return None
-        found.append(stop.then(node, Placed(new, view)))
+        found.append(point.then(node, NamedTensor(new, view)))
     assert positions is not None
-    return (positions, found) if joins[0].placed.value is not joins[1].placed.value else None
+    return (positions, found) if joins[0].tensor.value is not joins[1].tensor.value else None
 
 
 def _cache(
-    analysis: Analysis, joins: Sequence[TrailPoint], roles: Roles, keys: Axis, dtype: ir.DataType | None
+    analysis: Analysis, joins: Sequence[PathPoint], axes: AttentionAxes, keys: Axis, dtype: ir.DataType | None
 ) -> Cache | None:
-    presents = [stop.placed.value for stop in joins]
+    presents = [point.tensor.value for point in joins]
     pasts = [operands(node)[0] for value in presents if (node := value.producer()) is not None]
     for tokens_first in (False, True):
-        middle = (keys, roles.kv_heads) if tokens_first else (roles.kv_heads, keys)
-        wanted = [(roles.batch, *middle, features) for features in (roles.features, roles.value_features)]
-        if all(axes.same_view(stop.placed.view, view) for stop, view in zip(joins, wanted, strict=True)):
+        middle = (keys, axes.kv_heads) if tokens_first else (axes.kv_heads, keys)
+        wanted = [(axes.batch, *middle, features) for features in (axes.features, axes.value_features)]
+        if all(same_view(point.tensor.view, view) for point, view in zip(joins, wanted, strict=True)):
             return (
                 Cache(pasts, presents, tokens_first) if {*map(analysis.dtype, presents)} == {dtype} else None
             )
@@ -181,31 +187,31 @@ def _cache(
 
 
 def _rotation(
-    analysis: Analysis, turns: Sequence[TrailPoint], roles: Roles, positions: Axis
+    analysis: Analysis, rotaries: Sequence[PathPoint], axes: AttentionAxes, positions: Axis
 ) -> Rotation | None:
     """If queries and keys are turned alike, by tables that depend on the batch and the token alone."""
-    nodes = [node for stop in turns if (node := stop.placed.value.producer()) is not None]
+    nodes = [node for point in rotaries if (node := point.tensor.value.producer()) is not None]
     # Whether the tables may be longer than an operand is decided anew for the attention.
     settings = [
         {name: x.value for name, x in node.attributes.items() if name != "broadcast"} for node in nodes
     ]
-    if settings[0] != settings[1] or axes.length(positions) != axes.length(roles.tokens):
+    if settings[0] != settings[1] or length(positions) != length(axes.tokens):
         return None
-    entries = axes.new_axis(analysis.known_dims(operands(nodes[0])[1], nodes[0])[-1])
+    entries = new_axis(analysis.known_dims(operands(nodes[0])[1], nodes[0])[-1])
     found, readings = [], []
-    for stop, node, tokens in zip(turns, nodes, (roles.tokens, positions), strict=True):
-        *lead, last = stop.placed.view
-        if axes.flat(last) != axes.flat(roles.features):
+    for point, node, tokens in zip(rotaries, nodes, (axes.tokens, positions), strict=True):
+        *lead, last = point.tensor.view
+        if flat(last) != flat(axes.features):
             return None
         try:
-            tables = [side_of(analysis, table, [*lead, entries], node) for table in operands(node)[1:]]
+            tables = [side_input(analysis, table, [*lead, entries], node) for table in operands(node)[1:]]
         except Refusal:
             return None
-        order = axes.flat(roles.batch, tokens, entries)
-        if any(table.loose or not set(table.placed.atoms) <= set(order) for table in tables):
+        order = flat(axes.batch, tokens, entries)
+        if any(table.loose or not set(table.tensor.atoms) <= set(order) for table in tables):
             return None
         found.append(tables)
         readings.append(
-            [(x.placed.value, [(order.index(a), a.size) for a in x.placed.atoms]) for x in tables]
+            [(x.tensor.value, [(order.index(a), a.size) for a in x.tensor.atoms]) for x in tables]
         )
     return Rotation(nodes[0], found[0], entries) if readings[0] == readings[1] else None

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from matchers.graph.einsum import Term, parse_einsum
+from matchers.graph.ops import op_of, operands
 from matchers.graph.refusals import Refusal
-from matchers.layers import named_axes as axes
-from matchers.layers.analysis import Analysis, Dims, op_of, operands
-from matchers.layers.named_axes import Axis, Placed, View
+from matchers.layers.analysis import Analysis, Dims
+from matchers.layers.named_axes import Axis, NamedTensor, View, broadcast, flat, new_axis
 
 PRODUCTS = frozenset({"MatMul", "Einsum", "com.microsoft.FusedMatMul"})
 
@@ -50,34 +50,34 @@ class Product:
     def summed(self) -> list[str]:
         return [label for label in self.terms[0] if label not in self.output]
 
-    def from_output(self, view: View) -> tuple[Placed, Placed, Axis]:
+    def from_output(self, view: View) -> tuple[NamedTensor, NamedTensor, Axis]:
         """Both operands, and what is summed over."""
         named = dict(zip(self.output, view, strict=True))
         for label, size in zip(self.terms[0], self.shapes[0], strict=True):
-            named.setdefault(label, axes.new_axis(size))
+            named.setdefault(label, new_axis(size))
         return (
             self._operand(0, named),
             self._operand(1, named),
-            axes.flat(*map(named.__getitem__, self.summed)),
+            flat(*map(named.__getitem__, self.summed)),
         )
 
-    def from_operand(self, index: int, view: View) -> tuple[Placed, Placed, Axis]:
+    def from_operand(self, index: int, view: View) -> tuple[NamedTensor, NamedTensor, Axis]:
         """The other operand, the result, and what is summed over."""
         named = dict(zip(self.terms[index], view, strict=True))
-        summed = axes.flat(*map(named.__getitem__, self.summed))
+        summed = flat(*map(named.__getitem__, self.summed))
         for label, size in zip(self.terms[1 - index], self.shapes[1 - index], strict=True):
             if not named.get(label) and label not in self.summed:
-                named[label] = axes.new_axis(size)
-        result = Placed(self.node.outputs[0], [named[label] for label in self.output])
+                named[label] = new_axis(size)
+        result = NamedTensor(self.node.outputs[0], [named[label] for label in self.output])
         return self._operand(1 - index, named), result, summed
 
-    def _operand(self, index: int, named: dict[str, Axis]) -> Placed:
+    def _operand(self, index: int, named: dict[str, Axis]) -> NamedTensor:
         value, term = operands(self.node)[index], self.terms[index]
-        view = axes.broadcast([named[label] for label in term], self.shapes[index])
+        view = broadcast([named[label] for label in term], self.shapes[index])
         if view is None or any(
             named[x] and not axis for x, axis in zip(term, view, strict=True) if x in self.summed
         ):
             raise Refusal(
                 "unknown-shape", self.node, f"the axes of {value.name!r} cannot be told from its shape"
             )
-        return Placed(value, view)
+        return NamedTensor(value, view)

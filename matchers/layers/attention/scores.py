@@ -6,16 +6,14 @@ from math import isfinite, isnan
 
 import onnx_ir as ir
 
+from matchers.graph.ops import op_of, operand, operands
 from matchers.graph.refusals import Refusal
-from matchers.layers import named_axes as axes
-from matchers.layers.analysis import Analysis, op_of, operand, operands
-from matchers.layers.attention.core import Bias, Factor, Floor, Select
+from matchers.layers.analysis import Analysis
+from matchers.layers.attention.core import Bias, Factor, Floor, Select, Step, Tanh
 from matchers.layers.attention.products import PRODUCTS, Product
-from matchers.layers.attention.sides import Side, is_switch, side_of
-from matchers.layers.attention.softmax import FARTHEST
-from matchers.layers.attention.statistics import statistic_of
-from matchers.layers.attention.steps import Step, Tanh
-from matchers.layers.named_axes import Axis, Placed, View
+from matchers.layers.attention.side_inputs import SideInput, is_switch, side_input
+from matchers.layers.attention.softmax import FARTHEST, statistic_of
+from matchers.layers.named_axes import Axis, NamedTensor, View, flat, new_axis, step_back
 
 ABSORBING = -1e30
 """A score that is added to a number this low is lost in its rounding."""
@@ -25,40 +23,40 @@ ABSORBING = -1e30
 class ScorePath:
     """From the softmax back to some value."""
 
-    placed: Placed
+    tensor: NamedTensor
     keys: Axis
     nodes: tuple[ir.Node, ...] = ()
     steps: tuple[Step, ...] = ()
     """In running order."""
-    sinks: Side | None = None
+    sinks: SideInput | None = None
     sinks_first: bool = False
     shifted: bool = False
     """The largest score of each row has been subtracted."""
 
-    def back(self, node: ir.Node, placed: Placed, *steps: Step) -> "ScorePath":
-        return replace(self, placed=placed, nodes=(*self.nodes, node), steps=(*steps, *self.steps))
+    def back(self, node: ir.Node, tensor: NamedTensor, *steps: Step) -> "ScorePath":
+        return replace(self, tensor=tensor, nodes=(*self.nodes, node), steps=(*steps, *self.steps))
 
 
-def way_to_product(analysis: Analysis, start: ScorePath, anchor: ir.Node) -> tuple[ScorePath, Product]:
+def path_to_product(analysis: Analysis, start: ScorePath, anchor: ir.Node) -> tuple[ScorePath, Product]:
     """At an Add either operand may be the scores, so both are tried."""
-    pending, miss, reach = [start], None, -1
+    pending, refusal, reach = [start], None, -1
     for _ in range(4 * FARTHEST):
         if not pending:
             break
-        way = pending.pop()
-        node = way.placed.value.producer()
+        path = pending.pop()
+        node = path.tensor.value.producer()
         try:
-            if node is None or node.graph is not anchor.graph or len(way.nodes) > FARTHEST:
+            if node is None or node.graph is not anchor.graph or len(path.nodes) > FARTHEST:
                 continue
             if op_of(node) in PRODUCTS and not all(map(analysis.dag.is_stored, operands(node))):
-                return way, Product.of(analysis, node)
-            pending += reversed(list(_ways_back(analysis, way, node)))
+                return path, Product.of(analysis, node)
+            pending += reversed(list(_paths_back(analysis, path, node)))
         except Refusal as found:
-            # The way that leads on to a product is the one that the reader wants to hear of.
-            rank = len(way.nodes) + FARTHEST * _leads_to_product(analysis, way.placed.value)
+            # The path that leads on to a product is the one that the reader wants to hear of.
+            rank = len(path.nodes) + FARTHEST * _leads_to_product(analysis, path.tensor.value)
             if rank > reach:
-                miss, reach = found, rank
-    raise miss or Refusal("other-operator", anchor, "its scores are computed in another graph")
+                refusal, reach = found, rank
+    raise refusal or Refusal("other-operator", anchor, "its scores are computed in another graph")
 
 
 def _leads_to_product(analysis: Analysis, value: ir.Value) -> bool:
@@ -78,27 +76,29 @@ def factor_of(analysis: Analysis, node: ir.Node) -> tuple[ir.Value, float] | Non
     return None
 
 
-def _ways_back(analysis: Analysis, way: ScorePath, node: ir.Node) -> Iterator[ScorePath]:
-    op, inputs, view = op_of(node), operands(node), way.placed.view
+def _paths_back(analysis: Analysis, path: ScorePath, node: ir.Node) -> Iterator[ScorePath]:
+    op, inputs, view = op_of(node), operands(node), path.tensor.view
 
-    def same(value: ir.Value) -> Placed | None:
-        return Placed(value, view) if analysis.dims(value) == analysis.dims(way.placed.value) else None
+    def same(value: ir.Value) -> NamedTensor | None:
+        return NamedTensor(value, view) if analysis.dims(value) == analysis.dims(path.tensor.value) else None
 
-    def side(value: ir.Value) -> Side:
-        return side_of(analysis, value, view, node, way.keys)
+    def side(value: ir.Value) -> SideInput:
+        return side_input(analysis, value, view, node, path.keys)
 
-    if (moved := axes.step_back(analysis, way.placed)) and set(moved.atoms) == set(way.placed.atoms):
-        yield way.back(node, moved)
+    if (moved := step_back(analysis, path.tensor)) and set(moved.atoms) == set(path.tensor.atoms):
+        yield path.back(node, moved)
     elif scaled := factor_of(analysis, node):
-        yield way.back(node, Placed(scaled[0], view), scaled[1])
+        yield path.back(node, NamedTensor(scaled[0], view), scaled[1])
     elif op == "Tanh":
-        yield way.back(node, Placed(inputs[0], view), Tanh())
+        yield path.back(node, NamedTensor(inputs[0], view), Tanh())
     elif (
         op == "Sub"
         and (peak := statistic_of(analysis, inputs[0], inputs[1], "ReduceMax"))
-        and _is_shift(way, peak.axis)
+        and _is_shift(path, peak.axis)
     ):
-        yield replace(way, nodes=(*way.nodes, *peak.nodes), shifted=True).back(node, Placed(inputs[0], view))
+        yield replace(path, nodes=(*path.nodes, *peak.nodes), shifted=True).back(
+            node, NamedTensor(inputs[0], view)
+        )
     elif op in ("Add", "Sub", "Sum"):
         if not any(same(value) and analysis.is_activation(value) for value in inputs):
             raise Refusal("unknown-shape", node, f"the {op} may broadcast the scores to another shape")
@@ -106,24 +106,24 @@ def _ways_back(analysis: Analysis, way: ScorePath, node: ir.Node) -> Iterator[Sc
         for index, value in enumerate(inputs):
             if (scores := same(value)) and analysis.is_activation(value):
                 added = [Bias(side(x), 1.0 if index else sign) for x in inputs[:index] + inputs[index + 1 :]]
-                yield way.back(node, scores, *([sign] if index else []), *added)
+                yield path.back(node, scores, *([sign] if index else []), *added)
     elif op == "Mul" and (switch := next((x for x in inputs if is_switch(analysis, x)), None)):
         if scores := same(inputs[switch is inputs[0]]):
-            yield way.back(node, scores, Select(side(switch), True, 0.0))
+            yield path.back(node, scores, Select(side(switch), True, 0.0))
     elif op in ("Mul", "Div"):
         data, other = inputs if op == "Div" or same(inputs[0]) else inputs[::-1]
-        if not same(data) or not set(side(other).placed.atoms).isdisjoint(axes.flat(way.keys)):
+        if not same(data) or not set(side(other).tensor.atoms).isdisjoint(flat(path.keys)):
             raise Refusal("other-operator", node, f"the {op} of its scores has another factor for each key")
-        yield way.back(node, Placed(data, view), Factor(side(other), op))
+        yield path.back(node, NamedTensor(data, view), Factor(side(other), op))
     elif op == "Where":
-        if (found := selection(analysis, node, view, way.keys)) is None:
+        if (found := selection(analysis, node, view, path.keys)) is None:
             message = "the Where broadcasts the scores, or chooses between them and no constant"
             raise Refusal("other-operator", node, message)
-        yield way.back(node, Placed(found[0], view), found[1])
+        yield path.back(node, NamedTensor(found[0], view), found[1])
     elif (floor := _floor(analysis, node)) and (scores := same(floor[0])):
-        yield way.back(node, scores, floor[1])
-    elif op == "Concat" and len(inputs) == 2 and not way.steps and way.sinks is None:
-        yield _before_sinks(analysis, way, node)
+        yield path.back(node, scores, floor[1])
+    elif op == "Concat" and len(inputs) == 2 and not path.steps and path.sinks is None:
+        yield _before_sinks(analysis, path, node)
     else:
         raise Refusal(
             "other-operator", node, f"a fused attention has no place for this {node.op_type} of its scores"
@@ -140,7 +140,7 @@ def selection(analysis: Analysis, node: ir.Node, view: View, keys: Axis) -> tupl
             and not isnan(fill)
             and analysis.dims(inputs[index]) == analysis.dims(node.outputs[0])
         ):
-            side = side_of(analysis, inputs[0], view, node, keys)
+            side = side_input(analysis, inputs[0], view, node, keys)
             return inputs[index], Select(replace(side, nodes=(*side.nodes, *spreading)), index == 1, fill)
     return None
 
@@ -156,10 +156,10 @@ def _floor(analysis: Analysis, node: ir.Node) -> tuple[ir.Value, Floor] | None:
     return None
 
 
-def _is_shift(way: ScorePath, axis: int | None) -> bool:
+def _is_shift(path: ScorePath, axis: int | None) -> bool:
     """Whether the row's largest score is subtracted just before the softmax, which changes nothing."""
-    plain = all(isinstance(step, float) and step > 0 for step in way.steps)
-    return plain and axis is not None and axes.flat(way.placed.view[axis]) == axes.flat(way.keys)
+    plain = all(isinstance(step, float) and step > 0 for step in path.steps)
+    return plain and axis is not None and flat(path.tensor.view[axis]) == flat(path.keys)
 
 
 def _fill(analysis: Analysis, value: ir.Value) -> tuple[float | None, tuple[ir.Node, ...]]:
@@ -174,17 +174,17 @@ def _fill(analysis: Analysis, value: ir.Value) -> tuple[float | None, tuple[ir.N
     return analysis.scalar(value), ()
 
 
-def _before_sinks(analysis: Analysis, way: ScorePath, node: ir.Node) -> ScorePath:
+def _before_sinks(analysis: Analysis, path: ScorePath, node: ir.Node) -> ScorePath:
     """One more logit for each head, joined to the scores along the keys."""
-    view, axis = list(way.placed.view), node.attributes["axis"].as_int()
+    view, axis = list(path.tensor.view), node.attributes["axis"].as_int()
     lengths = [analysis.known_dims(value, node)[axis] for value in operands(node)]
-    if axes.flat(view[axis]) != axes.flat(way.keys) or 1 not in lengths:
+    if flat(view[axis]) != flat(path.keys) or 1 not in lengths:
         raise Refusal(
             "other-operator", node, "the Concat joins the scores to more than one logit for each head"
         )
     first = lengths[1] != 1
     view[axis] = ()
-    sinks = side_of(analysis, operands(node)[1 - first], view, node)
-    view[axis] = keys = axes.new_axis(lengths[first])
-    found = way.back(node, Placed(operands(node)[first], view))
+    sinks = side_input(analysis, operands(node)[1 - first], view, node)
+    view[axis] = keys = new_axis(lengths[first])
+    found = path.back(node, NamedTensor(operands(node)[first], view))
     return replace(found, keys=keys, sinks=sinks, sinks_first=first)

@@ -1,15 +1,19 @@
 """A normalized exponential: a Softmax, or the same spelled out with Exp and a sum."""
 
 from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from matchers.layers.analysis import Analysis, op_of, operands
+from matchers.graph.ops import op_of, operands
+from matchers.layers.analysis import Analysis
 from matchers.layers.attention.products import PRODUCTS
-from matchers.layers.attention.statistics import statistic_of
+from matchers.layers.named_axes import NamedTensor, broadcast, flat, new_axis, step_back
 
 # Masks, scales, caps and reshapes between the first product and the softmax.
 FARTHEST = 24
+_FARTHEST_STATISTIC = 8
 
 
 @dataclass(frozen=True)
@@ -100,3 +104,44 @@ def follows_a_product(analysis: Analysis, softmax: Softmax) -> bool:
         node is not None and op_of(node) in PRODUCTS and not analysis.dag.is_stored(operands(node)[-1])
         for node in sources
     )
+
+
+class Statistic(NamedTuple):
+    """A row's sum or maximum, however it is brought back to the shape of the rows."""
+
+    nodes: tuple[ir.Node, ...]
+    """The last is the reduction."""
+    axis: int | None
+    """From the end. None if it is not one axis."""
+
+
+def statistic_of(analysis: Analysis, whole: ir.Value, reduced: ir.Value, op: str) -> Statistic | None:
+    """If `reduced` is that reduction of `whole`, and gives each row its own when the two are broadcast."""
+    view = [new_axis(size) for size in analysis.dims(whole) or ()]
+    own, nodes = broadcast(view, analysis.dims(reduced)), list[ir.Node]()
+    tensor = NamedTensor(reduced, own or ())
+    while len(nodes) < _FARTHEST_STATISTIC and (node := tensor.value.producer()) is not None:
+        nodes.append(node)
+        if op_of(node) == op and node.inputs[0] is whole:
+            found = analysis.reduced_axes(node) or ()
+            kept = [() if place - len(view) in found else axis for place, axis in enumerate(view)]
+            direct = len(nodes) == 1 and node.attributes.get_int("keepdims", 1) != 0
+            if direct or (own is not None and tensor.atoms == flat(*kept)):
+                return Statistic(tuple(nodes), found[0] if len(found) == 1 else None)
+            return None
+        if (
+            own is None
+            or (earlier := step_back(analysis, tensor) or _unbounded(analysis, tensor, node)) is None
+        ):
+            return None
+        tensor = earlier
+    return None
+
+
+def _unbounded(analysis: Analysis, tensor: NamedTensor, node: ir.Node) -> NamedTensor | None:
+    """The operand of `Max(., -inf)`, which is how JAX gives a maximum its initial value."""
+    inputs = operands(node)
+    for data, bound in (inputs, inputs[::-1]) if op_of(node) == "Max" and len(inputs) == 2 else ():
+        if analysis.scalar(bound) == -inf and analysis.dims(data) == analysis.dims(tensor.value):
+            return NamedTensor(data, tensor.view)
+    return None

@@ -13,16 +13,17 @@ import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.einsum import parse_einsum
+from matchers.graph.ops import COPIES, RESHAPES, op_of, operand, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
-from matchers.layers.analysis import RESHAPES, Analysis, Dims, escaped, op_of, operand, operands
+from matchers.layers.analysis import Analysis, Dims, escaped
 from matchers.layers.norm.moments import ONE, Divisor, Moments, NotANorm, Powers
 from matchers.lazy.expr import Array
 
 REDUCTIONS = frozenset(
     {"ReduceMean", "ReduceSum", "ReduceL2", "ReduceSumSquare", "GlobalAveragePool", "Einsum"}
 )
-_BEFORE_THE_REDUCTION = frozenset({"Pow", "Abs", "Mul", "Sub", "Add", "Cast", "CastLike", "Identity"})
+_BEFORE_THE_REDUCTION = COPIES | {"Pow", "Abs", "Mul", "Sub", "Add"}
 _AFTER_THE_REDUCTION = _BEFORE_THE_REDUCTION | RESHAPES | {"Div", "Max", "Clip", "Relu"}
 
 
@@ -86,7 +87,7 @@ def match_norm(analysis: Analysis, anchor: ir.Node) -> Norm:
         raise Refusal("other-axis", anchor, "it does not reduce over the last axis alone")
     if not isinstance(dims[-1], int):
         raise Refusal("unknown-shape", anchor, "the length of the last axis is not fixed")
-    miss = None
+    refusal = None
     for x in analysis.ancestors(operands(anchor)[0], lambda node: op_of(node) in _BEFORE_THE_REDUCTION, 5):
         if analysis.dims(x) != dims:
             continue
@@ -101,14 +102,14 @@ def match_norm(analysis: Analysis, anchor: ir.Node) -> Norm:
                 if anchor in region.nodes and (value := region.escape()) is None:
                     return Norm(region, x, *parts)
                 if anchor in region.nodes and value is not None:
-                    miss = escaped(value)
-        if anchor.outputs[0] in known and (miss is None or miss.code != "read-outside"):
+                    refusal = escaped(value)
+        if anchor.outputs[0] in known and (refusal is None or refusal.code != "read-outside"):
             last = next(reversed(known))
-            stop = next(iter(last.consumers()), anchor)
-            miss = Refusal(
-                "other-function", stop, f"up to {stop.op_type} it is neither an RMS norm nor a layer norm"
+            reader = next(iter(last.consumers()), anchor)
+            refusal = Refusal(
+                "other-function", reader, f"up to {reader.op_type} it is neither an RMS norm nor a layer norm"
             )
-    raise miss or Refusal("other-function", anchor, "what it reduces is not the square of one tensor")
+    raise refusal or Refusal("other-function", anchor, "what it reduces is not the square of one tensor")
 
 
 def _as_norm(value: Moments, width: int) -> tuple[Divisor, Array | None, Array | None] | None:
@@ -159,7 +160,7 @@ def _apply(analysis: Analysis, dims: Dims, node: ir.Node, known: Mapping[ir.Valu
 
     op, first = op_of(node), analysis.dims(operands(node)[0])
     lost_axis = any(len(analysis.dims(value) or ()) < len(dims) for value in operands(node) if value in known)
-    if analysis.hands_on(node) or (op in RESHAPES and first != dims) or (op == "Expand" and not lost_axis):
+    if analysis.is_copy(node) or (op in RESHAPES and first != dims) or (op == "Expand" and not lost_axis):
         return read(0)
     if op in REDUCTIONS and first == dims and _reduces_rows(analysis, node):
         squares = op in ("ReduceL2", "ReduceSumSquare", "Einsum")

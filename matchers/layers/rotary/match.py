@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.ops import op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
-from matchers.layers.analysis import Analysis, escaped, op_of, operands
-from matchers.layers.rotary.mixing import MOVES, Term, names, step
+from matchers.layers.analysis import Analysis, escaped
+from matchers.layers.rotary.features import SHUFFLES, Term, names, step
 from matchers.layers.rotary.tables import Table, halved
 from matchers.lazy.expr import Array
 
@@ -49,14 +50,14 @@ def is_anchor(node: ir.Node) -> bool:
 def _product_behind(value: ir.Value) -> ir.Node | None:
     node = value.producer()
     for _ in range(_MOST_MOVES):
-        if node is not None and op_of(node) in MOVES:
+        if node is not None and op_of(node) in SHUFFLES:
             node = operands(node)[0].producer()
     return node if op_of(node) == "Mul" else None
 
 
 def match_rotary(analysis: Analysis, anchor: ir.Node) -> Rotary | None:
     """None unless both products read parts of one tensor."""
-    miss = None
+    refusal = None
     for x in _shared_sources(analysis, anchor):
         dims = analysis.dims(x) or ()
         lead = len(dims) - (2 if len(dims) > 1 and dims[-1] == 2 else 1)
@@ -66,8 +67,8 @@ def match_rotary(analysis: Analysis, anchor: ir.Node) -> Rotary | None:
         known = analysis.sweep(anchor.graph, x, names(tail), partial(step, analysis, dims[:lead]))
         if anchor.outputs[0] not in known:
             continue
-        if miss is None and _mixes(known[anchor.outputs[0]]):
-            miss = Refusal(
+        if refusal is None and _mixes(known[anchor.outputs[0]]):
+            refusal = Refusal(
                 "other-function",
                 anchor,
                 "it mixes the features of one tensor, but not as a rotation of pairs",
@@ -79,9 +80,9 @@ def match_rotary(analysis: Analysis, anchor: ir.Node) -> Rotary | None:
                 if anchor in region.nodes:
                     if (value := region.escape()) is None:
                         return Rotary(region, x, lead, *parts)
-                    miss = escaped(value)
-    if miss is not None:
-        raise miss
+                    refusal = escaped(value)
+    if refusal is not None:
+        raise refusal
     return None
 
 
@@ -94,7 +95,7 @@ def _shared_sources(analysis: Analysis, anchor: ir.Node) -> list[ir.Value]:
 
     def moves(node: ir.Node) -> bool:
         by_constant = op_of(node) in ("Mul", "MatMul") and any(map(analysis.dag.is_constant, operands(node)))
-        return op_of(node) in MOVES or by_constant
+        return op_of(node) in SHUFFLES or by_constant
 
     first, second = map(sources, operands(anchor))
     return sorted((x for x in first if x in second), key=analysis.position)

@@ -12,22 +12,21 @@ import onnx_ir as ir
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.graph.inlining import take_branch
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.expanded_masks import Lengths
-from fuser.layers.attention.signature import In, Settings, token_axis
+from fuser.layers.attention.signature import In, Lengths, Settings, token_axis
 from fuser.layers.attention.stock import multi_head_attention
 from fuser.layers.kind import FALLBACK
-from fuser.operators.layer import FLOAT, Layer, Results, given
+from fuser.operators.layer import FLOAT, Layer, Results
 from fuser.targets import Profile
 from fuser.targets.versions import installed_release, is_newer
+from matchers.graph.ops import op_of, operand, operands
 from matchers.graph.scopes import all_nodes
-from matchers.layers.analysis import op_of, operands
 
 Write = Callable[[Layer], Results]
 
 
 def is_needed(node: ir.Node, profile: Profile) -> bool:
     """A shared cache has no fallback: standard operators cannot write it in place."""
-    if not attention.OPERATOR.describes(node) or given(node, In.PAST_LENGTHS) is not None:
+    if not attention.OPERATOR.describes(node) or operand(node, In.PAST_LENGTHS) is not None:
         return False
     settings = Settings.of(node)
     return bool(settings.broadcast or settings.strict_keep) or _fails_on_empty(profile)

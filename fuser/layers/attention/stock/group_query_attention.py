@@ -10,8 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.expanded_masks import Lengths
-from fuser.layers.attention.signature import In, Settings, head_size
+from fuser.layers.attention.signature import In, Lengths, Settings, head_size
 from fuser.layers.attention.stock.parts import (
     as_bias,
     flat_operand,
@@ -19,8 +18,9 @@ from fuser.layers.attention.stock.parts import (
     hiding_bias,
     masks_can_be_added,
 )
-from fuser.operators.layer import FLOAT, Layer, Results, Unreadable, given
+from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
+from matchers.graph.ops import operand
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
@@ -127,7 +127,7 @@ def takes(node: ir.Node, dtype: ir.DataType) -> bool:
     """Older releases hide later keys whatever the mask says, and serve only where the node does that too."""
     settings = Settings.of(node)
     ordered = settings.causal or settings.bidirectional
-    fits = ordered and not settings.tokens_first and given(node, In.PAST_LENGTHS) is not None
+    fits = ordered and not settings.tokens_first and operand(node, In.PAST_LENGTHS) is not None
     return bool(fits) and masks_can_be_added(node, dtype)
 
 
@@ -161,7 +161,7 @@ OPERATOR = LayerOperator(
     expand,
     emit,
     takes,
-    axes=_AXES,
+    input_axes=_AXES,
     lengths=_lengths,
     release=release_needed,
 )

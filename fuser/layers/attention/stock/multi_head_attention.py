@@ -10,13 +10,18 @@ import onnx_ir as ir
 
 from fuser.graph.arranging import reshaped
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.expanded_masks import Lengths, cropped, in_sight
-from fuser.layers.attention.signature import In, Settings, head_size
-from fuser.layers.attention.stock.padding import padding_bias, unpadded
-from fuser.layers.attention.stock.parts import as_bias, flat_operand, guarded, masks_can_be_added
-from fuser.operators.layer import Layer, Results, Unreadable, given
+from fuser.layers.attention.signature import In, Lengths, Settings, cropped, head_size, in_sight
+from fuser.layers.attention.stock.parts import (
+    as_bias,
+    flat_operand,
+    guarded,
+    masks_can_be_added,
+    padding_bias,
+    unpadded,
+)
+from fuser.operators.layer import Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
-from matchers.layers.analysis import op_of
+from matchers.graph.ops import op_of, operand
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
@@ -83,7 +88,7 @@ def _past(layer: Layer, index: int) -> ir.Value | None:
 def takes(node: ir.Node, dtype: ir.DataType) -> bool:
     settings = Settings.of(node)
     plain = not (
-        settings.softcap or settings.tokens_first or given(node, In.SINKS) or given(node, In.PAST_LENGTHS)
+        settings.softcap or settings.tokens_first or operand(node, In.SINKS) or operand(node, In.PAST_LENGTHS)
     )
     return plain and masks_can_be_added(node, dtype)
 
@@ -142,4 +147,6 @@ def emit(layer: Layer) -> Results:
 
 
 _AXES = ("bs.", "bn.|b.n.", "bn.|b.n.", ".", "bt|bst", "b.st", "b.p.", "b.p.")
-OPERATOR = LayerOperator(MICROSOFT, "MultiHeadAttention", infer, "attention", expand, emit, takes, axes=_AXES)
+OPERATOR = LayerOperator(
+    MICROSOFT, "MultiHeadAttention", infer, "attention", expand, emit, takes, input_axes=_AXES
+)

@@ -1,14 +1,22 @@
-"""What writing TiledAttention as one of onnxruntime's attentions takes, whichever it is."""
+"""What onnxruntime's attentions have in common: their masks, and the layout of their operands."""
 
 from math import inf
 
 import onnx_ir as ir
 
-from fuser.layers.attention.expanded_masks import Lengths, cropped, tables_for
 from fuser.layers.attention.operator import zero_for_nan
-from fuser.layers.attention.signature import In, Settings, heads_together, width_of
+from fuser.layers.attention.signature import (
+    In,
+    Lengths,
+    Settings,
+    cropped,
+    heads_together,
+    tables_for,
+    width_of,
+)
 from fuser.layers.rotary import stock as rotary_embedding
-from fuser.operators.layer import FLOAT, Layer, Unreadable, given
+from fuser.operators.layer import FLOAT, Layer, Unreadable
+from matchers.graph.ops import operand
 from matchers.layers.attention.scores import ABSORBING
 
 # A key whose score is this low gets no weight beside any that is seen.
@@ -18,9 +26,9 @@ _HIDING = -1e4
 def masks_can_be_added(node: ir.Node, dtype: ir.DataType) -> bool:
     """Whether one bias does what the node's masks do, also in a row that sees no key."""
     settings = Settings.of(node)
-    if given(node, In.KEEP) is None:
+    if operand(node, In.KEEP) is None:
         return True
-    alone = given(node, In.BIAS) is None and dtype == FLOAT
+    alone = operand(node, In.BIAS) is None and dtype == FLOAT
     absorbs = settings.fill == -inf or (settings.fill < ABSORBING and dtype == FLOAT)
     return absorbs or (alone and settings.fill <= _HIDING)
 
@@ -69,9 +77,41 @@ def flat_operand(layer: Layer, settings: Settings, index: In) -> ir.Value:
     if layer.size(In.COS) != settings.rotary_width // 2:
         raise Unreadable("its rotary has a table entry for each feature")
     tables = tables_for(layer, settings, index, layer.dtype)
-    return rotary_embedding.write(patch, value, 1, heads, tables, settings.turn)
+    return rotary_embedding.write(patch, value, 1, heads, tables, settings.pairing)
 
 
 def guarded(layer: Layer, settings: Settings, y: ir.Value) -> ir.Value:
     """A row of NaN probabilities gives a row of NaN, which is cheaper to replace."""
     return zero_for_nan(layer.patch, y, layer.dtype) if settings.guard else y
+
+
+def mask_value(layer: Layer) -> float:
+    return float(layer.setting("mask_filter_value", -10000.0))
+
+
+def unpadded(layer: Layer, index: int, keys: ir.Value | None = None) -> ir.Value | None:
+    """Where the mask at this place among the inputs lets a key through. A mask of lengths needs `keys`."""
+    patch, mask = layer.patch, layer.optional(index)
+    if mask is None:
+        return None
+    dims = layer.dims(index)
+    if len(dims) == 1 and keys is not None and dims[0] == layer.dims(0)[0]:
+        ends = patch.reshape(patch.cast(mask, ir.DataType.INT64), [-1, 1, 1, 1])
+        return patch.op("Less", patch.count(keys), ends)
+    if len(dims) not in (2, 3):
+        raise Unreadable("its mask is in a form that is not covered")
+    seen = patch.op("Greater", mask, patch.scalar(0, ir.DataType.INT32))
+    return patch.unsqueeze(seen, [1, 2] if len(dims) == 2 else [1])
+
+
+def padding_bias(
+    layer: Layer, seen: ir.Value | None, index: int, later: ir.Value | None = None
+) -> ir.Value | None:
+    """With the attention bias at this place among the inputs. `later` keys get the lowest number."""
+    patch, bias = layer.patch, layer.typed(index)
+    if bias is not None and len(layer.dims(index)) != 4:
+        raise Unreadable("its attention bias does not have four axes")
+    mask = seen and patch.op("Where", seen, patch.scalar(0), patch.scalar(mask_value(layer)))
+    if later is not None:
+        mask = patch.op("Where", later, patch.scalar(float(FLOAT.min)), mask or patch.scalar(0))
+    return patch.op("Add", bias, mask) if bias and mask else bias or mask

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
-from fuser.layers.attention.stock.padding import mask_value, padding_bias, unpadded
+from fuser.layers.attention.stock.parts import mask_value, padding_bias, unpadded
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
 from matchers.shapes import sizes
@@ -61,4 +61,4 @@ def expand(layer: Layer) -> Results:
 
 
 _AXES = ("bsk", "k.", ".", "b|bt|bst", ".b.p.", "b.st")
-OPERATOR = LayerOperator(MICROSOFT, "Attention", infer, "attention", expand, axes=_AXES)
+OPERATOR = LayerOperator(MICROSOFT, "Attention", infer, "attention", expand, input_axes=_AXES)

@@ -82,4 +82,4 @@ def _mask(layer: Layer, mask: ir.Value) -> dict[In, ir.Value]:
 
 
 _AXES = ("bs.|b.s.", "bn.|b.n.", "bn.|b.n.", "t|st|.st|b.st", "b.p.", "b.p.")
-OPERATOR = LayerOperator("", "Attention", infer, "attention", expand, since=23, axes=_AXES)
+OPERATOR = LayerOperator("", "Attention", infer, "attention", expand, since=23, input_axes=_AXES)

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from matchers.layers.analysis import RESHAPES, Analysis, Dims, op_of, operands
+from matchers.graph.ops import COPIES, RESHAPES, SLICES, op_of, operands
+from matchers.layers.analysis import Analysis, Dims
 from matchers.lazy.expr import Array
 
-MOVES = RESHAPES | {"Slice", "Split", "Gather", "Concat", "Neg", "Cast", "CastLike", "Identity"}
+SHUFFLES = RESHAPES | SLICES | COPIES | {"Gather", "Concat", "Neg"}
+"""These move features, and at most change their signs."""
 _MOST_ELEMENTS = 1 << 12
 
 
@@ -74,7 +76,7 @@ def _apply(
             raise ValueError
         return axis % rank - lead
 
-    if analysis.hands_on(node) or op in RESHAPES:
+    if analysis.is_copy(node) or op in RESHAPES:
         return [first]
     if op == "Neg":
         return [_each(_signed, first, -1)]

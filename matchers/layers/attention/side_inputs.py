@@ -4,22 +4,22 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from matchers.graph.ops import CASTS, REARRANGES, op_of, operand, operands
 from matchers.graph.refusals import Refusal
-from matchers.layers import named_axes as axes
-from matchers.layers.analysis import RESHAPES, Analysis, op_of, operand, operands
+from matchers.layers.analysis import Analysis
 from matchers.layers.attention.products import PRODUCTS
-from matchers.layers.named_axes import Axis, Placed, View
+from matchers.layers.named_axes import Axis, NamedTensor, View, broadcast, flat, length, step_back
 from matchers.shapes import sizes
 
 _DEEPEST = 12
 _LARGEST_TERM = 100
 _LARGEST_MASK = 1 << 24
-_PICKING = RESHAPES | {"Slice", "Gather", "Expand", "Transpose", "Trilu", "Cast", "Identity"}
+_PICKING = REARRANGES | {"Slice", "Gather", "Expand", "Trilu", "Cast"}
 
 
 @dataclass(frozen=True)
-class Side:
-    placed: Placed
+class SideInput:
+    tensor: NamedTensor
     nodes: tuple[ir.Node, ...] = ()
     """From there to where it is used. Other layers may share them."""
     loose: bool = False
@@ -29,37 +29,37 @@ class Side:
     """A tensor with more keys on its last axis, of which the value is the start."""
 
 
-def side_of(analysis: Analysis, value: ir.Value, view: View, at: ir.Node, keys: Axis = ()) -> Side:
+def side_input(analysis: Analysis, value: ir.Value, view: View, at: ir.Node, keys: Axis = ()) -> SideInput:
     """An operand of the elementwise node `at`, traced back to before it was expanded or reshaped."""
     dims = analysis.known_dims(value, at)
-    met = [axes.length(axis) for axis in view[max(len(view) - len(dims), 0) :]]
+    met = [length(axis) for axis in view[max(len(view) - len(dims), 0) :]]
     fitted = [
         size if isinstance(own, int) or own == size else None for own, size in zip(dims, met, strict=False)
     ]
-    found = axes.broadcast(
+    found = broadcast(
         view, [size if known is None else own for own, size, known in zip(dims, met, fitted, strict=False)]
     )
     if found is None or len(dims) > len(view):
         raise Refusal("other-operator", at, f"{value.name!r} broadcasts the scores to another shape")
-    placed = Placed(value, found)
+    tensor = NamedTensor(value, found)
     if None in fitted:
-        return Side(placed, loose=True)
-    best, nodes = Side(placed), list[ir.Node]()
+        return SideInput(tensor, loose=True)
+    best, nodes = SideInput(tensor), list[ir.Node]()
     for _ in range(_DEEPEST):
-        node = placed.value.producer()
+        node = tensor.value.producer()
         if (
             node is None
-            or op_of(node) in ("Cast", "CastLike")
-            or analysis.bars(node)
-            or (earlier := axes.step_back(analysis, placed)) is None
+            or op_of(node) in CASTS
+            or analysis.is_barrier(node)
+            or (earlier := step_back(analysis, tensor)) is None
         ):
             break
-        placed = earlier
+        tensor = earlier
         nodes.append(node)
         # An axis that holds two open sizes could not be taken apart again.
-        if all(sum(not isinstance(atom.size, int) for atom in axes.flat(axis)) < 2 for axis in placed.view):
-            best = Side(placed, tuple(nodes))
-    return replace(best, uncut=_uncut(analysis, best.placed, keys))
+        if all(sum(not isinstance(atom.size, int) for atom in flat(axis)) < 2 for axis in tensor.view):
+            best = SideInput(tensor, tuple(nodes))
+    return replace(best, uncut=_uncut(analysis, best.tensor, keys))
 
 
 def is_switch(analysis: Analysis, value: ir.Value) -> bool:
@@ -92,16 +92,10 @@ def is_more_scores(analysis: Analysis, value: ir.Value, depth: int = _DEEPEST) -
     return op in PRODUCTS
 
 
-def _uncut(analysis: Analysis, placed: Placed, keys: Axis) -> ir.Value | None:
+def _uncut(analysis: Analysis, tensor: NamedTensor, keys: Axis) -> ir.Value | None:
     """`mask[..., :keys]`, as each layer of an export cuts one mask to the length of its own cache."""
-    node, rank = placed.value.producer(), len(placed.view)
-    if (
-        node is None
-        or op_of(node) != "Slice"
-        or not keys
-        or not rank
-        or axes.flat(placed.view[-1]) != axes.flat(keys)
-    ):
+    node, rank = tensor.value.producer(), len(tensor.view)
+    if node is None or op_of(node) != "Slice" or not keys or not rank or flat(tensor.view[-1]) != flat(keys):
         return None
     if (
         analysis.ints(node, 1) != [0]
@@ -111,7 +105,5 @@ def _uncut(analysis: Analysis, placed: Placed, keys: Axis) -> ir.Value | None:
         return None
     ends = analysis.ordinary.fact(operand(node, 2)).items
     return (
-        operands(node)[0]
-        if ends == (axes.length(keys),) and not isinstance(sizes.plain(ends[0]), int)
-        else None
+        operands(node)[0] if ends == (length(keys),) and not isinstance(sizes.plain(ends[0]), int) else None
     )

@@ -1,0 +1,182 @@
+"""Follows a core's operands away from it, to tell what their axes are and where a node takes each."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from matchers.graph.ops import RESHAPES, op_of
+from matchers.graph.regions import reads_only_shape
+from matchers.layers.analysis import Analysis
+from matchers.layers.attention.core import Core, Select
+from matchers.layers.attention.scores import factor_of, selection
+from matchers.layers.named_axes import Atom, Axis, NamedTensor, View, flat, same_view, step_back, step_forward
+
+_LONGEST = 16
+
+
+@dataclass(frozen=True)
+class PathPoint:
+    """A place on a path, with what lies between it and the core."""
+
+    tensor: NamedTensor
+    nodes: tuple[ir.Node, ...] = ()
+    factor: float = 1.0
+    selects: tuple[Select, ...] = ()
+    """On the result, as where an exporter sets the rows that see no key to 0."""
+
+    def then(self, node: ir.Node, tensor: NamedTensor, factor: float = 1.0) -> "PathPoint":
+        return PathPoint(tensor, (*self.nodes, node), self.factor * factor, self.selects)
+
+
+def path_back(
+    analysis: Analysis,
+    graph: ir.Graph | None,
+    claimed: Container[ir.Value],
+    start: PathPoint,
+    *,
+    scaled: bool,
+) -> list[PathPoint]:
+    """Through nodes that move elements, and with `scaled` through constant factors too."""
+    path = [start]
+    while (
+        len(path) < _LONGEST
+        and (node := path[-1].tensor.value.producer()) is not None
+        and node.graph is graph
+    ):
+        last = path[-1]
+        if last.tensor.value in claimed or analysis.is_barrier(node):
+            break
+        if (earlier := step_back(analysis, last.tensor)) is not None:
+            path.append(last.then(node, earlier))
+        elif scaled and (found := factor_of(analysis, node)) is not None:
+            path.append(last.then(node, NamedTensor(found[0], last.tensor.view), found[1]))
+        else:
+            break
+    return path
+
+
+def path_forward(analysis: Analysis, result: NamedTensor) -> list[PathPoint]:
+    path = [PathPoint(result)]
+    while len(path) < _LONGEST and not (value := path[-1].tensor.value).is_graph_output():
+        readers = [node for node in value.consumers() if not reads_only_shape(node)]
+        if len(readers) != 1 or readers[0].graph is not value.graph or analysis.is_barrier(readers[0]):
+            break
+        last, node = path[-1], readers[0]
+        if (later := step_forward(analysis, last.tensor, node)) is not None:
+            path.append(last.then(node, later))
+        elif (select := selection(analysis, node, last.tensor.view, ())) and select[0] is value:
+            point = last.then(node, NamedTensor(node.outputs[0], last.tensor.view))
+            path.append(replace(point, selects=(*last.selects, select[1])))
+        else:
+            break
+    return path
+
+
+def cheapest_point(
+    analysis: Analysis, path: Sequence[PathPoint], layouts: Sequence[View], dtype: ir.DataType | None
+) -> tuple[PathPoint, View]:
+    """Where the least work is left around the fused node, and in which of the layouts."""
+
+    def cost(choice: tuple[PathPoint, View]) -> int:
+        point, layout = choice
+        beyond = path[-1].nodes[len(point.nodes) :]
+        outside = sum(1 if op_of(node) in RESHAPES else 4 for node in beyond)
+        repeated = len(point.tensor.atoms) > len(path[-1].tensor.atoms)
+        cast = dtype is not None and analysis.dtype(point.tensor.value) != dtype
+        return (
+            outside + 4 * len(point.selects) + 20 * repeated + 5 * cast + _moving(point.tensor.view, layout)
+        )
+
+    return min(((point, layout) for point in path for layout in layouts), key=cost)
+
+
+def _moving(view: View, layout: View) -> int:
+    if same_view(view, layout):
+        return 0
+    tangled = any(sum(not isinstance(atom.size, int) for atom in flat(axis)) > 1 for axis in view)
+    return (1 if flat(*view) == flat(*layout) else 6) + 3 * tangled
+
+
+@dataclass(frozen=True)
+class AttentionAxes:
+    """Whether an atom is in the queries, the keys or both settles what it does.
+
+    Batch against heads, and tokens against the heads of a group, is a free choice: any gives the same result,
+    and the natural one moves no data.
+    """
+
+    batch: Axis
+    kv_heads: Axis
+    group: Axis
+    """The query heads that read one key head."""
+    tokens: Axis
+    features: Axis
+    value_features: Axis
+
+    @property
+    def heads(self) -> Axis:
+        return (*self.kv_heads, *self.group)
+
+    def queries(self) -> list[View]:
+        return _layouts(self.batch, self.heads, self.tokens, self.features)
+
+    def keys(self, positions: Axis) -> list[View]:
+        return _layouts(self.batch, self.kv_heads, positions, self.features)
+
+    def values(self, positions: Axis) -> list[View]:
+        return _layouts(self.batch, self.kv_heads, positions, self.value_features)
+
+    def result(self) -> View:
+        return _layouts(self.batch, self.heads, self.tokens, self.value_features)[0]
+
+
+def _layouts(batch: Axis, heads: Axis, positions: Axis, features: Axis) -> list[View]:
+    """The two in which a fused node takes an operand."""
+    return [(batch, positions, (*heads, *features)), (batch, heads, positions, features)]
+
+
+def find_axes(
+    core: Core,
+    queries: Sequence[NamedTensor],
+    keys: Sequence[NamedTensor],
+    values: Sequence[NamedTensor],
+    results: Sequence[NamedTensor],
+) -> AttentionAxes:
+    """Each sequence follows one tensor away from the core."""
+    summed = set(flat(core.features))
+    scored = {*core.query.atoms, *core.key.atoms}
+    in_keys = {*keys[-1].atoms, *values[-1].atoms}
+    order = dict.fromkeys([*queries[-1].atoms, *keys[-1].atoms, *core.result.atoms, *flat(core.features)])
+    features = [atom for atom in order if atom in summed]
+    value_features = [
+        atom
+        for atom in dict.fromkeys([*values[-1].atoms, *core.result.atoms])
+        if atom in core.result.atoms and atom not in scored
+    ]
+    outer = [atom for atom in order if atom in scored and atom in core.result.atoms]
+    shared, own = [atom for atom in outer if atom in in_keys], [atom for atom in outer if atom not in in_keys]
+
+    every_axis = [flat(axis) for tensor in (*queries, *keys, *values, *results) for axis in tensor.view]
+
+    def beside(others: Sequence[Atom], among: Sequence[Atom]) -> list[Atom]:
+        """Those of a fixed size that share an axis with one of the others, in any of the tensors."""
+        near = {atom for axis in every_axis if not set(axis).isdisjoint(others) for atom in axis}
+        return [atom for atom in among if atom in near and isinstance(atom.size, int)]
+
+    leading = flat(*keys[-1].view[:1])
+    inner = [*features, *value_features]
+    kv_heads = beside(inner, shared) or [x for x in shared if isinstance(x.size, int) and x not in leading]
+    group = (
+        beside(inner, own)
+        or beside(kv_heads, own)
+        or [
+            atom
+            for atom in own[:-1]
+            if isinstance(atom.size, int) and atom not in flat(*queries[-1].view[:1])
+        ]
+    )
+    batch = [atom for atom in shared if atom not in kv_heads]
+    return AttentionAxes(
+        batch, kv_heads, group, [atom for atom in own if atom not in group], features, value_features
+    )
