@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 import fuser
 from benchmarks.measuring import print_row
-from fuser.probing.providers import WEBGPU, Provider
+from fuser.probing.runtimes import WEBGPU, Provider
 from fuser.registry import is_packed, operator_of
 from fuser.run.engine import UNSHARED, Arrays, Shared
 from fuser.run.inputs.feeds import Feeder

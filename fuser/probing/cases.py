@@ -1,14 +1,13 @@
 """What the probe tries, and what it can find."""
 
-import json
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import combinations, product
-from typing import Any, Literal
+from typing import Literal
 
 from fuser.formats import BITS, ZERO_POINTS
-from fuser.targets.forms import DTYPES, PARTS, Form, LayerForm
+from fuser.targets.forms import DTYPES, PARTS, Form
 
 BLOCK_SIZES = tuple(2**power for power in range(4, 13))
 BASE_BLOCK_SIZE = 32
@@ -26,17 +25,6 @@ class Case:
     form: Form
     scales_rank: int = 2
     zero_point_rank: int = 2
-
-
-def to_json(case: Case | LayerForm) -> str:
-    return json.dumps(asdict(case), default=sorted)
-
-
-def from_json(fields: dict[str, Any]) -> Case | LayerForm:
-    if "form" not in fields:
-        return LayerForm(**{**fields, "traits": frozenset(fields["traits"])})
-    form = Form(**{**fields["form"], "variable": frozenset(fields["form"]["variable"])})
-    return Case(**{**fields, "form": form})
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,98 @@
 """Runs one case on a runtime, and says what became of it."""
 
+import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
+from fuser.errors import FuserError
 from fuser.operators.layer import Unreadable
-from fuser.probing.backends import Backend, Results
 from fuser.probing.cases import Case, Finding
 from fuser.probing.layer_cases import WRITTEN, bookkeeping, layer_sample, written
-from fuser.probing.providers import CPU, Provider
+from fuser.probing.runtimes import CPU, Provider, Results, Runtime
 from fuser.probing.samples import Sample, plain_chain, sample
+from fuser.run.isolation import Child, Crash
+from fuser.run.limits import LimitError, Limits
 from fuser.targets import LayerForm
 
 # As a share of the largest output. Real faults are off by a tenth or more.
 TOLERANCES = {"float64": 1e-4, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2, "int8": 4e-2}
+_START_SECONDS = 120.0
 
 
-def judge(backend: Backend, case: Case) -> Finding:
+class Judge:
+    """Judges in a child process, so that a crash or a hang is a finding like any other.
+
+    `start` opens the runtime there, and again in a new child whenever the last one has died.
+    """
+
+    def __init__(self, start: Callable[[], Runtime], timeout: float = 60.0) -> None:
+        self._start, self._timeout = start, timeout
+
+    def __enter__(self) -> Self:
+        self._child = Child(quiet=True)
+        self._child.limits = Limits(math.inf, _START_SECONDS)
+        try:
+            self._child.hold(_Held, self._start)
+            self.version, self.device = self._child.call("describe")
+        except FuserError as error:
+            self._child.close()
+            if isinstance(error, Crash | LimitError):
+                fate = self._fate(error, _START_SECONDS)
+                raise FuserError(f"cannot probe: before it ran any model, {fate}") from None
+            raise
+        self._child.limits = Limits(math.inf, self._timeout)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._child.close()
+
+    def finding(self, case: Case | LayerForm) -> Finding:
+        try:
+            finding: Finding = self._ask(judge if isinstance(case, Case) else judge_layer, case)
+        except (Crash, LimitError) as error:
+            return Finding("crashed", self._fate(error, self._timeout))
+        return finding
+
+    def fuses_at_load(self) -> bool:
+        with suppress(Crash, LimitError):
+            return bool(self._ask(fuses_at_load))
+        return False
+
+    def _ask(self, question: Callable[..., object], *arguments: object) -> Any:
+        if not self._child.is_alive:
+            self._child.close()
+            self.__enter__()
+        return self._child.call("ask", question, *arguments)
+
+    def _fate(self, error: FuserError, seconds: float) -> str:
+        if isinstance(error, LimitError):
+            return f"the runtime hung for {seconds:g} s"
+        return f"the runtime crashed with exit code {self._child.exit_code}"
+
+
+class _Held:
+    """The runtime, in the child."""
+
+    def __init__(self, start: Callable[[], Runtime]) -> None:
+        self._runtime = start()
+
+    def describe(self) -> tuple[str, str]:
+        return self._runtime.version, self._runtime.description
+
+    def ask(self, question: Callable[..., object], *arguments: object) -> object:
+        return question(self._runtime, *arguments)
+
+
+def judge(runtime: Runtime, case: Case) -> Finding:
     built, form = sample(case), case.form
     try:
-        results = backend.run(built.model(), built.feeds)
+        results = runtime.run(built.model(), built.feeds)
     except Exception as error:  # Runtimes share no narrower base class.
         return Finding("refused", _gist(str(error)))
     error_share = relative_error(built, results)
@@ -30,12 +100,12 @@ def judge(backend: Backend, case: Case) -> Finding:
         if not any(result.any() for run in results for result in run):
             return Finding("wrong", "the output is all zeros")
         return Finding("wrong", f"the output is off by {error_share:.0%} of its largest value")
-    if form.accuracy == "int8" and _same_when_exact(backend, case, results):
+    if form.accuracy == "int8" and _same_when_exact(runtime, case, results):
         return Finding("ignored", "accuracy level 4 is ignored")
     return Finding("ok")
 
 
-def judge_layer(backend: Backend, form: LayerForm) -> Finding:
+def judge_layer(runtime: Runtime, form: LayerForm) -> Finding:
     """Against the layer in standard operators, which onnxruntime's CPU provider runs unoptimized."""
     built = layer_sample(form)
     try:
@@ -45,7 +115,7 @@ def judge_layer(backend: Backend, form: LayerForm) -> Finding:
     standard = ir.serde.serialize_model(written(built, None)).SerializeToString()
     reference = Provider(CPU).session(standard, fallback=False, optimize=False)
     try:
-        results = backend.run(ir.serde.serialize_model(model), built.feeds, bookkeeping(model))
+        results = runtime.run(ir.serde.serialize_model(model), built.feeds, bookkeeping(model))
     except Exception as error:  # Runtimes share no narrower base class.
         return Finding("refused", _gist(str(error)))
     for place, (feed, run) in enumerate(zip(built.feeds, results, strict=True)):
@@ -76,22 +146,22 @@ def relative_error(built: Sample, results: Results) -> float:
     return float(np.max(errors))
 
 
-def _same_when_exact(backend: Backend, case: Case, results: Results) -> bool:
+def _same_when_exact(runtime: Runtime, case: Case, results: Results) -> bool:
     """Whether level 4 rounded nothing in any node. Level 0 may sum in another order, or not load."""
     twin = sample(replace(case, form=replace(case.form, accuracy="exact")))
     if relative_error(twin, results) <= TOLERANCES["float32"]:
         return True
     with suppress(Exception):
-        exact = backend.run(twin.model(), twin.feeds)
+        exact = runtime.run(twin.model(), twin.feeds)
         return all(map(np.array_equal, results[-1], exact[-1]))
     return False
 
 
-def fuses_at_load(backend: Backend) -> bool:
+def fuses_at_load(runtime: Runtime) -> bool:
     """Whether a plain DequantizeLinear and MatMul comes out with the error of int8 activations."""
     built = plain_chain()
     with suppress(Exception):
-        error_share = relative_error(built, backend.run(built.model(), built.feeds))
+        error_share = relative_error(built, runtime.run(built.model(), built.feeds))
         return TOLERANCES["float32"] < error_share <= TOLERANCES["int8"]
     return False
 

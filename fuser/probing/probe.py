@@ -3,12 +3,14 @@
 import platform
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec import structs
 
 from fuser.errors import FuserError
 from fuser.operators.lowbit.matmul_nbits import OPERATOR as PRODUCT
 from fuser.probing.cases import BASE_BLOCK_SIZE, Case, Finding, base_forms, mixtures, variations
+from fuser.probing.judging import Judge
 from fuser.probing.layer_cases import (
     base_layers,
     layer_mixtures,
@@ -17,16 +19,15 @@ from fuser.probing.layer_cases import (
     without,
 )
 from fuser.probing.layer_rules import operators_from
-from fuser.probing.providers import CPU, WEBGPU
 from fuser.probing.rules import support_from
-from fuser.probing.runner import Runner, child_command
+from fuser.probing.runtimes import CPU, WEBGPU, open_runtime
 from fuser.progress import Progress
 from fuser.targets.forms import Form, LayerForm
 from fuser.targets.loading import load_profile, to_toml
 from fuser.targets.profile import Profile
 from fuser.targets.schema import FORMAT, LowBitSupport, Requirement
 
-_BACKENDS = {
+_PROVIDERS = {
     "onnxruntime": CPU,
     "cuda": "CUDAExecutionProvider",
     "webgpu": WEBGPU,
@@ -51,24 +52,24 @@ class Survey:
 
 def probe(runtime: str = "onnxruntime", progress: Progress | None = None) -> str:
     """The profile, as TOML, of an onnxruntime provider or of "openvino". A target's name will do too."""
-    backend = _BACKENDS.get("onnxruntime" if runtime.lower() == "cpu" else runtime.lower(), runtime)
+    provider = _PROVIDERS.get("onnxruntime" if runtime.lower() == "cpu" else runtime.lower(), runtime)
     if runtime == "fuser":
         raise FuserError("cannot probe fuser: its operators are our own; `onnx-fuser info` describes them")
-    with Runner(child_command(backend)) as runner:
-        found = survey(runner, progress)
+    with Judge(partial(open_runtime, provider)) as judge:
+        found = survey(judge, progress)
     count = sum(each.verdict != "unwritten" for each in (*found.findings.values(), *found.layers.values()))
     header = f"# Probed with {count} models. Nothing was timed: the costs are the shipped ones.\n"
-    return header + to_toml(profile_from(found, backend))
+    return header + to_toml(profile_from(found, provider))
 
 
-def survey(runner: Runner, progress: Progress | None = None) -> Survey:
+def survey(judge: Judge, progress: Progress | None = None) -> Survey:
     """Try the base forms, then vary those that work."""
     findings: dict[Case, Finding] = {}
 
     def run(cases: Iterable[Case], report: Progress | None = None) -> None:
         fresh = [case for case in dict.fromkeys(cases) if case not in findings]
         for done, case in enumerate(fresh, 1):
-            findings[case] = runner.judge(case)
+            findings[case] = judge.finding(case)
             if report:
                 report(done, len(fresh))
 
@@ -77,17 +78,17 @@ def survey(runner: Runner, progress: Progress | None = None) -> Survey:
         forms = [form for base in bases for form in variations(base)] + list(mixtures(bases, _MIXTURES))
         run([*map(Case, forms), *(case for base in bases for case in _flattened(base))], progress)
     return Survey(
-        runner.version, findings, runner.fuses_at_load(), survey_layers(runner, progress), runner.device
+        judge.version, findings, judge.fuses_at_load(), survey_layers(judge, progress), judge.device
     )
 
 
-def survey_layers(runner: Runner, progress: Progress | None = None) -> dict[LayerForm, Finding]:
+def survey_layers(judge: Judge, progress: Progress | None = None) -> dict[LayerForm, Finding]:
     """Each operator on its plainest layer, with each trait, and with several."""
     findings: dict[LayerForm, Finding] = {}
 
     def verdict(form: LayerForm) -> str:
         if form not in findings:
-            findings[form] = runner.judge(form)
+            findings[form] = judge.finding(form)
         return findings[form].verdict
 
     bases = base_layers()
@@ -114,10 +115,10 @@ def _flattened(base: Form) -> list[Case]:
     ]
 
 
-def profile_from(found: Survey, backend: str) -> Profile:
-    name = next((name for name, known in _BACKENDS.items() if known == backend), None)
+def profile_from(found: Survey, provider: str) -> Profile:
+    name = next((name for name, known in _PROVIDERS.items() if known == provider), None)
     shipped = None if name is None else load_profile(name)
-    runtime = "OpenVINO" if backend == "openvino" else "onnxruntime"
+    runtime = "OpenVINO" if provider == "openvino" else "onnxruntime"
     need = Requirement(version=".".join(found.version.split(".")[:2]))
     forms = {case.form: finding for case, finding in found.findings.items() if case == Case(case.form)}
 
@@ -138,16 +139,16 @@ def profile_from(found: Survey, backend: str) -> Profile:
     matmul = support("matmul", shipped.matmul if shipped else None)
     if matmul is None:
         example = forms[Form("matmul", 4, BASE_BLOCK_SIZE, "float32", "none")].detail
-        raise FuserError(f"{backend} ran no form of {PRODUCT.name} correctly; the simplest: {example}")
+        raise FuserError(f"{provider} ran no form of {PRODUCT.name} correctly; the simplest: {example}")
     int8 = any(form.accuracy == "int8" and finding.verdict == "ok" for form, finding in forms.items())
     preferred = shipped.preferred_block_size if shipped else BASE_BLOCK_SIZE
     return Profile(
         format=FORMAT,
-        name=name or backend,
+        name=name or provider,
         runtime=shipped.runtime if shipped else runtime,
-        description=shipped.description if shipped else f"onnxruntime's {backend}",
+        description=shipped.description if shipped else f"onnxruntime's {provider}",
         evidence="probed",
-        checked=f"{runtime} {found.version}, {found.device or backend}, {platform.machine()}",
+        checked=f"{runtime} {found.version}, {found.device or provider}, {platform.machine()}",
         accuracies=("exact", "int8") if int8 else ("exact",),
         preferred_block_size=preferred if preferred in matmul.block_sizes else BASE_BLOCK_SIZE,
         scales_ranks=ranks("scales_rank"),

@@ -32,7 +32,8 @@ class Crash(FuserError):
 
 
 class Child:
-    def __init__(self) -> None:
+    def __init__(self, *, quiet: bool = False) -> None:
+        """What a `quiet` one prints is dropped."""
         self.limits: Limits | None = None
         # Its imports come first, so that they count towards no limit.
         code = f"import fuser.run.engine, {__name__}; {__name__}.serve({os.getpid()})"
@@ -42,6 +43,7 @@ class Child:
             [sys.executable, "-P", "-c", code],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL if quiet else None,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
@@ -73,7 +75,11 @@ class Child:
 
     @property
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return self.exit_code is None
+
+    @property
+    def exit_code(self) -> int | None:
+        return self._process.poll()
 
     def rss(self) -> int:
         return int(self._python.memory_info().rss)

@@ -81,7 +81,7 @@ def test_each_sample_has_the_traits_that_it_stands_for():
 class Flawed:
     """A runtime whose faults the probe has to name."""
 
-    def judge(self, form):
+    def finding(self, form):
         if form.operator == "Gelu" or (form.operator, form.dtype) == ("FastGelu", "float16"):
             return Finding("refused", "no kernel")
         if form.operator == MHA and form.traits >= {"grouped", "cache"}:

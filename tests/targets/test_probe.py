@@ -1,26 +1,27 @@
 """The probe, and the shipped profiles against it."""
 
-import sys
+import os
+import time
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
 
 from fuser import FuserError
 from fuser.probing.cases import Case, Finding, base_forms
+from fuser.probing.judging import Judge
 from fuser.probing.probe import Survey, probe, profile_from, survey
-from fuser.probing.runner import Runner, child_command
+from fuser.probing.runtimes import CPU, OpenVino, Provider
 from fuser.targets import load_profile
 from fuser.targets.loading import profile_from_text, to_toml
 from fuser.targets.versions import version_key
 from tests.targets.builders import form
 
-CPU = "CPUExecutionProvider"
-
 
 @pytest.fixture(scope="module")
 def found():
-    with Runner(child_command(CPU)) as runner:
-        return survey(runner)
+    with Judge(partial(Provider, CPU)) as judge:
+        return survey(judge)
 
 
 def broken_promises(profile, version, findings):
@@ -67,21 +68,15 @@ def test_openvino_keeps_its_promises():
     profile = load_profile("openvino")
     forms = [base for base in base_forms() if base.dtype == "float32" and not profile.rejects(base)]
     forms += [form(dtype="float16", bias=True, partial_block=True), form(variable=["scales"], block_size=256)]
-    with Runner(child_command("openvino")) as runner:
-        if version_key(runner.version) < (2026, 5):
+    with Judge(OpenVino) as judge:
+        if version_key(judge.version) < (2026, 5):
             pytest.skip("this openvino is older than the profile")
-        assert broken_promises(profile, runner.version, {Case(f): runner.judge(Case(f)) for f in forms}) == {}
+        assert broken_promises(profile, judge.version, {Case(f): judge.finding(Case(f)) for f in forms}) == {}
 
 
-FAULTY = """
-import os, time
-from fuser.probing.backends import OnnxRuntime
-from fuser.probing.providers import CPU
-from fuser.probing.child import serve
-
-class Faulty(OnnxRuntime):
+class Faulty(Provider):
     def run(self, model, feeds):
-        os.write(1, b"chatter on standard output\\n")
+        os.write(1, b"chatter on standard output\n")
         block_size = next(a.i for a in model.graph.node[0].attribute if a.name == "block_size")
         if block_size == 16:
             os._exit(7)
@@ -90,26 +85,23 @@ class Faulty(OnnxRuntime):
         scale = {128: 1.01, 256: float("nan")}.get(block_size, 1)
         return [[output * scale for output in run] for run in super().run(model, feeds)]
 
-serve(lambda: Faulty(CPU))
-"""
-
 
 def test_a_crash_and_a_wrong_answer_are_findings():
-    with Runner([sys.executable, "-c", FAULTY]) as runner:
-        findings = [runner.judge(Case(form(block_size=size))) for size in (16, 32, 128, 256, 8)]
+    with Judge(partial(Faulty, CPU)) as judge:
+        findings = [judge.finding(Case(form(block_size=size))) for size in (16, 32, 128, 256, 8)]
     assert [finding.verdict for finding in findings] == ["crashed", "ok", "wrong", "wrong", "refused"]
     assert findings[0].detail == "the runtime crashed with exit code 7"
 
 
 def test_a_hang_is_a_finding():
-    with Runner([sys.executable, "-c", FAULTY], timeout=0.2) as runner:
-        assert runner.judge(Case(form(block_size=64))) == Finding("crashed", "the runtime hung for 0.2 s")
+    with Judge(partial(Faulty, CPU), timeout=0.2) as judge:
+        assert judge.finding(Case(form(block_size=64))) == Finding("crashed", "the runtime hung for 0.2 s")
 
 
 def test_a_runtime_that_cannot_start_or_runs_nothing_is_an_error():
     with pytest.raises(FuserError, match=f"cannot probe 'Nothing': the installed onnxruntime has .*{CPU}"):
         probe("Nothing")
-    dying = Runner([sys.executable, "-c", "raise SystemExit(3)"])
+    dying = Judge(partial(os._exit, 3))
     with (
         pytest.raises(FuserError, match="before it ran any model, the runtime crashed with exit code 3"),
         dying,

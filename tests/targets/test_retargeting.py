@@ -10,8 +10,8 @@ import pytest
 from onnx import helper
 
 import fuser
-from fuser.probing.backends import OpenVino
 from fuser.probing.judging import relative_error
+from fuser.probing.runtimes import OpenVino
 from fuser.targets import SHIPPED, load_profile
 from fuser.targets.versions import version_key
 from tests.running import run_each

@@ -6,11 +6,10 @@ import pytest
 
 import fuser
 from benchmarks.webgpu import on_webgpu
-from fuser.probing.backends import OnnxRuntime
 from fuser.probing.cases import Case
 from fuser.probing.judging import judge, judge_layer
 from fuser.probing.layer_cases import base_layers, layer_mixtures, layer_variations, with_many_queries
-from fuser.probing.providers import WEBGPU, Provider
+from fuser.probing.runtimes import WEBGPU, Provider
 from fuser.targets import load_profile
 from tests.models.exports import export, quantized
 from tests.models.test_fused_nodes import noise, single
@@ -26,11 +25,6 @@ def provider():
         return Provider(WEBGPU)
     except fuser.FuserError as error:
         pytest.skip(str(error))
-
-
-@pytest.fixture(scope="module")
-def backend(provider):
-    return OnnxRuntime(provider.name)
 
 
 def agreeing(provider, model, **options):
@@ -54,19 +48,19 @@ def agreeing(provider, model, **options):
     ],
     ids=label,
 )
-def test_promised_weights_run_without_the_cpu(backend, fields):
+def test_promised_weights_run_without_the_cpu(provider, fields):
     assert PROFILE.rejects(form(**fields)) is None
-    assert judge(backend, Case(form(**fields))).verdict == "ok"
+    assert judge(provider, Case(form(**fields))).verdict == "ok"
 
 
 @pytest.mark.parametrize("base", base_layers(), ids=lambda base: f"{base.operator}-{base.dtype}")
-def test_promised_layers_run_without_the_cpu(backend, base):
+def test_promised_layers_run_without_the_cpu(provider, base):
     base = longer if PROFILE.allows(longer := with_many_queries(base)) else base
     if not PROFILE.allows(base):
         pytest.skip("the profile does not list it")
     working = [each for each in layer_variations(base) if PROFILE.allows(each)]
     promised = filter(PROFILE.allows, {base, *layer_mixtures(base, working, 1)})
-    findings = {each: judge_layer(backend, each) for each in promised}
+    findings = {each: judge_layer(provider, each) for each in promised}
     assert findings[base].verdict == "ok"
     assert {each: x for each, x in findings.items() if x.verdict not in ("ok", "unwritten")} == {}
 

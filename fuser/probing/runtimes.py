@@ -1,0 +1,168 @@
+"""The runtimes that can be probed: onnxruntime's execution providers, and OpenVINO."""
+
+import sys
+from collections.abc import Collection, Sequence
+from importlib import import_module
+from typing import Any, Protocol
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from fuser.errors import FuserError
+
+CPU = "CPUExecutionProvider"
+WEBGPU = "WebGpuExecutionProvider"
+_PLUGINS = {WEBGPU: "onnxruntime-ep-webgpu"}
+Feeds = Sequence[dict[str, NDArray[Any]]]
+Results = list[list[NDArray[Any]]]
+
+
+class Runtime(Protocol):
+    version: str
+    description: str
+
+    def run(self, model: onnx.ModelProto, feeds: Feeds, anywhere: Collection[str] | None = None) -> Results:
+        """Load the model once, and give its outputs for each feed.
+
+        Only the nodes named in `anywhere` may fall back to the CPU.
+        """
+        ...
+
+
+class Provider:
+    """One of onnxruntime's, whether it is built in or a plug-in."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._ort = import_module("onnxruntime")
+        self._ort.disable_telemetry_events()
+        self.version = str(self._ort.__version__)
+        self.description = name
+        self._device: Any = None
+        if name in _PLUGINS:
+            self._plug_in(_PLUGINS[name])
+        if name not in (available := self._ort.get_available_providers()):
+            advice = (
+                f"run pip install {_PLUGINS[name]}" if name in _PLUGINS else "give one of those, or openvino"
+            )
+            raise FuserError(
+                f"cannot probe {name!r}: the installed onnxruntime has {', '.join(available)}; {advice}"
+            )
+
+    def _plug_in(self, package: str) -> None:
+        """Registers the package's library, unless onnxruntime has the provider already."""
+        try:
+            library = import_module(package.replace("-", "_")).get_library_path()
+        except ImportError:
+            return
+        if self.name not in self._ort.get_available_providers():
+            try:
+                self._ort.register_execution_provider_library(self.name, library)
+            except Exception as error:  # onnxruntime's exceptions have no other common base.
+                raise FuserError(f"cannot load {package}: {' '.join(str(error).split())}") from None
+        self._device = next((each for each in self._ort.get_ep_devices() if each.ep_name == self.name), None)
+        if self._device is None:
+            raise FuserError(
+                f"cannot probe {self.name!r}: {package} found no GPU; "
+                "set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 to use a software adapter"
+            )
+        software = self._device.device.type == self._ort.OrtHardwareDeviceType.CPU
+        adapter = "a software adapter" if software else f"a GPU of {self._device.device.vendor}"
+        self.description = f"{self.name} {self._device.ep_metadata.get('version', '')} on {adapter}"
+
+    def session(self, model: bytes | str, *, fallback: bool, optimize: bool = True) -> Any:
+        """Without `fallback`, a model is refused unless the provider takes every node."""
+        options = self._ort.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4
+        if not optimize:
+            options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self.name != CPU:
+            key = "record_ep_graph_assignment_info" if fallback else "disable_cpu_ep_fallback"
+            options.add_session_config_entry(f"session.{key}", "1")
+        if self._device is not None:
+            options.add_provider_for_devices([self._device], {})
+        providers = [self.name] if self._device is None else None
+        session = self._ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        if session.get_providers()[0] != self.name:
+            raise RuntimeError(f"{self.name} did not start")
+        return session
+
+    def placed(self, session: Any) -> dict[str, str]:
+        """The type of each node that the provider took, by the node's name. The session has `fallback`."""
+        return _nodes_on(self.name, session)
+
+    def fallen_back(self, session: Any) -> dict[str, str]:
+        """The same for the nodes that the CPU runs in the provider's place."""
+        return {} if self.name == CPU else _nodes_on(CPU, session)
+
+    def run(self, model: onnx.ModelProto, feeds: Feeds, anywhere: Collection[str] | None = None) -> Results:
+        session = self.session(model.SerializeToString(), fallback=anywhere is not None)
+        if anywhere is not None:
+            fallen = self.fallen_back(session)
+            if strays := sorted({kind for name, kind in fallen.items() if name not in anywhere}):
+                raise RuntimeError(f"the CPU would run its {' and '.join(strays)}")
+        if not any(array.dtype.name == "bfloat16" for array in feeds[0].values()) and not any(
+            "bfloat16" in output.type for output in session.get_outputs()
+        ):
+            return [session.run(None, feed) for feed in feeds]
+        return [self._run_bfloat16(session, feed) for feed in feeds]
+
+    def _run_bfloat16(self, session: Any, feed: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        """`run` cannot convert bfloat16, so the outputs are written into arrays of ours."""
+        binding, rows = session.io_binding(), len(feed["x0"])
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
+        outputs = {output.name: np.zeros((rows, output.shape[1]), dtype) for output in session.get_outputs()}
+        for bind, arrays in ((binding.bind_input, feed), (binding.bind_output, outputs)):
+            for name, array in arrays.items():
+                kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+                bind(name, "cpu", 0, kind, array.shape, array.ctypes.data)
+        session.run_with_iobinding(binding)
+        return list(outputs.values())
+
+
+def _nodes_on(provider: str, session: Any) -> dict[str, str]:
+    parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name == provider)
+    return {node.name: node.op_type for part in parts for node in part.get_nodes()}
+
+
+class OpenVino:
+    # By default OpenVINO rounds activations to int8 or bfloat16 where the CPU makes that faster.
+    EXACT = (("INFERENCE_PRECISION_HINT", "f32"), ("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0"))
+
+    def __init__(self) -> None:
+        # Importing openvino sends a usage event, unless this module is missing: then a stub stands in.
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+        try:
+            self._ov = import_module("openvino")
+        except ImportError:
+            raise FuserError("cannot probe openvino: it is not installed; run pip install openvino") from None
+        self._core = self._ov.Core()
+        self.version = str(self._ov.__version__).split("-")[0]
+        self.description = "CPU"
+
+    def run(self, model: onnx.ModelProto, feeds: Feeds, anywhere: Collection[str] | None = None) -> Results:
+        config = {**dict(self.EXACT), "INFERENCE_NUM_THREADS": "1"}
+        compiled = self._core.compile_model(self._core.read_model(model.SerializeToString()), "CPU", config)
+        request = compiled.create_infer_request()
+        results = []
+        for feed in feeds:
+            request.infer({name: self._tensor(array) for name, array in feed.items()})
+            results.append([self._array(tensor) for tensor in request.output_tensors])
+        return results
+
+    def _tensor(self, array: NDArray[Any]) -> Any:
+        if array.dtype.name == "bfloat16":
+            return self._ov.Tensor(array.view(np.uint16), array.shape, self._ov.Type.bf16)
+        return array
+
+    def _array(self, tensor: Any) -> NDArray[Any]:
+        array = np.array(tensor.data)
+        if tensor.element_type == self._ov.Type.bf16:
+            return array.view(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16))
+        return array
+
+
+def open_runtime(name: str) -> Runtime:
+    return OpenVino() if name == "openvino" else Provider(name)
