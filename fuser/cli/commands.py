@@ -11,11 +11,8 @@ import fuser
 from fuser.cli import options
 from fuser.cli.console import emit, progress_bar, show, show_rows
 from fuser.errors import CheckError, FuserError
-from fuser.report.explanation import render_explanation
-from fuser.report.json_form import dump_json, report_json
 from fuser.report.measurements import render_bench, render_verification
 from fuser.report.phrases import counted
-from fuser.report.summary import render_summary
 from fuser.report.terminal import text
 from fuser.results.folder import FolderResult
 from fuser.results.verification import Verification
@@ -77,6 +74,8 @@ def fuse(
     if out and output:
         raise FuserError("the output is given twice: use OUT or -o, not both")
     shapes = options.parse_shapes(input_shapes)
+    from fuser.report.summary import render_summary
+
     try:
         with progress_bar("Fusing") as progress:
             result = fuser.fuse(
@@ -118,6 +117,9 @@ def _show_check(verification: Verification | None, name: str = "") -> None:
 @options.with_choices
 def explain(model: options.ModelOrFolder, json: options.Json = False, **choices: Any) -> None:
     """Show each low-bit weight: what it is, and fused or why not."""
+    from fuser.report.explanation import render_explanation
+    from fuser.report.writing import report_json
+
     with progress_bar("Reading") as progress:
         report = fuser.explain(model, progress=progress, **choices)
     if json:
@@ -173,6 +175,8 @@ def bench(
 ) -> None:
     """Compare the load time, memory and speed of models."""
     depths, shapes = options.parse_depths(depth), options.parse_shapes(input_shapes)
+    from fuser.report.writing import dump_json
+
     result = fuser.bench(
         *models,
         depth=depths,

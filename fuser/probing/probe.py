@@ -18,8 +18,7 @@ from fuser.probing.layer_cases import (
     with_many_queries,
     without,
 )
-from fuser.probing.layer_rules import operators_from
-from fuser.probing.rules import support_from
+from fuser.probing.rules import operators_from, support_from
 from fuser.probing.runtimes import CPU, WEBGPU, open_runtime
 from fuser.progress import Progress
 from fuser.targets.forms import Form, LayerForm

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from fuser.formats import ACCURACIES, ZERO_POINTS
 from fuser.probing.cases import Finding
-from fuser.targets.forms import DTYPES, PARTS, Form
-from fuser.targets.schema import Condition, Fault, LowBitSupport
+from fuser.probing.layer_cases import base_layer
+from fuser.targets import LayerForm, OperatorSupport
+from fuser.targets.forms import DTYPES, PARTS, TRAITS, Form
+from fuser.targets.schema import Condition, Fault, LayerFault, LowBitSupport
 
 _FIELDS = (
     "dtype",
@@ -23,6 +25,7 @@ _FIELDS = (
 )
 _USUAL = Form("matmul", 4, 32, "float32", "none")
 _WORDS = (*DTYPES, *ZERO_POINTS, *ACCURACIES, *PARTS)
+_UNTIMED = OperatorSupport(dtypes=(), why="it passed the probe, and was not timed")
 
 
 def support_from(findings: Mapping[Form, Finding]) -> LowBitSupport | None:
@@ -109,3 +112,45 @@ def _merged(faults: Sequence[Fault]) -> tuple[Fault, ...]:
 
 def _ordered(values: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(sorted(set(values), key=lambda value: _WORDS.index(value) if value in _WORDS else value))
+
+
+def operators_from(
+    findings: Mapping[LayerForm, Finding], shipped: Mapping[str, OperatorSupport]
+) -> dict[str, OperatorSupport]:
+    """Costs come from the shipped tables, and so do the operators that we never write."""
+    tried = dict.fromkeys(form.operator for form in findings)
+    operators = {name: support for name, support in shipped.items() if name not in tried}
+    for name in tried:
+        own = {form: finding for form, finding in findings.items() if form.operator == name}
+        good = [form for form, finding in own.items() if finding.verdict == "ok"]
+        if dtypes := tuple(dict.fromkeys(form.dtype for form in good)):
+            wrong, unsupported = (
+                _layer_faults(
+                    {k: v for k, v in own.items() if v.verdict in kinds and k.dtype in dtypes}, good
+                )
+                for kinds in (("wrong",), ("refused", "crashed"))
+            )
+            known = shipped.get(name, _UNTIMED)
+            operators[name] = replace(known, dtypes=dtypes, wrong=wrong, unsupported=unsupported)
+    return operators
+
+
+def _layer_faults(bad: Mapping[LayerForm, Finding], good: Sequence[LayerForm]) -> tuple[LayerFault, ...]:
+    faults: list[LayerFault] = []
+    for form in sorted(bad, key=lambda form: len(form.traits)):
+        if not any(fault.holds(form) for fault in faults):
+            faults.append(_widest_layer_fault(form, bad[form].detail, good))
+    return tuple(faults)
+
+
+def _widest_layer_fault(form: LayerForm, why: str, good: Sequence[LayerForm]) -> LayerFault:
+    """Describe the layer in full, then drop each test that no working layer needs."""
+    unusual = form.traits - base_layer(form.operator, form.dtype).traits
+    fault = LayerFault(
+        traits=tuple(trait for trait in TRAITS if trait in unusual), dtypes=(form.dtype,), why=why
+    )
+    for trait in fault.traits:
+        fewer = replace(fault, traits=tuple(other for other in fault.traits if other != trait))
+        fault = fault if any(map(fewer.holds, good)) else fewer
+    anywhere = replace(fault, dtypes=())
+    return fault if any(map(anywhere.holds, good)) else anywhere

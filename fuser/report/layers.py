@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import get_args
 
 from rich.console import RenderableType
 
+from fuser.registry import KINDS
 from fuser.report import phrases, terminal
 from fuser.report.grouping import Layers, by_outcome, common_pattern
 from fuser.report.terminal import field
-from fuser.results.report import Kind, LayerReport, Report
+from fuser.results.report import LayerReport, Report
 
-_NOUNS = {"attention": "attention", "rotary": "rotary embedding", "norm": "norm", "activation": "activation"}
+_NOUNS = {kind.name: kind.noun for kind in KINDS}
 _FATES = {
     "fused": "fused",
     "rewritten": "converted for this target",
@@ -25,7 +25,7 @@ def tallies(report: Report) -> list[tuple[str, str]]:
     """For each kind that the model has, such as `attention` and `28 fused, 2 left unfused`."""
     counts = Counter((layer.kind, layer.status) for layer in report.layers)
     found = []
-    for kind in get_args(Kind):
+    for kind in _NOUNS:
         listed = [
             f"{counts[kind, status]:,} {fate}" for status, fate in _FATES.items() if counts[kind, status]
         ]
@@ -35,7 +35,7 @@ def tallies(report: Report) -> list[tuple[str, str]]:
 
 
 def groups(layers: Iterable[LayerReport]) -> list[Layers]:
-    return by_outcome(layers, get_args(Kind))
+    return by_outcome(layers, list(_NOUNS))
 
 
 def counted(group: Layers) -> str:

@@ -82,7 +82,7 @@ def _model(report: Report, name: str, scope: str) -> list[str]:
         ("left", "Left unfused", [_kind(*kind) for kind in kinds.items() if kind[1][0].reason]),
         ("fused", "Low-bit weights", [_kind(*kind) for kind in kinds.items() if not kind[1][0].reason]),
         ("matrices", "Still float, or inside operators", _matrices(report.matrices)),
-        ("layers", "Attention, rotary, norms and activations", _layers(report)),
+        ("layers", "Layers", _layers(report)),
         ("operators", "Operators", _operators(report)),
         ("weights", "All weights", _weights(report, kinds, scope)),
     )

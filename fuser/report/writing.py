@@ -1,20 +1,24 @@
-"""`--report`: write a report in the form that the file's suffix names."""
+"""Reports as JSON, whose fields the manual lists, and as the file that `--report` names."""
 
-from os import PathLike
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from os import PathLike, fspath
 from pathlib import Path
+from typing import get_args
 
 from fuser.errors import FuserError
 from fuser.io import check_output, write_text
-from fuser.report.json_form import report_json
+from fuser.registry import KINDS
+from fuser.report import folders
 from fuser.report.page import report_html
 from fuser.results.folder import FolderReport
-from fuser.results.report import Report
-
-_FORMS = {".json": report_json, ".html": report_html}
+from fuser.results.report import FORMAT_VERSION, Report, Status
 
 
 def check_report_form(path: str | PathLike[str]) -> None:
-    if Path(path).suffix.lower() not in _FORMS:
+    if Path(path).suffix.lower() not in (".json", ".html"):
         raise FuserError(f"{path}: a report's name must end in .json or .html")
 
 
@@ -26,4 +30,42 @@ def check_report_path(path: str | PathLike[str]) -> None:
 
 def write_report(report: Report | FolderReport, path: str | PathLike[str]) -> None:
     check_report_path(path)
-    write_text(Path(path), _FORMS[Path(path).suffix.lower()](report))
+    render = report_json if Path(path).suffix.lower() == ".json" else report_html
+    write_text(Path(path), render(report))
+
+
+def report_json(report: Report | FolderReport) -> str:
+    return dump_json(_with_counts(report))
+
+
+def _with_counts(report: Report | FolderReport) -> dict[str, object]:
+    layers = report.layers if isinstance(report, Report) else folders.total(report).layers
+    counts = {status: report.count(status) for status in get_args(Status)}
+    found = Counter((layer.kind, layer.status) for layer in layers)
+    layer_counts = {kind.name: {status: found[kind.name, status] for status in counts} for kind in KINDS}
+    form = {
+        "format_version": FORMAT_VERSION,
+        "counts": counts,
+        "layer_counts": layer_counts,
+        **_plain(report),
+    }
+    if isinstance(report, FolderReport):
+        form["models"] = [_with_counts(model) for model in report.models]
+    return form
+
+
+def dump_json(value: object) -> str:
+    """Write nested dataclasses. The text is ASCII, so it is safe in any terminal and encoding."""
+    return json.dumps(value, indent=2, default=_encode) + "\n"
+
+
+def _encode(value: object) -> object:
+    return fspath(value) if isinstance(value, PathLike) else _plain(value)
+
+
+def _plain(value: object) -> dict[str, object]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    raise TypeError(f"a {type(value).__name__} has no JSON form")

@@ -11,8 +11,6 @@ FORMAT_VERSION = 1
 Status = Literal["fused", "rewritten", "kept", "left"]
 """A chain was fused; an already fused node was rewritten for the target, or kept; a chain was left."""
 
-Kind = Literal["attention", "rotary", "norm", "activation"]
-
 Proof = Literal["bit-exact", "rounding", "sampled"]
 
 
@@ -73,9 +71,9 @@ class WeightReport:
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One attention, rotary, norm or activation."""
+    """One layer, such as an attention or a norm."""
 
-    kind: Kind
+    kind: str
     node: str
     """The name that the input has for the node at its heart, such as an attention's Softmax."""
     status: Status

@@ -8,8 +8,8 @@ import pytest
 import fuser
 from fuser.probing.cases import Finding
 from fuser.probing.layer_cases import KIND_OF, base_layers, layer_sample, layer_variations, with_many_queries
-from fuser.probing.layer_rules import operators_from
 from fuser.probing.probe import survey_layers
+from fuser.probing.rules import operators_from
 from fuser.registry import infer_shapes
 from fuser.targets import LayerForm, load_profile
 from fuser.targets.loading import profile_from_text, to_toml
