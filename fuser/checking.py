@@ -10,9 +10,9 @@ from fuser import io
 from fuser.errors import CheckError
 from fuser.passes.base import Job
 from fuser.pipeline import OPENING
+from fuser.quantize.reference import put_in_place
 from fuser.results.report import Report
 from fuser.results.verification import Verification
-from fuser.weights.floats.reference import put_in_place
 
 INCONCLUSIVE = (
     "--check was inconclusive; the result is accepted because every weight is proved "

@@ -21,6 +21,7 @@ from fuser.passes.layers.opening import OpenLayers
 from fuser.passes.leftovers import ReleaseChains, UnflattenProducts
 from fuser.passes.naming import RenameHidingValues, rename_unequal_sizes
 from fuser.passes.shapes.sweep import FoldShapes
+from fuser.quantize.quantizing import QuantizeFloats
 from fuser.registry import KINDS, OPERATORS
 from fuser.results.report import Report
 from fuser.weights.fusing import FuseWeights
@@ -34,6 +35,7 @@ LAYERS = ("shapes", *(kind.name for kind in KINDS))
 def passes(backend: Backend) -> list[PassFactory]:
     return [
         *OPENING,
+        QuantizeFloats,
         FuseWeights,
         ReleaseChains,
         *passes_of("parts"),

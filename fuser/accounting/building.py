@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 import onnx_ir as ir
 
-from fuser.accounting.ledger import integer_reports, ledger, matrices, storage
+from fuser.accounting.ledger import ledger, matrices, storage
 from fuser.accounting.suggestions import Advisor
 from fuser.contracts.outcomes import LayerOutcome, PassResult, WeightOutcome
 from fuser.formats import DOMAIN
@@ -22,7 +22,7 @@ from fuser.report.summary import PrintableReport
 from fuser.results.report import LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import every_graph, stored_bytes
 from fuser.targets.versions import newest, version_key
-from fuser.weights.costs import is_timed
+from fuser.weights.sources.integer import integer_reports
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.graph.naming import name_of
@@ -39,7 +39,7 @@ def first_report(model: ir.Model, job: Job) -> Report:
 def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> Report:
     runtime, dag = job.profile.runtime, dag_of(model)
     needed = newest([*done.versions, *map(group_query_attention.release_needed, all_nodes(model))])
-    integers = integer_reports(dag, on_x86=is_timed(job.profile))
+    integers = integer_reports(dag, on_x86=job.backend.weights.is_timed)
     entries = ledger(model, infer_shapes(model).types, done, integers)
     advisor, weights = Advisor(dag, job, done, entries), _weights(dag, done, integers)
     stored, others = storage(entries), tuple(matrices(entries, integers))

@@ -1,11 +1,8 @@
-"""Sorts every stored tensor into one of four kinds, by what reads it.
-
-It also gives the entries of the weights that run on a runtime's own integer kernels, which no pass touches.
-"""
+"""Sorts every stored tensor into one of four kinds, by what reads it."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import onnx_ir as ir
@@ -14,16 +11,12 @@ from fuser.contracts.outcomes import PassResult
 from fuser.operators.checks import type_name
 from fuser.registry import operator_of, read
 from fuser.results.account import Matrix, Storage
-from fuser.results.report import WeightReport
 from fuser.storage.tensors import attribute_tensors, every_graph, stored_size
-from fuser.weights.steps import chain_steps, codes_of
 from matchers.graph.constants import origin, stored_tensor
-from matchers.graph.dag import Dag, Types
+from matchers.graph.dag import Types
 from matchers.graph.naming import name_of
 from matchers.graph.readers import Readers, Trails
-from matchers.graph.scopes import all_nodes
-from matchers.lazy.cone import Cone
-from matchers.weights.integer_kernels import INTEGER_OPERATORS, IntegerWeight, integer_weights
+from matchers.weights.integer_kernels import INTEGER_OPERATORS
 
 Kind = Literal["low_bit", "float", "in_operators", "other"]
 
@@ -35,12 +28,6 @@ _OPEN = frozenset(
 )
 # A smaller tensor is a constant of the arithmetic, whatever its rank.
 _SMALLEST_MATRIX = 64
-_SATURATES = (
-    "on x86 processors without VNNI (AVX2 only), onnxruntime's 16-bit sums can saturate on {share} of this "
-    "weight's pairs of values, and the results are then wrong; {remedy}"
-)
-_FOR_SIGNED = "quantize with reduce_range=True, or to uint8 weights"
-_FOR_UNSIGNED = "quantize the activations to uint8 too"
 
 
 @dataclass(frozen=True)
@@ -161,30 +148,3 @@ def _is_matrix(tensor: ir.TensorProtocol) -> bool:
 
 def _is_float(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype.is_floating_point() and tensor.dtype.bitwidth > 8
-
-
-def integer_reports(dag: Dag, *, on_x86: bool) -> dict[ir.Node, list[WeightReport]]:
-    """With `on_x86`, the values are read, to warn of those on which onnxruntime can overflow there."""
-    weights = [weight for node in all_nodes(dag.model) for weight in integer_weights(dag, node)]
-    stored = [codes_of(Cone(dag, weight.codes)) for weight in weights]
-    readers = Counter(stored)
-    found: dict[ir.Node, list[WeightReport]] = {}
-    for weight, codes in zip(weights, stored, strict=True):
-        tensor = stored_tensor(codes)
-        size = 0 if tensor is None else stored_size(tensor) // readers[codes]
-        report = _integer_report(dag, weight, on_x86)
-        report = replace(report, bytes_before=size, bytes_after=size, shared=readers[codes] > 1)
-        found.setdefault(weight.node, []).append(report)
-    return found
-
-
-def _integer_report(dag: Dag, weight: IntegerWeight, on_x86: bool) -> WeightReport:
-    node, cone, shape = weight.node, Cone(dag, weight.codes), dag.shape(weight.codes)
-    k, n = weight.matrix(shape.numpy()) if shape is not None and shape.is_static() else (None, None)
-    warnings = []
-    if on_x86 and (share := weight.saturating_share(cone)):
-        remedy = _FOR_SIGNED if dag.dtype(weight.codes) == ir.DataType.INT8 else _FOR_UNSIGNED
-        warnings.append(_SATURATES.format(share=f"{max(100 * share, 0.001):.2g}%", remedy=remedy))
-    steps = chain_steps(cone, node)
-    report = WeightReport(steps[0].name, name_of(node), node.op_type, "kept", steps, integer_kernel=True)
-    return replace(report, k=k, n=n, bits=weight.bits, warnings=tuple(warnings))

@@ -7,14 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from fuser.accounting.ledger import Entry
+from fuser.backends import backend_for
 from fuser.contracts.outcomes import PassResult, WeightOutcome
 from fuser.contracts.passes import Job
+from fuser.contracts.weights import WeightBackend
 from fuser.formats import BITS, LAST_LOGITS
+from fuser.quantize.quantizing import quantizable
+from fuser.quantize.rounding import BLOCK
 from fuser.report.phrases import counted, size
 from fuser.results.account import Storage, Suggestion
-from fuser.targets import Form, Profile, load_profile
-from fuser.weights.costs import beats_float, is_timed
-from fuser.weights.floats.rounding import BLOCK
+from fuser.targets import Form, load_profile
 from matchers.graph.dag import Dag
 
 # The costs are too rough to warn of a smaller ratio.
@@ -39,16 +41,16 @@ _CAVEATS = {
 class _Kernels:
     """A target and an accuracy, and the options that would choose them."""
 
-    profile: Profile
+    backend: WeightBackend
     accuracy: str
     options: tuple[str, ...] = ()
 
     def cost(self, form: Form) -> float:
-        return self.profile.cost(replace(form, accuracy=self.accuracy))
+        return self.backend.profile.cost(replace(form, accuracy=self.accuracy))
 
     def beat_float(self, form: Form, padding: float = 1.0) -> bool:
         form, cost = replace(form, accuracy=self.accuracy), self.cost(form) * padding
-        return not self.profile.rejects(form) and beats_float(self.profile, form, cost, padding)
+        return not self.backend.profile.rejects(form) and self.backend.beats_float(form, cost, padding)
 
 
 class Advisor:
@@ -57,7 +59,9 @@ class Advisor:
     def __init__(self, dag: Dag, job: Job, done: PassResult, entries: Sequence[Entry]) -> None:
         self._dag, self._job, self._done = dag, job, done
         self._products = [each for each in done.weights if "Gather" not in each.report.consumer]
-        widths = {id(tensor): bits for tensor, bits in sorted(done.quantizable, key=lambda each: each[1])}
+        widths = {
+            id(tensor): bits for tensor, bits in sorted(quantizable(done.floats), key=lambda each: each[1])
+        }
         # The matrices that `--quantize` would take, each with the bits that int4 would give it.
         self._floats = [
             (entry, widths[id(entry.tensor)])
@@ -65,14 +69,14 @@ class Advisor:
             if entry.kind in ("float", "in_operators") and id(entry.tensor) in widths
         ]
         self._widths = (8, 4) if any(bits == 4 for _, bits in self._floats) else (8,)
-        self._now = _Kernels(job.profile, job.accuracy or "exact")
-        self._others = list(_other_kernels(self._now)) if is_timed(job.profile) else []
+        self._now = _Kernels(job.backend.weights, job.accuracy or "exact")
+        self._others = list(_other_kernels(self._now)) if job.backend.weights.is_timed else []
 
     def suggestions(self) -> tuple[Suggestion, ...]:
         found = [*self._for_low_bit(), *self._for_floats(), *self._for_decoders()]
         if any(_reason(each) == "overridable" for each in self._products):
             found.insert(0, _suggestion(["--freeze-initializers"], _EVERY_RUN))
-        if is_timed(self._job.profile):
+        if self._now.backend.is_timed:
             return tuple(found)
         return tuple(replace(each, caveat=f"{each.caveat}; not timed on this target") for each in found)
 
@@ -90,7 +94,7 @@ class Advisor:
         form = Form("matmul", report.bits or 4, report.block_size or BLOCK, "float32", "none")
         if _reason(product) == "codebook" or any(node.op_type == "MatMulBnb4" for node in product.nodes):
             # The target expands it on every run, at any accuracy.
-            return form if kernels.profile is not self._now.profile else None
+            return form if kernels.backend is not self._now.backend else None
         if report.status == "left" or report.accuracy is None:
             return None
         now = replace(self._now, accuracy=report.accuracy)
@@ -105,14 +109,14 @@ class Advisor:
             form = Form("matmul", bits, BLOCK, "float32", "packed" if bits == 4 else "none")
             loss = f"{size(self._float_bytes())} of floats become about {self._size_in(bits)}, at some loss"
             # Fewer bits alone gain nothing where exact low-bit products are as slow as float ones.
-            alone = self._workload(self._now, [form]) if is_timed(self._job.profile) else _EVERY_RUN
+            alone = self._workload(self._now, [form]) if self._now.backend.is_timed else _EVERY_RUN
             for kernels in [self._now] if alone else self._others:
                 if len(kernels.options) < 2 and (workload := alone or self._workload(kernels, [form])):
                     yield _suggestion(kernels.options, workload, {f"--quantize int{bits}": loss})
 
     def _for_decoders(self) -> Iterator[Suggestion]:
         job, cache = self._job, self._done.cache
-        if cache and cache.can_share and is_timed(job.profile):
+        if cache and cache.can_share and job.backend.weights.is_timed:
             yield _suggestion(["--shared-cache"], _LONG_CONTEXT)
         if cache and cache.is_float32 and job.profile.tiled and job.shared_cache and not job.cache_type:
             yield _suggestion(["--cache-type float16"], _LONG_CONTEXT)
@@ -143,11 +147,11 @@ class Advisor:
         """Where onnxruntime would have run the original's weights faster than it runs the fused ones."""
         before = after = 0.0
         for each in self._products:
-            if each.kernel and each.kernel.cost_before:
+            if each.cost and each.cost_before:
                 elements = (each.report.k or 1) * (each.report.n or 1)
-                before += elements * each.kernel.cost_before
-                after += elements * each.kernel.cost
-        if is_timed(self._job.profile) and after > _SLOWER * before:
+                before += elements * each.cost_before
+                after += elements * each.cost
+        if self._now.backend.is_timed and after > _SLOWER * before:
             remedy = " or ".join(each.options for each in self._for_low_bit())
             yield (
                 "for one token, the fused products will be slower than the original's, which onnxruntime "
@@ -186,7 +190,7 @@ class Advisor:
 
 def _other_kernels(now: _Kernels) -> Iterator[_Kernels]:
     """Our own kernels and rounded activations, each alone and then together."""
-    ours, usual = load_profile("fuser"), Form("matmul", 4, BLOCK, "float32", "none")
+    ours, usual = backend_for(load_profile("fuser")).weights, Form("matmul", 4, BLOCK, "float32", "none")
     target = _Kernels(ours, now.accuracy, ("--target fuser",))
     is_faster = target.cost(usual) < now.cost(usual)
     if is_faster:
@@ -194,8 +198,8 @@ def _other_kernels(now: _Kernels) -> Iterator[_Kernels]:
     if now.accuracy == "int8":
         return
     for accuracy in ("int16", "int8"):
-        if accuracy != now.accuracy and accuracy in now.profile.accuracies:
-            yield _Kernels(now.profile, accuracy, (f"--accuracy {accuracy}",))
+        if accuracy != now.accuracy and accuracy in now.backend.profile.accuracies:
+            yield _Kernels(now.backend, accuracy, (f"--accuracy {accuracy}",))
     if is_faster:
         yield _Kernels(ours, "int8", ("--target fuser", "--accuracy int8"))
 

@@ -5,7 +5,16 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import Cache, Folded, LayerOutcome, PassResult, QuantizedMatrix, WeightOutcome
+from fuser.contracts.outcomes import (
+    Cache,
+    FloatWeight,
+    Folded,
+    LayerOutcome,
+    PassResult,
+    Quantization,
+    QuantizedMatrix,
+    WeightOutcome,
+)
 from fuser.results.report import LayerReport
 
 _NAMES = {"stand_ins": "quantized", "heirs": "replaced_by", "parts": "separated_from", "moves": "merged"}
@@ -19,8 +28,8 @@ class Findings:
     """In a checked run, the matrices that were quantized."""
     layers: dict[ir.Node, LayerOutcome] = field(default_factory=dict)
     """By the node that computes the layer, or by its anchor where it stays spelled out."""
-    quantizable: list[tuple[ir.TensorProtocol, int]] = field(default_factory=list)
-    """Without `--quantize`, each float matrix that it would take, with the bits that int4 would give it."""
+    quantization: Quantization | None = None
+    floats: list[FloatWeight] = field(default_factory=list)
     folded: list[Folded] = field(default_factory=list)
     cache: Cache | None = None
     versions: list[str] = field(default_factory=list)
@@ -56,4 +65,4 @@ class Findings:
         for name, old in vars(self).items():
             if name != "_kinds":
                 new = getattr(total, _NAMES.get(name, name))
-                setattr(self, name, new if name == "cache" else type(old)(new))
+                setattr(self, name, new if name in ("cache", "quantization") else type(old)(new))

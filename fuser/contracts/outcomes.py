@@ -1,6 +1,6 @@
 """What a pass returns. The report is built from the results of all passes, in their order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any
@@ -9,6 +9,11 @@ import onnx_ir as ir
 
 from fuser.results.report import LayerReport, Step, WeightReport
 from fuser.targets import Form
+from matchers.graph.refusals import Refusal
+from matchers.weights.consumers.use import Site, Use
+from matchers.weights.matrix_kinds import MatrixKind
+from matchers.weights.sites import WeightSites
+from matchers.weights.weight import Weight
 
 NodeKey = tuple[str, str | None, int]
 """What a node is known by in another copy of its model."""
@@ -25,17 +30,38 @@ class QuantizedMatrix:
     """For a stack, the Gather whose indices pick from it."""
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """How the target runs a low-bit product. A cost is the time at one row, in the profile's unit."""
+@dataclass(frozen=True, eq=False)
+class Rounded:
+    """A float matrix in low bits."""
 
-    form: Form
-    bits: int
-    """Of the weight itself, whose codes the form may widen or split."""
-    cost: float
-    cost_before: float | None
-    only_exact: bool
-    """Its codebook cannot be multiplied in integers."""
+    use: Use
+    load: Callable[[], Weight]
+    """Reads it from the spool."""
+    error: float
+    """The norm of the difference, over the matrix's own."""
+    reference: QuantizedMatrix | None
+    """In a checked run."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What quantizing hands to the weights' pass, which packs it for the target."""
+
+    sites: WeightSites
+    rounded: Mapping[Site, Rounded | Refusal]
+    """For each plain float matrix, its codes or why it is spared."""
+    round_late: Callable[[Site], Rounded]
+    """For one that seemed to hold low-bit values, and turns out not to. It raises a Refusal to spare it."""
+
+
+@dataclass(frozen=True)
+class FloatWeight:
+    """A matrix that stays float."""
+
+    tensor: ir.TensorProtocol = field(compare=False)
+    kind: MatrixKind
+    n: int
+    k: int
 
 
 @dataclass(frozen=True)
@@ -70,9 +96,11 @@ class WeightOutcome:
     """Those that were written for the weight, or else the one that reads it."""
     gives: Step | None
     """The type and shape of what the written nodes give. None if none were written."""
-    kernel: Kernel | None = None
     stored: Sequence[ir.Value] = ()
     """What a chain that was left is computed from."""
+    cost: float | None = None
+    cost_before: float | None = None
+    """A cost is the time at one row, in the profile's unit."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +130,9 @@ class PassResult:
     """For each node that needs one, the oldest release of the target's runtime that runs it."""
     quantized: Sequence[QuantizedMatrix] = ()
     """In a checked run, the matrices that were quantized."""
-    quantizable: Sequence[tuple[ir.TensorProtocol, int]] = ()
-    """Without `--quantize`, each float matrix that it would take, with the bits that int4 would give it."""
+    quantization: Quantization | None = None
+    floats: Sequence[FloatWeight] = ()
+    """Without `--quantize`."""
     folded: Sequence[Folded] = ()
     cache: Cache | None = None
 

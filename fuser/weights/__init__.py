@@ -1,1 +1,1 @@
-"""The `weights` pass: match, fit to the target, prove, write."""
+"""The weights' pass: read each weight from its source, fit it to the target, prove it, and write it."""

@@ -1,63 +1,70 @@
 """The pass itself: it decides for every weight, and then writes them all."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
+from fuser.contracts.outcomes import FloatWeight, PassResult, WeightOutcome
+from fuser.contracts.passes import Pass
 from fuser.formats import DOMAIN
-from fuser.formats.tiled import has_integer_modes
 from fuser.graph.editing import Editor, remove_dead
-from fuser.passes.base import Pass
-from fuser.passes.findings import Kernel, WeightOutcome
-from fuser.registry import infer_shapes, read_all
-from fuser.results.report import Step
-from fuser.weights.candidate import node_keys
-from fuser.weights.decision import Context, Decision
-from fuser.weights.fitting.packing import Packing
-from fuser.weights.floats.gains import without_losses
-from fuser.weights.floats.policy import FloatPolicy
-from fuser.weights.jobs import decide_all
-from fuser.weights.loadable import bfloat16_notes
+from fuser.registry import dag_of, infer_shapes, read_all
+from fuser.report.phrases import counted
+from fuser.results.report import WeightReport
+from fuser.targets import Profile
+from fuser.weights.deciding import Decider
+from fuser.weights.gains import without_losses
+from fuser.weights.listing import node_step
+from fuser.weights.plan import Decision, Verdict
 from fuser.weights.reporting import weight_reports
-from fuser.weights.steps import node_step
 from fuser.weights.writing.rewriter import Rewriter
 from matchers.graph.dag import Dag
+from matchers.graph.ops import CASTS, CONTROL_FLOW, MEASURES, REARRANGES, SLICES
+from matchers.graph.refusals import Refusal
 from matchers.graph.scopes import all_nodes
+from matchers.weights.sites import WeightSites
+
+# onnxruntime runs these on any type, since they compute nothing in it.
+_ANY_TYPE = REARRANGES | CASTS | MEASURES | SLICES | CONTROL_FLOW | {"Concat", "Gather", "Constant"}
 
 
 class FuseWeights(Pass):
-    name = "weights"
-
-    def run(self, model: ir.Model) -> bool:
-        job, findings, types = self.job, self.job.findings, infer_shapes(model).types
-        floats = FloatPolicy("recover" not in job.skip, job.quantize, node_keys(model) if job.check else {})
-        context = Context(Dag(model, types), job.profile, job.accuracy, job.spool, floats)
-        decisions = decide_all(context, read_all(model, types, job.path), job.progress)
-        decisions = without_losses(decisions, context, findings)
+    def run(self, model: ir.Model) -> PassResult:
+        job, quantization = self.job, self.earlier.quantization
+        sites = quantization.sites if quantization else WeightSites(dag_of(model))
+        dag = sites.dag
+        verdicts = Decider(job, sites, quantization).decide_all(read_all(model, dag.types, job.path))
+        decisions = [each for each in verdicts if isinstance(each, Decision)]
+        decisions.sort(key=lambda decision: dag.position(decision.node))
+        # Under --quantize they would become low-bit in any case, and recovery loses nothing.
+        decisions, losses = (decisions, PassResult()) if quantization else without_losses(decisions, sites)
         # Writing renames what it replaces, so the reports are made first.
-        reports, rewriter = weight_reports(decisions, context), Rewriter(Editor(model), context)
-        for decision, report in zip(decisions, reports, strict=True):
-            nodes, gives = _write(decision, context.dag, rewriter)
-            left = () if decision.plan else decision.origin.stored
-            findings.weights.append(WeightOutcome(report, nodes, gives, _kernel(decision), left))
-        findings.stand_ins += filter(None, (decision.origin.stand_in for decision in decisions))
-        findings.notes += floats.notes()
-        findings.quantizable += floats.untouched
-        plans = [decision.plan for decision in decisions if decision.plan]
-        findings.versions += filter(None, (plan.profile.version_needed(plan.form) for plan in plans))
+        reports, rewriter = weight_reports(decisions, job), Rewriter(Editor(model), dag)
+        outcomes = [_write(*each, dag, rewriter) for each in zip(decisions, reports, strict=True)]
         remove_dead(rewriter.replaced)
         trimmed = [_trim_inputs(decision.node) for decision in decisions if decision.origin.existing]
-        findings.notes += bfloat16_notes(model, types, job.profile)
         if rewriter.replaced and not any(node.domain == DOMAIN for node in all_nodes(model)):
             model.opset_imports.pop(DOMAIN, None)
-        return bool(rewriter.replaced) or any(trimmed)
+        plans = [decision.plan for decision in decisions if decision.plan]
+        roundings = [decision.origin.rounded for decision in decisions if decision.origin.rounded]
+        result = PassResult(
+            changed=bool(rewriter.replaced) or any(trimmed),
+            notes=[*_spared_notes(verdicts), *_bfloat16_notes(dag, job.profile)],
+            weights=outcomes,
+            versions=[version for x in plans if (version := x.backend.profile.version_needed(x.form))],
+            quantized=[rounded.reference for rounded in roundings if rounded.reference],
+            floats=[each for each in verdicts if isinstance(each, FloatWeight)],
+        )
+        return losses.then(result)
 
 
-def _kernel(decision: Decision) -> Kernel | None:
+def _write(decision: Decision, report: WeightReport, dag: Dag, rewriter: Rewriter) -> WeightOutcome:
     if (plan := decision.plan) is None:
-        return None
-    packing, existing = plan.weight if isinstance(plan.weight, Packing) else None, decision.origin.existing
-    cost, held = packing.cost if packing else plan.profile.cost(plan.form), packing or existing
-    only_exact = held is not None and held.codebook is not None and not has_integer_modes(held.codebook)
-    return Kernel(plan.form, decision.origin.bits or plan.form.bits, cost, plan.cost_before, only_exact)
+        return WeightOutcome(report, [decision.node], None, decision.origin.stored)
+    nodes = rewriter.apply(decision.node, plan) if decision.writes else [decision.node]
+    gives = node_step(nodes[-1], dag, plan.epilogue.output) if decision.writes else None
+    return WeightOutcome(report, nodes, gives, cost=plan.cost, cost_before=plan.cost_before)
 
 
 def _trim_inputs(node: ir.Node) -> bool:
@@ -69,9 +76,29 @@ def _trim_inputs(node: ir.Node) -> bool:
     return True
 
 
-def _write(decision: Decision, dag: Dag, rewriter: Rewriter) -> tuple[list[ir.Node], Step | None]:
-    """The nodes that now do the work, and what they give if they are new."""
-    if decision.plan is None or not decision.writes:
-        return [decision.node], None
-    nodes = rewriter.apply(decision.node, decision.plan)
-    return nodes, node_step(nodes[-1], dag, decision.plan.epilogue.output)
+def _spared_notes(verdicts: Sequence[Verdict]) -> list[str]:
+    """Each reason is without the names and sizes of one matrix, so that many share a note."""
+    overridable = "a caller may override an initializer that is a graph input; pass --freeze-initializers"
+    reasons = Counter(
+        overridable if each.code == "overridable" else each.message.partition(": its kernel")[0]
+        for each in verdicts
+        if isinstance(each, Refusal)
+    )
+    return [f"--quantize left {counted(n, 'weight')} float: {why}" for why, n in sorted(reasons.items())]
+
+
+def _bfloat16_notes(before: Dag, profile: Profile) -> list[str]:
+    """A fused weight is computed in float32 between two Casts, but the nodes around it stay as they are."""
+    model, bfloat16 = before.model, ir.DataType.BFLOAT16
+    if profile.runtime != "onnxruntime" or "bfloat16" in profile.matmul.dtypes:
+        return []
+    if all(dtype != bfloat16 for dtype, _ in before.types.values()):
+        return []
+    values = {value for value, (dtype, _) in infer_shapes(model).types.items() if dtype == bfloat16}
+    nodes = [node for node in all_nodes(model) if not values.isdisjoint((*node.inputs, *node.outputs))]
+    if not (operators := sorted({node.op_type for node in nodes} - _ANY_TYPE)):
+        return []
+    return [
+        f"the model still computes in bfloat16 ({', '.join(operators)}), and onnxruntime on a CPU has almost "
+        "no kernels for that type, so the output may not load; export the model in float16 or float32"
+    ]

@@ -4,18 +4,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+import onnx_ir as ir
 
-from fuser.operators.lowbit.packed import DTYPE_NAMES
-from fuser.registry import Packed
-from fuser.targets import Form, Profile
-from fuser.weights.candidate import Candidate, Source
-from fuser.weights.decision import Context, Decision, Plan
+from fuser.contracts.passes import Job
+from fuser.contracts.weights import WeightBackend
+from fuser.operators.lowbit.packed import DTYPE_NAMES, Packed
+from fuser.targets import Form
 from fuser.weights.fitting.codebooks import ROUNDED
 from fuser.weights.fitting.fitter import Fitter
+from fuser.weights.fitting.recipes import Recipe
 from fuser.weights.fitting.wired import fit_wired, ranks_fit
-from fuser.weights.row_axis import with_rows
-from fuser.weights.stacks import check_stack, stack_moves
+from fuser.weights.plan import Candidate, Plan, Source, Verdict
+from matchers.graph.dag import Dag
 from matchers.graph.refusals import Refusal
+from matchers.weights.consumers.use import Use, on_axes
 from matchers.weights.epilogue import Epilogue, find_epilogue
 from matchers.weights.inputs import FedWeight
 from matchers.weights.weight import Match
@@ -30,19 +32,18 @@ WORTH_REPACKING = 0.7
 class Planner:
     """With `force`, an existing node is packed anew even if it could be kept."""
 
-    context: Context
+    job: Job
+    dag: Dag
     fitter: Fitter
     force: bool
 
-    def decide(self, source: Source) -> Decision | None:
-        """None if the source holds no low-bit weight after all."""
+    def decide(self, source: Source) -> Verdict | None:
         plan, refusal = None, None
         try:
             plan = self._first_plan(source)
         except Refusal as raised:
             refusal = raised.detached()
-        origin = source.origin(refusal)
-        return None if origin is None else Decision(source.node, origin, plan, refusal)
+        return source.verdict(plan, refusal)
 
     def _first_plan(self, source: Source) -> Plan:
         first: Refusal | None = None
@@ -50,54 +51,66 @@ class Planner:
             try:
                 return self._plan(replace(candidate, obstacle=first.message) if first else candidate)
             except Refusal as refusal:
-                if not source.has_other_way(candidate, refusal):
+                if not source.tries_next(candidate, refusal):
                     raise
                 first = first or refusal.detached()
         assert first is not None
         raise first
 
     def _plan(self, candidate: Candidate) -> Plan:
-        weight, existing, profile = candidate.weight, candidate.existing, self.context.profile
+        weight, existing, backend = candidate.weight, candidate.existing, self.job.backend
         epilogue, accuracy = self._epilogue(candidate), self._accuracy(candidate)
         dtype = DTYPE_NAMES[candidate.dtype]
         # Gemm rounds once, after its factors. In float16 the bare product could overflow before them.
         inner = "float32" if dtype == "float16" and epilogue.scales_later else dtype
         # Fitting chooses the bits, the block size and the zero point.
         wanted = Form(candidate.use.kind, 0, 0, inner, "none", accuracy, bias=epilogue.bias is not None)
-        use = candidate.use if isinstance(weight, Packed) else with_rows(candidate.use, self.context)
+        use = candidate.use if isinstance(weight, Packed) else self._with_rows(candidate.use)
         level = candidate.node.attributes.get_int("accuracy_level", 0) if existing else 0
         # Levels 2 and 3 count as exact, but let a runtime compute in 16 bits, which `--accuracy` forbids.
-        loses_level = bool(self.context.accuracy) and level in (2, 3)
-        level = 0 if self.context.accuracy else level
+        loses_level = bool(self.job.accuracy) and level in (2, 3)
+        level = 0 if self.job.accuracy else level
         plan = partial(Plan, use, epilogue, dtype, accuracy, level=level, obstacle=candidate.obstacle)
-        if isinstance(weight, Match):
-            match = epilogue.applied_to(weight)
-            recipes = self.fitter.recipes(match, wanted) if existing else []
-            if match.weight.table is not None:
-                plan = partial(plan, obstacle=ROUNDED)
-            same = (
-                existing
-                and epilogue.output is existing.output
-                and recipes[0].form.accuracy == existing.form.accuracy
-            )
-            if (
-                existing
-                and same
-                and not (loses_level or self.force)
-                and _is_good(existing, recipes[0].cost, profile)
-            ):
-                return plan(existing.form, profile, None)
-            self._check_opset()
-            check_stack(candidate, match.weight, self.context)
-            packing, proof = self.fitter.fit(match, wanted, recipes)
-            packing = replace(packing, moves=(*packing.moves, *stack_moves(use.stack, profile)))
-            return plan(packing.form, profile, packing, proof, cost_before=candidate.cost_before)
-        form, profile = fit_wired(weight, wanted, profile, candidate.obstacle)
-        if isinstance(weight, FedWeight):
-            self._check_opset()
-            return plan(form, profile, weight, "sampled")
-        changes = weight.editable and (form != weight.form or loses_level or not ranks_fit(weight, profile))
-        return plan(form, profile, weight if changes else None)
+        if not isinstance(weight, Match):
+            form, backend = fit_wired(weight, wanted, backend, candidate.obstacle)
+            if isinstance(weight, FedWeight):
+                self._check_opset()
+                return plan(form, backend, weight, "sampled")
+            changes = form != weight.form or loses_level or not ranks_fit(weight, backend.profile)
+            return plan(form, backend, weight if weight.editable and changes else None)
+        match = epilogue.applied_to(weight)
+        recipes = self.fitter.recipes(match, wanted) if existing else []
+        if match.weight.table is not None:
+            plan = partial(plan, obstacle=ROUNDED)
+        may_stay = existing and epilogue.output is existing.output and not (loses_level or self.force)
+        if existing and may_stay and _is_good(existing, recipes[0], backend.weights):
+            return plan(existing.form, backend, None)
+        self._check_opset()
+        moves = []
+        if stack := use.stack:
+            # A node of another backend has to go, at any price.
+            backend.weights.check_stack(stack, match.weight, self.dag.opset, required=existing is not None)
+            picked = ", of which only the picked ones are read" * isinstance(stack.picks, ir.Value)
+            moves.append(backend.weights.describe_stack(stack) + picked)
+        packing, proof = self.fitter.fit(match, wanted, recipes)
+        packing = replace(packing, moves=(*packing.moves, *moves))
+        return plan(packing.form, backend, packing, proof, cost_before=candidate.cost_before)
+
+    def _with_rows(self, use: Use) -> Use:
+        """Some runtimes miscompute a scalar index, or activations that are one bare vector.
+
+        x -> Unsqueeze -> the low-bit node -> Squeeze
+        """
+        is_product = use.kind == "matmul"
+        support = self.job.profile.matmul if is_product else self.job.profile.gather
+        if support is None or not support.needs_row_axis or use.stack or (use.rank or 0) > is_product:
+            return use
+        return replace(
+            use,
+            before=(*use.before, *on_axes("Unsqueeze", [0], self.dag)),
+            after=(*on_axes("Squeeze", [0], self.dag), *use.after),
+            rank=None if use.rank is None else use.rank + 1,
+        )
 
     def _epilogue(self, candidate: Candidate) -> Epilogue:
         weight, existing = candidate.weight, candidate.existing
@@ -111,30 +124,31 @@ class Planner:
             scalable = weight
         own = None if existing is None else existing.bias_array()
         return find_epilogue(
-            self.context.dag,
+            self.dag,
             candidate.use,
             candidate.output,
             weight.n if isinstance(weight, FedWeight) else weight.weight.n,
             scalable,
             bias=None if own is None else own.astype(np.float32),
-            takes_bias=existing is None or self.context.profile.matmul.bias,
+            takes_bias=existing is None or self.job.profile.matmul.bias,
         )
 
     def _accuracy(self, candidate: Candidate) -> str:
         """An existing node keeps its own, unless another was asked for or the target lacks it."""
         own = "exact" if candidate.existing is None else candidate.existing.form.accuracy
-        if candidate.use.kind == "matmul" and self.context.accuracy:
-            return self.context.accuracy
-        return own if own in self.context.profile.accuracies else "exact"
+        if candidate.use.kind == "matmul" and self.job.accuracy:
+            return self.job.accuracy
+        return own if own in self.job.profile.accuracies else "exact"
 
     def _check_opset(self) -> None:
-        if (opset := self.context.dag.opset) < OLDEST_OPSET:
+        if (opset := self.dag.opset) < OLDEST_OPSET:
             message = f"the model's opset is {opset}; convert it to {OLDEST_OPSET} or later first"
             raise Refusal("target", None, message)
 
 
-def _is_good(packed: Packed, best_cost: float, profile: Profile) -> bool:
-    """Whether the target runs the node as it is, and not much slower than the best form."""
-    form = packed.form
-    runs = packed.tiled == profile.tiled and profile.rejects(form) is None and ranks_fit(packed, profile)
-    return runs and not form.g_idx and best_cost > WORTH_REPACKING * profile.cost(form)
+def _is_good(packed: Packed, best: Recipe, backend: WeightBackend) -> bool:
+    """Whether the target runs the node as it is, as accurately as the best form and not much slower."""
+    form, profile = packed.form, backend.profile
+    runs = backend.owns(packed) and profile.rejects(form) is None and ranks_fit(packed, profile)
+    alike = not form.g_idx and best.form.accuracy == form.accuracy
+    return runs and alike and best.cost > WORTH_REPACKING * profile.cost(form)

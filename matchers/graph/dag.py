@@ -36,7 +36,7 @@ class Dag:
     def __init__(self, model: ir.Model, types: Types) -> None:
         self.model = model
         self.opset = model.opset_imports.get("", 1)
-        self._types = types
+        self.types = types
         self.graph: nx.DiGraph[ir.Node] = nx.DiGraph()
         self._position: dict[ir.Node, int] = {}
         self._operands: dict[ir.Node, tuple[ir.Value, ...]] = {}
@@ -58,10 +58,10 @@ class Dag:
         return not self.depends(value) & ~Depends.OVERRIDABLE
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
-        return self._types.get(value, (None, None))[0] or value.dtype
+        return self.types.get(value, (None, None))[0] or value.dtype
 
     def shape(self, value: ir.Value) -> ir.Shape | None:
-        shape = self._types.get(value, (None, None))[1]
+        shape = self.types.get(value, (None, None))[1]
         return value.shape if shape is None and value.producer() is None else shape
 
     def rank(self, value: ir.Value) -> int | None:

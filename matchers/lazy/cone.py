@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -43,6 +44,7 @@ class Cone:
         self.nodes = dag.cone(value, ends=given)
         self.evaluator = Evaluator()
         self.exprs: dict[ir.Value, Expr] = {}
+        self._root: Expr | None = None
         self._lowered: dict[ir.Node, tuple[list[Expr], int]] = {}
         self._read = dict.fromkeys([value, *(x for node in self.nodes for x in dag.operands(node))])
         self.leaves = {x: leaf for x in self._read if (leaf := given[x] if x in given else _leaf(x, sample))}
@@ -55,10 +57,20 @@ class Cone:
         leaves = set(self.leaves.values())
         self.evaluator = other.evaluator.keeping(lambda x: x in leaves or x.node in self._lowered)
 
+    def with_leaves(self, leaves: dict[ir.Value, Stored]) -> "Cone":
+        """The same nodes on other contents."""
+        other = copy(self)
+        other.leaves, other.evaluator = leaves, Evaluator()
+        other.exprs, other._lowered, other._root = {}, {}, None
+        return other
+
     def lower(self) -> Expr:
         """The value as a lazy tensor. Only shapes and indices are computed on the way."""
-        if self.value in self.exprs:
-            return self.exprs[self.value]
+        if self._root is None:
+            self._root = self._lower_all()
+        return self._root
+
+    def _lower_all(self) -> Expr:
         self.exprs.update(self.leaves)
         for leaf, stored in self.leaves.items():
             if stored.fed and stored.size > INPUT_ELEMENTS:

@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.dag import Depends
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.lazy.elementwise import FLOAT, FLOAT_TYPES
@@ -169,6 +170,18 @@ class Chain:
             return rows_of(Reshape(ordered, ordered.shape[len(batch) :]) if batch else ordered, self.k)
         stacked = Reshape(ordered, (count, self.n, self.k))
         return Reshape(take(stacked, 0, range(batch_index, batch_index + 1)), (self.n, self.k))
+
+
+def simplest_use(cone: Cone, use: Use) -> Use:
+    single = use.if_repeated
+    return single if single is not None and Chain(cone, single).repeats() else use
+
+
+def check_constant(cone: Cone) -> None:
+    for leaf in cone.leaves:
+        if Depends.OVERRIDABLE in cone.dag.depends(leaf):
+            message = f"{leaf.name!r} is also a graph input, so a caller may override it"
+            raise Refusal("overridable", leaf, f"{message}; --freeze-initializers makes it a constant")
 
 
 def _is_bare_float(reading: Reading) -> bool:

@@ -36,7 +36,7 @@ class MatrixKinds:
             for node, body in branches
             for inner, outer in zip(body.outputs, node.outputs, strict=False)
         }
-        lookups = [site for site in sites if site.node.op_type == "Gather"]
+        lookups = [site for site in sites if site.is_lookup]
         self._rows = {value for site in lookups for value in self._reached(site.node, _CARRYING)}
         tables = (dag.shape(site.weight) for site in lookups)
         self._vocabularies = {shape[0] for shape in tables if shape}
@@ -52,7 +52,7 @@ class MatrixKinds:
         node = site.node
         if any(_holds_sinusoids(lines[:, ::step]) for lines in (corner, corner.T) for step in (1, 2)):
             return "sinusoids"
-        if node.op_type == "Gather":
+        if site.is_lookup:
             uses = [use for value in self._reached(node, _CARRYING) for use in value.uses()]
             if any(_makes_integers(self._dag, reader) for reader, _ in uses):
                 return "indices"

@@ -162,24 +162,22 @@ class RoutedCone(Cone):
         self._route = route
         outside = {x for node in route.nodes for x in dag.operands(node) if x.producer() not in route.nodes}
         super().__init__(dag, route.value, sample, dict.fromkeys(x for x in outside if not dag.is_stored(x)))
-        self._stack: Expr | None = None
         self._span = range(route.count)
 
-    def lower(self) -> Expr:
+    def _lower_all(self) -> Expr:
         route = self._route
-        if self._stack is None:
-            # A scalar index has no axis along which all could be taken at once.
-            spans = [range(route.count)] if route.rank else [range(at, at + 1) for at in range(route.count)]
-            parts = [self._lower_span(span) for span in spans]
-            self._stack = self.exprs[self.value] = Concat(parts, 0) if len(parts) > 1 else parts[0]
-            self._stack.node = self.value.producer()
-        return self._stack
+        # A scalar index has no axis along which all could be taken at once.
+        spans = [range(route.count)] if route.rank else [range(at, at + 1) for at in range(route.count)]
+        parts = [self._lower_span(span) for span in spans]
+        stack = self.exprs[self.value] = Concat(parts, 0) if len(parts) > 1 else parts[0]
+        stack.node = self.value.producer()
+        return stack
 
     def _lower_span(self, span: range) -> Expr:
         route, self._span, self.exprs = self._route, span, {}
         for node in route.nodes:
             self._lowered.pop(node, None)
-        part = super().lower()
+        part = super()._lower_all()
         if part.shape != self._shape(route.tail):
             raise Refusal("cannot-evaluate", part.node, "its shape is not the one that the model declares")
         return Reshape(part, (len(span), *route.tail))

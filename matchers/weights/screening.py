@@ -4,7 +4,7 @@ Judging a constant by its own cone takes time in the length of that cone. A mode
 of a long chain would otherwise take time in the square of that length.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from math import prod
 
 import onnx_ir as ir
@@ -26,36 +26,58 @@ _FLOAT_STEPS = 8
 MOST_WEIGHTS_BEFORE = 8
 
 
-def worth_matching(dag: Dag, sites: Sequence[Site]) -> list[Site]:
-    sites = [site for site in sites if site.is_consumer or not _is_vector(dag, site.weight)]
-    nodes = dag.cone(*(site.weight for site in sites))
-    sources = [x for node in nodes for x in (*dag.operands(node), *node.outputs) if _may_be_codes(dag, x)]
-    coded = dag.computed_from(sources, nodes, lambda node: _data(dag, node))
-    coded.update(site.weight for site in sites if site.weight.producer() is None)
-    # Codes may also be stored as floats. That takes a look at them, so only the doubtful cones get one.
-    doubtful = [site.weight for site in sites if site.is_consumer and site.weight not in coded]
-    whole = dag.computed_from(filter(_holds_whole_numbers, dag.leaves(*doubtful)), dag.cone(*doubtful))
-    return [site for site in sites if site.weight in coded or (site.is_consumer and site.weight in whole)]
+class Screen:
+    """Each question takes one pass over the nodes that compute any of the sites' weights."""
+
+    def __init__(self, dag: Dag, sites: Sequence[Site]) -> None:
+        self._dag, self._nodes = dag, dag.cone(*(site.weight for site in sites))
+
+    def worth_matching(self, sites: Sequence[Site]) -> set[Site]:
+        dag, nodes = self._dag, self._nodes
+        sites = [site for site in sites if site.is_consumer or not _is_vector(dag, site.weight)]
+        sources = [x for node in nodes for x in (*dag.operands(node), *node.outputs) if _may_be_codes(dag, x)]
+        coded = dag.computed_from(sources, nodes, lambda node: _data(dag, node))
+        coded.update(site.weight for site in sites if site.weight.producer() is None)
+        # Codes may also be stored as floats. That takes a look at them, so only the doubtful cones get one.
+        doubtful = [site.weight for site in sites if site.is_consumer and site.weight not in coded]
+        whole = dag.computed_from(filter(_holds_whole_numbers, dag.leaves(*doubtful)), nodes)
+        return {site for site in sites if site.weight in coded or (site.is_consumer and site.weight in whole)}
+
+    def near_storage(self, sites: Sequence[Site]) -> set[Site]:
+        """The sites whose weight is stored, or is computed from stored tensors in a few steps."""
+        dag = self._dag
+        depth: dict[ir.Node | None, int] = {None: 0}
+        for node in self._nodes:
+            # Shapes and indices are small, however they are computed.
+            floats = (x for x in dag.operands(node) if dag.dtype(x) in (*FLOAT_TYPES, None))
+            depth[node] = 1 + max((depth[x.producer()] for x in floats), default=0)
+        return {x for x in sites if dag.is_stored(x.weight) and depth[x.weight.producer()] <= _FLOAT_STEPS}
+
+    def far_down_a_chain(self, sites: Set[Site]) -> set[Site]:
+        """The sites whose weight is computed from more than MOST_WEIGHTS_BEFORE others, one after another."""
+        weights = {site.weight for site in sites}
+        before: dict[ir.Node | None, int] = {None: 0}
+        for node in self._nodes:
+            operands = self._dag.operands(node)
+            before[node] = max((before[x.producer()] + (x in weights) for x in operands), default=0)
+        return {site for site in sites if before[site.weight.producer()] > MOST_WEIGHTS_BEFORE}
+
+    def largest_leaves(self) -> dict[ir.Node | None, ir.Value]:
+        """For each node, the largest tensor in its cone. Of equal ones, the first read."""
+        best: dict[ir.Node | None, tuple[tuple[int, ...], ir.Value]] = {}
+        for position, node in enumerate(self._nodes):
+            found = [
+                best.get(value.producer()) or ((tensor_bytes(value), -position, -index), value)
+                for index, value in enumerate(self._dag.operands(node))
+            ]
+            if found:
+                best[node] = max(found, key=lambda ranked: ranked[0])
+        return {node: value for node, (_, value) in best.items()}
 
 
-def near_storage(dag: Dag, sites: Sequence[Site]) -> set[Site]:
-    """The sites whose weight is stored, or is computed from stored tensors in a few steps."""
-    sites = [site for site in sites if dag.is_stored(site.weight)]
-    steps: dict[ir.Node | None, int] = {None: 0}
-    for node in dag.cone(*(site.weight for site in sites)):
-        # Shapes and indices are small, however they are computed.
-        floats = (x for x in dag.operands(node) if dag.dtype(x) in (*FLOAT_TYPES, None))
-        steps[node] = 1 + max((steps[x.producer()] for x in floats), default=0)
-    return {site for site in sites if steps[site.weight.producer()] <= _FLOAT_STEPS}
-
-
-def far_down_a_chain(dag: Dag, sites: Sequence[Site]) -> set[Site]:
-    """The sites whose weight is computed from more than MOST_WEIGHTS_BEFORE others, one after the other."""
-    weights = {site.weight for site in sites}
-    before: dict[ir.Node | None, int] = {None: 0}
-    for node in dag.cone(*(site.weight for site in sites)):
-        before[node] = max((before[x.producer()] + (x in weights) for x in dag.operands(node)), default=0)
-    return {site for site in sites if before[site.weight.producer()] > MOST_WEIGHTS_BEFORE}
+def tensor_bytes(value: ir.Value) -> int:
+    tensor = stored_tensor(value)
+    return 0 if tensor is None or tensor.dtype.is_string() else tensor.nbytes
 
 
 def _size(dag: Dag, value: ir.Value | None) -> int | None:

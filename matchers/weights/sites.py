@@ -1,5 +1,6 @@
 """Finds the places where a computed weight meets activations."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -11,8 +12,9 @@ from matchers.graph.dag import CODE_TYPES, Dag, Depends
 from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.weights.consumers import CONSUMERS
 from matchers.weights.consumers.use import OUTPUT, Site
-from matchers.weights.routes import Route
-from matchers.weights.screening import near_storage, worth_matching
+from matchers.weights.matrix_kinds import MatrixKinds
+from matchers.weights.routes import Route, find_routes
+from matchers.weights.screening import Screen, tensor_bytes
 
 _READING_STACKS = frozenset({("", "MatMul"), ("", "Gemm"), ("", "Einsum"), ("com.microsoft", "FusedMatMul")})
 
@@ -20,10 +22,42 @@ _READING_STACKS = frozenset({("", "MatMul"), ("", "Gemm"), ("", "Einsum"), ("com
 _UNPACKING_DEPTH = 12
 
 
-def find_sites(dag: Dag, routes: Mapping[ir.Value, Route]) -> list[Site]:
-    """Every node input that may be a low-bit weight, be its reader supported or not, and every stored float
-    that a consumer reads as its weight. In running order.
+class WeightSites:
+    """Where a model reads weights. It is found once, for quantizing and for fusing.
+
+    `sites` has every node input that may be a low-bit weight, be its reader supported or not, and every
+    stored float that a consumer reads as its weight. They are in running order.
     """
+
+    def __init__(self, dag: Dag) -> None:
+        self.dag, self.routes = dag, find_routes(dag)
+        found = _readers(dag, self.routes)
+        screen = Screen(dag, found)
+        coded = screen.worth_matching([site for site in found if not _is_bare_float(dag, site.weight)])
+        floats = screen.near_storage([site for site in found if site.is_consumer and site not in coded])
+        self.sites = [replace(x, is_float=x in floats) for x in found if x in coded or x in floats]
+        self.too_deep = screen.far_down_a_chain(coded)
+        self.kinds = MatrixKinds(dag, self.sites)
+        self._largest = screen.largest_leaves()
+
+    def largest_leaf(self, site: Site) -> ir.Value:
+        return self._largest.get(site.weight.producer(), site.weight)
+
+    def by_tensor(self, *, floats: bool) -> dict[ir.Value, list[Site]]:
+        """The sites that are worth reading, by the largest stored tensor that each is computed from."""
+        sites = [site for site in self.sites if site not in self.too_deep and (floats or not site.is_float)]
+        # Exporters store a tied head as a transposed copy of the embedding. Together they can share again.
+        tables = (self.largest_leaf(site) for site in sites if site.is_float and site.is_lookup)
+        by_size = {tensor_bytes(table): table for table in tables}
+        groups: defaultdict[ir.Value, list[Site]] = defaultdict(list)
+        for site in sites:
+            leaf = self.largest_leaf(site)
+            may_be_tied = site.is_float and (site.is_lookup or self.kinds.is_last(site))
+            groups[by_size.get(tensor_bytes(leaf), leaf) if may_be_tied else leaf].append(site)
+        return groups
+
+
+def _readers(dag: Dag, routes: Mapping[ir.Value, Route]) -> list[Site]:
     sites: list[Site] = []
     scaled = _under_input_scales(dag)
     for node in dag.ordered(dag.graph):
@@ -46,14 +80,7 @@ def find_sites(dag: Dag, routes: Mapping[ir.Value, Route]) -> list[Site]:
     expanded = [site.node.inputs[site.index] for site in sites if site.batch is not None]
     carriers = {*dag.cone(*fed), *(value.producer() for value in expanded if value is not None)}
     carriers.update(node for site in sites if site.route for node in site.route.nodes)
-    sites = [site for site in sites if site.node not in carriers]
-    coded = set(worth_matching(dag, [site for site in sites if not _is_bare_float(dag, site.weight)]))
-    floats = near_storage(dag, [site for site in sites if site.is_consumer and site not in coded])
-    return [
-        site if site in coded else replace(site, is_float=True)
-        for site in sites
-        if site in coded or site in floats
-    ]
+    return [site for site in sites if site.node not in carriers]
 
 
 def _is_bare_float(dag: Dag, value: ir.Value) -> bool:

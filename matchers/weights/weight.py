@@ -48,6 +48,11 @@ class Weight:
     def k(self) -> int:
         return int(self.codes.shape[1])
 
+    def dequantized(self, window: Window) -> Array:
+        """Rows of a weight that has no offset, order or table."""
+        zero, scale = (per_column(window.of(x), self.group, self.k) for x in (self.zero, self.scale))
+        return np.asarray((window.of(self.codes) - zero) * scale)
+
 
 @dataclass(frozen=True, eq=False)
 class Match:

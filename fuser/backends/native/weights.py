@@ -1,7 +1,121 @@
-"""How the native backend stores low-bit weights."""
+"""Low-bit weights as one tiled tensor each, for our own operators."""
 
-from fuser.contracts.weights import WeightBackend
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.contracts.weights import Codebook, Packing, Storage, WeightBackend
+from fuser.formats.tiled import LARGEST_LEVEL, TileLayout, has_integer_modes, narrowest
+from fuser.graph.editing import Patch
+from fuser.operators.lowbit import tiled_gather, tiled_matmul, tiled_stack
+from fuser.operators.lowbit.packed import Arrays, Packed, spooled
+from fuser.storage.spool import Spool
+from fuser.targets import Form
+from fuser.weights.fitting.codebooks import Grid, as_integers, coarsest_grid, stepped
+from fuser.weights.writing.product import for_planes, group_sums, result_of
+from matchers.lazy.expr import Array, Window
+from matchers.weights.consumers.use import Stack
+from matchers.weights.weight import Floats, Match, Weight
+
+# These follow from the race against float products in the benchmarks.
+_MANY_ROWS = {"exact": 0.85, "int16": 0.55, "int8": 0.33}
 
 
 class NativeWeights(WeightBackend):
-    pass
+    codebook_in_whole_blocks = False
+
+    def owns(self, packed: Packed) -> bool:
+        return packed.tiled
+
+    def keeps_exactly(self, values: Array, dtype: str) -> bool:
+        return True  # A tiled weight has a type of its own for them.
+
+    def respell_codebook(self, match: Match, wanted: Form) -> Weight:
+        """With whole levels where it can be, for the integer modes."""
+        weight = match.weight
+        assert weight.table is not None
+        if grid := coarsest_grid(weight.table):
+            if grid.span < 16:
+                return as_integers(stepped(weight, grid))
+            # A step that is no power of two rounds the scales, which only an integer mode is worth.
+            worth_it = wanted.accuracy != "exact" or math.frexp(grid.step)[0] == 0.5
+            if worth_it and has_integer_modes(grid.levels):
+                return stepped(weight, grid)
+        # Levels far from 1 would overflow or underflow in sums that are scaled only afterwards.
+        largest = float(np.abs(weight.table).max())
+        if 1 / LARGEST_LEVEL <= largest <= LARGEST_LEVEL:
+            return weight
+        step = 2.0 ** math.frexp(largest)[1]
+        return stepped(weight, Grid((weight.table.astype(np.float64) / step).astype(np.float32), step))
+
+    def codebook_form(self, wanted: Form, levels: Codebook | Floats) -> Form:
+        return wanted if has_integer_modes(levels) else replace(wanted, accuracy="exact")
+
+    def describe_codebook(self, form: Form) -> str:
+        return "a codebook of 16 levels"
+
+    def describe_stack(self, stack: Stack) -> str:
+        return f"a stack of {stack.count} matrices"
+
+    def check_stack(self, stack: Stack, weight: Weight, opset: int, *, required: bool) -> None:
+        """One node takes any stack."""
+
+    def store(self, arrays: Arrays, form: Form, k: int, codebook: Codebook | None, spool: Spool) -> Storage:
+        b, scales, zero_points, _ = arrays
+        floats = [scales] if zero_points is None or form.zero_point != "float" else [scales, zero_points]
+        layout = TileLayout(k, form.bits, form.block_size, form.zero_point, narrowest(*floats), codebook)
+        return _Tiles(layout, spooled(spool, layout.pack(b, scales, zero_points)))
+
+    def cost_of_many_rows(self, form: Form) -> float:
+        return _MANY_ROWS[form.accuracy]
+
+
+@dataclass(frozen=True, eq=False)
+class _Tiles(Storage):
+    layout: TileLayout
+    blob: ir.TensorProtocol
+
+    @property
+    def tensors(self) -> Sequence[ir.TensorProtocol]:
+        return [self.blob]
+
+    def reader(self, packing: Packing) -> Callable[[Window], Arrays]:
+        layout, blob = self.layout, self.blob.numpy()
+
+        def read(window: Window) -> Arrays:
+            tiles = blob[layout.nbytes(window.start) : layout.nbytes(window.stop)]
+            return Arrays(*layout.unpack(tiles, window.stop - window.start))
+
+        return read
+
+    def serves(self, own: Form, wanted: Form) -> bool:
+        return own.dtype == wanted.dtype
+
+    def multiply(
+        self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None, level: int
+    ) -> ir.Node:
+        inputs = [a, patch.constant("weight", self.blob), bias]
+        return tiled_matmul.emit(patch, inputs, self.layout, [packing.n], packing.form.accuracy)
+
+    def multiply_stack(
+        self, patch: Patch, x: ir.Value, rank: int | None, packing: Packing, stack: Stack, level: int
+    ) -> ir.Value:
+        count, picks = stack.count, stack.picks
+        if not isinstance(picks, ir.Value):
+            picks = patch.constant("indices", np.arange(count, dtype=np.int64).reshape(picks))
+        inputs = [for_planes(patch, x, packing), patch.constant("weight", self.blob), picks]
+        y = result_of(patch, tiled_stack.emit(patch, inputs, self.layout, packing.n, count, packing.form))
+        if packing.correction is None:
+            return y
+        each = np.stack(np.split(packing.correction.numpy(), count, axis=1))
+        picked = patch.op("Gather", patch.constant("correction", each), picks)
+        extra = patch.op("MatMul", group_sums(patch, x, rank, packing), picked)
+        return patch.op("Add", y, patch.convert(extra, "float32", packing.form.dtype))
+
+    def look_up(self, patch: Patch, indices: ir.Value, packing: Packing) -> tuple[ir.Node, int]:
+        weight = patch.constant("weight", self.blob)
+        node = tiled_gather.emit(patch, weight, indices, self.layout, packing.n, packing.form.dtype)
+        return node, packing.node_k

@@ -16,15 +16,10 @@ from matchers.weights.weight import Match, Weight
 def as_match(packed: Packed) -> Match:
     """By the operator's specification, whatever a runtime makes of it."""
     form, n, k = packed.form, packed.n, packed.k
-    b, stored_scales, stored_zeros, g_idx = packed.arrays()
-    scales = stored_scales.astype(np.float32)
+    arrays = packed.arrays()
+    b, scales, g_idx = arrays.b, arrays.scales.astype(np.float32), arrays.g_idx
     table = None if packed.codebook is None else np.array(packed.codebook, np.float32)
-    if stored_zeros is None:
-        zeros = np.full_like(scales, 2 ** (form.bits - 1) if table is None else 0)
-    elif form.zero_point == "packed":
-        zeros = unpack_bits(stored_zeros, form.bits)[:, : packed.blocks].astype(np.float32)
-    else:
-        zeros = stored_zeros.astype(np.float32)
+    zeros = arrays.unpacked_zero_points(form, has_codebook=table is not None).astype(np.float32, order="C")
     if not (np.isfinite(scales).all() and np.isfinite(zeros).all()):
         raise Refusal("not-finite", packed.node, "a scale or zero point is NaN or Inf")
     block_of = np.arange(k) // form.block_size if g_idx is None else g_idx

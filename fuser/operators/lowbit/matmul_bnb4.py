@@ -15,7 +15,7 @@ from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.matmul_nbits import product_fact
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
 from fuser.operators.operator import MICROSOFT, WeightOperator
-from fuser.targets.forms import Form
+from fuser.targets import Form, Profile
 from matchers.graph.constants import constant_tensor, elements, origin
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
@@ -64,7 +64,7 @@ def _load(block_size: int, packed: Packed) -> Arrays:
     n, size = packed.n, packed.n * packed.k
     b = swap_nibbles(elements(packed.b).ravel()[: size // 2])
     scales = np.repeat(elements(packed.scales).ravel(), block_size // packed.form.block_size)
-    return Arrays(b.reshape(n, packed.blocks, -1), scales[: n * packed.blocks].reshape(n, -1), None, None)
+    return Arrays(b.reshape(n, packed.blocks, -1), scales[: n * packed.blocks].reshape(n, -1))
 
 
 def expand(expander: Expander, patch: Patch, packed: Packed) -> ir.Value:
@@ -94,8 +94,19 @@ def expand(expander: Expander, patch: Patch, packed: Packed) -> ir.Value:
     return product.outputs[0]
 
 
+def is_fast(profile: Profile, dtype: str) -> bool:
+    """Whether the target's MatMulBnb4 beats a MatMul with the same weight in floats."""
+    support = profile.operator(OPERATOR.name, dtype)
+    return support is not None and support.cost < 1
+
+
 def emit(
-    patch: Patch, inputs: Sequence[ir.Value], codebook: tuple[float, ...], block_size: int, k: int, n: int
+    patch: Patch,
+    inputs: Sequence[ir.Value | None],
+    codebook: tuple[float, ...],
+    block_size: int,
+    k: int,
+    n: int,
 ) -> ir.Node:
     attributes = {"K": k, "N": n, "block_size": block_size, "quant_type": CODEBOOKS.index(codebook)}
     return patch.node(OPERATOR.name, inputs, attributes, domain=MICROSOFT)

@@ -8,8 +8,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from fuser.bitpack import unpack_bits
 from fuser.formats import DOMAIN
 from fuser.operators.lowbit.zero_points import Repair
+from fuser.storage.spool import Spool
 from fuser.targets.forms import Form
 from matchers.graph.constants import fixed_array
 from matchers.weights.consumers.use import Stack
@@ -31,6 +33,10 @@ def gives_zeros_outside(node: ir.Node) -> bool:
     return node.op_type == "GatherBlockQuantized" or node.attributes.get_int(ZERO_OUTSIDE, 0) == 1
 
 
+def spooled(spool: Spool, array: NDArray[Any]) -> ir.TensorProtocol:
+    return spool.add(array, ir.DataType.from_numpy(array.dtype), array.shape)
+
+
 class Arrays(NamedTuple):
     """A weight with MatMulNBits' layouts and meaning."""
 
@@ -38,10 +44,18 @@ class Arrays(NamedTuple):
     """[n, blocks, bytes per block]"""
     scales: NDArray[Any]
     """[n, blocks]"""
-    zero_points: NDArray[Any] | None
+    zero_points: NDArray[Any] | None = None
     """None for 2**(bits-1); uint8 [n, ceil(blocks * bits / 8)]; or float [n, blocks]"""
-    g_idx: NDArray[np.int32] | None
+    g_idx: NDArray[np.int32] | None = None
     """[k]: the block whose scale and zero point each column takes"""
+
+    def unpacked_zero_points(self, form: Form, *, has_codebook: bool) -> NDArray[Any]:
+        """[n, blocks], with the default spelled out."""
+        if self.zero_points is None:
+            return np.broadcast_to(0 if has_codebook else 2 ** (form.bits - 1), self.scales.shape)
+        if form.zero_point == "packed":
+            return unpack_bits(self.zero_points, form.bits)[:, : self.scales.shape[1]]
+        return self.zero_points
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,10 @@ class Packed:
     @property
     def tiled(self) -> bool:
         return self.node.domain == DOMAIN
+
+    @property
+    def is_bnb4(self) -> bool:
+        return self.codebook is not None and not self.tiled
 
     @property
     def plain(self) -> bool:

@@ -7,15 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from fuser.formats.tiled import has_integer_modes
+from fuser.contracts.weights import Packing, WeightBackend
 from fuser.results.report import Proof
 from fuser.storage.spool import Spool
-from fuser.targets import Form, Profile
-from fuser.weights.fitting.codebooks import respelled
-from fuser.weights.fitting.packing import Packing, pack
-from fuser.weights.fitting.proof import prove
+from fuser.targets import Form
+from fuser.weights.fitting.packing import pack
 from fuser.weights.fitting.recipes import Recipe, find_recipes
-from fuser.weights.fitting.zeros import without_flat_groups
+from fuser.weights.fitting.zero_points import without_flat_groups
+from fuser.weights.proof import prove
 from matchers.graph.refusals import Refusal
 from matchers.weights.weight import Match, Weight
 
@@ -30,9 +29,15 @@ class Fitter:
     """
 
     def __init__(
-        self, profile: Profile, spool: Spool, *, shared: bool, tied: bool, unscaled: Set[bytes] = frozenset()
+        self,
+        backend: WeightBackend,
+        spool: Spool,
+        *,
+        shared: bool,
+        tied: bool,
+        unscaled: Set[bytes] = frozenset(),
     ) -> None:
-        self.profile = profile
+        self._backend = backend
         self.shared = shared
         self._spool = spool
         self._tied = tied
@@ -56,11 +61,11 @@ class Fitter:
         return self._recipes(self._spelled(match, wanted), _typed(match, wanted))
 
     def _spelled(self, match: Match, wanted: Form) -> Match:
-        weight = match.weight if match.weight.table is None else respelled(match, wanted, self.profile)
+        weight = match.weight if match.weight.table is None else self._backend.respell_codebook(match, wanted)
         return replace(match, weight=weight if weight.table is not None else without_flat_groups(weight))
 
     def _recipes(self, match: Match, wanted: Form) -> list[Recipe]:
-        recipes = find_recipes(match, wanted, self.profile)
+        recipes = find_recipes(match, wanted, self._backend)
         if not self._tied or wanted.op == "gather":
             return recipes
 
@@ -69,7 +74,7 @@ class Fitter:
             # A partial block gives the two nodes different lengths of row, and a later `fuse` two weights.
             ragged = lookup.partial_block
             slow = recipe.cost > WORTH_TYING * recipes[0].cost
-            return ragged or slow or self.profile.rejects(lookup) is not None
+            return ragged or slow or self._backend.profile.rejects(lookup) is not None
 
         return sorted(recipes, key=is_for_head_only)
 
@@ -85,9 +90,9 @@ class Fitter:
         # Only the kind of zero point bears on rounding, so one failure rules out all of its kind.
         failed: dict[bool, Refusal] = {}
         for recipe in recipes or self._recipes(spelled, wanted):
-            if (kind := recipe.zeros is None) in failed:
+            if (kind := recipe.zero_points is None) in failed:
                 continue
-            packing = pack(spelled.weight, recipe, self.profile, self._spool)
+            packing = pack(spelled.weight, recipe, self._backend, self._spool)
             packing = replace(packing, moves=(*_spelling(match, spelled), *packing.moves))
             packing = packing.with_factor(match.factor)
             try:
@@ -103,16 +108,13 @@ class Fitter:
     def _reuse(self, packing: Packing | None, wanted: Form) -> Packing | None:
         if packing is None or (packing.form.op, wanted.op) == ("gather", "matmul"):
             return None
-        if packing.layout is not None and packing.form.dtype != wanted.dtype:
+        if not packing.storage.serves(packing.form, wanted):
             return None
-        if packing.is_bnb4:
-            return packing if wanted.op == "matmul" else None
-        accuracy = (
-            wanted.accuracy if packing.codebook is None or has_integer_modes(packing.codebook) else "exact"
-        )
+        if packing.codebook is not None:
+            wanted = self._backend.codebook_form(wanted, packing.codebook)
         for bias in (wanted.bias, False):
-            form = replace(packing.form, op=wanted.op, accuracy=accuracy, bias=bias)
-            if form.dtype in (wanted.dtype, "float32") and self.profile.rejects(form) is None:
+            form = replace(packing.form, op=wanted.op, accuracy=wanted.accuracy, bias=bias)
+            if self._backend.profile.rejects(form) is None:
                 return replace(packing, form=form)
         return None
 

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from math import log2
+from math import log2, sqrt
+from typing import NamedTuple
 
 import numpy as np
 
+from fuser.contracts.weights import WeightBackend
 from fuser.formats import BITS
-from fuser.formats.tiled import has_integer_modes, holds
 from fuser.targets import Form, Profile
-from fuser.weights.costs import with_width
-from fuser.weights.fitting.codebooks import zeros_of
-from fuser.weights.fitting.zeros import IntegerZeros, float_zeros, integer_zeros
+from fuser.weights.fitting.codebooks import codebook_zero_points
+from fuser.weights.fitting.zero_points import IntegerZeroPoints, float_zero_points, integer_zero_points
 from matchers.graph.refusals import Refusal
 from matchers.weights.weight import EPSILON, Match
 
@@ -26,7 +26,7 @@ _TIE = 0.001
 class Recipe:
     form: Form
     """Of the node. Its type is float32 where the activations' own would round a scale."""
-    zeros: IntegerZeros | None
+    zero_points: IntegerZeroPoints | None
     """None for float zero points. A residue becomes a small product over the activations' group sums."""
     stride: int
     """Columns of the node per group of the weight. More than the group where that is padded to blocks."""
@@ -40,7 +40,16 @@ class Recipe:
 
     @property
     def is_corrected(self) -> bool:
-        return self.zeros is not None and self.zeros.residue is not None
+        return self.zero_points is not None and self.zero_points.residue is not None
+
+
+class _Encoding(NamedTuple):
+    """The part of a recipe that does not depend on the block size."""
+
+    form: Form
+    zero_points: IntegerZeroPoints | None
+    penalty: float
+    planes: bool = False
 
 
 def round_up(size: int, step: int) -> int:
@@ -56,11 +65,12 @@ def block_choices(profile: Profile, group: int, k: int) -> list[tuple[int, float
     return [(size, _TIE * abs(log2(size / ideal))) for size in sizes]
 
 
-def find_recipes(match: Match, wanted: Form, profile: Profile) -> list[Recipe]:
+def find_recipes(match: Match, wanted: Form, backend: WeightBackend) -> list[Recipe]:
     """`wanted` gives the operator, the accuracy and whether there is a bias. Raises if nothing fits."""
     if wanted.dtype == "float64":
         raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
-    recipes = sorted(_candidates(match, wanted, profile), key=lambda recipe: recipe.rank)
+    profile = backend.profile
+    recipes = sorted(_candidates(match, wanted, backend), key=lambda recipe: recipe.rank)
     allowed = [recipe for recipe in recipes if profile.rejects(recipe.form) is None]
     if not recipes:
         raise Refusal("target", None, f"{profile.name} has no block size for groups of {match.weight.group}")
@@ -69,20 +79,19 @@ def find_recipes(match: Match, wanted: Form, profile: Profile) -> list[Recipe]:
     return allowed
 
 
-def _candidates(match: Match, wanted: Form, profile: Profile) -> Iterator[Recipe]:
-    weight = match.weight
+def _candidates(match: Match, wanted: Form, backend: WeightBackend) -> Iterator[Recipe]:
+    weight, profile = match.weight, backend.profile
     groups = weight.scale.shape[1]
     blocks = block_choices(profile, weight.group, weight.k)
-    encodings = (_encodings if weight.table is None else _codebook_encodings)(match, wanted, profile)
-    # MatMulBnb4 has no bias, and the blocks of one row would run on into the next.
-    is_bnb4 = weight.table is not None and not profile.tiled
-    for (form, zeros, planes, penalty), (block, strayed) in product(encodings, blocks):
+    encodings = (_encodings if weight.table is None else _codebook_encodings)(match, wanted, backend)
+    whole_blocks = weight.table is not None and backend.codebook_in_whole_blocks
+    for (form, zeros, penalty, planes), (block, strayed) in product(encodings, blocks):
         stride = round_up(min(weight.group, weight.k), block)
         k = (groups - 1) * stride + weight.k - (groups - 1) * weight.group
         whole = round_up(k, block)
         # Two planes always have an even number of blocks between them.
-        lengths = (whole,) if planes or is_bnb4 else dict.fromkeys((k, whole, round_up(k, 2 * block)))
-        for columns, bias in product(lengths, {wanted.bias and not is_bnb4, False}):
+        lengths = (whole,) if planes or whole_blocks else dict.fromkeys((k, whole, round_up(k, 2 * block)))
+        for columns, bias in product(lengths, {form.bias, False}):
             padded = round_up(columns, block)
             odd = not planes and padded // block % 2 == 1
             node = replace(form, block_size=block, bias=bias, partial_block=columns != padded, odd_blocks=odd)
@@ -92,33 +101,28 @@ def _candidates(match: Match, wanted: Form, profile: Profile) -> Iterator[Recipe
                 profile.cost(node) * padded / weight.k * (1 + planes)
                 + recipe.is_corrected * groups / weight.k
             )
-            rank = with_width(cost, node.bits, weight.bits) + _DRAWBACK * drawbacks + penalty + strayed
+            # Costs are measured on cached weights, and wider codes also take bandwidth.
+            widening = sqrt(max(1, node.bits / weight.bits))
+            rank = cost * widening + _DRAWBACK * drawbacks + penalty + strayed
             yield replace(recipe, cost=cost, rank=rank)
 
 
-def _codebook_encodings(
-    match: Match, wanted: Form, profile: Profile
-) -> Iterator[tuple[Form, IntegerZeros | None, bool, float]]:
-    table, own = match.weight.table, wanted.dtype
-    assert table is not None
-    accuracy = wanted.accuracy if profile.tiled and has_integer_modes(table) else "exact"
-    for dtype in dict.fromkeys((own if profile.tiled else "float32", "float32")):
-        form = replace(wanted, bits=4, dtype=dtype, zero_point="none", accuracy=accuracy)
-        yield form, zeros_of(match.weight), False, _OTHER_TYPE * (dtype != own)
+def _codebook_encodings(match: Match, wanted: Form, backend: WeightBackend) -> Iterator[_Encoding]:
+    assert match.weight.table is not None
+    nearest = backend.codebook_form(replace(wanted, bits=4, zero_point="none"), match.weight.table)
+    for dtype in dict.fromkeys((nearest.dtype, "float32")):
+        penalty = _OTHER_TYPE * (dtype != wanted.dtype)
+        yield _Encoding(replace(nearest, dtype=dtype), codebook_zero_points(match.weight), penalty)
 
 
-def _encodings(
-    match: Match, wanted: Form, profile: Profile
-) -> Iterator[tuple[Form, IntegerZeros | None, bool, float]]:
-    """Form, zero points, planes and a penalty, for every width and type that loses nothing."""
-    weight, own = match.weight, wanted.dtype
+def _encodings(match: Match, wanted: Form, backend: WeightBackend) -> Iterator[_Encoding]:
+    """For every width and type that loses nothing."""
+    weight, own, profile = match.weight, wanted.dtype, backend.profile
     epsilon = EPSILON[match.precision]
-    floats = float_zeros(weight)
+    floats = float_zero_points(weight)
     for dtype in dict.fromkeys((own, "float32")):
         penalty = _OTHER_TYPE * (dtype != own)
-        # A tiled weight has a type of its own for scales and zero points.
-        any_value = dtype == "float32" or profile.tiled
-        if not (any_value or holds(dtype, weight.scale)):
+        if not backend.keeps_exactly(weight.scale, dtype):
             continue
         fitted = False
         for bits in BITS:
@@ -126,16 +130,16 @@ def _encodings(
             # Finding zero points for a wider type takes a pass over the codes, and 8 bits are never faster.
             if bits < weight.bits or (bits == 8 and fitted):
                 continue
-            zeros = integer_zeros(weight, bits, epsilon)
+            zeros = integer_zero_points(weight, bits, epsilon)
             if zeros.is_symmetric(bits):
-                yield replace(form, zero_point="none"), zeros, False, penalty
+                yield _Encoding(replace(form, zero_point="none"), zeros, penalty)
             elif "packed" not in profile.matmul.zero_points:
-                centred = integer_zeros(weight, bits, epsilon, centred=True)
-                yield replace(form, zero_point="none"), centred, False, penalty
-            yield replace(form, zero_point="packed"), zeros, False, penalty + _TIE
-            if weight.bits == 8 and wanted.op == "matmul" and (any_value or holds(dtype, weight.scale * 16)):
-                yield replace(form, bits=4, zero_point="packed"), zeros, True, penalty
-            if np.isfinite(floats).all() and (any_value or holds(dtype, floats)):
-                yield replace(form, zero_point="float"), None, False, penalty + 2 * _TIE
+                centred = integer_zero_points(weight, bits, epsilon, centred=True)
+                yield _Encoding(replace(form, zero_point="none"), centred, penalty)
+            yield _Encoding(replace(form, zero_point="packed"), zeros, penalty + _TIE)
+            if weight.bits == 8 and wanted.op == "matmul" and backend.keeps_exactly(weight.scale * 16, dtype):
+                yield _Encoding(replace(form, bits=4, zero_point="packed"), zeros, penalty, planes=True)
+            if np.isfinite(floats).all() and backend.keeps_exactly(floats, dtype):
+                yield _Encoding(replace(form, zero_point="float"), None, penalty + 2 * _TIE)
             plainest = replace(form, block_size=profile.block_sizes[0], zero_point="packed", bias=False)
             fitted |= zeros.residue is None and profile.rejects(plainest) is None

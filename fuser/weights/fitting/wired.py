@@ -6,8 +6,9 @@ from itertools import product
 
 import numpy as np
 
+from fuser.contracts.backend import Backend
 from fuser.formats.tiled import holds
-from fuser.registry import Packed
+from fuser.operators.lowbit.packed import Packed
 from fuser.targets import Form, Profile
 from fuser.weights.fitting.recipes import block_choices, round_up
 from matchers.graph.refusals import Refusal
@@ -15,18 +16,19 @@ from matchers.weights.inputs import FedWeight, Feed
 
 
 def fit_wired(
-    weight: FedWeight | Packed, wanted: Form, target: Profile, obstacle: str | None
-) -> tuple[Form, Profile]:
-    """The first form that is allowed, and by which profile. Tiling needs values, so it falls back."""
+    weight: FedWeight | Packed, wanted: Form, target: Backend, obstacle: str | None
+) -> tuple[Form, Backend]:
+    """The first form that is allowed, and by which backend. Tiling needs values, so it falls back."""
     if isinstance(weight, Packed) and weight.tiled:
-        if not target.tiled:
+        if not target.weights.owns(weight):
             raise Refusal("target", None, f"only the fuser target runs it, and {obstacle}")
         return weight.form, target
-    profile = target.fallback or target
+    backend = target.fallback or target
+    profile = backend.profile
     forms = _node_forms(weight, wanted) if isinstance(weight, Packed) else _fed_forms(weight, wanted, profile)
     for form in forms:
         if profile.rejects(form) is None:
-            return form, profile
+            return form, backend
     raise Refusal("target", None, f"{profile.rejects(forms[-1])}, and {obstacle}")
 
 

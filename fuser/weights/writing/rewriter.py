@@ -6,27 +6,24 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from fuser.contracts.weights import Packing
 from fuser.graph.editing import Editor, Patch
 from fuser.graph.last_axis import leading_shape
-from fuser.registry import Packed
-from fuser.weights.costs import is_timed
-from fuser.weights.decision import Context, Plan
-from fuser.weights.fitting.packing import Packing
-from fuser.weights.writing.embedding import look_up
-from fuser.weights.writing.inputs import multiply_inputs
-from fuser.weights.writing.product import arrange, multiply, multiply_again
-from fuser.weights.writing.stack import multiply_each, multiply_routed, multiply_tiled, taken_apart
-from matchers.weights.consumers.use import Link, Stack, Term
+from fuser.operators.lowbit.packed import Packed
+from fuser.weights.plan import Plan
+from fuser.weights.writing.product import arrange, look_up, multiply
+from fuser.weights.writing.wired import multiply_again, multiply_inputs
+from matchers.graph.dag import Dag
+from matchers.weights.consumers.use import Link, Term
 from matchers.weights.inputs import FedWeight
 
 
 class Rewriter:
     """Takes plans in running order."""
 
-    def __init__(self, editor: Editor, context: Context) -> None:
+    def __init__(self, editor: Editor, dag: Dag) -> None:
         self._editor = editor
-        self._context = context
-        self._matrices: dict[tuple[object, int], list[Packing]] = {}
+        self._dag = dag
         self._successors: dict[ir.Value, ir.Value] = {}
         self._arranged: dict[tuple[object, ...], ir.Value] = {}
         self.replaced: list[ir.Node] = []
@@ -56,7 +53,7 @@ class Rewriter:
         weight, form, rank = plan.weight, plan.form, plan.use.rank
         assert weight is not None
         if isinstance(weight, Packed):
-            return multiply_again(patch, x, weight, form, plan.profile, plan.level)
+            return multiply_again(patch, x, weight, form, plan.backend.profile, plan.level)
         if isinstance(weight, Packing) and form.op == "gather":
             return look_up(patch, x, weight)
         column = plan.epilogue.bias
@@ -64,40 +61,24 @@ class Rewriter:
         inside = bias if form.bias else None
         if isinstance(weight, FedWeight):
             x = patch.convert(x, plan.dtype, form.dtype)
-            y = multiply_inputs(patch, x, weight, form, plan.profile, inside)
+            y = multiply_inputs(patch, x, weight, form, plan.backend.profile, inside)
         else:
             # Projections of one activation mostly sort it alike, and then share that work.
             key = (patch.anchor.graph, x, form.dtype, weight.arrangement)
             if key not in self._arranged:
                 typed = patch.convert(x, plan.dtype, form.dtype)
                 # At fixed sizes, onnxruntime would keep an index for each activation in memory.
-                shape = self._context.dag.shape(plan.use.input)
-                by_elements = is_timed(plan.profile) and not (shape is not None and shape.is_static())
+                shape = self._dag.shape(plan.use.input)
+                by_elements = plan.backend.weights.is_timed and not (shape is not None and shape.is_static())
                 self._arranged[key] = arrange(patch, typed, rank, weight, by_elements)
-            if plan.use.stack is not None:
-                return self._stacked(patch, self._arranged[key], plan, weight, plan.use.stack)
+            if (stack := plan.use.stack) is not None:
+                if isinstance(stack.picks, ir.Value):
+                    stack = replace(stack, picks=_follow(patch, self._current(stack.picks), stack.links))
+                return weight.storage.multiply_stack(
+                    patch, self._arranged[key], rank, weight, stack, plan.level
+                )
             y = multiply(patch, self._arranged[key], rank, weight, inside, plan.level)
         return y if bias is inside else patch.op("Add", y, bias)
-
-    def _stacked(self, patch: Patch, x: ir.Value, plan: Plan, packing: Packing, stack: Stack) -> ir.Value:
-        use, count, picks = plan.use, stack.count, stack.picks
-        if isinstance(picks, ir.Value):
-            picks = _follow(patch, self._current(picks), stack.links)
-        if packing.layout is not None:
-            return multiply_tiled(patch, x, use.rank, packing, count, picks)
-        # Readers that share a packing share its matrices.
-        if (key := (id(packing.b), count)) not in self._matrices:
-            self._matrices[key] = taken_apart(packing, count, self._context.spool)
-
-        def product(rows: ir.Value, index: int) -> ir.Value:
-            matrix = replace(self._matrices[key][index], form=packing.form)
-            return multiply(patch, rows, 2 if isinstance(picks, ir.Value) else None, matrix, None, plan.level)
-
-        if isinstance(picks, ir.Value):
-            return multiply_routed(
-                patch, x, picks, count, (len(packing.columns), packing.n // count), product
-            )
-        return multiply_each(patch, x, stack.met, picks, product)
 
     def _term(self, patch: Patch, y: ir.Value, term: Term, operand_type: str, dtype: str) -> ir.Value:
         def scaled(value: ir.Value, source: str) -> ir.Value:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from matchers.graph.dag import Dag
+from matchers.lazy.cone import Cone
 from matchers.lazy.expr import Shape
 from matchers.weights.consumers.einsum import match_einsum
 from matchers.weights.consumers.gather import match_gather
 from matchers.weights.consumers.matmul import match_conv, match_fused_matmul, match_gemm, match_matmul
-from matchers.weights.consumers.use import Site, Use
+from matchers.weights.consumers.use import OUTPUT, Site, Use
 
 
 class Consumer(NamedTuple):
@@ -27,3 +28,12 @@ CONSUMERS = {
     ("", "Conv"): Consumer(match_conv, (1,)),
     ("", "Gather"): Consumer(match_gather, (0,)),
 }
+
+
+def use_of(site: Site, cone: Cone) -> Use:
+    shape = cone.lower().shape
+    if site.index == OUTPUT:
+        raise site.unsupported("the dequantized weight is an output of its graph")
+    if not site.is_consumer:
+        raise site.unsupported(f"it is read by {site.node.op_type}, as input {site.index}")
+    return CONSUMERS[site.node.domain, site.node.op_type].match(site, shape, cone.dag)

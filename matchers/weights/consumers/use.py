@@ -38,6 +38,10 @@ class Site:
         return Cone(dag, self.weight, sample) if self.route is None else RoutedCone(dag, self.route, sample)
 
     @property
+    def is_lookup(self) -> bool:
+        return self.node.op_type == "Gather"
+
+    @property
     def other(self) -> ir.Value:
         value = self.node.inputs[1 - self.index]
         assert value is not None

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fuser.contracts.weights import WeightBackend
+from fuser.operators.lowbit import matmul_bnb4
 from fuser.operators.lowbit.matching import as_match
-from fuser.registry import Packed
-from fuser.targets import Profile
-from fuser.weights.candidate import Candidate, Origin
-from fuser.weights.fitting.codebooks import ROUNDED, has_fast_bnb4
-from fuser.weights.steps import node_step, stored_step
+from fuser.operators.lowbit.packed import Packed
+from fuser.weights.fitting.codebooks import ROUNDED
+from fuser.weights.listing import node_step, stored_step
+from fuser.weights.plan import Candidate, Decision, Origin, Plan
 from matchers.graph.constants import origin
 from matchers.graph.dag import Dag, Depends
 from matchers.graph.refusals import Code, Refusal
@@ -16,10 +17,9 @@ from matchers.weights.consumers.use import Term, Use
 
 
 class NodeSource:
-    def __init__(self, dag: Dag, profile: Profile, packed: Packed) -> None:
+    def __init__(self, dag: Dag, backend: WeightBackend, packed: Packed) -> None:
         self.node = packed.node
-        self._dag, self._profile, self._packed = dag, profile, packed
-        self._is_bnb4 = packed.codebook is not None and not packed.tiled
+        self._dag, self._backend, self._profile, self._packed = dag, backend, backend.profile, packed
 
     def candidates(self) -> Iterator[Candidate]:
         packed, is_product = self._packed, self._packed.form.op == "matmul"
@@ -33,19 +33,19 @@ class NodeSource:
             stack=packed.stack,
         )
         as_it_is = Candidate(self.node, packed.output, use, packed.dtype, packed, packed)
-        if self._is_bnb4 and has_fast_bnb4(self._profile, packed.form.dtype):
+        if packed.is_bnb4 and matmul_bnb4.is_fast(self._profile, packed.form.dtype):
             yield replace(as_it_is, obstacle=ROUNDED)
             return
-        if self._is_bnb4:
+        if packed.is_bnb4:
             # Elsewhere it expands its weight on every run, so it is packed anew or else left.
             self._check_bnb4()
         if not packed.plain or packed.form.variable:
             yield replace(as_it_is, obstacle=packed.obstacle or self._why_variable())
             return
         try:
-            match = replace(as_match(packed), stranded=packed.tiled and not self._profile.tiled)
+            match = replace(as_match(packed), stranded=packed.tiled and not self._backend.owns(packed))
         except Refusal as refusal:
-            if packed.tiled or self._is_bnb4:
+            if packed.tiled or packed.is_bnb4:
                 raise
             yield replace(as_it_is, obstacle=refusal.message)
             return
@@ -57,18 +57,19 @@ class NodeSource:
         yield replace(as_it_is, use=replace(use, terms=terms), weight=match, cost_before=cost)
         yield as_it_is
 
-    def has_other_way(self, candidate: Candidate, refusal: Refusal) -> bool:
+    def tries_next(self, candidate: Candidate, refusal: Refusal) -> bool:
         """A node that cannot be packed anew may still run as it is, or with another level or bias."""
-        if candidate.weight is self._packed or self._packed.tiled or self._is_bnb4:
+        if candidate.weight is self._packed or self._packed.tiled or self._packed.is_bnb4:
             return False
         return not (refusal.code == "target" and self._profile.rejects(self._packed.form))
 
-    def origin(self, refusal: Refusal | None) -> Origin:
+    def verdict(self, plan: Plan | None, refusal: Refusal | None) -> Decision:
         packed, form = self._packed, self._packed.form
         steps = (stored_step(origin(packed.b), self._dag), node_step(self.node, self._dag, packed.output))
         k, n = (packed.k, packed.n) if packed.plain else (None, None)
         stored, damage = tuple(map(origin, packed.stored)), (packed.repair.note,) if packed.repair else ()
-        return Origin(steps, stored, k, n, form.bits, form.block_size, packed, damage)
+        was = Origin(steps, stored, k, n, form.bits, form.block_size, packed, damage)
+        return Decision(self.node, was, plan, refusal)
 
     def _check_bnb4(self) -> None:
         packed = self._packed

@@ -1,4 +1,7 @@
-"""Wires graph inputs to MatMulNBits: through a Reshape where their bytes already fit, else repacked."""
+"""MatMulNBits on tensors as the model has them: an existing node's own, or graph inputs.
+
+Those go through a Reshape where their bytes already fit, and are else repacked in the graph.
+"""
 
 import numpy as np
 import onnx_ir as ir
@@ -6,12 +9,41 @@ import onnx_ir as ir
 from fuser.bitpack import pack_bits
 from fuser.graph.editing import Patch, data_type
 from fuser.graph.last_axis import sum_last, take_last
+from fuser.operators.lowbit.matmul_nbits import emit
+from fuser.operators.lowbit.packed import Packed
 from fuser.targets import Form, Profile
-from fuser.weights.writing.product import matmul_nbits
+from fuser.weights.writing.product import result_of
+from matchers.graph.constants import fixed_array
 from matchers.lazy.expr import Array
 from matchers.weights.inputs import FedWeight, Feed
 
 _INT32, _UINT8 = ir.DataType.INT32, ir.DataType.UINT8
+
+
+def multiply_again(
+    patch: Patch, x: ir.Value, packed: Packed, form: Form, profile: Profile, level: int
+) -> ir.Value:
+    """An existing node anew, on its own tensors."""
+    inputs = [x, *packed.node.inputs[1:], None, None, None][:6]
+    ranked = (
+        (2, packed.scales_rank, profile.scales_ranks),
+        (3, packed.zero_point_rank, profile.zero_point_ranks),
+    )
+    if packed.repair:
+        zeros = packed.repair.zero_points
+        inputs[3] = patch.constant(
+            "zero_points", zeros if profile.zero_point_ranks[0] == 2 else zeros.ravel()
+        )
+    for index, rank, allowed in ranked[: 1 if packed.repair else 2]:
+        if (value := inputs[index]) is not None and rank not in (None, *allowed):
+            shape = [packed.n, -1] if allowed[0] == 2 else [-1]
+            # Behind a Reshape a constant is one no longer, and `form` would not be what is written.
+            array = fixed_array(value)
+            inputs[index] = (
+                patch.reshape(value, shape) if array is None else patch.constant("rows", array.reshape(shape))
+            )
+    y = result_of(patch, emit(patch, inputs if form.bias else inputs[:5], form, packed.k, packed.n, level))
+    return y if form.bias or inputs[5] is None else patch.op("Add", y, inputs[5])
 
 
 def multiply_inputs(
@@ -33,7 +65,7 @@ def multiply_inputs(
         zeros = wiring.packed(weight.zero, groups, form.bits, shape)
     elif form.zero_point == "float":
         zeros = wiring.floats(weight.zero, groups, form.dtype, rows(profile.zero_point_ranks, blocks))
-    return matmul_nbits(patch, [x, b, scales, zeros, None, bias], form, weight.k, n)
+    return result_of(patch, emit(patch, [x, b, scales, zeros, None, bias], form, weight.k, n))
 
 
 class _Wiring:

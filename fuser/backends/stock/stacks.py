@@ -1,12 +1,11 @@
-"""A stack of packed matrices against activations: [..., M, K] -> [..., M, N].
+"""A stack of packed matrices as a node each: [..., M, K] -> [..., M, N].
 
-tiled:   x, indices -> TiledStackMatMul
-stock:   x -> Split -> a MatMulNBits for each matrix -> Concat
-         with a router's indices, the rows are sorted by matrix first, and put back afterwards
+x -> Split -> a MatMulNBits for each matrix -> Concat
+
+With a router's indices, the rows are sorted by matrix first, and put back afterwards.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -14,50 +13,10 @@ import onnx_ir as ir
 
 from fuser.graph.editing import Patch
 from fuser.graph.last_axis import leading_shape
-from fuser.operators.lowbit import tiled_stack
-from fuser.storage.spool import Spool
-from fuser.weights.fitting.packing import Packing
-from fuser.weights.writing.product import group_sums
-from matchers.lazy.expr import Array, Shape
+from matchers.lazy.expr import Shape
 
 Product = Callable[[ir.Value, int], ir.Value]
 """Writes the product of some rows with the matrix of that number."""
-
-
-def multiply_tiled(
-    patch: Patch, x: ir.Value, rank: int | None, packing: Packing, count: int, picks: ir.Value | Shape
-) -> ir.Value:
-    """`x` is arranged, and of the form's type."""
-    assert packing.layout is not None
-    if not isinstance(picks, ir.Value):
-        picks = patch.constant("indices", np.arange(count, dtype=np.int64).reshape(picks))
-    a = patch.op("Concat", x, x, axis=-1) if packing.planes else x
-    inputs = [a, patch.constant("weight", packing.b), picks]
-    node = tiled_stack.emit(patch, inputs, packing.layout, packing.n, count, packing.form)
-    patch.inherit(node)
-    if packing.correction is None:
-        return node.outputs[0]
-    each = np.stack(np.split(packing.correction.numpy(), count, axis=1))
-    picked = patch.op("Gather", patch.constant("correction", each), picks)
-    extra = patch.op("MatMul", group_sums(patch, x, rank, packing), picked)
-    return patch.op("Add", node.outputs[0], patch.convert(extra, "float32", packing.form.dtype))
-
-
-def taken_apart(packing: Packing, count: int, spool: Spool) -> list[Packing]:
-    """The matrices of a stock packing, each with tensors of its own."""
-
-    def pieces(tensor: ir.TensorProtocol | None, axis: int = 0) -> Sequence[ir.TensorProtocol | None]:
-        if tensor is None:
-            return [None] * count
-        arrays: list[Array] = np.split(tensor.numpy(), count, axis)
-        return [spool.add(array, tensor.dtype, array.shape) for array in arrays]
-
-    tensors = pieces(packing.b), pieces(packing.scales), pieces(packing.zero_points)
-    return [
-        replace(packing, n=packing.n // count, b=b, scales=scales, zero_points=zeros, correction=correction)
-        for b, scales, zeros, correction in zip(*tensors, pieces(packing.correction, 1), strict=True)
-        if b is not None
-    ]
 
 
 def multiply_each(

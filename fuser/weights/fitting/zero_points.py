@@ -14,7 +14,7 @@ from matchers.weights.weight import Floats, Weight, group_extremes, per_column
 
 
 @dataclass(frozen=True, eq=False)
-class IntegerZeros:
+class IntegerZeroPoints:
     """The weight as `(codes + shift - zero) * scale + residue`, all but the codes [n, groups]."""
 
     zero: NDArray[np.uint8]
@@ -38,7 +38,7 @@ def without_flat_groups(weight: Weight) -> Weight:
     )
 
 
-def float_zeros(weight: Weight) -> Floats:
+def float_zero_points(weight: Weight) -> Floats:
     if weight.offset is None:
         return weight.zero
     with np.errstate(all="ignore"):
@@ -46,13 +46,15 @@ def float_zeros(weight: Weight) -> Floats:
         return np.where(weight.scale == 0, weight.zero, merged).astype(np.float32)
 
 
-def integer_zeros(weight: Weight, bits: int, epsilon: float, *, centred: bool = False) -> IntegerZeros:
+def integer_zero_points(
+    weight: Weight, bits: int, epsilon: float, *, centred: bool = False
+) -> IntegerZeroPoints:
     """The nearest zero points that `bits` can hold; with `centred`, the default one whatever it takes.
 
     An offset that is a whole number of steps but for a relative `epsilon` leaves no residue.
     """
     middle, top = 2 ** (bits - 1), 2**bits - 1
-    wanted = np.where(weight.scale == 0, np.float32(middle), np.rint(float_zeros(weight)))
+    wanted = np.where(weight.scale == 0, np.float32(middle), np.rint(float_zero_points(weight)))
     shift = np.zeros((1, 1), np.float32)
     least, most = wanted.min(), wanted.max()
     as_stored = bits == weight.bits and least >= 0 and most <= top and (least < most or least == middle)
@@ -67,7 +69,7 @@ def integer_zeros(weight: Weight, bits: int, epsilon: float, *, centred: bool = 
     if weight.offset is not None:
         residue += weight.offset
         negligible = epsilon * np.abs(weight.offset)
-    return IntegerZeros(
+    return IntegerZeroPoints(
         zero.astype(np.uint8),
         shift.astype(np.int16) if shift.any() else None,
         residue if (np.abs(residue) > negligible).any() else None,

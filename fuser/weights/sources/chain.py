@@ -6,16 +6,16 @@ import onnx_ir as ir
 
 from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.targets import Form, Profile
-from fuser.weights.candidate import Candidate, Origin
-from fuser.weights.decision import Decision
-from fuser.weights.steps import chain_steps, node_step, stored_step
+from fuser.weights.listing import chain_steps, node_step, stored_step
+from fuser.weights.plan import Candidate, Decision, Origin, Plan
 from matchers.graph.dag import Dag, Depends, sole_reader
 from matchers.graph.refusals import Refusal
-from matchers.weights.chain import Chain
-from matchers.weights.consumers import CONSUMERS
-from matchers.weights.consumers.use import OUTPUT, Site, Use
+from matchers.lazy.cone import Cone
+from matchers.weights.chain import Chain, check_constant, simplest_use
+from matchers.weights.consumers import use_of
+from matchers.weights.consumers.use import Site, Use
 from matchers.weights.diagnosis import exporter_damage, has_float_codes, looks_low_bit
-from matchers.weights.inputs import Samples, match_inputs
+from matchers.weights.inputs import match_inputs
 from matchers.weights.screening import MOST_WEIGHTS_BEFORE
 from matchers.weights.weight import Match
 
@@ -23,36 +23,37 @@ from matchers.weights.weight import Match
 class ChainSource:
     """It notes the weight's sizes as it learns them, so that a refusal still says what the weight is."""
 
-    def __init__(self, dag: Dag, profile: Profile, site: Site) -> None:
-        self.node, self.cone = site.node, site.cone(dag, Samples(0))
-        self._dag, self._profile, self._site = dag, profile, site
+    def __init__(self, site: Site, cone: Cone, profile: Profile, use: Use | None = None) -> None:
+        """`use` is given where the node is no consumer, but the last step that dequantizes gathered rows."""
+        self.node, self.cone = site.node, cone
+        self._dag, self._profile, self._site, self._use = cone.dag, profile, site, use
         self._matrix: tuple[int | None, int | None] = (None, None)
         self._encoding: tuple[int | None, int | None] = (None, None)
 
     def candidates(self) -> Iterator[Candidate]:
-        node, use = self.node, self._use()
+        node, use = self.node, self._use or use_of(self._site, self.cone)
         if Depends.INPUT in self._dag.depends(self._site.weight):
-            self._check_constant()
+            check_constant(self.cone)
             if (use := use.if_repeated or use).stack is not None:
                 raise Refusal("batched", node, "it is a stack of matrices that comes from graph inputs")
             fed = match_inputs(self._dag, self._site.weight, use)
             self._matrix, self._encoding = (fed.k, fed.n), (fed.bits, fed.group)
             yield Candidate(node, node.outputs[0], use, fed.dtype, fed, obstacle="it comes from graph inputs")
             return
-        use = self._simplest(use)
+        use = simplest_use(self.cone, use)
         chain = Chain(self.cone, use)
         self._matrix = chain.k, chain.n
         for match in chain.matches():
             self._encoding = match.weight.bits, match.weight.group
-            self._check_constant()
+            check_constant(self.cone)
             cost = self._cost(match) if use.kind == "matmul" and not self._site.route else None
             yield Candidate(node, node.outputs[0], use, match.dtype, match, cost_before=cost)
 
-    def has_other_way(self, candidate: Candidate, refusal: Refusal) -> bool:
+    def tries_next(self, candidate: Candidate, refusal: Refusal) -> bool:
         """A reading is a guess, and only the proof shows that it was a wrong one."""
         return refusal.code == "proof-failed"
 
-    def origin(self, refusal: Refusal | None) -> Origin | None:
+    def verdict(self, plan: Plan | None, refusal: Refusal | None) -> Decision | None:
         if refusal is not None and self._encoding[0] is None and not self._looks_like_a_weight():
             return None
         if refusal is None and self._matrix[0] == 1:
@@ -60,19 +61,8 @@ class ChainSource:
             return None
         steps = chain_steps(self.cone, self.node, refusal.at if refusal else None)
         damage = () if refusal else tuple(exporter_damage(self.cone))
-        return Origin(steps, tuple(self.cone.leaves), *self._matrix, *self._encoding, damage=damage)
-
-    def _use(self) -> Use:
-        site, shape = self._site, self.cone.lower().shape
-        if site.index == OUTPUT:
-            raise site.unsupported("the dequantized weight is an output of its graph")
-        if not site.is_consumer:
-            raise site.unsupported(f"it is read by {site.node.op_type}, as input {site.index}")
-        return CONSUMERS[site.node.domain, site.node.op_type].match(site, shape, self._dag)
-
-    def _simplest(self, use: Use) -> Use:
-        single = use.if_repeated
-        return single if single is not None and Chain(self.cone, single).repeats() else use
+        origin = Origin(steps, tuple(self.cone.leaves), *self._matrix, *self._encoding, damage=damage)
+        return Decision(self.node, origin, plan, refusal)
 
     def _looks_like_a_weight(self) -> bool:
         """A quantized bias or gain that an Add or a Mul reads is not one."""
@@ -80,12 +70,6 @@ class ChainSource:
             return looks_low_bit(self.cone) or has_float_codes(self.cone)
         root = self.cone.exprs.get(self._site.weight)
         return (root is None or sum(dim > 1 for dim in root.shape) > 1) and looks_low_bit(self.cone)
-
-    def _check_constant(self) -> None:
-        for leaf in self.cone.leaves:
-            if Depends.OVERRIDABLE in self._dag.depends(leaf):
-                message = f"{leaf.name!r} is also a graph input, so a caller may override it"
-                raise Refusal("overridable", leaf, f"{message}; --freeze-initializers makes it a constant")
 
     def _cost(self, match: Match) -> float | None:
         """What onnxruntime makes of the chain when it loads it. None if it dequantizes on every run."""
@@ -110,6 +94,4 @@ def left_unread(dag: Dag, site: Site, codes: ir.Value) -> Decision:
     assert last is not None
     steps = stored_step(codes, dag), node_step(last, dag, site.weight), node_step(site.node, dag)
     message = f"it is computed from a chain of more than {MOST_WEIGHTS_BEFORE} other weights"
-    return Decision(
-        site.node, Origin(steps, (codes,), None, None, None, None), None, Refusal("too-large", last, message)
-    )
+    return Decision(site.node, Origin(steps, (codes,)), None, Refusal("too-large", last, message))

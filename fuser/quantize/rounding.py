@@ -3,9 +3,9 @@
 import numpy as np
 
 from matchers.lazy.evaluate import slabs
-from matchers.lazy.expr import Array, Window
+from matchers.lazy.expr import Array
 from matchers.weights.blocks import Rows
-from matchers.weights.weight import Weight, per_column
+from matchers.weights.weight import Weight
 
 BLOCK = 32
 # The steps that are tried, as shares of the one that just spans a block. Those under 1 clip its extremes,
@@ -39,14 +39,6 @@ def quantized(rows: Rows, n: int, k: int, bits: int, *, half: bool) -> tuple[Wei
         window.of(scale)[...] = step.reshape(len(values), -1)
         window.of(zero)[...] = origin.reshape(len(values), -1)
     return Weight(codes, bits, BLOCK, scale, zero), (error / total) ** 0.5 if total else 0.0
-
-
-def dequantizer(weight: Weight) -> Rows:
-    def rows(window: Window) -> Array:
-        zero, scale = (per_column(window.of(x), weight.group, weight.k) for x in (weight.zero, weight.scale))
-        return np.asarray((window.of(weight.codes) - zero) * scale)
-
-    return rows
 
 
 def _best_grid(blocks: Array, bits: int) -> tuple[Array, Array]:

@@ -6,9 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.bitpack import unpack_bits
-from fuser.formats.bnb4 import swap_nibbles
+from fuser.contracts.weights import Packing
 from fuser.results.report import Proof
-from fuser.weights.fitting.packing import Packing
 from matchers.graph.refusals import Refusal
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Window
@@ -62,36 +61,18 @@ def _same(ours: Array, theirs: Array) -> bool:
 
 def _decoder(packing: Packing) -> Callable[[Window], Array]:
     """Rows of the weight in the node's column order, from the stored tensors alone."""
-    form, layout, width = packing.form, packing.layout, len(packing.columns)
-    stored = packing.b.numpy()
-    if packing.is_bnb4:
-        stored = swap_nibbles(stored).reshape(packing.n, -1)
-    codebook = packing.codebook if layout is None else layout.codebook
-    rows = [
-        None if x is None else x.numpy().reshape(packing.n, -1) for x in (packing.scales, packing.zero_points)
-    ]
+    form, codebook, width = packing.form, packing.codebook, len(packing.columns)
+    read = packing.storage.reader(packing)
     correction = None if packing.correction is None else packing.correction.numpy().T
     # A sum of two parts is rounded once, as the chain's one product is.
     wide = np.float64 if packing.planes or correction is not None else np.float32
 
     def decode(window: Window) -> Array:
-        count = window.stop - window.start
-        if layout is None:
-            b = window.of(stored)
-            scales, zeros = (None if x is None else window.of(x) for x in rows)
-        else:
-            b, scales, zeros = layout.unpack(
-                stored[layout.nbytes(window.start) : layout.nbytes(window.stop)], count
-            )
-        assert scales is not None
-        if zeros is None:
-            zeros = np.full((1, 1), 2 ** (form.bits - 1) if codebook is None else 0)
-        elif form.zero_point == "packed":
-            zeros = unpack_bits(zeros, form.bits)[:, : packing.blocks]
-        codes = unpack_bits(b, form.bits).reshape(count, packing.blocks, -1)
+        count, arrays = window.stop - window.start, read(window)
+        codes = unpack_bits(arrays.b, form.bits).reshape(count, packing.blocks, -1)
         values: Array = codes.astype(wide) if codebook is None else np.take(np.array(codebook, wide), codes)
-        values -= zeros.astype(wide)[..., None]
-        values *= scales.astype(wide)[..., None]
+        values -= arrays.unpacked_zero_points(form, has_codebook=codebook is not None).astype(wide)[..., None]
+        values *= arrays.scales.astype(wide)[..., None]
         matrix = values.reshape(count, -1)
         matrix = matrix[:, :width] + matrix[:, width:] if packing.planes else matrix[:, :width]
         if correction is not None:

@@ -1,0 +1,94 @@
+"""Nobody asks for a folded weight to be recovered, so it must make the model neither slower nor larger."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+from functools import cache, partial
+
+import onnx_ir as ir
+
+from fuser.contracts.outcomes import FloatWeight, Folded, PassResult
+from fuser.contracts.weights import Packing
+from fuser.report.phrases import counted
+from fuser.weights.plan import Decision
+from matchers.graph.constants import stored_tensor
+from matchers.graph.ops import op_of
+from matchers.weights.sites import WeightSites
+
+
+def without_losses(decisions: Sequence[Decision], sites: WeightSites) -> tuple[list[Decision], PassResult]:
+    """All but the recoveries that do not pay, and what the report is to say of those."""
+    recovered = [each for each in decisions if each.origin.recovered]
+    lookups = {each for each in recovered if _packing(each).form.op == "gather"}
+    slower = {each for each in recovered if each not in lookups and not _is_faster(each, sites)}
+    larger = set(_larger([each for each in recovered if each not in slower], sites))
+    # Looking up a row takes a little longer in low bits, which only a faster product makes up for.
+    if not any(_is_faster(each, sites) for each in decisions if each not in larger):
+        slower |= lookups
+        larger -= lookups
+    lost, floats, folded = slower | larger, [], []
+    for each in (each for each in recovered if each in lost):
+        tensor, packing = _matrix(each), _packing(each)
+        floats.append(
+            FloatWeight(tensor, "embedding" if each in lookups else "projection", packing.n, packing.k)
+        )
+        if each in slower:
+            folded.append(
+                Folded(tensor, packing.form, each.origin.bits or 8, len(packing.columns) / packing.k)
+            )
+    note = (
+        f"{counted(len(larger), 'float weight')} with low-bit values stayed float, as the file would "
+        "grow: other nodes still need the floats, or the blocks would be mostly padding"
+    )
+    result = PassResult(notes=[note] if larger else [], floats=floats, folded=folded)
+    return [each for each in decisions if each not in lost], result
+
+
+def _packing(decision: Decision) -> Packing:
+    assert decision.plan is not None and decision.plan.packing is not None
+    return decision.plan.packing
+
+
+def _matrix(decision: Decision) -> ir.TensorProtocol:
+    return max(filter(None, map(stored_tensor, decision.origin.stored)), key=lambda tensor: tensor.nbytes)
+
+
+def _is_faster(decision: Decision, sites: WeightSites) -> bool:
+    """Whether it is a low-bit product that beats a float one."""
+    if (plan := decision.plan) is None or plan.form.op != "matmul":
+        return False
+    backend, packing = plan.backend.weights, plan.packing
+    if packing is None:
+        return backend.beats_float(plan.form, plan.cost)
+    # A float stack is copied for each row that picks from it, which costs more than any product.
+    is_picked = plan.cost_before is None and any(value in sites.routes for value in decision.node.inputs)
+    return is_picked or backend.beats_float(plan.form, plan.cost, packing.node_k / packing.k)
+
+
+def _larger(recovered: Sequence[Decision], sites: WeightSites) -> Iterator[Decision]:
+    """The readers of each matrix whose codes take more bytes than leave the file with it."""
+    freed = cache(partial(_freed_bytes, sites, {each.node for each in recovered}))
+    readers: defaultdict[int, list[Decision]] = defaultdict(list)
+    for each in recovered:
+        readers[id(_matrix(each))].append(each)
+    for group in readers.values():
+        added = {id(tensor): tensor.nbytes for each in group for tensor in _packing(each).tensors}
+        if sum(added.values()) > sum(map(freed, {value for each in group for value in each.origin.stored})):
+            yield from group
+
+
+def _freed_bytes(sites: WeightSites, replaced: Set[ir.Node], stored: ir.Value) -> int:
+    """None are, unless the tensor leads to replaced nodes alone."""
+    pending, seen = [stored], set[ir.Node]()
+    while pending:
+        value = pending.pop()
+        readers = [node for node in value.consumers() if node not in seen and node not in replaced]
+        onward = [y for node in readers for y in node.outputs]
+        if value.is_graph_output() or not all(_is_still_the_weight(sites, y) for y in onward):
+            return 0
+        seen.update(readers)
+        pending += onward
+    return tensor.nbytes if (tensor := stored_tensor(stored)) is not None else 0
+
+
+def _is_still_the_weight(sites: WeightSites, value: ir.Value) -> bool:
+    return sites.dag.is_stored(value) or value in sites.routes or op_of(value.producer()) == "Expand"
