@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from fuser.backends import backend_for
 from fuser.errors import CheckError, FuserError
 from fuser.fusing.genai.configs import Configs
 from fuser.fusing.members import Member, decoders_among, share_out
@@ -59,10 +60,9 @@ class _Run:
         self.configs = Configs(listing, decoders, options)
         copied, self._left_out = listing.companions({path for each in members for path in each.data_files})
         self.copies = {name: listing.root / name for name in copied if name not in self.configs.names}
-        if options.profile.tiled and output is not None:
-            for member in members:
-                beside = PurePosixPath(member.name).with_name(library.FILE_NAME)
-                self.copies[beside.as_posix()] = Path(library.path())
+        if output is not None and backend_for(options.profile).caches.needs_library:
+            beside = (PurePosixPath(member.name).with_name(library.FILE_NAME) for member in members)
+            self.copies |= dict.fromkeys(map(str, beside), Path(library.path()))
         self.planned = {**dict.fromkeys([*listing.models, *self.configs.names]), **self.copies}
         self._reports: list[Report] = []
         self.verifications: dict[str, Verification] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,18 @@ from fuser.formats import LAST_LOGITS
 from fuser.fusing.options import Options
 from fuser.io.folders.listing import Listing
 from fuser.progress import Progress
+from fuser.run.measured import MeasuredModel
 from fuser.storage.faults import shown
+from matchers.interface.flow import is_float
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is kept of a member's interface, which would hold its whole graph in memory."""
+
+    is_decoder: bool
+    has_logits: bool
+    gives_cache: bool
 
 
 @dataclass(frozen=True)
@@ -20,7 +32,6 @@ class Member:
     path: Path
     data_files: frozenset[Path]
     inputs: frozenset[str]
-    outputs: frozenset[str]
     opset: int
     last_logits: str | None
     """The mark of an earlier `--last-logits`."""
@@ -29,12 +40,16 @@ class Member:
     def of(cls, listing: Listing, name: str) -> "Member":
         """Reads no weights, so a bad file is refused before the work on any other."""
         source = io.load(listing.root / name)
-        graph = source.model.graph
-        inputs, outputs = (
-            frozenset(x.name or "" for x in values) for values in (graph.inputs, graph.outputs)
-        )
+        inputs = frozenset(value.name or "" for value in source.model.graph.inputs)
         opset, mark = source.model.opset_imports.get("", 0), source.model.metadata_props.get(LAST_LOGITS)
-        return cls(name, listing.root / name, source.data_files, inputs, outputs, opset, mark)
+        return cls(name, listing.root / name, source.data_files, inputs, opset, mark)
+
+    @cached_property
+    def outline(self) -> Outline:
+        found = MeasuredModel(self.path, "", self.path).interface
+        has_logits = found.logits is not None
+        heads = (x.name or "" for x in found.flow.outputs if is_float(x) and found.flow.rank(x) == 4)
+        return Outline(found.is_decoder, has_logits, any(has_logits or "present" in name for name in heads))
 
     @property
     def data_suffix(self) -> str:
@@ -46,11 +61,7 @@ def decoders_among(members: Sequence[Member], options: Options) -> list[Member]:
     """Those that take a cache, if an option asks. A lone model counts, and says itself why it is none."""
     if not options.shared_cache or len(members) == 1:
         return list(members)
-    from fuser.run.inputs.roles import describe_inputs  # it loads onnxruntime
-    from fuser.run.inputs.specs import is_decoder
-    from fuser.run.measured import MeasuredModel
-
-    found = [each for each in members if is_decoder(describe_inputs(MeasuredModel(each.path, "", each.path)))]
+    found = [each for each in members if each.outline.is_decoder]
     if not found:
         raise FuserError("--shared-cache cannot be applied: no model of the folder takes a cache")
     return found
@@ -60,8 +71,8 @@ def share_out(
     options: Options, members: Sequence[Member], decoders: Sequence[Member]
 ) -> Iterator[tuple[Member, Options, list[str]]]:
     """Each model with its own options, and with the flags that are not for it."""
-    if options.last_logits and not any("logits" in each.outputs for each in members):
-        raise FuserError("--last-logits cannot be applied: no model of the folder has an output 'logits'")
+    if options.last_logits and not any(each.outline.has_logits for each in members):
+        raise FuserError("--last-logits cannot be applied: no model of the folder gives logits")
     shapes, arrays = _for_each(options.input_shapes, members), _for_each(_arrays(options), members)
     for index, member in enumerate(members):
         own = replace(
@@ -73,14 +84,14 @@ def share_out(
         )
         spared = []
         if options.shared_cache and member not in decoders:
-            if options.cache_type and any(name.startswith("present") for name in member.outputs):
+            if options.cache_type and member.outline.gives_cache:
                 raise FuserError(
                     f"{shown(member.path)}: --cache-type cannot be applied: this model starts a cache that "
                     "it does not take, so its type would differ from the other decoder's"
                 )
             own = replace(own, shared_cache=False, cache_type=None, genai=False)
             spared.append("--shared-cache")
-        if options.last_logits and "logits" not in member.outputs:
+        if options.last_logits and not member.outline.has_logits:
             own = replace(own, last_logits=False)
             spared.append("--last-logits")
         yield member, own, spared

@@ -7,8 +7,9 @@ import numpy as np
 from fuser.formats import LAST_SHOWN, SHARED_CACHE
 from fuser.run.engine import Arrays, Shared
 from fuser.run.inputs.feeds import Feed
-from fuser.run.inputs.specs import InputSpec, Role
 from fuser.run.measured import MeasuredModel
+from matchers.interface.description import Interface
+from matchers.interface.states import StateKind
 
 
 @dataclass(frozen=True)
@@ -23,31 +24,17 @@ def is_marked(measured: MeasuredModel, key: str) -> bool:
     return measured.model.metadata_props.get(key) in ("1", LAST_SHOWN)
 
 
-def buffers_of(specs: list[InputSpec]) -> list[Buffer]:
+def buffers_of(interface: Interface) -> list[Buffer]:
     return [
-        Buffer(spec.name, spec.present, spec.cache.axis, spec.cache.grows)
-        if spec.cache
-        else Buffer(spec.name, spec.present, len(spec.dims or ()) - 2)
-        for spec in specs
-        if spec.role is Role.CACHE and spec.present
+        Buffer(state.past.name or "", state.present.name or "", state.axis, state.kind is StateKind.GROWING)
+        for state in interface.states
+        if state.is_cache and state.present is not None and state.axis is not None
     ]
 
 
-def can_share(measured: MeasuredModel, specs: list[InputSpec]) -> bool:
-    """It is marked so, or only GroupQueryAttention touches its cache, and so no length comes from there."""
-    if is_marked(measured, SHARED_CACHE):
-        return True
-    graph = measured.model.graph
-    values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
-    caches = [spec for spec in specs if spec.role is Role.CACHE]
-    return bool(caches) and all(
-        spec.cache
-        and spec.cache.writer.op_type == "GroupQueryAttention"
-        and list(values[spec.name].consumers()) == [spec.cache.writer]
-        and values[spec.present].producer() is spec.cache.writer
-        and not values[spec.present].uses()
-        for spec in caches
-    )
+def can_share(measured: MeasuredModel) -> bool:
+    caches = [state for state in measured.interface.states if state.is_cache]
+    return is_marked(measured, SHARED_CACHE) or (bool(caches) and all(x.is_in_place for x in caches))
 
 
 def in_buffers(feed: Feed, buffers: list[Buffer], capacity: int, filler: float) -> Arrays:

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -34,11 +33,6 @@ _FOREIGN = {
     np.dtype(ml_dtypes.uint2): (25, 2),
     np.dtype(ml_dtypes.int2): (26, 2),
 }
-
-
-def installed_release() -> str:
-    """Of onnxruntime, without a suffix such as `.dev20260801`."""
-    return ".".join(takewhile(str.isdecimal, ort.__version__.split(".")))
 
 
 class EngineError(FuserError):

@@ -11,11 +11,13 @@ from fuser.errors import FuserError
 from fuser.formats import DOMAIN
 from fuser.graph.editing import constant_initializers
 from fuser.graph.inlining import inline
+from fuser.interface import interface_of
 from fuser.registry import infer_shapes
 from fuser.storage.spool import Spool
 from fuser.unfusing import expand_all
 from matchers.graph.constants import stored_tensor
 from matchers.graph.scopes import all_nodes
+from matchers.interface.description import Interface
 from matchers.shapes.inference import Shapes
 
 
@@ -58,6 +60,10 @@ class MeasuredModel:
     @cached_property
     def shapes(self) -> Shapes:
         return infer_shapes(self.model)
+
+    @cached_property
+    def interface(self) -> Interface:
+        return interface_of(self.model)
 
     @property
     def size(self) -> int:

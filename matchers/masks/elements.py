@@ -11,6 +11,7 @@ import sympy
 from numpy.typing import NDArray
 
 from matchers.graph.constants import fixed_array
+from matchers.graph.ops import RESHAPES
 from matchers.masks import bounds
 from matchers.masks.bounds import ANY, EITHER, Element, Shown, exact
 from matchers.shapes import sizes
@@ -233,7 +234,7 @@ class Reader:
 
 _RULES: dict[str, Callable[[Reader, ir.Node, Index], Element]] = {
     **dict.fromkeys(("Expand", "CastLike"), Reader._first),
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), Reader._reshape),
+    **dict.fromkeys(RESHAPES, Reader._reshape),
     "Transpose": Reader._transpose,
     "Slice": Reader._slice,
     "Concat": Reader._concat,

@@ -40,7 +40,7 @@ def test_decoder_options_pass_over_the_encoder(tmp_path):
     ("other", "option", "cause"),
     [
         (unpack_chain(), "shared_cache", "no model of the folder takes a cache"),
-        (unpack_chain(), "last_logits", "no model of the folder has an output 'logits'"),
+        (unpack_chain(), "last_logits", "no model of the folder gives logits"),
         (export("optimum_whisper_merged"), "shared_cache", r"b\.onnx: --shared-cache cannot be applied"),
     ],
     ids=["no cache", "no logits", "merged"],

@@ -92,7 +92,7 @@ def test_last_logits(name, target):
         ("optimum_llama", {"shared_cache": True, "cache_type": "float16"}, "--target fuser"),
         ("optimum_llama", {"cache_type": "float16", "target": "fuser"}, "--shared-cache"),
         ("optimum_llama", {"shared_cache": True, "cache_type": "int8", "target": "fuser"}, "float16"),
-        ("optimum_bert", {"last_logits": True}, "no output 'logits'"),
+        ("optimum_bert", {"last_logits": True}, "gives no logits"),
     ],
 )
 def test_an_option_that_cannot_be_applied_is_refused(name, options, reason):

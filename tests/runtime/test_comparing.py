@@ -10,8 +10,8 @@ LIMIT = Tolerance(rtol=1e-2, atol=0.0, accuracy="exact", dtype="float32")
 LOWEST = np.finfo(np.float32).min
 
 
-def floats(want, got, name="y"):
-    return compare(name, np.array(want, np.float32), np.array(got, np.float32), LIMIT)
+def floats(want, got, **options):
+    return compare("y", np.array(want, np.float32), np.array(got, np.float32), LIMIT, **options)
 
 
 def test_errors_are_relative_to_the_largest_value():
@@ -22,7 +22,7 @@ def test_errors_are_relative_to_the_largest_value():
 
 def test_top1_is_the_share_of_rows_and_only_for_logits():
     want, got = [[1, 2], [2, 1]], [[1, 2], [1, 2]]
-    assert floats(want, got, "logits").top1_agreement == 0.5
+    assert floats(want, got, is_logits=True).top1_agreement == 0.5
     assert floats(want, got).top1_agreement is None
 
 

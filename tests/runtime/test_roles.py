@@ -1,4 +1,4 @@
-"""Roles and sizes come from what the graph does with an input. The names here say nothing."""
+"""Kinds and sizes come from what the graph does with an input. The names here say nothing."""
 
 import itertools
 
@@ -9,9 +9,9 @@ from onnx import numpy_helper
 import fuser
 from fuser.run.inputs.feeds import Feeder
 from fuser.run.inputs.sizing import StepSizes
-from fuser.run.inputs.specs import Role
 from fuser.run.inputs.values import Variation
 from fuser.run.measured import MeasuredModel
+from matchers.interface.inputs import InputKind
 from tests.runtime.builders import parsed
 from tests.runtime.layers import WORDS, group_query, spelled_out
 
@@ -26,8 +26,13 @@ def feeder(model, **weights):
 @pytest.mark.parametrize("layer", [spelled_out, group_query])
 def test_a_decoder_is_understood_without_names_or_declared_sizes(layer):
     made = feeder(layer())
-    assert [spec.role for spec in made.specs] == [Role.TOKENS, Role.MASK, Role.CACHE, Role.CACHE]
-    assert [spec.present for spec in made.specs] == [None, None, "keys", "values"]
+    assert [spec.kind for spec in made.interface.inputs] == [
+        InputKind.TOKENS,
+        InputKind.MASK,
+        InputKind.STATE,
+        InputKind.STATE,
+    ]
+    assert list(made.interface.presents.values()) == ["keys", "values"]
     arrays = made.feed(StepSizes(3, 40, 5)).arrays
     assert [array.shape for array in arrays.values()] == [(3, 40), (3, 45), (3, 2, 5, 16), (3, 2, 5, 16)]
     assert arrays["a"].max() == WORDS - 1
@@ -57,7 +62,7 @@ def test_a_mask_hides_nothing_until_it_is_padded(kind, nodes, shown):
             <float one = {{1}}, float low = {{-1e4}}>
             {{ x = Tanh(z) {nodes} y = Softmax(s) }}""")
     )
-    assert [spec.role for spec in made.specs] == [Role.OTHER, Role.MASK]
+    assert [spec.kind for spec in made.interface.inputs] == [InputKind.OTHER, InputKind.MASK]
     assert (made.feed(StepSizes(2, 6)).arrays["m"] == shown).all()
     assert made.feed(StepSizes(1, 6), Variation(padding=0)).arrays["m"][0, 0] != shown
 

@@ -7,10 +7,10 @@ from onnx import numpy_helper
 import fuser
 from fuser.run.inputs.feeds import Feeder
 from fuser.run.inputs.sizing import StepSizes
-from fuser.run.inputs.specs import Role
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.cases import LONG
 from fuser.run.verify.verification import verify_among
+from matchers.interface.states import StateKind
 from tests.runtime.builders import parsed, saved
 
 
@@ -44,7 +44,11 @@ def hybrid(width=3, joined="past_conv, turned"):
 @pytest.mark.parametrize("width", [3, "w"])
 def test_a_state_has_no_axis_of_tokens(width):
     feeder = Feeder(MeasuredModel(hybrid(width), "model", None))
-    assert [spec.role for spec in feeder.specs[1:]] == [Role.STATE, Role.STATE, Role.CACHE]
+    assert [x.kind for x in feeder.interface.states] == [
+        StateKind.TAIL,
+        StateKind.RECURRENT,
+        StateKind.GROWING,
+    ]
     assert [feeder.fit(StepSizes(1, 2, past)).past for past in (0, 7)] == [0, 7]
     found = fuser.verify(hybrid(width), hybrid(width))
     assert found.passed and not found.notes and longest(found) == LONG

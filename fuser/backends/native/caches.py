@@ -1,7 +1,7 @@
-"""How the native backend keeps a decoder's caches."""
+"""TiledAttention writes any cache in place, under any mask, and converts its type as it goes."""
 
 from fuser.contracts.caches import CacheBackend
 
 
 class NativeCaches(CacheBackend):
-    pass
+    needs_library = True

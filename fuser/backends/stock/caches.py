@@ -1,7 +1,73 @@
-"""How the stock backend keeps a decoder's caches."""
+"""Of the stock operators only GroupQueryAttention writes a cache in place, so its limits are ours."""
 
-from fuser.contracts.caches import CacheBackend
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from fuser.contracts.caches import CacheBackend, CannotShare
+from fuser.layers.attention.signature import In, Settings
+from fuser.layers.attention.stock import group_query_attention
+from fuser.layers.attention.stock.parts import masks_can_be_added
+from fuser.layers.traits import traits_of
+from fuser.operators.checks import type_name
+from fuser.operators.layer import given
+from fuser.passes.decoding.attentions import mask_of
+from fuser.passes.layers.choosing import operators_for
+from fuser.targets import LayerForm
+from fuser.targets.versions import is_newer
+from matchers.graph.naming import describe
+from matchers.layers.analysis import Analysis
+from matchers.masks.proofs import causal
 
 
 class StockCaches(CacheBackend):
-    pass
+    converts_caches = False
+    sharing_notes = (
+        "with a shared cache on this target, positions that are padding may hold other finite values than "
+        "in the original, and a batch above 1 takes several tokens at once only without a past",
+    )
+
+    def could_share(self, analysis: Analysis, node: ir.Node) -> bool:
+        """It has one head size, a multiple of 8, and only masks that can be added."""
+        heads, dtype = Settings.of(node).kv_heads, analysis.dtype(node.outputs[0]) or ir.DataType.FLOAT
+        shapes = (analysis.dims(given(node, index) or node.outputs[0]) for index in (In.KEY, In.VALUE))
+        sizes = {x[-1] // (heads if len(x) == 3 else 1) for x in shapes if x and isinstance(x[-1], int)}
+        return len(sizes) == 1 and sizes.pop() % 8 == 0 and masks_can_be_added(node, dtype)
+
+    def prepare_sharing(self, analysis: Analysis, mask: ir.Value, nodes: Sequence[ir.Node]) -> None:
+        """It hides later keys whatever the mask says, unless it is told not to."""
+        profile, since = self.profile, group_query_attention.BIDIRECTIONAL_SINCE
+        proved = causal(analysis.ordinary, mask, [mask_of(analysis, node) for node in nodes])
+        for node, is_causal in zip(nodes, proved, strict=True):
+            if is_causal or Settings.of(node).causal:
+                node.attributes["causal"] = ir.AttrInt64("causal", 1)
+            elif profile.name == "onnxruntime" and not is_newer(since, profile.release):
+                node.meta[group_query_attention.BIDIRECTIONAL] = True
+            else:
+                hides = f"the attention of {profile.name} hides those"
+                if profile.name == "onnxruntime":
+                    hides = f"onnxruntime hides those before {since}"
+                raise CannotShare.because(
+                    f"the mask of {describe(node)} may let a token see later ones, and {hides}; "
+                    "--target fuser does not"
+                )
+
+    def check_shared(self, analysis: Analysis, node: ir.Node) -> None:
+        profile, dtype = self.profile, analysis.dtype(node.outputs[0]) or ir.DataType.FLOAT
+        traits = traits_of(node, analysis.ordinary)
+        if fault := profile.fault(LayerForm(group_query_attention.OPERATOR.name, type_name(dtype), traits)):
+            raise CannotShare.because(
+                f"it takes GroupQueryAttention, which fails on {profile.name}: {fault.why}"
+            )
+        if not operators_for(node, dtype, profile, analysis.dag.opset, traits):
+            raise CannotShare.because(
+                f"{profile.name} has no attention that does what {describe(node)} does in place"
+            )
+
+    def notes_on_shared(self, nodes: Sequence[ir.Node]) -> Sequence[str]:
+        if all(Settings.of(node).causal for node in nodes):
+            return ()
+        return (
+            "the cache was shared for --target fuser, and this target copies it on every run; "
+            "fuse the original with --shared-cache instead",
+        )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from fuser.backends import backend_for
 from fuser.errors import FuserError
 from fuser.formats import LAST_SHOWN
 from fuser.fusing.genai.describing import describe
@@ -97,7 +98,7 @@ class Configs:
         for session in (part["session_options"] for part in parts if "session_options" in part):
             if is_our_library(session.get(_LIBRARY, "")):
                 del session[_LIBRARY]
-            if self._options.profile.tiled and ours:
+            if ours and backend_for(self._options.profile).caches.needs_library:
                 if _LIBRARY in session:
                     raise FuserError(
                         f"{shown(self._listing.root / name)}: it names the library {session[_LIBRARY]!r}, "

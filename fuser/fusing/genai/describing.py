@@ -2,16 +2,20 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fuser.fusing.genai.search import search
 from fuser.fusing.genai.settings import CONFIG, GENERATION, Json, Settings
 from fuser.fusing.genai.tokens import special_tokens
+from fuser.run.measured import MeasuredModel
 from fuser.storage.faults import InvalidModel, blaming
+from matchers.interface.inputs import Input, InputKind
 
-if TYPE_CHECKING:
-    from fuser.run.inputs.specs import InputSpec
-
+_INPUTS = {
+    InputKind.TOKENS: "input_ids",
+    InputKind.MASK: "attention_mask",
+    InputKind.POSITIONS: "position_ids",
+}
+"""The config's keys, under which it gives the model's own names."""
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 
 
@@ -38,47 +42,41 @@ def describe(model: Path, home: Path, filename: str, notes: list[str]) -> Json:
 
 
 def _decoder(path: Path, config: Settings) -> tuple[Json, int]:
-    from fuser.run.inputs.roles import describe_inputs  # it loads onnxruntime
-    from fuser.run.inputs.specs import Role, is_decoder
-    from fuser.run.measured import MeasuredModel
-
-    subject = MeasuredModel(path, "", path)
-    keys = {Role.TOKENS: "input_ids", Role.MASK: "attention_mask", Role.POSITIONS: "position_ids"}
-    specs, inputs, caches = describe_inputs(subject), {}, []
-    if not is_decoder(specs):
+    interface, inputs, caches = MeasuredModel(path, "", path).interface, {}, []
+    presents, logits = interface.presents, interface.logits
+    if not interface.is_decoder:
         raise InvalidModel("the model takes no cache; export it for the task text-generation-with-past")
-    for spec in specs:
-        if spec.role is Role.CACHE and spec.present and len(spec.dims or ()) == 4:
+    for spec in interface.inputs:
+        key = _INPUTS.get(spec.kind) if spec.masking.shown > spec.masking.hidden else None
+        if spec.state and spec.state.is_cache and spec.name in presents and spec.rank == 4:
             caches.append(spec)
-        elif spec.role in keys and keys[spec.role] not in inputs and len(spec.dims or ()) == 2:
-            inputs[keys[spec.role]] = spec.name
+        elif key and key not in inputs and spec.rank == 2:
+            inputs[key] = spec.name
         elif not spec.optional:
             raise InvalidModel(f"genai does not feed a plain decoder an input such as {spec.name!r}")
-    logits = next((value for value in subject.model.graph.outputs if value.name == "logits"), None)
     if logits is None or not caches or "input_ids" not in inputs:
-        raise InvalidModel("the model does not take token ids and a cache, and give 'logits'")
-    vocabulary = (subject.shapes.fact(logits).dims or (None,))[-1]
-    caches = _by_layer(caches)
+        raise InvalidModel("the model does not take token ids and a cache, and give logits")
+    caches = _by_layer(caches, presents)
     heads, size = _cache_sizes(caches, config)
     past_keys, past_values = (_pattern(spec.name) for spec in caches[:2])
-    present_keys, present_values = (_pattern(spec.present or "") for spec in caches[:2])
+    present_keys, present_values = (_pattern(presents[spec.name]) for spec in caches[:2])
     decoder = {
         "num_hidden_layers": len(caches) // 2,
         "num_key_value_heads": heads,
         "head_size": size,
         "inputs": {**inputs, "past_key_names": past_keys, "past_value_names": past_values},
         "outputs": {
-            "logits": "logits",
+            "logits": logits.name,
             "present_key_names": present_keys,
             "present_value_names": present_values,
         },
     }
-    return decoder, vocabulary if isinstance(vocabulary, int) else config.size("vocab_size")
+    return decoder, interface.flow.size(logits, -1) or config.size("vocab_size")
 
 
-def _cache_sizes(caches: "list[InputSpec]", config: Settings) -> tuple[int, int]:
+def _cache_sizes(caches: list[Input], config: Settings) -> tuple[int, int]:
     """Of the first layer. genai reads the others' from the graph, where they differ."""
-    if any(spec.cache and spec.cache.axis != 2 for spec in caches):
+    if any(spec.state and spec.state.axis != 2 for spec in caches):
         raise InvalidModel("genai needs caches of [batch, heads, tokens, size]")
     found = [tuple(x if isinstance(x, int) else None for x in (spec.dims or ())[1::2]) for spec in caches]
     if found[::2] != found[1::2]:
@@ -93,7 +91,7 @@ def _cache_sizes(caches: "list[InputSpec]", config: Settings) -> tuple[int, int]
     )
 
 
-def _by_layer(caches: "list[InputSpec]") -> "list[InputSpec]":
+def _by_layer(caches: list[Input], presents: dict[str, str]) -> list[Input]:
     """The keys and then the values of each layer, in turn."""
     named = {spec.name: spec for spec in caches}
     patterns = sorted({_pattern(name) for name in named})
@@ -102,11 +100,10 @@ def _by_layer(caches: "list[InputSpec]") -> "list[InputSpec]":
         raise InvalidModel(
             f"genai needs a key and a value for each layer, numbered from 0, unlike {caches[-1].name!r}"
         )
-    ordered = [named[name] for name in names]
-    for number, spec in enumerate(ordered):
-        if spec.present != _pattern(ordered[number % 2].present or "").replace("%d", str(number // 2)):
-            raise InvalidModel(f"genai needs each output numbered as its cache is, unlike {spec.present!r}")
-    return ordered
+    for number, name in enumerate(names):
+        if presents[name] != _pattern(presents[names[number % 2]]).replace("%d", str(number // 2)):
+            raise InvalidModel(f"genai needs each output numbered as its cache is, unlike {presents[name]!r}")
+    return [named[name] for name in names]
 
 
 def _pattern(name: str) -> str:

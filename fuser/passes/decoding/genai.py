@@ -11,11 +11,12 @@ import onnx_ir as ir
 
 from fuser.formats import UNPADDED_DISTANCES
 from fuser.graph.editing import Editor, Patch, remove_dead
-from fuser.passes.decoding.lengths import MASK, token_axis
-from fuser.passes.decoding.masks import lengths_of, mask_inputs, mask_of
+from fuser.passes.decoding.attentions import lengths_of, mask_inputs, mask_of, token_axis
 from fuser.registry import ordinary_shapes
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import upstream
+from matchers.interface.description import Interface
+from matchers.interface.inputs import InputKind
 from matchers.layers.analysis import Analysis, op_of, operands
 from matchers.masks.proofs import blind_to_distance, places_of_tokens
 
@@ -24,9 +25,9 @@ _OPSET = 11
 """From which there are CumSum and GatherElements."""
 
 
-def give_one_type(model: ir.Model) -> None:
+def give_one_type(model: ir.Model, interface: Interface) -> None:
     """genai feeds a mask and positions that are both int32, or both int64."""
-    inputs = [x for x in model.graph.inputs if x.name == MASK or "position" in (x.name or "")]
+    inputs = [x.value for x in interface.inputs if x is interface.mask or x.kind is InputKind.POSITIONS]
     if {value.dtype for value in inputs} == {ir.DataType.INT32}:
         return
     for value in inputs:
@@ -38,20 +39,19 @@ def give_one_type(model: ir.Model) -> None:
             remove_dead((), [as_before])
 
 
-def leave_out_padding(analysis: Analysis, attentions: Sequence[ir.Node]) -> bool:
+def leave_out_padding(analysis: Analysis, interface: Interface, attentions: Sequence[ir.Node]) -> bool:
     """Make padding inside the past no distance. False if the model's own positions could not be corrected."""
-    model = analysis.dag.model
-    lists = [x for x in model.graph.inputs if len(analysis.dims(x) or ()) == 2]
-    mask = next((value for value in lists if value.name == MASK), None)
-    if mask is None or UNPADDED_DISTANCES in model.metadata_props:
+    model, found = analysis.dag.model, interface.mask
+    if found is None or found.rank != 2 or UNPADDED_DISTANCES in model.metadata_props:
         return True
+    mask = found.value
     if (analysis.dims(mask) or ())[0] == 1:
         return True  # No batch, so no padding.
     lengths = (x and x.producer() for x in map(lengths_of, attentions))
     if not upstream(model, lengths, stops_at=reads_only_shape).isdisjoint(mask.consumers()):
         return True  # Lengths that count the mask's entries keep the padding out of the cache.
-    tokens, _ = token_axis(analysis, attentions)
-    takes_positions = any(value not in (mask, tokens) for value in lists)
+    tokens, _ = token_axis(analysis, mask, attentions)
+    takes_positions = bool(interface.of_kind(InputKind.POSITIONS))
     if analysis.dag.opset < _OPSET:
         return takes_positions
     masks = [mask_of(analysis, node) for node in attentions]

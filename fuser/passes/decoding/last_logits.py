@@ -9,14 +9,16 @@ contract that is, pads on the right.
 
 import onnx_ir as ir
 
+from fuser.contracts.outcomes import PassResult
+from fuser.contracts.passes import Pass
 from fuser.errors import FuserError
 from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE
 from fuser.graph.editing import Editor, Patch
+from fuser.interface import interface_of
 from fuser.layers.activation import operator as activation
 from fuser.layers.norm import operator as norm
-from fuser.passes.base import Pass
-from fuser.passes.decoding.lengths import MASK
 from fuser.registry import analyse, is_product
+from matchers.interface.inputs import Input
 from matchers.layers.activation.curves import OPERATORS
 from matchers.layers.analysis import Analysis, op_of, operands
 from matchers.shapes.moves import TO_THE_END
@@ -31,13 +33,11 @@ _ROW_BY_ROW = {
 
 
 class KeepLastLogits(Pass):
-    name = "logits"
-
-    def run(self, model: ir.Model) -> bool:
+    def run(self, model: ir.Model) -> PassResult:
         if not self.job.last_logits or LAST_LOGITS in model.metadata_props:
-            return False
-        analysis, editor = analyse(model), Editor(model)
-        logits = next((value for value in model.graph.outputs if value.name == "logits"), None)
+            return PassResult()
+        analysis, interface, editor = analyse(model), interface_of(model), Editor(model)
+        logits = interface.logits
         if (
             logits is None
             or len(dims := analysis.dims(logits) or ()) != 3
@@ -45,7 +45,7 @@ class KeepLastLogits(Pass):
             or analysis.dag.opset < 10
         ):
             raise FuserError(
-                "--last-logits cannot be applied: the model has no output 'logits' of [batch, tokens, "
+                "--last-logits cannot be applied: the model gives no logits of [batch, tokens, "
                 "vocabulary], or its opset is below 10"
             )
         narrowed: dict[ir.Node, None] = {}
@@ -57,7 +57,7 @@ class KeepLastLogits(Pass):
                 and _by_token(analysis, node, dims[:2])
             ):
                 narrowed[node] = None
-        cutter = _Cutter(_padding_mask(analysis))
+        cutter = _Cutter(_padding_mask(analysis, interface.mask))
         cuts: dict[ir.Value, ir.Value] = {}
         for node in reversed(narrowed):
             for index, value in enumerate(node.inputs):
@@ -78,7 +78,7 @@ class KeepLastLogits(Pass):
         for value in (logits, *(y for node in narrowed for y in node.outputs)):
             value.shape = None if value.shape is None else ir.Shape([value.shape[0], 1, value.shape[2]])
         model.metadata_props[LAST_LOGITS] = "1" if cutter.mask is None else LAST_SHOWN
-        return True
+        return PassResult(True)
 
 
 class _Cutter:
@@ -97,12 +97,11 @@ class _Cutter:
         return patch.op("GatherND", value, self._places, batch_dims=1)
 
 
-def _padding_mask(analysis: Analysis) -> ir.Value | None:
+def _padding_mask(analysis: Analysis, mask: Input | None) -> ir.Value | None:
     model = analysis.dag.model
-    mask = next((value for value in model.graph.inputs if value.name == MASK), None)
     if mask is None or SHARED_CACHE not in model.metadata_props or analysis.dag.opset < MASK_OPSET:
         return None
-    return mask if len(analysis.dims(mask) or ()) == 2 else None
+    return mask.value if mask.rank == 2 and mask.masking.shown > mask.masking.hidden else None
 
 
 def _has_tokens(analysis: Analysis, value: ir.Value, lead: tuple[object, ...]) -> bool:

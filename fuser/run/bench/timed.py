@@ -12,7 +12,6 @@ from fuser.run.engine import Arrays, EngineError, SessionSettings
 from fuser.run.inputs.feeds import Feed, Feeder
 from fuser.run.inputs.given import ADVICE, Inputs, InputShapes
 from fuser.run.inputs.sizing import StepSizes
-from fuser.run.inputs.specs import Role, is_decoder
 from fuser.run.measured import MeasuredModel
 
 _SPARE_PLACES = 16
@@ -41,8 +40,7 @@ class TimedModel:
         self.label, self._measured = measured.label, measured
         with self.named():
             self.feeder = Feeder(measured, input_shapes, inputs, depth)
-        specs = self.feeder.specs
-        self._buffers = buffers_of(specs) if share_cache and can_share(measured, specs) else []
+        self._buffers = buffers_of(measured.interface) if share_cache and can_share(measured) else []
         self.shared = pairs(self._buffers)
 
     def start(self, stack: ExitStack, threads: int | None) -> Load:
@@ -88,10 +86,10 @@ class TimedModel:
 def is_stepped(feeder: Feeder, *, depths_given: bool) -> bool:
     """Whether this is a decoder whose past and tokens are ours to choose. --depth overrules a given past."""
     given = feeder.given
-    return is_decoder(feeder.specs) and not any(
+    return feeder.interface.is_decoder and not any(
         (spec.name in given.arrays and spec.per_step)
-        or (spec.name in given.shapes and spec.role is Role.CACHE and not depths_given)
-        for spec in feeder.specs
+        or (spec.name in given.shapes and spec.state and spec.state.is_cache and not depths_given)
+        for spec in feeder.interface.inputs
     )
 
 
@@ -106,7 +104,7 @@ def feed_for(workload: Workload, feeder: Feeder) -> Feed:
         step = StepSizes(prompt.batch, 1, max(workload.depth, 1), prompt.encoded)
     else:
         step = StepSizes(prompt.batch, prompt.sequence, workload.depth, prompt.encoded)
-    feed = feeder.feed(step, given=feeder.given.lasting(feeder.specs))
+    feed = feeder.feed(step, given=feeder.given.lasting(feeder.interface))
     if workload.depth and feed.sizes.past != workload.depth:
         raise FuserError(f"its cache has the fixed length {feed.sizes.past}, so --depth does not apply")
     return feed

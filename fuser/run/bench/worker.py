@@ -14,7 +14,8 @@ from fuser.run.isolation import Child
 from fuser.run.limits import Limits
 
 _PROFILED_RUNS = 5
-_CONTAINERS = frozenset({"If", "Loop", "Scan"})  # their time is that of the nodes inside, listed as well
+# Their time is that of the nodes inside, listed as well. matchers.graph.ops would load onnx-ir.
+_CONTAINERS = frozenset({"If", "Loop", "Scan"})
 
 
 class Worker(Child):

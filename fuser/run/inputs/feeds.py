@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 from fuser.errors import FuserError
 from fuser.run.engine import Arrays, EngineError
 from fuser.run.inputs.given import Given, Inputs, InputShapes, Shape, read_given
-from fuser.run.inputs.roles import describe_inputs
 from fuser.run.inputs.sizing import StepSizes, resolve
 from fuser.run.inputs.solving import Equations
-from fuser.run.inputs.specs import PADDED_ROLES, InputSpec, Role
 from fuser.run.inputs.values import PADDINGS, Variation, make_values
 from fuser.run.limits import Limits
 from fuser.run.measured import MeasuredModel
+from matchers.interface.inputs import Input, InputKind
 
 _PLAIN = Variation()
-_TEXT_ROLES = (Role.TOKENS, Role.EMBEDDED, Role.POSITIONS, Role.MASK)
+_PADDED_KINDS = (InputKind.MASK, InputKind.POSITIONS, InputKind.LENGTHS, InputKind.LAST_KEYS)
+_TEXT_KINDS = (InputKind.TOKENS, InputKind.EMBEDDED, InputKind.POSITIONS, InputKind.MASK)
 _TOKEN_BYTES = 250_000  # a token's part in the size of a job, for its activations and logits
 # An image of 1,920 x 1,080 takes 25 MB. A tiny file cannot lift its own limit by declaring more.
 _MOST_FIXED_BYTES = 32e6
@@ -52,39 +52,40 @@ class Feeder:
         inputs: Inputs | None = None,
         depth: int = 0,
     ) -> None:
-        self.specs = describe_inputs(measured)
-        self.given = read_given(self.specs, input_shapes, inputs)
+        self.interface = measured.interface
+        specs = self.interface.inputs
+        self.given = read_given(self.interface, input_shapes, inputs)
         self.samples: Arrays = {}
         """Real values of some inputs, which are cut or repeated to the shape that a feed needs."""
         self._equations = Equations(measured)
-        for spec in self.specs:
+        for spec in specs:
             if spec.dtype is None and not spec.optional:
                 raise FuserError(f"input {spec.name!r} is not a tensor, so the model cannot be run here")
-        asked = {spec.name: _bytes(spec, self.given.shapes.get(spec.name, (0,))) for spec in self.specs}
-        texts = (self.given.shapes.get(x.name, (0,))[:2] for x in self.specs if x.role in _TEXT_ROLES)
+        asked = {spec.name: _bytes(spec, self.given.shapes.get(spec.name, (0,))) for spec in specs}
+        texts = (self.given.shapes.get(x.name, (0,))[:2] for x in specs if x.kind in _TEXT_KINDS)
         tokens = depth + max(map(math.prod, texts), default=0)
-        fixed = sum(_bytes(x, _fixed_shape(x)) for x in self.specs if x.name not in self.given.shapes)
+        fixed = sum(_bytes(x, _fixed_shape(x)) for x in specs if x.name not in self.given.shapes)
         fixed = fixed if fixed <= _MOST_FIXED_BYTES else 0
         self.limits = Limits.for_job(measured.size + sum(asked.values()) + fixed + _TOKEN_BYTES * tokens)
-        made_up = [spec for spec in self.specs if not spec.optional and spec.name not in self.given.arrays]
-        self.switches = [spec.name for spec in made_up if spec.role is Role.SWITCH]
-        self.can_pad = any(spec.role in PADDED_ROLES or spec.pad is not None for spec in made_up)
+        made_up = [spec for spec in specs if not spec.optional and spec.name not in self.given.arrays]
+        self.switches = [spec.name for spec in made_up if spec.kind is InputKind.SWITCH]
+        self.can_pad = any(spec.kind in _PADDED_KINDS or spec.pad is not None for spec in made_up)
 
     def fit(self, wanted: StepSizes, given: Given | None = None) -> StepSizes:
         """The nearest sizes that the model and the given shapes allow."""
-        return resolve(self.specs, self._equations, wanted, (given or self.given).shapes)[0]
+        return resolve(self.interface, self._equations, wanted, (given or self.given).shapes)[0]
 
     def feed(self, wanted: StepSizes, variation: Variation = _PLAIN, given: Given | None = None) -> Feed:
         """The given arrays, and made-up ones for the other inputs that have no default."""
-        given = given or self.given
-        sizes, shapes = resolve(self.specs, self._equations, wanted, given.shapes)
-        taken = {spec.name: _bytes(spec, shapes[spec.name]) for spec in self.specs if spec.name in shapes}
+        given, specs = given or self.given, self.interface.inputs
+        sizes, shapes = resolve(self.interface, self._equations, wanted, given.shapes)
+        taken = {spec.name: _bytes(spec, shapes[spec.name]) for spec in specs if spec.name in shapes}
         if taken:
             largest = max(taken, key=taken.__getitem__)
             what = f"cannot make input {largest!r} of shape {list(shapes[largest])}: the inputs"
             self.limits.check_arrays(sum(taken.values()), what)
         arrays = {}
-        for spec in self.specs:
+        for spec in specs:
             if spec.name in given.arrays:
                 arrays[spec.name] = given.arrays[spec.name]
             elif spec.name in shapes and spec.dtype is not None:
@@ -100,11 +101,11 @@ class Feeder:
         return Feed(sizes, arrays, variation, _remarks(sizes, variation))
 
 
-def _bytes(spec: InputSpec, shape: Shape) -> int:
+def _bytes(spec: Input, shape: Shape) -> int:
     return math.prod(shape) * spec.dtype.numpy().itemsize if spec.dtype else 0
 
 
-def _fixed_shape(spec: InputSpec) -> Shape:
+def _fixed_shape(spec: Input) -> Shape:
     """With 1 for each size that is open."""
     return tuple(dim if isinstance(dim, int) else 1 for dim in spec.dims or ())
 
@@ -128,10 +129,13 @@ def primed(feed: Feed, run: Callable[[Arrays, list[str]], Arrays], feeder: Feede
     their whole size. Noise serves for timing, and for models whose cache cannot be made this way.
     """
     made_up = feed.arrays.keys() - feeder.given.arrays
-    caches = {spec.name: spec.present for spec in feeder.specs if spec.present and spec.name in made_up}
+    caches = {past: present for past, present in feeder.interface.presents.items() if past in made_up}
     if not caches or not feed.sizes.past:
         return feed
-    sizes, lasting = replace(feed.sizes, sequence=feed.sizes.past, past=0), feeder.given.lasting(feeder.specs)
+    sizes, lasting = (
+        replace(feed.sizes, sequence=feed.sizes.past, past=0),
+        feeder.given.lasting(feeder.interface),
+    )
     if feeder.fit(sizes, lasting) != sizes:
         return feed  # it takes one token at a time, or a past of one length only
     try:

@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from fuser.errors import FuserError
 from fuser.run.engine import Arrays
-from fuser.run.inputs.specs import InputSpec
+from matchers.interface.description import Interface
+from matchers.interface.inputs import Input
 
 ADVICE = "(choose others with --input-shapes or --inputs)"
 
@@ -27,17 +28,17 @@ class Given:
     shapes: dict[str, Shape] = field(default_factory=dict)  # those of the arrays too
     arrays: Arrays = field(default_factory=dict)
 
-    def lasting(self, specs: list[InputSpec]) -> "Given":
+    def lasting(self, interface: Interface) -> "Given":
         """What holds for any step of a decoder: all but its tokens, masks, positions, cache and branch."""
-        kept = {spec.name for spec in specs if not spec.per_step}
+        kept = {spec.name for spec in interface.inputs if not spec.per_step}
         return Given(
             {name: shape for name, shape in self.shapes.items() if name in kept},
             {name: array for name, array in self.arrays.items() if name in kept},
         )
 
 
-def read_given(specs: list[InputSpec], input_shapes: InputShapes | None, inputs: Inputs | None) -> Given:
-    by_name = {spec.name: spec for spec in specs}
+def read_given(interface: Interface, input_shapes: InputShapes | None, inputs: Inputs | None) -> Given:
+    by_name = {spec.name: spec for spec in interface.inputs}
     if not isinstance(input_shapes, Mapping | None):
         raise FuserError(f"input_shapes must map names to shapes, like {{'x': (1, 8)}}, not {input_shapes!r}")
     shapes = {name: _whole_sizes(name, shape) for name, shape in (input_shapes or {}).items()}
@@ -82,7 +83,7 @@ def read_arrays(given: Inputs) -> Arrays:
         raise FuserError(f"{os.fspath(given)} is not an .npz file of plain arrays: {cause}") from None
 
 
-def _check_shape(spec: InputSpec, shape: Shape) -> None:
+def _check_shape(spec: Input, shape: Shape) -> None:
     dims = (None,) * len(shape) if spec.dims is None else spec.dims
     if len(dims) != len(shape) or any(
         size < 0 or (isinstance(dim, int) and dim != size) for dim, size in zip(dims, shape, strict=True)
@@ -91,7 +92,7 @@ def _check_shape(spec: InputSpec, shape: Shape) -> None:
         raise FuserError(f"input {spec.name!r} has the shape [{declared}], which {list(shape)} does not fit")
 
 
-def _converted(spec: InputSpec, array: NDArray[Any]) -> NDArray[Any]:
+def _converted(spec: Input, array: NDArray[Any]) -> NDArray[Any]:
     """In the input's own type. Floats may round, as numpy's default float64 has to; integers must survive."""
     if spec.dtype is not None and spec.dtype.is_string() and array.dtype.kind in "OSTU":
         return _text(spec.name, array)

@@ -1,18 +1,20 @@
 """Concrete shapes for a model's inputs, such that batch, sequence, cache and mask agree.
 
-Each open axis has a size that its role suggests. It gets that size unless the graph needs another.
+Each open axis has a size that its kind suggests. It gets that size unless the graph needs another.
 """
 
 import re
 from dataclasses import dataclass, replace
 
 from fuser.errors import FuserError
-from fuser.run.inputs.caches import usual_length_axis
 from fuser.run.inputs.given import Shape
 from fuser.run.inputs.solving import Axis, Equations
-from fuser.run.inputs.specs import InputSpec, Role, is_decoder
+from matchers.interface.description import Interface
+from matchers.interface.inputs import Input, InputKind
+from matchers.interface.states import StateKind
 
 _MEANINGS = ("batch", "sequence", "encoded", "past", "total", "capacity")  # in the order of their settling
+_STATE_LENGTHS = {StateKind.GROWING: "past", StateKind.STATIC: "capacity", StateKind.CROSS: "encoded"}
 _SPARE_PLACES = 3
 
 _IMAGE_SIDE = 224
@@ -35,20 +37,20 @@ class StepSizes:
 
 
 def resolve(
-    specs: list[InputSpec], equations: Equations, wanted: StepSizes, given: dict[str, Shape]
+    interface: Interface, equations: Equations, wanted: StepSizes, given: dict[str, Shape]
 ) -> tuple[StepSizes, dict[str, Shape]]:
     """The sizes nearest to `wanted` that the model and the given shapes allow, and each input's shape."""
     # The tokens say what the batch and the sequence are, and the other inputs follow them.
     specs = sorted(
-        (spec for spec in specs if not spec.optional or spec.name in given),
-        key=lambda spec: spec.role not in (Role.TOKENS, Role.EMBEDDED),
+        (spec for spec in interface.inputs if not spec.optional or spec.name in given),
+        key=lambda spec: spec.kind not in (InputKind.TOKENS, InputKind.EMBEDDED),
     )
     known = {(spec.name, axis): size for spec in specs for axis, size in _fixed(spec, given).items()}
     for spec in specs:
-        if spec.cache and spec.cache.window:
-            known.setdefault((spec.name, spec.cache.axis), spec.cache.window + _SPARE_PLACES)
+        if (state := spec.state) and state.window and state.axis is not None:
+            known.setdefault((spec.name, state.axis), state.window + _SPARE_PLACES)
     meanings = {(spec.name, axis): each for spec in specs for axis, each in _axis_meanings(spec).items()}
-    sizes = _fitted(wanted if is_decoder(specs) else replace(wanted, past=0), meanings, known, specs)
+    sizes = _fitted(wanted, meanings, known, has_past=interface.is_decoder)
     for meaning in _MEANINGS:
         axes = [axis for axis, each in meanings.items() if each == meaning]
         for axis in axes:
@@ -61,7 +63,7 @@ def resolve(
     return sizes, {name: tuple(known[name, axis] for axis in range(rank)) for name, rank in ranks.items()}
 
 
-def _fixed(spec: InputSpec, given: dict[str, Shape]) -> dict[int, int]:
+def _fixed(spec: Input, given: dict[str, Shape]) -> dict[int, int]:
     if spec.name in given:
         return dict(enumerate(given[spec.name]))
     if spec.dims is None:
@@ -70,13 +72,13 @@ def _fixed(spec: InputSpec, given: dict[str, Shape]) -> dict[int, int]:
 
 
 def _fitted(
-    wanted: StepSizes, meanings: dict[Axis, str], known: dict[Axis, int], specs: list[InputSpec]
+    wanted: StepSizes, meanings: dict[Axis, str], known: dict[Axis, int], *, has_past: bool
 ) -> StepSizes:
     fixed: dict[str, int] = {}
     for axis, meaning in meanings.items():
         if axis in known:
             fixed.setdefault(meaning, known[axis])
-    if not is_decoder(specs):
+    if not has_past:
         fixed["past"] = 0
     if (total := fixed.pop("total", None)) is not None:
         new = total - fixed["past"] if "past" in fixed else min(wanted.sequence, total)
@@ -86,11 +88,13 @@ def _fitted(
 
 
 def _settle_the_rest(
-    specs: list[InputSpec], equations: Equations, sizes: StepSizes, known: dict[Axis, int]
+    specs: list[Input], equations: Equations, sizes: StepSizes, known: dict[Axis, int]
 ) -> None:
     declared = {(spec.name, axis): dim for spec in specs for axis, dim in enumerate(spec.dims or ())}
     by_name = {spec.name: spec for spec in specs}
-    named = {name: size for spec in specs for name, size in spec.named_sizes}
+    names = ((x.name, axis, dim) for x in specs for axis, dim in enumerate(x.value.shape or ()))
+    forced = ((getattr(dim, "value", None), declared[name, axis]) for name, axis, dim in names)
+    named = {name: size for name, size in forced if name and isinstance(size, int)}
     pending = sorted((axis for axis in declared if axis not in known), key=lambda axis: axis[1] > 0)
     settled = [axis for axis in declared if axis in known]
     while pending:
@@ -118,22 +122,22 @@ def _next_axes(pending: list[Axis], equations: Equations, known: dict[Axis, int]
     return sorted(next(together, {first}))
 
 
-def _axis_meanings(spec: InputSpec) -> dict[int, str]:
+def _axis_meanings(spec: Input) -> dict[int, str]:
     """The attribute of StepSizes that each understood axis stands for."""
     dims = spec.dims or ()
     last = len(dims) - 1
-    match spec.role:
-        case Role.TOKENS if len(dims) <= 2:
+    match spec.kind:
+        case InputKind.TOKENS if len(dims) <= 2:
             return {0: "batch", 1: "sequence"} if last else {0: "sequence"}
-        case Role.POSITIONS:
+        case InputKind.POSITIONS:
             return {last - 1: "batch", last: "sequence"} if last else {0: "sequence"}
-        case Role.EMBEDDED:
+        case InputKind.EMBEDDED:
             return {0: "batch", 1: "sequence"}
-        case Role.ENCODED:
+        case InputKind.ENCODED:
             return {0: "batch", 1: "encoded"}
-        case Role.LENGTHS | Role.LAST_KEYS if dims:
+        case InputKind.LENGTHS | InputKind.LAST_KEYS if dims:
             return {0: "batch"}
-        case Role.MASK if len(dims) <= 2 or spec.masking.attends:
+        case InputKind.MASK if len(dims) <= 2 or spec.masking.attends:
             found = {last: "encoded" if spec.masks_encoder else "capacity" if spec.masks_buffer else "total"}
             # A fixed 1 on these axes is broadcast, and says nothing about the batch or the sequence.
             if last >= 1 and dims[0] != 1:
@@ -141,11 +145,8 @@ def _axis_meanings(spec: InputSpec) -> dict[int, str]:
             if last >= 2 and dims[-2] != 1:
                 found[last - 1] = "sequence"
             return found
-        case Role.CACHE | Role.ENCODER_CACHE:
-            length = spec.cache.axis if spec.cache else usual_length_axis(dims)
-            found = {length: "past" if spec.role is Role.CACHE else "encoded"}
-            if spec.cache and not spec.cache.grows:
-                found = {} if spec.cache.window else {length: "capacity"}
+        case InputKind.STATE if (state := spec.state) and (length := state.axis) is not None:
+            found = {} if state.window else {length: _STATE_LENGTHS[state.kind]}
             batch = int(len(dims) == 5 or length == 0)  # [2, batch, ...] holds both keys and values
             return found if len(dims) == 3 and isinstance(dims[batch], int) else {batch: "batch", **found}
     return {}
@@ -160,12 +161,12 @@ def _hinted(declared: int | str | None, named: dict[str, int]) -> int | None:
     return None if None in values else sum(value or 0 for value in values)
 
 
-def _guess(spec: InputSpec, axis: int, batch: int, sequence: int) -> int:
+def _guess(spec: Input, axis: int, batch: int, sequence: int) -> int:
     """A size for an axis that nothing determines."""
     dims = spec.dims or ()
     if axis == 0 and len(dims) > 1:
         return batch
-    if spec.role is Role.STATE:
+    if spec.state and spec.state.axis is None:
         return _TAIL
     if axis == len(dims) - 1 and spec.name == "input_features":
         return _WHISPER_FRAMES
@@ -173,7 +174,7 @@ def _guess(spec: InputSpec, axis: int, batch: int, sequence: int) -> int:
         return _SAMPLES
     if len(dims) != 4:
         return sequence
-    if spec.role is Role.MASK and axis == 1:
+    if spec.kind is InputKind.MASK and axis == 1:
         return 1  # it is broadcast over the heads
     if dims[3] in (1, 3):  # an image with its channels last
         return _IMAGE_SIDE

@@ -1,4 +1,4 @@
-"""Seeded values for one input, by its role."""
+"""Seeded values for one input, by its kind."""
 
 import math
 import zlib
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fuser.run.inputs.given import Shape
 from fuser.run.inputs.sizing import StepSizes
-from fuser.run.inputs.specs import InputSpec, Role
+from matchers.interface.inputs import Input, InputKind
 
 PADDINGS = ("left", "right", "holes")
 
@@ -27,32 +27,30 @@ class Variation:
     past_on_left: bool = False  # whatever padding a past has comes before its tokens
 
 
-def make_values(
-    spec: InputSpec, dtype: ir.DataType, shape: Shape, sizes: StepSizes, variation: Variation
-) -> Any:
+def make_values(spec: Input, dtype: ir.DataType, shape: Shape, sizes: StepSizes, variation: Variation) -> Any:
     """Something that broadcasts to `shape`."""
     # Seeded by name: an input has the same values in every model and whatever the others are.
     random = np.random.default_rng([zlib.crc32(spec.name.encode()), variation.seed])
-    match spec.role:
-        case Role.BRANCH:
+    match spec.kind:
+        case InputKind.BRANCH:
             return sizes.past > 0
-        case Role.SWITCH:
+        case InputKind.SWITCH:
             return spec.name in variation.switched_on
-        case Role.MASK:
+        case InputKind.MASK:
             return _mask(spec, dtype, shape, sizes, variation, random)
-        case Role.POSITIONS:
+        case InputKind.POSITIONS:
             return np.minimum(_positions(shape, sizes, variation), (spec.rows or 2**31) - 1)
-        case Role.LENGTHS | Role.LAST_KEYS:
+        case InputKind.LENGTHS | InputKind.LAST_KEYS:
             lengths = real_tokens(math.prod(shape), sizes.total, sizes, variation).sum(-1)
             lengths[:1] = sizes.total  # a graph may take the padded length from the longest row
-            return lengths.reshape(shape) - (spec.role is Role.LAST_KEYS)
-        case Role.TOTAL:
+            return lengths.reshape(shape) - (spec.kind is InputKind.LAST_KEYS)
+        case InputKind.TOTAL:
             return sizes.total
-        case Role.PAST:
+        case InputKind.PAST:
             return sizes.past
-        case Role.SCALES:
+        case InputKind.SCALES:
             return random.uniform(0.005, 0.02, shape)
-        case Role.CODES:
+        case InputKind.CODES:
             words = np.dtype(f"u{max(dtype.bitwidth // 8, 1)}")  # the cast to the input's type wraps around
             return random.integers(0, 2**dtype.bitwidth, shape, words)
     if dtype.is_string():
@@ -107,7 +105,7 @@ def _positions(shape: Shape, sizes: StepSizes, variation: Variation) -> NDArray[
 
 
 def _mask(
-    spec: InputSpec,
+    spec: Input,
     dtype: ir.DataType,
     shape: Shape,
     sizes: StepSizes,

@@ -8,8 +8,8 @@ import numpy as np
 
 from fuser.run.inputs.feeds import Feed, Feeder
 from fuser.run.inputs.sizing import StepSizes
-from fuser.run.inputs.specs import Role, is_decoder
 from fuser.run.inputs.values import PADDINGS, Variation
+from matchers.interface.inputs import InputKind
 
 LONG = 70  # past the first tile of a kernel, and past a short window
 _FEWEST_TOKENS = 4
@@ -19,14 +19,14 @@ _ROUND_SIZES = (StepSizes(1, 64), StepSizes(16, 2), StepSizes(36, 3))
 
 
 def make_cases(feeder: Feeder, *, past_on_left: bool) -> list[Feed]:
-    decoder = is_decoder(feeder.specs)
+    decoder = feeder.interface.is_decoder
     # Kernels differ by the number of rows, and a merged decoder by whether it has a past.
     plain = [StepSizes(2, 9), StepSizes(1, 1, 7) if decoder else StepSizes(1, 16)]
     padded = [StepSizes(3, 11)] if feeder.can_pad else []
     if decoder:
         plain.append(StepSizes(1, 5, 9))  # the second chunk of a prompt
         (padded if feeder.can_pad else plain).extend([StepSizes(3, 1, 10), StepSizes(3, 5, 8)])
-    if decoder or feeder.can_pad or any(spec.role is Role.TOKENS for spec in feeder.specs):
+    if decoder or feeder.can_pad or feeder.interface.of_kind(InputKind.TOKENS):
         plain += [StepSizes(1, LONG), *[StepSizes(1, 1, LONG)] * decoder]
 
     seeds = itertools.count()

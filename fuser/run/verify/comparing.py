@@ -17,7 +17,9 @@ _SMALLEST_FILL, _FILL_GAP = 1000, 16
 _MOST_OVER_TYPICAL = 8
 
 
-def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Comparison:
+def compare(
+    name: str, expected: Any, actual: Any, tolerance: Tolerance, *, is_logits: bool = False
+) -> Comparison:
     if actual is None and expected is not None:
         return Comparison(name, problem="is missing")
     if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
@@ -30,7 +32,9 @@ def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Comp
         wrong = np.count_nonzero(expected != actual)
         problem = f"differs in {wrong} of {expected.size} values" if wrong else None
         return Comparison(name, problem=problem) if wrong else Comparison(name, 0.0, 0.0)
-    return _compare_floats(name, np.atleast_1d(expected), np.atleast_1d(actual), tolerance)
+    return _compare_floats(
+        name, np.atleast_1d(expected), np.atleast_1d(actual), tolerance, is_logits=is_logits
+    )
 
 
 def _compare_containers(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Comparison:
@@ -46,12 +50,12 @@ def _compare_containers(name: str, expected: Any, actual: Any, tolerance: Tolera
 
 
 def _compare_floats(
-    name: str, expected: NDArray[Any], actual: NDArray[Any], tolerance: Tolerance
+    name: str, expected: NDArray[Any], actual: NDArray[Any], tolerance: Tolerance, *, is_logits: bool
 ) -> Comparison:
     """Where the original gives NaN, as at a position that sees no key, it promises nothing."""
     wide = np.float64 if expected.dtype.itemsize > 4 else np.float32
     want, got = expected.astype(wide, copy=False), actual.astype(wide, copy=False)
-    top1 = float(np.mean(want.argmax(-1) == got.argmax(-1))) if "logits" in name and want.size else None
+    top1 = float(np.mean(want.argmax(-1) == got.argmax(-1))) if is_logits and want.size else None
     differs = (want != got) & ~np.isnan(want)
     if not differs.any():
         return Comparison(name, 0.0, 0.0, top1)

@@ -11,10 +11,11 @@ from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE, UNPADDED_DISTAN
 from fuser.run.buffers import buffers_of, in_buffers, is_marked, pairs
 from fuser.run.engine import Arrays
 from fuser.run.inputs.feeds import Feed
-from fuser.run.inputs.flow import CARRIERS, Flow
-from fuser.run.inputs.specs import InputSpec, Role
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.modes import Run
+from matchers.interface.description import Interface
+from matchers.interface.flow import CARRIERS
+from matchers.interface.inputs import Input, InputKind
 
 _SPARE_PLACES = 5
 _JUNK = 77.0  # fills a buffer beyond the past, so that reading there shows
@@ -23,10 +24,10 @@ _JUNK = 77.0  # fills a buffer beyond the past, so that reading there shows
 class Contract:
     """For a result without a mark, this changes nothing."""
 
-    def __init__(self, original: MeasuredModel, result: MeasuredModel, specs: list[InputSpec]) -> None:
-        self._buffers = buffers_of(specs) if is_marked(result, SHARED_CACHE) else []
+    def __init__(self, original: MeasuredModel, result: MeasuredModel, interface: Interface) -> None:
+        self._buffers = buffers_of(interface) if is_marked(result, SHARED_CACHE) else []
         pasts = {buffer.past for buffer in self._buffers}
-        widened = {x.name for x in specs if x.role in (Role.MASK, Role.POSITIONS) and self._buffers}
+        widened = {x.name for x in interface.of_kind(InputKind.MASK, InputKind.POSITIONS) if self._buffers}
         inputs = result.model.graph.inputs
         self.cache_types = {each.dtype for each in inputs if each.name in pasts}
         self._types = {
@@ -38,15 +39,16 @@ class Contract:
             original, UNPADDED_DISTANCES
         )
         self.presents = set(pairs(self._buffers))
-        self.last_only = _cut_outputs(result, specs) if is_marked(result, LAST_LOGITS) else set()
+        logits = interface.logits if is_marked(result, LAST_LOGITS) else None
+        self.last_only = set() if logits is None else {logits.name or ""}
         self._last_shown = result.model.metadata_props.get(LAST_LOGITS) == LAST_SHOWN
-        self._mask = next((s for s in specs if s.role is Role.MASK and len(s.dims or ()) == 2), None)
+        self._mask = interface.mask if interface.mask and interface.mask.rank == 2 else None
         # What it gives for a row that its bias hides wholly depends on the release, in an original too.
         biased = (node for node in original.model.graph.all_nodes() if any(node.inputs[10:11]))
         nodes = (*result.model.graph.all_nodes(), *biased)
         # It gives other finite values at padded positions, and takes no batch of chunks after a past.
         self.is_stock = bool(self._buffers) and any(node.op_type == "GroupQueryAttention" for node in nodes)
-        self._packs = self.is_stock and _counts_the_mask(original, self._mask)
+        self._packs = self.is_stock and _counts_the_mask(interface, self._mask)
 
     def refuses(self, feed: Feed) -> bool:
         return self.is_stock and min(feed.sizes.batch, feed.sizes.sequence, feed.sizes.past + 1) > 1
@@ -120,20 +122,7 @@ def _only(output: Any, real: NDArray[np.bool_], axis: int) -> Any:
     return np.where(real.reshape(shape) | ~np.isfinite(output), output, np.zeros((), output.dtype))
 
 
-def _cut_outputs(result: MeasuredModel, specs: list[InputSpec]) -> set[str]:
-    presents = {spec.present for spec in specs}
-    return {
-        value.name
-        for value in result.model.graph.outputs
-        for dims in [value.shape or result.shapes.fact(value).dims or ()]
-        if value.name
-        and value.name not in presents
-        and ((len(dims) == 3 and dims[1] == 1) or ("logits" in value.name and len(dims) in (0, 3)))
-    }
-
-
-def _counts_the_mask(original: MeasuredModel, mask: InputSpec | None) -> bool:
+def _counts_the_mask(interface: Interface, mask: Input | None) -> bool:
     """Such a GroupQueryAttention keeps only as many keys in a row as that row's mask has ones."""
-    value = next((each for each in original.model.graph.inputs if mask and each.name == mask.name), None)
-    readers = Flow(original).readers(value, CARRIERS | {"ReduceSum", "Sub", "Add"}) if value else []
-    return any((node.op_type, slot) == ("GroupQueryAttention", 5) for node, slot in readers)
+    readers = interface.flow.readers(mask.value, CARRIERS | {"ReduceSum", "Sub", "Add"}) if mask else []
+    return any(slot == interface.flow.ports(node).last_key for node, slot in readers)

@@ -34,7 +34,7 @@ def distances(pair: ModelPair) -> tuple[Distance, ...]:
     for name in expected[0]:
         pairs = [(want[name], got[name]) for want, got in plain if _are_rows(want[name], got.get(name))]
         if pairs and (pairs[0][0].ndim < 4 or len(expected[0]) == 1):
-            measure = _of_logits if "logits" in name else _of_embeddings
+            measure = _of_logits if name in pair.feeder.interface.scores else _of_embeddings
             figures = np.concatenate([measure(*_rows(*both)) for both in pairs], axis=1)
             if figures.size and measure is _of_logits:
                 found.append(Distance(name, float(figures[0].mean()), float(figures[1].mean())))

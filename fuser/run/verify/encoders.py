@@ -14,10 +14,10 @@ from fuser.errors import FuserError
 from fuser.run.engine import Arrays
 from fuser.run.inputs.feeds import Feeder
 from fuser.run.inputs.sizing import StepSizes
-from fuser.run.inputs.specs import InputSpec, Role
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.cases import LONG
 from fuser.run.verify.modes import RunMode, load
+from matchers.interface.inputs import Input, InputKind
 
 _STATES = re.compile(r"(encoder.*|last_)hidden_states?")
 _SAMPLE = StepSizes(3, LONG, encoded=LONG)  # no case is larger
@@ -25,8 +25,8 @@ _SAMPLE = StepSizes(3, LONG, encoded=LONG)  # no case is larger
 
 def take_samples(feeder: Feeder, others: Sequence[Path]) -> list[str]:
     """Give `feeder` its encoder's states, and the caches that it cannot start itself. Returns the notes."""
-    specs = [spec for spec in feeder.specs if spec.name not in feeder.given.arrays]
-    lacks_start = {Role.ENCODER_CACHE, Role.BRANCH} & {spec.role for spec in specs} == {Role.ENCODER_CACHE}
+    specs = [spec for spec in feeder.interface.inputs if spec.name not in feeder.given.arrays]
+    lacks_start = any(x.is_cross for x in specs) and not any(x.kind is InputKind.BRANCH for x in specs)
     if not lacks_start and not _states(specs):
         return []
     notes, encoded = [], None
@@ -40,15 +40,15 @@ def take_samples(feeder: Feeder, others: Sequence[Path]) -> list[str]:
     for name, outputs in _runs(others, encoded) if lacks_start and encoded is not None else ():
         # A decoder with a past may not return the cross-attention's cache, so only the names pair them.
         by_input = {key.replace("present", "past_key_values"): output for key, output in outputs.items()}
-        if samples := _fitting([spec for spec in specs if spec.is_cache], by_input):
+        if samples := _fitting([spec for spec in specs if spec.state], by_input):
             feeder.samples |= samples
             notes.append(f"the caches are those of {name}")
             break
     return notes
 
 
-def _states(specs: list[InputSpec]) -> list[str]:
-    return [spec.name for spec in specs if spec.role is Role.ENCODED or _STATES.fullmatch(spec.name)]
+def _states(specs: Sequence[Input]) -> list[str]:
+    return [spec.name for spec in specs if spec.kind is InputKind.ENCODED or _STATES.fullmatch(spec.name)]
 
 
 def _runs(paths: Sequence[Path], encoded: object) -> Iterator[tuple[str, Arrays]]:
@@ -63,7 +63,7 @@ def _runs(paths: Sequence[Path], encoded: object) -> Iterator[tuple[str, Arrays]
             if not (gives_states and not states if encoded is None else states):
                 continue
             feeder = Feeder(measured)
-            feeder.samples |= _fitting(feeder.specs, dict.fromkeys(states, encoded))
+            feeder.samples |= _fitting(feeder.interface.inputs, dict.fromkeys(states, encoded))
             with load(measured, RunMode(), feeder.limits) as run:
                 outputs = run(feeder.feed(_SAMPLE).arrays)
         except FuserError:
@@ -71,7 +71,7 @@ def _runs(paths: Sequence[Path], encoded: object) -> Iterator[tuple[str, Arrays]
         yield path.name, outputs
 
 
-def _fitting(specs: list[InputSpec], arrays: dict[str, object] | Arrays) -> Arrays:
+def _fitting(specs: Sequence[Input], arrays: dict[str, object] | Arrays) -> Arrays:
     """Those that have the rank and the width of the input of their name."""
     return {
         spec.name: array

@@ -18,8 +18,9 @@ from fuser.run.limits import Limits, Metered
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.tolerances import is_product
 from fuser.run.verify.unspecified import loose_nodes
-from fuser.run.verify.variants import RANDOM, Taps, Variant
+from fuser.run.verify.variants import Taps, Variant
 from matchers.graph.constants import constant_tensor
+from matchers.graph.ops import RANDOM
 
 
 class Run(Protocol):

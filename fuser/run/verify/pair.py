@@ -30,7 +30,7 @@ class ModelPair:
         self.feeds: list[Feed] = []
         self.notes: list[str] = []
         self._outputs: dict[tuple[MeasuredModel, RunMode], list[Arrays]] = {}
-        self.contract = Contract(original, result, feeder.specs)
+        self.contract = Contract(original, result, feeder.interface)
         self._reference = self._find_reference(self._cases())
 
     def reference(self, *, exact: bool) -> RunMode:
@@ -52,12 +52,14 @@ class ModelPair:
         self, expected: list[Arrays], actual: list[Arrays], limit: Tolerance
     ) -> tuple[Comparison, ...]:
         """Each output in its worst run."""
-        runs = list(zip(self.feeds, expected, actual, strict=True))
-        if all_pass(found := _worst_runs(runs, limit)) or not any(self._unspecified):
+        runs, scores = list(zip(self.feeds, expected, actual, strict=True)), self.feeder.interface.scores
+        if all_pass(found := _worst_runs(runs, limit, scores)) or not any(self._unspecified):
             return found
         self.note("what the original's GroupQueryAttention leaves unspecified is not compared")
         places = zip(runs, self._unspecified, strict=True)
-        return _worst_runs([(feed, a, self.excused(a, b, free)) for (feed, a, b), free in places], limit)
+        return _worst_runs(
+            [(feed, a, self.excused(a, b, free)) for (feed, a, b), free in places], limit, scores
+        )
 
     def unspecified(self, feeds: Sequence[Feed], taps: Taps | None = None) -> list[Arrays]:
         """For each feed, the places in the original's outputs that may hold anything."""
@@ -72,7 +74,7 @@ class ModelPair:
         return list(map(changed, *runs)) if runs else [{} for _ in feeds]
 
     def excused(self, expected: Arrays, actual: Arrays, places: Arrays) -> Arrays:
-        return excused(expected, actual, places, {spec.present for spec in self.feeder.specs})
+        return excused(expected, actual, places, set(self.feeder.interface.presents.values()))
 
     @cached_property
     def _unspecified(self) -> list[Arrays]:
@@ -145,14 +147,19 @@ class ModelPair:
         return outputs
 
 
-def _worst_runs(runs: list[tuple[Feed, Arrays, Arrays]], limit: Tolerance) -> tuple[Comparison, ...]:
+def _worst_runs(
+    runs: list[tuple[Feed, Arrays, Arrays]], limit: Tolerance, scores: set[str]
+) -> tuple[Comparison, ...]:
     return tuple(
-        worst([_compare(name, want, got, feed, limit) for feed, want, got in runs]) for name in runs[0][1]
+        worst([_compare(name, want, got, feed, limit, scores) for feed, want, got in runs])
+        for name in runs[0][1]
     )
 
 
-def _compare(name: str, want: Arrays, got: Arrays, feed: Feed, limit: Tolerance) -> Comparison:
-    found = compare(name, want[name], got.get(name), limit)
+def _compare(
+    name: str, want: Arrays, got: Arrays, feed: Feed, limit: Tolerance, scores: set[str]
+) -> Comparison:
+    found = compare(name, want[name], got.get(name), limit, is_logits=name in scores)
     # A trained network is chaotic at padded positions. Their values are judged in the run without rounding.
     rounded = limit.spare_rows and limit.accuracy != "exact"
     excused = rounded and feed.variation.padding is not None and found.largest_error is not None

@@ -9,14 +9,13 @@ from fuser.errors import FuserError
 from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.results.verification import Tolerance
 from fuser.run.measured import MeasuredModel
+from matchers.graph.ops import CASTS, REARRANGES
 
 # Each is a share of an output's size. docs/measuring.md has the errors of real models.
 _BY_MODE = {"exact": 0.0, "int16": 1e-2, "int8": 0.5}  # from the finest to the coarsest
 _BY_TYPE = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 0.16}
 # Now and then a token tips a trained network into another regime, and rounding changes its whole row.
 SPARE_ROWS = 1 / 8
-
-_SAME_WEIGHT = frozenset({"Cast", "Identity", "Reshape", "Transpose"})
 
 
 def is_product(op_type: str) -> bool:
@@ -67,6 +66,8 @@ def _fused_at_load(node: ir.Node) -> bool:
         return False
     sources = [node]
     for source in sources:
-        sources += [use for use, slot in source.outputs[0].uses() if use.op_type in _SAME_WEIGHT and not slot]
+        sources += [
+            use for use, slot in source.outputs[0].uses() if use.op_type in REARRANGES | CASTS and not slot
+        ]
     uses = (use for source in sources for use in source.outputs[0].uses())
     return any(reader.op_type in ("MatMul", "Gemm") and slot == 1 for reader, slot in uses)

@@ -21,6 +21,7 @@ from fuser.run.verify.comparing import all_pass, compare
 from fuser.run.verify.modes import RunMode, load
 from fuser.run.verify.pair import ModelPair
 from fuser.run.verify.variants import BRANCHES, Place, Scope, Taps, replacement
+from matchers.graph.ops import MEASURES
 
 Runs = list[tuple[Arrays, Arrays]]  # what the original and the result returned for each feed
 
@@ -124,5 +125,5 @@ def _watches(node: ir.Node, scope: Scope, shared: set[Place]) -> Iterator[_Watch
 
 
 def _carries(reader: ir.Node, fused: ir.Node) -> bool:
-    plain = not _is_fused(reader) and reader.op_type not in ("Shape", "Size", "If")
+    plain = not _is_fused(reader) and reader.op_type not in MEASURES | {"If"}
     return plain and reader.graph is fused.graph

@@ -11,8 +11,8 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.run.engine import Arrays, installed_release
-from fuser.targets.versions import is_newer
+from fuser.run.engine import Arrays
+from fuser.targets.versions import installed_release, is_newer
 
 FILLERS = (-3.0, 5.0)
 # Without a window, 1.32 treats padding as any other token, and so must a result. 1.24 reads unset memory.
@@ -37,7 +37,7 @@ def changed(one: Arrays, other: Arrays) -> Arrays:
     return found
 
 
-def excused(expected: Arrays, actual: Arrays, places: Arrays, caches: Collection[str | None]) -> Arrays:
+def excused(expected: Arrays, actual: Arrays, places: Arrays, caches: Collection[str]) -> Arrays:
     """`actual`, with the expected values in those places. Only a cache's spare rows need not be finite."""
 
     def mended(name: str, got: NDArray[Any]) -> NDArray[Any]:

@@ -12,10 +12,7 @@ from onnx import TensorProto, helper
 from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.run.verify.tolerances import is_product
 from fuser.run.verify.unspecified import filling
-
-RANDOM = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
-)
+from matchers.graph.ops import RANDOM
 
 # Where a graph lies: the first output and the branch of each If around it. Fusing changes neither.
 Scope = tuple[tuple[str, str], ...]

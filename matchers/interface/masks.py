@@ -5,15 +5,14 @@ softmax, the larger of the two is the one that is seen.
 """
 
 import math
-import operator
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
-from fuser.run.inputs.attention import slots
-from fuser.run.inputs.flow import CARRIERS, PICKERS, Flow, scalar
+from matchers.graph.ops import COMPARISONS, NUMPY
+from matchers.interface.flow import CARRIERS, PICKERS, Flow, is_product, scalar
 
 Pair = tuple[float, float]  # what an input of 0 and an input of 1 have become
 
@@ -29,47 +28,34 @@ BIAS = Masking(0.0, -math.inf)
 _HIDING = 50  # a score lowered by this much has no weight left
 _SOFTMAXES = frozenset({"Softmax", "LogSoftmax", "Exp"})
 _KEEPERS = CARRIERS | PICKERS | {"Clip", "Concat", "Max", "Min", "Pad", "ReduceSum", "Trilu"}
-# With the number that leaves the other operand as it is. That stands in for an operand that is not known.
-_BINARY: dict[str, tuple[Callable[[float, float], float], float | None]] = {
-    "Add": (operator.add, 0.0),
-    "Sub": (operator.sub, 0.0),
-    "Mul": (operator.mul, 1.0),
-    "Div": (lambda a, b: a / b if b else math.nan, 1.0),
-    "And": (min, 1.0),
-    "Or": (max, 0.0),
-    "Equal": (operator.eq, None),
-    "Less": (operator.lt, None),
-    "LessOrEqual": (operator.le, None),
-    "Greater": (operator.gt, None),
-    "GreaterOrEqual": (operator.ge, None),
-}
-_UNARY: dict[str, Callable[[float], float]] = {
-    "Not": operator.not_,
-    "Neg": operator.neg,
-    "Log": lambda a: math.log(a) if a > 0 else -math.inf,
-}
+# The number that leaves the other operand as it is. That stands in for an operand that is not known.
+_NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0, "And": 1.0, "Or": 0.0}
 
 
 def find_masking(value: ir.Value, flow: Flow) -> Masking | None:
     is_float = bool(value.dtype and value.dtype.is_floating_point())
-    if is_float and any(_is_product(node) for node, _ in flow.readers(value, CARRIERS | PICKERS)):
+    readers = flow.readers(value, CARRIERS | PICKERS) if is_float else ()
+    if any(is_product(node) or "Norm" in node.op_type for node, _ in readers):
         return None
-    # Activations reach a softmax too, but a mask gets there by joining scores that come from other inputs.
-    data = flow.live - flow.reach([value]) if is_float else flow.live
+
+    def is_data(other: ir.Value | None) -> bool:
+        """Activations reach a softmax too, but a mask gets there by joining scores from other inputs."""
+        return flow.is_live(other) and not (is_float and flow.depends(other, value))
+
     selecting = None
     pending: deque[tuple[ir.Value, Pair, bool]] = deque([(value, (0.0, 1.0), not is_float)])
     seen = set()
     while pending:
         current, pair, joined = pending.popleft()
         for node, slot in flow.uses(current):
-            if slot in slots(node).masks or (node.op_type in _SOFTMAXES and joined):
-                dtype = flow.measured.shapes.fact(current).dtype
+            if slot in flow.ports(node).masks or (node.op_type in _SOFTMAXES and joined):
+                dtype = flow.shapes.fact(current).dtype
                 if abs(pair[1] - pair[0]) >= _HIDING or (dtype and not dtype.is_floating_point()):
                     return _larger(pair, attends=True)
                 if is_float and pair == (0.0, 1.0):
                     return BIAS
                 continue
-            meets_data = any(other in data for index, other in enumerate(node.inputs) if index != slot)
+            meets_data = any(is_data(other) for index, other in enumerate(node.inputs) if index != slot)
             if meets_data and not is_float:
                 selecting = selecting or _selection(node, slot, pair, flow)
             after = _after(node, slot, pair)
@@ -77,10 +63,6 @@ def find_masking(value: ir.Value, flow: Flow) -> Masking | None:
                 seen.add((node, slot, after[0] < after[1]))
                 pending.append((node.outputs[0], after, joined or (meets_data and node.op_type != "Mul")))
     return selecting
-
-
-def _is_product(node: ir.Node) -> bool:
-    return any(word in node.op_type for word in ("MatMul", "Gemm", "Conv", "Norm"))
 
 
 def _larger(pair: Pair, *, attends: bool) -> Masking:
@@ -91,7 +73,7 @@ def _selection(node: ir.Node, slot: int, pair: Pair, flow: Flow) -> Masking | No
     """A mask outside any attention keeps a part of the data, and replaces the rest by a constant."""
     if set(pair) != {0.0, 1.0} or not (node.op_type == "Mul" or (node.op_type, slot) == ("Where", 0)):
         return None
-    keeps_ones = node.op_type == "Mul" or node.inputs[1] in flow.live
+    keeps_ones = node.op_type == "Mul" or flow.is_live(node.inputs[1])
     return _larger(pair if keeps_ones else (pair[1], pair[0]), attends=False)
 
 
@@ -102,14 +84,18 @@ def _after(node: ir.Node, slot: int, pair: Pair) -> Pair | None:
     if op == "Where" and slot == 0:
         yes, no = (scalar(branch) or 0.0 for branch in node.inputs[1:])
         return yes if pair[0] else no, yes if pair[1] else no
-    if op in _UNARY:
-        return float(_UNARY[op](pair[0])), float(_UNARY[op](pair[1]))
-    if op in _BINARY:
-        function, neutral = _BINARY[op]
+    if op in ("Not", "Neg", "Log"):
+        return _computed(op, pair)
+    if op in _NEUTRAL or op in COMPARISONS:
         other = scalar(node.inputs[1 - slot])
-        if (other := neutral if other is None else other) is None:
+        if (other := _NEUTRAL.get(op) if other is None else other) is None:
             return None
-        low, high = (function(other, each) if slot else function(each, other) for each in pair)
-        return float(low), float(high)
+        return _computed(op, other, pair) if slot else _computed(op, pair, other)
     any_slot = op in ("Where", "Concat", "Max", "Min") or (op == "ScatterND" and slot != 1)
     return pair if any_slot or (slot == 0 and op in _KEEPERS) else None
+
+
+def _computed(op: str, *operands: Pair | float) -> Pair:
+    with np.errstate(all="ignore"):
+        low, high = NUMPY[op](*operands)
+    return float(low), float(high)

@@ -1,0 +1,182 @@
+"""What one input is for, as far as the operators that read it tell. Its name only breaks ties."""
+
+import re
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+import onnx_ir as ir
+
+from matchers.graph.ops import ORDERINGS
+from matchers.interface.flow import CARRIERS, PICKERS, Flow, Use, is_product, scalar
+from matchers.interface.masks import BIAS, Masking, find_masking
+from matchers.interface.states import Dims, State, StateKind, written_state
+
+_STILL_INDICES = CARRIERS | PICKERS | {"Clip", "Concat", "Min", "Where"}
+
+
+class InputKind(Enum):
+    TOKENS = auto()
+    EMBEDDED = auto()  # a decoder's new tokens, given as vectors
+    MASK = auto()
+    POSITIONS = auto()
+    LENGTHS = auto()  # how many tokens each row has
+    LAST_KEYS = auto()  # one less
+    TOTAL = auto()  # the number of past and new tokens
+    PAST = auto()  # the number of past tokens, after which the new ones are written into a buffer
+    STATE = auto()
+    ENCODED = auto()  # the encoder's output, given to a decoder
+    BRANCH = auto()  # tells a merged decoder whether to read its cache
+    SWITCH = auto()  # any other lone bool
+    SCALES = auto()
+    CODES = auto()  # packed or small integers, where any bits will do
+    OTHER = auto()
+
+
+_LASTING = (InputKind.ENCODED, InputKind.SWITCH, InputKind.SCALES, InputKind.CODES, InputKind.OTHER)
+
+
+@dataclass(frozen=True)
+class Input:
+    value: ir.Value
+    kind: InputKind
+    dtype: ir.DataType | None  # None: not a tensor
+    dims: Dims | None  # None: the rank is unknown
+    state: State | None = None
+    rows: int | None = None  # the size of the smallest table it indexes
+    masking: Masking = Masking()  # noqa: RUF009 (it is frozen)
+    masks_encoder: bool = False  # a decoder's mask over the output of its encoder
+    masks_buffer: bool = False  # a mask over all the places of a cache that does not grow
+    pad: int | None = None  # the token that a model without a mask input takes for padding
+    is_signal: bool = False  # one channel that is convolved along its last axis, as sound is
+
+    @property
+    def name(self) -> str:
+        return self.value.name or ""
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims or ())
+
+    @property
+    def optional(self) -> bool:
+        """An initializer gives its default."""
+        return self.value.is_initializer()
+
+    @property
+    def is_cross(self) -> bool:
+        return self.state is not None and self.state.kind is StateKind.CROSS
+
+    @property
+    def per_step(self) -> bool:
+        """Whether a decoder gets this anew at each step."""
+        return self.kind not in _LASTING and not self.masks_encoder and not self.is_cross
+
+
+def classify(value: ir.Value, flow: Flow) -> Input:
+    dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
+    found = Input(value, InputKind.OTHER, dtype, _dims(value, flow))
+    if dtype is None or found.dims is None or dtype.is_string():
+        return found
+    if dtype == ir.DataType.BOOL and all(dim == 1 for dim in found.dims):
+        return replace(found, kind=InputKind.SWITCH)
+    if state := written_state(value, found.dims, flow):
+        return replace(found, kind=InputKind.STATE, state=state)
+    readers = flow.readers(value)
+    return _floats(found, readers, flow) if dtype.is_floating_point() else _integers(found, readers, flow)
+
+
+def _floats(found: Input, readers: list[Use], flow: Flow) -> Input:
+    name, rank = found.name.lower(), found.rank
+    if any(slot == flow.ports(node).scales for node, slot in readers):
+        return replace(found, kind=InputKind.SCALES)
+    if rank > 1 and not found.optional and (masking := find_masking(found.value, flow)):
+        return replace(found, kind=InputKind.MASK, masking=masking)
+    if re.search("mask$", name) and rank > 1 and not any("MatMul" in node.op_type for node, _ in readers):
+        additive = rank == 4 and all(node.op_type in ("Add", "Where") for node, _ in readers)
+        return replace(found, kind=InputKind.MASK, masking=BIAS if additive else Masking(attends=False))
+    if "scale" in name and rank:
+        return replace(found, kind=InputKind.SCALES)
+    convolved = any(node.op_type in ("Conv", "STFT") and slot == 0 for node, slot in readers)
+    return replace(found, is_signal=convolved and (rank <= 2 or (found.dims or ())[1:-1] == (1,)))
+
+
+def _integers(found: Input, readers: list[Use], flow: Flow) -> Input:
+    name, value = found.name.lower(), found.value
+    found = replace(found, rows=_table_rows(value, flow))
+    for node, slot in readers:
+        ports = flow.ports(node)
+        counts = {
+            ports.total: InputKind.TOTAL,
+            ports.last_key: InputKind.LAST_KEYS,
+            ports.lengths: InputKind.LENGTHS,
+            ports.start: InputKind.PAST,
+        }
+        if slot in counts:
+            return replace(found, kind=counts[slot])
+    if not found.rank:
+        return found
+    if _turns_into_angles(value, flow):
+        return replace(found, kind=InputKind.POSITIONS)
+    if not found.rows and (masking := find_masking(value, flow)):
+        return replace(found, kind=InputKind.MASK, masking=masking)
+    # A table of positions is indexed just as a table of words is.
+    if "position" in name:
+        return replace(found, kind=InputKind.POSITIONS)
+    if found.rows or name.endswith("input_ids"):
+        return replace(found, kind=InputKind.TOKENS)
+    if found.rank == 1 and any(node.op_type in ORDERINGS for node, _ in readers):
+        return replace(found, kind=InputKind.LENGTHS)
+    is_counted = found.rank == 2 and any(node.op_type in ("ReduceSum", "CumSum") for node, _ in readers)
+    if is_counted or "mask" in name:  # the ones of a padding mask add up to lengths or to positions
+        return replace(found, kind=InputKind.MASK)
+    assert found.dtype is not None
+    packed = found.dtype.bitwidth <= 8 or any(node.op_type.startswith("Bit") for node, _ in readers)
+    return replace(found, kind=InputKind.CODES) if packed and found.dtype.is_integer() else found
+
+
+def _turns_into_angles(value: ir.Value, flow: Flow) -> bool:
+    for node, slot in flow.readers(value, CARRIERS | PICKERS):
+        if slot == flow.ports(node).positions:
+            return True
+        if node.op_type in ("MatMul", "Mul", "Einsum", "Div"):
+            after = flow.readers(node.outputs[0], CARRIERS | PICKERS | {"Concat"})
+            if any(reader.op_type in ("Sin", "Cos") for reader, _ in after):
+                return True
+    return False
+
+
+def _table_rows(value: ir.Value, flow: Flow, offsets: int = 2) -> int | None:
+    """How many different indices every table that this value indexes can take."""
+    found = []
+    for node, slot in flow.readers(value, _STILL_INDICES):
+        if count := flow.ports(node).indices.get(slot):
+            found.append(count(node, flow.size))
+        elif node.op_type == "Add" and offsets and (offset := scalar(node.inputs[1 - slot])) is not None:
+            rows = _table_rows(node.outputs[0], flow, offsets - 1)
+            found.append(rows and max(rows - int(offset), 1))
+    return min(filter(None, found), default=None)
+
+
+def _dims(value: ir.Value, flow: Flow) -> Dims | None:
+    """The declared shape, with the sizes that a node reading the input directly leaves no choice in."""
+    if value.shape is None:
+        return None
+    dims = [(None if dim < 0 else dim) if isinstance(dim, int) else dim.value for dim in value.shape]
+    for node, slot in value.uses():
+        ports, forced = flow.ports(node), {}
+        if slot == 0 and is_product(node):
+            forced = {1 if node.op_type == "Conv" else len(dims) - 1: _depth(node, flow)}
+        elif slot in ports.pasts and len(dims) == 4:
+            layout = ports.layout(node, flow.size)
+            forced = {1: layout.heads, 3: layout.head_size}
+        for axis, size in forced.items():
+            if size and 0 <= axis < len(dims) and not isinstance(dims[axis], int):
+                dims[axis] = size
+    return tuple(dims)
+
+
+def _depth(node: ir.Node, flow: Flow) -> int | None:
+    """The channels that a Conv takes, or the K of a product."""
+    if node.op_type == "Conv":
+        return (flow.size(node.inputs[1], 1) or 0) * node.attributes.get_int("group", 1)
+    return flow.size(node.inputs[1], -2) if node.op_type == "MatMul" else node.attributes.get_int("K")
