@@ -101,9 +101,10 @@ def carried_state(
     present = _present_by_name(value, flow) if is_named else None
     # Without tokens, an input of three axes may be the new tokens themselves, as vectors.
     is_likely = is_named or takes_tokens or (written and (len(dims) > 3 or _is_convolved(value, flow)))
-    if present is None and is_likely and flow.output_of(value, {"Identity"}) is None:
-        taken = {state.present for state in written}
-        present = flow.output_of(value) or _updated(value, dims, flow, taken)
+    if present is None and is_likely and flow.output_of(value, CARRIERS) is None:
+        is_joined = _is_convolved(value, flow) or (len(dims) > 3 and not any(map(_is_open, dims[1:])))
+        present = flow.output_of(value) if is_joined else None
+        present = present or _updated(value, dims, flow, {state.present for state in written})
     if present is None and not is_named:
         return None
     readers, axis = _readers(flow, value), _usual_token_axis(dims)
