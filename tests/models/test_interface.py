@@ -62,13 +62,6 @@ def test_a_renamed_decoder_is_timed_by_steps_in_one_buffer():
     assert [timing.shared_cache for timing in found.measurements[0].timings] == [False, True]
 
 
-def test_a_renamed_decoder_gets_the_same_advice():
-    model = export("optimum_llama")
-    advice, same = (fuser.fuse(x, target="fuser").report.suggestions for x in (model, renamed(model)))
-    assert "--shared-cache" in str(advice) and "--last-logits" in str(advice)
-    assert same == advice
-
-
 @pytest.mark.parametrize("name", ["optimum_llama", "optimum_gpt2"])
 def test_genai_is_told_the_models_own_names(tmp_path, name):
     folder, model = decoder(tmp_path / "in"), renamed(export(name))

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from fuser.backends.stock.layers import StockLayers
 from fuser.contracts.caches import CacheBackend, CannotShare
+from fuser.layers.attention.kind import AttentionKind
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock import group_query_attention
 from fuser.layers.attention.stock.parts import masks_can_be_added
-from fuser.layers.traits import traits_of
 from fuser.operators.checks import type_name
-from fuser.operators.layer import given
 from fuser.passes.decoding.attentions import mask_of
-from fuser.passes.layers.choosing import operators_for
 from fuser.targets import LayerForm
 from fuser.targets.versions import is_newer
 from matchers.graph.naming import describe
+from matchers.graph.ops import operand
 from matchers.layers.analysis import Analysis
 from matchers.masks.proofs import causal
 
@@ -30,7 +30,7 @@ class StockCaches(CacheBackend):
     def could_share(self, analysis: Analysis, node: ir.Node) -> bool:
         """It has one head size, a multiple of 8, and only masks that can be added."""
         heads, dtype = Settings.of(node).kv_heads, analysis.dtype(node.outputs[0]) or ir.DataType.FLOAT
-        shapes = (analysis.dims(given(node, index) or node.outputs[0]) for index in (In.KEY, In.VALUE))
+        shapes = (analysis.dims(operand(node, index) or node.outputs[0]) for index in (In.KEY, In.VALUE))
         sizes = {x[-1] // (heads if len(x) == 3 else 1) for x in shapes if x and isinstance(x[-1], int)}
         return len(sizes) == 1 and sizes.pop() % 8 == 0 and masks_can_be_added(node, dtype)
 
@@ -42,7 +42,7 @@ class StockCaches(CacheBackend):
             if is_causal or Settings.of(node).causal:
                 node.attributes["causal"] = ir.AttrInt64("causal", 1)
             elif profile.name == "onnxruntime" and not is_newer(since, profile.release):
-                node.meta[group_query_attention.BIDIRECTIONAL] = True
+                node.attributes["bidirectional"] = ir.AttrInt64("bidirectional", 1)
             else:
                 hides = f"the attention of {profile.name} hides those"
                 if profile.name == "onnxruntime":
@@ -54,12 +54,12 @@ class StockCaches(CacheBackend):
 
     def check_shared(self, analysis: Analysis, node: ir.Node) -> None:
         profile, dtype = self.profile, analysis.dtype(node.outputs[0]) or ir.DataType.FLOAT
-        traits = traits_of(node, analysis.ordinary)
+        traits = AttentionKind().traits(node, analysis.ordinary)
         if fault := profile.fault(LayerForm(group_query_attention.OPERATOR.name, type_name(dtype), traits)):
             raise CannotShare.because(
                 f"it takes GroupQueryAttention, which fails on {profile.name}: {fault.why}"
             )
-        if not operators_for(node, dtype, profile, analysis.dag.opset, traits):
+        if not AttentionKind().operators_for(StockLayers(profile), node, dtype, analysis.dag.opset, traits):
             raise CannotShare.because(
                 f"{profile.name} has no attention that does what {describe(node)} does in place"
             )

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from fuser.contracts.caches import CannotShare
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
-from fuser.operators.layer import given
+from matchers.graph.ops import operand
 from matchers.interface.description import Interface
 from matchers.layers.analysis import Analysis
 from matchers.masks.proofs import Mask
@@ -20,12 +20,12 @@ _STOCK_PASTS, _STOCK_LENGTHS, _STOCK_BIAS = (3, 4), 5, 10
 def mask_inputs(node: ir.Node) -> list[int]:
     """Of TiledAttention or of GroupQueryAttention, as all here."""
     indices = (In.BIAS, In.KEEP) if attention.OPERATOR.describes(node) else (_STOCK_BIAS,)
-    return [index for index in indices if given(node, index) is not None]
+    return [index for index in indices if operand(node, index) is not None]
 
 
 def lengths_of(node: ir.Node) -> ir.Value | None:
     """The input that says how much of a shared cache is in use."""
-    return given(node, In.PAST_LENGTHS if attention.OPERATOR.describes(node) else _STOCK_LENGTHS)
+    return operand(node, In.PAST_LENGTHS if attention.OPERATOR.describes(node) else _STOCK_LENGTHS)
 
 
 def mask_of(analysis: Analysis, node: ir.Node) -> Mask:
@@ -35,12 +35,12 @@ def mask_of(analysis: Analysis, node: ir.Node) -> Mask:
         (value and analysis.dims(value)) or (None,) * 4
         for value in (
             node.outputs[0],
-            *(given(node, index) for index in ((In.PAST_KEY, In.PAST_VALUE) if is_ours else _STOCK_PASTS)),
+            *(operand(node, index) for index in ((In.PAST_KEY, In.PAST_VALUE) if is_ours else _STOCK_PASTS)),
         )
     )
     return Mask(
-        given(node, In.BIAS if is_ours else _STOCK_BIAS),
-        given(node, In.KEEP) if is_ours else None,
+        operand(node, In.BIAS if is_ours else _STOCK_BIAS),
+        operand(node, In.KEEP) if is_ours else None,
         settings.fill,
         bool(settings.keep_first),
         (result[0], result[1]),

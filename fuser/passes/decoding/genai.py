@@ -13,11 +13,12 @@ from fuser.formats import UNPADDED_DISTANCES
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.passes.decoding.attentions import lengths_of, mask_inputs, mask_of, token_axis
 from fuser.registry import ordinary_shapes
+from matchers.graph.ops import op_of, operands
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import upstream
 from matchers.interface.description import Interface
 from matchers.interface.inputs import InputKind
-from matchers.layers.analysis import Analysis, op_of, operands
+from matchers.layers.analysis import Analysis
 from matchers.masks.proofs import blind_to_distance, places_of_tokens
 
 INT64 = ir.DataType.INT64

@@ -18,9 +18,10 @@ from fuser.interface import interface_of
 from fuser.layers.activation import operator as activation
 from fuser.layers.norm import operator as norm
 from fuser.registry import analyse, is_product
+from matchers.graph.ops import op_of, operands
 from matchers.interface.inputs import Input
 from matchers.layers.activation.curves import OPERATORS
-from matchers.layers.analysis import Analysis, op_of, operands
+from matchers.layers.analysis import Analysis
 from matchers.shapes.moves import TO_THE_END
 
 MASK_OPSET = 12

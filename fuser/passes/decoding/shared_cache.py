@@ -16,15 +16,14 @@ from fuser.formats import SHARED_CACHE
 from fuser.graph.editing import Editor, Patch, data_type, remove_dead
 from fuser.interface import interface_of
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.kind import AttentionKind
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock import group_query_attention
-from fuser.operators.layer import given
 from fuser.operators.operator import LayerOperator
 from fuser.passes.decoding.attentions import mask_axis, token_axis
 from fuser.passes.decoding.genai import give_one_type, leave_out_padding
 from fuser.registry import analyse, operator_of
 from matchers.graph.naming import describe
+from matchers.graph.ops import operand
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import all_nodes
 from matchers.interface.description import Interface
@@ -36,9 +35,9 @@ _PASTS = In.PAST_KEY, In.PAST_VALUE
 class ShareCache(Pass):
     def run(self, model: ir.Model) -> PassResult:
         job, nodes, backend = self.job, all_nodes(model), self.job.backend.caches
-        ours = [node for node in nodes if attention.OPERATOR.describes(node) and given(node, In.PAST_KEY)]
+        ours = [node for node in nodes if attention.OPERATOR.describes(node) and operand(node, In.PAST_KEY)]
         stock = [node for node in nodes if group_query_attention.OPERATOR.describes(node)]
-        growing = [node for node in ours if given(node, In.PAST_LENGTHS) is None]
+        growing = [node for node in ours if operand(node, In.PAST_LENGTHS) is None]
         cache = self._survey(model, ours, stock, is_shared=job.shared_cache or not growing) if ours else None
         notes = [*backend.notes_on_shared([node for node in ours if node not in growing])]
         if not job.shared_cache:
@@ -167,7 +166,7 @@ def _lengths(
 
 def _cache_of(node: ir.Node) -> list[ir.Value]:
     """The two pasts, and the two presents."""
-    return [*filter(None, (given(node, index) for index in _PASTS)), *node.outputs[1:]]
+    return [*filter(None, (operand(node, index) for index in _PASTS)), *node.outputs[1:]]
 
 
 def _answer(patch: Patch, reader: ir.Node, axis: int, length: ir.Value) -> None:
