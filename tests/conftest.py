@@ -1,13 +1,50 @@
 import os
 import sys
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.graphs import Graph
+from tests.running import native_library
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Here and not in pyproject.toml, because CI also runs copies of the tests without that file."""
+    config.addinivalue_line("markers", "slow: takes over a tenth of a second a case, or starts a process")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Also `slow` are all cases of a test but its first and its last, and the tests that read ../shared."""
+    cases = defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    for same in cases.values():
+        for item in same if "shared_models" in same[0].fixturenames else same[1:-1]:
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def g():
+    return Graph()
+
+
+@pytest.fixture(scope="session")
+def native():
+    native_library()
+
+
+@pytest.fixture(params=["onnxruntime", "fuser"])
+def target(request):
+    if request.param == "fuser":
+        native_library()
+    return request.param
 
 
 @pytest.fixture(autouse=sys.platform == "win32")

@@ -1,3 +1,0 @@
-from tests.fusion.conftest import g, native, target
-
-__all__ = ["g", "native", "target"]
