@@ -9,10 +9,10 @@ from fuser.registry import KINDS
 from fuser.report import phrases, terminal
 from fuser.report.grouping import Layers, by_outcome, common_pattern
 from fuser.report.terminal import field
-from fuser.results.report import LayerReport, Report
+from fuser.results.report import LayerReport, Report, Status
 
 _NOUNS = {kind.name: kind.noun for kind in KINDS}
-_FATES = {
+_FATES: dict[Status, str] = {
     "fused": "fused",
     "rewritten": "converted for this target",
     "kept": "kept, as the target has nothing faster",

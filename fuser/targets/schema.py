@@ -24,7 +24,11 @@ _ZERO_POINT_PHRASES = {
 
 if TYPE_CHECKING:  # mypy takes no Literal that is made from a constant.
     Bits = int
-    Accuracy = Dtype = Part = Trait = ZeroPoint = str
+    Accuracy = str
+    Dtype = str
+    Part = str
+    Trait = str
+    ZeroPoint = str
 else:
     Bits, Accuracy, Dtype = Literal[BITS], Literal[ACCURACIES], Literal[DTYPES]
     Part, Trait, ZeroPoint = Literal[PARTS], Literal[TRAITS], Literal[ZERO_POINTS]
