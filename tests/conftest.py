@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Here and not in pyproject.toml, because CI also runs copies of the tests without that file."""
-    config.addinivalue_line("markers", "slow: takes over a tenth of a second a case, or starts a process")
+    config.addinivalue_line("markers", "slow: left out of the quick run, as it takes over 0.2 s")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

@@ -97,6 +97,7 @@ def runs(case):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-x86_64 on x86-64"
 )

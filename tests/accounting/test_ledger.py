@@ -93,6 +93,7 @@ def test_the_correction_beside_a_fused_node_is_no_float_matrix(shared_models):
     assert [matrix.readers for matrix in report.matrices] == [("Gather",)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["optimum_llama", "optimum_whisper_merged", "optimum_gpt2"])
 def test_a_float_export_is_nearly_all_float_matrices(name, target):
     report = fuser.explain(export(name), target=target)

@@ -82,6 +82,7 @@ def test_a_target_that_was_never_timed_says_so():
     assert all(each.caveat.endswith("not timed on this target") for each in found.values())
 
 
+@pytest.mark.slow
 def test_only_a_decoder_is_offered_what_is_for_decoders():
     for_decoders = {"--shared-cache", "--last-logits"}
     assert for_decoders <= words(export("optimum_llama"))
@@ -93,6 +94,7 @@ def test_only_a_decoder_is_offered_what_is_for_decoders():
     assert not for_decoders & given
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["optimum_gpt2", "transformers_gemma2"])
 def test_all_that_is_offered_can_be_typed(name, tmp_path, capsys):
     onnx.save(export(name), path := tmp_path / "model.onnx")

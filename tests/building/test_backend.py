@@ -30,6 +30,7 @@ def defined(name, **settings):
     return backend.build_wheel("dist", settings).get(f"cmake.define.{name}")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32" or not shutil.which("c++"), reason="needs a system compiler")
 def test_a_working_compiler_is_used_and_nothing_is_fetched(monkeypatch):
     monkeypatch.delenv("CXX")

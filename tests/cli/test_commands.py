@@ -80,6 +80,7 @@ def test_a_path_after_a_shape_is_a_path(path):
     assert spread_shapes(["--input-shapes", "x:1", path]) == ["--input-shapes", "x:1", path]
 
 
+@pytest.mark.slow
 def test_a_failed_check_exits_1_and_writes_nothing(cli):
     code, out, err = cli("fuse good.onnx out.onnx --accuracy int8 --check --rtol 0 --atol 0")
     assert (code, new_files(), err.count("\n")) == (1, [], 1)
@@ -98,6 +99,7 @@ def test_explain_as_json_is_the_report_file(cli):
     assert json.loads(cli("explain mixed.onnx --json").out) == json.loads(Path("r.json").read_text())
 
 
+@pytest.mark.slow
 def test_verify(cli):
     np.savez("inputs.npz", **{name: np.ones((2, 64), np.float32) for name in ("x", "y:0")})
     assert cli("verify good.onnx good.onnx --inputs inputs.npz").code == 0
@@ -116,6 +118,7 @@ def test_unfuse(cli, style):
     assert operators(onnx.load("back.onnx"))["MatMul"] == 2
 
 
+@pytest.mark.slow
 def test_bench_as_json(cli):
     code, out, _ = cli("bench good.onnx --rounds 1 --threads 1 --json")
     result = json.loads(out)

@@ -24,6 +24,7 @@ def test_help_loads_no_heavy_library(line):
     assert imported.isdisjoint({"numpy", "onnx", "onnx_ir", "onnxruntime", "networkx"})
 
 
+@pytest.mark.slow
 @posix
 def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(tmp_path):
     screen, terminal = os.openpty()
@@ -41,6 +42,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(tmp_path):
     assert b"\x1b" not in piped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["--help", "targets"])
 def test_a_closed_pipe_ends_quietly(line):
     reader, writer = os.pipe()
@@ -50,6 +52,7 @@ def test_a_closed_pipe_ends_quietly(line):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_output_to_a_full_disk_gets_one_line():
     with Path("/dev/full").open("w") as full:
@@ -72,6 +75,7 @@ def test_ctrl_c_gets_one_line_and_writes_nothing(cli, monkeypatch):
     assert not list(Path().glob("*out*"))
 
 
+@pytest.mark.slow
 def test_a_name_that_the_terminal_cannot_encode(tmp_path):
     model = onnx.load(tmp_path / "mixed.onnx")
     for node in model.graph.node:
@@ -84,6 +88,7 @@ def test_a_name_that_the_terminal_cannot_encode(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_output_that_is_redirected_under_a_windows_code_page(tmp_path):
     def output_of(*command):
         environment = os.environ | {"PYTHONIOENCODING": "cp1252"}

@@ -37,6 +37,7 @@ def torch_answer(checkpoint, prompt):
     return tokenizer.decode(tokens[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_plain_onnxruntime(tmp_path, example, target):
     model, expected = fused_encoder(tmp_path, target)

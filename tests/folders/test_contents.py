@@ -23,6 +23,7 @@ def assert_fused(source, out):
     assert (out / "config.json").read_bytes() == (source / "config.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_every_model_is_fused_and_no_stale_weights_are_copied(tmp_path):
     stale = ("old.onnx_data", "onnx/b.onnx.0123456789ab.data", "model.safetensors", "pytorch_model.bin")
     source = put(two_models(tmp_path / "in"), dict.fromkeys([*stale, ".git/HEAD", "voices/one.bin"], "x"))
@@ -106,6 +107,7 @@ def test_the_commands_give_one_summary_and_one_report(tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
 def test_given_inputs_go_to_the_models_that_take_them(tmp_path):
     source = put(tmp_path / "in", {"a.onnx": unpack_chain(), "bert.onnx": export("optimum_bert")})
     result = fuser.fuse(source, check=True, inputs={"x": X}, input_shapes={"input_ids": (1, 3)})

@@ -27,6 +27,7 @@ def builders(**session):
     return {"model": {"type": "llama", "decoder": decoder}, "search": {"top_k": 7}}
 
 
+@pytest.mark.slow
 def test_decoder_options_pass_over_the_encoder(tmp_path):
     source = put(decoder(tmp_path / "in"), {"encoder.onnx": export("optimum_bert")})
     result = fuser.fuse(source, tmp_path / "out", target="fuser", genai=True, last_logits=True)
@@ -36,6 +37,7 @@ def test_decoder_options_pass_over_the_encoder(tmp_path):
     assert genai_config(tmp_path / "out")["model"]["decoder"]["filename"] == "model.onnx"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "option", "cause"),
     [
@@ -90,6 +92,7 @@ def test_the_config_comes_from_the_graph_and_the_configs(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_an_existing_config_gains_the_library_and_loses_it_again(tmp_path):
     source = put(decoder(tmp_path / "in"), {"genai_config.json": builders()})
     fuser.fuse(source, tmp_path / "tiled", target="fuser")
@@ -111,6 +114,7 @@ def test_each_part_with_options_of_its_own_gets_the_library(tmp_path):
     ] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
@@ -129,11 +133,13 @@ def test_what_genai_could_not_run_is_refused(tmp_path, files, cause):
         fuser.fuse(put(decoder(tmp_path / "in"), files), tmp_path / "out", target="fuser", genai=True)
 
 
+@pytest.mark.slow
 def test_a_refusal_of_the_cache_names_the_flag_that_was_given(tmp_path):
     with pytest.raises(fuser.FuserError, match="which --genai implies"):
         fuser.explain(decoder(tmp_path), genai=True, target="cuda")
 
 
+@pytest.mark.slow
 def test_what_genai_would_miss_later_is_noted(tmp_path):
     assert "tokenizer_config.json" in fuser.explain(decoder(tmp_path), genai=True).notes[0]
     assert not fuser.explain(put(tmp_path, {"tokenizer_config.json": {}}), genai=True).notes
@@ -147,6 +153,7 @@ def test_a_config_keeps_whatever_text_it_has(tmp_path):
     assert genai_config(tmp_path / "out") == config
 
 
+@pytest.mark.slow
 def test_a_cache_that_a_second_target_must_copy_is_noted():
     for first, is_noted in (("fuser", True), ("onnxruntime", False)):
         shared = fuser.fuse(export("optimum_llama"), target=first, shared_cache=True).model
@@ -158,6 +165,7 @@ def test_last_logits_for_genai_need_the_shared_cache(tmp_path):
         fuser.explain(put(decoder(tmp_path), {"genai_config.json": builders()}), last_logits=True)
 
 
+@pytest.mark.slow
 def test_genai_refuses_logits_that_an_earlier_run_cut_at_the_padding(tmp_path):
     fuser.fuse(decoder(tmp_path / "in"), tmp_path / "blind", last_logits=True)
     with pytest.raises(fuser.FuserError, match="an earlier --last-logits"):
@@ -166,6 +174,7 @@ def test_genai_refuses_logits_that_an_earlier_run_cut_at_the_padding(tmp_path):
     assert fuser.explain(tmp_path / "shown", target="fuser", last_logits=True).models
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["onnxruntime", "fuser"])
 def test_last_logits_are_those_before_the_padding(target):
     original = quantized("optimum_llama")
@@ -178,6 +187,7 @@ def test_last_logits_are_those_before_the_padding(target):
     assert_settled(result, target=target, shared_cache=True, last_logits=True)
 
 
+@pytest.mark.slow
 def test_genai_needs_a_folder_with_a_tokenizer(tmp_path):
     (decoder(tmp_path) / "tokenizer.json").unlink()
     with pytest.raises(fuser.FuserError, match=r"needs config\.json and tokenizer\.json"):

@@ -13,6 +13,8 @@ from tests.folders.test_decoders import genai_config
 from tests.models.exports import TARGETS, export
 from tests.running import session
 
+pytestmark = pytest.mark.slow
+
 SPECIAL = ["<|endoftext|>", "<|im_end|>", "<|im_start|>", "<think>"]
 CHAT = {
     "tokenizer.json": {

@@ -93,6 +93,7 @@ def test_nor_is_one_that_was_edited(tmp_path, source):
     refused(tmp_path, "has changed since", source, put(tmp_path / "out", {"config.json": "edited"}))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no such names")
 @pytest.mark.parametrize("name", ["a:b.txt", "c\\..\\d"])
 def test_a_second_run_knows_its_files_by_any_name(tmp_path, source, name):
@@ -131,6 +132,7 @@ def test_an_input_that_was_moved_is_the_same_one(tmp_path, source):
     assert visible(tmp_path / "out") == visible(tmp_path / "fresh")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kept.onnx", "backup", ".hidden"])
 def test_a_copy_of_a_model_keeps_its_data_until_it_is_gone(tmp_path, source, name):
     out = tmp_path / "out"
@@ -147,6 +149,7 @@ def test_a_copy_of_a_model_keeps_its_data_until_it_is_gone(tmp_path, source, nam
     assert visible(out).keys() == first
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_model_keeps_the_library_that_it_needs(tmp_path, source):
     out = tmp_path / "out"
     fuser.fuse(source, out, target="fuser")
@@ -188,6 +191,7 @@ def test_a_run_on_one_file_takes_no_data_from_another_model(tmp_path, source):
     assert_computes(kept, unpack_chain(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 def test_the_record_of_another_input_is_carried_on(tmp_path, source, version):
     text = (HERE / "data" / f"record_v{version}.json").read_text().replace("notes.txt", "model.onnx")
@@ -242,6 +246,7 @@ def test_a_file_that_arrives_during_the_update_is_kept(tmp_path):
     assert visible(out) == {"one": b"1", "late/three": b"3"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs fork and signals")
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
 @pytest.mark.parametrize("start", ["absent", "written", "unexchangeable"])

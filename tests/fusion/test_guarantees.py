@@ -75,6 +75,7 @@ def test_fusing_twice_changes_nothing(layers, target):
     assert_settled(fused(layers, 3, target=target), target=target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["onnxruntime", "fuser"])
 def test_bytes_are_the_same_in_another_process(layers, name, tmp_path):
     source, here, there = (tmp_path / f"{stem}.onnx" for stem in ("source", "here", "there"))

@@ -101,12 +101,14 @@ def calls(model, **options):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_each_further_step_costs_the_same(name):
     _, small, middle, large = (calls(MODELS[name](Graph(), count).model) for count in (2, 10, 40, 70))
     assert large - middle < 1.05 * (middle - small)
 
 
+@pytest.mark.slow
 def test_each_further_layer_costs_the_same(g):
     def attentions(g, count):
         y = g.x(2, 5, 8)
@@ -145,11 +147,13 @@ def decoder(layers):
     )
 
 
+@pytest.mark.slow
 def test_each_further_layer_of_a_decoder_costs_the_same():
     _, small, middle, large = (calls(decoder(count), target="fuser") for count in (2, 6, 18, 30))
     assert large - middle < 1.05 * (middle - small)
 
 
+@pytest.mark.slow
 def test_every_attention_of_a_deep_decoder_is_fused():
     layers = fuser.explain(decoder(100), target="fuser").layers
     assert [(layer.kind, layer.status) for layer in layers] == [("attention", "fused")] * 100

@@ -87,6 +87,7 @@ def test_a_constant_chain_becomes_one_tiled_node(g, native, variant):
     assert operators(result.model) == {"TiledMatMulNBits": 1}
 
 
+@pytest.mark.slow
 @every_chain
 @both_forms
 def test_weights_that_are_graph_inputs(g, expand, variant):

@@ -10,6 +10,8 @@ from tests.fusion.spellings import DEQUANTIZERS, EXTRACTORS, looked_up, packed, 
 from tests.graphs import Graph
 from tests.running import assert_close, run
 
+pytestmark = pytest.mark.slow
+
 BREAKS = ("non-linear", "float-delta", "stray-scale", "along-n", "codebook", "stray-code", "wrap-around")
 # These can still be held without loss, in wider codes or in a block of their own.
 MAY_FUSE = ("stray-code", "wrap-around", "stray-scale")

@@ -98,6 +98,7 @@ def test_whole_numbers(g, levels):
     assert recovered(times(g, g.rng.choice(levels, (N, K)).astype(np.float32))).proof == "bit-exact"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("row", [0, 700])
 def test_one_value_off_its_grid_keeps_the_matrix_float(g, dtype, row):
@@ -136,6 +137,7 @@ def test_quantize_loses_nothing_of_a_matrix_on_a_grid(g):
     assert recovered(times(g, weight(g, bits=8).values().astype(np.float32)), quantize="int4").bits == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transposed", [False, True])
 def test_an_ordinary_matrix_is_not_read_whole(g, tmp_path, monkeypatch, transposed):
     matrix = g.normal(2048, 2048)
@@ -158,6 +160,7 @@ def test_a_large_matrix_is_found_from_its_corner(g, tmp_path, transposed):
     assert_close(run(result.model, case.feeds), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(EXPORTS))
 def test_real_exports_come_back_from_floats(name):
     model = onnx.load(EXPORTS[name])

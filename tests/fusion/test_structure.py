@@ -149,6 +149,7 @@ def test_siblings_of_different_forms_and_a_sibling_that_feeds_another(g, target)
     fused(g.case(*outputs), 3, target=target)
 
 
+@pytest.mark.slow
 def test_a_chain_5000_nodes_deep(g):
     w = weight(g, n=4, k=32)
     codes = packed(g, w.codes)

@@ -105,6 +105,7 @@ def test_later_amd_gpus_are_taken(report_gpus, arch):
     assert choose(LAYER).variant.name == "triton-gemv"
 
 
+@pytest.mark.slow
 def test_the_table_imports_neither_torch_nor_triton():
     run_python(
         "import sys, fuser.kernels.gpu.backend, fuser.kernels.gpu.tuning\n"
@@ -112,6 +113,7 @@ def test_the_table_imports_neither_torch_nor_triton():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("report_gpus")
 def test_no_import_touches_a_gpu():
     run_python(

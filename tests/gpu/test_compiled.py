@@ -98,6 +98,7 @@ def test_atomic_adds_are_allowed_just_where_they_are_one_instruction(compiled, a
     assert DEVICES[arch].adds_atomically(dtype) != any("CAS" in n or "cmpsw" in n for n in atomics)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["gemv", "splitk"])
 def test_sizes_of_one_which_triton_makes_constants(compiled, algorithm):
     (kernel,) = compiled(Build("sm_80", algorithm, 1, n=1, k=1))

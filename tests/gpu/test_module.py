@@ -21,6 +21,7 @@ def node_of(layer, g_idx=None):
     return ir.node("MatMulNBits", [ir.val("x"), *values], attributes, domain="com.microsoft", name="layer")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero_point", ["none", "packed", "float"])
 def test_the_module_computes_the_node(zero_point):
     layer = make_layer(10, 70, zero_point=zero_point)

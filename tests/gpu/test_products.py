@@ -20,6 +20,7 @@ VARIANTS = {"triton-gemv": 1, "triton-splitk": 5, "triton-gemm": 35}
 FORMATS = list(itertools.product([2, 4, 8], ["none", "packed", "float"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "zero_point"), FORMATS)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_every_format_with_nvidia_instructions(pretend, dtype, bits, zero_point):
@@ -31,6 +32,7 @@ def test_every_format_with_nvidia_instructions(pretend, dtype, bits, zero_point)
         assert_product(layer, a, layer.prepare(variant)(a))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "gfx942", "gfx1201"])
 def test_each_gpus_largest_tile(pretend, arch, dtype):
@@ -41,6 +43,7 @@ def test_each_gpus_largest_tile(pretend, arch, dtype):
     assert_product(layer, a, layer.prepare("triton")(a))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("block_size", [16, 64, 512, 4096])
 def test_blocks_shorter_and_longer_than_a_step(variant, block_size):
@@ -49,6 +52,7 @@ def test_blocks_shorter_and_longer_than_a_step(variant, block_size):
     assert_product(layer, a, layer.prepare(variant)(a))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split_k", [2, 3, 1000])
 @pytest.mark.parametrize(
     ("variant", "m", "k"),
@@ -91,6 +95,7 @@ def test_padding_codes_that_would_overflow_do_no_harm(variant):
     assert_product(layer, a, layer.prepare(variant)(a))
 
 
+@pytest.mark.slow
 def test_rows_past_the_first_band_and_strided_tensors():
     layer = make_layer(40, 20, 8)
     a = rows_for(layer, 1300)

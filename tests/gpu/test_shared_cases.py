@@ -30,6 +30,7 @@ def test_every_form_against_onnxruntime(variant, dtype, bits, zero_point):
         assert error(actual, stock_product(weight, a).astype(np.float64)) < 2 * tolerance("exact", dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
     [(9, 1, 1, 16), (8, 2, 33, 16), (3, 16, 31, 32), (2, 17, 5, 256), (301, 150, 70, 32), (15, 33, 1700, 64)],
@@ -39,12 +40,14 @@ def test_ragged_shapes(shape):
     shared.test_ragged_shapes("triton", "exact", *shape)
 
 
+@pytest.mark.slow
 @every_variant
 @pytest.mark.parametrize("magnitude", [0, 1e-30, 1e35])
 def test_activations_of_any_magnitude(variant, magnitude):
     shared.test_activations_of_any_magnitude(variant, "exact", magnitude)
 
 
+@pytest.mark.slow
 @every_variant
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize(("dtype", "special"), [("float32", np.nan), ("float16", -np.inf)])
@@ -52,6 +55,7 @@ def test_nan_and_inf_reach_their_own_row(variant, dtype, special):
     shared.test_nan_and_inf_reach_their_own_row_as_ieee_has_them(variant, "exact", dtype, special)
 
 
+@pytest.mark.slow
 @every_variant
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_scale_that_is_not_finite_reaches_its_own_column(variant):

@@ -28,6 +28,7 @@ def small(monkeypatch):
     monkeypatch.setattr(tuning, "SHAPES", ((16, 256),))
 
 
+@pytest.mark.slow
 def test_tune_caches_the_fastest_plan_beside_the_other_devices(small, pretend, monkeypatch):
     device = pretend("sm_80")
     winner = Plan("splitk", tiles.candidates("splitk", 1, device)[1], 2)
@@ -107,6 +108,7 @@ def test_timing_divides_a_round_among_its_weights(monkeypatch):
     assert called == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_benchmark_checks_and_reports_each_contender(small, monkeypatch, capsys):
     def int4_for_cpu(packed, inner_tiles):
         codes = torch.stack([packed >> 4, packed & 15], dim=-1).flatten(1).int()

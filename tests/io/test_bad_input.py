@@ -63,6 +63,7 @@ def test_not_a_whole_model(data, cause, refused, tmp_path):
     refused(tmp_path / "m.onnx", cause)
 
 
+@pytest.mark.slow
 def test_every_truncation_is_refused(tmp_path):
     for size in (*range(600), *range(600, len(WHOLE), 97), *range(len(WHOLE) - 60, len(WHOLE))):
         (tmp_path / "m.onnx").write_bytes(WHOLE[:size])

@@ -85,6 +85,7 @@ def test_data_that_a_backup_names_in_another_case_is_kept(tmp_path):
     assert_computes(tmp_path / "BACKUP.ONNX", unpack_chain())
 
 
+@pytest.mark.slow
 def test_a_lock_keeps_others_out_until_its_process_is_killed(tmp_path):
     script = (
         "import pathlib, sys; from fuser.io.write.locks import locked\n"

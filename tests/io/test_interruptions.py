@@ -29,6 +29,7 @@ WINDOWS = sys.platform == "win32"
 KILL = signal.SIGTERM if WINDOWS else signal.SIGKILL  # neither can be caught
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [KILL.name, "SIGINT"])
 def test_signal_after_every_system_call(name, tmp_path):
     start = tmp_path / "start"
@@ -53,6 +54,7 @@ def test_signal_after_every_system_call(name, tmp_path):
     assert outcomes.count(False) > 8 and outcomes.count(True) > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [KILL] if WINDOWS else [KILL, signal.SIGINT])
 def test_command_signalled_while_it_writes(number, tmp_path):
     model = unpack_chain()

@@ -43,6 +43,7 @@ def outcome(data, folder):
     return "fused" if result.report.count("fused") else "unchanged"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_mutants(kind, tmp_path):
     outcomes = Counter()

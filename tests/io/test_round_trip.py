@@ -185,6 +185,7 @@ def test_wrong_output_type_is_corrected():
     assert_computes(result.model, unpack_chain())
 
 
+@pytest.mark.slow
 def test_deep_unsorted_graph(tmp_path):
     depth = 3000
     model = unpack_chain()

@@ -154,6 +154,7 @@ def test_unwritable_output(name, cause, tmp_path):
     assert not contents(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("external", [False, True])
 def test_memory_follows_the_largest_tensor(external, tmp_path):
     size = 2 << 20
@@ -172,6 +173,7 @@ def open_files(folder):
     return len(list(folder.iterdir())) if sys.platform == "win32" else psutil.Process().num_fds()
 
 
+@pytest.mark.slow
 def test_spool_spills_to_a_nameless_file_that_lives_as_long_as_its_tensors(tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "MEMORY_BYTES", 10_000)
     gc.collect()

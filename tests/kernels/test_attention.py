@@ -27,6 +27,7 @@ def check(inputs, **attributes):
     return y
 
 
+@pytest.mark.slow
 def test_random_forms_match_the_reference_on_any_number_of_threads():
     for seed in range(150):
         inputs, attributes = random_attention(seed)

@@ -166,6 +166,7 @@ def test_without_the_library_numpy_runs_and_the_rest_says_why(monkeypatch, tmp_p
             call()
 
 
+@pytest.mark.slow
 def test_a_product_on_the_cpu_imports_only_numpy():
     script = """
 import sys, numpy, fuser.kernels

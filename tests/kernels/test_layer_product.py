@@ -37,6 +37,7 @@ def case(m, widths, given, dtype="float32"):
     return members, {"a": activations(1, m, K, dtype=dtype) + 0.5} | {name: inputs[name] for name in given}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("each_isa")
 @pytest.mark.parametrize("accuracy", ACCURACIES)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -158,6 +158,7 @@ def answers(model, feed):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight", [WEIGHT, CODED], ids=["version 1", "codebook"])
 @pytest.mark.parametrize("gather", [False, True])
 def test_seeded_mutations_give_an_answer_or_an_error(gather, weight):
@@ -219,6 +220,7 @@ def mutate_layer(model, feed, rng):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["Norm", "Activation", "Rotary", "TiledAttention", "TiledLayerMatMul", "TiledStackMatMul"]
 )

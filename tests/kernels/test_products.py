@@ -164,6 +164,7 @@ def test_split_k_adds_its_parts_first_to_last():
     assert weight.prepare()(a, split_k=3) == [1]
 
 
+@pytest.mark.slow
 @needs_native
 def test_more_rows_than_the_scratch_memory_holds():
     weight, a = random_weight(400, 2048), activations(400, 2048)

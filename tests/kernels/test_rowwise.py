@@ -59,6 +59,7 @@ def test_an_activation_is_accurate_over_the_whole_range(function, alpha):
     np.testing.assert_allclose(y[near_zero], expected[near_zero], rtol=4 * unit, atol=1e-44)
 
 
+@pytest.mark.slow
 @each_type
 def test_a_gated_activation(dtype):
     for function, shape in zip(FUNCTIONS, [(3, 2, 38), (2,), (70, 2000), (0, 4), (5, 64)], strict=True):

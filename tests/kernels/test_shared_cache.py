@@ -51,6 +51,7 @@ def test_a_buffer_that_is_too_small_is_an_error_and_is_not_written(claimed):
     assert not memory.any()
 
 
+@pytest.mark.slow
 def test_concurrent_runs_do_not_mix():
     for seed in range(6):
         inputs, attributes = random_attention(seed)

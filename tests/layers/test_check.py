@@ -105,6 +105,7 @@ def test_a_replacement_that_fails_only_at_unusual_sizes_is_rejected(monkeypatch,
     assert reason.code == "unknown-shape" and shape in reason.message
 
 
+@pytest.mark.slow
 def test_a_selection_that_is_added_is_rejected(monkeypatch):
     def mistake(patch, inputs, settings):
         bias = patch.op("Where", inputs[In.KEEP], patch.scalar(0), patch.scalar(settings.fill))
@@ -138,6 +139,7 @@ def test_sizes_that_meet_only_as_quotients_are_found():
     assert [layer.status for layer in fuser.fuse(g.model(), target="fuser").report.layers] == ["fused"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", ["optimum_llama", "optimum_gpt2", "transformers_phi"])
 def test_no_layer_of_a_decoder_is_misread_with_the_options_for_decoding(name, target):

@@ -10,6 +10,8 @@ from tests.layers.test_sizes import cached, heads, model_of, repeated, runs_of, 
 from tests.models.exports import assert_same, export
 from tests.running import assert_close, session
 
+pytestmark = pytest.mark.slow
+
 
 def selecting_decoder(g):
     x, keep = test_sizes.hidden(g), g.input("keep", 1, 1, "tokens", "total", dtype="bool")

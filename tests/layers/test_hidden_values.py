@@ -11,6 +11,8 @@ from tests.layers.comparing import TOLERANCE, fused, targets
 from tests.layers.test_sizes import together
 from tests.running import run_each
 
+pytestmark = pytest.mark.slow
+
 SELECTING = [
     *("selected", "masked_fill", "small_fill", "zero_fill", "two_selections"),
     *("selected_then_added", "added_then_selected"),

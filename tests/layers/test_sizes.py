@@ -14,6 +14,8 @@ from tests.layers.building import Expressions
 from tests.layers.comparing import TOLERANCE, fused, targets
 from tests.running import assert_close, session
 
+pytestmark = pytest.mark.slow
+
 USUAL = {"batch": 3, "tokens": 4, "past": 2, "total": 6, "frames": 5, "heads": 2}
 LAYERS = []
 
