@@ -12,8 +12,8 @@ from fuser.contracts.passes import Job
 from fuser.graph.drafting import DraftEditor, DraftPatch
 from fuser.layers.sample import ProbeCases
 from fuser.operators.checks import type_name
-from fuser.operators.layer import Layer
-from fuser.operators.operator import LayerOperator, Operator, Results
+from fuser.operators.layer import Layer, Results
+from fuser.operators.operator import LayerOperator, Operator
 from fuser.targets import LayerForm, Profile
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
@@ -117,16 +117,12 @@ class LayerKind(ABC):
     def draft(self, drafting: Drafting, anchor: ir.Node) -> Draft | None:
         """None if there is no layer. Raises a Refusal to leave one."""
 
-    def features(self, node: ir.Node, shapes: Shapes, tokens: Dim) -> Mapping[str, object]:
-        """For `traits`: each trait that the kind has, with something true if the node has it."""
-        return {}
-
     def traits(self, node: ir.Node, shapes: Shapes, tokens: Dim = None) -> frozenset[str]:
         """What sets a node of ours apart from the plainest of its kind, in the words of a profile's rules.
 
         `tokens` counts the rows of a node that is too new for `shapes`. Its other sizes then pass.
         """
-        return frozenset(trait for trait, has in self.features(node, shapes, tokens).items() if has)
+        return frozenset()
 
     def operators_for(
         self, backend: LayerBackend, node: ir.Node, dtype: ir.DataType, opset: int, traits: frozenset[str]
@@ -166,6 +162,10 @@ class LayerKind(ABC):
     def gains_by_opening(self, job: Job, layer: Layer, operator: LayerOperator) -> bool:
         """Whether a stock node of the input is better converted to ours."""
         return job.backend.layers.gains_by_opening(operator, self.operator, type_name(layer.dtype))
+
+
+def present(**traits: object) -> frozenset[str]:
+    return frozenset(trait for trait, has in traits.items() if has)
 
 
 def is_odd_size(size: Dim) -> bool:

@@ -62,11 +62,9 @@ def infer(call: Call) -> list[Fact]:
 
 def separate(layer: Layer) -> Results:
     patch, node, x = layer.patch, layer.node, layer.input(0)
-    kind, function, gated = (
-        layer.setting("norm", "none"),
-        layer.setting("function", "none"),
-        layer.setting("gated", 0),
-    )
+    kind = layer.setting("norm", "none")
+    function = layer.setting("function", "none")
+    gated = layer.setting("gated", 0)
     widths = layer.setting("N")
     if (
         kind not in ("none", "rms", "layer")

@@ -56,7 +56,7 @@ class LayerSample:
         graph = self.model.graph
         graph.remove([other for other in graph if other is not node], safe=True)
         for value in node.outputs:
-            value.dtype = graph.inputs[0].dtype
+            value.type = graph.inputs[0].type
         graph.outputs.extend(node.outputs)
 
 

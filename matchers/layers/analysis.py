@@ -72,6 +72,15 @@ class Analysis:
         array = self.constant(value, 1)
         return None if array is None or array.size != 1 or array.dtype.kind in "OSU" else float(array.flat[0])
 
+    def lower_bound(self, node: ir.Node) -> tuple[ir.Value, float] | None:
+        """The operand and the number of a Max or a Clip that only keeps a tensor above that number."""
+        op, inputs = op_of(node), operands(node)
+        if op in ("Max", "Clip") and len(inputs) == 2 and operand(node, 1) is not None:
+            for data, bound in (inputs, inputs[::-1])[: 1 + (op == "Max")]:
+                if (least := self.scalar(bound)) is not None:
+                    return data, least
+        return None
+
     def ints(self, node: ir.Node, index: int, attribute: str = "") -> list[int] | None:
         """A constant list that is an input, or was an attribute in older opsets. Empty if it is left out."""
         if (value := operand(node, index)) is None:

@@ -5,7 +5,8 @@ an atom are indexed alike along it. A tensor that lacks an atom is the same all 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -39,6 +40,19 @@ class NamedTensor(NamedTuple):
     @property
     def atoms(self) -> list[Atom]:
         return flat(*self.view)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A walk through the graph: the tensor that it has reached, and the nodes that it has passed."""
+
+    tensor: NamedTensor
+    nodes: tuple[ir.Node, ...] = ()
+
+    def then(self, node: ir.Node, value: ir.Value, view: View | None = None, **changes: Any) -> Self:
+        """One node further. Without a view, the axes stay as they are."""
+        tensor = NamedTensor(value, self.tensor.view if view is None else view)
+        return replace(self, tensor=tensor, nodes=(*self.nodes, node), **changes)
 
 
 def new_axis(size: Size) -> Axis:
@@ -100,11 +114,7 @@ def step_back(analysis: Analysis, tensor: NamedTensor) -> NamedTensor | None:
     view: View | None = None
     if dims is None:
         return None
-    if analysis.is_copy(node):
-        view = tensor.view
-    elif op in RESHAPES:
-        view = regrouped(tensor.view, dims)
-    elif op == "Transpose":
+    if op == "Transpose":
         view = [tensor.view[axis] for axis in np.argsort(_permutation(node, len(dims)))]
     elif op == "Expand":
         view = broadcast(tensor.view, dims)
@@ -112,6 +122,8 @@ def step_back(analysis: Analysis, tensor: NamedTensor) -> NamedTensor | None:
         view = _unrepeated(tensor.view, dims, whole=True)
     elif op == "Gather":
         view = _ungathered(analysis, node, tensor.view, dims)
+    else:
+        view = _in_same_order(analysis, node, tensor.view, dims)
     return None if view is None else NamedTensor(source, view)
 
 
@@ -121,13 +133,16 @@ def step_forward(analysis: Analysis, tensor: NamedTensor, node: ir.Node) -> Name
     view: View | None = None
     if dims is None or node.inputs[0] is not tensor.value:
         return None
-    if analysis.is_copy(node):
-        view = tensor.view
-    elif op in RESHAPES:
-        view = regrouped(tensor.view, dims)
-    elif op == "Transpose":
+    if op == "Transpose":
         view = [tensor.view[axis] for axis in _permutation(node, len(dims))]
+    else:
+        view = _in_same_order(analysis, node, tensor.view, dims)
     return None if view is None else NamedTensor(node.outputs[0], view)
+
+
+def _in_same_order(analysis: Analysis, node: ir.Node, view: View, dims: Sequence[Size]) -> View | None:
+    """The view on the other side of a node that leaves every element in its place."""
+    return view if analysis.is_copy(node) else regrouped(view, dims) if op_of(node) in RESHAPES else None
 
 
 def _permutation(node: ir.Node, rank: int) -> Sequence[int]:
@@ -147,10 +162,8 @@ def _unrepeated(view: View, dims: Sequence[Size], *, whole: bool) -> View | None
 
 
 def _ungathered(analysis: Analysis, node: ir.Node, view: View, dims: Sequence[Size]) -> View | None:
-    indices, size = (
-        analysis.constant(operands(node)[1], _MOST_INDICES),
-        dims[node.attributes.get_int("axis", 0)],
-    )
+    indices = analysis.constant(operands(node)[1], _MOST_INDICES)
+    size = dims[node.attributes.get_int("axis", 0)]
     if indices is None or indices.ndim != 1 or not isinstance(size, int) or not size or indices.size % size:
         return None
     for whole, repeat in ((True, np.tile), (False, np.repeat)):

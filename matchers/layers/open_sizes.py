@@ -69,10 +69,8 @@ class OpenSizes:
     def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
         self._known: dict[frozenset[Any], list[Assignment]] = {}
-        self._exact, self._ordinary = (
-            _Equations(analysis.exact.equations),
-            _Equations(analysis.ordinary.equations),
-        )
+        self._exact = _Equations(analysis.exact.equations)
+        self._ordinary = _Equations(analysis.ordinary.equations)
 
     def ordinary(self, given: Assignment, dims: Iterable[Size]) -> Assignment:
         """Numbers near these for the symbols of ordinary shapes, on which a region of those sizes can run.

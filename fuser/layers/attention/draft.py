@@ -32,11 +32,9 @@ def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Dr
 
     The draft counts as faster unless no stock operator could take its mask.
     """
-    analysis, patch, is_kept = (
-        drafting.analysis,
-        drafting.patch(found.region),
-        attention.is_kept(drafting.job),
-    )
+    analysis = drafting.analysis
+    patch = drafting.patch(found.region)
+    is_kept = attention.is_kept(drafting.job)
     broadcasts = Broadcasts(analysis, patch, found, drafting.open_sizes, is_kept=is_kept)
     core, axes, cache, rotation, dtype = found.core, found.axes, found.cache, found.rotation, found.dtype
     assert dtype is not None
@@ -194,10 +192,8 @@ class MaskWriter:
         self.bias = term if self.bias is None else patch.op("Add", self.bias, term)
 
     def _select(self, masking: Select) -> None:
-        patch, keep = (
-            self._patch,
-            self._arranged(masking.side, Sampling(adjust=lambda x: (x > 0).astype(x.dtype))),
-        )
+        patch = self._patch
+        keep = self._arranged(masking.side, Sampling(adjust=lambda x: (x > 0).astype(x.dtype)))
         keep = patch.retype(keep, self._analysis.dtype(masking.side.tensor.value), ir.DataType.BOOL)
         keep = keep if masking.keeps else patch.op("Not", keep)
         if masking.fill != self.fill:

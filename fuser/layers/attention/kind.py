@@ -1,6 +1,5 @@
 """Attention as a kind of layer."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -20,8 +19,8 @@ from fuser.layers.attention.stock import (
     projecting_attention,
     standard_attention,
 )
-from fuser.layers.kind import Draft, Drafting, LayerKind, is_odd_size
-from fuser.layers.rotary.kind import RotaryKind, rotary_features
+from fuser.layers.kind import Draft, Drafting, LayerKind, is_odd_size, present
+from fuser.layers.rotary.kind import RotaryKind, rotary_traits
 from fuser.layers.sample import FEW_QUERIES
 from fuser.operators.checks import type_name
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
@@ -79,8 +78,6 @@ class AttentionKind(LayerKind):
                 draft = draft_attention(drafting, found, strict=_hides_anything(drafting, anchor, found))
             except Unavailable:
                 continue
-            if softmax is not None and job.shared_cache:
-                return replace(draft, is_faster=True)
             tokens = length(found.axes.tokens)
             has_operator = self.has_operator(drafting, found.region, draft.node, tokens)
             # Standard operators would spell a rotary out, which is better left as a node of its own.
@@ -89,14 +86,13 @@ class AttentionKind(LayerKind):
             traits = self.traits(draft.node, analysis.ordinary, tokens)
             standard = LayerForm(STANDARD_ATTENTION, type_name(found.dtype or FLOAT), traits)
             is_leaner = found.repeats and job.profile.allows(standard)
-            return replace(
-                draft, is_faster=softmax is None or (draft.is_faster and (has_operator or is_leaner))
-            )
-        raise Refusal(
-            "unknown-shape", anchor, "the sizes that its reshapes need cannot be read from its inputs"
-        )
+            is_faster = draft.is_faster and (has_operator or is_leaner)
+            # A node of ours only gains by growing, and only a fused node can share its cache.
+            return replace(draft, is_faster=is_faster or softmax is None or job.shared_cache)
+        message = "the sizes that its reshapes need cannot be read from its inputs"
+        raise Refusal("unknown-shape", anchor, message)
 
-    def features(self, node: ir.Node, shapes: Shapes, tokens: Dim) -> Mapping[str, object]:
+    def traits(self, node: ir.Node, shapes: Shapes, tokens: Dim = None) -> frozenset[str]:
         dims = [shapes.fact(operand(node, index)).dims or () for index in In]
         tokens = dims[In.QUERY][-2] if dims[In.QUERY] else tokens
         settings = Settings.of(node)
@@ -105,27 +101,26 @@ class AttentionKind(LayerKind):
             for own in (dims[In.KEY], dims[In.VALUE])
             if own and isinstance(own[-1], int)
         ]
-        of_rotary = (
-            rotary_features(settings.pairing, widths[0] if widths else None) if settings.rotary_width else {}
+        of_rotary = rotary_traits(settings.pairing, widths[0] if widths else None)
+        found = present(
+            many_queries=not isinstance(tokens, int) or tokens * settings.group > FEW_QUERIES,
+            grouped=settings.group > 1,
+            cache=operand(node, In.PAST_KEY),
+            shared_cache=operand(node, In.PAST_LENGTHS),
+            bias=operand(node, In.BIAS),
+            head_bias=any(len(own) == 4 and own[1] != 1 for own in (dims[In.BIAS], dims[In.KEEP])),
+            keep=operand(node, In.KEEP),
+            guard=settings.guard,
+            softcap=settings.softcap,
+            sinks=operand(node, In.SINKS),
+            causal=settings.causal,
+            window=settings.window,
+            by_heads=len(dims[In.KEY]) == len(dims[In.VALUE]) == 4,
+            two_sizes=len(set(widths)) > 1,
+            rotary=settings.rotary_width,
+            odd_size=any(map(is_odd_size, widths)),
         )
-        return of_rotary | {
-            "many_queries": not isinstance(tokens, int) or tokens * settings.group > FEW_QUERIES,
-            "grouped": settings.group > 1,
-            "cache": operand(node, In.PAST_KEY),
-            "shared_cache": operand(node, In.PAST_LENGTHS),
-            "bias": operand(node, In.BIAS),
-            "head_bias": any(len(own) == 4 and own[1] != 1 for own in (dims[In.BIAS], dims[In.KEEP])),
-            "keep": operand(node, In.KEEP),
-            "guard": settings.guard,
-            "softcap": settings.softcap,
-            "sinks": operand(node, In.SINKS),
-            "causal": settings.causal,
-            "window": settings.window,
-            "by_heads": len(dims[In.KEY]) == len(dims[In.VALUE]) == 4,
-            "two_sizes": len(set(widths)) > 1,
-            "rotary": settings.rotary_width,
-            "odd_size": any(map(is_odd_size, widths)),
-        }
+        return found | of_rotary if settings.rotary_width else found
 
     def suits(self, profile: Profile, operator: LayerOperator, node: ir.Node, dtype: ir.DataType) -> bool:
         falls_back = operator.emit is not None and fallback.is_needed(node, profile)

@@ -189,10 +189,8 @@ def _attended(layer: Layer, settings: Settings, present: ir.Value) -> ir.Value:
 
 def _masked(layer: Layer, settings: Settings, scores: ir.Value) -> ir.Value:
     patch = layer.patch
-    bias, keep = (
-        cropped(layer, settings, layer.typed(In.BIAS)),
-        cropped(layer, settings, layer.optional(In.KEEP)),
-    )
+    bias = cropped(layer, settings, layer.typed(In.BIAS))
+    keep = cropped(layer, settings, layer.optional(In.KEEP))
     for adds in (False, True) if settings.keep_first else (True, False):
         if adds and bias is not None:
             scores = patch.op("Add", scores, bias)

@@ -1,10 +1,10 @@
 """Norms as a kind of layer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from fuser.layers.kind import Draft, Drafting, LayerKind, is_odd_size
+from fuser.layers.kind import Draft, Drafting, LayerKind, is_odd_size, present
 from fuser.layers.norm import operator as norm
 from fuser.layers.norm import stock
 from fuser.layers.sample import LayerSample, ProbeCases
@@ -52,6 +52,6 @@ class NormKind(LayerKind):
         is_faster = self.has_operator(drafting, region, node)
         return Draft(region, patch, node, [result], [found.x], description, is_faster)
 
-    def features(self, node: ir.Node, shapes: Shapes, tokens: Dim) -> Mapping[str, object]:
+    def traits(self, node: ir.Node, shapes: Shapes, tokens: Dim = None) -> frozenset[str]:
         dims = shapes.fact(node.inputs[0]).dims
-        return {"bias": operand(node, 2), "odd_size": dims and is_odd_size(dims[-1])}
+        return present(bias=operand(node, 2), odd_size=dims and is_odd_size(dims[-1]))

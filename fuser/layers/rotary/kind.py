@@ -1,6 +1,6 @@
 """Rotary embeddings as a kind of layer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from math import prod
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from fuser.graph.editing import Patch
 from fuser.graph.last_axis import take_last
-from fuser.layers.kind import Draft, Drafting, LayerKind, Sampling, is_odd_size
+from fuser.layers.kind import Draft, Drafting, LayerKind, Sampling, is_odd_size, present
 from fuser.layers.rotary import operator as rotary
 from fuser.layers.rotary import stock
 from fuser.layers.sample import LayerSample, ProbeCases
@@ -69,17 +69,17 @@ class RotaryKind(LayerKind):
         is_faster = fits and self.has_operator(drafting, found.region, node)
         return Draft(found.region, patch, node, [result], [found.x], description, is_faster, sampling)
 
-    def features(self, node: ir.Node, shapes: Shapes, tokens: Dim) -> Mapping[str, object]:
+    def traits(self, node: ir.Node, shapes: Shapes, tokens: Dim = None) -> frozenset[str]:
         dims = shapes.fact(node.inputs[0]).dims
-        return rotary_features(rotary.read(node), dims[-1] if dims else None)
+        return rotary_traits(rotary.read(node), dims[-1] if dims else None)
 
 
-def rotary_features(pairing: rotary.Pairing, size: Dim) -> dict[str, object]:
-    return {
-        "interleaved": pairing.interleaved,
-        "partial": size is not None and size != pairing.width,
-        "odd_size": size is not None and is_odd_size(size),
-    }
+def rotary_traits(pairing: rotary.Pairing, size: Dim) -> frozenset[str]:
+    return present(
+        interleaved=pairing.interleaved,
+        partial=size is not None and size != pairing.width,
+        odd_size=size is not None and is_odd_size(size),
+    )
 
 
 def _with_tail(patch: Patch, value: ir.Value, dims: Dims, lead: int, tail: Dims) -> ir.Value:

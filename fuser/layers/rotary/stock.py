@@ -72,12 +72,10 @@ def head_axis(x: Dims, table: Dims) -> int | None:
 
 
 def _emit(layer: Layer) -> Results:
-    patch, x, pairing, axis = (
-        layer.patch,
-        layer.input(0),
-        rotary.read(layer.node),
-        head_axis(layer.dims(0), layer.dims(1)),
-    )
+    patch = layer.patch
+    x = layer.input(0)
+    pairing = rotary.read(layer.node)
+    axis = head_axis(layer.dims(0), layer.dims(1))
     if axis is None or layer.size(1) != pairing.width // 2:
         raise Unreadable("its tensors are in another layout")
     tables = [layer.typed(index, layer.dtype) or x for index in (1, 2)]

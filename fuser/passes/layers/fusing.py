@@ -66,10 +66,8 @@ class FuseLayers(Pass):
     def _plan(self, drafting: Drafting, anchors: Sequence[ir.Node]) -> _Plan:
         covered, claimed, drafts = set[ir.Node](), set[ir.Value](), []
         refused: dict[ir.Node, LayerReport] = {}
-        drafting, check = (
-            replace(drafting, claimed=claimed),
-            RegionCheck(drafting.analysis, drafting.open_sizes),
-        )
+        drafting = replace(drafting, claimed=claimed)
+        check = RegionCheck(drafting.analysis, drafting.open_sizes)
         for anchor in (anchor for anchor in anchors if anchor not in covered):
             draft = checked = None
             try:

@@ -197,10 +197,8 @@ def _excerpt(analysis: Analysis, nodes: Sequence[ir.Node], outputs: Sequence[ir.
                 fed[value] = copy
         for value in node.outputs:
             copies[value] = ir.Value(name=f"v{len(copies)}")
-        inputs, results = (
-            [value and copies[value] for value in node.inputs],
-            [copies[y] for y in node.outputs],
-        )
+        inputs = [value and copies[value] for value in node.inputs]
+        results = [copies[y] for y in node.outputs]
         made.append(ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=results))
     return Excerpt(made, fed, [copies[y] for y in outputs], min(analysis.dag.opset, _NEWEST_OPSET), stored)
 

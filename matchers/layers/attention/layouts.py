@@ -1,7 +1,7 @@
 """Follows a core's operands away from it, to tell what their axes are and where a node takes each."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -10,85 +10,89 @@ from matchers.graph.regions import reads_only_shape
 from matchers.layers.analysis import Analysis
 from matchers.layers.attention.core import Core, Select
 from matchers.layers.attention.scores import factor_of, selection
-from matchers.layers.named_axes import Atom, Axis, NamedTensor, View, flat, same_view, step_back, step_forward
+from matchers.layers.named_axes import (
+    Atom,
+    Axis,
+    NamedTensor,
+    View,
+    Walk,
+    flat,
+    same_view,
+    step_back,
+    step_forward,
+)
 
 _LONGEST = 16
 
 
 @dataclass(frozen=True)
-class PathPoint:
-    """A place on a path, with what lies between it and the core."""
+class OperandPath(Walk):
+    """From the core to a place where a fused node could take an operand, or give its result."""
 
-    tensor: NamedTensor
-    nodes: tuple[ir.Node, ...] = ()
     factor: float = 1.0
     selects: tuple[Select, ...] = ()
     """On the result, as where an exporter sets the rows that see no key to 0."""
 
-    def then(self, node: ir.Node, tensor: NamedTensor, factor: float = 1.0) -> "PathPoint":
-        return PathPoint(tensor, (*self.nodes, node), self.factor * factor, self.selects)
 
-
-def path_back(
+def walk_back(
     analysis: Analysis,
     graph: ir.Graph | None,
     claimed: Container[ir.Value],
-    start: PathPoint,
+    start: OperandPath,
     *,
     scaled: bool,
-) -> list[PathPoint]:
+) -> list[OperandPath]:
     """Through nodes that move elements, and with `scaled` through constant factors too."""
-    path = [start]
+    places = [start]
     while (
-        len(path) < _LONGEST
-        and (node := path[-1].tensor.value.producer()) is not None
+        len(places) < _LONGEST
+        and (node := places[-1].tensor.value.producer()) is not None
         and node.graph is graph
     ):
-        last = path[-1]
+        last = places[-1]
         if last.tensor.value in claimed or analysis.is_barrier(node):
             break
         if (earlier := step_back(analysis, last.tensor)) is not None:
-            path.append(last.then(node, earlier))
+            places.append(last.then(node, *earlier))
         elif scaled and (found := factor_of(analysis, node)) is not None:
-            path.append(last.then(node, NamedTensor(found[0], last.tensor.view), found[1]))
+            places.append(last.then(node, found[0], factor=last.factor * found[1]))
         else:
             break
-    return path
+    return places
 
 
-def path_forward(analysis: Analysis, result: NamedTensor) -> list[PathPoint]:
-    path = [PathPoint(result)]
-    while len(path) < _LONGEST and not (value := path[-1].tensor.value).is_graph_output():
+def walk_forward(analysis: Analysis, result: NamedTensor) -> list[OperandPath]:
+    places = [OperandPath(result)]
+    while len(places) < _LONGEST and not (value := places[-1].tensor.value).is_graph_output():
         readers = [node for node in value.consumers() if not reads_only_shape(node)]
         if len(readers) != 1 or readers[0].graph is not value.graph or analysis.is_barrier(readers[0]):
             break
-        last, node = path[-1], readers[0]
+        last, node = places[-1], readers[0]
         if (later := step_forward(analysis, last.tensor, node)) is not None:
-            path.append(last.then(node, later))
+            places.append(last.then(node, *later))
         elif (select := selection(analysis, node, last.tensor.view, ())) and select[0] is value:
-            point = last.then(node, NamedTensor(node.outputs[0], last.tensor.view))
-            path.append(replace(point, selects=(*last.selects, select[1])))
+            places.append(last.then(node, node.outputs[0], selects=(*last.selects, select[1])))
         else:
             break
-    return path
+    return places
 
 
-def cheapest_point(
-    analysis: Analysis, path: Sequence[PathPoint], layouts: Sequence[View], dtype: ir.DataType | None
-) -> tuple[PathPoint, View]:
+def cheapest_place(
+    analysis: Analysis, places: Sequence[OperandPath], layouts: Sequence[View], dtype: ir.DataType | None
+) -> tuple[OperandPath, View]:
     """Where the least work is left around the fused node, and in which of the layouts."""
 
-    def cost(choice: tuple[PathPoint, View]) -> int:
-        point, layout = choice
-        beyond = path[-1].nodes[len(point.nodes) :]
+    def cost(choice: tuple[OperandPath, View]) -> int:
+        place, layout = choice
+        beyond = places[-1].nodes[len(place.nodes) :]
         outside = sum(1 if op_of(node) in RESHAPES else 4 for node in beyond)
-        repeated = len(point.tensor.atoms) > len(path[-1].tensor.atoms)
-        cast = dtype is not None and analysis.dtype(point.tensor.value) != dtype
+        repeated = len(place.tensor.atoms) > len(places[-1].tensor.atoms)
+        cast = dtype is not None and analysis.dtype(place.tensor.value) != dtype
         return (
-            outside + 4 * len(point.selects) + 20 * repeated + 5 * cast + _moving(point.tensor.view, layout)
+            outside + 4 * len(place.selects) + 20 * repeated + 5 * cast + _moving(place.tensor.view, layout)
         )
 
-    return min(((point, layout) for point in path for layout in layouts), key=cost)
+    return min(((place, layout) for place in places for layout in layouts), key=cost)
 
 
 def _moving(view: View, layout: View) -> int:

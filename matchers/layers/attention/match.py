@@ -17,11 +17,11 @@ from matchers.layers.analysis import Analysis
 from matchers.layers.attention.core import Core
 from matchers.layers.attention.layouts import (
     AttentionAxes,
-    PathPoint,
-    cheapest_point,
+    OperandPath,
+    cheapest_place,
     find_axes,
-    path_back,
-    path_forward,
+    walk_back,
+    walk_forward,
 )
 from matchers.layers.attention.side_inputs import SideInput, side_input
 from matchers.layers.named_axes import Axis, NamedTensor, View, flat, length, new_axis, same_view
@@ -62,7 +62,7 @@ class Attention:
     query: Operand
     key: Operand
     value: Operand
-    result: PathPoint
+    result: OperandPath
     cache: Cache | None
     rotation: Rotation | None
     repeats: bool
@@ -89,13 +89,11 @@ def _attention(
     rotated: bool,
 ) -> Attention | None:
     graph = core.nodes[0].graph
-    back = partial(path_back, analysis, graph, claimed)
-    queries, keys = (back(PathPoint(x), scaled=True) for x in (core.query, core.key))
-    values, results = (
-        back(PathPoint(core.value), scaled=False),
-        path_forward(analysis, core.result),
-    )
-    passed: list[list[PathPoint]] = [[], [], []]
+    back = partial(walk_back, analysis, graph, claimed)
+    queries, keys = (back(OperandPath(x), scaled=True) for x in (core.query, core.key))
+    values = back(OperandPath(core.value), scaled=False)
+    results = walk_forward(analysis, core.result)
+    passed: list[list[OperandPath]] = [[], [], []]
     positions, joins, rotaries = core.keys, [keys[-1], values[-1]], []
     if cached:
         new = _before_cache(analysis, joins, core.keys, graph)
@@ -104,59 +102,59 @@ def _attention(
         passed[1:] = keys, values
         positions, keys, values = (
             new[0],
-            *(back(point, scaled=False) for point in new[1]),
+            *(back(place, scaled=False) for place in new[1]),
         )
     if rotated:
         rotaries = [queries[-1], keys[-1]]
-        nodes = [point.tensor.value.producer() for point in rotaries]
+        nodes = [place.tensor.value.producer() for place in rotaries]
         if not all(node is not None and node.graph is graph and is_rotary(node) for node in nodes):
             return None
         passed[:2] = queries, passed[1] + keys
         queries, keys = (
-            back(point.then(node, NamedTensor(operands(node)[0], point.tensor.view)), scaled=scaled)
-            for point, node, scaled in zip(rotaries, filter(None, nodes), (True, not cached), strict=True)
+            back(place.then(node, operands(node)[0]), scaled=scaled)
+            for place, node, scaled in zip(rotaries, filter(None, nodes), (True, not cached), strict=True)
         )
-    paths = [
+    walks = [
         *(before + after for before, after in zip(passed, (queries, keys, values), strict=True)),
         results,
     ]
-    axes = find_axes(core, *([point.tensor for point in path] for path in paths))
+    axes = find_axes(core, *([place.tensor for place in places] for places in walks))
 
-    result, _ = cheapest_point(analysis, results, [axes.result()], None)
+    result, _ = cheapest_place(analysis, results, [axes.result()], None)
     dtype = analysis.dtype(result.tensor.value)
     wanted = ((queries, axes.queries()), (keys, axes.keys(positions)), (values, axes.values(positions)))
-    chosen = [cheapest_point(analysis, path, layouts, dtype) for path, layouts in wanted]
+    chosen = [cheapest_place(analysis, places, layouts, dtype) for places, layouts in wanted]
     cache = _cache(analysis, joins, axes, core.keys, dtype) if cached else None
     rotation = _rotation(analysis, rotaries, axes, positions) if rotated else None
     if (cached and cache is None) or (rotated and rotation is None):
         return None
-    inside = [*core.nodes, *result.nodes, *(node for point, _ in chosen for node in point.nodes)]
+    inside = [*core.nodes, *result.nodes, *(node for place, _ in chosen for node in place.nodes)]
     region = Region.of(analysis.dag, inside, [result.tensor.value, *(cache.presents if cache else ())])
     # A rotary whose result is read outside would be computed twice.
-    if rotated and any(_is_read_outside(analysis, point, region) for point in rotaries):
+    if rotated and any(_is_read_outside(analysis, place, region) for place in rotaries):
         return None
-    query, key, value = (Operand(point.tensor, layout) for point, layout in chosen)
+    query, key, value = (Operand(place.tensor, layout) for place, layout in chosen)
     scale = core.scale * chosen[0][0].factor * chosen[1][0].factor
     group = set(flat(axes.group))
-    repeats = any(not group.isdisjoint(point.tensor.atoms) for point in (*paths[1], *paths[2]))
+    repeats = any(not group.isdisjoint(place.tensor.atoms) for place in (*walks[1], *walks[2]))
     return Attention(region, core, axes, dtype, scale, query, key, value, result, cache, rotation, repeats)
 
 
-def _is_read_outside(analysis: Analysis, point: PathPoint, region: Region) -> bool:
-    private = [point.tensor.value.producer(), *point.nodes]
+def _is_read_outside(analysis: Analysis, place: OperandPath, region: Region) -> bool:
+    private = [place.tensor.value.producer(), *place.nodes]
     joins = {value.producer() for value in region.outputs[1:]}
-    if after_cache := [place for place, node in enumerate(point.nodes) if node in joins]:
-        private = private[:1] + list(point.nodes[after_cache[0] + 1 :])
+    if after_cache := [index for index, node in enumerate(place.nodes) if node in joins]:
+        private = private[:1] + list(place.nodes[after_cache[0] + 1 :])
     return region.escape(shared=set(region.nodes) - set(private)) is not None
 
 
 def _before_cache(
-    analysis: Analysis, joins: Sequence[PathPoint], keys: Axis, graph: ir.Graph | None
-) -> tuple[Axis, list[PathPoint]] | None:
+    analysis: Analysis, joins: Sequence[OperandPath], keys: Axis, graph: ir.Graph | None
+) -> tuple[Axis, list[OperandPath]] | None:
     """The new positions, and the new keys and values, where both are joined to a past along the keys."""
     positions, found = None, []
-    for point in joins:
-        node, view = point.tensor.value.producer(), list(point.tensor.view)
+    for place in joins:
+        node, view = place.tensor.value.producer(), list(place.tensor.view)
         if node is None or op_of(node) != "Concat" or len(node.inputs) != 2 or node.graph is not graph:
             return None
         axis, new = node.attributes["axis"].as_int(), operands(node)[1]
@@ -166,20 +164,24 @@ def _before_cache(
         view[axis] = positions = new_axis(dims[axis]) if positions is None else positions
         if dims != tuple(map(length, view)):
             return None
-        found.append(point.then(node, NamedTensor(new, view)))
+        found.append(place.then(node, new, view))
     assert positions is not None
     return (positions, found) if joins[0].tensor.value is not joins[1].tensor.value else None
 
 
 def _cache(
-    analysis: Analysis, joins: Sequence[PathPoint], axes: AttentionAxes, keys: Axis, dtype: ir.DataType | None
+    analysis: Analysis,
+    joins: Sequence[OperandPath],
+    axes: AttentionAxes,
+    keys: Axis,
+    dtype: ir.DataType | None,
 ) -> Cache | None:
-    presents = [point.tensor.value for point in joins]
+    presents = [place.tensor.value for place in joins]
     pasts = [operands(node)[0] for value in presents if (node := value.producer()) is not None]
     for tokens_first in (False, True):
         middle = (keys, axes.kv_heads) if tokens_first else (axes.kv_heads, keys)
         wanted = [(axes.batch, *middle, features) for features in (axes.features, axes.value_features)]
-        if all(same_view(point.tensor.view, view) for point, view in zip(joins, wanted, strict=True)):
+        if all(same_view(place.tensor.view, view) for place, view in zip(joins, wanted, strict=True)):
             return (
                 Cache(pasts, presents, tokens_first) if {*map(analysis.dtype, presents)} == {dtype} else None
             )
@@ -187,10 +189,10 @@ def _cache(
 
 
 def _rotation(
-    analysis: Analysis, rotaries: Sequence[PathPoint], axes: AttentionAxes, positions: Axis
+    analysis: Analysis, rotaries: Sequence[OperandPath], axes: AttentionAxes, positions: Axis
 ) -> Rotation | None:
     """If queries and keys are turned alike, by tables that depend on the batch and the token alone."""
-    nodes = [node for point in rotaries if (node := point.tensor.value.producer()) is not None]
+    nodes = [node for place in rotaries if (node := place.tensor.value.producer()) is not None]
     # Whether the tables may be longer than an operand is decided anew for the attention.
     settings = [
         {name: x.value for name, x in node.attributes.items() if name != "broadcast"} for node in nodes
@@ -199,8 +201,8 @@ def _rotation(
         return None
     entries = new_axis(analysis.known_dims(operands(nodes[0])[1], nodes[0])[-1])
     found, readings = [], []
-    for point, node, tokens in zip(rotaries, nodes, (axes.tokens, positions), strict=True):
-        *lead, last = point.tensor.view
+    for place, node, tokens in zip(rotaries, nodes, (axes.tokens, positions), strict=True):
+        *lead, last = place.tensor.view
         if flat(last) != flat(axes.features):
             return None
         try:

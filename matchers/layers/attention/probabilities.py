@@ -15,7 +15,7 @@ from matchers.layers.attention.core import Select
 from matchers.layers.attention.products import PRODUCTS
 from matchers.layers.attention.scores import ScorePath, factor_of, selection
 from matchers.layers.attention.softmax import FARTHEST, Softmax
-from matchers.layers.named_axes import Axis, NamedTensor, flat, length, step_forward
+from matchers.layers.named_axes import Axis, NamedTensor, Walk, flat, length, step_forward
 from matchers.lazy.expr import Array
 from matchers.shapes.moves import slice_bounds
 
@@ -25,20 +25,14 @@ _SAMPLES = np.array([np.nan, 0, 0.25, 0.5, 1])
 
 
 @dataclass(frozen=True)
-class ProbabilityPath:
+class ProbabilityPath(Walk):
     """From the softmax on to some value."""
 
-    tensor: NamedTensor
-    nodes: tuple[ir.Node, ...] = ()
     uncut: bool = False
     """The sink's probability is still among the others."""
     guard: bool = False
     factor: float = 1.0
     zeroed: Select | None = None
-
-    def on(self, node: ir.Node, tensor: NamedTensor | None = None) -> "ProbabilityPath":
-        tensor = tensor or NamedTensor(node.outputs[0], self.tensor.view)
-        return replace(self, tensor=tensor, nodes=(*self.nodes, node))
 
 
 def path_to_values(
@@ -53,7 +47,8 @@ def path_to_values(
         if value.is_graph_output() or not readers or any(node.graph is not anchor.graph for node in readers):
             raise escaped(value)
         if after.factor == 1 and (guard := _guard_after(analysis, value)):
-            after = replace(after, nodes=(*after.nodes, *guard.nodes[:-1]), guard=True).on(guard.nodes[-1])
+            after = replace(after, nodes=(*after.nodes, *guard.nodes[:-1]))
+            after = after.then(guard.nodes[-1], guard.nodes[-1].outputs[0], guard=True)
             continue
         node = next((reader for reader in readers if op_of(reader) in PRODUCTS), readers[0])
         if op_of(node) in PRODUCTS and not after.uncut:
@@ -67,14 +62,14 @@ def _step(
 ) -> ProbabilityPath:
     tensor = after.tensor
     if following := step_forward(analysis, tensor, node):
-        return after.on(node, following)
+        return after.then(node, *following)
     if (scaled := factor_of(analysis, node)) and scaled[0] is tensor.value:
-        return replace(after.on(node), factor=after.factor * scaled[1])
+        return after.then(node, node.outputs[0], factor=after.factor * scaled[1])
     if after.uncut and (following := _without_sinks(analysis, tensor, node, wide, path)):
-        return replace(after.on(node, following), uncut=False)
+        return after.then(node, *following, uncut=False)
     found = None if after.zeroed or path.sinks else selection(analysis, node, tensor.view, path.keys)
     if found and found[0] is tensor.value and found[1].fill == 0:
-        return replace(after.on(node), zeroed=found[1])
+        return after.then(node, node.outputs[0], zeroed=found[1])
     message = f"a fused attention has no place for this {node.op_type} of its probabilities"
     raise Refusal("other-operator", node, message)
 

@@ -26,10 +26,8 @@ class Product:
         attrs, shapes = node.attributes, [analysis.known_dims(value, node) for value in operands(node)]
         equation = attrs.get_string("equation", "")
         if op_of(node) != "Einsum":
-            left, right = (
-                ("km" if attrs.get_int("transA", 0) else "mk"),
-                ("nk" if attrs.get_int("transB", 0) else "kn"),
-            )
+            left = "km" if attrs.get_int("transA", 0) else "mk"
+            right = "nk" if attrs.get_int("transB", 0) else "kn"
             equation = f"...{left},...{right}->...mn"
         plain = (
             len(shapes) == 2 and not attrs.get_int("transBatchA", 0) and not attrs.get_int("transBatchB", 0)

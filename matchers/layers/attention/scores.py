@@ -6,26 +6,24 @@ from math import isfinite, isnan
 
 import onnx_ir as ir
 
-from matchers.graph.ops import op_of, operand, operands
+from matchers.graph.ops import op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.layers.analysis import Analysis
 from matchers.layers.attention.core import Bias, Factor, Floor, Select, Step, Tanh
 from matchers.layers.attention.products import PRODUCTS, Product
 from matchers.layers.attention.side_inputs import SideInput, is_switch, side_input
 from matchers.layers.attention.softmax import FARTHEST, statistic_of
-from matchers.layers.named_axes import Axis, NamedTensor, View, flat, new_axis, step_back
+from matchers.layers.named_axes import Axis, View, Walk, flat, new_axis, step_back
 
 ABSORBING = -1e30
 """A score that is added to a number this low is lost in its rounding."""
 
 
 @dataclass(frozen=True)
-class ScorePath:
+class ScorePath(Walk):
     """From the softmax back to some value."""
 
-    tensor: NamedTensor
-    keys: Axis
-    nodes: tuple[ir.Node, ...] = ()
+    keys: Axis = ()
     steps: tuple[Step, ...] = ()
     """In running order."""
     sinks: SideInput | None = None
@@ -33,8 +31,8 @@ class ScorePath:
     shifted: bool = False
     """The largest score of each row has been subtracted."""
 
-    def back(self, node: ir.Node, tensor: NamedTensor, *steps: Step) -> "ScorePath":
-        return replace(self, tensor=tensor, nodes=(*self.nodes, node), steps=(*steps, *self.steps))
+    def back(self, node: ir.Node, value: ir.Value, *steps: Step) -> "ScorePath":
+        return self.then(node, value, steps=(*steps, *self.steps))
 
 
 def path_to_product(analysis: Analysis, start: ScorePath, anchor: ir.Node) -> tuple[ScorePath, Product]:
@@ -79,49 +77,47 @@ def factor_of(analysis: Analysis, node: ir.Node) -> tuple[ir.Value, float] | Non
 def _paths_back(analysis: Analysis, path: ScorePath, node: ir.Node) -> Iterator[ScorePath]:
     op, inputs, view = op_of(node), operands(node), path.tensor.view
 
-    def same(value: ir.Value) -> NamedTensor | None:
-        return NamedTensor(value, view) if analysis.dims(value) == analysis.dims(path.tensor.value) else None
+    def same(value: ir.Value) -> bool:
+        return analysis.dims(value) == analysis.dims(path.tensor.value)
 
     def side(value: ir.Value) -> SideInput:
         return side_input(analysis, value, view, node, path.keys)
 
     if (moved := step_back(analysis, path.tensor)) and set(moved.atoms) == set(path.tensor.atoms):
-        yield path.back(node, moved)
+        yield path.then(node, *moved)
     elif scaled := factor_of(analysis, node):
-        yield path.back(node, NamedTensor(scaled[0], view), scaled[1])
+        yield path.back(node, *scaled)
     elif op == "Tanh":
-        yield path.back(node, NamedTensor(inputs[0], view), Tanh())
+        yield path.back(node, inputs[0], Tanh())
     elif (
         op == "Sub"
         and (peak := statistic_of(analysis, inputs[0], inputs[1], "ReduceMax"))
         and _is_shift(path, peak.axis)
     ):
-        yield replace(path, nodes=(*path.nodes, *peak.nodes), shifted=True).back(
-            node, NamedTensor(inputs[0], view)
-        )
+        yield replace(path, nodes=(*path.nodes, *peak.nodes), shifted=True).back(node, inputs[0])
     elif op in ("Add", "Sub", "Sum"):
         if not any(same(value) and analysis.is_activation(value) for value in inputs):
             raise Refusal("unknown-shape", node, f"the {op} may broadcast the scores to another shape")
         sign = -1.0 if op == "Sub" else 1.0
         for index, value in enumerate(inputs):
-            if (scores := same(value)) and analysis.is_activation(value):
+            if same(value) and analysis.is_activation(value):
                 added = [Bias(side(x), 1.0 if index else sign) for x in inputs[:index] + inputs[index + 1 :]]
-                yield path.back(node, scores, *([sign] if index else []), *added)
+                yield path.back(node, value, *([sign] if index else []), *added)
     elif op == "Mul" and (switch := next((x for x in inputs if is_switch(analysis, x)), None)):
-        if scores := same(inputs[switch is inputs[0]]):
+        if same(scores := inputs[switch is inputs[0]]):
             yield path.back(node, scores, Select(side(switch), True, 0.0))
     elif op in ("Mul", "Div"):
         data, other = inputs if op == "Div" or same(inputs[0]) else inputs[::-1]
         if not same(data) or not set(side(other).tensor.atoms).isdisjoint(flat(path.keys)):
             raise Refusal("other-operator", node, f"the {op} of its scores has another factor for each key")
-        yield path.back(node, NamedTensor(data, view), Factor(side(other), op))
+        yield path.back(node, data, Factor(side(other), op))
     elif op == "Where":
         if (found := selection(analysis, node, view, path.keys)) is None:
             message = "the Where broadcasts the scores, or chooses between them and no constant"
             raise Refusal("other-operator", node, message)
-        yield path.back(node, NamedTensor(found[0], view), found[1])
-    elif (floor := _floor(analysis, node)) and (scores := same(floor[0])):
-        yield path.back(node, scores, floor[1])
+        yield path.back(node, *found)
+    elif (bound := analysis.lower_bound(node)) and bound[1] < ABSORBING and same(bound[0]):
+        yield path.back(node, bound[0], Floor(bound[1]))  # It keeps masked scores from overflowing.
     elif op == "Concat" and len(inputs) == 2 and not path.steps and path.sinks is None:
         yield _before_sinks(analysis, path, node)
     else:
@@ -142,17 +138,6 @@ def selection(analysis: Analysis, node: ir.Node, view: View, keys: Axis) -> tupl
         ):
             side = side_input(analysis, inputs[0], view, node, keys)
             return inputs[index], Select(replace(side, nodes=(*side.nodes, *spreading)), index == 1, fill)
-    return None
-
-
-def _floor(analysis: Analysis, node: ir.Node) -> tuple[ir.Value, Floor] | None:
-    """The operand of a node that keeps masked scores from overflowing."""
-    op, inputs = op_of(node), operands(node)
-    if op not in ("Max", "Clip") or len(inputs) != 2 or operand(node, 1) is None:
-        return None
-    for data, bound in (inputs, inputs[::-1])[: 1 + (op == "Max")]:
-        if (least := analysis.scalar(bound)) is not None and least < ABSORBING:
-            return data, Floor(least)
     return None
 
 
@@ -186,5 +171,4 @@ def _before_sinks(analysis: Analysis, path: ScorePath, node: ir.Node) -> ScorePa
     view[axis] = ()
     sinks = side_input(analysis, operands(node)[1 - first], view, node)
     view[axis] = keys = new_axis(lengths[first])
-    found = path.back(node, NamedTensor(operands(node)[first], view))
-    return replace(found, keys=keys, sinks=sinks, sinks_first=first)
+    return path.then(node, operands(node)[first], view, keys=keys, sinks=sinks, sinks_first=first)

@@ -140,8 +140,6 @@ def statistic_of(analysis: Analysis, whole: ir.Value, reduced: ir.Value, op: str
 
 def _unbounded(analysis: Analysis, tensor: NamedTensor, node: ir.Node) -> NamedTensor | None:
     """The operand of `Max(., -inf)`, which is how JAX gives a maximum its initial value."""
-    inputs = operands(node)
-    for data, bound in (inputs, inputs[::-1]) if op_of(node) == "Max" and len(inputs) == 2 else ():
-        if analysis.scalar(bound) == -inf and analysis.dims(data) == analysis.dims(tensor.value):
-            return NamedTensor(data, tensor.view)
-    return None
+    bound = analysis.lower_bound(node) if op_of(node) == "Max" else None
+    fits = bound and bound[1] == -inf and analysis.dims(bound[0]) == analysis.dims(tensor.value)
+    return NamedTensor(bound[0], tensor.view) if bound and fits else None

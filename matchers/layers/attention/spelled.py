@@ -25,7 +25,7 @@ def spelled_core(analysis: Analysis, softmax: Softmax) -> Core:
     if softmax.axis is None:
         raise Refusal("other-axis", anchor, "the softmax runs over several axes")
     path, first = path_to_product(
-        analysis, ScorePath(NamedTensor(softmax.logits, view), view[softmax.axis]), anchor
+        analysis, ScorePath(NamedTensor(softmax.logits, view), keys=view[softmax.axis]), anchor
     )
     scale, factors, softcap, maskings = folded((first.factor, *path.steps), anchor)
     query, key, features = first.from_output(path.tensor.view)

@@ -175,10 +175,8 @@ def _apply(analysis: Analysis, dims: Dims, node: ir.Node, known: Mapping[ir.Valu
         return read(0)  # Only its square is used, and that is the same.
     if op == "Neg":
         return -read(0)
-    if op in ("Max", "Clip") and len(operands(node)) == 2 and operand(node, 1) is not None:
-        index = int(op == "Max" and node.inputs[0] not in known)
-        if (bound := analysis.scalar(node.inputs[1 - index])) is not None:
-            return read(index).at_least(bound)
+    if (bound := analysis.lower_bound(node)) is not None:
+        return read(node.inputs.index(bound[0])).at_least(bound[1])
     if op == "Relu":
         return read(0).at_least(0)
     power = analysis.scalar(node.inputs[1]) if op == "Pow" else {"Sqrt": 0.5, "Reciprocal": -1}.get(op)

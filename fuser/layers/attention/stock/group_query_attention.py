@@ -43,10 +43,8 @@ def release_needed(node: ir.Node) -> str | None:
 def infer(call: Call) -> list[Fact]:
     (batch, tokens, width), heads, kv_heads = call.dims(), call.attrs["num_heads"], call.attrs["kv_num_heads"]
     size = sizes.quotient(width, heads if call.has(1) else heads + 2 * kv_heads)
-    result, new = (
-        Fact(call.input(0).dtype, (batch, tokens, sizes.multiply(heads, size))),
-        (batch, kv_heads, tokens, size),
-    )
+    result = Fact(call.input(0).dtype, (batch, tokens, sizes.multiply(heads, size)))
+    new = (batch, kv_heads, tokens, size)
     if call.attrs.get("kv_cache_bit_width"):
         return [result]
     return [result, *(attention.present_fact(call, index, new, grows=False) for index in (3, 4))]

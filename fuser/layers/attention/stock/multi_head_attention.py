@@ -52,11 +52,9 @@ def expand(layer: Layer) -> Results:
     )
     if cached and sum(bool(value.name) for value in layer.node.outputs) < 3:
         raise Unreadable("it has a past and no present, and onnxruntime then passes over the past")
-    patch, heads, operands = (
-        layer.patch,
-        layer.setting("num_heads"),
-        [layer.input(index) for index in range(3)],
-    )
+    patch = layer.patch
+    heads = layer.setting("num_heads")
+    operands = [layer.input(index) for index in range(3)]
     ranks = [len(layer.dims(index)) for index in range(3)]
     if ranks not in ([3, 3, 3], [3, 4, 4]) or (ranks[1] == 4 and (cached or layer.optional(3))):
         raise Unreadable("its operands are packed")
@@ -95,11 +93,9 @@ def takes(node: ir.Node, dtype: ir.DataType) -> bool:
 
 def emit(layer: Layer) -> Results:
     patch, settings = layer.patch, Settings.of(layer.node)
-    group, kv_heads, past = (
-        settings.group,
-        settings.kv_heads,
-        [layer.optional(In.PAST_KEY), layer.optional(In.PAST_VALUE)],
-    )
+    group = settings.group
+    kv_heads = settings.kv_heads
+    past = [layer.optional(In.PAST_KEY), layer.optional(In.PAST_VALUE)]
     size, value_size = (head_size(layer, index, kv_heads) for index in (In.KEY, In.VALUE))
     if past[0] is not None and (size != value_size or layer.fact(In.PAST_KEY).dtype != layer.dtype):
         raise Unreadable("its cache is of two sizes, or of another type")

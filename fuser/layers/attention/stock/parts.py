@@ -48,10 +48,8 @@ def as_bias(layer: Layer, settings: Settings, seen: ir.Value | None = None) -> i
             bias = patch.op("Where", mask, bias or patch.scalar(0, dtype), patch.scalar(number, dtype))
     if bias is None:
         return None
-    lengths, masks = (
-        Lengths(layer, settings),
-        (index for index in (In.BIAS, In.KEEP) if layer.optional(index)),
-    )
+    lengths = Lengths(layer, settings)
+    masks = (index for index in (In.BIAS, In.KEEP) if layer.optional(index))
     has_keys = seen is not None or any(layer.dims(index)[3] != 1 for index in masks)
     keys = patch.ints([1]) if has_keys else lengths.total()
     return patch.op("Expand", bias, patch.op("Concat", lengths.tokens(), keys, axis=0))
