@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fuser import io
+from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
 from fuser.fusing.folder import fuse_folder
 from fuser.fusing.model import FuseResult, fuse_model
 from fuser.fusing.options import Options, StrPath
-from fuser.progress import Progress
 from fuser.results.bench import Bench
 from fuser.results.report import Report
 

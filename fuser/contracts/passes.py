@@ -11,9 +11,11 @@ import onnx_ir as ir
 from fuser.contracts.backend import Backend
 from fuser.contracts.findings import Findings
 from fuser.contracts.outcomes import PassResult
-from fuser.progress import Progress
 from fuser.storage.spool import Spool
 from fuser.targets import Profile
+
+Progress = Callable[[int, int], None]
+"""Called with the steps done, and their total."""
 
 
 @dataclass(frozen=True, kw_only=True)

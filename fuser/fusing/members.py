@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fuser import io
+from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
 from fuser.formats import LAST_LOGITS
 from fuser.fusing.options import Options
 from fuser.io.folders.listing import Listing
-from fuser.progress import Progress
 from fuser.run.measured import MeasuredModel
 from fuser.storage.faults import shown
 from matchers.interface.flow import is_float

@@ -148,9 +148,9 @@ class Patch:
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         return self.op("Cast", value, to=int(dtype))
 
-    def convert(self, value: ir.Value, source: str, to: str) -> ir.Value:
-        """A Cast between two float types, given by name, if they differ."""
-        return value if source == to else self.cast(value, data_type(to))
+    def retype(self, value: ir.Value, source: ir.DataType | str | None, to: ir.DataType | str) -> ir.Value:
+        """A Cast, if the types differ. Either both are given by name, or neither."""
+        return value if source == to else self.cast(value, data_type(to) if isinstance(to, str) else to)
 
     def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
         return self.op("Reshape", value, self.ints(shape))
@@ -188,9 +188,6 @@ class Patch:
                 "Split", [value], {"axis": axis, "split": list(widths)}, outputs=len(widths)
             ).outputs
         return self.node("Split", [value, self.ints(widths)], {"axis": axis}, outputs=len(widths)).outputs
-
-    def retype(self, value: ir.Value, source: ir.DataType | None, to: ir.DataType) -> ir.Value:
-        return value if source == to else self.cast(value, to)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Let `new`, made by this patch, take over the name and the readers of `old`."""

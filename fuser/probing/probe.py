@@ -7,6 +7,7 @@ from functools import partial
 
 from msgspec import structs
 
+from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
 from fuser.operators.lowbit.matmul_nbits import OPERATOR as PRODUCT
 from fuser.probing.cases import BASE_BLOCK_SIZE, Case, Finding, base_forms, mixtures, variations
@@ -20,7 +21,6 @@ from fuser.probing.layer_cases import (
 )
 from fuser.probing.rules import operators_from, support_from
 from fuser.probing.runtimes import CPU, WEBGPU, open_runtime
-from fuser.progress import Progress
 from fuser.targets.forms import Form, LayerForm
 from fuser.targets.loading import load_profile, to_toml
 from fuser.targets.profile import Profile

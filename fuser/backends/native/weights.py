@@ -113,7 +113,7 @@ class _Tiles(Storage):
         each = np.stack(np.split(packing.correction.numpy(), count, axis=1))
         picked = patch.op("Gather", patch.constant("correction", each), picks)
         extra = patch.op("MatMul", group_sums(patch, x, rank, packing), picked)
-        return patch.op("Add", y, patch.convert(extra, "float32", packing.form.dtype))
+        return patch.op("Add", y, patch.retype(extra, "float32", packing.form.dtype))
 
     def look_up(self, patch: Patch, indices: ir.Value, packing: Packing) -> tuple[ir.Node, int]:
         weight = patch.constant("weight", self.blob)

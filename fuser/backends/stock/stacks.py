@@ -11,8 +11,8 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from fuser.graph.arranging import leading_shape
 from fuser.graph.editing import Patch
-from fuser.graph.last_axis import leading_shape
 from matchers.lazy.expr import Shape
 
 Product = Callable[[ir.Value, int], ir.Value]

@@ -7,8 +7,8 @@ from math import prod
 import numpy as np
 import onnx_ir as ir
 
+from fuser.graph.arranging import take_last
 from fuser.graph.editing import Patch
-from fuser.graph.last_axis import take_last
 from fuser.layers.kind import Draft, Drafting, LayerKind, Sampling, is_odd_size, present
 from fuser.layers.rotary import operator as rotary
 from fuser.layers.rotary import stock

@@ -80,13 +80,13 @@ def expand(expander: Expander, patch: Patch, packed: Packed) -> ir.Value:
     if spare := blocks * block_size - 2 * length:
         codes = patch.op("Concat", codes, patch.constant("padding", np.zeros(spare, np.uint8)), axis=0)
     assert packed.scales is not None
-    scales = patch.convert(flat(packed.scales, blocks), packed.form.dtype, "float32")
+    scales = patch.retype(flat(packed.scales, blocks), packed.form.dtype, "float32")
     levels = chains.look_up(patch, packed, patch.reshape(codes, [blocks, block_size]))
     weight = patch.op("Mul", levels, patch.reshape(scales, [blocks, 1]))
     weight = patch.reshape(
         weight if blocks * block_size == size else flat(weight, size), [packed.n, packed.k]
     )
-    weight = patch.convert(weight, "float32", packed.form.dtype)
+    weight = patch.retype(weight, "float32", packed.form.dtype)
     if attributes.get_int("transB", 1):
         weight = patch.op("Transpose", weight, perm=[1, 0])
     product = patch.node("MatMul", [packed.input, weight], {})

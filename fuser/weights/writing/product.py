@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.contracts.weights import Packing
+from fuser.graph.arranging import leading_shape, pad_last, regroup, take_last
 from fuser.graph.editing import Patch
-from fuser.graph.last_axis import leading_shape, pad_last, regroup, take_last
 
 # In a shorter row, GatherElements does not win back the time of the nodes that make its indices.
 _MANY_COLUMNS = 256
@@ -48,7 +48,7 @@ def multiply(
         return y
     sums = group_sums(patch, x, rank, packing)
     extra = patch.op("MatMul", sums, patch.constant("correction", packing.correction))
-    return patch.op("Add", y, patch.convert(extra, "float32", packing.form.dtype))
+    return patch.op("Add", y, patch.retype(extra, "float32", packing.form.dtype))
 
 
 def for_planes(patch: Patch, x: ir.Value, packing: Packing) -> ir.Value:
@@ -60,7 +60,7 @@ def group_sums(patch: Patch, x: ir.Value, rank: int | None, packing: Packing) ->
     assert packing.correction is not None
     groups, width = packing.correction.shape.numpy()[0], len(packing.columns)
     size = min(packing.stride, width)
-    x = pad_last(patch, patch.convert(x, packing.form.dtype, "float32"), rank, groups * size - width)
+    x = pad_last(patch, patch.retype(x, packing.form.dtype, "float32"), rank, groups * size - width)
     grouped = regroup(patch, x, rank, 1, [groups, size])
     # onnxruntime 1.24 does not reduce an empty tensor along an axis that is counted from the end.
     if rank is None:
@@ -74,7 +74,7 @@ def look_up(patch: Patch, indices: ir.Value, packing: Packing) -> ir.Value:
     node, length = packing.storage.look_up(patch, indices, packing)
     rows, dtype = result_of(patch, node), form.dtype
     if packing.planes or packing.correction is not None:
-        rows, dtype = patch.convert(rows, dtype, "float32"), "float32"
+        rows, dtype = patch.retype(rows, dtype, "float32"), "float32"
     if packing.planes:
         high, low = patch.slice(rows, -1, 0, width), patch.slice(rows, -1, width, 2 * width)
         rows, length = patch.op("Add", high, low), width
@@ -87,4 +87,4 @@ def look_up(patch: Patch, indices: ir.Value, packing: Packing) -> ir.Value:
         rows = patch.op("Add", rows, extra)
     if packing.factor is not None:
         rows = patch.op("Mul", rows, patch.constant("channel_factors", packing.factor))
-    return patch.convert(rows, dtype, form.dtype)
+    return patch.retype(rows, dtype, form.dtype)

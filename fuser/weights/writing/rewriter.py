@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.contracts.weights import Packing
+from fuser.graph.arranging import leading_shape
 from fuser.graph.editing import Editor, Patch
-from fuser.graph.last_axis import leading_shape
 from fuser.operators.lowbit.packed import Packed
 from fuser.weights.plan import Plan
 from fuser.weights.writing.product import arrange, look_up, multiply
@@ -34,13 +34,13 @@ class Rewriter:
         x = _follow(patch, self._current(use.input), use.before)
         # The consumer's own factors apply before its result is rounded.
         dtype = plan.form.dtype if epilogue.scales_later else plan.dtype
-        y = patch.convert(self._core(patch, x, plan), plan.form.dtype, dtype)
+        y = patch.retype(self._core(patch, x, plan), plan.form.dtype, dtype)
         y = _follow(patch, y, use.after)
         if use.batch is not None:
             y = patch.op("Expand", y, leading_shape(patch, self._current(use.batch), 2, [1, 1]))
         for term in epilogue.terms:
             y = self._term(patch, y, term, plan.dtype, dtype)
-        y = patch.convert(y, dtype, plan.dtype)
+        y = patch.retype(y, dtype, plan.dtype)
         patch.replace(epilogue.output, y)
         self._successors[epilogue.output] = y
         self.replaced.append(epilogue.output.producer() or node)
@@ -60,13 +60,13 @@ class Rewriter:
         bias = None if column is None else patch.constant("bias", column.astype(form.dtype))
         inside = bias if form.bias else None
         if isinstance(weight, FedWeight):
-            x = patch.convert(x, plan.dtype, form.dtype)
+            x = patch.retype(x, plan.dtype, form.dtype)
             y = multiply_inputs(patch, x, weight, form, plan.backend.profile, inside)
         else:
             # Projections of one activation mostly sort it alike, and then share that work.
             key = (patch.anchor.graph, x, form.dtype, weight.arrangement)
             if key not in self._arranged:
-                typed = patch.convert(x, plan.dtype, form.dtype)
+                typed = patch.retype(x, plan.dtype, form.dtype)
                 # At fixed sizes, onnxruntime would keep an index for each activation in memory.
                 shape = self._dag.shape(plan.use.input)
                 by_elements = plan.backend.weights.is_timed and not (shape is not None and shape.is_static())
@@ -84,8 +84,8 @@ class Rewriter:
         def scaled(value: ir.Value, source: str) -> ir.Value:
             if term.factor != 1:
                 factor = patch.constant("factor", np.array(term.factor, np.float32))
-                value, source = patch.op("Mul", patch.convert(value, source, "float32"), factor), "float32"
-            return patch.convert(value, source, dtype)
+                value, source = patch.op("Mul", patch.retype(value, source, "float32"), factor), "float32"
+            return patch.retype(value, source, dtype)
 
         if term.operand is None:
             return scaled(y, dtype)

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.bitpack import pack_bits
+from fuser.graph.arranging import sum_last, take_last
 from fuser.graph.editing import Patch, data_type
-from fuser.graph.last_axis import sum_last, take_last
 from fuser.operators.lowbit.matmul_nbits import emit
 from fuser.operators.lowbit.packed import Packed
 from fuser.targets import Form, Profile
@@ -88,7 +88,7 @@ class _Wiring:
         values = patch.cast(self._elements(part, columns), ir.DataType.FLOAT)
         if part.shift:
             values = patch.op("Add", values, patch.constant("shift", np.array(part.shift, np.float32)))
-        return patch.reshape(patch.convert(values, "float32", dtype), shape)
+        return patch.reshape(patch.retype(values, "float32", dtype), shape)
 
     def packed(self, part: Feed | Array, columns: Array, bits: int, shape: list[int]) -> ir.Value:
         patch, per_byte = self.patch, 8 // bits
