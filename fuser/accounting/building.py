@@ -13,11 +13,10 @@ from fuser.accounting.suggestions import Advisor
 from fuser.contracts.outcomes import LayerOutcome, PassResult, WeightOutcome
 from fuser.formats import DOMAIN
 from fuser.kernels import library
-from fuser.layers.attention.stock import group_query_attention
 from fuser.operators.checks import type_name
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.passes.base import Job
-from fuser.registry import dag_of, infer_shapes, operator_of
+from fuser.registry import dag_of, infer_shapes, operator_of, release_needed
 from fuser.report.summary import PrintableReport
 from fuser.results.report import LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import every_graph, stored_bytes
@@ -38,7 +37,7 @@ def first_report(model: ir.Model, job: Job) -> Report:
 
 def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> Report:
     runtime, dag = job.profile.runtime, dag_of(model)
-    needed = newest([*done.versions, *map(group_query_attention.release_needed, all_nodes(model))])
+    needed = newest([*done.versions, *map(release_needed, all_nodes(model))])
     integers = integer_reports(dag, on_x86=job.backend.weights.is_timed)
     entries = ledger(model, infer_shapes(model).types, done, integers)
     advisor, weights = Advisor(dag, job, done, entries), _weights(dag, done, integers)

@@ -44,7 +44,7 @@ Skip = Annotated[
     list[str] | None,
     Option(
         metavar="NAME,...",
-        help="What to leave out: shapes, norm, activation, rotary, attention (layers is all five), recover.",
+        help="What to leave out: a kind of layer, such as norm; shapes; layers (all of those); recover.",
     ),
 ]
 RuntimeVersion = Annotated[

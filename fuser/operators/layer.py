@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fuser.graph.editing import Editor, Patch, remove_dead
 from matchers.graph.constants import constant_tensor
+from matchers.graph.ops import operand
 from matchers.shapes.facts import Dims, Fact
 from matchers.shapes.inference import Shapes
 
@@ -30,10 +31,6 @@ def setting(node: ir.Node, name: str, default: Any = None) -> Any:
     if default is not None and not isinstance(value, type(default)):
         raise Unreadable(f"its attribute {name} is of the wrong type")
     return value
-
-
-def given(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def without_defaults(defaults: dict[str, Any], **attrs: Any) -> dict[str, Any]:
@@ -59,7 +56,7 @@ class Layer:
             raise Unreadable(f"its attribute {name} is not covered")
 
     def optional(self, index: int) -> ir.Value | None:
-        return given(self.node, index)
+        return operand(self.node, index)
 
     def input(self, index: int) -> ir.Value:
         if (value := self.optional(index)) is None:

@@ -13,6 +13,7 @@ from fuser.layers.attention.signature import In
 from fuser.layers.norm import operator as norm
 from fuser.layers.rotary import operator as rotary
 from fuser.passes.layers.excerpts import agree
+from fuser.passes.layers.region_check import RegionCheck
 from matchers.layers.activation.curves import Curve
 from tests.fusion.checking import nodes
 from tests.layers import activations, attentions, norms, test_sizes
@@ -77,6 +78,21 @@ def reasons_with(monkeypatch, operator, mistake, model):
 def test_a_wrong_replacement_is_rejected(monkeypatch, operator, part, choices, mistake):
     reasons = reasons_with(monkeypatch, operator, mistake, model_of(part, spelled(**choices)))
     assert {reason.code for reason in reasons} == {"check-failed"}
+
+
+def test_a_draft_is_outside_the_model_while_it_is_checked(monkeypatch):
+    require, seen = RegionCheck.require, []
+
+    def watched(check, draft, anchor):
+        stored = {x for node in draft.patch.nodes for x in node.inputs if x and x.const_value is not None}
+        seen.append(stored - set(draft.region.inputs))
+        assert {node.graph for node in draft.patch.nodes} == {None}
+        assert seen[-1].isdisjoint(anchor.graph.initializers.values())
+        require(check, draft, anchor)
+
+    monkeypatch.setattr(RegionCheck, "require", watched)
+    report = fuser.fuse(export("optimum_llama"), target="fuser").report
+    assert any(seen) and {layer.status for layer in report.layers} == {"fused"}
 
 
 def as_many_as_the_queries(patch, inputs):

@@ -18,12 +18,11 @@ from fuser.layers.activation import operator as activation
 from fuser.layers.norm import operator as norm
 from fuser.layers.product import Parts
 from fuser.operators.checks import type_name
-from fuser.operators.layer import given
 from fuser.operators.lowbit import tiled_matmul
 from fuser.passes.layers.lowering import separate_composites
 from fuser.registry import infer_shapes
 from matchers.graph.dag import sole_reader
-from matchers.graph.ops import op_of, operands
+from matchers.graph.ops import op_of, operand, operands
 from matchers.graph.scopes import all_nodes
 from matchers.shapes.facts import Fact
 
@@ -94,7 +93,7 @@ class _Combiner:
         if any(value.producer() is not None for value in operands(old)[1:]):
             return
         patch, kept = self._editor.at(add), sole_reader(total) is not old
-        inputs = [add.inputs[0], given(old, 1), given(old, 2), add.inputs[1]]
+        inputs = [add.inputs[0], operand(old, 1), operand(old, 2), add.inputs[1]]
         node = norm.emit(patch, inputs, norm.read(old), outputs=1 + kept)
         self._editor.at(old).inherit(node)
         for before, new in zip((old.outputs[0], total), node.outputs, strict=False):
