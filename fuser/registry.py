@@ -28,6 +28,7 @@ from fuser.operators.operator import LayerOperator, Operator, WeightOperator
 from fuser.storage.faults import shown
 from matchers.graph.dag import Dag, Types
 from matchers.graph.scopes import all_nodes
+from matchers.interface.description import Interface, describe_interface
 from matchers.layers.analysis import Analysis
 from matchers.shapes import inference
 from matchers.shapes.inference import Shapes
@@ -56,6 +57,7 @@ OPERATORS: Mapping[tuple[str, str], Operator] = {
     )
 }
 _RULES = {**foreign.RULES, **{key: each.infer for key, each in OPERATORS.items() if each.infer is not None}}
+_PORTS = {**foreign.PORTS, **{key: each.ports for key, each in OPERATORS.items()}}
 
 
 def operator_of(node: ir.Node) -> Operator | None:
@@ -73,6 +75,10 @@ def ordinary_shapes(model: ir.Model) -> Shapes:
 
 def analyse(model: ir.Model) -> Analysis:
     return Analysis(dag_of(model), infer_shapes(model), ordinary_shapes(model))
+
+
+def interface_of(model: ir.Model) -> Interface:
+    return describe_interface(model, infer_shapes(model), _PORTS)
 
 
 def dag_of(model: ir.Model) -> Dag:

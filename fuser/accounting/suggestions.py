@@ -14,6 +14,7 @@ from fuser.contracts.weights import WeightBackend
 from fuser.formats import BITS, LAST_LOGITS
 from fuser.quantize.quantizing import quantizable
 from fuser.quantize.rounding import BLOCK
+from fuser.registry import interface_of
 from fuser.report.phrases import counted, size
 from fuser.results.account import Storage, Suggestion
 from fuser.targets import Form, load_profile
@@ -118,7 +119,13 @@ class Advisor:
         job, cache = self._job, self._done.cache
         if cache and cache.can_share and job.backend.weights.is_timed:
             yield _suggestion(["--shared-cache"], _LONG_CONTEXT)
-        if cache and cache.is_float32 and job.profile.tiled and job.shared_cache and not job.cache_type:
+        if (
+            cache
+            and cache.is_float32
+            and job.backend.caches.converts_caches
+            and job.shared_cache
+            and not job.cache_type
+        ):
             yield _suggestion(["--cache-type float16"], _LONG_CONTEXT)
         if _has_all_logits(self._dag):
             yield _suggestion(["--last-logits"], "a prompt")
@@ -214,6 +221,8 @@ def _reason(outcome: WeightOutcome) -> str | None:
 
 
 def _has_all_logits(dag: Dag) -> bool:
-    logits = next((dag.shape(value) for value in dag.model.graph.outputs if value.name == "logits"), None)
-    is_cut = LAST_LOGITS in dag.model.metadata_props
-    return logits is not None and len(logits) == 3 and logits[1] != 1 and dag.opset >= 10 and not is_cut
+    if LAST_LOGITS in dag.model.metadata_props or dag.opset < 10:
+        return False
+    found = interface_of(dag.model)
+    shape = dag.shape(found.logits) if found.is_decoder and found.logits is not None else None
+    return shape is not None and len(shape) == 3 and shape[1] != 1

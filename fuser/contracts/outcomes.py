@@ -80,12 +80,9 @@ class Folded:
 class Cache:
     """The keys and values that a decoder's fused attentions keep."""
 
-    elements: int
-    """For each token."""
     is_float32: bool
-    is_shared: bool
-    """Past and present may be one buffer already."""
     can_share: bool
+    """`--shared-cache` is not in force, and would work."""
 
 
 @dataclass(frozen=True)

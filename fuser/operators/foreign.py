@@ -1,10 +1,11 @@
-"""Operators of onnxruntime of which we only need the shapes."""
+"""Operators of onnxruntime of which we only need the shapes, and what some inputs are for."""
 
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from fuser.operators.operator import MICROSOFT, Operator, like_input
+from matchers.interface.ports import Ports, rows_of
 from matchers.shapes import sizes
 from matchers.shapes.arithmetic import ARITHMETIC
 from matchers.shapes.call import Call, Rule, Rules, Unknown
@@ -101,7 +102,12 @@ def _swiglu(call: Call) -> list[Fact]:
 
 OPERATORS = (
     Operator(MICROSOFT, "FusedMatMul", _fused_matmul),
-    Operator(MICROSOFT, "EmbedLayerNormalization", _embed_layer_norm),
+    Operator(
+        MICROSOFT,
+        "EmbedLayerNormalization",
+        _embed_layer_norm,
+        ports=Ports(masks=(7,), indices={0: rows_of(2), 1: rows_of(4), 8: rows_of(3)}, positions=8),
+    ),
 )
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("GatedAdd", "GatedRMSNorm", "MRotaryEmbedding", "MoE", "QMoE"), like_input),
@@ -123,3 +129,10 @@ _RULES: dict[str, Rule] = {
 }
 RULES: Rules = {(MICROSOFT, name): rule for name, rule in _RULES.items()}
 """These are not in the registry, as we cannot tell which of their inputs are weights."""
+PORTS = {
+    (MICROSOFT, "QAttention"): Ports(masks=(5,), pasts={8: 1}),
+    (MICROSOFT, "MRotaryEmbedding"): Ports(positions=1),
+    (MICROSOFT, "CausalConvWithState"): Ports(tails={3: 1}),
+    (MICROSOFT, "LinearAttention"): Ports(recurrences={3: 1}),
+    (MICROSOFT, "GatedDeltaNet"): Ports(recurrences={6: 1}),
+}

@@ -1,7 +1,7 @@
 """What the registry holds for one operator."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -10,6 +10,7 @@ from fuser.operators.checks import NodeValidator
 from fuser.operators.layer import Layer, Results
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import Packed
+from matchers.interface.ports import Ports
 from matchers.lazy.expr import Array
 from matchers.shapes.call import Call, Rule
 from matchers.shapes.facts import Fact
@@ -25,6 +26,8 @@ class Operator:
     name: str
     infer: Rule | None
     """None where onnx knows."""
+    ports: Ports = field(default_factory=Ports, kw_only=True, compare=False)
+    """Which of its inputs are masks, pasts or indices, by which a model's own inputs are recognised."""
 
     def describes(self, node: ir.Node) -> bool:
         return (node.domain, node.op_type) == (self.domain, self.name)

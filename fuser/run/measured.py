@@ -11,8 +11,7 @@ from fuser.errors import FuserError
 from fuser.formats import DOMAIN
 from fuser.graph.editing import constant_initializers
 from fuser.graph.inlining import inline
-from fuser.interface import interface_of
-from fuser.registry import infer_shapes
+from fuser.registry import infer_shapes, interface_of
 from fuser.storage.spool import Spool
 from fuser.unfusing import expand_all
 from matchers.graph.constants import stored_tensor

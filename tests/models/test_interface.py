@@ -9,7 +9,7 @@ import pytest
 
 import fuser
 from fuser import io
-from fuser.interface import interface_of
+from fuser.registry import interface_of
 from fuser.run.bench.benchmark import bench
 from matchers.interface.inputs import InputKind
 from matchers.interface.states import StateKind
@@ -60,6 +60,13 @@ def test_a_renamed_decoder_is_timed_by_steps_in_one_buffer():
     found = bench([model, shared], depth=8, prompt=4, rounds=1, turn_seconds=0)
     assert [each.kind for each in found.measurements] == ["decode", "prefill"]
     assert [timing.shared_cache for timing in found.measurements[0].timings] == [False, True]
+
+
+def test_a_renamed_decoder_gets_the_same_advice():
+    model = export("optimum_llama")
+    advice, same = (fuser.fuse(x, target="fuser").report.suggestions for x in (model, renamed(model)))
+    assert {"--shared-cache", "--last-logits"} <= {each.options for each in advice}
+    assert same == advice
 
 
 @pytest.mark.parametrize("name", ["optimum_llama", "optimum_gpt2"])

@@ -26,6 +26,7 @@ from fuser.layers.attention.signature import (
 from fuser.layers.rotary.operator import rotated
 from fuser.operators.layer import FLOAT, Layer, Results
 from fuser.operators.operator import LayerOperator
+from matchers.interface.ports import CacheLayout, Ports
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Dims, Fact
@@ -217,4 +218,17 @@ def zero_for_nan(patch: Patch, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     return patch.op("Where", patch.op("Equal", value, value), value, patch.scalar(0, dtype))
 
 
-OPERATOR = LayerOperator(DOMAIN, "TiledAttention", infer, "attention", expand)
+OPERATOR = LayerOperator(
+    DOMAIN,
+    "TiledAttention",
+    infer,
+    "attention",
+    expand,
+    ports=Ports(
+        masks=(In.BIAS, In.KEEP, In.PAST_LENGTHS),
+        pasts={In.PAST_KEY: 1, In.PAST_VALUE: 2},
+        layout=lambda node, _: CacheLayout(1 if node.attributes.get_int("tokens_first") else 2),
+        start=In.PAST_LENGTHS,
+        total=In.TOTAL_LENGTH,
+    ),
+)

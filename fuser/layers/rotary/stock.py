@@ -10,6 +10,7 @@ from fuser.layers.rotary import operator as rotary
 from fuser.layers.rotary.operator import Pairing
 from fuser.operators.layer import Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator, like_input
+from matchers.interface.ports import Ports
 from matchers.shapes.facts import Dims
 
 
@@ -101,6 +102,7 @@ ONNXRUNTIMES = LayerOperator(
     partial(_expand, 2, 1),
     _emit,
     input_axes=(_X, _IDS, _TABLE, _TABLE),
+    ports=Ports(positions=1),
 )
 OPERATORS = (
     ONNXRUNTIMES,
@@ -112,5 +114,6 @@ OPERATORS = (
         partial(_expand, 1, 3),
         since=23,
         input_axes=(_X, _TABLE, _TABLE, _IDS),
+        ports=Ports(positions=3),
     ),
 )

@@ -20,6 +20,7 @@ from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
 from fuser.operators.operator import MICROSOFT, WeightOperator
 from fuser.targets.forms import Form
 from matchers.graph.constants import constant_tensor, elements, origin
+from matchers.interface.ports import Ports, rows_of
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
@@ -138,4 +139,11 @@ def infer(call: Call) -> list[Fact]:
     return [Fact(dtype, (*dims[:axis], *indices.dims, *dims[axis + 1 :]))]
 
 
-OPERATOR = WeightOperator(MICROSOFT, "GatherBlockQuantized", infer, read, Expander.lookup)
+OPERATOR = WeightOperator(
+    MICROSOFT,
+    "GatherBlockQuantized",
+    infer,
+    read,
+    Expander.lookup,
+    ports=Ports(indices={1: rows_of(0, "gather_axis")}, scales=2),
+)

@@ -16,6 +16,7 @@ from fuser.operators.lowbit.zero_points import Repair, repaired
 from fuser.operators.operator import MICROSOFT, WeightOperator
 from fuser.targets.forms import Form
 from matchers.graph.constants import constant_tensor, elements, fixed_array, origin
+from matchers.interface.ports import Ports
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
 
@@ -164,4 +165,4 @@ def product_fact(call: Call, dtype: ir.DataType | None, n: object) -> Fact:
     return Fact(dtype, (*dims[:-1], n if isinstance(n, int) and n >= 0 else None))
 
 
-OPERATOR = WeightOperator(MICROSOFT, "MatMulNBits", infer, read, Expander.product)
+OPERATOR = WeightOperator(MICROSOFT, "MatMulNBits", infer, read, Expander.product, ports=Ports(scales=2))

@@ -11,6 +11,7 @@ from fuser.operators.lowbit.gather_block_quantized import INDEX_TYPES
 from fuser.operators.lowbit.packed import ZERO_OUTSIDE, Packed, gives_zeros_outside
 from fuser.operators.lowbit.tiled import FLOATS, members_of, read_layout, read_widths, tiled_form
 from fuser.operators.operator import WeightOperator
+from matchers.interface.ports import Ports
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact, dtype_numbered
 
@@ -49,4 +50,11 @@ def infer(call: Call) -> list[Fact]:
     return [Fact(dtype_numbered(call.attrs.get("output_type")), dims)]
 
 
-OPERATOR = WeightOperator(DOMAIN, "TiledGather", infer, read, Expander.lookup)
+OPERATOR = WeightOperator(
+    DOMAIN,
+    "TiledGather",
+    infer,
+    read,
+    Expander.lookup,
+    ports=Ports(indices={1: lambda node, _: next(iter(node.attributes.get_ints("N", ())), None)}),
+)

@@ -21,6 +21,7 @@ from fuser.operators.lowbit.tiled_matmul import read_accuracy
 from fuser.operators.operator import WeightOperator
 from fuser.targets import Form
 from matchers.graph.constants import constant_tensor
+from matchers.interface.ports import Ports
 from matchers.lazy.expr import Shape
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
@@ -81,4 +82,11 @@ def expand(expander: Expander, patch: Patch, packed: Packed) -> ir.Value:
     return node.outputs[0]
 
 
-OPERATOR = WeightOperator(DOMAIN, "TiledStackMatMul", infer, read, expand)
+OPERATOR = WeightOperator(
+    DOMAIN,
+    "TiledStackMatMul",
+    infer,
+    read,
+    expand,
+    ports=Ports(indices={2: lambda node, _: node.attributes.get_int("matrices")}),
+)

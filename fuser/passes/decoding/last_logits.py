@@ -14,10 +14,9 @@ from fuser.contracts.passes import Pass
 from fuser.errors import FuserError
 from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE
 from fuser.graph.editing import Editor, Patch
-from fuser.interface import interface_of
 from fuser.layers.activation import operator as activation
 from fuser.layers.norm import operator as norm
-from fuser.registry import analyse, is_product
+from fuser.registry import analyse, interface_of, is_product
 from matchers.graph.ops import op_of, operands
 from matchers.interface.inputs import Input
 from matchers.layers.activation.curves import OPERATORS

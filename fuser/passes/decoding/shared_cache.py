@@ -14,14 +14,13 @@ from fuser.contracts.passes import Pass
 from fuser.errors import FuserError
 from fuser.formats import SHARED_CACHE
 from fuser.graph.editing import Editor, Patch, data_type, remove_dead
-from fuser.interface import interface_of
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock import group_query_attention
 from fuser.operators.operator import LayerOperator
 from fuser.passes.decoding.attentions import mask_axis, token_axis
 from fuser.passes.decoding.genai import give_one_type, leave_out_padding
-from fuser.registry import analyse, operator_of
+from fuser.registry import analyse, interface_of, operator_of
 from matchers.graph.naming import describe
 from matchers.graph.ops import operand
 from matchers.graph.regions import reads_only_shape
@@ -67,7 +66,7 @@ class ShareCache(Pass):
     ) -> Cache:
         analysis = analyse(model)
         is_float32 = all(analysis.dtype(_cache_of(node)[0]) == ir.DataType.FLOAT for node in ours)
-        return Cache(0, is_float32, is_shared, not is_shared and self._could_share(analysis, ours, stock))
+        return Cache(is_float32, not is_shared and self._could_share(analysis, ours, stock))
 
     def _could_share(self, analysis: Analysis, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> bool:
         """All that can be told without changing the model."""

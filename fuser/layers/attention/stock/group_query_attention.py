@@ -21,6 +21,7 @@ from fuser.layers.attention.stock.parts import (
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
 from matchers.graph.ops import operand
+from matchers.interface.ports import CacheLayout, Ports, SizeOf
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
@@ -151,6 +152,18 @@ def emit(layer: Layer) -> Results:
 
 
 _AXES = ("bs.", "bm.", "bm.", "b.p.", "b.p.", "b|b.", ".", "k.", "k.", "bs", "b.st", ".")
+
+
+def _cache_layout(node: ir.Node, size: SizeOf) -> CacheLayout:
+    number = node.attributes.get_int
+    heads, cached = number("num_heads", 0), number("kv_num_heads", 0)
+    if node.inputs[1] is None:  # the first input holds the keys and the values too
+        heads += 2 * cached
+    window = number("sliding_window_cache", 0) and number("local_window_size", 0)
+    head_size = (size(node.inputs[0], -1) or 0) // max(heads, 1)
+    return CacheLayout(is_told_length=True, window=window, heads=cached, head_size=head_size)
+
+
 OPERATOR = LayerOperator(
     MICROSOFT,
     "GroupQueryAttention",
@@ -162,4 +175,5 @@ OPERATOR = LayerOperator(
     input_axes=_AXES,
     lengths=_lengths,
     release=release_needed,
+    ports=Ports(masks=(5, 10), pasts={3: 1, 4: 2}, layout=_cache_layout, last_key=5, total=6, positions=9),
 )

@@ -22,6 +22,7 @@ from fuser.layers.attention.stock.parts import (
 from fuser.operators.layer import Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
 from matchers.graph.ops import op_of, operand
+from matchers.interface.ports import Ports
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
@@ -144,5 +145,13 @@ def emit(layer: Layer) -> Results:
 
 _AXES = ("bs.", "bn.|b.n.", "bn.|b.n.", ".", "bt|bst", "b.st", "b.p.", "b.p.")
 OPERATOR = LayerOperator(
-    MICROSOFT, "MultiHeadAttention", infer, "attention", expand, emit, takes, input_axes=_AXES
+    MICROSOFT,
+    "MultiHeadAttention",
+    infer,
+    "attention",
+    expand,
+    emit,
+    takes,
+    input_axes=_AXES,
+    ports=Ports(masks=(4, 5), pasts={6: 1, 7: 2}),
 )

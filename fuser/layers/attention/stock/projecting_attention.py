@@ -11,6 +11,7 @@ from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock.parts import mask_value, padding_bias, unpadded
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
+from matchers.interface.ports import Ports
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
@@ -61,4 +62,12 @@ def expand(layer: Layer) -> Results:
 
 
 _AXES = ("bsk", "k.", ".", "b|bt|bst", ".b.p.", "b.st")
-OPERATOR = LayerOperator(MICROSOFT, "Attention", infer, "attention", expand, input_axes=_AXES)
+OPERATOR = LayerOperator(
+    MICROSOFT,
+    "Attention",
+    infer,
+    "attention",
+    expand,
+    input_axes=_AXES,
+    ports=Ports(masks=(3, 5), pasts={4: 1}),
+)

@@ -9,6 +9,7 @@ from fuser.layers.attention.signature import In, Settings, head_size, heads_apar
 from fuser.layers.attention.stock.parts import hiding_bias
 from fuser.operators.layer import Layer, Results, Unreadable
 from fuser.operators.operator import LayerOperator
+from matchers.interface.ports import Ports
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
@@ -82,4 +83,13 @@ def _mask(layer: Layer, mask: ir.Value) -> dict[In, ir.Value]:
 
 
 _AXES = ("bs.|b.s.", "bn.|b.n.", "bn.|b.n.", "t|st|.st|b.st", "b.p.", "b.p.")
-OPERATOR = LayerOperator("", "Attention", infer, "attention", expand, since=23, input_axes=_AXES)
+OPERATOR = LayerOperator(
+    "",
+    "Attention",
+    infer,
+    "attention",
+    expand,
+    since=23,
+    input_axes=_AXES,
+    ports=Ports(masks=(3,), pasts={4: 1, 5: 2}, lengths=6),
+)
