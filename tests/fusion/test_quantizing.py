@@ -7,6 +7,7 @@ from onnx import helper
 
 import fuser
 from fuser.quantize import rounding
+from matchers.lazy.expr import Window
 from tests.fusion.checking import assert_settled, operators, stored_bytes
 from tests.running import run
 
@@ -181,7 +182,7 @@ def test_the_error_does_not_depend_on_the_size_of_the_values(g, size, width):
     matrix = g.normal(64, 256) * np.float32(size * 100)
     matrix[0], matrix[1, :32] = 0, matrix[1, 0]
     weight, error = rounding.quantized(lambda window: window.of(matrix), 64, 256, width, half=False)
-    values = weight.dequantized(rounding.Window(0, 0, 64))
+    values = weight.dequantized(Window(0, 0, 64))
     assert error == pytest.approx(relative(values, matrix), rel=1e-3)
     assert error < MOST_ERROR[width]
     assert not values[0].any()
