@@ -37,19 +37,38 @@ if(MSVC OR NOT FUSER_COMPILER_SUFFICES)
 endif()
 
 set(cpp "${PROJECT_SOURCE_DIR}/fuser/kernels/cpp")
-file(GLOB sources CONFIGURE_DEPENDS "${cpp}/*.cpp" "${cpp}/core/*.cpp" "${cpp}/matmul/*.cpp" "${cpp}/attention/*.cpp"
-     "${cpp}/isa/portable.cpp")
+file(GLOB sources CONFIGURE_DEPENDS "${cpp}/*.cpp" "${cpp}/core/*.cpp" "${cpp}/isa/portable.cpp")
+file(GLOB operators CONFIGURE_DEPENDS "${cpp}/ort/*.cpp")
+
+# The kinds of layer. A kind such as Norm is a name here and the folder layers/norm, which holds:
+#   kernel.h       NormKernels, the table of its kernels
+#   micro.h        norm_kernels(), which fills that table. Each instruction set compiles it
+#   operator*.cpp  norm_operators(), its onnxruntime operators
+#   other *.cpp    drivers, which share work out among threads and know nothing of onnxruntime
+foreach(Kind Activation Attention Matmul Norm Rotary)
+  string(TOLOWER ${Kind} kind)
+  file(GLOB drivers CONFIGURE_DEPENDS "${cpp}/layers/${kind}/*.cpp")
+  file(GLOB own_operators CONFIGURE_DEPENDS "${cpp}/layers/${kind}/operator*.cpp")
+  list(REMOVE_ITEM drivers ${own_operators})
+  list(APPEND sources ${drivers})
+  list(APPEND operators ${own_operators})
+  string(APPEND kernel_headers "#include \"layers/${kind}/kernel.h\"\n")
+  string(APPEND micro_headers "#include \"layers/${kind}/micro.h\"\n")
+  string(APPEND kinds " KIND(${Kind}, ${kind})")
+endforeach()
+file(CONFIGURE OUTPUT include/kinds.h CONTENT "${kernel_headers}#define FUSER_KINDS(KIND)${kinds}\n")
+file(CONFIGURE OUTPUT include/kinds_micro.h CONTENT "${micro_headers}")
+
 if(FUSER_CASES)
   file(GLOB cases CONFIGURE_DEPENDS tests/kernels/cases/*.cpp)
   add_executable(onnx_fuser ${sources} ${cases} tests/kernels/cases.cpp)
   target_include_directories(onnx_fuser PRIVATE tests/kernels/cases)
   set_target_properties(onnx_fuser PROPERTIES OUTPUT_NAME cases)
 else()
-  file(GLOB_RECURSE operators CONFIGURE_DEPENDS "${cpp}/ort/*.cpp")
   add_library(onnx_fuser SHARED ${sources} ${operators})
   set_target_properties(onnx_fuser PROPERTIES PREFIX lib CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   if(CMAKE_SYSTEM_NAME STREQUAL Linux)
-    # See core/resident.cpp and exports.map.
+    # See the end of ort/library.cpp, and exports.map.
     target_link_options(onnx_fuser PRIVATE -Wl,-z,nodelete -Wl,-z,defs -Wl,--gc-sections
                         "-Wl,--version-script=${cpp}/exports.map")
   endif()
@@ -69,22 +88,25 @@ endif()
 
 find_package(Threads REQUIRED)
 target_link_libraries(onnx_fuser PRIVATE Threads::Threads)
-target_include_directories(onnx_fuser PRIVATE "${cpp}")
+target_include_directories(onnx_fuser PRIVATE "${cpp}" "${PROJECT_BINARY_DIR}/include")
 # Kernels say where they fuse a multiply and an add, and their rounding relies on there being no others.
 target_compile_options(onnx_fuser PRIVATE -Wall -Wextra -ffp-contract=off -fno-fast-math -fno-strict-aliasing)
 if(FUSER_ZIG AND NOT APPLE)
   target_compile_options(onnx_fuser PRIVATE -fomit-frame-pointer) # as other compilers do
 endif()
 
-# Only isa/<name>.cpp gets an instruction set's flags; core/isa.cpp decides at run time which to call.
+# Only isa/<name>.cpp gets an instruction set's flags; the table in core/isa.cpp decides at run time which to call.
 function(add_instruction_set name header statement)
   string(TOUPPER "FUSER_HAS_${name}" available)
+  string(TOUPPER "FUSER_${name}_KERNELS" kernels)
   list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
   check_cxx_source_compiles("#include <${header}>\nint main() { ${statement}; }" ${available})
   if(${available})
     target_sources(onnx_fuser PRIVATE "${cpp}/isa/${name}.cpp")
     set_source_files_properties("${cpp}/isa/${name}.cpp" PROPERTIES COMPILE_OPTIONS "${ARGN}")
-    target_compile_definitions(onnx_fuser PRIVATE ${available})
+    target_compile_definitions(onnx_fuser PRIVATE ${kernels}=${name}_kernels)
+  else()
+    target_compile_definitions(onnx_fuser PRIVATE ${kernels}=nullptr)
   endif()
 endfunction()
 
@@ -94,17 +116,14 @@ add_instruction_set(avx2 immintrin.h "${x86} _mm256_maddubs_epi16(x, x)" ${avx2}
 if(FUSER_EMULATE_VNNI)
   target_compile_definitions(onnx_fuser PRIVATE FUSER_EMULATE_VNNI)
   add_instruction_set(avxvnni simde/x86/avx512/dpbusd.h "${x86} simde_mm256_dpbusd_epi32(x, x, x)" ${avx2})
-elseif(FUSER_HAS_AVX2)
-  add_instruction_set(avxvnni immintrin.h "${x86} _mm256_dpbusd_avx_epi32(x, x, x)" ${avx2} -mavxvnni)
 else()
-  if(NOT FUSER_ZIG)
-    set(neon -march=armv8.2-a+dotprod)
-  elseif(NOT APPLE) # Apple's processors all have it
-    set(neon -mcpu=generic+v8_2a+dotprod)
-  endif()
-  add_instruction_set(neon arm_neon.h "volatile int32x4_t x{}; x = vdotq_s32(x, int8x16_t{}, int8x16_t{})" ${neon})
+  add_instruction_set(avxvnni immintrin.h "${x86} _mm256_dpbusd_avx_epi32(x, x, x)" ${avx2} -mavxvnni)
 endif()
-if(FUSER_HAS_AVX2)
-  add_instruction_set(avx512vnni immintrin.h "${x86} _mm256_dpbusd_epi32(x, x, x)" ${avx2} -mavx512vl -mavx512bw
-                      -mavx512dq -mavx512vnni)
+add_instruction_set(avx512vnni immintrin.h "${x86} _mm256_dpbusd_epi32(x, x, x)" ${avx2} -mavx512vl -mavx512bw
+                    -mavx512dq -mavx512vnni)
+if(NOT FUSER_ZIG)
+  set(neon -march=armv8.2-a+dotprod)
+elseif(NOT APPLE) # Apple's processors all have it
+  set(neon -mcpu=generic+v8_2a+dotprod)
 endif()
+add_instruction_set(neon arm_neon.h "volatile int32x4_t x{}; x = vdotq_s32(x, int8x16_t{}, int8x16_t{})" ${neon})

@@ -20,7 +20,7 @@ def _integers(*names: str) -> list[tuple[str, type[ctypes.c_int64]]]:
 class CProblem(ctypes.Structure):
     _fields_ = (
         *_integers("m", "n", "k", "bits", "block_size", "zero_point", "scale_type"),
-        *_integers("half_activations", "accuracy"),
+        *_integers("element_type", "accuracy"),
         ("codebook", ctypes.c_float * 16),
     )
 

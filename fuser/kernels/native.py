@@ -14,7 +14,7 @@ from fuser.formats import ACCURACIES, ZERO_POINTS
 from fuser.formats.tiled import MAX_DIMENSION, SCALE_TYPES, TileLayout, narrowest
 from fuser.kernels import crossovers, library
 from fuser.kernels.operands import Operands
-from fuser.kernels.variants import ALGORITHMS, Choice, Problem, Variant
+from fuser.kernels.variants import ALGORITHMS, CPU_TYPES, Choice, Problem, Variant
 
 ANY_ALGORITHM = -1
 ANY_SPLIT = 0
@@ -113,7 +113,7 @@ def _c_problem(
         problem.block_size,
         ZERO_POINTS.index(problem.zero_point) if codebook is None else CODEBOOK,
         SCALE_TYPES.index(scale_type),
-        problem.dtype == "float16",
+        CPU_TYPES.index(problem.dtype),
         ACCURACIES.index(problem.accuracy),
         codebook or (),
     )

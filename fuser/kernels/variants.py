@@ -9,6 +9,8 @@ from fuser.kernels.operands import Operands
 
 INSTRUCTION_SETS = ("avx512vnni", "avxvnni", "avx2", "neon", "portable")
 ALGORITHMS = ("stream", "panel")
+CPU_TYPES = ("float32", "float16")
+"""The native library numbers the algorithms and the element types in this order."""
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,6 @@ class Backend(Protocol):
     def pack(self, operands: Operands, /) -> Packed: ...
 
 
-_CPU_TYPES = ("float32", "float16")
-
 # Backends in order of preference. Each module is imported only when a variant of it fits the problem.
 BACKENDS = {
     "native": "fuser.kernels.native",
@@ -94,13 +94,13 @@ BACKENDS = {
 
 VARIANTS = (
     *(
-        Variant("native", isa, algorithm, "cpu", ACCURACIES, _CPU_TYPES, splits_k=True)
+        Variant("native", isa, algorithm, "cpu", ACCURACIES, CPU_TYPES, splits_k=True)
         for isa in INSTRUCTION_SETS
         for algorithm in ALGORITHMS
     ),
-    Variant("numpy", "numpy", "panel", "cpu", ("exact",), _CPU_TYPES, splits_k=False),
+    Variant("numpy", "numpy", "panel", "cpu", ("exact",), CPU_TYPES, splits_k=False),
     *(
-        Variant("triton", "triton", algorithm, "cuda", ("exact",), (*_CPU_TYPES, "bfloat16"), splits_k=True)
+        Variant("triton", "triton", algorithm, "cuda", ("exact",), (*CPU_TYPES, "bfloat16"), splits_k=True)
         for algorithm in ("atomic", "gemv", "splitk", "gemm")
     ),
 )

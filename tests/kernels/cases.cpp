@@ -27,10 +27,10 @@ double error_of(const std::vector<double>& actual, const std::vector<double>& ex
 }  // namespace
 
 void judge(const fuser::Isa& isa, const std::string& what, const std::vector<double>& actual,
-           const std::vector<double>& expected, double tolerance, bool half) {
+           const std::vector<double>& expected, double tolerance, fuser::ElementType type) {
   const double error = error_of(actual, expected);
   ++checks;
-  if (error < tolerance + (half ? 0x1p-11 : 0)) return;
+  if (error < tolerance + (type == kHalf ? 0x1p-11 : 0)) return;
   ++failures;
   std::printf("%s, %s: error %g\n", isa.name, what.c_str(), error);
 }

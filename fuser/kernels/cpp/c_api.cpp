@@ -2,8 +2,7 @@
 
 #include <cstdio>
 
-#include "matmul/gemm.h"
-#include "core/pool.h"
+#include "layers/matmul/gemm.h"
 
 using namespace fuser;
 
@@ -83,9 +82,9 @@ const char* fuser_matmul(const char* isa, const FuserProblem* problem, const Fus
     const Isa& named = isa_named(isa);
     const Problem product = checked(*problem);
     check_weight_size(product.layout, product.tiles, weight_bytes);
-    const bool half = problem->half_activations != 0;
-    const Member member{problem->n, {result, half}};
-    const Operands operands{{activations, half}, weight, floats(bias), &member};
+    const auto type = ElementType(in_range("element_type", problem->element_type, 0, 1));
+    const Member member{problem->n, {result, type}};
+    const Operands operands{{activations, type}, weight, floats(bias), &member};
     gemm(named, product, completed(named, product, *plan), operands,
          pool_executor(in_range("threads", threads, 1, 1024)));
   });

@@ -20,11 +20,11 @@ enum { FUSER_ABI_VERSION = 1 };
 
 typedef struct {
   int64_t m, n, k, bits, block_size;
-  int64_t zero_point; /* 0 none, 1 packed, 2 float, 3 none but a codebook */
-  int64_t scale_type; /* 0 float32, 1 float16, 2 bfloat16 */
-  int64_t half_activations;
-  int64_t accuracy;   /* 0 exact, 1 int16, 2 int8 */
-  float codebook[16]; /* read only if zero_point is 3 */
+  int64_t zero_point;   /* 0 none, 1 packed, 2 float, 3 none but a codebook */
+  int64_t scale_type;   /* 0 float32, 1 float16, 2 bfloat16 */
+  int64_t element_type; /* of the activations and the result: 0 float32, 1 float16 */
+  int64_t accuracy;     /* 0 exact, 1 int16, 2 int8 */
+  float codebook[16];   /* read only if zero_point is 3 */
 } FuserProblem;
 
 typedef struct {

@@ -1,5 +1,5 @@
 // Attention in random forms, against the whole score matrix in double precision.
-#include "attention/attention.h"
+#include "layers/attention/attention.h"
 
 #include <numeric>
 
@@ -11,32 +11,30 @@ namespace {
 
 // An array [batch, heads, tokens, size], or [batch, tokens, heads, size], and its description.
 struct Rows : Array, Strided {
-  Rows(int64_t batch, int64_t heads, int64_t tokens, int64_t width, bool is_half, bool tokens_first)
-      : Array(batch * heads * tokens * width, is_half),
-        Strided{bytes.data(),
-                is_half,
-                width,
-                heads * tokens * width,
-                tokens_first ? width : tokens * width,
-                tokens_first ? heads * width : width} {}
+  Rows(int64_t batch, int64_t heads, int64_t tokens, int64_t width, ElementType element, bool tokens_first)
+      : Array(batch * heads * tokens * width, element),
+        Strided{results(),
+                {heads * tokens * width, tokens_first ? width : tokens * width,
+                 tokens_first ? heads * width : width},
+                width} {}
 };
 
 std::vector<double> row_of(const Strided& array, int64_t batch, int64_t head, int64_t token) {
   std::vector<double> row(array.size);
   for (int64_t i = 0; i < array.size; ++i)
-    row[i] = load_scalar(array.row(batch, head, token).data, i, array.half);
+    row[i] = load_scalar(reading(array.row(batch, head, token)), i);
   return row;
 }
 
 // A fresh row as attention sees it: turned if it is a query or a key, and rounded.
-std::vector<double> fresh_row(const Isa& isa, const Attention& a, const Strided& array, bool half,
+std::vector<double> fresh_row(const Isa& isa, const Attention& a, const Strided& array, ElementType type,
                               int64_t batch, int64_t head, int64_t token) {
-  Bytes row(array.size * real_bytes(half));
+  Bytes row(bytes_of(type, array.size));
   const Rotary rotary = &array == &a.value.fresh ? Rotary{} : a.rotary;
-  isa.kernels.layer.rotate(rotary, reading(array.row(batch, head, token)),
-                           reading(a.cos.row(batch, 0, token)), reading(a.sin.row(batch, 0, token)),
-                           {row.data(), half}, array.size);
-  return row_of({row.data(), half, array.size}, 0, 0, 0);
+  isa.kernels.rotary.rotate(rotary, reading(array.row(batch, head, token)),
+                            reading(a.cos.row(batch, 0, token)), reading(a.sin.row(batch, 0, token)),
+                            {row.data(), type}, array.size);
+  return row_of({{row.data(), type}, {}, array.size}, 0, 0, 0);
 }
 
 using Matrix = std::vector<std::vector<double>>;
@@ -45,9 +43,9 @@ Matrix history_of(const Isa& isa, const Attention& a, const History& history, in
   Matrix rows;
   for (int64_t key = 0; key < a.past_lengths[batch]; ++key)
     rows.push_back(row_of(history.past, batch, head, key));
-  const bool half = a.cached ? history.present.half : history.fresh.half;
+  const ElementType type = a.cached ? history.present.type : history.fresh.type;
   for (int64_t key = 0; key < a.fresh_keys; ++key)
-    rows.push_back(fresh_row(isa, a, history.fresh, half, batch, head, key));
+    rows.push_back(fresh_row(isa, a, history.fresh, type, batch, head, key));
   return rows;
 }
 
@@ -61,8 +59,8 @@ void append_result(const Attention& a, const std::vector<double>& query, const M
   for (int64_t key = 0; key < int64_t(keys.size()); ++key) {
     double score = std::inner_product(query.begin(), query.end(), keys[key].begin(), 0.0) * a.scoring.scale;
     if (a.scoring.softcap != 0) score = std::tanh(score / a.scoring.softcap) * a.scoring.softcap;
-    if (a.bias.data) score += load_scalar(a.bias.row(batch, head, token).data, key, a.bias.half);
-    if (a.keep.data && !static_cast<uint8_t*>(a.keep.data)[a.keep.offset(batch, head, token) + key])
+    if (a.bias.data) score += load_scalar(reading(a.bias.row(batch, head, token)), key);
+    if (a.keep.data && !a.keep.data[a.keep.offset(batch, head, token) + key])
       score = a.scoring.fill;
     if (a.causal && (key > own || (a.window && key <= own - a.window))) score = -INFINITY;
     most = std::max(most, scores.emplace_back(score));
@@ -86,13 +84,13 @@ void check(const Isa& isa, const Attention& a, const Array& result, const std::s
                  values = history_of(isa, a, a.value, batch, own);
     for (int64_t query = 0; query < a.group() * a.tokens; ++query) {
       const int64_t h = own * a.group() + query / a.tokens, token = query % a.tokens;
-      append_result(a, fresh_row(isa, a, a.queries, a.queries.half, batch, h, token), keys, values, batch, h,
+      append_result(a, fresh_row(isa, a, a.queries, a.queries.type, batch, h, token), keys, values, batch, h,
                     token, expected);
     }
     histories.insert(histories.end(), {keys, values});
   }
-  attend(isa.kernels.layer, a, pool_executor(3));
-  judge(isa, name, result.values(), expected, 1e-5, result.half);
+  attend(isa.kernels, a, pool_executor(3));
+  judge(isa, name, result.values(), expected, 1e-5, result.type);
   for (size_t i = 0; a.cached && i < histories.size(); ++i) {
     for (size_t key = 0; key < histories[i].size(); ++key) {
       const auto row = row_of((i % 2 ? a.value : a.key).present, i / 2 / a.kv_heads, i / 2 % a.kv_heads, key);
@@ -100,7 +98,7 @@ void check(const Isa& isa, const Attention& a, const Array& result, const std::s
       kept.insert(kept.end(), histories[i][key].begin(), histories[i][key].end());
     }
   }
-  if (a.cached) judge(isa, "the cache of " + name, cached, kept, 1e-30, false);
+  if (a.cached) judge(isa, "the cache of " + name, cached, kept, 1e-30, kSingle);
 }
 
 void check_random(const Isa& isa, const std::string& name) {
@@ -111,17 +109,17 @@ void check_random(const Isa& isa, const std::string& name) {
   a.window = a.causal * pick({0, 9});
   a.scoring = {0.5f, float(pick({0, 0, 2})), pick({0, 1}) ? -INFINITY : -1e30f, false, false, false};
   const int64_t size = pick({1, 16, 22}), value_size = pick({3, 16, 69}), past = a.cached * pick({1, 300});
-  const bool half = pick({0, 1}), half_cache = half || pick({0, 1}), in_place = pick({0, 1}),
-             order = pick({0, 1});
+  const ElementType type = half_if(pick({0, 1})), cache_type = half_if(type == kHalf || pick({0, 1}));
+  const bool in_place = pick({0, 1}), order = pick({0, 1});
   const int64_t lengths[] = {past, past / 2};
   a.past_lengths = lengths, a.keys = past + a.fresh_keys, a.capacity = a.keys + pick({0, 5});
 
-  const Rows q(a.batch, a.heads, a.tokens, size, half, pick({0, 1}));
-  const Rows k(a.batch, a.kv_heads, a.fresh_keys, size, half, pick({0, 1}));
-  const Rows v(a.batch, a.kv_heads, a.fresh_keys, value_size, half, pick({0, 1}));
-  const Rows y(a.batch, a.heads, a.tokens, value_size, half, false);
+  const Rows q(a.batch, a.heads, a.tokens, size, type, pick({0, 1}));
+  const Rows k(a.batch, a.kv_heads, a.fresh_keys, size, type, pick({0, 1}));
+  const Rows v(a.batch, a.kv_heads, a.fresh_keys, value_size, type, pick({0, 1}));
+  const Rows y(a.batch, a.heads, a.tokens, value_size, type, false);
   const auto cache = [&](int64_t positions, int64_t width) {
-    return Rows(a.batch, a.kv_heads, positions, width, half_cache, order);
+    return Rows(a.batch, a.kv_heads, positions, width, cache_type, order);
   };
   const Rows past_k = cache(past, size), past_v = cache(past, value_size);
   const Rows present_k = cache(a.capacity, size), present_v = cache(a.capacity, value_size);
@@ -130,22 +128,22 @@ void check_random(const Isa& isa, const std::string& name) {
     a.key = {k, in_place ? present_k : past_k, present_k},
     a.value = {v, in_place ? present_v : past_v, present_v};
 
-  const Rows cos(a.batch, 1, a.tokens, size / 2, false, false),
-      sin(a.batch, 1, a.tokens, size / 2, false, false);
+  const Rows cos(a.batch, 1, a.tokens, size / 2, kSingle, false),
+      sin(a.batch, 1, a.tokens, size / 2, kSingle, false);
   if (a.tokens == a.fresh_keys && pick({0, 1}))
     a.rotary = {size / 2 * 2, pick({0, 1}) == 1, false}, a.cos = cos, a.sin = sin;
   const std::vector<float> sinks(a.heads, 0.5f);
   if (pick({0, 0, 1})) a.sinks = sinks.data();
 
-  Rows bias(a.batch, a.heads, a.tokens, a.keys, half, false);
+  Rows bias(a.batch, a.heads, a.tokens, a.keys, type, false);
   Bytes keep(a.batch * a.keys);
   const int64_t left = pick({0, 5, a.keys / 2, a.keys}), right = a.keys - pick({0, 3});
   for (size_t i = 0; i < keep.size(); ++i) keep[i] = int64_t(i) % a.keys >= left;
   for (int64_t i = 0; i < a.batch * bias.batch_stride; ++i) {
-    if (i % a.keys >= right) bias.set(i, half ? -INFINITY : -1e30);
+    if (i % a.keys >= right) bias.set(i, type == kHalf ? -INFINITY : -1e30);
   }
   if (pick({0, 1})) a.bias = bias;
-  if (pick({0, 1})) a.keep = {keep.data(), false, a.keys, a.keys, 0, 0};
+  if (pick({0, 1})) a.keep = {{a.keys, 0, 0}, keep.data()};
   check(isa, a, y, name);
 }
 

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "cases.h"
-#include "matmul/gemm.h"
+#include "layers/matmul/gemm.h"
 
 using namespace fuser;
 
@@ -18,21 +18,21 @@ struct Case {
   int bits;
   int64_t block_size;
   ZeroPoint zero_point;
-  bool half;
+  ElementType type;
   int64_t split_k;
   Values values;
   Levels levels = Levels::kEven;  // or else a codebook
 };
 
 // Stores `value`, and gives it back as it was rounded.
-double put(uint8_t* values, int64_t index, bool half, double value) {
-  store_scalar(values, index, half, float(value));
-  return load_scalar(values, index, half);
+double put(uint8_t* values, int64_t index, ElementType type, double value) {
+  store_scalar({values, type}, index, float(value));
+  return load_scalar({values, type}, index);
 }
 
 // The same for a scale or a zero point.
 double put(uint8_t* values, int64_t index, ScaleType type, double value) {
-  if (type != ScaleType::kBfloat16) return put(values, index, type == ScaleType::kFloat16, value);
+  if (type != ScaleType::kBfloat16) return put(values, index, half_if(type == ScaleType::kFloat16), value);
   const float wide = float(value);
   const uint32_t bits = load<uint32_t>(&wide) & 0xFFFF0000;
   store(values + 2 * index, uint16_t(bits >> 16));
@@ -64,19 +64,19 @@ struct Inputs {
     for (int64_t column = 0; column < tiles * kTileN; ++column) {
       for (int64_t block = 0; block * c.block_size < c.k; ++block) fill_block(c, column, block);
     }
-    const int64_t size = c.half ? 2 : 4;
+    const int64_t size = bytes_of(c.type, 1);
     activations.resize(c.m * c.k * size);
     for (int64_t i = 0; i < c.m * c.k; ++i) {
       // Row 0 fills the first plane of int16; row 1 fills the second too, with values halfway between steps.
       const double extreme = (i / c.k % 2 && i % c.k % 16 ? 126.5 : 127) * (i / c.k % 4 < 2 ? 1 : -1) / 128;
-      put(activations.data(), i, c.half, is_extreme(c) ? extreme : uniform(-1, 1));
+      put(activations.data(), i, c.type, is_extreme(c) ? extreme : uniform(-1, 1));
     }
     if (c.values == Values::kNotFinite) {
-      put(activations.data(), 0, c.half, NAN);
-      put(activations.data(), c.m * c.k - 1, c.half, -INFINITY);
+      put(activations.data(), 0, c.type, NAN);
+      put(activations.data(), c.m * c.k - 1, c.type, -INFINITY);
     }
     if (c.m % 2) bias.resize(columns * size);
-    for (size_t i = 0; i < bias.size() / size; ++i) put(bias.data(), i, c.half, uniform(-1, 1));
+    for (size_t i = 0; i < bias.size() / size; ++i) put(bias.data(), i, c.type, uniform(-1, 1));
   }
 
   static bool is_extreme(const Case& c) {
@@ -107,12 +107,12 @@ struct Inputs {
 // The members' results, one after another.
 std::vector<double> expected_results(const Case& c, const Inputs& in, Reals activations) {
   std::vector<double> a(c.m * c.k), results;
-  for (size_t i = 0; i < a.size(); ++i) a[i] = load_scalar(activations.data, i, activations.half);
+  for (size_t i = 0; i < a.size(); ++i) a[i] = load_scalar(activations, i);
   int64_t first = 0, first_bias = 0;
   for (int64_t n : c.widths) {
     for (int64_t i = 0; i < c.m * n; ++i) {
       const double *row = &a[i / n * c.k], *column = &in.weights[(first + i % n) * c.k];
-      const double bias = in.bias.empty() ? 0 : load_scalar(in.bias.data(), first_bias + i % n, c.half);
+      const double bias = in.bias.empty() ? 0 : load_scalar({in.bias.data(), c.type}, first_bias + i % n);
       results.push_back(std::inner_product(row, row + c.k, column, bias));
     }
     first += round_up(n, kTileN);
@@ -121,9 +121,9 @@ std::vector<double> expected_results(const Case& c, const Inputs& in, Reals acti
   return results;
 }
 
-void append(std::vector<double>& values, const Bytes& bytes, bool half) {
-  for (size_t i = 0; i < bytes.size() / (half ? 2 : 4); ++i)
-    values.push_back(load_scalar(bytes.data(), i, half));
+void append(std::vector<double>& values, const Bytes& bytes, ElementType type) {
+  for (size_t i = 0; i < bytes.size() / bytes_of(type, 1); ++i)
+    values.push_back(load_scalar({bytes.data(), type}, i));
 }
 
 std::vector<double> multiply(const Isa& isa, const Case& c, const Inputs& in, Accuracy accuracy,
@@ -131,13 +131,13 @@ std::vector<double> multiply(const Isa& isa, const Case& c, const Inputs& in, Ac
   std::vector<Bytes> outputs;
   std::vector<Member> members;
   for (int64_t n : c.widths)
-    members.push_back({n, {outputs.emplace_back(c.m * n * (c.half ? 2 : 4), 0xFF).data(), c.half}});
+    members.push_back({n, {outputs.emplace_back(bytes_of(c.type, c.m * n), 0xFF).data(), c.type}});
   const Problem problem{in.layout, c.m, in.tiles, accuracy};
   const void* bias = in.bias.empty() ? nullptr : in.bias.data();
   gemm(isa, problem, make_plan(isa, problem, algorithm, c.split_k),
-       {{in.activations.data(), c.half}, in.blob.data(), {bias, c.half}, members.data()}, pool_executor(3));
+       {{in.activations.data(), c.type}, in.blob.data(), {bias, c.type}, members.data()}, pool_executor(3));
   std::vector<double> results;
-  for (const Bytes& output : outputs) append(results, output, c.half);
+  for (const Bytes& output : outputs) append(results, output, c.type);
   return results;
 }
 
@@ -148,27 +148,27 @@ std::vector<Case> all_cases() {
       for (ZeroPoint zero : {ZeroPoint::kNone, ZeroPoint::kPacked, ZeroPoint::kFloat}) {
         for (int64_t m : {1, 2, 3, 4, 5, 7, 13, 22}) {
           const int64_t k = 40 + random_bits() % 260, split_k = 1 + random_bits() % 3;
-          cases.push_back(
-              {m, k, {21, 7}, bits, block_size, zero, random_bits() % 2 == 0, split_k, Values::kRandom});
+          cases.push_back({m, k, {21, 7}, bits, block_size, zero, half_if(random_bits() % 2 == 0), split_k,
+                           Values::kRandom});
         }
         for (Values values : {Values::kHighest, Values::kLowest, Values::kNotFinite}) {
-          cases.push_back({4, 160, {16}, bits, block_size, zero, false, 1, values});
+          cases.push_back({4, 160, {16}, bits, block_size, zero, kSingle, 1, values});
         }
       }
     }
-    cases.push_back({40, 1, {1}, bits, 16, ZeroPoint::kNone, true, 5, Values::kRandom});
-    cases.push_back({151, 33, {150, 0, 3}, bits, 16, ZeroPoint::kPacked, false, 1, Values::kRandom});
-    cases.push_back({7, 2500, {33}, bits, 2048, ZeroPoint::kFloat, true, 2, Values::kRandom});
+    cases.push_back({40, 1, {1}, bits, 16, ZeroPoint::kNone, kHalf, 5, Values::kRandom});
+    cases.push_back({151, 33, {150, 0, 3}, bits, 16, ZeroPoint::kPacked, kSingle, 1, Values::kRandom});
+    cases.push_back({7, 2500, {33}, bits, 2048, ZeroPoint::kFloat, kHalf, 2, Values::kRandom});
   }
   for (Levels levels : {Levels::kWhole, Levels::kAny}) {
     for (int64_t block_size : {16, 32, 128}) {
       for (int64_t m : {1, 2, 3, 4, 5, 7, 13, 22}) {
         const int64_t k = 40 + random_bits() % 260, split_k = 1 + random_bits() % 3;
-        cases.push_back(
-            {m, k, {21, 7}, 4, block_size, ZeroPoint::kNone, m % 3 == 0, split_k, Values::kRandom, levels});
+        cases.push_back({m, k, {21, 7}, 4, block_size, ZeroPoint::kNone, half_if(m % 3 == 0), split_k,
+                         Values::kRandom, levels});
       }
       for (Values values : {Values::kHighest, Values::kLowest, Values::kNotFinite}) {
-        cases.push_back({4, 160, {16}, 4, block_size, ZeroPoint::kNone, false, 1, values, levels});
+        cases.push_back({4, 160, {16}, 4, block_size, ZeroPoint::kNone, kSingle, 1, values, levels});
       }
     }
   }
@@ -178,29 +178,30 @@ std::vector<Case> all_cases() {
 constexpr double kTolerance[] = {1e-5, 1e-4, 1.2e-2};  // by Accuracy
 
 // silu(gate) * up + residual, of normalized activations. Its parts are checked by themselves elsewhere.
-void check_layer(const Isa& isa, int64_t m, int64_t n, bool half, int64_t split_k, Algorithm algorithm) {
-  const Case c{m, 75, {n, n}, 4, 32, ZeroPoint::kNone, half, split_k, Values::kRandom};
+void check_layer(const Isa& isa, int64_t m, int64_t n, ElementType type, int64_t split_k,
+                 Algorithm algorithm) {
+  const Case c{m, 75, {n, n}, 4, 32, ZeroPoint::kNone, type, split_k, Values::kRandom};
   Inputs in(c);
-  const Array gain(c.k, false), residual(m * n, half);
+  const Array gain(c.k, kSingle), residual(m * n, type);
   const Norm norm{true, 0.1f, 0, 0, gain.reals(), {}};
-  Array result(m * n, half), normed(m * c.k, false);
+  Array result(m * n, type), normed(m * c.k, kSingle);
   const Member member{n, result.results()};
-  const Reals activations{in.activations.data(), half},
-      bias{in.bias.empty() ? nullptr : in.bias.data(), half};
+  const Reals activations{in.activations.data(), type},
+      bias{in.bias.empty() ? nullptr : in.bias.data(), type};
   const Problem problem{in.layout, m, in.tiles, Accuracy::kExact};
   gemm(isa, problem, make_plan(isa, problem, algorithm, split_k),
        {activations, in.blob.data(), bias, &member, &norm, {Nonlinearity::kSilu}, true, residual.reals()},
        pool_executor(3));
 
   for (int64_t at = 0; at < m * c.k; at += c.k) {
-    isa.kernels.layer.normalize(norm, from(activations, at), {}, {}, from(normed.results(), at), c.k);
+    isa.kernels.norm.normalize(norm, from(activations, at), {}, {}, from(normed.results(), at), c.k);
   }
   std::vector<double> expected = expected_results(c, in, normed.reals());
   for (int64_t i = 0; i < m * n; ++i) {
     expected[i] = expected[i] / (1 + std::exp(-expected[i])) * expected[m * n + i] + residual[i];
   }
   expected.resize(m * n);
-  judge(isa, "a layer's product", result.values(), expected, kTolerance[0], half);
+  judge(isa, "a layer's product", result.values(), expected, kTolerance[0], type);
 }
 
 }  // namespace
@@ -211,18 +212,19 @@ void check_products(const Isa& isa) {
     const std::string form = " at M=" + std::to_string(c.m) + " K=" + std::to_string(c.k) + ", " +
                              std::to_string(c.bits) + " bits, block " + std::to_string(c.block_size) +
                              (c.levels == Levels::kEven ? "" : ", with a codebook");
-    Array row(c.k, c.half);
-    isa.kernels.product.gather(in.layout, in.blob.data(), in.tiles * kTileN - 1, row.results());
+    Array row(c.k, c.type);
+    isa.kernels.matmul.gather(in.layout, in.blob.data(), in.tiles * kTileN - 1, row.results());
     judge(isa, "gather" + form, row.values(), {in.weights.end() - c.k, in.weights.end()}, kTolerance[0],
-          c.half);
+          c.type);
 
-    const std::vector<double> expected = expected_results(c, in, {in.activations.data(), c.half});
+    const std::vector<double> expected = expected_results(c, in, {in.activations.data(), c.type});
     for (int variant = 0; variant < 6; ++variant) {
       const auto actual = multiply(isa, c, in, Accuracy(variant / 2), Algorithm(variant % 2));
       judge(isa, "variant " + std::to_string(variant) + form, actual, expected, kTolerance[variant / 2],
-            c.half);
+            c.type);
     }
   }
   for (int i = 0; i < 16; ++i)
-    check_layer(isa, i & 1 ? 3 : 150, i & 2 ? 21 : 170, i % 3 == 0, i & 4 ? 2 : 1, Algorithm(i / 8));
+    check_layer(isa, i & 1 ? 3 : 150, i & 2 ? 21 : 170, half_if(i % 3 == 0), i & 4 ? 2 : 1,
+                Algorithm(i / 8));
 }

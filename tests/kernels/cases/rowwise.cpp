@@ -9,14 +9,14 @@ namespace {
 
 constexpr double kTolerance = 2e-6;
 
-void check_norm(const Isa& isa, int64_t size, bool half, bool centred) {
-  const Array x(size, half), residual(size, half), gain(size, false), bias(size, false);
-  Array sum(size, half), y(size, half);
-  isa.kernels.layer.normalize({centred, 0.01f, 0.125f, 0, gain.reals(), bias.reals()}, x.reals(),
+void check_norm(const Isa& isa, int64_t size, ElementType type, bool centred) {
+  const Array x(size, type), residual(size, type), gain(size, kSingle), bias(size, kSingle);
+  Array sum(size, type), y(size, type);
+  isa.kernels.norm.normalize({centred, 0.01f, 0.125f, 0, gain.reals(), bias.reals()}, x.reals(),
                               residual.reals(), sum.results(), y.results(), size);
   std::vector<double> values(size);
   for (int64_t i = 0; i < size; ++i) values[i] = x[i] + residual[i];
-  judge(isa, "the sum of a norm", sum.values(), values, kTolerance, half);
+  judge(isa, "the sum of a norm", sum.values(), values, kTolerance, type);
 
   values = sum.values();
   const double mean = centred ? std::accumulate(values.begin(), values.end(), 0.0) / size : 0;
@@ -24,14 +24,14 @@ void check_norm(const Isa& isa, int64_t size, bool half, bool centred) {
   const double square = std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / size;
   for (int64_t i = 0; i < size; ++i)
     values[i] = values[i] / (std::sqrt(square + 0.01) + 0.125) * gain[i] + bias[i];
-  judge(isa, "a norm", y.values(), values, kTolerance, half);
+  judge(isa, "a norm", y.values(), values, kTolerance, type);
 }
 
-void check_activation(const Isa& isa, int64_t size, bool half, Nonlinearity function) {
-  Array gate(size, half, 8), up(size, half), y(size, half);
+void check_activation(const Isa& isa, int64_t size, ElementType type, Nonlinearity function) {
+  Array gate(size, type, 8), up(size, type), y(size, type);
   gate.set(0, 1);
   if (size > 2) gate.set(size - 1, NAN);
-  isa.kernels.layer.activate({function, 1.5f}, gate.reals(), up.reals(), y.results(), size);
+  isa.kernels.activation.activate({function, 1.5f}, gate.reals(), up.reals(), y.results(), size);
   std::vector<double> expected(size);
   for (int64_t i = 0; i < size; ++i) {
     const double x = gate[i], relu = x < 0 ? 0 : x;
@@ -40,14 +40,14 @@ void check_activation(const Isa& isa, int64_t size, bool half, Nonlinearity func
                           relu * relu};
     expected[i] = all[int(function)] * up[i];
   }
-  judge(isa, "activation " + std::to_string(int(function)), y.values(), expected, kTolerance, half);
+  judge(isa, "activation " + std::to_string(int(function)), y.values(), expected, kTolerance, type);
 }
 
-void check_rotary(const Isa& isa, int64_t pairs, bool half, bool interleaved, bool per_feature) {
+void check_rotary(const Isa& isa, int64_t pairs, ElementType type, bool interleaved, bool per_feature) {
   const int64_t size = 2 * pairs + pick({0, 3}), entries = per_feature ? 2 * pairs : pairs;
-  const Array x(size, half), cos(entries, half), sin(entries, half);
-  Array y(size, half);
-  isa.kernels.layer.rotate({2 * pairs, interleaved, per_feature}, x.reals(), cos.reals(), sin.reals(),
+  const Array x(size, type), cos(entries, type), sin(entries, type);
+  Array y(size, type);
+  isa.kernels.rotary.rotate({2 * pairs, interleaved, per_feature}, x.reals(), cos.reals(), sin.reals(),
                            y.results(), size);
   std::vector<double> expected = x.values();
   for (int64_t i = 0; i < pairs; ++i) {
@@ -55,18 +55,18 @@ void check_rotary(const Isa& isa, int64_t pairs, bool half, bool interleaved, bo
     expected[a] = x[a] * cos[per_feature ? a : i] - x[b] * sin[per_feature ? a : i];
     expected[b] = x[b] * cos[per_feature ? b : i] + x[a] * sin[per_feature ? b : i];
   }
-  judge(isa, "rotary", y.values(), expected, kTolerance, half);
+  judge(isa, "rotary", y.values(), expected, kTolerance, type);
 }
 
 }  // namespace
 
 void check_rowwise(const Isa& isa) {
   for (int64_t size = 1; size <= 70; ++size) {
-    for (bool half : {false, true}) {
-      for (bool centred : {false, true}) check_norm(isa, size, half, centred);
+    for (ElementType type : {kSingle, kHalf}) {
+      for (bool centred : {false, true}) check_norm(isa, size, type, centred);
       for (int function = 0; function < 5; ++function)
-        check_activation(isa, size, half, Nonlinearity(function));
-      for (int form = 0; form < 4; ++form) check_rotary(isa, size, half, form & 1, form & 2);
+        check_activation(isa, size, type, Nonlinearity(function));
+      for (int form = 0; form < 4; ++form) check_rotary(isa, size, type, form & 1, form & 2);
     }
   }
 }

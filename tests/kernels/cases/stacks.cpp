@@ -1,6 +1,6 @@
 // Products with the matrices of a stack, against one product with all of them. products.cpp checks that one.
 #include "cases.h"
-#include "matmul/stack.h"
+#include "layers/matmul/gemm.h"
 
 using namespace fuser;
 
@@ -10,17 +10,17 @@ Bytes random_weight(const Layout& layout, int64_t tiles) {
   Bytes blob(tiles * layout.tile_bytes);
   for (uint8_t& byte : blob) byte = uint8_t(random_bits());
   for (size_t at = layout.code_bytes; at < blob.size(); at += layout.code_bytes + layout.trailer_bytes) {
-    for (int lane = 0; lane < kTileN; ++lane) store_scalar(&blob[at], lane, false, float(uniform(0.05, 0.1)));
+    for (int lane = 0; lane < kTileN; ++lane) store(&blob[at + 4 * lane], float(uniform(0.05, 0.1)));
   }
   return blob;
 }
 
-void check_stack(const Isa& isa, int64_t matrices, int64_t m, int64_t n, int64_t places, bool half) {
+void check_stack(const Isa& isa, int64_t matrices, int64_t m, int64_t n, int64_t places, ElementType type) {
   const Layout layout = make_layout(70, 4, 32, ZeroPoint::kNone, ScaleType::kFloat32);
   const int64_t columns = matrices * n, tiles = ceil_div(columns, kTileN), sources = pick({1, places});
   const Bytes weight = random_weight(layout, tiles);
-  const Array activations(sources * m * layout.k, half);
-  Array all(sources * m * columns, half), result(places * m * n, half);
+  const Array activations(sources * m * layout.k, type);
+  Array all(sources * m * columns, type), result(places * m * n, type);
   const Member member{columns, all.results()};
   const Problem problem{layout, sources * m, tiles, Accuracy::kExact};
   gemm(isa, problem, make_plan(isa, problem, std::nullopt, std::nullopt),
@@ -35,7 +35,7 @@ void check_stack(const Isa& isa, int64_t matrices, int64_t m, int64_t n, int64_t
   }
   stack_gemm(isa, {layout, Accuracy::kExact, m, n, weight.data(), activations.reals(), result.results()},
              picks, pool_executor(3));
-  judge(isa, "a stack of " + std::to_string(matrices), result.values(), expected, 1e-5, half);
+  judge(isa, "a stack of " + std::to_string(matrices), result.values(), expected, 1e-5, type);
 }
 
 }  // namespace
@@ -43,7 +43,7 @@ void check_stack(const Isa& isa, int64_t matrices, int64_t m, int64_t n, int64_t
 void check_stacks(const Isa& isa) {
   for (int i = 0; i < 24; ++i) {
     const int64_t matrices = pick({1, 3, 9}), m = pick({1, 2, 7}), n = pick({1, 16, 21, 40});
-    check_stack(isa, matrices, m, n, pick({1, 2, 12}), i % 2);
+    check_stack(isa, matrices, m, n, pick({1, 2, 12}), half_if(i % 2));
   }
-  check_stack(isa, 2, 500, 9, 7, false);  // more rows for one matrix than are copied together
+  check_stack(isa, 2, 500, 9, 7, kSingle);  // more rows for one matrix than are copied together
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <cstring>
 
 #include "core/checks.h"
 
@@ -47,45 +48,48 @@ Features detect() {
   return found;
 }
 
+struct InstructionSet {
+  const char* name;
+  KernelSet (*kernels)();  // the build makes it null where the compiler lacks the set
+  bool Features::* needs;
+  const char* lack;
+};
+
 // Best first.
-std::array<Isa, kIsaCount> survey() {
+constexpr InstructionSet kSets[] = {
+    {"avx512vnni", FUSER_AVX512VNNI_KERNELS, &Features::avx512vnni, "this processor lacks AVX-512 VNNI"},
+    {"avxvnni", FUSER_AVXVNNI_KERNELS, &Features::avxvnni, "this processor lacks AVX-VNNI"},
+    {"avx2", FUSER_AVX2_KERNELS, &Features::avx2, "this processor lacks AVX2, FMA or F16C"},
+    {"neon", FUSER_NEON_KERNELS, &Features::dotprod, "this processor lacks NEON's dot product"},
+    {"portable", portable_kernels, nullptr, nullptr}};
+
+using Isas = std::array<Isa, std::size(kSets)>;
+
+Isas survey() {
   const char* unbuilt = "it was not built, being for another architecture or a newer compiler";
-  std::array<Isa, kIsaCount> all{{{0, "avx512vnni", unbuilt, {}},
-                                  {1, "avxvnni", unbuilt, {}},
-                                  {2, "avx2", unbuilt, {}},
-                                  {3, "neon", unbuilt, {}},
-                                  {4, "portable", nullptr, portable_kernels()}}};
-  [[maybe_unused]] const Features has = detect();
-  // Even the function that lists a set's kernels is compiled for that set.
-  [[maybe_unused]] const auto offer = [](Isa& isa, bool runs, KernelSet (*kernels)(), const char* lack) {
-    isa.obstacle = runs ? nullptr : lack;
-    if (runs) isa.kernels = kernels();
-  };
-#ifdef FUSER_HAS_AVXVNNI
-  offer(all[1], has.avxvnni, avxvnni_kernels, "this processor lacks AVX-VNNI");
-#endif
-#ifdef FUSER_HAS_AVX512VNNI
-  offer(all[0], has.avx512vnni, avx512vnni_kernels, "this processor lacks AVX-512 VNNI");
-#endif
-#ifdef FUSER_HAS_AVX2
-  offer(all[2], has.avx2, avx2_kernels, "this processor lacks AVX2, FMA or F16C");
-#endif
-#ifdef FUSER_HAS_NEON
-  offer(all[3], has.dotprod, neon_kernels, "this processor lacks NEON's dot product");
-#endif
+  const Features has = detect();
+  Isas all;
+  for (int index = 0; index < isa_count(); ++index) {
+    const InstructionSet& set = kSets[index];
+    const char* obstacle = !set.kernels ? unbuilt : set.needs && !(has.*set.needs) ? set.lack : nullptr;
+    // Even the function that lists a set's kernels is compiled for that set.
+    all[index] = {index, set.name, obstacle, obstacle ? KernelSet{} : set.kernels()};
+  }
   return all;
 }
 
-const std::array<Isa, kIsaCount>& all_isas() {
-  static const std::array<Isa, kIsaCount> all = survey();
+const Isas& all_isas() {
+  static const Isas all = survey();
   return all;
 }
 
 }  // namespace
 
-const Isa& isa_named(std::string_view name) {
+int isa_count() { return std::size(kSets); }
+
+const Isa& isa_named(const char* name) {
   for (const Isa& isa : all_isas()) {
-    if (name != isa.name) continue;
+    if (std::strcmp(name, isa.name) != 0) continue;
     if (isa.obstacle) throw Error(isa.obstacle);
     return isa;
   }

@@ -1,11 +1,14 @@
-// Running tasks on threads that the caller owns.
+// Running tasks on threads that the caller owns, and the working memory of those threads.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <new>
+
+#include "core/arrays.h"
 
 namespace fuser {
 
@@ -62,5 +65,35 @@ void for_rows(const Executor& executor, int64_t rows, int64_t width, Task task) 
   const int64_t tasks = std::clamp<int64_t>(rows * width / kValuesPerTask, 1, std::min(rows, kMostTasks));
   for_each(executor, tasks, [&](int64_t index) { task(Range{0, rows}.piece(index, tasks)); });
 }
+
+// Threads for callers that have none of their own. The onnxruntime operators never use them.
+//
+// Runs tasks on the calling thread and up to `threads - 1` others. While one caller has the pool, the
+// others run their tasks themselves.
+Executor pool_executor(int64_t threads);
+
+// Working memory that belongs to a thread and only grows, so that a steady state allocates nothing.
+class Scratch {
+ public:
+  // Room for `count` values, starting on a cache line. What an earlier call gave is no longer valid.
+  template <class Value = uint8_t>
+  Value* reserve(int64_t count) {
+    const int64_t bytes = count * int64_t(sizeof(Value));
+    if (bytes > capacity_) {
+      capacity_ = -1;
+      memory_.reset();
+      memory_.reset(new uint8_t[bytes + kCacheLine - 1]);
+      capacity_ = bytes;
+    }
+    return reinterpret_cast<Value*>(memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine);
+  }
+
+ private:
+  std::unique_ptr<uint8_t[]> memory_;
+  int64_t capacity_ = -1;
+};
+
+// The first is for what the tasks of one call share, and the second for what one task uses alone.
+inline thread_local Scratch call_scratch, task_scratch;
 
 }  // namespace fuser

@@ -1,4 +1,4 @@
-#include "core/pool.h"
+#include "core/parallel.h"
 
 #include <algorithm>
 #include <atomic>

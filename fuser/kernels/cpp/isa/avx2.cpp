@@ -1,10 +1,10 @@
 #include "simd/x86.h"
 
 #include "isa/kernels.h"
-#include "matmul/micro/shorts.h"
+#include "layers/matmul/micro/shorts.h"
 
 fuser::KernelSet fuser::avx2_kernels() {
   KernelSet kernels = all_kernels();
-  kernels.product.integer = integer_kernel_with_shorts;
+  kernels.matmul.integer = integer_kernel_with_shorts;
   return kernels;
 }

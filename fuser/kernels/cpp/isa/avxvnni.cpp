@@ -7,10 +7,10 @@
 #endif
 #include "simd/x86.h"
 
-#include "matmul/micro/integer.h"
+#include "layers/matmul/micro/integer.h"
 
 fuser::KernelSet fuser::avxvnni_kernels() {
   KernelSet kernels = avx2_kernels();
-  kernels.product.integer = integer_kernel;
+  kernels.matmul.integer = integer_kernel;
   return kernels;
 }

@@ -1,21 +1,15 @@
 // All the kernels, for the instruction set whose header from simd/ was included first.
 #pragma once
 
-#include "activation/micro.h"
-#include "attention/micro/kernels.h"
-#include "matmul/micro/exact.h"
-#include "matmul/micro/finish.h"
-#include "matmul/micro/gather.h"
-#include "matmul/micro/integer.h"
-#include "norm/micro.h"
-#include "rotary/micro.h"
+#include "kinds_micro.h"  // written by CMakeLists.txt: each kind's micro.h
 
 namespace fuser {
 namespace {
 
 inline KernelSet all_kernels() {
-  return {{exact_kernel, integer_kernel, finish, gather},
-          {convert, normalize, activate, rotate, attention_kernels()}};
+#define FUSER_MEMBER(Kind, kind) kind##_kernels(),
+  return {FUSER_KINDS(FUSER_MEMBER) convert};
+#undef FUSER_MEMBER
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ struct Value;
 struct TypeAndShape;
 struct CustomOp;
 
-enum ElementType : int {
+enum OnnxType : int {
   kAnyType = 0,
   kFloat = 1,
   kUint8 = 2,
@@ -60,9 +60,9 @@ constexpr Function<27, Status*(Domain*, const CustomOp*)> CustomOpDomain_Add;
 constexpr Function<28, Status*(SessionOptions*, Domain*)> AddCustomOpDomain;
 constexpr Function<51, Status*(const Value*, void**)> GetTensorMutableData;
 constexpr Function<57, Status*(TypeAndShape**)> CreateTensorTypeAndShapeInfo;
-constexpr Function<58, Status*(TypeAndShape*, ElementType)> SetTensorElementType;
+constexpr Function<58, Status*(TypeAndShape*, OnnxType)> SetTensorElementType;
 constexpr Function<59, Status*(TypeAndShape*, const int64_t*, size_t)> SetDimensions;
-constexpr Function<60, Status*(const TypeAndShape*, ElementType*)> GetTensorElementType;
+constexpr Function<60, Status*(const TypeAndShape*, OnnxType*)> GetTensorElementType;
 constexpr Function<61, Status*(const TypeAndShape*, size_t*)> GetDimensionsCount;
 constexpr Function<62, Status*(const TypeAndShape*, int64_t*, size_t)> GetDimensions;
 constexpr Function<63, Status*(const TypeAndShape*, const char**, size_t)> GetSymbolicDimensions;
@@ -107,9 +107,9 @@ struct CustomOp {
   Slot CreateKernel;  // superseded
   const char* (*GetName)(const CustomOp*);
   const char* (*GetExecutionProviderType)(const CustomOp*);
-  ElementType (*GetInputType)(const CustomOp*, size_t);
+  OnnxType (*GetInputType)(const CustomOp*, size_t);
   size_t (*GetInputTypeCount)(const CustomOp*);
-  ElementType (*GetOutputType)(const CustomOp*, size_t);
+  OnnxType (*GetOutputType)(const CustomOp*, size_t);
   size_t (*GetOutputTypeCount)(const CustomOp*);
   Slot KernelCompute;  // superseded
   void (*KernelDestroy)(void*);

@@ -62,18 +62,19 @@ CustomOp definition() {
 
 using Definitions = std::vector<CustomOp>;
 
-template <template <ElementType> class Operator>
+template <template <OnnxType> class Operator>
 Definitions for_both_types() {
   return {definition<Operator<kFloat>>(), definition<Operator<kFloat16>>()};
 }
 
-// Each of these is a file in operators/.
-Definitions activation_operators();
-Definitions attention_operators();
-Definitions gather_operators();
-Definitions matmul_operators();
-Definitions norm_operators();
-Definitions rotary_operators();
-Definitions stack_operators();
+inline Definitions joined(std::initializer_list<Definitions> lists) {
+  Definitions all;
+  for (const Definitions& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+#define FUSER_DECLARE(Kind, kind) Definitions kind##_operators();
+FUSER_KINDS(FUSER_DECLARE)
+#undef FUSER_DECLARE
 
 }  // namespace fuser::ort

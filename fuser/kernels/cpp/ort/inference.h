@@ -16,7 +16,7 @@ struct Dimension {
 };
 
 struct Inferred {
-  ElementType type;
+  OnnxType type;
   std::vector<Dimension> dims;
 };
 

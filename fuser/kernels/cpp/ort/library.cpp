@@ -14,14 +14,11 @@ namespace {
 
 // There is one for the life of the process, as sessions keep pointers into it.
 Domain* make_domain() {
-  static const Definitions all[] = {activation_operators(), attention_operators(), gather_operators(),
-                                    matmul_operators(),     norm_operators(),      rotary_operators(),
-                                    stack_operators()};
+#define FUSER_OPERATORS(Kind, kind) kind##_operators(),
+  static const Definitions all = joined({FUSER_KINDS(FUSER_OPERATORS)});
   Domain* domain = nullptr;
   check(CreateCustomOpDomain("ai.fuser", &domain));
-  for (const Definitions& definitions : all) {
-    for (const CustomOp& op : definitions) check(CustomOpDomain_Add(domain, &op));
-  }
+  for (const CustomOp& op : all) check(CustomOpDomain_Add(domain, &op));
   return domain;
 }
 
@@ -52,3 +49,20 @@ extern "C" FUSER_EXPORT Status* RegisterCustomOps(SessionOptions* options, const
 }
 
 }  // namespace fuser::ort
+
+// onnxruntime closes the library with its session options, but the pool's threads and the operators' domain
+// outlive them. Linux's linker is told to keep it loaded, and macOS keeps every library with thread-local
+// data.
+#ifdef _WIN32
+#include <windows.h>
+
+namespace {
+
+__attribute__((constructor)) void stay_loaded() {
+  static HMODULE self;
+  GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_PIN | GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS,
+                     reinterpret_cast<LPCWSTR>(&self), &self);
+}
+
+}  // namespace
+#endif

@@ -14,10 +14,10 @@ constexpr Number greater(Number a, Number b) {
   return a > b ? a : b;
 }
 
-// A number that a generic lambda can use as a template argument.
-template <int Number>
+// A number or an element type that a generic lambda can use as a template argument.
+template <auto Value>
 struct Constant {
-  static constexpr int value = Number;
+  static constexpr auto value = Value;
 };
 
 // Calls `action` with Constant<count>, where `count` is from 1 to Most.
@@ -29,31 +29,42 @@ FUSER_INLINE void with_constant(int64_t count, Action action) {
   action(Constant<Most>{});
 }
 
+// Calls `action` with Constant<type>, so that its loops are compiled for each type and never ask for it.
+template <class Action>
+FUSER_INLINE void with_element_type(ElementType type, Action action) {
+  switch (type) {
+    case ElementType::kFloat32:
+      return action(Constant<ElementType::kFloat32>{});
+    case ElementType::kFloat16:
+      return action(Constant<ElementType::kFloat16>{});
+  }
+}
+
 #ifndef FUSER_MASKED_MEMORY
 __attribute__((noinline)) inline Floats load_some(Reals array, int count) {
   uint8_t padded[kVectorBytes] = {};
-  __builtin_memcpy(padded, array.data, count * real_bytes(array.half));
-  return array.half ? load_halves(padded) : load<Floats>(padded);
+  __builtin_memcpy(padded, array.data, bytes_of(array.type, count));
+  return array.type == ElementType::kFloat16 ? load_halves(padded) : load<Floats>(padded);
 }
 
 __attribute__((noinline)) inline void store_some(Results array, Floats x, int count) {
   uint8_t padded[kVectorBytes];
-  array.half ? store_halves(padded, x) : store(padded, x);
-  __builtin_memcpy(array.data, padded, count * real_bytes(array.half));
+  array.type == ElementType::kFloat16 ? store_halves(padded, x) : store(padded, x);
+  __builtin_memcpy(array.data, padded, bytes_of(array.type, count));
 }
 #endif
 
 // Reads `count` values from `index` on. The lanes past them are 0, and their memory is not touched.
 FUSER_INLINE Floats get(Reals array, int64_t index, int count = kLanes) {
-  const uint8_t* at = static_cast<const uint8_t*>(array.data) + index * real_bytes(array.half);
-  if (count != kLanes) return load_some({at, array.half}, count);
-  return array.half ? load_halves(at) : load<Floats>(at);
+  const uint8_t* at = address_of(array, index);
+  if (count != kLanes) return load_some({at, array.type}, count);
+  return array.type == ElementType::kFloat16 ? load_halves(at) : load<Floats>(at);
 }
 
 FUSER_INLINE void put(Results array, int64_t index, Floats x, int count = kLanes) {
-  uint8_t* at = static_cast<uint8_t*>(array.data) + index * real_bytes(array.half);
-  if (count != kLanes) return store_some({at, array.half}, x, count);
-  array.half ? store_halves(at, x) : store(at, x);
+  uint8_t* at = address_of(array, index);
+  if (count != kLanes) return store_some({at, array.type}, x, count);
+  array.type == ElementType::kFloat16 ? store_halves(at, x) : store(at, x);
 }
 
 // Calls step(index, count) for each vector of an array. Only the last count can be below kLanes.

@@ -51,14 +51,14 @@ FUSER_INLINE Ints load_bytes(const uint8_t* from) { return Ints(_mm512_cvtepu8_e
 
 FUSER_INLINE Floats load_some(Reals array, int count) {
   const auto mask = __mmask16((1u << count) - 1);
-  return array.half ? _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(mask, array.data))
-                    : _mm512_maskz_loadu_ps(mask, array.data);
+  return array.type == ElementType::kFloat16 ? _mm512_cvtph_ps(_mm256_maskz_loadu_epi16(mask, array.data))
+                                             : _mm512_maskz_loadu_ps(mask, array.data);
 }
 
 FUSER_INLINE void store_some(Results array, Floats x, int count) {
   const auto mask = __mmask16((1u << count) - 1);
-  array.half ? _mm256_mask_storeu_epi16(array.data, mask, to_halves(x))
-             : _mm512_mask_storeu_ps(array.data, mask, x);
+  array.type == ElementType::kFloat16 ? _mm256_mask_storeu_epi16(array.data, mask, to_halves(x))
+                                      : _mm512_mask_storeu_ps(array.data, mask, x);
 }
 
 FUSER_INLINE int32_t max_lane(Ints x) { return _mm512_reduce_max_epi32(__m512i(x)); }

@@ -31,12 +31,12 @@ FUSER_INLINE void pin(Vector&) {}
 
 inline Floats load_halves(const uint8_t* from) {
   Floats x{};
-  for (int i = 0; i < kLanes; ++i) x[i] = load_scalar(from, i, true);
+  for (int i = 0; i < kLanes; ++i) x[i] = from_half(load<uint16_t>(from + 2 * i));
   return x;
 }
 
 inline void store_halves(uint8_t* to, Floats x) {
-  for (int i = 0; i < kLanes; ++i) store_scalar(to, i, true, x[i]);
+  for (int i = 0; i < kLanes; ++i) store(to + 2 * i, to_half(x[i]));
 }
 
 FUSER_INLINE Words load_shorts(const uint8_t* from) {

@@ -21,8 +21,8 @@
 // Everything is in an unnamed namespace, so no function is merged across instruction sets.
 #pragma once
 
-#include "core/half.h"
-#include "core/kernel_set.h"
+#include "core/arrays.h"
+#include "core/isa.h"
 
 #ifdef FUSER_NO_UNROLL  // for sanitizer builds, which would take minutes to compile
 #define FUSER_INLINE inline

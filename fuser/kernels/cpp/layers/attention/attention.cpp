@@ -1,0 +1,89 @@
+// A task is a block of one key head's queries. Where a head has only one block, as in decoding, its keys
+// are split into chunks instead. The tasks depend on the sizes alone, so the result does not depend on the
+// threads.
+#include "layers/attention/attention.h"
+
+#include "layers/attention/query_block.h"
+#include "core/checks.h"
+
+namespace fuser {
+namespace {
+
+constexpr int64_t kChunkKeys = 256;
+
+thread_local Scratch turned_keys, mask_summaries;
+
+// The cost of attending to `keys` keys, in values of light work.
+int64_t cost(const Attention& a, int64_t queries, int64_t keys) {
+  return std::min(kValuesPerTask, (keys + kRowPadding) * (a.queries.size + a.result.size)) *
+         ceil_div(queries, 4);
+}
+
+void attend_by_blocks(const KernelSet& kernels, const Attention& a, const Masks& masks,
+                      const Executor& executor) {
+  const int64_t queries = a.tokens * a.group(), most = kernels.attention.block_queries;
+  const int64_t blocks = ceil_div(queries, most);
+  copy_past(a, executor);
+  for_rows(executor, a.batch * a.kv_heads * blocks, cost(a, most, a.keys), [&](Range tasks) {
+    for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+      // Under a causal mask the last queries take longest, so they start first.
+      const int64_t head = task / blocks, first = (blocks - 1 - task % blocks) * most;
+      const QueryBlock block(kernels, a, masks, head / a.kv_heads, head % a.kv_heads,
+                             {first, std::min(queries, first + most)});
+      block.attend({0, a.keys}, block.own_partial());
+      block.finish(block.own_partial());
+    }
+  });
+}
+
+// Each chunk of the past is copied just before it is read. Whichever task finishes a head's last chunk
+// joins them all, first to last.
+void attend_by_chunks(const KernelSet& kernels, const Attention& a, const Masks& masks,
+                      const Executor& executor) {
+  const int64_t queries = a.tokens * a.group(), heads = a.batch * a.kv_heads;
+  const int64_t chunks = std::max<int64_t>(1, ceil_div(a.keys, kChunkKeys));
+  const int64_t length = round_up(ceil_div(a.keys, chunks), kRowPadding);
+  const int64_t size = QueryBlock::partial_size(a, queries), shared = chunks > 1 ? heads * chunks * size : 0;
+  float* partials = call_scratch.reserve<float>(shared + heads);
+  static_assert(sizeof(std::atomic<int32_t>) == sizeof(float));
+  auto* finished = reinterpret_cast<std::atomic<int32_t>*>(partials + shared);
+  std::uninitialized_fill_n(finished, heads, 0);
+
+  for_rows(executor, heads * chunks, cost(a, queries, length), [&](Range tasks) {
+    for (int64_t task = tasks.begin; task < tasks.end; ++task) {
+      const int64_t head = task / chunks, batch = head / a.kv_heads;
+      const Range keys{task % chunks * length, (task % chunks + 1) * length};
+      copy_past(a, batch, head % a.kv_heads, keys);
+      const QueryBlock block(kernels, a, masks, batch, head % a.kv_heads, {0, queries});
+      const auto partial = [&](int64_t chunk) {
+        return chunks > 1 ? block.partial_at(partials + (head * chunks + chunk) * size) : block.own_partial();
+      };
+      block.attend(keys, partial(task % chunks));
+      if (++finished[head] < chunks) continue;
+      for (int64_t chunk = 1; chunk < chunks; ++chunk) block.merge(partial(chunk), partial(0));
+      block.finish(partial(0));
+    }
+  });
+}
+
+}  // namespace
+
+void attend(const KernelSet& kernels, const Attention& given, const Executor& executor) {
+  Attention a = given;
+  if (a.rotary.width > 0 && !a.cached) {
+    // Turned keys need a place even where no cache keeps them.
+    const int64_t size = a.key.fresh.size, head = a.fresh_keys * size;
+    void* memory = turned_keys.reserve(a.batch * a.kv_heads * a.fresh_keys * a.key.fresh.row_bytes());
+    a.key.present = {{memory, a.key.fresh.type}, {a.kv_heads * head, head, size}, size};
+  }
+  append_fresh(kernels, a, executor);
+  if (a.batch == 0 || a.tokens == 0) return copy_past(a, executor);
+
+  Masks masks(a);
+  masks.summarize(kernels.attention, mask_summaries.reserve<MaskSummary>(masks.count()), executor);
+  const bool one_block = a.tokens * a.group() <= kernels.attention.block_queries;
+  // A cache that several tasks read must be copied before any of them starts.
+  (one_block && !a.broadcasts_cache() ? attend_by_chunks : attend_by_blocks)(kernels, a, masks, executor);
+}
+
+}  // namespace fuser

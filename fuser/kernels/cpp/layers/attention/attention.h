@@ -1,0 +1,89 @@
+// Attention with rotary and the cache's update, on threads that the caller owns.
+#pragma once
+
+#include "core/isa.h"
+#include "core/parallel.h"
+
+namespace fuser {
+
+// Where the rows of an array lie, one for each batch, head and token. A stride of 0 broadcasts.
+struct Strides {
+  int64_t batch_stride, head_stride, token_stride;
+
+  int64_t offset(int64_t batch, int64_t head, int64_t token) const {
+    return batch * batch_stride + head * head_stride + token * token_stride;
+  }
+};
+
+// Rows of `size` values. Whatever copies or clears whole rows goes by `row_bytes`.
+struct Strided : Results, Strides {
+  int64_t size;
+
+  Results row(int64_t batch, int64_t head, int64_t token) const {
+    return from<void>(*this, offset(batch, head, token));
+  }
+  int64_t row_bytes() const { return bytes_of(type, size); }
+};
+
+// Rows of bytes, which are 0 for the keys that a mask drops.
+struct KeepMask : Strides {
+  const uint8_t* data;
+};
+
+// The keys or the values. With a cache, the fresh rows are appended to the past ones in `present`, which
+// may be the very memory of `past`.
+struct History {
+  Strided fresh, past, present;
+  bool broadcast = false;  // the cache holds one sequence, which serves a batch of another size
+
+  bool holds(int64_t b, int64_t batch) const { return b < (broadcast ? 1 : batch); }
+};
+
+// The caller has checked every size. docs/kernels.md says what is computed.
+struct Attention {
+  int64_t batch, heads, kv_heads;
+  int64_t tokens, fresh_keys;
+  int64_t keys;  // the most that any batch has, and the length of the masks
+  Strided queries, result;
+  History key, value;
+
+  bool cached;
+  bool shared = false;          // the lengths of the past were given
+  int64_t capacity;             // the positions in `present`
+  const int64_t* past_lengths;  // one for each batch, and at least one
+
+  Scoring scoring;
+  Strided bias;  // either mask may be absent
+  KeepMask keep;
+  bool causal, guard;
+  int64_t window;
+  const float* sinks;
+
+  Rotary rotary;  // its width is 0 if there is none
+  Strided cos, sin;
+
+  bool broadcasts_cache() const { return key.broadcast || value.broadcast; }
+  int64_t cached_batch() const { return batch == 0 && broadcasts_cache() ? 1 : batch; }
+  int64_t group() const { return heads / kv_heads; }
+  // Without new keys, the queries of a shared cache are its last positions.
+  int64_t first_query(int64_t b) const {
+    return shared && fresh_keys == 0 ? std::max<int64_t>(past_lengths[b] - tokens, 0) : past_lengths[b];
+  }
+  int64_t keys_of(int64_t b) const { return past_lengths[b] + fresh_keys; }
+};
+
+void attend(const KernelSet& kernels, const Attention& attention, const Executor& executor);
+
+// The steps of `attend` that bring the keys and values to where it reads them, in cache.cpp.
+
+// Writes the fresh keys, turned, and the fresh values after the past ones, wherever there is a `present`.
+// Unless `present` is the memory of `past`, its positions after them become zeros.
+void append_fresh(const KernelSet& kernels, const Attention& attention, const Executor& executor);
+
+// Copies one head's `positions` from `past` to `present`, as far as they are valid and not already there.
+void copy_past(const Attention& attention, int64_t batch, int64_t head, Range positions);
+
+// The same for all of the past.
+void copy_past(const Attention& attention, const Executor& executor);
+
+}  // namespace fuser

@@ -1,0 +1,79 @@
+// What the attention driver and its per-instruction-set code share.
+#pragma once
+
+#include "core/arrays.h"
+
+namespace fuser {
+
+constexpr int kMostQueries = 64;  // in a block, on any instruction set
+constexpr int kKeyTile = 64;      // the keys whose scores exist at one time
+constexpr int kRowPadding = 16;   // rows of working memory are whole vectors on any instruction set
+
+// A key under a mask this low is expected to have no weight. The driver checks that before it skips one.
+constexpr float kHiddenLevel = -1000;
+
+// score = keep ? cap(scale * q.k) + bias : fill, and with `keep_first` the fill gets the bias too.
+struct Scoring {
+  float scale, softcap, fill;
+  bool one_bias, one_keep;  // a row of that mask is a single entry, which serves all keys
+  bool keep_first;
+};
+
+// One row of both masks. Either may be absent.
+struct MaskRow {
+  Reals bias;
+  const uint8_t* keep;
+};
+
+struct MaskSummary {
+  int32_t begin, end;  // every key outside these is hidden
+  float hidden;        // the highest mask value of a hidden key
+  bool plain;          // the mask leaves every key from `begin` to `end` as it is
+};
+
+// The keys or the values of one head, a row for each position.
+struct Positions {
+  Reals rows;
+  int64_t size, stride;
+};
+
+struct Query {
+  MaskRow mask;
+  int64_t begin, end;  // keys outside these do not exist for this query, whatever the mask says
+};
+
+// Queries that read one head of keys.
+struct Block {
+  Scoring scoring;
+  Positions keys, values;
+  int64_t count;
+  const float* features;  // [count, feature_stride], padded with zeros
+  int64_t feature_stride;
+  int64_t sum_stride;              // of a Partial's sums
+  int64_t plain_begin, plain_end;  // among these keys, no query's score is masked in any way
+  Query queries[kMostQueries];
+};
+
+// A block's softmax over some of its keys, before the division.
+struct Partial {
+  float* most;   // [count]: the highest score, NaN aside
+  float* total;  // [count]: the sum of exp(score - most)
+  float* sums;   // [count, sum_stride]: the values, weighted likewise
+};
+
+// Fills `partial` from the keys from `begin` to `end`, of which there may be none.
+using Attend = void (*)(const Block& block, int64_t begin, int64_t end, const Partial& partial, float* work);
+
+struct AttentionKernels {
+  int block_queries;
+  // `work` holds (kKeyTile + kMostQueries) * (feature_stride + sum_stride) + kKeyTile * kMostQueries floats.
+  Attend attend;
+  MaskSummary (*summarize)(const Scoring& scoring, MaskRow mask, int64_t keys);
+  // The largest magnitude in some positions, or infinity if one is NaN.
+  float (*magnitude)(const Positions& positions, int64_t begin, int64_t end);
+  // y = a * x + b * y
+  void (*blend)(float a, const float* x, float b, float* y, int64_t size);
+  void (*divide)(const float* x, float divisor, Results y, int64_t size);
+};
+
+}  // namespace fuser

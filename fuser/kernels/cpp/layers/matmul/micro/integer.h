@@ -1,0 +1,184 @@
+// The int8 and int16 modes. A group's dot products are summed as integers, then scaled once.
+//
+// One micro-kernel serves both algorithms, as it reads its codes from any Source in sources.h.
+#pragma once
+
+#include "layers/matmul/micro/quantize.h"
+#include "layers/matmul/micro/sources.h"
+
+namespace fuser {
+namespace {
+
+constexpr int kIntegerPanelDepth = 768;
+
+template <class Source, int Planes>
+struct Integer {
+  using Record = Quantized<4 * Source::kSteps, Planes>;
+  static constexpr int kWidth = Source::kWidth;
+  static constexpr bool kCentresLate = centres_after_scaling(Source::kWide, Planes);
+  using Sums = Ints[Planes][kWidth];  // of one row
+
+  static FUSER_INLINE void add_step(const Words (&codes)[kWidth], const Record& record, int step,
+                                    Sums& sums) {
+    FUSER_UNROLL
+    for (int p = 0; p < Planes; ++p) {
+      const Words values = splat_word(load<uint32_t>(record.planes[p] + 4 * step));
+      FUSER_UNROLL
+      for (int v = 0; v < kWidth; ++v) {
+        sums[p][v] = Source::dot(sums[p][v], codes[v], values);
+        pin(sums[p][v]);
+      }
+    }
+  }
+
+  static FUSER_INLINE Ints centring(const Record& record) {
+    return Ints(splat_word(uint32_t(record.centring)));
+  }
+
+  static FUSER_INLINE Ints join_planes(const Sums& sums, const Record& record, int vector) {
+    Ints last = Source::times(sums[Planes - 1][vector], 1);
+    if (!Source::kWide && !kCentresLate) last += centring(record);
+    return Planes == 2 ? Source::times(sums[0][vector], kPlaneRatio) + last : last;
+  }
+
+  // Where the codes lie close to their zero point, the two terms nearly cancel. So a sum that a float would
+  // round meets the whole part of the zero point as an integer.
+  static FUSER_INLINE Floats less_zero_point(Ints sum, Floats zero, Floats negated_sum,
+                                             const Record& record) {
+    if constexpr (Source::outgrows_floats(Planes)) {
+      const Floats whole = nearest_within(zero, -128, 255);
+      sum += to_ints(whole) * int32_t(record.negated_sum);
+      zero -= whole;
+    }
+    return fma(zero, negated_sum, to_floats(sum));
+  }
+
+  template <int Rows>
+  struct Micro {
+    static void multiply(const Span& span, const uint8_t* records, float* strip) {
+      Source source(span);
+      Totals<Rows, kWidth, Rows == 1 || (Planes + 1) * Rows * kWidth + 8 <= kRegisters> totals(strip);
+      const bool centred = Source::is_centred(span.layout->zero_point);
+      const auto* record = reinterpret_cast<const Record*>(records);
+      for (int64_t left = span.groups; left > 0; --left, record += Rows, source.next()) {
+        source.prefetch_ahead();
+        Sums sums[Rows] = {};
+        if constexpr (Source::kWide) {
+          FUSER_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            FUSER_UNROLL
+            for (int v = 0; v < kWidth; ++v) sums[r][Planes - 1][v] = centring(record[r]);
+          }
+        }
+        FUSER_UNROLL
+        for (int step = 0; step < Source::kSteps; ++step) {
+          Words codes[kWidth];
+          FUSER_UNROLL
+          for (int v = 0; v < kWidth; ++v) codes[v] = source.codes(step, v);
+          FUSER_UNROLL
+          for (int r = 0; r < Rows; ++r) add_step(codes, record[r], step, sums[r]);
+        }
+
+        // Stage by stage over the whole tile: one long chain per sum would clog the scheduler.
+        Ints whole[Rows][kWidth];
+        Floats dots[Rows][kWidth];
+        stage(whole, [&](int r, int v) FUSER_LAMBDA { return join_planes(sums[r], record[r], v); });
+        if (centred) {
+          stage(dots, [&](int r, int v) FUSER_LAMBDA { return to_floats(whole[r][v]); });
+        } else {
+          Floats zeros[kWidth];
+          FUSER_UNROLL
+          for (int v = 0; v < kWidth; ++v) zeros[v] = source.zero(v);
+          FUSER_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            const Floats sum = splat(record[r].negated_sum);
+            stage_row(dots[r], [&](int v) FUSER_LAMBDA {
+              return less_zero_point(whole[r][v], zeros[v], sum, record[r]);
+            });
+          }
+        }
+        // A row's numbers are read before its vectors: Clang would read them again after each pin.
+        FUSER_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Floats scale = splat(record[r].scale), centring = splat(record[r].scaled_centring);
+          stage_row(dots[r], [&](int v) FUSER_LAMBDA {
+            return kCentresLate ? fma(dots[r][v], scale, centring) : dots[r][v] * scale;
+          });
+        }
+        FUSER_UNROLL
+        for (int v = 0; v < kWidth; ++v) {
+          const Floats scale = source.scale(v);
+          FUSER_UNROLL
+          for (int r = 0; r < Rows; ++r) totals.add(r, v, dots[r][v], scale);
+        }
+      }
+      totals.finish();
+    }
+
+    template <class Vector, class Step>
+    static FUSER_INLINE void stage(Vector (&results)[Rows][kWidth], Step step) {
+      FUSER_UNROLL
+      for (int r = 0; r < Rows; ++r) stage_row(results[r], [&](int v) FUSER_LAMBDA { return step(r, v); });
+    }
+
+    template <class Vector, class Step>
+    static FUSER_INLINE void stage_row(Vector (&results)[kWidth], Step step) {
+      FUSER_UNROLL
+      for (int v = 0; v < kWidth; ++v) {
+        results[v] = step(v);
+        pin(results[v]);
+      }
+    }
+  };
+};
+
+// Completes `kernel` as one that unpacks panels from a Tile.
+template <class Tile, class Dots, int Planes, int Rows>
+void set_panel(Kernel& kernel) {
+  constexpr int kFitting = kPanelBytes / sizeof(PanelGroup<Dots::kSteps>);
+  const int wanted = kIntegerPanelDepth / kernel.group;
+  kernel.panel_groups = wanted < kFitting ? wanted : kFitting;
+  kernel.tiles = kPanelTiles;
+  kernel.unpack = unpack_codes<Tile>;
+  set_rows<Integer<PanelSource<Dots>, Planes>::template Micro, Rows>(kernel);
+}
+
+// A row of int16 takes the registers of two rows of int8.
+template <class Tile, int Planes>
+Kernel integer_kernel_of(Algorithm algorithm) {
+  constexpr int Bits = Tile::kBits, Group = 4 * Tile::kSteps;
+  Kernel kernel = kernel_reading<Quantizer<Tile::kStoredBits, Bits, Group, Planes>>();
+  if (algorithm == Algorithm::kStream) {
+    set_rows<Integer<Tile, Planes>::template Micro, (Bits == 8 ? kByteRows : kIntegerStreamRows) / Planes>(
+        kernel);
+  } else {
+    set_panel<Tile, ByteDots<Bits == 8, Group>, Planes, (Bits == 8 ? kByteRows : kIntegerPanelRows) / Planes>(
+        kernel);
+  }
+  return kernel;
+}
+
+template <int Bits, int Planes>
+Kernel integer_kernel_by_group(const Layout& layout, Algorithm algorithm) {
+  return layout.block_size == 16 ? integer_kernel_of<PackedSource<Bits, 16>, Planes>(algorithm)
+                                 : integer_kernel_of<PackedSource<Bits, 32>, Planes>(algorithm);
+}
+
+template <int Planes>
+Kernel integer_kernel_by_bits(const Layout& layout, Algorithm algorithm) {
+  if (layout.codebook.used) {
+    return layout.block_size == 16 ? integer_kernel_of<CodebookSource<16>, Planes>(algorithm)
+                                   : integer_kernel_of<CodebookSource<32>, Planes>(algorithm);
+  }
+  if (layout.bits == 2) return integer_kernel_by_group<2, Planes>(layout, algorithm);
+  if (layout.bits == 4) return integer_kernel_by_group<4, Planes>(layout, algorithm);
+  return integer_kernel_by_group<8, Planes>(layout, algorithm);
+}
+
+inline Kernel integer_kernel(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
+  return accuracy == Accuracy::kInt16 ? integer_kernel_by_bits<2>(layout, algorithm)
+                                      : integer_kernel_by_bits<1>(layout, algorithm);
+}
+
+}  // namespace
+}  // namespace fuser

@@ -1,0 +1,56 @@
+#include "layers/matmul/operator.h"
+
+namespace fuser::ort {
+namespace {
+
+using std::to_string;
+
+Layout layout_of(const Attributes& attributes) {
+  const int64_t version = attributes.integer("layout_version");
+  if (version != kLayoutVersion && version != kCodebookVersion) {
+    throw Error("layout_version " + to_string(version) + " is unknown: this release reads " +
+                to_string(kLayoutVersion) + " and " + to_string(kCodebookVersion));
+  }
+  const auto zero_point = ZeroPoint(attributes.choice("zero_point", {"none", "packed", "float"}));
+  const auto scale_type = ScaleType(attributes.choice("scale_type", {"float32", "float16", "bfloat16"}));
+  const Layout layout = make_layout(attributes.integer("K"), attributes.integer("bits"),
+                                    attributes.integer("block_size"), zero_point, scale_type);
+  if (attributes.integers("tile_shape") != std::vector<int64_t>{layout.block_size, kTileN}) {
+    throw Error("tile_shape must be [" + to_string(layout.block_size) + ", " + to_string(kTileN) + "]");
+  }
+  if (version == kLayoutVersion) {
+    if (attributes.has("codebook"))
+      throw Error("a codebook needs layout_version " + to_string(kCodebookVersion));
+    return layout;
+  }
+  const std::vector<float> levels = attributes.reals("codebook");
+  if (levels.size() != kCodebookLevels) {
+    throw Error("codebook must have " + to_string(kCodebookLevels) + " levels, got " +
+                to_string(levels.size()));
+  }
+  return with_codebook(layout, levels.data());
+}
+
+}  // namespace
+
+TiledWeight::TiledWeight(const Attributes& attributes)
+    : layout(layout_of(attributes)), widths(attributes.integers("N")) {
+  for (int64_t n : widths) {
+    columns += in_range("N", n, 0, kMaxDimension);
+    tiles += ceil_div(n, kTileN);
+  }
+  in_range("the sum of N", columns, 0, kMaxDimension);
+}
+
+const uint8_t* TiledWeight::bytes(const Tensor& weight) const {
+  if (weight.shape.rank != 1) weight.refuse("uint8 with one axis");
+  check_weight_size(layout, tiles, weight.shape[0]);
+  return static_cast<const uint8_t*>(weight.data);
+}
+
+void TiledWeight::expect_outputs(size_t outputs) const {
+  if (widths.size() == outputs) return;
+  throw Error("N has " + to_string(widths.size()) + " entries for " + to_string(outputs) + " outputs");
+}
+
+}  // namespace fuser::ort

@@ -1,0 +1,41 @@
+// The loops that one task runs around the micro-kernels, from the outside in:
+//
+//   strip       up to kStripTiles tiles, whose sums stay in cache until they are stored
+//   span        a panel's depth of K, or all of it for a stream kernel
+//   tiles       one or two, unpacked here, for a panel kernel
+//   rows        one register tile
+#pragma once
+
+#include "core/parallel.h"
+#include "layers/matmul/kernel.h"
+
+namespace fuser {
+
+// The memory that a strip's results will touch. It is prefetched little by little during the arithmetic, as
+// its rows lie too far apart for the processor to foresee them.
+struct Destination {
+  Reals result, residual;  // either may be absent
+  int64_t columns, stride;
+
+  void prefetch(Range rows, Range tiles) const;
+};
+
+struct Strip {
+  const Kernel& kernel;
+  const Layout& layout;
+  const uint8_t* records;  // of the first row
+  int64_t row_bytes;       // of records
+  int64_t rows;
+  Range groups;    // the part of K
+  uint8_t* panel;  // kPanelBytes of scratch memory
+
+  // Sets `sums`, whose rows are kStripStride apart, to the product with the `tiles` tiles at `weight`.
+  // A panel that is left with a spare slot repeats its last tile there, and adds that to spare sums.
+  void multiply(const uint8_t* weight, int64_t tiles, float* sums, const Destination& destination) const;
+
+ private:
+  int64_t offset_of(int64_t group) const;
+  int64_t trailer_of(int64_t group) const;
+};
+
+}  // namespace fuser

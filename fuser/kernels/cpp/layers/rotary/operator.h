@@ -1,0 +1,26 @@
+// The checks of a rotary's attributes and tables, which attention makes too.
+#pragma once
+
+#include "ort/definition.h"
+
+namespace fuser::ort {
+
+inline int64_t even_width(const char* name, int64_t width) {
+  if (width % 2) throw Error(name + (" must be even, got " + std::to_string(width)));
+  return width;
+}
+
+// Checks the tables of `rotary` for rows of `size` features, and gives it back with `per_feature` set.
+inline Rotary with_tables(Rotary rotary, const Tensor& cos, const Tensor& sin, int64_t size) {
+  in_range("the rotary width", rotary.width, 2, size);
+  if (cos.shape.rank == 0 || (cos.shape.last() != rotary.width && cos.shape.last() != rotary.width / 2)) {
+    cos.refuse(std::to_string(rotary.width / 2) + " or " + std::to_string(rotary.width) +
+               " in its last axis");
+  }
+  if (sin.shape.rank != cos.shape.rank || sin.shape.last() != cos.shape.last() || sin.type != cos.type)
+    sin.refuse("of the type, the rank and the last axis of cos");
+  rotary.per_feature = cos.shape.last() == rotary.width;
+  return rotary;
+}
+
+}  // namespace fuser::ort
