@@ -3,6 +3,7 @@
 import os
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from fuser.errors import FuserError
 from fuser.storage.faults import blaming, shown
@@ -11,8 +12,21 @@ from fuser.storage.tensors import Payload
 HELD_BYTES = 16 << 20
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+class FileVersion(NamedTuple):
+    """What tells a file from the one that replaces it, and from itself once it is edited."""
+
+    path: Path
+    identity: tuple[int, ...]
+
+    @classmethod
+    def of(cls, path: Path, status: os.stat_result) -> "FileVersion":
+        return cls(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+    def is_current(self) -> bool:
+        try:
+            return self == self.of(self.path, self.path.stat())
+        except OSError:
+            return False
 
 
 class DiskFile:
@@ -28,13 +42,7 @@ class DiskFile:
             status = os.fstat(file.fileno())
             self._held = file.read() if hold_if_small and status.st_size <= HELD_BYTES else None
         self.size = status.st_size if self._held is None else len(self._held)
-        self._identity = _identity(status)
-
-    def is_unchanged(self) -> bool:
-        try:
-            return _identity(self.path.stat()) == self._identity
-        except OSError:
-            return False
+        self.version = FileVersion.of(self.path, status)
 
     def read(self, offset: int, size: int) -> bytes:
         if self._held is not None:
@@ -42,7 +50,7 @@ class DiskFile:
         with blaming(self.path, "read it"), self.path.open("rb") as file:
             file.seek(offset)
             data = file.read(size)
-            if len(data) != size or _identity(os.fstat(file.fileno())) != self._identity:
+            if len(data) != size or FileVersion.of(self.path, os.fstat(file.fileno())) != self.version:
                 raise FuserError(f"{shown(self.path)}: the file changed while it was in use")
         return data
 

@@ -10,7 +10,7 @@ import signal
 import sys
 from pathlib import Path
 
-from fuser.io.folders import curtain
+from fuser.io.folders import swapping
 from fuser.io.folders.record import Origin
 from fuser.io.folders.writing import writing
 
@@ -48,7 +48,7 @@ def write_until(moment, number, out):
 def main(number, start, root):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if start == "unexchangeable":
-        curtain._MOST_ENTRIES = 0
+        swapping._MOST_ENTRIES = 0
     for moment in itertools.count():
         out = root / str(moment) / "out"
         out.parent.mkdir()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fuser.kernels import library
-from fuser.kernels.variants import VARIANTS
+from fuser.kernels.variants import INSTRUCTION_SETS, VARIANTS
 from tests.kernels.weights import NATIVE
 
 CPUINFO = Path("/proc/cpuinfo")
@@ -24,6 +24,10 @@ pytestmark = pytest.mark.skipif(
 
 def test_a_library_that_was_built_loads():
     assert library.missing() is None
+
+
+def test_python_and_the_library_list_the_same_instruction_sets():
+    assert library.load().fuser_check_isa(b"?").decode().endswith("one of " + ", ".join(INSTRUCTION_SETS))
 
 
 @pytest.mark.skipif(not CPUINFO.exists(), reason="needs Linux's list of processor flags")

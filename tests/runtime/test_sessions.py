@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 import fuser
+from fuser.io import source
 from tests.io.models import TOLERANCE, X, first_output, unpack_chain
 from tests.running import assert_close
 
@@ -54,6 +55,15 @@ def test_a_results_model_never_reads_the_weights_of_a_later_run(tmp_path):
     assert (tmp_path / "m.onnx.data").exists()
     with pytest.raises(fuser.FuserError, match="has no folder"):
         fuser.session(models[0])
+
+
+def test_results_are_remembered_only_while_their_external_data_stands(tmp_path):
+    models = [
+        fuser.fuse(unpack_chain(seed), tmp_path / "m.onnx", save_as_external_data=True).model
+        for seed in range(3)
+    ]
+    models.append(fuser.fuse(unpack_chain(), tmp_path / "whole.onnx").model)
+    assert [id(model) in source._HANDED_OUT for model in models] == [False, False, True, False]
 
 
 def test_a_folder_is_no_model(tmp_path):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from fuser.errors import FuserError
-from fuser.io.read.readers import LIBRARIES
+from fuser.io.read.external import LIBRARIES
 from fuser.results.folder import Omission
 from fuser.storage.faults import blaming, shown
 

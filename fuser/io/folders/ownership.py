@@ -10,8 +10,8 @@ from fuser.errors import FuserError
 from fuser.io.folders import record
 from fuser.io.folders.listing import is_our_library
 from fuser.io.folders.record import Entry, Origin
-from fuser.io.read.readers import Readers
-from fuser.io.write.atomic import STAGE_PREFIX
+from fuser.io.read.external import DataUsers
+from fuser.io.write.atomic import STAGE_PREFIX, digest
 from fuser.storage.faults import shown
 
 
@@ -27,7 +27,7 @@ class Ownership:
         alone = self._ours.keys() - self._theirs
         paths = {folder.resolve() / name for name in alone}
         files = (folder / name for name in record.files_in(folder) if not name.startswith(STAGE_PREFIX))
-        self._readers = Readers(path for path in files if Path(os.path.realpath(path)) not in paths)
+        self._readers = DataUsers(path for path in files if Path(os.path.realpath(path)) not in paths)
         self.removable = {name for name in alone if not self._readers.of(folder / name)}
         """Written from this input alone, unchanged since, and read by no model that stays."""
 
@@ -69,7 +69,7 @@ class Ownership:
         """The record, once the files of `new` have come. One that the user had put there stays the user's."""
         known, names = self._ours.keys() | self._theirs, record.files_in(new)
         digests = {
-            name: record.digest(new / name)
+            name: digest(new / name)
             for name in names
             if name in known or not os.path.lexists(self._folder / name)
         }

@@ -10,7 +10,7 @@ from typing import Any
 
 from fuser.errors import FuserError
 from fuser.io.folders.listing import is_model
-from fuser.io.write.atomic import write_synced
+from fuser.io.write.atomic import digest, write_synced
 from fuser.storage.faults import blaming, shown
 
 NAME = ".onnx-fuser.json"
@@ -99,8 +99,3 @@ def _lies_in(folder: Path, name: str) -> bool:
     if path.anchor or ".." in path.parts or path.as_posix() != name:
         return False
     return (folder / name).is_file() and (folder / name).resolve() == folder.resolve() / name
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

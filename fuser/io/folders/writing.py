@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from fuser.io.folders import record
-from fuser.io.folders.curtain import curtained
 from fuser.io.folders.listing import is_model
 from fuser.io.folders.ownership import Ownership
 from fuser.io.folders.record import Origin
+from fuser.io.folders.swapping import swapped_out
 from fuser.io.write import atomic
 from fuser.io.write.locks import locked
 from fuser.storage.faults import InvalidModel, blaming, shown
@@ -90,7 +90,7 @@ def _update(output: Path, stage: str, ownership: Ownership) -> None:
     # Models leave first and come last, so that one which is there has all that it needs, from the same run.
     coming = sorted(record.files_in(new), key=lambda name: (is_model(name), name != record.NAME))
     leaving = sorted(own, key=is_model, reverse=True) + [record.NAME] * (output / record.NAME).exists()
-    with curtained(output, {*leaving, stage}, new) as place:
+    with swapped_out(output, {*leaving, stage}, new) as place:
         moves = [(place / name, place / stage / "old" / name) for name in leaving]
         _move_all(moves + [(place / stage / "new" / name, place / name) for name in coming])
         for folder in sorted({x for name in leaving for x in PurePosixPath(name).parents[:-1]}, reverse=True):

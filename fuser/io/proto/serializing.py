@@ -11,8 +11,8 @@ import onnx
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.io.proto.carried import restore_maps, restore_sparse
-from fuser.io.proto.walks import Tickets
+from fuser.io.proto.unsupported import decode_maps, decode_sparse
+from fuser.io.proto.walks import Placeholders
 from fuser.storage.faults import InvalidModel, root_cause
 from fuser.storage.tensors import SparseTensor
 
@@ -45,8 +45,8 @@ def to_proto(model: ir.Model, place: Place = inline) -> onnx.ModelProto:
             cause = cause.__cause__
         raise cause from None
     if views.sparse:
-        restore_sparse(proto, views.sparse)
-    restore_maps(proto, model)
+        decode_sparse(proto, views.sparse)
+    decode_maps(proto, model)
     return proto
 
 
@@ -71,7 +71,7 @@ class _ScopeView(_View):
 class _Views:
     def __init__(self, place: Place) -> None:
         self._place = place
-        self.sparse: Tickets[SparseTensor] = Tickets()
+        self.sparse: Placeholders[SparseTensor] = Placeholders()
 
     def scope(self, scope: ir.Graph | ir.Function, **replaced: Any) -> Any:
         return _ScopeView(scope, view_node=self._node, **replaced)
@@ -110,7 +110,7 @@ class _Views:
             dims=tensor.shape.numpy(),
         )
         if isinstance(tensor, SparseTensor):
-            proto.raw_data = self.sparse.issue(tensor)
+            proto.raw_data = self.sparse.add(tensor)
         elif tensor.dtype == ir.DataType.STRING:
             texts = tensor.string_data() if isinstance(tensor, ir.StringTensor) else tensor.numpy().flat
             proto.string_data.extend(text.encode() if isinstance(text, str) else text for text in texts)

@@ -1,4 +1,4 @@
-"""Walks over a ModelProto, and the tickets that stand in it for what is kept elsewhere."""
+"""Walks over a ModelProto, and the placeholders that stand in it for what is kept elsewhere."""
 
 import os
 from collections.abc import Iterator
@@ -10,26 +10,26 @@ Scope = onnx.GraphProto | onnx.FunctionProto
 T = TypeVar("T")
 
 
-class Tickets(Generic[T]):
+class Placeholders(Generic[T]):
     """Swaps an item for a few bytes that can travel as a tensor's raw_data."""
 
     def __init__(self) -> None:
-        # Random, so that no tensor of a model can pass for a ticket.
+        # Random, so that no tensor of a model can pass for a placeholder.
         self._mark = os.urandom(16)
         self._items: list[T] = []
 
     def __len__(self) -> int:
         return len(self._items)
 
-    def issue(self, item: T) -> bytes:
+    def add(self, item: T) -> bytes:
         self._items.append(item)
         return self._mark + (len(self._items) - 1).to_bytes(8)
 
     def appears_in(self, data: bytes) -> bool:
         return self._mark in data
 
-    def redeem(self, ticket: bytes) -> T | None:
-        return self._items[int.from_bytes(ticket[16:])] if ticket.startswith(self._mark) else None
+    def get(self, data: bytes) -> T | None:
+        return self._items[int.from_bytes(data[16:])] if data.startswith(self._mark) else None
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

@@ -1,16 +1,21 @@
-"""Finds the external data of an input, inside its folder and nowhere else."""
+"""External data: an input's, which lies inside its folder and nowhere else, and which models read a file."""
 
 import os
 import stat
+from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
 import onnx
 
-from fuser.io.read.sniffing import POINTER
+from fuser.errors import FuserError
+from fuser.formats import DOMAIN
+from fuser.io.proto.walks import Placeholders, every_scope, named_tensors
+from fuser.io.read.parsing import LFS_POINTER, parse_file
 from fuser.storage.disk import DiskFile
 from fuser.storage.faults import InvalidModel
 from fuser.storage.tensors import Payload
 
+LIBRARIES = frozenset(f"libonnx_fuser.{suffix}" for suffix in ("so", "dylib", "dll"))
 _LONGEST_POINTER = 1024
 
 
@@ -87,7 +92,10 @@ class DataFiles:
             file = DiskFile(found)
         except OSError as error:
             raise InvalidModel(f"cannot read {what}: {error.strerror}") from None
-        if len(POINTER) <= file.size <= _LONGEST_POINTER and file.read(0, len(POINTER)) == POINTER:
+        if (
+            len(LFS_POINTER) <= file.size <= _LONGEST_POINTER
+            and file.read(0, len(LFS_POINTER)) == LFS_POINTER
+        ):
             raise InvalidModel(f"{what} is a Git LFS pointer, not the file itself; run `git lfs pull`")
         return file
 
@@ -95,3 +103,49 @@ class DataFiles:
 def _cache_blobs(folder: Path) -> list[Path]:
     """Where the links of a Hugging Face snapshot lead, for a model that no longer knows its own path."""
     return [parent.parent / "blobs" for parent in folder.parents if parent.name == "snapshots"]
+
+
+def locations(model: Path) -> set[str]:
+    """The data files that a model names, and our library if it needs that. Other files name none."""
+    try:
+        proto = parse_file(model, Placeholders())
+    except (InvalidModel, FuserError, OSError):
+        return set()
+    tensors = (tensor for scope in every_scope(proto) for _, tensor in named_tensors(scope))
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    data = {os.path.normpath(os.fsdecode(entry.value)) for entry in entries if entry.key == "location"}
+    return data | LIBRARIES if any(opset.domain == DOMAIN for opset in proto.opset_import) else data
+
+
+class DataUsers:
+    """The models among some files. They are known by their content, as a backup may have any name.
+
+    No data file is taken from under one of them.
+    """
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self._models = {
+            _key(file.parent / location): file
+            for file in filter(_starts_as_model, files)
+            for location in locations(file)
+            if "\0" not in location
+        }
+
+    def of(self, data: Path) -> Path | None:
+        """A model that reads the file."""
+        return self._models.get(_key(data))
+
+
+def _starts_as_model(path: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(1) == b"\x08" or path.suffix.lower() == ".onnx"
+    except OSError:
+        return False
+
+
+def _key(path: Path) -> str:
+    """On Windows and macOS, names that differ in case are one file."""
+    return os.path.realpath(path).casefold()

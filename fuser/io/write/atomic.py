@@ -1,6 +1,7 @@
 """Writes that leave the whole old file or the whole new one, whenever they are cut short."""
 
 import errno
+import hashlib
 import os
 import re
 import secrets
@@ -95,6 +96,11 @@ def write_synced(path: Path, pieces: Iterable[Bytes]) -> None:
             del piece  # or it would still be held while the next is read
         file.flush()
         os.fsync(file.fileno())
+
+
+def digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def copy_mode(old: Path, new: Path) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fuser.io.proto import wire
 from fuser.io.proto.serializing import inline, to_proto
-from fuser.io.proto.walks import Tickets
+from fuser.io.proto.walks import Placeholders
 from fuser.storage.tensors import SMALL_BYTES, Bytes, Payload, every_tensor, has_raw_form, payload_of
 
 Piece = bytes | Payload
@@ -30,25 +30,25 @@ def stream(pieces: Iterable[Piece]) -> Iterator[Bytes]:
 
 def single_file(model: ir.Model) -> list[Piece]:
     """The bytes that protobuf would write, with the large tensors left unread."""
-    payloads: Tickets[Payload] = Tickets()
+    payloads: Placeholders[Payload] = Placeholders()
 
     def place(tensor: ir.TensorProtocol, proto: onnx.TensorProto) -> None:
         payload = payload_of(tensor)
-        proto.raw_data = payloads.issue(payload) if payload.size >= SMALL_BYTES else tensor.tobytes()
+        proto.raw_data = payloads.add(payload) if payload.size >= SMALL_BYTES else tensor.tobytes()
 
-    skeleton = to_proto(model, place).SerializeToString()
-    return _fill(skeleton, onnx.ModelProto.DESCRIPTOR, payloads)
+    stripped = to_proto(model, place).SerializeToString()
+    return _fill(stripped, onnx.ModelProto.DESCRIPTOR, payloads)
 
 
-def _fill(message: bytes, descriptor: Any, payloads: Tickets[Payload]) -> list[Piece]:
-    """Exchange the tickets in a message for their payloads, and correct the lengths around them."""
+def _fill(message: bytes, descriptor: Any, payloads: Placeholders[Payload]) -> list[Piece]:
+    """Exchange the placeholders in a message for their payloads, and correct the lengths around them."""
     pieces: list[Piece] = []
     done = 0
     for field in wire.fields(lambda offset, size: message[offset : offset + size], 0, len(message)):
         body = message[field.body : field.end]
         if not payloads.appears_in(body):
             continue
-        payload = payloads.redeem(body)
+        payload = payloads.get(body)
         inner = descriptor.fields_by_number[field.number].message_type
         filled: list[Piece] = [payload] if payload else _fill(body, inner, payloads)
         pieces += [message[done : field.start], wire.header(field.number, size_of(filled)), *filled]

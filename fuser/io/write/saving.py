@@ -5,7 +5,6 @@ the model file is the only commit. Only then is the replaced model's data remove
 """
 
 import filecmp
-import hashlib
 import os
 import re
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from fuser.io.read.readers import Readers, locations
+from fuser.io.read.external import DataUsers, locations
 from fuser.io.source import Source
 from fuser.io.write import atomic
 from fuser.io.write.encoding import DataLayout, Piece, single_file, size_of, stream
@@ -99,8 +98,7 @@ def _stage_data(layout: DataLayout, staged: Path, output: Path, needed: frozense
     plain = output.with_name(data.name)
     if not os.path.lexists(plain) or (not _among(plain, needed) and _same_bytes(plain, data)):
         return data
-    with data.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    digest = atomic.digest(data)
     for start in range(0, len(digest) - _DIGEST_CHARS, _DIGEST_CHARS):
         named = output.with_name(f"{output.name}.{digest[start : start + _DIGEST_CHARS]}.data")
         if not os.path.lexists(named) or (not _among(named, needed) and _same_bytes(named, data)):
@@ -147,4 +145,4 @@ def _own_data(output: Path) -> list[Path]:
 
 def _reader(data: Path) -> Path | None:
     """A model beside the file that reads it, such as a backup of the one that is replaced."""
-    return Readers(data.parent.iterdir()).of(data)
+    return DataUsers(data.parent.iterdir()).of(data)

@@ -1,4 +1,4 @@
-"""Shows a folder as it will be, while the folder itself is being changed out of sight."""
+"""Swaps a folder for a copy of its new state, while the folder itself is being changed."""
 
 import ctypes
 import os
@@ -17,10 +17,10 @@ _WORKING_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD; RENAME_EXCHANGE on Linux, and 
 
 
 @contextmanager
-def curtained(folder: Path, leaving: Collection[str], coming: Path) -> Iterator[Path]:
+def swapped_out(folder: Path, leaving: Collection[str], coming: Path) -> Iterator[Path]:
     """Gives the place where the folder is meanwhile.
 
-    A twin of hard links, without the names `leaving` and with the files of `coming`, takes its place in one
+    A copy of hard links, without the names `leaving` and with the files of `coming`, takes its place in one
     step. A kill thus leaves the old state or the new one. Where the system cannot link or exchange, the
     folder stays in view.
     """
@@ -28,32 +28,32 @@ def curtained(folder: Path, leaving: Collection[str], coming: Path) -> Iterator[
         place = folder
         if sys.platform != "win32" and not any(islice(folder.rglob("*"), _MOST_ENTRIES, None)):
             with suppress(OSError):
-                twin = stack.enter_context(staging(folder)) / "twin"
-                _link(folder, twin, leaving)
-                _link(coming, twin, ())
-                linked = {name: (twin / name).lstat().st_ino for name in files_in(twin)}
-                stack.callback(_restore, folder, folder.stat(), twin, linked)
-                _exchange(folder, twin)
-                place = twin
+                copy = stack.enter_context(staging(folder)) / "copy"
+                _link(folder, copy, leaving)
+                _link(coming, copy, ())
+                linked = {name: (copy / name).lstat().st_ino for name in files_in(copy)}
+                stack.callback(_restore, folder, folder.stat(), copy, linked)
+                _exchange(folder, copy)
+                place = copy
         yield place
 
 
-def _link(folder: Path, twin: Path, without: Collection[str]) -> None:
+def _link(folder: Path, copy: Path, without: Collection[str]) -> None:
     def ignored(parent: str, names: list[str]) -> list[str]:
         return [name for name in names if Path(parent, name).relative_to(folder).as_posix() in without]
 
-    shutil.copytree(folder, twin, symlinks=True, ignore=ignored, copy_function=os.link, dirs_exist_ok=True)
+    shutil.copytree(folder, copy, symlinks=True, ignore=ignored, copy_function=os.link, dirs_exist_ok=True)
 
 
-def _restore(folder: Path, original: os.stat_result, twin: Path, linked: dict[str, int]) -> None:
+def _restore(folder: Path, original: os.stat_result, copy: Path, linked: dict[str, int]) -> None:
     """The disk is asked, because Ctrl-C can land between the exchange and any flag."""
     if os.path.samestat(folder.stat(), original):
         return
-    _exchange(folder, twin)
-    for name in files_in(twin):
-        if (twin / name).lstat().st_ino != linked.get(name):  # another program wrote it just now
+    _exchange(folder, copy)
+    for name in files_in(copy):
+        if (copy / name).lstat().st_ino != linked.get(name):  # another program wrote it just now
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (twin / name).replace(folder / name)
+            (copy / name).replace(folder / name)
 
 
 def _exchange(one: Path, other: Path) -> None:

@@ -1,6 +1,6 @@
-"""Carries over what onnx-ir has no place for: sparse tensors and map types.
+"""What onnx-ir does not support: sparse tensors and map types.
 
-Each is disguised as something that onnx-ir keeps, and restored on the way out.
+Each is encoded as something that onnx-ir keeps, and decoded on the way out.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 import onnx
 import onnx_ir as ir
 
-from fuser.io.proto.walks import Scope, Tickets, describe, every_scope
+from fuser.io.proto.walks import Placeholders, Scope, describe, every_scope
 from fuser.storage.faults import InvalidModel
 from fuser.storage.tensors import SparseTensor
 
-DISGUISED = "fuser.disguised"
+ENCODED_MAP = "fuser.encoded_map"
 """The domain of an opaque type whose name is a serialized map type, and a key in the model's `meta`."""
 _SPARSE = (onnx.AttributeProto.SPARSE_TENSOR, onnx.AttributeProto.SPARSE_TENSORS)
 
 
-def disguise_sparse(scope: Scope, stub: Callable[[str, onnx.SparseTensorProto], onnx.TensorProto]) -> None:
+def encode_sparse(scope: Scope, stub: Callable[[str, onnx.SparseTensorProto], onnx.TensorProto]) -> None:
     if isinstance(scope, onnx.GraphProto):
         scope.initializer.extend(stub(sparse.values.name, sparse) for sparse in scope.sparse_initializer)
         del scope.sparse_initializer[:]
@@ -34,37 +34,37 @@ def disguise_sparse(scope: Scope, stub: Callable[[str, onnx.SparseTensorProto], 
             attr.ClearField("sparse_tensor")
 
 
-def restore_sparse(model: onnx.ModelProto, tickets: Tickets[SparseTensor]) -> None:
+def decode_sparse(model: onnx.ModelProto, placeholders: Placeholders[SparseTensor]) -> None:
     for scope in every_scope(model):
         if isinstance(scope, onnx.GraphProto):
             for index, stub in reversed(list(enumerate(scope.initializer))):
-                if (tensor := tickets.redeem(stub.raw_data)) is not None:
+                if (tensor := placeholders.get(stub.raw_data)) is not None:
                     scope.sparse_initializer.insert(0, tensor.proto)
                     scope.sparse_initializer[0].values.name = stub.name
                     del scope.initializer[index]
         for node in scope.node:
             for attr in node.attribute:
-                if (tensor := tickets.redeem(attr.t.raw_data)) is not None:
+                if (tensor := placeholders.get(attr.t.raw_data)) is not None:
                     attr.sparse_tensor.CopyFrom(tensor.proto)
                     attr.name, attr.type = "sparse_value", onnx.AttributeProto.SPARSE_TENSOR
                     attr.ClearField("t")
 
 
-def disguise_maps(scope: Scope) -> bool:
+def encode_maps(scope: Scope) -> bool:
     """Returns whether there were any."""
     maps = [kind for kind in _innermost_types(scope) if kind.HasField("map_type")]
     for kind in maps:
         kind.opaque_type.name = kind.map_type.SerializeToString().hex()
-        kind.opaque_type.domain = DISGUISED
+        kind.opaque_type.domain = ENCODED_MAP
     return bool(maps)
 
 
-def restore_maps(proto: onnx.ModelProto, model: ir.Model) -> None:
-    if not model.meta.get(DISGUISED):
+def decode_maps(proto: onnx.ModelProto, model: ir.Model) -> None:
+    if not model.meta.get(ENCODED_MAP):
         return
     for scope in every_scope(proto):
         for kind in _innermost_types(scope):
-            if kind.opaque_type.domain == DISGUISED:
+            if kind.opaque_type.domain == ENCODED_MAP:
                 kind.map_type.ParseFromString(bytes.fromhex(kind.opaque_type.name))
 
 

@@ -1,4 +1,4 @@
-"""Checks each tensor of an input, and makes it one of ours: private, and read only on demand."""
+"""Checks each tensor of an input, and gives a private one in its place, which is read only on demand."""
 
 import math
 import os
@@ -9,19 +9,20 @@ import onnx
 import onnx_ir as ir
 
 from fuser.errors import FuserError
-from fuser.io.proto.walks import Tickets
+from fuser.io.proto.walks import Placeholders
 from fuser.io.read.external import DataFiles
 from fuser.storage.faults import InvalidModel, root_cause
 from fuser.storage.tensors import Payload, SparseTensor, StoredTensor, payload_of, raw_size
 
 _TYPED_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
+_KNOWN_TYPES = (frozenset(map(int, ir.DataType)) & frozenset(onnx.TensorProto.DataType.values())) - {0}
 # numpy's limits, which bind even where another dimension is zero.
 _HIGHEST_RANK = 64
 _MOST_ELEMENTS = 1 << 58
 
 
-class Adopter:
-    def __init__(self, payloads: Tickets[Payload], files: DataFiles) -> None:
+class TensorReader:
+    def __init__(self, payloads: Placeholders[Payload], files: DataFiles) -> None:
         self._payloads = payloads
         self._files = files
 
@@ -59,11 +60,11 @@ class Adopter:
         )
         return SparseTensor(own, values.numpy().reshape(-1), places)
 
-    def ticket(self, tensor: ir.TensorProtocol) -> bytes:
+    def placeholder(self, tensor: ir.TensorProtocol) -> bytes:
         """The raw_data that stands for a tensor of the caller's ir.Model."""
         if not isinstance(tensor, ir.ExternalTensor):
-            return self._payloads.issue(_checked(tensor))
-        return self._payloads.issue(
+            return self._payloads.add(_checked(tensor))
+        return self._payloads.add(
             self._files.payload(
                 tensor.name or "",
                 os.fspath(tensor.location),
@@ -82,7 +83,7 @@ class Adopter:
             return self._files.payload_of_proto(name, proto, size)
         if has_raw:
             raw = proto.raw_data
-            payload = self._payloads.redeem(raw) or Payload.of(raw)
+            payload = self._payloads.get(raw) or Payload.of(raw)
         else:
             per_element = 2 if dtype in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128) else 1
             count = size if dtype.bitwidth in (2, 4) else math.prod(dims) * per_element
@@ -109,9 +110,6 @@ def _form(name: str, data_type: int, dims: list[int]) -> tuple[ir.DataType, list
     ):
         raise InvalidModel(f"tensor {name!r} has the impossible shape {dims[:_HIGHEST_RANK]}")
     return ir.DataType(data_type), dims
-
-
-_KNOWN_TYPES = (frozenset(map(int, ir.DataType)) & frozenset(onnx.TensorProto.DataType.values())) - {0}
 
 
 def _check_count(name: str, proto: onnx.TensorProto, field: str, count: int) -> None:
