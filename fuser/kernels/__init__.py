@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from fuser.kernels.dispatch import Weight
 from fuser.kernels.operands import check_activations, check_operands
-from fuser.kernels.weight import Weight
 
 __all__ = ["matmul_nbits", "prepare"]
 

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuser.bitpack import unpack_bits
+from fuser.kernels.operands import Operands
+from fuser.kernels.variants import Choice, Packed, Problem, Variant
 
 # Weights in one panel: a megabyte of float32, so the whole weight never exists in float.
 PANEL_WEIGHTS = 2**18
@@ -72,3 +74,30 @@ def matmul(
         if bias is not None:
             result += bias
         return result.astype(a.dtype, copy=False)
+
+
+def unavailable(variant: Variant) -> None:
+    return None
+
+
+def pick(problem: Problem, variants: list[Variant], split_k: int | None) -> Choice:
+    return Choice(variants[0], 1, "the numpy reference")
+
+
+def pack(operands: Operands) -> Packed:
+    b, scales, codebook = operands.b.copy(), operands.scales.copy(), operands.codebook
+    zero_points, bias = (None if x is None else x.copy() for x in (operands.zero_points, operands.bias))
+
+    def multiply(a: NDArray[Any], problem: Problem, choice: Choice) -> NDArray[Any]:
+        return matmul(
+            a,
+            b,
+            scales,
+            zero_points,
+            bias,
+            bits=problem.bits,
+            block_size=problem.block_size,
+            codebook=codebook,
+        )
+
+    return multiply

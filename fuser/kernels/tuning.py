@@ -10,9 +10,9 @@ import numpy as np
 
 from fuser.formats import ACCURACIES
 from fuser.kernels import cache, crossovers, library, native, prepare
+from fuser.kernels.dispatch import Weight
 from fuser.kernels.gpu import tuning as gpu
 from fuser.kernels.variants import ALGORITHMS
-from fuser.kernels.weight import Weight
 
 ROWS = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
 SHAPES = ((2048, 4096), (1536, 576))  # N and K: a deep layer and a small one

@@ -88,7 +88,7 @@ class Backend(Protocol):
 # Backends in order of preference. Each module is imported only when a variant of it fits the problem.
 BACKENDS = {
     "native": "fuser.kernels.native",
-    "numpy": "fuser.kernels.fallback",
+    "numpy": "fuser.kernels.reference",
     "triton": "fuser.kernels.gpu.backend",
 }
 

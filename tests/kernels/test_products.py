@@ -86,6 +86,21 @@ def test_int16_survives_an_outlier_that_int8_does_not(backend, bits, block_size)
     assert coarse > 50 * fine
 
 
+@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize(("bits", "block_size"), [(4, 32), (4, 128), (2, 16), (8, 256)])
+def test_int16_rounds_an_activation_by_a_share_of_its_largest_neighbour(backend, bits, block_size):
+    """An outlier whose weights are zero coarsens its neighbours, and adds nothing to the result."""
+    weight, a = random_weight(64, 1024, bits, block_size, "none"), activations(8, 1024)
+    a[:, 64] = 1000
+    block, byte = 64 // block_size, 64 % block_size * bits // 8
+    weight.b[:, block, byte] = weight.b[:, block, byte] >> bits << bits | 1 << (bits - 1)
+    assert not weight.dense()[:, 64].any()
+    actual, expected = weight.prepare(backend)(a, accuracy="int16"), weight.product(a)
+    largest = np.abs(a).reshape(8, -1, 32).max(axis=2).repeat(32, axis=1)
+    assert (np.abs(actual - expected) <= largest / 64000 @ np.abs(weight.dense()).T).all()
+    assert error(actual, expected) > 1e-4
+
+
 @every_native_kernel
 @pytest.mark.parametrize("bits", BITS)
 def test_extreme_codes_and_activations_do_not_overflow(backend, accuracy, bits):

@@ -1,0 +1,213 @@
+"""The layer operators of the domain ai.fuser in numpy: the readable definitions of what the kernels compute.
+
+Each function takes its operator's inputs in order, and its attributes as keywords. None of them checks sizes.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@np.errstate(all="ignore")
+def norm(
+    x: Array,
+    gain: Array | None = None,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    *,
+    centred: int = 0,
+    epsilon: float = 0.0,
+    offset: float = 0.0,
+    floor: float = 0.0,
+) -> tuple[Array, Array]:
+    """Give the RMS norm or layer norm of `x + residual`, and that sum."""
+    total = x if residual is None else x + residual
+    values, size = total.astype(np.float32), x.shape[-1]
+    if centred:
+        values = values - values.sum(-1, keepdims=True) / size
+    square = (values * values).sum(-1, keepdims=True) / size
+    y = values / np.maximum(np.sqrt(square + epsilon) + offset, floor)
+    if gain is not None:
+        y = y * gain
+    if bias is not None:
+        y = y + bias
+    return y.astype(x.dtype), total
+
+
+@np.errstate(all="ignore")
+def activation(
+    x: Array, up: Array | None = None, *, function: str, alpha: float = 1.0, halves: int = 0
+) -> Array:
+    """Give `function(x) * up`. With `halves` the last axis of `x` is [gate, up] (1) or [up, gate] (2)."""
+    if halves:
+        x, up = np.split(x, 2, axis=-1)[:: 1 if halves == 1 else -1]
+    gate = x.astype(np.float64)
+    if function == "silu":
+        y = gate / (1 + np.exp(-alpha * gate))
+    elif function == "gelu":
+        y = gate * np.vectorize(math.erfc, [np.float64])(-gate / math.sqrt(2)) / 2
+    elif function == "gelu_tanh":
+        y = gate / (1 + np.exp(-math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)))
+    else:
+        y = np.maximum(gate, 0) ** {"relu": 1, "relu2": 2}[function]
+    y = y.astype(np.float32)
+    return np.asarray(y if up is None else y * up, x.dtype)
+
+
+@np.errstate(all="ignore")
+def rotary(
+    x: Array, cos: Array, sin: Array, *, width: int, interleaved: int = 0, broadcast: int = 0
+) -> Array:
+    """Turn pairs of the first `width` features. The tables have an entry per pair or per feature."""
+    first = slice(0, width, 2) if interleaved else slice(0, width // 2)
+    second = slice(1, width, 2) if interleaved else slice(width // 2, width)
+
+    def paired(table: Array) -> tuple[Array, Array]:
+        return (table[..., first], table[..., second]) if table.shape[-1] == width else (table, table)
+
+    (cos_a, cos_b), (sin_a, sin_b) = paired(cos), paired(sin)
+    a, b = x[..., first].astype(np.float32), x[..., second].astype(np.float32)
+    rows = np.broadcast_shapes(*(each.shape[:-1] for each in ((x, cos, sin) if broadcast else (x,))))
+    y = np.broadcast_to(x, (*rows, x.shape[-1])).copy()
+    y[..., first] = a * cos_a - b * sin_a
+    y[..., second] = b * cos_b + a * sin_b
+    return y
+
+
+@np.errstate(all="ignore")
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array | None = None,
+    keep: Array | None = None,
+    past_key: Array | None = None,
+    past_value: Array | None = None,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    sinks: Array | None = None,
+    past_lengths: Array | None = None,
+    total_length: Array | None = None,
+    *,
+    heads: int,
+    kv_heads: int,
+    scale: float,
+    softcap: float = 0.0,
+    fill: float = -np.inf,
+    keep_first: int = 0,
+    causal: int = 0,
+    window: int = 0,
+    guard: int = 0,
+    crop: int = 0,
+    tokens_first: int = 0,
+    rotary_width: int = 0,
+    interleaved: int = 0,
+    broadcast: int = 0,
+    strict_keep: int = 0,
+) -> tuple[Array, ...]:
+    """Give the result, and then the present keys and values if there are past ones.
+
+    The whole score matrix is built, and the keys are repeated.
+    """
+    q, k, v = _by_head(q, heads), _by_head(k, kv_heads), _by_head(v, kv_heads)
+    if cos is not None and sin is not None:
+        turn = {"width": rotary_width, "interleaved": interleaved, "broadcast": broadcast}
+        q, k = (rotary(x, cos[:, None], sin[:, None], **turn) if x.shape[2] else x for x in (q, k))
+    fresh = length = v.shape[2]
+    starts = np.zeros(1, np.int64)
+    presents: tuple[Array, ...] = ()
+    if past_key is not None and past_value is not None:
+        order = (0, 2, 1, 3) if tokens_first else (0, 1, 2, 3)
+        past_key, past_value = past_key.transpose(order), past_value.transpose(order)
+        starts = starts + past_key.shape[2] if past_lengths is None else past_lengths
+        length = past_key.shape[2] + fresh if total_length is None else total_length.item()
+        k, v = _append(past_key, k, starts, length), _append(past_value, v, starts, length)
+        presents = k.transpose(order), v.transpose(order)
+    k, v = (np.repeat(x[:, :, :length], heads // kv_heads, axis=1).astype(np.float32) for x in (k, v))
+
+    scores = q.astype(np.float32) @ k.swapaxes(2, 3) * scale
+    if softcap:
+        scores = np.tanh(scores / softcap) * softcap
+    added = np.float32(0) if bias is None else bias[..., :length] if crop else bias
+    scores, dropped = scores + added, np.float32(fill) + added if keep_first else np.float32(fill)
+    if keep is not None:
+        scores = np.where(keep[..., :length] if crop else keep, scores, dropped)
+    batch, _, tokens, _ = np.broadcast_shapes(scores.shape, (len(v), 1, 1, 1))
+    key, start = np.arange(length), starts.reshape(-1, 1, 1, 1)
+    first = np.maximum(start - tokens, 0) if past_lengths is not None and not fresh else start
+    own = first + np.arange(tokens)[:, None]
+    exists = key < start + fresh
+    if causal:
+        exists = exists & (key <= own) & (key > own - window if window else True)
+    weights = _softmax(np.where(exists, scores, -np.inf), sinks)
+    weights[np.isnan(weights) & (bool(guard) | (start + fresh == 0))] = 0
+    y = (weights @ v).swapaxes(1, 2).reshape(batch, tokens, heads * v.shape[3])
+    return y.astype(q.dtype), *presents
+
+
+def _by_head(x: Array, heads: int) -> Array:
+    """Give [batch, heads, tokens, size], from that or from [batch, tokens, heads * size]."""
+    return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def _append(past: Array, fresh: Array, starts: Array, length: int) -> Array:
+    batch, heads, _, size = fresh.shape
+    present = np.zeros((batch, heads, max(past.shape[2], length), size), past.dtype)
+    for b, start in enumerate(np.broadcast_to(starts, batch)):
+        if start:
+            present[b, :, :start] = past[b, :, :start]
+        present[b, :, start : start + fresh.shape[2]] = fresh[b]
+    return present
+
+
+def _softmax(scores: Array, sinks: Array | None) -> Array:
+    sink = np.float32(-np.inf) if sinks is None else sinks[:, None, None]
+    most = np.maximum(scores.max(-1, keepdims=True, initial=-np.inf), sink)
+    weights = np.exp(scores - most)
+    return np.asarray(weights / (weights.sum(-1, keepdims=True) + np.exp(sink - most)))
+
+
+_normalize = norm  # TiledLayerMatMul has an attribute of that name
+
+
+@np.errstate(all="ignore")
+def layer_matmul(
+    a: Array,
+    members: Sequence[Array],
+    bias: Array | None = None,
+    gain: Array | None = None,
+    shift: Array | None = None,
+    residual: Array | None = None,
+    *,
+    norm: str = "none",
+    epsilon: float = 0.0,
+    offset: float = 0.0,
+    floor: float = 0.0,
+    function: str = "none",
+    alpha: float = 1.0,
+    gated: int = 0,
+) -> list[Array]:
+    """Give the outputs, from each member's dequantized weights [n, k]. Only they are rounded."""
+    x = a.astype(np.float32)
+    if norm != "none":
+        x, _ = _normalize(
+            x, gain, shift, centred=norm == "layer", epsilon=epsilon, offset=offset, floor=floor
+        )
+    product = x @ np.concatenate(members).T + (0 if bias is None else bias)
+    parts = np.split(product, np.cumsum([len(member) for member in members])[:-1], axis=-1)
+    up = parts.pop() if gated else 1
+    if function != "none":
+        parts = [activation(part, function=function, alpha=alpha) for part in parts]
+    return [(part * up + (0 if residual is None else residual)).astype(a.dtype) for part in parts]
+
+
+@np.errstate(all="ignore")
+def stack_matmul(a: Array, weight: Array, indices: Array, *, matrices: int) -> Array:
+    """`weight` is dequantized, [matrices * n, k]. Only the result is rounded to the type of `a`."""
+    stack = weight.reshape(matrices, -1, weight.shape[1]).swapaxes(1, 2)
+    return np.asarray(a.astype(np.float32) @ stack[indices]).astype(a.dtype)
