@@ -39,7 +39,7 @@ struct History {
   bool holds(int64_t b, int64_t batch) const { return b < (broadcast ? 1 : batch); }
 };
 
-// The caller has checked every size. docs/kernels.md says what is computed.
+// The caller has checked every size. docs/reference/operators.md says what is computed.
 struct Attention {
   int64_t batch, heads, kv_heads;
   int64_t tokens, fresh_keys;
