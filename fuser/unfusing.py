@@ -21,8 +21,8 @@ from fuser.operators.operator import MICROSOFT, CompositeOperator, LayerOperator
 from fuser.passes.layers.lowering import expand_layers, separate_composites
 from fuser.registry import infer_shapes
 from fuser.storage.spool import Spool
-from fuser.storage.tensors import every_graph
 from matchers.graph.naming import describe
+from matchers.graph.scopes import all_graphs
 
 STYLES = ("qdq", "unpack")
 
@@ -69,7 +69,7 @@ def unfuse(
 
 def expand_all(model: ir.Model, style: str, spool: Spool, path: Path | None) -> tuple[int, int]:
     """Gives the numbers of weights and of layer nodes. `path` names the model in errors."""
-    for node in (node for graph in every_graph(model) for node in graph):
+    for node in (node for graph in all_graphs(model, functions=True) for node in graph):
         if node.domain == DOMAIN and registry.operator_of(node) is None:
             raise FuserError(f"cannot unfuse {describe(node)}: this release has no such {DOMAIN} operator")
     inline(model, functions_holding(model, partial(_is_fused, model.opset_imports.get("", 0))))

@@ -19,13 +19,13 @@ from fuser.passes.base import Job
 from fuser.registry import dag_of, infer_shapes, operator_of, release_needed
 from fuser.report.summary import PrintableReport
 from fuser.results.report import LayerReport, Report, Step, WeightReport
-from fuser.storage.tensors import every_graph, stored_bytes
+from fuser.storage.tensors import stored_bytes
 from fuser.targets.versions import newest, version_key
 from fuser.weights.sources.integer import integer_reports
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.graph.naming import name_of
-from matchers.graph.scopes import all_nodes
+from matchers.graph.scopes import all_graphs, all_nodes
 
 
 def first_report(model: ir.Model, job: Job) -> Report:
@@ -62,7 +62,7 @@ def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> R
 
 
 def _library(model: ir.Model) -> str | None:
-    if not any(node.domain == DOMAIN for graph in every_graph(model) for node in graph):
+    if not any(node.domain == DOMAIN for graph in all_graphs(model, functions=True) for node in graph):
         return None
     return library.FILE_NAME if library.missing() else library.path()
 

@@ -11,11 +11,12 @@ from fuser.contracts.outcomes import PassResult
 from fuser.operators.checks import type_name
 from fuser.registry import operator_of, read
 from fuser.results.account import Matrix, Storage
-from fuser.storage.tensors import attribute_tensors, every_graph, stored_size
+from fuser.storage.tensors import attribute_tensors, stored_size
 from matchers.graph.constants import origin, stored_tensor
 from matchers.graph.dag import Types
 from matchers.graph.naming import name_of
-from matchers.graph.readers import Readers, Trails
+from matchers.graph.readers import FinalReaders, Readers
+from matchers.graph.scopes import all_graphs
 from matchers.weights.integer_kernels import INTEGER_OPERATORS
 
 Kind = Literal["low_bit", "float", "in_operators", "other"]
@@ -42,11 +43,11 @@ def ledger(
     model: ir.Model, types: Types, done: PassResult, integer_nodes: Collection[ir.Node]
 ) -> list[Entry]:
     """One entry for each tensor that `stored_bytes` counts."""
-    graphs = every_graph(model)
-    trails, low_bit = Trails(model, graphs), set(_of_low_bit_weights(done, integer_nodes))
+    graphs = all_graphs(model, functions=True)
+    final, low_bit = FinalReaders(model, graphs), set(_of_low_bit_weights(done, integer_nodes))
     entries = []
     for name, tensor, values in _tensors(model, graphs):
-        readers = {key: node for value in values for key, node in trails.readers(value).items()}
+        readers = {key: node for value in values for key, node in final.of(value).items()}
         is_low_bit = not low_bit.isdisjoint(values) or any(
             _holds_weight(node, index, tensor, types) for (*_, index), node in readers.items()
         )

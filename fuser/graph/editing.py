@@ -9,7 +9,6 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.storage.tensors import every_graph
 from matchers.graph.scopes import all_graphs, all_nodes, bodies
 
 # Integer constants up to this size (shapes, axes) are stored once, however often they are asked for.
@@ -231,7 +230,7 @@ def tidy(model: ir.Model, operators: Container[tuple[str, str]]) -> None:
     No node ends in an empty input afterwards, as onnxruntime's optimizer can crash on one. Models come with
     them, and inlining makes one of each argument that a call leaves out.
     """
-    nodes = [node for graph in every_graph(model) for node in graph]
+    nodes = [node for graph in all_graphs(model, functions=True) for node in graph]
     for key in model.functions.keys() - {node.op_identifier() for node in nodes}:
         if key[:2] in operators:
             del model.functions[key]

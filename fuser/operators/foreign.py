@@ -7,10 +7,9 @@ import onnx_ir as ir
 from fuser.operators.operator import MICROSOFT, Operator, like_input
 from matchers.interface.ports import Ports, rows_of
 from matchers.shapes import sizes
-from matchers.shapes.arithmetic import ARITHMETIC
 from matchers.shapes.call import Call, Rule, Rules, Unknown
+from matchers.shapes.computing import COMPUTE_RULES
 from matchers.shapes.facts import Dims, Fact
-from matchers.shapes.windows import WINDOWS
 
 
 def _fused_matmul(call: Call) -> list[Fact]:
@@ -37,7 +36,7 @@ def _embed_layer_norm(call: Call) -> list[Fact]:
 def _like_standard(op: str, typed_by: int = 0) -> Rule:
     """A standard operator with something fused into it that changes no size."""
     return lambda call: [
-        Fact(call.input(typed_by).dtype, dims) for dims in (ARITHMETIC | WINDOWS)[op](replace(call, op=op))
+        Fact(call.input(typed_by).dtype, dims) for dims in COMPUTE_RULES[op](replace(call, op=op))
     ]
 
 

@@ -9,11 +9,11 @@ from fuser.graph.editing import unlist_initializers
 from fuser.graph.inlining import functions_holding, inline
 from fuser.operators.operator import MICROSOFT
 from fuser.registry import KINDS, is_layer, is_packed
-from fuser.storage.tensors import every_graph
 from fuser.targets import Profile
 from fuser.targets.versions import installed_release, is_newer
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
+from matchers.graph.scopes import all_graphs
 
 # Smaller integer tensors are shapes, masks and shifts.
 _SMALLEST_WEIGHT_BYTES = 16
@@ -42,7 +42,7 @@ class InlineFunctions(Pass):
             notes.append(f"local functions inlined, as they hold or read low-bit weights: {names}")
         wants_layers = any(kind.name not in self.job.skip for kind in KINDS)
         signs = {op for kind in KINDS for op in kind.signs}
-        nodes = (node for graph in every_graph(model) for node in graph)
+        nodes = (node for graph in all_graphs(model, functions=True) for node in graph)
         has_layers = wants_layers and any(node.op_type in signs or is_layer(node) for node in nodes)
         if (has_layers or self.job.quantize) and (layered := _inline_all(model, kept)):
             notes.append(f"local functions inlined, to find the layers in them: {len(layered)}")

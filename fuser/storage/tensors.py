@@ -11,7 +11,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from matchers.graph.constants import tensor_in
-from matchers.graph.scopes import bodies
+from matchers.graph.scopes import all_graphs
 
 Bytes = bytes | memoryview
 
@@ -98,14 +98,6 @@ def has_raw_form(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype != ir.DataType.STRING and not isinstance(tensor, SparseTensor)
 
 
-def every_graph(model: ir.Model) -> list[ir.Graph]:
-    """The main graph, the local functions, and the bodies inside them."""
-    graphs = [model.graph, *(function.graph for function in model.functions.values())]
-    for graph in graphs:
-        graphs.extend(body for node in graph for body in bodies(node))
-    return graphs
-
-
 def attribute_tensors(attr: ir.Attr) -> Sequence[ir.TensorProtocol]:
     if attr.is_ref():
         return ()
@@ -116,7 +108,7 @@ def attribute_tensors(attr: ir.Attr) -> Sequence[ir.TensorProtocol]:
 
 def every_tensor(model: ir.Model) -> Iterator[tuple[ir.Node | None, ir.TensorProtocol]]:
     """Each stored tensor, with the node that holds it, or None for an initializer."""
-    for graph in every_graph(model):
+    for graph in all_graphs(model, functions=True):
         for value in graph.initializers.values():
             if value.const_value is not None:
                 yield None, value.const_value

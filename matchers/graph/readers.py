@@ -14,7 +14,7 @@ Readers = Mapping[tuple[str, str, int], ir.Node]
 _CARRIERS = REARRANGES | CASTS | {"Expand"}
 
 
-class Trails:
+class FinalReaders:
     """Each value is walked once, however many tensors lead to it."""
 
     def __init__(self, model: ir.Model, graphs: Sequence[ir.Graph]) -> None:
@@ -26,7 +26,7 @@ class Trails:
             if all(map(self._is_stored, filter(None, node.inputs))) and not any(True for _ in bodies(node)):
                 self._preparing.add(node)
 
-    def readers(self, value: ir.Value) -> Readers:
+    def of(self, value: ir.Value) -> Readers:
         pending, entered = [value], set()
         while pending:
             top = pending[-1]

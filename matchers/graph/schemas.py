@@ -1,4 +1,4 @@
-"""What onnx knows of a standard operator."""
+"""What onnx's definitions say of one node: its schema, its outputs' types, and an Einsum's axes."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -58,3 +58,22 @@ def infer_outputs(
     ) as error:
         raise ValueError(str(error).partition("\n")[0]) from error
     return [found.get(name) for name in proto.output]
+
+
+Term = list[str]
+"""One label for each axis."""
+
+
+def parse_einsum(equation: str, ranks: Sequence[int]) -> tuple[list[Term], Term]:
+    """The operands' labels and the output's. Each axis under "..." gets a label of its own."""
+    left, arrow, right = equation.replace(" ", "").replace("...", ".").partition("->")
+    terms = left.split(",")
+    spare = [rank - len(term) + 1 if "." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
+    if not arrow:
+        right = "".join(sorted(x for x in set(left) - {","} if x == "." or left.count(x) == 1))
+
+    def labels(term: str, count: int) -> Term:
+        dots = [f".{place}" for place in reversed(range(count))]
+        return [label for letter in term for label in (dots if letter == "." else [letter])]
+
+    return [labels(*pair) for pair in zip(terms, spare, strict=True)], labels(right, max(spare))

@@ -15,9 +15,9 @@ def bodies(node: ir.Node) -> Iterator[ir.Graph]:
             yield from [attr.as_graph()] if attr.type == ir.AttributeType.GRAPH else attr.as_graphs()
 
 
-def all_graphs(model: ir.Model) -> list[ir.Graph]:
-    """Every graph, each after the one that holds it."""
-    graphs = [model.graph]
+def all_graphs(model: ir.Model, *, functions: bool = False) -> list[ir.Graph]:
+    """The main graph, the local functions if asked for, and every body, each after the one that holds it."""
+    graphs = [model.graph, *(function.graph for function in model.functions.values() if functions)]
     for graph in graphs:
         graphs.extend(body for node in graph for body in bodies(node))
     return graphs

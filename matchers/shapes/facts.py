@@ -142,3 +142,18 @@ def conflict(a: Fact, b: Fact) -> bool:
     return len(a.dims) != len(b.dims) or any(
         isinstance(x, int) and isinstance(y, int) and x != y for x, y in zip(a.dims, b.dims, strict=True)
     )
+
+
+def sliced(fact: Fact, axis: int) -> tuple[Fact, Dim]:
+    """One slice, and how many there are."""
+    if fact.dims is None or not -len(fact.dims) <= axis < len(fact.dims):
+        return Fact(fact.dtype), None
+    axis %= len(fact.dims)
+    return Fact(fact.dtype, fact.dims[:axis] + fact.dims[axis + 1 :]), fact.dims[axis]
+
+
+def stacked(fact: Fact, axis: int, length: Dim) -> Fact:
+    if fact.dims is None or not -len(fact.dims) - 1 <= axis <= len(fact.dims):
+        return Fact(fact.dtype)
+    axis %= len(fact.dims) + 1
+    return Fact(fact.dtype, (*fact.dims[:axis], length, *fact.dims[axis:]))

@@ -20,7 +20,7 @@ from matchers.shapes import facts, sizes
 from matchers.shapes.call import Call, Rules
 from matchers.shapes.equations import Equation, solve
 from matchers.shapes.facts import UNKNOWN, Fact
-from matchers.shapes.nodes import constant, infer_node, is_known
+from matchers.shapes.nodes import attribute_key, constant, infer_node, is_known
 from matchers.shapes.sizes import Dim, Size
 from matchers.shapes.zeros import Zeros
 
@@ -113,7 +113,7 @@ def _inferred(model: ir.Model, rules: Rules, given: Mapping[Any, Size], *, ordin
     # What the model once needed of its inputs still counts when the node that needed it is folded.
     zeros, nonzero = Zeros(), set() if ordinary or given else model.meta.setdefault(_NONZERO, set())
     for _ in range(_MOST_WALKS):
-        shared = _Shared(rules, given, zeros, ordinary=ordinary)
+        shared = _Context(rules, given, zeros, ordinary=ordinary)
         walk = _Walk(model, model.opset_imports, {}, shared)
         inputs = {x: shared.declared(x) for x in model.graph.inputs}
         axes = {(x, i): size for x, fact in inputs.items() for i, size in enumerate(fact.dims or ())}
@@ -143,7 +143,9 @@ def _state(model: ir.Model) -> list[Any]:
     return state
 
 
-class _Shared:
+class _Context:
+    """What all the walks of one inference share."""
+
     def __init__(self, rules: Rules, given: Mapping[Any, Size], zeros: Zeros, *, ordinary: bool) -> None:
         self.zeros = zeros
         self.sure = True
@@ -201,7 +203,7 @@ class _Walk:
     """One pass over the main graph, or over one call of a function."""
 
     def __init__(
-        self, model: ir.Model, opsets: Mapping[str, int], bound: Attributes, shared: _Shared
+        self, model: ir.Model, opsets: Mapping[str, int], bound: Attributes, shared: _Context
     ) -> None:
         self._model = model
         self._opsets = opsets
@@ -332,7 +334,7 @@ class _Walk:
         limits = [fact for value, fact in zip(node.inputs[:2], inputs, strict=False) if value is not None]
         runs = all(x.items and isinstance(x.items[0], int) and x.items[0] > 0 for x in limits)
         outputs = zip(steps, body.outputs[1 + len(finals) :], strict=False)
-        return [*finals, *(_stacked(self._step(*pair, runs=runs), 0, None) for pair in outputs)]
+        return [*finals, *(facts.stacked(self._step(*pair, runs=runs), 0, None) for pair in outputs)]
 
     def _scan(self, body: ir.Graph, attrs: Attributes, inputs: list[Fact]) -> list[Fact]:
         states = max(0, len(inputs) - attrs["num_scan_inputs"].as_int())
@@ -340,42 +342,14 @@ class _Walk:
             dict(enumerate(attrs[name].as_ints() if name in attrs else ()))
             for name in ("scan_input_axes", "scan_output_axes")
         )
-        slices = [_sliced(fact, in_axes.get(index, 0)) for index, fact in enumerate(inputs[states:])]
+        slices = [facts.sliced(fact, in_axes.get(index, 0)) for index, fact in enumerate(inputs[states:])]
         finals, steps = self._turns(body, [], inputs[:states], [fact for fact, _ in slices])
         length = slices[0][1] if slices else None
         runs = not self._shared.zeros.cases(length)
         outputs = enumerate(zip(steps, body.outputs[states:], strict=False))
-        stacks = (_stacked(self._step(*x, runs=runs), out_axes.get(i, 0), length) for i, x in outputs)
+        stacks = (facts.stacked(self._step(*x, runs=runs), out_axes.get(i, 0), length) for i, x in outputs)
         return [*finals, *stacks]
 
     def _step(self, fact: Fact, output: ir.Value, *, runs: bool) -> Fact:
         """What each turn adds to a stack. After no turn at all, a runtime has only the declared sizes."""
         return fact if runs or self._shared.ordinary else facts.either(fact, facts.of_declaration(output))
-
-
-def _sliced(fact: Fact, axis: int) -> tuple[Fact, Dim]:
-    """One slice, and how many there are."""
-    if fact.dims is None or not -len(fact.dims) <= axis < len(fact.dims):
-        return Fact(fact.dtype), None
-    axis %= len(fact.dims)
-    return Fact(fact.dtype, fact.dims[:axis] + fact.dims[axis + 1 :]), fact.dims[axis]
-
-
-def _stacked(fact: Fact, axis: int, length: Dim) -> Fact:
-    if fact.dims is None or not -len(fact.dims) - 1 <= axis <= len(fact.dims):
-        return Fact(fact.dtype)
-    axis %= len(fact.dims) + 1
-    return Fact(fact.dtype, (*fact.dims[:axis], length, *fact.dims[axis:]))
-
-
-def attribute_key(attr: ir.Attr) -> Hashable:
-    value = attr.value
-    if (
-        attr.type == ir.AttributeType.TENSOR
-        and not value.dtype.is_string()
-        and value.size <= facts.MOST_ITEMS
-    ):
-        return attr.name, value.dtype, value.shape.numpy(), value.tobytes()
-    if attr.type in (ir.AttributeType.INTS, ir.AttributeType.FLOATS, ir.AttributeType.STRINGS):
-        return attr.name, attr.type, tuple(value)
-    return attr.name, attr.type, value if isinstance(value, int | float | str | bytes) else id(value)

@@ -182,7 +182,7 @@ def _gather(call: Call) -> list[Dims]:
     return [(*dims[:axis], *call.dims(1), *dims[axis + 1 :])]
 
 
-MOVES: dict[str, Callable[[Call], list[Dims]]] = {
+LAYOUT_RULES: dict[str, Callable[[Call], list[Dims]]] = {
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Squeeze": _squeeze,

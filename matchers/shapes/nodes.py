@@ -4,7 +4,7 @@ onnx's own inference only copies a named size from an input to an output. So the
 arithmetic on sizes have rules here, and onnx is asked about all the others.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -15,14 +15,13 @@ from matchers.graph.constants import tensor_in
 from matchers.graph.ops import COMPARISONS
 from matchers.graph.schemas import infer_outputs, schema_of
 from matchers.shapes import facts
-from matchers.shapes.arithmetic import ARITHMETIC
 from matchers.shapes.call import Call, Rules, Unknown
+from matchers.shapes.computing import COMPUTE_RULES
 from matchers.shapes.facts import UNKNOWN, Fact
 from matchers.shapes.items import with_items
-from matchers.shapes.moves import MOVES
-from matchers.shapes.windows import WINDOWS
+from matchers.shapes.moves import LAYOUT_RULES
 
-_OWN_RULES = MOVES | ARITHMETIC | WINDOWS
+_OWN_RULES = LAYOUT_RULES | COMPUTE_RULES
 # onnx would make a dimension for each element of their shape input, be there a billion.
 _SHAPE_READERS = ("Reshape", "Expand", "ConstantOfShape")
 # What a rule raises on a node that is invalid. Whether it can run is for a runtime to say.
@@ -68,6 +67,19 @@ def constant(attrs: Mapping[str, ir.Attr]) -> Fact:
         if attr.type in (ir.AttributeType.STRING, ir.AttributeType.STRINGS):
             return Fact(ir.DataType.STRING, np.shape(attr.value))
     return UNKNOWN
+
+
+def attribute_key(attr: ir.Attr) -> Hashable:
+    value = attr.value
+    if (
+        attr.type == ir.AttributeType.TENSOR
+        and not value.dtype.is_string()
+        and value.size <= facts.MOST_ITEMS
+    ):
+        return attr.name, value.dtype, value.shape.numpy(), value.tobytes()
+    if attr.type in (ir.AttributeType.INTS, ir.AttributeType.FLOATS, ir.AttributeType.STRINGS):
+        return attr.name, attr.type, tuple(value)
+    return attr.name, attr.type, value if isinstance(value, int | float | str | bytes) else id(value)
 
 
 def _by_own_rule(call: Call) -> list[Fact] | None:

@@ -18,7 +18,8 @@ from fuser.io.read.sorting import sort_nodes
 from fuser.io.read.tensors import TensorReader
 from fuser.io.source import Source, file_of
 from fuser.storage.faults import InvalidModel, blaming, root_cause
-from fuser.storage.tensors import Payload, attribute_tensors, every_graph
+from fuser.storage.tensors import Payload, attribute_tensors
+from matchers.graph.scopes import all_graphs
 
 
 class HasModel(Protocol):
@@ -103,7 +104,7 @@ def _build(proto: onnx.ModelProto, reader: TensorReader) -> ir.Model:
         raise InvalidModel(f"the model cannot be read: {root_cause(error)}") from None
     model.meta[unsupported.ENCODED_MAP] = has_maps
 
-    graphs = every_graph(model)
+    graphs = all_graphs(model, functions=True)
     for value in (value for graph in graphs for value in graph.initializers.values()):
         assert value.const_value is not None
         value.const_value = tensor = real(value.const_value)

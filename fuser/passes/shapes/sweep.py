@@ -16,7 +16,8 @@ from matchers.graph.ops import MAYBE_RANDOM, op_of, operands
 from matchers.graph.scopes import all_graphs, all_nodes, bodies, upstream
 from matchers.lazy.expr import Array
 from matchers.shapes.facts import MOST_ITEMS
-from matchers.shapes.inference import Shapes, attribute_key
+from matchers.shapes.inference import Shapes
+from matchers.shapes.nodes import attribute_key
 
 # A folded float can become a size, and so allow more. Exports need one round, and a second that finds
 # nothing.

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from matchers.graph.einsum import Term, parse_einsum
 from matchers.graph.ops import op_of, operands
 from matchers.graph.refusals import Refusal
+from matchers.graph.schemas import Term, parse_einsum
 from matchers.layers.analysis import Analysis, Dims
 from matchers.layers.named_axes import Axis, NamedTensor, View, broadcast, flat, new_axis
 

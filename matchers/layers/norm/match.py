@@ -12,10 +12,10 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from matchers.graph.einsum import parse_einsum
 from matchers.graph.ops import COPIES, RESHAPES, op_of, operand, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
+from matchers.graph.schemas import parse_einsum
 from matchers.layers.analysis import Analysis, Dims, escaped
 from matchers.layers.norm.moments import ONE, Divisor, Moments, NotANorm, Powers
 from matchers.lazy.expr import Array

@@ -9,8 +9,8 @@ axes of the indices that pick it.
 from math import prod
 
 from matchers.graph.dag import Dag
-from matchers.graph.einsum import parse_einsum
 from matchers.graph.refusals import Refusal
+from matchers.graph.schemas import parse_einsum
 from matchers.lazy.expr import Shape
 from matchers.weights.consumers.use import Link, Site, Stack, Use, link, on_axes, routed, transposed
 

@@ -1,6 +1,6 @@
-"""The shapes of the operators that slide a window or sample at a step.
+"""The shapes of the operators that compute: elementwise ones, products, and those that slide a window.
 
-Runtimes and onnx's own inference round these differently at the edges. There a size is disputed.
+Runtimes and onnx's own inference round windows and steps differently at the edges. There a size is disputed.
 """
 
 import math
@@ -9,12 +9,49 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from matchers.graph.ops import BROADCASTS
+from matchers.graph.schemas import parse_einsum
 from matchers.shapes import sizes
 from matchers.shapes.call import Call, Unknown
 from matchers.shapes.facts import Dims
 from matchers.shapes.sizes import Dim
 
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
+
+
+def _elementwise(call: Call) -> list[Dims]:
+    if "broadcast" in call.attrs:  # Before opset 7.
+        return [call.dims()]
+    return [call.broadcast(*map(call.dims, range(len(call.inputs))))]
+
+
+def _matmul(call: Call) -> list[Dims]:
+    a, b = call.dims(0), call.dims(1)
+    call.same(a[-1], b[-min(len(b), 2)])
+    return [(*call.broadcast(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])]
+
+
+def _gemm(call: Call) -> list[Dims]:
+    (m, k), (depth, n) = (
+        call.dims(index)[:: -1 if call.attrs.get(flag) else 1]
+        for index, flag in enumerate(("transA", "transB"))
+    )
+    call.same(k, depth)
+    return [(m, n)]
+
+
+def _einsum(call: Call) -> list[Dims]:
+    shapes = [call.dims(index) for index in range(len(call.inputs))]
+    terms, output = parse_einsum(call.attrs["equation"], [len(dims) for dims in shapes])
+    found: dict[str, Dim] = {}
+    for term, dims in zip(terms, shapes, strict=True):
+        for label, size in zip(term, dims, strict=True):
+            (found[label],) = call.broadcast([found.get(label, 1)], [size])
+    return [tuple(found[label] for label in output)]
+
+
+def _constant_of_shape(call: Call) -> list[Dims]:
+    return [tuple(size if sizes.never_negative(size) else None for size in call.items(0) or ())]
 
 
 def _agreed(call: Call, answers: Iterable[int]) -> Dim:
@@ -110,7 +147,12 @@ def _range(call: Call) -> list[Dims]:
     return [(sizes.quotient(sizes.add(span, abs(step) - 1), abs(step)),)]
 
 
-WINDOWS: dict[str, Callable[[Call], list[Dims]]] = {
+COMPUTE_RULES: dict[str, Callable[[Call], list[Dims]]] = {
+    **dict.fromkeys(BROADCASTS, _elementwise),
+    "MatMul": _matmul,
+    "Gemm": _gemm,
+    "Einsum": _einsum,
+    "ConstantOfShape": _constant_of_shape,
     **dict.fromkeys(("Conv", *_POOLS), _window),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "ConvTranspose": _conv_transpose,
