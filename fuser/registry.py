@@ -15,14 +15,7 @@ from fuser.layers.norm.kind import NormKind
 from fuser.layers.rotary.kind import RotaryKind
 from fuser.operators import foreign
 from fuser.operators.checks import NodeValidator
-from fuser.operators.lowbit import (
-    gather_block_quantized,
-    matmul_bnb4,
-    matmul_nbits,
-    tiled_gather,
-    tiled_matmul,
-    tiled_stack,
-)
+from fuser.operators.lowbit import gather_block_quantized, matmul_bnb4, matmul_nbits, tiled
 from fuser.operators.lowbit.packed import Packed
 from fuser.operators.operator import LayerOperator, Operator, WeightOperator
 from fuser.storage.faults import shown
@@ -48,9 +41,9 @@ OPERATORS: Mapping[tuple[str, str], Operator] = {
         matmul_nbits.OPERATOR,
         matmul_bnb4.OPERATOR,
         gather_block_quantized.OPERATOR,
-        tiled_matmul.OPERATOR,
-        tiled_gather.OPERATOR,
-        tiled_stack.OPERATOR,
+        tiled.MATMUL,
+        tiled.GATHER,
+        tiled.STACK,
         product.OPERATOR,
         *(operator for kind in KINDS for operator in (kind.operator, *kind.stock)),
         *foreign.OPERATORS,
@@ -105,7 +98,7 @@ def release_needed(node: ir.Node) -> str | None:
 
 def is_product(node: ir.Node) -> bool:
     """Whether it multiplies its first input by a low-bit weight."""
-    return operator_of(node) in (matmul_nbits.OPERATOR, tiled_matmul.OPERATOR)
+    return operator_of(node) in (matmul_nbits.OPERATOR, tiled.MATMUL)
 
 
 def is_packed(node: ir.Node) -> bool:

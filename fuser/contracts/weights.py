@@ -42,6 +42,8 @@ class Packing:
     correction: ir.TensorProtocol | None = None
     """[groups, n], float32: what each group of `stride` columns adds to each of its weights."""
     codebook: Codebook | None = None
+    level: int = 0
+    """The `accuracy_level` of the node that is replaced."""
     factor: Floats | None = None
     """[k]: what the activations, or an embedding's rows, are multiplied by."""
 
@@ -87,14 +89,12 @@ class Storage(ABC):
         """Whether a second node, of the wanted operator and type, can read the same tensors."""
 
     @abstractmethod
-    def multiply(
-        self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None, level: int
-    ) -> ir.Node:
-        """`level` is the `accuracy_level` of the node that is replaced."""
+    def multiply(self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None) -> ir.Node:
+        """[..., K] -> [..., N]."""
 
     @abstractmethod
     def multiply_stack(
-        self, patch: Patch, x: ir.Value, rank: int | None, packing: Packing, stack: Stack, level: int
+        self, patch: Patch, x: ir.Value, rank: int | None, packing: Packing, stack: Stack
     ) -> ir.Value:
         """[..., M, K] -> [..., M, N], with the packing's planes and correction."""
 
@@ -131,12 +131,8 @@ class WeightBackend(ABC):
         """For the report."""
 
     @abstractmethod
-    def describe_stack(self, stack: Stack) -> str:
-        """For the report."""
-
-    @abstractmethod
-    def check_stack(self, stack: Stack, weight: Weight, opset: int, *, required: bool) -> None:
-        """Raises a Refusal if the stack cannot be written or, unless it is `required`, would be slower."""
+    def fit_stack(self, stack: Stack, weight: Weight, opset: int, *, required: bool) -> str:
+        """How it is written, for the report. Refuses one that cannot be or, unless `required`, is slower."""
 
     @abstractmethod
     def store(self, arrays: Arrays, form: Form, k: int, codebook: Codebook | None, spool: Spool) -> Storage:

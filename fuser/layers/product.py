@@ -14,7 +14,7 @@ from fuser.graph.editing import Patch
 from fuser.layers.activation import operator as activation
 from fuser.layers.norm import operator as norm
 from fuser.operators.layer import Layer, Results, Unreadable
-from fuser.operators.lowbit import tiled_matmul
+from fuser.operators.lowbit import tiled
 from fuser.operators.operator import CompositeOperator
 from matchers.graph.ops import operand
 from matchers.layers.activation.curves import Curve
@@ -57,7 +57,7 @@ def emit(patch: Patch, parts: Parts) -> ir.Node:
 
 
 def infer(call: Call) -> list[Fact]:
-    return tiled_matmul.infer(call)[: 1 if call.attrs.get("gated") else None]
+    return tiled.infer_matmul(call)[: 1 if call.attrs.get("gated") else None]
 
 
 def separate(layer: Layer) -> Results:
@@ -80,7 +80,7 @@ def separate(layer: Layer) -> Results:
     own = (*_OF_THE_NORM, *_OF_THE_ACTIVATION, "norm", "gated")
     attrs = {name: attr for name, attr in node.attributes.items() if name not in own}
     inputs = [x, layer.input(1), layer.optional(2)]
-    product = patch.node(tiled_matmul.OPERATOR.name, inputs, attrs, domain=DOMAIN, outputs=len(widths))
+    product = patch.node(tiled.MATMUL.name, inputs, attrs, domain=DOMAIN, outputs=len(widths))
     patch.inherit(product)
     results = list(product.outputs)
     if function != "none":

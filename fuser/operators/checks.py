@@ -12,11 +12,12 @@ from fuser.operators.lowbit.packed import DTYPE_NAMES
 from matchers.graph.constants import constant_tensor, origin
 from matchers.graph.dag import Types
 from matchers.graph.naming import describe
+from matchers.graph.ops import operand
 
 Dims = tuple[int | None, ...]
 
 
-def _listed(words: Sequence[str]) -> str:
+def listed(words: Sequence[str]) -> str:
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
@@ -48,7 +49,7 @@ class NodeValidator:
             self.fail("outputs", outputs, len(self.node.outputs))
 
     def optional(self, index: int) -> ir.Value | None:
-        return self.node.inputs[index] if index < len(self.node.inputs) else None
+        return operand(self.node, index)
 
     def required(self, index: int, role: str) -> ir.Value:
         value = self.optional(index)
@@ -75,7 +76,7 @@ class NodeValidator:
 
     def bits(self) -> int:
         if (bits := self.integer("bits", 4)) not in BITS:
-            self.fail("attribute bits", _listed([str(each) for each in BITS]), bits)
+            self.fail("attribute bits", listed([str(each) for each in BITS]), bits)
         return bits
 
     def block_size(self, default: int | None = None) -> int:
@@ -109,14 +110,14 @@ class NodeValidator:
     def typed(self, role: str, value: ir.Value, allowed: Collection[ir.DataType]) -> ir.DataType | None:
         dtype = self.dtype(value)
         if dtype is not None and dtype not in allowed:
-            expected = "type " + _listed([type_name(each) for each in allowed])
+            expected = "type " + listed([type_name(each) for each in allowed])
             self.fail_input(role, value, expected, type_name(dtype))
         return dtype
 
     def shaped(self, role: str, value: ir.Value, *allowed: Sequence[int | None]) -> None:
         dims = self.dims(value)
         if dims is not None and not any(_agree(dims, shape) for shape in allowed):
-            expected = "shape " + _listed(list(dict.fromkeys(map(_spelled, allowed))))
+            expected = "shape " + listed(list(dict.fromkeys(map(_spelled, allowed))))
             self.fail_input(role, value, expected, _spelled(dims))
         # Shape inference does not compare a Reshape's target with what it reshapes.
         stored, wanted = constant_tensor(origin(value)), [dim for dim in allowed[0] if dim is not None]

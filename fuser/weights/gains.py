@@ -12,6 +12,7 @@ from fuser.report.phrases import counted
 from fuser.weights.plan import Decision
 from matchers.graph.constants import stored_tensor
 from matchers.graph.ops import op_of
+from matchers.weights.matrix_kinds import MatrixKind
 from matchers.weights.sites import WeightSites
 
 
@@ -28,13 +29,11 @@ def without_losses(decisions: Sequence[Decision], sites: WeightSites) -> tuple[l
     lost, floats, folded = slower | larger, [], []
     for each in (each for each in recovered if each in lost):
         tensor, packing = _matrix(each), _packing(each)
-        floats.append(
-            FloatWeight(tensor, "embedding" if each in lookups else "projection", packing.n, packing.k)
-        )
+        kind: MatrixKind = "embedding" if each in lookups else "projection"
+        floats.append(FloatWeight(tensor, kind, packing.n, packing.k))
         if each in slower:
-            folded.append(
-                Folded(tensor, packing.form, each.origin.bits or 8, len(packing.columns) / packing.k)
-            )
+            padding = len(packing.columns) / packing.k
+            folded.append(Folded(tensor, packing.form, each.origin.bits or 8, padding))
     note = (
         f"{counted(len(larger), 'float weight')} with low-bit values stayed float, as the file would "
         "grow: other nodes still need the floats, or the blocks would be mostly padding"
@@ -83,12 +82,12 @@ def _freed_bytes(sites: WeightSites, replaced: Set[ir.Node], stored: ir.Value) -
         value = pending.pop()
         readers = [node for node in value.consumers() if node not in seen and node not in replaced]
         onward = [y for node in readers for y in node.outputs]
-        if value.is_graph_output() or not all(_is_still_the_weight(sites, y) for y in onward):
+        if value.is_graph_output() or not all(_is_weight(sites, y) for y in onward):
             return 0
         seen.update(readers)
         pending += onward
     return tensor.nbytes if (tensor := stored_tensor(stored)) is not None else 0
 
 
-def _is_still_the_weight(sites: WeightSites, value: ir.Value) -> bool:
+def _is_weight(sites: WeightSites, value: ir.Value) -> bool:
     return sites.dag.is_stored(value) or value in sites.routes or op_of(value.producer()) == "Expand"

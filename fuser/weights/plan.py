@@ -1,8 +1,8 @@
 """From a source to a decision: what is learnt of one weight, on any thread, before the graph is touched."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import onnx_ir as ir
 
@@ -107,14 +107,17 @@ Verdict = Decision | FloatWeight | Refusal
 """A matrix that stays float gives itself or, under `--quantize`, the reason why."""
 
 
-class Source(Protocol):
+class Source(ABC):
     """What a weight is read from: a dequantize chain, a low-bit node, or a float matrix."""
 
+    @abstractmethod
     def candidates(self) -> Iterator[Candidate]:
         """The ways to read the weight, the best first. Raises a Refusal if there is none."""
 
     def tries_next(self, candidate: Candidate, refusal: Refusal) -> bool:
-        """Whether the next candidate is worth trying after this refusal."""
+        """A reading or a grid is a guess, and only the proof shows that it was a wrong one."""
+        return refusal.code == "proof-failed"
 
+    @abstractmethod
     def verdict(self, plan: Plan | None, refusal: Refusal | None) -> Verdict | None:
         """None if what the node reads has turned out to be no weight."""

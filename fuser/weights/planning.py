@@ -89,11 +89,12 @@ class Planner:
         moves = []
         if stack := use.stack:
             # A node of another backend has to go, at any price.
-            backend.weights.check_stack(stack, match.weight, self.dag.opset, required=existing is not None)
-            picked = ", of which only the picked ones are read" * isinstance(stack.picks, ir.Value)
-            moves.append(backend.weights.describe_stack(stack) + picked)
+            how = backend.weights.fit_stack(
+                stack, match.weight, self.dag.opset, required=existing is not None
+            )
+            moves.append(how + ", of which only the picked ones are read" * isinstance(stack.picks, ir.Value))
         packing, proof = self.fitter.fit(match, wanted, recipes)
-        packing = replace(packing, moves=(*packing.moves, *moves))
+        packing = replace(packing, moves=(*packing.moves, *moves), level=level)
         return plan(packing.form, backend, packing, proof, cost_before=candidate.cost_before)
 
     def _with_rows(self, use: Use) -> Use:

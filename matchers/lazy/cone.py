@@ -11,7 +11,7 @@ import onnx_ir as ir
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.graph.refusals import Refusal
-from matchers.lazy import layout, sequences
+from matchers.lazy import layout
 from matchers.lazy.evaluate import BAD_OPERANDS, Evaluator
 from matchers.lazy.expr import Array, Expr, Stored, known
 from matchers.lazy.lowering import lower_node
@@ -84,7 +84,7 @@ class Cone:
                 wanted[producer].append(value)
         for node, outputs in wanted.items():
             lowered = self._lower(node)
-            if node.op_type not in sequences.WRITERS:
+            if node.op_type not in layout.SEQUENCE_WRITERS:
                 self.exprs.update((value, lowered[value.index() or 0]) for value in outputs)
         if self.value not in self.exprs:
             raise Refusal("cannot-evaluate", self.value, "it is not a dense tensor")
@@ -94,7 +94,7 @@ class Cone:
         if node not in self._lowered:
             operands = [None if value is None else self.exprs.get(value) for value in node.inputs]
             source = node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
-            is_sequence = source in self._lowered and source.op_type in sequences.WRITERS
+            is_sequence = source in self._lowered and source.op_type in layout.SEQUENCE_WRITERS
             items = self._lowered[source][0] if source and is_sequence else None
             try:
                 if any(value not in self.exprs for value in list(self.dag.operands(node))[is_sequence:]):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from matchers.graph.dag import Dag
 from matchers.graph.schemas import infer_outputs, lone_node
 from matchers.graph.scopes import bodies
-from matchers.lazy import elementwise, indexing, layout, quantize, sequences
+from matchers.lazy import elementwise, indexing, layout, quantize
 from matchers.lazy.elementwise import apply, computed_as
 from matchers.lazy.expr import Array, Expr, Opaque, Reshape, Transpose, known
 from matchers.lazy.layout import Call
@@ -25,7 +25,7 @@ _SHAPE_LIKE = 64
 def lower_node(call: Call, items: Sequence[Expr] | None, dag: Dag) -> list[Expr]:
     """Its outputs, or the items of the sequence that it gives. `items` are those of its first input."""
     lowered = _lower(call, items, dag)
-    if call.node.op_type not in sequences.WRITERS and len(lowered) != len(call.node.outputs):
+    if call.node.op_type not in layout.SEQUENCE_WRITERS and len(lowered) != len(call.node.outputs):
         raise ValueError(f"it gives {len(lowered)} results for {len(call.node.outputs)} outputs")
     for expr in lowered:
         _attribute(expr, call.node)
@@ -42,8 +42,8 @@ def _lower(call: Call, items: Sequence[Expr] | None, dag: Dag) -> list[Expr]:
         raise ValueError(f"it is not a standard operator, but one of {node.domain}")
     if next(bodies(node), None) is not None:
         raise ValueError("control flow in a constant is never run, as it may not end")
-    if items is not None or node.op_type in sequences.WRITERS:
-        return sequences.lower(call, list(items or ()))
+    if items is not None or node.op_type in layout.SEQUENCE_WRITERS:
+        return layout.lower_sequence(call, list(items or ()))
     # These give None for the cases that they leave to the reference.
     special = _einsum if node.op_type == "Einsum" else indexing.LOWERINGS.get(node.op_type)
     if special and (result := special(call)) is not None:

@@ -69,14 +69,16 @@ def _scattered(parameters: Sequence[Rows], n: int, k: int) -> Blocks | None:
                 if len(first) > k // SMALLEST_GROUP + 1:
                     return None
                 leader = first[inverse]
-    leaders, sizes = np.unique(leader, return_counts=True)
+    leaders, counts = np.unique(leader, return_counts=True)
     # At most one class may hold the short group, and it goes last.
-    others = {last: gcd(*np.delete(sizes, last).tolist()) for last in np.unique(sizes, return_index=True)[1]}
-    last = max(others, key=lambda index: (others[index] % 16 == 0, -sizes[index]))
+    others = {
+        last: gcd(*np.delete(counts, last).tolist()) for last in np.unique(counts, return_index=True)[1]
+    }
+    last = max(others, key=lambda index: (others[index] % 16 == 0, -counts[index]))
     group = others[last]
     if group < SMALLEST_GROUP:
         return None
-    moved_last = (leader == leaders[last]) & bool(sizes[last] % group)
+    moved_last = (leader == leaders[last]) & bool(counts[last] % group)
     order = np.argsort(np.where(moved_last, k, leader), kind="stable")
     firsts = order[::group]
     return Blocks(

@@ -43,7 +43,7 @@ class Chain:
         return [
             moved([reading], self._as_matrix)
             for reading in readings(self.root, self.cone.evaluator)
-            if could_be_codes(reading.codes, self.n * self.k) and not _is_bare_float(reading)
+            if could_be_codes(reading.codes, self.n * self.k) and not _has_no_codes(reading)
         ]
 
     def matches(self) -> Iterator[Match]:
@@ -184,5 +184,5 @@ def check_constant(cone: Cone) -> None:
             raise Refusal("overridable", leaf, f"{message}; --freeze-initializers makes it a constant")
 
 
-def _is_bare_float(reading: Reading) -> bool:
+def _has_no_codes(reading: Reading) -> bool:
     return reading.is_plain and diagnosis.stored_codes(reading.codes) is None

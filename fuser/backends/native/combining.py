@@ -18,7 +18,7 @@ from fuser.layers.activation import operator as activation
 from fuser.layers.norm import operator as norm
 from fuser.layers.product import Parts
 from fuser.operators.checks import type_name
-from fuser.operators.lowbit import tiled_matmul
+from fuser.operators.lowbit import tiled
 from fuser.passes.layers.lowering import separate_composites
 from fuser.registry import infer_shapes
 from matchers.graph.dag import sole_reader
@@ -39,7 +39,7 @@ class CombineNodes(Pass):
     def run(self, model: ir.Model) -> PassResult:
         combiner = _Combiner(model, self.job, self.earlier.separated_from.keys())
         # From the end, so that of two products that are added, the later one takes the Add.
-        for node in filter(tiled_matmul.OPERATOR.describes, all_nodes(model)[::-1]):
+        for node in filter(tiled.MATMUL.describes, all_nodes(model)[::-1]):
             combiner.absorb(node)
         for node in filter(norm.OPERATOR.describes, all_nodes(model)):
             combiner.take_residual(node)

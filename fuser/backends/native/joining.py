@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fuser.contracts.backend import JoinBackend, StoredInputs
 from fuser.graph.editing import Patch
 from fuser.layers.activation import operator as activation
-from fuser.operators.lowbit import tiled_matmul
+from fuser.operators.lowbit import tiled
 from fuser.storage.spool import Spool
 from matchers.graph.constants import constant_tensor
 from matchers.graph.ops import operands
@@ -21,7 +21,7 @@ class NativeJoins(JoinBackend):
         for graph in all_graphs(model):
             families: defaultdict[object, list[ir.Node]] = defaultdict(list)
             for node in graph:
-                if tiled_matmul.OPERATOR.describes(node) and _owns_its_constants(node):
+                if tiled.MATMUL.describes(node) and _owns_its_constants(node):
                     alike = sorted((name, str(x.value)) for name, x in node.attributes.items() if name != "N")
                     families[node.inputs[0], *alike].append(node)
             # A gate goes before the factor that it meets, as `CombineNodes` takes them in that order.

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from fuser.contracts.weights import Codebook, Packing, Storage, WeightBackend
 from fuser.formats.tiled import LARGEST_LEVEL, TileLayout, has_integer_modes, narrowest
 from fuser.graph.editing import Patch
-from fuser.operators.lowbit import tiled_gather, tiled_matmul, tiled_stack
+from fuser.operators.lowbit import tiled
 from fuser.operators.lowbit.packed import Arrays, Packed, spooled
 from fuser.storage.spool import Spool
 from fuser.targets import Form
@@ -57,11 +57,8 @@ class NativeWeights(WeightBackend):
     def describe_codebook(self, form: Form) -> str:
         return "a codebook of 16 levels"
 
-    def describe_stack(self, stack: Stack) -> str:
+    def fit_stack(self, stack: Stack, weight: Weight, opset: int, *, required: bool) -> str:
         return f"a stack of {stack.count} matrices"
-
-    def check_stack(self, stack: Stack, weight: Weight, opset: int, *, required: bool) -> None:
-        """One node takes any stack."""
 
     def store(self, arrays: Arrays, form: Form, k: int, codebook: Codebook | None, spool: Spool) -> Storage:
         b, scales, zero_points, _ = arrays
@@ -94,20 +91,19 @@ class _Tiles(Storage):
     def serves(self, own: Form, wanted: Form) -> bool:
         return own.dtype == wanted.dtype
 
-    def multiply(
-        self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None, level: int
-    ) -> ir.Node:
+    def multiply(self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None) -> ir.Node:
         inputs = [a, patch.constant("weight", self.blob), bias]
-        return tiled_matmul.emit(patch, inputs, self.layout, [packing.n], packing.form.accuracy)
+        return tiled.emit(patch, tiled.MATMUL, inputs, self.layout, packing.n, packing.form)
 
     def multiply_stack(
-        self, patch: Patch, x: ir.Value, rank: int | None, packing: Packing, stack: Stack, level: int
+        self, patch: Patch, x: ir.Value, rank: int | None, packing: Packing, stack: Stack
     ) -> ir.Value:
         count, picks = stack.count, stack.picks
         if not isinstance(picks, ir.Value):
             picks = patch.constant("indices", np.arange(count, dtype=np.int64).reshape(picks))
         inputs = [for_planes(patch, x, packing), patch.constant("weight", self.blob), picks]
-        y = result_of(patch, tiled_stack.emit(patch, inputs, self.layout, packing.n, count, packing.form))
+        node = tiled.emit(patch, tiled.STACK, inputs, self.layout, packing.n, packing.form, matrices=count)
+        y = result_of(patch, node)
         if packing.correction is None:
             return y
         each = np.stack(np.split(packing.correction.numpy(), count, axis=1))
@@ -116,6 +112,5 @@ class _Tiles(Storage):
         return patch.op("Add", y, patch.retype(extra, "float32", packing.form.dtype))
 
     def look_up(self, patch: Patch, indices: ir.Value, packing: Packing) -> tuple[ir.Node, int]:
-        weight = patch.constant("weight", self.blob)
-        node = tiled_gather.emit(patch, weight, indices, self.layout, packing.n, packing.form.dtype)
-        return node, packing.node_k
+        inputs = [patch.constant("weight", self.blob), indices]
+        return tiled.emit(patch, tiled.GATHER, inputs, self.layout, packing.n, packing.form), packing.node_k

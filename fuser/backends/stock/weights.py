@@ -66,24 +66,21 @@ class StockWeights(WeightBackend):
         is_slow = not matmul_bnb4.is_fast(self.profile, form.dtype)
         return "as MatMulBnb4" + ", which expands it on every run" * is_slow
 
-    def describe_stack(self, stack: Stack) -> str:
-        return f"a stack of {stack.count} matrices as a node each"
-
-    def check_stack(self, stack: Stack, weight: Weight, opset: int, *, required: bool) -> None:
+    def fit_stack(self, stack: Stack, weight: Weight, opset: int, *, required: bool) -> str:
         name, size = self.profile.name, weight.n // stack.count * weight.k
         if size < _WEIGHTS_PER_NODE and stack.count > _FEW_NODES and not required:
             message = f"{name} needs a node for each of its {stack.count} matrices"
             raise Refusal(
                 "target", None, f"{message}, which for {size} weights each is slower than the original"
             )
-        if not isinstance(stack.picks, ir.Value):
-            return
-        if self.profile.runtime != "onnxruntime":
+        is_routed = isinstance(stack.picks, ir.Value)
+        if is_routed and self.profile.runtime != "onnxruntime":
             message = f"{name} is not known to run a product on the rows that a router picks"
             raise Refusal("target", None, f"{message}, which may be none")
-        if opset < _ROUTING_OPSET:
+        if is_routed and opset < _ROUTING_OPSET:
             message = f"sorting the rows by expert takes opset {_ROUTING_OPSET}, and the model's is {opset}"
             raise Refusal("target", None, message)
+        return f"a stack of {stack.count} matrices as a node each"
 
     def store(self, arrays: Arrays, form: Form, k: int, codebook: Codebook | None, spool: Spool) -> Storage:
         b, scales, zero_points, _ = arrays
@@ -130,23 +127,21 @@ class _Blocks(Storage):
     def serves(self, own: Form, wanted: Form) -> bool:
         return own.dtype in (wanted.dtype, "float32")
 
-    def multiply(
-        self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None, level: int
-    ) -> ir.Node:
+    def multiply(self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None) -> ir.Node:
         b, scales, zero_points = self._constants(patch)
         inputs = [a, b, scales, zero_points, None, bias]
-        return matmul_nbits.emit(patch, inputs, packing.form, packing.node_k, packing.n, level)
+        return matmul_nbits.emit(patch, inputs, packing.form, packing.node_k, packing.n, packing.level)
 
     def multiply_stack(
-        self, patch: Patch, x: ir.Value, rank: int | None, packing: Packing, stack: Stack, level: int
+        self, patch: Patch, x: ir.Value, rank: int | None, packing: Packing, stack: Stack
     ) -> ir.Value:
         count, picks = stack.count, stack.picks
         if count not in self._matrices:
             self._matrices[count] = self._taken_apart(packing, count)
 
         def product(rows: ir.Value, index: int) -> ir.Value:
-            matrix = replace(self._matrices[count][index], form=packing.form)
-            return multiply(patch, rows, 2 if isinstance(picks, ir.Value) else None, matrix, None, level)
+            matrix = replace(self._matrices[count][index], form=packing.form, level=packing.level)
+            return multiply(patch, rows, 2 if isinstance(picks, ir.Value) else None, matrix, None)
 
         if not isinstance(picks, ir.Value):
             return multiply_each(patch, x, stack.met, picks, product)
@@ -193,9 +188,7 @@ class _Bnb4(_Blocks):
     def serves(self, own: Form, wanted: Form) -> bool:
         return wanted.op == "matmul"
 
-    def multiply(
-        self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None, level: int
-    ) -> ir.Node:
+    def multiply(self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None) -> ir.Node:
         assert packing.codebook is not None
         inputs, block_size = [a, *self._constants(patch)[:2]], packing.form.block_size
         return matmul_bnb4.emit(patch, inputs, packing.codebook, block_size, packing.node_k, packing.n)

@@ -13,7 +13,7 @@ from fuser.graph.arranging import SizeWriter, Unavailable, broadcast_length, len
 from fuser.graph.editing import Patch
 from fuser.layers.attention.signature import In
 from fuser.layers.norm.kind import NormKind
-from fuser.operators.lowbit import matmul_nbits, tiled_matmul
+from fuser.operators.lowbit import matmul_nbits, tiled
 from matchers.graph.ops import RESHAPES, SLICES, op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.layers.analysis import Analysis
@@ -135,7 +135,7 @@ def _projection(analysis: Analysis, value: ir.Value) -> Sequence[ir.Node]:
     while len(nodes) < _FARTHEST and (node := value.producer()) is not None:
         nodes.append(node)
         read = [x for x in operands(node) if analysis.is_activation(x) and not analysis.dag.is_constant(x)]
-        is_low_bit = matmul_nbits.OPERATOR.describes(node) or tiled_matmul.OPERATOR.describes(node)
+        is_low_bit = matmul_nbits.OPERATOR.describes(node) or tiled.MATMUL.describes(node)
         if is_low_bit or (op_of(node) in (*PRODUCTS, "Gemm") and len(read) == 1):
             return nodes
         if not read:

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from fuser.bitpack import pack_bits
 from fuser.graph.editing import Patch
 from fuser.operators.checks import Dims, NodeValidator
+from fuser.operators.lowbit.expansion.any_table import Geometry, geometry
 from fuser.operators.lowbit.expansion.expander import Expander
-from fuser.operators.lowbit.geometry import Geometry, geometry
-from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
+from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed, variable_parts
 from fuser.operators.operator import MICROSOFT, WeightOperator
 from fuser.targets.forms import Form
-from matchers.graph.constants import constant_tensor, elements, origin
+from matchers.graph.constants import elements, origin
 from matchers.interface.ports import Ports, rows_of
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
@@ -48,7 +48,6 @@ def read(check: NodeValidator) -> tuple[Packed, ...]:
         if dtype is None:
             obstacle = "the type of its scales cannot be inferred"
 
-    parts = {"b": data, "scales": scales, "zero_points": zero_points}
     # MatMulNBits has no default of 0, so that of unsigned nibbles is spelled out.
     symmetric = zero_points is None and check.dtype(data) != ir.DataType.UINT4
     form = Form(
@@ -61,10 +60,8 @@ def read(check: NodeValidator) -> tuple[Packed, ...]:
         # The zero points of a 4-bit type are one run of nibbles, so no row of them is padded.
         odd_blocks=block_size > 0 and -(-k // block_size) % 2 == 1 and check.dtype(data) == ir.DataType.UINT8,
         row_axis=check.has_rank_above(indices, 0),
-        variable=frozenset(
-            part
-            for part, value in parts.items()
-            if value is not None and constant_tensor(origin(value)) is None
+        variable=variable_parts(
+            b=origin(data), scales=origin(scales), zero_points=zero_points and origin(zero_points)
         ),
     )
     packed = Packed(
@@ -74,7 +71,7 @@ def read(check: NodeValidator) -> tuple[Packed, ...]:
         form=form,
         k=k,
         n=n,
-        stored=tuple(value for value in parts.values() if value is not None),
+        stored=tuple(value for value in (data, scales, zero_points) if value is not None),
         b=data,
         load=_load,
         scales=scales,

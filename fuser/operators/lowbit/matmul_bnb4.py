@@ -13,10 +13,10 @@ from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion import chains
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.matmul_nbits import product_fact
-from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
+from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed, variable_parts
 from fuser.operators.operator import MICROSOFT, WeightOperator
 from fuser.targets import Form, Profile
-from matchers.graph.constants import constant_tensor, elements, origin
+from matchers.graph.constants import elements, origin
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
 from matchers.weights.blocks import SMALLEST_GROUP
@@ -44,8 +44,7 @@ def read(check: NodeValidator) -> tuple[Packed, ...]:
         obstacle = "with transB=0, its scales are grouped along the outputs"
     elif group < SMALLEST_GROUP:
         obstacle = f"its blocks of {block_size} run on over rows of {k}, and so form no equal groups along K"
-    parts = {"b": b, "scales": absmax}
-    variable = frozenset(part for part, value in parts.items() if constant_tensor(origin(value)) is None)
+    variable = variable_parts(b=origin(b), scales=origin(absmax))
     size = block_size if obstacle else group
     form = Form("matmul", 4, size, DTYPE_NAMES[dtype or ir.DataType.FLOAT], "none", variable=variable)
     load = partial(_load, block_size)
@@ -89,9 +88,7 @@ def expand(expander: Expander, patch: Patch, packed: Packed) -> ir.Value:
     weight = patch.retype(weight, "float32", packed.form.dtype)
     if attributes.get_int("transB", 1):
         weight = patch.op("Transpose", weight, perm=[1, 0])
-    product = patch.node("MatMul", [packed.input, weight], {})
-    patch.inherit(product)
-    return product.outputs[0]
+    return chains.named(patch, packed, patch.op("MatMul", packed.input, weight))
 
 
 def is_fast(profile: Profile, dtype: str) -> bool:
@@ -113,11 +110,9 @@ def emit(
 
 
 def infer(call: Call) -> list[Fact]:
-    dtype, dims = call.input(0).dtype or call.input(2).dtype, call.input(0).dims
-    if call.attrs.get("transB", 1):
-        return [product_fact(call, dtype, call.attrs.get("N"))]
-    k = call.attrs.get("K")
-    return [Fact(dtype, (*dims[:-1], k if isinstance(k, int) and k >= 0 else None) if dims else None)]
+    attrs = call.attrs
+    k, n = (attrs.get("K"), attrs.get("N")) if attrs.get("transB", 1) else (None, attrs.get("K"))
+    return [product_fact(call, call.input(0).dtype or call.input(2).dtype, k, n)]
 
 
 OPERATOR = WeightOperator(MICROSOFT, "MatMulBnb4", infer, read, expand)

@@ -1,22 +1,23 @@
 """com.microsoft MatMulNBits(A, B, scales, zero_points?, g_idx?, bias?)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
+from fuser.bitpack import pack_bits, unpack_bits
 from fuser.errors import FuserError
 from fuser.formats import INT8_LEVEL
 from fuser.graph.editing import Patch
 from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion.expander import Expander
-from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed
-from fuser.operators.lowbit.zero_points import Repair, repaired
+from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed, Repair, variable_parts, with_blocks
 from fuser.operators.operator import MICROSOFT, WeightOperator
 from fuser.targets.forms import Form
 from matchers.graph.constants import constant_tensor, elements, fixed_array, origin
 from matchers.interface.ports import Ports
+from matchers.lazy.expr import Array
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
 
@@ -52,8 +53,6 @@ def read(check: NodeValidator) -> tuple[Packed, ...]:
     elif dtype is None or zero_type is None:
         obstacle = "the types of its inputs cannot be inferred"
 
-    # Runtimes prepack only what is constant as it stands, so scales behind a Reshape count as variable.
-    parts = {"b": origin(b), "scales": scales, "zero_points": zero_points, "g_idx": g_idx}
     form = Form(
         op="matmul",
         bits=bits,
@@ -62,19 +61,16 @@ def read(check: NodeValidator) -> tuple[Packed, ...]:
         zero_point=zero_point,
         accuracy="int8" if level == INT8_LEVEL else "exact",
         bias=bias is not None,
-        partial_block=k % block_size != 0,
-        odd_blocks=-(-k // block_size) % 2 == 1,
         row_axis=check.has_rank_above(a, 1),
         g_idx=g_idx is not None,
-        variable=frozenset(
-            part for part, value in parts.items() if value is not None and constant_tensor(value) is None
-        ),
+        # Runtimes prepack only what is constant as it stands, so scales behind a Reshape count as variable.
+        variable=variable_parts(b=origin(b), scales=scales, zero_points=zero_points, g_idx=g_idx),
     )
     packed = Packed(
         node=check.node,
         output=check.node.outputs[0],
         input=a,
-        form=form,
+        form=with_blocks(form, k, block_size),
         k=k,
         n=n,
         stored=tuple(value for value in (b, scales, zero_points, g_idx) if value is not None),
@@ -117,10 +113,43 @@ def _check_zero_points(check: NodeValidator, packed: Packed) -> Repair | None:
         _check_rows(check, "zero_points", value, n, width)
     except FuserError:
         tensor = constant_tensor(value)
-        if tensor is None or (repair := repaired(tensor.numpy(), n, blocks, form.bits)) is None:
+        if tensor is None or (repair := _repaired(tensor.numpy(), n, blocks, form.bits)) is None:
             raise
         return repair
     return None
+
+
+def _repaired(stored: Array, n: int, blocks: int, bits: int) -> Repair | None:
+    """For zero points in a shape that the operator lacks. None unless all readings that fit agree."""
+    readings = list(_readings(stored, n, blocks, bits))
+    if not readings or any(not np.array_equal(rows, readings[0][1], equal_nan=True) for _, rows in readings):
+        return None
+    reading, rows = readings[0]
+    rows = pack_bits(rows, bits) if stored.dtype == np.uint8 else rows
+    found = f"its zero points have shape {list(stored.shape)}, and not {list(rows.shape)}"
+    return Repair(rows, f"{found}; they were read as {reading}, since nothing else fits")
+
+
+def _readings(stored: Array, n: int, blocks: int, bits: int) -> Iterator[tuple[str, Array]]:
+    """Each gives [n, blocks], unpacked."""
+    axes = [dim for dim in stored.shape if dim != 1]
+
+    def as_rows(width: int) -> bool:
+        """A matrix of other sizes may be transposed, or only mislabelled, and nothing tells which."""
+        return stored.size == n * width and (len(axes) < 2 or axes == [n, width])
+
+    if stored.dtype != np.uint8:
+        if as_rows(blocks):
+            yield "one for each block", stored.reshape(n, blocks)
+        return
+    if as_rows(-(-blocks * bits // 8)):
+        yield "packed rows", unpack_bits(stored.reshape(n, -1), bits)[:, :blocks]
+    # Only empty high bits above used low ones show this. Zeros alone could be packed for other blocks.
+    if as_rows(blocks) and 0 < int(stored.max()) < 2**bits:
+        yield "one in each byte", stored.reshape(n, blocks)
+    if len(axes) < 2 and stored.size == -(-n * blocks * bits // 8):
+        unpadded = unpack_bits(stored.ravel(), bits)[: n * blocks]
+        yield "packed with no padding between rows", unpadded.reshape(n, blocks)
 
 
 def _check_rows(check: NodeValidator, role: str, value: ir.Value, n: int, width: int) -> None:
@@ -153,15 +182,16 @@ def emit(
 
 
 def infer(call: Call) -> list[Fact]:
-    return [product_fact(call, call.input(0).dtype or call.input(2).dtype, call.attrs.get("N"))]
+    dtype = call.input(0).dtype or call.input(2).dtype
+    return [product_fact(call, dtype, call.attrs.get("K"), call.attrs.get("N"))]
 
 
-def product_fact(call: Call, dtype: ir.DataType | None, n: object) -> Fact:
+def product_fact(call: Call, dtype: ir.DataType | None, k: object, n: object) -> Fact:
     """[..., K] -> [..., N], for any low-bit product."""
     if not (dims := call.input(0).dims):
         return Fact(dtype)
-    if not isinstance(dims[-1], int) and isinstance(call.attrs.get("K"), int):
-        call.same(dims[-1], call.attrs["K"])
+    if not isinstance(dims[-1], int) and isinstance(k, int):
+        call.same(dims[-1], k)
     return Fact(dtype, (*dims[:-1], n if isinstance(n, int) and n >= 0 else None))
 
 

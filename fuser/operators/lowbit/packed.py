@@ -1,7 +1,7 @@
 """One weight of an existing low-bit node, whichever operator holds it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from fuser.bitpack import unpack_bits
 from fuser.formats import DOMAIN
-from fuser.operators.lowbit.zero_points import Repair
+from fuser.graph.editing import data_type
 from fuser.storage.spool import Spool
 from fuser.targets.forms import Form
-from matchers.graph.constants import fixed_array
+from matchers.graph.constants import constant_tensor, fixed_array
 from matchers.weights.consumers.use import Stack
 
 DTYPE_NAMES = {
@@ -31,6 +31,15 @@ ZERO_OUTSIDE = "zero_outside"
 def gives_zeros_outside(node: ir.Node) -> bool:
     """Whether the node looks rows up, and gives zeros for an index that is out of range."""
     return node.op_type == "GatherBlockQuantized" or node.attributes.get_int(ZERO_OUTSIDE, 0) == 1
+
+
+def with_blocks(form: Form, k: int, block_size: int) -> Form:
+    blocks = -(-k // block_size)
+    return replace(form, block_size=block_size, partial_block=k % block_size != 0, odd_blocks=blocks % 2 == 1)
+
+
+def variable_parts(**parts: ir.Value | None) -> frozenset[str]:
+    return frozenset(part for part, x in parts.items() if x is not None and constant_tensor(x) is None)
 
 
 def spooled(spool: Spool, array: NDArray[Any]) -> ir.TensorProtocol:
@@ -56,6 +65,12 @@ class Arrays(NamedTuple):
         if form.zero_point == "packed":
             return unpack_bits(self.zero_points, form.bits)[:, : self.scales.shape[1]]
         return self.zero_points
+
+
+class Repair(NamedTuple):
+    zero_points: NDArray[Any]
+    """[n, width], as the operator takes them."""
+    note: str
 
 
 @dataclass(frozen=True)
@@ -113,7 +128,7 @@ class Packed:
 
     @property
     def dtype(self) -> ir.DataType:
-        return next(dtype for dtype, name in DTYPE_NAMES.items() if name == self.form.dtype)
+        return data_type(self.form.dtype)
 
     def arrays(self) -> Arrays:
         """Read the weight. Only for a plain node whose `form.variable` is empty."""

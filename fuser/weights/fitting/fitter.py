@@ -1,9 +1,8 @@
 """Fit, pack and prove, for the readers of one stored weight."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Sequence, Set
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -22,36 +21,26 @@ from matchers.weights.weight import Match, Weight
 WORTH_TYING = 1.6
 
 
+@dataclass(frozen=True)
 class Fitter:
-    """With `shared`, equal weights get the same tensors: so a tied embedding reads its head's.
-
-    `tied` says that one of the readers is an embedding. `unscaled` is an earlier fitter's `repeated()`.
-    """
-
-    def __init__(
-        self,
-        backend: WeightBackend,
-        spool: Spool,
-        *,
-        shared: bool,
-        tied: bool,
-        unscaled: Set[bytes] = frozenset(),
-    ) -> None:
-        self._backend = backend
-        self.shared = shared
-        self._spool = spool
-        self._tied = tied
-        self._unscaled = unscaled
-        self._packed: dict[bytes, Packing] = {}
-        self._readers: defaultdict[bytes, set[object]] = defaultdict(set)
+    backend: WeightBackend
+    spool: Spool
+    shared: bool
+    """There are several readers. Equal weights get the same tensors, so a tied embedding reads its head's."""
+    tied: bool
+    """One of them is an embedding."""
+    unscaled: Set[bytes]
+    """An earlier fitter's `repeated()`."""
+    _packed: dict[bytes, Packing] = field(default_factory=dict)
+    _readers: dict[bytes, set[object]] = field(default_factory=dict)
 
     def may_scale(self, weight: Weight, reader: object) -> bool:
         """A scale folded into one reader's weight would make it a second copy of the others'."""
         if not self.shared:
             return True
         key = _digest(weight)
-        self._readers[key].add(reader)
-        return key not in self._unscaled
+        self._readers.setdefault(key, set()).add(reader)
+        return key not in self.unscaled
 
     def repeated(self) -> set[bytes]:
         """The weights for which more than one reader has asked `may_scale`."""
@@ -61,12 +50,12 @@ class Fitter:
         return self._recipes(self._spelled(match, wanted), _typed(match, wanted))
 
     def _spelled(self, match: Match, wanted: Form) -> Match:
-        weight = match.weight if match.weight.table is None else self._backend.respell_codebook(match, wanted)
+        weight = match.weight if match.weight.table is None else self.backend.respell_codebook(match, wanted)
         return replace(match, weight=weight if weight.table is not None else without_flat_groups(weight))
 
     def _recipes(self, match: Match, wanted: Form) -> list[Recipe]:
-        recipes = find_recipes(match, wanted, self._backend)
-        if not self._tied or wanted.op == "gather":
+        recipes = find_recipes(match, wanted, self.backend)
+        if not self.tied or wanted.op == "gather":
             return recipes
 
         def is_for_head_only(recipe: Recipe) -> bool:
@@ -74,7 +63,7 @@ class Fitter:
             # A partial block gives the two nodes different lengths of row, and a later `fuse` two weights.
             ragged = lookup.partial_block
             slow = recipe.cost > WORTH_TYING * recipes[0].cost
-            return ragged or slow or self._backend.profile.rejects(lookup) is not None
+            return ragged or slow or self.backend.profile.rejects(lookup) is not None
 
         return sorted(recipes, key=is_for_head_only)
 
@@ -92,8 +81,10 @@ class Fitter:
         for recipe in recipes or self._recipes(spelled, wanted):
             if (kind := recipe.zero_points is None) in failed:
                 continue
-            packing = pack(spelled.weight, recipe, self._backend, self._spool)
-            packing = replace(packing, moves=(*_spelling(match, spelled), *packing.moves))
+            packing = pack(spelled.weight, recipe, self.backend, self.spool)
+            if match.weight.table is not None and spelled.weight.table is None:
+                move = f"a codebook as {spelled.weight.bits}-bit integers"
+                packing = replace(packing, moves=(move, *packing.moves))
             packing = packing.with_factor(match.factor)
             try:
                 proof = prove(match, packing)
@@ -111,10 +102,10 @@ class Fitter:
         if not packing.storage.serves(packing.form, wanted):
             return None
         if packing.codebook is not None:
-            wanted = self._backend.codebook_form(wanted, packing.codebook)
+            wanted = self.backend.codebook_form(wanted, packing.codebook)
         for bias in (wanted.bias, False):
             form = replace(packing.form, op=wanted.op, accuracy=wanted.accuracy, bias=bias)
-            if self._backend.profile.rejects(form) is None:
+            if self.backend.profile.rejects(form) is None:
                 return replace(packing, form=form)
         return None
 
@@ -122,11 +113,6 @@ class Fitter:
 def _typed(match: Match, wanted: Form) -> Form:
     """In 16 bits, activations times a factor could overflow or vanish where their product does not."""
     return wanted if match.factor is None or wanted.dtype == "float64" else replace(wanted, dtype="float32")
-
-
-def _spelling(match: Match, spelled: Match) -> list[str]:
-    as_integers = match.weight.table is not None and spelled.weight.table is None
-    return [f"a codebook as {spelled.weight.bits}-bit integers"] * as_integers
 
 
 def _digest(weight: Weight) -> bytes:

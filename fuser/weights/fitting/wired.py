@@ -8,7 +8,7 @@ import numpy as np
 
 from fuser.contracts.backend import Backend
 from fuser.formats.tiled import holds
-from fuser.operators.lowbit.packed import Packed
+from fuser.operators.lowbit.packed import Packed, with_blocks
 from fuser.targets import Form, Profile
 from fuser.weights.fitting.recipes import block_choices, round_up
 from matchers.graph.refusals import Refusal
@@ -58,17 +58,8 @@ def _fed_forms(weight: FedWeight, wanted: Form, profile: Profile) -> list[Form]:
     if base.dtype == "float64":
         raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
     forms = [
-        replace(
-            base,
-            block_size=block,
-            partial_block=weight.k % block != 0,
-            odd_blocks=-(-weight.k // block) % 2 == 1,
-            zero_point=zero,
-            dtype=dtype,
-            bias=bias,
-            accuracy=accuracy,
-        )
-        for accuracy in dict.fromkeys((wanted.accuracy, "exact"))
+        replace(with_blocks(base, weight.k, block), zero_point=zero, dtype=dtype, bias=bias, accuracy=mode)
+        for mode in dict.fromkeys((wanted.accuracy, "exact"))
         for block in _blocks(weight, profile)
         for zero in _zero_points(weight)
         for dtype in _types(weight, wanted.dtype, zero)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.targets import Form, Profile
 from fuser.weights.listing import chain_steps, node_step, stored_step
-from fuser.weights.plan import Candidate, Decision, Origin, Plan
+from fuser.weights.plan import Candidate, Decision, Origin, Plan, Source
 from matchers.graph.dag import Dag, Depends, sole_reader
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
@@ -20,7 +20,7 @@ from matchers.weights.screening import MOST_WEIGHTS_BEFORE
 from matchers.weights.weight import Match
 
 
-class ChainSource:
+class ChainSource(Source):
     """It notes the weight's sizes as it learns them, so that a refusal still says what the weight is."""
 
     def __init__(self, site: Site, cone: Cone, profile: Profile, use: Use | None = None) -> None:
@@ -48,10 +48,6 @@ class ChainSource:
             check_constant(self.cone)
             cost = self._cost(match) if use.kind == "matmul" and not self._site.route else None
             yield Candidate(node, node.outputs[0], use, match.dtype, match, cost_before=cost)
-
-    def tries_next(self, candidate: Candidate, refusal: Refusal) -> bool:
-        """A reading is a guess, and only the proof shows that it was a wrong one."""
-        return refusal.code == "proof-failed"
 
     def verdict(self, plan: Plan | None, refusal: Refusal | None) -> Decision | None:
         if refusal is not None and self._encoding[0] is None and not self._looks_like_a_weight():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fuser.contracts.outcomes import FloatWeight, Quantization, Rounded
 from fuser.weights.float_matrix import FloatMatrix
 from fuser.weights.listing import chain_steps, codes_of
-from fuser.weights.plan import Candidate, Decision, Origin, Plan, Verdict
+from fuser.weights.plan import Candidate, Decision, Origin, Plan, Source, Verdict
 from matchers.graph.constants import stored_tensor
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
@@ -15,7 +15,7 @@ from matchers.weights.matrix_kinds import MatrixKinds
 from matchers.weights.weight import Match
 
 
-class FloatSource:
+class FloatSource(Source):
     """A float matrix that stays float is no low-bit weight, so the report gets no refusal from here."""
 
     def __init__(
@@ -37,10 +37,6 @@ class FloatSource:
             raise rounded.detached()
         weight, dtype = rounded.load(), self.cone.lower().dtype
         yield self._candidate(rounded.use, Match(weight, dtype, dtype, weight.dequantized), rounded)
-
-    def tries_next(self, candidate: Candidate, refusal: Refusal) -> bool:
-        """A grid is a guess, and only the proof shows that it was a wrong one."""
-        return refusal.code == "proof-failed"
 
     def verdict(self, plan: Plan | None, refusal: Refusal | None) -> Verdict | None:
         if plan is not None and self._origin is not None:

@@ -1,22 +1,28 @@
 """The candidates of a node that is low-bit already: its weight to pack anew, and else the node as it is."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
+
+from fuser.bitpack import unpack_bits
 from fuser.contracts.weights import WeightBackend
 from fuser.operators.lowbit import matmul_bnb4
-from fuser.operators.lowbit.matching import as_match
 from fuser.operators.lowbit.packed import Packed
 from fuser.weights.fitting.codebooks import ROUNDED
 from fuser.weights.listing import node_step, stored_step
-from fuser.weights.plan import Candidate, Decision, Origin, Plan
+from fuser.weights.plan import Candidate, Decision, Origin, Plan, Source
 from matchers.graph.constants import origin
 from matchers.graph.dag import Dag, Depends
 from matchers.graph.refusals import Code, Refusal
+from matchers.lazy.evaluate import slabs
+from matchers.lazy.expr import Array, Window
+from matchers.weights.blocks import find_blocks
 from matchers.weights.consumers.use import Term, Use
+from matchers.weights.weight import Match, Weight
 
 
-class NodeSource:
+class NodeSource(Source):
     def __init__(self, dag: Dag, backend: WeightBackend, packed: Packed) -> None:
         self.node = packed.node
         self._dag, self._backend, self._profile, self._packed = dag, backend, backend.profile, packed
@@ -43,7 +49,7 @@ class NodeSource:
             yield replace(as_it_is, obstacle=packed.obstacle or self._why_variable())
             return
         try:
-            match = replace(as_match(packed), stranded=packed.tiled and not self._backend.owns(packed))
+            match = replace(_as_match(packed), stranded=packed.tiled and not self._backend.owns(packed))
         except Refusal as refusal:
             if packed.tiled or packed.is_bnb4:
                 raise
@@ -88,3 +94,37 @@ class NodeSource:
             "its weight is not constant"
             + " (--freeze-initializers would make it so)" * self._is_overridable()
         )
+
+
+def _as_match(packed: Packed) -> Match:
+    """So that it can go the way of any chain. By the specification, whatever a runtime makes of that."""
+    form, n, k = packed.form, packed.n, packed.k
+    arrays = packed.arrays()
+    b, scales, g_idx = arrays.b, arrays.scales.astype(np.float32), arrays.g_idx
+    table = None if packed.codebook is None else np.array(packed.codebook, np.float32)
+    zeros = arrays.unpacked_zero_points(form, has_codebook=table is not None).astype(np.float32, order="C")
+    if not (np.isfinite(scales).all() and np.isfinite(zeros).all()):
+        raise Refusal("not-finite", packed.node, "a scale or zero point is NaN or Inf")
+    block_of = np.arange(k) // form.block_size if g_idx is None else g_idx
+
+    def stored_codes(window: Window) -> Array:
+        return unpack_bits(window.of(b), form.bits).reshape(window.stop - window.start, -1)[:, :k]
+
+    def by_column(values: Array) -> Callable[[Window], Array]:
+        return lambda window: np.take(window.of(values), block_of, axis=1)
+
+    def original(window: Window) -> Array:
+        levels = stored_codes(window) if table is None else np.take(table, stored_codes(window))
+        return np.asarray((levels - by_column(zeros)(window)) * by_column(scales)(window))
+
+    group, order, parameters = form.block_size, None, [scales, zeros]
+    if g_idx is not None:
+        blocks = find_blocks([by_column(scales), by_column(zeros)], n, k)
+        if blocks is None:
+            raise Refusal("irregular-scales", packed.g_idx, "g_idx does not form equal groups along K")
+        group, order, parameters = blocks.group, blocks.order, list(blocks.parameters)
+    codes = np.empty((n, k), np.uint8)
+    for window in slabs(n, k):
+        window.of(codes)[...] = stored_codes(window)[:, slice(None) if order is None else order]
+    weight = Weight(codes, form.bits, group, parameters[0], parameters[1], order=order, table=table)
+    return Match(weight, packed.dtype, packed.dtype, original)

@@ -40,10 +40,10 @@ def arrange(patch: Patch, x: ir.Value, rank: int | None, packing: Packing, by_el
 
 
 def multiply(
-    patch: Patch, x: ir.Value, rank: int | None, packing: Packing, bias: ir.Value | None, level: int
+    patch: Patch, x: ir.Value, rank: int | None, packing: Packing, bias: ir.Value | None
 ) -> ir.Value:
     """`x` is arranged, and of the form's type."""
-    y = result_of(patch, packing.storage.multiply(patch, for_planes(patch, x, packing), packing, bias, level))
+    y = result_of(patch, packing.storage.multiply(patch, for_planes(patch, x, packing), packing, bias))
     if packing.correction is None:
         return y
     sums = group_sums(patch, x, rank, packing)

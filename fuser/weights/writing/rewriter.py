@@ -74,10 +74,8 @@ class Rewriter:
             if (stack := plan.use.stack) is not None:
                 if isinstance(stack.picks, ir.Value):
                     stack = replace(stack, picks=_follow(patch, self._current(stack.picks), stack.links))
-                return weight.storage.multiply_stack(
-                    patch, self._arranged[key], rank, weight, stack, plan.level
-                )
-            y = multiply(patch, self._arranged[key], rank, weight, inside, plan.level)
+                return weight.storage.multiply_stack(patch, self._arranged[key], rank, weight, stack)
+            y = multiply(patch, self._arranged[key], rank, weight, inside)
         return y if bias is inside else patch.op("Add", y, bias)
 
     def _term(self, patch: Patch, y: ir.Value, term: Term, operand_type: str, dtype: str) -> ir.Value:

@@ -46,12 +46,8 @@ def dequantized_rows(dag: Dag, gather: ir.Node, routes: Mapping[ir.Value, Route]
             scaled.add(route.value)
         elif is_float and node.op_type in ("Mul", "Div", "DequantizeLinear"):
             scaled.add(route.value)
-        if (
-            is_float
-            and route.value in scaled
-            and len(route.tail) == 1
-            and dag.rank(route.value) == route.rank + 1
-        ):
+        is_a_row_per_index = len(route.tail) == 1 and dag.rank(route.value) == route.rank + 1
+        if is_float and route.value in scaled and is_a_row_per_index:
             found = route
         pending.update(node.successors())
     return found

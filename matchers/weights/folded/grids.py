@@ -18,7 +18,7 @@ _AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True)
-class Kind:
+class GridKind:
     bits: int
     through_zero: bool
     """Whether the zero points are whole numbers."""
@@ -33,7 +33,7 @@ class Grids:
     step: Array
 
 
-def fit_grids(values: Array, kind: Kind, epsilon: float) -> Grids | None:
+def fit_grids(values: Array, kind: GridKind, epsilon: float) -> Grids | None:
     """`values` is [groups, size], in float32. None unless every group lies on such a grid."""
     if not np.isfinite(values).all():
         return None

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from matchers.lazy.expr import Array
 from matchers.weights.blocks import SMALLEST_GROUP
-from matchers.weights.folded.grids import Kind, fit_grids
+from matchers.weights.folded.grids import GridKind, fit_grids
 
 # Rows that are looked at for groups in order, and for scattered ones.
 FEW_ROWS, MANY_ROWS = 16, 128
@@ -21,7 +21,7 @@ _SMALLEST = {4: SMALLEST_GROUP, 8: 2 * SMALLEST_GROUP}
 
 @dataclass(frozen=True, eq=False)
 class Grouping:
-    kind: Kind
+    kind: GridKind
     size: int
     order: NDArray[np.int64] | None = None
     """The columns sorted into their groups, where they are not in order already."""
@@ -37,7 +37,8 @@ class Grouping:
 def may_have_grids(corner: Array, epsilon: float) -> bool:
     """By the first rows and columns of a matrix. An ordinary one fails on its first few values."""
     fits = (
-        fit_grids(corner[:FEW_ROWS, :size], Kind(bits, False), epsilon) for bits, size in _SMALLEST.items()
+        fit_grids(corner[:FEW_ROWS, :size], GridKind(bits, False), epsilon)
+        for bits, size in _SMALLEST.items()
     )
     return any(fits) or _has_companions(corner)
 
@@ -48,7 +49,7 @@ def groupings(rows: Array, epsilon: float) -> Iterator[Grouping]:
     for bits in _SMALLEST:
         for size, order in _layouts(rows, few, bits, epsilon):
             for through_zero in (True, False):
-                grouping = Grouping(Kind(bits, through_zero), size, order)
+                grouping = Grouping(GridKind(bits, through_zero), size, order)
                 if fit_grids(grouping.groups(few), grouping.kind, epsilon) is not None:
                     yield grouping
 
@@ -56,7 +57,7 @@ def groupings(rows: Array, epsilon: float) -> Iterator[Grouping]:
 def _layouts(
     rows: Array, few: Array, bits: int, epsilon: float
 ) -> Iterator[tuple[int, NDArray[np.int64] | None]]:
-    run = _first_run(few, Kind(bits, False), epsilon)
+    run = _first_run(few, GridKind(bits, False), epsilon)
     # The run goes on past its group where the next columns are zero, or have the same scale in these rows.
     powers = (1 << power for power in range(run.bit_length() - 1, -1, -1))
     for size in dict.fromkeys((run, run // SMALLEST_GROUP * SMALLEST_GROUP, *powers)):
@@ -66,7 +67,7 @@ def _layouts(
         yield found
 
 
-def _first_run(rows: Array, kind: Kind, epsilon: float) -> int:
+def _first_run(rows: Array, kind: GridKind, epsilon: float) -> int:
     """How many of the first columns lie on one grid in every row."""
     fitting, failing = 0, rows.shape[1] + 1
     while failing - fitting > 1:
@@ -101,7 +102,7 @@ def _scattered(rows: Array, epsilon: float) -> tuple[int, NDArray[np.int64]] | N
         groups.append(free[members])
         free = free[~members]
         # A codebook's columns share values too, and sorting all of them takes time in the square of K.
-        on_a_grid = fit_grids(rows[:FEW_ROWS, groups[-1]], Kind(4, False), epsilon) is not None
+        on_a_grid = fit_grids(rows[:FEW_ROWS, groups[-1]], GridKind(4, False), epsilon) is not None
         if not on_a_grid or sum(len(group) < SMALLEST_GROUP for group in groups) > 1:
             return None
     groups.sort(key=len, reverse=True)

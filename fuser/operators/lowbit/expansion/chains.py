@@ -15,7 +15,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.graph.editing import Patch
-from fuser.operators.lowbit.packed import Packed
+from fuser.operators.lowbit.packed import Packed, spooled
 from fuser.storage.spool import Spool
 from matchers.graph.constants import fixed_array
 
@@ -45,9 +45,9 @@ def store(patch: Patch, spool: Spool, packed: Packed) -> Operands:
     if zeros is not None and packed.form.zero_point == "float":
         zeros = zeros.astype(dtype.numpy())
     return Operands(
-        spooled(patch, spool, "packed", b),
-        spooled(patch, spool, "scales", scales.astype(dtype.numpy())),
-        None if zeros is None else spooled(patch, spool, "zero_points", zeros),
+        patch.constant("packed", spooled(spool, b)),
+        patch.constant("scales", spooled(spool, scales.astype(dtype.numpy()))),
+        None if zeros is None else patch.constant("zero_points", spooled(spool, zeros)),
         dtype,
     )
 
@@ -57,11 +57,6 @@ def working_type(packed: Packed, scales: NDArray[Any]) -> ir.DataType:
     if packed.codebook is not None:
         return ir.DataType.FLOAT
     return max(packed.dtype, ir.DataType.from_numpy(scales.dtype), key=lambda dtype: dtype.itemsize)
-
-
-def spooled(patch: Patch, spool: Spool, role: str, array: NDArray[Any]) -> ir.Value:
-    tensor = spool.add(np.ascontiguousarray(array), ir.DataType.from_numpy(array.dtype), array.shape)
-    return patch.constant(role, tensor)
 
 
 def dequantize(patch: Patch, packed: Packed, operands: Operands, qdq: bool) -> ir.Value:
@@ -105,6 +100,13 @@ def dequantize(patch: Patch, packed: Packed, operands: Operands, qdq: bool) -> i
         )
         weight = cut(patch.reshape(weight, [n, padded]))
     return weight if dtype == packed.dtype else patch.cast(weight, packed.dtype)
+
+
+def named(patch: Patch, packed: Packed, value: ir.Value) -> ir.Value:
+    """The node that gives the first output keeps the old node's name."""
+    if (node := value.producer()) is not None and packed.output is packed.node.outputs[0]:
+        patch.inherit(node)
+    return value
 
 
 def look_up(patch: Patch, packed: Packed, codes: ir.Value) -> ir.Value:

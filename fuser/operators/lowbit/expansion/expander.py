@@ -12,8 +12,8 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.graph.editing import Editor, Patch
 from fuser.operators.checks import NodeValidator
-from fuser.operators.lowbit.expansion import any_table, chains, quantized
-from fuser.operators.lowbit.geometry import Geometry, geometry
+from fuser.operators.lowbit.expansion import any_table, chains, qdq
+from fuser.operators.lowbit.expansion.any_table import Geometry, geometry
 from fuser.operators.lowbit.packed import Packed, gives_zeros_outside
 from fuser.storage.spool import Spool
 from matchers.graph.constants import constant_tensor
@@ -28,15 +28,12 @@ INT64 = ir.DataType.INT64
 def check_supported(packed: Packed, types: Types) -> None:
     if packed.plain:
         return
-    is_bnb4 = packed.codebook is not None and not packed.tiled
-    if is_bnb4 and any(
-        NodeValidator(packed.node, types).dtype(value) for value in (packed.input, packed.stored[1])
-    ):
+    check = NodeValidator(packed.node, types)
+    if packed.is_bnb4 and any(map(check.dtype, (packed.input, packed.stored[1]))):
         return
-    if packed.form.op == "gather" and not packed.tiled:
-        check = NodeValidator(packed.node, types)
-        if isinstance(geometry(check), Geometry) and check.dtype(check.required(2, "scales")):
-            return
+    is_table = packed.form.op == "gather" and not packed.tiled and isinstance(geometry(check), Geometry)
+    if is_table and check.dtype(check.required(2, "scales")):
+        return
     raise FuserError(f"cannot unfuse {describe(packed.node)}: {packed.obstacle}")
 
 
@@ -63,14 +60,14 @@ class Expander:
         self._stored: dict[Hashable, Any] = {}
 
     def product(self, patch: Patch, packed: Packed) -> ir.Value:
-        product = _heir(patch, packed, self._matmul(patch, packed))
+        product = chains.named(patch, packed, self._matmul(patch, packed))
         bias = _bias(patch, packed)
         return product if bias is None else patch.op("Add", product, bias)
 
     def lookup(self, patch: Patch, packed: Packed) -> ir.Value:
         table, axis, rank = self._table(patch, packed)
         if not gives_zeros_outside(packed.node):
-            return _heir(patch, packed, patch.op("Gather", table, packed.input, axis=axis))
+            return chains.named(patch, packed, patch.op("Gather", table, packed.input, axis=axis))
         indices = patch.retype(
             packed.input, NodeValidator(packed.node, self._types).dtype(packed.input), INT64
         )
@@ -78,14 +75,21 @@ class Expander:
         inside = patch.op("And", patch.op("Greater", indices, below), patch.op("Less", indices, above))
         rows = patch.op("Gather", table, patch.op("Where", inside, indices, zero), axis=axis)
         inside = patch.unsqueeze(inside, range(axis + 1 - rank, 0)) if axis + 1 < rank else inside
-        return patch.op("Where", inside, _heir(patch, packed, rows), patch.scalar(0, packed.dtype))
+        return patch.op("Where", inside, chains.named(patch, packed, rows), patch.scalar(0, packed.dtype))
 
-    def rows(self, patch: Patch, packed: Packed) -> ir.Value:
+    def stack(self, patch: Patch, packed: Packed) -> ir.Value:
+        assert packed.stack is not None
+        count, picks = packed.stack.count, packed.stack.picks
+        batch = [count] if isinstance(picks, ir.Value) else picks
+        stack = patch.reshape(self._rows(patch, packed), [*batch, packed.n // count, packed.k])
+        stack = patch.op("Transpose", stack, perm=[*range(len(batch)), len(batch) + 1, len(batch)])
+        picked = patch.op("Gather", stack, picks) if isinstance(picks, ir.Value) else stack
+        return chains.named(patch, packed, patch.op("MatMul", packed.input, picked))
+
+    def _rows(self, patch: Patch, packed: Packed) -> ir.Value:
         """The weight as [n, k] floats, of a node without g_idx."""
         stored = self._quantized(patch, packed, block_axis=1)
-        return (
-            self._unpacked(patch, packed) if stored is None else quantized.dequantize(patch, packed, stored)
-        )
+        return self._unpacked(patch, packed) if stored is None else qdq.dequantize(patch, packed, stored)
 
     def _matmul(self, patch: Patch, packed: Packed) -> ir.Value:
         # [K, N] straight into MatMul is what runtimes match. But onnxruntime fails to load that
@@ -95,7 +99,7 @@ class Expander:
         if stored is None:
             rows = self._unpacked(patch, packed)
             return patch.op("MatMul", packed.input, patch.op("Transpose", rows, perm=[1, 0]))
-        weight = quantized.dequantize(patch, packed, stored)
+        weight = qdq.dequantize(patch, packed, stored)
         weight = weight if direct else patch.op("Transpose", weight, perm=[1, 0])
         source = (
             packed.input if stored.order is None else patch.op("Gather", packed.input, stored.order, axis=-1)
@@ -105,15 +109,15 @@ class Expander:
     def _table(self, patch: Patch, packed: Packed) -> tuple[ir.Value, int, int]:
         """As floats, with the axis that is indexed and the number of axes."""
         if packed.plain and (not packed.form.variable or self._has_matmul_layout(packed)):
-            return self.rows(patch, packed), 0, 2
+            return self._rows(patch, packed), 0, 2
         shape = geometry(NodeValidator(packed.node, self._types))
         assert isinstance(shape, Geometry)
         return any_table.dequantize(patch, packed, shape, self._qdq), shape.gather_axis, len(shape.dims)
 
-    def _quantized(self, patch: Patch, packed: Packed, block_axis: int) -> quantized.Stored | None:
-        if not self._takes_qdq(packed) or not quantized.suits(packed):
+    def _quantized(self, patch: Patch, packed: Packed, block_axis: int) -> qdq.QdqOperands | None:
+        if not self._takes_qdq(packed) or not qdq.suits(packed):
             return None
-        return self._once(packed, block_axis, lambda: quantized.store(patch, self._spool, packed, block_axis))
+        return self._once(packed, block_axis, lambda: qdq.store(patch, self._spool, packed, block_axis))
 
     def _unpacked(self, patch: Patch, packed: Packed) -> ir.Value:
         if self._has_matmul_layout(packed):
@@ -142,13 +146,6 @@ class Expander:
             self._stored[key, layout] = store()
         stored: T = self._stored[key, layout]
         return stored
-
-
-def _heir(patch: Patch, packed: Packed, value: ir.Value) -> ir.Value:
-    """The node that gives the first output keeps the old node's name."""
-    if (node := value.producer()) is not None and packed.output is packed.node.outputs[0]:
-        patch.inherit(node)
-    return value
 
 
 def _bias(patch: Patch, packed: Packed) -> ir.Value | None:

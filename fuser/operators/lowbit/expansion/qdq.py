@@ -9,13 +9,8 @@ from numpy.typing import NDArray
 
 from fuser.bitpack import pack_bits, unpack_bits
 from fuser.graph.editing import Patch
-from fuser.operators.lowbit.expansion.chains import (
-    dequantize_linear,
-    fits_dequantize_linear,
-    spooled,
-    working_type,
-)
-from fuser.operators.lowbit.packed import Packed
+from fuser.operators.lowbit.expansion.chains import dequantize_linear, fits_dequantize_linear, working_type
+from fuser.operators.lowbit.packed import Packed, spooled
 from fuser.storage.spool import Spool
 from matchers.graph.constants import elements
 
@@ -28,7 +23,7 @@ _CODE_TYPES = {
 
 
 @dataclass(frozen=True)
-class Stored:
+class QdqOperands:
     codes: ir.Value
     scales: ir.Value
     zero_points: ir.Value | None
@@ -49,7 +44,7 @@ def suits(packed: Packed) -> bool:
     return np.array_equal(groups, np.arange(packed.k) // form.block_size)
 
 
-def store(patch: Patch, spool: Spool, packed: Packed, block_axis: int) -> Stored:
+def store(patch: Patch, spool: Spool, packed: Packed, block_axis: int) -> QdqOperands:
     """Store the weight as [k, n] if `block_axis` is 0, and as [n, k] if it is 1."""
     b, scales, zero_points, g_idx = packed.arrays()
     bits, middle = packed.form.bits, 2 ** (packed.form.bits - 1)
@@ -73,9 +68,9 @@ def store(patch: Patch, spool: Spool, packed: Packed, block_axis: int) -> Stored
         return patch.constant(role, spool.add(raw, _CODE_TYPES[bits, signed], matrix.shape))
 
     dtype = working_type(packed, scales)
-    return Stored(
+    return QdqOperands(
         codes=integers("codes", codes),
-        scales=spooled(patch, spool, "scales", laid_out(scales.astype(dtype.numpy()))),
+        scales=patch.constant("scales", spooled(spool, laid_out(scales.astype(dtype.numpy())))),
         zero_points=None if zeros is None else integers("zero_points", zeros),
         block_axis=block_axis,
         dtype=dtype,
@@ -83,7 +78,7 @@ def store(patch: Patch, spool: Spool, packed: Packed, block_axis: int) -> Stored
     )
 
 
-def dequantize(patch: Patch, packed: Packed, stored: Stored) -> ir.Value:
+def dequantize(patch: Patch, packed: Packed, stored: QdqOperands) -> ir.Value:
     operands = (stored.codes, stored.scales, stored.zero_points)
     weight = dequantize_linear(
         patch, *operands, stored.block_axis, packed.form.block_size, packed.n * packed.blocks
