@@ -239,3 +239,15 @@ def test_the_check_tells_apart_branches_that_share_their_names(g, on_a_grid):
     model = g.case(g.If(g.input(np.array(True)), **branches)).model
     result = fuser.fuse(model, quantize="int4", check=True)
     assert sorted(each.from_float for each in result.report.weights) == ["quantized", "recovered"]
+
+
+def test_a_matrix_that_only_starts_on_a_grid_is_rounded(g):
+    matrix = g.normal(K, 4 * N)
+    matrix[:32] = np.rint(matrix[:32] * 2) * np.float32(0.3)
+    assert bits(quantize(g.case(g.MatMul(g.x(3, K), matrix)))) == [4]
+
+
+def test_progress_runs_once_through_rounding_and_packing(g):
+    case, calls = g.case(g.MatMul(g.MatMul(g.x(3, K), g.normal(K, N)), g.normal(N, K))), []
+    fuser.fuse(case.model, quantize="int4", progress=lambda *call: calls.append(call))
+    assert calls == [(1, 4), (2, 4), (3, 4), (4, 4)]
