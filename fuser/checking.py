@@ -3,14 +3,17 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from fuser import io
+from fuser.contracts.outcomes import PassResult, QuantizedMatrix
+from fuser.contracts.passes import Job
 from fuser.errors import CheckError
-from fuser.passes.base import Job
-from fuser.pipeline import OPENING
-from fuser.quantize.reference import put_in_place
+from fuser.graph.editing import constant_initializers
+from fuser.pipeline import OPENING, apply
+from fuser.quantize.reference import has_readers, put_in_place
 from fuser.results.report import Report
 from fuser.results.verification import Verification
 
@@ -27,6 +30,7 @@ class Check:
 
     original: Any
     job: Job
+    quantized: Sequence[QuantizedMatrix]
     report: Report
     options: dict[str, Any]
     """The keywords of `verify`."""
@@ -49,10 +53,14 @@ class Check:
         from fuser.run.verify.distances import FEWER_FLOATS
         from fuser.run.verify.verification import measure, verify_among  # it loads onnxruntime
 
-        if not self.job.findings.stand_ins:
+        if not self.quantized:
             return verify_among(self.others, self.original, staged, **self.options)
         source = io.load(self.original)
-        put_in_place(source.model, self.job, OPENING)
+        with constant_initializers(source.model):
+            # The reference is changed only as far as it takes to bring out the nodes that read the matrices.
+            needed = takewhile(lambda _: not has_readers(source.model, self.quantized), OPENING)
+            apply(needed, source.model, self.job, PassResult())
+            put_in_place(source.model, self.quantized)
         with tempfile.TemporaryDirectory(prefix=".onnx-fuser-", dir=staged.parent) as folder:
             reference = Path(folder, "quantized.onnx")
             io.save(source.model, reference, source=source, external_data=source.external)

@@ -1,6 +1,6 @@
 """The passes of `fuse`, in order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -19,7 +19,7 @@ from fuser.passes.layers.fusing import passes_of
 from fuser.passes.layers.lowering import LowerLayers
 from fuser.passes.layers.opening import OpenLayers
 from fuser.passes.leftovers import ReleaseChains, UnflattenProducts
-from fuser.passes.naming import RenameHidingValues, rename_unequal_sizes
+from fuser.passes.naming import RenameHidingValues, RenameUnequalSizes
 from fuser.passes.shapes.sweep import FoldShapes
 from fuser.quantize.quantizing import QuantizeFloats
 from fuser.registry import KINDS, OPERATORS
@@ -52,27 +52,27 @@ def passes(backend: Backend) -> list[PassFactory]:
         *backend.after_lowering,
         FoldShapes,
         RenameHidingValues,
+        RenameUnequalSizes,
     ]
 
 
-def run(model: ir.Model, job: Job) -> Report:
-    """Changes the model in place."""
+def apply(factories: Iterable[PassFactory], model: ir.Model, job: Job, done: PassResult) -> PassResult:
+    """Runs those that are not skipped, and adds their results to `done`."""
+    settled: set[PassFactory] = set()  # The passes that have run since the model last changed.
+    for factory in factories:
+        if factory not in settled and (step := factory(job, done)).group not in job.skip:
+            result = step.run(model)
+            settled, done = {factory} if result.changed else settled | {factory}, done.then(result)
+    return done
+
+
+def run(model: ir.Model, job: Job, notes: Sequence[str]) -> tuple[Report, PassResult]:
+    """Changes the model in place. `notes` are those from reading it."""
     before = first_report(model, job)
     with constant_initializers(model):
-        settled: set[PassFactory] = set()  # The passes that have run since the model last changed.
-        changed = False
-        for kind in passes(job.backend):
-            step = kind(job, job.findings.result())
-            if (step.group or step.name) not in job.skip and kind not in settled:
-                result = step.run(model)
-                result = PassResult(result) if isinstance(result, bool) else result
-                job.findings.absorb(result)
-                modified = result.changed
-                settled, changed = {kind} if modified else settled | {kind}, changed or modified
-        if changed:
-            rename_unequal_sizes(model)
+        done = apply(passes(job.backend), model, job, PassResult(notes=notes))
     tidy(model, OPERATORS)
-    return last_report(before, model, job, job.findings.result())
+    return last_report(before, model, job, done), done
 
 
 def skipped(names: str | Iterable[str]) -> frozenset[str]:

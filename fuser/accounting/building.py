@@ -11,11 +11,11 @@ import onnx_ir as ir
 from fuser.accounting.ledger import ledger, matrices, storage
 from fuser.accounting.suggestions import Advisor
 from fuser.contracts.outcomes import LayerOutcome, PassResult, WeightOutcome
+from fuser.contracts.passes import Job
 from fuser.formats import DOMAIN
 from fuser.kernels import library
 from fuser.operators.checks import type_name
 from fuser.operators.operator import CompositeOperator, WeightOperator
-from fuser.passes.base import Job
 from fuser.registry import dag_of, infer_shapes, operator_of, release_needed
 from fuser.report.summary import PrintableReport
 from fuser.results.report import LayerReport, Report, Step, WeightReport

@@ -7,8 +7,7 @@ from fuser.backends.native.layers import NativeLayers
 from fuser.backends.native.weights import NativeWeights
 from fuser.backends.stock.caches import StockCaches
 from fuser.backends.stock.joining import StockJoins
-from fuser.backends.stock.layers import StockLayers
-from fuser.backends.stock.residuals import KeepResidualsApart
+from fuser.backends.stock.layers import KeepResidualsApart, StockLayers
 from fuser.backends.stock.weights import StockWeights
 from fuser.contracts.backend import Backend
 from fuser.targets import Profile

@@ -2,14 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 import onnx_ir as ir
 
 from fuser.contracts.backend import Backend
-from fuser.contracts.findings import Findings
 from fuser.contracts.outcomes import PassResult
 from fuser.storage.spool import Spool
 from fuser.targets import Profile
@@ -42,7 +40,6 @@ class Job(PassOptions):
     spool: Spool
     path: Path | None
     """Of the input, for messages."""
-    findings: Findings = field(default_factory=Findings)
 
     @property
     def profile(self) -> Profile:
@@ -52,7 +49,6 @@ class Job(PassOptions):
 class Pass(ABC):
     """Takes a sorted model, and leaves it sorted, with the same results and no new dead node."""
 
-    name: ClassVar[str] = ""
     group: str | None = None
     """The word of `--skip` that leaves the pass out."""
 
@@ -60,7 +56,7 @@ class Pass(ABC):
         self.job, self.earlier = job, earlier
 
     @abstractmethod
-    def run(self, model: ir.Model) -> PassResult | bool:
+    def run(self, model: ir.Model) -> PassResult:
         """`self.earlier` holds what the passes before this one did."""
 
 

@@ -47,14 +47,13 @@ def fuse_model(
     source = io.load(given)
 
     job = options.job(source.path, output)
-    job.findings.notes += source.notes
-    found = run(source.model, job)
+    found, done = run(source.model, job, source.notes)
     if options.strict and (left := found.count("left")):
         raise CheckError(
             f"--strict: {counted(left, 'low-bit weight')} left unfused, so nothing was written", found
         )
 
-    checker = Check(given, job, found, options.limits, others)
+    checker = Check(given, job, done.quantized, found, options.limits, others)
     save = partial(
         io.save,
         source.model,

@@ -49,7 +49,7 @@ def _hiding(body: ir.Graph, around: ChainMap[str | None, ir.Value]) -> Iterator[
             yield from _hiding(inner, scopes)
 
 
-def rename_unequal_sizes(model: ir.Model) -> None:
+class RenameUnequalSizes(Pass):
     """Declares apart the sizes that share a name, but need not be equal.
 
     Exporters call the first axis of every input `batch`, though positions of one row serve any batch.
@@ -58,9 +58,15 @@ def rename_unequal_sizes(model: ir.Model) -> None:
     once that is folded. The inputs and outputs keep their names, and so does the first axis of a name. Any
     other gets its own, which a runtime then hands on.
     """
+
+    def run(self, model: ir.Model) -> PassResult:
+        return PassResult(self.earlier.changed and _rename_sizes(model))
+
+
+def _rename_sizes(model: ir.Model) -> bool:
     given = [name for value in model.graph.inputs for name in facts.declared_names(value) if name]
     if len(given) == len(set(given)):
-        return
+        return False
     shapes, values = infer_shapes(model), [y for node in all_nodes(model) for y in node.outputs]
     first: dict[str | None, Dim] = {}
     for value in model.graph.inputs:
@@ -94,3 +100,4 @@ def rename_unequal_sizes(model: ir.Model) -> None:
                 names[size] = name
         assert value.shape is not None
         value.shape[axis] = names[size]
+    return bool(renamed)

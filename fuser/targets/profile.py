@@ -20,10 +20,6 @@ class Profile(ProfileFile, frozen=True, kw_only=True):
     """The oldest release that the output must run on, if the user named one."""
 
     @property
-    def tiled(self) -> bool:
-        return self.tile_columns is not None
-
-    @property
     def block_sizes(self) -> tuple[int, ...]:
         return self.matmul.block_sizes
 

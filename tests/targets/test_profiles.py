@@ -16,7 +16,7 @@ TEXT = FORMAT_1.read_text()
 
 def test_format_1_keeps_its_meaning():
     profile = load_profile(FORMAT_1)
-    assert (profile.name, profile.runtime, profile.tiled, profile.fallback) == (
+    assert (profile.name, profile.runtime, profile.tile_columns is not None, profile.fallback) == (
         "acme-npu",
         "Acme RT",
         False,

@@ -35,7 +35,7 @@ WEIGHTS = [
 def assert_obeys(model, profile):
     for packed in weights(model):
         is_ours = packed.node.domain == "ai.fuser"
-        rules = profile if is_ours == profile.tiled else profile.fallback
+        rules = profile if is_ours == (profile.tile_columns is not None) else profile.fallback
         assert rules.rejects(packed.form) is None
         if packed.node.op_type == "MatMulNBits":
             assert packed.scales_rank in rules.scales_ranks
