@@ -69,8 +69,8 @@ def on_webgpu(
         arrays = {each.name: feed[each.name] for each in session.get_inputs()}
         return dict(zip(names, session.run(names, arrays), strict=True))
 
-    contract = pair.contract
-    actual = [contract.comparable(contract.run_result(run, feed), feed, cut=False) for feed in pair.feeds]
+    convention = pair.convention
+    actual = [convention.comparable(convention.run_result(run, feed), feed, cut=False) for feed in pair.feeds]
     dtype, accuracy = coarsest_type(original), coarsest_accuracy(result.model)
     found = pair.compare(expected, actual, choose_tolerance(dtype, accuracy, None, None))
     problem = next((f"{each.name} {each.problem}" for each in found if each.problem), None)

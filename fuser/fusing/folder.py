@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from fuser.backends import backend_for
 from fuser.errors import CheckError, FuserError
 from fuser.fusing.genai.configs import Configs
-from fuser.fusing.members import Member, decoders_among, share_out
+from fuser.fusing.members import Member, decoders_among, options_for_each
 from fuser.fusing.model import fuse_model
 from fuser.fusing.options import Options
 from fuser.io.folders import record
@@ -31,7 +31,7 @@ def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResu
                 f"{shown(root)}: this is a folder, so the output must be one too; to write "
                 f"{shown(output)}, name a model file, such as {listing.models[0]!r}"
             )
-    run = _Run(listing, output, options)
+    run = _FolderJob(listing, output, options)
     if options.report is not None:
         _check_report(Path(options.report), listing, output, run.planned)
     if output is None:
@@ -48,7 +48,7 @@ def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResu
     return result
 
 
-class _Run:
+class _FolderJob:
     """All that can be refused before the work is refused when this is made."""
 
     def __init__(self, listing: Listing, output: Path | None, options: Options) -> None:
@@ -56,7 +56,7 @@ class _Run:
         self._is_for_genai = options.genai
         members = [Member.of(listing, name) for name in listing.models]
         decoders = decoders_among(members, options)
-        self._work = list(share_out(options, members, decoders))
+        self._work = list(options_for_each(options, members, decoders))
         self.configs = Configs(listing, decoders, options)
         copied, self._left_out = listing.companions({path for each in members for path in each.data_files})
         self.copies = {name: listing.root / name for name in copied if name not in self.configs.names}

@@ -67,7 +67,7 @@ def decoders_among(members: Sequence[Member], options: Options) -> list[Member]:
     return found
 
 
-def share_out(
+def options_for_each(
     options: Options, members: Sequence[Member], decoders: Sequence[Member]
 ) -> Iterator[tuple[Member, Options, list[str]]]:
     """Each model with its own options, and with the flags that are not for it."""

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from matchers.graph.ops import operands
 from matchers.graph.scopes import bodies
-from matchers.interface.flow import CARRIERS, PICKERS, Flow, is_float, is_product, scalar
+from matchers.interface.flow import CARRIERS, PICKERS, Flow, is_float, multiplies, scalar
 from matchers.interface.inputs import Input, InputKind, classify
 from matchers.interface.ports import PortTable
 from matchers.interface.states import State, StateKind, carried_state, cross_state
@@ -100,7 +100,7 @@ def _ends_in_a_product(value: ir.Value, flow: Flow) -> bool:
         if node is None or "Norm" in node.op_type:
             return False
         live = [each for each in operands(node) if flow.is_live(each)]
-        if is_product(node):
+        if multiplies(node):
             return len(live) == 1
         if node.op_type == "If":
             value = next(bodies(node)).outputs[node.outputs.index(value)]

@@ -104,7 +104,7 @@ def _hands_on(node: ir.Node, slot: int, through: Collection[str]) -> bool:
     return node.op_type in through and (slot == 0 or node.op_type == "Concat")
 
 
-def is_product(node: ir.Node) -> bool:
+def multiplies(node: ir.Node) -> bool:
     """In any domain, and with any form of weight."""
     return any(word in node.op_type for word in ("MatMul", "Gemm", "Conv"))
 

@@ -7,7 +7,7 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from matchers.graph.ops import ORDERINGS
-from matchers.interface.flow import CARRIERS, PICKERS, Flow, Use, is_product, scalar
+from matchers.interface.flow import CARRIERS, PICKERS, Flow, Use, multiplies, scalar
 from matchers.interface.masks import BIAS, Masking, find_masking
 from matchers.interface.states import Dims, State, StateKind, written_state
 
@@ -164,7 +164,7 @@ def _dims(value: ir.Value, flow: Flow) -> Dims | None:
     dims = [(None if dim < 0 else dim) if isinstance(dim, int) else dim.value for dim in value.shape]
     for node, slot in value.uses():
         ports, forced = flow.ports(node), {}
-        if slot == 0 and is_product(node):
+        if slot == 0 and multiplies(node):
             forced = {1 if node.op_type == "Conv" else len(dims) - 1: _depth(node, flow)}
         elif slot in ports.pasts and len(dims) == 4:
             layout = ports.layout(node, flow.size)

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.ops import COMPARISONS, NUMPY
-from matchers.interface.flow import CARRIERS, PICKERS, Flow, is_product, scalar
+from matchers.interface.flow import CARRIERS, PICKERS, Flow, multiplies, scalar
 
 Pair = tuple[float, float]  # what an input of 0 and an input of 1 have become
 
@@ -35,7 +35,7 @@ _NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0, "And": 1.0, "Or": 0.
 def find_masking(value: ir.Value, flow: Flow) -> Masking | None:
     is_float = bool(value.dtype and value.dtype.is_floating_point())
     readers = flow.readers(value, CARRIERS | PICKERS) if is_float else ()
-    if any(is_product(node) or "Norm" in node.op_type for node, _ in readers):
+    if any(multiplies(node) or "Norm" in node.op_type for node, _ in readers):
         return None
 
     def is_data(other: ir.Value | None) -> bool:

@@ -8,7 +8,7 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from matchers.graph.ops import SCATTERS
-from matchers.interface.flow import CARRIERS, PICKERS, Flow, is_product
+from matchers.interface.flow import CARRIERS, PICKERS, Flow, multiplies
 from matchers.interface.ports import CacheLayout
 
 Dims = tuple[int | str | None, ...]
@@ -139,7 +139,7 @@ def _updated(value: ir.Value, dims: Dims, flow: Flow, taken: Collection[ir.Value
             if output.dtype == value.dtype and list(map(str, sizes)) == list(map(str, dims[1:])):
                 return output
         for node, _ in flow.uses(each) if len(found) < _MOST_UPDATING_VALUES else ():
-            if not is_product(node) or all(map(flow.is_live, node.inputs)):
+            if not multiplies(node) or all(map(flow.is_live, node.inputs)):
                 found += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
     return None

@@ -44,7 +44,7 @@ _ELEMENTWISE: dict[str, Callable[..., Element]] = {
 
 
 @dataclass(frozen=True)
-class Case:
+class RunFamily:
     """A family of runs, one for each value of the symbols. None of those is ever negative."""
 
     sizes: Mapping[Any, Size]
@@ -59,10 +59,10 @@ class _Unknown(Exception):
     """The node is used in a way that is not followed."""
 
 
-class Reader:
+class ElementReader:
     """Sizes that meet are taken to be equal, and indices to be in range. All else is proved, or is open."""
 
-    def __init__(self, shapes: Shapes, case: Case) -> None:
+    def __init__(self, shapes: Shapes, case: RunFamily) -> None:
         self._shapes, self._case = shapes, case
         self._known: dict[ir.Value, dict[Index, Element]] = {}
         self._depth = 0
@@ -232,19 +232,19 @@ class Reader:
         return ANY if length is None else bounds.hull(0, length)
 
 
-_RULES: dict[str, Callable[[Reader, ir.Node, Index], Element]] = {
-    **dict.fromkeys(("Expand", "CastLike"), Reader._first),
-    **dict.fromkeys(RESHAPES, Reader._reshape),
-    "Transpose": Reader._transpose,
-    "Slice": Reader._slice,
-    "Concat": Reader._concat,
-    "Gather": Reader._gather,
-    "GatherND": Reader._gather_nd,
-    "ScatterND": Reader._scatter_nd,
-    "Range": Reader._range,
-    "ConstantOfShape": Reader._filled,
-    "Trilu": Reader._triangle,
-    "CumSum": Reader._running_sum,
+_RULES: dict[str, Callable[[ElementReader, ir.Node, Index], Element]] = {
+    **dict.fromkeys(("Expand", "CastLike"), ElementReader._first),
+    **dict.fromkeys(RESHAPES, ElementReader._reshape),
+    "Transpose": ElementReader._transpose,
+    "Slice": ElementReader._slice,
+    "Concat": ElementReader._concat,
+    "Gather": ElementReader._gather,
+    "GatherND": ElementReader._gather_nd,
+    "ScatterND": ElementReader._scatter_nd,
+    "Range": ElementReader._range,
+    "ConstantOfShape": ElementReader._filled,
+    "Trilu": ElementReader._triangle,
+    "CumSum": ElementReader._running_sum,
 }
 
 

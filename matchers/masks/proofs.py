@@ -11,7 +11,7 @@ import sympy
 
 from matchers.masks import bounds
 from matchers.masks.bounds import Interval
-from matchers.masks.elements import Case, Index, Reader
+from matchers.masks.elements import ElementReader, Index, RunFamily
 from matchers.shapes import sizes
 from matchers.shapes.facts import INTEGERS
 from matchers.shapes.inference import Shapes
@@ -118,7 +118,7 @@ class _Query:
         if len(dims := shapes.fact(padding).dims or ()) == 2:
             assume(dims, batch, sizes.add(past, sizes.substituted(masks[0].queries[1], given)))
         places: dict[Index, tuple[int, Size]] = {(self._row, key): each for key, each in entries.items()}
-        self.reader = Reader(shapes, Case(given, padding, places))
+        self.reader = ElementReader(shapes, RunFamily(given, padding, places))
 
     def score(self, mask: Mask, key: Size) -> Interval:
         """What the mask makes of a score of 0, in any head."""

@@ -9,8 +9,8 @@ from typing import Any
 from fuser.backends import backend_for
 from fuser.errors import FuserError
 from fuser.formats import LAST_SHOWN
-from fuser.fusing.genai.describing import describe
-from fuser.fusing.genai.settings import CONFIG, TOKENIZER, TOKENIZER_CONFIG, Json, Settings, read_json
+from fuser.fusing.genai.describing import new_config
+from fuser.fusing.genai.json_files import CONFIG, TOKENIZER, TOKENIZER_CONFIG, Json, JsonFile, read_json
 from fuser.fusing.genai.tokens import special_tokens
 from fuser.fusing.members import Member
 from fuser.fusing.options import Options
@@ -65,7 +65,7 @@ class Configs:
             name = posixpath.join(home, NAME)
             if name not in self._configs:
                 filename = member.name.removeprefix(f"{home}/")
-                self._configs[name] = describe(member.path, self._listing.root / home, filename, self.notes)
+                self._configs[name] = new_config(member.path, self._listing.root / home, filename, self.notes)
                 if posixpath.join(home, TOKENIZER_CONFIG) not in self._listing.names:
                     self.notes.append(
                         f"genai's tokenizer needs a {TOKENIZER_CONFIG} beside {name}, which is missing"
@@ -113,11 +113,11 @@ class Configs:
 
     def _correct_tokens(self, path: Path, model: Json) -> None:
         """Other tools pad with the end token, and some leave out the end of a turn."""
-        given = Settings(path, {key: value for key, value in model.items() if value is not None})
+        given = JsonFile(path, {key: value for key, value in model.items() if value is not None})
         if given.wholes("eos_token_id") and (vocabulary := given.whole("vocab_size", 1)):
             tokens = special_tokens(path.parent, [given], vocabulary, self.notes)
             for key in ("eos_token_id", "pad_token_id"):
-                if Settings(path, tokens).wholes(key) != given.wholes(key):
+                if JsonFile(path, tokens).wholes(key) != given.wholes(key):
                     self.notes.append(
                         f"{path.name} now has the {key} {tokens[key]}, and had {model.get(key)}"
                     )

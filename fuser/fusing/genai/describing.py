@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-from fuser.fusing.genai.search import search
-from fuser.fusing.genai.settings import CONFIG, GENERATION, Json, Settings
+from fuser.fusing.genai.json_files import CONFIG, GENERATION, Json, JsonFile
 from fuser.fusing.genai.tokens import special_tokens
 from fuser.run.measured import MeasuredModel
 from fuser.storage.faults import InvalidModel, blaming
@@ -17,11 +16,14 @@ _INPUTS = {
 }
 """The config's keys, under which it gives the model's own names."""
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
+_DEFAULT_TOP_K, _MOST_BEAMS = 50, 32
+_DEFAULT_LENGTH = 2048
+"""genai makes a shared cache as long as `max_length` at once, which at the whole context can be gigabytes."""
 
 
-def describe(model: Path, home: Path, filename: str, notes: list[str]) -> Json:
+def new_config(model: Path, home: Path, filename: str, notes: list[str]) -> Json:
     """`home` is the folder of the config, and `filename` the model's path from there."""
-    config, generation = Settings.of(home / CONFIG), Settings.of(home / GENERATION)
+    config, generation = JsonFile.of(home / CONFIG), JsonFile.of(home / GENERATION)
     with blaming(model, "read it"):
         try:
             decoder, vocabulary = _decoder(model, config)
@@ -37,11 +39,11 @@ def describe(model: Path, home: Path, filename: str, notes: list[str]) -> Json:
             **special_tokens(home, (generation, config), vocabulary, notes),
             "decoder": {"filename": filename, "session_options": {"provider_options": []}, **decoder},
         },
-        "search": search(generation, context, vocabulary, notes),
+        "search": _search(generation, context, vocabulary, notes),
     }
 
 
-def _decoder(path: Path, config: Settings) -> tuple[Json, int]:
+def _decoder(path: Path, config: JsonFile) -> tuple[Json, int]:
     interface, inputs, caches = MeasuredModel(path, "", path).interface, {}, []
     presents, logits = interface.presents, interface.logits
     if not interface.is_decoder:
@@ -74,7 +76,7 @@ def _decoder(path: Path, config: Settings) -> tuple[Json, int]:
     return decoder, interface.flow.size(logits, -1) or config.size("vocab_size")
 
 
-def _cache_sizes(caches: list[Input], config: Settings) -> tuple[int, int]:
+def _cache_sizes(caches: list[Input], config: JsonFile) -> tuple[int, int]:
     """Of the first layer. genai reads the others' from the graph, where they differ."""
     if any(spec.state and spec.state.axis != 2 for spec in caches):
         raise InvalidModel("genai needs caches of [batch, heads, tokens, size]")
@@ -109,3 +111,31 @@ def _by_layer(caches: list[Input], presents: dict[str, str]) -> list[Input]:
 def _pattern(name: str) -> str:
     """genai puts each layer's number for `%d`."""
     return re.sub(r"\d+", "%d", name, count=1)
+
+
+def _search(given: JsonFile, context: int, vocabulary: int, notes: list[str]) -> Json:
+    """From the `generation_config.json` of transformers."""
+    found = {
+        "max_length": min(context, _DEFAULT_LENGTH),
+        "do_sample": given.flag("do_sample"),
+        "early_stopping": False
+        if given.values.get("early_stopping") == "never"
+        else given.flag("early_stopping"),
+        "length_penalty": given.real("length_penalty"),
+        "min_length": given.whole("min_length"),
+        "no_repeat_ngram_size": given.whole("no_repeat_ngram_size"),
+        "num_beams": given.whole("num_beams", 1, _MOST_BEAMS),
+        "repetition_penalty": given.real("repetition_penalty", 0),
+        "temperature": given.real("temperature", 0),
+        "top_k": given.whole("top_k", -1),
+        "top_p": given.real("top_p", 0, 1),
+    }
+    config: Json = {key: value for key, value in found.items() if value is not None}
+    if not 0 < config.get("top_k", _DEFAULT_TOP_K) <= vocabulary:  # Any token may be drawn.
+        config["top_k"] = vocabulary
+    if config.get("do_sample") and config.get("num_beams", 1) > 1:
+        config["do_sample"] = False
+        notes.append(
+            f"{given.path.name} asks to sample with beams, which genai cannot; it searches the beams"
+        )
+    return config

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from fuser.errors import FuserError
-from fuser.fusing.genai.settings import TOKENIZER, TOKENIZER_CONFIG, Json, Settings
+from fuser.fusing.genai.json_files import TOKENIZER, TOKENIZER_CONFIG, Json, JsonFile
 from fuser.storage.faults import blaming, shown
 
 _SPARE = re.compile("pad|unused|reserved", re.IGNORECASE)
@@ -22,7 +22,7 @@ class Tokenizer:
 
     def __init__(self, home: Path) -> None:
         whole, config, older = (
-            Settings.of(home / name) for name in (TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json")
+            JsonFile.of(home / name) for name in (TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json")
         )
         self._settings = config, older
         try:
@@ -71,7 +71,7 @@ class Tokenizer:
         yield unknown
 
 
-def special_tokens(home: Path, sources: Collection[Settings], vocabulary: int, notes: list[str]) -> Json:
+def special_tokens(home: Path, sources: Collection[JsonFile], vocabulary: int, notes: list[str]) -> Json:
     """Each is that of the first of the `sources` that has it."""
     tokenizer = Tokenizer(home)
 

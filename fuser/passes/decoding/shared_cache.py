@@ -4,7 +4,7 @@ The buffer's length is then a capacity. The past's length is that of the mask le
 tokens, and whatever read it from the cache's shape reads that instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -19,13 +19,14 @@ from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock import group_query_attention
 from fuser.operators.operator import LayerOperator
 from fuser.passes.decoding.attentions import mask_axis, token_axis
-from fuser.passes.decoding.genai import give_one_type, leave_out_padding
+from fuser.passes.decoding.padding import give_one_type, leave_out_padding
 from fuser.registry import analyse, interface_of, operator_of
 from matchers.graph.naming import describe
 from matchers.graph.ops import operand
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import all_nodes
 from matchers.interface.description import Interface
+from matchers.interface.flow import is_float
 from matchers.layers.analysis import Analysis
 
 _PASTS = In.PAST_KEY, In.PAST_VALUE
@@ -37,12 +38,21 @@ class ShareCache(Pass):
         ours = [node for node in nodes if attention.OPERATOR.describes(node) and operand(node, In.PAST_KEY)]
         stock = [node for node in nodes if group_query_attention.OPERATOR.describes(node)]
         growing = [node for node in ours if operand(node, In.PAST_LENGTHS) is None]
-        cache = self._survey(model, ours, stock, is_shared=job.shared_cache or not growing) if ours else None
         notes = [*backend.notes_on_shared([node for node in ours if node not in growing])]
+        if not job.shared_cache and not ours:
+            return PassResult()
+        analysis = analyse(model)
+        is_float32 = all(analysis.dtype(_cache_of(node)[0]) == ir.DataType.FLOAT for node in ours)
         if not job.shared_cache:
-            return PassResult(notes=notes, cache=cache)
-        self._check_coverage(model, ours, stock)
-        analysis, interface = analyse(model), interface_of(model)
+            can_share = bool(growing) and self._could_share(analysis, ours, stock)
+            return PassResult(notes=notes, cache=Cache(is_float32, can_share))
+        for reason in self._obstacles(model, ours, stock):
+            raise CannotShare.because(reason)
+        if job.cache_type is not None and (stock or not backend.converts_caches):
+            raise FuserError(
+                "--cache-type cannot be applied: only the attention of --target fuser converts its cache"
+            )
+        interface = interface_of(model)
         if growing:
             lengths = _lengths(analysis, interface, growing)
             backend.prepare_sharing(analysis, lengths[0][0], growing)
@@ -59,74 +69,42 @@ class ShareCache(Pass):
         if job.genai:
             give_one_type(model, interface)
         model.metadata_props[SHARED_CACHE] = "1"
-        return PassResult(True, [*notes, *backend.sharing_notes], cache=cache)
-
-    def _survey(
-        self, model: ir.Model, ours: Sequence[ir.Node], stock: Sequence[ir.Node], *, is_shared: bool
-    ) -> Cache:
-        analysis = analyse(model)
-        is_float32 = all(analysis.dtype(_cache_of(node)[0]) == ir.DataType.FLOAT for node in ours)
-        return Cache(is_float32, not is_shared and self._could_share(analysis, ours, stock))
+        return PassResult(
+            True, [*notes, *backend.sharing_notes], cache=Cache(is_float32, False) if ours else None
+        )
 
     def _could_share(self, analysis: Analysis, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> bool:
         """All that can be told without changing the model."""
+        if any(self._obstacles(analysis.dag.model, ours, stock)):
+            return False
         try:
-            self._check_coverage(analysis.dag.model, ours, stock)
             _lengths(analysis, interface_of(analysis.dag.model), ours)
         except CannotShare:
             return False
         return all(self.job.backend.caches.could_share(analysis, node) for node in ours)
 
-    def _check_coverage(self, model: ir.Model, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> None:
+    def _obstacles(self, model: ir.Model, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> Iterator[str]:
         """Every cache must lie inside an attention, or part of the model would read past its length."""
-        for outcome in self.earlier.layers.values():
-            if (
-                outcome.report.kind == "attention"
-                and outcome.was is None
-                and (reason := outcome.report.reason)
-            ):
-                raise CannotShare.because(
-                    f"the attention at {outcome.report.node!r} is not fused, as {reason.message}"
-                )
+        for report in (each.report for each in self.earlier.layers.values() if each.was is None):
+            if report.kind == "attention" and report.reason:
+                yield f"the attention at {report.node!r} is not fused, as {report.reason.message}"
         if not ours and not stock:
-            raise CannotShare.because(
-                "no attention of the model has a cache that grows by a Concat of its past and its new keys"
-            )
-        if self.job.cache_type is not None and (stock or not self.job.backend.caches.converts_caches):
-            raise FuserError(
-                "--cache-type cannot be applied: only the attention of --target fuser converts its cache"
-            )
+            yield "no attention of the model has a cache that grows by a Concat of its past and its new keys"
         for node in ours:
             if node.graph is not model.graph:
-                raise CannotShare.because(
-                    f"{describe(node)} is inside a branch or a loop; export the decoder without merging"
-                )
-            pasts, presents = _cache_of(node)[:2], _cache_of(node)[2:]
-            for value in (*pasts, *presents):
-                if not (value.is_graph_input() if value in pasts else value.is_graph_output()):
-                    raise CannotShare.because(
-                        f"the cache {value.name!r} is not an input or an output of the model"
-                    )
-                if other := next(
-                    (x for x in value.consumers() if x is not node and not reads_only_shape(x)), None
-                ):
-                    raise CannotShare.because(f"the cache {value.name!r} is also read by {describe(other)}")
+                yield f"{describe(node)} is inside a branch or a loop; export the decoder without merging"
+            for index, value in enumerate(_cache_of(node)):
+                if not (value.is_graph_input() if index < len(_PASTS) else value.is_graph_output()):
+                    yield f"the cache {value.name!r} is not an input or an output of the model"
+                for other in (x for x in value.consumers() if x is not node and not reads_only_shape(x)):
+                    yield f"the cache {value.name!r} is also read by {describe(other)}"
         shared = {value for node in (*ours, *stock) for value in node.inputs}
         for value in (x for x in model.graph.inputs if x not in shared):
             for node in value.consumers():
-                if (
-                    node.op_type == "Concat"
-                    and value.dtype
-                    and value.dtype.is_floating_point()
-                    and len(value.shape or ()) > 2
-                ):
-                    raise CannotShare.because(
-                        f"{value.name!r} is joined by {describe(node)}, outside a fused attention"
-                    )
+                if node.op_type == "Concat" and is_float(value) and len(value.shape or ()) > 2:
+                    yield f"{value.name!r} is joined by {describe(node)}, outside a fused attention"
                 if _gives_a_cache(node):
-                    raise CannotShare.because(
-                        f"{describe(node)} lengthens {value.name!r}, and cannot do that in place"
-                    )
+                    yield f"{describe(node)} lengthens {value.name!r}, and cannot do that in place"
 
     def _share(
         self, analysis: Analysis, nodes: Sequence[ir.Node], lengths: Sequence[tuple[ir.Value, int]]

@@ -12,7 +12,7 @@ from fuser.errors import FuserError
 from fuser.run.engine import Arrays, EngineError
 from fuser.run.inputs.given import Given, Inputs, InputShapes, Shape, read_given
 from fuser.run.inputs.sizing import StepSizes, resolve
-from fuser.run.inputs.solving import Equations
+from fuser.run.inputs.solving import SizeSolver
 from fuser.run.inputs.values import PADDINGS, Variation, make_values
 from fuser.run.limits import Limits
 from fuser.run.measured import MeasuredModel
@@ -57,7 +57,7 @@ class Feeder:
         self.given = read_given(self.interface, input_shapes, inputs)
         self.samples: Arrays = {}
         """Real values of some inputs, which are cut or repeated to the shape that a feed needs."""
-        self._equations = Equations(measured)
+        self._solver = SizeSolver(measured)
         for spec in specs:
             if spec.dtype is None and not spec.optional:
                 raise FuserError(f"input {spec.name!r} is not a tensor, so the model cannot be run here")
@@ -73,12 +73,12 @@ class Feeder:
 
     def fit(self, wanted: StepSizes, given: Given | None = None) -> StepSizes:
         """The nearest sizes that the model and the given shapes allow."""
-        return resolve(self.interface, self._equations, wanted, (given or self.given).shapes)[0]
+        return resolve(self.interface, self._solver, wanted, (given or self.given).shapes)[0]
 
     def feed(self, wanted: StepSizes, variation: Variation = _PLAIN, given: Given | None = None) -> Feed:
         """The given arrays, and made-up ones for the other inputs that have no default."""
         given, specs = given or self.given, self.interface.inputs
-        sizes, shapes = resolve(self.interface, self._equations, wanted, given.shapes)
+        sizes, shapes = resolve(self.interface, self._solver, wanted, given.shapes)
         taken = {spec.name: _bytes(spec, shapes[spec.name]) for spec in specs if spec.name in shapes}
         if taken:
             largest = max(taken, key=taken.__getitem__)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from fuser.errors import FuserError
 from fuser.run.inputs.given import Shape
-from fuser.run.inputs.solving import Axis, Equations
+from fuser.run.inputs.solving import Axis, SizeSolver
 from matchers.interface.description import Interface
 from matchers.interface.inputs import Input, InputKind
 from matchers.interface.states import StateKind
@@ -37,7 +37,7 @@ class StepSizes:
 
 
 def resolve(
-    interface: Interface, equations: Equations, wanted: StepSizes, given: dict[str, Shape]
+    interface: Interface, solver: SizeSolver, wanted: StepSizes, given: dict[str, Shape]
 ) -> tuple[StepSizes, dict[str, Shape]]:
     """The sizes nearest to `wanted` that the model and the given shapes allow, and each input's shape."""
     # The tokens say what the batch and the sequence are, and the other inputs follow them.
@@ -55,10 +55,10 @@ def resolve(
         axes = [axis for axis, each in meanings.items() if each == meaning]
         for axis in axes:
             if axis not in known:
-                known[axis] = equations.choose([axis], getattr(sizes, meaning), known)
+                known[axis] = solver.choose([axis], getattr(sizes, meaning), known)
                 if axis == axes[0] and meaning != "total":
                     sizes = replace(sizes, **{meaning: known[axis]})
-    _settle_the_rest(specs, equations, sizes, known)
+    _settle_the_rest(specs, solver, sizes, known)
     ranks = {spec.name: len(given.get(spec.name, spec.dims or ())) for spec in specs}
     return sizes, {name: tuple(known[name, axis] for axis in range(rank)) for name, rank in ranks.items()}
 
@@ -88,7 +88,7 @@ def _fitted(
 
 
 def _settle_the_rest(
-    specs: list[Input], equations: Equations, sizes: StepSizes, known: dict[Axis, int]
+    specs: list[Input], solver: SizeSolver, sizes: StepSizes, known: dict[Axis, int]
 ) -> None:
     declared = {(spec.name, axis): dim for spec in specs for axis, dim in enumerate(spec.dims or ())}
     by_name = {spec.name: spec for spec in specs}
@@ -101,22 +101,22 @@ def _settle_the_rest(
         for axis in settled:
             if isinstance(name := declared[axis], str):
                 named.setdefault(name, known[axis])
-        settled = _next_axes(pending, equations, known)
+        settled = _next_axes(pending, solver, known)
         first = settled[0]
         wish = _hinted(declared[first], named)
         wish = _guess(by_name[first[0]], first[1], sizes.batch, sizes.sequence) if wish is None else wish
-        known |= dict.fromkeys(settled, equations.choose(settled, wish, known))
+        known |= dict.fromkeys(settled, solver.choose(settled, wish, known))
         pending = [axis for axis in pending if axis not in known]
 
 
-def _next_axes(pending: list[Axis], equations: Equations, known: dict[Axis, int]) -> list[Axis]:
+def _next_axes(pending: list[Axis], solver: SizeSolver, known: dict[Axis, int]) -> list[Axis]:
     """One axis, or those of one input that only an equation between them all decides: an image is square."""
     first = pending[0]
-    unknowns = equations.unknowns(first, known)
+    unknowns = solver.unknowns(first, known)
     if first[1] == 0 or {first} in unknowns:
         return [first]
     for axis in pending[1:]:
-        if {axis} in equations.unknowns(axis, known):
+        if {axis} in solver.unknowns(axis, known):
             return [axis]
     together = (axes for axes in unknowns if all(name == first[0] for name, _ in axes))
     return sorted(next(together, {first}))

@@ -30,7 +30,7 @@ _FUNCTIONS: dict[type, Callable[..., Any]] = {
 }
 
 
-class Equations:
+class SizeSolver:
     def __init__(self, measured: MeasuredModel) -> None:
         self._symbols = {
             (value.name or "", index): size

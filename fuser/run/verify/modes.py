@@ -1,9 +1,10 @@
 """The modes in which a model can be run, and which of them can serve as the reference."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -16,9 +17,9 @@ from fuser.run.engine import UNSHARED, Arrays, Engine, EngineError, SessionSetti
 from fuser.run.isolation import borrowed
 from fuser.run.limits import Limits, Metered
 from fuser.run.measured import MeasuredModel
-from fuser.run.verify.tolerances import is_product
-from fuser.run.verify.unspecified import loose_nodes
-from fuser.run.verify.variants import Taps, Variant
+from fuser.run.verify.altering import AlteredModel, Appendix, Taps
+from fuser.run.verify.tolerances import sums_products
+from fuser.run.verify.unspecified import fillings, underspecified_nodes
 from matchers.graph.constants import constant_tensor
 from matchers.graph.ops import RANDOM
 
@@ -92,29 +93,38 @@ def _engine(measured: MeasuredModel, mode: RunMode, taps: Taps | None) -> tuple[
         taps or mode != RunMode(mode.form, mode.optimize) or any(node.op_type in RANDOM for node in nodes)
     ):
         return Engine, getattr(measured, mode.form), settings
-    variant = Variant(
+    altered = AlteredModel(
         getattr(measured, "copy" if mode.form == "path" and measured.had_functions else mode.form)
     )
-    variant.seed()
+    altered.seed()
     if mode.exact:
-        variant.make_exact()
+        altered.make_exact()
     if mode.nudged:
-        products = (node.outputs[0] for node in nodes if is_product(node.op_type))
-        dtypes = {value.name or "": measured.shapes.fact(value).dtype for value in products}
-        variant.nudge(
-            {name: dtype for name, dtype in dtypes.items() if dtype in _NUDGES},
-            _NUDGES[mode.nudged],
-            mode.draw,
-        )
+        products = _float_types(measured, (node.outputs[0] for node in nodes if sums_products(node.op_type)))
+        altered.append(partial(_nudges, share=_NUDGES[mode.nudged], draw=mode.draw), products)
     if mode.filler is not None:
-        outputs = (value for node in loose_nodes(measured.model) for value in node.outputs)
-        dtypes = {value.name or "": measured.shapes.fact(value).dtype or value.dtype for value in outputs}
-        variant.fill_unspecified({name: dtype for name, dtype in dtypes.items() if dtype}, mode.filler)
+        outputs = (value for node in underspecified_nodes(measured.model) for value in node.outputs)
+        altered.append(partial(fillings, filler=mode.filler), _float_types(measured, outputs))
     if taps:
-        variant.tap(taps)
+        altered.tap(taps)
     if mode.evaluator:
-        return Evaluator, variant.serialized(), variant.data_folder
-    return Engine, variant.serialized(), replace(settings, data_folder=variant.data_folder)
+        return Evaluator, altered.serialized(), altered.data_folder
+    return Engine, altered.serialized(), replace(settings, data_folder=altered.data_folder)
+
+
+def _float_types(measured: MeasuredModel, values: Iterable[ir.Value]) -> dict[str, int]:
+    dtypes = {value.name or "": measured.shapes.fact(value).dtype or value.dtype for value in values}
+    return {name: dtype for name, dtype in dtypes.items() if dtype in _NUDGES}
+
+
+def _nudges(node: onnx.NodeProto, share: float, draw: int) -> list[Appendix]:
+    """Moves each entry of a product by up to this share, as other rounding would. A sine serves as noise."""
+    text = f"""
+        rate = Constant<value=float{{{1e5 * (1 + draw)}}}>()  share = Constant<value=float{{{share}}}>()
+        angle = Mul(own, rate)  noise = Sin(angle)  size = Mul(own, share)  change = Mul(size, noise)
+        changed = Add(own, change)"""
+    # An If may give its output the name that a product in its branch has.
+    return [Appendix(0, text)] if sums_products(node.op_type) else []
 
 
 class Evaluator:

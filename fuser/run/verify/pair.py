@@ -13,13 +13,13 @@ from fuser.run.inputs.given import ADVICE
 from fuser.run.isolation import Crash
 from fuser.run.limits import LimitError
 from fuser.run.measured import MeasuredModel
+from fuser.run.verify.altering import Taps
 from fuser.run.verify.cases import make_cases, one_row_at_a_time, round_cases, smaller
 from fuser.run.verify.comparing import all_pass, compare
-from fuser.run.verify.contract import Contract
+from fuser.run.verify.convention import CallingConvention
 from fuser.run.verify.modes import Run, RunMode, load, references
 from fuser.run.verify.tolerances import coarsest_accuracy
-from fuser.run.verify.unspecified import FILLERS, changed, excused, loose_nodes
-from fuser.run.verify.variants import Taps
+from fuser.run.verify.unspecified import FILLERS, changed, excused, underspecified_nodes
 
 
 class ModelPair:
@@ -30,7 +30,7 @@ class ModelPair:
         self.feeds: list[Feed] = []
         self.notes: list[str] = []
         self._outputs: dict[tuple[MeasuredModel, RunMode], list[Arrays]] = {}
-        self.contract = Contract(original, result, feeder.interface)
+        self.convention = CallingConvention(original, result, feeder.interface)
         self._reference = self._find_reference(self._cases())
 
     def reference(self, *, exact: bool) -> RunMode:
@@ -65,7 +65,7 @@ class ModelPair:
         """For each feed, the places in the original's outputs that may hold anything."""
         runs: list[list[Arrays]] = []
         try:
-            for filler in FILLERS if loose_nodes(self.original.model) else ():
+            for filler in FILLERS if underspecified_nodes(self.original.model) else ():
                 mode = replace(self._reference, filler=filler)
                 with load(self.original, mode, self.feeder.limits, taps) as run:
                     runs.append([self._run(self.original, run, feed) for feed in feeds])
@@ -86,20 +86,20 @@ class ModelPair:
 
     def _cases(self) -> list[Feed]:
         cases = []
-        for feed in make_cases(self.feeder, past_on_left=self.contract.past_on_left):
-            rows = one_row_at_a_time(feed, self.feeder) if self.contract.refuses(feed) else []
+        for feed in make_cases(self.feeder, past_on_left=self.convention.past_on_left):
+            rows = one_row_at_a_time(feed, self.feeder) if self.convention.refuses(feed) else []
             if rows:
                 self.note("GroupQueryAttention takes several tokens after a past only in a batch of one")
             cases += rows or [feed]
-        return self.contract.with_buffers(cases)
+        return self.convention.with_buffers(cases)
 
     def _run(self, measured: MeasuredModel, run: Run, feed: Feed) -> Arrays:
         is_result = measured is self.result
         try:
-            outputs = self.contract.run_result(run, feed) if is_result else run(feed.arrays)
+            outputs = self.convention.run_result(run, feed) if is_result else run(feed.arrays)
         except (EngineError, Crash) as error:
             raise type(error)(f"on the inputs {feed.describe()}, {error}") from error
-        return self.contract.comparable(outputs, feed, cut=not is_result)
+        return self.convention.comparable(outputs, feed, cut=not is_result)
 
     def _find_reference(self, cases: list[Feed]) -> RunMode:
         refusals: list[FuserError] = []
@@ -130,7 +130,7 @@ class ModelPair:
             feed = pending.popleft()
             try:
                 feed = primed(feed, run, self.feeder)
-                outputs.append(self.contract.comparable(run(feed.arrays), feed, cut=True))
+                outputs.append(self.convention.comparable(run(feed.arrays), feed, cut=True))
                 self.feeds.append(feed)
             except (Crash, LimitError) as error:
                 raise type(error)(f"on the inputs {feed.describe()}, {error}") from error
@@ -138,7 +138,7 @@ class ModelPair:
                 refused.append((feed.describe(), error))
                 pending.extend(smaller(feed, self.feeder))
             if last_resort and not pending and not outputs:
-                pending, last_resort = deque(self.contract.with_buffers(round_cases(self.feeder))), False
+                pending, last_resort = deque(self.convention.with_buffers(round_cases(self.feeder))), False
         if not outputs:
             raise EngineError(f"on the inputs {refused[0][0]} {ADVICE}, {refused[0][1]}")
         if refused:

@@ -18,7 +18,7 @@ _BY_TYPE = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLO
 SPARE_ROWS = 1 / 8
 
 
-def is_product(op_type: str) -> bool:
+def sums_products(op_type: str) -> bool:
     return any(word in op_type for word in ("MatMul", "Gemm", "Einsum", "Conv", "Attention"))
 
 
@@ -37,7 +37,7 @@ def check_limits(rtol: float | None, atol: float | None) -> None:
 def coarsest_type(measured: MeasuredModel, others: Iterable[ir.DataType | None] = ()) -> ir.DataType:
     """The narrowest float that the model multiplies in or returns, or that is among `others`."""
     graph = measured.model.graph
-    products = [node.outputs[0] for node in graph.all_nodes() if is_product(node.op_type)]
+    products = [node.outputs[0] for node in graph.all_nodes() if sums_products(node.op_type)]
     used = {measured.shapes.fact(value).dtype or value.dtype for value in (*graph.outputs, *products)}
     used.update(others)
     return max(

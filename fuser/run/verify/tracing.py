@@ -17,10 +17,10 @@ from fuser.registry import operator_of
 from fuser.results.verification import Divergence, Tolerance
 from fuser.run.engine import Arrays
 from fuser.run.limits import LimitError
+from fuser.run.verify.altering import BRANCHES, BranchPath, Place, Taps, replacement
 from fuser.run.verify.comparing import all_pass, compare
 from fuser.run.verify.modes import RunMode, load
 from fuser.run.verify.pair import ModelPair
-from fuser.run.verify.variants import BRANCHES, Place, Scope, Taps, replacement
 from matchers.graph.ops import MEASURES
 
 Runs = list[tuple[Arrays, Arrays]]  # what the original and the result returned for each feed
@@ -46,7 +46,7 @@ def trace(pair: ModelPair, tolerance: Tolerance, *, exact: bool) -> Trace:
         for value in node.outputs
         if value.name
     }
-    known, cached = set(shared), pair.contract.presents  # a cache may have another type in the result
+    known, cached = set(shared), pair.convention.presents  # a cache may have another type in the result
     nodes = ((scope, node) for scope, node in _walk(pair.result.model.graph) if _is_fused(node))
     watches = [watch for scope, node in nodes for watch in _watches(node, scope, known)]
     places = (place for watch in watches for place in (watch.before, watch.after) if place)
@@ -75,22 +75,22 @@ def trace(pair: ModelPair, tolerance: Tolerance, *, exact: bool) -> Trace:
 
 def _run_both(pair: ModelPair, taps: Taps, *, exact: bool) -> Runs:
     """Without optimization, so that the nodes which both models have give the same bits in both."""
-    contract = pair.contract
-    feeds = [replace(feed, capacity=None) for feed in pair.feeds if contract.compares_everything(feed)]
+    convention = pair.convention
+    feeds = [replace(feed, capacity=None) for feed in pair.feeds if convention.compares_everything(feed)]
     limits, watching = pair.feeder.limits, replace(taps, replaced={})
     with load(pair.original, pair.reference(exact=exact), limits, watching) as run:
         expected = [run(feed.arrays) for feed in feeds]
-    if contract.last_only:  # the result's last few nodes see only the last position
+    if convention.last_only:  # the result's last few nodes see only the last position
         with load(pair.result, RunMode(exact=exact), limits, watching) as run:
             for feed, want in zip(feeds, expected, strict=True):
-                got = contract.run_result(run, feed)
+                got = convention.run_result(run, feed)
                 want |= {name: want[name][:, -1:] for name in taps.places if _is_cut(want[name], got[name])}
     unspecified, runs = pair.unspecified(feeds, watching), []
     with load(pair.result, RunMode(exact=exact), limits, taps) as run:
         for feed, own, free in zip(feeds, expected, unspecified, strict=True):
             given = {replacement(name): own[name] for name in taps.replaced}
-            got = contract.run_result(run, replace(feed, arrays=feed.arrays | given))
-            want, got = (contract.comparable(outputs, feed, cut=True) for outputs in (own, got))
+            got = convention.run_result(run, replace(feed, arrays=feed.arrays | given))
+            want, got = (convention.comparable(outputs, feed, cut=True) for outputs in (own, got))
             runs.append((want, pair.excused(want, got, free)))
     return runs
 
@@ -103,7 +103,7 @@ def _is_fused(node: ir.Node) -> bool:
     return operator_of(node) is not None or node.domain == "com.microsoft"
 
 
-def _walk(graph: ir.Graph, scope: Scope = ()) -> Iterator[tuple[Scope, ir.Node]]:
+def _walk(graph: ir.Graph, scope: BranchPath = ()) -> Iterator[tuple[BranchPath, ir.Node]]:
     """In order of execution, through the branches of If. A loop's body has no one value to return."""
     for node in graph:
         if node.op_type == "If":
@@ -113,7 +113,7 @@ def _walk(graph: ir.Graph, scope: Scope = ()) -> Iterator[tuple[Scope, ir.Node]]
         yield scope, node
 
 
-def _watches(node: ir.Node, scope: Scope, shared: set[Place]) -> Iterator[_Watch]:
+def _watches(node: ir.Node, scope: BranchPath, shared: set[Place]) -> Iterator[_Watch]:
     first = node.inputs[0] if node.inputs else None
     before = (scope, first.name or "") if first and "Gather" not in node.op_type else None
     pending = list(node.outputs)

@@ -3,7 +3,7 @@
 The original is run twice, with another number in those places each time. What changes is not compared.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.run.engine import Arrays
+from fuser.run.verify.altering import Appendix
 from fuser.targets.versions import installed_release, is_newer
 
 FILLERS = (-3.0, 5.0)
@@ -22,7 +23,7 @@ _LAST_KEYS, _NEW_TOKENS = 5, 16  # the inputs of GroupQueryAttention that count 
 _WHOLE_ROW = 0.75
 
 
-def loose_nodes(model: ir.Model) -> list[ir.Node]:
+def underspecified_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if node.op_type == "GroupQueryAttention"]
 
 
@@ -54,8 +55,8 @@ def excused(expected: Arrays, actual: Arrays, places: Arrays, caches: Collection
     return {name: mended(name, got) if name in places else got for name, got in actual.items()}
 
 
-def filling(node: onnx.NodeProto, dtypes: Mapping[str, int], filler: float) -> list[onnx.NodeProto]:
-    """The nodes to put after this one, whose outputs are renamed for them.
+def fillings(node: onnx.NodeProto, filler: float) -> list[Appendix]:
+    """Puts `filler` where the node leaves its outputs unspecified.
 
     GroupQueryAttention says nothing of the rows of its cache past a row's length, nor of what it gives for
     padding.
@@ -75,26 +76,18 @@ def filling(node: onnx.NodeProto, dtypes: Mapping[str, int], filler: float) -> l
         parts.append((0, counts, "length = Identity(count)"))
     elif window > 0 or not COMPUTES_PADDING:
         parts.append((0, node.input[_LAST_KEYS], length))
-    nodes = []
-    for slot, source, formula in parts:
-        if slot < len(node.output) and (name := node.output[slot]) in dtypes:
-            node.output[slot] = f"{name}.fuser.own"
-            names = {"own": node.output[slot], "source": source, "filled": name}
-            for each in _filled(2 if slot else 1, formula, dtypes[name], filler):
-                for side in (each.input, each.output):
-                    side[:] = [names.get(value, f"{name}.fuser.{value}") for value in side]
-                nodes.append(each)
-    return nodes
+    return [
+        Appendix(slot, _filled(2 if slot else 1, formula, filler), source) for slot, source, formula in parts
+    ]
 
 
-def _filled(axis: int, formula: str, dtype: int, filler: float) -> list[onnx.NodeProto]:
-    """`own`, with the filler along `axis` from `length` on. The formula makes that of each row's `count`."""
-    text = f"""filling () => () {{
+def _filled(axis: int, formula: str, filler: float) -> str:
+    """The filler along `axis` from `length` on. The formula makes that of each row's `count`."""
+    return f"""
         zero = Constant<value_int=0>()  one = Constant<value_int=1>()  axis = Constant<value_int={axis}>()
         by_batch = Constant<value_ints=[-1{", 1" * (axis + 1)}]>()  by_row = Constant<value_ints=[-1, 1]>()
         sizes = Shape(own)  size = Gather(sizes, axis)  range = Range(zero, size, one)
         rows = Reshape(range, by_row)  counts = Cast<to=7>(source)  count = Reshape(counts, by_batch)
         {formula}
-        is_set = Less(rows, length)  wide = Cast<to=1>(own)  filler = Constant<value_float={filler}>()
-        chosen = Where(is_set, wide, filler)  filled = Cast<to={int(dtype)}>(chosen) }}"""
-    return list(onnx.parser.parse_graph(text).node)
+        is_set = Less(rows, length)  filler = Constant<value_float={filler}>()
+        changed = Where(is_set, own, filler)"""

@@ -173,7 +173,7 @@ def _own_instability(
     """
     reference = pair.reference(exact=exact)
     expected, found = pair.outputs(pair.original, reference), []
-    dtype = coarsest_type(pair.original, pair.contract.cache_types)
+    dtype = coarsest_type(pair.original, pair.convention.cache_types)
     modes = [replace(reference, optimize=True)] * (not reference.evaluator)
     modes += [replace(reference, nudged=dtype, draw=draw) for draw in range(_DRAWS)]
     for mode in modes:

@@ -49,7 +49,7 @@ def verify_among(
     check_limits(rtol, atol)
     with _pair(others, a, b, input_shapes, inputs) as pair:
         original, result = pair.original, pair.result
-        dtype = coarsest_type(original, pair.contract.cache_types)
+        dtype = coarsest_type(original, pair.convention.cache_types)
         accuracy = coarsest_accuracy(original.model, result.model)
         at_exact = None if accuracy == "exact" else choose_tolerance(dtype, "exact", rtol, atol)
         tolerance, runs = choose_tolerance(dtype, accuracy, rtol, atol), (f.describe() for f in pair.feeds)

@@ -29,7 +29,7 @@ def read_json(path: Path) -> Json:
 
 
 @dataclass(frozen=True)
-class Settings:
+class JsonFile:
     """A key that is missing or null gives None. A value of the wrong type is an error that names it."""
 
     path: Path

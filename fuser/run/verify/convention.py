@@ -21,7 +21,7 @@ _SPARE_PLACES = 5
 _JUNK = 77.0  # fills a buffer beyond the past, so that reading there shows
 
 
-class Contract:
+class CallingConvention:
     """For a result without a mark, this changes nothing."""
 
     def __init__(self, original: MeasuredModel, result: MeasuredModel, interface: Interface) -> None:

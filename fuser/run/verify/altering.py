@@ -10,13 +10,12 @@ import onnx
 from onnx import TensorProto, helper
 
 from fuser.formats import DOMAIN, INT8_LEVEL
-from fuser.run.verify.tolerances import is_product
-from fuser.run.verify.unspecified import filling
+from fuser.io.proto.walks import named_tensors, scopes_within
 from matchers.graph.ops import RANDOM
 
 # Where a graph lies: the first output and the branch of each If around it. Fusing changes neither.
-Scope = tuple[tuple[str, str], ...]
-Place = tuple[Scope, str]
+BranchPath = tuple[tuple[str, str], ...]
+Place = tuple[BranchPath, str]
 
 BRANCHES = ("then_branch", "else_branch")
 
@@ -44,7 +43,27 @@ class Taps:
         _expose(graph, places)
 
 
-class Variant:
+@dataclass(frozen=True)
+class Appendix:
+    """Nodes that change one output of a node, before anything reads it."""
+
+    output: int
+    text: str
+    """In ONNX's syntax. It makes `changed` of `own`, both in float32, and may read `source`."""
+    source: str = ""
+
+    def nodes(self, node: onnx.NodeProto, dtype: int) -> list[onnx.NodeProto]:
+        """Renames that output of `node`, and takes over its name."""
+        name = node.output[self.output]
+        node.output[self.output], outside = f"{name}.fuser.given", {"source": self.source, "result": name}
+        text = f"g () => () {{ own = Cast<to=1>(given) {self.text} result = Cast<to={int(dtype)}>(changed) }}"
+        nodes = list(onnx.parser.parse_graph(text).node)
+        for names in (side for each in nodes for side in (each.input, each.output)):
+            names[:] = [outside.get(value, f"{name}.fuser.{value}") for value in names]
+        return nodes
+
+
+class AlteredModel:
     def __init__(self, path: Path) -> None:
         self._model = onnx.load(path, format="protobuf", load_external_data=False)
         self.data_folder = self._locate_data(path.parent)
@@ -68,44 +87,27 @@ class Variant:
                 number = float(zlib.crc32(node.output[0].encode()) % 65536)
                 node.attribute.append(helper.make_attribute("seed", number))
 
-    def nudge(self, dtypes: Mapping[str, int], share: float, draw: int) -> None:
-        """Move each entry of the named products by up to this share of itself, as other rounding would."""
-
-        def nudging(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-            # An If may give its output the name that a product in its branch has.
-            if not (is_product(node.op_type) and (name := node.output[0]) in dtypes):
-                return []
-            node.output[0] = f"{name}.fuser.0"
-            return _nudging(name, dtypes[name], share, draw)
-
-        self._follow(nudging)
-
-    def fill_unspecified(self, dtypes: Mapping[str, int], filler: float) -> None:
-        """Put this number wherever an operator may give any. `dtypes` are those of its outputs, by name."""
-        self._follow(lambda node: filling(node, dtypes, filler))
+    def append(
+        self, appendices: Callable[[onnx.NodeProto], list[Appendix]], dtypes: Mapping[str, int]
+    ) -> None:
+        """Put after each node its appendices, for those of its outputs whose types `dtypes` gives by name."""
+        for graph in scopes_within(self._model.graph):
+            for index, node in reversed(list(enumerate(graph.node))):
+                for each in appendices(node):
+                    if each.output < len(node.output) and node.output[each.output] in dtypes:
+                        for new in reversed(each.nodes(node, dtypes[node.output[each.output]])):
+                            graph.node.insert(index + 1, new)
 
     def tap(self, taps: Taps) -> None:
         taps.add_to(self._model.graph)
 
-    def _follow(self, more: Callable[[onnx.NodeProto], list[onnx.NodeProto]]) -> None:
-        """Put after each node those that `more` gives for it."""
-        for graph in list(_graphs(self._model.graph)):
-            for index in reversed(range(len(graph.node))):
-                for node in reversed(more(graph.node[index])):
-                    graph.node.insert(index + 1, node)
-
     def _nodes(self) -> Iterator[onnx.NodeProto]:
-        return (node for graph in _graphs(self._model.graph) for node in graph.node)
+        return (node for graph in scopes_within(self._model.graph) for node in graph.node)
 
     def _locate_data(self, folder: Path) -> Path | None:
         """Follow links, as in the Hugging Face cache: for a model in memory onnxruntime refuses them."""
-        entries = [
-            entry
-            for graph in _graphs(self._model.graph)
-            for tensor in (*graph.initializer, *(item.t for node in graph.node for item in node.attribute))
-            for entry in tensor.external_data
-            if entry.key == "location"
-        ]
+        tensors = (each for graph in scopes_within(self._model.graph) for _, each in named_tensors(graph))
+        entries = [entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"]
         real = {location: (folder / location).resolve() for location in {entry.value for entry in entries}}
         if not real:
             return None
@@ -115,39 +117,11 @@ class Variant:
         return base
 
 
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
-
-
-def _nudging(name: str, dtype: int, share: float, draw: int) -> list[onnx.NodeProto]:
-    """x + x * share * sin(rate * x), in which the sine stands in for a random number."""
-    own, wide, rate, step, angle, noise, size, change, moved = (f"{name}.fuser.{n}" for n in range(9))
-    return [
-        helper.make_node("Cast", [own], [wide], to=TensorProto.FLOAT),
-        *(
-            helper.make_node(
-                "Constant", [], [output], value=helper.make_tensor("", TensorProto.FLOAT, [], [x])
-            )
-            for output, x in ((rate, 1e5 * (1 + draw)), (step, share))
-        ),
-        helper.make_node("Mul", [wide, rate], [angle]),
-        helper.make_node("Sin", [angle], [noise]),
-        helper.make_node("Mul", [wide, step], [size]),
-        helper.make_node("Mul", [size, noise], [change]),
-        helper.make_node("Add", [wide, change], [moved]),
-        helper.make_node("Cast", [moved], [name], to=dtype),
-    ]
-
-
 def replacement(name: str) -> str:
     return f"{name}.given"
 
 
-def _graph_at(graph: onnx.GraphProto, scope: Scope) -> onnx.GraphProto:
+def _graph_at(graph: onnx.GraphProto, scope: BranchPath) -> onnx.GraphProto:
     for output, branch in scope:
         node = next(node for node in graph.node if node.op_type == "If" and node.output[0] == output)
         graph = next(attribute.g for attribute in node.attribute if attribute.name == branch)
