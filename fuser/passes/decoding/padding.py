@@ -48,7 +48,7 @@ def leave_out_padding(analysis: Analysis, interface: Interface, attentions: Sequ
     mask = found.value
     if (analysis.dims(mask) or ())[0] == 1:
         return True  # No batch, so no padding.
-    lengths = (x and x.producer() for x in map(lengths_of, attentions))
+    lengths = (x.producer() for x in map(lengths_of, attentions) if x)
     if not upstream(model, lengths, stops_at=reads_only_shape).isdisjoint(mask.consumers()):
         return True  # Lengths that count the mask's entries keep the padding out of the cache.
     tokens, _ = token_axis(analysis, mask, attentions)
@@ -59,7 +59,7 @@ def leave_out_padding(analysis: Analysis, interface: Interface, attentions: Sequ
     is_blind = all(blind_to_distance(analysis.ordinary, mask, masks))
     places = places_of_tokens(analysis.ordinary, mask, masks)
     given = (node.inputs[index] for node in attentions for index in mask_inputs(node))
-    masking = upstream(model, (x and x.producer() for x in given), stops_at=reads_only_shape)
+    masking = upstream(model, (x.producer() for x in given if x), stops_at=reads_only_shape)
     editor = Editor(model)
     past = _Past(editor.at(model.graph[0]), mask, tokens)
     if not is_blind:
