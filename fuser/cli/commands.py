@@ -14,7 +14,7 @@ from fuser.errors import CheckError, FuserError
 from fuser.report.measurements import render_bench, render_verification
 from fuser.report.phrases import counted
 from fuser.report.terminal import text
-from fuser.results.folder import FolderResult
+from fuser.results.report import FolderResult
 from fuser.results.verification import Verification
 
 app = Typer(

@@ -7,9 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 from numpy.typing import NDArray
 
 from fuser.errors import FuserError
+from fuser.run.engine import run_session
 
 CPU = "CPUExecutionProvider"
 WEBGPU = "WebGpuExecutionProvider"
@@ -35,14 +37,13 @@ class Provider:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._ort = import_module("onnxruntime")
-        self._ort.disable_telemetry_events()
-        self.version = str(self._ort.__version__)
+        ort.disable_telemetry_events()
+        self.version = str(ort.__version__)
         self.description = name
         self._device: Any = None
         if name in _PLUGINS:
             self._plug_in(_PLUGINS[name])
-        if name not in (available := self._ort.get_available_providers()):
+        if name not in (available := ort.get_available_providers()):
             advice = (
                 f"run pip install {_PLUGINS[name]}" if name in _PLUGINS else "give one of those, or openvino"
             )
@@ -56,35 +57,35 @@ class Provider:
             library = import_module(package.replace("-", "_")).get_library_path()
         except ImportError:
             return
-        if self.name not in self._ort.get_available_providers():
+        if self.name not in ort.get_available_providers():
             try:
-                self._ort.register_execution_provider_library(self.name, library)
+                ort.register_execution_provider_library(self.name, library)
             except Exception as error:  # onnxruntime's exceptions have no other common base.
                 raise FuserError(f"cannot load {package}: {' '.join(str(error).split())}") from None
-        self._device = next((each for each in self._ort.get_ep_devices() if each.ep_name == self.name), None)
+        self._device = next((each for each in ort.get_ep_devices() if each.ep_name == self.name), None)
         if self._device is None:
             raise FuserError(
                 f"cannot probe {self.name!r}: {package} found no GPU; "
                 "set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 to use a software adapter"
             )
-        software = self._device.device.type == self._ort.OrtHardwareDeviceType.CPU
+        software = self._device.device.type == ort.OrtHardwareDeviceType.CPU
         adapter = "a software adapter" if software else f"a GPU of {self._device.device.vendor}"
         self.description = f"{self.name} {self._device.ep_metadata.get('version', '')} on {adapter}"
 
     def session(self, model: bytes | str, *, fallback: bool, optimize: bool = True) -> Any:
         """Without `fallback`, a model is refused unless the provider takes every node."""
-        options = self._ort.SessionOptions()
+        options = ort.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 4
         if not optimize:
-            options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self.name != CPU:
             key = "record_ep_graph_assignment_info" if fallback else "disable_cpu_ep_fallback"
             options.add_session_config_entry(f"session.{key}", "1")
         if self._device is not None:
             options.add_provider_for_devices([self._device], {})
         providers = [self.name] if self._device is None else None
-        session = self._ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
         if session.get_providers()[0] != self.name:
             raise RuntimeError(f"{self.name} did not start")
         return session
@@ -103,23 +104,8 @@ class Provider:
             fallen = self.fallen_back(session)
             if strays := sorted({kind for name, kind in fallen.items() if name not in anywhere}):
                 raise RuntimeError(f"the CPU would run its {' and '.join(strays)}")
-        if not any(array.dtype.name == "bfloat16" for array in feeds[0].values()) and not any(
-            "bfloat16" in output.type for output in session.get_outputs()
-        ):
-            return [session.run(None, feed) for feed in feeds]
-        return [self._run_bfloat16(session, feed) for feed in feeds]
-
-    def _run_bfloat16(self, session: Any, feed: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        """`run` cannot convert bfloat16, so the outputs are written into arrays of ours."""
-        binding, rows = session.io_binding(), len(feed["x0"])
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
-        outputs = {output.name: np.zeros((rows, output.shape[1]), dtype) for output in session.get_outputs()}
-        for bind, arrays in ((binding.bind_input, feed), (binding.bind_output, outputs)):
-            for name, array in arrays.items():
-                kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-                bind(name, "cpu", 0, kind, array.shape, array.ctypes.data)
-        session.run_with_iobinding(binding)
-        return list(outputs.values())
+        names = [output.name for output in session.get_outputs()]
+        return [run_session(session, feed, names) for feed in feeds]
 
 
 def _nodes_on(provider: str, session: Any) -> dict[str, str]:

@@ -12,8 +12,7 @@ from fuser.report import layers, phrases, terminal
 from fuser.report.grouping import Weights, abridged, by_chain, by_name, by_shape, fault_index
 from fuser.report.terminal import Field, field, text
 from fuser.results.account import Matrix
-from fuser.results.folder import FolderReport
-from fuser.results.report import Report, Step
+from fuser.results.report import FolderReport, Report, Step
 
 _MOST_STEPS = 9
 _MOST_ROWS = 12

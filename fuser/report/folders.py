@@ -6,8 +6,7 @@ from pathlib import PurePath
 
 from fuser.report import phrases
 from fuser.results.account import Storage
-from fuser.results.folder import FolderReport, Omission
-from fuser.results.report import Report
+from fuser.results.report import FolderReport, Omission, Report
 
 _OMISSIONS: dict[Omission, str] = {
     "checkpoint": "the checkpoint's own weights",

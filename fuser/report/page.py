@@ -16,8 +16,7 @@ from fuser.report import folders, layers, phrases
 from fuser.report.grouping import Weights, abridged, by_chain, by_name, by_shape, by_warning, fault_index
 from fuser.report.markup import Html, dotted, labelled, plain_table, prose, section, tag
 from fuser.results.account import Matrix, Suggestion
-from fuser.results.folder import FolderReport
-from fuser.results.report import LayerReport, Reason, Report, Step, WeightReport
+from fuser.results.report import FolderReport, LayerReport, Reason, Report, Step, WeightReport
 
 _LOW_BIT = {
     operator.name

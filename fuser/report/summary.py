@@ -9,8 +9,7 @@ from rich.text import Text
 from fuser.report import folders, layers, phrases, terminal
 from fuser.report.grouping import by_reason, common_name
 from fuser.report.terminal import Field, Verbatim, field, text
-from fuser.results.folder import FolderReport
-from fuser.results.report import Report
+from fuser.results.report import FolderReport, Report
 
 
 def render_summary(report: Report | FolderReport) -> RenderableType:

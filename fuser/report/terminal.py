@@ -12,8 +12,7 @@ from rich.text import Text
 from fuser.report import folders, phrases
 from fuser.report.grouping import by_warning
 from fuser.report.phrases import printable
-from fuser.results.folder import FolderReport
-from fuser.results.report import Reason, Report
+from fuser.results.report import FolderReport, Reason, Report
 
 _LABEL_WIDTH = 11
 _PRINTED_WIDTH = 100

@@ -13,8 +13,7 @@ from fuser.io import check_output, write_text
 from fuser.registry import KINDS
 from fuser.report import folders
 from fuser.report.page import report_html
-from fuser.results.folder import FolderReport
-from fuser.results.report import FORMAT_VERSION, Report, Status
+from fuser.results.report import FORMAT_VERSION, FolderReport, Report, Status
 
 
 def check_report_form(path: str | PathLike[str]) -> None:

@@ -1,10 +1,11 @@
-"""The report of a run. Its fields are the JSON form's, so they only ever grow."""
+"""The report of a run, on a model or on a folder. Its fields are the JSON form's, so they only ever grow."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from fuser.results.account import Matrix, Storage, Suggestion
+from fuser.results.verification import Verification
 
 FORMAT_VERSION = 1
 
@@ -12,6 +13,8 @@ Status = Literal["fused", "rewritten", "kept", "left"]
 """A chain was fused; an already fused node was rewritten for the target, or kept; a chain was left."""
 
 Proof = Literal["bit-exact", "rounding", "sampled"]
+
+Omission = Literal["checkpoint", "stale-data", "library", "hidden", "link"]
 
 
 @dataclass(frozen=True)
@@ -119,3 +122,31 @@ class Report:
     def __repr__(self) -> str:
         sizes = f"{len(self.weights)} weights, {len(self.layers)} layers, {self.bytes_after} bytes"
         return f"<Report of {self.source or 'a model in memory'} for {self.target}: {sizes}>"
+
+
+@dataclass(frozen=True)
+class FolderReport:
+    """Every model of a folder and of its subfolders, and the files that went with them."""
+
+    source: str
+    output: str | None
+    models: tuple[Report, ...]
+    """Each one's `source` and `output` are paths inside this report's."""
+    copied: tuple[str, ...] = ()
+    """The other files of the output, by their paths inside it."""
+    notes: tuple[str, ...] = ()
+    left_out: Mapping[str, Omission] = field(default_factory=dict, hash=False)
+    """Each file or folder of the input that the output lacks, and why."""
+
+    def count(self, status: Status) -> int:
+        return sum(model.count(status) for model in self.models)
+
+    def __repr__(self) -> str:
+        return f"<FolderReport of {self.source}: {len(self.models)} models>"
+
+
+@dataclass(frozen=True)
+class FolderResult:
+    report: FolderReport
+    verifications: Mapping[str, Verification]
+    """What `check` found, by each model's path inside the folder."""

@@ -69,15 +69,13 @@ class Engine:
         """The outputs `names` (default: all). Arrays that the model has no input for are passed over."""
         wanted = list(self._outputs if names is None else names)
         with _refusals("run it"):
-            values = self._values(feed)
             if shared:
+                values = self._values(feed)
                 binding = self._binding(values, wanted, shared)
                 self.session.run_with_iobinding(binding)
                 results = [np.array(_from_value(value)) for value in binding.get_outputs()]
-            elif any(self._outputs[name] == "tensor(bfloat16)" for name in wanted):
-                results = list(map(_from_value, self.session.run_with_ort_values(wanted, values)))
             else:
-                results = self.session.run(wanted, values)
+                results = run_session(self.session, {x: feed[x] for x in feed if x in self._inputs}, wanted)
             return dict(zip(wanted, results, strict=True))
 
     def prepare(self, feed: Mapping[str, NDArray[Any]], shared: Shared = UNSHARED) -> Callable[[], None]:
@@ -111,6 +109,14 @@ class Engine:
             else:
                 binding.bind_output(name)
         return binding
+
+
+def run_session(session: Any, feed: Mapping[str, NDArray[Any]], names: Sequence[str]) -> list[Any]:
+    """As `session.run`, but also in the types that onnxruntime does not convert from or to numpy."""
+    values = {name: _to_value(array) for name, array in feed.items()}
+    if any(output.type == "tensor(bfloat16)" and output.name in names for output in session.get_outputs()):
+        return list(map(_from_value, session.run_with_ort_values(names, values)))
+    return list(session.run(names, values))
 
 
 def _options(settings: SessionSettings) -> Any:

@@ -11,8 +11,7 @@ from fuser import FuserError
 from fuser.report.phrases import printable
 from fuser.report.writing import check_report_path, write_report
 from fuser.results.account import Matrix, Storage, Suggestion
-from fuser.results.folder import FolderReport
-from fuser.results.report import LayerReport, Reason, Report, Step, WeightReport
+from fuser.results.report import FolderReport, LayerReport, Reason, Report, Step, WeightReport
 from matchers.graph.refusals import LayerCode, WeightCode
 from tests.reports import samples
 

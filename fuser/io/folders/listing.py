@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from fuser.errors import FuserError
 from fuser.io.read.external import LIBRARIES
-from fuser.results.folder import Omission
+from fuser.results.report import Omission
 from fuser.storage.faults import blaming, shown
 
 # One file for a model, or one for each tensor, under the names that torch's exporter gives them.
