@@ -3,8 +3,10 @@
 No gain is estimated: `bench` measures that. The profiles' costs say only which of two kernels is the faster.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
+from operator import itemgetter
 
 from fuser.accounting.ledger import Entry
 from fuser.backends import backend_for
@@ -47,11 +49,13 @@ class _Kernels:
     options: tuple[str, ...] = ()
 
     def cost(self, form: Form) -> float:
-        return self.backend.profile.cost(replace(form, accuracy=self.accuracy))
+        """The time at one row. It is infinite for a form that these kernels do not take."""
+        profile, form = self.backend.profile, replace(form, accuracy=self.accuracy)
+        return math.inf if profile.rejects(form) else profile.cost(form)
 
     def beat_float(self, form: Form, padding: float = 1.0) -> bool:
-        form, cost = replace(form, accuracy=self.accuracy), self.cost(form) * padding
-        return not self.backend.profile.rejects(form) and self.backend.beats_float(form, cost, padding)
+        cost = self.cost(form) * padding
+        return self.backend.beats_float(replace(form, accuracy=self.accuracy), cost, padding)
 
 
 class Advisor:
@@ -60,9 +64,8 @@ class Advisor:
     def __init__(self, dag: Dag, job: Job, done: PassResult, entries: Sequence[Entry]) -> None:
         self._dag, self._job, self._done = dag, job, done
         self._products = [each for each in done.weights if "Gather" not in each.report.consumer]
-        widths = {
-            id(tensor): bits for tensor, bits in sorted(quantizable(done.floats), key=lambda each: each[1])
-        }
+        self._attentions = [each.report for each in done.layers.values() if each.report.kind == "attention"]
+        widths = {id(tensor): bits for tensor, bits in sorted(quantizable(done.floats), key=itemgetter(1))}
         # The matrices that `--quantize` would take, each with the bits that int4 would give it.
         self._floats = [
             (entry, widths[id(entry.tensor)])
@@ -74,32 +77,26 @@ class Advisor:
         self._others = list(_other_kernels(self._now)) if job.backend.weights.is_timed else []
 
     def suggestions(self) -> tuple[Suggestion, ...]:
-        found = [*self._for_low_bit(), *self._for_floats(), *self._for_decoders()]
+        found = [*self._for_kernels(), *self._for_floats(), *self._for_decoders()]
         if any(_reason(each) == "overridable" for each in self._products):
             found.insert(0, _suggestion(["--freeze-initializers"], _EVERY_RUN))
         if self._now.backend.is_timed:
             return tuple(found)
         return tuple(replace(each, caveat=f"{each.caveat}; not timed on this target") for each in found)
 
-    def _for_low_bit(self) -> Iterator[Suggestion]:
-        """Each single option under which a product that is low-bit, or would be recovered, runs faster."""
+    def _for_kernels(self) -> Iterator[Suggestion]:
+        """Each single option under which an attention, or a product that is or was low-bit, runs faster."""
+        expanded = [each for each in self._products if _is_expanded(each)]
+        forms = {each.form for each in self._products if each.form and not _is_expanded(each)}
+        has_attention = any(each.status != "left" for each in self._attentions)
         recovering = self._recovering()
         for kernels in (each for each in self._others if len(each.options) == 1):
-            forms = {form for each in self._products if (form := self._faster_form(each, kernels))}
-            if workload := _EVERY_RUN if kernels in recovering else self._workload(kernels, list(forms)):
+            is_other_target = kernels.backend is not self._now.backend
+            faster = [x for x in forms if kernels.cost(x) < replace(self._now, accuracy=x.accuracy).cost(x)]
+            if kernels in recovering or (is_other_target and (expanded or has_attention)):
+                yield _suggestion(kernels.options, _EVERY_RUN)
+            elif workload := self._workload(kernels, faster):
                 yield _suggestion(kernels.options, workload)
-
-    def _faster_form(self, product: WeightOutcome, kernels: _Kernels) -> Form | None:
-        """The product's form, if those kernels take it and need less time for a row."""
-        report = product.report
-        form = Form("matmul", report.bits or 4, report.block_size or BLOCK, "float32", "none")
-        if _reason(product) == "codebook" or any(node.op_type == "MatMulBnb4" for node in product.nodes):
-            # The target expands it on every run, at any accuracy.
-            return form if kernels.backend is not self._now.backend else None
-        if report.status == "left" or report.accuracy is None:
-            return None
-        now = replace(self._now, accuracy=report.accuracy)
-        return form if kernels.cost(form) < now.cost(form) else None
 
     def _for_floats(self) -> Iterator[Suggestion]:
         """A table in which a run only looks rows up gets smaller, and no faster."""
@@ -110,22 +107,20 @@ class Advisor:
             form = Form("matmul", bits, BLOCK, "float32", "packed" if bits == 4 else "none")
             loss = f"{size(self._float_bytes())} of floats become about {self._size_in(bits)}, at some loss"
             # Fewer bits alone gain nothing where exact low-bit products are as slow as float ones.
-            alone = self._workload(self._now, [form]) if self._now.backend.is_timed else _EVERY_RUN
-            for kernels in [self._now] if alone else self._others:
-                if len(kernels.options) < 2 and (workload := alone or self._workload(kernels, [form])):
+            # Rounded activations are then the first remedy, since the model stays on its target.
+            for kernels in sorted(
+                [self._now, *self._others], key=lambda x: x.backend is not self._now.backend
+            ):
+                if workload := self._workload(kernels, [form]) if kernels.backend.is_timed else _EVERY_RUN:
                     yield _suggestion(kernels.options, workload, {f"--quantize int{bits}": loss})
+                    break
 
     def _for_decoders(self) -> Iterator[Suggestion]:
         job, cache = self._job, self._done.cache
         if cache and cache.can_share and job.backend.weights.is_timed:
             yield _suggestion(["--shared-cache"], _LONG_CONTEXT)
-        if (
-            cache
-            and cache.is_float32
-            and job.backend.caches.converts_caches
-            and job.shared_cache
-            and not job.cache_type
-        ):
+        can_convert = job.backend.caches.converts_caches and job.shared_cache and not job.cache_type
+        if cache and cache.is_float32 and can_convert:
             yield _suggestion(["--cache-type float16"], _LONG_CONTEXT)
         if _has_all_logits(self._dag):
             yield _suggestion(["--last-logits"], "a prompt")
@@ -138,8 +133,8 @@ class Advisor:
             return None
         if self._done.cache:
             return "each token"
-        is_encoder = any(each.report.kind == "attention" for each in self._done.layers.values())
-        return None if is_encoder else "a run of few rows"
+        # An attention without a cache is an encoder's, which takes many tokens at once.
+        return None if self._attentions else "a run of few rows"
 
     def _recovering(self) -> list[_Kernels]:
         """Those under which a float matrix of low-bit values would go back to that form."""
@@ -159,7 +154,7 @@ class Advisor:
                 before += elements * each.cost_before
                 after += elements * each.cost
         if self._now.backend.is_timed and after > _SLOWER * before:
-            remedy = " or ".join(each.options for each in self._for_low_bit())
+            remedy = " or ".join(each.options for each in self._for_kernels())
             yield (
                 "for one token, the fused products will be slower than the original's, which onnxruntime "
                 "runs with int8 activations or as float weights" + (remedy and f"; for speed, use {remedy}")
@@ -220,8 +215,13 @@ def _reason(outcome: WeightOutcome) -> str | None:
     return outcome.report.reason.code if outcome.report.reason else None
 
 
+def _is_expanded(product: WeightOutcome) -> bool:
+    """Whether it is a codebook, from which the target makes a float matrix on every run, at any accuracy."""
+    return _reason(product) == "codebook" or any(node.op_type == "MatMulBnb4" for node in product.nodes)
+
+
 def _has_all_logits(dag: Dag) -> bool:
-    if LAST_LOGITS in dag.model.metadata_props or dag.opset < 10:
+    if LAST_LOGITS in dag.model.metadata_props or dag.opset < 10 or len(dag.model.graph.outputs) < 2:
         return False
     found = interface_of(dag.model)
     shape = dag.shape(found.logits) if found.is_decoder and found.logits is not None else None

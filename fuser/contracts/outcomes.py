@@ -95,6 +95,8 @@ class WeightOutcome:
     """The type and shape of what the written nodes give. None if none were written."""
     stored: Sequence[ir.Value] = ()
     """What a chain that was left is computed from."""
+    form: Form | None = None
+    """Of the low-bit node that runs it, if one does."""
     cost: float | None = None
     cost_before: float | None = None
     """A cost is the time at one row, in the profile's unit."""

@@ -64,7 +64,7 @@ def _write(decision: Decision, report: WeightReport, dag: Dag, rewriter: Rewrite
         return WeightOutcome(report, [decision.node], None, decision.origin.stored)
     nodes = rewriter.apply(decision.node, plan) if decision.writes else [decision.node]
     gives = node_step(nodes[-1], dag, plan.epilogue.output) if decision.writes else None
-    return WeightOutcome(report, nodes, gives, cost=plan.cost, cost_before=plan.cost_before)
+    return WeightOutcome(report, nodes, gives, form=plan.form, cost=plan.cost, cost_before=plan.cost_before)
 
 
 def _trim_inputs(node: ir.Node) -> bool:

@@ -10,6 +10,7 @@ import fuser
 from fuser.cli import main
 from tests.fusion.spellings import K, qdq, weight
 from tests.models.exports import export
+from tests.targets.builders import one_node
 
 
 def offered(model, **options):
@@ -35,6 +36,15 @@ def test_kernels_that_are_slow_on_many_rows_are_for_a_decoder_and_not_an_encoder
     option = "--quantize int8 --accuracy int8"
     assert offered(export("optimum_llama"))[option].workload == "each token"
     assert option not in offered(export("optimum_bert"))
+
+
+def test_our_attention_is_offered_to_a_float_model_by_itself():
+    assert "--target fuser" in offered(export("optimum_bert"))
+
+
+def test_weights_that_are_inputs_are_offered_no_kernel_that_needs_constants():
+    assert "--target fuser" in offered(one_node().model())
+    assert offered(one_node(variable=["b", "scales"]).model()) == {}
 
 
 def test_what_was_given_is_not_offered(g):
