@@ -10,7 +10,7 @@ import onnx_ir as ir
 from fuser.contracts.outcomes import PassResult
 from fuser.operators.checks import type_name
 from fuser.registry import operator_of, read
-from fuser.results.account import Matrix, Storage
+from fuser.results.report import Matrix, Storage
 from fuser.storage.tensors import attribute_tensors, stored_size
 from matchers.graph.constants import origin, stored_tensor
 from matchers.graph.dag import Types
@@ -32,7 +32,7 @@ _SMALLEST_MATRIX = 64
 
 
 @dataclass(frozen=True)
-class Entry:
+class LedgerEntry:
     name: str
     tensor: ir.TensorProtocol
     kind: Kind
@@ -41,7 +41,7 @@ class Entry:
 
 def ledger(
     model: ir.Model, types: Types, done: PassResult, integer_nodes: Collection[ir.Node]
-) -> list[Entry]:
+) -> list[LedgerEntry]:
     """One entry for each tensor that `stored_bytes` counts."""
     graphs = all_graphs(model, functions=True)
     final, low_bit = FinalReaders(model, graphs), set(_of_low_bit_weights(done, integer_nodes))
@@ -52,18 +52,18 @@ def ledger(
             _holds_weight(node, index, tensor, types) for (*_, index), node in readers.items()
         )
         kind = "low_bit" if is_low_bit else _kind(tensor, readers, integer_nodes)
-        entries.append(Entry(name, tensor, kind, readers))
+        entries.append(LedgerEntry(name, tensor, kind, readers))
     return entries
 
 
-def storage(entries: Collection[Entry]) -> Storage:
+def storage(entries: Collection[LedgerEntry]) -> Storage:
     sizes: Counter[str] = Counter()
     for entry in entries:
         sizes[entry.kind] += stored_size(entry.tensor)
     return Storage(sizes["low_bit"], sizes["float"], sizes["in_operators"], sizes["other"])
 
 
-def matrices(entries: Collection[Entry], integer_nodes: Collection[ir.Node]) -> Iterator[Matrix]:
+def matrices(entries: Collection[LedgerEntry], integer_nodes: Collection[ir.Node]) -> Iterator[Matrix]:
     """Those that are no low-bit weight, nor a part of one."""
     for entry in entries:
         tensor, nodes = entry.tensor, list(entry.readers.values())

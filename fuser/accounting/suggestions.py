@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from operator import itemgetter
 
-from fuser.accounting.ledger import Entry
+from fuser.accounting.ledger import LedgerEntry
 from fuser.backends import backend_for
 from fuser.contracts.outcomes import PassResult, WeightOutcome
 from fuser.contracts.passes import Job
@@ -18,7 +18,7 @@ from fuser.quantize.quantizing import quantizable
 from fuser.quantize.rounding import BLOCK
 from fuser.registry import interface_of
 from fuser.report.phrases import counted, size
-from fuser.results.account import Storage, Suggestion
+from fuser.results.report import Storage, Suggestion
 from fuser.targets import Form, load_profile
 from matchers.graph.dag import Dag
 
@@ -61,7 +61,7 @@ class _Kernels:
 class Advisor:
     """Gives the suggestions and the notes for one finished model."""
 
-    def __init__(self, dag: Dag, job: Job, done: PassResult, entries: Sequence[Entry]) -> None:
+    def __init__(self, dag: Dag, job: Job, done: PassResult, entries: Sequence[LedgerEntry]) -> None:
         self._dag, self._job, self._done = dag, job, done
         self._products = [each for each in done.weights if "Gather" not in each.report.consumer]
         self._attentions = [each.report for each in done.layers.values() if each.report.kind == "attention"]

@@ -10,7 +10,7 @@ import typer
 
 from fuser.cli.commands import app
 from fuser.cli.console import complain, plain_warnings
-from fuser.cli.options import spread_shapes
+from fuser.cli.flags import spread_shapes
 from fuser.errors import CheckError, FuserError
 
 CHECK_FAILED = 1

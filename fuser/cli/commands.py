@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Exit, Option, Typer
 
 import fuser
-from fuser.cli import options
+from fuser.cli import flags
 from fuser.cli.console import emit, progress_bar, show, show_rows
 from fuser.errors import CheckError, FuserError
 from fuser.report.measurements import render_bench, render_verification
@@ -51,20 +51,20 @@ def _root(
 
 
 @app.command()
-@options.with_choices
+@flags.with_choices
 def fuse(
-    model: options.ModelOrFolder,
+    model: flags.ModelOrFolder,
     out: Annotated[
         Path | None, Argument(metavar="OUT", help="Where to write. Without it, only report.")
     ] = None,
     output: Annotated[Path | None, Option("-o", "--output", metavar="OUT", help="The same as OUT.")] = None,
     check: Annotated[bool, Option("--check", help="Run both models, and write only if they agree.")] = False,
-    input_shapes: options.InputShapes = None,
-    inputs: options.Inputs = None,
-    rtol: options.Rtol = None,
-    atol: options.Atol = None,
+    input_shapes: flags.InputShapes = None,
+    inputs: flags.Inputs = None,
+    rtol: flags.Rtol = None,
+    atol: flags.Atol = None,
     strict: Annotated[bool, Option("--strict", help="Write only if no low-bit weight is left.")] = False,
-    save_as_external_data: options.ExternalData = False,
+    save_as_external_data: flags.ExternalData = False,
     report: Annotated[
         Path | None, Option(metavar="X.json|X.html", help="Also write the full report to this file.")
     ] = None,
@@ -73,7 +73,7 @@ def fuse(
     """Fuse a model, or every model of a folder, and say what was left."""
     if out and output:
         raise FuserError("the output is given twice: use OUT or -o, not both")
-    shapes = options.parse_shapes(input_shapes)
+    shapes = flags.parse_shapes(input_shapes)
     from fuser.report.summary import render_summary
 
     try:
@@ -114,11 +114,11 @@ def _show_check(verification: Verification | None, name: str = "") -> None:
 
 
 @app.command()
-@options.with_choices
-def explain(model: options.ModelOrFolder, json: options.Json = False, **choices: Any) -> None:
+@flags.with_choices
+def explain(model: flags.ModelOrFolder, json: flags.Json = False, **choices: Any) -> None:
     """Show each low-bit weight: what it is, and fused or why not."""
     from fuser.report.explanation import render_explanation
-    from fuser.report.writing import report_json
+    from fuser.report.files import report_json
 
     with progress_bar("Reading") as progress:
         report = fuser.explain(model, progress=progress, **choices)
@@ -132,13 +132,13 @@ def explain(model: options.ModelOrFolder, json: options.Json = False, **choices:
 def verify(
     a: Annotated[Path, Argument(metavar="A", help="The original, run with optimization off.")],
     b: Annotated[Path, Argument(metavar="B", help="The result, run as it will be deployed.")],
-    input_shapes: options.InputShapes = None,
-    inputs: options.Inputs = None,
-    rtol: options.Rtol = None,
-    atol: options.Atol = None,
+    input_shapes: flags.InputShapes = None,
+    inputs: flags.Inputs = None,
+    rtol: flags.Rtol = None,
+    atol: flags.Atol = None,
 ) -> None:
     """Run two models on the same inputs and compare their outputs."""
-    shapes = options.parse_shapes(input_shapes)
+    shapes = flags.parse_shapes(input_shapes)
     verification = fuser.verify(a, b, input_shapes=shapes, inputs=inputs, rtol=rtol, atol=atol)
     show(render_verification(verification))
     if verification.inconclusive:
@@ -149,12 +149,12 @@ def verify(
 
 @app.command()
 def unfuse(
-    model: options.Model,
+    model: flags.Model,
     out: Annotated[Path, Argument(metavar="OUT", help="Where to write.")],
     style: Annotated[
         str, Option(metavar="qdq|unpack", help="Low-bit tensors, or bytes that the graph unpacks.")
     ] = "qdq",
-    save_as_external_data: options.ExternalData = False,
+    save_as_external_data: flags.ExternalData = False,
 ) -> None:
     """Turn fused nodes back into standard ONNX operators."""
     result = fuser.unfuse(model, out, style=style, save_as_external_data=save_as_external_data)
@@ -169,13 +169,13 @@ def bench(
     threads: Annotated[int | None, Option(metavar="N", help="Threads for each model.")] = None,
     rounds: Annotated[int, Option(metavar="N", help="Turns that each model takes.")] = 15,
     profile: Annotated[bool, Option("--profile", help="Also show the time by operator type.")] = False,
-    input_shapes: options.InputShapes = None,
-    inputs: options.Inputs = None,
-    json: options.Json = False,
+    input_shapes: flags.InputShapes = None,
+    inputs: flags.Inputs = None,
+    json: flags.Json = False,
 ) -> None:
     """Compare the load time, memory and speed of models."""
-    depths, shapes = options.parse_depths(depth), options.parse_shapes(input_shapes)
-    from fuser.report.writing import dump_json
+    depths, shapes = flags.parse_depths(depth), flags.parse_shapes(input_shapes)
+    from fuser.report.files import dump_json
 
     result = fuser.bench(
         *models,

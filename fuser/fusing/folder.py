@@ -15,8 +15,8 @@ from fuser.io.folders.listing import Listing, is_model
 from fuser.io.folders.ownership import Ownership
 from fuser.io.folders.writing import check_apart, copy, lies_in, writing
 from fuser.kernels import library
+from fuser.report.files import check_report_form, check_report_path, write_report
 from fuser.report.summary import PrintableFolderReport
-from fuser.report.writing import check_report_form, check_report_path, write_report
 from fuser.results.report import FolderReport, FolderResult, Report
 from fuser.results.verification import Verification
 from fuser.storage.faults import shown

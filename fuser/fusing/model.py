@@ -13,8 +13,8 @@ from fuser.checking import Check
 from fuser.errors import CheckError, FuserError
 from fuser.fusing.options import Options
 from fuser.pipeline import run
+from fuser.report.files import check_report_path, write_report
 from fuser.report.phrases import counted
-from fuser.report.writing import check_report_path, write_report
 from fuser.results.report import Report
 from fuser.results.verification import Verification
 

@@ -1,4 +1,4 @@
-"""Runs one case on a runtime, and says what became of it."""
+"""Runs one trial on a runtime, and says what became of it."""
 
 import math
 import re
@@ -12,10 +12,10 @@ import onnx_ir as ir
 
 from fuser.errors import FuserError
 from fuser.operators.layer import Unreadable
-from fuser.probing.cases import Case, Finding
 from fuser.probing.layer_cases import WRITTEN, bookkeeping, layer_sample, written
+from fuser.probing.low_bit_samples import Sample, plain_chain, sample
 from fuser.probing.runtimes import CPU, Provider, Results, Runtime
-from fuser.probing.samples import Sample, plain_chain, sample
+from fuser.probing.trials import Finding, Trial
 from fuser.run.isolation import Child, Crash
 from fuser.run.limits import LimitError, Limits
 from fuser.targets import LayerForm
@@ -52,9 +52,9 @@ class Judge:
     def __exit__(self, *_: object) -> None:
         self._child.close()
 
-    def finding(self, case: Case | LayerForm) -> Finding:
+    def finding(self, trial: Trial | LayerForm) -> Finding:
         try:
-            finding: Finding = self._ask(judge if isinstance(case, Case) else judge_layer, case)
+            finding: Finding = self._ask(judge if isinstance(trial, Trial) else judge_layer, trial)
         except (Crash, LimitError) as error:
             return Finding("crashed", self._fate(error, self._timeout))
         return finding
@@ -89,8 +89,8 @@ class _Held:
         return question(self._runtime, *arguments)
 
 
-def judge(runtime: Runtime, case: Case) -> Finding:
-    built, form = sample(case), case.form
+def judge(runtime: Runtime, trial: Trial) -> Finding:
+    built, form = sample(trial), trial.form
     try:
         results = runtime.run(built.model(), built.feeds)
     except Exception as error:  # Runtimes share no narrower base class.
@@ -100,7 +100,7 @@ def judge(runtime: Runtime, case: Case) -> Finding:
         if not any(result.any() for run in results for result in run):
             return Finding("wrong", "the output is all zeros")
         return Finding("wrong", f"the output is off by {error_share:.0%} of its largest value")
-    if form.accuracy == "int8" and _same_when_exact(runtime, case, results):
+    if form.accuracy == "int8" and _same_when_exact(runtime, trial, results):
         return Finding("ignored", "accuracy level 4 is ignored")
     return Finding("ok")
 
@@ -146,9 +146,9 @@ def relative_error(built: Sample, results: Results) -> float:
     return float(np.max(errors))
 
 
-def _same_when_exact(runtime: Runtime, case: Case, results: Results) -> bool:
+def _same_when_exact(runtime: Runtime, trial: Trial, results: Results) -> bool:
     """Whether level 4 rounded nothing in any node. Level 0 may sum in another order, or not load."""
-    twin = sample(replace(case, form=replace(case.form, accuracy="exact")))
+    twin = sample(replace(trial, form=replace(trial.form, accuracy="exact")))
     if relative_error(twin, results) <= TOLERANCES["float32"]:
         return True
     with suppress(Exception):

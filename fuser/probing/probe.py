@@ -10,7 +10,6 @@ from msgspec import structs
 from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
 from fuser.operators.lowbit.matmul_nbits import OPERATOR as PRODUCT
-from fuser.probing.cases import BASE_BLOCK_SIZE, Case, Finding, base_forms, mixtures, variations
 from fuser.probing.judging import Judge
 from fuser.probing.layer_cases import (
     base_layers,
@@ -21,9 +20,10 @@ from fuser.probing.layer_cases import (
 )
 from fuser.probing.rules import operators_from, support_from
 from fuser.probing.runtimes import CPU, WEBGPU, open_runtime
+from fuser.probing.trials import BASE_BLOCK_SIZE, Finding, Trial, base_forms, mixtures, variations
 from fuser.targets.forms import Form, LayerForm
-from fuser.targets.loading import load_profile, to_toml
 from fuser.targets.profile import Profile
+from fuser.targets.profile_files import load_profile, to_toml
 from fuser.targets.schema import FORMAT, LowBitSupport, Requirement
 
 _PROVIDERS = {
@@ -40,10 +40,10 @@ _LAYER_MIXTURES = 3  # for each operator and type
 
 @dataclass(frozen=True)
 class Survey:
-    """What one runtime did with each case."""
+    """What one runtime did with each trial."""
 
     version: str
-    findings: Mapping[Case, Finding]
+    findings: Mapping[Trial, Finding]
     fuses_at_load: bool
     layers: Mapping[LayerForm, Finding] = field(default_factory=dict)
     device: str = ""
@@ -63,19 +63,19 @@ def probe(runtime: str = "onnxruntime", progress: Progress | None = None) -> str
 
 def survey(judge: Judge, progress: Progress | None = None) -> Survey:
     """Try the base forms, then vary those that work."""
-    findings: dict[Case, Finding] = {}
+    findings: dict[Trial, Finding] = {}
 
-    def run(cases: Iterable[Case], report: Progress | None = None) -> None:
-        fresh = [case for case in dict.fromkeys(cases) if case not in findings]
-        for done, case in enumerate(fresh, 1):
-            findings[case] = judge.finding(case)
+    def run(trials: Iterable[Trial], report: Progress | None = None) -> None:
+        fresh = [trial for trial in dict.fromkeys(trials) if trial not in findings]
+        for done, trial in enumerate(fresh, 1):
+            findings[trial] = judge.finding(trial)
             if report:
                 report(done, len(fresh))
 
-    run(map(Case, base_forms()))
-    if bases := [case.form for case, finding in findings.items() if finding.verdict == "ok"]:
+    run(map(Trial, base_forms()))
+    if bases := [trial.form for trial, finding in findings.items() if finding.verdict == "ok"]:
         forms = [form for base in bases for form in variations(base)] + list(mixtures(bases, _MIXTURES))
-        run([*map(Case, forms), *(case for base in bases for case in _flattened(base))], progress)
+        run([*map(Trial, forms), *(trial for base in bases for trial in _flattened(base))], progress)
     return Survey(
         judge.version, findings, judge.fuses_at_load(), survey_layers(judge, progress), judge.device
     )
@@ -105,12 +105,12 @@ def survey_layers(judge: Judge, progress: Progress | None = None) -> dict[LayerF
     return findings
 
 
-def _flattened(base: Form) -> list[Case]:
+def _flattened(base: Form) -> list[Trial]:
     if base.op != "matmul":
         return []
     return [
-        Case(base, scales_rank=1),
-        *([] if base.zero_point == "none" else [Case(base, zero_point_rank=1)]),
+        Trial(base, scales_rank=1),
+        *([] if base.zero_point == "none" else [Trial(base, zero_point_rank=1)]),
     ]
 
 
@@ -119,7 +119,7 @@ def profile_from(found: Survey, provider: str) -> Profile:
     shipped = None if name is None else load_profile(name)
     runtime = "OpenVINO" if provider == "openvino" else "onnxruntime"
     need = Requirement(version=".".join(found.version.split(".")[:2]))
-    forms = {case.form: finding for case, finding in found.findings.items() if case == Case(case.form)}
+    forms = {trial.form: finding for trial, finding in found.findings.items() if trial == Trial(trial.form)}
 
     def support(op: str, known: LowBitSupport | None) -> LowBitSupport | None:
         probed = support_from({form: finding for form, finding in forms.items() if form.op == op})
@@ -132,7 +132,7 @@ def profile_from(found: Survey, provider: str) -> Profile:
         )
 
     def ranks(field: str) -> tuple[int, ...]:
-        flat = [finding for case, finding in found.findings.items() if getattr(case, field) == 1]
+        flat = [finding for trial, finding in found.findings.items() if getattr(trial, field) == 1]
         return (2, 1) if all(finding.verdict == "ok" for finding in flat) else (2,)
 
     matmul = support("matmul", shipped.matmul if shipped else None)

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from fuser.formats import ACCURACIES, ZERO_POINTS
-from fuser.probing.cases import Finding
 from fuser.probing.layer_cases import base_layer
+from fuser.probing.trials import Finding
 from fuser.targets import LayerForm, OperatorSupport
 from fuser.targets.forms import DTYPES, PARTS, TRAITS, Form
 from fuser.targets.schema import Condition, Fault, LayerFault, LowBitSupport

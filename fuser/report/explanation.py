@@ -8,11 +8,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from fuser.report import layers, phrases, terminal
+from fuser.report import layer_groups, phrases, terminal
 from fuser.report.grouping import Weights, abridged, by_chain, by_name, by_shape, fault_index
-from fuser.report.terminal import Field, field, text
-from fuser.results.account import Matrix
-from fuser.results.report import FolderReport, Report, Step
+from fuser.report.terminal import LabelledLine, field, text
+from fuser.results.report import FolderReport, Matrix, Report, Step
 
 _MOST_STEPS = 9
 _MOST_ROWS = 12
@@ -35,9 +34,17 @@ def _model(report: Report) -> list[RenderableType]:
     kinds = [part for weights in by_chain(report.weights) for part in _kind(weights)]
     kinds += _matrices("Still float", [each for each in report.matrices if not each.in_operator])
     kinds += _matrices("Inside operators", [each for each in report.matrices if each.in_operator])
-    kinds += [part for group in layers.groups(report.layers) for part in layers.group_fields(group)]
+    kinds += [
+        part for group in layer_groups.groups(report.layers) for part in layer_groups.group_fields(group)
+    ]
     head: list[RenderableType] = [terminal.title(report), terminal.target(report), *terminal.origins(report)]
-    return [*head, *layers.tally_fields(report), *terminal.sizes(report), *kinds, *terminal.remarks(report)]
+    return [
+        *head,
+        *layer_groups.tally_fields(report),
+        *terminal.sizes(report),
+        *kinds,
+        *terminal.remarks(report),
+    ]
 
 
 def _matrices(heading: str, matrices: Sequence[Matrix]) -> Iterator[RenderableType]:
@@ -63,9 +70,9 @@ def _kind(weights: Weights) -> Iterator[RenderableType]:
     first = weights[0]
     heading = _HEADINGS[phrases.outcome(first)].format(phrases.counted(len(weights), "weight"))
     yield from terminal.heading(heading, phrases.facts(weights), is_left=first.reason is not None)
-    yield Field("chain", _chain(first.chain, fault_index(first)))
+    yield LabelledLine("chain", _chain(first.chain, fault_index(first)))
     if first.result:
-        yield Field("becomes", _chain(first.result, None))
+        yield LabelledLine("becomes", _chain(first.result, None))
         before, after = sum(w.bytes_before for w in weights), sum(w.bytes_after for w in weights)
         yield field("size", f"{phrases.size(before)} -> {phrases.size(after)}")
     if any(weight.shared for weight in weights):

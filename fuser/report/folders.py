@@ -5,8 +5,7 @@ from dataclasses import astuple, replace
 from pathlib import PurePath
 
 from fuser.report import phrases
-from fuser.results.account import Storage
-from fuser.results.report import FolderReport, Omission, Report
+from fuser.results.report import FolderReport, Omission, Report, Storage
 
 _OMISSIONS: dict[Omission, str] = {
     "checkpoint": "the checkpoint's own weights",

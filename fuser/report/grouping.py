@@ -5,8 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fuser.results.account import Matrix
-from fuser.results.report import LayerReport, Step, WeightReport
+from fuser.results.report import LayerReport, Matrix, Step, WeightReport
 
 T = TypeVar("T")
 Weights = tuple[WeightReport, ...]

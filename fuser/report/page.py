@@ -12,11 +12,19 @@ from pathlib import PurePath
 
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.registry import OPERATORS
-from fuser.report import folders, layers, phrases
+from fuser.report import folders, layer_groups, phrases
 from fuser.report.grouping import Weights, abridged, by_chain, by_name, by_shape, by_warning, fault_index
 from fuser.report.markup import Html, dotted, labelled, plain_table, prose, section, tag
-from fuser.results.account import Matrix, Suggestion
-from fuser.results.report import FolderReport, LayerReport, Reason, Report, Step, WeightReport
+from fuser.results.report import (
+    FolderReport,
+    LayerReport,
+    Matrix,
+    Reason,
+    Report,
+    Step,
+    Suggestion,
+    WeightReport,
+)
 
 _LOW_BIT = {
     operator.name
@@ -219,14 +227,14 @@ def _kind(key: str, weights: Weights) -> str:
 
 
 def _layers(report: Report) -> list[str]:
-    tallies = dotted("p", (f"{kind}: {tally}" for kind, tally in layers.tallies(report)))
+    tallies = dotted("p", (f"{kind}: {tally}" for kind, tally in layer_groups.tallies(report)))
     cards: list[str] = []
-    for group in layers.groups(report.layers):
+    for group in layer_groups.groups(report.layers):
         first = group[0]
         code = first.reason.code if first.reason else ""
-        detail = dotted("span", [code, first.description, layers.outcome(group), phrases.proof(first)])
-        parts = [tag("h3", _badge(first), layers.counted(group), detail), *_reason(first.reason)]
-        parts.append(labelled("Nodes", tag("code", layers.names(group))))
+        detail = dotted("span", [code, first.description, layer_groups.outcome(group), phrases.proof(first)])
+        parts = [tag("h3", _badge(first), layer_groups.counted(group), detail), *_reason(first.reason)]
+        parts.append(labelled("Nodes", tag("code", layer_groups.names(group))))
         cards.append(tag("article", *parts, class_=f"card kind {first.status}"))
     return [tallies, *cards] if cards else []
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fuser.report import folders, layers, phrases, terminal
+from fuser.report import folders, layer_groups, phrases, terminal
 from fuser.report.grouping import by_reason, common_name
-from fuser.report.terminal import Field, Verbatim, field, text
+from fuser.report.terminal import LabelledLine, Verbatim, field, text
 from fuser.results.report import FolderReport, Report
 
 
@@ -43,13 +43,13 @@ def _totals(report: Report) -> Iterator[RenderableType]:
     moves = Counter(move for weight in report.weights for move in weight.moves)
     for place, (move, count) in enumerate(moves.most_common()):
         yield field("" if place else "changes", f"{move} ({phrases.counted(count, 'weight')})")
-    yield from layers.tally_fields(report)
+    yield from layer_groups.tally_fields(report)
     yield from terminal.sizes(report)
     yield field("float", phrases.largest_float(report))
     before, after = sum(report.operators_before.values()), sum(report.operators_after.values())
     yield field("nodes", f"{before:,} -> {after:,}")
     if changes := phrases.operator_changes(report):
-        yield Field("operators", _aligned(changes))
+        yield LabelledLine("operators", _aligned(changes))
 
 
 def _loading(report: Report | FolderReport) -> Iterator[RenderableType]:
@@ -82,5 +82,5 @@ def _refusals(report: Report) -> Iterator[RenderableType]:
         yield text(f"Left {phrases.counted(len(weights), 'weight')} unfused: {reason.code}", "bold yellow")
         yield field("weights" if len(weights) > 1 else "weight", common_name(weights))
         yield from terminal.refusal(reason, len(weights))
-    for group in layers.groups(layer for layer in report.layers if layer.status == "left"):
-        yield from layers.group_fields(group)
+    for group in layer_groups.groups(layer for layer in report.layers if layer.status == "left"):
+        yield from layer_groups.group_fields(group)

@@ -33,7 +33,7 @@ def as_text(content: RenderableType) -> str:
 
 
 @dataclass(frozen=True)
-class Field:
+class LabelledLine:
     """A label, and beside it items that wrap under one another. Lines break between items if they can."""
 
     label: str
@@ -67,9 +67,9 @@ class Verbatim:
         yield Segment(f"{printable(self.content)}\n")
 
 
-def field(label: str, content: str, style: str = "dim") -> Field:
+def field(label: str, content: str, style: str = "dim") -> LabelledLine:
     """A field with no content takes no line."""
-    return Field(label, [text(content)] if content else [], style)
+    return LabelledLine(label, [text(content)] if content else [], style)
 
 
 def heading(title: str, facts: Iterable[str], *, is_left: bool = False) -> Iterator[Text]:
@@ -110,18 +110,18 @@ def title(report: Report) -> Text:
     return text(phrases.headline(report), "bold yellow" if report.count("left") else "bold green")
 
 
-def target(report: Report) -> Field:
+def target(report: Report) -> LabelledLine:
     parts = [report.target, phrases.accuracies(report)]
     needs = f"; needs {report.runtime_version} or later" if report.runtime_version else ""
     return field("target", ", ".join(filter(None, parts)) + needs)
 
 
-def origins(report: Report) -> Iterator[Field]:
+def origins(report: Report) -> Iterator[LabelledLine]:
     for label, sentence in phrases.origins(report):
         yield field(label, sentence, "bold yellow" if label == "quantized" else "dim")
 
 
-def sizes(report: Report) -> Iterator[Field]:
+def sizes(report: Report) -> Iterator[LabelledLine]:
     yield field("size", f"{phrases.size(report.bytes_before)} -> {phrases.size(report.bytes_after)}")
     for place, (*_, words) in enumerate(phrases.shares(report)):
         yield field("" if place else "of which", words)
@@ -138,7 +138,7 @@ def faster(report: Report | FolderReport) -> Iterator[RenderableType]:
             yield field("", each.caveat)
 
 
-def refusal(reason: Reason | None, count: int) -> Iterator[Field]:
+def refusal(reason: Reason | None, count: int) -> Iterator[LabelledLine]:
     """Why that many weights or layers that fail alike were left, in the words of the first."""
     if reason:
         yield field("why", reason.message)

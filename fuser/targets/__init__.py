@@ -1,8 +1,8 @@
 """What each runtime runs correctly and fast, as data. docs/reference/profiles.md gives the format."""
 
 from fuser.targets.forms import Form, LayerForm
-from fuser.targets.loading import SHIPPED, load_profile, shipped
 from fuser.targets.profile import Profile
+from fuser.targets.profile_files import SHIPPED, load_profile, shipped
 from fuser.targets.schema import STANDARD_ATTENTION, OperatorSupport
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Version 1 of the profile format: a class for each kind of table, with its keys, values and defaults."""
+"""Version 1 of the profile format: a class for each kind of section, with its keys, values and defaults."""
 
 import sys
 from collections.abc import Iterable
@@ -41,11 +41,11 @@ Words = Annotated[str, Meta(min_length=1)]
 Version = Annotated[str, Meta(pattern=f"^{VERSION}$")]
 
 
-class Table(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """msgspec adds the table's place in the file to a ValueError of `__post_init__`."""
+class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """msgspec adds the section's place in the file to a ValueError of `__post_init__`."""
 
 
-class Condition(Table, frozen=True, kw_only=True):
+class Condition(Section, frozen=True, kw_only=True):
     """A set of forms: those that meet every test. A test lists the values that a field of Form may have."""
 
     bits: OneOrMore[Bits] = ()
@@ -100,7 +100,7 @@ class Requirement(Condition, frozen=True, kw_only=True):
     version: Version = field(name="needs")
 
 
-class LowBitSupport(Table, frozen=True, kw_only=True):
+class LowBitSupport(Section, frozen=True, kw_only=True):
     """A low-bit operator on one runtime: any mix of the listed values works, but for the faults."""
 
     bits: OneOrMore[Bits]
@@ -146,7 +146,7 @@ class LowBitSupport(Table, frozen=True, kw_only=True):
         return None
 
 
-class LayerFault(Table, frozen=True, kw_only=True):
+class LayerFault(Section, frozen=True, kw_only=True):
     """Layers that an operator refuses, or computes wrongly: those of these types with all these traits."""
 
     traits: OneOrMore[Trait]
@@ -158,7 +158,7 @@ class LayerFault(Table, frozen=True, kw_only=True):
         return form.traits.issuperset(self.traits) and (not self.dtypes or form.dtype in self.dtypes)
 
 
-class OperatorSupport(Table, frozen=True, kw_only=True):
+class OperatorSupport(Section, frozen=True, kw_only=True):
     """An operator without low-bit weights, such as GroupQueryAttention, on one runtime."""
 
     dtypes: OneOrMore[Dtype]
@@ -172,7 +172,7 @@ class OperatorSupport(Table, frozen=True, kw_only=True):
     unsupported: tuple[LayerFault, ...] = ()
 
 
-class ProfileFile(Table, frozen=True, kw_only=True):
+class ProfileFile(Section, frozen=True, kw_only=True):
     format: int
     name: Words
     runtime: Words = ""

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import fuser
-from fuser.results.account import Storage
+from fuser.results.report import Storage
 from tests.fusion.checking import stored_bytes
 from tests.fusion.spellings import K, N, qdq, weight
 from tests.models.exports import export

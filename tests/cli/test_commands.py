@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from fuser.cli.options import parse_shapes, spread_shapes
+from fuser.cli.flags import parse_shapes, spread_shapes
 from tests.fusion.checking import operators
 
 

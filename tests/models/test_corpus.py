@@ -14,7 +14,7 @@ from fuser.run.inputs.sizing import StepSizes
 from fuser.run.isolation import borrowed
 from fuser.run.limits import Limits
 from fuser.run.measured import MeasuredModel
-from fuser.targets.loading import SHIPPED
+from fuser.targets.profile_files import SHIPPED
 from tests.fusion.checking import nodes
 from tests.models.exports import TARGETS
 

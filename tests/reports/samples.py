@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from fuser.report.summary import PrintableReport
-from fuser.results.account import Matrix, Storage
-from fuser.results.report import Reason, Step, WeightReport
+from fuser.results.report import Matrix, Reason, Step, Storage, WeightReport
 
 PROJECTIONS = {
     **{f"self_attn.{name}_proj": (4096, 4096) for name in "qkvo"},

@@ -6,7 +6,7 @@ import pytest
 
 from fuser.report.explanation import render_explanation
 from fuser.report.summary import PrintableFolderReport, render_summary
-from fuser.results.account import Matrix, Storage, Suggestion
+from fuser.results.report import Matrix, Storage, Suggestion
 from tests.reports import samples
 from tests.reports.test_files import Page, written
 from tests.reports.test_terminal import words

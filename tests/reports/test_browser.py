@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fuser.report.writing import write_report
+from fuser.report.files import write_report
 from tests.reports import samples
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")

@@ -8,10 +8,19 @@ from typing import get_args
 import pytest
 
 from fuser import FuserError
+from fuser.report.files import check_report_path, write_report
 from fuser.report.phrases import printable
-from fuser.report.writing import check_report_path, write_report
-from fuser.results.account import Matrix, Storage, Suggestion
-from fuser.results.report import FolderReport, LayerReport, Reason, Report, Step, WeightReport
+from fuser.results.report import (
+    FolderReport,
+    LayerReport,
+    Matrix,
+    Reason,
+    Report,
+    Step,
+    Storage,
+    Suggestion,
+    WeightReport,
+)
 from matchers.graph.refusals import LayerCode, WeightCode
 from tests.reports import samples
 

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 
 from fuser import io, registry
-from fuser.probing.cases import Case
 from fuser.probing.judging import relative_error
-from fuser.probing.samples import sample
+from fuser.probing.low_bit_samples import sample
+from fuser.probing.trials import Trial
 from fuser.registry import infer_shapes
 from fuser.targets import Form
 from matchers.graph.scopes import all_nodes
@@ -22,7 +22,7 @@ def form(op="matmul", bits=4, block_size=32, dtype="float32", zero_point="none",
 
 def one_node(n=5, blocks=3, rank=2, **fields):
     """A Sample with one node: input x0, tensors b0, scales0, zero_points0, g_idx0 and bias0, output y0."""
-    return sample(Case(form(**fields), rank, rank), ((n, blocks),))
+    return sample(Trial(form(**fields), rank, rank), ((n, blocks),))
 
 
 def one_token(name):

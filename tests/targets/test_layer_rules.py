@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import fuser
-from fuser.probing.cases import Finding
 from fuser.probing.layer_cases import KIND_OF, base_layers, layer_sample, layer_variations, with_many_queries
 from fuser.probing.probe import survey_layers
 from fuser.probing.rules import operators_from
+from fuser.probing.trials import Finding
 from fuser.registry import infer_shapes
 from fuser.targets import LayerForm, load_profile
-from fuser.targets.loading import profile_from_text, to_toml
+from fuser.targets.profile_files import profile_from_text, to_toml
 from fuser.targets.schema import LayerFault
 from tests.fusion.checking import operators
 from tests.models.exports import assert_same, assert_settled, export

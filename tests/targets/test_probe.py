@@ -8,12 +8,12 @@ from importlib.util import find_spec
 import pytest
 
 from fuser import FuserError
-from fuser.probing.cases import Case, Finding, base_forms
 from fuser.probing.judging import Judge
 from fuser.probing.probe import Survey, probe, profile_from, survey
 from fuser.probing.runtimes import CPU, OpenVino, Provider
+from fuser.probing.trials import Finding, Trial, base_forms
 from fuser.targets import load_profile
-from fuser.targets.loading import profile_from_text, to_toml
+from fuser.targets.profile_files import profile_from_text, to_toml
 from fuser.targets.versions import version_key
 from tests.targets.builders import form
 
@@ -71,7 +71,9 @@ def test_openvino_keeps_its_promises():
     with Judge(OpenVino) as judge:
         if version_key(judge.version) < (2026, 5):
             pytest.skip("this openvino is older than the profile")
-        assert broken_promises(profile, judge.version, {Case(f): judge.finding(Case(f)) for f in forms}) == {}
+        assert (
+            broken_promises(profile, judge.version, {Trial(f): judge.finding(Trial(f)) for f in forms}) == {}
+        )
 
 
 class Faulty(Provider):
@@ -88,14 +90,14 @@ class Faulty(Provider):
 
 def test_a_crash_and_a_wrong_answer_are_findings():
     with Judge(partial(Faulty, CPU)) as judge:
-        findings = [judge.finding(Case(form(block_size=size))) for size in (16, 32, 128, 256, 8)]
+        findings = [judge.finding(Trial(form(block_size=size))) for size in (16, 32, 128, 256, 8)]
     assert [finding.verdict for finding in findings] == ["crashed", "ok", "wrong", "wrong", "refused"]
     assert findings[0].detail == "the runtime crashed with exit code 7"
 
 
 def test_a_hang_is_a_finding():
     with Judge(partial(Faulty, CPU), timeout=0.2) as judge:
-        assert judge.finding(Case(form(block_size=64))) == Finding("crashed", "the runtime hung for 0.2 s")
+        assert judge.finding(Trial(form(block_size=64))) == Finding("crashed", "the runtime hung for 0.2 s")
 
 
 def test_a_runtime_that_cannot_start_or_runs_nothing_is_an_error():
@@ -107,6 +109,6 @@ def test_a_runtime_that_cannot_start_or_runs_nothing_is_an_error():
         dying,
     ):
         pass
-    nothing = Survey("1.0", {Case(base): Finding("refused", "no kernel") for base in base_forms()}, False)
+    nothing = Survey("1.0", {Trial(base): Finding("refused", "no kernel") for base in base_forms()}, False)
     with pytest.raises(FuserError, match="ran no form of MatMulNBits correctly; the simplest: no kernel"):
         profile_from(nothing, "OtherExecutionProvider")

@@ -7,7 +7,7 @@ import pytest
 from fuser import FuserError
 from fuser.formats.tiled import TILE_N
 from fuser.targets import SHIPPED, load_profile, shipped
-from fuser.targets.loading import profile_from_text, to_toml
+from fuser.targets.profile_files import profile_from_text, to_toml
 from tests.targets.builders import form
 
 FORMAT_1 = Path(__file__).parent / "data" / "format1.toml"

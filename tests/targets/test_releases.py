@@ -7,7 +7,7 @@ import pytest
 import fuser
 from fuser import FuserError
 from fuser.targets import load_profile
-from fuser.targets.loading import profile_from_text, to_toml
+from fuser.targets.profile_files import profile_from_text, to_toml
 from tests.targets.builders import error, form, one_node, weights
 
 FORMAT_1 = (Path(__file__).parent / "data" / "format1.toml").read_text()

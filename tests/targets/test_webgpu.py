@@ -6,10 +6,10 @@ import pytest
 
 import fuser
 from benchmarks.webgpu import on_webgpu
-from fuser.probing.cases import Case
 from fuser.probing.judging import judge, judge_layer
 from fuser.probing.layer_cases import base_layers, layer_mixtures, layer_variations, with_many_queries
 from fuser.probing.runtimes import WEBGPU, Provider
+from fuser.probing.trials import Trial
 from fuser.targets import load_profile
 from tests.models.exports import export, quantized
 from tests.models.test_fused_nodes import noise, single
@@ -50,7 +50,7 @@ def agreeing(provider, model, **options):
 )
 def test_promised_weights_run_without_the_cpu(provider, fields):
     assert PROFILE.rejects(form(**fields)) is None
-    assert judge(provider, Case(form(**fields))).verdict == "ok"
+    assert judge(provider, Trial(form(**fields))).verdict == "ok"
 
 
 @pytest.mark.parametrize("base", base_layers(), ids=lambda base: f"{base.operator}-{base.dtype}")

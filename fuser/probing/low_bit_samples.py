@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from fuser.bitpack import pack_bits
 from fuser.operators.lowbit import gather_block_quantized, matmul_nbits
-from fuser.probing.cases import Case
 from fuser.probing.model_builder import ModelBuilder
+from fuser.probing.trials import Trial
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -44,16 +44,16 @@ class Sample(ModelBuilder):
             expected.append(y)
 
 
-def sample(case: Case, shapes: tuple[tuple[int, int], ...] = ()) -> Sample:
+def sample(trial: Trial, shapes: tuple[tuple[int, int], ...] = ()) -> Sample:
     """One node per shape. The values do not depend on the accuracy, so the two levels can be compared."""
     built, rng = Sample(), np.random.default_rng(0)
-    for place, (n, blocks) in enumerate(shapes or _SHAPES[case.form.odd_blocks]):
-        _add_node(built, case, str(place), n, blocks, rng)
+    for place, (n, blocks) in enumerate(shapes or _SHAPES[trial.form.odd_blocks]):
+        _add_node(built, trial, str(place), n, blocks, rng)
     return built
 
 
-def _add_node(built: Sample, case: Case, name: str, n: int, blocks: int, rng: np.random.Generator) -> None:
-    form, matmul = case.form, case.form.op == "matmul"
+def _add_node(built: Sample, trial: Trial, name: str, n: int, blocks: int, rng: np.random.Generator) -> None:
+    form, matmul = trial.form, trial.form.op == "matmul"
     dtype = np.dtype(ml_dtypes.bfloat16 if form.dtype == "bfloat16" else form.dtype)
     levels, padded = 2**form.bits, blocks * form.block_size
     # A gathered row is as long as its bytes say, so it can only lack whole bytes.
@@ -76,8 +76,8 @@ def _add_node(built: Sample, case: Case, name: str, n: int, blocks: int, rng: np
         return built.store(f"{part}{name}", array, part in form.variable)
 
     rest = [
-        store("scales", scales, case.scales_rank),
-        store("zero_points", stored_zeros, case.zero_point_rank),
+        store("scales", scales, trial.scales_rank),
+        store("zero_points", stored_zeros, trial.zero_point_rank),
     ]
     attributes: dict[str, Any] = {"bits": form.bits, "block_size": form.block_size}
     given: list[NDArray[Any]]

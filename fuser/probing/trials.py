@@ -21,7 +21,7 @@ An "unwritten" layer is one for which `fuse` never writes the operator, so it is
 
 
 @dataclass(frozen=True)
-class Case:
+class Trial:
     form: Form
     scales_rank: int = 2
     zero_point_rank: int = 2
