@@ -36,6 +36,7 @@ def test_an_activation_is_fused(kind, option, dtype):
     assert layers[0].description == "gated " * (spelling.gate != "none") + spelling.curve.partition(":")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "option"), variations(rotaries.CHOICES))
 def test_a_rotary_is_fused(kind, option):
     spelling = spelled(mask="none", kv_heads=4, **{kind: option})
@@ -50,6 +51,7 @@ def test_an_attention_is_fused(kind, option):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choices",
     [{"bias": "alibi"}, {"mask": "selected"}, {"mask": "selected_then_added"}, {"softmax": "unshifted"}],
@@ -60,6 +62,7 @@ def test_in_float16_a_row_that_sees_no_key_keeps_its_result(choices):
     assert_all_fused(fused_alike(model_of(attentions.attention, spelling)), attention=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choices", [{"mask": "multiplied", "bias": "relative"}, {"softmax": "unshifted"}], ids=str
 )
@@ -67,6 +70,7 @@ def test_the_check_draws_no_values_that_the_original_cannot_take(choices):
     assert_all_fused(fused_alike(model_of(attentions.attention, spelled(**choices))), attention=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "option"), BREAKING)
 def test_a_look_alike_keeps_its_results(kind, option):
     part = {"norm": norms.norm, "curve": activations.feed_forward}.get(kind, attentions.attention)
@@ -79,6 +83,7 @@ def test_a_look_alike_keeps_its_results(kind, option):
         assert len(fused(layers, "attention")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_mixture_of_spellings_is_fused(seed):
     spelling = spelled(**random_choices(Random(seed)) | {"opset": SETTINGS["opset"][1 + seed]})
@@ -95,6 +100,7 @@ def test_a_mixture_of_spellings_is_fused(seed):
     assert_all_fused(layers, **{kind: copies * count for kind, count in counts.items()})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 104))
 def test_a_mixture_with_one_breaking_change_keeps_its_results(seed):
     random = Random(seed)

@@ -210,6 +210,7 @@ def less_the_logarithm_of_the_sum(x, keep):
     return (s - s.reduce("LogSumExp")).Exp() @ heads(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", ATTENTIONS)
 def test_an_attention_with_unusual_axes_is_fused(function):
     assert_all_fused(fused_alike(model_of(function)), attention=1)
@@ -222,12 +223,14 @@ def test_a_float32_mask_in_a_float16_model_still_absorbs_the_scores():
     assert_all_fused(fused_alike(model_of(layer, dtype="float16")), attention=1)
 
 
+@pytest.mark.slow
 def test_a_mask_may_turn_out_to_have_a_batch_of_one():
     model = model_of(one_key_head_by_broadcasting)
     feeds = [feed | {"mask": feed["mask"][-1:]} for feed in feeds_of(model)]
     assert_all_fused(fused_alike(model, feeds=feeds), attention=1)
 
 
+@pytest.mark.slow
 def test_two_attentions_may_read_one_cache():
     g = Expressions()
     x = g.input("x", "batch", "tokens", 24)
@@ -237,6 +240,7 @@ def test_two_attentions_may_read_one_cache():
     assert_all_fused(fused_alike(g.model(), thorough=True), attention=2)
 
 
+@pytest.mark.slow
 def test_queries_may_be_computed_from_the_cache():
     g = Expressions()
     x = g.input("x", "batch", "tokens", 24)
@@ -287,6 +291,7 @@ def test_sums_that_divide_other_rows_are_left():
     assert not fused(fused_alike(model_of(layer)), "attention")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", ["rotate_half", "complex"])
 def test_a_rotary_before_the_heads_are_moved_is_fused(spelling):
     def layer(x, keep):
@@ -324,6 +329,7 @@ def test_a_statistic_that_broadcasts_sideways_is_no_norm():
     assert not fused(fused_alike(g.model()), "norm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_residual_before_a_norm_may_be_an_output(dtype):
     def layer(x, keep):
@@ -334,6 +340,7 @@ def test_the_residual_before_a_norm_may_be_an_output(dtype):
     assert_all_fused(fused_alike(model_of(layer, dtype=dtype), thorough=True), norm=1)
 
 
+@pytest.mark.slow
 def test_layers_after_strided_convolutions_are_checked_on_enough_samples():
     g = Expressions()
     x = g.input("x", "batch", 1, "samples")

@@ -1,7 +1,10 @@
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.slow
 def test_matchers_import_nothing_from_fuser():
     script = """
 import importlib, pkgutil, sys, matchers

@@ -107,6 +107,7 @@ KINDS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(st.integers(0, 2**16), st.lists(st.sampled_from(KINDS), min_size=1, max_size=5))
 def test_any_window_of_any_layout_chain(seed, kinds):

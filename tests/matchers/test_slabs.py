@@ -19,6 +19,7 @@ def small_slabs(monkeypatch):
     monkeypatch.setattr(evaluate, "SLAB_ELEMENTS", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", EXPORTS, ids=lambda path: path.stem)
 def test_the_slab_size_changes_no_byte(path, request):
     expected = fuser.fuse(path, target="fuser").model.SerializeToString()

@@ -80,6 +80,7 @@ def leaves_out_an_argument(model):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", OWN + SHARED, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_the_output_runs_optimized_and_gives_the_originals_results(path):
     original, feeds = onnx.load(path), feeds_of(path)

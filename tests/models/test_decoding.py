@@ -30,6 +30,7 @@ def test_a_shared_cache_gives_the_originals_results(name, target):
     assert_same(result.model, fuser.unfuse(result.model).model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_one_buffer_is_both_past_and_present(target):
     """As a user would decode, with nothing of ours but the model."""
@@ -61,6 +62,7 @@ def test_one_buffer_is_both_past_and_present(target):
             np.testing.assert_allclose(buffer[:, :, :seen], past, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_float16_cache():
     model = quantized("optimum_llama")
     result = fuser.fuse(
@@ -72,6 +74,7 @@ def test_a_float16_cache():
     assert result.verification.passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", DECODERS)
 def test_last_logits(name, target):
@@ -82,6 +85,7 @@ def test_last_logits(name, target):
     assert_settled(result, target=target, last_logits=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "reason"),
     [
@@ -112,6 +116,7 @@ def test_no_cache_is_left_to_an_attention_that_cannot_share_it():
         fuser.fuse(model, target="fuser", shared_cache=True)
 
 
+@pytest.mark.slow
 def test_the_flags(tmp_path):
     flags = ["--target", "fuser", "--shared-cache", "--cache-type", "float16", "--last-logits", "--check"]
     assert main(["fuse", str(FOLDER / "optimum_llama.onnx"), str(tmp_path / "out.onnx"), *flags]) == 0

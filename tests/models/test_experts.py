@@ -14,6 +14,7 @@ EXPORTS = sorted((Path(__file__).parents[2] / "onnx_models" / "experts").glob("*
 ROUTER = 4 * 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", EXPORTS, ids=lambda path: path.stem)
 @pytest.mark.parametrize(
     ("target", "quantize"), [("onnxruntime", "int8"), pytest.param("fuser", "int4", marks=needs_native)]

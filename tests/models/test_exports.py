@@ -32,6 +32,7 @@ def assert_all_fused(path, entry, target):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", MANIFEST)
 def test_every_layer_of_an_export_is_fused(name, target):
@@ -50,6 +51,7 @@ def test_the_full_set_of_exports(shared_models, target):
             assert_all_fused(shared_models / "layers" / name, entry, target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", ["optimum_llama", "optimum_gpt2", "optimum_bert"])
 def test_float16(name, target):
@@ -74,6 +76,7 @@ def test_a_llama_layer_is_five_nodes():
     assert_same(model, standard.model)
 
 
+@pytest.mark.slow
 def test_the_report_names_tensors_that_the_result_has():
     result = fuser.fuse(quantized("optimum_llama"), target="fuser")
     graph = result.model.graph
@@ -81,6 +84,7 @@ def test_the_report_names_tensors_that_the_result_has():
     assert all({step.name for step in weight.result} <= names for weight in result.report.weights)
 
 
+@pytest.mark.slow
 def test_the_stock_target_has_one_product_for_those_that_share_an_input():
     model = quantized("optimum_llama")
     result = fuser.fuse(model)
@@ -89,6 +93,7 @@ def test_the_stock_target_has_one_product_for_those_that_share_an_input():
     assert_settled(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["optimum_bert", "transformers_phi", "transformers_gemma2", "optimum_llama"])
 def test_a_result_moves_between_the_targets(name):
     model = quantized(name)
@@ -98,6 +103,7 @@ def test_a_result_moves_between_the_targets(name):
         assert_same(model, moved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cuda", "directml", "migraphx", "openvino"])
 def test_targets_whose_layers_were_never_run_get_standard_operators(target):
     result = fuser.fuse(export("optimum_llama"), target=target)
@@ -106,6 +112,7 @@ def test_targets_whose_layers_were_never_run_get_standard_operators(target):
     assert_same(export("optimum_llama"), result.model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["norm", "activation", "rotary", "attention"])
 def test_skip_leaves_one_kind(kind):
     result = fuser.fuse(export("optimum_llama"), target="fuser", skip=kind)
@@ -115,6 +122,7 @@ def test_skip_leaves_one_kind(kind):
     assert_same(export("optimum_llama"), result.model)
 
 
+@pytest.mark.slow
 def test_skip_layers_gives_the_weights_alone():
     model = quantized("optimum_llama")
     result = fuser.fuse(model, skip="layers")
@@ -125,6 +133,7 @@ def test_skip_layers_gives_the_weights_alone():
     )
 
 
+@pytest.mark.slow
 def test_skip_attention_keeps_the_join_of_gate_and_up():
     model = quantized("optimum_llama")
     result = fuser.fuse(model, skip="attention")
@@ -139,6 +148,7 @@ def test_an_unknown_pass_is_an_error():
         fuser.fuse(export("optimum_bert"), skip="atention")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MANIFEST)
 def test_folding_shapes_does_not_grow_a_file(name):
     model = onnx.load(FOLDER / name)

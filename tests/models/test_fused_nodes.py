@@ -145,6 +145,7 @@ COVERED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COVERED)
 def test_a_fused_node_becomes_ours_with_the_same_results(name):
     model, feeds = COVERED[name]
@@ -162,6 +163,7 @@ def test_a_fused_node_becomes_ours_with_the_same_results(name):
         assert_close(run(stock, feeds, optimize=True), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", [np.finfo(np.float32).min, -np.inf])
 def test_a_row_that_the_bias_of_a_grouped_attention_hides_gives_zeros(hidden):
     model, feeds = grouped(3, [3])
@@ -271,6 +273,7 @@ def with_open_sizes(case, axes):
     return case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attrs", [{}, {"do_rotary": 1}, {"local_window_size": 2}], ids=str)
 @pytest.mark.parametrize(("tokens", "ends"), [(1, [6, 6]), (3, [6]), (6, [6, 6])])
 @pytest.mark.parametrize("open_axes", [{}, {"q": 1, "k": 1, "v": 1}], ids=["fixed", "open"])
@@ -284,6 +287,7 @@ def test_a_grouped_attention_without_new_keys_reads_the_cache(tokens, ends, attr
     assert_converted(*with_open_sizes(case, open_axes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attrs", [{}, {"local_window_size": 2}, {"causal": 0}, {"softcap": -1.0}], ids=str)
 def test_a_grouped_prompt_that_is_padded_on_the_right(attrs):
     assert_converted(*grouped(5, [5, 2], **attrs), where=np.arange(5) < np.array([[5], [2]]))
@@ -306,6 +310,7 @@ def test_onnxruntimes_causal_attention_with_any_mask_value(mask, value):
     assert_converted(*single("Attention", inputs, stored="w b", **attrs))
 
 
+@pytest.mark.slow
 def test_later_keys_count_where_the_mask_or_the_bias_hides_all_earlier_ones():
     bias = np.zeros((1, 1, 3, 3), np.float32)
     bias[..., 0] = LOWEST
@@ -351,6 +356,7 @@ def test_nodes_that_differ_only_in_their_weights_are_run_once(monkeypatch):
     assert len(sessions) == 2 * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mask",
     [noise(3, 1), noise(3, 6), noise(3, 6) > -1, np.full((3, 8), LOWEST, np.float32)],

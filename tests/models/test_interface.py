@@ -43,6 +43,7 @@ def nodes_of(model):
     return [(node.op_type, len(node.input), node.attribute) for node in model.graph.node]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", ["optimum_llama", "optimum_gpt2"])
 def test_a_renamed_decoder_is_fused_and_checked_as_the_original_is(name, target):
@@ -54,6 +55,7 @@ def test_a_renamed_decoder_is_fused_and_checked_as_the_original_is(name, target)
     assert [each.name for each in result.verification.outputs if each.top1_agreement] == ["next"]
 
 
+@pytest.mark.slow
 def test_a_renamed_decoder_is_timed_by_steps_in_one_buffer():
     model = renamed(export("optimum_gpt2"))
     shared = fuser.fuse(model, target="fuser", shared_cache=True).model
@@ -69,6 +71,7 @@ def test_a_renamed_decoder_gets_the_same_advice():
     assert same == advice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["optimum_llama", "optimum_gpt2"])
 def test_genai_is_told_the_models_own_names(tmp_path, name):
     folder, model = decoder(tmp_path / "in"), renamed(export(name))
@@ -87,6 +90,7 @@ def test_genai_is_told_the_models_own_names(tmp_path, name):
     assert_same(model, tmp_path / "out" / path.relative_to(folder))
 
 
+@pytest.mark.slow
 def test_the_result_has_the_interface_of_its_original():
     model = renamed(export("optimum_llama"))
     fused = fuser.fuse(model, target="fuser", shared_cache=True, last_logits=True, quantize="int4").model

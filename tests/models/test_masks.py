@@ -95,6 +95,7 @@ def assert_same_for_tokens(original, fused):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DECODERS)
 def test_the_exporters_masks_are_proved_causal(name):
     assert is_causal(fuser.fuse(export(name), shared_cache=True, runtime_version="1.24").model)
@@ -108,6 +109,7 @@ def test_a_causal_mask_is_proved_so_in_any_spelling(name):
         assert_same_for_tokens(decoder(CAUSAL[name]), fused)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPEN)
 def test_any_other_mask_keeps_its_results_or_is_refused(name):
     model = decoder(OPEN[name])
@@ -138,6 +140,7 @@ def random_mask(random):
     return "  ".join([*lines, f"seen = Or({truths[-2]}, same)", ADDED])
 
 
+@pytest.mark.slow
 def test_a_random_mask_that_is_taken_for_causal_is_so():
     random, proved = np.random.default_rng(0), 0
     for _ in range(30):

@@ -9,6 +9,8 @@ import fuser
 from fuser.cli import main
 from tests.models.exports import export
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def path(tmp_path):

@@ -7,6 +7,7 @@ from benchmarks.layer_costs import LAYERS, PARTS, stack
 from tests.fusion.checking import operators
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", PARTS)
 def test_no_region_is_kept_alive_by_the_next(part):
     result = fuser.fuse(stack(PARTS[part]), target="fuser", check=True)

@@ -23,6 +23,7 @@ STORED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_model_runs_unfuses_and_fuses_again(name):
     stored, (original, held) = onnx.load(Path(__file__).parent / "data" / f"{name}_v1.onnx"), STORED[name]

@@ -37,6 +37,7 @@ def seen(tmp_path_factory):
     return json.loads(html.unescape(re.search(r'<pre id="seen">(.*?)</pre>', dom)[1]))
 
 
+@pytest.mark.slow
 def test_refusals_come_first_and_each_chain_is_drawn_once(seen):
     assert seen["sections"] == ["left", "fused", "operators", "weights"]
     assert seen["faults"] == ["Tanh"]

@@ -13,6 +13,8 @@ from fuser.run.bench.benchmark import bench
 from fuser.run.bench.worker import Worker
 from tests.runtime.builders import decoder, mlp, needs_a_long_input, parsed, saved, stale
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"rounds": 3, "turn_seconds": 0, "threads": 1}
 
 

@@ -153,6 +153,7 @@ def test_a_size_of_minus_one_is_open():
     assert feed(model, input_shapes={"x": (3, WIDTH)})["x"].shape == (3, WIDTH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["né", "b"], ["né".encode(), b"b"]])
 def test_strings_come_from_a_file_as_text_or_bytes(tmp_path, words):
     def model(tail):

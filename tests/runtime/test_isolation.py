@@ -19,6 +19,8 @@ from fuser.run.verify import modes
 from tests.runtime.builders import decoder, mlp, parsed, saved
 from tests.runtime.crashing import AbortsWhenOptimizing, AbortsWhenRunning
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = """(float[n] x) => (float[n] y) <bool yes = {1}> {
     y = Loop("", yes, x) <body = body (int64 i, bool on, float[n] a) => (bool go, float[n] b) {
         go = Identity(on) b = Neg(a) }> }"""

@@ -22,11 +22,13 @@ def assert_caught(original, honest, candidates, words):
     return count
 
 
+@pytest.mark.slow
 def test_the_faults_that_a_fusion_could_have_are_caught():
     candidates = [(name, group_query(**fault)) for name, fault in FAULTS.items()]
     assert assert_caught(group_query(), group_query(), candidates, WORDS) == len(FAULTS)
 
 
+@pytest.mark.slow
 def test_mutants_of_a_fused_attention_are_caught():
     assert assert_caught(group_query(), group_query(), mutants(group_query()), WORDS) >= 25
 
@@ -51,6 +53,7 @@ def test_an_export_that_ignores_its_mask_is_caught(shared_models):
         assert not found.inconclusive and "is off by" in found.summary, f"{name}: {found.summary}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["mask dropped", "scale changed", "cached heads swapped"])
 def test_a_fused_attention_is_traced(fault):
     shapes = {"a": (1, 6)}  # the fused form takes several tokens after a past only in a batch of one

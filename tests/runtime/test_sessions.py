@@ -39,6 +39,7 @@ def test_a_result_with_external_data_from_another_folder(tmp_path, monkeypatch, 
         fuser.session(onnx.load(tmp_path / "m.onnx", load_external_data=False))
 
 
+@pytest.mark.slow
 def test_every_function_finds_the_data_of_a_results_model(tmp_path):
     model = fuser.fuse(unpack_chain(), tmp_path / "m.onnx", save_as_external_data=True).model
     assert fuser.verify(unpack_chain(), model).passed
@@ -77,6 +78,7 @@ def test_bench_refuses_a_bad_depth(depth):
         fuser.bench(unpack_chain(), depth=depth)
 
 
+@pytest.mark.slow
 def test_the_copy_of_a_model_goes_with_its_session(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     session = fuser.session(unpack_chain())
@@ -99,6 +101,7 @@ def test_options_serve_several_sessions():
     assert_runs(model, sess_options=options)
 
 
+@pytest.mark.slow
 def test_bench_takes_files_and_models_in_memory(tmp_path):
     fuser.fuse(unpack_chain(), tmp_path / "m.onnx")
     result = fuser.bench(unpack_chain(), tmp_path / "m.onnx", rounds=1, threads=1)

@@ -33,6 +33,7 @@ def test_without_the_mark_a_result_must_take_what_the_original_takes():
     assert not refused.passed and "unusable" in refused.summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", ["mask dropped", "holes in the mask filled", "scale changed", "cache reversed"]
 )
@@ -41,6 +42,7 @@ def test_faults_are_still_caught(fault):
     assert not found.passed and not found.inconclusive
 
 
+@pytest.mark.slow
 def test_a_length_that_is_read_from_the_buffer_is_caught():
     """In a plain run the buffer is as long as the past, and this is right."""
     fault = {"prepare": "room = Shape<start=2, end=3>(u) all = Add(room, new) end = Sub(all, axis_1)"}
@@ -53,6 +55,7 @@ def test_a_cache_that_grows_by_a_copy_cannot_carry_the_mark():
     assert "unusable" in fuser.verify(spelled_out(), marked(spelled_out(), "shared_cache")).summary
 
 
+@pytest.mark.slow
 def test_padded_positions_may_differ_only_under_the_mark():
     original, shapes = spelled_out(blind_rows=True), {"a": (1, 6)}
     assert fuser.verify(original, shared(), input_shapes=shapes).passed
@@ -64,6 +67,7 @@ def test_an_attention_that_counts_its_mask_is_compared_as_far_as_it_counts():
     assert found.passed, found.summary
 
 
+@pytest.mark.slow
 def test_a_float16_cache_has_the_tolerance_of_float16():
     found = fuser.verify(spelled_out(), with_half_cache(shared()))
     assert found.passed and found.tolerance.dtype == "float16", found.summary
@@ -71,6 +75,7 @@ def test_a_float16_cache_has_the_tolerance_of_float16():
     assert wrong.first_divergence.node == "attention"
 
 
+@pytest.mark.slow
 def test_only_the_last_logits_are_compared_where_that_is_marked():
     def last(start=-1, **fault):
         return marked(with_last_position(group_query(**fault), start), "shared_cache", "last_logits")
@@ -82,6 +87,7 @@ def test_only_the_last_logits_are_compared_where_that_is_marked():
     assert "has the shape" in fuser.verify(spelled_out(), with_last_position(shared())).summary
 
 
+@pytest.mark.slow
 def test_bench_shares_the_cache_wherever_a_model_allows(tmp_path):
     models = [spelled_out(), group_query(**COUNTING), with_half_cache(shared())]
     paths = [saved(model, tmp_path / f"{index}.onnx") for index, model in enumerate(models)]

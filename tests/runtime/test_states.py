@@ -41,6 +41,7 @@ def hybrid(width=3, joined="past_conv, turned"):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [3, "w"])
 def test_a_state_has_no_axis_of_tokens(width):
     feeder = Feeder(MeasuredModel(hybrid(width), "model", None))
@@ -79,6 +80,7 @@ def static(capacity, place="Add(steps, count)"):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [4096, "c"])
 def test_a_static_cache_is_written_after_its_past_and_its_size_is_no_past(capacity):
     arrays = Feeder(MeasuredModel(static(capacity), "model", None)).feed(StepSizes(1, 2, 5)).arrays
@@ -119,6 +121,7 @@ STEPPER = """(int64[b, 1] input_ids, float[b, 1, p, 8] "past_key_values.0.decode
       y = Identity("past_key_values.0.encoder.key") }"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "text"), [("starter", STARTER), ("stepper", STEPPER)])
 def test_a_decoder_in_a_folder_gets_what_the_other_models_compute(tmp_path, name, text):
     texts = {"encoder": ENCODER, "starter": STARTER, "stepper": STEPPER}

@@ -8,6 +8,8 @@ import fuser
 from fuser.run.verify.unspecified import COMPUTES_PADDING
 from tests.runtime.builders import parsed
 
+pytestmark = pytest.mark.slow
+
 WINDOW, WINDOWED_CACHE = ", local_window_size=4", ", local_window_size=4, sliding_window_cache=1"
 
 

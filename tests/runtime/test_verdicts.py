@@ -30,6 +30,7 @@ ROUNDED = {"form": "stock", "faults": {"first": "last bit"}}
 CHAOS = {"nodes": "fast = Mul(p, rate) y = Sin(fast)", "constants": "<float rate = {1e5}>"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill", [-1e9, -65504, -1e4, -100])
 @pytest.mark.parametrize("masked", [1, 40])
 def test_masked_entries_do_not_set_the_scale(fill, masked):
@@ -56,6 +57,7 @@ def test_switches_are_tried_independently():
     assert not fuser.verify(model("Identity"), model("Neg")).passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", ["y = Sub(p, p)", "z = Sub(p, p) y = Div(z, z)"])
 def test_constant_outputs_prove_nothing(nodes):
     found = fuser.verify(around(nodes), around(nodes, **WRONG))
@@ -143,6 +145,7 @@ def test_an_original_that_onnxruntime_miscomputes_is_unfused_for_the_reference()
     assert not fuser.verify(model, around("y = Identity(p)", **WRONG)).passed
 
 
+@pytest.mark.slow
 def test_an_original_that_onnxruntime_refuses_is_run_by_onnx_reference():
     old = mlp("qdq")
     old.opset_import[0].version = 17  # it has no blocks
@@ -162,6 +165,7 @@ def test_inputs_that_only_the_result_refuses_fail_it_and_those_that_the_original
     assert found.passed and "left out the inputs x:2,4" in found.notes[0]
 
 
+@pytest.mark.slow
 def test_a_damaged_archive_is_bad_input(tmp_path):
     path = tmp_path / "inputs.npz"
     np.savez_compressed(path, x=np.random.default_rng(0).random((2, WIDTH)))
@@ -175,6 +179,7 @@ def test_a_damaged_archive_is_bad_input(tmp_path):
         fuser.verify(mlp(), mlp(), inputs=path)
 
 
+@pytest.mark.slow
 def test_a_few_chaotic_rows_pass_if_every_node_matches():
     layer = {
         "nodes": "fast = Mul(p, rate) s = Sin(fast) "

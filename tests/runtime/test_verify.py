@@ -69,6 +69,7 @@ def test_a_node_is_traced_through_the_small_nodes_after_it():
     assert (found.node, found.value.name) == ("first", "h1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [None, "cached", "fresh", "head.proj"])
 def test_both_branches_of_a_merged_decoder_are_run_and_traced(layer):
     found = fuser.verify(decoder(), decoder("stock", faults={layer: "scale"}))
@@ -166,6 +167,7 @@ def test_malformed_outputs_fail_whatever_the_tolerance(body, problem):
     assert not found.passed and found.outputs[0].problem == problem
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bfloat16", "int4", "uint4"])
 def test_types_that_numpy_lacks_reach_the_model(kind):
     body = "f = Cast<to=1>(x)" if kind == "bfloat16" else "f = DequantizeLinear(x, s)"

@@ -16,6 +16,7 @@ def model_of(body):
     return parsed(f"(float[b,s,8] x) => (float[] y) <{CONSTANTS}> {{ {body} }}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "after"),
     [

@@ -25,6 +25,7 @@ def types_of(model, infer=infer_shapes):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", EXPORTS, ids=lambda path: path.stem)
 def test_agrees_with_what_onnxruntime_computes(path):
     model = onnx.load(path)

@@ -70,6 +70,7 @@ def assert_alike(model, feed, expected):
             assert all(dim.dim_value == size for dim, size in pairs if dim.HasField("dim_value"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
 def test_results_and_shapes_stay(part):
     wrong, compared = {}, 0

@@ -29,6 +29,7 @@ def assert_true(shapes, graph, feed, results):
                 assert found == size or not isinstance(found, int), (value.name, dim)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [*range(80), 241])
 def test_a_random_program_keeps_its_results(seed):
     chance = random.Random(seed)

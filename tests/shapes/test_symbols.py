@@ -47,6 +47,7 @@ def assert_ranked(path):
             assert isinstance(dims[1], int), node.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MANIFEST)
 def test_every_float_of_an_export_has_a_rank_and_its_heads_are_counted(name):
     assert_ranked(FOLDER / name)
@@ -57,6 +58,7 @@ def test_the_full_set_of_exports(shared_models):
         assert_ranked(shared_models / "layers" / name)
 
 
+@pytest.mark.slow
 def test_sizes_do_not_grow_with_the_layers():
     """Each layer's past may have a batch of its own, which broadcasts."""
 

@@ -54,6 +54,7 @@ def test_mistakes_in_a_rule_are_named(old, new, message):
     assert message in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "counts"),
     [("optimum_llama", (0, 4)), ("optimum_gpt2", (2, 0)), ("transformers_phi", (2, 0))],
@@ -69,6 +70,7 @@ def test_fuse_follows_the_rules(name, counts, tmp_path):
     assert_same(export(name), model)
 
 
+@pytest.mark.slow
 def test_each_sample_has_the_traits_that_it_stands_for():
     """Its tokens are an open axis, so whether it has many queries is up to the feeds."""
     for base in base_layers()[::2]:
@@ -100,6 +102,7 @@ def test_the_probe_names_the_cause_of_a_failure():
     assert found["SkipLayerNormalization"] == load_profile("onnxruntime").operators["SkipLayerNormalization"]
 
 
+@pytest.mark.slow
 def test_webgpu_gets_one_attention_node_only_for_few_queries():
     for model, count in ((export("optimum_llama"), 0), (one_token("optimum_llama"), 2)):
         result = fuser.fuse(model, target="webgpu")
@@ -116,12 +119,14 @@ def test_webgpus_other_attention_shader_gets_no_guard(size):
     assert allowed == [True, True, False]
 
 
+@pytest.mark.slow
 def test_an_older_webgpu_gets_no_layer_operators():
     model = fuser.fuse(export("optimum_llama"), target="webgpu", runtime_version="1.24").model
     assert operators(model)["ReduceMean"] == 5
     assert {node.domain for node in model.graph.node} == {""}
 
 
+@pytest.mark.slow
 def test_webgpu_shares_no_cache_for_prompts():
     with pytest.raises(fuser.FuserError, match=r"GroupQueryAttention, which fails on webgpu: .*32 or more"):
         fuser.fuse(export("optimum_llama"), target="webgpu", shared_cache=True)

@@ -17,6 +17,8 @@ from fuser.targets.profile_files import profile_from_text, to_toml
 from fuser.targets.versions import version_key
 from tests.targets.builders import form
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def found():

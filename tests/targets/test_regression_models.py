@@ -44,6 +44,7 @@ def test_chain_and_fused_form_agree(spec):
     assert_gives_expected(fused, spec)
 
 
+@pytest.mark.slow
 @each_spec
 def test_each_chain_fuses_into_one_node(spec):
     result = fuser.fuse(path(spec, "chain"))
@@ -56,6 +57,7 @@ def test_each_chain_fuses_into_one_node(spec):
     assert (packed.k, packed.n, packed.form.bits) == (spec.k, spec.n, 4)
 
 
+@pytest.mark.slow
 @each_spec
 @both_styles
 def test_each_fused_form_unfuses_and_fuses_back(spec, style):

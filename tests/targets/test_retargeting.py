@@ -68,6 +68,7 @@ def test_the_output_obeys_the_profile_and_keeps_the_results(fields, start, targe
     assert error(runnable(result.model), built) < tolerance(fields.get("dtype", "float32"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", SHIPPED)
 def test_weights_that_are_graph_inputs(target):
     built, profile = (
@@ -201,6 +202,7 @@ def test_the_openvino_target_runs_in_openvino(fields, openvino):
     assert relative_error(built, openvino.run(model, built.feeds)) < tolerance(fields.get("dtype", "float32"))
 
 
+@pytest.mark.slow
 def test_a_published_model_survives_tiling_and_unfusing():
     feeds = [{"input_ids": np.arange(0, 256, 32)[None]}]
     wanted = run_each(onnx.load(PUBLISHED), feeds)[0][0]

@@ -110,6 +110,7 @@ def test_groups_of_unequal_size(style):
     )
 
 
+@pytest.mark.slow
 @both_styles
 @pytest.mark.parametrize("variable", [False, True])
 @pytest.mark.parametrize("with_zeros", [False, True])
