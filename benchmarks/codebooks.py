@@ -19,9 +19,9 @@ from onnx import numpy_helper
 
 import fuser
 from benchmarks.measuring import print_table
-from fuser.formats.bnb4 import CODEBOOKS
 from fuser.kernels import native
 from fuser.kernels.variants import VARIANTS
+from fuser.operators.lowbit.matmul_bnb4 import CODEBOOKS
 from fuser.probing.model_builder import ModelBuilder
 
 SIZE, BLOCK, NF4 = 2048, 64, 1

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 import fuser
 from fuser.formats import DOMAIN
-from fuser.formats.tiled import TileLayout
 from fuser.kernels.reference import dequantize
+from fuser.kernels.tiled import TileLayout
 from fuser.probing.model_builder import ModelBuilder
 
 LEVELS = {"level 0": 0, "level 4": 4}

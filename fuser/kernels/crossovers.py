@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from fuser.formats import ACCURACIES
-from fuser.formats.tiled import MAX_DIMENSION
 from fuser.kernels import cache, library
+from fuser.kernels.tiled import MAX_DIMENSION
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from fuser.cores import usable_cores
 from fuser.errors import FuserError
 from fuser.formats import ACCURACIES, ZERO_POINTS
-from fuser.formats.tiled import MAX_DIMENSION, SCALE_TYPES, TileLayout, narrowest
 from fuser.kernels import crossovers, library
 from fuser.kernels.operands import Operands
+from fuser.kernels.tiled import MAX_DIMENSION, SCALE_TYPES, TileLayout, narrowest
 from fuser.kernels.variants import ALGORITHMS, CPU_TYPES, Choice, Problem, Variant
 
 ANY_ALGORITHM = -1

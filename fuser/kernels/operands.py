@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fuser.errors import FuserError
-from fuser.formats.tiled import check_format, checked_codebook
+from fuser.kernels.tiled import check_format, checked_codebook
 
 REAL_TYPES = ("float32", "float16", "bfloat16")
 

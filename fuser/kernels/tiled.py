@@ -1,5 +1,229 @@
-"""The public home of the tiled layout, which the operators share with the kernels."""
+"""The tiled weight layout that the native kernels and the ai.fuser operators read.
 
-from fuser.formats.tiled import TileLayout
+A tile holds 16 output columns, and is one stream. For each block along K, in order:
 
-__all__ = ["TileLayout"]
+    codes        [block_size * bits / 32][16]  MatMulNBits' own little-endian 32-bit words, transposed
+    scales       [16]                          float32, float16 or bfloat16
+    zero points  [16]                          absent, one byte each, or of the scales' type
+
+The blob is the tiles one after another. Columns that pad the last tile are all zero bytes.
+
+That is version 1. Version 2 has the same bytes, and a codebook: a 4-bit code stands for one of 16 levels.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from fuser.bitpack import pack_bits, unpack_bits
+from fuser.errors import FuserError
+from fuser.formats import BITS, ZERO_POINTS
+from matchers.weights.widths import CODEBOOK_LEVELS
+
+LAYOUT_VERSION, CODEBOOK_VERSION = 1, 2
+TILE_N = 16
+
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "float32": np.dtype("<f4"),
+    "float16": np.dtype("<f2"),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+SCALE_TYPES = tuple(_DTYPES)
+"""The native library numbers them in this order."""
+MAX_BLOCK_SIZE = 2**20
+MAX_DIMENSION = 2**31 - 1
+LARGEST_LEVEL = 256
+
+
+def check_format(k: int, bits: int, block_size: int) -> None:
+    """Refuse a depth, width or block size that no kernel takes."""
+    for name, value in (("K", k), ("bits", bits), ("block_size", block_size)):
+        if isinstance(value, bool) or not isinstance(value, int | np.integer):
+            raise FuserError(f"{name} must be an integer, got {value!r}")
+    if not 1 <= k <= MAX_DIMENSION:
+        raise FuserError(f"K must be from 1 to {MAX_DIMENSION}, got {k}")
+    if bits not in BITS:
+        raise FuserError(f"bits must be 2, 4 or 8, got {bits}")
+    if not 16 <= block_size <= MAX_BLOCK_SIZE or block_size & (block_size - 1):
+        raise FuserError(f"block_size must be a power of two from 16 to {MAX_BLOCK_SIZE}, got {block_size}")
+
+
+def checked_codebook(levels: Any, bits: int, zero_point: str) -> tuple[float, ...]:
+    """The levels as the float32 numbers that kernels take."""
+    if bits != 4 or zero_point != "none":
+        raise FuserError("a codebook needs 4 bits and no zero points")
+    try:
+        wide = np.asarray(levels, np.float64)
+    except (TypeError, ValueError):
+        raise FuserError(f"codebook must be a list of {CODEBOOK_LEVELS} numbers") from None
+    if wide.shape != (CODEBOOK_LEVELS,):
+        raise FuserError(f"codebook must have {CODEBOOK_LEVELS} levels, got shape {list(wide.shape)}")
+    if not (np.abs(wide) <= LARGEST_LEVEL).all():
+        raise FuserError(f"the levels of a codebook must be from -{LARGEST_LEVEL} to {LARGEST_LEVEL}")
+    return tuple(wide.astype(np.float32).tolist())
+
+
+def has_integer_modes(codebook: Sequence[float] | NDArray[Any]) -> bool:
+    """Whether each level is an int8. Any other codebook is multiplied exactly."""
+    return bool(np.isin(codebook, np.arange(-128, 128)).all())
+
+
+@dataclass(frozen=True)
+class TileLayout:
+    """Everything but the number of columns that is needed to read a blob."""
+
+    k: int
+    bits: int
+    block_size: int
+    zero_point: str
+    scale_type: str
+    codebook: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        check_format(self.k, self.bits, self.block_size)
+        for name, allowed in (("zero_point", ZERO_POINTS), ("scale_type", SCALE_TYPES)):
+            if (value := getattr(self, name)) not in allowed:
+                raise FuserError(f"{name} must be one of {', '.join(allowed)}, got {value!r}")
+        if self.codebook is not None:
+            object.__setattr__(self, "codebook", checked_codebook(self.codebook, self.bits, self.zero_point))
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.k // self.block_size)
+
+    def nbytes(self, n: int) -> int:
+        """The size of the blob of `n` columns."""
+        return -(-n // TILE_N) * self.blocks * self._record().itemsize
+
+    def attributes(self) -> dict[str, int | str | list[int] | list[float]]:
+        """The node attributes that describe this layout. `tile_shape` is [along K, along N]."""
+        return {
+            "K": int(self.k),
+            "bits": int(self.bits),
+            "block_size": int(self.block_size),
+            "zero_point": self.zero_point,
+            "scale_type": self.scale_type,
+            "tile_shape": [int(self.block_size), TILE_N],
+            "layout_version": LAYOUT_VERSION if self.codebook is None else CODEBOOK_VERSION,
+            **({} if self.codebook is None else {"codebook": list(self.codebook)}),
+        }
+
+    @classmethod
+    def from_attributes(cls, attributes: Mapping[str, Any]) -> Self:
+        """The inverse of `attributes`. Other keys are ignored."""
+
+        def get(name: str) -> Any:
+            if name not in attributes:
+                raise FuserError(f"attribute {name} is missing")
+            value = attributes[name]
+            return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+        if (version := get("layout_version")) not in (LAYOUT_VERSION, CODEBOOK_VERSION):
+            known = f"{LAYOUT_VERSION} and {CODEBOOK_VERSION}"
+            raise FuserError(f"layout_version {version!r} is unknown: this release reads {known}")
+        if version == LAYOUT_VERSION and "codebook" in attributes:
+            raise FuserError(f"a codebook needs layout_version {CODEBOOK_VERSION}")
+        codebook = get("codebook") if version == CODEBOOK_VERSION else None
+        layout = cls(get("K"), get("bits"), get("block_size"), get("zero_point"), get("scale_type"), codebook)
+        shape, expected = get("tile_shape"), [layout.block_size, TILE_N]
+        if not isinstance(shape, list | tuple) or list(shape) != expected:
+            raise FuserError(f"tile_shape must be {expected}, got {shape!r}")
+        return layout
+
+    def pack(
+        self, b: NDArray[np.uint8], scales: NDArray[Any], zero_points: NDArray[Any] | None = None
+    ) -> NDArray[np.uint8]:
+        """Tile MatMulNBits' operands. Nothing is rounded: a value that `scale_type` lacks is an error."""
+        n = len(b)
+        _expect("B", b, (n, self.blocks, self.block_size * self.bits // 8), np.uint8)
+        _expect("scales", scales, (n, self.blocks))
+        if (zero_points is None) != (self.zero_point == "none"):
+            raise FuserError(f"the zero points given do not fit zero_point={self.zero_point!r}")
+        fields = {
+            "codes": np.ascontiguousarray(b).view("<u4"),
+            "scales": self._narrow("scales", scales),
+        }
+        if zero_points is not None and self.zero_point == "packed":
+            _expect("zero_points", zero_points, (n, -(-self.blocks * self.bits // 8)), np.uint8)
+            fields["zeros"] = unpack_bits(zero_points, self.bits)[:, : self.blocks]
+        elif zero_points is not None:
+            _expect("zero_points", zero_points, (n, self.blocks))
+            fields["zeros"] = self._narrow("zero_points", zero_points)
+
+        blob = _aligned_zeros(self.nbytes(n))
+        records = blob.view(self._record()).reshape(-1, self.blocks)
+        whole, rest = divmod(n, TILE_N)
+        for name, values in fields.items():
+            columns = np.moveaxis(records[name], -1, 1)
+            columns[:whole] = values[: n - rest].reshape(columns[:whole].shape)
+            if rest:
+                columns[whole, :rest] = values[n - rest :]
+        return blob
+
+    def unpack(
+        self, blob: NDArray[np.uint8], n: int
+    ) -> tuple[NDArray[np.uint8], NDArray[Any], NDArray[Any] | None]:
+        """The inverse of `pack`. The unused bits that end a row of packed zero points come back as 0.
+
+        Bfloat16 comes back as float32, as no operator that reads the result on a CPU takes it.
+        """
+        _expect("the tiled weight", blob, (self.nbytes(n),), np.uint8)
+        records = np.ascontiguousarray(blob).view(self._record()).reshape(-1, self.blocks)
+
+        def field(name: str) -> NDArray[Any]:
+            stored = np.moveaxis(records[name], -1, 1)
+            columns = stored.astype(np.float32 if stored.dtype == ml_dtypes.bfloat16 else stored.dtype, "C")
+            return columns.reshape(-1, *columns.shape[2:])[:n]
+
+        zero_points = None if self.zero_point == "none" else field("zeros")
+        if zero_points is not None and self.zero_point == "packed":
+            if zero_points.max(initial=0) >= 2**self.bits:
+                raise FuserError(f"the tiled weight holds a zero point of more than {self.bits} bits")
+            zero_points = pack_bits(zero_points, self.bits)
+        return field("codes").view(np.uint8), field("scales"), zero_points
+
+    def _record(self) -> np.dtype[np.void]:
+        """One block of one tile."""
+        real = _DTYPES[self.scale_type]
+        fields: list[tuple[str, Any, tuple[int, ...]]] = [
+            ("codes", "<u4", (self.block_size * self.bits // 32, TILE_N)),
+            ("scales", real, (TILE_N,)),
+        ]
+        if self.zero_point != "none":
+            fields.append(("zeros", "u1" if self.zero_point == "packed" else real, (TILE_N,)))
+        return np.dtype(fields)
+
+    def _narrow(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        if values.dtype != _DTYPES[self.scale_type] and not holds(self.scale_type, values):
+            raise FuserError(f"{name} of type {values.dtype} would be rounded in {self.scale_type}")
+        return values.astype(_DTYPES[self.scale_type], copy=False)
+
+
+def holds(scale_type: str, values: NDArray[Any]) -> bool:
+    """Whether `values` lose nothing in `scale_type`."""
+    with np.errstate(all="ignore"):
+        return np.array_equal(values.astype(_DTYPES[scale_type]).astype(np.float32), values, equal_nan=True)
+
+
+def narrowest(*arrays: NDArray[Any]) -> str:
+    """The smallest scale type that holds all `arrays`. Two-byte scales make a 4-bit blob a tenth smaller."""
+    fitting = (name for name in ("float16", "bfloat16") if all(holds(name, values) for values in arrays))
+    return next(fitting, "float32")
+
+
+def _expect(name: str, array: NDArray[Any], shape: tuple[int, ...], dtype: type | None = None) -> None:
+    if array.shape != shape:
+        raise FuserError(f"{name} must have shape {list(shape)}, got {list(array.shape)}")
+    if dtype is not None and array.dtype != dtype:
+        raise FuserError(f"{name} must be {np.dtype(dtype)}, got {array.dtype}")
+
+
+def _aligned_zeros(size: int) -> NDArray[np.uint8]:
+    """Start on a cache line, as onnxruntime's tensors do, so that vector loads seldom straddle two."""
+    spare = np.zeros(size + 63, np.uint8)
+    start = -spare.ctypes.data % 64
+    return spare[start : start + size]

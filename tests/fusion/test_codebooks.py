@@ -7,7 +7,7 @@ from ml_dtypes import float4_e2m1fn, float8_e4m3fn, float8_e8m0fnu
 from onnx.reference import ReferenceEvaluator
 
 import fuser
-from fuser.formats.bnb4 import CODEBOOKS
+from fuser.operators.lowbit.matmul_bnb4 import CODEBOOKS
 from tests.fusion.checking import (
     assert_settled,
     fused,

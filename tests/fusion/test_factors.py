@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fuser.formats.bnb4 import CODEBOOKS
+from fuser.operators.lowbit.matmul_bnb4 import CODEBOOKS
 from tests.fusion.checking import assert_settled, fused, left, operators, stored_bytes
 from tests.fusion.spellings import K, N, product, qdq, weight
 

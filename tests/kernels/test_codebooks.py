@@ -10,8 +10,8 @@ import pytest
 
 import fuser
 from fuser.formats import ACCURACIES
-from fuser.formats.bnb4 import CODEBOOKS
-from fuser.formats.tiled import TileLayout
+from fuser.kernels.tiled import TileLayout
+from fuser.operators.lowbit.matmul_bnb4 import CODEBOOKS
 from tests.kernels.weights import (
     NATIVE,
     activations,

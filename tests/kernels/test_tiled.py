@@ -9,9 +9,8 @@ import pytest
 
 from fuser import FuserError
 from fuser.formats import BITS, ZERO_POINTS
-from fuser.formats.tiled import SCALE_TYPES, narrowest
 from fuser.kernels.reference import dequantize
-from fuser.kernels.tiled import TileLayout
+from fuser.kernels.tiled import SCALE_TYPES, TileLayout, narrowest
 from tests.kernels.weights import error, random_weight, tolerance
 
 DATA = Path(__file__).parent / "data"

@@ -8,8 +8,8 @@ import pytest
 
 import fuser
 from fuser.formats import DOMAIN
-from fuser.formats.tiled import TileLayout
 from fuser.kernels import library, native
+from fuser.kernels.tiled import TileLayout
 from fuser.kernels.variants import VARIANTS
 from fuser.probing.model_builder import ModelBuilder, onnx_type
 from fuser.targets.versions import version_key

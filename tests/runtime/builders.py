@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from fuser.bitpack import pack_bits
 from fuser.formats import DOMAIN
-from fuser.formats.tiled import TileLayout
+from fuser.kernels.tiled import TileLayout
 from fuser.probing.model_builder import ModelBuilder, value_info
 
 WIDTH, BLOCK, VOCABULARY = 64, 32, 50

@@ -6,8 +6,8 @@ import pytest
 from onnx import helper
 
 from fuser import FuserError
-from fuser.formats.tiled import TileLayout
 from fuser.kernels.reference import dequantize
+from fuser.kernels.tiled import TileLayout
 from tests.running import run
 from tests.targets.builders import form, label, one_node, parse, weights
 

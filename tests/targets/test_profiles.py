@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fuser import FuserError
-from fuser.formats.tiled import TILE_N
+from fuser.kernels.tiled import TILE_N
 from fuser.targets import SHIPPED, load_profile, shipped
 from fuser.targets.profile_files import profile_from_text, to_toml
 from tests.targets.builders import form

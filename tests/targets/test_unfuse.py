@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 
 from fuser import FuserError, unfuse
 from fuser.bitpack import pack_bits
-from fuser.formats.tiled import TileLayout
+from fuser.kernels.tiled import TileLayout
 from fuser.probing.judging import relative_error
 from fuser.probing.low_bit_samples import Sample
 from fuser.targets.versions import version_key

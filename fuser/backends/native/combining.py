@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Job, Pass
-from fuser.formats.tiled import TILE_N
 from fuser.graph.editing import Editor, Patch, remove_dead
+from fuser.kernels.tiled import TILE_N
 from fuser.layers import product as composite
 from fuser.layers.activation import operator as activation
 from fuser.layers.norm import operator as norm

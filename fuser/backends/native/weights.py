@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.contracts.weights import Codebook, Packing, Storage, WeightBackend
-from fuser.formats.tiled import LARGEST_LEVEL, TileLayout, has_integer_modes, narrowest
 from fuser.graph.editing import Patch
+from fuser.kernels.tiled import LARGEST_LEVEL, TileLayout, has_integer_modes, narrowest
 from fuser.operators.lowbit import tiled
 from fuser.operators.lowbit.packed import Arrays, Packed, spooled
 from fuser.storage.spool import Spool

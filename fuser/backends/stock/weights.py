@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from fuser.backends.stock.stacks import multiply_each, multiply_routed
 from fuser.contracts.weights import Codebook, Packing, Storage, WeightBackend
-from fuser.formats.bnb4 import CODEBOOKS, swap_nibbles
-from fuser.formats.tiled import holds
 from fuser.graph.editing import Patch
+from fuser.kernels.tiled import holds
 from fuser.operators.lowbit import gather_block_quantized, matmul_bnb4, matmul_nbits
+from fuser.operators.lowbit.matmul_bnb4 import CODEBOOKS, swap_nibbles
 from fuser.operators.lowbit.packed import Arrays, Packed, spooled
 from fuser.storage.spool import Spool
 from fuser.targets import Form

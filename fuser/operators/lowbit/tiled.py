@@ -15,8 +15,8 @@ import onnx_ir as ir
 
 from fuser.errors import FuserError
 from fuser.formats import ACCURACIES, DOMAIN
-from fuser.formats.tiled import TileLayout
 from fuser.graph.editing import Patch, data_type
+from fuser.kernels.tiled import TileLayout
 from fuser.operators.checks import NodeValidator, listed
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.gather_block_quantized import INDEX_TYPES

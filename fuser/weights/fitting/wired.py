@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from fuser.contracts.backend import Backend
-from fuser.formats.tiled import holds
+from fuser.kernels.tiled import holds
 from fuser.operators.lowbit.packed import Packed, with_blocks
 from fuser.targets import Form, Profile
 from fuser.weights.fitting.recipes import block_choices, round_up
