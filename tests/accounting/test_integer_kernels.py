@@ -18,7 +18,7 @@ from fuser.cli import main
 from fuser.report.explanation import render_explanation
 from matchers.lazy import evaluate
 from tests.accounting import integer_products as products
-from tests.reports.test_terminal import words
+from tests.report.test_terminal import words
 
 BYTES = (np.uint8, np.int8)
 PATTERNS = ("neighbours", "negative neighbours", "at the limit", "opposite signs", "in different pairs")

@@ -9,9 +9,9 @@ from onnx import helper, numpy_helper
 
 import fuser
 from fuser.results.report import Storage
-from tests.fusion.checking import stored_bytes
-from tests.fusion.spellings import K, N, qdq, weight
 from tests.models.exports import export
+from tests.weights.checking import stored_bytes
+from tests.weights.spellings import K, N, qdq, weight
 
 MATRIX = 4 * K * N
 

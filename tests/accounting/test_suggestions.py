@@ -8,9 +8,9 @@ import pytest
 
 import fuser
 from fuser.cli import main
-from tests.fusion.spellings import K, qdq, weight
 from tests.models.exports import export
 from tests.targets.builders import one_node
+from tests.weights.spellings import K, qdq, weight
 
 
 def offered(model, **options):

@@ -4,8 +4,8 @@ import onnx
 import pytest
 
 from fuser.cli import main
-from tests.fusion.spellings import K, qdq
 from tests.graphs import Graph
+from tests.weights.spellings import K, qdq
 
 
 class Outcome(NamedTuple):

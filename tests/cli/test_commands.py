@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from fuser.cli.flags import parse_shapes, spread_shapes
-from tests.fusion.checking import operators
+from tests.weights.checking import operators
 
 
 def new_files():

@@ -4,8 +4,8 @@ import numpy as np
 from onnx import helper
 
 import fuser
-from tests.fusion.checking import nodes
 from tests.running import assert_close, native_library, run_each
+from tests.weights.checking import nodes
 
 # As a share of an output's largest value.
 TOLERANCE = {"float32": 2e-5, "float16": 1e-2}

@@ -15,12 +15,12 @@ from fuser.layers.rotary import operator as rotary
 from fuser.passes.layers.excerpts import agree
 from fuser.passes.layers.region_check import RegionCheck
 from matchers.layers.activation.curves import Curve
-from tests.fusion.checking import nodes
 from tests.layers import activations, attentions, norms, test_sizes
 from tests.layers.building import Expressions
 from tests.layers.comparing import fused
 from tests.layers.composing import model_of, spelled
 from tests.models.exports import TARGETS, export
+from tests.weights.checking import nodes
 
 
 def with_settings(**changed):

@@ -3,12 +3,12 @@
 import pytest
 
 import fuser
-from tests.fusion.checking import nodes, operators
 from tests.layers import test_sizes
 from tests.layers.comparing import TOLERANCE, targets
 from tests.layers.test_sizes import cached, heads, model_of, repeated, runs_of, scores
 from tests.models.exports import assert_same, export
 from tests.running import assert_close, session
+from tests.weights.checking import nodes, operators
 
 pytestmark = pytest.mark.slow
 

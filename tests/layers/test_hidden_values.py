@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import fuser
-from tests.fusion.checking import nodes
 from tests.layers import norms, scores
 from tests.layers.building import Expressions
 from tests.layers.comparing import TOLERANCE, fused, targets
 from tests.layers.test_sizes import together
 from tests.running import run_each
+from tests.weights.checking import nodes
 
 pytestmark = pytest.mark.slow
 

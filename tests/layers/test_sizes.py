@@ -8,11 +8,11 @@ import pytest
 from onnx import helper
 
 import fuser
-from tests.fusion.checking import nodes
 from tests.layers import norms
 from tests.layers.building import Expressions
 from tests.layers.comparing import TOLERANCE, fused, targets
 from tests.running import assert_close, session
+from tests.weights.checking import nodes
 
 pytestmark = pytest.mark.slow
 

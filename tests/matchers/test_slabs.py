@@ -7,9 +7,9 @@ import pytest
 
 import fuser
 from matchers.lazy import evaluate
-from tests.fusion.checking import fused, left
-from tests.fusion.spellings import product, weight
 from tests.graphs import Graph
+from tests.weights.checking import fused, left
+from tests.weights.spellings import product, weight
 
 EXPORTS = sorted((Path(__file__).parents[2] / "onnx_models" / "exports").glob("*.onnx"))
 

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import fuser
-from tests.fusion.checking import nodes
+from tests.weights.checking import nodes
 
 FOLDER = Path(__file__).parents[2] / "onnx_models" / "layers"
 MANIFEST = json.loads((FOLDER / "manifest.json").read_text())

@@ -15,8 +15,8 @@ from fuser.run.isolation import borrowed
 from fuser.run.limits import Limits
 from fuser.run.measured import MeasuredModel
 from fuser.targets.profile_files import SHIPPED
-from tests.fusion.checking import nodes
 from tests.models.exports import TARGETS
+from tests.weights.checking import nodes
 
 ROOT = Path(__file__).resolve().parents[2]
 OWN = sorted(path for path in ROOT.glob("onnx_models/*/*.onnx") if not path.name.startswith("invalid_"))

@@ -6,10 +6,10 @@ import pytest
 
 import fuser
 from fuser.cli import main
-from tests.fusion.checking import operators
 from tests.models.exports import FOLDER, TARGETS, assert_same, assert_settled, export, quantized
+from tests.run.builders import parsed
 from tests.running import session
-from tests.runtime.builders import parsed
+from tests.weights.checking import operators
 
 DECODERS = [
     "optimum_llama",

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 import fuser
-from tests.fusion.checking import nodes, tensors
 from tests.kernels.weights import needs_native
+from tests.weights.checking import nodes, tensors
 
 EXPORTS = sorted((Path(__file__).parents[2] / "onnx_models" / "experts").glob("*.onnx"))
 ROUTER = 4 * 64

@@ -5,7 +5,6 @@ import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import fuser
-from tests.fusion.checking import operators, stored_bytes
 from tests.models.exports import (
     FOLDER,
     MANIFEST,
@@ -17,6 +16,7 @@ from tests.models.exports import (
     quantized,
     statuses,
 )
+from tests.weights.checking import operators, stored_bytes
 
 
 def assert_all_fused(path, entry, target):

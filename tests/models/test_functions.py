@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import fuser
-from tests.fusion.checking import nodes
 from tests.models.exports import domains
 from tests.running import assert_close, run
+from tests.weights.checking import nodes
 
 RANDOM = np.random.default_rng(0)
 HEADER = '<ir_version: 10, opset_import: ["" : 21, "local" : 1, "com.microsoft" : 1]>'

@@ -13,10 +13,10 @@ from fuser.passes.layers import excerpts
 from fuser.registry import OPERATORS
 from fuser.run.engine import Engine
 from fuser.targets.versions import version_key
-from tests.fusion.checking import operators, unread
 from tests.models.exports import assert_settled, domains
+from tests.run.builders import parsed
 from tests.running import assert_close, run
-from tests.runtime.builders import parsed
+from tests.weights.checking import operators, unread
 
 MS = "com.microsoft"
 RANDOM = np.random.default_rng(0)

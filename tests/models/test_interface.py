@@ -13,7 +13,7 @@ from fuser.registry import interface_of
 from fuser.run.bench.benchmark import bench
 from matchers.interface.inputs import InputKind
 from matchers.interface.states import StateKind
-from tests.folders.building import decoder
+from tests.fusing.building import decoder
 from tests.models.exports import TARGETS, assert_same, export
 
 WORDS = {

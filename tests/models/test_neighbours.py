@@ -5,10 +5,10 @@ import pytest
 from onnx import numpy_helper
 
 import fuser
-from tests.fusion.checking import operators
 from tests.models.exports import TARGETS
+from tests.run.builders import parsed
 from tests.running import run
-from tests.runtime.builders import parsed
+from tests.weights.checking import operators
 
 PRODUCT = "com.microsoft.MatMulNBits<K=32, N=32, bits=4, block_size=32>"
 RANDOM = np.random.default_rng(0)

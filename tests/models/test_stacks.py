@@ -4,7 +4,7 @@ import pytest
 
 import fuser
 from benchmarks.layer_costs import LAYERS, PARTS, stack
-from tests.fusion.checking import operators
+from tests.weights.checking import operators
 
 
 @pytest.mark.slow

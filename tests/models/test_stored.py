@@ -10,11 +10,11 @@ import onnx
 import pytest
 
 import fuser
-from tests.fusion.checking import operators
 from tests.models.exports import assert_same, quantized
 from tests.models.test_fused_nodes import residual_and_norm
+from tests.run.builders import parsed
 from tests.running import assert_close, run
-from tests.runtime.builders import parsed
+from tests.weights.checking import operators
 
 STORED = {
     "optimum_llama": (lambda: quantized("optimum_llama"), {"TiledAttention", "TiledLayerMatMul"}),

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import fuser
-from tests.fusion.checking import operators
+from tests.run.builders import parsed
 from tests.running import run, session
-from tests.runtime.builders import parsed
+from tests.weights.checking import operators
 
 CONSTANTS = """int64[1] one = {1}, int64[1] two = {2}, int64[2] tail = {2, 4}, int64[2] large = {512, 8},
     float unit = {1}, float zero = {0}"""

@@ -11,7 +11,7 @@ from fuser.graph.editing import Editor
 from fuser.registry import infer_shapes, ordinary_shapes
 from matchers.shapes import sizes
 from tests.models.exports import FOLDER, MANIFEST
-from tests.runtime.builders import parsed
+from tests.run.builders import parsed
 
 
 def dims_of(model):

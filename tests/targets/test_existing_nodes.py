@@ -5,10 +5,10 @@ import pytest
 
 import fuser
 from matchers.graph.constants import origin
-from tests.fusion.checking import assert_settled
 from tests.graphs import Graph
 from tests.running import assert_close, native_library, run
 from tests.targets.builders import error, one_node, ops, weights
+from tests.weights.checking import assert_settled
 
 
 def chain(g, n=24, k=64, dtype=np.float32):

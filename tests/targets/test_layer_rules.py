@@ -14,10 +14,10 @@ from fuser.registry import infer_shapes
 from fuser.targets import LayerForm, load_profile
 from fuser.targets.profile_files import profile_from_text, to_toml
 from fuser.targets.schema import LayerFault
-from tests.fusion.checking import operators
 from tests.models.exports import assert_same, assert_settled, export
 from tests.models.test_fused_nodes import grouped, noise, single
 from tests.targets.builders import one_token
+from tests.weights.checking import operators
 
 ACME = Path(__file__).parent / "data" / "format1_operators.toml"
 MHA = "MultiHeadAttention"

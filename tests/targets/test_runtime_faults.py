@@ -5,10 +5,10 @@ import pytest
 
 import fuser
 from fuser.targets import load_profile
-from tests.fusion.checking import assert_settled, fused, preserved
-from tests.fusion.spellings import K, N, blocked, qdq, sub_mul, weight
 from tests.graphs import Graph
 from tests.targets.builders import error, form, one_node, ops, weights
+from tests.weights.checking import assert_settled, fused, preserved
+from tests.weights.spellings import K, N, blocked, qdq, sub_mul, weight
 
 
 def embedding(g, w):
