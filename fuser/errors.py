@@ -1,7 +1,9 @@
-"""The errors that users see."""
+"""The errors that users see, and how what is wrong with a file becomes one line that names it."""
 
 import difflib
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from fuser.results.report import Report
 from fuser.results.verification import Verification
@@ -26,3 +28,29 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown word. Empty if no choice is near it."""
     close = difflib.get_close_matches(word.lower(), choices, n=1)
     return f'; did you mean "{close[0]}"?' if close else ""
+
+
+class InvalidModel(Exception):
+    """The cause alone. `blaming` adds the file."""
+
+
+def shown(path: str | os.PathLike[str]) -> str:
+    text = os.fspath(path)
+    return text if text.isprintable() and text else repr(text)
+
+
+def root_cause(error: BaseException) -> str:
+    """The first line of the innermost error. The outer ones of onnx-ir quote whole graphs."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return shown(str(error).strip().partition("\n")[0][:200] or type(error).__name__)
+
+
+@contextmanager
+def blaming(name: str | os.PathLike[str], action: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidModel as error:
+        raise FuserError(f"{shown(name)}: {error}") from None
+    except OSError as error:
+        raise FuserError(f"{shown(name)}: cannot {action}: {error.strerror or error}") from None

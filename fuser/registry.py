@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, shown
 from fuser.layers import product
 from fuser.layers.activation.kind import ActivationKind
 from fuser.layers.attention.kind import AttentionKind
@@ -18,7 +18,6 @@ from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit import gather_block_quantized, matmul_bnb4, matmul_nbits, tiled
 from fuser.operators.lowbit.packed import Packed
 from fuser.operators.operator import LayerOperator, Operator, WeightOperator
-from fuser.storage.faults import shown
 from matchers.graph.dag import Dag, Types
 from matchers.graph.scopes import all_nodes
 from matchers.interface.description import Interface, describe_interface

@@ -21,7 +21,7 @@ from fuser.operators.operator import MICROSOFT, CompositeOperator, LayerOperator
 from fuser.passes.layers.lowering import expand_layers, separate_composites
 from fuser.registry import infer_shapes
 from fuser.storage.spool import Spool
-from matchers.graph.naming import describe
+from matchers.graph.ops import describe
 from matchers.graph.scopes import all_graphs
 
 STYLES = ("qdq", "unpack")

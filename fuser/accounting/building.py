@@ -24,7 +24,7 @@ from fuser.targets.versions import newest, version_key
 from fuser.weights.sources.integer import integer_reports
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
-from matchers.graph.naming import name_of
+from matchers.graph.ops import name_of
 from matchers.graph.scopes import all_graphs, all_nodes
 
 

@@ -14,7 +14,7 @@ from fuser.results.report import Matrix, Storage
 from fuser.storage.tensors import attribute_tensors, stored_size
 from matchers.graph.constants import origin, stored_tensor
 from matchers.graph.dag import Types
-from matchers.graph.naming import name_of
+from matchers.graph.ops import name_of
 from matchers.graph.readers import FinalReaders, Readers
 from matchers.graph.scopes import all_graphs
 from matchers.weights.integer_kernels import INTEGER_OPERATORS

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from fuser.backends import backend_for
-from fuser.errors import CheckError, FuserError
+from fuser.errors import CheckError, FuserError, shown
 from fuser.fusing.genai.configs import Configs
 from fuser.fusing.members import Member, decoders_among, options_for_each
 from fuser.fusing.model import fuse_model
@@ -19,7 +19,6 @@ from fuser.report.files import check_report_form, check_report_path, write_repor
 from fuser.report.summary import PrintableFolderReport
 from fuser.results.report import FolderReport, FolderResult, Report
 from fuser.results.verification import Verification
-from fuser.storage.faults import shown
 
 
 def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResult:

@@ -8,12 +8,11 @@ from typing import Any
 
 from fuser import io
 from fuser.contracts.passes import Progress
-from fuser.errors import FuserError
+from fuser.errors import FuserError, shown
 from fuser.formats import LAST_LOGITS
 from fuser.fusing.options import Options
 from fuser.io.folders.listing import Listing
 from fuser.run.measured import MeasuredModel
-from fuser.storage.faults import shown
 from matchers.interface.flow import is_float
 
 

@@ -13,8 +13,7 @@ import onnx_ir as ir
 
 from fuser.errors import FuserError
 from fuser.graph.editing import Editor, Patch
-from matchers.graph.naming import describe
-from matchers.graph.ops import REDUCES
+from matchers.graph.ops import REDUCES, describe
 from matchers.graph.scopes import all_nodes
 
 OLDEST = 7

@@ -8,10 +8,10 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
+from fuser.errors import blaming
 from fuser.io.proto.serializing import to_proto
 from fuser.io.proto.walks import every_scope, named_tensors
 from fuser.storage.disk import DiskFile, FileVersion
-from fuser.storage.faults import blaming
 from matchers.shapes.inference import forget_types
 
 _HANDED_OUT: dict[int, tuple[bytes, FileVersion]] = {}

@@ -11,8 +11,7 @@ from fuser.formats import BITS, is_block_size
 from fuser.operators.lowbit.packed import DTYPE_NAMES
 from matchers.graph.constants import constant_tensor, origin
 from matchers.graph.dag import Types
-from matchers.graph.naming import describe
-from matchers.graph.ops import operand
+from matchers.graph.ops import describe, operand
 
 Dims = tuple[int | None, ...]
 

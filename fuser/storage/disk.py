@@ -5,8 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from fuser.errors import FuserError
-from fuser.storage.faults import blaming, shown
+from fuser.errors import FuserError, blaming, shown
 from fuser.storage.tensors import Payload
 
 HELD_BYTES = 16 << 20

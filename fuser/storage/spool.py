@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.storage.faults import blaming
+from fuser.errors import blaming
 from fuser.storage.tensors import SMALL_BYTES, Bytes, Payload, StoredTensor, raw_size
 
 MEMORY_BYTES = 32 << 20

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from fuser.operators.checks import type_name
 from fuser.results.report import Step
 from matchers.graph.dag import Dag
-from matchers.graph.naming import name_of
+from matchers.graph.ops import name_of
 from matchers.lazy.cone import Cone
 from matchers.weights.diagnosis import stored_codes
 

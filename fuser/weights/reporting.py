@@ -13,7 +13,7 @@ from fuser.results.report import Reason, Step, WeightReport
 from fuser.targets import Form, load_profile
 from fuser.weights.plan import Decision, Plan
 from matchers.graph.constants import stored_tensor
-from matchers.graph.naming import name_of
+from matchers.graph.ops import name_of
 from matchers.graph.refusals import Code
 from matchers.weights.inputs import FedWeight, Feed
 

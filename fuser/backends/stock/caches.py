@@ -14,8 +14,7 @@ from fuser.operators.checks import type_name
 from fuser.passes.decoding.attentions import mask_of
 from fuser.targets import LayerForm
 from fuser.targets.versions import is_newer
-from matchers.graph.naming import describe
-from matchers.graph.ops import operand
+from matchers.graph.ops import describe, operand
 from matchers.layers.analysis import Analysis
 from matchers.masks.proofs import causal
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fuser.backends import backend_for
-from fuser.errors import FuserError
+from fuser.errors import FuserError, shown
 from fuser.formats import LAST_SHOWN
 from fuser.fusing.genai.describing import new_config
 from fuser.fusing.genai.json_files import CONFIG, TOKENIZER, TOKENIZER_CONFIG, Json, JsonFile, read_json
@@ -18,7 +18,6 @@ from fuser.io.folders.listing import Listing, is_our_library
 from fuser.io.write.atomic import write_synced
 from fuser.kernels import library
 from fuser.passes.decoding.last_logits import MASK_OPSET
-from fuser.storage.faults import shown
 
 NAME = "genai_config.json"
 _LIBRARY = "custom_ops_library"

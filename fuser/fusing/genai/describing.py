@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from fuser.errors import InvalidModel, blaming
 from fuser.fusing.genai.json_files import CONFIG, GENERATION, Json, JsonFile
 from fuser.fusing.genai.tokens import special_tokens
 from fuser.run.measured import MeasuredModel
-from fuser.storage.faults import InvalidModel, blaming
 from matchers.interface.inputs import Input, InputKind
 
 _INPUTS = {

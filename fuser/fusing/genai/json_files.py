@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from fuser.errors import FuserError
-from fuser.storage.faults import InvalidModel, blaming, shown
+from fuser.errors import FuserError, InvalidModel, blaming, shown
 
 Json = dict[str, Any]
 CONFIG, GENERATION = "config.json", "generation_config.json"

@@ -8,9 +8,8 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, blaming, shown
 from fuser.fusing.genai.json_files import TOKENIZER, TOKENIZER_CONFIG, Json, JsonFile
-from fuser.storage.faults import blaming, shown
 
 _SPARE = re.compile("pad|unused|reserved", re.IGNORECASE)
 _NEVER_IN_UTF8 = ("<0xFF>", "\xff")

@@ -8,10 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, blaming, shown
 from fuser.io.read.external import LIBRARIES
 from fuser.results.report import Omission
-from fuser.storage.faults import blaming, shown
 
 # One file for a model, or one for each tensor, under the names that torch's exporter gives them.
 _DATA = re.compile(

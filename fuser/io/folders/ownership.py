@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from itertools import count
 from pathlib import Path, PurePosixPath
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, shown
 from fuser.io.folders import record
 from fuser.io.folders.listing import is_our_library
 from fuser.io.folders.record import Entry, Origin
 from fuser.io.read.external import DataUsers
 from fuser.io.write.atomic import STAGE_PREFIX, digest
-from fuser.storage.faults import shown
 
 
 class Ownership:

@@ -8,10 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, blaming, shown
 from fuser.io.folders.listing import is_model
 from fuser.io.write.atomic import digest, write_synced
-from fuser.storage.faults import blaming, shown
 
 NAME = ".onnx-fuser.json"
 FORMAT_VERSION = 2

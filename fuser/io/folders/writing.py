@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
+from fuser.errors import InvalidModel, blaming, shown
 from fuser.io.folders import record
 from fuser.io.folders.listing import is_model
 from fuser.io.folders.ownership import Ownership
@@ -13,7 +14,6 @@ from fuser.io.folders.record import Origin
 from fuser.io.folders.swapping import swapped_out
 from fuser.io.write import atomic
 from fuser.io.write.locks import locked
-from fuser.storage.faults import InvalidModel, blaming, shown
 
 
 def check_apart(inputs: Path, names: Iterable[str], output: Path) -> None:

@@ -10,10 +10,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, InvalidModel, root_cause
 from fuser.io.proto.unsupported import decode_maps, decode_sparse
 from fuser.io.proto.walks import Placeholders
-from fuser.storage.faults import InvalidModel, root_cause
 from fuser.storage.tensors import SparseTensor
 
 Place = Callable[[ir.TensorProtocol, onnx.TensorProto], None]

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import onnx
 import onnx_ir as ir
 
+from fuser.errors import InvalidModel
 from fuser.io.proto.walks import Placeholders, Scope, describe, every_scope
-from fuser.storage.faults import InvalidModel
 from fuser.storage.tensors import SparseTensor
 
 ENCODED_MAP = "fuser.encoded_map"

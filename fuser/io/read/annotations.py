@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from fuser.errors import InvalidModel
 from fuser.registry import infer_shapes
-from fuser.storage.faults import InvalidModel
 from matchers.graph.scopes import all_graphs
 from matchers.shapes import facts
 from matchers.shapes.facts import UNKNOWN, Fact

@@ -7,12 +7,11 @@ from pathlib import Path, PureWindowsPath
 
 import onnx
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, InvalidModel
 from fuser.formats import DOMAIN
 from fuser.io.proto.walks import Placeholders, every_scope, named_tensors
 from fuser.io.read.parsing import LFS_POINTER, parse_file
 from fuser.storage.disk import DiskFile
-from fuser.storage.faults import InvalidModel
 from fuser.storage.tensors import Payload
 
 LIBRARIES = frozenset(f"libonnx_fuser.{suffix}" for suffix in ("so", "dylib", "dll"))

@@ -7,7 +7,7 @@ from typing import Protocol
 import onnx
 import onnx_ir as ir
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, InvalidModel, blaming, root_cause
 from fuser.io.proto import unsupported
 from fuser.io.proto.serializing import UNDECLARED, to_proto
 from fuser.io.proto.walks import Placeholders, every_scope, named_tensors
@@ -17,7 +17,6 @@ from fuser.io.read.external import DataFiles
 from fuser.io.read.sorting import sort_nodes
 from fuser.io.read.tensors import TensorReader
 from fuser.io.source import Source, file_of
-from fuser.storage.faults import InvalidModel, blaming, root_cause
 from fuser.storage.tensors import Payload, attribute_tensors
 from matchers.graph.scopes import all_graphs
 

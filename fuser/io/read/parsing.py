@@ -13,10 +13,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from fuser.errors import InvalidModel
 from fuser.io.proto import wire
 from fuser.io.proto.walks import Placeholders
 from fuser.storage.disk import DiskFile
-from fuser.storage.faults import InvalidModel
 from fuser.storage.tensors import SMALL_BYTES, Payload
 
 # The fields through which a model reaches its tensors.

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import networkx as nx
 import onnx
 
+from fuser.errors import InvalidModel
 from fuser.io.proto.walks import Scope, describe, scopes_within, subgraphs
-from fuser.storage.faults import InvalidModel
 
 _GIVEN = -1
 

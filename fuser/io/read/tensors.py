@@ -8,10 +8,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, InvalidModel, root_cause
 from fuser.io.proto.walks import Placeholders
 from fuser.io.read.external import DataFiles
-from fuser.storage.faults import InvalidModel, root_cause
 from fuser.storage.tensors import Payload, SparseTensor, StoredTensor, payload_of, raw_size
 
 _TYPED_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")

@@ -4,9 +4,9 @@ from typing import Any
 
 import onnx
 
+from fuser.errors import InvalidModel
 from fuser.io.proto.walks import describe, scopes_within
 from fuser.io.read.parsing import refuse_bad_text, refuse_unknown_fields
-from fuser.storage.faults import InvalidModel
 from matchers.graph.schemas import schema_of
 
 _KINDS = onnx.AttributeProto

@@ -14,9 +14,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fuser.errors import FuserError
+from fuser.errors import FuserError, blaming, shown
 from fuser.io.write.locks import locked
-from fuser.storage.faults import blaming, shown
 from fuser.storage.tensors import Bytes
 
 STAGE_PREFIX = ".onnx-fuser-stage-"

@@ -14,13 +14,13 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from fuser.errors import InvalidModel, blaming
 from fuser.io.read.external import DataUsers, locations
 from fuser.io.source import Source
 from fuser.io.write import atomic
 from fuser.io.write.encoding import DataLayout, Piece, single_file, size_of, stream
 from fuser.io.write.locks import locked
 from fuser.storage.disk import DiskFile
-from fuser.storage.faults import InvalidModel, blaming
 from fuser.storage.tensors import stored_bytes
 
 LARGEST_FILE = 2_000_000_000

@@ -32,7 +32,7 @@ from fuser.operators.lowbit.packed import (
 from fuser.operators.operator import WeightOperator
 from fuser.targets.forms import PARTS, Form
 from matchers.graph.constants import constant_tensor, elements
-from matchers.graph.naming import describe
+from matchers.graph.ops import describe
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact, dtype_numbered
 from matchers.weights.consumers.use import Stack

@@ -21,8 +21,7 @@ from fuser.operators.operator import LayerOperator
 from fuser.passes.decoding.attentions import mask_axis, token_axis
 from fuser.passes.decoding.padding import give_one_type, leave_out_padding
 from fuser.registry import analyse, interface_of, operator_of
-from matchers.graph.naming import describe
-from matchers.graph.ops import operand
+from matchers.graph.ops import describe, operand
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import all_nodes
 from matchers.interface.description import Interface

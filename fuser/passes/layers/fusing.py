@@ -16,7 +16,7 @@ from fuser.layers.kind import FALLBACK, Draft, Drafting, LayerKind, Stage
 from fuser.passes.layers.region_check import RegionCheck
 from fuser.registry import KINDS, analyse, operator_of
 from fuser.results.report import LayerReport, Reason, Status
-from matchers.graph.naming import name_of
+from matchers.graph.ops import name_of
 from matchers.graph.refusals import Code, Refusal
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import all_nodes

@@ -11,7 +11,7 @@ from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer, Results, Unreadable, replace_layers
 from fuser.operators.operator import CompositeOperator, LayerOperator
 from fuser.registry import OPERATORS, infer_shapes, kind_of, layer_nodes, operator_of, ordinary_shapes
-from matchers.graph.naming import describe
+from matchers.graph.ops import describe
 from matchers.graph.scopes import all_nodes
 
 

@@ -17,7 +17,7 @@ from fuser.passes.layers.conversion_check import ConversionCheck
 from fuser.registry import KINDS, OPERATORS, kind_of, layer_nodes, ordinary_shapes
 from fuser.results.report import LayerReport, Reason
 from fuser.targets import LayerForm
-from matchers.graph.naming import name_of
+from matchers.graph.ops import name_of
 
 _ADVICE = "Nothing: it runs as it did. Please report the model, and your release of onnxruntime."
 

@@ -10,7 +10,7 @@ from fuser.storage.tensors import stored_size
 from fuser.weights.listing import chain_steps, codes_of
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
-from matchers.graph.naming import name_of
+from matchers.graph.ops import name_of
 from matchers.graph.scopes import all_nodes
 from matchers.lazy.cone import Cone
 from matchers.weights.integer_kernels import IntegerWeight, integer_weights

@@ -18,7 +18,7 @@ from fuser.operators.lowbit.packed import Packed, gives_zeros_outside
 from fuser.storage.spool import Spool
 from matchers.graph.constants import constant_tensor
 from matchers.graph.dag import Types
-from matchers.graph.naming import describe
+from matchers.graph.ops import describe
 
 T = TypeVar("T")
 QDQ_OPSET = 21
