@@ -30,7 +30,7 @@ _SMALL = Sampling(adjust=lambda noise: np.tanh(noise) / 8)
 def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Draft:
     """With `strict`, what a Where hides stays hidden even if it is not finite.
 
-    The draft counts as faster unless no stock operator could take its mask.
+    Its `is_faster` speaks of the mask alone. The caller adds what the target has.
     """
     analysis = drafting.analysis
     patch = drafting.patch(found.region)

@@ -1,1 +1,1 @@
-"""The passes that fuse norms, activations, rotary and attention."""
+"""The passes that open, fuse and lower layers of any kind, and the checks that come before a replacement."""

@@ -36,9 +36,9 @@ BIDIRECTIONAL_SINCE = "1.30"
 """The first release that takes `causal=0`."""
 
 
-def release_needed(node: ir.Node) -> str | None:
+def _release(node: ir.Node) -> str | None:
     """Earlier ones refuse the attribute, whatever its value."""
-    return BIDIRECTIONAL_SINCE if OPERATOR.describes(node) and "causal" in node.attributes else None
+    return BIDIRECTIONAL_SINCE if "causal" in node.attributes else None
 
 
 def infer(call: Call) -> list[Fact]:
@@ -174,6 +174,6 @@ OPERATOR = LayerOperator(
     takes,
     input_axes=_AXES,
     lengths=_lengths,
-    release=release_needed,
+    release=_release,
     ports=Ports(masks=(5, 10), pasts={3: 1, 4: 2}, layout=_cache_layout, last_key=5, total=6, positions=9),
 )
