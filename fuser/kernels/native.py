@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fuser.cores import usable_cores
 from fuser.errors import FuserError
 from fuser.formats import ACCURACIES, ZERO_POINTS
 from fuser.kernels import crossovers, library
@@ -28,6 +27,11 @@ def default_isa() -> str:
     name = ctypes.c_char_p()
     library.check(library.load().fuser_default_isa(name))
     return (name.value or b"").decode()
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which in a container are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def threads() -> int:

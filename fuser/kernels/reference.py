@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fuser.bitpack import unpack_bits
+from fuser.formats import unpack_bits
 from fuser.kernels.operands import Operands
 from fuser.kernels.variants import Choice, Packed, Problem, Variant
 

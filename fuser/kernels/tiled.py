@@ -19,9 +19,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from fuser.bitpack import pack_bits, unpack_bits
 from fuser.errors import FuserError
-from fuser.formats import BITS, ZERO_POINTS
+from fuser.formats import BITS, ZERO_POINTS, pack_bits, unpack_bits
 from matchers.weights.widths import CODEBOOK_LEVELS
 
 LAYOUT_VERSION, CODEBOOK_VERSION = 1, 2

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from fuser.bitpack import pack_bits
+from fuser.formats import pack_bits
 from fuser.operators.lowbit import gather_block_quantized, matmul_nbits
 from fuser.probing.model_builder import ModelBuilder
 from fuser.probing.trials import Trial

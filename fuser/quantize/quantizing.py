@@ -11,9 +11,9 @@ from types import MappingProxyType
 import numpy as np
 import onnx_ir as ir
 
-from fuser.bitpack import pack_bits, unpack_bits
 from fuser.contracts.outcomes import FloatWeight, NodeKey, PassResult, Quantization, Rounded
 from fuser.contracts.passes import Job, Pass
+from fuser.formats import pack_bits, unpack_bits
 from fuser.operators.lowbit.packed import spooled
 from fuser.quantize.reference import as_floats, node_keys
 from fuser.quantize.rounding import quantized

@@ -17,8 +17,8 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from fuser.bitpack import pack_bits
 from fuser.errors import FuserError
+from fuser.formats import pack_bits
 from fuser.run.sessions import ops_library_path
 
 Arrays = dict[str, NDArray[Any]]

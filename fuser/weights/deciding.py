@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from fuser.contracts.outcomes import Quantization
 from fuser.contracts.passes import Job
-from fuser.cores import usable_cores
+from fuser.kernels.native import usable_cores
 from fuser.operators.lowbit.packed import Packed
 from fuser.weights.fitting.fitter import Fitter
 from fuser.weights.plan import Decision, Verdict

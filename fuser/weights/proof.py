@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from fuser.bitpack import unpack_bits
 from fuser.contracts.weights import Packing
+from fuser.formats import unpack_bits
 from fuser.results.report import Proof
 from matchers.graph.refusals import Refusal
 from matchers.lazy.evaluate import slabs

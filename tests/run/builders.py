@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from fuser.bitpack import pack_bits
-from fuser.formats import DOMAIN
+from fuser.formats import DOMAIN, pack_bits
 from fuser.kernels.tiled import TileLayout
 from fuser.probing.model_builder import ModelBuilder, value_info
 

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from fuser import FuserError, unfuse
-from fuser.bitpack import pack_bits
+from fuser.formats import pack_bits
 from fuser.kernels.tiled import TileLayout
 from fuser.probing.judging import relative_error
 from fuser.probing.low_bit_samples import Sample

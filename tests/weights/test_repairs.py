@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fuser
-from fuser.bitpack import pack_bits
+from fuser.formats import pack_bits
 from tests.graphs import Graph
 from tests.running import assert_close, run
 from tests.weights.checking import assert_settled

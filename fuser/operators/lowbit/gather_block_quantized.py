@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.bitpack import pack_bits
+from fuser.formats import pack_bits
 from fuser.graph.editing import Patch
 from fuser.operators.checks import Dims, NodeValidator
 from fuser.operators.lowbit.expansion.any_table import Geometry, geometry

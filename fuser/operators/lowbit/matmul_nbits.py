@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from fuser.bitpack import pack_bits, unpack_bits
 from fuser.errors import FuserError
-from fuser.formats import INT8_LEVEL
+from fuser.formats import INT8_LEVEL, pack_bits, unpack_bits
 from fuser.graph.editing import Patch
 from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion.expander import Expander

@@ -8,8 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.bitpack import unpack_bits
-from fuser.formats import DOMAIN
+from fuser.formats import DOMAIN, unpack_bits
 from fuser.graph.editing import data_type
 from fuser.storage.spool import Spool
 from fuser.targets.forms import Form

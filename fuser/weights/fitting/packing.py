@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fuser.bitpack import pack_bits
 from fuser.contracts.weights import Packing, WeightBackend
+from fuser.formats import pack_bits
 from fuser.operators.lowbit.packed import Arrays, spooled
 from fuser.storage.spool import Spool
 from fuser.weights.fitting.recipes import Recipe, round_up

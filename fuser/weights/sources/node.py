@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fuser.bitpack import unpack_bits
 from fuser.contracts.weights import WeightBackend
+from fuser.formats import unpack_bits
 from fuser.operators.lowbit import matmul_bnb4
 from fuser.operators.lowbit.packed import Packed
 from fuser.weights.fitting.codebooks import ROUNDED

@@ -6,7 +6,7 @@ Those go through a Reshape where their bytes already fit, and are else repacked 
 import numpy as np
 import onnx_ir as ir
 
-from fuser.bitpack import pack_bits
+from fuser.formats import pack_bits
 from fuser.graph.arranging import sum_last, take_last
 from fuser.graph.editing import Patch, data_type
 from fuser.operators.lowbit.matmul_nbits import emit

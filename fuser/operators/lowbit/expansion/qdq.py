@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.bitpack import pack_bits, unpack_bits
+from fuser.formats import pack_bits, unpack_bits
 from fuser.graph.editing import Patch
 from fuser.operators.lowbit.expansion.chains import dequantize_linear, fits_dequantize_linear, working_type
 from fuser.operators.lowbit.packed import Packed, spooled
