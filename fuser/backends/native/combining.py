@@ -19,8 +19,8 @@ from fuser.layers.norm import operator as norm
 from fuser.layers.product import Parts
 from fuser.operators.checks import type_name
 from fuser.operators.lowbit import tiled
-from fuser.passes.layers.lowering import separate_composites
 from fuser.registry import infer_shapes
+from fuser.unfusing import separate_composites
 from matchers.graph.dag import sole_reader
 from matchers.graph.ops import op_of, operand, operands
 from matchers.graph.scopes import all_nodes

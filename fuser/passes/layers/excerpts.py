@@ -9,8 +9,8 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.formats import DOMAIN
 from fuser.operators.operator import MICROSOFT
-from fuser.passes.layers.lowering import expand_layers
 from fuser.run.engine import Engine, EngineError, SessionSettings
+from fuser.unfusing import expand_layers
 from matchers.graph.refusals import Code
 from matchers.lazy.expr import Array
 
