@@ -11,8 +11,8 @@ from fuser.errors import FuserError
 from fuser.fusing.folder import fuse_folder
 from fuser.fusing.model import FuseResult, fuse_model
 from fuser.fusing.options import Options, StrPath
-from fuser.results.bench import Bench
 from fuser.results.report import Report
+from fuser.results.runs import Bench
 
 if TYPE_CHECKING:
     from fuser.run.inputs.given import Inputs, InputShapes

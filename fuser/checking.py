@@ -15,7 +15,7 @@ from fuser.graph.editing import constant_initializers
 from fuser.pipeline import OPENING, apply
 from fuser.quantize.reference import has_readers, put_in_place
 from fuser.results.report import Report
-from fuser.results.verification import Verification
+from fuser.results.runs import Verification
 
 INCONCLUSIVE = (
     "--check was inconclusive; the result is accepted because every weight is proved "

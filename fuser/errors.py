@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from fuser.results.report import Report
-from fuser.results.verification import Verification
+from fuser.results.runs import Verification
 
 
 class FuserError(Exception):

@@ -15,7 +15,7 @@ from fuser.report.measurements import render_bench, render_verification
 from fuser.report.phrases import counted
 from fuser.report.terminal import text
 from fuser.results.report import FolderResult
-from fuser.results.verification import Verification
+from fuser.results.runs import Verification
 
 app = Typer(
     add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}

@@ -18,7 +18,7 @@ from fuser.kernels import library
 from fuser.report.files import check_report_form, check_report_path, write_report
 from fuser.report.summary import PrintableFolderReport
 from fuser.results.report import FolderReport, FolderResult, Report
-from fuser.results.verification import Verification
+from fuser.results.runs import Verification
 
 
 def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResult:

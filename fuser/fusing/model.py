@@ -16,7 +16,7 @@ from fuser.pipeline import run
 from fuser.report.files import check_report_path, write_report
 from fuser.report.phrases import counted
 from fuser.results.report import Report
-from fuser.results.verification import Verification
+from fuser.results.runs import Verification
 
 
 @dataclass(frozen=True)

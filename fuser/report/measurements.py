@@ -12,8 +12,7 @@ from rich.text import Text
 from fuser.report import terminal
 from fuser.report.phrases import counted, printable
 from fuser.report.terminal import text
-from fuser.results.bench import Bench, Measurement, Timing
-from fuser.results.verification import Comparison, Tolerance, Verification, worst
+from fuser.results.runs import Bench, Comparison, Measurement, Timing, Tolerance, Verification, worst
 
 _MOST_OUTPUTS = 8  # beyond this, outputs that differ only in a number share a row
 _MOST_OPERATORS = 8

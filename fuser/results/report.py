@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fuser.results.verification import Verification
+from fuser.results.runs import Verification
 
 FORMAT_VERSION = 1
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx_ir import DataType
 
-from fuser.results.verification import Tolerance
+from fuser.results.runs import Tolerance
 from fuser.run.verify.comparing import compare
 from fuser.run.verify.tolerances import choose_tolerance
 

@@ -11,7 +11,7 @@ import numpy as np
 from fuser.errors import FuserError
 from fuser.io import Loadable
 from fuser.report.measurements import PrintableBench
-from fuser.results.bench import Bench, Measurement, Timing
+from fuser.results.runs import Bench, Measurement, Timing
 from fuser.run.bench.timed import SEQUENCE, TimedModel, Workload, is_stepped
 from fuser.run.inputs.given import Inputs, InputShapes
 from fuser.run.measured import MeasuredModel

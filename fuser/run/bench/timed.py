@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from fuser.errors import FuserError
-from fuser.results.bench import Load
+from fuser.results.runs import Load
 from fuser.run.bench.worker import Worker
 from fuser.run.buffers import buffers_of, can_share, in_buffers, pairs
 from fuser.run.engine import Arrays, EngineError, SessionSettings

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fuser.results.bench import OperatorTime
+from fuser.results.runs import OperatorTime
 from fuser.run.engine import Arrays, Engine, EngineError, SessionSettings, Shared
 from fuser.run.isolation import Child
 from fuser.run.limits import Limits

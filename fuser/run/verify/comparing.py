@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.results.verification import Comparison, Tolerance, worst
+from fuser.results.runs import Comparison, Tolerance, worst
 
 _MOST_SAMPLES = 1 << 16
 # Entries that are masked out are this large at least, and this many times larger than all the others.

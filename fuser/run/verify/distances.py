@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fuser.results.verification import Distance
+from fuser.results.runs import Distance
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.modes import DEPLOYED
 from fuser.run.verify.pair import ModelPair

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from fuser.errors import FuserError
-from fuser.results.verification import Comparison, Tolerance, worst
+from fuser.results.runs import Comparison, Tolerance, worst
 from fuser.run.engine import Arrays, EngineError
 from fuser.run.inputs.feeds import Feed, Feeder, primed
 from fuser.run.inputs.given import ADVICE

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from fuser.errors import FuserError
 from fuser.formats import DOMAIN, INT8_LEVEL
-from fuser.results.verification import Tolerance
+from fuser.results.runs import Tolerance
 from fuser.run.measured import MeasuredModel
 from matchers.graph.ops import CASTS, REARRANGES
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fuser.errors import FuserError
 from fuser.registry import operator_of
-from fuser.results.verification import Divergence, Tolerance
+from fuser.results.runs import Divergence, Tolerance
 from fuser.run.engine import Arrays
 from fuser.run.limits import LimitError
 from fuser.run.verify.altering import BRANCHES, BranchPath, Place, Taps, replacement

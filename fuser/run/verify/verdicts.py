@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 
 from fuser.errors import FuserError
-from fuser.results.verification import Comparison, Divergence, Tolerance, Verification, worst
+from fuser.results.runs import Comparison, Divergence, Tolerance, Verification, worst
 from fuser.run.engine import EngineError
 from fuser.run.inputs.given import ADVICE
 from fuser.run.isolation import Crash

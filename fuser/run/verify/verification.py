@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fuser.results.verification import Distance, Verification
+from fuser.results.runs import Distance, Verification
 from fuser.run.inputs.feeds import Feeder
 from fuser.run.inputs.given import Inputs, InputShapes
 from fuser.run.measured import MeasuredModel
