@@ -11,7 +11,7 @@ from fuser.results.runs import Tolerance
 from fuser.run.measured import MeasuredModel
 from matchers.graph.ops import CASTS, REARRANGES
 
-# Each is a share of an output's size. docs/measuring.md has the errors of real models.
+# Each is a share of an output's size. docs/reference/verify.md has the errors of real models.
 _BY_MODE = {"exact": 0.0, "int16": 1e-2, "int8": 0.5}  # from the finest to the coarsest
 _BY_TYPE = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 0.16}
 # Now and then a token tips a trained network into another regime, and rounding changes its whole row.
