@@ -104,7 +104,7 @@ class Decision:
 
 
 Verdict = Decision | FloatWeight | Refusal
-"""A matrix that stays float gives itself or, under `--quantize`, the reason why."""
+"""For a matrix that stays float, that is the matrix or, under `--quantize`, why it was spared."""
 
 
 class Source(ABC):
@@ -115,7 +115,7 @@ class Source(ABC):
         """The ways to read the weight, the best first. Raises a Refusal if there is none."""
 
     def tries_next(self, candidate: Candidate, refusal: Refusal) -> bool:
-        """A reading or a grid is a guess, and only the proof shows that it was a wrong one."""
+        """Whether the next candidate is worth trying. Each is a guess that only the proof shows wrong."""
         return refusal.code == "proof-failed"
 
     @abstractmethod

@@ -88,10 +88,8 @@ class Planner:
         self._check_opset()
         moves = []
         if stack := use.stack:
-            # A node of another backend has to go, at any price.
-            how = backend.weights.fit_stack(
-                stack, match.weight, self.dag.opset, required=existing is not None
-            )
+            required = existing is not None  # A node that the target does not run has to go, at any price.
+            how = backend.weights.fit_stack(stack, match.weight, self.dag.opset, required=required)
             moves.append(how + ", of which only the picked ones are read" * isinstance(stack.picks, ir.Value))
         packing, proof = self.fitter.fit(match, wanted, recipes)
         packing = replace(packing, moves=(*packing.moves, *moves), level=level)

@@ -21,7 +21,7 @@ from matchers.weights.weight import Match
 
 
 class ChainSource(Source):
-    """It notes the weight's sizes as it learns them, so that a refusal still says what the weight is."""
+    """It notes the weight's shape and bits as it learns them, so that a refusal can still give them."""
 
     def __init__(self, site: Site, cone: Cone, profile: Profile, use: Use | None = None) -> None:
         """`use` is given where the node is no consumer, but the last step that dequantizes gathered rows."""
