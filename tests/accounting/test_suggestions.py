@@ -32,12 +32,14 @@ def test_faster_kernels_are_offered_with_their_price_and_no_figure(g):
     assert [each.speedup for each in found.values()] == [None, None]
 
 
+@pytest.mark.slow
 def test_kernels_that_are_slow_on_many_rows_are_for_a_decoder_and_not_an_encoder():
     option = "--quantize int8 --accuracy int8"
     assert offered(export("optimum_llama"))[option].workload == "each token"
     assert option not in offered(export("optimum_bert"))
 
 
+@pytest.mark.slow
 def test_our_attention_is_offered_to_a_float_model_by_itself():
     assert "--target fuser" in offered(export("optimum_bert"))
 
@@ -86,6 +88,7 @@ def test_a_codebook_that_was_left_points_to_our_target(g):
     assert list(offered(model)) == ["--target fuser"]
 
 
+@pytest.mark.slow
 def test_a_target_that_was_never_timed_says_so():
     found = offered(export("optimum_llama"), target="cuda")
     assert {"--quantize int8", "--last-logits"} <= set(found)

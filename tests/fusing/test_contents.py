@@ -94,6 +94,7 @@ def test_the_library_goes_beside_each_model_that_may_need_it(tmp_path):
     assert set(visible(tmp_path / "stock")) == WRITTEN
 
 
+@pytest.mark.slow
 def test_the_commands_give_one_summary_and_one_report(tmp_path, capsys):
     source, out = two_models(tmp_path / "in"), tmp_path / "out"
     assert main(["explain", str(source), "--json"]) == 0

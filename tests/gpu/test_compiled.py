@@ -15,6 +15,8 @@ pytest.importorskip("triton")
 
 from tests.gpu.compiling import DEVICES, Build, distinct_tiles, shipped
 
+pytestmark = pytest.mark.slow
+
 MATRIX_INSTRUCTION = {"sm_80": "HMMA", "sm_90": "HGMMA", "gfx942": "v_mfma", "gfx1201": "v_wmma"}
 NVIDIA = ("sm_80", "sm_90")
 
@@ -98,7 +100,6 @@ def test_atomic_adds_are_allowed_just_where_they_are_one_instruction(compiled, a
     assert DEVICES[arch].adds_atomically(dtype) != any("CAS" in n or "cmpsw" in n for n in atomics)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["gemv", "splitk"])
 def test_sizes_of_one_which_triton_makes_constants(compiled, algorithm):
     (kernel,) = compiled(Build("sm_80", algorithm, 1, n=1, k=1))

@@ -80,6 +80,7 @@ def test_a_wrong_replacement_is_rejected(monkeypatch, operator, part, choices, m
     assert {reason.code for reason in reasons} == {"check-failed"}
 
 
+@pytest.mark.slow
 def test_a_draft_is_outside_the_model_while_it_is_checked(monkeypatch):
     require, seen = RegionCheck.require, []
 

@@ -249,6 +249,7 @@ def test_queries_may_be_computed_from_the_cache():
     assert_all_fused(fused_alike(g.model()), attention=1)
 
 
+@pytest.mark.slow
 def test_probabilities_zeroed_by_another_mask_are_left():
     def layer(x, keep):
         return keep.unsqueeze(1, 3).where(keep.unsqueeze(1, 2).where(logits(x), -1e9).Softmax(), 0.0) @ heads(

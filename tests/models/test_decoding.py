@@ -20,6 +20,7 @@ DECODERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_shared_cache_gives_the_originals_results(name, target):

@@ -64,6 +64,7 @@ def test_a_renamed_decoder_is_timed_by_steps_in_one_buffer():
     assert [timing.shared_cache for timing in found.measurements[0].timings] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_renamed_decoder_gets_the_same_advice():
     model = export("optimum_llama")
     advice, same = (fuser.fuse(x, target="fuser").report.suggestions for x in (model, renamed(model)))

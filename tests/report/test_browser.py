@@ -13,6 +13,8 @@ import pytest
 from fuser.report.files import write_report
 from tests.report import samples
 
+pytestmark = pytest.mark.slow
+
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 FLAGS = (
     *("--headless", "--disable-gpu", "--no-first-run", "--allow-file-access-from-files", "--dump-dom"),
@@ -37,7 +39,6 @@ def seen(tmp_path_factory):
     return json.loads(html.unescape(re.search(r'<pre id="seen">(.*?)</pre>', dom)[1]))
 
 
-@pytest.mark.slow
 def test_refusals_come_first_and_each_chain_is_drawn_once(seen):
     assert seen["sections"] == ["left", "fused", "operators", "weights"]
     assert seen["faults"] == ["Tanh"]
