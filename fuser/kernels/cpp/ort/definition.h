@@ -10,9 +10,8 @@
 #pragma once
 
 #include "core/isa.h"
-#include "ort/attributes.h"
 #include "ort/call.h"
-#include "ort/inference.h"
+#include "ort/node.h"
 
 namespace fuser::ort {
 
