@@ -60,7 +60,7 @@ def storage(entries: Collection[LedgerEntry]) -> Storage:
     sizes: Counter[str] = Counter()
     for entry in entries:
         sizes[entry.kind] += stored_size(entry.tensor)
-    return Storage(sizes["low_bit"], sizes["float"], sizes["in_operators"], sizes["other"])
+    return Storage(**sizes)
 
 
 def matrices(entries: Collection[LedgerEntry], integer_nodes: Collection[ir.Node]) -> Iterator[Matrix]:

@@ -23,52 +23,6 @@ Model = Annotated[Path, Argument(metavar="IN", help="The ONNX model.", show_defa
 ModelOrFolder = Annotated[
     Path, Argument(metavar="IN", help="The ONNX model, or a folder of models.", show_default=False)
 ]
-Target = Annotated[
-    str,
-    Option(
-        metavar="T", help="The runtime to write for: a name from `onnx-fuser targets`, or a profile file."
-    ),
-]
-Accuracy = Annotated[
-    str | None,
-    Option(
-        metavar="exact|int16|int8",
-        help="The activations' precision. Without it, new nodes are exact and old ones keep theirs.",
-    ),
-]
-Freeze = Annotated[
-    bool,
-    Option("--freeze-initializers", help="Treat initializers that are also graph inputs as constants."),
-]
-Skip = Annotated[
-    list[str] | None,
-    Option(
-        metavar="NAME,...",
-        help="What to leave out: a kind of layer, such as norm; shapes; layers (all of those); recover.",
-    ),
-]
-RuntimeVersion = Annotated[
-    str | None,
-    Option(metavar="X", help="The oldest release of the runtime that the output must run on, such as 1.24."),
-]
-SharedCache = Annotated[
-    bool, Option("--shared-cache", help="Let a decoder's past and present be one buffer, written in place.")
-]
-CacheType = Annotated[
-    str | None,
-    Option(metavar="float16", help="With --shared-cache: the type of the cache's inputs and outputs."),
-]
-LastLogits = Annotated[bool, Option("--last-logits", help="Give the logits of the last position only.")]
-Quantize = Annotated[
-    str | None,
-    Option(
-        metavar="int8|int4", help="Also quantize the matrices that are still float. This changes results."
-    ),
-]
-Genai = Annotated[
-    bool,
-    Option("--genai", help="For a folder: write a config for onnxruntime-genai. Implies --shared-cache."),
-]
 InputShapes = Annotated[
     list[str] | None,
     Option(_SHAPES_FLAG, metavar="NAME:D,D ...", help="Shapes of the inputs to make, such as x:1,8 y:1,8."),
@@ -88,16 +42,57 @@ Json = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
 
 def _choices(
     *,
-    target: Target = "onnxruntime",
-    accuracy: Accuracy = None,
-    freeze_initializers: Freeze = False,
-    skip: Skip = None,
-    runtime_version: RuntimeVersion = None,
-    shared_cache: SharedCache = False,
-    cache_type: CacheType = None,
-    last_logits: LastLogits = False,
-    quantize: Quantize = None,
-    genai: Genai = False,
+    target: Annotated[
+        str,
+        Option(
+            metavar="T", help="The runtime to write for: a name from `onnx-fuser targets`, or a profile file."
+        ),
+    ] = "onnxruntime",
+    accuracy: Annotated[
+        str | None,
+        Option(
+            metavar="exact|int16|int8",
+            help="The activations' precision. Without it, new nodes are exact and old ones keep theirs.",
+        ),
+    ] = None,
+    freeze_initializers: Annotated[
+        bool,
+        Option("--freeze-initializers", help="Treat initializers that are also graph inputs as constants."),
+    ] = False,
+    skip: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME,...",
+            help="What to leave out: a kind of layer, such as norm; shapes; layers (all of those); recover.",
+        ),
+    ] = None,
+    runtime_version: Annotated[
+        str | None,
+        Option(
+            metavar="X", help="The oldest release of the runtime that the output must run on, such as 1.24."
+        ),
+    ] = None,
+    shared_cache: Annotated[
+        bool,
+        Option("--shared-cache", help="Let a decoder's past and present be one buffer, written in place."),
+    ] = False,
+    cache_type: Annotated[
+        str | None,
+        Option(metavar="float16", help="With --shared-cache: the type of the cache's inputs and outputs."),
+    ] = None,
+    last_logits: Annotated[
+        bool, Option("--last-logits", help="Give the logits of the last position only.")
+    ] = False,
+    quantize: Annotated[
+        str | None,
+        Option(
+            metavar="int8|int4", help="Also quantize the matrices that are still float. This changes results."
+        ),
+    ] = None,
+    genai: Annotated[
+        bool,
+        Option("--genai", help="For a folder: write a config for onnxruntime-genai. Implies --shared-cache."),
+    ] = False,
 ) -> None:
     """The options that choose what is written."""
 

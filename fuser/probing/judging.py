@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
@@ -38,8 +39,8 @@ class Judge:
         self._child = Child(quiet=True)
         self._child.limits = Limits(math.inf, _START_SECONDS)
         try:
-            self._child.hold(_Held, self._start)
-            self.version, self.device = self._child.call("describe")
+            self._child.hold(_asking, self._start)
+            self.version, self.device = self._ask(attrgetter("version", "description"))
         except FuserError as error:
             self._child.close()
             if isinstance(error, Crash | LimitError):
@@ -68,7 +69,7 @@ class Judge:
         if not self._child.is_alive:
             self._child.close()
             self.__enter__()
-        return self._child.call("ask", question, *arguments)
+        return self._child.call("__call__", question, *arguments)
 
     def _fate(self, error: FuserError, seconds: float) -> str:
         if isinstance(error, LimitError):
@@ -76,17 +77,10 @@ class Judge:
         return f"the runtime crashed with exit code {self._child.exit_code}"
 
 
-class _Held:
-    """The runtime, in the child."""
-
-    def __init__(self, start: Callable[[], Runtime]) -> None:
-        self._runtime = start()
-
-    def describe(self) -> tuple[str, str]:
-        return self._runtime.version, self._runtime.description
-
-    def ask(self, question: Callable[..., object], *arguments: object) -> object:
-        return question(self._runtime, *arguments)
+def _asking(start: Callable[[], Runtime]) -> Callable[..., object]:
+    """What the child holds: it puts a question to the runtime."""
+    runtime = start()
+    return lambda question, *arguments: question(runtime, *arguments)
 
 
 def judge(runtime: Runtime, trial: Trial) -> Finding:

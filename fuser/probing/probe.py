@@ -75,7 +75,10 @@ def survey(judge: Judge, progress: Progress | None = None) -> Survey:
     run(map(Trial, base_forms()))
     if bases := [trial.form for trial, finding in findings.items() if finding.verdict == "ok"]:
         forms = [form for base in bases for form in variations(base)] + list(mixtures(bases, _MIXTURES))
-        run([*map(Trial, forms), *(trial for base in bases for trial in _flattened(base))], progress)
+        products = [base for base in bases if base.op == "matmul"]
+        flat = [Trial(base, scales_rank=1) for base in products]
+        flat += [Trial(base, zero_point_rank=1) for base in products if base.zero_point != "none"]
+        run([*map(Trial, forms), *flat], progress)
     return Survey(
         judge.version, findings, judge.fuses_at_load(), survey_layers(judge, progress), judge.device
     )
@@ -103,15 +106,6 @@ def survey_layers(judge: Judge, progress: Progress | None = None) -> dict[LayerF
         if progress:
             progress(done, len(bases))
     return findings
-
-
-def _flattened(base: Form) -> list[Trial]:
-    if base.op != "matmul":
-        return []
-    return [
-        Trial(base, scales_rank=1),
-        *([] if base.zero_point == "none" else [Trial(base, zero_point_rank=1)]),
-    ]
 
 
 def profile_from(found: Survey, provider: str) -> Profile:

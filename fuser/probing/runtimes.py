@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Collection, Sequence
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,18 +18,6 @@ WEBGPU = "WebGpuExecutionProvider"
 _PLUGINS = {WEBGPU: "onnxruntime-ep-webgpu"}
 Feeds = Sequence[dict[str, NDArray[Any]]]
 Results = list[list[NDArray[Any]]]
-
-
-class Runtime(Protocol):
-    version: str
-    description: str
-
-    def run(self, model: onnx.ModelProto, feeds: Feeds, anywhere: Collection[str] | None = None) -> Results:
-        """Load the model once, and give its outputs for each feed.
-
-        Only the nodes named in `anywhere` may fall back to the CPU.
-        """
-        ...
 
 
 class Provider:
@@ -99,6 +87,7 @@ class Provider:
         return {} if self.name == CPU else _nodes_on(CPU, session)
 
     def run(self, model: onnx.ModelProto, feeds: Feeds, anywhere: Collection[str] | None = None) -> Results:
+        """The outputs for each feed. Only the nodes named in `anywhere` may fall back to the CPU."""
         session = self.session(model.SerializeToString(), fallback=anywhere is not None)
         if anywhere is not None:
             fallen = self.fallen_back(session)
@@ -148,6 +137,9 @@ class OpenVino:
         if tensor.element_type == self._ov.Type.bf16:
             return array.view(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16))
         return array
+
+
+Runtime = Provider | OpenVino
 
 
 def open_runtime(name: str) -> Runtime:

@@ -1,7 +1,7 @@
 """What `onnx-fuser explain` prints: each kind of chain once, and under it the layers that have it."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from os.path import commonprefix
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -30,21 +30,18 @@ def render_explanation(report: Report | FolderReport) -> RenderableType:
     return Group(*terminal.each_model(report, _model), *terminal.faster(report))
 
 
-def _model(report: Report) -> list[RenderableType]:
-    kinds = [part for weights in by_chain(report.weights) for part in _kind(weights)]
-    kinds += _matrices("Still float", [each for each in report.matrices if not each.in_operator])
-    kinds += _matrices("Inside operators", [each for each in report.matrices if each.in_operator])
-    kinds += [
-        part for group in layer_groups.groups(report.layers) for part in layer_groups.group_fields(group)
-    ]
-    head: list[RenderableType] = [terminal.title(report), terminal.target(report), *terminal.origins(report)]
-    return [
-        *head,
-        *layer_groups.tally_fields(report),
-        *terminal.sizes(report),
-        *kinds,
-        *terminal.remarks(report),
-    ]
+def _model(report: Report) -> Iterator[RenderableType]:
+    yield terminal.title(report)
+    yield terminal.target(report)
+    yield from terminal.origins(report)
+    yield from layer_groups.tally_fields(report)
+    yield from terminal.sizes(report)
+    for weights in by_chain(report.weights):
+        yield from _kind(weights)
+    yield from _matrices("Still float", [each for each in report.matrices if not each.in_operator])
+    yield from _matrices("Inside operators", [each for each in report.matrices if each.in_operator])
+    yield from layer_groups.fields(report.layers)
+    yield from terminal.remarks(report)
 
 
 def _matrices(heading: str, matrices: Sequence[Matrix]) -> Iterator[RenderableType]:
@@ -130,7 +127,6 @@ def _shared_ending(names: Sequence[str]) -> str:
     """A long ending that an exporter gave every name, such as `.parametrizations.weight.original0`."""
     if len(set(names)) < 2:
         return ""
-    from_the_end = zip(*(name.split(".")[:0:-1] for name in names), strict=False)
-    shared = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, from_the_end)]
+    shared = commonprefix([name.split(".")[:0:-1] for name in names])  # noqa: RUF071
     ending = "".join(f".{part}" for part in reversed(shared))
     return ending if len(ending) > len(".weight_quantized") else ""

@@ -2,9 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
-from os import PathLike, fspath
+from os import PathLike
 from pathlib import Path
 from typing import get_args
 
@@ -46,7 +44,7 @@ def _with_counts(report: Report | FolderReport) -> dict[str, object]:
         "format_version": FORMAT_VERSION,
         "counts": counts,
         "layer_counts": layer_counts,
-        **_plain(report),
+        **vars(report),
     }
     if isinstance(report, FolderReport):
         form["models"] = [_with_counts(model) for model in report.models]
@@ -55,16 +53,4 @@ def _with_counts(report: Report | FolderReport) -> dict[str, object]:
 
 def dump_json(value: object) -> str:
     """Write nested dataclasses. The text is ASCII, so it is safe in any terminal and encoding."""
-    return json.dumps(value, indent=2, default=_encode) + "\n"
-
-
-def _encode(value: object) -> object:
-    return fspath(value) if isinstance(value, PathLike) else _plain(value)
-
-
-def _plain(value: object) -> dict[str, object]:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
-    raise TypeError(f"a {type(value).__name__} has no JSON form")
+    return json.dumps(value, indent=2, default=vars) + "\n"

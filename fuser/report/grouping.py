@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TypeVar
 
 from fuser.results.report import LayerReport, Matrix, Step, WeightReport
@@ -62,11 +63,9 @@ def by_reason(weights: Iterable[WeightReport]) -> list[Weights]:
 
 def by_warning(weights: Iterable[WeightReport]) -> list[tuple[str, Weights]]:
     """Each warning as its first weight has it, and all the weights that have one like it."""
-    found: dict[str, tuple[str, list[WeightReport]]] = {}
-    for weight in weights:
-        for warning in weight.warnings:
-            found.setdefault(_masked(warning).replace("0.0", "0"), (warning, []))[1].append(weight)
-    return [(warning, tuple(members)) for warning, members in found.values()]
+    pairs = ((warning, weight) for weight in weights for warning in weight.warnings)
+    groups = _group(pairs, lambda pair: _masked(pair[0]).replace("0.0", "0"))
+    return [(group[0][0], tuple(weight for _, weight in group)) for group in groups]
 
 
 def by_name(weights: Sequence[WeightReport], most: int) -> list[WeightGroup]:
@@ -113,17 +112,11 @@ def abridged(steps: Sequence[Step], fault: int | None, most: int) -> list[tuple[
 
     The ends always stay: they say how the codes are stored, and how they are scaled and read.
     """
-    head = most // 3
+    middle = range(most // 3, len(steps) - (most - most // 3))
     shown: list[tuple[Step, bool] | int] = []
-    hidden: list[Step] = []
-    for index, step in enumerate(steps):
-        if head <= index < len(steps) - (most - head) and index != fault:
-            hidden.append(step)
-            continue
-        if hidden:
-            shown.append(len(hidden) if len(hidden) > 1 else (hidden[0], False))
-            hidden = []
-        shown.append((step, index == fault))
+    for is_hidden, places in groupby(range(len(steps)), lambda place: place in middle and place != fault):
+        run = [(steps[place], place == fault) for place in places]
+        shown += [len(run)] if is_hidden and len(run) > 1 else run
     return shown
 
 

@@ -58,11 +58,12 @@ def tally_fields(report: Report) -> Iterator[RenderableType]:
     return (field(kind, tally) for kind, tally in tallies(report))
 
 
-def group_fields(group: Layers) -> Iterator[RenderableType]:
-    first = group[0]
-    facts = [first.reason.code if first.reason else "", first.description, phrases.proof(first)]
-    title = _HEADINGS[first.status].format(counted(group))
-    yield from terminal.heading(title, facts, is_left=first.status == "left")
-    yield field("nodes" if len(group) > 1 else "node", names(group))
-    yield field("becomes", outcome(group))
-    yield from terminal.refusal(first.reason, len(group))
+def fields(layers: Iterable[LayerReport]) -> Iterator[RenderableType]:
+    for group in groups(layers):
+        first = group[0]
+        facts = [first.reason.code if first.reason else "", first.description, phrases.proof(first)]
+        title = _HEADINGS[first.status].format(counted(group))
+        yield from terminal.heading(title, facts, is_left=first.status == "left")
+        yield field("nodes" if len(group) > 1 else "node", names(group))
+        yield field("becomes", outcome(group))
+        yield from terminal.refusal(first.reason, len(group))

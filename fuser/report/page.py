@@ -19,7 +19,6 @@ from fuser.results.report import (
     FolderReport,
     LayerReport,
     Matrix,
-    Reason,
     Report,
     Step,
     Suggestion,
@@ -178,21 +177,15 @@ def _matrices(matrices: Sequence[Matrix]) -> list[str]:
 
 
 def _remarks(report: Report) -> str:
-    origins = (
-        tag(
-            "p",
-            tag("b", f"{label.capitalize()}: "),
-            line,
-            class_="warning" if label == "quantized" else "note",
-        )
+    labelled_lines = [
+        (f"{label.capitalize()}: ", line, "warning" if label == "quantized" else "note")
         for label, line in phrases.origins(report)
-    )
-    warnings = (
-        tag("p", tag("b", f"Warning on {phrases.first_of(weights)}: "), text, class_="warning")
-        for text, weights in by_warning(report.weights)
-    )
+    ]
+    for text, weights in by_warning(report.weights):
+        labelled_lines.append((f"Warning on {phrases.first_of(weights)}: ", text, "warning"))
+    remarks = (tag("p", tag("b", label), line, class_=tone) for label, line, tone in labelled_lines)
     notes = (tag("p", *prose(note), class_="note") for note in report.notes)
-    return tag("div", *origins, *warnings, *notes, class_="remarks")
+    return tag("div", *remarks, *notes, class_="remarks")
 
 
 def _fate(item: WeightReport | LayerReport) -> str:
@@ -209,9 +202,8 @@ def _badge(item: WeightReport | LayerReport) -> str:
 
 def _kind(key: str, weights: Weights) -> str:
     first = weights[0]
-    detail = dotted("span", [*phrases.facts(weights), *first.moves])
-    parts: list[str] = [tag("h3", _badge(first), phrases.counted(len(weights), "weight"), detail)]
-    parts += _reason(first.reason)
+    facts = [*phrases.facts(weights), *first.moves]
+    parts = _card_head(first, phrases.counted(len(weights), "weight"), facts)
     parts.append(_chain("Before" if first.result else "Chain", first.chain, fault_index(first)))
     if first.result:
         parts.append(_chain("After", first.result, None))
@@ -232,21 +224,20 @@ def _layers(report: Report) -> list[str]:
     for group in layer_groups.groups(report.layers):
         first = group[0]
         code = first.reason.code if first.reason else ""
-        detail = dotted("span", [code, first.description, layer_groups.outcome(group), phrases.proof(first)])
-        parts = [tag("h3", _badge(first), layer_groups.counted(group), detail), *_reason(first.reason)]
+        facts = [code, first.description, layer_groups.outcome(group), phrases.proof(first)]
+        parts = _card_head(first, layer_groups.counted(group), facts)
         parts.append(labelled("Nodes", tag("code", layer_groups.names(group))))
         cards.append(tag("article", *parts, class_=f"card kind {first.status}"))
     return [tallies, *cards] if cards else []
 
 
-def _reason(reason: Reason | None) -> list[str]:
-    if reason is None:
-        return []
-    return [
-        tag("p", reason.message, class_="why"),
-        tag("p", tag("b", "At fault: "), tag("code", reason.node)),
-        tag("p", tag("b", "What to do: "), *prose(reason.advice)) if reason.advice else "",
-    ]
+def _card_head(first: WeightReport | LayerReport, title: str, facts: Sequence[str]) -> list[str]:
+    parts: list[str] = [tag("h3", _badge(first), title, dotted("span", facts))]
+    if reason := first.reason:
+        parts.append(tag("p", reason.message, class_="why"))
+        parts.append(tag("p", tag("b", "At fault: "), tag("code", reason.node)))
+        parts.append(tag("p", tag("b", "What to do: "), *prose(reason.advice)) if reason.advice else "")
+    return parts
 
 
 def _chain(label: str, steps: Sequence[Step], fault: int | None) -> str:
@@ -257,9 +248,17 @@ def _chain(label: str, steps: Sequence[Step], fault: int | None) -> str:
             continue
         step, at_fault = entry
         fused = step.op in _LOW_BIT
-        role = "fault" if at_fault else "stored" if step.op in phrases.STORED else "packed" if fused else ""
+        role = (
+            "fault"
+            if at_fault
+            else "stored"
+            if step.op in ("Initializer", "Input")
+            else "packed"
+            if fused
+            else ""
+        )
         caption = tag("b", step.op, tag("i", "at fault") if at_fault else "")
-        tensor = tag("code", phrases.tensor_type(step) or "?")
+        tensor = tag("code", (step.dtype or "").lower() + phrases.dimensions(step) or "?")
         boxes.append(tag("div", caption, tensor, class_=f"step {role}", title=step.name))
     return labelled(label, tag("ol", *(tag("li", box) for box in boxes), class_="chain"))
 

@@ -8,8 +8,6 @@ from pathlib import PurePath
 from fuser.report.grouping import by_shape
 from fuser.results.report import LayerReport, Report, Step, WeightReport
 
-STORED = ("Initializer", "Input")
-"""The `op` of a step that is a stored tensor, not a node."""
 _PROOFS = {
     "bit-exact": "bit-exact",
     "rounding": "equal but for float rounding",
@@ -57,11 +55,6 @@ def dimensions(step: Step) -> str:
     if step.shape is None:
         return ""
     return f"[{','.join('?' if dim is None else str(dim) for dim in step.shape)}]"
-
-
-def tensor_type(step: Step) -> str:
-    """Such as `uint8[4096,2048]`, less what is unknown."""
-    return f"{(step.dtype or '').lower()}{dimensions(step)}"
 
 
 def matrix(weight: WeightReport) -> str:
@@ -168,19 +161,16 @@ def operator_changes(report: Report) -> list[tuple[str, int, int]]:
 
 def shares(report: Report) -> list[tuple[str, int, str]]:
     """For each kind that the model stores: its field, its bytes, and such as `113 MB (65%) still float`."""
+    holders = {op for matrix in report.matrices if matrix.in_operator for op in matrix.readers}
+    holders.update(weight.consumer for weight in report.weights if weight.integer_kernel)
     found = []
     for key, words in _STORAGE.items():
         if count := getattr(report.storage, key, 0):
             share = count / max(report.bytes_after, 1)
             percent = f" ({share:.0%})" if 0.005 <= share < 0.995 else ""
-            holders = f": {', '.join(_holders(report))}" if key == "in_operators" else ""
-            found.append((key, count, f"{size(count)}{percent} {words}{holders}".removesuffix(": ")))
+            named = f": {', '.join(sorted(holders))}" if key == "in_operators" and holders else ""
+            found.append((key, count, f"{size(count)}{percent} {words}{named}"))
     return found
-
-
-def _holders(report: Report) -> list[str]:
-    others = (op for matrix in report.matrices if matrix.in_operator for op in matrix.readers)
-    return sorted({*(weight.consumer for weight in report.weights if weight.integer_kernel), *others})
 
 
 def largest_float(report: Report) -> str:
@@ -197,10 +187,8 @@ def origins(report: Report) -> Iterator[tuple[str, str]]:
     """A label and a sentence for the weights that were floats, and for those on integer kernels."""
     if recovered := _from_floats(report, "recovered"):
         count = counted(len(recovered), "float matrix")
-        yield (
-            "recovered",
-            f"{count} held {_widths(recovered)} values, and went back to that form without loss",
-        )
+        widths = " or ".join(f"{group[0].bits}-bit" for group in _by_bits(recovered))
+        yield "recovered", f"{count} held {widths} values, and went back to that form without loss"
     if quantized := _from_floats(report, "quantized"):
         yield "quantized", f"this is lossy: {'; '.join(map(_loss, _by_bits(quantized)))}"
         if report.quantize == "int4":
@@ -226,10 +214,6 @@ def _error(weights: Sequence[WeightReport]) -> str:
 def _by_bits(weights: Sequence[WeightReport]) -> list[list[WeightReport]]:
     widths = sorted({weight.bits or 0 for weight in weights})
     return [[weight for weight in weights if (weight.bits or 0) == bits] for bits in widths]
-
-
-def _widths(weights: Sequence[WeightReport]) -> str:
-    return " or ".join(f"{group[0].bits}-bit" for group in _by_bits(weights))
 
 
 def _loss(weights: Sequence[WeightReport]) -> str:

@@ -31,11 +31,7 @@ class PrintableFolderReport(FolderReport):
         return terminal.as_text(render_summary(self))
 
 
-def _model(report: Report) -> list[RenderableType]:
-    return [*_totals(report), *_refusals(report), *terminal.remarks(report)]
-
-
-def _totals(report: Report) -> Iterator[RenderableType]:
+def _model(report: Report) -> Iterator[RenderableType]:
     yield terminal.title(report)
     yield terminal.target(report)
     yield field("weights", phrases.proofs(report))
@@ -50,6 +46,14 @@ def _totals(report: Report) -> Iterator[RenderableType]:
     yield field("nodes", f"{before:,} -> {after:,}")
     if changes := phrases.operator_changes(report):
         yield LabelledLine("operators", _aligned(changes))
+    for weights in by_reason(report.weights):
+        reason = weights[0].reason
+        title = f"Left {phrases.counted(len(weights), 'weight')} unfused: {reason and reason.code}"
+        yield from terminal.heading(title, (), is_left=True)
+        yield field("weights" if len(weights) > 1 else "weight", common_name(weights))
+        yield from terminal.refusal(reason, len(weights))
+    yield from layer_groups.fields(layer for layer in report.layers if layer.status == "left")
+    yield from terminal.remarks(report)
 
 
 def _loading(report: Report | FolderReport) -> Iterator[RenderableType]:
@@ -72,15 +76,3 @@ def _aligned(changes: list[tuple[str, int, int]]) -> list[Text]:
         )
         for op, before, after in rows
     ]
-
-
-def _refusals(report: Report) -> Iterator[RenderableType]:
-    for weights in by_reason(report.weights):
-        reason = weights[0].reason
-        assert reason is not None
-        yield Text()
-        yield text(f"Left {phrases.counted(len(weights), 'weight')} unfused: {reason.code}", "bold yellow")
-        yield field("weights" if len(weights) > 1 else "weight", common_name(weights))
-        yield from terminal.refusal(reason, len(weights))
-    for group in layer_groups.groups(layer for layer in report.layers if layer.status == "left"):
-        yield from layer_groups.group_fields(group)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable
 
 from msgspec import field
@@ -9,8 +10,8 @@ from msgspec.structs import replace
 
 from fuser.errors import FuserError
 from fuser.targets.forms import Form, LayerForm
-from fuser.targets.schema import Cost, Fault, LayerFault, LowBitSupport, OperatorSupport, ProfileFile
-from fuser.targets.versions import is_newer, is_version, newest
+from fuser.targets.schema import Fault, LayerFault, LowBitSupport, OperatorSupport, ProfileFile
+from fuser.targets.versions import VERSION, is_newer, newest
 
 
 class Profile(ProfileFile, frozen=True, kw_only=True):
@@ -25,7 +26,7 @@ class Profile(ProfileFile, frozen=True, kw_only=True):
 
     def for_release(self, version: str) -> "Profile":
         """The same target, limited to what that release of its runtime has and computes correctly."""
-        if not is_version(version) or "." not in version:
+        if not (isinstance(version, str) and re.fullmatch(VERSION, version) and "." in version):
             raise FuserError(
                 f"--runtime-version: {version!r} is not a release of {self.runtime}; "
                 f'give its number as text, such as "{self.oldest_supported or "1.24"}"'
@@ -76,15 +77,12 @@ class Profile(ProfileFile, frozen=True, kw_only=True):
 
     def cost(self, form: Form) -> float:
         """Time at one row, where the float32 operator of the same shape takes 1 on the same runtime."""
-        return math.prod((figure.value for figure in self.figures(form)), start=1.0)
-
-    def figures(self, form: Form) -> tuple[Cost, ...]:
-        """What the cost is the product of: the first cost that holds, and every factor that does."""
         form, support = self._look_up(form)
         if support is None:
-            return ()
-        costs = [figure for figure in support.costs if figure.holds(form)]
-        return (*costs[:1], *(figure for figure in support.factors if figure.holds(form)))
+            return 1.0
+        # The first cost that holds, times every factor that does.
+        cost = next((each.value for each in support.costs if each.holds(form)), 1.0)
+        return math.prod((each.value for each in support.factors if each.holds(form)), start=cost)
 
     def version_needed(self, form: Form) -> str | None:
         """The oldest version of the runtime known to run the form, such as "1.24"."""

@@ -70,7 +70,11 @@ class Condition(Section, frozen=True, kw_only=True):
         return {key: values for key in Condition.__struct_fields__ if (values := getattr(self, key))}
 
     def holds(self, form: Form) -> bool:
-        return all(_meets(form, key, values) for key, values in self.tests.items())
+        tests = self.tests
+        variable, constant = tests.pop("variable", None), tests.pop("constant", ())
+        if (variable and form.variable.isdisjoint(variable)) or not form.variable.isdisjoint(constant):
+            return False
+        return all(getattr(form, key) in values for key, values in tests.items())
 
 
 class Fault(Condition, frozen=True, kw_only=True):
@@ -225,11 +229,3 @@ def _check_block_sizes(key: str, sizes: Iterable[int]) -> None:
     for size in sizes:
         if not is_block_size(size):
             raise ValueError(f"{key} has {size}; expected a power of 2 from 16")
-
-
-def _meets(form: Form, key: str, values: tuple[object, ...]) -> bool:
-    if key == "variable":
-        return not form.variable.isdisjoint(values)
-    if key == "constant":
-        return form.variable.isdisjoint(values)
-    return getattr(form, key) in values

@@ -1,6 +1,5 @@
 """The version numbers of a runtime's releases, such as "1.24"."""
 
-import re
 from collections.abc import Iterable
 from itertools import takewhile
 
@@ -12,10 +11,6 @@ def installed_release() -> str:
     import onnxruntime  # Slow to load, and a profile is read without it.
 
     return ".".join(takewhile(str.isdecimal, onnxruntime.__version__.split(".")))
-
-
-def is_version(value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch(VERSION, value) is not None
 
 
 def version_key(version: str) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ def test_format_1_keeps_its_meaning():
     assert profile.rejects(form(bits=8, dtype="float16", variable=["scales"])) is None
     assert profile.rejects(form("gather", 8, zero_point="packed")) is None
     assert [profile.cost(f) for f in (form(), form(bits=8), form(bits=8, zero_point="packed"))] == [0.5, 2, 3]
-    assert [figure.measured for figure in profile.figures(form(bits=8, zero_point="packed"))] == [True, False]
+    assert (profile.matmul.costs[0].measured, profile.matmul.factors[0].measured) == (True, False)
     assert [profile.version_needed(f) for f in (form(), form(bias=True), form("gather"))] == [
         "2.9",
         "2.10",

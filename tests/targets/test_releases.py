@@ -85,7 +85,7 @@ def test_an_unknown_operator_gets_no_other_operators_rules():
     stock, unknown = load_profile("onnxruntime"), form("experts")
     assert stock.rejects(form("gather")) is None
     assert stock.rejects(unknown) == "onnxruntime has no low-bit experts operator"
-    assert (stock.version_needed(unknown), stock.figures(unknown)) == (None, ())
+    assert (stock.version_needed(unknown), stock.cost(unknown)) == (None, 1)
 
 
 @pytest.mark.parametrize("version", ["", "latest", "1", "v1.24", "1.24.", "1.24rc1", "1,24", 1.3])
