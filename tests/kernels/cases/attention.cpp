@@ -21,8 +21,7 @@ struct Rows : Array, Strided {
 
 std::vector<double> row_of(const Strided& array, int64_t batch, int64_t head, int64_t token) {
   std::vector<double> row(array.size);
-  for (int64_t i = 0; i < array.size; ++i)
-    row[i] = load_scalar(reading(array.row(batch, head, token)), i);
+  for (int64_t i = 0; i < array.size; ++i) row[i] = load_scalar(reading(array.row(batch, head, token)), i);
   return row;
 }
 
@@ -60,8 +59,7 @@ void append_result(const Attention& a, const std::vector<double>& query, const M
     double score = std::inner_product(query.begin(), query.end(), keys[key].begin(), 0.0) * a.scoring.scale;
     if (a.scoring.softcap != 0) score = std::tanh(score / a.scoring.softcap) * a.scoring.softcap;
     if (a.bias.data) score += load_scalar(reading(a.bias.row(batch, head, token)), key);
-    if (a.keep.data && !a.keep.data[a.keep.offset(batch, head, token) + key])
-      score = a.scoring.fill;
+    if (a.keep.data && !a.keep.data[a.keep.offset(batch, head, token) + key]) score = a.scoring.fill;
     if (a.causal && (key > own || (a.window && key <= own - a.window))) score = -INFINITY;
     most = std::max(most, scores.emplace_back(score));
   }

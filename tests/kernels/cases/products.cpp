@@ -148,7 +148,14 @@ std::vector<Case> all_cases() {
       for (ZeroPoint zero : {ZeroPoint::kNone, ZeroPoint::kPacked, ZeroPoint::kFloat}) {
         for (int64_t m : {1, 2, 3, 4, 5, 7, 13, 22}) {
           const int64_t k = 40 + random_bits() % 260, split_k = 1 + random_bits() % 3;
-          cases.push_back({m, k, {21, 7}, bits, block_size, zero, half_if(random_bits() % 2 == 0), split_k,
+          cases.push_back({m,
+                           k,
+                           {21, 7},
+                           bits,
+                           block_size,
+                           zero,
+                           half_if(random_bits() % 2 == 0),
+                           split_k,
                            Values::kRandom});
         }
         for (Values values : {Values::kHighest, Values::kLowest, Values::kNotFinite}) {
@@ -164,8 +171,16 @@ std::vector<Case> all_cases() {
     for (int64_t block_size : {16, 32, 128}) {
       for (int64_t m : {1, 2, 3, 4, 5, 7, 13, 22}) {
         const int64_t k = 40 + random_bits() % 260, split_k = 1 + random_bits() % 3;
-        cases.push_back({m, k, {21, 7}, 4, block_size, ZeroPoint::kNone, half_if(m % 3 == 0), split_k,
-                         Values::kRandom, levels});
+        cases.push_back({m,
+                         k,
+                         {21, 7},
+                         4,
+                         block_size,
+                         ZeroPoint::kNone,
+                         half_if(m % 3 == 0),
+                         split_k,
+                         Values::kRandom,
+                         levels});
       }
       for (Values values : {Values::kHighest, Values::kLowest, Values::kNotFinite}) {
         cases.push_back({4, 160, {16}, 4, block_size, ZeroPoint::kNone, kSingle, 1, values, levels});
@@ -225,6 +240,5 @@ void check_products(const Isa& isa) {
     }
   }
   for (int i = 0; i < 16; ++i)
-    check_layer(isa, i & 1 ? 3 : 150, i & 2 ? 21 : 170, half_if(i % 3 == 0), i & 4 ? 2 : 1,
-                Algorithm(i / 8));
+    check_layer(isa, i & 1 ? 3 : 150, i & 2 ? 21 : 170, half_if(i % 3 == 0), i & 4 ? 2 : 1, Algorithm(i / 8));
 }

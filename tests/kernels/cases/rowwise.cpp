@@ -13,7 +13,7 @@ void check_norm(const Isa& isa, int64_t size, ElementType type, bool centred) {
   const Array x(size, type), residual(size, type), gain(size, kSingle), bias(size, kSingle);
   Array sum(size, type), y(size, type);
   isa.kernels.norm.normalize({centred, 0.01f, 0.125f, 0, gain.reals(), bias.reals()}, x.reals(),
-                              residual.reals(), sum.results(), y.results(), size);
+                             residual.reals(), sum.results(), y.results(), size);
   std::vector<double> values(size);
   for (int64_t i = 0; i < size; ++i) values[i] = x[i] + residual[i];
   judge(isa, "the sum of a norm", sum.values(), values, kTolerance, type);
@@ -48,7 +48,7 @@ void check_rotary(const Isa& isa, int64_t pairs, ElementType type, bool interlea
   const Array x(size, type), cos(entries, type), sin(entries, type);
   Array y(size, type);
   isa.kernels.rotary.rotate({2 * pairs, interleaved, per_feature}, x.reals(), cos.reals(), sin.reals(),
-                           y.results(), size);
+                            y.results(), size);
   std::vector<double> expected = x.values();
   for (int64_t i = 0; i < pairs; ++i) {
     const int64_t a = interleaved ? 2 * i : i, b = interleaved ? a + 1 : a + pairs;

@@ -68,8 +68,8 @@ FUSER_INLINE Bytes16 narrow(const Ints* values, Bytes16 order) {
   return Bytes16(_mm_shuffle_epi8(_mm512_cvtepi32_epi8(__m512i(values[0])), __m128i(order)));
 }
 
-// GCC copies the sums to another register and back around the intrinsic. Without it, Clang loads the operands as
-// floats, which AMD's processors are slow to hand to an integer instruction.
+// GCC copies the sums to another register and back around the intrinsic. Without it, Clang loads the operands
+// as floats, which AMD's processors are slow to hand to an integer instruction.
 FUSER_INLINE Ints dot_bytes(Ints sums, Words codes, Words values) {
 #ifdef __clang__
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(values)));

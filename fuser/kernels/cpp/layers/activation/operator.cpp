@@ -14,9 +14,9 @@ class ActivationOperator {
   static constexpr Parameter kOutputs[] = {{"Y", Real}};
 
   explicit ActivationOperator(const Attributes& attributes)
-      : activation_{Nonlinearity(
-                        attributes.choice("function", {"silu", "gelu", "gelu_tanh", "relu", "relu2"})),
-                    attributes.real("alpha", 1)},
+      : activation_{
+            Nonlinearity(attributes.choice("function", {"silu", "gelu", "gelu_tanh", "relu", "relu2"})),
+            attributes.real("alpha", 1)},
         halves_(Halves(attributes.up_to("halves", kUpFirst))),
         kernels_(default_isa().kernels.activation) {}
 

@@ -74,16 +74,4 @@ struct Attention {
 
 void attend(const KernelSet& kernels, const Attention& attention, const Executor& executor);
 
-// The steps of `attend` that bring the keys and values to where it reads them, in cache.cpp.
-
-// Writes the fresh keys, turned, and the fresh values after the past ones, wherever there is a `present`.
-// Unless `present` is the memory of `past`, its positions after them become zeros.
-void append_fresh(const KernelSet& kernels, const Attention& attention, const Executor& executor);
-
-// Copies one head's `positions` from `past` to `present`, as far as they are valid and not already there.
-void copy_past(const Attention& attention, int64_t batch, int64_t head, Range positions);
-
-// The same for all of the past.
-void copy_past(const Attention& attention, const Executor& executor);
-
 }  // namespace fuser

@@ -1,11 +1,228 @@
 // ai.fuser::TiledAttention is attention with its masks, its rotary embedding and its cache.
 #include <cmath>
 
-#include "layers/attention/operator.h"
+#include "layers/attention/attention.h"
 #include "layers/rotary/operator.h"
 
 namespace fuser::ort {
 namespace {
+
+using std::to_string;
+
+enum AttentionInput {
+  kQuery,
+  kKey,
+  kValue,
+  kBias,
+  kKeep,
+  kPastKey,
+  kPastValue,
+  kCos,
+  kSin,
+  kSinks,
+  kPastLengths,
+  kTotalLength
+};
+
+// The attributes that only say how the tensors are laid out.
+struct AttentionForm {
+  bool crop, tokens_first, broadcast;
+};
+
+Strided rows_of(Results array, int64_t heads, int64_t tokens, int64_t size, bool tokens_first) {
+  // The product is checked, as the other axes of an empty tensor can be anything.
+  const int64_t batch_stride = Shape{heads, tokens, size}.count();
+  if (tokens_first) return {array, {batch_stride, size, heads * size}, size};
+  return {array, {batch_stride, tokens * size, size}, size};
+}
+
+// The sequences and the tokens of an input.
+struct Extent {
+  int64_t batch = 1, tokens = 1;
+
+  Extent with(Extent other) const {
+    return {broadcast_size(batch, other.batch), broadcast_size(tokens, other.tokens)};
+  }
+};
+
+// In every layout the batch is the first axis, and the tokens are the last but one.
+Extent extent_of(const Call& call, AttentionInput index) {
+  const std::optional<Tensor> x = call.optional_input(index);
+  if (!x || x->shape.rank < 3) return {};
+  return {in_range("the batch", x->shape[0], 0, kMaxDimension),
+          in_range("the number of tokens", x->shape[x->shape.rank - 2], 0, kMaxDimension)};
+}
+
+// Reads [batch, tokens, heads * size] or [batch, heads, tokens, size].
+Strided fresh_rows(const Tensor& x, Extent wanted, int64_t heads, bool broadcast) {
+  const Shape& shape = x.shape;
+  const bool packed = shape.rank == 3 && shape[2] % heads == 0;
+  const auto fits = [&](int64_t own, int64_t length) { return own == length || (broadcast && own == 1); };
+  if (!(packed || (shape.rank == 4 && shape[1] == heads)) || !fits(shape[0], wanted.batch) ||
+      shape.last() == 0) {
+    const std::string start = "[" + to_string(wanted.batch) + ", ";
+    x.refuse(start + "tokens, " + to_string(heads) + " * size] or " + start + to_string(heads) +
+             ", tokens, size]");
+  }
+  const int64_t tokens = shape[shape.rank - 2];
+  if (!fits(tokens, wanted.tokens)) x.refuse(to_string(wanted.tokens) + " tokens long");
+  const int64_t size = in_range("a head's size", packed ? shape[2] / heads : shape[3], 1, kMaxDimension);
+  Strided rows = rows_of(x.array(), heads, tokens, size, packed);
+  if (shape[0] == 1) rows.batch_stride = 0;
+  if (tokens != wanted.tokens) rows.token_stride = 0;
+  return rows;
+}
+
+// The keys or the values as a cache takes them: with the batch of the rotary's tables, if that is larger.
+Extent fresh_extent(const Call& call, AttentionInput index, bool broadcast) {
+  const Extent own = extent_of(call, index);
+  return broadcast && index != kValue ? own.with(extent_of(call, kCos)).with(extent_of(call, kSin)) : own;
+}
+
+void bind_fresh(const Call& call, bool broadcast, Attention& a) {
+  const Tensor q = call.input(kQuery), k = call.input(kKey), v = call.input(kValue);
+  const Extent keys = fresh_extent(call, kKey, broadcast), values = fresh_extent(call, kValue, broadcast);
+  Extent scores = fresh_extent(call, kQuery, broadcast);
+  if (broadcast) {
+    scores = scores.with(extent_of(call, kBias)).with(extent_of(call, kKeep));
+    scores = scores.with({keys.batch}).with({values.batch});
+  }
+  a.batch = scores.batch, a.tokens = scores.tokens;
+  a.fresh_keys = broadcast && !a.cached && keys.tokens == 1 ? values.tokens : keys.tokens;
+  a.queries = fresh_rows(q, scores, a.heads, broadcast);
+  a.key.fresh = fresh_rows(k, {a.batch, a.fresh_keys}, a.kv_heads, broadcast);
+  a.value.fresh = fresh_rows(v, {a.batch, values.tokens}, a.kv_heads, broadcast);
+  if (a.key.fresh.size != a.queries.size) k.refuse("of Q's head size, " + to_string(a.queries.size));
+  if (values.tokens != a.fresh_keys) v.refuse("as long as K, " + to_string(a.fresh_keys));
+}
+
+// Sets the lengths of the past, given the positions that its tensors have.
+void bind_lengths(const Call& call, int64_t positions, Attention& a, std::vector<int64_t>& lengths) {
+  const std::optional<Tensor> given = call.optional_input(kPastLengths),
+                              total = call.optional_input(kTotalLength);
+  if (bool(given) != bool(total)) throw Error("past_lengths and total_length must come together");
+  if (given && !a.cached) throw Error("past_lengths needs past_key and past_value");
+  if (total && total->shape.count() != 1) total->refuse("one number");
+  if (given && given->shape != Shape{1} && given->shape != Shape{a.batch})
+    given->refuse("[1] or [" + to_string(a.batch) + "]");
+  a.keys =
+      in_range("total_length", total ? *static_cast<const int64_t*>(total->data) : positions + a.fresh_keys,
+               a.fresh_keys, kMaxDimension);
+  a.capacity = std::max(positions, a.keys);
+  lengths.assign(std::max<int64_t>(a.batch, 1), given ? 0 : positions);
+  for (int64_t b = 0; given && b < (given->shape[0] == 1 ? int64_t(lengths.size()) : a.batch); ++b) {
+    const int64_t length = static_cast<const int64_t*>(given->data)[given->shape[0] == 1 ? 0 : b];
+    lengths[b] = in_range("past_lengths", length, 0, std::min(positions, a.keys - a.fresh_keys));
+  }
+  a.past_lengths = lengths.data(), a.shared = bool(given);
+}
+
+Shape cache_shape(const Attention& a, int64_t batch, int64_t positions, int64_t size, bool tokens_first) {
+  return tokens_first ? Shape{batch, positions, a.kv_heads, size} : Shape{batch, a.kv_heads, positions, size};
+}
+
+// Checks the past of the keys or of the values, and creates its present.
+void bind_cache(const Call& call, AttentionInput index, int64_t positions, AttentionForm form,
+                const Attention& a, History& history) {
+  const bool of_keys = index == kKey;
+  const Tensor past = call.input(of_keys ? kPastKey : kPastValue);
+  const int64_t size = history.fresh.size, batch = fresh_extent(call, index, form.broadcast).batch;
+  // Like a Concat, it passes over an empty past, whatever its other axes are.
+  if (positions > 0 || past.shape.rank != 4 || past.shape[form.tokens_first ? 1 : 2] > 0)
+    past.reals(cache_shape(a, batch, positions, size, form.tokens_first));
+  history.broadcast = batch != a.batch;
+  if (history.broadcast && a.shared && call.input(kPastLengths).shape[0] != 1)
+    call.input(kPastLengths).refuse("[1], as the cache holds one sequence");
+
+  const auto overflow = [&] {
+    return Error(past.name + (" has a capacity of " + to_string(positions)) + " positions, and " +
+                 to_string(a.capacity) +
+                 " are needed; bind longer buffers (in onnxruntime-genai, raise max_length)");
+  };
+  const Shape shape = cache_shape(a, batch, a.capacity, size, form.tokens_first);
+  Results present;
+  try {
+    present = call.results(of_keys ? 1 : 2, shape, past.array().type);
+  } catch (const std::exception&) {
+    // onnxruntime refuses a bound buffer of another shape, in words that name no cause.
+    if (a.shared && a.capacity > positions) throw overflow();
+    throw;
+  }
+  if (shape.count() == 0) return;
+  if (past.shape.count() > 0) {
+    const auto before = reinterpret_cast<uintptr_t>(past.data),
+               after = reinterpret_cast<uintptr_t>(present.data);
+    const bool overlap = before < after + bytes_of(present.type, shape.count()) &&
+                         after < before + bytes_of(present.type, past.shape.count());
+    if (overlap && a.capacity != positions) throw overflow();
+    if (overlap && before != after) throw Error(past.name + std::string(" overlaps a part of its present"));
+    history.past = rows_of(past.array(), a.kv_heads, positions, size, form.tokens_first);
+  }
+  history.present = rows_of(present, a.kv_heads, a.capacity, size, form.tokens_first);
+  if (history.broadcast) history.present.batch_stride = 0;
+}
+
+// `single` is set if one entry serves all keys.
+Strides mask_strides(const Tensor& mask, const Attention& a, bool crop, bool& single) {
+  const Shape &shape = mask.shape, scores{a.batch, a.heads, a.tokens, a.keys};
+  if (shape.rank != 4 || !(shape[3] == 1 || shape[3] == a.keys || (crop && shape[3] > a.keys))) {
+    mask.refuse("of four axes that broadcast to " + scores.text());
+  }
+  const Shape strides = broadcast_strides(mask, scores);
+  single = shape[3] == 1;
+  return {strides[0], strides[1], strides[2]};
+}
+
+void bind_rotary(const Call& call, Attention& a) {
+  if (a.rotary.width == 0) {
+    if (call.optional_input(kCos) || call.optional_input(kSin))
+      throw Error("cos and sin need a rotary_width");
+    return;
+  }
+  const Tensor cos = call.input(kCos), sin = call.input(kSin);
+  const bool one_row = extent_of(call, kCos).tokens == 1 && extent_of(call, kSin).tokens == 1;
+  if (a.tokens != a.fresh_keys && a.fresh_keys != 0 && !one_row)
+    throw Error("with rotary, Q and K must have as many tokens");
+  if (cos.shape.rank != 3) cos.refuse("of three axes");
+  a.rotary = with_tables(a.rotary, cos, sin, a.queries.size);
+  const auto rows = [&](const Tensor& table) {
+    const Shape strides = broadcast_strides(table, {a.batch, a.tokens, a.queries.size});
+    return Strided{table.array(), {strides[0], 0, strides[1]}, table.shape[2]};
+  };
+  a.cos = rows(cos), a.sin = rows(sin);
+}
+
+// Completes `a`, which holds the node's attributes, and creates the outputs. It then points into
+// `past_lengths`.
+void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vector<int64_t>& past_lengths) {
+  bind_fresh(call, form.broadcast, a);
+  const std::optional<Tensor> key = call.optional_input(kPastKey), value = call.optional_input(kPastValue);
+  if (bool(key) != a.cached || bool(value) != a.cached)
+    throw Error("past_key, past_value and the two present outputs must come together");
+  int64_t positions = 0;
+  if (a.cached) {
+    if (key->shape.rank != 4) key->refuse("of four axes");
+    positions = in_range("the past's length", key->shape[form.tokens_first ? 1 : 2], 0, kMaxDimension);
+  }
+  bind_lengths(call, positions, a, past_lengths);
+  if (const std::optional<Tensor> bias = call.optional_input(kBias)) {
+    const Strides strides = mask_strides(*bias, a, form.crop, a.scoring.one_bias);
+    a.bias = {bias->array(), strides, bias->shape[3]};
+  }
+  if (const std::optional<Tensor> keep = call.optional_input(kKeep))
+    a.keep = {mask_strides(*keep, a, form.crop, a.scoring.one_keep), static_cast<const uint8_t*>(keep->data)};
+  a.sinks = static_cast<const float*>(call.optional_reals(kSinks, {a.heads}).data);
+  bind_rotary(call, a);
+
+  const int64_t size = a.value.fresh.size;
+  const Results y = call.results(0, {a.batch, a.tokens, a.heads * size}, a.queries.type);
+  a.result = rows_of(y, a.heads, a.tokens, size, true);
+  if (!a.cached) return;
+  bind_cache(call, kKey, positions, form, a, a.key);
+  bind_cache(call, kValue, positions, form, a, a.value);
+  if (a.key.present.data && a.key.present.data == a.value.present.data)
+    throw Error("the keys and the values need a buffer each");
+}
 
 template <OnnxType Real, OnnxType Cache>
 class AttentionOperator {

@@ -15,10 +15,7 @@ class MatMul {
   static constexpr Parameter kOutputs[] = {{"Y", Real, kVariadic}};
 
   explicit MatMul(const Attributes& attributes, bool gated = false)
-      : weight_(attributes),
-        gated_(gated),
-        accuracy_(accuracy_of(attributes)),
-        isa_(default_isa()) {
+      : weight_(attributes), gated_(gated), accuracy_(accuracy_of(attributes)), isa_(default_isa()) {
     const std::vector<int64_t>& widths = weight_.widths;
     if (!gated) {
       weight_.expect_outputs(attributes.output_count());
@@ -120,8 +117,8 @@ class LayerMatMul : public MatMul<Real> {
 }  // namespace
 
 Definitions matmul_operators() {
-  return joined({for_both_types<MatMul>(), for_both_types<LayerMatMul>(), gather_operators(),
-                 stack_operators()});
+  return joined(
+      {for_both_types<MatMul>(), for_both_types<LayerMatMul>(), gather_operators(), stack_operators()});
 }
 
 }  // namespace fuser::ort

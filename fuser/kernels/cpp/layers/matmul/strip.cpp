@@ -32,7 +32,7 @@ void Strip::multiply(const uint8_t* weight, int64_t tiles, float* sums,
       }
       // What is unpacked next: this depth of the next tiles, or the next depth of the strip's first.
       const int64_t upcoming = tile + kernel.tiles < tiles ? (tile + kernel.tiles) * layout.tile_bytes + first
-                               : index + 1 < spans         ? after
+                               : index + 1 < spans ? after
                                                    : tiles * layout.tile_bytes + offset_of(groups.begin);
       const int64_t prefetched = depth.size() * kernel.prefetch_lines * kCacheLine;
       for (int64_t row = 0, slot = 0, covered = 0; row < rows; row += kernel.rows) {
