@@ -12,7 +12,7 @@ from fuser.fusing.model import fuse_model
 from fuser.fusing.options import Options
 from fuser.io.folders import record
 from fuser.io.folders.listing import Listing, is_model
-from fuser.io.folders.ownership import Ownership
+from fuser.io.folders.record import Ownership
 from fuser.io.folders.writing import check_apart, copy, lies_in, writing
 from fuser.kernels import library
 from fuser.report.files import check_report_form, check_report_path, write_report

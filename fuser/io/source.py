@@ -11,7 +11,7 @@ from google.protobuf.message import EncodeError
 from fuser.errors import blaming
 from fuser.io.proto.serializing import to_proto
 from fuser.io.proto.walks import every_scope, named_tensors
-from fuser.storage.disk import DiskFile, FileVersion
+from fuser.storage.tensors import DiskFile, FileVersion
 from matchers.shapes.inference import forget_types
 
 _HANDED_OUT: dict[int, tuple[bytes, FileVersion]] = {}

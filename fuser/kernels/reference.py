@@ -1,6 +1,7 @@
 """MatMulNBits in numpy: the readable definition, and the backend where nothing else can run."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,38 +45,6 @@ def dequantize(
     return weight.reshape(n, blocks * block_size)[:, :k]
 
 
-def matmul(
-    a: NDArray[Any],
-    b: NDArray[np.uint8],
-    scales: NDArray[Any],
-    zero_points: NDArray[Any] | None,
-    bias: NDArray[Any] | None,
-    *,
-    bits: int,
-    block_size: int,
-    codebook: Sequence[float] | None = None,
-) -> NDArray[Any]:
-    """Give `a @ dequantize(...).T + bias` in a's type, computed in float32 a panel of columns at a time.
-
-    `a` is [m, k]; the scales and zero points have one row per column.
-    """
-    (m, k), n = a.shape, len(b)
-    rows = a.astype(np.float32, copy=False)
-    result = np.empty((m, n), np.float32)
-    width = max(16, PANEL_WEIGHTS // k)
-    with np.errstate(all="ignore"):  # NaN and Inf are passed on, as by the other backends
-        for start in range(0, n, width):
-            panel = slice(start, start + width)
-            zeros = None if zero_points is None else zero_points[panel]
-            weight = dequantize(
-                b[panel], scales[panel], zeros, k=k, bits=bits, block_size=block_size, codebook=codebook
-            )
-            result[:, panel] = rows @ weight.T
-        if bias is not None:
-            result += bias
-        return result.astype(a.dtype, copy=False)
-
-
 def unavailable(variant: Variant) -> None:
     return None
 
@@ -85,19 +54,23 @@ def pick(problem: Problem, variants: list[Variant], split_k: int | None) -> Choi
 
 
 def pack(operands: Operands) -> Packed:
-    b, scales, codebook = operands.b.copy(), operands.scales.copy(), operands.codebook
+    b, scales, n, k = operands.b.copy(), operands.scales.copy(), operands.n, operands.k
     zero_points, bias = (None if x is None else x.copy() for x in (operands.zero_points, operands.bias))
+    weights_of = partial(
+        dequantize, k=k, bits=operands.bits, block_size=operands.block_size, codebook=operands.codebook
+    )
+    width = max(16, PANEL_WEIGHTS // k)
 
+    @np.errstate(all="ignore")  # NaN and Inf are passed on, as by the other backends
     def multiply(a: NDArray[Any], problem: Problem, choice: Choice) -> NDArray[Any]:
-        return matmul(
-            a,
-            b,
-            scales,
-            zero_points,
-            bias,
-            bits=problem.bits,
-            block_size=problem.block_size,
-            codebook=codebook,
-        )
+        """Give `a @ dequantize(...).T + bias` in a's type, from float32 a panel of columns at a time."""
+        rows, result = a.astype(np.float32, copy=False), np.empty((len(a), n), np.float32)
+        for start in range(0, n, width):
+            panel = slice(start, start + width)
+            zeros = None if zero_points is None else zero_points[panel]
+            result[:, panel] = rows @ weights_of(b[panel], scales[panel], zeros).T
+        if bias is not None:
+            result += bias
+        return result.astype(a.dtype, copy=False)
 
     return multiply

@@ -1,15 +1,19 @@
-"""Tensors whose bytes stay where they are until someone reads them."""
+"""Tensors whose bytes stay where they are until someone reads them, and the files that hold those bytes."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from fuser.errors import FuserError, blaming, shown
 from matchers.graph.constants import tensor_in
 from matchers.graph.scopes import all_graphs
 
@@ -17,6 +21,7 @@ Bytes = bytes | memoryview
 
 SMALL_BYTES = 1024
 """Smaller tensors always stay in the model file: runtimes need shapes and axes there to infer shapes."""
+HELD_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,3 +134,49 @@ def stored_size(tensor: ir.TensorProtocol) -> int:
     if tensor.dtype == ir.DataType.STRING:
         return sum(len(text) for text in tensor.numpy().flat)
     return payload_of(tensor).size
+
+
+class FileVersion(NamedTuple):
+    """What tells a file from the one that replaces it, and from itself once it is edited."""
+
+    path: Path
+    identity: tuple[int, ...]
+
+    @classmethod
+    def of(cls, path: Path, status: os.stat_result) -> "FileVersion":
+        return cls(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+    def is_current(self) -> bool:
+        try:
+            return self == self.of(self.path, self.path.stat())
+        except OSError:
+            return False
+
+
+class DiskFile:
+    """Opens the file for each read and maps nothing.
+
+    So a model may have thousands of data files, pages do not pile up in the process, and a file that
+    shrinks gives an error and not a bus fault.
+    """
+
+    def __init__(self, path: Path, *, hold_if_small: bool = False) -> None:
+        self.path = path.resolve()
+        with self.path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            self._held = file.read() if hold_if_small and status.st_size <= HELD_BYTES else None
+        self.size = status.st_size if self._held is None else len(self._held)
+        self.version = FileVersion.of(self.path, status)
+
+    def read(self, offset: int, size: int) -> bytes:
+        if self._held is not None:
+            return self._held[offset : offset + size]
+        with blaming(self.path, "read it"), self.path.open("rb") as file:
+            file.seek(offset)
+            data = file.read(size)
+            if len(data) != size or FileVersion.of(self.path, os.fstat(file.fileno())) != self.version:
+                raise FuserError(f"{shown(self.path)}: the file changed while it was in use")
+        return data
+
+    def span(self, offset: int, size: int) -> Payload:
+        return Payload(size, partial(self.read, offset, size), partial(self.read, offset))

@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from matchers.graph.ops import SAME_ORDER, op_of
+from matchers.graph.ops import SAME_ORDER, op_of, operand
 
 
 def tensor_in(attr: ir.Attr) -> ir.TensorProtocol | None:
@@ -18,12 +18,7 @@ def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     node = value.producer()
     if node is None:
         return value.const_value
-    if (
-        node.op_type != "Constant"
-        or node.domain
-        or len(node.attributes) != 1
-        or "sparse_value" in node.attributes
-    ):
+    if op_of(node) != "Constant" or len(node.attributes) != 1 or "sparse_value" in node.attributes:
         return None
     (attr,) = node.attributes.values()
     return ir.convenience.get_const_tensor(value) if (tensor := tensor_in(attr)) is None else tensor
@@ -47,9 +42,9 @@ def fixed_array(value: ir.Value) -> NDArray[Any] | None:
 def origin(value: ir.Value) -> ir.Value:
     """The value whose elements these are, in the same order: a tied embedding is a Reshape of the head."""
     while (node := value.producer()) is not None and op_of(node) in SAME_ORDER:
-        if not node.inputs or node.inputs[0] is None:
+        if (source := operand(node, 0)) is None:
             break
-        value = node.inputs[0]
+        value = source
     return value
 
 

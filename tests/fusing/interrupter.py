@@ -10,9 +10,8 @@ import signal
 import sys
 from pathlib import Path
 
-from fuser.io.folders import swapping
+from fuser.io.folders import writing
 from fuser.io.folders.record import Origin
-from fuser.io.folders.writing import writing
 
 EFFECTS = {"mkdir", "link", "rename", "replace", "unlink", "rmdir", "fsync"}
 OLD = {"a.onnx": b"old", "b.onnx": b"old", "config.json": b"old", "gone/data": b"old"}
@@ -27,7 +26,7 @@ def fill(folder, files):
 
 
 def write_folder(out, files):
-    with writing(out, Origin("place", "content", frozenset()), {}) as (stage, _):
+    with writing.writing(out, Origin("place", "content", frozenset()), {}) as (stage, _):
         fill(stage, files)
 
 
@@ -48,7 +47,7 @@ def write_until(moment, number, out):
 def main(number, start, root):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if start == "unexchangeable":
-        swapping._MOST_ENTRIES = 0
+        writing._MOST_ENTRIES = 0
     for moment in itertools.count():
         out = root / str(moment) / "out"
         out.parent.mkdir()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import fuser
-from fuser.io.folders import record, swapping
+from fuser.io.folders import record, writing
 from fuser.kernels.library import FILE_NAME
 from tests.fusing.building import link, put, two_models, visible
 from tests.fusing.interrupter import NEW, OLD, THEIRS, write_folder
@@ -63,7 +63,7 @@ def test_other_bad_places_are_refused(tmp_path, source):
 @pytest.mark.parametrize("exchanges", [True, False])
 def test_a_second_run_replaces_only_what_the_first_wrote(tmp_path, source, monkeypatch, exchanges):
     if not exchanges:
-        monkeypatch.setattr(swapping, "_exchange", cannot_exchange)
+        monkeypatch.setattr(writing, "_exchange", cannot_exchange)
     theirs = {
         "notes.txt": "mine",
         "old.onnx.data": "mine",
@@ -241,7 +241,7 @@ def test_a_file_in_use_undoes_the_moves_before_it(tmp_path, source, monkeypatch)
 @pytest.mark.skipif(sys.platform == "win32", reason="it exchanges no folders")
 def test_a_file_that_arrives_during_the_update_is_kept(tmp_path):
     out = put(tmp_path / "out", {"one": "1"})
-    with swapping.swapped_out(out, (), put(tmp_path / "new", {"two": "2"})):
+    with writing.swapped_out(out, (), put(tmp_path / "new", {"two": "2"})):
         put(out, {"late/three": "3"})
     assert visible(out) == {"one": b"1", "late/three": b"3"}
 

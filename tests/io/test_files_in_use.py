@@ -9,7 +9,7 @@ import pytest
 
 import fuser
 from fuser.io.write import atomic
-from fuser.io.write.locks import locked
+from fuser.io.write.atomic import locked
 from tests.io.models import TOLERANCE, X, assert_computes, contents, first_output, unpack_chain, write
 from tests.running import assert_close, session
 
@@ -88,7 +88,7 @@ def test_data_that_a_backup_names_in_another_case_is_kept(tmp_path):
 @pytest.mark.slow
 def test_a_lock_keeps_others_out_until_its_process_is_killed(tmp_path):
     script = (
-        "import pathlib, sys; from fuser.io.write.locks import locked\n"
+        "import pathlib, sys; from fuser.io.write.atomic import locked\n"
         "with locked(pathlib.Path(sys.argv[1]), 0) as held: print(held, flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parents[2]}

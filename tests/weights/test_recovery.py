@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import fuser
-from fuser.storage.disk import DiskFile
+from fuser.storage.tensors import DiskFile
 from tests.running import assert_close, run
 from tests.weights.checking import assert_settled, fused, preserved, stored_bytes
 from tests.weights.folding import folded

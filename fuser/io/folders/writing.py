@@ -1,19 +1,22 @@
 """Writes a folder whole or not at all, and replaces only files that an earlier run of its input wrote."""
 
+import ctypes
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from fuser.errors import InvalidModel, blaming, shown
 from fuser.io.folders import record
 from fuser.io.folders.listing import is_model
-from fuser.io.folders.ownership import Ownership
-from fuser.io.folders.record import Origin
-from fuser.io.folders.swapping import swapped_out
+from fuser.io.folders.record import Origin, Ownership
 from fuser.io.write import atomic
-from fuser.io.write.locks import locked
+
+_MOST_ENTRIES = 10_000
+_WORKING_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD; RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
 
 
 def check_apart(inputs: Path, names: Iterable[str], output: Path) -> None:
@@ -57,7 +60,7 @@ def writing(
             new = stage / "new"
             new.mkdir()
             yield new, ownership
-            with locked(real.parent, atomic.SECONDS_TO_LOCK):
+            with atomic.locked(real.parent, atomic.SECONDS_TO_LOCK):
                 if exists:
                     _update(real, stage.name, Ownership(real, origin))
                 else:
@@ -115,3 +118,53 @@ def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
             with suppress(OSError):
                 folder.rmdir()
         raise
+
+
+@contextmanager
+def swapped_out(folder: Path, leaving: Collection[str], coming: Path) -> Iterator[Path]:
+    """Shows the folder as it will be while it is changed, and gives the place where it is meanwhile.
+
+    A copy of hard links, without the names `leaving` and with the files of `coming`, takes its place in one
+    step. A kill thus leaves the old state or the new one. Where the system cannot link or exchange, the
+    folder stays in view.
+    """
+    with ExitStack() as stack:
+        place = folder
+        if sys.platform != "win32" and not any(islice(folder.rglob("*"), _MOST_ENTRIES, None)):
+            with suppress(OSError):
+                copy = stack.enter_context(atomic.staging(folder)) / "copy"
+                _link(folder, copy, leaving)
+                _link(coming, copy, ())
+                linked = {name: (copy / name).lstat().st_ino for name in record.files_in(copy)}
+                stack.callback(_restore, folder, folder.stat(), copy, linked)
+                _exchange(folder, copy)
+                place = copy
+        yield place
+
+
+def _link(folder: Path, copy: Path, without: Collection[str]) -> None:
+    def ignored(parent: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(parent, name).relative_to(folder).as_posix() in without]
+
+    shutil.copytree(folder, copy, symlinks=True, ignore=ignored, copy_function=os.link, dirs_exist_ok=True)
+
+
+def _restore(folder: Path, original: os.stat_result, copy: Path, linked: dict[str, int]) -> None:
+    """The disk is asked, because Ctrl-C can land between the exchange and any flag."""
+    if os.path.samestat(folder.stat(), original):
+        return
+    _exchange(folder, copy)
+    for name in record.files_in(copy):
+        if (copy / name).lstat().st_ino != linked.get(name):  # another program wrote it just now
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).replace(folder / name)
+
+
+def _exchange(one: Path, other: Path) -> None:
+    system, first, second = ctypes.CDLL(None, use_errno=True), os.fsencode(one), os.fsencode(other)
+    if hasattr(system, "renameat2"):
+        failed = system.renameat2(_WORKING_FOLDER, first, _WORKING_FOLDER, second, _EXCHANGE)
+    else:
+        failed = not hasattr(system, "renamex_np") or system.renamex_np(first, second, _EXCHANGE)
+    if failed:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -11,8 +11,7 @@ from fuser.errors import FuserError, InvalidModel
 from fuser.formats import DOMAIN
 from fuser.io.proto.walks import Placeholders, every_scope, named_tensors
 from fuser.io.read.parsing import LFS_POINTER, parse_file
-from fuser.storage.disk import DiskFile
-from fuser.storage.tensors import Payload
+from fuser.storage.tensors import DiskFile, Payload
 
 LIBRARIES = frozenset(f"libonnx_fuser.{suffix}" for suffix in ("so", "dylib", "dll"))
 _LONGEST_POINTER = 1024

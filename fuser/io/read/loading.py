@@ -14,7 +14,6 @@ from fuser.io.proto.walks import Placeholders, every_scope, named_tensors
 from fuser.io.read import parsing, repairs, validation
 from fuser.io.read.annotations import drop_wrong_annotations
 from fuser.io.read.external import DataFiles
-from fuser.io.read.sorting import sort_nodes
 from fuser.io.read.tensors import TensorReader
 from fuser.io.source import Source, file_of
 from fuser.storage.tensors import Payload, attribute_tensors
@@ -96,7 +95,7 @@ def _build(proto: onnx.ModelProto, reader: TensorReader) -> ir.Model:
             given.CopyFrom(stub(reader.dense(name, given)))
         unsupported.encode_sparse(scope, lambda name, sparse: stub(reader.sparse(name, sparse)))
         has_maps |= unsupported.encode_maps(scope)
-    sort_nodes(proto)
+    validation.sort_nodes(proto)
     try:
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError) as error:

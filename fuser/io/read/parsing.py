@@ -16,8 +16,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from fuser.errors import InvalidModel
 from fuser.io.proto import wire
 from fuser.io.proto.walks import Placeholders
-from fuser.storage.disk import DiskFile
-from fuser.storage.tensors import SMALL_BYTES, Payload
+from fuser.storage.tensors import SMALL_BYTES, DiskFile, Payload
 
 # The fields through which a model reaches its tensors.
 _HOLDERS = {
