@@ -70,15 +70,14 @@ class Packing:
         return [*self.storage.tensors, *([] if self.correction is None else [self.correction])]
 
 
+@dataclass(frozen=True, eq=False)
 class Storage(ABC):
     """A weight's codes, scales and zero points, in the layout that some operators read.
 
     Each method that writes is given activations that are arranged, and of the form's type.
     """
 
-    @property
-    @abstractmethod
-    def tensors(self) -> Sequence[ir.TensorProtocol]: ...
+    tensors: Sequence[ir.TensorProtocol]
 
     @abstractmethod
     def reader(self, packing: Packing) -> Callable[[Window], Arrays]:

@@ -20,7 +20,7 @@ from fuser.quantize.rounding import quantized
 from fuser.registry import dag_of
 from fuser.storage.spool import Spool
 from fuser.weights.deciding import for_each_tensor
-from fuser.weights.float_matrix import FloatMatrix
+from fuser.weights.sources.floats import FloatMatrix
 from matchers.graph.refusals import Refusal
 from matchers.weights.consumers.use import Site
 from matchers.weights.matrix_kinds import MatrixKind

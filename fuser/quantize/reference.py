@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fuser.contracts.outcomes import NodeKey, QuantizedMatrix
 from fuser.graph.editing import Editor, remove_dead
 from fuser.storage.spool import Spool
-from fuser.weights.float_matrix import FloatMatrix
+from fuser.weights.sources.floats import FloatMatrix
 from matchers.graph.scopes import all_nodes
 from matchers.lazy.expr import Window
 from matchers.weights.weight import Weight

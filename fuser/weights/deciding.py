@@ -13,8 +13,7 @@ from fuser.contracts.passes import Job
 from fuser.kernels.native import usable_cores
 from fuser.operators.lowbit.packed import Packed
 from fuser.weights.fitting.fitter import Fitter
-from fuser.weights.plan import Decision, Verdict
-from fuser.weights.planning import Planner
+from fuser.weights.planning import Decision, Planner, Verdict
 from fuser.weights.sources.chain import ChainSource, left_unread
 from fuser.weights.sources.floats import FloatSource
 from fuser.weights.sources.node import NodeSource
@@ -23,8 +22,7 @@ from matchers.graph.dag import CODE_TYPES
 from matchers.weights.consumers.gather import dequantized_rows
 from matchers.weights.consumers.use import OUTPUT, Site, Use
 from matchers.weights.inputs import Samples
-from matchers.weights.screening import tensor_bytes
-from matchers.weights.sites import WeightSites
+from matchers.weights.sites import WeightSites, tensor_bytes
 
 Reader = Site | Packed
 T = TypeVar("T")

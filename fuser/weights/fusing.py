@@ -15,9 +15,8 @@ from fuser.results.report import WeightReport
 from fuser.targets import Profile
 from fuser.weights.deciding import Decider
 from fuser.weights.gains import without_losses
-from fuser.weights.listing import node_step
-from fuser.weights.plan import Decision, Verdict
-from fuser.weights.reporting import weight_reports
+from fuser.weights.planning import Decision, Verdict
+from fuser.weights.reporting import node_step, weight_reports
 from fuser.weights.writing.rewriter import Rewriter
 from matchers.graph.dag import Dag
 from matchers.graph.ops import CASTS, CONTROL_FLOW, MEASURES, REARRANGES, SLICES
@@ -43,17 +42,16 @@ class FuseWeights(Pass):
         reports, rewriter = weight_reports(decisions, job), Rewriter(Editor(model), dag)
         outcomes = [_write(*each, dag, rewriter) for each in zip(decisions, reports, strict=True)]
         remove_dead(rewriter.replaced)
-        trimmed = [_trim_inputs(decision.node) for decision in decisions if decision.origin.existing]
+        trimmed = [_trim_inputs(decision.node) for decision in decisions if decision.existing]
         if rewriter.replaced and not any(node.domain == DOMAIN for node in all_nodes(model)):
             model.opset_imports.pop(DOMAIN, None)
         plans = [decision.plan for decision in decisions if decision.plan]
-        roundings = [decision.origin.rounded for decision in decisions if decision.origin.rounded]
         result = PassResult(
             changed=bool(rewriter.replaced) or any(trimmed),
             notes=[*_spared_notes(verdicts), *_bfloat16_notes(dag, job.profile)],
             weights=outcomes,
             versions=[version for x in plans if (version := x.backend.profile.version_needed(x.form))],
-            quantized=[rounded.reference for rounded in roundings if rounded.reference],
+            quantized=[decision.reference for decision in decisions if decision.reference],
             floats=[each for each in verdicts if isinstance(each, FloatWeight)],
         )
         return losses.then(result)
@@ -61,7 +59,7 @@ class FuseWeights(Pass):
 
 def _write(decision: Decision, report: WeightReport, dag: Dag, rewriter: Rewriter) -> WeightOutcome:
     if (plan := decision.plan) is None:
-        return WeightOutcome(report, [decision.node], None, decision.origin.stored)
+        return WeightOutcome(report, [decision.node], None, decision.stored)
     nodes = rewriter.apply(decision.node, plan) if decision.writes else [decision.node]
     gives = node_step(nodes[-1], dag, plan.epilogue.output) if decision.writes else None
     return WeightOutcome(report, nodes, gives, form=plan.form, cost=plan.cost, cost_before=plan.cost_before)

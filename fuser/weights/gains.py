@@ -9,7 +9,7 @@ import onnx_ir as ir
 from fuser.contracts.outcomes import FloatWeight, Folded, PassResult
 from fuser.contracts.weights import Packing
 from fuser.report.phrases import counted
-from fuser.weights.plan import Decision
+from fuser.weights.planning import Decision
 from matchers.graph.constants import stored_tensor
 from matchers.graph.ops import op_of
 from matchers.weights.matrix_kinds import MatrixKind
@@ -18,7 +18,7 @@ from matchers.weights.sites import WeightSites
 
 def without_losses(decisions: Sequence[Decision], sites: WeightSites) -> tuple[list[Decision], PassResult]:
     """All but the recoveries that do not pay, and what the report is to say of those."""
-    recovered = [each for each in decisions if each.origin.recovered]
+    recovered = [each for each in decisions if each.found.from_float]
     lookups = {each for each in recovered if _packing(each).form.op == "gather"}
     slower = {each for each in recovered if each not in lookups and not _is_faster(each, sites)}
     larger = set(_larger([each for each in recovered if each not in slower], sites))
@@ -33,7 +33,7 @@ def without_losses(decisions: Sequence[Decision], sites: WeightSites) -> tuple[l
         floats.append(FloatWeight(tensor, kind, packing.n, packing.k))
         if each in slower:
             padding = len(packing.columns) / packing.k
-            folded.append(Folded(tensor, packing.form, each.origin.bits or 8, padding))
+            folded.append(Folded(tensor, packing.form, each.found.bits or 8, padding))
     note = (
         f"{counted(len(larger), 'float weight')} with low-bit values stayed float, as the file would "
         "grow: other nodes still need the floats, or the blocks would be mostly padding"
@@ -48,7 +48,7 @@ def _packing(decision: Decision) -> Packing:
 
 
 def _matrix(decision: Decision) -> ir.TensorProtocol:
-    return max(filter(None, map(stored_tensor, decision.origin.stored)), key=lambda tensor: tensor.nbytes)
+    return max(filter(None, map(stored_tensor, decision.stored)), key=lambda tensor: tensor.nbytes)
 
 
 def _is_faster(decision: Decision, sites: WeightSites) -> bool:
@@ -71,7 +71,7 @@ def _larger(recovered: Sequence[Decision], sites: WeightSites) -> Iterator[Decis
         readers[id(_matrix(each))].append(each)
     for group in readers.values():
         added = {id(tensor): tensor.nbytes for each in group for tensor in _packing(each).tensors}
-        if sum(added.values()) > sum(map(freed, {value for each in group for value in each.origin.stored})):
+        if sum(added.values()) > sum(map(freed, {value for each in group for value in each.stored})):
             yield from group
 
 

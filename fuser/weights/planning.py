@@ -1,20 +1,27 @@
-"""The one way from a candidate to a plan: fold what follows it, fit it to the target, and prove it."""
+"""The one way from a source to a decision: fold what follows, fit it to the target, and prove it.
 
+It runs on any thread, before the graph is touched.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from fuser.contracts.backend import Backend
+from fuser.contracts.outcomes import FloatWeight, QuantizedMatrix
 from fuser.contracts.passes import Job
-from fuser.contracts.weights import WeightBackend
+from fuser.contracts.weights import Packing, WeightBackend
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Packed
+from fuser.results.report import Proof, WeightReport
 from fuser.targets import Form
-from fuser.weights.fitting.codebooks import ROUNDED
 from fuser.weights.fitting.fitter import Fitter
 from fuser.weights.fitting.recipes import Recipe
+from fuser.weights.fitting.respelling import ROUNDED
 from fuser.weights.fitting.wired import fit_wired, ranks_fit
-from fuser.weights.plan import Candidate, Plan, Source, Verdict
 from matchers.graph.dag import Dag
 from matchers.graph.refusals import Refusal
 from matchers.weights.consumers.use import Use, on_axes
@@ -26,6 +33,95 @@ from matchers.weights.weight import Match
 OLDEST_OPSET = 11
 # A node that the target runs is repacked for speed only if that takes it under this share of its time.
 WORTH_REPACKING = 0.7
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    node: ir.Node
+    output: ir.Value
+    use: Use
+    weight: Match | FedWeight | Packed
+    """A Match has values, and is packed anew. The other two are wired to the tensors that the model has."""
+    existing: Packed | None = None
+    """The node's weight as it stands, if the node is low-bit already."""
+    obstacle: str | None = None
+    """Why a wired weight cannot be packed anew, where that is known in advance."""
+    cost_before: float | None = None
+    """The time that the node takes now at one row, in the profile's unit, where that is known."""
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """How one output of one node is computed from now on."""
+
+    use: Use
+    epilogue: Epilogue
+    dtype: str
+    """Of the activations."""
+    accuracy: str
+    """What was aimed at. The form has what the target allows."""
+    form: Form
+    backend: Backend
+    """The one that allows the form: the target's own, or its fallback."""
+    weight: Packing | FedWeight | Packed | None
+    """What is written. None if the node stays as it is."""
+    proof: Proof | None = None
+    level: int = 0
+    """The `accuracy_level` of an existing node, which the new one keeps."""
+    obstacle: str | None = None
+    """Why the weight was not packed anew, or lacks the accuracy that was aimed at."""
+    cost_before: float | None = None
+
+    @property
+    def packing(self) -> Packing | None:
+        return self.weight if isinstance(self.weight, Packing) else None
+
+    @property
+    def cost(self) -> float:
+        """The time at one row, in the profile's unit."""
+        return self.packing.cost if self.packing else self.backend.profile.cost(self.form)
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """It has either a plan or a refusal."""
+
+    node: ir.Node
+    found: WeightReport
+    """What the weight was before the run, as far as it could be read."""
+    stored: Sequence[ir.Value]
+    plan: Plan | None
+    refusal: Refusal | None = None
+    existing: Packed | None = None
+    reference: QuantizedMatrix | None = None
+
+    @property
+    def writes(self) -> bool:
+        return self.plan is not None and self.plan.weight is not None
+
+    @property
+    def keeps(self) -> bool:
+        return self.plan is not None and self.plan.weight is None
+
+
+Verdict = Decision | FloatWeight | Refusal
+"""For a matrix that stays float, that is the matrix or, under `--quantize`, why it was spared."""
+
+
+class Source(ABC):
+    """What a weight is read from: a dequantize chain, a low-bit node, or a float matrix."""
+
+    @abstractmethod
+    def candidates(self) -> Iterator[Candidate]:
+        """The ways to read the weight, the best first. Raises a Refusal if there is none."""
+
+    def tries_next(self, candidate: Candidate, refusal: Refusal) -> bool:
+        """Whether the next candidate is worth trying. Each is a guess that only the proof shows wrong."""
+        return refusal.code == "proof-failed"
+
+    @abstractmethod
+    def verdict(self, plan: Plan | None, refusal: Refusal | None) -> Verdict | None:
+        """None if what the node reads has turned out to be no weight."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +156,9 @@ class Planner:
     def _plan(self, candidate: Candidate) -> Plan:
         weight, existing, backend = candidate.weight, candidate.existing, self.job.backend
         epilogue, accuracy = self._epilogue(candidate), self._accuracy(candidate)
-        dtype = DTYPE_NAMES[candidate.dtype]
+        dtype = DTYPE_NAMES[weight.dtype]
+        if dtype == "float64" and not isinstance(weight, Packed):
+            raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
         # Gemm rounds once, after its factors. In float16 the bare product could overflow before them.
         inner = "float32" if dtype == "float16" and epilogue.scales_later else dtype
         # Fitting chooses the bits, the block size and the zero point.

@@ -1,20 +1,24 @@
-"""Derives each weight's entry of the report from what was decided for it."""
+"""Each weight's entry of the report: its chain as it was found, and what was decided for it."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import onnx_ir as ir
 
 from fuser.contracts.passes import Job
+from fuser.operators.checks import type_name
 from fuser.report.phrases import activations
 from fuser.results.report import Reason, Step, WeightReport
 from fuser.targets import Form, load_profile
-from fuser.weights.plan import Decision, Plan
+from fuser.weights.planning import Decision, Plan
 from matchers.graph.constants import stored_tensor
+from matchers.graph.dag import Dag
 from matchers.graph.ops import name_of
 from matchers.graph.refusals import Code
+from matchers.lazy.cone import Cone
+from matchers.weights.diagnosis import stored_codes
 from matchers.weights.inputs import FedWeight, Feed
 
 _ZERO_POINTS: dict[str, Literal["none", "integer", "float"]] = {
@@ -58,27 +62,20 @@ def weight_reports(decisions: Sequence[Decision], job: Job) -> list[WeightReport
 
 
 def _report(decision: Decision, job: Job) -> WeightReport:
-    origin, plan, node = decision.origin, decision.plan, decision.node
-    report = WeightReport(origin.steps[0].name, name_of(node), node.op_type, "left", origin.steps)
-    report = replace(report, k=origin.k, n=origin.n, bits=origin.bits, block_size=origin.group)
-    if origin.rounded:
-        report = replace(report, from_float="quantized", error=origin.rounded.error)
-    elif origin.recovered:
-        report = replace(report, from_float="recovered")
+    report, plan, existing = decision.found, decision.plan, decision.existing
     if plan is None:
         refusal = decision.refusal
         assert refusal is not None
-        at, remedy = name_of(refusal.at or node), _advice(refusal.code, origin.steps[-2])
-        reason = Reason(refusal.code, at, refusal.message, remedy)
-        report = replace(report, reason=reason)
-        return report if origin.existing is None else _with_form(report, origin.existing.form)
+        at, remedy = name_of(refusal.at or decision.node), _advice(refusal.code, report.chain[-2])
+        report = replace(report, reason=Reason(refusal.code, at, refusal.message, remedy), warnings=())
+        return report if existing is None else _with_form(report, existing.form)
     report = replace(_with_form(report, plan.form), warnings=tuple(_warnings(decision, plan, job)))
     if decision.keeps:
         return replace(report, status="kept")
     packing = plan.packing
     return replace(
         report,
-        status="fused" if origin.existing is None else "rewritten",
+        status="fused" if existing is None else "rewritten",
         proof=plan.proof,
         bits=plan.form.bits * (2 if packing and packing.planes else 1),
         moves=(*(packing.moves if packing else ()), *_moves(decision, plan)),
@@ -95,7 +92,7 @@ def _with_form(report: WeightReport, form: Form) -> WeightReport:
 
 def _moves(decision: Decision, plan: Plan) -> list[str]:
     """The moves that concern the node's surroundings, and not the packing."""
-    form, existing = plan.form, decision.origin.existing
+    form, existing = plan.form, decision.existing
     had_bias = existing is not None and existing.form.bias
     moves = {
         f"computed in {form.dtype}": form.dtype != plan.dtype,
@@ -107,8 +104,8 @@ def _moves(decision: Decision, plan: Plan) -> list[str]:
 
 
 def _warnings(decision: Decision, plan: Plan, job: Job) -> Iterator[str]:
-    profile, existing, form = job.profile, decision.origin.existing, plan.form
-    yield from decision.origin.damage
+    profile, existing, form = job.profile, decision.existing, plan.form
+    yield from decision.found.warnings
     had = existing.form.accuracy if existing else "exact"
     if had != form.accuracy and had not in profile.accuracies and not job.accuracy:
         yield f"float activations from now on, since {profile.name} has no {had} mode"
@@ -134,8 +131,8 @@ def _stored_bytes(decisions: Sequence[Decision]) -> list[tuple[int, int, bool]]:
 
     A tensor with several readers is divided among them.
     """
-    weights = [(decision.origin.k or 0) * (decision.origin.n or 0) for decision in decisions]
-    read = [_stored(decision.origin.stored) for decision in decisions]
+    weights = [(decision.found.k or 0) * (decision.found.n or 0) for decision in decisions]
+    read = [_stored(decision.stored) for decision in decisions]
     before, after = _divided(read, weights), _divided([_after(decision) for decision in decisions], weights)
     largest = [max(tensors, key=tensors.__getitem__, default=None) for tensors in read]
     return [
@@ -155,7 +152,7 @@ def _after(decision: Decision) -> Tensors:
     if plan is not None and isinstance(weight := plan.weight, FedWeight):
         parts = [weight.codes, weight.scale, *[weight.zero] * (plan.form.zero_point != "none")]
         return {id(part): part.nbytes for part in parts if not isinstance(part, Feed)}
-    return _stored(decision.origin.stored)
+    return _stored(decision.stored)
 
 
 def _divided(read: Sequence[Tensors], weights: Sequence[int]) -> list[dict[Hashable, int]]:
@@ -173,3 +170,53 @@ def _divided(read: Sequence[Tensors], weights: Sequence[int]) -> list[dict[Hasha
             shares[reader][key] = size * part // total
             size, total = size - shares[reader][key], total - part
     return shares
+
+
+def as_found(chain: tuple[Step, ...], **known: Any) -> WeightReport:
+    """The entry of a weight for which nothing is decided yet."""
+    return WeightReport(chain[0].name, chain[-1].name, chain[-1].op, "left", chain, **known)
+
+
+def _step(op: str, name: str, value: ir.Value, dag: Dag, cone: Cone | None = None) -> Step:
+    if cone is not None and (expr := cone.exprs.get(value)) is not None:
+        return Step(op, name, type_name(expr.dtype), expr.shape)
+    dtype, shape = dag.dtype(value), dag.shape(value)
+    dims = None if shape is None else tuple(dim if isinstance(dim, int) else dim.value for dim in shape)
+    return Step(op, name, None if dtype is None else type_name(dtype), dims)
+
+
+def stored_step(value: ir.Value, dag: Dag) -> Step:
+    op = "Input" if value.is_graph_input() and not value.is_initializer() else "Initializer"
+    return _step(op, name_of(value), value, dag)
+
+
+def node_step(node: ir.Node, dag: Dag, output: ir.Value | None = None) -> Step:
+    if not node.outputs:
+        return Step(node.op_type, name_of(node), None, None)
+    return _step(node.op_type, name_of(node), output or node.outputs[0], dag)
+
+
+def codes_of(cone: Cone) -> ir.Value:
+    """The stored tensor that names a weight."""
+    root = cone.exprs.get(cone.value)
+    leaf = None if root is None else stored_codes(root) or root.source
+    if leaf is not None and leaf.value is not None:
+        return leaf.value
+    # Shapes and indices are int64.
+    ranks = {value: (x.dtype != ir.DataType.INT64, x.capacity) for value, x in cone.leaves.items()}
+    return max(ranks, key=ranks.__getitem__, default=cone.value)
+
+
+def chain_steps(cone: Cone, consumer: ir.Node, culprit: ir.Node | ir.Value | None = None) -> tuple[Step, ...]:
+    """From the stored codes to the consumer, with the node at fault even if it lies on a side branch."""
+    dag, codes = cone.dag, codes_of(cone)
+    reached: set[object] = {codes}
+    shown = []
+    for node in cone.nodes:
+        on_the_way = any(value in reached or (value and value.producer() in reached) for value in node.inputs)
+        if on_the_way:
+            reached.add(node)
+        if (on_the_way or node is culprit) and node is not consumer:
+            shown.append(node)
+    steps = [_step(node.op_type, name_of(node), node.outputs[0], dag, cone) for node in shown]
+    return (stored_step(codes, dag), *steps, node_step(consumer, dag))

@@ -8,12 +8,14 @@ import onnx
 import onnx_ir as ir
 
 from matchers.graph.dag import Dag
+from matchers.graph.refusals import Refusal
 from matchers.graph.schemas import infer_outputs, lone_node
 from matchers.graph.scopes import bodies
-from matchers.lazy import elementwise, indexing, layout, quantize
-from matchers.lazy.elementwise import apply, computed_as
-from matchers.lazy.expr import Array, Expr, Opaque, Reshape, Transpose, known
-from matchers.lazy.layout import Call
+from matchers.lazy import elementwise, indexing, layout
+from matchers.lazy.elementwise import FLOAT, apply, cast, computed_as, integer_range
+from matchers.lazy.evaluate import HALF_TYPES
+from matchers.lazy.expr import Array, Expr, Map, Opaque, Reshape, Take, Transpose, Window, known
+from matchers.lazy.layout import Call, repeat
 
 # Their results have no shape until they are computed, but are bounded by their inputs.
 _DATA_DEPENDENT = frozenset({"Compress", "NonZero", "Unique"})
@@ -35,9 +37,9 @@ def lower_node(call: Call, items: Sequence[Expr] | None, dag: Dag) -> list[Expr]
 def _lower(call: Call, items: Sequence[Expr] | None, dag: Dag) -> list[Expr]:
     node = call.node
     if node.op_type == "DequantizeLinear" and node.domain in ("", "com.microsoft"):
-        return [quantize.dequantize(call)]
+        return [_dequantize(call)]
     if node.op_type == "QuantizeLinear" and node.domain in ("", "com.microsoft"):
-        return [quantize.quantize(call, 1 if node.domain else dag.opset)]
+        return [_quantize(call, 1 if node.domain else dag.opset)]
     if node.domain:
         raise ValueError(f"it is not a standard operator, but one of {node.domain}")
     if next(bodies(node), None) is not None:
@@ -98,7 +100,8 @@ def _by_reference(call: Call, opset: int) -> list[Expr]:
         from onnx.reference import ReferenceEvaluator
 
         feeds = {name: arg.astype(given[name].dtype.numpy()) for name, arg in zip(given, args, strict=True)}
-        graph = onnx.helper.make_graph([proto], "node", _untyped(list(given)), _untyped(outputs))
+        reads, gives = ([onnx.ValueInfoProto(name=name) for name in names] for names in (given, outputs))
+        graph = onnx.helper.make_graph([proto], "node", reads, gives)
         try:
             result = np.asarray(list(ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds))[index])
         except Exception as error:  # The reference implementation raises whatever numpy or an assert does.
@@ -117,12 +120,65 @@ def _by_reference(call: Call, opset: int) -> list[Expr]:
     return [Opaque(partial(run, index), list(given.values()), *_static(x)) for index, x in enumerate(found)]
 
 
-def _untyped(names: Sequence[str]) -> list[onnx.ValueInfoProto]:
-    return [onnx.ValueInfoProto(name=name) for name in names]
-
-
 def _static(proto: onnx.TypeProto | None) -> tuple[tuple[int, ...], ir.DataType]:
     tensor = (proto or onnx.TypeProto()).tensor_type
     if not tensor.HasField("shape") or not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
         raise ValueError("the size of its result is not known in advance")
     return tuple(dim.dim_value for dim in tensor.shape.dim), ir.DataType(tensor.elem_type)
+
+
+def _spread(call: Call, index: int) -> Expr | None:
+    """The scale or the zero point in float32, broadcastable against the data."""
+    operand = call.operand(index)
+    if operand is None:
+        return None
+    operand, shape = cast(operand, FLOAT), call.data.shape
+    if operand.size == 1:
+        return Reshape(operand, ())
+    axis, block = call.axis(1), call.node.attributes.get_int("block_size", 0)
+    if not block:
+        return Reshape(operand, (shape[axis], *[1] * (len(shape) - axis - 1)))
+    if operand.shape != Window(axis, 0, -(-shape[axis] // block)).shape(shape):
+        raise ValueError(f"shape {list(operand.shape)} does not fit {list(shape)} in blocks of {block}")
+    return Take(repeat(operand, axis, min(block, shape[axis])), axis, range(shape[axis]))
+
+
+def _dequantize(call: Call) -> Expr:
+    """Spelled out as the arithmetic that it stands for."""
+    stored_scale, scale, zero = call.operand(1), _spread(call, 1), _spread(call, 2)
+    if stored_scale is None or scale is None:
+        raise ValueError("it has no scale")
+    levels = cast(call.data, FLOAT)
+    dtype = ir.DataType(call.node.attributes.get_int("output_dtype", 0) or stored_scale.dtype)
+    return apply("Mul", levels if zero is None else apply("Sub", levels, zero), scale, dtype=dtype)
+
+
+def _division_type(call: Call, opset: int) -> ir.DataType:
+    """From opset 23 it is the scale's, unless `precision` names another. Before, runtimes use float32."""
+    scale = call.operand(1)
+    if scale is None:
+        raise ValueError("it has no scale")
+    if opset < 23:
+        return FLOAT
+    dtype = ir.DataType(call.node.attributes.get_int("precision", 0) or scale.dtype)
+    if dtype != FLOAT and not (dtype in HALF_TYPES and dtype == scale.dtype == call.data.dtype):
+        raise ValueError(f"runtimes disagree on how its operands are rounded to {dtype.name.lower()}")
+    return dtype
+
+
+def _quantize(call: Call, opset: int) -> Expr:
+    stored_zero, scale = call.operand(2), _spread(call, 1)
+    named = call.node.attributes.get_int("output_dtype", 0)
+    dtype = stored_zero.dtype if stored_zero else ir.DataType(named or ir.DataType.UINT8)
+    if not dtype.is_integer():
+        message = f"its codes are {dtype.name.lower()}, whose levels are not evenly spaced"
+        raise Refusal("float-codes", call.node, message)
+    (low, high), division = integer_range(dtype), _division_type(call, opset).numpy()
+
+    def codes(x: Array, step: Array, zero: Array) -> Array:
+        quotient = (x / step).astype(division, copy=False).astype(np.float32, copy=False)
+        return np.asarray(np.clip(np.rint(quotient) + zero, low, high).astype(computed_as(dtype)))
+
+    assert scale is not None
+    zero = _spread(call, 2) or known(np.zeros((), np.float32))
+    return Map("QuantizeLinear", codes, [cast(call.data, FLOAT), scale, zero], dtype)

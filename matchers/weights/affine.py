@@ -7,7 +7,6 @@ is a guess: the block structure, the codes' values and the proof decide whether 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -149,9 +148,10 @@ def _readings(expr: Expr, found: dict[Expr, list[Reading]], evaluator: Evaluator
         for operand in operands[1:]:
             yield from (_through(expr, operand, reading) for reading in found[operand])
     else:
-        if isinstance(expr, Lookup) and (grid := _even_levels(evaluator.whole(expr.inputs[0]))):
-            levels = Lookup(known(grid.levels), expr.inputs[1])
-            yield Reading(levels, _scalar(grid.zero), _scalar(grid.step))
+        if isinstance(expr, Lookup) and (
+            even := _even_table(evaluator.whole(expr.inputs[0]), expr.inputs[1])
+        ):
+            yield even
         yield Reading(expr)
         if isinstance(expr, Map) and expr.op == "Where" and expr.dtype in FLOAT_TYPES:
             yield from _two_levels(expr)
@@ -190,15 +190,7 @@ def float_arithmetic(root: Expr) -> frozenset[Expr]:
     return frozenset(expr for expr in spine if isinstance(expr, Map) and expr.op != "Cast")
 
 
-class _EvenTable(NamedTuple):
-    """table = (levels - zero) * step"""
-
-    levels: Array
-    zero: float
-    step: float
-
-
-def _even_levels(table: Array) -> _EvenTable | None:
+def _even_table(table: Array, indices: Expr) -> Reading | None:
     """A table of evenly spaced entries is a scale and a zero point in disguise.
 
     None for a codebook, and for a table of whole numbers, whose entries are codes as they stand.
@@ -219,4 +211,5 @@ def _even_levels(table: Array) -> _EvenTable | None:
     if np.abs(levels * step + distinct[0] - entries).max() > 0.02 * step:
         return None
     zero = -distinct[0] / step
-    return _EvenTable(levels.astype(np.uint8), round(zero) if abs(zero - round(zero)) < 0.01 else zero, step)
+    zero = round(zero) if abs(zero - round(zero)) < 0.01 else zero
+    return Reading(Lookup(known(levels.astype(np.uint8)), indices), _scalar(zero), _scalar(step))

@@ -196,7 +196,7 @@ def _feeds(expr: Expr, n: int, columns: int) -> Iterator[Feed]:
     widths: list[int | None] = [None]
     if value.dtype in CODE_TYPES:
         widths = [4, 8] if value.dtype.bitwidth == 8 else [4]
-    elif not _only_moves(expr):
+    elif not all(_keeps_a_float(step) for step in walk(expr) if step.fed):
         return
     both = (False, True)
     for rows, bits, transposed, high_first, flipped in product(
@@ -208,14 +208,10 @@ def _feeds(expr: Expr, n: int, columns: int) -> Iterator[Feed]:
             yield feed
 
 
-def _only_moves(expr: Expr) -> bool:
-    """Whether a float input is only moved, widened, negated or shifted on its way."""
-    return all(
-        isinstance(step, Layout | Stored)
-        or (isinstance(step, Map) and (step.op != "Cast" or step.dtype == FLOAT))
-        for step in walk(expr)
-        if step.fed
-    )
+def _keeps_a_float(step: Expr) -> bool:
+    """Whether it only moves, widens, negates or shifts a float input."""
+    is_arithmetic = isinstance(step, Map) and (step.op != "Cast" or step.dtype == FLOAT)
+    return is_arithmetic or isinstance(step, Layout | Stored)
 
 
 def _agrees(weight: FedWeight, dag: Dag, value: ir.Value, use: Use, samples: Samples) -> bool:

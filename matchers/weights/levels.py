@@ -4,7 +4,6 @@ Whole numbers of any type and range get the fewest bits. At most 16 levels of an
 float4's are, get a codebook.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +21,7 @@ from matchers.weights.widths import BITS, CODEBOOK_LEVELS
 _LARGEST = 2**24
 
 
-@dataclass(frozen=True, eq=False)
-class Levels:
+class Levels(NamedTuple):
     """The values were `codes + base`."""
 
     codes: NDArray[np.uint8]
@@ -128,26 +126,20 @@ def find_codebook(rows: Rows, n: int, k: int) -> Codebook | None:
     for window in slabs(n, k):
         # Adding 0 turns -0 into 0.
         values = rows(window).astype(np.float32, copy=False) + np.float32(0)
-        while (found := _indices(values, levels)).missing.size:
-            levels = np.append(levels, np.unique(found.missing[: 1 << 12]))
+        while not (found := _places(values, levels)).all():
+            levels = np.append(levels, np.unique(values[found == 0][: 1 << 12]))
             if len(levels) > CODEBOOK_LEVELS or not np.isfinite(levels).all():
                 return None
-        window.of(codes)[...] = found.codes
+        window.of(codes)[...] = found - np.uint8(1)
     ranks = np.argsort(np.argsort(levels)).astype(np.uint8)
     for window in slabs(n, k):
         window.of(codes)[...] = np.take(ranks, window.of(codes))
     return Codebook(codes, np.pad(np.sort(levels), (0, CODEBOOK_LEVELS - len(levels)), "edge"))
 
 
-class _Found(NamedTuple):
-    codes: NDArray[np.uint8]
-    missing: Floats
-    """The values that are no level."""
-
-
-def _indices(values: Floats, levels: Floats) -> _Found:
-    """One pass of comparisons for each level, which numpy does several times as fast as a search."""
-    codes = np.zeros(values.shape, np.uint8)
+def _places(values: Floats, levels: Floats) -> NDArray[np.uint8]:
+    """From 1, and 0 for no level. numpy compares with each level several times as fast as it searches."""
+    places = np.zeros(values.shape, np.uint8)
     for place, level in enumerate(levels, 1):
-        codes += (values == level).view(np.uint8) * np.uint8(place)
-    return _Found(codes - np.uint8(1), values[:0].ravel() if codes.all() else values[codes == 0])
+        places += (values == level).view(np.uint8) * np.uint8(place)
+    return places

@@ -1,7 +1,7 @@
 """Low-bit weights as one tiled tensor each, for our own operators."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from fuser.operators.lowbit import tiled
 from fuser.operators.lowbit.packed import Arrays, Packed, spooled
 from fuser.storage.spool import Spool
 from fuser.targets import Form
-from fuser.weights.fitting.codebooks import Grid, as_integers, coarsest_grid, stepped
+from fuser.weights.fitting.respelling import Grid, as_integers, coarsest_grid, stepped
 from fuser.weights.writing.product import for_planes, group_sums, result_of
 from matchers.lazy.expr import Array, Window
 from matchers.weights.consumers.use import Stack
@@ -64,7 +64,7 @@ class NativeWeights(WeightBackend):
         b, scales, zero_points, _ = arrays
         floats = [scales] if zero_points is None or form.zero_point != "float" else [scales, zero_points]
         layout = TileLayout(k, form.bits, form.block_size, form.zero_point, narrowest(*floats), codebook)
-        return _Tiles(layout, spooled(spool, layout.pack(b, scales, zero_points)))
+        return _Tiles([spooled(spool, layout.pack(b, scales, zero_points))], layout)
 
     def cost_of_many_rows(self, form: Form) -> float:
         return _MANY_ROWS[form.accuracy]
@@ -73,14 +73,9 @@ class NativeWeights(WeightBackend):
 @dataclass(frozen=True, eq=False)
 class _Tiles(Storage):
     layout: TileLayout
-    blob: ir.TensorProtocol
-
-    @property
-    def tensors(self) -> Sequence[ir.TensorProtocol]:
-        return [self.blob]
 
     def reader(self, packing: Packing) -> Callable[[Window], Arrays]:
-        layout, blob = self.layout, self.blob.numpy()
+        layout, blob = self.layout, self.tensors[0].numpy()
 
         def read(window: Window) -> Arrays:
             tiles = blob[layout.nbytes(window.start) : layout.nbytes(window.stop)]
@@ -92,7 +87,7 @@ class _Tiles(Storage):
         return own.dtype == wanted.dtype
 
     def multiply(self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None) -> ir.Node:
-        inputs = [a, patch.constant("weight", self.blob), bias]
+        inputs = [a, patch.constant("weight", self.tensors[0]), bias]
         return tiled.emit(patch, tiled.MATMUL, inputs, self.layout, packing.n, packing.form)
 
     def multiply_stack(
@@ -101,7 +96,7 @@ class _Tiles(Storage):
         count, picks = stack.count, stack.picks
         if not isinstance(picks, ir.Value):
             picks = patch.constant("indices", np.arange(count, dtype=np.int64).reshape(picks))
-        inputs = [for_planes(patch, x, packing), patch.constant("weight", self.blob), picks]
+        inputs = [for_planes(patch, x, packing), patch.constant("weight", self.tensors[0]), picks]
         node = tiled.emit(patch, tiled.STACK, inputs, self.layout, packing.n, packing.form, matrices=count)
         y = result_of(patch, node)
         if packing.correction is None:
@@ -112,5 +107,5 @@ class _Tiles(Storage):
         return patch.op("Add", y, patch.retype(extra, "float32", packing.form.dtype))
 
     def look_up(self, patch: Patch, indices: ir.Value, packing: Packing) -> tuple[ir.Node, int]:
-        inputs = [patch.constant("weight", self.blob), indices]
+        inputs = [patch.constant("weight", self.tensors[0]), indices]
         return tiled.emit(patch, tiled.GATHER, inputs, self.layout, packing.n, packing.form), packing.node_k

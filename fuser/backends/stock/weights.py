@@ -1,6 +1,6 @@
 """Low-bit weights in the operators of onnxruntime: MatMulNBits, GatherBlockQuantized and MatMulBnb4."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from fuser.operators.lowbit.matmul_bnb4 import CODEBOOKS, swap_nibbles
 from fuser.operators.lowbit.packed import Arrays, Packed, spooled
 from fuser.storage.spool import Spool
 from fuser.targets import Form
-from fuser.weights.fitting.codebooks import as_integers, coarsest_grid, recoded, stepped
+from fuser.weights.fitting.respelling import as_integers, coarsest_grid, recoded, stepped
 from fuser.weights.writing.product import multiply
 from matchers.graph.refusals import Refusal
 from matchers.lazy.expr import Array, Window
@@ -85,20 +85,16 @@ class StockWeights(WeightBackend):
     def store(self, arrays: Arrays, form: Form, k: int, codebook: Codebook | None, spool: Spool) -> Storage:
         b, scales, zero_points, _ = arrays
         if codebook is not None:
-            return _Bnb4(spool, spooled(spool, swap_nibbles(b).ravel()), spooled(spool, scales.ravel()))
-
-        def ranked(array: Array, ranks: Sequence[int]) -> ir.TensorProtocol:
-            return spooled(spool, array.ravel() if form.op == "matmul" and ranks[0] == 1 else array)
-
-        if zero_points is not None and form.zero_point == "float":
-            zero_points = zero_points.astype(form.dtype)
-        return _Blocks(
-            spool,
-            # GatherBlockQuantized takes matrices only.
-            spooled(spool, b if form.op == "matmul" else b.reshape(len(b), -1)),
-            ranked(scales.astype(form.dtype), self.profile.scales_ranks),
-            None if zero_points is None else ranked(zero_points, self.profile.zero_point_ranks),
-        )
+            return _Bnb4([spooled(spool, part.ravel()) for part in (swap_nibbles(b), scales)], spool)
+        parts = [b, scales.astype(form.dtype)]
+        if zero_points is not None:
+            parts.append(zero_points.astype(form.dtype) if form.zero_point == "float" else zero_points)
+        if form.op == "gather":
+            parts[0] = b.reshape(len(b), -1)  # GatherBlockQuantized takes matrices only.
+        else:
+            ranks = (3, self.profile.scales_ranks[0], self.profile.zero_point_ranks[0])
+            parts = [part.ravel() if rank == 1 else part for part, rank in zip(parts, ranks, strict=False)]
+        return _Blocks([spooled(spool, part) for part in parts], spool)
 
     def cost_of_many_rows(self, form: Form) -> float:
         is_slow = form.accuracy == "int8" and (form.bits != 4 or form.block_size < 32)
@@ -107,18 +103,11 @@ class StockWeights(WeightBackend):
 
 @dataclass(frozen=True, eq=False)
 class _Blocks(Storage):
-    """The inputs of MatMulNBits, which GatherBlockQuantized can read too."""
+    """MatMulNBits' B, scales and any zero points, which GatherBlockQuantized can read too."""
 
     spool: Spool
-    b: ir.TensorProtocol
-    scales: ir.TensorProtocol
-    zero_points: ir.TensorProtocol | None = None
     _matrices: dict[int, list[Packing]] = field(default_factory=dict)
     """Of a stack, by their number. Readers that share the stack share them."""
-
-    @property
-    def tensors(self) -> Sequence[ir.TensorProtocol]:
-        return [x for x in (self.b, self.scales, self.zero_points) if x is not None]
 
     def reader(self, packing: Packing) -> Callable[[Window], Arrays]:
         parts = [tensor.numpy().reshape(packing.n, -1) for tensor in self.tensors]
@@ -128,8 +117,7 @@ class _Blocks(Storage):
         return own.dtype in (wanted.dtype, "float32")
 
     def multiply(self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None) -> ir.Node:
-        b, scales, zero_points = self._constants(patch)
-        inputs = [a, b, scales, zero_points, None, bias]
+        inputs = [a, *self._constants(patch), None, bias]
         return matmul_nbits.emit(patch, inputs, packing.form, packing.node_k, packing.n, packing.level)
 
     def multiply_stack(
@@ -154,23 +142,18 @@ class _Blocks(Storage):
 
     def _constants(self, patch: Patch, rows: int | None = None) -> list[ir.Value | None]:
         """With `rows`, as matrices: a tied head stores them in MatMulNBits' ranks."""
-
-        def constant(role: str, tensor: ir.TensorProtocol) -> ir.Value:
-            value = patch.constant(role, tensor)
-            return (
-                patch.reshape(value, [rows, tensor.size // rows])
-                if rows and len(tensor.shape) != 2
-                else value
-            )
-
-        named = {"weight": self.b, "scales": self.scales, "zero_points": self.zero_points}
-        return [None if tensor is None else constant(role, tensor) for role, tensor in named.items()]
+        values: list[ir.Value | None] = [None] * 3
+        for place, tensor in enumerate(self.tensors):
+            value = values[place] = patch.constant(("weight", "scales", "zero_points")[place], tensor)
+            if rows and len(tensor.shape) != 2:
+                values[place] = patch.reshape(value, [rows, tensor.size // rows])
+        return values
 
     def _taken_apart(self, packing: Packing, count: int) -> list[Packing]:
         def pieces(tensor: ir.TensorProtocol, axis: int = 0) -> list[ir.TensorProtocol]:
             return [spooled(self.spool, array) for array in np.split(tensor.numpy(), count, axis)]
 
-        storages = [type(self)(self.spool, *each) for each in zip(*map(pieces, self.tensors), strict=True)]
+        storages = [type(self)(each, self.spool) for each in zip(*map(pieces, self.tensors), strict=True)]
         corrections = [None] * count if packing.correction is None else pieces(packing.correction, 1)
         return [
             replace(packing, n=packing.n // count, storage=storage, correction=correction)

@@ -64,23 +64,8 @@ def read(check: NodeValidator) -> tuple[Packed, ...]:
             b=origin(data), scales=origin(scales), zero_points=zero_points and origin(zero_points)
         ),
     )
-    packed = Packed(
-        node=check.node,
-        output=check.node.outputs[0],
-        input=indices,
-        form=form,
-        k=k,
-        n=n,
-        stored=tuple(value for value in (data, scales, zero_points) if value is not None),
-        b=data,
-        load=_load,
-        scales=scales,
-        zero_points=zero_points,
-        scales_rank=check.rank(scales),
-        zero_point_rank=check.rank(zero_points),
-        obstacle=obstacle,
-    )
-    return (packed,)
+    weight = (check.node, check.node.outputs[0], indices, form, k, n, data, _load)
+    return (Packed(*weight, scales, zero_points, obstacle=obstacle),)
 
 
 def _check_shapes(check: NodeValidator, table: Geometry, bits: int, block_size: int) -> None:

@@ -68,7 +68,7 @@ def read(check: NodeValidator) -> tuple[Packed, ...]:
     size = block_size if obstacle else group
     form = Form("matmul", 4, size, DTYPE_NAMES[dtype or ir.DataType.FLOAT], "none", variable=variable)
     load = partial(_load, block_size)
-    weight = (check.node, check.node.outputs[0], a, form, k, n, (b, absmax), b, load)
+    weight = (check.node, check.node.outputs[0], a, form, k, n, b, load)
     return (Packed(*weight, scales=absmax, obstacle=obstacle, codebook=codebook),)
 
 

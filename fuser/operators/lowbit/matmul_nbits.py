@@ -65,24 +65,9 @@ def read(check: NodeValidator) -> tuple[Packed, ...]:
         # Runtimes prepack only what is constant as it stands, so scales behind a Reshape count as variable.
         variable=variable_parts(b=origin(b), scales=scales, zero_points=zero_points, g_idx=g_idx),
     )
-    packed = Packed(
-        node=check.node,
-        output=check.node.outputs[0],
-        input=a,
-        form=with_blocks(form, k, block_size),
-        k=k,
-        n=n,
-        stored=tuple(value for value in (b, scales, zero_points, g_idx) if value is not None),
-        b=b,
-        load=_load,
-        scales=scales,
-        zero_points=zero_points,
-        g_idx=g_idx,
-        bias=bias,
-        scales_rank=check.rank(scales),
-        zero_point_rank=check.rank(zero_points),
-        obstacle=obstacle,
-    )
+    weight = (check.node, check.node.outputs[0], a, with_blocks(form, k, block_size), k, n, b, _load)
+    ranks = check.rank(scales), check.rank(zero_points)
+    packed = Packed(*weight, scales, zero_points, g_idx, bias, *ranks, obstacle)
     if packed.plain:
         _check_shapes(check, packed, scales)
         packed = replace(packed, repair=_check_zero_points(check, packed))

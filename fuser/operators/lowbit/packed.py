@@ -81,8 +81,6 @@ class Packed:
     form: Form
     k: int
     n: int
-    stored: tuple[ir.Value, ...]
-    """The node's inputs that hold the weight."""
     b: ir.Value
     """For a tiled operator, the one tensor that holds codes, scales and zero points."""
     load: Callable[["Packed"], Arrays] = field(repr=False, compare=False)
@@ -103,6 +101,11 @@ class Packed:
     """The level that each code stands for, where that is not the code less a zero point."""
     repair: Repair | None = field(default=None, compare=False)
     """What takes the place of `zero_points`, if their shape is wrong."""
+
+    @property
+    def stored(self) -> tuple[ir.Value, ...]:
+        """The node's inputs that hold the weight."""
+        return tuple(x for x in (self.b, self.scales, self.zero_points, self.g_idx) if x is not None)
 
     @property
     def tiled(self) -> bool:

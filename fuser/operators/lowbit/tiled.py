@@ -132,7 +132,6 @@ def _weights(
             form=with_blocks(form, layout.k, layout.block_size),
             k=layout.k,
             n=widths[place],
-            stored=(blob,),
             b=blob,
             load=partial(_load, layout, starts[place]),
             bias=bias,

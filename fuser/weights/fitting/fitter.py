@@ -12,7 +12,7 @@ from fuser.storage.spool import Spool
 from fuser.targets import Form
 from fuser.weights.fitting.packing import pack
 from fuser.weights.fitting.recipes import Recipe, find_recipes
-from fuser.weights.fitting.zero_points import without_flat_groups
+from fuser.weights.fitting.respelling import without_flat_groups
 from fuser.weights.proof import prove
 from matchers.graph.refusals import Refusal
 from matchers.weights.weight import Match, Weight
@@ -112,7 +112,7 @@ class Fitter:
 
 def _typed(match: Match, wanted: Form) -> Form:
     """In 16 bits, activations times a factor could overflow or vanish where their product does not."""
-    return wanted if match.factor is None or wanted.dtype == "float64" else replace(wanted, dtype="float32")
+    return wanted if match.factor is None else replace(wanted, dtype="float32")
 
 
 def _digest(weight: Weight) -> bytes:

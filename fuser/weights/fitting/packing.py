@@ -10,7 +10,7 @@ from fuser.formats import pack_bits
 from fuser.operators.lowbit.packed import Arrays, spooled
 from fuser.storage.spool import Spool
 from fuser.weights.fitting.recipes import Recipe, round_up
-from fuser.weights.fitting.zero_points import float_zero_points
+from fuser.weights.fitting.respelling import float_zero_points
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array
 from matchers.weights.weight import Weight, per_column

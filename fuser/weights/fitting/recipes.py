@@ -11,8 +11,12 @@ import numpy as np
 from fuser.contracts.weights import WeightBackend
 from fuser.formats import BITS
 from fuser.targets import Form, Profile
-from fuser.weights.fitting.codebooks import codebook_zero_points
-from fuser.weights.fitting.zero_points import IntegerZeroPoints, float_zero_points, integer_zero_points
+from fuser.weights.fitting.respelling import (
+    IntegerZeroPoints,
+    codebook_zero_points,
+    float_zero_points,
+    integer_zero_points,
+)
 from matchers.graph.refusals import Refusal
 from matchers.weights.weight import EPSILON, Match
 
@@ -67,8 +71,6 @@ def block_choices(profile: Profile, group: int, k: int) -> list[tuple[int, float
 
 def find_recipes(match: Match, wanted: Form, backend: WeightBackend) -> list[Recipe]:
     """`wanted` gives the operator, the accuracy and whether there is a bias. Raises if nothing fits."""
-    if wanted.dtype == "float64":
-        raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
     profile = backend.profile
     recipes = sorted(_candidates(match, wanted, backend), key=lambda recipe: recipe.rank)
     allowed = [recipe for recipe in recipes if profile.rejects(recipe.form) is None]

@@ -55,8 +55,6 @@ def _fed_forms(weight: FedWeight, wanted: Form, profile: Profile) -> list[Form]:
     parts = {"b": weight.codes, "scales": weight.scale, "zero_points": weight.zero}
     variable = frozenset(name for name, part in parts.items() if isinstance(part, Feed))
     base = replace(wanted, bits=weight.bits, variable=variable)
-    if base.dtype == "float64":
-        raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
     forms = [
         replace(with_blocks(base, weight.k, block), zero_point=zero, dtype=dtype, bias=bias, accuracy=mode)
         for mode in dict.fromkeys((wanted.accuracy, "exact"))

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from fuser.operators.lowbit.packed import DTYPE_NAMES
 from fuser.targets import Form, Profile
-from fuser.weights.listing import chain_steps, node_step, stored_step
-from fuser.weights.plan import Candidate, Decision, Origin, Plan, Source
+from fuser.weights.planning import Candidate, Decision, Plan, Source
+from fuser.weights.reporting import as_found, chain_steps, node_step, stored_step
 from matchers.graph.dag import Dag, Depends, sole_reader
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
@@ -16,7 +16,7 @@ from matchers.weights.consumers import use_of
 from matchers.weights.consumers.use import Site, Use
 from matchers.weights.diagnosis import exporter_damage, has_float_codes, looks_low_bit
 from matchers.weights.inputs import match_inputs
-from matchers.weights.screening import MOST_WEIGHTS_BEFORE
+from matchers.weights.sites import MOST_WEIGHTS_BEFORE
 from matchers.weights.weight import Match
 
 
@@ -27,8 +27,7 @@ class ChainSource(Source):
         """`use` is given where the node is no consumer, but the last step that dequantizes gathered rows."""
         self.node, self.cone = site.node, cone
         self._dag, self._profile, self._site, self._use = cone.dag, profile, site, use
-        self._matrix: tuple[int | None, int | None] = (None, None)
-        self._encoding: tuple[int | None, int | None] = (None, None)
+        self._known: dict[str, int] = {}
 
     def candidates(self) -> Iterator[Candidate]:
         node, use = self.node, self._use or use_of(self._site, self.cone)
@@ -37,28 +36,28 @@ class ChainSource(Source):
             if (use := use.if_repeated or use).stack is not None:
                 raise Refusal("batched", node, "it is a stack of matrices that comes from graph inputs")
             fed = match_inputs(self._dag, self._site.weight, use)
-            self._matrix, self._encoding = (fed.k, fed.n), (fed.bits, fed.group)
-            yield Candidate(node, node.outputs[0], use, fed.dtype, fed, obstacle="it comes from graph inputs")
+            self._known.update(k=fed.k, n=fed.n, bits=fed.bits, block_size=fed.group)
+            yield Candidate(node, node.outputs[0], use, fed, obstacle="it comes from graph inputs")
             return
         use = simplest_use(self.cone, use)
         chain = Chain(self.cone, use)
-        self._matrix = chain.k, chain.n
+        self._known.update(k=chain.k, n=chain.n)
         for match in chain.matches():
-            self._encoding = match.weight.bits, match.weight.group
+            self._known.update(bits=match.weight.bits, block_size=match.weight.group)
             check_constant(self.cone)
             cost = self._cost(match) if use.kind == "matmul" and not self._site.route else None
-            yield Candidate(node, node.outputs[0], use, match.dtype, match, cost_before=cost)
+            yield Candidate(node, node.outputs[0], use, match, cost_before=cost)
 
     def verdict(self, plan: Plan | None, refusal: Refusal | None) -> Decision | None:
-        if refusal is not None and self._encoding[0] is None and not self._looks_like_a_weight():
+        if refusal is not None and "bits" not in self._known and not self._looks_like_a_weight():
             return None
-        if refusal is None and self._matrix[0] == 1:
+        if refusal is None and self._known["k"] == 1:
             # A vector in an outer product, such as rotary frequencies. A block would only pad it.
             return None
         steps = chain_steps(self.cone, self.node, refusal.at if refusal else None)
         damage = () if refusal else tuple(exporter_damage(self.cone))
-        origin = Origin(steps, tuple(self.cone.leaves), *self._matrix, *self._encoding, damage=damage)
-        return Decision(self.node, origin, plan, refusal)
+        found = as_found(steps, warnings=damage, **self._known)
+        return Decision(self.node, found, tuple(self.cone.leaves), plan, refusal)
 
     def _looks_like_a_weight(self) -> bool:
         """A quantized bias or gain that an Add or a Mul reads is not one."""
@@ -90,4 +89,4 @@ def left_unread(dag: Dag, site: Site, codes: ir.Value) -> Decision:
     assert last is not None
     steps = stored_step(codes, dag), node_step(last, dag, site.weight), node_step(site.node, dag)
     message = f"it is computed from a chain of more than {MOST_WEIGHTS_BEFORE} other weights"
-    return Decision(site.node, Origin(steps, (codes,)), None, Refusal("too-large", last, message))
+    return Decision(site.node, as_found(steps), (codes,), None, Refusal("too-large", last, message))

@@ -7,10 +7,9 @@ import onnx_ir as ir
 
 from fuser.results.report import WeightReport
 from fuser.storage.tensors import stored_size
-from fuser.weights.listing import chain_steps, codes_of
+from fuser.weights.reporting import as_found, chain_steps, codes_of
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
-from matchers.graph.ops import name_of
 from matchers.graph.scopes import all_nodes
 from matchers.lazy.cone import Cone
 from matchers.weights.integer_kernels import IntegerWeight, integer_weights
@@ -45,6 +44,5 @@ def _integer_report(dag: Dag, weight: IntegerWeight, on_x86: bool) -> WeightRepo
     if on_x86 and (share := weight.saturating_share(cone)):
         remedy = _FOR_SIGNED if dag.dtype(weight.codes) == ir.DataType.INT8 else _FOR_UNSIGNED
         warnings.append(_SATURATES.format(share=f"{max(100 * share, 0.001):.2g}%", remedy=remedy))
-    steps = chain_steps(cone, node)
-    report = WeightReport(steps[0].name, name_of(node), node.op_type, "kept", steps, integer_kernel=True)
-    return replace(report, k=k, n=n, bits=weight.bits, warnings=tuple(warnings))
+    found = as_found(chain_steps(cone, node), k=k, n=n, bits=weight.bits, warnings=tuple(warnings))
+    return replace(found, status="kept", integer_kernel=True)

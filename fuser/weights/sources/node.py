@@ -9,12 +9,12 @@ from fuser.contracts.weights import WeightBackend
 from fuser.formats import unpack_bits
 from fuser.operators.lowbit import matmul_bnb4
 from fuser.operators.lowbit.packed import Packed
-from fuser.weights.fitting.codebooks import ROUNDED
-from fuser.weights.listing import node_step, stored_step
-from fuser.weights.plan import Candidate, Decision, Origin, Plan, Source
+from fuser.weights.fitting.respelling import ROUNDED
+from fuser.weights.planning import Candidate, Decision, Plan, Source
+from fuser.weights.reporting import as_found, node_step, stored_step
 from matchers.graph.constants import origin
 from matchers.graph.dag import Dag, Depends
-from matchers.graph.refusals import Code, Refusal
+from matchers.graph.refusals import Refusal
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Window
 from matchers.weights.blocks import find_blocks
@@ -38,16 +38,23 @@ class NodeSource(Source):
             rank=self._dag.rank(packed.input),
             stack=packed.stack,
         )
-        as_it_is = Candidate(self.node, packed.output, use, packed.dtype, packed, packed)
+        as_it_is = Candidate(self.node, packed.output, use, packed, packed)
         if packed.is_bnb4 and matmul_bnb4.is_fast(self._profile, packed.form.dtype):
             yield replace(as_it_is, obstacle=ROUNDED)
             return
-        if packed.is_bnb4:
-            # Elsewhere it expands its weight on every run, so it is packed anew or else left.
-            self._check_bnb4()
         if not packed.plain or packed.form.variable:
-            yield replace(as_it_is, obstacle=packed.obstacle or self._why_variable())
-            return
+            overridable = any(Depends.OVERRIDABLE in self._dag.depends(value) for value in packed.stored)
+            variable = (
+                "its weight is not constant" + " (--freeze-initializers would make it so)" * overridable
+            )
+            if not packed.is_bnb4:
+                yield replace(as_it_is, obstacle=packed.obstacle or variable)
+                return
+            # Where it is not fast it expands its weight on every run, so it is packed anew or else left.
+            if packed.obstacle:
+                along_n = not self.node.attributes.get_int("transB", 1)
+                raise Refusal("scales-along-n" if along_n else "irregular-scales", self.node, packed.obstacle)
+            raise Refusal("overridable" if overridable else "input-layout", self.node, variable)
         try:
             match = replace(_as_match(packed), stranded=packed.tiled and not self._backend.owns(packed))
         except Refusal as refusal:
@@ -70,30 +77,11 @@ class NodeSource(Source):
         return not (refusal.code == "target" and self._profile.rejects(self._packed.form))
 
     def verdict(self, plan: Plan | None, refusal: Refusal | None) -> Decision:
-        packed, form = self._packed, self._packed.form
+        packed = self._packed
         steps = (stored_step(origin(packed.b), self._dag), node_step(self.node, self._dag, packed.output))
         k, n = (packed.k, packed.n) if packed.plain else (None, None)
-        stored, damage = tuple(map(origin, packed.stored)), (packed.repair.note,) if packed.repair else ()
-        was = Origin(steps, stored, k, n, form.bits, form.block_size, packed, damage)
-        return Decision(self.node, was, plan, refusal)
-
-    def _check_bnb4(self) -> None:
-        packed = self._packed
-        if packed.obstacle:
-            along_n = not self.node.attributes.get_int("transB", 1)
-            raise Refusal("scales-along-n" if along_n else "irregular-scales", self.node, packed.obstacle)
-        if packed.form.variable:
-            code: Code = "overridable" if self._is_overridable() else "input-layout"
-            raise Refusal(code, self.node, self._why_variable())
-
-    def _is_overridable(self) -> bool:
-        return any(Depends.OVERRIDABLE in self._dag.depends(value) for value in self._packed.stored)
-
-    def _why_variable(self) -> str:
-        return (
-            "its weight is not constant"
-            + " (--freeze-initializers would make it so)" * self._is_overridable()
-        )
+        found = as_found(steps, k=k, n=n, warnings=(packed.repair.note,) if packed.repair else ())
+        return Decision(self.node, found, tuple(map(origin, packed.stored)), plan, refusal, packed)
 
 
 def _as_match(packed: Packed) -> Match:

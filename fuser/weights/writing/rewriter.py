@@ -10,7 +10,7 @@ from fuser.contracts.weights import Packing
 from fuser.graph.arranging import leading_shape
 from fuser.graph.editing import Editor, Patch
 from fuser.operators.lowbit.packed import Packed
-from fuser.weights.plan import Plan
+from fuser.weights.planning import Plan
 from fuser.weights.writing.product import arrange, look_up, multiply
 from fuser.weights.writing.wired import multiply_again, multiply_inputs
 from matchers.graph.dag import Dag

@@ -28,9 +28,8 @@ def match_einsum(site: Site, shape: Shape, dag: Dag) -> Use:
     weight, data = terms[site.index].replace(_DOTS, ""), terms[1 - site.index]
     if not arrow:
         output = "".join(sorted(x for x in set(left) - {","} if x == _DOTS or left.count(x) == 1))
-    if site.route is not None or set(terms[site.index]) & set(data) & set(output) - _unused_dots(
-        weight, shape
-    ):
+    unused = {_DOTS} if len(weight) == len(shape) else set()
+    if site.route is not None or set(terms[site.index]) & set(data) & set(output) - unused:
         return _stacked(site, shape, dag, refusal)
     summed = [label for label in data if label in weight]
     new = [label for label in output if label in weight]
@@ -62,10 +61,6 @@ def match_einsum(site: Site, shape: Shape, dag: Dag) -> Use:
         after = (link("Reshape", [*[0] * len(free_axes), *(shape[axis] for axis in n_axes)]), *after)
     column_axis = output_axes.index(new[0]) - len(output_axes) if len(new) == 1 else None
     return Use("matmul", site.other, n_axes, k_axes, before, after, (), column_axis, len(free_axes) + 1)
-
-
-def _unused_dots(labels: str, shape: Shape) -> set[str]:
-    return {_DOTS} if len(labels) == len(shape) else set()
 
 
 def _stacked(site: Site, shape: Shape, dag: Dag, refusal: Refusal) -> Use:

@@ -71,17 +71,8 @@ def _single(site: Site, shape: Shape, dag: Dag) -> Use:
     if len(shape) > 2 and rank is not None and (rank < len(shape) or set(shape[:-2]) != {1}):
         after += (link("Expand", [*shape[:-2], *[1] * min(rank, 2)]),)
     n_axis, k_axis = (last, last - 1) if on_right else (last - 1, last)
-    return Use(
-        "matmul",
-        site.other,
-        (n_axis,),
-        (k_axis,),
-        swap,
-        after,
-        column_axis=-2 if swap else -1,
-        rank=rank,
-        batch=site.batch,
-    )
+    use = Use("matmul", site.other, (n_axis,), (k_axis,), swap, after, rank=rank, batch=site.batch)
+    return replace(use, column_axis=-2) if swap else use
 
 
 def match_gemm(site: Site, shape: Shape, dag: Dag) -> Use:

@@ -1,9 +1,10 @@
-"""The explicit chain. It reads no value, so it also serves weights that are graph inputs.
+"""The chains that stand for a low-bit weight.
 
     B -> Reshape -> mask and shift -> Concat -> Reshape -> Cast -> Sub -> Mul -> Reshape -> Slice
 
-In the qdq style one DequantizeLinear stands for Cast, Sub and Mul wherever it can. With a codebook, a Gather
-of its levels stands for the Sub.
+That one reads no value, so it also serves weights that are graph inputs. With a codebook, a Gather of its
+levels stands for the Sub. In the qdq style one DequantizeLinear stands for Cast, Sub and Mul wherever it can,
+and a constant weight is stored as its own operands: (u)int4 or (u)int8 codes, signed where symmetric.
 """
 
 from collections.abc import Sequence
@@ -14,34 +15,37 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from fuser.formats import pack_bits, unpack_bits
 from fuser.graph.editing import Patch
 from fuser.operators.lowbit.packed import Packed, spooled
 from fuser.storage.spool import Spool
-from matchers.graph.constants import fixed_array
+from matchers.graph.constants import elements, fixed_array
 
 _BITWISE_OPSET = 18
+_CODE_TYPES = {
+    (4, True): ir.DataType.INT4,
+    (4, False): ir.DataType.UINT4,
+    (8, True): ir.DataType.INT8,
+    (8, False): ir.DataType.UINT8,
+}
 
 
 @dataclass(frozen=True)
 class Operands:
-    """Values in MatMulNBits' layouts, of any rank."""
+    """Values in MatMulNBits' layouts, of any rank, or in DequantizeLinear's."""
 
     b: ir.Value
     scales: ir.Value
     zero_points: ir.Value | None
     dtype: ir.DataType
     """Of the scales."""
-
-
-def own_operands(patch: Patch, packed: Packed) -> Operands:
-    assert packed.scales is not None
-    zeros = patch.constant("zero_points", packed.repair.zero_points) if packed.repair else packed.zero_points
-    return Operands(packed.b, packed.scales, zeros, packed.dtype)
+    order: ir.Value | None = None
+    """The columns of the activations, in the order of a weight that was sorted by its g_idx."""
 
 
 def store(patch: Patch, spool: Spool, packed: Packed) -> Operands:
     b, scales, zeros, _ = packed.arrays()
-    dtype = working_type(packed, scales)
+    dtype = _working_type(packed, scales)
     if zeros is not None and packed.form.zero_point == "float":
         zeros = zeros.astype(dtype.numpy())
     return Operands(
@@ -52,7 +56,7 @@ def store(patch: Patch, spool: Spool, packed: Packed) -> Operands:
     )
 
 
-def working_type(packed: Packed, scales: NDArray[Any]) -> ir.DataType:
+def _working_type(packed: Packed, scales: NDArray[Any]) -> ir.DataType:
     """A tiled weight may hold its scales in another type than its activations'. The wider loses nothing."""
     if packed.codebook is not None:
         return ir.DataType.FLOAT
@@ -170,3 +174,47 @@ def unpack(
     codes = patch.reshape(patch.op("Concat", *parts, axis=len(shape)), [*shape[:-1], width])
     codes = codes if keep in (None, width) else patch.slice(codes, len(shape) - 1, 0, keep or 0)
     return codes if bitwise else patch.cast(codes, ir.DataType.UINT8)
+
+
+def has_typed_codes(packed: Packed) -> bool:
+    """Opset 21 has no 2-bit type, so 2-bit codes stay in their bytes rather than double in size."""
+    form = packed.form
+    if not packed.plain or form.variable or form.bits == 2 or not fits_dequantize_linear(packed):
+        return False
+    if packed.g_idx is None:
+        return True
+    groups = np.sort(elements(packed.g_idx)[: packed.k])
+    return np.array_equal(groups, np.arange(packed.k) // form.block_size)
+
+
+def store_typed(patch: Patch, spool: Spool, packed: Packed, block_axis: int) -> Operands:
+    """Store the weight as [k, n] if `block_axis` is 0, and as [n, k] if it is 1."""
+    b, scales, zero_points, g_idx = packed.arrays()
+    bits, middle = packed.form.bits, 2 ** (packed.form.bits - 1)
+    codes = unpack_bits(b.reshape(packed.n, -1), bits)[:, : packed.k]
+    order = None
+    if g_idx is not None and (np.diff(g_idx) < 0).any():
+        order = np.argsort(g_idx, kind="stable")
+        codes = codes[:, order]
+    zeros = None if zero_points is None else unpack_bits(zero_points, bits)[:, : packed.blocks]
+    if signed := zeros is None or bool((zeros == middle).all()):
+        # In two's complement, subtracting the middle code flips the top bit.
+        codes ^= middle
+        zeros = None
+
+    def laid_out(rows: NDArray[Any]) -> NDArray[Any]:
+        return rows if block_axis == 1 else rows.T
+
+    def integers(role: str, rows: NDArray[np.uint8]) -> ir.Value:
+        matrix = laid_out(rows)
+        raw = pack_bits(matrix.reshape(-1), bits)
+        return patch.constant(role, spool.add(raw, _CODE_TYPES[bits, signed], matrix.shape))
+
+    dtype = _working_type(packed, scales)
+    return Operands(
+        b=integers("codes", codes),
+        scales=patch.constant("scales", spooled(spool, laid_out(scales.astype(dtype.numpy())))),
+        zero_points=None if zeros is None else integers("zero_points", zeros),
+        dtype=dtype,
+        order=None if order is None else patch.constant("order", order.astype(np.int64)),
+    )

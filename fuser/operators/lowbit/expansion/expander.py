@@ -5,14 +5,13 @@ GatherBlockQuantized(..., indices)  ->  Gather(weight, indices), with zeros for 
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
 
 import onnx_ir as ir
 
 from fuser.errors import FuserError
 from fuser.graph.editing import Editor, Patch
 from fuser.operators.checks import NodeValidator
-from fuser.operators.lowbit.expansion import any_table, chains, qdq
+from fuser.operators.lowbit.expansion import any_table, chains
 from fuser.operators.lowbit.expansion.any_table import Geometry, geometry
 from fuser.operators.lowbit.packed import Packed, gives_zeros_outside
 from fuser.storage.spool import Spool
@@ -20,7 +19,6 @@ from matchers.graph.constants import constant_tensor
 from matchers.graph.dag import Types
 from matchers.graph.ops import describe
 
-T = TypeVar("T")
 QDQ_OPSET = 21
 INT64 = ir.DataType.INT64
 
@@ -57,7 +55,7 @@ class Expander:
         self._spool = spool
         self._types = types
         self._qdq = style == "qdq"
-        self._stored: dict[Hashable, Any] = {}
+        self._stored: dict[Hashable, chains.Operands] = {}
 
     def product(self, patch: Patch, packed: Packed) -> ir.Value:
         product = chains.named(patch, packed, self._matmul(patch, packed))
@@ -81,50 +79,45 @@ class Expander:
         assert packed.stack is not None
         count, picks = packed.stack.count, packed.stack.picks
         batch = [count] if isinstance(picks, ir.Value) else picks
-        stack = patch.reshape(self._rows(patch, packed), [*batch, packed.n // count, packed.k])
+        stack = patch.reshape(self._weight(patch, packed, 1)[0], [*batch, packed.n // count, packed.k])
         stack = patch.op("Transpose", stack, perm=[*range(len(batch)), len(batch) + 1, len(batch)])
         picked = patch.op("Gather", stack, picks) if isinstance(picks, ir.Value) else stack
         return chains.named(patch, packed, patch.op("MatMul", packed.input, picked))
 
-    def _rows(self, patch: Patch, packed: Packed) -> ir.Value:
-        """The weight as [n, k] floats, of a node without g_idx."""
-        stored = self._quantized(patch, packed, block_axis=1)
-        return self._unpacked(patch, packed) if stored is None else qdq.dequantize(patch, packed, stored)
-
     def _matmul(self, patch: Patch, packed: Packed) -> ir.Value:
         # [K, N] straight into MatMul is what runtimes match. But onnxruntime fails to load that
         # in a subgraph whose weights are in the outer graph, so there it is [N, K] and a Transpose.
-        direct = packed.node.graph is self._editor.model.graph
-        stored = self._quantized(patch, packed, block_axis=0 if direct else 1)
-        if stored is None:
-            rows = self._unpacked(patch, packed)
-            return patch.op("MatMul", packed.input, patch.op("Transpose", rows, perm=[1, 0]))
-        weight = qdq.dequantize(patch, packed, stored)
+        direct = packed.node.graph is self._editor.model.graph and self._is_typed(packed)
+        weight, order = self._weight(patch, packed, 0 if direct else 1)
         weight = weight if direct else patch.op("Transpose", weight, perm=[1, 0])
-        source = (
-            packed.input if stored.order is None else patch.op("Gather", packed.input, stored.order, axis=-1)
-        )
+        source = packed.input if order is None else patch.op("Gather", packed.input, order, axis=-1)
         return patch.op("MatMul", source, weight)
 
     def _table(self, patch: Patch, packed: Packed) -> tuple[ir.Value, int, int]:
         """As floats, with the axis that is indexed and the number of axes."""
         if packed.plain and (not packed.form.variable or self._has_matmul_layout(packed)):
-            return self._rows(patch, packed), 0, 2
+            return self._weight(patch, packed, 1)[0], 0, 2
         shape = geometry(NodeValidator(packed.node, self._types))
         assert isinstance(shape, Geometry)
         return any_table.dequantize(patch, packed, shape, self._qdq), shape.gather_axis, len(shape.dims)
 
-    def _quantized(self, patch: Patch, packed: Packed, block_axis: int) -> qdq.QdqOperands | None:
-        if not self._takes_qdq(packed) or not qdq.suits(packed):
-            return None
-        return self._once(packed, block_axis, lambda: qdq.store(patch, self._spool, packed, block_axis))
-
-    def _unpacked(self, patch: Patch, packed: Packed) -> ir.Value:
+    def _weight(self, patch: Patch, packed: Packed, k_axis: int) -> tuple[ir.Value, ir.Value | None]:
+        """As floats, and the order of its K columns if they were sorted. Only typed codes can be [k, n]."""
+        if self._is_typed(packed):
+            x = self._once(packed, k_axis, lambda: chains.store_typed(patch, self._spool, packed, k_axis))
+            block, count = packed.form.block_size, packed.n * packed.blocks
+            weight = chains.dequantize_linear(patch, x.b, x.scales, x.zero_points, k_axis, block, count)
+            return patch.retype(weight, x.dtype, packed.dtype), x.order
         if self._has_matmul_layout(packed):
-            operands = chains.own_operands(patch, packed)
+            assert packed.scales is not None
+            repaired = packed.repair and patch.constant("zero_points", packed.repair.zero_points)
+            x = chains.Operands(packed.b, packed.scales, repaired or packed.zero_points, packed.dtype)
         else:
-            operands = self._once(packed, None, lambda: chains.store(patch, self._spool, packed))
-        return chains.dequantize(patch, packed, operands, self._takes_qdq(packed))
+            x = self._once(packed, None, lambda: chains.store(patch, self._spool, packed))
+        return chains.dequantize(patch, packed, x, self._takes_qdq(packed)), None
+
+    def _is_typed(self, packed: Packed) -> bool:
+        return self._takes_qdq(packed) and chains.has_typed_codes(packed)
 
     def _takes_qdq(self, packed: Packed) -> bool:
         """In a subgraph, onnxruntime fuses a product that has one scale, and drops its zero point."""
@@ -138,14 +131,15 @@ class Expander:
         in_bytes = NodeValidator(packed.node, self._types).dtype(packed.b) == ir.DataType.UINT8
         return packed.form.op == "matmul" or (in_bytes and not packed.form.partial_block)
 
-    def _once(self, packed: Packed, layout: int | None, store: Callable[[], T]) -> T:
+    def _once(
+        self, packed: Packed, layout: int | None, store: Callable[[], chains.Operands]
+    ) -> chains.Operands:
         """Nodes that shared their stored tensors share the new ones."""
         form = packed.form
         key = (packed.stored, packed.first_column, packed.n, packed.k, form.bits, form.block_size, form.dtype)
         if (key, layout) not in self._stored:
             self._stored[key, layout] = store()
-        stored: T = self._stored[key, layout]
-        return stored
+        return self._stored[key, layout]
 
 
 def _bias(patch: Patch, packed: Packed) -> ir.Value | None:
