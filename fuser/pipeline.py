@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from fuser.accounting.building import first_report, last_report
 from fuser.backends.native.combining import SeparateNodes
-from fuser.contracts.backend import Backend
+from fuser.contracts.backend import LayerBackend
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Job, PassFactory
 from fuser.errors import FuserError, did_you_mean
@@ -14,12 +14,11 @@ from fuser.graph.editing import constant_initializers, tidy
 from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.shared_cache import ShareCache
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
-from fuser.passes.joining import JoinProducts
 from fuser.passes.layers.fusing import passes_of
 from fuser.passes.layers.lowering import LowerLayers
 from fuser.passes.layers.opening import OpenLayers
-from fuser.passes.leftovers import ReleaseChains, UnflattenProducts
 from fuser.passes.naming import RenameHidingValues, RenameUnequalSizes
+from fuser.passes.products import JoinProducts, ReleaseChains, UnflattenProducts
 from fuser.passes.shapes.sweep import FoldShapes
 from fuser.quantize.quantizing import QuantizeFloats
 from fuser.registry import KINDS, OPERATORS
@@ -32,7 +31,7 @@ LAYERS = ("shapes", *(kind.name for kind in KINDS))
 """The passes for which the word `layers` stands. `recover`, in the weights' pass, can be skipped too."""
 
 
-def passes(backend: Backend) -> list[PassFactory]:
+def passes(backend: LayerBackend) -> list[PassFactory]:
     return [
         *OPENING,
         QuantizeFloats,
@@ -70,7 +69,7 @@ def run(model: ir.Model, job: Job, notes: Sequence[str]) -> tuple[Report, PassRe
     """Changes the model in place. `notes` are those from reading it."""
     before = first_report(model, job)
     with constant_initializers(model):
-        done = apply(passes(job.backend), model, job, PassResult(notes=notes))
+        done = apply(passes(job.backend.layers), model, job, PassResult(notes=notes))
     tidy(model, OPERATORS)
     return last_report(before, model, job, done), done
 

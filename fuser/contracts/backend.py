@@ -7,16 +7,17 @@ fuser/backends has both. Passes ask the backend what to write, and never which o
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import onnx_ir as ir
 
-from fuser.contracts.caches import CacheBackend
-from fuser.contracts.layers import LayerBackend
 from fuser.contracts.weights import WeightBackend
+from fuser.errors import FuserError
 from fuser.graph.editing import Patch
+from fuser.operators.operator import LayerOperator, Operator
 from fuser.storage.spool import Spool
 from fuser.targets import Profile
+from matchers.layers.analysis import Analysis
 
 if TYPE_CHECKING:
     from fuser.contracts.passes import PassFactory
@@ -25,7 +26,26 @@ StoredInputs = Sequence[ir.TensorProtocol | None]
 """The inputs of a low-bit product, but for the first."""
 
 
-class JoinBackend(ABC):
+@dataclass(frozen=True)
+class LayerBackend(ABC):
+    profile: Profile
+
+    before_lowering: ClassVar[Sequence["PassFactory"]] = ()
+    """The backend's own passes over our layer nodes."""
+    after_lowering: ClassVar[Sequence["PassFactory"]] = ()
+    """Its own passes over the nodes that the runtime will see."""
+
+    @abstractmethod
+    def can_write(self, operator: Operator) -> bool:
+        """Whether a layer may end up as this operator. The profile then tells in which types and forms.
+
+        Where one of ours may not, a match has to stay within what the stock operators of its kind can do.
+        """
+
+    @abstractmethod
+    def gains_by_opening(self, operator: LayerOperator, ours: LayerOperator, dtype: str) -> bool:
+        """Whether a node of a stock operator ends up faster if it is converted to ours first."""
+
     @abstractmethod
     def families(self, model: ir.Model) -> Iterator[list[ir.Node]]:
         """Products of one activation that one node could compute, in the order of its columns."""
@@ -37,6 +57,40 @@ class JoinBackend(ABC):
         """Writes that node before the earliest of them. Gives it, and a value for each of their outputs."""
 
 
+class CannotShare(FuserError):
+    @classmethod
+    def because(cls, reason: str) -> "CannotShare":
+        return cls(f"--shared-cache cannot be applied: {reason}")
+
+
+@dataclass(frozen=True)
+class CacheBackend:
+    """The nodes that it is given are TiledAttention with a past. By default it sets them no limits."""
+
+    profile: Profile
+
+    converts_caches: ClassVar[bool] = True
+    """Whether a cache may have another type than the attention computes in."""
+    needs_library: ClassVar[bool] = False
+    """Whether the runtime has to load our kernels beside the model."""
+    sharing_notes: ClassVar[Sequence[str]] = ()
+    """What else changes for the user of a shared cache."""
+
+    def could_share(self, analysis: Analysis, node: ir.Node) -> bool:
+        """As far as can be told without changing the model."""
+        return True
+
+    def prepare_sharing(self, analysis: Analysis, mask: ir.Value, nodes: Sequence[ir.Node]) -> None:
+        """Called while the caches still grow. `mask` is the model's input. Raises CannotShare."""
+
+    def check_shared(self, analysis: Analysis, node: ir.Node) -> None:
+        """Called once the node has its lengths. Raises CannotShare if it could not be written in place."""
+
+    def notes_on_shared(self, nodes: Sequence[ir.Node]) -> Sequence[str]:
+        """For the nodes whose caches were shared in the input already."""
+        return ()
+
+
 @dataclass(frozen=True)
 class Backend:
     profile: Profile
@@ -45,8 +99,3 @@ class Backend:
     weights: WeightBackend
     layers: LayerBackend
     caches: CacheBackend
-    joins: JoinBackend
-    before_lowering: Sequence["PassFactory"] = ()
-    """The backend's own passes over our layer nodes."""
-    after_lowering: Sequence["PassFactory"] = ()
-    """Its own passes over the nodes that the runtime will see."""

@@ -1,7 +1,7 @@
 """What a pass returns. The report is built from the results of all passes, in their order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
@@ -143,8 +143,7 @@ class PassResult:
 
     def then(self, later: "PassResult") -> "PassResult":
         """The result of both. Where they speak of the same node, the later one holds."""
-        names = (each.name for each in fields(self))
-        return PassResult(**{name: _both(getattr(self, name), getattr(later, name)) for name in names})
+        return PassResult(**{name: _both(own, getattr(later, name)) for name, own in vars(self).items()})
 
     def follow(self, node: ir.Node) -> tuple[ir.Node, list[str]]:
         """The node that does this one's work now, and the merges on the way there."""

@@ -4,19 +4,29 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from fuser import io
-from fuser.checking import Check
+from fuser.contracts.outcomes import PassResult, QuantizedMatrix
+from fuser.contracts.passes import Job
 from fuser.errors import CheckError, FuserError
 from fuser.fusing.options import Options
-from fuser.pipeline import run
+from fuser.graph.editing import constant_initializers
+from fuser.pipeline import OPENING, apply, run
+from fuser.quantize.reference import has_readers, put_in_place
 from fuser.report.files import check_report_path, write_report
 from fuser.report.phrases import counted
 from fuser.results.report import Report
 from fuser.results.runs import Verification
+
+INCONCLUSIVE = (
+    "--check was inconclusive; the result is accepted because every weight is proved "
+    "and the models match node by node"
+)
+QUANTIZED = "the reference is the original with the quantized weights in place of its float ones"
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ def fuse_model(
     data_suffix: str = ".data",
     others: Sequence[Path] = (),
 ) -> FuseResult:
-    """`others` are the other models of its folder."""
+    """`others` are the other models of its folder. One of them may be its encoder."""
     if output is not None:
         io.check_output(output)
     if options.report is not None:
@@ -53,7 +63,13 @@ def fuse_model(
             f"--strict: {counted(left, 'low-bit weight')} left unfused, so nothing was written", found
         )
 
-    checker = Check(given, job, done.quantized, found, options.limits, others)
+    verification = None
+
+    def check(staged: Path) -> None:
+        nonlocal found, verification
+        verification = _verify(given, staged, others, job, done.quantized, options.limits)
+        found = _accepted(found, verification)
+
     save = partial(
         io.save,
         source.model,
@@ -62,14 +78,14 @@ def fuse_model(
         data_suffix=data_suffix,
     )
     if output is not None:
-        save(output, check=checker if options.check else None)
+        save(output, check=check if options.check else None)
     elif options.check:
         with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
-            save(Path(folder, "fused.onnx"), check=checker)
-    found = replace(checker.report, output=None if output is None else str(output))
+            save(Path(folder, "fused.onnx"), check=check)
+    found = replace(found, output=None if output is None else str(output))
     if options.report is not None:
         write_report(found, options.report)
-    return FuseResult(found, checker.verification, partial(source.as_given, source.model, output))
+    return FuseResult(found, verification, partial(source.as_given, source.model, output))
 
 
 def _check_report(report: Path, *models: object) -> None:
@@ -78,3 +94,44 @@ def _check_report(report: Path, *models: object) -> None:
         isinstance(model, str | PathLike) and Path(model).resolve() == report.resolve() for model in models
     ):
         raise FuserError(f"{report}: the report would overwrite the model")
+
+
+def _verify(
+    original: io.Loadable,
+    staged: Path,
+    others: Sequence[Path],
+    job: Job,
+    quantized: Sequence[QuantizedMatrix],
+    limits: dict[str, Any],
+) -> Verification:
+    from fuser.run.verify.distances import FEWER_FLOATS
+    from fuser.run.verify.verification import measure, verify_among  # it loads onnxruntime
+
+    if not quantized:
+        return verify_among(others, original, staged, **limits)
+    source = io.load(original)
+    with constant_initializers(source.model):
+        # The reference is changed only as far as it takes to bring out the nodes that read the matrices.
+        needed = takewhile(lambda _: not has_readers(source.model, quantized), OPENING)
+        apply(needed, source.model, job, PassResult())
+        put_in_place(source.model, quantized)
+    with tempfile.TemporaryDirectory(prefix=".onnx-fuser-", dir=staged.parent) as folder:
+        reference = Path(folder, "quantized.onnx")
+        io.save(source.model, reference, source=source, external_data=source.external)
+        found = verify_among(others, reference, staged, **limits)
+    if not found.outputs:
+        return found
+    distances = measure(others, original, staged, limits["input_shapes"], limits["inputs"])
+    notes = (note for note in found.notes if note != FEWER_FLOATS)  # here that is not the cause
+    return replace(found, notes=(QUANTIZED, *notes), distances=distances)
+
+
+def _accepted(report: Report, found: Verification) -> Report:
+    """Raises CheckError where the result must not be written."""
+    if found.passed:
+        return report
+    proved = all(weight.proof for weight in report.weights if weight.status in ("fused", "rewritten"))
+    if not (found.inconclusive and found.matches_node_by_node and proved):
+        outcome = "was inconclusive" if found.inconclusive else "failed"
+        raise CheckError(f"--check {outcome}, so nothing was written: {found.summary}", report, found)
+    return replace(report, notes=(*report.notes, INCONCLUSIVE))

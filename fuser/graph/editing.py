@@ -57,13 +57,13 @@ class Editor:
         self._store = model.graph
         self._taken: set[str | None] = set()
         self._suffixes: defaultdict[str, int] = defaultdict(int)
-        self._node_names: Counter[str | None] = Counter()
+        self.node_names: Counter[str | None] = Counter()
         self._constants: dict[object, ir.Value] = {}
         for graph in all_graphs(model):
             self._taken.update(value.name for value in graph.inputs)
             self._taken.update(graph.initializers)
             for node in graph:
-                self._node_names[node.name] += 1
+                self.node_names[node.name] += 1
                 self._taken.add(node.name)
                 self._taken.update(value.name for value in node.outputs)
 
@@ -93,12 +93,6 @@ class Editor:
 
     def at(self, node: ir.Node) -> "Patch":
         return Patch(self, node)
-
-    def inherited_name(self, node: ir.Node) -> str:
-        """The name for the node that takes this one's place: its own, if no other node shares it."""
-        if node.name and self._node_names.pop(node.name, 0) == 1:
-            return node.name
-        return self.fresh(f"{node.outputs[0].name}/fused")
 
 
 class Patch:
@@ -201,8 +195,10 @@ class Patch:
         new.meta.update(old.meta)  # onnx-ir keeps quantization annotations here.
 
     def inherit(self, node: ir.Node) -> None:
-        """Give `node` the anchor's name and metadata."""
-        node.name = self.editor.inherited_name(self.anchor)
+        """Give `node` the anchor's metadata, and its name if no other node shares that."""
+        editor, old = self.editor, self.anchor
+        is_unique = old.name and editor.node_names.pop(old.name, 0) == 1
+        node.name = old.name if is_unique else editor.fresh(f"{old.outputs[0].name}/fused")
         node.doc_string = self.anchor.doc_string
         node.metadata_props.update(self.anchor.metadata_props)
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 import onnx_ir as ir
 
-from fuser.contracts.layers import LayerBackend
+from fuser.contracts.backend import LayerBackend
 from fuser.contracts.passes import Job
 from fuser.graph.drafting import DraftEditor, DraftPatch
 from fuser.layers.sample import ProbeCases

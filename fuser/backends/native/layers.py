@@ -1,11 +1,33 @@
 """Our kernels run inside onnxruntime, so a layer may stay one of our operators, or become a stock one."""
 
-from fuser.contracts.layers import LayerBackend
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.backends.native.combining import CombineNodes
+from fuser.contracts.backend import CacheBackend, LayerBackend, StoredInputs
 from fuser.formats import DOMAIN
+from fuser.graph.editing import Patch
+from fuser.layers.activation import operator as activation
+from fuser.operators.lowbit import tiled
 from fuser.operators.operator import LayerOperator, Operator
+from fuser.storage.spool import Spool
+from matchers.graph.constants import constant_tensor
+from matchers.graph.ops import operands
+from matchers.graph.scopes import all_graphs
+
+
+class NativeCaches(CacheBackend):
+    """TiledAttention writes any cache in place, under any mask, and converts its type as it goes."""
+
+    needs_library = True
 
 
 class NativeLayers(LayerBackend):
+    before_lowering = (CombineNodes,)
+
     def can_write(self, operator: Operator) -> bool:
         return operator.domain == DOMAIN or (
             isinstance(operator, LayerOperator) and operator.emit is not None
@@ -13,3 +35,43 @@ class NativeLayers(LayerBackend):
 
     def gains_by_opening(self, operator: LayerOperator, ours: LayerOperator, dtype: str) -> bool:
         return self.profile.operator(ours.name, dtype) is not None
+
+    def families(self, model: ir.Model) -> Iterator[list[ir.Node]]:
+        for graph in all_graphs(model):
+            families: defaultdict[object, list[ir.Node]] = defaultdict(list)
+            for node in graph:
+                if tiled.MATMUL.describes(node) and _owns_its_constants(node):
+                    alike = sorted((name, str(x.value)) for name, x in node.attributes.items() if name != "N")
+                    families[node.inputs[0], *alike].append(node)
+            # A gate goes before the factor that it meets, as `CombineNodes` takes them in that order.
+            yield from (sorted(family, key=_is_gated) for family in families.values())
+
+    def join(
+        self, patch: Patch, spool: Spool, family: Sequence[ir.Node], tensors: Sequence[StoredInputs]
+    ) -> tuple[ir.Node, Sequence[ir.Value]]:
+        """One tiled product with several outputs."""
+        first, widths = patch.anchor, [node.attributes["N"].as_ints() for node in family]
+        blobs = [own[0] for own in tensors if own[0]]
+        blob = spool.add((each.numpy() for each in blobs), ir.DataType.UINT8, [sum(x.size for x in blobs)])
+        biases, bias = [own[1] if len(own) > 1 else None for own in tensors], None
+        if given := next(filter(None, biases), None):
+            parts = (
+                np.zeros(sum(own), given.dtype.numpy()) if each is None else each.numpy()
+                for each, own in zip(biases, widths, strict=True)
+            )
+            bias = patch.constant("bias", np.concatenate(list(parts)))
+        inputs = [first.inputs[0], patch.constant("joint_weight", blob), bias]
+        attributes = {**first.attributes, "N": [width for own in widths for width in own]}
+        count = sum(len(node.outputs) for node in family)
+        joint = patch.node(first.op_type, inputs, attributes, domain=first.domain, outputs=count)
+        return joint, joint.outputs
+
+
+def _owns_its_constants(node: ir.Node) -> bool:
+    """A weight that another node reads too would be stored twice."""
+    stored = operands(node)[1:]
+    return len(stored[0].uses()) == 1 and all(constant_tensor(value) is not None for value in stored)
+
+
+def _is_gated(node: ir.Node) -> bool:
+    return any(activation.OPERATOR.describes(reader) and slot == 1 for reader, slot in node.outputs[0].uses())

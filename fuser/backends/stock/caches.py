@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from fuser.backends.stock.layers import StockLayers
-from fuser.contracts.caches import CacheBackend, CannotShare
+from fuser.contracts.backend import CacheBackend, CannotShare
 from fuser.layers.attention.kind import AttentionKind
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock import group_query_attention

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from fuser.contracts.caches import CannotShare
+from fuser.contracts.backend import CannotShare
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from matchers.graph.ops import operand

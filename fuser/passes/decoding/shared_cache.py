@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from fuser.contracts.caches import CannotShare
+from fuser.contracts.backend import CannotShare
 from fuser.contracts.outcomes import Cache, PassResult
 from fuser.contracts.passes import Pass
 from fuser.errors import FuserError

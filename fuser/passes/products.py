@@ -1,4 +1,4 @@
-"""Removes the nodes that were there only for a dequantize chain or a float product, once that is fused."""
+"""The passes that take nodes away around the low-bit products, once the weights are fused."""
 
 import onnx_ir as ir
 
@@ -6,13 +6,15 @@ from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
 from fuser.graph.editing import Editor, remove_dead
 from fuser.registry import infer_shapes, is_product
-from matchers.graph.constants import stored_tensor
+from matchers.graph.constants import constant_tensor, stored_tensor
 from matchers.graph.dag import Dag, sole_reader
 from matchers.graph.ops import MEASURES, op_of, operands
 from matchers.graph.scopes import all_nodes
 from matchers.lazy.cone import constant_array
 
 _READERS = MEASURES | {"CastLike"}
+# Memory follows the largest tensor, so joining stops here. Layers this large gain nothing by it.
+_LARGEST_JOINT_BYTES = 128 << 20
 
 
 class ReleaseChains(Pass):
@@ -89,3 +91,27 @@ class UnflattenProducts(Pass):
                 dropped += [before, after]
         remove_dead(dropped)
         return PassResult(bool(dropped))
+
+
+class JoinProducts(Pass):
+    """Joins the products of one activation (Q/K/V, gate/up) into one.
+
+    They then share one quantization of the activations, and one round of waking the threads.
+    """
+
+    def run(self, model: ir.Model) -> PassResult:
+        backend, editor, joined = self.job.backend.layers, Editor(model), {}
+        places = {node: place for place, node in enumerate(all_nodes(model))}
+        for family in backend.families(model):
+            tensors = [[constant_tensor(x) if x else None for x in node.inputs[1:]] for node in family]
+            if len(family) < 2 or sum(x.nbytes for own in tensors for x in own if x) > _LARGEST_JOINT_BYTES:
+                continue
+            patch = editor.at(min(family, key=places.__getitem__))
+            joint, results = backend.join(patch, self.job.spool, family, tensors)
+            patch.inherit(joint)
+            for old, new in zip((y for node in family for y in node.outputs), results, strict=True):
+                patch.replace(old, new)
+            joined.update(dict.fromkeys(family, joint))
+        remove_dead(joined)
+        merged = dict.fromkeys(joined, "merged with the products that share its input")
+        return PassResult(bool(joined), replaced_by=joined, merged=merged)
