@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 import fuser
 from benchmarks.measuring import Turn, file_bytes, turn_of
 from benchmarks.models.llama_shaped import HEAD_SIZE
-from fuser.run.buffers import Buffer, in_buffers, pairs
 from fuser.run.engine import Arrays, Engine
-from fuser.run.inputs.feeds import Feed
+from fuser.run.inputs.feeds import Buffer, Feed, in_buffers, pairs
 from fuser.run.inputs.sizing import StepSizes
 
 _TYPES: dict[str, type[np.generic]] = {"tensor(float)": np.float32, "tensor(float16)": np.float16}

@@ -104,8 +104,7 @@ def _verify(
     quantized: Sequence[QuantizedMatrix],
     limits: dict[str, Any],
 ) -> Verification:
-    from fuser.run.verify.distances import FEWER_FLOATS
-    from fuser.run.verify.verification import measure, verify_among  # it loads onnxruntime
+    from fuser.run.verify.verification import FEWER_FLOATS, measure, verify_among  # it loads onnxruntime
 
     if not quantized:
         return verify_among(others, original, staged, **limits)

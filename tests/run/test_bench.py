@@ -8,9 +8,9 @@ from rich.console import Console
 
 from fuser import FuserError
 from fuser.report.measurements import render_bench
-from fuser.run.bench import timed
+from fuser.run.bench import benchmark
 from fuser.run.bench.benchmark import bench
-from fuser.run.bench.worker import Worker
+from fuser.run.isolation import Child
 from tests.run.builders import decoder, mlp, needs_a_long_input, parsed, saved, stale
 
 pytestmark = pytest.mark.slow
@@ -54,16 +54,18 @@ def test_models_take_turns_and_are_compared_round_by_round(tmp_path, monkeypatch
     class Scripted:
         """The second model takes half as long, on a machine that gets slower with every round."""
 
-        load = prepare = close = rss = lambda *_: 0
+        hold = close = rss = lambda *_: 0
 
         def __init__(self):
             self.number = next(numbers)
 
-        def time(self, seconds):
+        def call(self, method, *arguments):
+            if method != "time":
+                return 0
             turns.append(self.number)
             return (2, 1)[self.number] * turns.count(self.number)
 
-    monkeypatch.setattr(timed, "Worker", Scripted)
+    monkeypatch.setattr(benchmark, "Child", Scripted)
     path = saved(mlp(), tmp_path / "a.onnx")
     (run,) = bench([path, path], rounds=3).measurements
     assert turns == [0, 1, 1, 0, 0, 1]
@@ -105,10 +107,10 @@ def test_a_failure_names_the_model_and_leaves_no_process(tmp_path):
 
 
 def test_a_process_that_dies_is_an_error():
-    worker = Worker()
+    worker = Child()
     worker._process.kill()
     with pytest.raises(FuserError, match="died with status"):
-        worker.time(0)
+        worker.call("time", 0)
     worker.close()
 
 

@@ -42,12 +42,14 @@ class JsonFile:
         return cls(path, {k: v for part in (values, inner) for k, v in part.items() if v is not None})
 
     def whole(self, key: str, least: int = 0, most: int = _LARGEST) -> int | None:
-        return self._whole(key, self.values[key], least, most) if key in self.values else None
+        value = self.values.get(key)
+        return None if value is None else int(self._number(key, value, least, most, whole=True))
 
     def wholes(self, key: str) -> list[int]:
         """One number, or a list of them."""
         given = self.values.get(key, [])
-        return [self._whole(key, each, -1) for each in (given if isinstance(given, list) else [given])]
+        listed = given if isinstance(given, list) else [given]
+        return [int(self._number(key, each, -1, _LARGEST, whole=True)) for each in listed]
 
     def size(self, *keys: str) -> int:
         """By the first of its names that is there."""
@@ -56,16 +58,8 @@ class JsonFile:
                 return size
         raise InvalidModel(f"{self.path.name} gives no {keys[0]}")
 
-    def real(self, key: str, least: float = -math.inf, most: float = math.inf) -> float | None:
-        if (value := self.values.get(key)) is None:
-            return None
-        if type(value) not in (int, float) or not abs(value) <= _LARGEST:
-            self.reject(key, value, "a finite number")
-        if not least <= value <= most:
-            self.reject(
-                key, value, f"from {least:g} to {most:g}" if most < math.inf else f"{least:g} or more"
-            )
-        return float(value)
+    def real(self, key: str, least: float = -_LARGEST, most: float = _LARGEST) -> float | None:
+        return self._number(key, self.values[key], least, most, whole=False) if key in self.values else None
 
     def flag(self, key: str) -> bool | None:
         value = self.values.get(key)
@@ -79,9 +73,9 @@ class JsonFile:
         kind = "the text " if isinstance(value, str) else ""
         raise FuserError(f"{shown(self.path)}: {key} must be {wanted}, and is {kind}{text}")
 
-    def _whole(self, key: str, value: Any, least: int, most: int = _LARGEST) -> int:
-        if not (type(value) is int or (type(value) is float and value.is_integer())):
-            self.reject(key, value, "a whole number")
+    def _number(self, key: str, value: Any, least: float, most: float, *, whole: bool) -> float:
+        if type(value) not in (int, float) or not abs(value) < math.inf or (whole and value % 1):
+            self.reject(key, value, "a whole number" if whole else "a finite number")
         if not least <= value <= most:
-            self.reject(key, value, f"from {least} to {most:,}")
-        return int(value)
+            self.reject(key, value, f"from {least:,} to {most:,}")
+        return float(value)

@@ -1,4 +1,4 @@
-"""One model in a process of its own, so that the memory it reports is the model's."""
+"""What times one model. It lives in a process of its own, so that the memory it reports is the model's."""
 
 import json
 import statistics
@@ -10,48 +10,29 @@ from typing import Any
 
 from fuser.results.runs import OperatorTime
 from fuser.run.engine import Arrays, Engine, EngineError, SessionSettings, Shared
-from fuser.run.isolation import Child
-from fuser.run.limits import Limits
 
 _PROFILED_RUNS = 5
 # Their time is that of the nodes inside, listed as well. matchers.graph.ops would load onnx-ir.
 _CONTAINERS = frozenset({"If", "Loop", "Scan"})
 
 
-class Worker(Child):
-    def load(self, path: Path, settings: SessionSettings, limits: Limits) -> float:
-        """Seconds until the session was ready."""
-        self.limits = limits
-        self.hold(_Host)
-        return float(self.call("load", path, settings))
-
-    def prepare(self, feed: Arrays, shared: Shared) -> None:
-        """Make these the inputs of later calls, and warm up on them."""
-        self.call("prepare", feed, shared)
-
-    def time(self, seconds: float) -> float:
-        """The median latency of runs repeated for this long, at least one."""
-        return float(self.call("time", seconds))
-
-    def profile(self, feed: Arrays, shared: Shared, prefix: Path) -> tuple[OperatorTime, ...]:
-        """Load the model again with the profiler on, which slows it: call this when all timing is done."""
-        return tuple(self.call("profile", feed, shared, prefix))
-
-
-class _Host:
+class Stopwatch:
     def load(self, path: Path, settings: SessionSettings) -> float:
+        """Seconds until the session was ready."""
         self._path, self._settings = path, settings
         start = time.perf_counter()
         self._engine = Engine(path, settings)
         return time.perf_counter() - start
 
     def prepare(self, feed: Arrays, shared: Shared) -> None:
+        """Make these the inputs of later calls, and warm up on them."""
         self._call = self._engine.prepare(feed, shared)
         # onnxruntime plans its memory in the first run on a shape, and allots it in the second.
         for _ in range(2):
             self._call()
 
     def time(self, seconds: float) -> float:
+        """The median latency of runs repeated for this long, at least one."""
         latencies: list[float] = []
         end = time.perf_counter() + seconds
         while not latencies or time.perf_counter() < end:
@@ -61,6 +42,7 @@ class _Host:
         return statistics.median(latencies)
 
     def profile(self, feed: Arrays, shared: Shared, prefix: Path) -> list[OperatorTime]:
+        """Load the model again with the profiler on, which slows it: call this when all timing is done."""
         del self._engine, self._call
         self._engine = Engine(self._path, replace(self._settings, profile=prefix))
         self.prepare(feed, shared)

@@ -1,4 +1,4 @@
-"""Seeded values for a model's inputs that it can be expected to run on."""
+"""Seeded values for a model's inputs that it can be expected to run on, and buffers for its caches."""
 
 import math
 from collections.abc import Callable
@@ -9,14 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuser.errors import FuserError
-from fuser.run.engine import Arrays, EngineError
+from fuser.formats import LAST_SHOWN, SHARED_CACHE
+from fuser.run.engine import Arrays, EngineError, Shared
 from fuser.run.inputs.given import Given, Inputs, InputShapes, Shape, read_given
 from fuser.run.inputs.sizing import StepSizes, resolve
 from fuser.run.inputs.solving import SizeSolver
 from fuser.run.inputs.values import PADDINGS, Variation, make_values
 from fuser.run.limits import Limits
 from fuser.run.measured import MeasuredModel
+from matchers.interface.description import Interface
 from matchers.interface.inputs import Input, InputKind
+from matchers.interface.states import StateKind
 
 _PLAIN = Variation()
 _PADDED_KINDS = (InputKind.MASK, InputKind.POSITIONS, InputKind.LENGTHS, InputKind.LAST_KEYS)
@@ -149,3 +152,44 @@ def primed(feed: Feed, run: Callable[[Arrays, list[str]], Arrays], feeder: Feede
         if isinstance(written, np.ndarray) and written.shape == noise.shape:
             arrays[name] = np.where(np.isfinite(written), written.astype(noise.dtype), noise)
     return replace(feed, arrays=arrays)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One array that is both a past and its present."""
+
+    past: str
+    present: str
+    axis: int  # of the tokens
+    grows: bool = True  # if not, the past is a buffer already
+
+
+def is_marked(measured: MeasuredModel, key: str) -> bool:
+    return measured.model.metadata_props.get(key) in ("1", LAST_SHOWN)
+
+
+def buffers_of(interface: Interface) -> list[Buffer]:
+    return [
+        Buffer(state.past.name or "", state.present.name or "", state.axis, state.kind is StateKind.GROWING)
+        for state in interface.states
+        if state.is_cache and state.present is not None and state.axis is not None
+    ]
+
+
+def can_share(measured: MeasuredModel) -> bool:
+    caches = [state for state in measured.interface.states if state.is_cache]
+    return is_marked(measured, SHARED_CACHE) or (bool(caches) and all(x.is_in_place for x in caches))
+
+
+def in_buffers(feed: Feed, buffers: list[Buffer], capacity: int, filler: float) -> Arrays:
+    """The feed's arrays, with each past at the start of a new buffer, which the model then also writes to."""
+    arrays = dict(feed.arrays)
+    for buffer in (each for each in buffers if each.grows):
+        past = arrays[buffer.past]
+        room = [(0, capacity - size if axis == buffer.axis else 0) for axis, size in enumerate(past.shape)]
+        arrays[buffer.past] = np.pad(past, room, constant_values=filler)
+    return arrays
+
+
+def pairs(buffers: list[Buffer]) -> Shared:
+    return {buffer.present: buffer.past for buffer in buffers}

@@ -8,9 +8,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE, UNPADDED_DISTANCES
-from fuser.run.buffers import buffers_of, in_buffers, is_marked, pairs
 from fuser.run.engine import Arrays
-from fuser.run.inputs.feeds import Feed
+from fuser.run.inputs.feeds import Feed, buffers_of, in_buffers, is_marked, pairs
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.modes import Run
 from matchers.interface.description import Interface

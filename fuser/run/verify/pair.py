@@ -1,7 +1,7 @@
 """Two models, the inputs that the original can run, and what each gives for them in each mode."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -52,14 +52,23 @@ class ModelPair:
         self, expected: list[Arrays], actual: list[Arrays], limit: Tolerance
     ) -> tuple[Comparison, ...]:
         """Each output in its worst run."""
-        runs, scores = list(zip(self.feeds, expected, actual, strict=True)), self.feeder.interface.scores
-        if all_pass(found := _worst_runs(runs, limit, scores)) or not any(self._unspecified):
+        scores = self.feeder.interface.scores
+        # A trained network is chaotic at padded positions. They are judged in the run without rounding.
+        is_rounded = limit.spare_rows and limit.accuracy != "exact"
+
+        def in_run(name: str, feed: Feed, want: Arrays, got: Arrays) -> Comparison:
+            found = compare(name, want[name], got.get(name), limit, is_logits=name in scores)
+            is_excused = is_rounded and feed.variation.padding is not None and found.largest_error is not None
+            return Comparison(name, 0.0, 0.0) if is_excused else found
+
+        def worst_runs(results: Iterable[Arrays]) -> tuple[Comparison, ...]:
+            runs = list(zip(self.feeds, expected, results, strict=True))
+            return tuple(worst([in_run(name, *run) for run in runs]) for name in expected[0])
+
+        if all_pass(found := worst_runs(actual)) or not any(self._unspecified):
             return found
         self.note("what the original's GroupQueryAttention leaves unspecified is not compared")
-        places = zip(runs, self._unspecified, strict=True)
-        return _worst_runs(
-            [(feed, a, self.excused(a, b, free)) for (feed, a, b), free in places], limit, scores
-        )
+        return worst_runs(map(self.excused, expected, actual, self._unspecified))
 
     def unspecified(self, feeds: Sequence[Feed], taps: Taps | None = None) -> list[Arrays]:
         """For each feed, the places in the original's outputs that may hold anything."""
@@ -145,22 +154,3 @@ class ModelPair:
             more = f" and {len(refused) - 1} more" * (len(refused) > 1)
             self.note(f"left out the inputs {refused[0][0]}{more}, as for the original {refused[0][1]}")
         return outputs
-
-
-def _worst_runs(
-    runs: list[tuple[Feed, Arrays, Arrays]], limit: Tolerance, scores: set[str]
-) -> tuple[Comparison, ...]:
-    return tuple(
-        worst([_compare(name, want, got, feed, limit, scores) for feed, want, got in runs])
-        for name in runs[0][1]
-    )
-
-
-def _compare(
-    name: str, want: Arrays, got: Arrays, feed: Feed, limit: Tolerance, scores: set[str]
-) -> Comparison:
-    found = compare(name, want[name], got.get(name), limit, is_logits=name in scores)
-    # A trained network is chaotic at padded positions. Their values are judged in the run without rounding.
-    rounded = limit.spare_rows and limit.accuracy != "exact"
-    excused = rounded and feed.variation.padding is not None and found.largest_error is not None
-    return Comparison(name, 0.0, 0.0) if excused else found

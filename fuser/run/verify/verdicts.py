@@ -72,7 +72,8 @@ def _mismatch(
     own = _own_instability(pair, failed, limit, exact=exact)
     if own is None:
         return found
-    excuse = _own_distance(own)
+    change = own.problem if own.relative_error is None else f"moves by {own.relative_error:.2g} of its size"
+    excuse = f"the original's own {own.name!r} {change} when it is only optimized or rounded otherwise"
     if limits_given:  # a limit that the user set is a requirement, whatever keeps the model from it
         pair.note(excuse)
         return found
@@ -128,7 +129,12 @@ def _compare_as_deployed(pair: ModelPair, tolerance: Tolerance, *, exact: bool) 
     try:
         actual = pair.outputs(pair.result, deployed)
     except EngineError as error:
-        if not _refuses_original_alike(pair, error, exact=exact):
+        try:
+            pair.outputs(pair.original, deployed)
+        except FuserError as own:
+            if _without_names(str(own)) != _without_names(str(error)):
+                raise error from None
+        else:
             raise
         pair.note(f"neither model can be deployed as it is, so both were run as the reference: {error}")
         return pair.compare(expected, pair.outputs(pair.result, reference), tolerance)
@@ -149,14 +155,6 @@ def _compare_as_deployed(pair: ModelPair, tolerance: Tolerance, *, exact: bool) 
         "so the table compares the result with the deployed original"
     )
     return alike
-
-
-def _refuses_original_alike(pair: ModelPair, error: EngineError, *, exact: bool) -> bool:
-    try:
-        pair.outputs(pair.original, replace(DEPLOYED, exact=exact))
-    except FuserError as own:
-        return _without_names(str(own)) == _without_names(str(error))
-    return False
 
 
 def _without_names(message: str) -> str:
@@ -214,8 +212,3 @@ def _mismatch_summary(failed: list[Comparison], tolerance: Tolerance, divergence
         text += f"; the first fused node that diverges is {divergence.node!r}"
         text += ", whose input differs already" * divergence.input_differs
     return text
-
-
-def _own_distance(own: Comparison) -> str:
-    change = own.problem if own.relative_error is None else f"moves by {own.relative_error:.2g} of its size"
-    return f"the original's own {own.name!r} {change} when it is only optimized or rounded otherwise"
