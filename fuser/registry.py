@@ -86,7 +86,7 @@ def layer_nodes(model: ir.Model) -> dict[ir.Node, LayerOperator]:
 
 
 def kind_of(operator: LayerOperator) -> LayerKind:
-    return next(kind for kind in KINDS if kind.name == operator.kind)
+    return next(kind for kind in KINDS if operator is kind.operator or operator in kind.stock)
 
 
 def release_needed(node: ir.Node) -> str | None:

@@ -45,12 +45,11 @@ class WeightOperator(Operator):
 
 @dataclass(frozen=True)
 class LayerOperator(Operator):
-    """It computes a layer of the kind that it names.
+    """It computes a layer of the kind that lists it.
 
     Ours are the common language. One of ours expands to standard operators, and any other to ours.
     """
 
-    kind: str
     expand: Callable[[Layer], Results]
     """Raises Unreadable for a node that uses what is not covered."""
     emit: Callable[[Layer], Results] | None = None

@@ -1,7 +1,7 @@
 """What the layer matchers know of a model."""
 
 import heapq
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -88,6 +88,15 @@ class Analysis:
         array = self.constant(value, MOST_NODES)
         return None if array is None else np.ravel(array).tolist()
 
+    def cut(self, node: ir.Node | None) -> tuple[int, int] | None:
+        """The axis, counted from the end, and the start of a Slice that takes one run of one axis."""
+        if node is None or op_of(node) != "Slice" or self.ints(node, 4) not in ([], [1]):
+            return None
+        starts, axes, dims = self.ints(node, 1), self.ints(node, 3), self.dims(operands(node)[0])
+        if not starts or len(starts) != 1 or axes is None or not dims:
+            return None
+        return (axes or [0])[0] % len(dims) - len(dims), starts[0]
+
     def reduced_axes(self, node: ir.Node) -> list[int] | None:
         """Of a Reduce operator, counted from the end."""
         axes, dims = self.ints(node, 1, "axes"), self.dims(operands(node)[0])
@@ -156,6 +165,13 @@ class Analysis:
         """The part of a sweep from `start` that gives one of its values."""
         nodes = (node for value in known if value is not start and (node := value.producer()) is not None)
         return Region.of(self.dag, nodes, [output])
+
+
+def behind(value: ir.Value, ops: Container[str], most: int = MOST_NODES) -> ir.Value:
+    """The value from before at most so many of these operators, following their first inputs."""
+    while most and (node := value.producer()) is not None and op_of(node) in ops:
+        value, most = operands(node)[0], most - 1
+    return value
 
 
 def escaped(value: ir.Value) -> Refusal:

@@ -70,6 +70,15 @@ def length(axis: Iterable[Atom]) -> Size:
     return size
 
 
+def open_atoms(axis: Axis) -> list[Atom]:
+    return [atom for atom in flat(axis) if not isinstance(atom.size, int)]
+
+
+def is_tangled(view: View) -> bool:
+    """Whether an axis holds two open sizes, which could not be taken apart again."""
+    return any(len(open_atoms(axis)) > 1 for axis in view)
+
+
 def same_view(a: View, b: View) -> bool:
     return list(map(flat, a)) == list(map(flat, b))
 

@@ -6,12 +6,11 @@ import onnx_ir as ir
 
 from fuser.layers import product
 from fuser.layers.activation import operator as activation
-from fuser.layers.activation import stock
 from fuser.layers.kind import Draft, Drafting, LayerKind
 from fuser.layers.sample import LayerSample, ProbeCases
 from fuser.operators.operator import WeightOperator
 from matchers.layers.activation.curves import NAMES, Curve
-from matchers.layers.activation.match import CURVED, is_anchor, match_activation
+from matchers.layers.activation.match import CURVED, is_curved, match_activation
 from matchers.layers.analysis import Analysis
 
 _NAMES = {
@@ -35,13 +34,13 @@ class ActivationKind(LayerKind):
     name = noun = "activation"
     stage = "rows"
     operator = activation.OPERATOR
-    stock = stock.OPERATORS
+    stock = activation.STOCK
     needs = CURVED | {operator.name}
     signs = frozenset({"Sigmoid", "Erf", "Tanh", "Exp"})
     probe = ProbeCases(_samples)
 
     def is_anchor(self, analysis: Analysis, node: ir.Node) -> bool:
-        return is_anchor(analysis, node, _named)
+        return is_curved(_named, node) and analysis.is_activation(node.outputs[0])
 
     def draft(self, drafting: Drafting, anchor: ir.Node) -> Draft | None:
         found = match_activation(drafting.analysis, anchor, _named)

@@ -1,13 +1,17 @@
-"""ai.fuser Activation(X, up?) -> Y"""
+"""ai.fuser Activation(X, up?) -> Y
+
+Its stock forms are ONNX's Gelu and Swish, and onnxruntime's Gelu, BiasGelu, FastGelu and QuickGelu.
+"""
 
 import math
+from functools import partial
 
 import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
 from fuser.operators.layer import Layer, Results, Unreadable, setting, without_defaults
-from fuser.operators.operator import LayerOperator, like_input
+from fuser.operators.operator import MICROSOFT, LayerOperator, like_input
 from matchers.layers.activation.curves import NAMES, Curve
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
@@ -33,7 +37,7 @@ def infer(call: Call) -> list[Fact]:
     return [Fact(call.input(0).dtype, (*call.dims()[:-1], sizes.quotient(call.dims()[-1], 2)))]
 
 
-def gate_and_up(layer: Layer) -> tuple[ir.Value, ir.Value | None]:
+def _gate_and_up(layer: Layer) -> tuple[ir.Value, ir.Value | None]:
     if not (halves := layer.setting("halves", 0)):
         return layer.input(0), layer.optional(1)
     first, second = layer.patch.split(layer.input(0), [layer.size(0) // 2] * 2)
@@ -41,7 +45,7 @@ def gate_and_up(layer: Layer) -> tuple[ir.Value, ir.Value | None]:
 
 
 def expand(layer: Layer) -> Results:
-    patch, curve, (gate, up) = layer.patch, read(layer.node), gate_and_up(layer)
+    patch, curve, (gate, up) = layer.patch, read(layer.node), _gate_and_up(layer)
     x = patch.retype(gate, layer.dtype, ir.DataType.FLOAT)
 
     def times(value: ir.Value, factor: float) -> ir.Value:
@@ -63,4 +67,35 @@ def expand(layer: Layer) -> Results:
     return [y if up is None else patch.op("Mul", y, up)]
 
 
-OPERATOR = LayerOperator(DOMAIN, "Activation", infer, "activation", expand)
+OPERATOR = LayerOperator(DOMAIN, "Activation", infer, expand)
+
+
+def _from_stock(function: str, alpha: float, layer: Layer) -> Results:
+    """`function` and `alpha` hold where the node's attributes do not say otherwise."""
+    layer.only(inputs=2, outputs=1, attributes="alpha approximate")
+    x, bias = layer.input(0), layer.typed(1, layer.dtype)
+    x = x if bias is None else layer.patch.op("Add", x, bias)
+    function = "gelu_tanh" if layer.setting("approximate", "none") == "tanh" else function
+    return emit(layer.patch, Curve(function, layer.setting("alpha", alpha)), x).outputs
+
+
+def _as_stock(name: str, layer: Layer) -> Results:
+    patch, curve, (gate, up) = layer.patch, read(layer.node), _gate_and_up(layer)
+    attrs = {"alpha": curve.alpha} if curve.name == "silu" else {}
+    y = patch.node(name, [gate], attrs, domain=MICROSOFT).outputs[0]
+    return [y if up is None else patch.op("Mul", y, up)]
+
+
+def _written(name: str, function: str, alpha: float = 1.0) -> LayerOperator:
+    writing = partial(_as_stock, name), lambda node, dtype: read(node).name == function
+    return LayerOperator(MICROSOFT, name, like_input, partial(_from_stock, function, alpha), *writing)
+
+
+STOCK = (
+    _written("QuickGelu", "silu", 1.702),
+    _written("Gelu", "gelu"),
+    _written("FastGelu", "gelu_tanh"),
+    LayerOperator(MICROSOFT, "BiasGelu", like_input, partial(_from_stock, "gelu", 1.0)),
+    LayerOperator("", "Gelu", like_input, partial(_from_stock, "gelu", 1.0), since=20),
+    LayerOperator("", "Swish", like_input, partial(_from_stock, "silu", 1.0), since=24),
+)

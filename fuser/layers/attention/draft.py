@@ -16,10 +16,9 @@ from fuser.layers.rotary import operator as rotary
 from fuser.operators.layer import FLOAT
 from matchers.graph.refusals import Refusal
 from matchers.layers.analysis import Analysis
-from matchers.layers.attention.core import VANISHING, Bias, Masking, Select, Underflow
+from matchers.layers.attention.core import VANISHING, Bias, Masking, Select, SideInput, Underflow
 from matchers.layers.attention.match import Attention
 from matchers.layers.attention.scores import ABSORBING
-from matchers.layers.attention.side_inputs import SideInput
 from matchers.layers.named_axes import View, flat, length, new_axis
 
 # Noise near 0 would make a poor divisor.
@@ -65,10 +64,10 @@ def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Dr
     inputs |= {In.BIAS: masks.bias, In.KEEP: masks.keep}
     if cache is not None:
         inputs |= {In.PAST_KEY: cache.pasts[0], In.PAST_VALUE: cache.pasts[1]}
-    pairing = rotary.Pairing(0, False) if rotation is None else rotary.read(rotation.node)
-    for index, table in zip((In.COS, In.SIN), rotation.tables if rotation else (), strict=False):
-        assert rotation is not None
-        inputs[index] = spread(table, (axes.batch, axes.tokens, rotation.entries))
+    pairing, tables = rotary.Pairing(0, False), rotation.tables if rotation else ()
+    if rotation is not None:
+        pairing, rows = rotary.read(rotation.node), (axes.batch, axes.tokens, rotation.entries)
+        inputs[In.COS], inputs[In.SIN] = (spread(table, rows) for table in tables)
     if core.sinks is not None:
         tensor = core.sinks.tensor
         if core.sinks.loose or not set(tensor.atoms) <= set(flat(axes.heads)):
@@ -100,8 +99,7 @@ def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Dr
         choices = [result, patch.scalar(select.fill, dtype)]
         result = patch.op("Where", condition, *choices[:: 1 if select.keeps else -1])
     result = arrange(sizes, result, axes.result(), found.result.tensor.view)
-    sides = [*(rotation.tables if rotation else ()), *([core.sinks] if core.sinks else [])]
-    sides += [select.side for select in found.result.selects]
+    sides = [*tables, *filter(None, [core.sinks]), *(x.side for x in found.result.selects)]
     sides += [factor.side for factor in core.factors]
     sampling = masks.sampling | {factor.side.tensor.value: _NEAR_ONE for factor in core.factors}
     if not strict:
@@ -118,14 +116,14 @@ def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Dr
 
 def _description(settings: Settings, inputs: dict[In, ir.Value | None]) -> str:
     heads = f"{settings.heads} head{'s' * (settings.heads > 1)}"
-    traits: Sequence[tuple[str, object]] = (
-        (heads + f" ({settings.kv_heads} for keys and values)" * (settings.group > 1), True),
-        ("cache", inputs.get(In.PAST_KEY)),
-        ("mask", inputs[In.BIAS] or inputs[In.KEEP]),
-        ("soft cap", settings.softcap),
-        ("sinks", inputs.get(In.SINKS)),
-    )
-    return ", ".join(trait for trait, present in traits if present)
+    heads += f" ({settings.kv_heads} for keys and values)" * (settings.group > 1)
+    traits = {
+        "cache": inputs.get(In.PAST_KEY),
+        "mask": inputs[In.BIAS] or inputs[In.KEEP],
+        "soft cap": settings.softcap,
+        "sinks": inputs.get(In.SINKS),
+    }
+    return ", ".join([heads, *filter(traits.get, traits)])
 
 
 class MaskWriter:

@@ -16,12 +16,12 @@ from fuser.layers.norm.kind import NormKind
 from fuser.operators.lowbit import matmul_nbits, tiled
 from matchers.graph.ops import RESHAPES, SLICES, op_of, operands
 from matchers.graph.refusals import Refusal
-from matchers.layers.analysis import Analysis
+from matchers.layers.analysis import Analysis, behind
 from matchers.layers.attention.core import Bias, Select
 from matchers.layers.attention.match import Attention
 from matchers.layers.attention.products import PRODUCTS
 from matchers.layers.attention.scores import factor_of
-from matchers.layers.named_axes import Atom, Axis, NamedTensor, flat
+from matchers.layers.named_axes import Atom, Axis, NamedTensor, flat, open_atoms
 from matchers.layers.norm import match as norm
 from matchers.layers.open_sizes import Assignment, OpenSizes, number
 
@@ -55,7 +55,7 @@ class Broadcasts:
             # The axes that the node could broadcast. A stock operator does so for a mask, but not its keys.
             whole = [axes.batch, axes.tokens, *[core.keys] * (unexpanded and index != In.VALUE)]
             atoms = self._inputs[index].view[axis]
-            fits = (flat(atoms) if is_one else _open(atoms)) in map(flat, whole)
+            fits = (flat(atoms) if is_one else open_atoms(atoms)) in map(flat, whole)
             # A present keeps the batch of its own past, so what goes into it is never expanded.
             if (is_key and found.cache) or (fits and is_operand and (unexpanded or not is_one)):
                 self.in_node = True
@@ -90,7 +90,7 @@ class Broadcasts:
         """Of each atom that its axis tells: that axis, the atom, its length, and the length of the axis."""
         dims = self._analysis.exact.fact(tensor.value).dims or ()
         for axis, (atoms, size) in enumerate(zip(map(flat, tensor.view), dims, strict=False)):
-            whole, unknown = number(size, given), _open(atoms)
+            whole, unknown = number(size, given), open_atoms(atoms)
             if whole is None or (whole != 1 and len(unknown) > 1):
                 continue
             fixed = prod(atom.size for atom in atoms if atom not in unknown)
@@ -116,10 +116,6 @@ class Broadcasts:
             else:
                 raise Unavailable
         return reduce(lambda a, b: patch.op("Mul", a, b), lengths)
-
-
-def _open(axis: Axis) -> list[Atom]:
-    return [atom for atom in flat(axis) if not isinstance(atom.size, int)]
 
 
 def _is_cache(analysis: Analysis, tensor: NamedTensor, query: NamedTensor) -> bool:
@@ -165,11 +161,9 @@ def has_finite_scores(analysis: Analysis, found: Attention) -> bool:
 
 
 def _is_normalized(analysis: Analysis, value: ir.Value) -> bool:
-    node = value.producer()
-    if node is None:
+    value = behind(value, RESHAPES)
+    if (node := value.producer()) is None:
         return False
-    if op_of(node) in RESHAPES:
-        return _is_normalized(analysis, operands(node)[0])
     # A mask of integers may zero the rows that are padding.
     for rows, mask in permutations(operands(node)) if op_of(node) == "Mul" else ():
         cast = analysis.ancestors(mask, lambda each: op_of(each) in RESHAPES, _FARTHEST)[0].producer()

@@ -11,12 +11,11 @@ from fuser.layers.attention import operator as attention
 from fuser.layers.attention.draft import draft_attention
 from fuser.layers.attention.inputs import has_finite_scores
 from fuser.layers.attention.samples import CASES
-from fuser.layers.attention.signature import In, Settings
+from fuser.layers.attention.signature import AttentionLayer, In, Settings
 from fuser.layers.attention.stock import (
     fallback,
     group_query_attention,
     multi_head_attention,
-    projecting_attention,
     standard_attention,
 )
 from fuser.layers.kind import Draft, Drafting, LayerKind, is_odd_size, present
@@ -29,10 +28,9 @@ from fuser.targets import STANDARD_ATTENTION, LayerForm, Profile
 from matchers.graph.constants import constant_tensor
 from matchers.graph.ops import REPEATS, op_of, operand, operands
 from matchers.graph.refusals import Refusal
-from matchers.layers.analysis import Analysis
-from matchers.layers.attention.core import Bias, Core, Masking, Select
+from matchers.layers.analysis import Analysis, behind
+from matchers.layers.attention.core import Bias, Core, Masking, Select, side_input
 from matchers.layers.attention.match import Attention, attentions_around
-from matchers.layers.attention.side_inputs import side_input
 from matchers.layers.attention.softmax import follows_a_product, softmax_ending_at
 from matchers.layers.attention.spelled import spelled_core
 from matchers.layers.named_axes import Axis, NamedTensor, flat, length, new_axis
@@ -48,7 +46,7 @@ class AttentionKind(LayerKind):
     stock = (
         multi_head_attention.OPERATOR,
         group_query_attention.OPERATOR,
-        projecting_attention.OPERATOR,
+        multi_head_attention.PROJECTING,
         standard_attention.OPERATOR,
     )
     signs = frozenset({"Softmax", "Exp"})
@@ -130,7 +128,7 @@ class AttentionKind(LayerKind):
         assert operator.emit is not None
         try:
             if fallback.is_needed(layer.node, job.profile):
-                return fallback.with_fallback(layer, operator.emit, job.profile)
+                return fallback.with_fallback(AttentionLayer.of(layer), operator.emit, job.profile)
             return operator.emit(layer)
         except Unreadable as error:
             if job.shared_cache:
@@ -142,7 +140,7 @@ class AttentionKind(LayerKind):
 
     def gains_by_opening(self, job: Job, layer: Layer, operator: LayerOperator) -> bool:
         gains, is_kept = super().gains_by_opening(job, layer, operator), attention.is_kept(job)
-        projects = projecting_attention.OPERATOR.describes(layer.node)
+        projects = multi_head_attention.PROJECTING.describes(layer.node)
         # Taken apart, it gains two copies of its cache, and on a stock target a causal one gains a mask.
         # Only low-bit weights repay those.
         loses = projects and (layer.optional(4) or (layer.setting("unidirectional", 0) and not is_kept))
@@ -154,14 +152,10 @@ class AttentionKind(LayerKind):
         if job.shared_cache and is_standard and layer.optional(4):
             return True  # Only an opened node can share its cache.
         spells_out = job.profile.operator(STANDARD_ATTENTION, type_name(layer.dtype)) is not None
-        return spells_out and (projects or (is_standard and _repeats_keys(layer)))
-
-
-def _repeats_keys(layer: Layer) -> bool:
-    """Whether an Expand or a Tile comes just before the keys."""
-    reshape = layer.input(1).producer()
-    before = reshape.inputs[0] if reshape is not None and op_of(reshape) == "Reshape" else None
-    return before is not None and op_of(before.producer()) in REPEATS
+        keys = layer.input(1)
+        before = behind(keys, {"Reshape"}, 1)
+        repeats_keys = before is not keys and op_of(before.producer()) in REPEATS
+        return spells_out and (projects or (is_standard and repeats_keys))
 
 
 def _hides_anything(drafting: Drafting, anchor: ir.Node, found: Attention) -> bool:
@@ -207,12 +201,11 @@ def _core_of(analysis: Analysis, node: ir.Node) -> Core | None:
         )
 
     maskings: list[Masking] = []
+    scores = batch, heads, tokens, keys
     if (bias := operand(node, In.BIAS)) is not None:
-        maskings.append(Bias(side_input(analysis, bias, (batch, heads, tokens, keys), node, keys)))
+        maskings.append(Bias(side_input(analysis, bias, scores, node, keys)))
     if (keep := operand(node, In.KEEP)) is not None:
-        maskings.append(
-            Select(side_input(analysis, keep, (batch, heads, tokens, keys), node, keys), True, settings.fill)
-        )
+        maskings.append(Select(side_input(analysis, keep, scores, node, keys), True, settings.fill))
     return Core(
         [node],
         named(values[0], heads, tokens, features),

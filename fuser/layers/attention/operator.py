@@ -12,15 +12,12 @@ from fuser.contracts.passes import Job
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
 from fuser.layers.attention.signature import (
+    AttentionLayer,
     In,
-    Lengths,
     Settings,
-    cropped,
     head_size,
     heads_apart,
     heads_together,
-    in_sight,
-    tables_for,
     width_of,
 )
 from fuser.layers.rotary.operator import rotated
@@ -94,11 +91,7 @@ def infer(call: Call) -> list[Fact]:
         for index, fresh in enumerate(((new[0], key[1], new[1], key[3]), value))
     ]
     # The masks tell how long the inputs that they come from have to be.
-    keys = (
-        key[2]
-        if not call.has(In.PAST_KEY)
-        else presents[0].dims and presents[0].dims[2 - layout["tokens_first"]]
-    )
+    keys = (presents[0].dims or [None] * 4)[2 - layout["tokens_first"]] if call.has(In.PAST_KEY) else key[2]
     for mask in filter(None, (call.input(index).dims for index in (In.BIAS, In.KEEP))):
         batch, own_heads, tokens, length = (1,) * (4 - len(mask)) + mask
         call.broadcast((own_heads, length), (heads, keys or None))
@@ -106,15 +99,14 @@ def infer(call: Call) -> list[Fact]:
     return [Fact(call.input(0).dtype, (*rows, sizes.multiply(heads, value[3]))), *presents]
 
 
-def expand(layer: Layer) -> Results:
-    patch, settings = layer.patch, Settings.of(layer.node)
-    query, key, value = (_operand(layer, settings, index) for index in (In.QUERY, In.KEY, In.VALUE))
+def expand(node: Layer) -> Results:
+    layer = AttentionLayer.of(node)
+    patch, settings = layer.patch, layer.settings
+    query, key, value = (_operand(layer, index) for index in (In.QUERY, In.KEY, In.VALUE))
     presents = []
     if layer.optional(In.PAST_KEY) is not None:
-        presents = [
-            _present(layer, settings, In.PAST_KEY + index, new) for index, new in enumerate((key, value))
-        ]
-        key, value = (_attended(layer, settings, present) for present in presents)
+        presents = [_present(layer, In.PAST_KEY + index, new) for index, new in enumerate((key, value))]
+        key, value = (_attended(layer, present) for present in presents)
 
     def by(heads: int, tensor: ir.Value) -> ir.Value:
         if settings.group == 1:
@@ -131,7 +123,7 @@ def expand(layer: Layer) -> Results:
     scores = patch.op("Mul", scores, patch.scalar(settings.scale / (settings.softcap or 1)))
     if settings.softcap:
         scores = patch.op("Mul", patch.op("Tanh", scores), patch.scalar(settings.softcap))
-    mixed = _probabilities(layer, settings, _masked(layer, settings, by(settings.heads, scores)))
+    mixed = _probabilities(layer, _masked(layer, by(settings.heads, scores)))
     y = by(settings.heads, patch.op("MatMul", by(settings.kv_heads, mixed), value))
     return [
         layer.narrow(heads_together(patch, y, width_of(layer, In.VALUE, settings.kv_heads, settings.heads))),
@@ -139,69 +131,68 @@ def expand(layer: Layer) -> Results:
     ]
 
 
-def _operand(layer: Layer, settings: Settings, index: In) -> ir.Value:
+def _operand(layer: AttentionLayer, index: In) -> ir.Value:
     """float32 [batch, heads, tokens, size], rotated."""
-    patch, heads = layer.patch, settings.heads if index is In.QUERY else settings.kv_heads
+    patch, heads = layer.patch, layer.heads(index)
     value = layer.wide(index)
     if len(layer.dims(index)) == 3:
         value = heads_apart(patch, value, heads, width_of(layer, index, heads))
     if index is In.VALUE or layer.optional(In.COS) is None:
         return value
-    tables = [patch.unsqueeze(table, [1]) for table in tables_for(layer, settings, index, FLOAT)]
-    return rotated(patch, value, head_size(layer, index, heads), tables, layer.size(In.COS), settings.pairing)
+    tables = [patch.unsqueeze(table, [1]) for table in layer.tables(index, FLOAT)]
+    return rotated(
+        patch, value, head_size(layer, index, heads), tables, layer.size(In.COS), layer.settings.pairing
+    )
 
 
-def _present(layer: Layer, settings: Settings, index: int, new: ir.Value) -> ir.Value:
-    patch, past, axis = layer.patch, layer.input(index), 2 - settings.tokens_first
+def _present(layer: AttentionLayer, index: int, new: ir.Value) -> ir.Value:
+    patch, past, axis = layer.patch, layer.input(index), 2 - layer.settings.tokens_first
     dtype = layer.fact(index).dtype or layer.dtype
     new = patch.retype(new, FLOAT, dtype)
-    new = patch.op("Transpose", new, perm=[0, 2, 1, 3]) if settings.tokens_first else new
-    if layer.optional(In.PAST_LENGTHS) is None:
+    new = patch.op("Transpose", new, perm=[0, 2, 1, 3]) if layer.settings.tokens_first else new
+    if not layer.is_shared:
         return patch.op("Concat", past, new, axis=axis)
     # A shared cache: each position takes an old entry, a new one, or zeros.
-    lengths, capacity = Lengths(layer, settings), patch.size(past, axis)
-    total = lengths.total()
+    capacity, total = patch.size(past, axis), layer.total()
     places = patch.count(patch.op("Where", patch.op("Less", capacity, total), total, capacity))
-    after = patch.op("Sub", places, patch.reshape(lengths.past(), [-1, 1]))
+    after = patch.op("Sub", places, patch.reshape(layer.past(), [-1, 1]))
     picks = patch.op(
-        "Add", capacity, patch.op("Where", patch.op("Less", after, lengths.new()), after, lengths.new())
+        "Add",
+        capacity,
+        patch.op("Where", patch.op("Less", after, layer.tokens(In.KEY)), after, layer.tokens(In.KEY)),
     )
     picks = patch.op("Where", patch.op("Less", after, patch.ints([0])), places, picks)
     pads = patch.ints([int(place == 4 + axis) for place in range(8)])
     pool = patch.op("Concat", past, patch.op("Pad", new, pads), axis=axis)
-    spread = patch.op(
-        "Where",
-        patch.constant("others", ir.tensor([place != axis for place in range(4)])),
-        patch.op("Shape", pool),
-        patch.ints([1]),
-    )
+    others = patch.constant("others", ir.tensor([place != axis for place in range(4)]))
+    spread = patch.op("Where", others, patch.op("Shape", pool), patch.ints([1]))
     picks = patch.op("Expand", patch.unsqueeze(picks, [3 - axis, 3]), spread)
     return patch.op("GatherElements", pool, picks, axis=axis)
 
 
-def _attended(layer: Layer, settings: Settings, present: ir.Value) -> ir.Value:
+def _attended(layer: AttentionLayer, present: ir.Value) -> ir.Value:
     patch = layer.patch
     keys = patch.retype(present, layer.fact(In.PAST_KEY).dtype, FLOAT)
-    keys = patch.op("Transpose", keys, perm=[0, 2, 1, 3]) if settings.tokens_first else keys
-    if layer.optional(In.PAST_LENGTHS) is None:
+    keys = patch.op("Transpose", keys, perm=[0, 2, 1, 3]) if layer.settings.tokens_first else keys
+    if not layer.is_shared:
         return keys
-    return patch.op("Slice", keys, patch.ints([0]), Lengths(layer, settings).total(), patch.ints([2]))
+    return patch.op("Slice", keys, patch.ints([0]), layer.total(), patch.ints([2]))
 
 
-def _masked(layer: Layer, settings: Settings, scores: ir.Value) -> ir.Value:
+def _masked(layer: AttentionLayer, scores: ir.Value) -> ir.Value:
     patch = layer.patch
-    bias = cropped(layer, settings, layer.typed(In.BIAS))
-    keep = cropped(layer, settings, layer.optional(In.KEEP))
-    for adds in (False, True) if settings.keep_first else (True, False):
+    bias = layer.cropped(layer.typed(In.BIAS))
+    keep = layer.cropped(layer.optional(In.KEEP))
+    for adds in (False, True) if layer.settings.keep_first else (True, False):
         if adds and bias is not None:
             scores = patch.op("Add", scores, bias)
         elif not adds and keep is not None:
-            scores = patch.op("Where", keep, scores, patch.scalar(settings.fill))
-    seen = in_sight(layer, settings)
+            scores = patch.op("Where", keep, scores, patch.scalar(layer.settings.fill))
+    seen = layer.in_sight()
     return scores if seen is None else patch.op("Where", seen, scores, patch.scalar(-inf))
 
 
-def _probabilities(layer: Layer, settings: Settings, scores: ir.Value) -> ir.Value:
+def _probabilities(layer: AttentionLayer, scores: ir.Value) -> ir.Value:
     patch, sinks = layer.patch, layer.optional(In.SINKS)
     if sinks is not None:
         rows = patch.op("Concat", patch.slice(patch.op("Shape", scores), 0, 0, 3), patch.ints([1]), axis=0)
@@ -210,7 +201,7 @@ def _probabilities(layer: Layer, settings: Settings, scores: ir.Value) -> ir.Val
         )
     mixed = patch.op("Softmax", scores, axis=3)
     mixed = mixed if sinks is None else patch.slice(mixed, 3, 0, -1)
-    return zero_for_nan(patch, mixed, FLOAT) if settings.guard else mixed
+    return zero_for_nan(patch, mixed, FLOAT) if layer.settings.guard else mixed
 
 
 def zero_for_nan(patch: Patch, value: ir.Value, dtype: ir.DataType) -> ir.Value:
@@ -222,7 +213,6 @@ OPERATOR = LayerOperator(
     DOMAIN,
     "TiledAttention",
     infer,
-    "attention",
     expand,
     ports=Ports(
         masks=(In.BIAS, In.KEEP, In.PAST_LENGTHS),

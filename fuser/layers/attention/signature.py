@@ -52,13 +52,9 @@ class Settings:
 
     @classmethod
     def of(cls, node: ir.Node) -> "Settings":
-        found = cls(
-            **{each.name: setting(node, each.name, getattr(cls, each.name, None)) for each in fields(cls)}
-        )
-        if (
-            not all(isinstance(count, int) and count > 0 for count in (found.heads, found.kv_heads))
-            or found.heads % found.kv_heads
-        ):
+        found = cls(**{x.name: setting(node, x.name, getattr(cls, x.name, None)) for x in fields(cls)})
+        are_counts = all(isinstance(count, int) and count > 0 for count in (found.heads, found.kv_heads))
+        if not are_counts or found.heads % found.kv_heads:
             raise Unreadable("its heads are no multiple of its key heads")
         return found
 
@@ -79,10 +75,6 @@ def head_size(layer: Layer, index: int, heads: int) -> int:
     return layer.size(index) // (heads if len(layer.dims(index)) == 3 else 1)
 
 
-def token_axis(layer: Layer, index: int) -> int:
-    return len(layer.dims(index)) - 2
-
-
 def heads_apart(patch: Patch, value: ir.Value, heads: int, size: int | ir.Value = -1) -> ir.Value:
     """[batch, tokens, heads * size] -> [batch, heads, tokens, size]"""
     return patch.op("Transpose", reshaped(patch, value, [0, 0, heads, size]), perm=[0, 2, 1, 3])
@@ -101,76 +93,69 @@ def width_of(layer: Layer, index: int, heads: int, times: int = 1) -> int | ir.V
     return whole if len(dims) == 4 else patch.op("Div", whole, patch.ints([heads]))
 
 
-class Lengths:
-    """Each is written only when it is asked for."""
+@dataclass(frozen=True)
+class AttentionLayer(Layer):
+    """A TiledAttention that is about to be written in other operators. A length is written when asked for."""
 
-    def __init__(self, layer: Layer, settings: Settings) -> None:
-        self._layer, self._patch, self._settings = layer, layer.patch, settings
+    settings: Settings
 
-    def tokens(self) -> ir.Value:
-        return self._patch.size(self._layer.input(In.QUERY), token_axis(self._layer, In.QUERY))
+    @classmethod
+    def of(cls, layer: Layer) -> "AttentionLayer":
+        return cls(layer.node, layer.patch, layer.shapes, Settings.of(layer.node))
 
-    def new(self) -> ir.Value:
-        return self._patch.size(self._layer.input(In.KEY), token_axis(self._layer, In.KEY))
+    @property
+    def is_shared(self) -> bool:
+        return self.optional(In.PAST_LENGTHS) is not None
+
+    def heads(self, index: In) -> int:
+        return self.settings.heads if index is In.QUERY else self.settings.kv_heads
+
+    def tokens(self, index: In = In.QUERY) -> ir.Value:
+        return self.patch.size(self.input(index), len(self.dims(index)) - 2)
 
     def past(self) -> ir.Value:
         """One length, or one for each of the batch."""
-        if (lengths := self._layer.optional(In.PAST_LENGTHS)) is not None:
-            return lengths
-        past = self._layer.optional(In.PAST_KEY)
-        return (
-            self._patch.ints([0]) if past is None else self._patch.size(past, 2 - self._settings.tokens_first)
-        )
+        if self.is_shared:
+            return self.input(In.PAST_LENGTHS)
+        past = self.optional(In.PAST_KEY)
+        return self.patch.ints([0]) if past is None else self.patch.size(past, 2 - self.settings.tokens_first)
 
     def total(self) -> ir.Value:
-        if (total := self._layer.optional(In.TOTAL_LENGTH)) is not None:
-            return self._patch.reshape(total, [1])
-        return (
-            self.new()
-            if self._layer.optional(In.PAST_KEY) is None
-            else self._patch.op("Add", self.past(), self.new())
-        )
+        if (total := self.optional(In.TOTAL_LENGTH)) is not None:
+            return self.patch.reshape(total, [1])
+        if self.optional(In.PAST_KEY) is None:
+            return self.tokens(In.KEY)
+        return self.patch.op("Add", self.past(), self.tokens(In.KEY))
 
+    def tables(self, index: In, dtype: ir.DataType) -> list[ir.Value]:
+        """cos and sin, for the queries or the keys. A shared cache may get no new keys beside its queries."""
+        patch, tables = self.patch, [self.typed(x, dtype) or self.input(x) for x in (In.COS, In.SIN)]
+        if index is In.QUERY or not self.is_shared or self.settings.broadcast:
+            return tables
+        new = self.tokens(In.KEY)
+        return [patch.op("Slice", table, patch.ints([0]), new, patch.ints([1])) for table in tables]
 
-def tables_for(layer: Layer, settings: Settings, index: In, dtype: ir.DataType) -> list[ir.Value]:
-    """cos and sin, for the queries or the keys. A shared cache may get no new keys beside its queries."""
-    patch, tables = layer.patch, [layer.typed(x, dtype) or layer.input(x) for x in (In.COS, In.SIN)]
-    if index is In.QUERY or layer.optional(In.PAST_LENGTHS) is None or settings.broadcast:
-        return tables
-    new = Lengths(layer, settings).new()
-    return [patch.op("Slice", table, patch.ints([0]), new, patch.ints([1])) for table in tables]
+    def cropped(self, mask: ir.Value | None) -> ir.Value | None:
+        if mask is None or not self.settings.crop:
+            return mask
+        return self.patch.op("Slice", mask, self.patch.ints([0]), self.total(), self.patch.ints([3]))
 
-
-def cropped(layer: Layer, settings: Settings, mask: ir.Value | None) -> ir.Value | None:
-    if mask is None or not settings.crop:
-        return mask
-    patch = layer.patch
-    return patch.op("Slice", mask, patch.ints([0]), Lengths(layer, settings).total(), patch.ints([3]))
-
-
-def in_sight(layer: Layer, settings: Settings) -> ir.Value | None:
-    """[batch or 1, 1, tokens or 1, keys]: the keys that the lengths and `causal` let a query see.
-
-    None for all.
-    """
-    patch, lengths = layer.patch, Lengths(layer, settings)
-    shared = layer.optional(In.PAST_LENGTHS) is not None
-    if not settings.causal and not shared:
-        return None
-    keys, past = patch.count(lengths.total()), patch.reshape(lengths.past(), [-1, 1, 1, 1])
-    tests = [patch.op("Less", keys, patch.op("Add", past, lengths.new()))] if shared else []
-    if settings.causal:
-        if shared:
-            # Without new keys, the queries are the last positions.
-            back = patch.op("Where", patch.op("Less", past, lengths.tokens()), past, lengths.tokens())
-            none = patch.op("Equal", lengths.new(), patch.ints([0]))
-            past = patch.op("Where", none, patch.op("Sub", past, back), past)
-        own = patch.op("Add", past, patch.unsqueeze(patch.count(lengths.tokens()), [1]))
-        tests.append(patch.op("Not", patch.op("Greater", keys, own)))
-        if settings.window:
-            tests.append(
-                patch.op(
-                    "Greater", keys, patch.op("Sub", own, patch.scalar(settings.window, ir.DataType.INT64))
-                )
-            )
-    return reduce(lambda a, b: patch.op("And", a, b), tests)
+    def in_sight(self) -> ir.Value | None:
+        """[batch or 1, 1, tokens or 1, keys]: what the lengths and `causal` let a query see. None for all."""
+        patch, settings, shared = self.patch, self.settings, self.is_shared
+        if not settings.causal and not shared:
+            return None
+        keys, past = patch.count(self.total()), patch.reshape(self.past(), [-1, 1, 1, 1])
+        tests = [patch.op("Less", keys, patch.op("Add", past, self.tokens(In.KEY)))] if shared else []
+        if settings.causal:
+            if shared:
+                # Without new keys, the queries are the last positions.
+                back = patch.op("Where", patch.op("Less", past, self.tokens()), past, self.tokens())
+                none = patch.op("Equal", self.tokens(In.KEY), patch.ints([0]))
+                past = patch.op("Where", none, patch.op("Sub", past, back), past)
+            own = patch.op("Add", past, patch.unsqueeze(patch.count(self.tokens()), [1]))
+            tests.append(patch.op("Not", patch.op("Greater", keys, own)))
+            if settings.window:
+                before = patch.op("Sub", own, patch.scalar(settings.window, ir.DataType.INT64))
+                tests.append(patch.op("Greater", keys, before))
+        return reduce(lambda a, b: patch.op("And", a, b), tests)

@@ -6,7 +6,6 @@ import onnx_ir as ir
 
 from fuser.layers.kind import Draft, Drafting, LayerKind, is_odd_size, present
 from fuser.layers.norm import operator as norm
-from fuser.layers.norm import stock
 from fuser.layers.sample import LayerSample, ProbeCases
 from matchers.graph.ops import op_of, operand
 from matchers.layers.analysis import Analysis
@@ -30,7 +29,7 @@ class NormKind(LayerKind):
     name = noun = "norm"
     stage = "rows"
     operator = norm.OPERATOR
-    stock = stock.OPERATORS
+    stock = norm.STOCK
     needs = signs = REDUCTIONS
     probe = ProbeCases(_samples, ("bias", "odd_size"), usual=("bias",))
 

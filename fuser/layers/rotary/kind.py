@@ -11,11 +11,9 @@ from fuser.graph.arranging import take_last
 from fuser.graph.editing import Patch
 from fuser.layers.kind import Draft, Drafting, LayerKind, Sampling, is_odd_size, present
 from fuser.layers.rotary import operator as rotary
-from fuser.layers.rotary import stock
 from fuser.layers.sample import LayerSample, ProbeCases
 from matchers.layers.analysis import Analysis, Dims
-from matchers.layers.rotary.match import is_anchor, match_rotary
-from matchers.layers.rotary.tables import Table
+from matchers.layers.rotary.match import Table, is_anchor, match_rotary
 from matchers.lazy.expr import Array
 from matchers.shapes.inference import Shapes
 from matchers.shapes.sizes import Dim
@@ -36,7 +34,7 @@ class RotaryKind(LayerKind):
     name, noun = "rotary", "rotary embedding"
     stage = "parts"
     operator = rotary.OPERATOR
-    stock = stock.OPERATORS
+    stock = rotary.STOCK
     needs = frozenset({"Slice", "Split", "Gather", "MatMul"})
     signs = frozenset({"Cos"})
     probe = ProbeCases(_samples, ("interleaved", "partial", "odd_size"))
@@ -59,7 +57,7 @@ class RotaryKind(LayerKind):
         pairing = rotary.Pairing(found.width, found.interleaved)
         node = rotary.emit(patch, x, tables[0][0], tables[1][0], pairing, broadcast=broadcast)
         fits = drafting.job.backend.layers.can_write(self.operator) or (
-            dims[-1] * 2 == found.width and stock.head_axis((*before[:lead], *features), dims) is not None
+            dims[-1] * 2 == found.width and rotary.head_axis((*before[:lead], *features), dims) is not None
         )
         result = _with_tail(patch, node.outputs[0], (*before[:lead], *features), lead, after[lead:])
         doubled = Sampling(adjust=partial(_doubled, interleaved=found.interleaved))

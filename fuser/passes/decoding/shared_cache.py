@@ -20,7 +20,7 @@ from fuser.layers.attention.stock import group_query_attention
 from fuser.operators.operator import LayerOperator
 from fuser.passes.decoding.attentions import mask_axis, token_axis
 from fuser.passes.decoding.padding import give_one_type, leave_out_padding
-from fuser.registry import analyse, interface_of, operator_of
+from fuser.registry import analyse, interface_of, kind_of, operator_of
 from matchers.graph.ops import describe, operand
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import all_nodes
@@ -128,7 +128,7 @@ class ShareCache(Pass):
 
 def _gives_a_cache(node: ir.Node) -> bool:
     operator = operator_of(node)
-    is_attention = isinstance(operator, LayerOperator) and operator.kind == "attention"
+    is_attention = isinstance(operator, LayerOperator) and kind_of(operator).name == "attention"
     return is_attention and any(value.is_graph_output() for value in node.outputs[1:])
 
 

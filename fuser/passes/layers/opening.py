@@ -17,7 +17,7 @@ from fuser.passes.layers.conversion_check import ConversionCheck
 from fuser.registry import KINDS, OPERATORS, kind_of, layer_nodes, ordinary_shapes
 from fuser.results.report import LayerReport, Reason
 from fuser.targets import LayerForm
-from matchers.graph.ops import name_of
+from matchers.graph.ops import name_of, operand
 
 _ADVICE = "Nothing: it runs as it did. Please report the model, and your release of onnxruntime."
 
@@ -31,10 +31,10 @@ class OpenLayers(Pass):
         editor, shapes, check = DraftEditor(model), ordinary_shapes(model), ConversionCheck()
         written, outcomes, notes = [], {}, {}
         for node, operator in nodes.items():
-            if operator.kind in job.skip:
+            if (kind := kind_of(operator)).name in job.skip:
                 continue
             was = self.earlier.separated_from.get(node, node.op_type)
-            report = LayerReport(operator.kind, name_of(node), "kept", f"already {was}")
+            report = LayerReport(kind.name, name_of(node), "kept", f"already {was}")
             if node.domain != DOMAIN and (patch := editor.at(node)).opset >= OLDEST_OPSET:
                 layer = Layer(node, patch, shapes)
                 try:
@@ -61,13 +61,13 @@ class OpenLayers(Pass):
             return operator.expand(layer), None
         if (support := profile.operators.get(operator.name)) is None or not support.wrong:
             return None, None
-        results = operator.expand(layer)
-        traits = kind.traits(_ours_in(layer), layer.shapes, layer.dims(0)[-2:][0])
+        results, ours = operator.expand(layer), _ours_in(layer)
+        traits = kind.traits(ours, layer.shapes, layer.dims(0)[-2:][0])
         form = LayerForm(operator.name, type_name(layer.dtype), traits)
         if (fault := next((fault for fault in support.wrong if fault.holds(form)), None)) is None:
             return None, None
         # Standard operators cannot write a cache in place, which is what such a model's caller counts on.
-        stays = "shared_cache" in traits
+        stays = (start := kind.operator.ports.start) is not None and operand(ours, start) is not None
         fate = "stays for its cache" if stays else f"was taken apart (--skip {kind.name} keeps it)"
         note = f"the model's {operator.name} {fate}; on {profile.name} it may give wrong results: {fault.why}"
         return None if stays else results, note

@@ -1,7 +1,7 @@
 """Functions of one float: the operators that they are built from, and the activations that have a name."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -68,17 +68,14 @@ def grid(dtype: ir.DataType, constants: Sequence[float]) -> Array:
 
 def identify(x: Array, y: Array, dtype: ir.DataType) -> Curve | None:
     """The named activation that comes nearest to y = f(x), if only the rounding of constants parts them."""
-    errors = {curve: _error(curve, x, y) for curve in _candidates(float(y.flat[0]))}
+    candidates, at_one = list(map(Curve, NAMES)), float(y.flat[0])
+    if 0.51 < at_one < 0.9999:
+        candidates.append(Curve("silu", float(np.float32(math.log(at_one / (1 - at_one))))))
+    errors = {curve: _error(curve, x, y) for curve in candidates}
     best = min(errors, key=errors.__getitem__)
     if errors.get(Curve("silu"), 1) <= _TOLERANCE[dtype] / 4:
         return Curve("silu")
     return best if errors[best] <= _TOLERANCE[dtype] else None
-
-
-def _candidates(at_one: float) -> Iterator[Curve]:
-    yield from map(Curve, NAMES)
-    if 0.51 < at_one < 0.9999:
-        yield Curve("silu", float(np.float32(math.log(at_one / (1 - at_one)))))
 
 
 def _error(curve: Curve, x: Array, y: Array) -> float:

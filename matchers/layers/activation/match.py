@@ -54,11 +54,7 @@ class _Sampled:
 _Step = Callable[[ir.Node, Mapping[ir.Value, _Sampled]], list[_Sampled] | None]
 
 
-def is_anchor(analysis: Analysis, node: ir.Node, named: Named) -> bool:
-    return _is_curved(named, node) and analysis.is_activation(node.outputs[0])
-
-
-def _is_curved(named: Named, node: ir.Node) -> bool:
+def is_curved(named: Named, node: ir.Node) -> bool:
     return op_of(node) in CURVED or named(node) is not None
 
 
@@ -67,18 +63,16 @@ def match_activation(analysis: Analysis, anchor: ir.Node, named: Named) -> Activ
     refusal = None
     through = partial(_is_pointwise, analysis, named)
     for x in analysis.ancestors(anchor.outputs[0], through, 8):
-        if x is anchor.outputs[0] or (dtype := analysis.dtype(x)) not in FLOATS:
+        if x is anchor.outputs[0] or (dtype := analysis.dtype(x)) not in FLOATS or analysis.dims(x) is None:
             continue
         assert dtype is not None
         step = partial(_step, analysis, named, x)
         with np.errstate(all="ignore"):
             probed = analysis.sweep(anchor.graph, x, _Sampled(PROBES), step)
             for y in reversed(probed):
-                if (
-                    anchor not in probed[y].nodes
-                    or analysis.dtype(y) != dtype
-                    or not _has_shape_of(analysis, y, x)
-                ):
+                # A constant of one element can still add axes.
+                is_alike = analysis.dtype(y) == dtype and analysis.dims(y) == analysis.dims(x)
+                if anchor not in probed[y].nodes or not is_alike:
                     continue
                 few = probed[y].points.astype(np.float64)
                 if identify(PROBES, few, dtype) is None and (refusal or not _unnamed(anchor, PROBES, few)):
@@ -112,18 +106,10 @@ def _on_the_grid(
 def _unnamed(anchor: ir.Node, x: Array, y: Array) -> Refusal | None:
     """Only what rises like x and dies away below 0 is worth a line in the report."""
     large = (np.abs(x) > 11) & (np.abs(x) < 13)
-    if np.allclose(y[large], np.maximum(x[large], 0), rtol=0, atol=0.5) and op_of(anchor) not in (
-        "Clip",
-        "Max",
-        "Where",
-    ):
+    is_like_relu = np.allclose(y[large], np.maximum(x[large], 0), rtol=0, atol=0.5)
+    if is_like_relu and op_of(anchor) not in ("Clip", "Max", "Where"):
         return Refusal("other-function", anchor, "it is none of SiLU, GELU, ReLU and squared ReLU")
     return None
-
-
-def _has_shape_of(analysis: Analysis, y: ir.Value, x: ir.Value) -> bool:
-    """A constant of one element can still add axes."""
-    return analysis.dims(x) is not None and analysis.dims(y) == analysis.dims(x)
 
 
 def _is_pointwise(analysis: Analysis, named: Named, node: ir.Node) -> bool:
@@ -142,7 +128,7 @@ def _step(
 ) -> list[_Sampled] | None:
     read = [known[value] for value in operands(node) if value in known]
     nodes = frozenset([node]).union(*(each.nodes for each in read))
-    nested = _is_curved(named, node) + max(each.nested for each in read)
+    nested = is_curved(named, node) + max(each.nested for each in read)
     if nested > _MOST_NESTED or len(nodes) > _MOST_STEPS or not _is_pointwise(analysis, named, node):
         return None
     op, arguments, ups = op_of(node), [], []
@@ -191,8 +177,5 @@ def _half(analysis: Analysis, value: ir.Value) -> tuple[ir.Value, int] | None:
         return None
     if op_of(node) == "Split":
         return (whole, node.outputs.index(value)) if len(node.outputs) == 2 else None
-    starts = analysis.ints(node, 1)
-    if starts is None or len(starts) != 1 or analysis.ints(node, 4) not in ([], [1]):
-        return None
-    start = slice_bounds(starts[0], 0, dims[-1])[0]
+    start = slice_bounds(cut[1], 0, dims[-1])[0] if (cut := analysis.cut(node)) else None
     return (whole, int(start != 0)) if start in (0, own[-1]) else None

@@ -7,20 +7,11 @@ import onnx_ir as ir
 
 from matchers.graph.ops import RESHAPES, op_of
 from matchers.graph.regions import reads_only_shape
+from matchers.layers import named_axes
 from matchers.layers.analysis import Analysis
 from matchers.layers.attention.core import Core, Select
 from matchers.layers.attention.scores import factor_of, selection
-from matchers.layers.named_axes import (
-    Atom,
-    Axis,
-    NamedTensor,
-    View,
-    Walk,
-    flat,
-    same_view,
-    step_back,
-    step_forward,
-)
+from matchers.layers.named_axes import Atom, Axis, NamedTensor, View, Walk, flat, step_back, step_forward
 
 _LONGEST = 16
 
@@ -44,13 +35,8 @@ def walk_back(
 ) -> list[OperandPath]:
     """Through nodes that move elements, and with `scaled` through constant factors too."""
     places = [start]
-    while (
-        len(places) < _LONGEST
-        and (node := places[-1].tensor.value.producer()) is not None
-        and node.graph is graph
-    ):
-        last = places[-1]
-        if last.tensor.value in claimed or analysis.is_barrier(node):
+    while len(places) < _LONGEST and (node := (last := places[-1]).tensor.value.producer()) is not None:
+        if node.graph is not graph or last.tensor.value in claimed or analysis.is_barrier(node):
             break
         if (earlier := step_back(analysis, last.tensor)) is not None:
             places.append(last.then(node, *earlier))
@@ -88,18 +74,12 @@ def cheapest_place(
         outside = sum(1 if op_of(node) in RESHAPES else 4 for node in beyond)
         repeated = len(place.tensor.atoms) > len(places[-1].tensor.atoms)
         cast = dtype is not None and analysis.dtype(place.tensor.value) != dtype
-        return (
-            outside + 4 * len(place.selects) + 20 * repeated + 5 * cast + _moving(place.tensor.view, layout)
-        )
+        view = place.tensor.view
+        moving = (1 if flat(*view) == flat(*layout) else 6) + 3 * named_axes.is_tangled(view)
+        moving *= not named_axes.same_view(view, layout)
+        return outside + 4 * len(place.selects) + 20 * repeated + 5 * cast + moving
 
     return min(((place, layout) for place in places for layout in layouts), key=cost)
-
-
-def _moving(view: View, layout: View) -> int:
-    if same_view(view, layout):
-        return 0
-    tangled = any(sum(not isinstance(atom.size, int) for atom in flat(axis)) > 1 for axis in view)
-    return (1 if flat(*view) == flat(*layout) else 6) + 3 * tangled
 
 
 @dataclass(frozen=True)
@@ -122,22 +102,12 @@ class AttentionAxes:
     def heads(self) -> Axis:
         return (*self.kv_heads, *self.group)
 
-    def queries(self) -> list[View]:
-        return _layouts(self.batch, self.heads, self.tokens, self.features)
-
-    def keys(self, positions: Axis) -> list[View]:
-        return _layouts(self.batch, self.kv_heads, positions, self.features)
-
-    def values(self, positions: Axis) -> list[View]:
-        return _layouts(self.batch, self.kv_heads, positions, self.value_features)
+    def layouts(self, heads: Axis, positions: Axis, features: Axis) -> list[View]:
+        """The two in which a fused node takes an operand."""
+        return [(self.batch, positions, (*heads, *features)), (self.batch, heads, positions, features)]
 
     def result(self) -> View:
-        return _layouts(self.batch, self.heads, self.tokens, self.value_features)[0]
-
-
-def _layouts(batch: Axis, heads: Axis, positions: Axis, features: Axis) -> list[View]:
-    """The two in which a fused node takes an operand."""
-    return [(batch, positions, (*heads, *features)), (batch, heads, positions, features)]
+        return self.layouts(self.heads, self.tokens, self.value_features)[0]
 
 
 def find_axes(
@@ -153,11 +123,8 @@ def find_axes(
     in_keys = {*keys[-1].atoms, *values[-1].atoms}
     order = dict.fromkeys([*queries[-1].atoms, *keys[-1].atoms, *core.result.atoms, *flat(core.features)])
     features = [atom for atom in order if atom in summed]
-    value_features = [
-        atom
-        for atom in dict.fromkeys([*values[-1].atoms, *core.result.atoms])
-        if atom in core.result.atoms and atom not in scored
-    ]
+    mixed = dict.fromkeys([*values[-1].atoms, *core.result.atoms])
+    value_features = [atom for atom in mixed if atom in core.result.atoms and atom not in scored]
     outer = [atom for atom in order if atom in scored and atom in core.result.atoms]
     shared, own = [atom for atom in outer if atom in in_keys], [atom for atom in outer if atom not in in_keys]
 
@@ -168,18 +135,13 @@ def find_axes(
         near = {atom for axis in every_axis if not set(axis).isdisjoint(others) for atom in axis}
         return [atom for atom in among if atom in near and isinstance(atom.size, int)]
 
-    leading = flat(*keys[-1].view[:1])
+    def trailing(tensor: NamedTensor, among: Sequence[Atom]) -> list[Atom]:
+        """Those of a fixed size that are not on the first axis."""
+        return [atom for atom in among if isinstance(atom.size, int) and atom not in flat(*tensor.view[:1])]
+
     inner = [*features, *value_features]
-    kv_heads = beside(inner, shared) or [x for x in shared if isinstance(x.size, int) and x not in leading]
-    group = (
-        beside(inner, own)
-        or beside(kv_heads, own)
-        or [
-            atom
-            for atom in own[:-1]
-            if isinstance(atom.size, int) and atom not in flat(*queries[-1].view[:1])
-        ]
-    )
+    kv_heads = beside(inner, shared) or trailing(keys[-1], shared)
+    group = beside(inner, own) or beside(kv_heads, own) or trailing(queries[-1], own[:-1])
     batch = [atom for atom in shared if atom not in kv_heads]
     return AttentionAxes(
         batch, kv_heads, group, [atom for atom in own if atom not in group], features, value_features

@@ -14,16 +14,9 @@ from matchers.graph.ops import op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
 from matchers.layers.analysis import Analysis
-from matchers.layers.attention.core import Core
-from matchers.layers.attention.layouts import (
-    AttentionAxes,
-    OperandPath,
-    cheapest_place,
-    find_axes,
-    walk_back,
-    walk_forward,
-)
-from matchers.layers.attention.side_inputs import SideInput, side_input
+from matchers.layers.attention import layouts
+from matchers.layers.attention.core import Core, SideInput, side_input
+from matchers.layers.attention.layouts import AttentionAxes, OperandPath, cheapest_place
 from matchers.layers.named_axes import Axis, NamedTensor, View, flat, length, new_axis, same_view
 
 IsRotary = Callable[[ir.Node], bool]
@@ -89,10 +82,10 @@ def _attention(
     rotated: bool,
 ) -> Attention | None:
     graph = core.nodes[0].graph
-    back = partial(walk_back, analysis, graph, claimed)
+    back = partial(layouts.walk_back, analysis, graph, claimed)
     queries, keys = (back(OperandPath(x), scaled=True) for x in (core.query, core.key))
     values = back(OperandPath(core.value), scaled=False)
-    results = walk_forward(analysis, core.result)
+    results = layouts.walk_forward(analysis, core.result)
     passed: list[list[OperandPath]] = [[], [], []]
     positions, joins, rotaries = core.keys, [keys[-1], values[-1]], []
     if cached:
@@ -100,10 +93,7 @@ def _attention(
         if new is None:
             return None
         passed[1:] = keys, values
-        positions, keys, values = (
-            new[0],
-            *(back(place, scaled=False) for place in new[1]),
-        )
+        positions, (keys, values) = new[0], (back(place, scaled=False) for place in new[1])
     if rotated:
         rotaries = [queries[-1], keys[-1]]
         nodes = [place.tensor.value.producer() for place in rotaries]
@@ -118,15 +108,19 @@ def _attention(
         *(before + after for before, after in zip(passed, (queries, keys, values), strict=True)),
         results,
     ]
-    axes = find_axes(core, *([place.tensor for place in places] for places in walks))
+    axes = layouts.find_axes(core, *([place.tensor for place in places] for places in walks))
 
     result, _ = cheapest_place(analysis, results, [axes.result()], None)
     dtype = analysis.dtype(result.tensor.value)
-    wanted = ((queries, axes.queries()), (keys, axes.keys(positions)), (values, axes.values(positions)))
-    chosen = [cheapest_place(analysis, places, layouts, dtype) for places, layouts in wanted]
-    cache = _cache(analysis, joins, axes, core.keys, dtype) if cached else None
+    chosen = [
+        cheapest_place(analysis, queries, axes.layouts(axes.heads, axes.tokens, axes.features), dtype),
+        cheapest_place(analysis, keys, axes.layouts(axes.kv_heads, positions, axes.features), dtype),
+        cheapest_place(analysis, values, axes.layouts(axes.kv_heads, positions, axes.value_features), dtype),
+    ]
+    cache = _cache(joins, axes, core.keys) if cached else None
     rotation = _rotation(analysis, rotaries, axes, positions) if rotated else None
-    if (cached and cache is None) or (rotated and rotation is None):
+    is_cached = cache is not None and {*map(analysis.dtype, cache.presents)} == {dtype}
+    if (cached and not is_cached) or (rotated and rotation is None):
         return None
     inside = [*core.nodes, *result.nodes, *(node for place, _ in chosen for node in place.nodes)]
     region = Region.of(analysis.dag, inside, [result.tensor.value, *(cache.presents if cache else ())])
@@ -169,22 +163,14 @@ def _before_cache(
     return (positions, found) if joins[0].tensor.value is not joins[1].tensor.value else None
 
 
-def _cache(
-    analysis: Analysis,
-    joins: Sequence[OperandPath],
-    axes: AttentionAxes,
-    keys: Axis,
-    dtype: ir.DataType | None,
-) -> Cache | None:
+def _cache(joins: Sequence[OperandPath], axes: AttentionAxes, keys: Axis) -> Cache | None:
     presents = [place.tensor.value for place in joins]
     pasts = [operands(node)[0] for value in presents if (node := value.producer()) is not None]
     for tokens_first in (False, True):
         middle = (keys, axes.kv_heads) if tokens_first else (axes.kv_heads, keys)
         wanted = [(axes.batch, *middle, features) for features in (axes.features, axes.value_features)]
         if all(same_view(place.tensor.view, view) for place, view in zip(joins, wanted, strict=True)):
-            return (
-                Cache(pasts, presents, tokens_first) if {*map(analysis.dtype, presents)} == {dtype} else None
-            )
+            return Cache(pasts, presents, tokens_first)
     return None
 
 

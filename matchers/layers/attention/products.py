@@ -29,16 +29,12 @@ class Product:
             left = "km" if attrs.get_int("transA", 0) else "mk"
             right = "nk" if attrs.get_int("transB", 0) else "kn"
             equation = f"...{left},...{right}->...mn"
-        plain = (
-            len(shapes) == 2 and not attrs.get_int("transBatchA", 0) and not attrs.get_int("transBatchB", 0)
-        )
-        if plain and min(map(len, shapes)) > 1 and equation.count(",") == 1:
-            terms, output = parse_einsum(equation, [len(dims) for dims in shapes])
-            alone = set(terms[0]) ^ set(terms[1])
-            fits = (
-                [len(set(term)) for term in terms] == [len(dims) for dims in shapes] == list(map(len, terms))
-            )
-            if fits and alone <= set(output):
+        moves_batch = attrs.get_int("transBatchA", 0) or attrs.get_int("transBatchB", 0)
+        ranks = [len(dims) for dims in shapes]
+        if len(ranks) == 2 and min(ranks) > 1 and not moves_batch and equation.count(",") == 1:
+            terms, output = parse_einsum(equation, ranks)
+            fits = [len(set(term)) for term in terms] == ranks == list(map(len, terms))
+            if fits and set(terms[0]) ^ set(terms[1]) <= set(output):
                 return cls(node, terms, output, shapes, attrs.get_float("alpha", 1.0))
         raise Refusal(
             "other-operator", node, f"the {node.op_type} is not a product of two batches of matrices"
@@ -53,11 +49,7 @@ class Product:
         named = dict(zip(self.output, view, strict=True))
         for label, size in zip(self.terms[0], self.shapes[0], strict=True):
             named.setdefault(label, new_axis(size))
-        return (
-            self._operand(0, named),
-            self._operand(1, named),
-            flat(*map(named.__getitem__, self.summed)),
-        )
+        return (self._operand(0, named), self._operand(1, named), flat(*map(named.__getitem__, self.summed)))
 
     def from_operand(self, index: int, view: View) -> tuple[NamedTensor, NamedTensor, Axis]:
         """The other operand, the result, and what is summed over."""

@@ -9,10 +9,19 @@ import onnx_ir as ir
 from matchers.graph.ops import op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.layers.analysis import Analysis
-from matchers.layers.attention.core import Bias, Factor, Floor, Select, Step, Tanh
+from matchers.layers.attention.core import (
+    Bias,
+    Factor,
+    Floor,
+    Select,
+    SideInput,
+    Step,
+    Tanh,
+    is_switch,
+    side_input,
+)
 from matchers.layers.attention.products import PRODUCTS, Product
-from matchers.layers.attention.side_inputs import SideInput, is_switch, side_input
-from matchers.layers.attention.softmax import FARTHEST, statistic_of
+from matchers.layers.attention.softmax import FARTHEST, Statistic, statistic_of
 from matchers.layers.named_axes import Axis, View, Walk, flat, new_axis, step_back
 
 ABSORBING = -1e30
@@ -51,15 +60,11 @@ def path_to_product(analysis: Analysis, start: ScorePath, anchor: ir.Node) -> tu
             pending += reversed(list(_paths_back(analysis, path, node)))
         except Refusal as found:
             # The path that leads on to a product is the one that the reader wants to hear of.
-            rank = len(path.nodes) + FARTHEST * _leads_to_product(analysis, path.tensor.value)
+            sources = analysis.ancestors(path.tensor.value, lambda x: op_of(x) not in PRODUCTS, FARTHEST // 2)
+            rank = len(path.nodes) + FARTHEST * any(op_of(x.producer()) in PRODUCTS for x in sources)
             if rank > reach:
                 refusal, reach = found, rank
     raise refusal or Refusal("other-operator", anchor, "its scores are computed in another graph")
-
-
-def _leads_to_product(analysis: Analysis, value: ir.Value) -> bool:
-    sources = analysis.ancestors(value, lambda node: op_of(node) not in PRODUCTS, FARTHEST // 2)
-    return any(op_of(source.producer()) in PRODUCTS for source in sources)
 
 
 def factor_of(analysis: Analysis, node: ir.Node) -> tuple[ir.Value, float] | None:
@@ -89,11 +94,7 @@ def _paths_back(analysis: Analysis, path: ScorePath, node: ir.Node) -> Iterator[
         yield path.back(node, *scaled)
     elif op == "Tanh":
         yield path.back(node, inputs[0], Tanh())
-    elif (
-        op == "Sub"
-        and (peak := statistic_of(analysis, inputs[0], inputs[1], "ReduceMax"))
-        and _is_shift(path, peak.axis)
-    ):
+    elif op == "Sub" and (peak := _subtracted_peak(analysis, path, *inputs)):
         yield replace(path, nodes=(*path.nodes, *peak.nodes), shifted=True).back(node, inputs[0])
     elif op in ("Add", "Sub", "Sum"):
         if not any(same(value) and analysis.is_activation(value) for value in inputs):
@@ -131,20 +132,19 @@ def selection(analysis: Analysis, node: ir.Node, view: View, keys: Axis) -> tupl
     inputs = operands(node)
     for index in (1, 2) if op_of(node) == "Where" else ():
         fill, spreading = _fill(analysis, inputs[3 - index])
-        if (
-            fill is not None
-            and not isnan(fill)
-            and analysis.dims(inputs[index]) == analysis.dims(node.outputs[0])
-        ):
+        is_whole = analysis.dims(inputs[index]) == analysis.dims(node.outputs[0])
+        if fill is not None and not isnan(fill) and is_whole:
             side = side_input(analysis, inputs[0], view, node, keys)
             return inputs[index], Select(replace(side, nodes=(*side.nodes, *spreading)), index == 1, fill)
     return None
 
 
-def _is_shift(path: ScorePath, axis: int | None) -> bool:
-    """Whether the row's largest score is subtracted just before the softmax, which changes nothing."""
+def _subtracted_peak(analysis: Analysis, path: ScorePath, *inputs: ir.Value) -> Statistic | None:
+    """The row's largest score, if it is subtracted just before the softmax, which changes nothing."""
+    peak = statistic_of(analysis, inputs[0], inputs[1], "ReduceMax")
     plain = all(isinstance(step, float) and step > 0 for step in path.steps)
-    return plain and axis is not None and flat(path.tensor.view[axis]) == flat(path.keys)
+    along_keys = peak and peak.axis is not None and flat(path.tensor.view[peak.axis]) == flat(path.keys)
+    return peak if plain and along_keys else None
 
 
 def _fill(analysis: Analysis, value: ir.Value) -> tuple[float | None, tuple[ir.Node, ...]]:

@@ -1,6 +1,6 @@
 """A normalized exponential: a Softmax, or the same spelled out with Exp and a sum."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
@@ -49,29 +49,18 @@ def softmax_ending_at(analysis: Analysis, node: ir.Node) -> Softmax | None:
     if op not in ("Div", "Mul"):
         return None
     for above, below in (inputs, inputs[::-1])[: 1 + (op == "Mul")]:
-        exp, inverse = above.producer(), below.producer() if op == "Mul" else None
-        if op == "Mul" and inverse is not None and _inverts(analysis, inverse):
+        inverse = below.producer() if op == "Mul" else None
+        if op == "Mul":
+            if inverse is None or not _inverts(analysis, inverse):
+                continue
             below = operands(inverse)[-1 if op_of(inverse) == "Div" else 0]
-        elif op == "Mul":
-            continue
-        late = op == "Div" and exp is not None and op_of(exp) in PRODUCTS
-        for value in operands(exp) if exp is not None and late else [above]:
+        product = above.producer() if op == "Div" and op_of(above.producer()) in PRODUCTS else None
+        for value in operands(product) if product else [above]:
             exp = value.producer()
-            if (
-                exp is not None
-                and op_of(exp) == "Exp"
-                and (total := statistic_of(analysis, value, below, "ReduceSum"))
-            ):
+            if exp and op_of(exp) == "Exp" and (total := statistic_of(analysis, value, below, "ReduceSum")):
                 nodes = (exp, *total.nodes, node, *([inverse] if inverse else []))
-                probabilities = value if late else node.outputs[0]
-                return Softmax(
-                    nodes,
-                    operands(exp)[0],
-                    probabilities,
-                    total.axis,
-                    bare=True,
-                    divided=node if late else None,
-                )
+                softmax = Softmax(nodes, operands(exp)[0], node.outputs[0], total.axis, bare=True)
+                return replace(softmax, probabilities=value, divided=node) if product else softmax
     return None
 
 
@@ -91,10 +80,7 @@ def _axis(analysis: Analysis, node: ir.Node) -> int | None:
 
 
 def follows_a_product(analysis: Analysis, softmax: Softmax) -> bool:
-    """Whether it comes from a product of two activations.
-
-    A classifier's or a router's comes from a weight.
-    """
+    """Whether it comes from a product of two activations, unlike a classifier's or a router's."""
 
     def passes(node: ir.Node) -> bool:
         return not node.domain and op_of(node) not in PRODUCTS | {"Gemm", "Conv", "Softmax"}
@@ -129,10 +115,7 @@ def statistic_of(analysis: Analysis, whole: ir.Value, reduced: ir.Value, op: str
             if direct or (own is not None and tensor.atoms == flat(*kept)):
                 return Statistic(tuple(nodes), found[0] if len(found) == 1 else None)
             return None
-        if (
-            own is None
-            or (earlier := step_back(analysis, tensor) or _unbounded(analysis, tensor, node)) is None
-        ):
+        if own is None or not (earlier := step_back(analysis, tensor) or _unbounded(analysis, tensor, node)):
             return None
         tensor = earlier
     return None

@@ -24,7 +24,7 @@ REDUCTIONS = frozenset(
     {"ReduceMean", "ReduceSum", "ReduceL2", "ReduceSumSquare", "GlobalAveragePool", "Einsum"}
 )
 _BEFORE_THE_REDUCTION = COPIES | {"Pow", "Abs", "Mul", "Sub", "Add"}
-_AFTER_THE_REDUCTION = _BEFORE_THE_REDUCTION | RESHAPES | {"Div", "Max", "Clip", "Relu"}
+_AFTER_THE_REDUCTION = _BEFORE_THE_REDUCTION | RESHAPES | {"Div", "Max", "Clip", "Relu", "Sqrt"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,17 +43,21 @@ def is_anchor(analysis: Analysis, node: ir.Node) -> bool:
         return False
     if op_of(node) in ("GlobalAveragePool", "Einsum") and not _reduces_rows(analysis, node):
         return False
+
+    def is_root(each: ir.Node) -> bool:
+        halves = op_of(each) == "Pow" and analysis.scalar(each.inputs[1]) in (0.5, -0.5)
+        return halves or op_of(each) in ("Sqrt", "ReduceL2")
+
+    def is_as_small(reader: ir.Node) -> bool:
+        shapes = [analysis.dims(each.outputs[0]) for each in (node, reader)]
+        return len({tuple(x for x in dims if x != 1) for dims in shapes if dims is not None}) < 2
+
     fringe = [node]
     for _ in range(10):
-        if any(map(partial(_is_root, analysis), fringe)):
+        if any(map(is_root, fringe)):
             return True
         readers = (reader for each in fringe for reader in each.outputs[0].consumers())
-        lead = analysis.dims(node.outputs[0])
-        fringe = [
-            x
-            for x in readers
-            if op_of(x) in _AFTER_THE_REDUCTION | {"Sqrt"} and _is_as_small(analysis, x, lead)
-        ]
+        fringe = [x for x in readers if op_of(x) in _AFTER_THE_REDUCTION and is_as_small(x)]
     return False
 
 
@@ -71,16 +75,6 @@ def _reduces_rows(analysis: Analysis, node: ir.Node) -> bool:
     return left == right and len(set(left)) == len(left) and output == left[:-1]
 
 
-def _is_root(analysis: Analysis, node: ir.Node) -> bool:
-    op = op_of(node)
-    return op in ("Sqrt", "ReduceL2") or (op == "Pow" and analysis.scalar(node.inputs[1]) in (0.5, -0.5))
-
-
-def _is_as_small(analysis: Analysis, node: ir.Node, reduced: Dims | None) -> bool:
-    dims = analysis.dims(node.outputs[0])
-    return dims is None or reduced is None or [x for x in dims if x != 1] == [x for x in reduced if x != 1]
-
-
 def match_norm(analysis: Analysis, anchor: ir.Node) -> Norm:
     dims = analysis.known_dims(operands(anchor)[0], anchor)
     if not _reduces_rows(analysis, anchor):
@@ -93,16 +87,12 @@ def match_norm(analysis: Analysis, anchor: ir.Node) -> Norm:
             continue
         known = analysis.sweep(anchor.graph, x, Moments.of(1, Powers(x=1)), partial(_step, analysis, dims))
         for y in reversed(known):
-            if (
-                analysis.dims(y) == dims
-                and analysis.dtype(y) == analysis.dtype(x)
-                and (parts := _as_norm(known[y], dims[-1]))
-            ):
-                region = analysis.region(known, x, y)
-                if anchor in region.nodes and (value := region.escape()) is None:
+            alike = analysis.dims(y) == dims and analysis.dtype(y) == analysis.dtype(x)
+            parts = _as_norm(known[y], dims[-1]) if alike else None
+            if parts and anchor in (region := analysis.region(known, x, y)).nodes:
+                if (value := region.escape()) is None:
                     return Norm(region, x, *parts)
-                if anchor in region.nodes and value is not None:
-                    refusal = escaped(value)
+                refusal = escaped(value)
         if anchor.outputs[0] in known and (refusal is None or refusal.code != "read-outside"):
             last = next(reversed(known))
             reader = next(iter(last.consumers()), anchor)

@@ -39,17 +39,11 @@ def names(tail: Sequence[int]) -> Array:
 def step(
     analysis: Analysis, lead: Dims, node: ir.Node, known: Mapping[ir.Value, Array]
 ) -> list[Array] | None:
-    tails = []
-    for value in node.outputs:
-        dims = analysis.dims(value)
-        if (
-            dims is None
-            or dims[: len(lead)] != lead
-            or not all(isinstance(x, int) for x in dims[len(lead) :])
-        ):
-            return None
-        tails.append(dims[len(lead) :])
-    if not tails or prod(tails[0]) > _MOST_ELEMENTS:
+    shapes = [analysis.dims(value) for value in node.outputs]
+    if not shapes or any(dims is None or dims[: len(lead)] != lead for dims in shapes):
+        return None
+    tails = [(dims or ())[len(lead) :] for dims in shapes]
+    if not all(isinstance(x, int) for tail in tails for x in tail) or prod(tails[0]) > _MOST_ELEMENTS:
         return None
     try:
         results = _apply(analysis, len(lead), node, known)
@@ -64,11 +58,8 @@ def _apply(
     op, inputs = op_of(node), operands(node)
     if op == "Mul":
         data, other = inputs if inputs[0] in known else inputs[::-1]
-        return (
-            None
-            if other in known or not _is_aligned(analysis, node, data)
-            else _times(analysis, known[data], other)
-        )
+        is_aligned = len(analysis.dims(data) or ()) == len(analysis.dims(node.outputs[0]) or ())
+        return _times(analysis, known[data], other) if is_aligned and other not in known else None
     first, rank = known[inputs[0]], lead + known[inputs[0]].ndim
 
     def inner(axis: int) -> int:
@@ -90,7 +81,7 @@ def _apply(
             first, np.cumsum([(analysis.dims(y) or ())[lead + axis] for y in node.outputs[:-1]]), axis
         )
     if op == "Gather" and (indices := analysis.constant(inputs[1], _MOST_ELEMENTS)) is not None:
-        return [_picked(first, indices, inner(node.attributes.get_int("axis", 0)))]
+        return [np.take(first, indices.ravel(), inner(node.attributes.get_int("axis", 0)))]
     if op == "Slice":
         return _sliced(analysis, node, first, lead)
     if op == "MatMul" and (matrix := analysis.constant(inputs[1], 1 << 16)) is not None:
@@ -98,18 +89,10 @@ def _apply(
     return None
 
 
-def _is_aligned(analysis: Analysis, node: ir.Node, data: ir.Value) -> bool:
-    return len(analysis.dims(data) or ()) == len(analysis.dims(node.outputs[0]) or ())
-
-
 def _each(function: Any, *arrays: Any) -> Array:
     result = np.empty(np.broadcast_shapes(*map(np.shape, arrays)), object)
     np.frompyfunc(function, len(arrays), 1)(*arrays, out=result)
     return result
-
-
-def _picked(features: Array, indices: Array, axis: int) -> Array:
-    return np.take(features, indices.ravel(), axis)
 
 
 def _signed(terms: tuple[Term, ...], sign: float) -> tuple[Term, ...]:
@@ -124,18 +107,12 @@ def _sum(a: tuple[Term, ...], b: tuple[Term, ...]) -> tuple[Term, ...]:
 
 def _times(analysis: Analysis, features: Array, other: ir.Value) -> list[Array] | None:
     dims, signs = analysis.dims(other), analysis.constant(other, features.size)
-    if (
-        signs is not None
-        and signs.size == prod(signs.shape[-features.ndim or signs.ndim :])
-        and (abs(signs) == 1).all()
-    ):
-        return [
-            _each(_signed, features, signs.reshape(signs.shape[-features.ndim or signs.ndim :]).astype(float))
-        ]
-    if dims is None:
-        return None
-    tail = dims[max(len(dims) - features.ndim, 0) :]
-    if not all(isinstance(size, int) for size in tail):
+    if signs is not None and (abs(signs) == 1).all():
+        last = signs.shape[-features.ndim or signs.ndim :]
+        if signs.size == prod(last):
+            return [_each(_signed, features, signs.reshape(last).astype(float))]
+    tail = (dims or ())[max(len(dims or ()) - features.ndim, 0) :]
+    if dims is None or not all(isinstance(size, int) for size in tail):
         return None
 
     def scaled(terms: tuple[Term, ...], entry: int) -> tuple[Term, ...]:
@@ -156,7 +133,7 @@ def _sliced(analysis: Analysis, node: ir.Node, features: Array, lead: int) -> li
         place = axis % (lead + features.ndim) - lead
         if place >= 0:
             size = features.shape[place]
-            features = _picked(features, np.array(range(size)[max(start, -size) : end : stride], int), place)
+            features = np.take(features, np.array(range(size)[max(start, -size) : end : stride], int), place)
         elif start != 0 or stride != 1 or end < 2**31 - 1:
             return None
     return [features]
@@ -167,4 +144,4 @@ def _permuted(features: Array, matrix: Array) -> list[Array] | None:
     matrix = matrix.astype(np.float64)
     if matrix.ndim != 2 or not features.ndim or (np.abs(matrix).sum(0) != 1).any() or (matrix % 1).any():
         return None
-    return [_each(_signed, _picked(features, np.abs(matrix).argmax(0), -1), matrix.sum(0))]
+    return [_each(_signed, np.take(features, np.abs(matrix).argmax(0), -1), matrix.sum(0))]

@@ -4,10 +4,11 @@
 
 The nodes after `x` are run on the names of its features in place of numbers. Each feature of the result then
 says which features and which table entries it is made of, whatever Slices and Concats brought them together.
+The values of the tables stay outside the fused node, however they are computed.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -18,15 +19,31 @@ import onnx_ir as ir
 from matchers.graph.ops import op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
-from matchers.layers.analysis import Analysis, escaped
+from matchers.layers.activation.curves import OPERATORS
+from matchers.layers.analysis import Analysis, behind, escaped
+from matchers.layers.named_axes import Atom, NamedTensor, broadcast, flat, new_axis, step_back
 from matchers.layers.rotary.features import SHUFFLES, Term, names, step
-from matchers.layers.rotary.tables import Table, halved
 from matchers.lazy.expr import Array
 
 # Wider than any head. It keeps a packed Q/K/V from being tried as x.
 _MOST_FEATURES = 1024
 # Between a product and the sum, as in `x * cos + rotate_half(x * sin)`.
 _MOST_MOVES = 5
+_POINTWISE = OPERATORS.keys() | {"Cos", "Sin"}
+_DEEPEST = 24
+_LARGEST_TABLE = 1 << 25
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """`concat(parts)[..., entries] * signs`"""
+
+    parts: Sequence[tuple[ir.Value, int]]
+    """Each with the number of its last axes that are taken as one. The axes before are the same in all."""
+    entries: Array
+    signs: Array
+    repeats: bool = False
+    """The value has each entry twice, and only the first of each is taken."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +65,7 @@ def is_anchor(node: ir.Node) -> bool:
 
 
 def _product_behind(value: ir.Value) -> ir.Node | None:
-    node = value.producer()
-    for _ in range(_MOST_MOVES):
-        if node is not None and op_of(node) in SHUFFLES:
-            node = operands(node)[0].producer()
+    node = behind(value, SHUFFLES, _MOST_MOVES).producer()
     return node if op_of(node) == "Mul" else None
 
 
@@ -67,20 +81,17 @@ def match_rotary(analysis: Analysis, anchor: ir.Node) -> Rotary | None:
         known = analysis.sweep(anchor.graph, x, names(tail), partial(step, analysis, dims[:lead]))
         if anchor.outputs[0] not in known:
             continue
-        if refusal is None and _mixes(known[anchor.outputs[0]]):
-            refusal = Refusal(
-                "other-function",
-                anchor,
-                "it mixes the features of one tensor, but not as a rotation of pairs",
-            )
+        sums = known[anchor.outputs[0]].flat
+        if refusal is None and any(len({term.source for term in terms if term.table}) == 2 for terms in sums):
+            message = "it mixes the features of one tensor, but not as a rotation of pairs"
+            refusal = Refusal("other-function", anchor, message)
         for y in reversed(known):
             alike = known[y].size == prod(tail) and analysis.dtype(y) == analysis.dtype(x)
-            if alike and (parts := _as_rotation(analysis, known[y].ravel().tolist())) is not None:
-                region = analysis.region(known, x, y)
-                if anchor in region.nodes:
-                    if (value := region.escape()) is None:
-                        return Rotary(region, x, lead, *parts)
-                    refusal = escaped(value)
+            parts = _as_rotation(analysis, known[y].ravel().tolist()) if alike else None
+            if parts and anchor in (region := analysis.region(known, x, y)).nodes:
+                if (value := region.escape()) is None:
+                    return Rotary(region, x, lead, *parts)
+                refusal = escaped(value)
     if refusal is not None:
         raise refusal
     return None
@@ -101,10 +112,6 @@ def _shared_sources(analysis: Analysis, anchor: ir.Node) -> list[ir.Value]:
     return sorted((x for x in first if x in second), key=analysis.position)
 
 
-def _mixes(features: Array) -> bool:
-    return any(len({term.source for term in terms if term.table}) == 2 for terms in features.flat)
-
-
 def _as_rotation(analysis: Analysis, features: Sequence[Any]) -> tuple[int, bool, Table, Table] | None:
     width = sum(len(terms) == 2 for terms in features)
     if not width or width % 2 or any(features[j] != (Term(j),) for j in range(width, len(features))):
@@ -119,7 +126,7 @@ def _as_rotation(analysis: Analysis, features: Sequence[Any]) -> tuple[int, bool
             analysis, [terms[partners[j]] for j, terms in enumerate(by_source)], np.sign(places - partners)
         )
         if cos is not None and sin is not None:
-            halves = [halved(analysis, table, interleaved) for table in (cos, sin)]
+            halves = [_halved(analysis, table, interleaved) for table in (cos, sin)]
             return width, interleaved, *((halves[0], halves[1]) if halves[0] and halves[1] else (cos, sin))
     return None
 
@@ -138,8 +145,71 @@ def _table(analysis: Analysis, terms: Sequence[Term], signs: Array) -> Table | N
             dims = analysis.dims(value) or ()
             starts[term.table], total = total, total + prod(dims[len(dims) - tail :])
         entries.append(starts[term.table] + term.entry)
-    # An entry that serves more than one pair is shared by several heads, and x has not been cut into heads
-    # yet.
+    # An entry that serves more than one pair is shared by several heads, so x is not yet cut into heads.
     if np.bincount(entries).max() > 2 or len({tail for _, tail in starts}) > 1:
         return None
     return Table(list(starts), np.array(entries), signs * [term.sign for term in terms])
+
+
+def _halved(analysis: Analysis, table: Table, interleaved: bool) -> Table | None:
+    """One entry for each pair, if both members of a pair are sure to have the same."""
+    entries, signs = (
+        x.reshape(-1, 2).T if interleaved else x.reshape(2, -1) for x in (table.entries, table.signs)
+    )
+    if not np.array_equal(*signs) or not (np.array_equal(*entries) or _repeats(analysis, table, interleaved)):
+        return None
+    return replace(table, entries=entries[0], signs=signs[0], repeats=not np.array_equal(*entries))
+
+
+def _repeats(analysis: Analysis, table: Table, interleaved: bool) -> bool:
+    (value, tail), *others = table.parts
+    dims, width = analysis.dims(value), len(table.entries)
+    if not dims or others or tail != 1 or not np.array_equal(table.entries, np.arange(dims[-1])):
+        return False
+    member, pairs = Atom(2), new_axis(width // 2)
+    last = (*pairs, member) if interleaved else (member, *pairs)
+    return _is_even_along(
+        analysis, NamedTensor(value, [*map(new_axis, dims[:-1]), last]), member, _DEEPEST, {}
+    )
+
+
+def _is_even_along(
+    analysis: Analysis, tensor: NamedTensor, atom: Atom, depth: int, seen: dict[object, bool]
+) -> bool:
+    """Whether the value is the same all along an atom, for all inputs."""
+    atoms = tensor.atoms
+    if atom not in atoms:
+        return True
+    key = tensor.value, tuple(atoms[: atoms.index(atom)])
+    if key not in seen:
+        if (array := analysis.constant(tensor.value, _LARGEST_TABLE)) is not None:
+            lanes = np.moveaxis(array.reshape([each.size for each in atoms]), atoms.index(atom), 0)
+            seen[key] = bool(np.array_equal(lanes[0], lanes[1]))
+        else:
+            sources = _sources(analysis, tensor, atom) if depth else None
+            seen[key] = sources is not None and all(
+                _is_even_along(analysis, x, atom, depth - 1, seen) for x in sources
+            )
+    return seen[key]
+
+
+def _sources(analysis: Analysis, tensor: NamedTensor, atom: Atom) -> list[NamedTensor] | None:
+    """The inputs of the value's node, if that treats all places along the atom alike."""
+    if (moved := step_back(analysis, tensor)) is not None:
+        return [moved]
+    node = tensor.value.producer()
+    if node is None:
+        return None
+    op, inputs = op_of(node), operands(node)
+    if op in _POINTWISE:
+        views = [broadcast(tensor.view, analysis.dims(value)) for value in inputs]
+        return [NamedTensor(*pair) for pair in zip(inputs, views, strict=True)] if None not in views else None  # type: ignore[arg-type]
+    # Rows that are picked from a table, by position. The atom must lie on an axis after theirs.
+    dims = analysis.dims(inputs[0]) if inputs else None
+    if dims is None or op not in ("Gather", "Slice"):
+        return None
+    cut = [node.attributes.get_int("axis", 0)] if op == "Gather" else analysis.ints(node, 3)
+    kept = len(dims) - 1 - max(axis % len(dims) for axis in cut) if cut else 0
+    if not kept or atom not in flat(*tensor.view[-kept:]):
+        return None
+    return [NamedTensor(inputs[0], [*map(new_axis, dims[:-kept]), *tensor.view[-kept:]])]

@@ -12,7 +12,11 @@ import onnx_ir as ir
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.graph.inlining import take_branch
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.signature import In, Lengths, Settings, token_axis
+from fuser.layers.attention.signature import (
+    AttentionLayer,
+    In,
+    Settings,
+)
 from fuser.layers.attention.stock import multi_head_attention
 from fuser.layers.kind import FALLBACK
 from fuser.operators.layer import FLOAT, Layer, Results
@@ -20,6 +24,7 @@ from fuser.targets import Profile
 from fuser.targets.versions import installed_release, is_newer
 from matchers.graph.ops import op_of, operand, operands
 from matchers.graph.scopes import all_nodes
+from matchers.layers.analysis import behind
 
 Write = Callable[[Layer], Results]
 
@@ -44,8 +49,8 @@ def is_possible(node: ir.Node, profile: Profile) -> bool:
     return not on_a_device and not (settings.strict_keep and settings.guard)
 
 
-def with_fallback(layer: Layer, stock: Write, profile: Profile) -> Results:
-    settings = Settings.of(layer.node)
+def with_fallback(layer: AttentionLayer, stock: Write, profile: Profile) -> Results:
+    settings = layer.settings
 
     def usual(inner: Layer) -> Results:
         y, *presents = stock(inner)
@@ -58,8 +63,7 @@ def with_fallback(layer: Layer, stock: Write, profile: Profile) -> Results:
 
     patch, tests = layer.patch, _unbroadcast(layer) if settings.broadcast else []
     if _fails_on_empty(profile):
-        lengths = Lengths(layer, settings)
-        sizes = patch.size(layer.input(In.QUERY), 0), lengths.tokens(), lengths.new()
+        sizes = patch.size(layer.input(In.QUERY), 0), layer.tokens(), layer.tokens(In.KEY)
         tests.append(patch.op("Greater", patch.op("Concat", *sizes, axis=0), patch.ints([0])))
     if not tests:
         return usual(layer)
@@ -92,9 +96,7 @@ def take_fallbacks(model: ir.Model) -> bool:
 
 def _presents_outside(standard: ir.Graph, usual: ir.Graph) -> list[tuple[ir.Value, ir.Value]]:
     """Of a stock node that runs before its If: each present, and the same one in the standard operators."""
-    stock = usual.outputs[0].producer()
-    while stock is not None and op_of(stock) in ("Identity", "Reshape", "Transpose"):
-        stock = operands(stock)[0].producer()
+    stock = behind(usual.outputs[0], {"Identity", "Reshape", "Transpose"}).producer()
     if stock is None or stock.graph is usual or not multi_head_attention.OPERATOR.describes(stock):
         return []
     joined = {node.inputs[0]: node.outputs[0] for node in standard if op_of(node) == "Concat"}
@@ -106,12 +108,12 @@ def _presents_outside(standard: ir.Graph, usual: ir.Graph) -> list[tuple[ir.Valu
     ]
 
 
-def _unbroadcast(layer: Layer) -> list[ir.Value]:
+def _unbroadcast(layer: AttentionLayer) -> list[ir.Value]:
     """Whether the queries, keys and values have all the batch and the tokens that any input has."""
     patch = layer.patch
 
     def extent(index: In) -> list[ir.Value]:
-        return [patch.size(layer.input(index), axis) for axis in (0, token_axis(layer, index))]
+        return [patch.size(layer.input(index), 0), layer.tokens(index)]
 
     (batch, tokens), (keys, values) = extent(In.QUERY), map(extent, (In.KEY, In.VALUE))
     tests = [patch.op("Equal", *pair) for pair in ((batch, keys[0]), *zip(keys, values, strict=True))]

@@ -10,14 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.signature import In, Lengths, Settings, head_size
-from fuser.layers.attention.stock.parts import (
-    as_bias,
-    flat_operand,
-    guarded,
-    hiding_bias,
-    masks_can_be_added,
+from fuser.layers.attention.signature import (
+    AttentionLayer,
+    In,
+    Settings,
+    head_size,
 )
+from fuser.layers.attention.stock import parts
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
 from matchers.graph.ops import operand
@@ -72,11 +71,9 @@ def expand(layer: Layer) -> Results:
     positions = patch.op("Add", patch.unsqueeze(first, [1]), patch.count(tokens))
     inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
     inputs |= {
-        In.BIAS: None if layer.optional(10) is None else hiding_bias(layer, layer.input(10), FLOAT),
+        In.BIAS: None if layer.optional(10) is None else parts.hiding_bias(layer, layer.input(10), FLOAT),
         In.KEEP: _keep(layer, positions, ends, total),
         In.SINKS: layer.typed(11),
-    }
-    inputs |= {
         In.PAST_KEY: layer.input(3),
         In.PAST_VALUE: layer.input(4),
         In.PAST_LENGTHS: past,
@@ -127,28 +124,28 @@ def takes(node: ir.Node, dtype: ir.DataType) -> bool:
     settings = Settings.of(node)
     ordered = settings.causal or settings.bidirectional
     fits = ordered and not settings.tokens_first and operand(node, In.PAST_LENGTHS) is not None
-    return bool(fits) and masks_can_be_added(node, dtype)
+    return bool(fits) and parts.masks_can_be_added(node, dtype)
 
 
-def emit(layer: Layer) -> Results:
-    patch, settings = layer.patch, Settings.of(layer.node)
+def emit(node: Layer) -> Results:
+    layer = AttentionLayer.of(node)
+    patch, settings = layer.patch, layer.settings
     size, value_size = (head_size(layer, index, settings.kv_heads) for index in (In.KEY, In.VALUE))
     if size != value_size or size % 8 or layer.fact(In.PAST_KEY).dtype != layer.dtype:
         raise Unreadable(
             "GroupQueryAttention needs one head size, a multiple of 8, and a cache of the model's type"
         )
-    query, key, value = (flat_operand(layer, settings, index) for index in (In.QUERY, In.KEY, In.VALUE))
-    lengths = Lengths(layer, settings)
-    last = patch.op("Add", lengths.past(), patch.op("Sub", lengths.new(), patch.ints([1])))
+    query, key, value = (parts.flat_operand(layer, index) for index in (In.QUERY, In.KEY, In.VALUE))
+    last = patch.op("Add", layer.past(), patch.op("Sub", layer.tokens(In.KEY), patch.ints([1])))
     ends = patch.cast(patch.op("Expand", last, patch.size(query, 0)), INT32)
     pasts = [layer.input(In.PAST_KEY), layer.input(In.PAST_VALUE)]
-    inputs = [query, key, value, *pasts, ends, patch.cast(lengths.total(), INT32), None, None, None]
-    inputs += [as_bias(layer, settings), layer.typed(In.SINKS, layer.dtype)]
+    inputs = [query, key, value, *pasts, ends, patch.cast(layer.total(), INT32), None, None, None]
+    inputs += [parts.as_bias(layer), layer.typed(In.SINKS, layer.dtype)]
     attrs = {"num_heads": settings.heads, "kv_num_heads": settings.kv_heads, "scale": settings.scale}
     attrs |= {"softcap": settings.softcap, "local_window_size": settings.window or -1}
     attrs |= {} if settings.causal else {"causal": 0}
     y, *presents = patch.node(OPERATOR.name, inputs, attrs, domain=MICROSOFT, outputs=3).outputs
-    return [guarded(layer, settings, y), *presents]
+    return [parts.guarded(layer, y), *presents]
 
 
 _AXES = ("bs.", "bm.", "bm.", "b.p.", "b.p.", "b|b.", ".", "k.", "k.", "bs", "b.st", ".")
@@ -168,7 +165,6 @@ OPERATOR = LayerOperator(
     MICROSOFT,
     "GroupQueryAttention",
     infer,
-    "attention",
     expand,
     emit,
     takes,

@@ -2,6 +2,8 @@
 
 It adds no mask of its own, so it follows any padding. It has no groups either: the query heads of a group
 are given to it as more tokens.
+
+Attention(input, weights, bias?, mask?, past?, attention_bias?) is the same with its projections inside.
 """
 
 from dataclasses import replace
@@ -10,16 +12,14 @@ import onnx_ir as ir
 
 from fuser.graph.arranging import reshaped
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.signature import In, Lengths, Settings, cropped, head_size, in_sight
-from fuser.layers.attention.stock.parts import (
-    as_bias,
-    flat_operand,
-    guarded,
-    masks_can_be_added,
-    padding_bias,
-    unpadded,
+from fuser.layers.attention.signature import (
+    AttentionLayer,
+    In,
+    Settings,
+    head_size,
 )
-from fuser.operators.layer import Layer, Results, Unreadable
+from fuser.layers.attention.stock.parts import as_bias, flat_operand, guarded, masks_can_be_added
+from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
 from matchers.graph.ops import op_of, operand
 from matchers.interface.ports import Ports
@@ -67,7 +67,7 @@ def expand(layer: Layer) -> Results:
     scale = layer.setting("scale", 0.0) or head_size(layer, 0, heads) ** -0.5
     inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
     inputs |= {
-        In.BIAS: padding_bias(layer, unpadded(layer, 4), 5),
+        In.BIAS: _padding_bias(layer, _unpadded(layer, 4), 5),
         In.PAST_KEY: _past(layer, 6),
         In.PAST_VALUE: _past(layer, 7),
     }
@@ -92,30 +92,23 @@ def takes(node: ir.Node, dtype: ir.DataType) -> bool:
     return plain and masks_can_be_added(node, dtype)
 
 
-def emit(layer: Layer) -> Results:
-    patch, settings = layer.patch, Settings.of(layer.node)
-    group = settings.group
-    kv_heads = settings.kv_heads
+def emit(node: Layer) -> Results:
+    layer = AttentionLayer.of(node)
+    patch, settings = layer.patch, layer.settings
+    group, kv_heads = settings.group, settings.kv_heads
     past = [layer.optional(In.PAST_KEY), layer.optional(In.PAST_VALUE)]
     size, value_size = (head_size(layer, index, kv_heads) for index in (In.KEY, In.VALUE))
     if past[0] is not None and (size != value_size or layer.fact(In.PAST_KEY).dtype != layer.dtype):
         raise Unreadable("its cache is of two sizes, or of another type")
-    query, seen = flat_operand(layer, settings, In.QUERY), in_sight(layer, settings)
+    query, seen = flat_operand(layer, In.QUERY), layer.in_sight()
     # Until it is cut to a layer's own length, the mask is the same for all layers, and is prepared once.
-    bias = as_bias(layer, replace(settings, crop=0) if seen is None else settings, seen)
+    bias = as_bias(replace(layer, settings=replace(settings, crop=0)) if seen is None else layer, seen)
     # Keys and values that are by heads already, as those of a cross-attention, are read where they lie.
-    as_given = (
-        past[0] is None
-        and not settings.rotary_width
-        and len(layer.dims(1)) == len(layer.dims(2)) == 4
-        and size == value_size
-    )
-    key, value = (
-        layer.input(index) if as_given else flat_operand(layer, settings, index)
-        for index in (In.KEY, In.VALUE)
-    )
+    is_by_heads = len(layer.dims(In.KEY)) == len(layer.dims(In.VALUE)) == 4
+    as_given = is_by_heads and past[0] is None and not settings.rotary_width and size == value_size
+    key, value = (layer.input(x) if as_given else flat_operand(layer, x) for x in (In.KEY, In.VALUE))
     if group > 1:
-        tokens = Lengths(layer, settings).tokens()
+        tokens = layer.tokens()
         rows = patch.op("Mul", tokens, patch.ints([group]))
         query = patch.op(
             "Transpose", patch.reshape(query, [0, 0, kv_heads, group, size]), perm=[0, 3, 1, 2, 4]
@@ -126,7 +119,7 @@ def emit(layer: Layer) -> Results:
             bias = reshaped(patch, bias, [0, kv_heads, rows, 0])
         elif bias is not None:
             bias = patch.op("Tile", bias, patch.ints([1, 1, group, 1]))
-    bias = cropped(layer, settings, bias) if seen is None else bias
+    bias = layer.cropped(bias) if seen is None else bias
     # A Concat passes over an empty past of any batch. This Reshape copies nothing. Its shape is no Concat,
     # as onnxruntime would put -1 for the batch at load, which fails on an empty past.
     batch = patch.op("Mul", patch.size(query, 0), patch.ints([1, 0, 0, 0]))
@@ -140,7 +133,7 @@ def emit(layer: Layer) -> Results:
         y = reshaped(patch, y, [0, group, tokens, kv_heads, value_size])
         y = patch.op("Transpose", y, perm=[0, 2, 3, 1, 4])
         y = patch.reshape(y, [0, 0, settings.heads * value_size])
-    return [guarded(layer, settings, y), *presents]
+    return [guarded(layer, y), *presents]
 
 
 _AXES = ("bs.", "bn.|b.n.", "bn.|b.n.", ".", "bt|bst", "b.st", "b.p.", "b.p.")
@@ -148,10 +141,96 @@ OPERATOR = LayerOperator(
     MICROSOFT,
     "MultiHeadAttention",
     infer,
-    "attention",
     expand,
     emit,
     takes,
     input_axes=_AXES,
     ports=Ports(masks=(4, 5), pasts={6: 1, 7: 2}),
+)
+
+
+def _mask_value(layer: Layer) -> float:
+    return float(layer.setting("mask_filter_value", -10000.0))
+
+
+def _unpadded(layer: Layer, index: int, keys: ir.Value | None = None) -> ir.Value | None:
+    """Where the mask at this place among the inputs lets a key through. A mask of lengths needs `keys`."""
+    patch, mask = layer.patch, layer.optional(index)
+    if mask is None:
+        return None
+    dims = layer.dims(index)
+    if len(dims) == 1 and keys is not None and dims[0] == layer.dims(0)[0]:
+        ends = patch.reshape(patch.cast(mask, ir.DataType.INT64), [-1, 1, 1, 1])
+        return patch.op("Less", patch.count(keys), ends)
+    if len(dims) not in (2, 3):
+        raise Unreadable("its mask is in a form that is not covered")
+    seen = patch.op("Greater", mask, patch.scalar(0, ir.DataType.INT32))
+    return patch.unsqueeze(seen, [1, 2] if len(dims) == 2 else [1])
+
+
+def _padding_bias(
+    layer: Layer, seen: ir.Value | None, index: int, later: ir.Value | None = None
+) -> ir.Value | None:
+    """With the attention bias at this place among the inputs. `later` keys get the lowest number."""
+    patch, bias = layer.patch, layer.typed(index)
+    if bias is not None and len(layer.dims(index)) != 4:
+        raise Unreadable("its attention bias does not have four axes")
+    mask = seen and patch.op("Where", seen, patch.scalar(0), patch.scalar(_mask_value(layer)))
+    if later is not None:
+        mask = patch.op("Where", later, patch.scalar(float(FLOAT.min)), mask or patch.scalar(0))
+    return patch.op("Add", bias, mask) if bias and mask else bias or mask
+
+
+def _infer_projecting(call: Call) -> list[Fact]:
+    (batch, tokens, _), dtype, past = call.dims(), call.input(0).dtype, call.input(4).dims
+    width = (call.attrs.get("qkv_hidden_sizes") or [sizes.quotient(call.dims(1)[1], 3)])[-1]
+    present = past and (*past[:3], None if call.has(6) else sizes.add(past[3], tokens), past[4])
+    return [Fact(dtype, (batch, tokens, width)), Fact(dtype, present)]
+
+
+def _expand_projecting(layer: Layer) -> Results:
+    """It brings the weights out as a MatMul, where a quantizer finds them."""
+    past, attributes = layer.optional(4), "num_heads scale mask_filter_value unidirectional qkv_hidden_sizes"
+    layer.only(inputs=6, outputs=1 if past is None else 2, attributes=attributes)
+    patch, x, heads = layer.patch, layer.input(0), layer.setting("num_heads")
+    widths = list(layer.node.attributes.get_ints("qkv_hidden_sizes", ())) or [layer.size(1) // 3] * 3
+    if sum(widths) != layer.size(1) or len(widths) != 3:
+        raise Unreadable("its sizes do not add up to its weight's")
+    packed = patch.op("MatMul", x, layer.typed(1, layer.dtype))
+    packed = packed if layer.optional(2) is None else patch.op("Add", packed, layer.input(2))
+    tokens = patch.size(x, 1)
+    keys = tokens if past is None else patch.op("Add", patch.size(past, 3), tokens)
+    seen = _unpadded(layer, 3, keys)
+    if seen is not None and len(layer.dims(3)) == 2:
+        # onnxruntime passes over a mask of one column.
+        is_ignored = patch.op("Equal", patch.size(seen, 3), patch.ints([1]))
+        seen = patch.op("Or", seen, patch.op("Expand", is_ignored, keys))
+    lowest = 0.0 if seen is None else _mask_value(layer)
+    # It masks in float32, where a mask value that is beyond float16 still leaves a row finite.
+    dtype = FLOAT if lowest < float(layer.dtype.min) else layer.dtype
+    operands = patch.split(patch.retype(packed, layer.dtype, dtype), widths)
+    inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
+    if past is not None:
+        past = patch.retype(past, layer.dtype, dtype)
+        for index in (0, 1):
+            inputs[In(In.PAST_KEY + index)] = patch.op("Gather", past, patch.scalar(index, ir.DataType.INT64))
+    causal, later = layer.setting("unidirectional", 0), None
+    if causal and (lowest < float(FLOAT.min) / 2 or layer.optional(5) is not None):
+        # Later keys only get the lowest number, so they count in a row whose earlier ones are as low.
+        own = patch.op("Add", patch.count(tokens), patch.op("Sub", keys, tokens))
+        causal, later = 0, patch.op("Greater", patch.count(keys), patch.unsqueeze(own, [0, 1, 3]))
+    inputs[In.BIAS] = _padding_bias(layer, seen, 5, later)
+    scale = layer.setting("scale", 0.0) or (widths[0] // heads) ** -0.5
+    y, *presents = attention.emit(patch, inputs, Settings(heads, heads, scale, causal=causal)).outputs
+    stacked = [patch.op("Concat", *(patch.unsqueeze(x, [0]) for x in presents), axis=0)] if presents else []
+    return [patch.retype(result, dtype, layer.dtype) for result in (y, *stacked)]
+
+
+PROJECTING = LayerOperator(
+    MICROSOFT,
+    "Attention",
+    _infer_projecting,
+    _expand_projecting,
+    input_axes=("bsk", "k.", ".", "b|bt|bst", ".b.p.", "b.st"),
+    ports=Ports(masks=(3, 5), pasts={4: 1}),
 )
