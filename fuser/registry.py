@@ -18,6 +18,7 @@ from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit import gather_block_quantized, matmul_bnb4, matmul_nbits, tiled
 from fuser.operators.lowbit.packed import Packed
 from fuser.operators.operator import LayerOperator, Operator, WeightOperator
+from fuser.targets import Profile
 from matchers.graph.dag import Dag, Types
 from matchers.graph.scopes import all_nodes
 from matchers.interface.description import Interface, describe_interface
@@ -33,6 +34,8 @@ KINDS: tuple[LayerKind, ...] = (
     ActivationKind(),
 )
 """In the order in which a report lists them, and in which those of one stage are matched."""
+TRAITS = tuple(dict.fromkeys(trait for kind in KINDS for trait in kind.probe.vocabulary))
+"""What a profile's rules may say of a layer."""
 
 OPERATORS: Mapping[tuple[str, str], Operator] = {
     (operator.domain, operator.name): operator
@@ -87,6 +90,14 @@ def layer_nodes(model: ir.Model) -> dict[ir.Node, LayerOperator]:
 
 def kind_of(operator: LayerOperator) -> LayerKind:
     return next(kind for kind in KINDS if operator is kind.operator or operator in kind.stock)
+
+
+def check_traits(profile: Profile) -> None:
+    """A rule with a misspelled trait would never hold, and so let a wrong layer through."""
+    for name, support in profile.operators.items():
+        for trait in (x for fault in (*support.wrong, *support.unsupported) for x in fault.traits):
+            if trait not in TRAITS:
+                raise FuserError(f"profile {profile.name}: a rule of {name} has the unknown trait {trait!r}")
 
 
 def release_needed(node: ir.Node) -> str | None:

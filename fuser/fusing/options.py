@@ -12,6 +12,7 @@ from fuser.contracts.passes import Job, PassOptions
 from fuser.errors import FuserError
 from fuser.formats import ACCURACIES
 from fuser.pipeline import skipped
+from fuser.registry import check_traits
 from fuser.storage.spool import Spool
 from fuser.targets import Profile, load_profile
 
@@ -46,6 +47,7 @@ class Options(PassOptions):
     @cached_property
     def profile(self) -> Profile:
         profile = load_profile(self.target)
+        check_traits(profile)
         return profile if self.runtime_version is None else profile.for_release(self.runtime_version)
 
     @property

@@ -62,15 +62,10 @@ def infer(call: Call) -> list[Fact]:
 
 def separate(layer: Layer) -> Results:
     patch, node, x = layer.patch, layer.node, layer.input(0)
-    kind = layer.setting("norm", "none")
-    function = layer.setting("function", "none")
-    gated = layer.setting("gated", 0)
-    widths = layer.setting("N")
-    if (
-        kind not in ("none", "rms", "layer")
-        or not isinstance(widths, list | tuple)
-        or len(widths) != len(node.outputs) + gated
-    ):
+    kind, function = layer.setting("norm", "none"), layer.setting("function", "none")
+    gated, widths = layer.setting("gated", 0), layer.setting("N")
+    fits = isinstance(widths, list | tuple) and len(widths) == len(node.outputs) + gated
+    if kind not in ("none", "rms", "layer") or not fits:
         raise Unreadable("its norm is unknown, or its attribute N does not fit its outputs")
     if (gated and function == "none") or (len(node.outputs) > 1 and (gated or layer.optional(5))):
         raise Unreadable("it has a gate without a function, or several outputs beside a gate or a residual")
@@ -85,11 +80,8 @@ def separate(layer: Layer) -> Results:
     results = list(product.outputs)
     if function != "none":
         curve = Curve(function, layer.setting("alpha", 1.0))
-        groups = [results] if gated else [[y] for y in results]
-        results = [
-            activation.emit(patch, curve, group[0], group[1] if gated else None).outputs[0]
-            for group in groups
-        ]
+        groups = [(results[0], results[1])] if gated else [(y, None) for y in results]
+        results = [activation.emit(patch, curve, gate, up).outputs[0] for gate, up in groups]
     return results if layer.optional(5) is None else [patch.op("Add", results[0], layer.input(5))]
 
 

@@ -78,3 +78,8 @@ class ProbeCases:
     """The traits without which an operator is never written."""
     standard: Sequence[str] = ()
     """The name under which a profile lists the kind in standard operators, if it does."""
+
+    @property
+    def vocabulary(self) -> list[str]:
+        """Every trait of the kind."""
+        return [*self.long_input, *self.traits, *sorted(set[str]().union(*self.required.values()))]

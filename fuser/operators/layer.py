@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from fuser.graph.editing import Editor, Patch, remove_dead
 from matchers.graph.constants import constant_tensor
@@ -91,13 +90,10 @@ class Layer:
         value = self.optional(index)
         if value is None or self.fact(index).dtype == dtype:
             return value
-        array = self.stored(index)
+        if (tensor := constant_tensor(value)) is None:
+            return self.patch.cast(value, dtype)
         with np.errstate(over="ignore"):
-            return (
-                self.patch.cast(value, dtype)
-                if array is None
-                else self.patch.constant("values", array.astype(dtype.numpy()))
-            )
+            return self.patch.constant("values", tensor.numpy().astype(dtype.numpy()))
 
     def wide(self, index: int) -> ir.Value:
         """A required input in float32."""
@@ -106,10 +102,6 @@ class Layer:
     def narrow(self, result: ir.Value) -> ir.Value:
         """A float32 result in the node's own type."""
         return self.patch.retype(result, FLOAT, self.dtype)
-
-    def stored(self, index: int) -> NDArray[Any] | None:
-        tensor = None if (value := self.optional(index)) is None else constant_tensor(value)
-        return None if tensor is None else tensor.numpy()
 
 
 def replace_layers(

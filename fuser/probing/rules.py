@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from fuser.formats import ACCURACIES, ZERO_POINTS
 from fuser.probing.layer_cases import base_layer
 from fuser.probing.trials import Finding
+from fuser.registry import TRAITS
 from fuser.targets import LayerForm, OperatorSupport
-from fuser.targets.forms import DTYPES, PARTS, TRAITS, Form
+from fuser.targets.forms import DTYPES, PARTS, Form
 from fuser.targets.schema import Condition, Fault, LayerFault, LowBitSupport
 
 _FIELDS = (

@@ -4,10 +4,6 @@ from dataclasses import dataclass
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 PARTS = ("b", "scales", "zero_points")
-TRAITS = (
-    *("many_queries", "grouped", "cache", "shared_cache", "bias", "head_bias", "keep", "guard", "softcap"),
-    *("sinks", "causal", "window", "by_heads", "two_sizes", "rotary", "interleaved", "partial", "odd_size"),
-)
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Form:
 
 @dataclass(frozen=True)
 class LayerForm:
-    """A layer as one operator would compute it. docs/reference/profiles.md says what each of TRAITS means."""
+    """A layer as one operator would compute it. docs/reference/profiles.md says what each trait means."""
 
     operator: str
     dtype: str

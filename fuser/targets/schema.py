@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import force_setattr
 
 from fuser.formats import ACCURACIES, BITS, ZERO_POINTS, is_block_size
-from fuser.targets.forms import DTYPES, PARTS, TRAITS, Form, LayerForm
+from fuser.targets.forms import DTYPES, PARTS, Form, LayerForm
 from fuser.targets.versions import VERSION
 
 FORMAT = 1
@@ -27,11 +27,10 @@ if TYPE_CHECKING:  # mypy takes no Literal that is made from a constant.
     Accuracy = str
     Dtype = str
     Part = str
-    Trait = str
     ZeroPoint = str
 else:
     Bits, Accuracy, Dtype = Literal[BITS], Literal[ACCURACIES], Literal[DTYPES]
-    Part, Trait, ZeroPoint = Literal[PARTS], Literal[TRAITS], Literal[ZERO_POINTS]
+    Part, ZeroPoint = Literal[PARTS], Literal[ZERO_POINTS]
 
 T = TypeVar("T")
 OneOrMore = Annotated[tuple[T, ...], Meta(min_length=1)]
@@ -153,7 +152,7 @@ class LowBitSupport(Section, frozen=True, kw_only=True):
 class LayerFault(Section, frozen=True, kw_only=True):
     """Layers that an operator refuses, or computes wrongly: those of these types with all these traits."""
 
-    traits: OneOrMore[Trait]
+    traits: OneOrMore[str]
     dtypes: OneOrMore[Dtype] = field(default=(), name="dtype")
     """Empty for every type."""
     why: Words

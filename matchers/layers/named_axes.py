@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import onnx_ir as ir
 
-from matchers.graph.ops import RESHAPES, op_of, operands
-from matchers.layers.analysis import Analysis
+from matchers.graph.ops import RESHAPES, op_of, operand, operands
+from matchers.layers.analysis import Analysis, Dims
 from matchers.shapes import sizes
 from matchers.shapes.sizes import Size
 
@@ -117,45 +117,34 @@ def broadcast(view: View, dims: Sequence[Size] | None) -> View | None:
 def step_back(analysis: Analysis, tensor: NamedTensor) -> NamedTensor | None:
     """The input of the node that gives a value, if that node only moves or repeats elements."""
     node = tensor.value.producer()
-    if node is None or not node.inputs or node.inputs[0] is None or tensor.value is not node.outputs[0]:
+    source = operand(node, 0) if node is not None and tensor.value is node.outputs[0] else None
+    if node is None or source is None or (dims := analysis.dims(source)) is None:
         return None
-    op, source, dims = op_of(node), node.inputs[0], analysis.dims(node.inputs[0])
-    view: View | None = None
-    if dims is None:
-        return None
-    if op == "Transpose":
-        view = [tensor.view[axis] for axis in np.argsort(_permutation(node, len(dims)))]
-    elif op == "Expand":
+    if (op := op_of(node)) == "Expand":
         view = broadcast(tensor.view, dims)
     elif op == "Tile" or (op == "Concat" and len(set(node.inputs)) == 1):
         view = _unrepeated(tensor.view, dims, whole=True)
     elif op == "Gather":
         view = _ungathered(analysis, node, tensor.view, dims)
     else:
-        view = _in_same_order(analysis, node, tensor.view, dims)
+        view = _rearranged(analysis, node, tensor.view, dims, back=True)
     return None if view is None else NamedTensor(source, view)
 
 
 def step_forward(analysis: Analysis, tensor: NamedTensor, node: ir.Node) -> NamedTensor | None:
     """The output of a node that reads the value, if it only reshapes or transposes it."""
-    op, dims = op_of(node), analysis.dims(node.outputs[0])
-    view: View | None = None
-    if dims is None or node.inputs[0] is not tensor.value:
+    if (dims := analysis.dims(node.outputs[0])) is None or node.inputs[0] is not tensor.value:
         return None
-    if op == "Transpose":
-        view = [tensor.view[axis] for axis in _permutation(node, len(dims))]
-    else:
-        view = _in_same_order(analysis, node, tensor.view, dims)
+    view = _rearranged(analysis, node, tensor.view, dims, back=False)
     return None if view is None else NamedTensor(node.outputs[0], view)
 
 
-def _in_same_order(analysis: Analysis, node: ir.Node, view: View, dims: Sequence[Size]) -> View | None:
-    """The view on the other side of a node that leaves every element in its place."""
+def _rearranged(analysis: Analysis, node: ir.Node, view: View, dims: Dims, *, back: bool) -> View | None:
+    """The view on the other side of a node that gives every element once."""
+    if op_of(node) == "Transpose":
+        order = node.attributes.get_ints("perm") or range(len(dims))[::-1]
+        return [view[axis] for axis in (np.argsort(order) if back else order)]
     return view if analysis.is_copy(node) else regrouped(view, dims) if op_of(node) in RESHAPES else None
-
-
-def _permutation(node: ir.Node, rank: int) -> Sequence[int]:
-    return node.attributes.get_ints("perm") or range(rank)[::-1]
 
 
 def _unrepeated(view: View, dims: Sequence[Size], *, whole: bool) -> View | None:

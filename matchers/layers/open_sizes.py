@@ -47,18 +47,6 @@ def numbers(dims: Sequence[Any], given: Assignment) -> list[int]:
     return [size if isinstance(size := sizes.substituted(dim, given), int) else 1 for dim in dims]
 
 
-def _enlarged(given: Assignment, dims: Iterable[Size]) -> dict[Any, int]:
-    """The symbols' values, raised until no division gives 0 or 1. A stride leaves nothing of a few places."""
-    given = dict(given)
-    for part in sorted({part for size in set(dims) for part in sizes.quotients_in(size)}, key=str):
-        for _ in range(_MOST_DOUBLINGS):
-            if numbers([part], given)[0] > 1:
-                break
-            above, below = map(sizes.symbols_of, part.args)
-            given |= {symbol: 2 * given[symbol] for symbol in (above - below) & given.keys()}
-    return given
-
-
 @cache
 def _applied(function: Any, *arguments: int) -> int | None:
     result = function(*arguments)
@@ -77,7 +65,14 @@ class OpenSizes:
 
         Sizes such as `a * b // 24` and `c // 2` may have to be equal, though no symbol could be solved for.
         """
-        given = _enlarged(given, dims)
+        given = dict(given)
+        # They are raised until no division gives 0 or 1. A stride leaves nothing of a few places.
+        for part in sorted({part for size in set(dims) for part in sizes.quotients_in(size)}, key=str):
+            for _ in range(_MOST_DOUBLINGS):
+                if numbers([part], given)[0] > 1:
+                    break
+                above, below = map(sizes.symbols_of, part.args)
+                given |= {symbol: 2 * given[symbol] for symbol in (above - below) & given.keys()}
         for left, right, *_ in self._ordinary.among(given):
             if sizes.symbols_of(left) and sizes.symbols_of(right):
                 own = sorted(sizes.symbols_of(left) | sizes.symbols_of(right), key=_name)

@@ -14,6 +14,7 @@ from fuser.layers.norm import operator as norm
 from fuser.layers.rotary import operator as rotary
 from fuser.passes.layers.excerpts import agree
 from fuser.passes.layers.region_check import RegionCheck
+from fuser.registry import kind_of
 from matchers.layers.activation.curves import Curve
 from tests.layers import activations, attentions, norms, test_sizes
 from tests.layers.building import Expressions
@@ -65,7 +66,7 @@ MISTAKES = {
 
 def reasons_with(monkeypatch, operator, mistake, model):
     """Why the layers of that operator are left, when each is written with the mistake."""
-    emit, kind = operator.emit, operator.OPERATOR.kind
+    emit, kind = operator.emit, kind_of(operator.OPERATOR).name
     monkeypatch.setattr(operator, "emit", lambda *given, **named: emit(*mistake(*given), **named))
     result = fuser.fuse(model, target="fuser")
     assert operator.OPERATOR.name not in {node.op_type for node in nodes(result.model)}

@@ -42,7 +42,6 @@ def test_a_rule_holds_for_a_layer_with_all_its_traits():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"grouped", ', '"group", ', "traits[0]: Invalid enum value 'group'"),
         ('traits = ["partial"]\n', "", "RotaryEmbedding.wrong[0]: Object missing required field `traits`"),
         ('["partial"]', "[]", "traits: Expected `array` of length >= 1"),
         ('dtype = "float16"', 'dtypes = "float16"', "unknown field `dtypes`"),
@@ -52,6 +51,12 @@ def test_mistakes_in_a_rule_are_named(old, new, message):
     with pytest.raises(fuser.FuserError) as caught:
         profile_from_text(ACME.read_text().replace(old, new, 1), "mine")
     assert message in str(caught.value)
+
+
+def test_a_trait_that_no_kind_has_is_refused(tmp_path):
+    (tmp_path / "mine.toml").write_text(ACME.read_text().replace('"grouped", ', '"group", ', 1))
+    with pytest.raises(fuser.FuserError, match=f"a rule of {MHA} has the unknown trait 'group'"):
+        fuser.fuse(tmp_path / "unread.onnx", target=tmp_path / "mine.toml")
 
 
 @pytest.mark.slow

@@ -37,22 +37,19 @@ class _Input(NamedTuple):
 
 
 _Inputs = tuple[_Input | None, ...]
+Verdicts = dict[object, bool | None]
 
 
-class ConversionCheck:
-    def __init__(self) -> None:
-        self._verdicts: dict[object, bool | None] = {}
-
-    def agrees(self, layer: Layer, operator: LayerOperator) -> bool | None:
-        """None if there is nothing to compare with, as onnxruntime does not run the node itself."""
-        if (inputs := _inputs(layer, operator)) is None:
-            return None
-        node = layer.node
-        outputs = tuple((bool(value.name), layer.is_read(index)) for index, value in enumerate(node.outputs))
-        settings = tuple((name, repr(attr.value)) for name, attr in node.attributes.items())
-        if (key := (operator, settings, inputs, outputs)) not in self._verdicts:
-            self._verdicts[key] = _verdict(layer, operator, inputs)
-        return self._verdicts[key]
+def conversion_agrees(layer: Layer, operator: LayerOperator, verdicts: Verdicts) -> bool | None:
+    """None if onnxruntime does not run the node itself. `verdicts` keeps those of earlier nodes."""
+    if (inputs := _inputs(layer, operator)) is None:
+        return None
+    node = layer.node
+    outputs = tuple((bool(value.name), layer.is_read(index)) for index, value in enumerate(node.outputs))
+    settings = tuple((name, repr(attr.value)) for name, attr in node.attributes.items())
+    if (key := (operator, settings, inputs, outputs)) not in verdicts:
+        verdicts[key] = _verdict(layer, operator, inputs)
+    return verdicts[key]
 
 
 def _inputs(layer: Layer, operator: LayerOperator) -> _Inputs | None:
@@ -94,7 +91,7 @@ def _verdict(layer: Layer, operator: LayerOperator, inputs: _Inputs) -> bool | N
     return None if verdict is not None and verdict.code == "cannot-run" else verdict is None
 
 
-def _alone(layer: Layer, inputs: _Inputs) -> Excerpt[int]:
+def _alone(layer: Layer, inputs: _Inputs) -> Excerpt:
     node = layer.node
     fed = {index: ir.val(f"x{index}", x.dtype, ir.Shape(x.dims)) for index, x in enumerate(inputs) if x}
     outputs = [ir.Value(name=value.name and f"y{index}") for index, value in enumerate(node.outputs)]

@@ -1,7 +1,7 @@
 """A few nodes as a model of their own, and the comparison of two such on made-up inputs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -11,10 +11,9 @@ from fuser.formats import DOMAIN
 from fuser.operators.operator import MICROSOFT
 from fuser.run.engine import Engine, EngineError, SessionSettings
 from fuser.unfusing import expand_layers
-from matchers.graph.refusals import Code
+from matchers.graph.ops import operands
+from matchers.graph.refusals import Code, Refusal
 from matchers.lazy.expr import Array
-
-Key = TypeVar("Key")
 
 _TOLERANCE = {"float32": 1e-4, "float16": 2e-2}
 # Every onnxruntime that can be installed beside this package loads it.
@@ -32,25 +31,16 @@ ORDINARY = Case("check-failed", "on seeded inputs")
 """A difference means that the layer was misread."""
 
 
-class Verdict(NamedTuple):
-    code: Code
-    message: str
-
-
-class Excerpt(Generic[Key]):
+class Excerpt:
     """`fed` has its inputs, each under the key that a feed has for it."""
 
     def __init__(
-        self,
-        nodes: Sequence[ir.Node],
-        fed: Mapping[Key, ir.Value],
-        outputs: Sequence[ir.Value],
-        opset: int,
-        stored: Sequence[ir.Value] = (),
+        self, nodes: Sequence[ir.Node], fed: Mapping[Any, ir.Value], outputs: Sequence[ir.Value], opset: int
     ) -> None:
+        stored = {x: None for node in nodes for x in operands(node) if x.const_value is not None}
         imports, inputs = {"": opset, MICROSOFT: 1, DOMAIN: 1}, list(fed.values())
         graph = ir.Graph(
-            inputs, outputs, nodes=nodes, initializers=stored, opset_imports=imports, name="excerpt"
+            inputs, outputs, nodes=nodes, initializers=list(stored), opset_imports=imports, name="excerpt"
         )
         self.fed, self.model = fed, ir.Model(graph, ir_version=_IR_VERSION)
 
@@ -62,7 +52,7 @@ class Excerpt(Generic[Key]):
         expand_layers(self.model, foreign=False)
         return Engine(self.serialized(), SessionSettings(optimize=False, threads=1))
 
-    def named(self, feed: Mapping[Key, Array]) -> dict[str, Array]:
+    def named(self, feed: Mapping[Any, Array]) -> dict[str, Array]:
         return {value.name or "": feed[key] for key, value in self.fed.items()}
 
 
@@ -76,13 +66,13 @@ def agree(want: Array, got: Array) -> bool:
 
 
 def compare(
-    original: Excerpt[Key], replacement: Excerpt[Key], feeds: Iterable[tuple[Case, Mapping[Key, Array]]]
-) -> Verdict | None:
+    original: Excerpt, replacement: Excerpt, feeds: Iterable[tuple[Case, Mapping[Any, Array]]]
+) -> Refusal | None:
     """None if the replacement agrees wherever the original runs, which it must on some ordinary feed."""
     try:
         before = original.engine()
     except FuserError as error:
-        return Verdict("cannot-run", f"it cannot be checked, as {error}")
+        return Refusal("cannot-run", None, f"it cannot be checked, as {error}")
     after, compared, failure = None, False, None
     for case, feed in feeds:
         try:
@@ -93,12 +83,12 @@ def compare(
         try:
             after = after or replacement.engine()
         except FuserError as error:
-            return Verdict("check-failed", f"its fused form cannot be checked, as {error}")
+            return Refusal("check-failed", None, f"its fused form cannot be checked, as {error}")
         try:
             found = after.run(replacement.named(feed))
         except EngineError:
-            return Verdict(case.code, f"the fused form would fail {case.on}")
+            return Refusal(case.code, None, f"the fused form would fail {case.on}")
         if not all(map(agree, wanted.values(), found.values())):
-            return Verdict(case.code, f"the fused form would give other results {case.on}")
+            return Refusal(case.code, None, f"the fused form would give other results {case.on}")
         compared |= case == ORDINARY
-    return None if compared else Verdict("cannot-run", f"it cannot be checked, as {failure}")
+    return None if compared else Refusal("cannot-run", None, f"it cannot be checked, as {failure}")

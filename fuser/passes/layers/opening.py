@@ -13,12 +13,13 @@ from fuser.layers.kind import OLDEST_OPSET
 from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer, Results, Unreadable, replace_layers
 from fuser.operators.operator import LayerOperator
-from fuser.passes.layers.conversion_check import ConversionCheck
+from fuser.passes.layers.conversion_check import Verdicts, conversion_agrees
 from fuser.registry import KINDS, OPERATORS, kind_of, layer_nodes, ordinary_shapes
 from fuser.results.report import LayerReport, Reason
 from fuser.targets import LayerForm
 from matchers.graph.ops import name_of, operand
 
+_DIFFERS = "its conversion gave other results on seeded inputs"
 _ADVICE = "Nothing: it runs as it did. Please report the model, and your release of onnxruntime."
 
 
@@ -28,7 +29,7 @@ class OpenLayers(Pass):
         unwrapped = [kind for kind in KINDS if kind.name not in job.skip and kind.unwrap(job, model)]
         if not (nodes := layer_nodes(model)):
             return PassResult(bool(unwrapped))
-        editor, shapes, check = DraftEditor(model), ordinary_shapes(model), ConversionCheck()
+        editor, shapes, verdicts = DraftEditor(model), ordinary_shapes(model), Verdicts()
         written, outcomes, notes = [], {}, {}
         for node, operator in nodes.items():
             if (kind := kind_of(operator)).name in job.skip:
@@ -42,9 +43,11 @@ class OpenLayers(Pass):
                 except Unreadable as error:
                     reason = Reason("other-operator", report.node, str(error), "Nothing: it runs as it did.")
                     results, report = None, replace(report, reason=reason)
-                if results is not None:
-                    report = _with_verdict(report, check.agrees(layer, operator))
-                if results is not None and report.reason is None:
+                agrees = None if results is None else conversion_agrees(layer, operator, verdicts)
+                if agrees is False:
+                    report = replace(report, reason=Reason("check-failed", report.node, _DIFFERS, _ADVICE))
+                elif results is not None:
+                    report = replace(report, proof="sampled") if agrees else report
                     written.append((replace(layer, patch=patch.accept()), results))
             outcomes[node] = LayerOutcome(report, was)
         editor.finish()
@@ -71,13 +74,6 @@ class OpenLayers(Pass):
         fate = "stays for its cache" if stays else f"was taken apart (--skip {kind.name} keeps it)"
         note = f"the model's {operator.name} {fate}; on {profile.name} it may give wrong results: {fault.why}"
         return None if stays else results, note
-
-
-def _with_verdict(report: LayerReport, agrees: bool | None) -> LayerReport:
-    if agrees is False:
-        message = "its conversion gave other results on seeded inputs"
-        return replace(report, reason=Reason("check-failed", report.node, message, _ADVICE))
-    return replace(report, proof="sampled") if agrees else report
 
 
 def _ours_in(layer: Layer) -> ir.Node:

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.layers.kind import Draft, Sampling
-from fuser.passes.layers.excerpts import ORDINARY, Case, Excerpt, Verdict, compare
+from fuser.passes.layers.excerpts import ORDINARY, Case, Excerpt, compare
 from matchers.graph.ops import op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
@@ -24,14 +24,14 @@ from matchers.layers.open_sizes import Assignment, OpenSizes, number, numbers
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
 
-# The sizes that the open axes get in turn, and how large the values are: caps need large ones, epsilons
-# small.
+# The sizes that the open axes get in turn, and the values' amplitude: caps need it large, epsilons small.
 _TRIALS = (((2, 5, 3, 7, 4, 6), 1.0), ((3, 1, 9, 2, 1, 5), 4.0), ((1, 8, 4, 16, 8, 2), 0.02))
 _SMALL, _LARGEST = 1 << 21, 1 << 26
 """Elements of a region's largest tensor. Past the first, it is run once, with all open sizes at 1."""
 _LARGEST_CONSTANT = 1 << 16
 # Every onnxruntime that can be installed beside this package has the standard operators of this opset.
 _NEWEST_OPSET = 23
+_POISONED = Case("other-function", "where an input is Inf or NaN")
 
 
 class _Trial(NamedTuple):
@@ -48,7 +48,7 @@ class _Trial(NamedTuple):
 class RegionCheck:
     def __init__(self, analysis: Analysis, open_sizes: OpenSizes) -> None:
         self._analysis, self._open_sizes = analysis, open_sizes
-        self._verdicts: dict[bytes, Verdict | None] = {}
+        self._verdicts: dict[bytes, Refusal | None] = {}
 
     def require(self, draft: Draft, anchor: ir.Node) -> None:
         """Raises a Refusal unless the replacement runs wherever the region does, and agrees with it.
@@ -98,20 +98,11 @@ class RegionCheck:
             ordinary.append(_Trial(next(lengths), next(lengths), seed, amplitude))
             if once:
                 break
-        return [*ordinary, *self._poisoned(region, ordinary[0], how), *self._unusual(region, shapes, items)]
-
-    def _poisoned(self, region: Region, trial: _Trial, how: Mapping[ir.Value, Sampling]) -> Iterator[_Trial]:
-        """Arithmetic passes Inf and NaN on, in a fused node too. Only a selection gets rid of them."""
-        if any(op_of(node) == "Where" for node in region.nodes):
-            for value in how:
-                if (
-                    self._analysis.is_activation(value)
-                    and not how[value].finite
-                    and how[value].adjust is None
-                ):
-                    yield trial._replace(
-                        poisoned=value, case=Case("other-function", "where an input is Inf or NaN")
-                    )
+        # Arithmetic passes Inf and NaN on, in a fused node too. Only a selection gets rid of them.
+        selects = any(op_of(node) == "Where" for node in region.nodes)
+        free = [x for x in how if analysis.is_activation(x) and not how[x].finite and how[x].adjust is None]
+        poisoned = [ordinary[0]._replace(poisoned=value, case=_POISONED) for value in free if selects]
+        return [*ordinary, *poisoned, *self._unusual(region, shapes, items)]
 
     def _unusual(
         self, region: Region, shapes: Mapping[ir.Value, Dims], items: Mapping[ir.Value, Sequence[Any]]
@@ -174,21 +165,23 @@ def _noise(
     return array if how.adjust is None else how.adjust(array)
 
 
-def _excerpt(analysis: Analysis, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> Excerpt[ir.Value]:
+def _excerpt(analysis: Analysis, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> Excerpt:
     """Its names say nothing of where the nodes were, so equal layers give equal bytes.
 
     It is fed each value that the nodes read and that is no small constant.
     """
     fed: dict[ir.Value, ir.Value] = {}
     copies: dict[ir.Value, ir.Value] = {}
-    stored, made = [], []
+    made = []
     for node in _needed(nodes, outputs):
         for value in (value for value in operands(node) if value not in copies):
             name = f"v{len(copies)}"
             copy = copies[value] = ir.Value(name=name)
-            if (array := _constant(analysis, value)) is not None:
+            # A replacement's constants were stored after the analysis was made.
+            new = None if value in analysis.exact.facts else value.const_value
+            array = analysis.constant(value, _LARGEST_CONSTANT) if new is None else new.numpy()
+            if array is not None:
                 copy.const_value = ir.Tensor(np.array(array), name=name)
-                stored.append(copy)
             else:
                 copy.type = ir.TensorType(analysis.dtype(value) or ir.DataType.FLOAT)
                 copy.shape = ir.Shape(
@@ -200,7 +193,7 @@ def _excerpt(analysis: Analysis, nodes: Sequence[ir.Node], outputs: Sequence[ir.
         inputs = [value and copies[value] for value in node.inputs]
         results = [copies[y] for y in node.outputs]
         made.append(ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=results))
-    return Excerpt(made, fed, [copies[y] for y in outputs], min(analysis.dag.opset, _NEWEST_OPSET), stored)
+    return Excerpt(made, fed, [copies[y] for y in outputs], min(analysis.dag.opset, _NEWEST_OPSET))
 
 
 def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
@@ -211,9 +204,3 @@ def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.No
             read.update(operands(node))
             found.append(node)
     return found[::-1]
-
-
-def _constant(analysis: Analysis, value: ir.Value) -> Array | None:
-    if value.const_value is not None and value not in analysis.exact.facts:
-        return value.const_value.numpy()  # It was stored for a replacement, after the analysis was made.
-    return analysis.constant(value, _LARGEST_CONSTANT)

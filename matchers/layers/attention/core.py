@@ -27,8 +27,7 @@ class SideInput:
     nodes: tuple[ir.Node, ...] = ()
     """From there to where it is used. Other layers may share them."""
     loose: bool = False
-    """It leaves a size open where the scores have a fixed one, so only a run tells whether it is broadcast.
-    """
+    """It leaves a size open where the scores have a fixed one, so only a run tells if it is broadcast."""
     uncut: ir.Value | None = None
     """A tensor with more keys on its last axis, of which the value is the start."""
 
@@ -37,16 +36,11 @@ def side_input(analysis: Analysis, value: ir.Value, view: View, at: ir.Node, key
     """An operand of the elementwise node `at`, traced back to before it was expanded or reshaped."""
     dims = analysis.known_dims(value, at)
     met = [length(axis) for axis in view[max(len(view) - len(dims), 0) :]]
-    fitted = [
-        size if isinstance(own, int) or own == size else None for own, size in zip(dims, met, strict=False)
-    ]
-    found = broadcast(
-        view, [size if known is None else own for own, size, known in zip(dims, met, fitted, strict=False)]
-    )
-    if found is None or len(dims) > len(view):
+    fitted = tuple(own if isinstance(own, int) else size for own, size in zip(dims, met, strict=False))
+    if len(dims) > len(view) or (found := broadcast(view, fitted)) is None:
         raise Refusal("other-operator", at, f"{value.name!r} broadcasts the scores to another shape")
     tensor = NamedTensor(value, found)
-    if None in fitted:
+    if fitted != dims:
         return SideInput(tensor, loose=True)
     best, nodes = SideInput(tensor), list[ir.Node]()
     while len(nodes) < _DEEPEST and (node := tensor.value.producer()) is not None:

@@ -116,13 +116,6 @@ def _as_norm(value: Moments, width: int) -> tuple[Divisor, Array | None, Array |
     return value.divisor, None if (gain == 1).all() else gain, bias if bias.any() else None
 
 
-def _squares(analysis: Analysis, node: ir.Node) -> bool:
-    op = op_of(node)
-    return (op == "Pow" and analysis.scalar(node.inputs[1]) == 2) or (
-        op == "Mul" and len(set(node.inputs)) == 1
-    )
-
-
 def _step(
     analysis: Analysis, dims: Dims, node: ir.Node, known: Mapping[ir.Value, Moments]
 ) -> list[Moments] | None:
@@ -148,6 +141,10 @@ def _apply(analysis: Analysis, dims: Dims, node: ir.Node, known: Mapping[ir.Valu
             raise NotANorm
         return Moments.of(array.astype(np.float64).ravel())
 
+    def is_square(each: ir.Node) -> bool:
+        by_itself = op_of(each) == "Mul" and len(set(each.inputs)) == 1
+        return by_itself or (op_of(each) == "Pow" and analysis.scalar(each.inputs[1]) == 2)
+
     op, first = op_of(node), analysis.dims(operands(node)[0])
     lost_axis = any(len(analysis.dims(value) or ()) < len(dims) for value in operands(node) if value in known)
     if analysis.is_copy(node) or (op in RESHAPES and first != dims) or (op == "Expand" and not lost_axis):
@@ -161,7 +158,7 @@ def _apply(analysis: Analysis, dims: Dims, node: ir.Node, known: Mapping[ir.Valu
         return read(0) + (read(1) if op == "Add" else -read(1))
     if op in ("Mul", "Div"):
         return read(0) * (read(1) if op == "Mul" else read(1).inverse())
-    if op == "Abs" and all(_squares(analysis, reader) for reader in node.outputs[0].consumers()):
+    if op == "Abs" and all(map(is_square, node.outputs[0].consumers())):
         return read(0)  # Only its square is used, and that is the same.
     if op == "Neg":
         return -read(0)
