@@ -19,9 +19,9 @@ from fuser.weights.sources.floats import FloatSource
 from fuser.weights.sources.node import NodeSource
 from matchers.graph.constants import origin
 from matchers.graph.dag import CODE_TYPES
-from matchers.weights.consumers.gather import dequantized_rows
 from matchers.weights.consumers.use import OUTPUT, Site, Use
 from matchers.weights.inputs import Samples
+from matchers.weights.routes import dequantized_rows
 from matchers.weights.sites import WeightSites, tensor_bytes
 
 Reader = Site | Packed

@@ -17,7 +17,7 @@ from fuser.weights.deciding import Decider
 from fuser.weights.gains import without_losses
 from fuser.weights.planning import Decision, Verdict
 from fuser.weights.reporting import node_step, weight_reports
-from fuser.weights.writing.rewriter import Rewriter
+from fuser.weights.writing import Rewriter
 from matchers.graph.dag import Dag
 from matchers.graph.ops import CASTS, CONTROL_FLOW, MEASURES, REARRANGES, SLICES
 from matchers.graph.refusals import Refusal

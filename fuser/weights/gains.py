@@ -82,12 +82,9 @@ def _freed_bytes(sites: WeightSites, replaced: Set[ir.Node], stored: ir.Value) -
         value = pending.pop()
         readers = [node for node in value.consumers() if node not in seen and node not in replaced]
         onward = [y for node in readers for y in node.outputs]
-        if value.is_graph_output() or not all(_is_weight(sites, y) for y in onward):
+        others = (y for y in onward if not sites.dag.is_stored(y) and y not in sites.routes)
+        if value.is_graph_output() or any(op_of(y.producer()) != "Expand" for y in others):
             return 0
         seen.update(readers)
         pending += onward
     return tensor.nbytes if (tensor := stored_tensor(stored)) is not None else 0
-
-
-def _is_weight(sites: WeightSites, value: ir.Value) -> bool:
-    return sites.dag.is_stored(value) or value in sites.routes or op_of(value.producer()) == "Expand"

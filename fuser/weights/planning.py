@@ -21,7 +21,7 @@ from fuser.targets import Form
 from fuser.weights.fitting.fitter import Fitter
 from fuser.weights.fitting.recipes import Recipe
 from fuser.weights.fitting.respelling import ROUNDED
-from fuser.weights.fitting.wired import fit_wired, ranks_fit
+from fuser.weights.wired import fit_wired, ranks_fit
 from matchers.graph.dag import Dag
 from matchers.graph.refusals import Refusal
 from matchers.weights.consumers.use import Use, on_axes

@@ -15,6 +15,7 @@ from matchers.graph.dag import Dag
 from matchers.graph.ops import RESHAPES, UNPACKS
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone, constant_array
+from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.lazy.evaluate import take
 from matchers.lazy.expr import Array, Concat, Expr, Reshape, Shape
 
@@ -199,3 +200,34 @@ class RoutedCone(Cone):
         moved = Reshape(data, shape)
         moved.node = node
         return [moved]
+
+
+def dequantized_rows(dag: Dag, gather: ir.Node, routes: Mapping[ir.Value, Route]) -> Route | None:
+    """For an embedding that is dequantized after its Gather, the route from that to the float rows."""
+    found: Route | None = None
+    scaled: set[ir.Value] = set()
+    pending = {gather}
+    while pending:
+        pending.remove(node := min(pending, key=dag.position))
+        route = routes.get(node.outputs[0]) if node.outputs else None
+        if route is None or not route.rank or route.nested or node.graph is not gather.graph:
+            continue
+        is_float = dag.dtype(route.value) in FLOAT_TYPES
+        if not scaled.isdisjoint(node.inputs):
+            if not _belongs_to_the_table(node, scaled, routes):
+                continue
+            scaled.add(route.value)
+        elif is_float and node.op_type in ("Mul", "Div", "DequantizeLinear"):
+            scaled.add(route.value)
+        is_a_row_per_index = len(route.tail) == 1 and dag.rank(route.value) == route.rank + 1
+        if is_float and route.value in scaled and is_a_row_per_index:
+            found = route
+        pending.update(node.successors())
+    return found
+
+
+def _belongs_to_the_table(node: ir.Node, scaled: set[ir.Value], routes: Mapping[ir.Value, Route]) -> bool:
+    """After the scale come at most the rows' own offsets, and a change of shape or type."""
+    if node.op_type in ("Add", "Sub"):
+        return all(value in routes for value in node.inputs) and not scaled.issuperset(node.inputs)
+    return node.op_type in ("Cast", "Reshape", "Squeeze", "Identity")

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import CODE_TYPES, Dag, Depends
 from matchers.lazy.elementwise import FLOAT_TYPES
-from matchers.weights.consumers import CONSUMERS
+from matchers.weights.consumers.operators import CONSUMERS
 from matchers.weights.consumers.use import OUTPUT, Site
 from matchers.weights.diagnosis import SAMPLE_ELEMENTS
 from matchers.weights.levels import is_whole

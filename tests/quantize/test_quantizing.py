@@ -7,6 +7,7 @@ from onnx import helper
 
 import fuser
 from fuser.quantize import rounding
+from fuser.weights import writing
 from matchers.lazy.expr import Window
 from tests.running import run
 from tests.weights.checking import assert_settled, operators, stored_bytes
@@ -190,9 +191,7 @@ def test_the_error_does_not_depend_on_the_size_of_the_values(g, size, width):
 
 
 def test_the_check_sees_a_weight_that_is_not_the_quantized_one(g, monkeypatch):
-    from fuser.weights.writing import product
-
-    monkeypatch.setattr(product, "pad_last", lambda patch, x, *_: patch.op("Mul", x, patch.scalar(1.01)))
+    monkeypatch.setattr(writing, "pad_last", lambda patch, x, *_: patch.op("Mul", x, patch.scalar(1.01)))
     with pytest.raises(fuser.CheckError, match="failed"):
         fuser.fuse(g.case(CONSUMERS["matmul"](g)).model, quantize="int4", check=True)
 

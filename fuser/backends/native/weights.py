@@ -15,7 +15,7 @@ from fuser.operators.lowbit.packed import Arrays, Packed, spooled
 from fuser.storage.spool import Spool
 from fuser.targets import Form
 from fuser.weights.fitting.respelling import Grid, as_integers, coarsest_grid, stepped
-from fuser.weights.writing.product import for_planes, group_sums, result_of
+from fuser.weights.writing import for_planes, group_sums, result_of
 from matchers.lazy.expr import Array, Window
 from matchers.weights.consumers.use import Stack
 from matchers.weights.weight import Floats, Match, Weight

@@ -16,7 +16,7 @@ from fuser.operators.lowbit.packed import Arrays, Packed, spooled
 from fuser.storage.spool import Spool
 from fuser.targets import Form
 from fuser.weights.fitting.respelling import as_integers, coarsest_grid, recoded, stepped
-from fuser.weights.writing.product import multiply
+from fuser.weights.writing import multiply
 from matchers.graph.refusals import Refusal
 from matchers.lazy.expr import Array, Window
 from matchers.weights.consumers.use import Stack

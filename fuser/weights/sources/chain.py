@@ -12,7 +12,7 @@ from matchers.graph.dag import Dag, Depends, sole_reader
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.weights.chain import Chain, check_constant, simplest_use
-from matchers.weights.consumers import use_of
+from matchers.weights.consumers.operators import use_of
 from matchers.weights.consumers.use import Site, Use
 from matchers.weights.diagnosis import exporter_damage, has_float_codes, looks_low_bit
 from matchers.weights.inputs import match_inputs

@@ -15,7 +15,7 @@ from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.lazy.expr import Array, Stored, Window
 from matchers.weights.chain import Chain, check_constant, simplest_use
-from matchers.weights.consumers import use_of
+from matchers.weights.consumers.operators import use_of
 from matchers.weights.consumers.use import Site, Use
 from matchers.weights.matrix_kinds import MatrixKinds
 from matchers.weights.recovery import MANY_ROWS, is_large_enough, may_have_grids, recovered

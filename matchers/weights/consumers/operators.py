@@ -1,4 +1,4 @@
-"""MatMul, Gemm, FusedMatMul and a pointwise Conv, with the weight on either side.
+"""The operators that can read a weight. A new one is a function here and a line in the table.
 
 X @ W  ->  product(X, W)
 W @ X  ->  product(X^T, W^T)^T
@@ -7,13 +7,28 @@ Conv(X [B, C, ...], W [N, C, 1, ...])  ->  channels_first(product(channels_last(
 A weight with batch axes, or one that indices pick, is a stack.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
-from matchers.graph.dag import Dag
+from matchers.graph.dag import CODE_TYPES, Dag
 from matchers.graph.refusals import Refusal
+from matchers.lazy.cone import Cone
 from matchers.lazy.expr import Shape
-from matchers.weights.consumers.use import Link, Site, Stack, Term, Use, link, on_axes, routed, transposed
+from matchers.weights.consumers.einsum import match_einsum
+from matchers.weights.consumers.use import (
+    OUTPUT,
+    Link,
+    Site,
+    Stack,
+    Term,
+    Use,
+    link,
+    on_axes,
+    routed,
+    transposed,
+)
 
 _END = 2**63 - 1
 
@@ -161,3 +176,45 @@ def match_conv(site: Site, shape: Shape, dag: Dag) -> Use:
         column_axis=1 - rank,
         rank=rank,
     )
+
+
+def match_gather(site: Site, shape: Shape, dag: Dag) -> Use:
+    """An embedding: the rows (or columns) of a matrix, by indices that come at run time."""
+    if dag.dtype(site.weight) in CODE_TYPES:
+        raise site.unsupported(
+            "the Gather takes its codes, and what follows is no dequantization of each row alone"
+        )
+    axis = site.node.attributes.get_int("axis", 0)
+    if len(shape) != 2 or not -2 <= axis < 2:
+        raise site.unsupported(f"the Gather takes axis {axis} of a table of rank {len(shape)}, not a matrix")
+    if axis % 2 == 0:
+        return Use("gather", site.other, (0,), (1,), column_axis=None, rank=dag.rank(site.other))
+    rank = site.rank_of_other(dag)
+    return Use("gather", site.other, (1,), (0,), (), transposed([rank, *range(rank)]), (), None, rank)
+
+
+class Consumer(NamedTuple):
+    match: Callable[[Site, Shape, Dag], Use]
+    """Given the weight's shape, says how the node uses it, or raises a Refusal."""
+    weight_inputs: tuple[int, ...]
+    """Which of the first two inputs may be the weight, the usual one first."""
+
+
+# By domain and operator.
+CONSUMERS = {
+    ("", "MatMul"): Consumer(match_matmul, (1, 0)),
+    ("", "Gemm"): Consumer(match_gemm, (1, 0)),
+    ("com.microsoft", "FusedMatMul"): Consumer(match_fused_matmul, (1, 0)),
+    ("", "Einsum"): Consumer(match_einsum, (1, 0)),
+    ("", "Conv"): Consumer(match_conv, (1,)),
+    ("", "Gather"): Consumer(match_gather, (0,)),
+}
+
+
+def use_of(site: Site, cone: Cone) -> Use:
+    shape = cone.lower().shape
+    if site.index == OUTPUT:
+        raise site.unsupported("the dequantized weight is an output of its graph")
+    if not site.is_consumer:
+        raise site.unsupported(f"it is read by {site.node.op_type}, as input {site.index}")
+    return CONSUMERS[site.node.domain, site.node.op_type].match(site, shape, cone.dag)

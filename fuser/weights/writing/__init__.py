@@ -1,1 +1,0 @@
-"""Writes the fused nodes, and the few standard ones around them."""
