@@ -7,7 +7,8 @@ from fuser.errors import CheckError, FuserError
 
 if TYPE_CHECKING:
     from fuser import kernels
-    from fuser.api import bench, explain, fuse
+    from fuser.api import explain, fuse
+    from fuser.run.bench.benchmark import bench
     from fuser.run.sessions import ops_library_path, session
     from fuser.run.verify.verification import verify
     from fuser.unfusing import unfuse
@@ -27,7 +28,7 @@ __all__ = [
 
 # Importing onnx takes over a second, which `--help` and users of the kernels alone should not pay.
 _HOMES = {
-    "bench": "fuser.api",
+    "bench": "fuser.run.bench.benchmark",
     "explain": "fuser.api",
     "fuse": "fuser.api",
     "ops_library_path": "fuser.run.sessions",

@@ -1,7 +1,7 @@
-"""`fuse`, `explain` and `bench`: their keywords and defaults."""
+"""`fuse` and `explain`: their keywords and defaults."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ from fuser.fusing.folder import fuse_folder
 from fuser.fusing.model import FuseResult, fuse_model
 from fuser.fusing.options import Options, StrPath
 from fuser.results.report import Report
-from fuser.results.runs import Bench
 
 if TYPE_CHECKING:
     from fuser.run.inputs.given import Inputs, InputShapes
@@ -76,26 +75,3 @@ def explain(
     For a folder the result is a FolderReport.
     """
     return fuse(**locals()).report
-
-
-def bench(
-    *models: io.Loadable,
-    depth: int | Sequence[int] = 0,
-    threads: int | None = None,
-    rounds: int = 15,
-    profile: bool = False,
-    input_shapes: "InputShapes | None" = None,
-    inputs: "Inputs | None" = None,
-) -> Bench:
-    """The load time, memory and speed of models that run in turns. Ratios are to the first."""
-    from fuser.run.bench import benchmark  # it loads onnxruntime
-
-    return benchmark.bench(
-        models,
-        depth=depth,
-        threads=threads,
-        rounds=rounds,
-        profile=profile,
-        input_shapes=input_shapes,
-        inputs=inputs,
-    )

@@ -59,7 +59,7 @@ def test_a_renamed_decoder_is_fused_and_checked_as_the_original_is(name, target)
 def test_a_renamed_decoder_is_timed_by_steps_in_one_buffer():
     model = renamed(export("optimum_gpt2"))
     shared = fuser.fuse(model, target="fuser", shared_cache=True).model
-    found = bench([model, shared], depth=8, prompt=4, rounds=1, turn_seconds=0)
+    found = bench(model, shared, depth=8, prompt=4, rounds=1, turn_seconds=0)
     assert [each.kind for each in found.measurements] == ["decode", "prefill"]
     assert [timing.shared_cache for timing in found.measurements[0].timings] == [False, True]
 

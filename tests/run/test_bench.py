@@ -29,7 +29,7 @@ def test_decoders_are_timed_at_each_depth_and_profiled(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     paths = [saved(decoder(form), tmp_path / f"{form}.onnx") for form in ("chain", "stock")]
     children = psutil.Process().children()
-    result = bench(paths, depth=(0, 40), profile=True, input_shapes={"input_ids": (2, 6)}, **QUICK)
+    result = bench(*paths, depth=(0, 40), profile=True, input_shapes={"input_ids": (2, 6)}, **QUICK)
 
     assert [(each.kind, each.depth, *each.timings[1].inputs.split()[:2]) for each in result.measurements] == [
         ("decode", 0, "input_ids:2,1", "attention_mask:2,2"),
@@ -67,7 +67,7 @@ def test_models_take_turns_and_are_compared_round_by_round(tmp_path, monkeypatch
 
     monkeypatch.setattr(benchmark, "Child", Scripted)
     path = saved(mlp(), tmp_path / "a.onnx")
-    (run,) = bench([path, path], rounds=3).measurements
+    (run,) = bench(path, path, rounds=3).measurements
     assert turns == [0, 1, 1, 0, 0, 1]
     assert [(each.median_seconds, each.spread, each.speedup) for each in run.timings] == [
         (4, 0.5, 1),
@@ -80,18 +80,18 @@ def test_memory_is_each_models_own(tmp_path):
     text = """(int64[1] n) => (float[1] y) <int64[1] size = {%d}>
         { count = Mul(size, n) big = ConstantOfShape<value = float[1] {1}>(count) y = ReduceSum(big) }"""
     paths = [saved(parsed(text % size), tmp_path / f"{size}.onnx") for size in (25_000_000, 1)]
-    big, small = bench(paths, **QUICK).measurements[0].timings
+    big, small = bench(*paths, **QUICK).measurements[0].timings
     assert big.rss_bytes - small.rss_bytes > 90e6
 
 
 def test_a_model_that_onnxruntime_refuses_is_loaded_another_way_and_said_to_be(tmp_path):
-    result = bench([saved(stale(mlp()), tmp_path / "stale.onnx")], **QUICK)
+    result = bench(saved(stale(mlp()), tmp_path / "stale.onnx"), **QUICK)
     assert "stale value_info" in shown(result)
 
 
 def test_dequantize_in_a_branch_is_timed_whatever_onnxruntime_makes_of_it(tmp_path):
     """Some releases fail to load it when optimizing, because the weights are in the outer graph."""
-    result = bench([saved(decoder("qdq"), tmp_path / "merged.onnx")], **QUICK)
+    result = bench(saved(decoder("qdq"), tmp_path / "merged.onnx"), **QUICK)
     assert result.loads[0].note in (None, "loads only with session.disable_quant_qdq, so in float")
     assert [each.kind for each in result.measurements] == ["decode", "prefill"]
 
@@ -102,7 +102,7 @@ def test_a_failure_names_the_model_and_leaves_no_process(tmp_path):
     with pytest.raises(
         FuserError, match=r"bad\.onnx on the inputs x:1,128 \(choose .*: onnxruntime cannot run"
     ):
-        bench([saved(model, tmp_path / "bad.onnx")], **QUICK)
+        bench(saved(model, tmp_path / "bad.onnx"), **QUICK)
     assert psutil.Process().children() == children
 
 
@@ -124,12 +124,12 @@ def test_a_process_that_dies_is_an_error():
 )
 def test_bad_options_are_refused(tmp_path, options, message):
     with pytest.raises(FuserError, match=message):
-        bench([saved(mlp(), tmp_path / "a.onnx")], **options)
+        bench(saved(mlp(), tmp_path / "a.onnx"), **options)
 
 
 def test_depth_applies_whatever_shapes_are_given(tmp_path):
     shapes = {"input_ids": (2, 3), "attention_mask": (2, 8), "past_key_values.0.key": (2, 1, 5, 64)}
-    result = bench([saved(decoder(), tmp_path / "a.onnx")], depth=(20,), input_shapes=shapes, **QUICK)
+    result = bench(saved(decoder(), tmp_path / "a.onnx"), depth=(20,), input_shapes=shapes, **QUICK)
     assert [each.timings[0].inputs.split()[:2] for each in result.measurements] == [
         ["input_ids:2,1", "attention_mask:2,21"],
         ["input_ids:2,3", "attention_mask:2,23"],

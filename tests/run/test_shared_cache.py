@@ -92,7 +92,7 @@ def test_bench_shares_the_cache_wherever_a_model_allows(tmp_path):
     models = [spelled_out(), group_query(**COUNTING), with_half_cache(shared())]
     paths = [saved(model, tmp_path / f"{index}.onnx") for index, model in enumerate(models)]
     quick = {"rounds": 1, "turn_seconds": 0, "threads": 1}
-    decode, prefill = bench(paths, depth=(30,), prompt=512, profile=True, **quick).measurements
+    decode, prefill = bench(*paths, depth=(30,), prompt=512, profile=True, **quick).measurements
     assert [timing.shared_cache for timing in decode.timings] == [False, True, True]
     assert prefill.timings[1].inputs.startswith("a:1,512 m:1,542")
-    assert not bench(paths[1:2], share_cache=False, **quick).measurements[0].timings[0].shared_cache
+    assert not bench(*paths[1:2], share_cache=False, **quick).measurements[0].timings[0].shared_cache

@@ -99,8 +99,7 @@ class TimedModel:
 
 
 def bench(
-    paths: Sequence[Loadable],
-    *,
+    *paths: Loadable,
     depth: int | Sequence[int] = 0,
     profile: bool = False,
     threads: int | None = None,
