@@ -14,9 +14,8 @@ from fuser.graph.editing import constant_initializers, tidy
 from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.shared_cache import ShareCache
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
+from fuser.passes.layers.converting import LowerLayers, OpenLayers
 from fuser.passes.layers.fusing import passes_of
-from fuser.passes.layers.lowering import LowerLayers
-from fuser.passes.layers.opening import OpenLayers
 from fuser.passes.naming import RenameHidingValues, RenameUnequalSizes
 from fuser.passes.products import JoinProducts, ReleaseChains, UnflattenProducts
 from fuser.passes.shapes.sweep import FoldShapes

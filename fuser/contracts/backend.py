@@ -36,10 +36,10 @@ class LayerBackend(ABC):
     """Its own passes over the nodes that the runtime will see."""
 
     @abstractmethod
-    def can_write(self, operator: Operator) -> bool:
-        """Whether a layer may end up as this operator. The profile then tells in which types and forms.
+    def has_kernel(self, ours: Operator) -> bool:
+        """Whether a node of one of our operators may stay in the output, with all that it can do.
 
-        Where one of ours may not, a match has to stay within what the stock operators of its kind can do.
+        Where it may not, a match has to stay within what the stock operators of its kind can do.
         """
 
     @abstractmethod

@@ -132,19 +132,22 @@ class LayerKind(ABC):
         for operator in (self.operator, *self.stock):
             support = profile.operator(operator.name, type_name(dtype))
             exists = (operator.since or 0) <= opset or operator.earlier_in == profile.runtime
-            if not (exists and backend.can_write(operator) and support and support.cost <= 1):
+            is_written = backend.has_kernel(operator) if operator is self.operator else operator.emit
+            if not (exists and is_written and support and support.cost <= 1):
                 continue
             form = LayerForm(operator.name, type_name(dtype), traits)
             if self.suits(profile, operator, node, dtype) and profile.allows(form):
                 costs[operator] = support.cost
         return sorted(costs, key=costs.__getitem__)
 
-    def has_operator(self, drafting: Drafting, region: Region, node: ir.Node, tokens: Dim = None) -> bool:
-        """Whether the target has an operator for the node of a draft."""
+    def offered(
+        self, drafting: Drafting, region: Region, node: ir.Node, tokens: Dim = None
+    ) -> list[LayerOperator]:
+        """The same for the node of a draft."""
         analysis = drafting.analysis
         dtype, traits = analysis.dtype(region.outputs[0]), self.traits(node, analysis.ordinary, tokens)
         assert dtype is not None
-        return bool(self.operators_for(drafting.job.backend.layers, node, dtype, analysis.dag.opset, traits))
+        return self.operators_for(drafting.job.backend.layers, node, dtype, analysis.dag.opset, traits)
 
     def suits(self, profile: Profile, operator: LayerOperator, node: ir.Node, dtype: ir.DataType) -> bool:
         """Whether `write` can make that operator of a node of ours."""

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from fuser.backends.native.combining import CombineNodes
 from fuser.contracts.backend import CacheBackend, LayerBackend, StoredInputs
-from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
 from fuser.layers.activation import operator as activation
 from fuser.operators.lowbit import tiled
@@ -28,10 +27,8 @@ class NativeCaches(CacheBackend):
 class NativeLayers(LayerBackend):
     before_lowering = (CombineNodes,)
 
-    def can_write(self, operator: Operator) -> bool:
-        return operator.domain == DOMAIN or (
-            isinstance(operator, LayerOperator) and operator.emit is not None
-        )
+    def has_kernel(self, ours: Operator) -> bool:
+        return ours.name in self.profile.operators
 
     def gains_by_opening(self, operator: LayerOperator, ours: LayerOperator, dtype: str) -> bool:
         return self.profile.operator(ours.name, dtype) is not None

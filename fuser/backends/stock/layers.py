@@ -52,8 +52,8 @@ class KeepResidualsApart(Pass):
 class StockLayers(LayerBackend):
     after_lowering = (KeepResidualsApart,)
 
-    def can_write(self, operator: Operator) -> bool:
-        return isinstance(operator, LayerOperator) and operator.emit is not None
+    def has_kernel(self, ours: Operator) -> bool:
+        return False
 
     def gains_by_opening(self, operator: LayerOperator, ours: LayerOperator, dtype: str) -> bool:
         support = self.profile.operator(operator.name, dtype)

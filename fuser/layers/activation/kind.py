@@ -50,14 +50,13 @@ class ActivationKind(LayerKind):
         node = activation.emit(patch, found.curve, found.x, found.up, found.halves)
         description = "gated " * bool(found.up or found.halves) + _NAMES[found.curve.name]
         # A lone Relu is as fast as ours, unless ours can go into the product before it.
-        saves = len(region.nodes) > 1 or _can_join(drafting, found.x.producer())
-        is_faster = saves and self.has_operator(drafting, region, node)
+        source = found.x.producer()
+        is_low_bit = source is not None and isinstance(drafting.operator_of(source), WeightOperator)
+        saves = len(region.nodes) > 1 or (
+            is_low_bit and drafting.job.backend.layers.has_kernel(product.OPERATOR)
+        )
+        is_faster = saves and bool(self.offered(drafting, region, node))
         return Draft(region, patch, node, node.outputs, [found.x], description, is_faster)
-
-
-def _can_join(drafting: Drafting, source: ir.Node | None) -> bool:
-    is_low_bit = source is not None and isinstance(drafting.operator_of(source), WeightOperator)
-    return is_low_bit and drafting.job.backend.layers.can_write(product.OPERATOR)
 
 
 def _named(node: ir.Node) -> Curve | None:

@@ -77,7 +77,7 @@ class AttentionKind(LayerKind):
             except Unavailable:
                 continue
             tokens = length(found.axes.tokens)
-            has_operator = self.has_operator(drafting, found.region, draft.node, tokens)
+            has_operator = bool(self.offered(drafting, found.region, draft.node, tokens))
             # Standard operators would spell a rotary out, which is better left as a node of its own.
             if found.rotation and not job.shared_cache and not has_operator:
                 continue

@@ -38,7 +38,7 @@ def emit(patch: Patch, inputs: Mapping[In, ir.Value | None], settings: Settings)
 
 def is_kept(job: Job) -> bool:
     """Whether the node may stay as it is. Otherwise it must hold no more than a stock attention can do."""
-    return job.backend.layers.can_write(OPERATOR)
+    return job.backend.layers.has_kernel(OPERATOR)
 
 
 def by_heads(call: Call, index: int, heads: Dim) -> tuple[Dim, Dim, Dim, Dim]:
@@ -123,7 +123,8 @@ def expand(node: Layer) -> Results:
     scores = patch.op("Mul", scores, patch.scalar(settings.scale / (settings.softcap or 1)))
     if settings.softcap:
         scores = patch.op("Mul", patch.op("Tanh", scores), patch.scalar(settings.softcap))
-    mixed = _probabilities(layer, _masked(layer, by(settings.heads, scores)))
+    masked = layer.masked(by(settings.heads, scores), settings.fill, FLOAT)
+    mixed = _probabilities(layer, layer.selected(layer.in_sight(), masked, -inf, FLOAT))
     y = by(settings.heads, patch.op("MatMul", by(settings.kv_heads, mixed), value))
     return [
         layer.narrow(heads_together(patch, y, width_of(layer, In.VALUE, settings.kv_heads, settings.heads))),
@@ -177,19 +178,6 @@ def _attended(layer: AttentionLayer, present: ir.Value) -> ir.Value:
     if not layer.is_shared:
         return keys
     return patch.op("Slice", keys, patch.ints([0]), layer.total(), patch.ints([2]))
-
-
-def _masked(layer: AttentionLayer, scores: ir.Value) -> ir.Value:
-    patch = layer.patch
-    bias = layer.cropped(layer.typed(In.BIAS))
-    keep = layer.cropped(layer.optional(In.KEEP))
-    for adds in (False, True) if layer.settings.keep_first else (True, False):
-        if adds and bias is not None:
-            scores = patch.op("Add", scores, bias)
-        elif not adds and keep is not None:
-            scores = patch.op("Where", keep, scores, patch.scalar(layer.settings.fill))
-    seen = layer.in_sight()
-    return scores if seen is None else patch.op("Where", seen, scores, patch.scalar(-inf))
 
 
 def _probabilities(layer: AttentionLayer, scores: ir.Value) -> ir.Value:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from enum import IntEnum
 from functools import reduce
 from math import inf
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -11,6 +12,8 @@ from fuser.graph.arranging import reshaped
 from fuser.graph.editing import Patch
 from fuser.layers.rotary.operator import Pairing
 from fuser.operators.layer import Layer, Unreadable, setting
+
+Scores = TypeVar("Scores", ir.Value, ir.Value | None)
 
 
 class In(IntEnum):
@@ -139,6 +142,21 @@ class AttentionLayer(Layer):
         if mask is None or not self.settings.crop:
             return mask
         return self.patch.op("Slice", mask, self.patch.ints([0]), self.total(), self.patch.ints([3]))
+
+    def masked(self, scores: Scores, fill: float, dtype: ir.DataType) -> Scores:
+        """With the bias added and `keep` applied. Without scores, the one bias that does both."""
+        bias, keep = self.cropped(self.typed(In.BIAS, dtype)), self.cropped(self.optional(In.KEEP))
+        result = self.selected(keep, scores, fill, dtype) if self.settings.keep_first else scores
+        if bias is not None:
+            result = bias if result is None else self.patch.op("Add", result, bias)
+        return result if self.settings.keep_first else self.selected(keep, result, fill, dtype)
+
+    def selected(self, keep: ir.Value | None, scores: Scores, fill: float, dtype: ir.DataType) -> Scores:
+        if keep is None:
+            return scores
+        return self.patch.op(
+            "Where", keep, scores or self.patch.scalar(0, dtype), self.patch.scalar(fill, dtype)
+        )
 
     def in_sight(self) -> ir.Value | None:
         """[batch or 1, 1, tokens or 1, keys]: what the lengths and `causal` let a query see. None for all."""

@@ -48,7 +48,7 @@ class NormKind(LayerKind):
         for each in region.nodes if not drafting.analysis.always_alike(found.x, region.outputs[0]) else ():
             if op_of(each) == "Expand":
                 result = patch.op("Expand", result, each.inputs[1])
-        is_faster = self.has_operator(drafting, region, node)
+        is_faster = bool(self.offered(drafting, region, node))
         return Draft(region, patch, node, [result], [found.x], description, is_faster)
 
     def traits(self, node: ir.Node, shapes: Shapes, tokens: Dim = None) -> frozenset[str]:

@@ -56,15 +56,14 @@ class RotaryKind(LayerKind):
         broadcast = drafting.open_sizes.may_differ(found.x, y, lead, found.region)
         pairing = rotary.Pairing(found.width, found.interleaved)
         node = rotary.emit(patch, x, tables[0][0], tables[1][0], pairing, broadcast=broadcast)
-        fits = drafting.job.backend.layers.can_write(self.operator) or (
-            dims[-1] * 2 == found.width and rotary.head_axis((*before[:lead], *features), dims) is not None
-        )
-        result = _with_tail(patch, node.outputs[0], (*before[:lead], *features), lead, after[lead:])
+        shape = (*before[:lead], *features)
+        fits_stock = dims[-1] * 2 == found.width and rotary.head_axis(shape, dims) is not None
+        result = _with_tail(patch, node.outputs[0], shape, lead, after[lead:])
         doubled = Sampling(adjust=partial(_doubled, interleaved=found.interleaved))
         sampling = {table.parts[0][0]: doubled for table in (found.cos, found.sin) if table.repeats}
         pairs = "interleaved pairs" if found.interleaved else "rotate-half"
         description = pairs + " on a part of each head" * (found.width < features[0])
-        is_faster = fits and self.has_operator(drafting, found.region, node)
+        is_faster = any(fits_stock or x is self.operator for x in self.offered(drafting, found.region, node))
         return Draft(found.region, patch, node, [result], [found.x], description, is_faster, sampling)
 
     def traits(self, node: ir.Node, shapes: Shapes, tokens: Dim = None) -> frozenset[str]:

@@ -12,11 +12,7 @@ import onnx_ir as ir
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.graph.inlining import take_branch
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.signature import (
-    AttentionLayer,
-    In,
-    Settings,
-)
+from fuser.layers.attention.signature import AttentionLayer, In, Settings
 from fuser.layers.attention.stock import multi_head_attention
 from fuser.layers.kind import FALLBACK
 from fuser.operators.layer import FLOAT, Layer, Results

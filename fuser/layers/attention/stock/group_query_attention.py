@@ -10,12 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.signature import (
-    AttentionLayer,
-    In,
-    Settings,
-    head_size,
-)
+from fuser.layers.attention.signature import AttentionLayer, In, Settings, head_size
 from fuser.layers.attention.stock import parts
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator

@@ -12,12 +12,7 @@ import onnx_ir as ir
 
 from fuser.graph.arranging import reshaped
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.signature import (
-    AttentionLayer,
-    In,
-    Settings,
-    head_size,
-)
+from fuser.layers.attention.signature import AttentionLayer, In, Settings, head_size
 from fuser.layers.attention.stock.parts import as_bias, flat_operand, guarded, masks_can_be_added
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator

@@ -5,13 +5,7 @@ from math import inf
 import onnx_ir as ir
 
 from fuser.layers.attention.operator import zero_for_nan
-from fuser.layers.attention.signature import (
-    AttentionLayer,
-    In,
-    Settings,
-    heads_together,
-    width_of,
-)
+from fuser.layers.attention.signature import AttentionLayer, In, Settings, heads_together, width_of
 from fuser.layers.rotary import operator as rotary
 from fuser.operators.layer import FLOAT, Layer, Unreadable
 from matchers.graph.ops import operand
@@ -34,16 +28,9 @@ def masks_can_be_added(node: ir.Node, dtype: ir.DataType) -> bool:
 def as_bias(layer: AttentionLayer, seen: ir.Value | None = None) -> ir.Value | None:
     """[batch or 1, heads or 1, tokens, keys]. onnxruntime broadcasts no other axis."""
     patch, dtype = layer.patch, layer.dtype
-    bias = layer.cropped(layer.typed(In.BIAS, dtype))
-    keep = layer.cropped(layer.optional(In.KEEP))
     # Under a fill, the scores of a row that sees no key are all equal. The lowest number makes them so too.
     fill = layer.settings.fill if layer.settings.fill < ABSORBING else float(FLOAT.min)
-    if layer.settings.keep_first and keep is not None and bias is not None:
-        selected = patch.op("Where", keep, patch.scalar(0, dtype), patch.scalar(fill, dtype))
-        bias, keep = patch.op("Add", selected, bias), None
-    for mask, number in ((keep, fill), (seen, -inf)):
-        if mask is not None:
-            bias = patch.op("Where", mask, bias or patch.scalar(0, dtype), patch.scalar(number, dtype))
+    bias = layer.selected(seen, layer.masked(None, fill, dtype), -inf, dtype)
     if bias is None:
         return None
     masks = (index for index in (In.BIAS, In.KEEP) if layer.optional(index))

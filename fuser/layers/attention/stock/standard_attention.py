@@ -5,13 +5,7 @@ from math import inf
 import onnx_ir as ir
 
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.signature import (
-    In,
-    Settings,
-    head_size,
-    heads_apart,
-    width_of,
-)
+from fuser.layers.attention.signature import In, Settings, head_size, heads_apart, width_of
 from fuser.layers.attention.stock.parts import hiding_bias
 from fuser.operators.layer import Layer, Results, Unreadable
 from fuser.operators.operator import LayerOperator
