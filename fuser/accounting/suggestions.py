@@ -13,7 +13,7 @@ from fuser.backends import backend_for
 from fuser.contracts.outcomes import PassResult, WeightOutcome
 from fuser.contracts.passes import Job
 from fuser.contracts.weights import WeightBackend
-from fuser.formats import BITS, LAST_LOGITS
+from fuser.formats import LAST_LOGITS
 from fuser.quantize.quantizing import quantizable
 from fuser.quantize.rounding import BLOCK
 from fuser.registry import interface_of
@@ -139,9 +139,7 @@ class Advisor:
     def _recovering(self) -> list[_Kernels]:
         """Those under which a float matrix of low-bit values would go back to that form."""
         products = {
-            (replace(each.form, bits=min(bits for bits in BITS if bits >= each.bits)), each.padding)
-            for each in self._done.folded
-            if each.form.op == "matmul"
+            each.folded for each in self._done.floats if each.folded and each.folded[0].op == "matmul"
         }
         return [kernels for kernels in self._others if any(kernels.beat_float(*each) for each in products)]
 
@@ -162,7 +160,7 @@ class Advisor:
 
     def folded_note(self) -> Iterator[str]:
         """Which options would recover the folded weights that stay float for speed."""
-        if count := len({id(each.tensor) for each in self._done.folded}):
+        if count := len({id(each.tensor) for each in self._done.floats if each.folded}):
             choices = [each.options for each in self._recovering()]
             fewest = " or ".join(" ".join(each) for each in choices if len(each) == len(choices[0]))
             remedy = f"{fewest} would gain speed and size" if fewest else "--quantize int8 would gain size"

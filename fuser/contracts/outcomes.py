@@ -62,18 +62,8 @@ class FloatWeight:
     kind: MatrixKind
     n: int
     k: int
-
-
-@dataclass(frozen=True)
-class Folded:
-    """A float matrix of low-bit values that stays float, since the target would run that form slower."""
-
-    tensor: ir.TensorProtocol = field(compare=False)
-    form: Form
-    bits: int
-    """Of its own codes."""
-    padding: float
-    """The columns that its blocks take for each of its own."""
+    folded: tuple[Form, float] | None = None
+    """For low-bit values that would run slower: their form, and how much padding widens them."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +122,6 @@ class PassResult:
     quantization: Quantization | None = None
     floats: Sequence[FloatWeight] = ()
     """Without `--quantize`."""
-    folded: Sequence[Folded] = ()
     cache: Cache | None = None
 
     def __post_init__(self) -> None:

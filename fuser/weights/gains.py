@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
+from dataclasses import replace
 from functools import cache, partial
 
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import FloatWeight, Folded, PassResult
+from fuser.contracts.outcomes import FloatWeight, PassResult
 from fuser.contracts.weights import Packing
 from fuser.report.phrases import counted
 from fuser.weights.planning import Decision
@@ -14,6 +15,7 @@ from matchers.graph.constants import stored_tensor
 from matchers.graph.ops import op_of
 from matchers.weights.matrix_kinds import MatrixKind
 from matchers.weights.sites import WeightSites
+from matchers.weights.widths import BITS
 
 
 def without_losses(decisions: Sequence[Decision], sites: WeightSites) -> tuple[list[Decision], PassResult]:
@@ -26,19 +28,18 @@ def without_losses(decisions: Sequence[Decision], sites: WeightSites) -> tuple[l
     if not any(_is_faster(each, sites) for each in decisions if each not in larger):
         slower |= lookups
         larger -= lookups
-    lost, floats, folded = slower | larger, [], []
+    lost, floats = slower | larger, []
     for each in (each for each in recovered if each in lost):
         tensor, packing = _matrix(each), _packing(each)
         kind: MatrixKind = "embedding" if each in lookups else "projection"
-        floats.append(FloatWeight(tensor, kind, packing.n, packing.k))
-        if each in slower:
-            padding = len(packing.columns) / packing.k
-            folded.append(Folded(tensor, packing.form, each.found.bits or 8, padding))
+        form = replace(packing.form, bits=min(bits for bits in BITS if bits >= (each.found.bits or 8)))
+        folded = (form, len(packing.columns) / packing.k) if each in slower else None
+        floats.append(FloatWeight(tensor, kind, packing.n, packing.k, folded))
     note = (
         f"{counted(len(larger), 'float weight')} with low-bit values stayed float, as the file would "
         "grow: other nodes still need the floats, or the blocks would be mostly padding"
     )
-    result = PassResult(notes=[note] if larger else [], floats=floats, folded=folded)
+    result = PassResult(notes=[note] if larger else [], floats=floats)
     return [each for each in decisions if each not in lost], result
 
 
