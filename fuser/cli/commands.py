@@ -117,8 +117,8 @@ def _show_check(verification: Verification | None, name: str = "") -> None:
 @flags.with_choices
 def explain(model: flags.ModelOrFolder, json: flags.Json = False, **choices: Any) -> None:
     """Show each low-bit weight: what it is, and fused or why not."""
-    from fuser.report.explanation import render_explanation
     from fuser.report.files import report_json
+    from fuser.report.summary import render_explanation
 
     with progress_bar("Reading") as progress:
         report = fuser.explain(model, progress=progress, **choices)

@@ -9,7 +9,7 @@ from typing import get_args
 from fuser.errors import FuserError
 from fuser.io import check_output, write_text
 from fuser.registry import KINDS
-from fuser.report import folders
+from fuser.report.grouping import total
 from fuser.report.page import report_html
 from fuser.results.report import FORMAT_VERSION, FolderReport, Report, Status
 
@@ -36,7 +36,7 @@ def report_json(report: Report | FolderReport) -> str:
 
 
 def _with_counts(report: Report | FolderReport) -> dict[str, object]:
-    layers = report.layers if isinstance(report, Report) else folders.total(report).layers
+    layers = report.layers if isinstance(report, Report) else total(report).layers
     counts = {status: report.count(status) for status in get_args(Status)}
     found = Counter((layer.kind, layer.status) for layer in layers)
     layer_counts = {kind.name: {status: found[kind.name, status] for status in counts} for kind in KINDS}

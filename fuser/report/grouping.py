@@ -1,47 +1,21 @@
-"""Gather a model's repeated layers, so that a report shows each kind of chain once."""
+"""Gather a model's repeated layers, so that a report shows each kind once, and a folder's models."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, replace
 from itertools import groupby
 from typing import TypeVar
 
-from fuser.results.report import LayerReport, Matrix, Step, WeightReport
+from fuser.results.report import FolderReport, LayerReport, Matrix, Report, Step, Storage, WeightReport
 
 T = TypeVar("T")
 Weights = tuple[WeightReport, ...]
 Layers = tuple[LayerReport, ...]
+Matrices = tuple[Matrix, ...]
 
 _NUMBER = re.compile(r"(\d+)")
 _ORDER = ("left", "fused", "rewritten", "kept")
-
-
-@dataclass(frozen=True)
-class WeightGroup:
-    """Weights of one shape. In `name`, a `*` stands for the numbers in which their names differ."""
-
-    name: str
-    weights: Weights
-
-
-@dataclass(frozen=True)
-class MatrixGroup:
-    """Those of one type and shape that the same operators read."""
-
-    name: str
-    members: tuple[Matrix, ...]
-
-    @property
-    def bytes(self) -> int:
-        return sum(matrix.bytes for matrix in self.members)
-
-    @property
-    def tensor(self) -> str:
-        return f"{self.members[0].dtype}[{','.join(map(str, self.members[0].shape))}]"
-
-    @property
-    def readers(self) -> str:
-        return ", ".join(self.members[0].readers) or "nothing"
 
 
 def by_chain(weights: Iterable[WeightReport]) -> list[Weights]:
@@ -68,19 +42,18 @@ def by_warning(weights: Iterable[WeightReport]) -> list[tuple[str, Weights]]:
     return [(group[0][0], tuple(weight for _, weight in group)) for group in groups]
 
 
-def by_name(weights: Sequence[WeightReport], most: int) -> list[WeightGroup]:
+def by_name(weights: Sequence[WeightReport], most: int) -> list[Weights]:
     """By name and shape, or by shape alone where that would give more than `most` rows."""
     groups = _group(weights, lambda weight: (_masked(weight.name), weight.k, weight.n, weight.block_size))
     if len(groups) > most:
         groups = _group(weights, lambda weight: (weight.k, weight.n, weight.block_size))
-    return [WeightGroup(common_name(group), group) for group in groups]
+    return groups
 
 
-def by_shape(matrices: Iterable[Matrix]) -> list[MatrixGroup]:
+def by_shape(matrices: Iterable[Matrix]) -> list[Matrices]:
     """The most bytes first."""
     groups = _group(matrices, lambda matrix: (matrix.dtype, matrix.shape, matrix.readers))
-    named = (MatrixGroup(common_pattern([each.name for each in group]), group) for group in groups)
-    return sorted(named, key=lambda group: -group.bytes)
+    return sorted(groups, key=lambda group: -sum(matrix.bytes for matrix in group))
 
 
 def by_outcome(layers: Iterable[LayerReport], kinds: Sequence[str]) -> list[Layers]:
@@ -89,15 +62,38 @@ def by_outcome(layers: Iterable[LayerReport], kinds: Sequence[str]) -> list[Laye
     return sorted(groups, key=lambda group: (_ORDER.index(group[0].status), kinds.index(group[0].kind)))
 
 
-def common_name(weights: Sequence[WeightReport]) -> str:
-    return common_pattern([weight.name for weight in weights])
-
-
-def common_pattern(names: Sequence[str]) -> str:
+def common_name(group: Weights | Layers | Matrices) -> str:
+    """A `*` stands for the numbers in which their names differ."""
+    names = [each.node if isinstance(each, LayerReport) else each.name for each in group]
     if len({_masked(name) for name in names}) > 1:
         return f"{names[0]}, ..."
     pieces = zip(*(_NUMBER.split(name) for name in names), strict=True)
     return "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
+
+
+def total(folder: FolderReport) -> Report:
+    """The folder's models as one, for the figures that add up."""
+    models = folder.models
+    first = models[0] if models else Report(None, None, "", None, (), {}, {}, 0, 0)
+    return replace(
+        first,
+        source=folder.source,
+        output=folder.output,
+        weights=tuple(weight for model in models for weight in model.weights),
+        layers=tuple(layer for model in models for layer in model.layers),
+        operators_before=sum((Counter(model.operators_before) for model in models), Counter()),
+        operators_after=sum((Counter(model.operators_after) for model in models), Counter()),
+        bytes_before=sum(model.bytes_before for model in models),
+        bytes_after=sum(model.bytes_after for model in models),
+        runtime_version=None,
+        notes=folder.notes,
+        storage=Storage(
+            *map(sum, zip(*(astuple(model.storage or Storage()) for model in models), strict=True))
+        ),
+        matrices=tuple(matrix for model in models for matrix in model.matrices),
+        suggestions=(),
+        library=None,
+    )
 
 
 def fault_index(weight: WeightReport) -> int | None:

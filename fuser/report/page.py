@@ -4,31 +4,23 @@ Every string reaches the page through `tag`, which escapes all that is not alrea
 """
 
 import hashlib
+import re
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from html import escape
 from importlib.resources import files
 from pathlib import PurePath
 
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.registry import OPERATORS
-from fuser.report import folders, layer_groups, phrases
-from fuser.report.grouping import Weights, abridged, by_chain, by_name, by_shape, by_warning, fault_index
-from fuser.report.markup import Html, dotted, labelled, plain_table, prose, section, tag
-from fuser.results.report import (
-    FolderReport,
-    LayerReport,
-    Matrix,
-    Report,
-    Step,
-    Suggestion,
-    WeightReport,
-)
+from fuser.report import grouping, phrases
+from fuser.report.grouping import Weights, common_name
+from fuser.report.phrases import printable
+from fuser.results.report import FolderReport, LayerReport, Report, Step, WeightReport
 
-_LOW_BIT = {
-    operator.name
-    for operator in OPERATORS.values()
-    if isinstance(operator, WeightOperator | CompositeOperator)
+_STEP_CLASSES = {"Initializer": "stored", "Input": "stored"} | {
+    each.name: "packed" for each in OPERATORS.values() if isinstance(each, WeightOperator | CompositeOperator)
 }
 _FATES = {"rewritten": "repacked", "integer": "integer kernel"}
 _MOST_STEPS = 36
@@ -38,6 +30,46 @@ _COLUMNS = (
     *("Before", "After", "Outcome"),
 )
 _NUMERIC = ("In", "Out", "Bits", "Block", "Before", "After")
+
+
+class Html(str):
+    """Markup, as opposed to text."""
+
+
+def tag(name: str, /, *children: str, **attributes: object) -> Html:
+    """An element. In an attribute's name, `_` is `-`, and a last `_` is dropped."""
+    spelled = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{escape(printable(str(value)))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    inner = "".join(child if isinstance(child, Html) else escape(printable(child)) for child in children)
+    return Html(f"<{name}{spelled}>" if name in ("meta", "input") else f"<{name}{spelled}>{inner}</{name}>")
+
+
+def section(key: str, heading: str, parts: Sequence[str]) -> str:
+    return tag("section", tag("h2", heading), *parts, id=key) if parts else ""
+
+
+def plain_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    head = tag("thead", tag("tr", *(tag("th", heading, scope="col") for heading in headings)))
+    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    return [tag("div", tag("table", head, body), class_="card scroll")] if rows else []
+
+
+def prose(sentence: str) -> list[str]:
+    """Options are set apart, or a line would break after their dashes."""
+    parts = re.split(r"(?<!\S)(--[a-z][a-z-]{1,30})", sentence)
+    return [tag("code", part, class_="option") if index % 2 else part for index, part in enumerate(parts)]
+
+
+def labelled(label: str, content: str) -> str:
+    return tag("div", tag("span", label, class_="eyebrow"), content, class_="labelled")
+
+
+def dotted(name: str, facts: Iterable[str | None]) -> str:
+    """Muted facts with dots between them. Empty ones are dropped."""
+    return tag(name, " \N{MIDDLE DOT} ".join(filter(None, facts)), class_="muted")
 
 
 def report_html(report: Report | FolderReport) -> str:
@@ -59,18 +91,16 @@ def report_html(report: Report | FolderReport) -> str:
 
 
 def _folder(folder: FolderReport, name: str) -> list[str]:
-    whole = folders.total(folder)
-    named = [(f"model-{i}", folders.name_in(folder, model), model) for i, model in enumerate(folder.models)]
+    whole = grouping.total(folder)
+    named = [(f"model-{i}", phrases.name_in(folder, model), model) for i, model in enumerate(folder.models)]
     links = [
         tag("li", tag("a", path, href=f"#{key}"), f" {phrases.headline(model)}") for key, path, model in named
     ]
     copied = tag("p", f"Copied: {', '.join(folder.copied)}", class_="muted") if folder.copied else ""
-    files = [copied, *(tag("p", f"Left out, {line}", class_="muted") for line in folders.left_out(folder))]
+    files = [copied, *(tag("p", f"Left out, {line}", class_="muted") for line in phrases.left_out(folder))]
     return [
-        _header(whole, name),
-        _totals(whole),
-        _storage(whole),
-        _loading(folders.loading(folder)),
+        *_overview(whole, name),
+        _loading(folder),
         _remarks(replace(whole, weights=())),
         section("models", phrases.counted(len(named), "model"), [tag("ul", *links, class_="card"), *files]),
         *(
@@ -82,23 +112,20 @@ def _folder(folder: FolderReport, name: str) -> list[str]:
 
 def _model(report: Report, name: str, scope: str) -> list[str]:
     """Every id begins with `scope`, so that a page can hold several models."""
-    kinds = {f"{scope}kind-{index}": weights for index, weights in enumerate(by_chain(report.weights))}
+    kinds = {
+        f"{scope}kind-{index}": weights for index, weights in enumerate(grouping.by_chain(report.weights))
+    }
+    faster = [(tag("code", x.options), x.workload, x.caveat) for x in report.suggestions]
     sections = (
-        ("faster", phrases.FASTER, _faster(report.suggestions)),
+        ("faster", phrases.FASTER, plain_table(("Add", "For", "What else changes"), faster)),
         ("left", "Left unfused", [_kind(*kind) for kind in kinds.items() if kind[1][0].reason]),
         ("fused", "Low-bit weights", [_kind(*kind) for kind in kinds.items() if not kind[1][0].reason]),
-        ("matrices", "Still float, or inside operators", _matrices(report.matrices)),
+        ("matrices", "Still float, or inside operators", _matrices(report)),
         ("layers", "Layers", _layers(report)),
         ("operators", "Operators", _operators(report)),
         ("weights", "All weights", _weights(report, kinds, scope)),
     )
-    head = (
-        _header(report, name),
-        _totals(report),
-        _storage(report),
-        _remarks(report),
-        _loading(phrases.loading(report)),
-    )
+    head = [*_overview(report, name), _remarks(report), _loading(report)]
     return [*head, *(section(scope + key, heading, parts) for key, heading, parts in sections)]
 
 
@@ -106,20 +133,17 @@ def _digest(source: str) -> str:
     return f"'sha256-{b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-def _header(report: Report, name: str) -> str:
+def _overview(report: Report, name: str) -> list[str]:
     facts = [
         f"Target {report.target}",
         phrases.accuracies(report),
         report.runtime_version and f"needs {report.runtime_version} or later",
         report.output and f"written to {report.output}",
     ]
-    return tag(
-        "header",
-        tag("p", "onnx-fuser report", class_="eyebrow"),
-        tag("h1", name),
-        tag("p", phrases.headline(report), class_="headline"),
-        dotted("p", facts),
-    )
+    eyebrow = tag("p", "onnx-fuser report", class_="eyebrow")
+    headline = tag("p", phrases.headline(report), class_="headline")
+    header = tag("header", eyebrow, tag("h1", name), headline, dotted("p", facts))
+    return [header, _totals(report), _storage(report)]
 
 
 def _totals(report: Report) -> str:
@@ -127,7 +151,7 @@ def _totals(report: Report) -> str:
     before, after = sum(report.operators_before.values()), sum(report.operators_after.values())
     reasons = ", ".join(dict.fromkeys(weight.reason.code for weight in report.weights if weight.reason))
     lossy = sum(phrases.outcome(weight) == "quantized" for weight in report.weights)
-    proofs = ", ".join(filter(None, [phrases.proofs(report), f"{lossy:,} lossy" if lossy else ""]))
+    proofs = phrases.listed(phrases.proofs(report), f"{lossy:,} lossy" if lossy else "")
     tiles = [
         ("Weights on low-bit kernels", f"{len(report.weights) - left:,}", proofs, "good"),
         ("Weights left unfused", f"{left:,}", reasons, "bad" if left else ""),
@@ -155,7 +179,8 @@ def _storage(report: Report) -> str:
     return tag("div", tag("svg", *bars, aria_hidden="true"), legend, class_="card storage") if shares else ""
 
 
-def _loading(lines: Sequence[tuple[str, str, bool]]) -> str:
+def _loading(report: Report | FolderReport) -> str:
+    lines = phrases.loading(report)
     rows = (
         labelled(label, tag("code", line) if is_code else tag("p", *prose(line)))
         for label, line, is_code in lines
@@ -163,16 +188,9 @@ def _loading(lines: Sequence[tuple[str, str, bool]]) -> str:
     return tag("div", tag("b", phrases.NEEDS_LIBRARY), *rows, class_="card loading") if lines else ""
 
 
-def _faster(suggestions: Sequence[Suggestion]) -> list[str]:
-    rows = [(tag("code", x.options), x.workload, x.caveat) for x in suggestions]
-    return plain_table(("Add", "For", "What else changes"), rows)
-
-
-def _matrices(matrices: Sequence[Matrix]) -> list[str]:
-    rows = [
-        (tag("code", x.name), f"{len(x.members):,}", tag("code", x.tensor), phrases.size(x.bytes), x.readers)
-        for x in by_shape(matrices)
-    ]
+def _matrices(report: Report) -> list[str]:
+    cells = map(phrases.matrix_cells, grouping.by_shape(report.matrices))
+    rows = [(tag("code", name), count, tag("code", tensor), *rest) for name, count, tensor, *rest in cells]
     return plain_table(("Matrix", "Count", "Type", "Size", "Read by"), rows)
 
 
@@ -181,7 +199,7 @@ def _remarks(report: Report) -> str:
         (f"{label.capitalize()}: ", line, "warning" if label == "quantized" else "note")
         for label, line in phrases.origins(report)
     ]
-    for text, weights in by_warning(report.weights):
+    for text, weights in grouping.by_warning(report.weights):
         labelled_lines.append((f"Warning on {phrases.first_of(weights)}: ", text, "warning"))
     remarks = (tag("p", tag("b", label), line, class_=tone) for label, line, tone in labelled_lines)
     notes = (tag("p", *prose(note), class_="note") for note in report.notes)
@@ -195,21 +213,20 @@ def _fate(item: WeightReport | LayerReport) -> str:
 
 
 def _badge(item: WeightReport | LayerReport) -> str:
-    return tag(
-        "span", _fate(item), class_=f"badge {item.status} {'quantized' * (_fate(item) == 'quantized')}"
-    )
+    fate = _fate(item)
+    return tag("span", fate, class_=f"badge {item.status} {'quantized' * (fate == 'quantized')}")
 
 
 def _kind(key: str, weights: Weights) -> str:
     first = weights[0]
     facts = [*phrases.facts(weights), *first.moves]
     parts = _card_head(first, phrases.counted(len(weights), "weight"), facts)
-    parts.append(_chain("Before" if first.result else "Chain", first.chain, fault_index(first)))
+    parts.append(_chain("Before" if first.result else "Chain", first.chain, grouping.fault_index(first)))
     if first.result:
         parts.append(_chain("After", first.result, None))
-    rows = by_name(weights, _MOST_LAYERS)
+    rows = grouping.by_name(weights, _MOST_LAYERS)
     listed = [
-        tag("li", tag("code", row.name), f" {phrases.matrix(row.weights[0])} ({len(row.weights):,})")
+        tag("li", tag("code", common_name(row)), f" {phrases.matrix(row[0])} ({len(row):,})")
         for row in rows[:_MOST_LAYERS]
     ]
     if len(rows) > _MOST_LAYERS:
@@ -219,14 +236,14 @@ def _kind(key: str, weights: Weights) -> str:
 
 
 def _layers(report: Report) -> list[str]:
-    tallies = dotted("p", (f"{kind}: {tally}" for kind, tally in layer_groups.tallies(report)))
+    tallies = dotted("p", (f"{kind}: {tally}" for kind, tally in phrases.layer_tallies(report)))
     cards: list[str] = []
-    for group in layer_groups.groups(report.layers):
+    for count, group in phrases.layer_groups(report.layers):
         first = group[0]
         code = first.reason.code if first.reason else ""
-        facts = [code, first.description, layer_groups.outcome(group), phrases.proof(first)]
-        parts = _card_head(first, layer_groups.counted(group), facts)
-        parts.append(labelled("Nodes", tag("code", layer_groups.names(group))))
+        facts = [code, first.description, phrases.replacement(first), phrases.proof(first)]
+        parts = _card_head(first, count, facts)
+        parts.append(labelled("Nodes", tag("code", common_name(group))))
         cards.append(tag("article", *parts, class_=f"card kind {first.status}"))
     return [tallies, *cards] if cards else []
 
@@ -242,21 +259,12 @@ def _card_head(first: WeightReport | LayerReport, title: str, facts: Sequence[st
 
 def _chain(label: str, steps: Sequence[Step], fault: int | None) -> str:
     boxes = []
-    for entry in abridged(steps, fault, _MOST_STEPS):
+    for entry in grouping.abridged(steps, fault, _MOST_STEPS):
         if isinstance(entry, int):
             boxes.append(tag("div", tag("b", f"{entry:,} more"), tag("code", "..."), class_="step gap"))
             continue
         step, at_fault = entry
-        fused = step.op in _LOW_BIT
-        role = (
-            "fault"
-            if at_fault
-            else "stored"
-            if step.op in ("Initializer", "Input")
-            else "packed"
-            if fused
-            else ""
-        )
+        role = "fault" if at_fault else _STEP_CLASSES.get(step.op, "")
         caption = tag("b", step.op, tag("i", "at fault") if at_fault else "")
         tensor = tag("code", (step.dtype or "").lower() + phrases.dimensions(step) or "?")
         boxes.append(tag("div", caption, tensor, class_=f"step {role}", title=step.name))
@@ -282,22 +290,12 @@ def _weights(report: Report, kinds: Mapping[str, Weights], scope: str) -> list[s
     kind_of = {id(weight): key for key, weights in kinds.items() for weight in weights}
     ordered = sorted(report.weights, key=lambda weight: weight.status != "left")
     statuses = dict.fromkeys(map(_fate, ordered))
+    options = tag("option", "Any status", value=""), *(tag("option", status) for status in statuses)
+    hint = "Filter weights"
     controls = tag(
         "div",
-        tag(
-            "input",
-            type="search",
-            id=f"{scope}filter",
-            placeholder="Filter weights",
-            aria_label="Filter weights",
-        ),
-        tag(
-            "select",
-            tag("option", "Any status", value=""),
-            *(tag("option", status) for status in statuses),
-            id=f"{scope}status",
-            aria_label="Status",
-        ),
+        tag("input", type="search", id=f"{scope}filter", placeholder=hint, aria_label=hint),
+        tag("select", *options, id=f"{scope}status", aria_label="Status"),
         tag("output", phrases.counted(len(ordered), "weight"), id=f"{scope}shown", class_="muted"),
         class_="controls",
     )

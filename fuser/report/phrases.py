@@ -2,11 +2,20 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 
-from fuser.report.grouping import by_shape
-from fuser.results.report import LayerReport, Report, Step, WeightReport
+from fuser.report.grouping import Layers, Matrices, by_outcome, by_shape, common_name
+from fuser.results.report import (
+    FolderReport,
+    LayerReport,
+    Matrix,
+    Omission,
+    Report,
+    Status,
+    Step,
+    WeightReport,
+)
 
 _PROOFS = {
     "bit-exact": "bit-exact",
@@ -18,6 +27,19 @@ _STORAGE = {
     "float": "still float",
     "in_operators": "inside operators that stay as they are",
     "other": "biases and other small tensors",
+}
+_LAYER_FATES: dict[Status, str] = {
+    "fused": "fused",
+    "rewritten": "converted for this target",
+    "kept": "kept, as the target has nothing faster",
+    "left": "left unfused",
+}
+_OMISSIONS: dict[Omission, str] = {
+    "checkpoint": "the checkpoint's own weights",
+    "stale-data": "data that no model reads",
+    "library": "our library, which no model here needs",
+    "hidden": "hidden",
+    "link": "links back to a folder above",
 }
 _NOTABLE = 0.05
 NEEDS_LIBRARY = "onnxruntime can load it only with onnx-fuser's library"
@@ -39,6 +61,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun if count == 1 else f'{noun}s'.replace('matrixs', 'matrices')}"
 
 
+def listed(*parts: str | None) -> str:
+    """Empty parts are dropped."""
+    return ", ".join(filter(None, parts))
+
+
 def size(count: int) -> str:
     """Bytes in decimal units, to three figures."""
     if count < 1000:
@@ -51,7 +78,7 @@ def size(count: int) -> str:
     return f"{value:,.0f} GB"
 
 
-def dimensions(step: Step) -> str:
+def dimensions(step: Step | Matrix) -> str:
     if step.shape is None:
         return ""
     return f"[{','.join('?' if dim is None else str(dim) for dim in step.shape)}]"
@@ -74,12 +101,6 @@ def _encoding(weights: Sequence[WeightReport]) -> str:
 
 def first_of(weights: Sequence[WeightReport]) -> str:
     return weights[0].name + (f" and {len(weights) - 1:,} more" if len(weights) > 1 else "")
-
-
-def some(names: Sequence[str], most: int = 8) -> str:
-    if len(names) <= most + 1:
-        return ", ".join(names)
-    return f"{', '.join(names[:most])} and {len(names) - most:,} more"
 
 
 def _from_floats(report: Report, how: str) -> list[WeightReport]:
@@ -173,14 +194,22 @@ def shares(report: Report) -> list[tuple[str, int, str]]:
     return found
 
 
+def matrix_cells(group: Matrices) -> tuple[str, str, str, str, str]:
+    """Of matrices that are alike: their name, count, type, size and readers."""
+    first, total = group[0], size(sum(each.bytes for each in group))
+    tensor, readers = first.dtype + dimensions(first), ", ".join(first.readers) or "nothing"
+    return common_name(group), f"{len(group):,}", tensor, total, readers
+
+
 def largest_float(report: Report) -> str:
     """Empty for a float model, in which no matrix is news, and where floats are a small part."""
-    groups = by_shape([matrix for matrix in report.matrices if not matrix.in_operator])
-    if not report.weights or sum(group.bytes for group in groups) <= _NOTABLE * report.bytes_after:
+    floats = [each for each in report.matrices if not each.in_operator]
+    if not report.weights or sum(each.bytes for each in floats) <= _NOTABLE * report.bytes_after:
         return ""
-    first, others = groups[0], sum(len(group.members) for group in groups[1:])
+    largest = by_shape(floats)[0]
+    (name, _, _, total, readers), others = matrix_cells(largest), len(floats) - len(largest)
     rest = f"; and {others:,} more, which `onnx-fuser explain` lists" if others else ""
-    return f"{first.name} ({size(first.bytes)}, read by {first.readers}){rest}"
+    return f"{name} ({total}, read by {readers}){rest}"
 
 
 def origins(report: Report) -> Iterator[tuple[str, str]]:
@@ -217,22 +246,66 @@ def _by_bits(weights: Sequence[WeightReport]) -> list[list[WeightReport]]:
 
 
 def _loss(weights: Sequence[WeightReport]) -> str:
-    count = counted(len(weights), "matrix")
-    return ", ".join(filter(None, [f"{count} now in {weights[0].bits} bits", _error(weights)]))
+    return listed(f"{counted(len(weights), 'matrix')} now in {weights[0].bits} bits", _error(weights))
 
 
-def loading(report: Report, library: str | None = None) -> list[tuple[str, str, bool]]:
-    """For a model that has our operators: a label, a line, and whether that is code. `library` is a copy."""
-    if report.library is None:
+def _layer_nouns() -> dict[str, str]:
+    from fuser.registry import KINDS  # it loads onnx
+
+    return {kind.name: kind.noun for kind in KINDS}
+
+
+def layer_tallies(report: Report) -> Iterator[tuple[str, str]]:
+    """For each kind that the model has, such as `attention` and `28 fused, 2 left unfused`."""
+    for kind in _layer_nouns():
+        if counts := Counter(layer.status for layer in report.layers if layer.kind == kind):
+            yield kind, ", ".join(f"{counts[x]:,} {fate}" for x, fate in _LAYER_FATES.items() if counts[x])
+
+
+def layer_groups(layers: Iterable[LayerReport]) -> list[tuple[str, Layers]]:
+    """Those that fared alike, each with a title such as `28 norms`."""
+    nouns = _layer_nouns()
+    return [(counted(len(group), nouns[group[0].kind]), group) for group in by_outcome(layers, list(nouns))]
+
+
+def replacement(layer: LayerReport) -> str:
+    """Such as `14 nodes -> MultiHeadAttention`. Empty where nothing changed."""
+    if layer.status not in ("fused", "rewritten"):
+        return ""
+    return f"{counted(layer.nodes_before, 'node')} -> {layer.operator or 'fewer standard operators'}"
+
+
+def name_in(folder: FolderReport, model: Report) -> str:
+    path = PurePath(model.source or "")
+    return (path.relative_to(folder.source) if path.is_relative_to(folder.source) else path).as_posix()
+
+
+def left_out(folder: FolderReport) -> list[str]:
+    """A line for each reason, with every name."""
+    groups = {why: [x for x in folder.left_out if folder.left_out[x] == why] for why in _OMISSIONS}
+    return [f"{_OMISSIONS[why]}: {', '.join(names)}" for why, names in groups.items() if names]
+
+
+def loading(report: Report | FolderReport) -> list[tuple[str, str, bool]]:
+    """How to load the largest model that has our operators: a label, a line, and whether that is code."""
+    models = [report] if isinstance(report, Report) else report.models
+    model = max((each for each in models if each.library), key=lambda each: each.bytes_after, default=None)
+    if model is None:
         return []
-    model = _quoted(report.output) if report.output else "path"
-    return [
-        ("Python", f"session = fuser.session({model})", True),
-        ("or", f"options.register_custom_ops_library({_quoted(library or report.library)})", True),
+    copied = report.copied if isinstance(report, FolderReport) else ()
+    copies, library = {PurePath(report.output or "", name) for name in copied}, PurePath(model.library or "")
+    if model.output and (beside := PurePath(model.output).with_name(library.name)) in copies:
+        library = beside
+    lines = [
+        ("Python", f"session = fuser.session({_quoted(model.output) if model.output else 'path'})", True),
+        ("or", f"options.register_custom_ops_library({_quoted(library)})", True),
         ("", "on onnxruntime's SessionOptions; C, C++, C# and Java have the same call", False),
         ("Node", "cannot load such a library, nor can a browser: for those, use another --target", False),
     ]
+    if any(path.name == "genai_config.json" for path in copies):
+        lines.insert(0, ("genai", "onnxruntime-genai finds it through genai_config.json", False))
+    return lines
 
 
-def _quoted(path: str) -> str:
+def _quoted(path: str | PurePath) -> str:
     return json.dumps(PurePath(path).as_posix(), ensure_ascii=False)

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fuser.report.explanation import render_explanation
-from fuser.report.summary import PrintableFolderReport, render_summary
+from fuser.report.summary import PrintableFolderReport, render_explanation, render_summary
 from fuser.results.report import Matrix, Storage, Suggestion
 from tests.report import samples
 from tests.report.test_files import Page, written

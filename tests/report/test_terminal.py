@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from fuser.report.explanation import render_explanation
 from fuser.report.phrases import printable, size
-from fuser.report.summary import render_summary
+from fuser.report.summary import render_explanation, render_summary
 from fuser.results.report import Reason, WeightReport
 from tests.report import samples
 
