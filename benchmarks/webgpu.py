@@ -24,8 +24,8 @@ from fuser.registry import is_packed, operator_of
 from fuser.run.engine import UNSHARED, Arrays, Shared
 from fuser.run.inputs.feeds import Feeder
 from fuser.run.measured import MeasuredModel
+from fuser.run.verify.comparing import choose_tolerance, coarsest_accuracy, coarsest_type
 from fuser.run.verify.pair import ModelPair
-from fuser.run.verify.tolerances import choose_tolerance, coarsest_accuracy, coarsest_type
 
 _HEADINGS = ("file", "results", "largest error", "nodes written", "of them on the CPU")
 

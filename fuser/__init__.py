@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from fuser import kernels
     from fuser.api import explain, fuse
     from fuser.run.bench.benchmark import bench
-    from fuser.run.sessions import ops_library_path, session
+    from fuser.run.engine import ops_library_path, session
     from fuser.run.verify.verification import verify
     from fuser.unfusing import unfuse
 
@@ -31,8 +31,8 @@ _HOMES = {
     "bench": "fuser.run.bench.benchmark",
     "explain": "fuser.api",
     "fuse": "fuser.api",
-    "ops_library_path": "fuser.run.sessions",
-    "session": "fuser.run.sessions",
+    "ops_library_path": "fuser.run.engine",
+    "session": "fuser.run.engine",
     "unfuse": "fuser.unfusing",
     "verify": "fuser.run.verify.verification",
 }

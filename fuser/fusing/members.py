@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +16,6 @@ from matchers.interface.flow import is_float
 
 
 @dataclass(frozen=True)
-class Outline:
-    """What is kept of a member's interface, which would hold its whole graph in memory."""
-
-    is_decoder: bool
-    has_logits: bool
-    gives_cache: bool
-
-
-@dataclass(frozen=True)
 class Member:
     name: str
     path: Path
@@ -34,21 +24,25 @@ class Member:
     opset: int
     last_logits: str | None
     """The mark of an earlier `--last-logits`."""
+    # Of its interface, which would hold its whole graph in memory. Only if an option depends on them.
+    is_decoder: bool = False
+    has_logits: bool = False
+    gives_cache: bool = False
 
     @classmethod
-    def of(cls, listing: Listing, name: str) -> "Member":
+    def of(cls, listing: Listing, name: str, options: Options) -> "Member":
         """Reads no weights, so a bad file is refused before the work on any other."""
-        source = io.load(listing.root / name)
+        source = io.load(path := listing.root / name)
         inputs = frozenset(value.name or "" for value in source.model.graph.inputs)
         opset, mark = source.model.opset_imports.get("", 0), source.model.metadata_props.get(LAST_LOGITS)
-        return cls(name, listing.root / name, source.data_files, inputs, opset, mark)
-
-    @cached_property
-    def outline(self) -> Outline:
-        found = MeasuredModel(self.path, "", self.path).interface
+        member = cls(name, path, source.data_files, inputs, opset, mark)
+        if not (options.last_logits or (options.shared_cache and len(listing.models) > 1)):
+            return member
+        found = MeasuredModel(path, "", path).interface
         has_logits = found.logits is not None
         heads = (x.name or "" for x in found.flow.outputs if is_float(x) and found.flow.rank(x) == 4)
-        return Outline(found.is_decoder, has_logits, any(has_logits or "present" in name for name in heads))
+        gives_cache = any(has_logits or "present" in output for output in heads)
+        return replace(member, is_decoder=found.is_decoder, has_logits=has_logits, gives_cache=gives_cache)
 
     @property
     def data_suffix(self) -> str:
@@ -60,7 +54,7 @@ def decoders_among(members: Sequence[Member], options: Options) -> list[Member]:
     """Those that take a cache, if an option asks. A lone model counts, and says itself why it is none."""
     if not options.shared_cache or len(members) == 1:
         return list(members)
-    found = [each for each in members if each.outline.is_decoder]
+    found = [each for each in members if each.is_decoder]
     if not found:
         raise FuserError("--shared-cache cannot be applied: no model of the folder takes a cache")
     return found
@@ -70,9 +64,13 @@ def options_for_each(
     options: Options, members: Sequence[Member], decoders: Sequence[Member]
 ) -> Iterator[tuple[Member, Options, list[str]]]:
     """Each model with its own options, and with the flags that are not for it."""
-    if options.last_logits and not any(each.outline.has_logits for each in members):
+    if options.last_logits and not any(each.has_logits for each in members):
         raise FuserError("--last-logits cannot be applied: no model of the folder gives logits")
-    shapes, arrays = _for_each(options.input_shapes, members), _for_each(_arrays(options), members)
+    if (given := options.inputs) is not None:
+        from fuser.run.inputs.given import read_arrays  # it loads onnxruntime
+
+        given = read_arrays(given)
+    shapes, arrays = _for_each(options.input_shapes, members), _for_each(given, members)
     for index, member in enumerate(members):
         own = replace(
             options,
@@ -83,25 +81,17 @@ def options_for_each(
         )
         spared = []
         if options.shared_cache and member not in decoders:
-            if options.cache_type and member.outline.gives_cache:
+            if options.cache_type and member.gives_cache:
                 raise FuserError(
                     f"{shown(member.path)}: --cache-type cannot be applied: this model starts a cache that "
                     "it does not take, so its type would differ from the other decoder's"
                 )
             own = replace(own, shared_cache=False, cache_type=None, genai=False)
             spared.append("--shared-cache")
-        if options.last_logits and not member.outline.has_logits:
+        if options.last_logits and not member.has_logits:
             own = replace(own, last_logits=False)
             spared.append("--last-logits")
         yield member, own, spared
-
-
-def _arrays(options: Options) -> Mapping[str, Any] | None:
-    if options.inputs is None:
-        return None
-    from fuser.run.inputs.given import read_arrays
-
-    return read_arrays(options.inputs)
 
 
 def _for_each(given: Mapping[str, Any] | None, members: Sequence[Member]) -> list[Any]:

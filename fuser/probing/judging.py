@@ -17,8 +17,7 @@ from fuser.probing.layer_cases import WRITTEN, bookkeeping, layer_sample, writte
 from fuser.probing.low_bit_samples import Sample, plain_chain, sample
 from fuser.probing.runtimes import CPU, Provider, Results, Runtime
 from fuser.probing.trials import Finding, Trial
-from fuser.run.isolation import Child, Crash
-from fuser.run.limits import LimitError, Limits
+from fuser.run.isolation import Child, Crash, LimitError, Limits
 from fuser.targets import LayerForm
 
 # As a share of the largest output. Real faults are off by a tenth or more.

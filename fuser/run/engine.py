@@ -1,16 +1,20 @@
-"""Loading and running a model in onnxruntime for a measurement, with failures as one line.
+"""onnxruntime sessions that can run the ai.fuser operators: the user's, and those of a measurement.
 
 The processes whose memory `bench` reports import this, so it imports neither onnx nor onnx-ir.
 """
 
 import ctypes
+import os
 import re
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
@@ -19,8 +23,13 @@ from numpy.typing import NDArray
 
 from fuser.errors import FuserError
 from fuser.formats import pack_bits
-from fuser.run.sessions import ops_library_path
+from fuser.kernels import crossovers, library, native
 
+if TYPE_CHECKING:
+    from fuser.io import Loadable
+
+Providers = str | Sequence[str | tuple[str, dict[str, Any]]]
+_CPU = "CPUExecutionProvider"
 Arrays = dict[str, NDArray[Any]]
 Shared = Mapping[str, str]  # outputs that are written into the array of an input, and that input
 UNSHARED: Shared = MappingProxyType({})
@@ -57,7 +66,7 @@ class Engine:
         options = _options(settings)
         with _refusals("load it"):
             self.session = ort.InferenceSession(
-                model if isinstance(model, bytes) else str(model), options, providers=["CPUExecutionProvider"]
+                model if isinstance(model, bytes) else str(model), options, providers=[_CPU]
             )
         inputs = [*self.session.get_inputs(), *self.session.get_overridable_initializers()]
         self._inputs = {value.name for value in inputs}
@@ -176,3 +185,59 @@ def _from_value(value: Any) -> Any:
         return value.numpy()
     raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     return np.frombuffer(raw, ml_dtypes.bfloat16).reshape(value.shape())
+
+
+def ops_library_path() -> str:
+    """The library to give to `register_custom_ops_library`, or to its like in onnxruntime's other bindings.
+
+    Raises FuserError, with the reason, if the package was installed without it.
+    """
+    crossovers.apply(native.default_isa())  # onnxruntime will open the copy that this process has loaded
+    return library.path()
+
+
+def session(
+    path: "Loadable | bytes",
+    sess_options: ort.SessionOptions | None = None,
+    providers: Providers = _CPU,
+) -> ort.InferenceSession:
+    """Open a file or a model in memory with the ai.fuser operators registered, on `sess_options` if given.
+
+    `providers` are onnxruntime's. The ai.fuser operators run on the CPU, whichever are named.
+    """
+    options = ort.SessionOptions() if sess_options is None else sess_options
+    operators, chosen = ops_library_path(), _available(providers)
+    if isinstance(path, str | os.PathLike) and os.path.isdir(path):  # noqa: PTH112
+        raise FuserError(f"{os.fspath(path)}: this is a folder; name a model file")
+    with ExitStack() as stack:
+        model = os.fspath(path) if isinstance(path, str | bytes | os.PathLike) else _saved(path, stack)
+        try:
+            options.register_custom_ops_library(operators)
+            opened = ort.InferenceSession(model, options, providers=chosen)
+        except Exception as error:  # onnxruntime's errors have no base class of their own
+            name = os.fspath(path) if isinstance(path, str | os.PathLike) else "the model"
+            raise FuserError(f"onnxruntime cannot load {name}: {' '.join(str(error).split())}") from error
+        weakref.finalize(opened, stack.pop_all().close)
+    return opened
+
+
+def _available(providers: Providers | None) -> Providers:
+    """onnxruntime would run on the CPU in the place of one that it lacks."""
+    chosen = [providers] if isinstance(providers, str) else providers or [_CPU]
+    known = ort.get_available_providers()
+    names = [each if isinstance(each, str) else each[0] for each in chosen]
+    if not any(name in known for name in names):
+        raise FuserError(f"this onnxruntime has no {names[0]}, only {', '.join(known)}")
+    return list(chosen)
+
+
+def _saved(model: "Loadable", stack: ExitStack) -> str:
+    """As a file that lasts as long as the session, which maps it. Bytes could hold only 2 GB."""
+    # Late, because the processes whose memory `bench` reports import this module.
+    from fuser import io
+
+    source = io.load(model)
+    path = Path(tempfile.mkdtemp(prefix="onnx-fuser-"), "model.onnx")
+    stack.callback(shutil.rmtree, path.parent, ignore_errors=True)
+    io.save(source.model, path, source=source)
+    return str(path)

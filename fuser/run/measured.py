@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from fuser import io
 from fuser.errors import FuserError
 from fuser.formats import DOMAIN
@@ -15,7 +17,7 @@ from fuser.registry import infer_shapes, interface_of
 from fuser.storage.spool import Spool
 from fuser.unfusing import expand_all
 from matchers.graph.constants import stored_tensor
-from matchers.graph.scopes import all_nodes
+from matchers.graph.scopes import all_graphs, all_nodes
 from matchers.interface.description import Interface
 from matchers.shapes.inference import Shapes
 
@@ -34,8 +36,8 @@ class MeasuredModel:
             self._source = io.load(model_or_path)
         self.model = self._source.model
         self.label = label if self._source.path is None else os.fspath(model_or_path)
-        graphs = (self.model.graph, *(function.graph for function in self.model.functions.values()))
-        self.tiled = any(node.domain == DOMAIN for graph in graphs for node in graph.all_nodes())
+        graphs = all_graphs(self.model, functions=True)
+        self.tiled = any(node.domain == DOMAIN for graph in graphs for node in graph)
 
     @property
     def path(self) -> Path:
@@ -69,6 +71,9 @@ class MeasuredModel:
         """The bytes of its stored tensors."""
         read = {value for node in all_nodes(self.model) for value in node.inputs if value is not None}
         return sum(tensor.nbytes for tensor in map(stored_tensor, read) if tensor is not None)
+
+    def dtype(self, value: ir.Value) -> ir.DataType | None:
+        return self.shapes.fact(value).dtype or value.dtype
 
     def is_same_as(self, other: "MeasuredModel") -> bool:
         """Whether the two are equal byte for byte."""

@@ -34,8 +34,6 @@ class State:
     past: ir.Value
     present: ir.Value | None
     """None if the model does not return it."""
-    readers: tuple[ir.Node, ...]
-    """The nodes that compute with it, before or after it is written. Several layers may share one state."""
     axis: int | None = None
     """Of the tokens. A tail and a recurrent state are as large after any number of them."""
     writer: ir.Node | None = None
@@ -79,10 +77,8 @@ def written_state(value: ir.Value, dims: Dims, flow: Flow) -> State | None:
             continue
         if index < len(node.outputs) and (present := flow.output_of(written := node.outputs[index])):
             is_alone = list(value.consumers()) == [node] and present is written and not written.uses()
-            readers = _readers(flow, value, written)
-            return State(
-                kind, value, present, readers, axis, node, layout.window, is_alone and layout.is_told_length
-            )
+            in_place = is_alone and layout.is_told_length
+            return State(kind, value, present, axis, node, layout.window, in_place)
     return None
 
 
@@ -107,7 +103,7 @@ def carried_state(
         present = present or _updated(value, dims, flow, {state.present for state in written})
     if present is None and not is_named:
         return None
-    readers, axis = _readers(flow, value), _usual_token_axis(dims)
+    axis = _usual_token_axis(dims)
     # Beside a cache that can hold any past, one of a fixed length holds only its last few tokens.
     can_grow = _is_open(dims[axis]) or not any(state.is_cache for state in written)
     if _holds_tokens(value, dims, flow):
@@ -115,17 +111,12 @@ def carried_state(
     else:
         is_cut = _is_convolved(value, flow) or (present is not None and present is flow.output_of(value))
         kind = StateKind.TAIL if is_cut else StateKind.RECURRENT
-    return State(kind, value, present, readers, axis if kind is StateKind.GROWING else None)
+    return State(kind, value, present, axis if kind is StateKind.GROWING else None)
 
 
 def cross_state(value: ir.Value, dims: Dims, flow: Flow) -> State:
     present = _present_by_name(value, flow) or flow.output_of(value, {"Identity"})
-    return State(StateKind.CROSS, value, present, _readers(flow, value), _usual_token_axis(dims))
-
-
-def _readers(flow: Flow, *values: ir.Value) -> tuple[ir.Node, ...]:
-    uses = (use for value in values for use in flow.readers(value, CARRIERS | {"Concat"}))
-    return tuple(dict.fromkeys(node for node, _ in uses))
+    return State(StateKind.CROSS, value, present, _usual_token_axis(dims))
 
 
 def _updated(value: ir.Value, dims: Dims, flow: Flow, taken: Collection[ir.Value | None]) -> ir.Value | None:
@@ -158,7 +149,7 @@ def _usual_token_axis(dims: Dims) -> int:
 
 
 def _is_convolved(value: ir.Value, flow: Flow) -> bool:
-    return any("Conv" in node.op_type for node in _readers(flow, value))
+    return any("Conv" in node.op_type for node, _ in flow.readers(value, CARRIERS | {"Concat"}))
 
 
 def _holds_tokens(value: ir.Value, dims: Dims, flow: Flow) -> bool:

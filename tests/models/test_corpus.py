@@ -11,8 +11,7 @@ import fuser
 from fuser.run.engine import Engine, EngineError, SessionSettings
 from fuser.run.inputs.feeds import Feeder
 from fuser.run.inputs.sizing import StepSizes
-from fuser.run.isolation import borrowed
-from fuser.run.limits import Limits
+from fuser.run.isolation import Limits, borrowed
 from fuser.run.measured import MeasuredModel
 from fuser.targets.profile_files import SHIPPED
 from tests.models.exports import TARGETS

@@ -3,8 +3,7 @@ import pytest
 from onnx_ir import DataType
 
 from fuser.results.runs import Tolerance
-from fuser.run.verify.comparing import compare
-from fuser.run.verify.tolerances import choose_tolerance
+from fuser.run.verify.comparing import choose_tolerance, compare
 
 LIMIT = Tolerance(rtol=1e-2, atol=0.0, accuracy="exact", dtype="float32")
 LOWEST = np.finfo(np.float32).min

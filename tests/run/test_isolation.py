@@ -13,7 +13,7 @@ from fuser import FuserError
 from fuser.cli import main
 from fuser.run import isolation
 from fuser.run.inputs.feeds import Feeder
-from fuser.run.limits import Limits
+from fuser.run.isolation import Limits
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify import modes
 from tests.run.builders import decoder, mlp, parsed, saved

@@ -1,27 +1,28 @@
 """Seeded values for a model's inputs that it can be expected to run on, and buffers for its caches."""
 
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
+from numpy.random import Generator
 from numpy.typing import NDArray
 
 from fuser.errors import FuserError
 from fuser.formats import LAST_SHOWN, SHARED_CACHE
 from fuser.run.engine import Arrays, EngineError, Shared
 from fuser.run.inputs.given import Given, Inputs, InputShapes, Shape, read_given
-from fuser.run.inputs.sizing import StepSizes, resolve
-from fuser.run.inputs.solving import SizeSolver
-from fuser.run.inputs.values import PADDINGS, Variation, make_values
-from fuser.run.limits import Limits
+from fuser.run.inputs.sizing import SizeSolver, StepSizes
+from fuser.run.isolation import Limits
 from fuser.run.measured import MeasuredModel
 from matchers.interface.description import Interface
 from matchers.interface.inputs import Input, InputKind
-from matchers.interface.states import StateKind
+from matchers.interface.states import Dims, StateKind
 
-_PLAIN = Variation()
+PADDINGS = ("left", "right", "holes")
 _PADDED_KINDS = (InputKind.MASK, InputKind.POSITIONS, InputKind.LENGTHS, InputKind.LAST_KEYS)
 _TEXT_KINDS = (InputKind.TOKENS, InputKind.EMBEDDED, InputKind.POSITIONS, InputKind.MASK)
 _TOKEN_BYTES = 250_000  # a token's part in the size of a job, for its activations and logits
@@ -30,18 +31,35 @@ _MOST_FIXED_BYTES = 32e6
 
 
 @dataclass(frozen=True)
+class Variation:
+    """What tells apart two feeds of the same sizes."""
+
+    seed: int = 0
+    padding: int | None = None  # the first row has this one of PADDINGS, and each further row the next
+    switched_on: frozenset[str] = frozenset()
+    to_come: int = 0  # this is the prompt for a step of so many tokens, and is padded as that step's past is
+    past_on_left: bool = False  # whatever padding a past has comes before its tokens
+
+
+_PLAIN = Variation()
+
+
+@dataclass(frozen=True)
 class Feed:
     sizes: StepSizes
     arrays: Arrays
     variation: Variation = _PLAIN
-    remarks: tuple[str, ...] = ()  # what the shapes do not show
     capacity: int | None = None  # past and present are one buffer of this many tokens, for a model that can
 
     def describe(self) -> str:
-        """The first few shapes, as --input-shapes takes them."""
+        """The first few shapes, as --input-shapes takes them, and what those do not show."""
         shapes = [f"{name}:{','.join(map(str, array.shape))}" for name, array in self.arrays.items()]
         text = " ".join(shapes[:3] + ["..."] * (len(shapes) > 3)) or "no inputs"
-        remarks = [*self.remarks, *[f"shared cache of {self.capacity}"] * (self.capacity is not None)]
+        remarks = [f"{name} on" for name in sorted(self.variation.switched_on)]
+        if self.variation.padding is not None:
+            kinds = (PADDINGS * 2)[self.variation.padding :][: min(self.sizes.batch, len(PADDINGS))]
+            remarks.insert(0, f"padding: {', '.join(kinds)}")
+        remarks += [f"shared cache of {self.capacity}"] * (self.capacity is not None)
         return f"{text} ({'; '.join(remarks)})" if remarks else text
 
 
@@ -67,7 +85,7 @@ class Feeder:
         asked = {spec.name: _bytes(spec, self.given.shapes.get(spec.name, (0,))) for spec in specs}
         texts = (self.given.shapes.get(x.name, (0,))[:2] for x in specs if x.kind in _TEXT_KINDS)
         tokens = depth + max(map(math.prod, texts), default=0)
-        fixed = sum(_bytes(x, _fixed_shape(x)) for x in specs if x.name not in self.given.shapes)
+        fixed = sum(_bytes(x, x.dims or ()) for x in specs if x.name not in self.given.shapes)
         fixed = fixed if fixed <= _MOST_FIXED_BYTES else 0
         self.limits = Limits.for_job(measured.size + sum(asked.values()) + fixed + _TOKEN_BYTES * tokens)
         made_up = [spec for spec in specs if not spec.optional and spec.name not in self.given.arrays]
@@ -76,12 +94,12 @@ class Feeder:
 
     def fit(self, wanted: StepSizes, given: Given | None = None) -> StepSizes:
         """The nearest sizes that the model and the given shapes allow."""
-        return resolve(self.interface, self._solver, wanted, (given or self.given).shapes)[0]
+        return self._solver.resolve(wanted, (given or self.given).shapes)[0]
 
     def feed(self, wanted: StepSizes, variation: Variation = _PLAIN, given: Given | None = None) -> Feed:
         """The given arrays, and made-up ones for the other inputs that have no default."""
         given, specs = given or self.given, self.interface.inputs
-        sizes, shapes = resolve(self.interface, self._solver, wanted, given.shapes)
+        sizes, shapes = self._solver.resolve(wanted, given.shapes)
         taken = {spec.name: _bytes(spec, shapes[spec.name]) for spec in specs if spec.name in shapes}
         if taken:
             largest = max(taken, key=taken.__getitem__)
@@ -97,32 +115,21 @@ class Feeder:
                     if spec.name in self.samples:
                         values = _resized(self.samples[spec.name], shape)
                     else:
-                        values = make_values(spec, spec.dtype, shape, sizes, variation)
+                        values = _values(spec, spec.dtype, shape, sizes, variation)
                     arrays[spec.name] = np.broadcast_to(values, shape).astype(spec.dtype.numpy(), "C")
                 except (MemoryError, ValueError):
                     raise FuserError(f"cannot make input {spec.name!r} of shape {list(shape)}") from None
-        return Feed(sizes, arrays, variation, _remarks(sizes, variation))
+        return Feed(sizes, arrays, variation)
 
 
-def _bytes(spec: Input, shape: Shape) -> int:
-    return math.prod(shape) * spec.dtype.numpy().itemsize if spec.dtype else 0
-
-
-def _fixed_shape(spec: Input) -> Shape:
+def _bytes(spec: Input, shape: Dims) -> int:
     """With 1 for each size that is open."""
-    return tuple(dim if isinstance(dim, int) else 1 for dim in spec.dims or ())
+    count = math.prod(size for size in shape if isinstance(size, int))
+    return count * spec.dtype.numpy().itemsize if spec.dtype else 0
 
 
 def _resized(sample: NDArray[Any], shape: Shape) -> NDArray[Any]:
     return sample[np.ix_(*(np.arange(size) % have for size, have in zip(shape, sample.shape, strict=True)))]
-
-
-def _remarks(sizes: StepSizes, variation: Variation) -> tuple[str, ...]:
-    remarks = [f"{name} on" for name in sorted(variation.switched_on)]
-    if variation.padding is not None:
-        kinds = (PADDINGS * 2)[variation.padding :][: min(sizes.batch, len(PADDINGS))]
-        remarks.insert(0, f"padding: {', '.join(kinds)}")
-    return tuple(remarks)
 
 
 def primed(feed: Feed, run: Callable[[Arrays, list[str]], Arrays], feeder: Feeder) -> Feed:
@@ -193,3 +200,101 @@ def in_buffers(feed: Feed, buffers: list[Buffer], capacity: int, filler: float) 
 
 def pairs(buffers: list[Buffer]) -> Shared:
     return {buffer.present: buffer.past for buffer in buffers}
+
+
+def _values(spec: Input, dtype: ir.DataType, shape: Shape, sizes: StepSizes, variation: Variation) -> Any:
+    """Something that broadcasts to `shape`."""
+    # Seeded by name: an input has the same values in every model and whatever the others are.
+    random = np.random.default_rng([zlib.crc32(spec.name.encode()), variation.seed])
+    match spec.kind:
+        case InputKind.BRANCH:
+            return sizes.past > 0
+        case InputKind.SWITCH:
+            return spec.name in variation.switched_on
+        case InputKind.MASK:
+            return _mask(spec, shape, sizes, variation, random)
+        case InputKind.POSITIONS:
+            return np.minimum(_positions(shape, sizes, variation), (spec.rows or 2**31) - 1)
+        case InputKind.LENGTHS | InputKind.LAST_KEYS:
+            lengths = _real_tokens(math.prod(shape), sizes.total, sizes, variation).sum(-1)
+            lengths[:1] = sizes.total  # a graph may take the padded length from the longest row
+            return lengths.reshape(shape) - (spec.kind is InputKind.LAST_KEYS)
+        case InputKind.TOTAL:
+            return sizes.total
+        case InputKind.PAST:
+            return sizes.past
+        case InputKind.SCALES:
+            return random.uniform(0.005, 0.02, shape)
+        case InputKind.CODES:
+            words = np.dtype(f"u{max(dtype.bitwidth // 8, 1)}")  # the cast to the input's type wraps around
+            return random.integers(0, 2**dtype.bitwidth, shape, words)
+    if dtype.is_string():
+        return random.integers(0, 10, shape).astype(str)  # text that a Cast can read too
+    if dtype.is_floating_point():
+        # A lone float is a speed, a temperature or a scale, and those are positive.
+        lone = all(dim == 1 for dim in spec.dims or ()) and math.prod(shape) == 1
+        return random.uniform(0.8, 1.25) if lone else random.standard_normal(shape, np.float32)
+    if spec.rows:
+        tokens = random.integers(0, spec.rows, shape)
+        padded = spec.pad is not None and len(shape) == 2
+        return (
+            np.where(_real_tokens(shape[0], shape[1], sizes, variation), tokens, spec.pad or 0)
+            if padded
+            else tokens
+        )
+    if spec.name.startswith("token_type"):
+        return 0
+    if len(shape) > 1 or dtype == ir.DataType.BOOL:
+        return random.integers(0, 2, shape)
+    return 1  # a lone integer is a count or a length
+
+
+def _real_tokens(rows: int, length: int, sizes: StepSizes, variation: Variation) -> NDArray[np.bool_]:
+    """False where a token is padding. Every row keeps at least one token."""
+    if variation.padding is None:
+        return np.ones((rows, length), bool)
+    real = np.ones((rows, length + variation.to_come), bool)
+    past = length if variation.to_come else sizes.past
+    # GroupQueryAttention subtracts the new tokens from a row's real ones, which must not go below zero.
+    most = min(real.shape[1] // 2, (past or length) - 1)
+    for row in range(rows if most > 0 else 0):
+        count = max(most - row % 3, 1)
+        match PADDINGS[(variation.padding + row) % len(PADDINGS)]:
+            case "left":
+                real[row, :count] = False
+            case "right":
+                real[row, -count:] = False
+            case "holes":
+                real[row, 1 : 2 * count : 2] = False
+    if variation.past_on_left:
+        real[:, :past] = np.sort(real[:, :past])
+    return real[:, :length]
+
+
+def _positions(shape: Shape, sizes: StepSizes, variation: Variation) -> NDArray[Any]:
+    """As in generation, padding takes up no position."""
+    rows = shape[-2] if len(shape) > 1 else 1
+    real = _real_tokens(rows, sizes.past + shape[-1], sizes, variation if len(shape) > 1 else Variation())
+    positions: NDArray[Any] = np.maximum(real.cumsum(-1) - 1, 0)
+    return positions[:, sizes.past :].reshape(shape[-2:])
+
+
+def _mask(spec: Input, shape: Shape, sizes: StepSizes, variation: Variation, random: Generator) -> Any:
+    masking, padded = spec.masking, variation.padding is not None
+    spare = max(shape[-1] - sizes.total, 0) if spec.masks_buffer else 0
+    rows, shape = shape[0] if len(shape) > 1 else 1, (*shape[:-1], shape[-1] - spare)
+    seen = _real_tokens(rows, shape[-1], sizes, variation)
+    seen = seen.reshape(shape[:-1][:1] + (1,) * (len(shape) - 2) + shape[-1:])
+    if len(shape) > 2 and not masking.attends:
+        seen = random.random(shape) < 0.7
+    elif len(shape) > 2:
+        # A mask for each query is causal as a rule, but nothing says that it must be.
+        new, total = shape[-2:]
+        own = np.eye(new, total, total - new, dtype=bool)
+        causal = np.tri(new, total, total - new, dtype=bool)
+        seen = seen & (own | (random.random(shape) < 0.8)) if padded else causal
+    seen = np.pad(seen, [(0, 0)] * (seen.ndim - 1) + [(0, spare)])
+    if masking.hidden > -math.inf:
+        return np.where(seen, masking.shown, masking.hidden)
+    lowest = float((spec.dtype or ir.DataType.FLOAT).min)
+    return np.where(seen, random.standard_normal((*shape[:-1], seen.shape[-1])) * padded, lowest)

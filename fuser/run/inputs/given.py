@@ -41,7 +41,12 @@ def read_given(interface: Interface, input_shapes: InputShapes | None, inputs: I
     by_name = {spec.name: spec for spec in interface.inputs}
     if not isinstance(input_shapes, Mapping | None):
         raise FuserError(f"input_shapes must map names to shapes, like {{'x': (1, 8)}}, not {input_shapes!r}")
-    shapes = {name: _whole_sizes(name, shape) for name, shape in (input_shapes or {}).items()}
+    shapes: dict[str, Shape] = {}
+    for name, sizes in (input_shapes or {}).items():
+        try:
+            shapes[name] = tuple(map(operator.index, sizes))
+        except TypeError:
+            raise FuserError(f"the shape of input {name!r} must be whole numbers, not {sizes!r}") from None
     arrays = read_arrays({} if inputs is None else inputs)
     for name, array in arrays.items():
         if shapes.setdefault(name, array.shape) != array.shape:
@@ -54,13 +59,6 @@ def read_given(interface: Interface, input_shapes: InputShapes | None, inputs: I
             )
         _check_shape(by_name[name], shape)
     return Given(shapes, {name: _converted(by_name[name], array) for name, array in arrays.items()})
-
-
-def _whole_sizes(name: str, shape: Sequence[int]) -> Shape:
-    try:
-        return tuple(map(operator.index, shape))
-    except TypeError:
-        raise FuserError(f"the shape of input {name!r} must be whole numbers, not {shape!r}") from None
 
 
 def read_arrays(given: Inputs) -> Arrays:

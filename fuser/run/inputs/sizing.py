@@ -4,14 +4,39 @@ Each open axis has a size that its kind suggests. It gets that size unless the g
 """
 
 import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import sympy
+from numpy.typing import NDArray
 
 from fuser.errors import FuserError
+from fuser.registry import ordinary_shapes
 from fuser.run.inputs.given import Shape
-from fuser.run.inputs.solving import Axis, SizeSolver
-from matchers.interface.description import Interface
+from fuser.run.measured import MeasuredModel
 from matchers.interface.inputs import Input, InputKind
 from matchers.interface.states import StateKind
+from matchers.shapes.equations import Equation
+from matchers.shapes.sizes import Broadcast, Least, NotBelowZero, Quotient, product, symbols_of
+
+Axis = tuple[str, int]  # an input's name, and the number of its axis
+
+_CANDIDATES = np.arange(1, 1 << 15)
+# A stride lets a few neighbouring sizes give the same result. An equation with more solutions is a limit.
+_MOST_NEIGHBOURS = 32
+_FUNCTIONS: dict[type, Callable[..., Any]] = {
+    sympy.Add: lambda *terms: sum(terms),
+    sympy.Mul: lambda *factors: reduce(np.multiply, factors),
+    sympy.Pow: np.power,
+    Quotient: lambda a, b: a // np.maximum(b, 1),
+    Least: np.minimum,
+    NotBelowZero: lambda size: np.maximum(size, 0),
+    Broadcast: lambda *sizes: reduce(lambda a, b: np.where(a == 1, b, a), sizes),
+}
 
 _MEANINGS = ("batch", "sequence", "encoded", "past", "total", "capacity")  # in the order of their settling
 _STATE_LENGTHS = {StateKind.GROWING: "past", StateKind.STATIC: "capacity", StateKind.CROSS: "encoded"}
@@ -36,31 +61,140 @@ class StepSizes:
         return self.past + self.sequence
 
 
-def resolve(
-    interface: Interface, solver: SizeSolver, wanted: StepSizes, given: dict[str, Shape]
-) -> tuple[StepSizes, dict[str, Shape]]:
-    """The sizes nearest to `wanted` that the model and the given shapes allow, and each input's shape."""
-    # The tokens say what the batch and the sequence are, and the other inputs follow them.
-    specs = sorted(
-        (spec for spec in interface.inputs if not spec.optional or spec.name in given),
-        key=lambda spec: spec.kind not in (InputKind.TOKENS, InputKind.EMBEDDED),
+class SizeSolver:
+    def __init__(self, measured: MeasuredModel) -> None:
+        self._interface = measured.interface
+        self._symbols = {
+            (value.name or "", index): size
+            for value in measured.model.graph.inputs
+            for index, size in enumerate(measured.shapes.fact(value).dims or ())
+            if isinstance(size, sympy.Symbol)
+        }
+        axes = {symbol: axis for axis, symbol in self._symbols.items()}
+        self._about: dict[Axis, list[tuple[Equation, set[Axis]]]] = defaultdict(list)
+        for equation in _equations(measured):
+            symbols = symbols_of(equation.left) | symbols_of(equation.right)
+            if symbols <= axes.keys():  # the others hold a size that only a run can tell
+                involved = {axes[symbol] for symbol in symbols}
+                for axis in involved:
+                    self._about[axis].append((equation, involved))
+
+    def resolve(self, wanted: StepSizes, given: dict[str, Shape]) -> tuple[StepSizes, dict[str, Shape]]:
+        """The sizes nearest to `wanted` that the model and the given shapes allow, and the inputs' shapes."""
+        # The tokens say what the batch and the sequence are, and the other inputs follow them.
+        specs = sorted(
+            (spec for spec in self._interface.inputs if not spec.optional or spec.name in given),
+            key=lambda spec: spec.kind not in (InputKind.TOKENS, InputKind.EMBEDDED),
+        )
+        known = {(spec.name, axis): size for spec in specs for axis, size in _fixed(spec, given).items()}
+        for spec in specs:
+            if (state := spec.state) and state.window and state.axis is not None:
+                known.setdefault((spec.name, state.axis), state.window + _SPARE_PLACES)
+        meanings = {(spec.name, axis): each for spec in specs for axis, each in _axis_meanings(spec).items()}
+        sizes = _fitted(wanted, meanings, known, has_past=self._interface.is_decoder)
+        for meaning in _MEANINGS:
+            axes = [axis for axis, each in meanings.items() if each == meaning]
+            for axis in axes:
+                if axis not in known:
+                    known[axis] = self._choose([axis], getattr(sizes, meaning), known)
+                    if axis == axes[0] and meaning != "total":
+                        sizes = replace(sizes, **{meaning: known[axis]})
+        self._settle_the_rest(specs, sizes, known)
+        ranks = {spec.name: len(given.get(spec.name, spec.dims or ())) for spec in specs}
+        return sizes, {name: tuple(known[name, axis] for axis in range(rank)) for name, rank in ranks.items()}
+
+    def _settle_the_rest(self, specs: list[Input], sizes: StepSizes, known: dict[Axis, int]) -> None:
+        declared = {(spec.name, axis): dim for spec in specs for axis, dim in enumerate(spec.dims or ())}
+        by_name = {spec.name: spec for spec in specs}
+        names = ((x.name, axis, dim) for x in specs for axis, dim in enumerate(x.value.shape or ()))
+        forced = ((getattr(dim, "value", None), declared[name, axis]) for name, axis, dim in names)
+        named = {name: size for name, size in forced if name and isinstance(size, int)}
+        pending = sorted((axis for axis in declared if axis not in known), key=lambda axis: axis[1] > 0)
+        settled = [axis for axis in declared if axis in known]
+        while pending:
+            for axis in settled:
+                if isinstance(name := declared[axis], str):
+                    named.setdefault(name, known[axis])
+            settled = self._next_axes(pending, known)
+            first = settled[0]
+            wish = _hinted(declared[first], named)
+            wish = _guess(by_name[first[0]], first[1], sizes.batch, sizes.sequence) if wish is None else wish
+            known |= dict.fromkeys(settled, self._choose(settled, wish, known))
+            pending = [axis for axis in pending if axis not in known]
+
+    def _next_axes(self, pending: list[Axis], known: dict[Axis, int]) -> list[Axis]:
+        """One axis, or those of one input that only an equation between them decides: an image is square."""
+        first = pending[0]
+        unknowns = self._unknowns(first, known)
+        if first[1] == 0 or {first} in unknowns:
+            return [first]
+        for axis in pending[1:]:
+            if {axis} in self._unknowns(axis, known):
+                return [axis]
+        together = (axes for axes in unknowns if all(name == first[0] for name, _ in axes))
+        return sorted(next(together, {first}))
+
+    def _unknowns(self, axis: Axis, known: Mapping[Axis, int]) -> list[set[Axis]]:
+        """For each equation about this axis, the axes in it that have no size yet."""
+        return [{each for each in involved if each not in known} for _, involved in self._about[axis]]
+
+    def _choose(self, axes: Collection[Axis], wish: int, known: Mapping[Axis, int]) -> int:
+        """One size for all of `axes`: `wish`, unless the equations that hold no other unknown rule it out."""
+        found = {
+            equation: involved
+            for axis in axes
+            for equation, involved in self._about[axis]
+            if all(each in known or each in axes for each in involved)
+        }
+
+        def sides(equation: Equation, size: Any) -> tuple[Any, Any]:
+            values = {self._symbols[axis]: known.get(axis, size) for axis in found[equation]}
+            return _evaluate(equation.left, values), _evaluate(equation.right, values)
+
+        def allows_wish(equation: Equation) -> bool:
+            left, right = sides(equation, wish)
+            return bool(left == right or (equation.broadcast and 1 in (left, right)))
+
+        allowed = {equation for equation in found if allows_wish(equation)}
+        if len(allowed) == len(found):
+            return wish
+        solutions = {equation: np.equal(*sides(equation, _CANDIDATES)) for equation in found}
+        exact = {equation for equation, fits in solutions.items() if 0 < fits.sum() <= _MOST_NEIGHBOURS}
+        # The branches of an If may each want another size, so it is enough to please one.
+        if any(np.equal(*sides(equation, wish)) for equation in exact):
+            return wish
+        broken = [fits for equation, fits in solutions.items() if equation not in allowed and fits.any()]
+        return _best(np.sum(broken, axis=0)) if broken else wish
+
+
+def _equations(measured: MeasuredModel) -> list[Equation]:
+    """With those of ordinary use, in which more sizes are known, and that a Reshape keeps every entry."""
+    ordinary = ordinary_shapes(measured.model)
+    reshapes = (node for node in measured.model.graph if node.op_type == "Reshape")
+    shapes = dict.fromkeys(
+        (ordinary.fact(x.inputs[0]).dims, ordinary.fact(x.outputs[0]).dims) for x in reshapes
     )
-    known = {(spec.name, axis): size for spec in specs for axis, size in _fixed(spec, given).items()}
-    for spec in specs:
-        if (state := spec.state) and state.window and state.axis is not None:
-            known.setdefault((spec.name, state.axis), state.window + _SPARE_PLACES)
-    meanings = {(spec.name, axis): each for spec in specs for axis, each in _axis_meanings(spec).items()}
-    sizes = _fitted(wanted, meanings, known, has_past=interface.is_decoder)
-    for meaning in _MEANINGS:
-        axes = [axis for axis, each in meanings.items() if each == meaning]
-        for axis in axes:
-            if axis not in known:
-                known[axis] = solver.choose([axis], getattr(sizes, meaning), known)
-                if axis == axes[0] and meaning != "total":
-                    sizes = replace(sizes, **{meaning: known[axis]})
-    _settle_the_rest(specs, solver, sizes, known)
-    ranks = {spec.name: len(given.get(spec.name, spec.dims or ())) for spec in specs}
-    return sizes, {name: tuple(known[name, axis] for axis in range(rank)) for name, rank in ranks.items()}
+    sides = ((Counter(before), Counter(after)) for before, after in shapes if before and after)
+    counts = ((product((a - b).elements()), product((b - a).elements())) for a, b in sides)
+    kept = (Equation(a, b, False) for a, b in counts if a is not None and b is not None and a != b)
+    return list(dict.fromkeys([*measured.shapes.equations, *ordinary.equations, *kept]))
+
+
+def _best(votes: NDArray[Any]) -> int:
+    """Among neighbours the roundest is the intended one: 224 for a ViT, where 225 would do as well."""
+    best = _CANDIDATES[votes == votes.max()]
+    if len(best) > _MOST_NEIGHBOURS:
+        return int(best[-1] if best[0] == 1 else best[0])
+    return int(best[np.argmax(best & -best)])
+
+
+def _evaluate(size: Any, values: Mapping[Any, Any]) -> Any:
+    """With numpy, so that all candidates are tried at once."""
+    if isinstance(size, int) or size.is_Integer:
+        return int(size)
+    if size.is_Symbol:
+        return values[size]
+    return _FUNCTIONS[type(size)](*(_evaluate(part, values) for part in size.args))
 
 
 def _fixed(spec: Input, given: dict[str, Shape]) -> dict[int, int]:
@@ -85,41 +219,6 @@ def _fitted(
         fixed.setdefault("past", max(total - fixed.setdefault("sequence", max(new, 1)), 0))
     sizes = replace(wanted, **fixed)
     return replace(sizes, capacity=sizes.capacity or sizes.total + _SPARE_PLACES)
-
-
-def _settle_the_rest(
-    specs: list[Input], solver: SizeSolver, sizes: StepSizes, known: dict[Axis, int]
-) -> None:
-    declared = {(spec.name, axis): dim for spec in specs for axis, dim in enumerate(spec.dims or ())}
-    by_name = {spec.name: spec for spec in specs}
-    names = ((x.name, axis, dim) for x in specs for axis, dim in enumerate(x.value.shape or ()))
-    forced = ((getattr(dim, "value", None), declared[name, axis]) for name, axis, dim in names)
-    named = {name: size for name, size in forced if name and isinstance(size, int)}
-    pending = sorted((axis for axis in declared if axis not in known), key=lambda axis: axis[1] > 0)
-    settled = [axis for axis in declared if axis in known]
-    while pending:
-        for axis in settled:
-            if isinstance(name := declared[axis], str):
-                named.setdefault(name, known[axis])
-        settled = _next_axes(pending, solver, known)
-        first = settled[0]
-        wish = _hinted(declared[first], named)
-        wish = _guess(by_name[first[0]], first[1], sizes.batch, sizes.sequence) if wish is None else wish
-        known |= dict.fromkeys(settled, solver.choose(settled, wish, known))
-        pending = [axis for axis in pending if axis not in known]
-
-
-def _next_axes(pending: list[Axis], solver: SizeSolver, known: dict[Axis, int]) -> list[Axis]:
-    """One axis, or those of one input that only an equation between them all decides: an image is square."""
-    first = pending[0]
-    unknowns = solver.unknowns(first, known)
-    if first[1] == 0 or {first} in unknowns:
-        return [first]
-    for axis in pending[1:]:
-        if {axis} in solver.unknowns(axis, known):
-            return [axis]
-    together = (axes for axes in unknowns if all(name == first[0] for name, _ in axes))
-    return sorted(next(together, {first}))
 
 
 def _axis_meanings(spec: Input) -> dict[int, str]:

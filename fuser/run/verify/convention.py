@@ -79,7 +79,7 @@ class CallingConvention:
             outputs[name] = self._last(outputs[name], feed)
         for name in outputs.keys() & self.presents:
             outputs[name] = outputs[name].astype(np.float32, copy=False)
-        real = self._real(feed)
+        real = self.unpadded(feed)
         if real is None:
             return outputs
         axes = {buffer.present: buffer.axis for buffer in self._buffers}
@@ -99,10 +99,7 @@ class CallingConvention:
         from_the_end = feed.arrays[self._mask.name][:, ::-1][:, : array.shape[1]].argmax(1)
         return np.expand_dims(array[np.arange(len(array)), -1 - from_the_end], 1)
 
-    def compares_everything(self, feed: Feed) -> bool:
-        return self._real(feed) is None
-
-    def _real(self, feed: Feed) -> NDArray[np.bool_] | None:
+    def unpadded(self, feed: Feed) -> NDArray[np.bool_] | None:
         """The positions that are no padding, where the others are not compared."""
         if not self.is_stock or self._mask is None or self._mask.name not in feed.arrays:
             return None

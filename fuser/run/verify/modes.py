@@ -1,32 +1,32 @@
 """The modes in which a model can be run, and which of them can serve as the reference."""
 
+import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fuser.formats import INT8_LEVEL
+from fuser.formats import DOMAIN, INT8_LEVEL
+from fuser.io.proto.walks import named_tensors, scopes_within
 from fuser.run.engine import UNSHARED, Arrays, Engine, EngineError, SessionSettings, Shared
-from fuser.run.isolation import borrowed
-from fuser.run.limits import Limits, Metered
+from fuser.run.isolation import Limits, Metered, borrowed
 from fuser.run.measured import MeasuredModel
-from fuser.run.verify.altering import AlteredModel, Appendix, Taps
-from fuser.run.verify.tolerances import sums_products
-from fuser.run.verify.unspecified import fillings, underspecified_nodes
+from fuser.run.verify.comparing import sums_products
+from fuser.run.verify.taps import Taps
+from fuser.run.verify.unspecified import Change, fillings, underspecified_nodes
 from matchers.graph.constants import constant_tensor
 from matchers.graph.ops import RANDOM
 
-
-class Run(Protocol):
-    def __call__(self, feed: Arrays, names: Sequence[str] | None = ..., shared: Shared = ...) -> Arrays: ...
-
+Run = Callable[..., Arrays]
+"""As `Engine.run`."""
 
 # About as much as two honest ways to compute a product differ by.
 _NUDGES = {ir.DataType.FLOAT: 2**-19, ir.DataType.FLOAT16: 2**-10, ir.DataType.BFLOAT16: 2**-7}
@@ -86,45 +86,87 @@ def load(measured: MeasuredModel, mode: RunMode, limits: Limits, taps: Taps | No
 
 
 def _engine(measured: MeasuredModel, mode: RunMode, taps: Taps | None) -> tuple[Any, ...]:
-    """Its class, and the arguments of that."""
+    """Its class, and the arguments of that. A model that is altered leaves its external data where it is."""
     settings = SessionSettings(optimize=mode.optimize, tiled=measured.tiled, exact=mode.exact)
     nodes = list(measured.model.graph.all_nodes())
     if not (
         taps or mode != RunMode(mode.form, mode.optimize) or any(node.op_type in RANDOM for node in nodes)
     ):
         return Engine, getattr(measured, mode.form), settings
-    altered = AlteredModel(
-        getattr(measured, "copy" if mode.form == "path" and measured.had_functions else mode.form)
-    )
-    altered.seed()
-    if mode.exact:
-        altered.make_exact()
+    path = getattr(measured, "copy" if mode.form == "path" and measured.had_functions else mode.form)
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    data_folder = _locate_data(model.graph, path.parent)
+    for scope in scopes_within(model.graph):
+        for each in scope.node:
+            _set_attributes(each, exact=mode.exact)
     if mode.nudged:
-        products = _float_types(measured, (node.outputs[0] for node in nodes if sums_products(node.op_type)))
-        altered.append(partial(_nudges, share=_NUDGES[mode.nudged], draw=mode.draw), products)
+        products = (node.outputs[0] for node in nodes if sums_products(node.op_type))
+        nudges = partial(_nudges, share=_NUDGES[mode.nudged], draw=mode.draw)
+        _append(model.graph, nudges, {x.name: measured.dtype(x) for x in products})
     if mode.filler is not None:
         outputs = (value for node in underspecified_nodes(measured.model) for value in node.outputs)
-        altered.append(partial(fillings, filler=mode.filler), _float_types(measured, outputs))
+        _append(
+            model.graph, partial(fillings, filler=mode.filler), {x.name: measured.dtype(x) for x in outputs}
+        )
     if taps:
-        altered.tap(taps)
+        taps.add_to(model.graph)
     if mode.evaluator:
-        return Evaluator, altered.serialized(), altered.data_folder
-    return Engine, altered.serialized(), replace(settings, data_folder=altered.data_folder)
+        return Evaluator, model.SerializeToString(), data_folder
+    return Engine, model.SerializeToString(), replace(settings, data_folder=data_folder)
 
 
-def _float_types(measured: MeasuredModel, values: Iterable[ir.Value]) -> dict[str, int]:
-    dtypes = {value.name or "": measured.shapes.fact(value).dtype or value.dtype for value in values}
-    return {name: dtype for name, dtype in dtypes.items() if dtype in _NUDGES}
+def _set_attributes(node: onnx.NodeProto, *, exact: bool) -> None:
+    """A random operator draws the same numbers in every model. An `exact` node keeps float activations."""
+    if node.op_type in RANDOM and all(attribute.name != "seed" for attribute in node.attribute):
+        number = float(zlib.crc32(node.output[0].encode()) % 65536)
+        node.attribute.append(onnx.helper.make_attribute("seed", number))
+    for attribute in node.attribute if exact else ():
+        if (attribute.name, attribute.i) == ("accuracy_level", INT8_LEVEL):
+            attribute.i = 0
+        elif (node.domain, attribute.name) == (DOMAIN, "accuracy"):
+            attribute.s = b"exact"
 
 
-def _nudges(node: onnx.NodeProto, share: float, draw: int) -> list[Appendix]:
+def _append(
+    graph: onnx.GraphProto,
+    changes: Callable[[onnx.NodeProto], list[Change]],
+    dtypes: Mapping[str | None, Any],
+) -> None:
+    """Change the float outputs that `dtypes` names, in float32 and before anything reads them."""
+    for scope in scopes_within(graph):
+        for index, node in reversed(list(enumerate(scope.node))):
+            for slot, text, source in changes(node):
+                if slot >= len(node.output) or dtypes.get(name := node.output[slot]) not in _NUDGES:
+                    continue
+                node.output[slot], outside = f"{name}.fuser.given", {"source": source, "result": name}
+                body = f"own = Cast<to=1>(given) {text} result = Cast<to={int(dtypes[name])}>(changed)"
+                for new in reversed(onnx.parser.parse_graph(f"g () => () {{ {body} }}").node):
+                    for names in (new.input, new.output):
+                        names[:] = [outside.get(value, f"{name}.fuser.{value}") for value in names]
+                    scope.node.insert(index + 1, new)
+
+
+def _locate_data(graph: onnx.GraphProto, folder: Path) -> Path | None:
+    """Follow links, as in the Hugging Face cache: for a model in memory onnxruntime refuses them."""
+    tensors = (each for scope in scopes_within(graph) for _, each in named_tensors(scope))
+    entries = [entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"]
+    real = {location: (folder / location).resolve() for location in {entry.value for entry in entries}}
+    if not real:
+        return None
+    base = Path(os.path.commonpath([path.parent for path in real.values()]))
+    for entry in entries:
+        entry.value = real[entry.value].relative_to(base).as_posix()
+    return base
+
+
+def _nudges(node: onnx.NodeProto, share: float, draw: int) -> list[Change]:
     """Moves each entry of a product by up to this share, as other rounding would. A sine serves as noise."""
     text = f"""
         rate = Constant<value=float{{{1e5 * (1 + draw)}}}>()  share = Constant<value=float{{{share}}}>()
         angle = Mul(own, rate)  noise = Sin(angle)  size = Mul(own, share)  change = Mul(size, noise)
         changed = Add(own, change)"""
     # An If may give its output the name that a product in its branch has.
-    return [Appendix(0, text)] if sums_products(node.op_type) else []
+    return [(0, text, "")] if sums_products(node.op_type) else []
 
 
 class Evaluator:

@@ -4,21 +4,20 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import repeat
 
 from fuser.errors import FuserError
 from fuser.results.runs import Comparison, Tolerance, worst
 from fuser.run.engine import Arrays, EngineError
 from fuser.run.inputs.feeds import Feed, Feeder, primed
 from fuser.run.inputs.given import ADVICE
-from fuser.run.isolation import Crash
-from fuser.run.limits import LimitError
+from fuser.run.isolation import Crash, LimitError
 from fuser.run.measured import MeasuredModel
-from fuser.run.verify.altering import Taps
 from fuser.run.verify.cases import make_cases, one_row_at_a_time, round_cases, smaller
-from fuser.run.verify.comparing import all_pass, compare
+from fuser.run.verify.comparing import all_pass, coarsest_accuracy, compare
 from fuser.run.verify.convention import CallingConvention
 from fuser.run.verify.modes import Run, RunMode, load, references
-from fuser.run.verify.tolerances import coarsest_accuracy
+from fuser.run.verify.taps import Taps
 from fuser.run.verify.unspecified import FILLERS, changed, excused, underspecified_nodes
 
 
@@ -31,7 +30,13 @@ class ModelPair:
         self.notes: list[str] = []
         self._outputs: dict[tuple[MeasuredModel, RunMode], list[Arrays]] = {}
         self.convention = CallingConvention(original, result, feeder.interface)
-        self._reference = self._find_reference(self._cases())
+        cases = []
+        for feed in make_cases(feeder, past_on_left=self.convention.past_on_left):
+            rows = one_row_at_a_time(feed, feeder) if self.convention.refuses(feed) else []
+            if rows:
+                self.note("GroupQueryAttention takes several tokens after a past only in a batch of one")
+            cases += rows or [feed]
+        self._reference = self._find_reference(self.convention.with_buffers(cases))
 
     def reference(self, *, exact: bool) -> RunMode:
         return replace(self._reference, exact=True) if exact else self._reference
@@ -68,7 +73,7 @@ class ModelPair:
         if all_pass(found := worst_runs(actual)) or not any(self._unspecified):
             return found
         self.note("what the original's GroupQueryAttention leaves unspecified is not compared")
-        return worst_runs(map(self.excused, expected, actual, self._unspecified))
+        return worst_runs(map(excused, expected, actual, self._unspecified, repeat(self.feeder.interface)))
 
     def unspecified(self, feeds: Sequence[Feed], taps: Taps | None = None) -> list[Arrays]:
         """For each feed, the places in the original's outputs that may hold anything."""
@@ -82,9 +87,6 @@ class ModelPair:
             runs = []
         return list(map(changed, *runs)) if runs else [{} for _ in feeds]
 
-    def excused(self, expected: Arrays, actual: Arrays, places: Arrays) -> Arrays:
-        return excused(expected, actual, places, set(self.feeder.interface.presents.values()))
-
     @cached_property
     def _unspecified(self) -> list[Arrays]:
         return self.unspecified(self.feeds)
@@ -92,15 +94,6 @@ class ModelPair:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-
-    def _cases(self) -> list[Feed]:
-        cases = []
-        for feed in make_cases(self.feeder, past_on_left=self.convention.past_on_left):
-            rows = one_row_at_a_time(feed, self.feeder) if self.convention.refuses(feed) else []
-            if rows:
-                self.note("GroupQueryAttention takes several tokens after a past only in a batch of one")
-            cases += rows or [feed]
-        return self.convention.with_buffers(cases)
 
     def _run(self, measured: MeasuredModel, run: Run, feed: Feed) -> Arrays:
         is_result = measured is self.result

@@ -16,11 +16,12 @@ from fuser.errors import FuserError
 from fuser.registry import operator_of
 from fuser.results.runs import Divergence, Tolerance
 from fuser.run.engine import Arrays
-from fuser.run.limits import LimitError
-from fuser.run.verify.altering import BRANCHES, BranchPath, Place, Taps, replacement
+from fuser.run.isolation import LimitError
 from fuser.run.verify.comparing import all_pass, compare
 from fuser.run.verify.modes import RunMode, load
 from fuser.run.verify.pair import ModelPair
+from fuser.run.verify.taps import BRANCHES, BranchPath, Place, Taps, replacement
+from fuser.run.verify.unspecified import excused
 from matchers.graph.ops import MEASURES
 
 Runs = list[tuple[Arrays, Arrays]]  # what the original and the result returned for each feed
@@ -32,26 +33,19 @@ class Trace:
     divergence: Divergence | None = None
 
 
-@dataclass(frozen=True)
-class _Watch:
-    node: ir.Node
-    before: Place | None
-    after: Place
-
-
 def trace(pair: ModelPair, tolerance: Tolerance, *, exact: bool) -> Trace:
     shared = {
-        (scope, value.name): pair.original.shapes.fact(value).dtype or value.dtype
+        (scope, value.name): pair.original.dtype(value)
         for scope, node in _walk(pair.original.model.graph)
         for value in node.outputs
         if value.name
     }
     known, cached = set(shared), pair.convention.presents  # a cache may have another type in the result
     nodes = ((scope, node) for scope, node in _walk(pair.result.model.graph) if _is_fused(node))
-    watches = [watch for scope, node in nodes for watch in _watches(node, scope, known)]
-    places = (place for watch in watches for place in (watch.before, watch.after) if place)
+    watches = [(node, *ends) for scope, node in nodes for ends in _around(node, scope, known)]
+    places = (place for _, *ends in watches for place in ends if place)
     names = {place: f"fuser.trace.{index}" for index, place in enumerate(dict.fromkeys(places))}
-    dtypes = {names[watch.after]: shared[watch.after] for watch in watches if watch.after[1] not in cached}
+    dtypes = {names[after]: shared[after] for _, _, after in watches if after[1] not in cached}
     floats = {name: int(dtype) for name, dtype in dtypes.items() if dtype and dtype.is_floating_point()}
     try:
         runs = _run_both(pair, Taps({name: place for place, name in names.items()}, floats), exact=exact)
@@ -60,14 +54,13 @@ def trace(pair: ModelPair, tolerance: Tolerance, *, exact: bool) -> Trace:
             pair.note(f"the models cannot be compared node by node: {error}")
         return Trace()
 
-    for watch in watches:
+    for node, before, after in watches:
         for want, got in runs:
-            after = compare(watch.after[1], want[names[watch.after]], got[names[watch.after]], tolerance)
-            if not after.passed:
-                before = watch.before and names[watch.before]
-                upstream = bool(before and not compare("", want[before], got[before], tolerance).passed)
-                node = watch.node
-                return Trace(False, Divergence(node.name or after.name, node.op_type, after, upstream))
+            found = compare(after[1], want[names[after]], got[names[after]], tolerance)
+            if not found.passed:
+                given = before and compare("", want[names[before]], got[names[before]], tolerance)
+                upstream = bool(given and not given.passed)
+                return Trace(False, Divergence(node.name or found.name, node.op_type, found, upstream))
     outputs = [value.name or "" for value in pair.original.model.graph.outputs]
     ends = (compare(name, want[name], got.get(name), tolerance) for want, got in runs for name in outputs)
     return Trace(bool(runs) and all_pass(ends))
@@ -76,7 +69,7 @@ def trace(pair: ModelPair, tolerance: Tolerance, *, exact: bool) -> Trace:
 def _run_both(pair: ModelPair, taps: Taps, *, exact: bool) -> Runs:
     """Without optimization, so that the nodes which both models have give the same bits in both."""
     convention = pair.convention
-    feeds = [replace(feed, capacity=None) for feed in pair.feeds if convention.compares_everything(feed)]
+    feeds = [replace(feed, capacity=None) for feed in pair.feeds if convention.unpadded(feed) is None]
     limits, watching = pair.feeder.limits, replace(taps, replaced={})
     with load(pair.original, pair.reference(exact=exact), limits, watching) as run:
         expected = [run(feed.arrays) for feed in feeds]
@@ -91,7 +84,7 @@ def _run_both(pair: ModelPair, taps: Taps, *, exact: bool) -> Runs:
             given = {replacement(name): own[name] for name in taps.replaced}
             got = convention.run_result(run, replace(feed, arrays=feed.arrays | given))
             want, got = (convention.comparable(outputs, feed, cut=True) for outputs in (own, got))
-            runs.append((want, pair.excused(want, got, free)))
+            runs.append((want, excused(want, got, free, pair.feeder.interface)))
     return runs
 
 
@@ -113,13 +106,14 @@ def _walk(graph: ir.Graph, scope: BranchPath = ()) -> Iterator[tuple[BranchPath,
         yield scope, node
 
 
-def _watches(node: ir.Node, scope: BranchPath, shared: set[Place]) -> Iterator[_Watch]:
+def _around(node: ir.Node, scope: BranchPath, shared: set[Place]) -> Iterator[tuple[Place | None, Place]]:
+    """The values before and after the node that both models have."""
     first = node.inputs[0] if node.inputs else None
     before = (scope, first.name or "") if first and "Gather" not in node.op_type else None
     pending = list(node.outputs)
     for value in pending:
         if (scope, value.name) in shared:
-            yield _Watch(node, before if before in shared else None, (scope, value.name or ""))
+            yield before if before in shared else None, (scope, value.name or "")
         elif reader := next((use for use in value.consumers() if _carries(use, node)), None):
             pending += [output for output in reader.outputs if output not in pending]
 

@@ -3,7 +3,6 @@
 The original is run twice, with another number in those places each time. What changes is not compared.
 """
 
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.run.engine import Arrays
-from fuser.run.verify.altering import Appendix
 from fuser.targets.versions import installed_release, is_newer
+from matchers.interface.description import Interface
+
+Change = tuple[int, str, str]
+"""An output's number, nodes in ONNX's syntax that make `changed` of `own`, and the value read as `source`."""
 
 FILLERS = (-3.0, 5.0)
 # Without a window, 1.32 treats padding as any other token, and so must a result. 1.24 reads unset memory.
@@ -38,8 +40,9 @@ def changed(one: Arrays, other: Arrays) -> Arrays:
     return found
 
 
-def excused(expected: Arrays, actual: Arrays, places: Arrays, caches: Collection[str]) -> Arrays:
+def excused(expected: Arrays, actual: Arrays, places: Arrays, interface: Interface) -> Arrays:
     """`actual`, with the expected values in those places. Only a cache's spare rows need not be finite."""
+    caches = set(interface.presents.values())
 
     def mended(name: str, got: NDArray[Any]) -> NDArray[Any]:
         want = expected[name]
@@ -55,7 +58,7 @@ def excused(expected: Arrays, actual: Arrays, places: Arrays, caches: Collection
     return {name: mended(name, got) if name in places else got for name, got in actual.items()}
 
 
-def fillings(node: onnx.NodeProto, filler: float) -> list[Appendix]:
+def fillings(node: onnx.NodeProto, filler: float) -> list[Change]:
     """Puts `filler` where the node leaves its outputs unspecified.
 
     GroupQueryAttention says nothing of the rows of its cache past a row's length, nor of what it gives for
@@ -76,9 +79,7 @@ def fillings(node: onnx.NodeProto, filler: float) -> list[Appendix]:
         parts.append((0, counts, "length = Identity(count)"))
     elif window > 0 or not COMPUTES_PADDING:
         parts.append((0, node.input[_LAST_KEYS], length))
-    return [
-        Appendix(slot, _filled(2 if slot else 1, formula, filler), source) for slot, source, formula in parts
-    ]
+    return [(slot, _filled(2 if slot else 1, formula, filler), source) for slot, source, formula in parts]
 
 
 def _filled(axis: int, formula: str, filler: float) -> str:

@@ -1,5 +1,10 @@
-"""`verify`: the original, unoptimized, against the result as it will be deployed."""
+"""`verify`: the original, unoptimized, against the result as it will be deployed.
 
+A difference from the reference counts against the result only if the original does not show it too.
+"""
+
+import math
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,20 +14,36 @@ from typing import Any
 
 import numpy as np
 
-from fuser.results.runs import Distance, Verification
+from fuser.errors import FuserError
+from fuser.results.runs import Comparison, Distance, Divergence, Tolerance, Verification, worst
+from fuser.run.engine import EngineError
 from fuser.run.inputs.feeds import Feeder
-from fuser.run.inputs.given import Inputs, InputShapes
+from fuser.run.inputs.given import ADVICE, Inputs, InputShapes
+from fuser.run.isolation import Crash
 from fuser.run.measured import MeasuredModel
-from fuser.run.verify.encoders import take_samples
+from fuser.run.verify.cases import take_samples
+from fuser.run.verify.comparing import (
+    SPARE_ROWS,
+    all_pass,
+    choose_tolerance,
+    coarsest_accuracy,
+    coarsest_type,
+    distance,
+    is_constant,
+)
 from fuser.run.verify.modes import DEPLOYED
 from fuser.run.verify.pair import ModelPair
-from fuser.run.verify.tolerances import check_limits, choose_tolerance, coarsest_accuracy, coarsest_type
-from fuser.run.verify.verdicts import judge
+from fuser.run.verify.tracing import trace
 from matchers.graph.constants import stored_tensor
 from matchers.graph.scopes import all_nodes
 from matchers.lazy.elementwise import FLOAT_TYPES
-from matchers.lazy.expr import Array
 
+# Two samples of the same noise differ in size. An error this many times the original's own is no longer it.
+_MOST_OVER_OWN = 4
+# A few rows decide how far a chaotic model moves, so one sample of that can be far too small.
+_DRAWS = 3
+# Rounding can change values, and a length that the model computes. It cannot drop an output or retype it.
+_ROUNDING_CAN_CAUSE = ("is off", "differs in", "has the shape")
 FEWER_FLOATS = (
     "the result has fewer float matrices than the original; if they were quantized it cannot match, "
     "and `fuse --quantize --check` compares it with the quantized weights"
@@ -50,7 +71,9 @@ def verify_among(
     others: Sequence[Path], a: Any, b: Any, *, rtol: float | None, atol: float | None, **given: Any
 ) -> Verification:
     """`others` are the models beside `a` in its folder, which may compute some of its inputs."""
-    check_limits(rtol, atol)
+    for name, limit in (("rtol", rtol), ("atol", atol)):
+        if limit is not None and not 0 <= limit < math.inf:
+            raise FuserError(f"{name} must be a finite number, zero or more, not {limit}")
     with _pair(others, a, b, **given) as pair:
         original, result = pair.original, pair.result
         dtype = coarsest_type(original, pair.convention.cache_types)
@@ -58,7 +81,7 @@ def verify_among(
         at_exact = None if accuracy == "exact" else choose_tolerance(dtype, "exact", rtol, atol)
         tolerance, runs = choose_tolerance(dtype, accuracy, rtol, atol), (f.describe() for f in pair.feeds)
         found = Verification(False, "", (), tolerance, tuple(runs), tolerance_at_exact=at_exact)
-        found = judge(pair, found, limits_given=rtol is not None or atol is not None)
+        found = _judge(pair, found, limits_given=rtol is not None or atol is not None)
         if found.outputs and not found.passed and _float_elements(result) < _float_elements(original):
             pair.note(FEWER_FLOATS)
             found = replace(found, distances=_distances(pair))
@@ -94,46 +117,201 @@ def _float_elements(measured: MeasuredModel) -> int:
 
 
 def _distances(pair: ModelPair) -> tuple[Distance, ...]:
-    """In the measures of quantizers, over the runs without padding, for each float output but the caches."""
+    """Over the runs without padding, for each float output but the caches."""
     expected = pair.outputs(pair.original, pair.reference(exact=False))
     actual = pair.outputs(pair.result, DEPLOYED)
     runs = zip(pair.feeds, expected, actual, strict=True)
     plain = [(want, got) for feed, want, got in runs if feed.variation.padding is None]
     found = []
     for name in expected[0]:
-        pairs = [(want[name], got[name]) for want, got in plain if _are_rows(want[name], got.get(name))]
+        pairs = [
+            (a, b)
+            for a, b in ((want[name], got.get(name)) for want, got in plain)
+            if isinstance(a, np.ndarray) and isinstance(b, np.ndarray)
+            if a.shape == b.shape and a.dtype.kind == "f" and a.ndim > 0 and a.shape[-1] > 1
+        ]
         if pairs and (pairs[0][0].ndim < 4 or len(expected[0]) == 1):
-            measure = _of_logits if name in pair.feeder.interface.scores else _of_embeddings
-            figures = np.concatenate([measure(*_rows(*both)) for both in pairs], axis=1)
-            if figures.size and measure is _of_logits:
-                found.append(Distance(name, float(figures[0].mean()), float(figures[1].mean())))
-            elif figures.size:
-                found.append(Distance(name, cosine=float(figures[0].mean())))
-    return tuple(found)
+            found.append(distance(name, pairs, is_logits=name in pair.feeder.interface.scores))
+    return tuple(filter(None, found))
 
 
-def _are_rows(want: object, got: object) -> bool:
-    if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
+def _judge(pair: ModelPair, found: Verification, *, limits_given: bool) -> Verification:
+    at_exact = found.tolerance_at_exact
+    try:
+        if at_exact:
+            found = replace(found, outputs_at_exact=_compare_as_deployed(pair, at_exact, exact=True))
+        found = replace(found, outputs=_compare_as_deployed(pair, found.tolerance, exact=False))
+    except (EngineError, Crash) as error:
+        return replace(found, summary=f"the result is unusable: {error}")
+
+    # Rounding noise would blur the search for a cause, so a failure at exact is the one to follow.
+    if at_exact and not all_pass(found.outputs_at_exact):
+        found = _mismatch(pair, found, exact=True, limits_given=limits_given)
+        if not all_pass(found.outputs_at_exact):
+            return found
+    if at_exact and not limits_given:
+        found = replace(found, outputs=tuple(_choices_excused(pair, each) for each in found.outputs))
+    if not all_pass(found.outputs):
+        found = _mismatch(pair, found, exact=False, limits_given=limits_given)
+    return _match(pair, found) if all_pass(found.outputs) else found
+
+
+def _choices_excused(pair: ModelPair, output: Comparison) -> Comparison:
+    """Rounded activations reorder values that nearly tie, so indices are judged only in the exact run."""
+    if not (output.problem or "").startswith("differs in"):
+        return output
+    pair.note(f"with rounded activations, output {output.name!r} {output.problem}; without, in none")
+    return replace(output, problem=None)
+
+
+def _mismatch(pair: ModelPair, found: Verification, *, exact: bool, limits_given: bool) -> Verification:
+    limit = (exact and found.tolerance_at_exact) or found.tolerance
+    failed = [output for output in (found.outputs_at_exact if exact else found.outputs) if not output.passed]
+    traced = trace(pair, limit, exact=exact)
+    summary = _mismatch_summary(failed, limit, traced.divergence)
+    found = replace(found, summary=summary, first_divergence=traced.divergence)
+    if traced.divergence:
+        return found
+    own = _own_instability(pair, failed, limit, exact=exact)
+    if own is None:
+        return found
+    change = own.problem if own.relative_error is None else f"moves by {own.relative_error:.2g} of its size"
+    excuse = f"the original's own {own.name!r} {change} when it is only optimized or rounded otherwise"
+    if limits_given:  # a limit that the user set is a requirement, whatever keeps the model from it
+        pair.note(excuse)
+        return found
+    if limit.accuracy != "exact" and found.tolerance_at_exact:
+        traced = trace(pair, found.tolerance_at_exact, exact=True)
+    if traced.matches and not limit.spare_rows:
+        # Every node is right on every row, and the original is as unsteady. A few such rows decide nothing.
+        lenient = replace(limit, spare_rows=SPARE_ROWS)
+        if all_pass(most := _compare_as_deployed(pair, lenient, exact=exact)):
+            pair.note(f"a few rows are further off, but {excuse}, and node by node the models match")
+            found = replace(found, matches_node_by_node=True)
+            if exact:
+                return replace(found, outputs_at_exact=most, tolerance_at_exact=lenient)
+            return replace(found, outputs=most, tolerance=lenient)
+    return _inconclusive(found, f"{summary}, but {excuse}", matches=traced.matches)
+
+
+def _match(pair: ModelPair, found: Verification) -> Verification:
+    """The outputs agree. That counts only as far as they depend on the inputs."""
+    runs = pair.outputs(pair.original, pair.reference(exact=False))
+    outputs = [output for run in runs for output in run.values()]
+    if all(isinstance(x, np.ndarray) and not x.size for x in outputs):
+        raise FuserError(
+            f"every output is empty on the inputs {found.runs[0]}, so they prove nothing {ADVICE}"
+        )
+    if any(isinstance(x, np.ndarray) and (x != x).any() for x in outputs):
+        pair.note("the original gives NaN in places, and those are not compared")
+    passed = replace(found, passed=True, summary=_match_summary(found))
+    constant = [name for name in runs[0] if is_constant([run[name] for run in runs])]
+    if not constant or not pair.feeds[0].arrays or pair.original.is_same_as(pair.result):
+        return passed
+    exact = found.tolerance_at_exact is not None
+    traced = trace(pair, found.tolerance_at_exact or found.tolerance, exact=exact)
+    if len(constant) < len(runs[0]) and not traced.divergence:
+        return passed
+    summary = f"output {constant[0]!r} is constant or NaN on these inputs, so it proves nothing {ADVICE}"
+    return _inconclusive(replace(found, first_divergence=traced.divergence), summary, matches=traced.matches)
+
+
+def _inconclusive(found: Verification, summary: str, *, matches: bool) -> Verification:
+    nodes = "node by node, the models match" if matches else "nor do the models match node by node"
+    return replace(found, summary=f"{summary}; {nodes}", inconclusive=True, matches_node_by_node=matches)
+
+
+def _compare_as_deployed(pair: ModelPair, tolerance: Tolerance, *, exact: bool) -> tuple[Comparison, ...]:
+    """The deployed result against the reference. Raises EngineError if onnxruntime refuses only the result.
+
+    What onnxruntime does to both models alike is not held against the result. It must then match the
+    original twice: as deployed, and when it is run as the reference was.
+    """
+    deployed, reference = replace(DEPLOYED, exact=exact), pair.reference(exact=exact)
+    expected = pair.outputs(pair.original, reference)
+    try:
+        actual = pair.outputs(pair.result, deployed)
+    except EngineError as error:
+        try:
+            pair.outputs(pair.original, deployed)
+        except FuserError as own:
+            if _without_names(str(own)) != _without_names(str(error)):
+                raise error from None
+        else:
+            raise
+        pair.note(f"neither model can be deployed as it is, so both were run as the reference: {error}")
+        return pair.compare(expected, pair.outputs(pair.result, reference), tolerance)
+    found = pair.compare(expected, actual, tolerance)
+    if all_pass(found):
+        return found
+    try:
+        alike = pair.compare(pair.outputs(pair.original, deployed), actual, tolerance)
+        if not all_pass(alike):
+            return found
+        if not all_pass(pair.compare(expected, pair.outputs(pair.result, reference), tolerance)):
+            return found
+    except FuserError:
+        return found
+    first = next(each for each in found if not each.passed)
+    pair.note(
+        f"deploying changes both models alike (output {first.name!r} {first.problem}), "
+        "so the table compares the result with the deployed original"
+    )
+    return alike
+
+
+def _without_names(message: str) -> str:
+    """Fusing renames nodes, and the message is cut after so many characters."""
+    return re.sub(r"""'[^']*'|"[^"]*"|\S+\.onnx|\d+""", "", message)[:200]
+
+
+def _own_instability(
+    pair: ModelPair, failed: list[Comparison], tolerance: Tolerance, *, exact: bool
+) -> Comparison | None:
+    """How far the original's output moves when it is optimized, or its products round otherwise.
+
+    It is the first of the failed outputs, and None unless all of them move about as far as they failed by.
+    """
+    reference = pair.reference(exact=exact)
+    expected, found = pair.outputs(pair.original, reference), []
+    dtype = coarsest_type(pair.original, pair.convention.cache_types)
+    modes = [replace(reference, optimize=True)] * (not reference.evaluator)
+    modes += [replace(reference, nudged=dtype, draw=draw) for draw in range(_DRAWS)]
+    for mode in modes:
+        try:
+            found.append(pair.compare(expected, pair.outputs(pair.original, mode), tolerance))
+        except FuserError:
+            continue
+        own = {each[0].name: worst(each) for each in zip(*found, strict=True)}
+        if all(_explains(own.get(output.name), output) for output in failed):
+            return own[failed[0].name]
+    return None
+
+
+def _explains(own: Comparison | None, failed: Comparison) -> bool:
+    if own is None or not (failed.problem or "").startswith(_ROUNDING_CAN_CAUSE):
         return False
-    return want.shape == got.shape and want.dtype.kind == "f" and want.ndim > 0 and want.shape[-1] > 1
+    if own.relative_error is None or failed.relative_error is None:
+        return not own.passed
+    return failed.relative_error <= _MOST_OVER_OWN * own.relative_error
 
 
-def _rows(want: Array, got: Array) -> tuple[Array, Array]:
-    """Those in which the original promises something. A hidden entry counts as very unlikely."""
-    want, got = (np.maximum(x.reshape(-1, x.shape[-1]), -1e30, dtype=np.float64) for x in (want, got))
-    kept = np.isfinite(want).all(axis=1)
-    return want[kept], got[kept]
+def _match_summary(found: Verification) -> str:
+    count = "the output matches" if len(found.outputs) == 1 else f"all {len(found.outputs)} outputs match"
+    error, error_at_exact = (
+        max((output.relative_error or 0.0 for output in outputs), default=0.0)
+        for outputs in (found.outputs, found.outputs_at_exact)
+    )
+    both = f" at {found.tolerance.accuracy}, {error_at_exact:.2g} at exact" if found.outputs_at_exact else ""
+    return f"{count}: relative error {error:.2g}{both}"
 
 
-def _of_logits(want: Array, got: Array) -> Array:
-    def logarithms(logits: Array) -> Array:
-        shifted = logits - logits.max(axis=1, keepdims=True)
-        return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
-
-    p, q = logarithms(want), logarithms(got)
-    return np.stack([(np.exp(p) * (p - q)).sum(axis=1), want.argmax(axis=1) == got.argmax(axis=1)])
-
-
-def _of_embeddings(want: Array, got: Array) -> Array:
-    lengths = np.linalg.norm(want, axis=1) * np.linalg.norm(got, axis=1)
-    return np.asarray((want * got).sum(axis=1)[lengths != 0] / lengths[lengths != 0])[None]
+def _mismatch_summary(failed: list[Comparison], tolerance: Tolerance, divergence: Divergence | None) -> str:
+    first, *others = failed
+    text = f"at {tolerance.accuracy}, output {first.name!r} {first.problem}"
+    if others:
+        text += f" (and {len(others)} more)"
+    if divergence:
+        text += f"; the first fused node that diverges is {divergence.node!r}"
+        text += ", whose input differs already" * divergence.input_differs
+    return text

@@ -7,9 +7,8 @@ import pytest
 from onnx import numpy_helper
 
 import fuser
-from fuser.run.inputs.feeds import Feeder
+from fuser.run.inputs.feeds import Feeder, Variation
 from fuser.run.inputs.sizing import StepSizes
-from fuser.run.inputs.values import Variation
 from fuser.run.measured import MeasuredModel
 from matchers.interface.inputs import InputKind
 from tests.run.builders import parsed
