@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 import fuser
 from benchmarks.measuring import print_row
-from fuser.probing.runtimes import WEBGPU, Provider
+from fuser.probing.runtimes import CPU, WEBGPU, Provider, nodes_on
 from fuser.registry import is_packed, operator_of
 from fuser.run.engine import UNSHARED, Arrays, Shared
 from fuser.run.inputs.feeds import Feeder
@@ -75,7 +75,7 @@ def on_webgpu(
     found = pair.compare(expected, actual, choose_tolerance(dtype, accuracy, None, None))
     problem = next((f"{each.name} {each.problem}" for each in found if each.problem), None)
 
-    on_device, on_cpu = provider.placed(session), provider.fallen_back(session)
+    on_device, on_cpu = nodes_on(provider.name, session), nodes_on(CPU, session)
     nodes = {node.name: node for node in result.model.graph.all_nodes()}
     before = {(node.name, node.op_type) for node in original.model.graph.all_nodes()}
     new = {

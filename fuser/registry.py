@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fuser.errors import FuserError, shown
+from fuser.errors import FuserError, did_you_mean, shown
 from fuser.layers import product
 from fuser.layers.activation.kind import ActivationKind
 from fuser.layers.attention.kind import AttentionKind
@@ -97,7 +97,8 @@ def check_traits(profile: Profile) -> None:
     for name, support in profile.operators.items():
         for trait in (x for fault in (*support.wrong, *support.unsupported) for x in fault.traits):
             if trait not in TRAITS:
-                raise FuserError(f"profile {profile.name}: a rule of {name} has the unknown trait {trait!r}")
+                fault = f"a rule of {name} has the unknown trait {trait!r}{did_you_mean(trait, TRAITS)}"
+                raise FuserError(f"profile {profile.name}: {fault}")
 
 
 def release_needed(node: ir.Node) -> str | None:

@@ -3,13 +3,14 @@
 import errno
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import cast
 
 import typer
 
 from fuser.cli.commands import app
-from fuser.cli.console import complain, plain_warnings
+from fuser.cli.console import complain
 from fuser.cli.flags import spread_shapes
 from fuser.errors import CheckError, FuserError
 
@@ -26,7 +27,9 @@ _UsageError = cast(type[typer.BadParameter], typer.BadParameter.__base__)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and give its exit code."""
     try:
-        with plain_warnings():
+        with warnings.catch_warnings():
+            # One line, without the source code that Python would quote.
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
             code = _run(list(sys.argv[1:] if arguments is None else arguments))
         sys.stdout.flush()
     except KeyboardInterrupt:

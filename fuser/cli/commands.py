@@ -196,11 +196,11 @@ def bench(
 def targets(context: Context) -> None:
     """List the targets, or probe a runtime for a new profile."""
     if context.invoked_subcommand is None:
-        from fuser.targets import shipped
+        from fuser.targets import SHIPPED, load_profile
 
         rows = [
             (x.name, x.runtime, ", ".join(x.accuracies), f"{min(x.block_sizes)} to {max(x.block_sizes)}")
-            for x in shipped()
+            for x in map(load_profile, SHIPPED)
         ]
         show_rows(rows, ("target", "runtime", "accuracy", "blocks"))
 

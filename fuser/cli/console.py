@@ -2,7 +2,6 @@
 
 import io
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -46,14 +45,6 @@ def emit(content: str) -> None:
 
 def complain(message: str) -> None:
     print(f"onnx-fuser: {printable(message)}", file=sys.stderr)
-
-
-@contextmanager
-def plain_warnings() -> Iterator[None]:
-    """A warning is one line, without the source code that Python would quote."""
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
-        yield
 
 
 @contextmanager

@@ -14,9 +14,8 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.operators.layer import Unreadable
 from fuser.probing.layer_cases import WRITTEN, bookkeeping, layer_sample, written
-from fuser.probing.low_bit_samples import Sample, plain_chain, sample
 from fuser.probing.runtimes import CPU, Provider, Results, Runtime
-from fuser.probing.trials import Finding, Trial
+from fuser.probing.trials import Finding, Sample, Trial, plain_chain, sample
 from fuser.run.isolation import Child, Crash, LimitError, Limits
 from fuser.targets import LayerForm
 

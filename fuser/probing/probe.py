@@ -10,21 +10,14 @@ from msgspec import structs
 from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
 from fuser.operators.lowbit.matmul_nbits import OPERATOR as PRODUCT
+from fuser.probing import layer_cases
 from fuser.probing.judging import Judge
-from fuser.probing.layer_cases import (
-    base_layers,
-    layer_mixtures,
-    layer_variations,
-    with_many_queries,
-    without,
-)
 from fuser.probing.rules import operators_from, support_from
-from fuser.probing.runtimes import CPU, WEBGPU, open_runtime
+from fuser.probing.runtimes import CPU, WEBGPU, OpenVino, Provider
 from fuser.probing.trials import BASE_BLOCK_SIZE, Finding, Trial, base_forms, mixtures, variations
-from fuser.targets.forms import Form, LayerForm
 from fuser.targets.profile import Profile
 from fuser.targets.profile_files import load_profile, to_toml
-from fuser.targets.schema import FORMAT, LowBitSupport, Requirement
+from fuser.targets.schema import FORMAT, Form, LayerForm, LowBitSupport, Requirement
 
 _PROVIDERS = {
     "onnxruntime": CPU,
@@ -54,7 +47,7 @@ def probe(runtime: str = "onnxruntime", progress: Progress | None = None) -> str
     provider = _PROVIDERS.get("onnxruntime" if runtime.lower() == "cpu" else runtime.lower(), runtime)
     if runtime == "fuser":
         raise FuserError("cannot probe fuser: its operators are our own; `onnx-fuser info` describes them")
-    with Judge(partial(open_runtime, provider)) as judge:
+    with Judge(OpenVino if provider == "openvino" else partial(Provider, provider)) as judge:
         found = survey(judge, progress)
     count = sum(each.verdict != "unwritten" for each in (*found.findings.values(), *found.layers.values()))
     header = f"# Probed with {count} models. Nothing was timed: the costs are the shipped ones.\n"
@@ -93,16 +86,17 @@ def survey_layers(judge: Judge, progress: Progress | None = None) -> dict[LayerF
             findings[form] = judge.finding(form)
         return findings[form].verdict
 
-    bases = base_layers()
+    bases = layer_cases.base_layers()
     for done, base in enumerate(bases, 1):
         if verdict(base) == "ok":
             # The other traits are tried on long prompts too, unless those fail by themselves.
-            base = longer if verdict(longer := with_many_queries(base)) == "ok" else base
-            working = [form for form in layer_variations(base) if verdict(form) == "ok"]
-            for form in layer_mixtures(base, working, _LAYER_MIXTURES):
+            base = longer if verdict(longer := layer_cases.with_many_queries(base)) == "ok" else base
+            working = [form for form in layer_cases.layer_variations(base) if verdict(form) == "ok"]
+            for form in layer_cases.layer_mixtures(base, working, _LAYER_MIXTURES):
                 # Take traits away while it still fails, so that the rule names the cause.
                 for trait in sorted(form.traits) if verdict(form) not in ("ok", "unwritten") else ():
-                    form = fewer if verdict(fewer := without(form, trait)) == verdict(form) else form
+                    fewer = layer_cases.without(form, trait)
+                    form = fewer if verdict(fewer) == verdict(form) else form
         if progress:
             progress(done, len(bases))
     return findings

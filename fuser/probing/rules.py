@@ -10,8 +10,7 @@ from fuser.probing.layer_cases import base_layer
 from fuser.probing.trials import Finding
 from fuser.registry import TRAITS
 from fuser.targets import LayerForm, OperatorSupport
-from fuser.targets.forms import DTYPES, PARTS, Form
-from fuser.targets.schema import Condition, Fault, LayerFault, LowBitSupport
+from fuser.targets.schema import DTYPES, PARTS, Condition, Fault, Form, LayerFault, LowBitSupport
 
 _FIELDS = (
     "dtype",

@@ -78,26 +78,19 @@ class Provider:
             raise RuntimeError(f"{self.name} did not start")
         return session
 
-    def placed(self, session: Any) -> dict[str, str]:
-        """The type of each node that the provider took, by the node's name. The session has `fallback`."""
-        return _nodes_on(self.name, session)
-
-    def fallen_back(self, session: Any) -> dict[str, str]:
-        """The same for the nodes that the CPU runs in the provider's place."""
-        return {} if self.name == CPU else _nodes_on(CPU, session)
-
     def run(self, model: onnx.ModelProto, feeds: Feeds, anywhere: Collection[str] | None = None) -> Results:
         """The outputs for each feed. Only the nodes named in `anywhere` may fall back to the CPU."""
         session = self.session(model.SerializeToString(), fallback=anywhere is not None)
-        if anywhere is not None:
-            fallen = self.fallen_back(session)
+        if anywhere is not None and self.name != CPU:
+            fallen = nodes_on(CPU, session)
             if strays := sorted({kind for name, kind in fallen.items() if name not in anywhere}):
                 raise RuntimeError(f"the CPU would run its {' and '.join(strays)}")
         names = [output.name for output in session.get_outputs()]
         return [run_session(session, feed, names) for feed in feeds]
 
 
-def _nodes_on(provider: str, session: Any) -> dict[str, str]:
+def nodes_on(provider: str, session: Any) -> dict[str, str]:
+    """The type of each node that the provider took, by the node's name. The session has `fallback`."""
     parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name == provider)
     return {node.name: node.op_type for part in parts for node in part.get_nodes()}
 
@@ -140,7 +133,3 @@ class OpenVino:
 
 
 Runtime = Provider | OpenVino
-
-
-def open_runtime(name: str) -> Runtime:
-    return OpenVino() if name == "openvino" else Provider(name)

@@ -9,8 +9,15 @@ from msgspec import field
 from msgspec.structs import replace
 
 from fuser.errors import FuserError
-from fuser.targets.forms import Form, LayerForm
-from fuser.targets.schema import Fault, LayerFault, LowBitSupport, OperatorSupport, ProfileFile
+from fuser.targets.schema import (
+    Fault,
+    Form,
+    LayerFault,
+    LayerForm,
+    LowBitSupport,
+    OperatorSupport,
+    ProfileFile,
+)
 from fuser.targets.versions import VERSION, is_newer, newest
 
 

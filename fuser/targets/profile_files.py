@@ -8,7 +8,7 @@ import tomllib
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import tomli_w
@@ -16,9 +16,7 @@ from msgspec import inspect
 
 from fuser.errors import FuserError, did_you_mean
 from fuser.targets.profile import Profile
-from fuser.targets.schema import FORMAT, OperatorSupport, ProfileFile
-
-T = TypeVar("T")
+from fuser.targets.schema import FORMAT, ProfileFile
 
 SHIPPED = ("onnxruntime", "fuser", "cuda", "webgpu", "directml", "migraphx", "openvino")
 _MAX_BYTES = 1 << 20
@@ -40,10 +38,6 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
     return profile_from_text(_read(path), f"profile {path}")
 
 
-def shipped() -> list[Profile]:
-    return [_shipped(name) for name in SHIPPED]
-
-
 def profile_from_text(text: str, where: str) -> Profile:
     lines = re.split(r"\r\n?|\n", text)
     try:
@@ -58,11 +52,10 @@ def profile_from_text(text: str, where: str) -> Profile:
         raise FuserError(
             f"{where} is a format {found} profile, and this onnx-fuser reads format {FORMAT}; upgrade it"
         )
-    data = _in_full(data, inspect.type_info(ProfileFile))
-    # msgspec's path to a fault would leave out the operator's name.
-    for name, table in data["operators"].items() if isinstance(data.get("operators"), dict) else ():
-        _converted(table, OperatorSupport, where, f"operators.{name}")
-    file = _converted(data, ProfileFile, where)
+    try:
+        file = _parsed(data, inspect.type_info(ProfileFile), "")
+    except ValueError as error:
+        raise FuserError(f"{where}: {' '.join(str(error).lstrip('.: ').splitlines())}") from None
     fallback, untiled = file.fallback_name, [name for name in SHIPPED if name != "fuser"]
     if fallback not in (None, *untiled):
         raise FuserError(f"{where}: fallback has {_shown(fallback)}; expected one of {', '.join(untiled)}")
@@ -75,32 +68,35 @@ def to_toml(profile: Profile) -> str:
     return tomli_w.dumps(msgspec.to_builtins(file))
 
 
-def _converted(data: object, kind: type[T], where: str, section: str = "") -> T:
-    try:
-        return msgspec.convert(data, kind)
-    except msgspec.ValidationError as error:
-        fault, _, path = str(error).partition(" - at `$")
-        key = (section + path.removesuffix("`")).removeprefix(".")
-        message = ": ".join(filter(None, [where, key, fault]))
-        raise FuserError(" ".join(message.splitlines())) from None
+def _parsed(value: Any, kind: inspect.Type, key: str) -> Any:
+    """Undoes what the format leaves free: one value for a list of one, repeats in a list, spaces in text.
 
-
-def _in_full(value: Any, kind: inspect.Type | None) -> Any:
-    """Undoes what the format leaves free: one value for a list of one, repeats in a list, spaces in text."""
+    Each section is checked on its own, since msgspec would name neither an operator nor the choices.
+    """
     match value, kind:
         case _, inspect.UnionType(types=(given, _)):
-            return _in_full(value, given)
-        case dict(), inspect.StructType(fields=fields):
+            return _parsed(value, given, key)
+        case _, inspect.StructType(cls=section, fields=fields):
             kinds = {field.encode_name: field.type for field in fields}
-            return {key: _in_full(item, kinds.get(key)) for key, item in value.items()}
+            for name, item in value.items() if isinstance(value, dict) else ():
+                if name not in kinds:
+                    raise ValueError(f"{key}: unknown key {_shown(name)}{did_you_mean(name, kinds)}")
+                value[name] = _parsed(item, kinds[name], f"{key}.{name}")
+            try:
+                return msgspec.convert(value, section)
+            except msgspec.ValidationError as error:
+                fault, _, path = str(error).partition(" - at `$")
+                raise ValueError(f"{key}{path.removesuffix('`')}: {fault}") from None
         case dict(), inspect.DictType(value_type=each):
-            return {key: _in_full(item, each) for key, item in value.items()}
-        case _, inspect.VarTupleType(item_type=inspect.StructType() as rule):
-            return [_in_full(item, rule) for item in value] if isinstance(value, list) else value
-        case list(), inspect.VarTupleType():
-            return list({repr(item): item for item in value}.values())
-        case _, inspect.VarTupleType():
-            return [value]
+            return {name: _parsed(item, each, f"{key}.{name}") for name, item in value.items()}
+        case list(), inspect.VarTupleType(item_type=inspect.StructType() as rule):
+            return [_parsed(item, rule, f"{key}[{place}]") for place, item in enumerate(value)]
+        case _, inspect.VarTupleType(item_type=each) if not isinstance(each, inspect.StructType):
+            items = value if isinstance(value, list) else [value]
+            return list({repr(item): _parsed(item, each, key) for item in items}.values())
+        case str() | int(), inspect.LiteralType(values=choices) if value not in choices:
+            listed, hint = ", ".join(map(_shown, choices)), did_you_mean(str(value), map(str, choices))
+            raise ValueError(f"{key} has {_shown(value)}; expected one of {listed}{hint}")
         case str(), inspect.StrType():
             return " ".join(value.split())
     return value

@@ -1,17 +1,19 @@
-"""Version 1 of the profile format: a class for each kind of section, with its keys, values and defaults."""
+"""Version 1 of the profile format: a class for each kind of section, and the forms that its rules test."""
 
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct, field
 from msgspec.structs import force_setattr
 
 from fuser.formats import ACCURACIES, BITS, ZERO_POINTS, is_block_size
-from fuser.targets.forms import DTYPES, PARTS, Form, LayerForm
 from fuser.targets.versions import VERSION
 
 FORMAT = 1
+DTYPES = ("float32", "float16", "bfloat16", "float64")
+PARTS = ("b", "scales", "zero_points")
 STANDARD_ATTENTION = "Softmax"
 """A profile that lists this operator takes attention in standard operators, with no keys repeated."""
 
@@ -38,6 +40,39 @@ Rank = Annotated[int, Meta(ge=1, le=2)]
 Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 Words = Annotated[str, Meta(min_length=1)]
 Version = Annotated[str, Meta(pattern=f"^{VERSION}$")]
+
+
+@dataclass(frozen=True)
+class Form:
+    """Everything about one fused node that a runtime's behaviour depends on.
+
+    A "matmul" is MatMulNBits. A "gather" is GatherBlockQuantized on uint8 rows, blocked along the row.
+    """
+
+    op: str
+    bits: int
+    block_size: int
+    dtype: str
+    zero_point: str
+    accuracy: str = "exact"
+    bias: bool = False
+    partial_block: bool = False
+    g_idx: bool = False
+    variable: frozenset[str] = frozenset()
+    """The inputs that are not constant: any of PARTS, and "g_idx"."""
+    odd_blocks: bool = False
+    """A row has an odd number of blocks, so that its 4-bit zero points end inside a byte."""
+    row_axis: bool = True
+    """False if the index may be a scalar, or the activations one bare vector."""
+
+
+@dataclass(frozen=True)
+class LayerForm:
+    """A layer as one operator would compute it. docs/reference/profiles.md says what each trait means."""
+
+    operator: str
+    dtype: str
+    traits: frozenset[str] = frozenset()
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

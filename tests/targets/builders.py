@@ -5,8 +5,7 @@ import onnx
 
 from fuser import io, registry
 from fuser.probing.judging import relative_error
-from fuser.probing.low_bit_samples import sample
-from fuser.probing.trials import Trial
+from fuser.probing.trials import Trial, sample
 from fuser.registry import infer_shapes
 from fuser.targets import Form
 from matchers.graph.scopes import all_nodes

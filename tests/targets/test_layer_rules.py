@@ -44,7 +44,7 @@ def test_a_rule_holds_for_a_layer_with_all_its_traits():
     [
         ('traits = ["partial"]\n', "", "RotaryEmbedding.wrong[0]: Object missing required field `traits`"),
         ('["partial"]', "[]", "traits: Expected `array` of length >= 1"),
-        ('dtype = "float16"', 'dtypes = "float16"', "unknown field `dtypes`"),
+        ('dtype = "float16"', 'dtypes = "float16"', 'unknown key "dtypes"; did you mean "dtype"?'),
     ],
 )
 def test_mistakes_in_a_rule_are_named(old, new, message):
@@ -55,7 +55,7 @@ def test_mistakes_in_a_rule_are_named(old, new, message):
 
 def test_a_trait_that_no_kind_has_is_refused(tmp_path):
     (tmp_path / "mine.toml").write_text(ACME.read_text().replace('"grouped", ', '"group", ', 1))
-    with pytest.raises(fuser.FuserError, match=f"a rule of {MHA} has the unknown trait 'group'"):
+    with pytest.raises(fuser.FuserError, match=f"{MHA} has the unknown trait 'group'; did you mean .grouped"):
         fuser.fuse(tmp_path / "unread.onnx", target=tmp_path / "mine.toml")
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from fuser import FuserError
 from fuser.kernels.tiled import TILE_N
-from fuser.targets import SHIPPED, load_profile, shipped
+from fuser.targets import SHIPPED, load_profile
 from fuser.targets.profile_files import profile_from_text, to_toml
 from tests.targets.builders import form
 
@@ -68,17 +68,21 @@ def test_a_minimal_profile_promises_only_what_it_lists():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("block_sizes = [32, 64]", "blocksizes = [32]", "matmul: Object contains unknown field `blocksizes`"),
-        ("[gather]", "[Gather]", "unknown field `Gather`"),
+        (
+            "block_sizes = [32, 64]",
+            "blocksizes = [32]",
+            'matmul: unknown key "blocksizes"; did you mean "block_sizes"?',
+        ),
+        ("[gather]", "[Gather]", 'unknown key "Gather"; did you mean "gather"?'),
         ("[gather]", "[gather]\nbias = true", "[gather] takes neither bias nor g_idx"),
-        ("[gather]", '[gather]\n"two\\nlines" = 1', "gather: Object contains unknown field `two lines`"),
-        ("fuses_at_load = false", 'release = "1.24"', "unknown field `release`"),
-        ("bits = [4, 8]", "bits = [4, 5]", "matmul.bits[1]: Invalid enum value 5"),
+        ("[gather]", '[gather]\n"two\\nlines" = 1', 'gather: unknown key "two\\nlines"'),
+        ("fuses_at_load = false", 'release = "1.24"', 'unknown key "release"'),
+        ("bits = [4, 8]", "bits = [4, 5]", "matmul.bits has 5; expected one of 2, 4, 8"),
         ("bits = [4, 8]", "bits = [4, 4.0]", "matmul.bits[1]: Expected `int`, got `float`"),
         ("bits = [4, 8]", "bits = []", "matmul.bits: Expected `array` of length >= 1"),
         ("bits = [4, 8]\n", "", "matmul: Object missing required field `bits`"),
         ("[32, 64]", "[48, 64]", "matmul: block_sizes has 48; expected a power of 2 from 16"),
-        ('"float32", "float16"', '"Float32"', "matmul.dtypes[0]: Invalid enum value 'Float32'"),
+        ('"float32", "float16"', '"Float32"', '"float64"; did you mean "float32"?'),
         ("partial_block = false", 'partial_block = "no"', "partial_block: Expected `bool`, got `str`"),
         ("scales_ranks = [1]", "scales_ranks = true", "scales_ranks[0]: Expected `int`, got `bool`"),
         ("size = 64", "size = 128", "preferred_block_size has 128, not one of [32, 64]"),
@@ -87,7 +91,7 @@ def test_a_minimal_profile_promises_only_what_it_lists():
         ('needs = "2.10"', "needs = 2.10", "needs: Expected `str`, got `float`"),
         ('needs = "2.10"', 'needs = "v2"', "needs: Expected `str` matching"),
         ('"acme-npu"', '" "', "name: Expected `str` of length >= 1"),
-        ('dtype = "float16"', 'dtypes = "float16"', "[0]: Object contains unknown field `dtypes`"),
+        ('dtype = "float16"', 'dtypes = "float16"', '[0]: unknown key "dtypes"; did you mean "dtype"?'),
         ("[[matmul.wrong]]", "[matmul.wrong]", "matmul.wrong: Expected `array`, got `object`"),
         ('accuracy = "int8"\nvariable = ["scales", "zero_points"]\n', "", "the rule has no condition"),
         ('["exact", "int8"]', '["int8"]', 'accuracies must include "exact"'),
@@ -147,8 +151,8 @@ def test_writing_and_reading_loses_nothing(name):
 
 
 def test_targets_that_were_never_run_say_so_and_claim_no_measurement():
-    assert tuple(profile.name for profile in shipped()) == SHIPPED
-    never_run = [profile for profile in shipped() if profile.evidence == "source"]
+    assert tuple(profile.name for profile in map(load_profile, SHIPPED)) == SHIPPED
+    never_run = [profile for profile in map(load_profile, SHIPPED) if profile.evidence == "source"]
     assert [profile.name for profile in never_run] == ["cuda", "directml", "migraphx"]
     assert not any(cost.measured for profile in never_run for cost in profile.matmul.costs)
 
@@ -176,7 +180,7 @@ def test_silent_wrong_answers_are_named(name, wrong):
     assert "gives wrong results" in load_profile(name).rejects(wrong)
 
 
-@pytest.mark.parametrize("profile", shipped(), ids=SHIPPED)
+@pytest.mark.parametrize("profile", list(map(load_profile, SHIPPED)), ids=SHIPPED)
 def test_no_cost_rewards_a_wider_weight_for_nothing(profile):
     for accuracy in profile.accuracies:
         for kind in ("none", "packed"):

@@ -68,7 +68,7 @@ def test_operator_tables_survive_writing():
     ("old", "new", "message"),
     [
         ('dtypes = "float32"\n', "", "operators.Norm: .*missing required field `dtypes`"),
-        ('needs = "2.4"', 'need = "2.4"', "unknown field `need`"),
+        ('needs = "2.4"', 'need = "2.4"', 'unknown key "need"; did you mean "needs"'),
         ("cost = 0.4", "cost = 0", "operators.Attention.cost: Expected `float` > 0"),
         ("[operators.Norm]", "[operators]", "operators.dtypes: Expected `object`"),
         ("[operators.Norm]", '[operators."com.microsoft.Norm"]', "is not an operator type"),

@@ -12,7 +12,7 @@ from fuser import FuserError, unfuse
 from fuser.formats import pack_bits
 from fuser.kernels.tiled import TileLayout
 from fuser.probing.judging import relative_error
-from fuser.probing.low_bit_samples import Sample
+from fuser.probing.trials import Sample
 from fuser.targets.versions import version_key
 from tests.running import run_each
 from tests.targets.builders import assert_standard, error, label, one_node, ops, opset, parse, tolerance

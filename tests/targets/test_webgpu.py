@@ -8,7 +8,7 @@ import fuser
 from benchmarks.webgpu import on_webgpu
 from fuser.probing.judging import judge, judge_layer
 from fuser.probing.layer_cases import base_layers, layer_mixtures, layer_variations, with_many_queries
-from fuser.probing.runtimes import WEBGPU, Provider
+from fuser.probing.runtimes import CPU, WEBGPU, Provider, nodes_on
 from fuser.probing.trials import Trial
 from fuser.targets import load_profile
 from tests.models.exports import export, quantized
@@ -83,8 +83,8 @@ def test_a_quantized_decoder(provider):
 def test_onnxs_attention_leaves_the_cpu(provider):
     model = fuser.fuse(export("transformers_llama_op23"), target="webgpu").model
     loaded = provider.session(model.SerializeToString(), fallback=True)
-    assert "Attention" not in provider.fallen_back(loaded).values()
-    assert list(provider.placed(loaded).values()).count("Softmax") == 2
+    assert "Attention" not in nodes_on(CPU, loaded).values()
+    assert list(nodes_on(provider.name, loaded).values()).count("Softmax") == 2
     agreeing(provider, export("transformers_llama_op23"))
 
 
@@ -118,7 +118,7 @@ def test_an_embedding_with_an_odd_number_of_blocks(provider, index):
     model.graph.output[0].type.tensor_type.ClearField("shape")
     loaded = provider.session(fuser.fuse(model, target="webgpu").model.SerializeToString(), fallback=True)
     expected = session(model).run(None, {"x0": index})[0]
-    assert "GatherBlockQuantized" not in provider.fallen_back(loaded).values()
+    assert "GatherBlockQuantized" not in nodes_on(CPU, loaded).values()
     np.testing.assert_allclose(loaded.run(None, {"x0": index})[0], expected, rtol=1e-6)
 
 
@@ -127,7 +127,7 @@ def test_one_buffer_on_the_device_is_both_past_and_present(provider):
     original = session(export("optimum_llama"))
     fused = fuser.fuse(one_token("optimum_llama"), target="webgpu", shared_cache=True).model
     loaded = provider.session(fused.SerializeToString(), fallback=True)
-    assert "GroupQueryAttention" not in provider.fallen_back(loaded).values()
+    assert "GroupQueryAttention" not in nodes_on(CPU, loaded).values()
     pasts = [value for value in original.get_inputs() if value.name.startswith("past")]
     shapes = [(2, past.shape[1], 20, past.shape[3]) for past in pasts]
     memory = next(x for x in onnxruntime.get_ep_devices() if x.ep_name == WEBGPU).memory_info(

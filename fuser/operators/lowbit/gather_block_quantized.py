@@ -18,7 +18,7 @@ from fuser.operators.lowbit.expansion.any_table import Geometry, geometry
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed, variable_parts
 from fuser.operators.operator import MICROSOFT, WeightOperator
-from fuser.targets.forms import Form
+from fuser.targets.schema import Form
 from matchers.graph.constants import elements, origin
 from matchers.interface.ports import Ports, rows_of
 from matchers.shapes import sizes

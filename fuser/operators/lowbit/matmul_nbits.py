@@ -13,7 +13,7 @@ from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.expansion.expander import Expander
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed, Repair, variable_parts, with_blocks
 from fuser.operators.operator import MICROSOFT, WeightOperator
-from fuser.targets.forms import Form
+from fuser.targets.schema import Form
 from matchers.graph.constants import constant_tensor, elements, fixed_array, origin
 from matchers.interface.ports import Ports
 from matchers.lazy.expr import Array

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fuser.formats import DOMAIN, unpack_bits
 from fuser.graph.editing import data_type
 from fuser.storage.spool import Spool
-from fuser.targets.forms import Form
+from fuser.targets.schema import Form
 from matchers.graph.constants import constant_tensor, fixed_array
 from matchers.weights.consumers.use import Stack
 

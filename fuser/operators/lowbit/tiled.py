@@ -30,7 +30,7 @@ from fuser.operators.lowbit.packed import (
     with_blocks,
 )
 from fuser.operators.operator import WeightOperator
-from fuser.targets.forms import PARTS, Form
+from fuser.targets.schema import PARTS, Form
 from matchers.graph.constants import constant_tensor, elements
 from matchers.graph.ops import describe
 from matchers.shapes.call import Call
