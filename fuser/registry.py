@@ -51,6 +51,7 @@ OPERATORS: Mapping[tuple[str, str], Operator] = {
         *foreign.OPERATORS,
     )
 }
+_KIND_OF = {(each.domain, each.name): kind for kind in KINDS for each in (kind.operator, *kind.stock)}
 _RULES = {**foreign.RULES, **{key: each.infer for key, each in OPERATORS.items() if each.infer is not None}}
 _PORTS = {**foreign.PORTS, **{key: each.ports for key, each in OPERATORS.items()}}
 
@@ -89,7 +90,7 @@ def layer_nodes(model: ir.Model) -> dict[ir.Node, LayerOperator]:
 
 
 def kind_of(operator: LayerOperator) -> LayerKind:
-    return next(kind for kind in KINDS if operator is kind.operator or operator in kind.stock)
+    return _KIND_OF[operator.domain, operator.name]
 
 
 def check_traits(profile: Profile) -> None:

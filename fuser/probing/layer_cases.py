@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, data_type, drop_unused_imports
-from fuser.layers.sample import LayerSample
+from fuser.layers.kind import LayerSample
 from fuser.operators.layer import Layer, Unreadable, replace_layers
 from fuser.operators.operator import LayerOperator
 from fuser.registry import KINDS, OPERATORS, ordinary_shapes

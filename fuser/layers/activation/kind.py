@@ -6,8 +6,7 @@ import onnx_ir as ir
 
 from fuser.layers import product
 from fuser.layers.activation import operator as activation
-from fuser.layers.kind import Draft, Drafting, LayerKind
-from fuser.layers.sample import LayerSample, ProbeCases
+from fuser.layers.kind import Draft, Drafting, LayerKind, LayerSample, ProbeCases
 from fuser.operators.operator import WeightOperator
 from matchers.layers.activation.curves import NAMES, Curve
 from matchers.layers.activation.match import CURVED, is_curved, match_activation

@@ -158,18 +158,16 @@ class MaskWriter:
         for masking in maskings:
             if isinstance(masking, Select):
                 self._select(masking)
-                continue
-            if isinstance(masking, Underflow):
+            elif isinstance(masking, Underflow):
                 self._underflow()
-                continue
-            if strict and kinds == [Select, Bias] and self.fill <= ABSORBING:
-                self.keep_first = True
+            elif isinstance(masking, Bias):
+                self.keep_first = strict and kinds == [Select, Bias] and self.fill <= ABSORBING
+                if not self.keep_first:
+                    self._selection_into_bias()
+                self._add(masking)
             else:
                 self._selection_into_bias()
-            if isinstance(masking, Bias):
-                self._add(masking)
-            elif self.bias is not None:
-                self.bias = self._patch.op("Max", self.bias, self._patch.scalar(masking.least))
+                self.bias = self.bias and self._patch.op("Max", self.bias, self._patch.scalar(masking.least))
         if self._dropped is not None:
             self._selection_into_bias()
             self.keep, self.fill, self.keep_first = self._dropped, 0.0, True

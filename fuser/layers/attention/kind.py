@@ -18,9 +18,8 @@ from fuser.layers.attention.stock import (
     multi_head_attention,
     standard_attention,
 )
-from fuser.layers.kind import Draft, Drafting, LayerKind, is_odd_size, present
+from fuser.layers.kind import FEW_QUERIES, Draft, Drafting, LayerKind, is_odd_size, present
 from fuser.layers.rotary.kind import RotaryKind, rotary_traits
-from fuser.layers.sample import FEW_QUERIES
 from fuser.operators.checks import type_name
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import LayerOperator

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock import group_query_attention
+from fuser.layers.kind import LayerSample, ProbeCases
 from fuser.layers.rotary.kind import sample_head
-from fuser.layers.sample import LayerSample, ProbeCases
 from fuser.targets import STANDARD_ATTENTION
 
 

@@ -78,7 +78,7 @@ def head_size(layer: Layer, index: int, heads: int) -> int:
     return layer.size(index) // (heads if len(layer.dims(index)) == 3 else 1)
 
 
-def heads_apart(patch: Patch, value: ir.Value, heads: int, size: int | ir.Value = -1) -> ir.Value:
+def heads_apart(patch: Patch, value: ir.Value, heads: int, size: int | ir.Value) -> ir.Value:
     """[batch, tokens, heads * size] -> [batch, heads, tokens, size]"""
     return patch.op("Transpose", reshaped(patch, value, [0, 0, heads, size]), perm=[0, 2, 1, 3])
 
@@ -154,9 +154,8 @@ class AttentionLayer(Layer):
     def selected(self, keep: ir.Value | None, scores: Scores, fill: float, dtype: ir.DataType) -> Scores:
         if keep is None:
             return scores
-        return self.patch.op(
-            "Where", keep, scores or self.patch.scalar(0, dtype), self.patch.scalar(fill, dtype)
-        )
+        patch = self.patch
+        return patch.op("Where", keep, scores or patch.scalar(0, dtype), patch.scalar(fill, dtype))
 
     def in_sight(self) -> ir.Value | None:
         """[batch or 1, 1, tokens or 1, keys]: what the lengths and `causal` let a query see. None for all."""

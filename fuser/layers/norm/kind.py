@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from fuser.layers.kind import Draft, Drafting, LayerKind, is_odd_size, present
+from fuser.layers.kind import Draft, Drafting, LayerKind, LayerSample, ProbeCases, is_odd_size, present
 from fuser.layers.norm import operator as norm
-from fuser.layers.sample import LayerSample, ProbeCases
 from matchers.graph.ops import op_of, operand
 from matchers.layers.analysis import Analysis
 from matchers.layers.norm.match import REDUCTIONS, is_anchor, match_norm

@@ -9,9 +9,17 @@ import onnx_ir as ir
 
 from fuser.graph.arranging import take_last
 from fuser.graph.editing import Patch
-from fuser.layers.kind import Draft, Drafting, LayerKind, Sampling, is_odd_size, present
+from fuser.layers.kind import (
+    Draft,
+    Drafting,
+    LayerKind,
+    LayerSample,
+    ProbeCases,
+    Sampling,
+    is_odd_size,
+    present,
+)
 from fuser.layers.rotary import operator as rotary
-from fuser.layers.sample import LayerSample, ProbeCases
 from matchers.layers.analysis import Analysis, Dims
 from matchers.layers.rotary.match import Table, is_anchor, match_rotary
 from matchers.lazy.expr import Array

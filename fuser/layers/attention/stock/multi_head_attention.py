@@ -131,7 +131,6 @@ def emit(node: Layer) -> Results:
     return [guarded(layer, y), *presents]
 
 
-_AXES = ("bs.", "bn.|b.n.", "bn.|b.n.", ".", "bt|bst", "b.st", "b.p.", "b.p.")
 OPERATOR = LayerOperator(
     MICROSOFT,
     "MultiHeadAttention",
@@ -139,7 +138,7 @@ OPERATOR = LayerOperator(
     expand,
     emit,
     takes,
-    input_axes=_AXES,
+    input_axes=("bs.", "bn.|b.n.", "bn.|b.n.", ".", "bt|bst", "b.st", "b.p.", "b.p."),
     ports=Ports(masks=(4, 5), pasts={6: 1, 7: 2}),
 )
 

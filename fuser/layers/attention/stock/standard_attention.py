@@ -82,13 +82,12 @@ def _mask(layer: Layer, mask: ir.Value) -> dict[In, ir.Value]:
     return {In.KEEP if dtype == ir.DataType.BOOL else In.BIAS: mask}
 
 
-_AXES = ("bs.|b.s.", "bn.|b.n.", "bn.|b.n.", "t|st|.st|b.st", "b.p.", "b.p.")
 OPERATOR = LayerOperator(
     "",
     "Attention",
     infer,
     expand,
     since=23,
-    input_axes=_AXES,
+    input_axes=("bs.|b.s.", "bn.|b.n.", "bn.|b.n.", "t|st|.st|b.st", "b.p.", "b.p."),
     ports=Ports(masks=(3,), pasts={4: 1, 5: 2}, lengths=6),
 )
