@@ -206,7 +206,11 @@ def session(
     `providers` are onnxruntime's. The ai.fuser operators run on the CPU, whichever are named.
     """
     options = ort.SessionOptions() if sess_options is None else sess_options
-    operators, chosen = ops_library_path(), _available(providers)
+    operators, known = ops_library_path(), ort.get_available_providers()
+    chosen = [providers] if isinstance(providers, str) else list(providers or [_CPU])
+    names = [each if isinstance(each, str) else each[0] for each in chosen]
+    if not any(name in known for name in names):  # onnxruntime would run on the CPU instead
+        raise FuserError(f"this onnxruntime has no {names[0]}, only {', '.join(known)}")
     if isinstance(path, str | os.PathLike) and os.path.isdir(path):  # noqa: PTH112
         raise FuserError(f"{os.fspath(path)}: this is a folder; name a model file")
     with ExitStack() as stack:
@@ -219,16 +223,6 @@ def session(
             raise FuserError(f"onnxruntime cannot load {name}: {' '.join(str(error).split())}") from error
         weakref.finalize(opened, stack.pop_all().close)
     return opened
-
-
-def _available(providers: Providers | None) -> Providers:
-    """onnxruntime would run on the CPU in the place of one that it lacks."""
-    chosen = [providers] if isinstance(providers, str) else providers or [_CPU]
-    known = ort.get_available_providers()
-    names = [each if isinstance(each, str) else each[0] for each in chosen]
-    if not any(name in known for name in names):
-        raise FuserError(f"this onnxruntime has no {names[0]}, only {', '.join(known)}")
-    return list(chosen)
 
 
 def _saved(model: "Loadable", stack: ExitStack) -> str:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from fuser import io
 from fuser.errors import FuserError
-from fuser.formats import DOMAIN
+from fuser.formats import DOMAIN, LAST_SHOWN
 from fuser.graph.editing import constant_initializers
 from fuser.graph.inlining import inline
 from fuser.registry import infer_shapes, interface_of
@@ -71,6 +71,9 @@ class MeasuredModel:
         """The bytes of its stored tensors."""
         read = {value for node in all_nodes(self.model) for value in node.inputs if value is not None}
         return sum(tensor.nbytes for tensor in map(stored_tensor, read) if tensor is not None)
+
+    def is_marked(self, key: str) -> bool:
+        return self.model.metadata_props.get(key) in ("1", LAST_SHOWN)
 
     def dtype(self, value: ir.Value) -> ir.DataType | None:
         return self.shapes.fact(value).dtype or value.dtype

@@ -1,6 +1,6 @@
 """The one description of a model's interface. It holds for an original, and between any two passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -60,25 +60,22 @@ def describe_interface(model: ir.Model, shapes: Shapes, ports: PortTable) -> Int
     flow = Flow(model, shapes, ports)
     found = Interface([classify(value, flow) for value in model.graph.inputs], None, flow)
     # Each step needs what the earlier ones found about the other inputs.
-    found = replace(found, inputs=_with_carried_states(found))
+    found = replace(found, inputs=[*_with_carried_states(found)])
     found = replace(found, logits=_logits(found))
-    found = replace(found, inputs=_with_vocabulary(found))
+    found = replace(found, inputs=[*_with_vocabulary(found)])
     if found.is_decoder:
-        found = replace(found, inputs=_in_a_decoder(found))
-        found = replace(found, inputs=_with_extents_of_masks(found))
+        found = replace(found, inputs=[*_in_a_decoder(found)])
+        found = replace(found, inputs=[*_with_extents_of_masks(found)])
     return found
 
 
-def _with_carried_states(found: Interface) -> list[Input]:
+def _with_carried_states(found: Interface) -> Iterator[Input]:
     written, takes_tokens = found.states, bool(found.of_kind(InputKind.TOKENS))
-
-    def revised(each: Input) -> Input:
-        if each.kind is not InputKind.OTHER or each.rank < 3 or not is_float(each.value):
-            return each
-        state = carried_state(each.value, each.dims or (), found.flow, written, takes_tokens=takes_tokens)
-        return replace(each, kind=InputKind.STATE, state=state) if state else each
-
-    return list(map(revised, found.inputs))
+    for each in found.inputs:
+        state = None
+        if each.kind is InputKind.OTHER and each.rank >= 3 and is_float(each.value):
+            state = carried_state(each.value, each.dims or (), found.flow, written, takes_tokens=takes_tokens)
+        yield replace(each, kind=InputKind.STATE, state=state) if state else each
 
 
 def _logits(found: Interface) -> ir.Value | None:
@@ -111,21 +108,19 @@ def _ends_in_a_product(value: ir.Value, flow: Flow) -> bool:
     return False
 
 
-def _with_vocabulary(found: Interface) -> list[Input]:
+def _with_vocabulary(found: Interface) -> Iterator[Input]:
     """Where the table's size is hidden, the logits tell it. A model without a mask may look for padding."""
     flow, has_mask = found.flow, bool(found.of_kind(InputKind.MASK))
     words = flow.size(found.logits, -1) if found.logits and flow.rank(found.logits) == 3 else None
-
-    def revised(each: Input) -> Input:
-        rows, readers = each.rows or words, () if has_mask else flow.readers(each.value)
+    for each in found.inputs:
+        is_tokens, rows = each.kind is InputKind.TOKENS, each.rows or words
+        readers = flow.readers(each.value) if is_tokens and not has_mask else ()
         compared = (scalar(node.inputs[1 - slot]) for node, slot in readers if node.op_type == "Equal")
         pads = (int(token) for token in compared if token is not None and 0 <= token < (rows or 0))
-        return replace(each, rows=rows, pad=next(pads, None))
-
-    return [revised(each) if each.kind is InputKind.TOKENS else each for each in found.inputs]
+        yield replace(each, rows=rows, pad=next(pads, None)) if is_tokens else each
 
 
-def _in_a_decoder(found: Interface) -> list[Input]:
+def _in_a_decoder(found: Interface) -> Iterator[Input]:
     """The kinds that only an input's relation to the states shows."""
     flow, states = found.flow, [state for state in found.states if state.kind is not StateKind.CROSS]
     pasts, ranks = {state.past for state in states}, {flow.rank(state.past) for state in states}
@@ -154,12 +149,10 @@ def _in_a_decoder(found: Interface) -> list[Input]:
         feeds_all = all(flow.depends(writer.outputs[0], each.value) for writer in writers)
         return InputKind.EMBEDDED if feeds_all and not each.name.startswith("encoder") else InputKind.ENCODED
 
-    def revised(each: Input) -> Input:
-        if (kind := kind_of(each)) is InputKind.STATE and each.state is None:
-            each = replace(each, state=cross_state(each.value, each.dims or (), flow))
-        return replace(each, kind=kind)
-
-    return list(map(revised, found.inputs))
+    for each in found.inputs:
+        is_cross = (kind := kind_of(each)) is InputKind.STATE and each.state is None
+        state = cross_state(each.value, each.dims or (), flow) if is_cross else each.state
+        yield replace(each, kind=kind, state=state)
 
 
 def _learned_positions(found: Interface) -> Input | None:
@@ -172,15 +165,13 @@ def _learned_positions(found: Interface) -> Input | None:
     return min(others, key=lambda each: each.rows or 0, default=None)
 
 
-def _with_extents_of_masks(found: Interface) -> list[Input]:
+def _with_extents_of_masks(found: Interface) -> Iterator[Input]:
     """Where this misses an encoder's mask, the graph's equations still give it the encoder's length."""
     encoded = [each for each in found.inputs if each.kind is InputKind.ENCODED or each.is_cross]
     lengths = {each.dims[-2] for each in encoded if each.dims} - {None}
     is_scattered = any(state.is_scattered for state in found.states)
-
-    def revised(mask: Input) -> Input:
-        is_as_long = not lengths.isdisjoint((mask.dims or ())[-1:])
-        is_encoders = bool(encoded) and (is_as_long or mask.name.startswith("encoder"))
-        return replace(mask, masks_encoder=is_encoders, masks_buffer=is_scattered and not is_encoders)
-
-    return [revised(each) if each.kind is InputKind.MASK else each for each in found.inputs]
+    for each in found.inputs:
+        is_as_long = not lengths.isdisjoint((each.dims or ())[-1:])
+        is_encoders = bool(encoded) and (is_as_long or each.name.startswith("encoder"))
+        mask = replace(each, masks_encoder=is_encoders, masks_buffer=is_scattered and not is_encoders)
+        yield mask if each.kind is InputKind.MASK else each

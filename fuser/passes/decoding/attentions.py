@@ -14,6 +14,7 @@ from matchers.masks.proofs import Mask
 from matchers.shapes import sizes
 from matchers.shapes.sizes import Dim
 
+Axis = tuple[ir.Value, int]
 _STOCK_PASTS, _STOCK_LENGTHS, _STOCK_BIAS = (3, 4), 5, 10
 
 
@@ -48,8 +49,8 @@ def mask_of(analysis: Analysis, node: ir.Node) -> Mask:
     )
 
 
-def mask_axis(analysis: Analysis, interface: Interface, nodes: Sequence[ir.Node]) -> tuple[ir.Value, int]:
-    """An input that is as long as the past and the new tokens together."""
+def length_axes(analysis: Analysis, interface: Interface, nodes: Sequence[ir.Node]) -> list[Axis]:
+    """The axes of the inputs that are as long as all keys, and as the new ones."""
     mask = interface.mask
     if mask is None or len(dims := analysis.dims(mask.value) or ()) not in (2, 4):
         raise CannotShare.because(
@@ -61,7 +62,7 @@ def mask_axis(analysis: Analysis, interface: Interface, nodes: Sequence[ir.Node]
         raise CannotShare.because(
             f"its input {mask.name!r} does not have one entry for each past and each new token"
         )
-    return mask.value, len(dims) - 1
+    return [(mask.value, len(dims) - 1), token_axis(analysis, mask.value, nodes)]
 
 
 def _may_equal(analysis: Analysis, mask: ir.Value, length: Dim, total: Dim) -> bool:
@@ -77,7 +78,7 @@ def _may_equal(analysis: Analysis, mask: ir.Value, length: Dim, total: Dim) -> b
     return not any(isinstance(gap, int) and gap for gap in closed)
 
 
-def token_axis(analysis: Analysis, mask: ir.Value, nodes: Sequence[ir.Node]) -> tuple[ir.Value, int]:
+def token_axis(analysis: Analysis, mask: ir.Value, nodes: Sequence[ir.Node]) -> Axis:
     """An input that is as long as the new keys of every attention."""
     counts = {(analysis.dims(node.inputs[In.KEY] or node.outputs[0]) or ())[-2:-1] for node in nodes}
     for value in analysis.dag.model.graph.inputs:

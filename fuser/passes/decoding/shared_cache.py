@@ -18,13 +18,12 @@ from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.attention.stock import group_query_attention
 from fuser.operators.operator import LayerOperator
-from fuser.passes.decoding.attentions import mask_axis, token_axis
+from fuser.passes.decoding.attentions import Axis, length_axes
 from fuser.passes.decoding.padding import give_one_type, leave_out_padding
 from fuser.registry import analyse, interface_of, kind_of, operator_of
 from matchers.graph.ops import describe, operand
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import all_nodes
-from matchers.interface.description import Interface
 from matchers.interface.flow import is_float
 from matchers.layers.analysis import Analysis
 
@@ -53,7 +52,7 @@ class ShareCache(Pass):
             )
         interface = interface_of(model)
         if growing:
-            lengths = _lengths(analysis, interface, growing)
+            lengths = length_axes(analysis, interface, growing)
             backend.prepare_sharing(analysis, lengths[0][0], growing)
         if job.genai and not leave_out_padding(analysis, interface, [*ours, *stock]):
             notes.append(
@@ -77,7 +76,7 @@ class ShareCache(Pass):
         if any(self._obstacles(analysis.dag.model, ours, stock)):
             return False
         try:
-            _lengths(analysis, interface_of(analysis.dag.model), ours)
+            length_axes(analysis, interface_of(analysis.dag.model), ours)
         except CannotShare:
             return False
         return all(self.job.backend.caches.could_share(analysis, node) for node in ours)
@@ -105,9 +104,7 @@ class ShareCache(Pass):
                 if _gives_a_cache(node):
                     yield f"{describe(node)} lengthens {value.name!r}, and cannot do that in place"
 
-    def _share(
-        self, analysis: Analysis, nodes: Sequence[ir.Node], lengths: Sequence[tuple[ir.Value, int]]
-    ) -> None:
+    def _share(self, analysis: Analysis, nodes: Sequence[ir.Node], lengths: Sequence[Axis]) -> None:
         editor = Editor(analysis.dag.model)
         patch = editor.at(analysis.dag.model.graph[0])
         total, new = (patch.size(*axis) for axis in lengths)
@@ -130,14 +127,6 @@ def _gives_a_cache(node: ir.Node) -> bool:
     operator = operator_of(node)
     is_attention = isinstance(operator, LayerOperator) and kind_of(operator).name == "attention"
     return is_attention and any(value.is_graph_output() for value in node.outputs[1:])
-
-
-def _lengths(
-    analysis: Analysis, interface: Interface, nodes: Sequence[ir.Node]
-) -> list[tuple[ir.Value, int]]:
-    """The axes of the inputs that are as long as all keys, and as the new ones."""
-    total = mask_axis(analysis, interface, nodes)
-    return [total, token_axis(analysis, total[0], nodes)]
 
 
 def _cache_of(node: ir.Node) -> list[ir.Value]:

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from fuser.errors import FuserError
+from fuser.formats import SHARED_CACHE
 from fuser.io import Loadable
 from fuser.report.measurements import PrintableBench
 from fuser.results.runs import Bench, Load, Measurement, Timing
 from fuser.run.bench.worker import Stopwatch
 from fuser.run.engine import EngineError, SessionSettings
-from fuser.run.inputs.feeds import Feed, Feeder, buffers_of, can_share, in_buffers, pairs
+from fuser.run.inputs.feeds import Feed, Feeder, buffers_of, in_buffers, pairs
 from fuser.run.inputs.given import ADVICE, Inputs, InputShapes
 from fuser.run.inputs.sizing import StepSizes
 from fuser.run.isolation import Child
@@ -38,7 +39,9 @@ class TimedModel:
         self.label, self._measured = measured.label, measured
         with self._named():
             self.feeder = feeder(measured)
-        self.buffers = buffers_of(measured.interface) if share_cache and can_share(measured) else []
+        is_in_place = all(state.is_in_place for state in measured.interface.states if state.is_cache)
+        can_share = is_in_place or measured.is_marked(SHARED_CACHE)
+        self.buffers = buffers_of(measured.interface) if share_cache and can_share else []
 
     def start(self, stack: ExitStack, threads: int | None) -> Load:
         """Load the model as it is, or else in the nearest way that onnxruntime accepts."""
@@ -74,7 +77,7 @@ class TimedModel:
             # Decoding follows at least one token. With none, a merged decoder would take its prompt branch.
             new, past = (1, max(depth, 1)) if kind == "decode" else (fitted.sequence, depth)
             step = StepSizes(fitted.batch, new, past, fitted.encoded)
-            feed = feeder.feed(step, given=feeder.given.lasting(feeder.interface))
+            feed = feeder.feed(step, given=feeder.lasting)
             if depth and feed.sizes.past != depth:
                 raise FuserError(
                     f"its cache has the fixed length {feed.sizes.past}, so --depth does not apply"

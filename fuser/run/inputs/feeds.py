@@ -12,7 +12,6 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from fuser.errors import FuserError
-from fuser.formats import LAST_SHOWN, SHARED_CACHE
 from fuser.run.engine import Arrays, EngineError, Shared
 from fuser.run.inputs.given import Given, Inputs, InputShapes, Shape, read_given
 from fuser.run.inputs.sizing import SizeSolver, StepSizes
@@ -76,6 +75,12 @@ class Feeder:
         self.interface = measured.interface
         specs = self.interface.inputs
         self.given = read_given(self.interface, input_shapes, inputs)
+        kept = {spec.name for spec in specs if not spec.per_step}
+        self.lasting = Given(
+            {name: shape for name, shape in self.given.shapes.items() if name in kept},
+            {name: array for name, array in self.given.arrays.items() if name in kept},
+        )
+        """What holds for any step of a decoder: all but its tokens, masks, positions, cache and branch."""
         self.samples: Arrays = {}
         """Real values of some inputs, which are cut or repeated to the shape that a feed needs."""
         self._solver = SizeSolver(measured)
@@ -142,10 +147,7 @@ def primed(feed: Feed, run: Callable[[Arrays, list[str]], Arrays], feeder: Feede
     caches = {past: present for past, present in feeder.interface.presents.items() if past in made_up}
     if not caches or not feed.sizes.past:
         return feed
-    sizes, lasting = (
-        replace(feed.sizes, sequence=feed.sizes.past, past=0),
-        feeder.given.lasting(feeder.interface),
-    )
+    sizes, lasting = replace(feed.sizes, sequence=feed.sizes.past, past=0), feeder.lasting
     if feeder.fit(sizes, lasting) != sizes:
         return feed  # it takes one token at a time, or a past of one length only
     try:
@@ -171,21 +173,12 @@ class Buffer:
     grows: bool = True  # if not, the past is a buffer already
 
 
-def is_marked(measured: MeasuredModel, key: str) -> bool:
-    return measured.model.metadata_props.get(key) in ("1", LAST_SHOWN)
-
-
 def buffers_of(interface: Interface) -> list[Buffer]:
     return [
         Buffer(state.past.name or "", state.present.name or "", state.axis, state.kind is StateKind.GROWING)
         for state in interface.states
         if state.is_cache and state.present is not None and state.axis is not None
     ]
-
-
-def can_share(measured: MeasuredModel) -> bool:
-    caches = [state for state in measured.interface.states if state.is_cache]
-    return is_marked(measured, SHARED_CACHE) or (bool(caches) and all(x.is_in_place for x in caches))
 
 
 def in_buffers(feed: Feed, buffers: list[Buffer], capacity: int, filler: float) -> Arrays:

@@ -28,14 +28,6 @@ class Given:
     shapes: dict[str, Shape] = field(default_factory=dict)  # those of the arrays too
     arrays: Arrays = field(default_factory=dict)
 
-    def lasting(self, interface: Interface) -> "Given":
-        """What holds for any step of a decoder: all but its tokens, masks, positions, cache and branch."""
-        kept = {spec.name for spec in interface.inputs if not spec.per_step}
-        return Given(
-            {name: shape for name, shape in self.shapes.items() if name in kept},
-            {name: array for name, array in self.arrays.items() if name in kept},
-        )
-
 
 def read_given(interface: Interface, input_shapes: InputShapes | None, inputs: Inputs | None) -> Given:
     by_name = {spec.name: spec for spec in interface.inputs}

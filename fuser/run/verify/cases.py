@@ -20,7 +20,7 @@ LONG = 70  # past the first tile of a kernel, and past a short window
 _FEWEST_TOKENS = 4
 _MOST_SWITCHES_COMBINED = 4
 # For a model that merges patches, or cuts its input into equal parts, and so runs none of the cases.
-_ROUND_SIZES = (StepSizes(1, 64), StepSizes(16, 2), StepSizes(36, 3))
+ROUND_SIZES = (StepSizes(1, 64), StepSizes(16, 2), StepSizes(36, 3))
 _STATES = re.compile(r"(encoder.*|last_)hidden_states?")
 _SAMPLE = StepSizes(3, LONG, encoded=LONG)  # no case is larger
 
@@ -45,10 +45,6 @@ def make_cases(feeder: Feeder, *, past_on_left: bool) -> list[Feed]:
             feeder.feed(sizes, Variation(next(seeds), None, switched_on)) for sizes in plain[: 1 + decoder]
         ]
     return [feed for index, feed in enumerate(feeds) if not any(_same(feed, each) for each in feeds[:index])]
-
-
-def round_cases(feeder: Feeder) -> list[Feed]:
-    return [feeder.feed(sizes, Variation(seed)) for seed, sizes in enumerate(_ROUND_SIZES)]
 
 
 def smaller(feed: Feed, feeder: Feeder) -> list[Feed]:
@@ -103,13 +99,14 @@ def take_samples(feeder: Feeder, others: Sequence[Path]) -> list[str]:
     """
     specs = [spec for spec in feeder.interface.inputs if spec.name not in feeder.given.arrays]
     lacks_start = any(x.is_cross for x in specs) and not any(x.kind is InputKind.BRANCH for x in specs)
-    if not lacks_start and not _states(specs):
+    states = [spec.name for spec in specs if spec.kind is InputKind.ENCODED or _STATES.fullmatch(spec.name)]
+    if not lacks_start and not states:
         return []
     notes, encoded = [], None
     for name, outputs in _runs(others, None):
         encoded = next((x for key, x in outputs.items() if _STATES.fullmatch(key) and np.ndim(x) == 3), None)
         if encoded is not None:
-            if samples := _fitting(specs, dict.fromkeys(_states(specs), encoded)):
+            if samples := _fitting(specs, dict.fromkeys(states, encoded)):
                 feeder.samples |= samples
                 notes.append(f"the encoder's states are those of {name}")
             break
@@ -121,10 +118,6 @@ def take_samples(feeder: Feeder, others: Sequence[Path]) -> list[str]:
             notes.append(f"the caches are those of {name}")
             break
     return notes
-
-
-def _states(specs: Sequence[Input]) -> list[str]:
-    return [spec.name for spec in specs if spec.kind is InputKind.ENCODED or _STATES.fullmatch(spec.name)]
 
 
 def _runs(paths: Sequence[Path], encoded: object) -> Iterator[tuple[str, Arrays]]:

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE, UNPADDED_DISTANCES
 from fuser.run.engine import Arrays
-from fuser.run.inputs.feeds import Feed, buffers_of, in_buffers, is_marked, pairs
+from fuser.run.inputs.feeds import Feed, buffers_of, in_buffers, pairs
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.modes import Run
 from matchers.interface.description import Interface
 from matchers.interface.flow import CARRIERS
-from matchers.interface.inputs import Input, InputKind
+from matchers.interface.inputs import InputKind
 
 _SPARE_PLACES = 5
 _JUNK = 77.0  # fills a buffer beyond the past, so that reading there shows
@@ -24,7 +24,7 @@ class CallingConvention:
     """For a result without a mark, this changes nothing."""
 
     def __init__(self, original: MeasuredModel, result: MeasuredModel, interface: Interface) -> None:
-        self._buffers = buffers_of(interface) if is_marked(result, SHARED_CACHE) else []
+        self._buffers = buffers_of(interface) if result.is_marked(SHARED_CACHE) else []
         pasts = {buffer.past for buffer in self._buffers}
         widened = {x.name for x in interface.of_kind(InputKind.MASK, InputKind.POSITIONS) if self._buffers}
         inputs = result.model.graph.inputs
@@ -34,11 +34,11 @@ class CallingConvention:
             for each in inputs
             if each.name in pasts or (each.name in widened and each.dtype == ir.DataType.INT64)
         }
-        self.past_on_left = is_marked(result, UNPADDED_DISTANCES) and not is_marked(
-            original, UNPADDED_DISTANCES
+        self.past_on_left = result.is_marked(UNPADDED_DISTANCES) and not original.is_marked(
+            UNPADDED_DISTANCES
         )
         self.presents = set(pairs(self._buffers))
-        logits = interface.logits if is_marked(result, LAST_LOGITS) else None
+        logits = interface.logits if result.is_marked(LAST_LOGITS) else None
         self.last_only = set() if logits is None else {logits.name or ""}
         self._last_shown = result.model.metadata_props.get(LAST_LOGITS) == LAST_SHOWN
         self._mask = interface.mask if interface.mask and interface.mask.rank == 2 else None
@@ -47,7 +47,10 @@ class CallingConvention:
         nodes = (*result.model.graph.all_nodes(), *biased)
         # It gives other finite values at padded positions, and takes no batch of chunks after a past.
         self.is_stock = bool(self._buffers) and any(node.op_type == "GroupQueryAttention" for node in nodes)
-        self._packs = self.is_stock and _counts_the_mask(interface, self._mask)
+        # One that counts the mask keeps only as many keys in a row as that row's mask has ones.
+        flow, counting = interface.flow, CARRIERS | {"ReduceSum", "Sub", "Add"}
+        readers = flow.readers(self._mask.value, counting) if self.is_stock and self._mask else []
+        self._packs = any(slot == flow.ports(node).last_key for node, slot in readers)
 
     def refuses(self, feed: Feed) -> bool:
         return self.is_stock and min(feed.sizes.batch, feed.sizes.sequence, feed.sizes.past + 1) > 1
@@ -116,9 +119,3 @@ def _only(output: Any, real: NDArray[np.bool_], axis: int) -> Any:
         return output
     shape = [size if index in (0, axis) else 1 for index, size in enumerate(output.shape)]
     return np.where(real.reshape(shape) | ~np.isfinite(output), output, np.zeros((), output.dtype))
-
-
-def _counts_the_mask(interface: Interface, mask: Input | None) -> bool:
-    """Such a GroupQueryAttention keeps only as many keys in a row as that row's mask has ones."""
-    readers = interface.flow.readers(mask.value, CARRIERS | {"ReduceSum", "Sub", "Add"}) if mask else []
-    return any(slot == interface.flow.ports(node).last_key for node, slot in readers)

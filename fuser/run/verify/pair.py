@@ -9,11 +9,11 @@ from itertools import repeat
 from fuser.errors import FuserError
 from fuser.results.runs import Comparison, Tolerance, worst
 from fuser.run.engine import Arrays, EngineError
-from fuser.run.inputs.feeds import Feed, Feeder, primed
+from fuser.run.inputs.feeds import Feed, Feeder, Variation, primed
 from fuser.run.inputs.given import ADVICE
 from fuser.run.isolation import Crash, LimitError
 from fuser.run.measured import MeasuredModel
-from fuser.run.verify.cases import make_cases, one_row_at_a_time, round_cases, smaller
+from fuser.run.verify.cases import ROUND_SIZES, make_cases, one_row_at_a_time, smaller
 from fuser.run.verify.comparing import all_pass, coarsest_accuracy, compare
 from fuser.run.verify.convention import CallingConvention
 from fuser.run.verify.modes import Run, RunMode, load, references
@@ -120,8 +120,7 @@ class ModelPair:
                 continue
             self.notes[:0] = [note] if note else []
             return mode
-        first = next((error for error in refusals if ADVICE in str(error)), refusals[0])
-        cause = first if loaded else refusals[0]
+        cause = next((error for error in refusals if loaded and ADVICE in str(error)), refusals[0])
         raise FuserError(f"{self.original.label} cannot serve as the reference: {cause}") from cause
 
     def _run_what_runs(self, run: Run, cases: list[Feed]) -> list[Arrays]:
@@ -140,7 +139,8 @@ class ModelPair:
                 refused.append((feed.describe(), error))
                 pending.extend(smaller(feed, self.feeder))
             if last_resort and not pending and not outputs:
-                pending, last_resort = deque(self.convention.with_buffers(round_cases(self.feeder))), False
+                rounded = [self.feeder.feed(x, Variation(seed)) for seed, x in enumerate(ROUND_SIZES)]
+                pending, last_resort = deque(self.convention.with_buffers(rounded)), False
         if not outputs:
             raise EngineError(f"on the inputs {refused[0][0]} {ADVICE}, {refused[0][1]}")
         if refused:

@@ -26,7 +26,10 @@ class Taps:
         places = dict(self.places)
         for name, dtype in self.replaced.items():
             scope, value = places[name]
-            inner, own = _graph_at(graph, scope), f"{name}.own"
+            inner, own = graph, f"{name}.own"
+            for output, branch in scope:
+                node = next(node for node in inner.node if node.op_type == "If" and node.output[0] == output)
+                inner = helper.get_node_attr_value(node, branch)
             index = next(index for index, node in enumerate(inner.node) if value in node.output)
             outputs = inner.node[index].output
             outputs[list(outputs).index(value)] = own
@@ -38,13 +41,6 @@ class Taps:
 
 def replacement(name: str) -> str:
     return f"{name}.given"
-
-
-def _graph_at(graph: onnx.GraphProto, scope: BranchPath) -> onnx.GraphProto:
-    for output, branch in scope:
-        node = next(node for node in graph.node if node.op_type == "If" and node.output[0] == output)
-        graph = next(attribute.g for attribute in node.attribute if attribute.name == branch)
-    return graph
 
 
 def _expose(graph: onnx.GraphProto, places: Mapping[str, Place], depth: int = 0) -> None:

@@ -7,10 +7,8 @@ value instead of its own. Each fused node is thus judged alone, and rounding can
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from fuser.errors import FuserError
 from fuser.registry import operator_of
@@ -77,7 +75,9 @@ def _run_both(pair: ModelPair, taps: Taps, *, exact: bool) -> Runs:
         with load(pair.result, RunMode(exact=exact), limits, watching) as run:
             for feed, want in zip(feeds, expected, strict=True):
                 got = convention.run_result(run, feed)
-                want |= {name: want[name][:, -1:] for name in taps.places if _is_cut(want[name], got[name])}
+                for name in taps.places:
+                    if want[name].ndim == 3 and got[name].shape == (len(want[name]), 1, want[name].shape[2]):
+                        want[name] = want[name][:, -1:]
     unspecified, runs = pair.unspecified(feeds, watching), []
     with load(pair.result, RunMode(exact=exact), limits, taps) as run:
         for feed, own, free in zip(feeds, expected, unspecified, strict=True):
@@ -86,10 +86,6 @@ def _run_both(pair: ModelPair, taps: Taps, *, exact: bool) -> Runs:
             want, got = (convention.comparable(outputs, feed, cut=True) for outputs in (own, got))
             runs.append((want, excused(want, got, free, pair.feeder.interface)))
     return runs
-
-
-def _is_cut(whole: NDArray[Any], part: NDArray[Any]) -> bool:
-    return whole.ndim == 3 and part.shape == (whole.shape[0], 1, whole.shape[2])
 
 
 def _is_fused(node: ir.Node) -> bool:
@@ -114,10 +110,7 @@ def _around(node: ir.Node, scope: BranchPath, shared: set[Place]) -> Iterator[tu
     for value in pending:
         if (scope, value.name) in shared:
             yield before if before in shared else None, (scope, value.name or "")
-        elif reader := next((use for use in value.consumers() if _carries(use, node)), None):
+            continue
+        plain = (x for x in value.consumers() if not _is_fused(x) and x.op_type not in MEASURES | {"If"})
+        if reader := next((x for x in plain if x.graph is node.graph), None):
             pending += [output for output in reader.outputs if output not in pending]
-
-
-def _carries(reader: ir.Node, fused: ir.Node) -> bool:
-    plain = not _is_fused(reader) and reader.op_type not in MEASURES | {"If"}
-    return plain and reader.graph is fused.graph
