@@ -21,7 +21,7 @@ from fuser.report.summary import PrintableReport
 from fuser.results.report import LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import stored_bytes
 from fuser.targets.versions import newest, version_key
-from fuser.weights.sources.integer import integer_reports
+from fuser.weights.reporting import integer_reports
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.graph.ops import name_of

@@ -16,7 +16,7 @@ from fuser.errors import CheckError, FuserError
 from fuser.fusing.options import Options
 from fuser.graph.editing import constant_initializers
 from fuser.pipeline import OPENING, apply, run
-from fuser.quantize.reference import has_readers, put_in_place
+from fuser.quantize.quantizing import has_readers, put_in_place
 from fuser.report.files import check_report_path, write_report
 from fuser.report.phrases import counted
 from fuser.results.report import Report

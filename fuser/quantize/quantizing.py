@@ -4,6 +4,7 @@ The graph stays as it is. The codes wait in the spool for the weights' pass, whi
 it does any others, so a matrix that the target has no form for keeps its floats.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -11,17 +12,19 @@ from types import MappingProxyType
 import numpy as np
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import FloatWeight, NodeKey, PassResult, Quantization, Rounded
+from fuser.contracts.outcomes import FloatWeight, NodeKey, PassResult, Quantization, QuantizedMatrix, Rounded
 from fuser.contracts.passes import Job, Pass
 from fuser.formats import pack_bits, unpack_bits
+from fuser.graph.editing import Editor, remove_dead
 from fuser.operators.lowbit.packed import spooled
-from fuser.quantize.reference import as_floats, node_keys
 from fuser.quantize.rounding import quantized
 from fuser.registry import dag_of
 from fuser.storage.spool import Spool
 from fuser.weights.deciding import for_each_tensor
-from fuser.weights.sources.floats import FloatMatrix
+from fuser.weights.sources import FloatMatrix
 from matchers.graph.refusals import Refusal
+from matchers.graph.scopes import all_nodes
+from matchers.lazy.expr import Window
 from matchers.weights.consumers.use import Site
 from matchers.weights.matrix_kinds import MatrixKind
 from matchers.weights.sites import WeightSites
@@ -112,3 +115,49 @@ def _set_aside(weight: Weight, spool: Spool) -> Callable[[], Weight]:
     return lambda: Weight(
         unpack_bits(codes.numpy(), bits)[:, :k], bits, group, scale.numpy(), zero.numpy().astype(np.float32)
     )
+
+
+def node_keys(model: ir.Model) -> dict[ir.Node, NodeKey]:
+    """What each node is known by in another copy of its model. Names that branches share count up."""
+    keys: dict[ir.Node, NodeKey] = {}
+    seen: Counter[tuple[str, str | None]] = Counter()
+    for node in all_nodes(model):
+        name = node.op_type, node.outputs[0].name if node.outputs else None
+        keys[node] = (*name, seen[name])
+        seen[name] += 1
+    return keys
+
+
+def as_floats(
+    matrix: FloatMatrix, weight: Weight, keys: Mapping[ir.Node, NodeKey], spool: Spool
+) -> QuantizedMatrix:
+    """The rounded weight in the matrix's own type and shape: what a quantized result must agree with."""
+    site, shape, axes = matrix.site, matrix.chain.root.shape, (*matrix.use.n_axes, *matrix.use.k_axes)
+    rows = weight.dequantized(Window(0, 0, weight.n)).astype(matrix.dtype.numpy())
+    moved = rows.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
+    repeats = tuple(axis for axis in range(len(shape)) if axis not in axes)
+    tensor = spool.add(np.broadcast_to(np.expand_dims(moved, repeats), shape), matrix.dtype, shape)
+    reader, index = site.node, site.index
+    if site.batch is not None and (carried := reader.inputs[index]) is not None:
+        reader, index = carried.producer() or reader, 0
+    picker = None if site.route is None else keys[next(iter(site.route.nodes))]
+    return QuantizedMatrix(keys[reader], index, tensor, picker)
+
+
+def has_readers(model: ir.Model, matrices: Iterable[QuantizedMatrix]) -> bool:
+    return _by_key(model).keys() >= {each.reader for each in matrices}
+
+
+def put_in_place(model: ir.Model, matrices: Iterable[QuantizedMatrix]) -> None:
+    editor, nodes, replaced = Editor(model), _by_key(model), []
+    for matrix in (each for each in matrices if each.reader in nodes):
+        node, value = nodes[matrix.reader], editor.constant("quantized", matrix.tensor)
+        if matrix.picker and (gather := nodes.get(matrix.picker)) is not None:
+            value = editor.at(node).op(gather.op_type, value, gather.inputs[1])
+        replaced.append(node.inputs[matrix.index])
+        node.replace_input_with(matrix.index, value)
+    remove_dead((), filter(None, replaced))
+
+
+def _by_key(model: ir.Model) -> dict[NodeKey, ir.Node]:
+    return {key: node for node, key in node_keys(model).items()}

@@ -14,9 +14,7 @@ from fuser.kernels.native import usable_cores
 from fuser.operators.lowbit.packed import Packed
 from fuser.weights.fitting.fitter import Fitter
 from fuser.weights.planning import Decision, Planner, Verdict
-from fuser.weights.sources.chain import ChainSource, left_unread
-from fuser.weights.sources.floats import FloatSource
-from fuser.weights.sources.node import NodeSource
+from fuser.weights.sources import ChainSource, FloatSource, NodeSource, left_unread
 from matchers.graph.constants import origin
 from matchers.graph.dag import CODE_TYPES
 from matchers.weights.consumers.use import OUTPUT, Site, Use

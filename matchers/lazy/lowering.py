@@ -11,7 +11,7 @@ from matchers.graph.dag import Dag
 from matchers.graph.refusals import Refusal
 from matchers.graph.schemas import infer_outputs, lone_node
 from matchers.graph.scopes import bodies
-from matchers.lazy import elementwise, indexing, layout
+from matchers.lazy import elementwise, layout
 from matchers.lazy.elementwise import FLOAT, apply, cast, computed_as, integer_range
 from matchers.lazy.evaluate import HALF_TYPES
 from matchers.lazy.expr import Array, Expr, Map, Opaque, Reshape, Take, Transpose, Window, known
@@ -46,9 +46,7 @@ def _lower(call: Call, items: Sequence[Expr] | None, dag: Dag) -> list[Expr]:
         raise ValueError("control flow in a constant is never run, as it may not end")
     if items is not None or node.op_type in layout.SEQUENCE_WRITERS:
         return layout.lower_sequence(call, list(items or ()))
-    # These give None for the cases that they leave to the reference.
-    special = _einsum if node.op_type == "Einsum" else indexing.LOWERINGS.get(node.op_type)
-    if special and (result := special(call)) is not None:
+    if node.op_type == "Einsum" and (result := _einsum(call)) is not None:
         return [result]
     if node.op_type == "CastLike" and (like := node.inputs[1]) is not None:
         # Where the DAG does not know the type, the operand is part of the cone.

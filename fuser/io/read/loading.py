@@ -8,11 +8,9 @@ import onnx
 import onnx_ir as ir
 
 from fuser.errors import FuserError, InvalidModel, blaming, root_cause
-from fuser.io.proto import unsupported
-from fuser.io.proto.serializing import UNDECLARED, to_proto
+from fuser.io.proto.serializing import ENCODED_MAP, UNDECLARED, encode_maps, encode_sparse, to_proto
 from fuser.io.proto.walks import Placeholders, every_scope, named_tensors
 from fuser.io.read import parsing, repairs, validation
-from fuser.io.read.annotations import drop_wrong_annotations
 from fuser.io.read.external import DataFiles
 from fuser.io.read.tensors import TensorReader
 from fuser.io.source import Source, file_of
@@ -52,7 +50,7 @@ def load(model_or_path: Loadable) -> Source:
         scopes = every_scope(proto)
         notes += repairs.mend_node_names(scopes) + repairs.mend_passed_through(scopes)
         model = _build(proto, reader)
-        notes += drop_wrong_annotations(model)
+        notes += repairs.drop_wrong_annotations(model)
         notes += repairs.note_if_too_new(proto)
     return Source(
         model,
@@ -93,14 +91,14 @@ def _build(proto: onnx.ModelProto, reader: TensorReader) -> ir.Model:
         declared.update(info.name for info in scope.value_info)
         for name, given in named_tensors(scope):
             given.CopyFrom(stub(reader.dense(name, given)))
-        unsupported.encode_sparse(scope, lambda name, sparse: stub(reader.sparse(name, sparse)))
-        has_maps |= unsupported.encode_maps(scope)
+        encode_sparse(scope, lambda name, sparse: stub(reader.sparse(name, sparse)))
+        has_maps |= encode_maps(scope)
     validation.sort_nodes(proto)
     try:
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, ValueError) as error:
         raise InvalidModel(f"the model cannot be read: {root_cause(error)}") from None
-    model.meta[unsupported.ENCODED_MAP] = has_maps
+    model.meta[ENCODED_MAP] = has_maps
 
     graphs = all_graphs(model, functions=True)
     for value in (value for graph in graphs for value in graph.initializers.values()):
