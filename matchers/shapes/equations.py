@@ -57,7 +57,7 @@ def _with_namesakes(equations: Iterable[Equation]) -> Iterator[Equation]:
             for division in sorted(sizes.quotients_in(side), key=sizes.digest):
                 above, below = (sorted(sizes.symbols_of(part), key=str) for part in division.args)
                 for a, b in product(above, below):
-                    if a != b and sizes.declared_names(a) == sizes.declared_names(b) != {""}:
+                    if a != b and sizes.axis_names_in(a) == sizes.axis_names_in(b) != {""}:
                         yield Equation(a, b, broadcast=False)
         yield equation
 

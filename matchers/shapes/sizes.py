@@ -77,7 +77,7 @@ def usual(size: Dim) -> Dim:
     return None if None in parts else plain(size.func(*parts))
 
 
-def declared_names(size: Dim) -> set[str]:
+def axis_names_in(size: Dim) -> set[str]:
     return {each.name.partition(":")[2] for each in symbols_of(size)}
 
 
@@ -92,7 +92,7 @@ def spelled(size: Dim) -> int | str | None:
     if size is None or isinstance(size, int):
         return None if guarded else size
     parts = size.args if isinstance(size, Broadcast) else [size]
-    names = declared_names(size)
+    names = axis_names_in(size)
     return (names.pop() or None) if len(names) == 1 and all(part.is_Symbol for part in parts) else None
 
 
