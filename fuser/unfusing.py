@@ -17,7 +17,7 @@ from fuser.graph.editing import Editor, constant_initializers, drop_unused_impor
 from fuser.graph.inlining import functions_holding, inline
 from fuser.graph.opsets import raise_opset
 from fuser.operators.layer import Layer, Results, Unreadable, replace_layers
-from fuser.operators.lowbit.expansion.expander import Expander, check_supported, opset_needed
+from fuser.operators.lowbit.expander import Expander, check_supported, opset_needed
 from fuser.operators.operator import MICROSOFT, CompositeOperator, LayerOperator, WeightOperator
 from fuser.registry import OPERATORS, infer_shapes, layer_nodes, operator_of, ordinary_shapes, read_all
 from fuser.storage.spool import Spool

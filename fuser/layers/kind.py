@@ -10,8 +10,7 @@ import onnx_ir as ir
 
 from fuser.contracts.backend import LayerBackend
 from fuser.contracts.passes import Job
-from fuser.graph.drafting import DraftEditor, DraftPatch
-from fuser.graph.editing import Editor
+from fuser.graph.editing import DraftEditor, DraftPatch, Editor
 from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer, Results
 from fuser.operators.operator import LayerOperator, Operator

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from fuser.graph.editing import Patch
 from fuser.operators.checks import NodeValidator
 from fuser.operators.layer import Layer, Results
-from fuser.operators.lowbit.expansion.expander import Expander
+from fuser.operators.lowbit.expander import Expander
 from fuser.operators.lowbit.packed import Packed
 from matchers.interface.ports import Ports
 from matchers.lazy.expr import Array

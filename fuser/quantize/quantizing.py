@@ -145,11 +145,11 @@ def as_floats(
 
 
 def has_readers(model: ir.Model, matrices: Iterable[QuantizedMatrix]) -> bool:
-    return _by_key(model).keys() >= {each.reader for each in matrices}
+    return set(node_keys(model).values()) >= {each.reader for each in matrices}
 
 
 def put_in_place(model: ir.Model, matrices: Iterable[QuantizedMatrix]) -> None:
-    editor, nodes, replaced = Editor(model), _by_key(model), []
+    editor, nodes, replaced = Editor(model), {key: node for node, key in node_keys(model).items()}, []
     for matrix in (each for each in matrices if each.reader in nodes):
         node, value = nodes[matrix.reader], editor.constant("quantized", matrix.tensor)
         if matrix.picker and (gather := nodes.get(matrix.picker)) is not None:
@@ -157,7 +157,3 @@ def put_in_place(model: ir.Model, matrices: Iterable[QuantizedMatrix]) -> None:
         replaced.append(node.inputs[matrix.index])
         node.replace_input_with(matrix.index, value)
     remove_dead((), filter(None, replaced))
-
-
-def _by_key(model: ir.Model) -> dict[NodeKey, ir.Node]:
-    return {key: node for node, key in node_keys(model).items()}

@@ -4,7 +4,7 @@ import numpy as np
 
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array
-from matchers.weights.blocks import Rows
+from matchers.weights.levels import Rows
 from matchers.weights.weight import Weight
 
 BLOCK = 32

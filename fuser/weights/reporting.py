@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import onnx_ir as ir
 
@@ -23,13 +23,6 @@ from matchers.lazy.cone import Cone
 from matchers.weights.diagnosis import stored_codes
 from matchers.weights.inputs import FedWeight, Feed
 from matchers.weights.integer_kernels import IntegerWeight, integer_weights
-
-_ZERO_POINTS: dict[str, Literal["none", "integer", "float"]] = {
-    "none": "none",
-    "packed": "integer",
-    "float": "float",
-}
-
 
 _ADVICE: dict[Code, str] = {
     "overridable": "Pass --freeze-initializers, or export without keep_initializers_as_inputs.",
@@ -93,7 +86,7 @@ def _report(decision: Decision, job: Job) -> WeightReport:
 
 def _with_form(report: WeightReport, form: Form) -> WeightReport:
     accuracy = form.accuracy if form.op == "matmul" else None
-    zero_point = _ZERO_POINTS[form.zero_point]
+    zero_point: Any = "integer" if form.zero_point == "packed" else form.zero_point
     return replace(
         report, bits=form.bits, block_size=form.block_size, zero_point=zero_point, accuracy=accuracy
     )

@@ -22,12 +22,12 @@ from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Stored, Window
-from matchers.weights.blocks import find_blocks
 from matchers.weights.chain import Chain, check_constant, simplest_use
 from matchers.weights.consumers.operators import use_of
 from matchers.weights.consumers.use import Site, Term, Use
 from matchers.weights.diagnosis import exporter_damage, has_float_codes, looks_low_bit
 from matchers.weights.inputs import match_inputs
+from matchers.weights.levels import find_blocks
 from matchers.weights.matrix_kinds import MatrixKinds
 from matchers.weights.recovery import MANY_ROWS, is_large_enough, may_have_grids, recovered
 from matchers.weights.sites import MOST_WEIGHTS_BEFORE

@@ -11,11 +11,12 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from matchers.lazy.elementwise import FLOAT, FLOAT_TYPES, apply, cast, integer_range
 from matchers.lazy.evaluate import Evaluator, slabs
 from matchers.lazy.expr import Array, Broadcast, Expr, Layout, Lookup, Map, Window, compact, known, walk
-from matchers.weights.blocks import SMALLEST_GROUP
+from matchers.weights.levels import SMALLEST_GROUP
 from matchers.weights.weight import Floats
 
 # Readings kept per tensor. They are ordered by promise, and real chains need the first or the second.
@@ -114,6 +115,14 @@ def code_operands(expr: Expr) -> Sequence[Expr]:
         return ()  # As in `byte - 16 * high`: unpacking, and no zero point.
     ranked = sorted(expr.inputs, key=lambda side: _promise(side, expr.size), reverse=True)
     return [side for side in ranked if side is ranked[0] or could_be_codes(side, expr.size)]
+
+
+def is_looked_up(codes: Expr) -> bool:
+    """Whether the model itself stores these values as indices into a table, or as 4-bit floats."""
+    return any(
+        isinstance(expr, Lookup) or expr.dtype == ir.DataType.FLOAT4E2M1
+        for expr in walk(codes, code_operands)
+    )
 
 
 def _promise(expr: Expr, size: int) -> tuple[bool, int, int]:

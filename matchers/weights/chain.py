@@ -16,10 +16,17 @@ from matchers.lazy.elementwise import FLOAT, FLOAT_TYPES
 from matchers.lazy.evaluate import rows_of, slabs, take
 from matchers.lazy.expr import Array, Expr, Reshape, Transpose, Window
 from matchers.weights import diagnosis
-from matchers.weights.affine import Reading, could_be_codes, float_arithmetic, moved, readings, without_factor
-from matchers.weights.blocks import find_blocks
+from matchers.weights.affine import (
+    Reading,
+    could_be_codes,
+    float_arithmetic,
+    is_looked_up,
+    moved,
+    readings,
+    without_factor,
+)
 from matchers.weights.consumers.use import Use
-from matchers.weights.levels import find_codebook, find_levels, is_looked_up, is_whole
+from matchers.weights.levels import find_blocks, find_codebook, find_levels, is_whole
 from matchers.weights.weight import Match, Weight
 
 

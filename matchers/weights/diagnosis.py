@@ -12,8 +12,7 @@ from matchers.lazy.elementwise import FLOAT_TYPES
 from matchers.lazy.evaluate import Evaluator, slabs
 from matchers.lazy.expr import Array, Expr, Layout, Lookup, Map, Stored, Window, walk
 from matchers.weights.affine import Reading, code_operands, could_be_codes
-from matchers.weights.blocks import SMALLEST_GROUP, find_blocks
-from matchers.weights.levels import is_whole
+from matchers.weights.levels import SMALLEST_GROUP, find_blocks, is_whole
 from matchers.weights.widths import CODEBOOK_LEVELS
 
 SAMPLE_ELEMENTS = 4096

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Window
-from matchers.weights.blocks import SMALLEST_GROUP, Rows
+from matchers.weights.levels import SMALLEST_GROUP, Rows
 from matchers.weights.weight import EPSILON, Weight, group_extremes, per_column
 
 # A value may be this many epsilons of its group's largest off the grid: its own rounding, and that of the

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fuser.weights.fitting import packing
+from fuser.weights.fitting import recipes
 from tests.weights.checking import fused, left
 from tests.weights.spellings import product, qdq, weight
 
@@ -20,20 +20,20 @@ def one_wrong_code(b):
 
 @pytest.mark.parametrize("fault", [swapped_nibbles, one_wrong_code, lambda b: b[::-1]])
 def test_wrongly_packed_codes_are_not_written(g, target, monkeypatch, fault):
-    honest = packing._codes
-    monkeypatch.setattr(packing, "_codes", lambda *args: fault(honest(*args)))
+    honest = recipes._codes
+    monkeypatch.setattr(recipes, "_codes", lambda *args: fault(honest(*args)))
     left(product(g, qdq(g, axis=1)), "proof-failed", target=target)
 
 
 @pytest.mark.parametrize(("error", "proof"), [(0, "bit-exact"), (2**-22, "rounding"), (2**-19, None)])
 def test_the_verdict_follows_the_error(g, monkeypatch, error, proof):
-    honest = packing._parameters
+    honest = recipes._parameters
 
     def skewed(*args):
         scales, zero_points = honest(*args)
         return scales * np.float32(1 + error), zero_points
 
-    monkeypatch.setattr(packing, "_parameters", skewed)
+    monkeypatch.setattr(recipes, "_parameters", skewed)
     case = product(g, qdq(g, axis=1))
     if proof is None:
         left(case, "proof-failed")

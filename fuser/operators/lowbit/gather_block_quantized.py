@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from fuser.formats import pack_bits
 from fuser.graph.editing import Patch
 from fuser.operators.checks import Dims, NodeValidator
-from fuser.operators.lowbit.expansion.any_table import Geometry, geometry
-from fuser.operators.lowbit.expansion.expander import Expander
+from fuser.operators.lowbit.chains import Geometry, geometry
+from fuser.operators.lowbit.expander import Expander
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed, variable_parts
 from fuser.operators.operator import MICROSOFT, WeightOperator
 from fuser.targets.schema import Form

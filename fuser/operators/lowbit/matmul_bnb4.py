@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from fuser.graph.editing import Patch
 from fuser.operators.checks import NodeValidator
-from fuser.operators.lowbit.expansion import chains
-from fuser.operators.lowbit.expansion.expander import Expander
+from fuser.operators.lowbit import chains
+from fuser.operators.lowbit.expander import Expander
 from fuser.operators.lowbit.matmul_nbits import product_fact
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed, variable_parts
 from fuser.operators.operator import MICROSOFT, WeightOperator
@@ -19,7 +19,7 @@ from fuser.targets import Form, Profile
 from matchers.graph.constants import elements, origin
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
-from matchers.weights.blocks import SMALLEST_GROUP
+from matchers.weights.levels import SMALLEST_GROUP
 
 # The two codebooks of bitsandbytes.
 _FP4_TWELFTHS = (0, 1 / 16, 8, 12, 4, 6, 2, 3)

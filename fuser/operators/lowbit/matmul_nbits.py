@@ -10,7 +10,7 @@ from fuser.errors import FuserError
 from fuser.formats import INT8_LEVEL, pack_bits, unpack_bits
 from fuser.graph.editing import Patch
 from fuser.operators.checks import NodeValidator
-from fuser.operators.lowbit.expansion.expander import Expander
+from fuser.operators.lowbit.expander import Expander
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Arrays, Packed, Repair, variable_parts, with_blocks
 from fuser.operators.operator import MICROSOFT, WeightOperator
 from fuser.targets.schema import Form

@@ -18,7 +18,7 @@ from fuser.formats import ACCURACIES, DOMAIN
 from fuser.graph.editing import Patch, data_type
 from fuser.kernels.tiled import TileLayout
 from fuser.operators.checks import NodeValidator, listed
-from fuser.operators.lowbit.expansion.expander import Expander
+from fuser.operators.lowbit.expander import Expander
 from fuser.operators.lowbit.gather_block_quantized import INDEX_TYPES
 from fuser.operators.lowbit.matmul_nbits import product_fact
 from fuser.operators.lowbit.packed import (

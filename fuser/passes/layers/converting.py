@@ -11,8 +11,7 @@ import onnx_ir as ir
 from fuser.contracts.outcomes import LayerOutcome, PassResult
 from fuser.contracts.passes import Pass
 from fuser.formats import DOMAIN
-from fuser.graph.drafting import DraftEditor
-from fuser.graph.editing import Editor, drop_unused_imports
+from fuser.graph.editing import DraftEditor, Editor, drop_unused_imports
 from fuser.layers.kind import OLDEST_OPSET
 from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer, Results, Unreadable, replace_layers

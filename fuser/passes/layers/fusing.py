@@ -10,8 +10,7 @@ import onnx_ir as ir
 from fuser.contracts.outcomes import LayerOutcome, PassResult
 from fuser.contracts.passes import Job, Pass, PassFactory
 from fuser.graph.arranging import SizeWriter, Unavailable, broadcast_length
-from fuser.graph.drafting import DraftEditor
-from fuser.graph.editing import Patch, remove_dead
+from fuser.graph.editing import DraftEditor, Patch, remove_dead
 from fuser.layers.kind import FALLBACK, Draft, Drafting, LayerKind, Stage
 from fuser.passes.layers.region_check import RegionCheck
 from fuser.registry import KINDS, analyse, operator_of

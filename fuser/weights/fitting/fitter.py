@@ -12,8 +12,7 @@ from fuser.formats import unpack_bits
 from fuser.results.report import Proof
 from fuser.storage.spool import Spool
 from fuser.targets import Form
-from fuser.weights.fitting.packing import pack
-from fuser.weights.fitting.recipes import Recipe, find_recipes
+from fuser.weights.fitting.recipes import Recipe, find_recipes, pack
 from fuser.weights.fitting.respelling import without_flat_groups
 from matchers.graph.refusals import Refusal
 from matchers.lazy.evaluate import slabs

@@ -7,6 +7,7 @@ levels stands for the Sub. In the qdq style one DequantizeLinear stands for Cast
 and a constant weight is stored as its own operands: (u)int4 or (u)int8 codes, signed where symmetric.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 
 from fuser.formats import pack_bits, unpack_bits
 from fuser.graph.editing import Patch
+from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.packed import Packed, spooled
 from fuser.storage.spool import Spool
 from matchers.graph.constants import elements, fixed_array
@@ -28,6 +30,11 @@ _CODE_TYPES = {
     (8, True): ir.DataType.INT8,
     (8, False): ir.DataType.UINT8,
 }
+_NIBBLES = (ir.DataType.INT4, ir.DataType.UINT4)
+_FLOAT_CODES = (
+    *(ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2),
+    *(ir.DataType.FLOAT8E5M2FNUZ, ir.DataType.FLOAT4E2M1),
+)
 
 
 @dataclass(frozen=True)
@@ -218,3 +225,75 @@ def store_typed(patch: Patch, spool: Spool, packed: Packed, block_axis: int) -> 
         dtype=dtype,
         order=None if order is None else patch.constant("order", order.astype(np.int64)),
     )
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Any table of integer codes, plain or not. `dims` counts codes, not bytes; axes are not negative."""
+
+    stored_type: ir.DataType
+    dims: tuple[int, ...]
+    gather_axis: int
+    quantize_axis: int
+
+
+def geometry(check: NodeValidator) -> Geometry | str:
+    """The node's table, or why it cannot be described."""
+    data = check.required(0, "data")
+    stored_type = check.typed("data", data, [ir.DataType.UINT8, *_NIBBLES, *_FLOAT_CODES])
+    known = check.dims(data)
+    if stored_type in _FLOAT_CODES:
+        return "its codes are floats"
+    if stored_type is None or known is None or None in known:
+        return "the type or shape of its data cannot be inferred"
+    dims = [dim or 0 for dim in known]
+    if not dims or 0 in dims:
+        return "its data is empty or a scalar"
+    rank = len(dims)
+    gather_axis = check.integer("gather_axis", 0, within=range(-rank, rank)) % rank
+    quantize_axis = check.integer("quantize_axis", 1, within=range(-rank, rank)) % rank
+    bits = check.bits()
+    if stored_type == ir.DataType.UINT8:
+        dims[-1] *= 8 // bits
+        if gather_axis != 0:
+            check.fail("attribute gather_axis", "0 for uint8 data", gather_axis)
+        if bits < 8 and quantize_axis != rank - 1:
+            return "its codes are packed along one axis and blocked along another"
+    elif bits != 4:
+        check.fail("attribute bits", f"4 for {stored_type.name.lower()} data", bits)
+    return Geometry(stored_type, tuple(dims), gather_axis, quantize_axis)
+
+
+def dequantize_table(patch: Patch, packed: Packed, table: Geometry, qdq: bool) -> ir.Value:
+    """That of any GatherBlockQuantized, whatever its rank and axes, as floats."""
+    form, axis = packed.form, table.quantize_axis
+    grid = [*table.dims[:axis], packed.blocks, *table.dims[axis + 1 :]]
+    codes, zeros = packed.b, packed.zero_points
+    qdq = qdq and fits_dequantize_linear(packed)
+    if table.stored_type == ir.DataType.UINT8:
+        codes = unpack(patch, codes, [*table.dims[:-1], table.dims[-1] * form.bits // 8], form.bits)
+        if zeros is None:
+            zeros = patch.constant("zero_points", np.full(grid, 2 ** (form.bits - 1), np.uint8))
+        else:
+            zeros = unpack(
+                patch, zeros, [*grid[:-1], -(-grid[-1] * form.bits // 8)], form.bits, keep=grid[-1]
+            )
+    elif not qdq:
+        codes, zeros = _widened(patch, codes), None if zeros is None else _widened(patch, zeros)
+
+    assert packed.scales is not None
+    if qdq:
+        return dequantize_linear(patch, codes, packed.scales, zeros, axis, form.block_size, math.prod(grid))
+    groups = patch.constant("groups", np.arange(packed.k, dtype=np.int64) // form.block_size)
+    weight = patch.cast(codes, packed.dtype)
+    if zeros is not None:
+        weight = patch.op(
+            "Sub", weight, patch.op("Gather", patch.cast(zeros, packed.dtype), groups, axis=axis)
+        )
+    return patch.op("Mul", weight, patch.op("Gather", packed.scales, groups, axis=axis))
+
+
+def _widened(patch: Patch, nibbles: ir.Value) -> ir.Value:
+    """Before opset 21 no standard operator reads a 4-bit type."""
+    array = fixed_array(nibbles)
+    return nibbles if array is None else patch.constant("codes", array.astype(np.int8))

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.graph.editing import Editor, Patch
 from fuser.operators.checks import NodeValidator
-from fuser.operators.lowbit.expansion import any_table, chains
-from fuser.operators.lowbit.expansion.any_table import Geometry, geometry
+from fuser.operators.lowbit import chains
+from fuser.operators.lowbit.chains import Geometry, geometry
 from fuser.operators.lowbit.packed import Packed, gives_zeros_outside
 from fuser.storage.spool import Spool
 from matchers.graph.constants import constant_tensor
@@ -99,7 +99,7 @@ class Expander:
             return self._weight(patch, packed, 1)[0], 0, 2
         shape = geometry(NodeValidator(packed.node, self._types))
         assert isinstance(shape, Geometry)
-        return any_table.dequantize(patch, packed, shape, self._qdq), shape.gather_axis, len(shape.dims)
+        return chains.dequantize_table(patch, packed, shape, self._qdq), shape.gather_axis, len(shape.dims)
 
     def _weight(self, patch: Patch, packed: Packed, k_axis: int) -> tuple[ir.Value, ir.Value | None]:
         """As floats, and the order of its K columns if they were sorted. Only typed codes can be [k, n]."""

@@ -1,1 +1,0 @@
-"""A low-bit weight as a chain of standard operators."""
