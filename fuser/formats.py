@@ -8,6 +8,7 @@ from matchers.weights.widths import BITS
 __all__ = [
     "ACCURACIES",
     "BITS",
+    "CROSS_CACHE",
     "DOMAIN",
     "INT8_LEVEL",
     "LAST_LOGITS",
@@ -24,6 +25,8 @@ DOMAIN = "ai.fuser"
 """Of our own operators."""
 SHARED_CACHE, LAST_LOGITS = "ai.fuser.shared_cache", "ai.fuser.last_logits"
 """In the metadata of a model that was written with --shared-cache, or with --last-logits."""
+CROSS_CACHE = "ai.fuser.cross_cache"
+"""In the metadata of an encoder that took over the keys and values of cross-attention, and of its decoder."""
 UNPADDED_DISTANCES = "ai.fuser.unpadded_distances"
 """In the metadata of a decoder that --genai changed, so that padding inside its past is no distance."""
 LAST_SHOWN = "shown"

@@ -7,9 +7,10 @@ from pathlib import Path, PurePosixPath
 from fuser.backends import backend_for
 from fuser.errors import CheckError, FuserError, shown
 from fuser.fusing.genai.configs import Configs
-from fuser.fusing.members import Member, decoders_among, options_for_each
+from fuser.fusing.members import Member, decoders_among, members_of, options_for_each
 from fuser.fusing.model import fuse_model
 from fuser.fusing.options import Options
+from fuser.fusing.rewiring.folder import rewired
 from fuser.io.folders import record
 from fuser.io.folders.listing import Listing, is_model
 from fuser.io.folders.writing import check_apart, copy, lies_in, writing
@@ -29,16 +30,30 @@ def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResu
                 f"{shown(root)}: this is a folder, so the output must be one too; to write "
                 f"{shown(output)}, name a model file, such as {listing.models[0]!r}"
             )
-    members = [Member.of(listing, name, options) for name in listing.models]
+    originals = members_of(listing, options)
+    with rewired(originals, options) as (members, notes):
+        return _fuse_members(listing, output, options, originals, members, notes)
+
+
+def _fuse_members(
+    listing: Listing,
+    output: Path | None,
+    options: Options,
+    originals: list[Member],
+    members: list[Member],
+    notes: list[str],
+) -> FolderResult:
+    """`members` stand in for the `originals` of their names, and for those that they lack."""
+    names = [each.name for each in members]
     decoders = decoders_among(members, options)
     work = list(options_for_each(options, members, decoders))
     configs = Configs(listing, decoders, options)
-    copied, left_out = listing.companions({path for each in members for path in each.data_files})
+    copied, left_out = listing.companions({path for each in originals for path in each.data_files})
     copies = {name: listing.root / name for name in copied if name not in configs.names}
     if output is not None and backend_for(options.profile).caches.needs_library:
         beside = (PurePosixPath(member.name).with_name(library.FILE_NAME) for member in members)
         copies |= dict.fromkeys(map(str, beside), Path(library.path()))
-    planned = {**dict.fromkeys([*listing.models, *configs.names]), **copies}
+    planned = {**dict.fromkeys([*names, *configs.names]), **copies}
     if options.report is not None:
         _check_report(Path(options.report), listing, output, planned)
 
@@ -55,7 +70,8 @@ def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResu
             for name, source in copies.items():
                 copy(source, stage / name)
             configs.write(stage)
-    notes = [
+    left_out |= {name: "replaced" for name in listing.models if name not in names}
+    notes += [
         f"{member.name} is fused without {' and '.join(flags)}, as it is no such decoder"
         for member, _, flags in work
         if flags
@@ -63,14 +79,14 @@ def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResu
     report = PrintableFolderReport(
         str(listing.root),
         str(output) if output else None,
-        tuple(each for each, _ in done),
+        tuple(replace(x, source=str(listing.root / name)) for name, (x, _) in zip(names, done, strict=True)),
         tuple(sorted([*copies, *configs.names])) if output else (),
         (*notes, *configs.notes),
         {name: reason for name, reason in left_out.items() if name not in copies} if output else {},
     )
     if options.report is not None:
         write_report(report, options.report)
-    checks = zip(listing.models, done, strict=True)
+    checks = zip(names, done, strict=True)
     return FolderResult(report, {name: found for name, (_, found) in checks if found is not None})
 
 

@@ -12,7 +12,7 @@ from fuser.formats import LAST_LOGITS
 from fuser.fusing.options import Options
 from fuser.io.folders.listing import Listing
 from fuser.run.measured import MeasuredModel
-from matchers.interface.flow import is_float
+from matchers.interface.pairs import Outline, Pair, pairs_among
 
 
 @dataclass(frozen=True)
@@ -24,25 +24,17 @@ class Member:
     opset: int
     last_logits: str | None
     """The mark of an earlier `--last-logits`."""
-    # Of its interface, which would hold its whole graph in memory. Only if an option depends on them.
-    is_decoder: bool = False
-    has_logits: bool = False
-    gives_cache: bool = False
+    outline: Outline
+    """Empty unless an option depends on it."""
 
     @classmethod
-    def of(cls, listing: Listing, name: str, options: Options) -> "Member":
+    def of(cls, root: Path, name: str, *, outlined: bool) -> "Member":
         """Reads no weights, so a bad file is refused before the work on any other."""
-        source = io.load(path := listing.root / name)
+        source = io.load(path := root / name)
         inputs = frozenset(value.name or "" for value in source.model.graph.inputs)
         opset, mark = source.model.opset_imports.get("", 0), source.model.metadata_props.get(LAST_LOGITS)
-        member = cls(name, path, source.data_files, inputs, opset, mark)
-        if not (options.last_logits or (options.shared_cache and len(listing.models) > 1)):
-            return member
-        found = MeasuredModel(path, "", path).interface
-        has_logits = found.logits is not None
-        heads = (x.name or "" for x in found.flow.outputs if is_float(x) and found.flow.rank(x) == 4)
-        gives_cache = any(has_logits or "present" in output for output in heads)
-        return replace(member, is_decoder=found.is_decoder, has_logits=has_logits, gives_cache=gives_cache)
+        outline = Outline.of(MeasuredModel(path, "", path).interface) if outlined else Outline()
+        return cls(name, path, source.data_files, inputs, opset, mark, outline)
 
     @property
     def data_suffix(self) -> str:
@@ -50,11 +42,20 @@ class Member:
         return "_data" if Path(f"{self.path}_data").resolve() in self.data_files else ".data"
 
 
+def members_of(listing: Listing, options: Options) -> list[Member]:
+    outlined = options.last_logits or (options.shared_cache and len(listing.models) > 1)
+    return [Member.of(listing.root, name, outlined=outlined) for name in listing.models]
+
+
+def pairs_of(members: Sequence[Member]) -> list[Pair]:
+    return pairs_among({each.name: each.outline for each in members})
+
+
 def decoders_among(members: Sequence[Member], options: Options) -> list[Member]:
     """Those that take a cache, if an option asks. A lone model counts, and says itself why it is none."""
     if not options.shared_cache or len(members) == 1:
         return list(members)
-    found = [each for each in members if each.is_decoder]
+    found = [each for each in members if each.outline.is_decoder]
     if not found:
         raise FuserError("--shared-cache cannot be applied: no model of the folder takes a cache")
     return found
@@ -64,13 +65,14 @@ def options_for_each(
     options: Options, members: Sequence[Member], decoders: Sequence[Member]
 ) -> Iterator[tuple[Member, Options, list[str]]]:
     """Each model with its own options, and with the flags that are not for it."""
-    if options.last_logits and not any(each.has_logits for each in members):
+    if options.last_logits and not any(each.outline.has_logits for each in members):
         raise FuserError("--last-logits cannot be applied: no model of the folder gives logits")
     if (given := options.inputs) is not None:
         from fuser.run.inputs.given import read_arrays  # it loads onnxruntime
 
         given = read_arrays(given)
     shapes, arrays = _for_each(options.input_shapes, members), _for_each(given, members)
+    encoders = {pair.encoder for pair in pairs_of(members)}
     for index, member in enumerate(members):
         own = replace(
             options,
@@ -81,14 +83,14 @@ def options_for_each(
         )
         spared = []
         if options.shared_cache and member not in decoders:
-            if options.cache_type and member.gives_cache:
+            if options.cache_type and member.outline.gives_cache and member.name not in encoders:
                 raise FuserError(
                     f"{shown(member.path)}: --cache-type cannot be applied: this model starts a cache that "
                     "it does not take, so its type would differ from the other decoder's"
                 )
             own = replace(own, shared_cache=False, cache_type=None, genai=False)
             spared.append("--shared-cache")
-        if options.last_logits and not member.has_logits:
+        if options.last_logits and not member.outline.has_logits:
             own = replace(own, last_logits=False)
             spared.append("--last-logits")
         yield member, own, spared

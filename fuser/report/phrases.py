@@ -36,6 +36,7 @@ _LAYER_FATES: dict[Status, str] = {
 }
 _OMISSIONS: dict[Omission, str] = {
     "checkpoint": "the checkpoint's own weights",
+    "replaced": "models that genai does not run",
     "stale-data": "data that no model reads",
     "library": "our library, which no model here needs",
     "hidden": "hidden",

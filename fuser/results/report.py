@@ -13,7 +13,7 @@ Status = Literal["fused", "rewritten", "kept", "left"]
 
 Proof = Literal["bit-exact", "rounding", "sampled"]
 
-Omission = Literal["checkpoint", "stale-data", "library", "hidden", "link"]
+Omission = Literal["checkpoint", "stale-data", "library", "hidden", "link", "replaced"]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,160 @@
+"""Encoder-decoder folders: how their models are paired, and that they generate as the originals do."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+
+import fuser
+from fuser.formats import CROSS_CACHE
+from fuser.fusing.members import Member, pairs_of
+from fuser.fusing.rewiring.folder import rewired
+from fuser.io.folders.listing import Listing
+from tests.running import assert_close
+
+pytestmark = pytest.mark.slow
+
+PAIRS = Path(__file__).parents[2] / "onnx_models" / "pairs"
+MERGED, FIRST, STEP = (f"decoder_{x}.onnx" for x in ("model_merged", "model", "with_past_model"))
+TOKENS = np.random.default_rng(0).integers(3, 64, (2, 20))
+SOURCE = {
+    "input_ids": TOKENS[:, ::-4],
+    "attention_mask": np.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]]),
+    "input_features": np.random.default_rng(0).standard_normal((2, 8, 3000), np.float32),
+}
+
+
+def folder_of(tmp_path, name, *without):
+    return shutil.copytree(PAIRS / name, tmp_path / "in", ignore=shutil.ignore_patterns(*without))
+
+
+def members(folder):
+    return [Member.of(folder, name, outlined=True) for name in Listing.of(folder).models]
+
+
+def edit(path, change):
+    model = ir.load(path)
+    change(model)
+    model.graph.sort()
+    ir.save(model, path)
+
+
+def logits(found, pieces=(3, *[1] * 17), *, shared=False):
+    """For TOKENS, which are fed in such pieces. With `shared`, each cache lies in one buffer."""
+    pair, paths = pairs_of(found)[0], {each.name: each.path for each in found}
+    encoder, first, step = (fuser.session(paths[name]) for name in (pair.encoder, pair.first, pair.step))
+    outputs = encoder.run(None, {each.name: SOURCE[each.name].copy() for each in encoder.get_inputs()})
+    outputs = dict(zip((each.name for each in encoder.get_outputs()), outputs, strict=True))
+    feed = {name: outputs[x] for name, x in pair.encoded.items()}
+    feed |= {name: SOURCE[x] for name, x in pair.masks.items()}
+    feed |= {x.name: np.zeros((2, 2, 0, 8), np.float32) for x in step.get_inputs() if x.name not in feed}
+    own = [each.name for member in found if member.name == pair.step for each in member.outline.caches]
+    past, results, buffers = 0, [], {}
+    for count in pieces:
+        session = step if past else first
+        feed |= dict.fromkeys(["input_ids", "decoder_input_ids"], TOKENS[:, past : past + count].copy())
+        feed["position_ids"] = np.tile(np.arange(past, past + count), (2, 1))
+        feed["use_cache_branch"] = np.array([past > 0])
+        binding, names = session.io_binding(), [each.name for each in session.get_outputs()]
+        for name in (each.name for each in session.get_inputs()):
+            binding.bind_cpu_input(name, feed[name])
+        for name in names:
+            binding.bind_output(name)
+        for name, buffer in buffers.items():
+            binding.bind_ortvalue_input(name, buffer)
+            binding.bind_ortvalue_output(pair.started[name], buffer)
+        if buffers and session.get_overridable_initializers():
+            binding.bind_cpu_input("past_sequence_length", np.array([past], np.int32))
+        session.run_with_iobinding(binding)
+        outputs = dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
+        feed |= {name: outputs[x] for name, x in pair.started.items() if name in own or not past}
+        if shared and not past:
+            room = [(0, 0), (0, 0), (0, 32 - count), (0, 0)]
+            padded = {name: np.pad(feed[name], room, constant_values=99) for name in own}
+            buffers = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in padded.items()}
+        results.append(outputs["logits"])
+        past += count
+    return np.concatenate(results, axis=1)
+
+
+class ForGenai:
+    shared_cache = genai = True
+
+
+def test_each_decoder_is_paired_with_the_encoder_of_its_variant(tmp_path):
+    folder = folder_of(tmp_path, "optimum_t5")
+    for name in ("encoder_model", "decoder_model_merged"):
+        shutil.copy(folder / f"{name}.onnx", folder / f"{name}_int8.onnx")
+    pairs = pairs_of(members(folder))
+    assert [(pair.encoder, pair.first, pair.step) for pair in pairs] == [
+        ("encoder_model.onnx", MERGED, MERGED),
+        ("encoder_model.onnx", FIRST, STEP),
+        ("encoder_model_int8.onnx", *["decoder_model_merged_int8.onnx"] * 2),
+    ]
+    assert pairs[1].encoded == {"encoder_hidden_states": "last_hidden_state"}
+    assert pairs[1].masks == {"encoder_attention_mask": "attention_mask"}
+    assert len(pairs[1].started) == 8
+    assert all(name == x.replace("present", "past_key_values") for name, x in pairs[1].started.items())
+
+
+def test_a_model_of_another_width_is_no_encoder(tmp_path):
+    folder = folder_of(tmp_path, "optimum_whisper", "encoder*")
+    shutil.copy(PAIRS.parent / "layers" / "optimum_bert.onnx", folder / "encoder_model.onnx")
+    assert not pairs_of(members(folder))
+
+
+@pytest.mark.parametrize(("name", "without"), [("optimum_whisper", FIRST), ("optimum_t5", MERGED)])
+def test_one_decoder_serves_prompts_with_and_without_a_past(tmp_path, name, without):
+    originals = members(folder_of(tmp_path, name, without))
+    with rewired(originals, ForGenai) as (found, _):
+        decoder, _ = found
+        model = onnx.load(decoder.path)
+        assert "If" not in {node.op_type for node in model.graph.node}
+        assert decoder.inputs.isdisjoint({"use_cache_branch", "encoder_hidden_states"})
+        assert not any("encoder" in output.name for output in model.graph.output)
+        assert_close(logits(found, (5, 1, 9, 5)), logits(originals))
+
+
+def without_causal_mask(model):
+    for node in model.graph:
+        if node.op_type == "Greater":  # of the keys' places, and the queries'
+            node.replace_input_with(1, ir.val("far", const_value=ir.tensor(np.array([[99]]), name="far")))
+            model.graph.register_initializer(node.inputs[1])
+    model.graph.inputs[1].shape = ir.Shape(["batch_size", 1])
+
+
+def test_a_decoder_that_was_traced_for_one_token_gets_its_causal_mask(tmp_path):
+    edit(folder_of(tmp_path, "optimum_t5", MERGED) / STEP, without_causal_mask)
+    originals = members(tmp_path / "in")
+    with rewired(originals, ForGenai) as (found, _):
+        assert_close(logits(found, (5, 1, 9, 5)), logits(originals))
+
+
+def test_decoders_that_disagree_are_not_joined(tmp_path):
+    def other_activation(model):
+        next(node for node in model.graph if node.op_type == "Relu").op_type = "Tanh"
+
+    edit(folder_of(tmp_path, "optimum_t5", MERGED) / STEP, other_activation)
+    cause = r"in.decoder_with_past_model.onnx: .* other logits for 7 tokens"
+    with pytest.raises(fuser.FuserError, match=cause), rewired(members(tmp_path / "in"), ForGenai):
+        pass
+
+
+@pytest.mark.parametrize("name", ["mobius_t5", "mobius_whisper"])
+def test_the_projections_move_into_the_encoder(tmp_path, name):
+    originals = members(PAIRS / name)
+    with rewired(originals, ForGenai) as (found, _):
+        cross = {f"past_{kind}_cross_{layer}" for kind in ("key", "value") for layer in (0, 1)}
+        assert {x for x in found[0].inputs if "cross" in x or "encoder" in x} == cross
+        before, after = ([products(each.path) for each in side] for side in (originals, found))
+        assert after == [before[0] - 4, before[1] + 4]
+        assert all(CROSS_CACHE in ir.load(each.path).metadata_props for each in found)
+        assert_close(logits(found), logits(originals))
+
+
+def products(path):
+    return sum(node.op_type == "MatMul" and node.inputs[1].is_initializer() for node in ir.load(path).graph)
