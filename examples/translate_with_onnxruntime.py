@@ -1,0 +1,54 @@
+"""Answer a prompt with an encoder-decoder, such as T5 or BART, whose cache stays in one buffer.
+
+pip install tokenizers
+onnx-fuser fuse exported/ fused/ --target fuser --shared-cache
+python examples/translate_with_onnxruntime.py fused/ "translate English to German: How old are you?"
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from onnxruntime import OrtValue
+from tokenizers import Tokenizer
+
+import fuser
+
+NEW_TOKENS = 48
+folder, prompt = Path(sys.argv[1]), sys.argv[2]
+
+config = json.loads((folder / "config.json").read_text())
+tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+ids = np.array([tokenizer.encode(prompt).ids])
+mask = np.ones_like(ids)
+(states,) = fuser.session(folder / "encoder_model.onnx").run(None, {"input_ids": ids, "attention_mask": mask})
+
+decoder = fuser.session(folder / "decoder_model_merged.onnx")
+binding, cross = decoder.io_binding(), []
+binding.bind_cpu_input("encoder_hidden_states", states)
+binding.bind_cpu_input("encoder_attention_mask", mask)
+binding.bind_output("logits")
+for past in (each for each in decoder.get_inputs() if each.name.startswith("past_key_values")):
+    _, heads, _, size = past.shape
+    # The first run computes the keys and values of cross-attention, and the later ones only read them.
+    length = len(ids[0]) if ".encoder." in past.name else NEW_TOKENS
+    buffer = OrtValue.ortvalue_from_numpy(np.zeros((1, heads, length, size), np.float32))
+    binding.bind_ortvalue_input(past.name, buffer)
+    present = past.name.replace("past_key_values", "present")
+    binding.bind_ortvalue_output(present, buffer)
+    if ".encoder." in past.name:
+        cross.append(present)
+
+tokens = [config["decoder_start_token_id"]]
+for cached in range(NEW_TOKENS):
+    binding.bind_cpu_input("input_ids", np.array([tokens[cached:]]))
+    binding.bind_cpu_input("use_cache_branch", np.array([cached > 0]))
+    binding.bind_cpu_input("past_sequence_length", np.array([cached], np.int32))
+    decoder.run_with_iobinding(binding)
+    tokens.append(int(binding.get_outputs()[0].numpy().argmax()))
+    if tokens[-1] == config["eos_token_id"]:
+        break
+    for present in cross:
+        binding.bind_output(present)  # from now on they are empty
+print(tokenizer.decode(tokens[1:]))
