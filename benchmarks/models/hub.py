@@ -21,6 +21,7 @@ import onnx
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onnx-fuser"
 BLOCK_SIZE = 32
 SMOLLM2, SMOLLM2_FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", CACHE / "smollm2"
+WHISPER = "openai/whisper-tiny"
 _ENCODERS = CACHE / "newcomer"
 
 
@@ -66,7 +67,7 @@ def whisper_float(part: str) -> Path:
     """`part` is the stem of a file of optimum's, such as encoder_model or decoder_model_merged."""
     folder = _ENCODERS / "whisper-float"
     if not (folder / "decoder_model_merged.onnx").exists():  # optimum writes it last
-        _export_with_optimum("openai/whisper-tiny", "automatic-speech-recognition-with-past", folder)
+        _export_with_optimum(WHISPER, "automatic-speech-recognition-with-past", folder)
     return folder / f"{part}.onnx"
 
 
@@ -74,22 +75,22 @@ def whisper_qdq(part: str) -> Path:
     return cached(_ENCODERS / f"whisper_{part}.onnx", partial(_quantize_to_qdq, partial(whisper_float, part)))
 
 
-def from_genai_builder(name: str, folder: Path) -> Path:
-    """In int4, as onnxruntime-genai's builder writes it for the CPU."""
+def from_genai_builder(name: str, folder: Path, precision: str) -> Path:
+    """The folder that onnxruntime-genai's builder writes for the CPU."""
     if folder.exists():
-        return folder / "model.onnx"
+        return folder
     if importlib.util.find_spec("onnxruntime_genai") is None:
-        raise MissingError("onnxruntime-genai is not installed, and no --builder was given")
+        raise MissingError("onnxruntime-genai is not installed")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as work:
         command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", name, "-o", "built"]
-        command += ["-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"]
+        command += ["-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"]
         done = subprocess.run(command, cwd=work, capture_output=True, text=True)
         if done.returncode:
             reason = done.stderr.strip().rpartition("\n")[2]
-            raise MissingError(f"onnxruntime-genai's builder failed ({reason}); give its model as --builder")
+            raise MissingError(f"onnxruntime-genai's builder failed ({reason}); put its output in {folder}")
         Path(work, "built").rename(folder)
-    return folder / "model.onnx"
+    return folder
 
 
 @contextmanager

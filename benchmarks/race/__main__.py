@@ -60,9 +60,11 @@ def main() -> None:
                 with excused(contender.name):
                     contender.path(options)
                     chosen.append(contender)
-            if chosen and not prepare:
+            if chosen:
                 with excused(measurement.source.name):
-                    measurement.run(chosen, options)
+                    measurement.prepare(options)
+                    if not prepare:
+                        measurement.run(chosen, options)
 
 
 if __name__ == "__main__":

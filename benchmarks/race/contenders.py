@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 
 import fuser
 from benchmarks.models.hub import MissingError
-from benchmarks.race.running import OnnxModel, Runner
+from benchmarks.race.running import OnnxModel
 from fuser.errors import FuserError
 from fuser.results.report import Report
 
@@ -56,7 +56,10 @@ class Fusion:
         )
 
 
-class Contender(Protocol):
+Loaded = TypeVar("Loaded", covariant=True)
+
+
+class Contender(Protocol[Loaded]):
     """A row of a race. Either method raises MissingError if it cannot take part."""
 
     @property
@@ -65,7 +68,7 @@ class Contender(Protocol):
     def path(self, options: Options) -> Path:
         """Of its model, which is made on first use."""
 
-    def load(self, options: Options) -> Runner: ...
+    def load(self, options: Options) -> Loaded: ...
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ def fused(source: Source, fusion: Fusion, prefix: str = "") -> Onnx:
     return Onnx(prefix + fusion.name, source, fusion)
 
 
-C = TypeVar("C", bound=Contender)
+C = TypeVar("C", bound=Contender[object])
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,9 @@ class Measurement(ABC, Generic[C]):
 
     source: Source
     contenders: Sequence[C]
+
+    def prepare(self, options: Options) -> None:
+        """Makes what it needs beside the contenders' models."""
 
     @abstractmethod
     def run(self, chosen: Sequence[C], options: Options) -> None:

@@ -5,6 +5,7 @@ an Onnx, or for another runtime a class like peers.LlamaCpp. A new column of a r
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ from benchmarks.race.contenders import Contender, Fusion, Measurement, Onnx, Opt
 from benchmarks.race.fusing import Commands, Counts, Memory
 from benchmarks.race.peers import OPTIMIZER, LlamaCpp, optimized
 from benchmarks.race.quality import GreedyText, Perplexity
-from benchmarks.race.running import Batch, Step
+from benchmarks.race.running import Batch, Runner, Step
+from benchmarks.race.speech import CTranslate2, Genai, Speech, Transcriptions
 from benchmarks.race.speed import Goal, Speed
 from fuser.run.engine import Arrays
 
 
 def _from_builder(options: Options) -> Path:
-    given = options.builder or hub.from_genai_builder(hub.SMOLLM2, hub.SMOLLM2_FOLDER / "builder")
+    given = options.builder or hub.from_genai_builder(hub.SMOLLM2, hub.SMOLLM2_FOLDER / "builder", "int4")
     return given / "model.onnx" if given.is_dir() else given
 
 
@@ -40,12 +42,21 @@ LLAMA_1B = Source("llama-1b", _llama_1b)
 MINILM = Source("minilm", lambda _: hub.minilm_qdq())
 WHISPER_ENCODER = Source("whisper-encoder", lambda _: hub.whisper_qdq("encoder_model"))
 WHISPER_DECODER = Source("whisper-decoder", lambda _: hub.whisper_qdq("decoder_model_merged"))
+WHISPER = Source(
+    "whisper",
+    lambda _: hub.whisper_float("encoder_model").parent,
+    lambda: hub.whisper_float("encoder_model").with_name("tokenizer.json"),
+)
+WHISPER_BUILDER = Source(
+    "whisper-builder",
+    lambda options: hub.from_genai_builder(hub.WHISPER, options.folder / "made" / "whisper-builder", "fp32"),
+)
 
 OURS = Fusion("fuser", shared_cache=True)
 STOCK = Fusion("onnxruntime", shared_cache=True)
 
 # Those that a goal compares stand close together, so that they meet the same noise.
-_DECODERS: Sequence[Contender] = (
+_DECODERS: Sequence[Contender[Runner]] = (
     Onnx("exported", TORCHAO),
     Onnx("qdq-exported", QDQ),
     fused(QDQ, OURS, "qdq-"),
@@ -141,6 +152,33 @@ def _quantizing() -> list[Measurement[Any]]:
     return [Perplexity(FLOAT, errors), Speed(FLOAT, [*speeds, int4, plain], title, steps, goals)]
 
 
+_SPOKEN = {
+    "a sentence": "The train to the city leaves at seven in the morning, and it arrives just before noon.",
+    "a paragraph": (
+        "When the rain had stopped, we walked down to the river and waited for the first boat. The water was "
+        "high, and the old bridge had been closed for a week. My brother wanted to go back to the house, but "
+        "the children were happy to stand there and watch the birds. After an hour a man came out of the "
+        "station and told us that there would be no boat until the next day. So we bought some bread and "
+        "cheese, and went home through the fields."
+    ),
+}
+
+
+def _transcribing() -> Transcriptions:
+    int8 = Fusion("fuser", quantize="int8")
+    ours = [
+        Genai("fuser-exact", WHISPER, Fusion("fuser", "exact")),
+        Genai("builder-fuser-int8", WHISPER_BUILDER, int8),
+        Genai("fuser-int8", WHISPER, int8),
+        Genai("fuser-int8-float16", WHISPER, replace(int8, cache_type="float16")),
+    ]
+    speeches = [Speech(title, text, beams) for beams in (1, 4) for title, text in _SPOKEN.items()]
+    least = [2 if speech.beams == 1 else 1.2 for speech in speeches]
+    goals = [Goal(each.name, CTranslate2.name, least) for each in ours[1:]]
+    goals.append(Goal(ours[0].name, "builder", [None] * len(speeches)))
+    return Transcriptions(WHISPER, [Genai("builder", WHISPER_BUILDER), *ours, CTranslate2()], speeches, goals)
+
+
 PARTS: dict[str, Sequence[Measurement[Any]]] = {
     "decoder": [
         Speed(
@@ -175,6 +213,7 @@ PARTS: dict[str, Sequence[Measurement[Any]]] = {
             least=None,
         ),
     ],
+    "speech": [_transcribing()],
     "quality": [
         Perplexity(TORCHAO, [*_forms(TORCHAO, "exact", "int8"), *(fused(TORCHAO, each) for each in _SHARING)])
     ],

@@ -26,7 +26,7 @@ class Perplexity(Measurement[Onnx]):
 
     def run(self, chosen: Sequence[Onnx], options: Options) -> None:
         pydoc = "\n".join(topics[name] for name in sorted(topics))
-        text = np.array(_tokenizer(self.source).encode(pydoc).ids[: options.tokens + 1], np.int64)
+        text = np.array(tokenizer_of(self.source).encode(pydoc).ids[: options.tokens + 1], np.int64)
         chunks, answers = _chunks(text[:-1]), _chunks(text[1:])
         original = _logs(OnnxModel(self.source.find(options), options.threads), chunks)
         rows = [["exported", *_scores(original, original, answers)]]
@@ -43,7 +43,7 @@ class GreedyText(Measurement[Onnx]):
     prompt: str
 
     def run(self, chosen: Sequence[Onnx], options: Options) -> None:
-        tokenizer = _tokenizer(self.source)
+        tokenizer = tokenizer_of(self.source)
         prompt = tokenizer.encode(self.prompt).ids
         path = self.source.find(options)
         wanted, wanted_logits = _generate(OnnxModel(path, options.threads, optimize=False), prompt)
@@ -62,7 +62,7 @@ class GreedyText(Measurement[Onnx]):
         print(f"The original's text: {tokenizer.decode(wanted)!r}\n")
 
 
-def _tokenizer(source: Source) -> Any:
+def tokenizer_of(source: Source) -> Any:
     try:
         from tokenizers import Tokenizer
     except ModuleNotFoundError as error:

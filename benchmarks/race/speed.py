@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 from benchmarks.measuring import Seconds, interleave, print_table, read_bandwidth, wait_until_idle
 from benchmarks.race.contenders import Contender, Measurement, Options, excused, verdict
@@ -19,12 +20,12 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class Speed(Measurement[Contender]):
+class Speed(Measurement[Contender[Runner]]):
     title: str
     workloads: Sequence[Workload]
     goals: Sequence[Goal]
 
-    def run(self, chosen: Sequence[Contender], options: Options) -> None:
+    def run(self, chosen: Sequence[Contender[Runner]], options: Options) -> None:
         runners = {}
         for contender in chosen:
             with excused(contender.name):
@@ -40,7 +41,7 @@ class Speed(Measurement[Contender]):
                 bandwidth = max(bandwidth, read_bandwidth(options.threads, _BANDWIDTH_MEGABYTES))
         print(f"### {self.title}\n")
         _print_rates(runners, timings)
-        _print_goals(self.goals, timings)
+        print_goals(self.goals, timings)
         _print_shares(runners, timings, bandwidth)
         for runner in runners.values():
             print(runner.notes(), end="")
@@ -69,7 +70,7 @@ def _print_rates(runners: Mapping[str, Runner], timings: Mapping[Workload, Secon
     print_table(["contender", "MB", *map(str, timings)], rows)
 
 
-def _print_goals(goals: Sequence[Goal], timings: Mapping[Workload, Seconds]) -> None:
+def print_goals(goals: Sequence[Goal], timings: Mapping[Any, Seconds]) -> None:
     def cell(goal: Goal, seconds: Seconds, least: float | None) -> str:
         if goal.ours not in seconds or goal.theirs not in seconds:
             return "-"
