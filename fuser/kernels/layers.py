@@ -93,6 +93,7 @@ def attention(
     sinks: Array | None = None,
     past_lengths: Array | None = None,
     total_length: Array | None = None,
+    beams: Array | None = None,
     *,
     heads: int,
     kv_heads: int,
@@ -115,6 +116,8 @@ def attention(
     The whole score matrix is built, and the keys are repeated.
     """
     q, k, v = _by_head(q, heads), _by_head(k, kv_heads), _by_head(v, kv_heads)
+    if beams is not None:
+        k, v = (np.repeat(x[:: beams.item()], beams.item(), axis=0)[: len(x)] for x in (k, v))
     if cos is not None and sin is not None:
         turn = {"width": rotary_width, "interleaved": interleaved, "broadcast": broadcast}
         q, k = (rotary(x, cos[:, None], sin[:, None], **turn) if x.shape[2] else x for x in (q, k))

@@ -11,7 +11,7 @@ ROUNDING = 2e-6
 LOWEST = np.finfo(np.float32).min
 ATTENTION_INPUTS = (
     *("q", "k", "v", "bias", "keep", "past_key", "past_value"),
-    *("cos", "sin", "sinks", "past_lengths", "total_length"),
+    *("cos", "sin", "sinks", "past_lengths", "total_length", "beams"),
 )
 
 

@@ -129,3 +129,35 @@ def test_without_new_keys_the_queries_are_the_last_positions_of_a_shared_cache()
         layers.attention(**inputs, causal=1, **FORM),
     ):
         assert_close(y, layers.attention(**whole, keep=seen, **FORM)[0], 1e-5, pointwise=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("sounds", "beams", "tokens"), [(1, 1, 1), (2, 4, 1), (1, 3, 4), (2, 2, 70), (0, 4, 1)]
+)
+def test_beams_read_the_keys_and_values_of_their_first_row(sounds, beams, tokens, dtype):
+    batch = sounds * beams
+    inputs = {"q": activations(batch, tokens, 32), "k": activations(batch, 1, 600, 16, seed=2).astype(dtype)}
+    inputs["v"] = activations(batch, 600, 24, seed=3).astype(dtype)
+    given = inputs | {"beams": np.array([beams])}
+    y = check(given)
+    first = np.arange(batch) // beams * beams
+    assert_close(y, check(inputs | {x: inputs[x][first] for x in "kv"}), 1e-5, pointwise=True)
+    np.testing.assert_array_equal(run(*attention_model(given, **FORM), threads=3)[0], y)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"beams": np.array([0])}, "beams must be from 1"),
+        ({"beams": np.array([3])}, "beams must be a divisor of the batch, 4"),
+        ({"beams": np.array([2, 2])}, "beams must be one number"),
+        ({"q": activations(4, 2, 3, 16)}, r"Q must be \[4, 3, 32\]"),
+        ({"q": activations(1, 3, 32)}, r"Q must be \[4, 3, 32\]"),
+        ({"bias": activations(1, 1, 1, 5)}, "beams cannot go with"),
+    ],
+)
+def test_beams_that_do_not_fit_are_refused(changes, message):
+    inputs = {"q": activations(4, 3, 32), "k": activations(4, 5, 16), "v": activations(4, 5, 16)}
+    with pytest.raises(Exception, match=message):
+        run(*attention_model(inputs | {"beams": np.array([2])} | changes, broadcast=1, **FORM))

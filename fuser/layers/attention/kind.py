@@ -125,6 +125,8 @@ class AttentionKind(LayerKind):
 
     def write(self, job: Job, layer: Layer, operator: LayerOperator) -> Results:
         assert operator.emit is not None
+        if layer.optional(In.BEAMS) or layer.fact(In.KEY).dtype not in (None, layer.fact(In.QUERY).dtype):
+            raise Unreadable("it has beams, or keys of another type than its queries")
         try:
             if fallback.is_needed(layer.node, job.profile):
                 return fallback.with_fallback(AttentionLayer.of(layer), operator.emit, job.profile)
@@ -182,6 +184,8 @@ def _core_of(analysis: Analysis, node: ir.Node) -> Core | None:
     if len(node.inputs) > In.KEEP + 1 or settings.crop or settings.keep_first or settings.causal:
         return None
     values = operands(node)[:3]
+    if analysis.dtype(values[0]) != analysis.dtype(values[1]):
+        return None
     query, key, value = (analysis.known_dims(each, node) for each in values)
     widths = [
         dims[-1] if len(dims) == 4 else sizes.ratio(dims[-1], settings.kv_heads) for dims in (key, value)

@@ -136,6 +136,9 @@ def _operand(layer: AttentionLayer, index: In) -> ir.Value:
     """float32 [batch, heads, tokens, size], rotated."""
     patch, heads = layer.patch, layer.heads(index)
     value = layer.wide(index)
+    if index is not In.QUERY and (beams := layer.optional(In.BEAMS)) is not None:
+        rows, beams = patch.count(patch.size(value, 0)), patch.reshape(beams, [1])
+        value = patch.op("Gather", value, patch.op("Sub", rows, patch.op("Mod", rows, beams)))
     if len(layer.dims(index)) == 3:
         value = heads_apart(patch, value, heads, width_of(layer, index, heads))
     if index is In.VALUE or layer.optional(In.COS) is None:

@@ -29,6 +29,7 @@ class In(IntEnum):
     SINKS = 9
     PAST_LENGTHS = 10
     TOTAL_LENGTH = 11
+    BEAMS = 12
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ enum AttentionInput {
   kSin,
   kSinks,
   kPastLengths,
-  kTotalLength
+  kTotalLength,
+  kBeams
 };
 
 // The attributes that only say how the tensors are laid out.
@@ -192,6 +193,20 @@ void bind_rotary(const Call& call, Attention& a) {
   a.cos = rows(cos), a.sin = rows(sin);
 }
 
+// The beams of one input become more queries of its first sequence, whose keys are then read once.
+void join_beams(const Call& call, const Tensor& given, Attention& a) {
+  if (a.cached || a.causal || a.rotary.width > 0 || call.optional_input(kBias) || call.optional_input(kKeep))
+    throw Error("beams cannot go with a past, a rotary, a mask or causal=1");
+  if (given.shape.count() != 1) given.refuse("one number");
+  const int64_t beams = in_range("beams", *static_cast<const int64_t*>(given.data), 1, kMaxDimension);
+  if (a.batch % beams) given.refuse("a divisor of the batch, " + to_string(a.batch));
+  const Shape packed{a.batch, a.tokens, a.heads * a.queries.size};
+  call.input(kQuery).reals(packed);
+  if (a.batch == 0) return;
+  a.batch /= beams, a.tokens *= beams;
+  for (Strided* rows : {&a.queries, &a.result, &a.key.fresh, &a.value.fresh}) rows->batch_stride *= beams;
+}
+
 // Completes `a`, which holds the node's attributes, and creates the outputs. It then points into
 // `past_lengths`.
 void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vector<int64_t>& past_lengths) {
@@ -217,6 +232,7 @@ void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vec
   const int64_t size = a.value.fresh.size;
   const Results y = call.results(0, {a.batch, a.tokens, a.heads * size}, a.queries.type);
   a.result = rows_of(y, a.heads, a.tokens, size, true);
+  if (const std::optional<Tensor> beams = call.optional_input(kBeams)) join_beams(call, *beams, a);
   if (!a.cached) return;
   bind_cache(call, kKey, positions, form, a, a.key);
   bind_cache(call, kValue, positions, form, a, a.value);
@@ -224,13 +240,13 @@ void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vec
     throw Error("the keys and the values need a buffer each");
 }
 
-template <OnnxType Real, OnnxType Cache>
+template <OnnxType Real, OnnxType Fresh, OnnxType Cache>
 class AttentionOperator {
  public:
   static constexpr const char* kName = "TiledAttention";
   static constexpr Parameter kInputs[] = {{"Q", Real},
-                                          {"K", Real},
-                                          {"V", Real},
+                                          {"K", Fresh},
+                                          {"V", Fresh},
                                           {"bias", kAnyType, kOptional},
                                           {"keep", kBool, kOptional},
                                           {"past_key", Cache, kOptional},
@@ -239,7 +255,8 @@ class AttentionOperator {
                                           {"sin", kAnyType, kOptional},
                                           {"sinks", kFloat, kOptional},
                                           {"past_lengths", kInt64, kOptional},
-                                          {"total_length", kInt64, kOptional}};
+                                          {"total_length", kInt64, kOptional},
+                                          {"beams", kInt64, kOptional}};
   static constexpr Parameter kOutputs[] = {
       {"Y", Real}, {"present_key", Cache, kOptional}, {"present_value", Cache, kOptional}};
 
@@ -312,8 +329,10 @@ class AttentionOperator {
 }  // namespace
 
 Definitions attention_operators() {
-  return {definition<AttentionOperator<kFloat, kFloat>>(), definition<AttentionOperator<kFloat, kFloat16>>(),
-          definition<AttentionOperator<kFloat16, kFloat16>>()};
+  return {definition<AttentionOperator<kFloat, kFloat, kFloat>>(),
+          definition<AttentionOperator<kFloat, kFloat, kFloat16>>(),
+          definition<AttentionOperator<kFloat, kFloat16, kFloat16>>(),
+          definition<AttentionOperator<kFloat16, kFloat16, kFloat16>>()};
 }
 
 }  // namespace fuser::ort
