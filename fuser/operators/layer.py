@@ -45,14 +45,18 @@ class Layer:
     def setting(self, name: str, default: Any = None) -> Any:
         return setting(self.node, name, default)
 
-    def only(self, *, inputs: int, outputs: int, attributes: str) -> None:
-        """Whatever a later release adds to an operator may change its meaning."""
+    def only(self, *, inputs: int, outputs: int, attributes: str, **defaults: Any) -> None:
+        """Whatever a later release adds to an operator may change its meaning.
+
+        `attributes` may have any value. The others are covered only at their `defaults`.
+        """
         if any(self.optional(index) for index in range(inputs, len(self.node.inputs))):
             raise Unreadable("it has an input that is not covered")
         if any(map(self.is_read, range(outputs, len(self.node.outputs)))):
             raise Unreadable("one of its further outputs is read")
         for name in sorted(self.node.attributes.keys() - attributes.split()):
-            raise Unreadable(f"its attribute {name} is not covered")
+            if (value := self.node.attributes[name].value) != defaults.get(name):
+                raise Unreadable(f"its attribute {name}={value} is not covered")
 
     def optional(self, index: int) -> ir.Value | None:
         return operand(self.node, index)

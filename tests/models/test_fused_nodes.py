@@ -211,7 +211,6 @@ def test_a_decoders_attention_is_taken_apart_only_for_low_bit_weights(target, pr
         single("LayerNormalization", {"x": X, "g": noise(3, 32)}, stored="g", domain="", axis=1),
         single("LayerNormalization", {"x": X, **ROW}, "y,mean", stored="g b", domain=""),
         single("RMSNormalization", {"x": X, "g": noise(1)}, stored="g", domain="", opset=23),
-        single("MultiHeadAttention", QKV, num_heads=4, unidirectional=1),
         single("MultiHeadAttention", {**QKV, "b": None, "m": None, "a": None, **PAST}, num_heads=4),
         grouped(3, [3], local_window_size=0),
         single(
@@ -368,3 +367,67 @@ def test_the_mask_of_opset_25_may_be_short_and_is_only_added(mask):
     attrs = {"domain": "", "opset": 25, "q_num_heads": 4, "kv_num_heads": 4}
     case = single("Attention", {**QKV, "m": mask, **PAST}, "y,k1,v1", **attrs)
     assert_converted(*with_open_sizes(case, {"m": 1}))
+
+
+def standard(inputs, outputs="y", opset=24, **attrs):
+    return single(
+        "Attention", inputs, outputs, domain="", opset=opset, q_num_heads=4, kv_num_heads=4, **attrs
+    )
+
+
+CROSS = {"q": X, "k": noise(2, 5, 32), "v": noise(2, 5, 32)}
+BY_HEADS = {"q": X, "k": PAST["pk"], "v": PAST["pv"]}
+STATIC = {**CROSS, "m": None, "pk": None, "pv": None, "n": np.array([4, 2])}
+CACHED = {**QKV, "b": None, "m": None, "a": None, **PAST}
+ONE_WAY = {"num_heads": 4, "unidirectional": 1}
+MORE = {
+    "defaults": single(
+        "Attention", WEIGHTS, num_heads=4, do_rotary=0, past_present_share_buffer=0, rotary_embedding_dim=0
+    ),
+    "projecting, present alone": single("Attention", WEIGHTS, "y,present", **ONE_WAY),
+    "one way": single("MultiHeadAttention", CACHED, "y,k1,v1", **ONE_WAY),
+    "one way, padded": single("MultiHeadAttention", {**QKV, "b": None, "m": PADDING}, **ONE_WAY),
+    "one way, biased": single("MultiHeadAttention", {**CACHED, "a": noise(1, 4, 3, 8)}, "y,k1,v1", **ONE_WAY),
+    "one way, more keys": single("MultiHeadAttention", CROSS, **ONE_WAY),
+    "presents alone": single("MultiHeadAttention", {**CROSS, "b": WEIGHTS["b"]}, "y,k1,v1", num_heads=4),
+    "by heads, biased": single("MultiHeadAttention", {**BY_HEADS, "b": WEIGHTS["b"]}, num_heads=4),
+    "lengths": single(
+        "MultiHeadAttention", {**CROSS, "b": None, "m": np.array([4, 2], np.int32)}, num_heads=4
+    ),
+    "standard, presents alone": standard(CROSS, "y,k1,v1"),
+    "standard, causal, more keys": standard(CROSS | {"q": X[:, :1]}, is_causal=1),
+    "integers": standard({**QKV, "m": np.array([[1, 0, 2]])}),
+    "few integers": standard({**QKV, "m": np.array([[1, 0]])}),
+}
+NEWER = {
+    "cap and mask": standard({**QKV, "m": np.where(np.tri(3, k=-1), noise(3, 3), LOWEST)}, softcap=2.0),
+    "cap, causal": standard(QKV, softcap=2.0, is_causal=1),
+    "static": standard(STATIC),
+    "static, causal": standard(STATIC, is_causal=1),
+    "static, masked": standard(STATIC | {"m": noise(3, 5) > -1}, is_causal=1),
+    "static, biased": standard(STATIC | {"m": noise(3, 5)}),
+    "static window": standard(STATIC, opset=25, left_window_size=1, right_window_size=1),
+    "causal window": standard({**QKV, "m": None, **PAST}, "y,k1,v1", 25, is_causal=1, left_window_size=2),
+    "both sides": standard(
+        {**QKV, "m": None, **PAST}, "y,k1,v1", 25, left_window_size=0, right_window_size=1
+    ),
+    "left side": standard(CROSS, opset=25, left_window_size=1),
+    "grouped defaults": grouped(3, [3], sliding_window_cache=0, qk_output=0, k_quant_type="NONE"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MORE | NEWER)
+def test_the_other_inputs_attributes_and_outputs_of_attentions(name):
+    if name in NEWER and version_key(onnxruntime.__version__) < version_key("1.32"):
+        pytest.skip("older releases compute it otherwise")
+    assert_converted(*(MORE | NEWER)[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "ends"), [(1, [6, 6]), (3, [6]), (3, [3, 3])])
+def test_a_grouped_attention_rotates_by_the_positions_that_it_is_given(tokens, ends):
+    model, feeds = grouped(tokens, ends, do_rotary=1)
+    model.graph.node[0].input.append("p")
+    model.graph.initializer.append(numpy_helper.from_array(POSITIONS[::-1][: len(ends), :tokens], "p"))
+    assert_converted(model, feeds)

@@ -24,8 +24,14 @@ from matchers.shapes.facts import Fact
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 _ATTRIBUTES = (
     "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved smooth_softmax"
-    " causal"
+    " causal qk_output qk_norm_epsilon q_norm_epsilon k_norm_epsilon"
 )
+_DEFAULTS = {
+    "sliding_window_cache": 0,
+    "kv_cache_bit_width": 0,
+    "k_quant_type": "NONE",
+    "v_quant_type": "NONE",
+}
 BIDIRECTIONAL_SINCE = "1.30"
 """The first release that takes `causal=0`."""
 
@@ -46,9 +52,9 @@ def infer(call: Call) -> list[Fact]:
 
 
 def expand(layer: Layer) -> Results:
-    layer.only(inputs=12, outputs=3, attributes=_ATTRIBUTES)
-    if layer.optional(9) is not None or layer.fact(3).dtype != layer.dtype:
-        raise Unreadable("it takes positions, or its cache is missing or quantized")
+    layer.only(inputs=12, outputs=3, attributes=_ATTRIBUTES, **_DEFAULTS)
+    if layer.fact(3).dtype != layer.dtype:
+        raise Unreadable("its cache is missing, or of another type than its queries")
     if layer.setting("local_window_size", -1) == 0:
         raise Unreadable("its window is empty")
     patch, heads, kv_heads = layer.patch, layer.setting("num_heads"), layer.setting("kv_num_heads")
@@ -77,6 +83,11 @@ def expand(layer: Layer) -> Results:
     if layer.setting("smooth_softmax", 0) == 1 and inputs[In.SINKS] is None:
         inputs[In.SINKS] = patch.constant("sinks", np.zeros(heads, np.float32))
     width = 2 * layer.size(7) if layer.setting("do_rotary", 0) else 0
+    if width and (given := layer.optional(9)) is not None:
+        # A first prompt counts on from the first of them.
+        counted = patch.op("Add", patch.slice(patch.reshape(given, [-1]), 0, 0, 1), patch.count(tokens))
+        is_first = patch.op("Equal", tokens, total)
+        positions = patch.op("Where", is_first, counted, given)
     if width:
         inputs |= {In(index): patch.op("Gather", layer.input(index), positions) for index in (7, 8)}
     settings = Settings(

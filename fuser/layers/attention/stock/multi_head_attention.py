@@ -12,8 +12,16 @@ import onnx_ir as ir
 
 from fuser.graph.arranging import reshaped
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.signature import AttentionLayer, In, Settings, head_size
-from fuser.layers.attention.stock.parts import as_bias, flat_operand, guarded, masks_can_be_added
+from fuser.layers.attention.signature import AttentionLayer, In, Settings, head_size, heads_apart
+from fuser.layers.attention.stock.parts import (
+    Inputs,
+    as_bias,
+    distances,
+    emit_with_presents,
+    flat_operand,
+    guarded,
+    masks_can_be_added,
+)
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
 from matchers.graph.ops import op_of, operand
@@ -43,30 +51,25 @@ def infer(call: Call) -> list[Fact]:
 
 def expand(layer: Layer) -> Results:
     cached = layer.optional(6) is not None
-    layer.only(
-        inputs=8, outputs=3 if cached else 1, attributes="num_heads scale mask_filter_value unidirectional"
-    )
+    layer.only(inputs=8, outputs=3, attributes="num_heads scale mask_filter_value unidirectional")
     if cached and sum(bool(value.name) for value in layer.node.outputs) < 3:
         raise Unreadable("it has a past and no present, and onnxruntime then passes over the past")
-    patch = layer.patch
-    heads = layer.setting("num_heads")
-    operands = [layer.input(index) for index in range(3)]
+    patch, heads = layer.patch, layer.setting("num_heads")
+    inputs: Inputs = {In(index): layer.input(index) for index in range(3)}
     ranks = [len(layer.dims(index)) for index in range(3)]
-    if ranks not in ([3, 3, 3], [3, 4, 4]) or (ranks[1] == 4 and (cached or layer.optional(3))):
+    if ranks not in ([3, 3, 3], [3, 4, 4]) or (ranks[1] == 4 and cached):
         raise Unreadable("its operands are packed")
     if (bias := layer.optional(3)) is not None:
-        parts = patch.split(bias, [layer.size(index) for index in range(3)])
-        operands = [patch.op("Add", *pair) for pair in zip(operands, parts, strict=True)]
-    if layer.setting("unidirectional", 0):
-        raise Unreadable("it is unidirectional")
+        biases = patch.split(bias, [heads * head_size(layer, index, heads) for index in range(3)])
+        # Keys and values that come by heads have theirs already.
+        inputs |= {x: patch.op("Add", inputs[x], biases[x]) for x in inputs if ranks[x] == 3}
+    past = patch.size(layer.input(6), 2) if cached else patch.ints([0])
+    keys = patch.op("Add", past, patch.size(layer.input(1), ranks[1] - 2))
+    same = layer.dims(0)[1] is not None and layer.dims(0)[1] == layer.dims(1)[-2]
+    inputs[In.BIAS], causal = _masks(layer, _unpadded(layer, 4, keys), past, keys, queries_are_keys=same)
+    inputs |= {In.PAST_KEY: _past(layer, 6), In.PAST_VALUE: _past(layer, 7)}
     scale = layer.setting("scale", 0.0) or head_size(layer, 0, heads) ** -0.5
-    inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
-    inputs |= {
-        In.BIAS: _padding_bias(layer, _unpadded(layer, 4), 5),
-        In.PAST_KEY: _past(layer, 6),
-        In.PAST_VALUE: _past(layer, 7),
-    }
-    return attention.emit(patch, inputs, Settings(heads, heads, scale)).outputs
+    return emit_with_presents(layer, inputs, Settings(heads, heads, scale, causal=causal))
 
 
 def _past(layer: Layer, index: int) -> ir.Value | None:
@@ -138,7 +141,7 @@ OPERATOR = LayerOperator(
     expand,
     emit,
     takes,
-    input_axes=("bs.", "bn.|b.n.", "bn.|b.n.", ".", "bt|bst", "b.st", "b.p.", "b.p."),
+    input_axes=("bs.", "bn.|b.n.", "bn.|b.n.", ".", "b|bt|bst", "b.st", "b.p.", "b.p."),
     ports=Ports(masks=(4, 5), pasts={6: 1, 7: 2}),
 )
 
@@ -147,13 +150,13 @@ def _mask_value(layer: Layer) -> float:
     return float(layer.setting("mask_filter_value", -10000.0))
 
 
-def _unpadded(layer: Layer, index: int, keys: ir.Value | None = None) -> ir.Value | None:
-    """Where the mask at this place among the inputs lets a key through. A mask of lengths needs `keys`."""
+def _unpadded(layer: Layer, index: int, keys: ir.Value) -> ir.Value | None:
+    """Where the mask at this place among the inputs lets a key through."""
     patch, mask = layer.patch, layer.optional(index)
     if mask is None:
         return None
     dims = layer.dims(index)
-    if len(dims) == 1 and keys is not None and dims[0] == layer.dims(0)[0]:
+    if len(dims) == 1 and dims[0] == layer.dims(0)[0]:
         ends = patch.reshape(patch.cast(mask, ir.DataType.INT64), [-1, 1, 1, 1])
         return patch.op("Less", patch.count(keys), ends)
     if len(dims) not in (2, 3):
@@ -162,17 +165,24 @@ def _unpadded(layer: Layer, index: int, keys: ir.Value | None = None) -> ir.Valu
     return patch.unsqueeze(seen, [1, 2] if len(dims) == 2 else [1])
 
 
-def _padding_bias(
-    layer: Layer, seen: ir.Value | None, index: int, later: ir.Value | None = None
-) -> ir.Value | None:
-    """With the attention bias at this place among the inputs. `later` keys get the lowest number."""
-    patch, bias = layer.patch, layer.typed(index)
-    if bias is not None and len(layer.dims(index)) != 4:
+def _masks(
+    layer: Layer, seen: ir.Value | None, past: ir.Value, keys: ir.Value, *, queries_are_keys: bool = True
+) -> tuple[ir.Value | None, int]:
+    """The one bias for the padding and the attention bias, and whether our node is to be causal."""
+    patch, bias, causal = layer.patch, layer.typed(5), layer.setting("unidirectional", 0)
+    if bias is not None and len(layer.dims(5)) != 4:
         raise Unreadable("its attention bias does not have four axes")
     mask = seen and patch.op("Where", seen, patch.scalar(0), patch.scalar(_mask_value(layer)))
-    if later is not None:
-        mask = patch.op("Where", later, patch.scalar(float(FLOAT.min)), mask or patch.scalar(0))
-    return patch.op("Add", bias, mask) if bias and mask else bias or mask
+    # Later keys only get the lowest number, so they count in a row whose earlier ones are as low.
+    may_count = bias is not None or (seen is not None and _mask_value(layer) < float(FLOAT.min) / 2)
+    if causal and (may_count or not queries_are_keys):
+        tokens = patch.size(layer.input(0), 1)
+        later = patch.op("Greater", distances(patch, past, tokens, keys), patch.ints([0]))
+        if not queries_are_keys:  # The last query sees all keys, however many there are.
+            leading = patch.op("Less", patch.count(tokens), patch.op("Sub", tokens, patch.ints([1])))
+            later = patch.op("And", later, patch.unsqueeze(leading, [1]))
+        causal, mask = 0, patch.op("Where", later, patch.scalar(float(FLOAT.min)), mask or patch.scalar(0))
+    return patch.op("Add", bias, mask) if bias and mask else bias or mask, causal
 
 
 def _infer_projecting(call: Call) -> list[Fact]:
@@ -184,8 +194,9 @@ def _infer_projecting(call: Call) -> list[Fact]:
 
 def _expand_projecting(layer: Layer) -> Results:
     """It brings the weights out as a MatMul, where a quantizer finds them."""
-    past, attributes = layer.optional(4), "num_heads scale mask_filter_value unidirectional qkv_hidden_sizes"
-    layer.only(inputs=6, outputs=1 if past is None else 2, attributes=attributes)
+    past = layer.optional(4)
+    attributes = "num_heads scale mask_filter_value unidirectional qkv_hidden_sizes rotary_embedding_dim"
+    layer.only(inputs=6, outputs=2, attributes=attributes, do_rotary=0, past_present_share_buffer=0)
     patch, x, heads = layer.patch, layer.input(0), layer.setting("num_heads")
     widths = list(layer.node.attributes.get_ints("qkv_hidden_sizes", ())) or [layer.size(1) // 3] * 3
     if sum(widths) != layer.size(1) or len(widths) != 3:
@@ -203,19 +214,16 @@ def _expand_projecting(layer: Layer) -> Results:
     # It masks in float32, where a mask value that is beyond float16 still leaves a row finite.
     dtype = FLOAT if lowest < float(layer.dtype.min) else layer.dtype
     operands = patch.split(patch.retype(packed, layer.dtype, dtype), widths)
-    inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
+    inputs: Inputs = dict(zip(In, operands, strict=False))
     if past is not None:
         past = patch.retype(past, layer.dtype, dtype)
         for index in (0, 1):
             inputs[In(In.PAST_KEY + index)] = patch.op("Gather", past, patch.scalar(index, ir.DataType.INT64))
-    causal, later = layer.setting("unidirectional", 0), None
-    if causal and (lowest < float(FLOAT.min) / 2 or layer.optional(5) is not None):
-        # Later keys only get the lowest number, so they count in a row whose earlier ones are as low.
-        own = patch.op("Add", patch.count(tokens), patch.op("Sub", keys, tokens))
-        causal, later = 0, patch.op("Greater", patch.count(keys), patch.unsqueeze(own, [0, 1, 3]))
-    inputs[In.BIAS] = _padding_bias(layer, seen, 5, later)
+    inputs[In.BIAS], causal = _masks(layer, seen, patch.op("Sub", keys, tokens), keys)
     scale = layer.setting("scale", 0.0) or (widths[0] // heads) ** -0.5
     y, *presents = attention.emit(patch, inputs, Settings(heads, heads, scale, causal=causal)).outputs
+    if past is None and layer.is_read(1):
+        presents = [heads_apart(patch, operands[x], heads, widths[x] // heads) for x in (1, 2)]
     stacked = [patch.op("Concat", *(patch.unsqueeze(x, [0]) for x in presents), axis=0)] if presents else []
     return [patch.retype(result, dtype, layer.dtype) for result in (y, *stacked)]
 

@@ -4,12 +4,22 @@ from math import inf
 
 import onnx_ir as ir
 
-from fuser.layers.attention.operator import zero_for_nan
-from fuser.layers.attention.signature import AttentionLayer, In, Settings, heads_together, width_of
+from fuser.graph.editing import Patch
+from fuser.layers.attention.operator import emit, zero_for_nan
+from fuser.layers.attention.signature import (
+    AttentionLayer,
+    In,
+    Settings,
+    heads_apart,
+    heads_together,
+    width_of,
+)
 from fuser.layers.rotary import operator as rotary
 from fuser.operators.layer import FLOAT, Layer, Unreadable
 from matchers.graph.ops import operand
 from matchers.layers.attention.scores import ABSORBING
+
+Inputs = dict[In, ir.Value | None]
 
 # A key whose score is this low gets no weight beside any that is seen.
 _HIDING = -1e4
@@ -46,6 +56,26 @@ def hiding_bias(layer: Layer, bias: ir.Value, summed_in: ir.DataType) -> ir.Valu
         return bias
     seen = patch.op("Greater", bias, patch.scalar(float(dtype.min), dtype))
     return patch.op("Where", seen, bias, patch.scalar(-inf, dtype))
+
+
+def emit_with_presents(layer: Layer, inputs: Inputs, settings: Settings) -> list[ir.Value]:
+    """Our node for a stock one. Without a past, the presents are only the keys and values again, by heads."""
+    if inputs.get(In.PAST_KEY) is not None or not (layer.is_read(1) or layer.is_read(2)):
+        return list(emit(layer.patch, inputs, settings).outputs)
+    heads, presents = settings.kv_heads, {}
+    for index in (In.KEY, In.VALUE):
+        new = inputs[index] or layer.input(index)
+        is_flat = len(layer.dims(index)) == 3
+        presents[index] = (
+            heads_apart(layer.patch, new, heads, width_of(layer, index, heads)) if is_flat else new
+        )
+    return [*emit(layer.patch, {**inputs, **presents}, settings).outputs, *presents.values()]
+
+
+def distances(patch: Patch, first: ir.Value, tokens: ir.Value, keys: ir.Value) -> ir.Value:
+    """[batch or 1, 1, tokens, keys]: how far each key lies after each query. Those start at `first`."""
+    own = patch.op("Add", patch.reshape(first, [-1, 1, 1, 1]), patch.unsqueeze(patch.count(tokens), [1]))
+    return patch.op("Sub", patch.count(keys), own)
 
 
 def flat_operand(layer: AttentionLayer, index: In) -> ir.Value:
