@@ -73,6 +73,8 @@ class CacheBackend:
     """Whether a cache may have another type than the attention computes in."""
     needs_library: ClassVar[bool] = False
     """Whether the runtime has to load our kernels beside the model."""
+    lends_caches: ClassVar[bool] = True
+    """Whether an attention can read the shared cache of another without a copy."""
     sharing_notes: ClassVar[Sequence[str]] = ()
     """What else changes for the user of a shared cache."""
 
@@ -80,7 +82,7 @@ class CacheBackend:
         """As far as can be told without changing the model."""
         return True
 
-    def prepare_sharing(self, analysis: Analysis, mask: ir.Value, nodes: Sequence[ir.Node]) -> None:
+    def prepare_sharing(self, analysis: Analysis, mask: ir.Value | None, nodes: Sequence[ir.Node]) -> None:
         """Called while the caches still grow. `mask` is the model's input. Raises CannotShare."""
 
     def check_shared(self, analysis: Analysis, node: ir.Node) -> None:

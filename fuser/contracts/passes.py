@@ -30,6 +30,8 @@ class PassOptions:
     genai: bool
     check: bool
     progress: Progress | None
+    keeps_inputs: bool = False
+    """A loader such as optimum's runs the model, and feeds no input that is added. No keyword sets this."""
 
 
 @dataclass(frozen=True, kw_only=True)

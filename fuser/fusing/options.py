@@ -1,7 +1,7 @@
 """The keywords of `fuse`, checked before any work is done."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -37,7 +37,7 @@ class Options(PassOptions):
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
         """From the arguments of a call to `fuse`."""
-        given = {each.name: arguments[each.name] for each in fields(cls)}
+        given = {each.name: arguments[each.name] for each in fields(cls) if each.default is MISSING}
         given["shared_cache"] = given["shared_cache"] or given["genai"]
         given["skip"] = skipped(() if given["skip"] is None else given["skip"])
         options = cls(**given)

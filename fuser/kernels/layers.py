@@ -94,6 +94,7 @@ def attention(
     past_lengths: Array | None = None,
     total_length: Array | None = None,
     beams: Array | None = None,
+    places: Array | None = None,
     *,
     heads: int,
     kv_heads: int,
@@ -129,7 +130,11 @@ def attention(
         past_key, past_value = past_key.transpose(order), past_value.transpose(order)
         starts = starts + past_key.shape[2] if past_lengths is None else past_lengths
         length = past_key.shape[2] + fresh if total_length is None else total_length.item()
-        k, v = _append(past_key, k, starts, length), _append(past_value, v, starts, length)
+        if places is None:
+            k, v = _append(past_key, k, starts, length), _append(past_value, v, starts, length)
+        else:
+            k, v = _scatter(past_key, k, places), _scatter(past_value, v, places)
+            length, fresh = past_key.shape[2], 0
         presents = k.transpose(order), v.transpose(order)
     k, v = (np.repeat(x[:, :, :length], heads // kv_heads, axis=1).astype(np.float32) for x in (k, v))
 
@@ -165,6 +170,12 @@ def _append(past: Array, fresh: Array, starts: Array, length: int) -> Array:
         if start:
             present[b, :, :start] = past[b, :, :start]
         present[b, :, start : start + fresh.shape[2]] = fresh[b]
+    return present
+
+
+def _scatter(past: Array, fresh: Array, places: Array) -> Array:
+    present = past.copy()
+    np.put_along_axis(present, places[:, None, :, None], fresh, 2)
     return present
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from matchers.graph.ops import operands
+from matchers.graph.ops import operand, operands
 from matchers.graph.scopes import bodies
 from matchers.interface.flow import CARRIERS, PICKERS, Flow, is_float, multiplies, scalar
 from matchers.interface.inputs import Input, InputKind, classify
@@ -125,7 +125,7 @@ def _in_a_decoder(found: Interface) -> Iterator[Input]:
     flow, states = found.flow, [state for state in found.states if state.kind is not StateKind.CROSS]
     pasts, ranks = {state.past for state in states}, {flow.rank(state.past) for state in states}
     writers = [state.writer for state in states if state.writer and state.is_cache]
-    places = [writer.inputs[1] for state in states if (writer := state.writer) and state.is_scattered]
+    places = [operand(writer, slot) for writer in writers for slot in flow.ports(writer).of_the_past]
     positions = _learned_positions(found)
 
     def kind_of(each: Input) -> InputKind:

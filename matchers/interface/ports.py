@@ -17,6 +17,8 @@ class CacheLayout:
     token_axis: int = -2
     is_told_length: bool = False
     """Another input says how long the past is, so the cache may be larger."""
+    is_scattered: bool = False
+    """Another input says where each new token goes, and every place of the cache is a key."""
     window: int = 0
     """The keys that the cache must have room for, if the node drops the older ones."""
     heads: int = 0
@@ -38,9 +40,15 @@ class Ports:
     last_key: int | None = None  # the index of each row's last key
     lengths: int | None = None  # the number of each row's keys
     start: int | None = None  # where each row's new keys are written
+    places: int | None = None  # where each new key is written
     total: int | None = None  # the number of keys
     positions: int | None = None
     scales: int | None = None  # of a quantized weight
+
+    @property
+    def of_the_past(self) -> list[int]:
+        """Those that follow from the number of past tokens."""
+        return [slot for slot in (self.last_key, self.start, self.places) if slot is not None]
 
 
 PortTable = Mapping[tuple[str, str], Ports]
@@ -55,5 +63,11 @@ def rows_of(table: int, axis_attribute: str = "") -> Rows:
 STANDARD: PortTable = {
     ("", "DequantizeLinear"): Ports(scales=1),
     ("", "Gather"): Ports(indices={1: rows_of(0, "axis")}),
-    ("", "TensorScatter"): Ports(pasts={0: 0}, start=2),
+    ("", "TensorScatter"): Ports(
+        pasts={0: 0},
+        layout=lambda node, _: CacheLayout(node.attributes.get_int("axis", -2), is_scattered=True),
+        start=2,
+    ),
+    ("", "ScatterElements"): Ports(places=1),
+    ("", "ScatterND"): Ports(places=1),
 }

@@ -42,16 +42,13 @@ class State:
     """The keys that a buffer must have room for, if it drops the older ones."""
     is_in_place: bool = False
     """Only its writer touches it, and that is told the past's length, so one buffer can serve as both."""
+    is_scattered: bool = False
+    """Its writer is told where each token goes. Attention reads the whole buffer, so a mask covers it."""
 
     @property
     def is_cache(self) -> bool:
         """Whether it holds something for each of the decoder's own tokens."""
         return self.kind in (StateKind.GROWING, StateKind.STATIC)
-
-    @property
-    def is_scattered(self) -> bool:
-        """Attention then reads the whole buffer, so a mask covers all of it."""
-        return self.writer is not None and self.writer.op_type in SCATTERS
 
 
 def written_state(value: ir.Value, dims: Dims, flow: Flow) -> State | None:
@@ -59,15 +56,16 @@ def written_state(value: ir.Value, dims: Dims, flow: Flow) -> State | None:
     rank = len(dims)
     for node, slot in flow.readers(value, CARRIERS | PICKERS) if rank >= 3 else ():
         ports, layout = flow.ports(node), CacheLayout()
-        kind, axis = StateKind.STATIC if node.op_type in SCATTERS else StateKind.GROWING, None
+        kind, axis = StateKind.GROWING, None
         if (index := ports.tails.get(slot, ports.recurrences.get(slot))) is not None:
             kind = StateKind.TAIL if slot in ports.tails else StateKind.RECURRENT
         elif (index := ports.pasts.get(slot)) is not None:
             layout = ports.layout(node, flow.size)
             axis = layout.token_axis % rank
-            if layout.is_told_length and (layout.window or not _is_open(dims[axis])):
+            if layout.is_scattered or (layout.is_told_length and (layout.window or not _is_open(dims[axis]))):
                 kind = StateKind.STATIC
         elif node.op_type in SCATTERS and slot == 0 and rank > 3 and _is_computed(node.inputs[2], flow):
+            kind, layout = StateKind.STATIC, CacheLayout(is_scattered=True)
             index, axis = 0, _usual_token_axis(dims)
         elif node.op_type == "Concat" and slot == 0 and _is_computed(node.inputs[-1], flow):
             index, axis = 0, _joined_axis(value, node, flow)

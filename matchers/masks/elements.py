@@ -49,7 +49,7 @@ class RunFamily:
 
     sizes: Mapping[Any, Size]
     """The model's open sizes, in those symbols."""
-    padding: ir.Value
+    padding: ir.Value | None
     """The input of [batch, keys] that holds 1 for a token and 0 for padding."""
     entries: Mapping[Index, tuple[int, Size]]
     """For some places of that input, the entry, and the sum of its row up to and with it."""

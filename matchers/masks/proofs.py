@@ -41,7 +41,7 @@ class Mask:
     """The batch and the length of the past keys, and of the past values."""
 
 
-def causal(shapes: Shapes, padding: ir.Value, masks: Sequence[Mask]) -> list[bool]:
+def causal(shapes: Shapes, padding: ir.Value | None, masks: Sequence[Mask]) -> list[bool]:
     """For each, whether it hides all later keys from every query. Padding that no token sees is exempt."""
     proved = [True] * len(masks)
     own, key = _START + _QUERY, _START + _QUERY + 1 + _GAP
@@ -54,7 +54,7 @@ def causal(shapes: Shapes, padding: ir.Value, masks: Sequence[Mask]) -> list[boo
     return proved
 
 
-def _hide_padding(shapes: Shapes, padding: ir.Value, masks: Sequence[Mask]) -> bool:
+def _hide_padding(shapes: Shapes, padding: ir.Value | None, masks: Sequence[Mask]) -> bool:
     """Whether all hide earlier padding from a token, be it in the past or among the new ones."""
     own = _START + _QUERY + 1 + _GAP
     for past, key in ((_START + 1 + _GAP, _START), (_START, _START + _QUERY)):
@@ -95,7 +95,7 @@ class _Query:
     def __init__(
         self,
         shapes: Shapes,
-        padding: ir.Value,
+        padding: ir.Value | None,
         masks: Sequence[Mask],
         past: Size,
         place: Size,

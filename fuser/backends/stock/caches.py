@@ -20,7 +20,7 @@ from matchers.masks.proofs import causal
 
 
 class StockCaches(CacheBackend):
-    converts_caches = False
+    converts_caches = lends_caches = False
     sharing_notes = (
         "with a shared cache on this target, positions that are padding may hold other finite values than "
         "in the original, and a batch above 1 takes several tokens at once only without a past",
@@ -33,7 +33,7 @@ class StockCaches(CacheBackend):
         sizes = {x[-1] // (heads if len(x) == 3 else 1) for x in shapes if x and isinstance(x[-1], int)}
         return len(sizes) == 1 and sizes.pop() % 8 == 0 and masks_can_be_added(node, dtype)
 
-    def prepare_sharing(self, analysis: Analysis, mask: ir.Value, nodes: Sequence[ir.Node]) -> None:
+    def prepare_sharing(self, analysis: Analysis, mask: ir.Value | None, nodes: Sequence[ir.Node]) -> None:
         """It hides later keys whatever the mask says, unless it is told not to."""
         profile, since = self.profile, group_query_attention.BIDIRECTIONAL_SINCE
         proved = causal(analysis.ordinary, mask, [mask_of(analysis, node) for node in nodes])

@@ -23,6 +23,7 @@ from fuser.layers.attention.signature import (
 from fuser.layers.rotary.operator import rotated
 from fuser.operators.layer import FLOAT, Layer, Results
 from fuser.operators.operator import LayerOperator
+from matchers.graph.ops import operand
 from matchers.interface.ports import CacheLayout, Ports
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
@@ -87,7 +88,9 @@ def infer(call: Call) -> list[Fact]:
             call.same(rows[0], batch)
     layout = {"tokens_first": bool(call.attrs.get("tokens_first")), "grows": not call.has(In.PAST_LENGTHS)}
     presents = [
-        present_fact(call, In.PAST_KEY + index, fresh, **layout)
+        Fact(*call.input(In.PAST_KEY + index)[:2])
+        if call.has(In.PLACES)
+        else present_fact(call, In.PAST_KEY + index, fresh, **layout)
         for index, fresh in enumerate(((new[0], key[1], new[1], key[3]), value))
     ]
     # The masks tell how long the inputs that they come from have to be.
@@ -154,6 +157,10 @@ def _present(layer: AttentionLayer, index: int, new: ir.Value) -> ir.Value:
     dtype = layer.fact(index).dtype or layer.dtype
     new = patch.retype(new, FLOAT, dtype)
     new = patch.op("Transpose", new, perm=[0, 2, 1, 3]) if layer.settings.tokens_first else new
+    if (given := layer.optional(In.PLACES)) is not None:
+        # onnxruntime's ScatterElements writes in place where its input and its output are one buffer.
+        picks = patch.op("Expand", patch.unsqueeze(given, [3 - axis, 3]), patch.op("Shape", new))
+        return patch.op("ScatterElements", past, picks, new, axis=axis)
     if not layer.is_shared:
         return patch.op("Concat", past, new, axis=axis)
     # A shared cache: each position takes an old entry, a new one, or zeros.
@@ -208,7 +215,10 @@ OPERATOR = LayerOperator(
     ports=Ports(
         masks=(In.BIAS, In.KEEP, In.PAST_LENGTHS),
         pasts={In.PAST_KEY: 1, In.PAST_VALUE: 2},
-        layout=lambda node, _: CacheLayout(1 if node.attributes.get_int("tokens_first") else 2),
+        layout=lambda node, _: CacheLayout(
+            2 - node.attributes.get_int("tokens_first", 0), is_scattered=bool(operand(node, In.PLACES))
+        ),
+        places=In.PLACES,
         start=In.PAST_LENGTHS,
         total=In.TOTAL_LENGTH,
     ),

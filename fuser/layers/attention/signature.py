@@ -30,6 +30,7 @@ class In(IntEnum):
     PAST_LENGTHS = 10
     TOTAL_LENGTH = 11
     BEAMS = 12
+    PLACES = 13
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ class AttentionLayer(Layer):
             return self.patch.reshape(total, [1])
         if self.optional(In.PAST_KEY) is None:
             return self.tokens(In.KEY)
+        if self.optional(In.PLACES) is not None:
+            return self.past()
         return self.patch.op("Add", self.past(), self.tokens(In.KEY))
 
     def tables(self, index: In, dtype: ir.DataType) -> list[ir.Value]:

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from fuser.formats import UNPADDED_DISTANCES
 from fuser.graph.editing import Editor, Patch, remove_dead
-from fuser.passes.decoding.attentions import lengths_of, mask_inputs, mask_of, token_axis
+from fuser.passes.decoding.attentions import lengths_of, mask_inputs, mask_of
+from fuser.passes.decoding.lengths import token_input
 from fuser.registry import ordinary_shapes
 from matchers.graph.ops import op_of, operands
 from matchers.graph.regions import reads_only_shape
@@ -51,7 +52,7 @@ def leave_out_padding(analysis: Analysis, interface: Interface, attentions: Sequ
     lengths = (x.producer() for x in map(lengths_of, attentions) if x)
     if not upstream(model, lengths, stops_at=reads_only_shape).isdisjoint(mask.consumers()):
         return True  # Lengths that count the mask's entries keep the padding out of the cache.
-    tokens, _ = token_axis(analysis, mask, attentions)
+    tokens = token_input(analysis, interface, attentions)
     takes_positions = bool(interface.of_kind(InputKind.POSITIONS))
     if analysis.dag.opset < _OPSET:
         return takes_positions

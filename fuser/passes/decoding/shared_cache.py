@@ -1,10 +1,11 @@
 """`--shared-cache`: past and present may be one buffer, into which the new keys and values are written.
 
-The buffer's length is then a capacity. The past's length is that of the mask less that of the new
-tokens, and whatever read it from the cache's shape reads that instead.
+The buffer's length is then a capacity, and whatever read the past's length from the cache's shape reads it
+from another input instead. A static cache is such a buffer already. States that are no caches stay as they
+are.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -13,132 +14,103 @@ from fuser.contracts.outcomes import Cache, PassResult
 from fuser.contracts.passes import Pass
 from fuser.errors import FuserError
 from fuser.formats import SHARED_CACHE
-from fuser.graph.editing import Editor, Patch, data_type, remove_dead
+from fuser.graph.editing import Editor, data_type
 from fuser.layers.attention import operator as attention
-from fuser.layers.attention.signature import In, Settings
-from fuser.layers.attention.stock import group_query_attention
-from fuser.operators.operator import LayerOperator
-from fuser.passes.decoding.attentions import Axis, length_axes
+from fuser.layers.attention.signature import In
+from fuser.operators.layer import FLOAT
+from fuser.passes.decoding import buffers
+from fuser.passes.decoding.attentions import lengths_of
+from fuser.passes.decoding.caches import Route, grows, route_of, writers_of
+from fuser.passes.decoding.lengths import LengthSource
 from fuser.passes.decoding.padding import give_one_type, leave_out_padding
-from fuser.registry import analyse, interface_of, kind_of, operator_of
-from matchers.graph.ops import describe, operand
-from matchers.graph.regions import reads_only_shape
+from fuser.registry import analyse, interface_of
+from matchers.graph.ops import SCATTERS, op_of, operand
 from matchers.graph.scopes import all_nodes
-from matchers.interface.flow import is_float
+from matchers.interface.description import Interface
 from matchers.layers.analysis import Analysis
-
-_PASTS = In.PAST_KEY, In.PAST_VALUE
 
 
 class ShareCache(Pass):
     def run(self, model: ir.Model) -> PassResult:
-        job, nodes, backend = self.job, all_nodes(model), self.job.backend.caches
-        ours = [node for node in nodes if attention.OPERATOR.describes(node) and operand(node, In.PAST_KEY)]
-        stock = [node for node in nodes if group_query_attention.OPERATOR.describes(node)]
-        growing = [node for node in ours if operand(node, In.PAST_LENGTHS) is None]
-        notes = [*backend.notes_on_shared([node for node in ours if node not in growing])]
+        job, backend = self.job, self.job.backend.caches
+        ours = [x for x in all_nodes(model) if attention.OPERATOR.describes(x) and operand(x, In.PAST_KEY)]
+        notes = [*backend.notes_on_shared([node for node in ours if lengths_of(node)])]
         if not job.shared_cache and not ours:
             return PassResult()
-        analysis = analyse(model)
-        is_float32 = all(analysis.dtype(_cache_of(node)[0]) == ir.DataType.FLOAT for node in ours)
+        analysis, interface = analyse(model), interface_of(model)
+        is_float32 = all(
+            analysis.dtype(node.inputs[In.PAST_KEY] or node.outputs[0]) == FLOAT for node in ours
+        )
         if not job.shared_cache:
-            can_share = bool(growing) and self._could_share(analysis, ours, stock)
-            return PassResult(notes=notes, cache=Cache(is_float32, can_share))
-        for reason in self._obstacles(model, ours, stock):
-            raise CannotShare.because(reason)
-        if job.cache_type is not None and (stock or not backend.converts_caches):
+            return PassResult(notes=notes, cache=Cache(is_float32, self._could_share(analysis, interface)))
+        routes = self._routes(interface)
+        writers = writers_of(routes)
+        if job.cache_type is not None and not (backend.converts_caches and set(writers) <= set(ours)):
             raise FuserError(
                 "--cache-type cannot be applied: only the attention of --target fuser converts its cache"
             )
-        interface = interface_of(model)
-        if growing:
-            lengths = length_axes(analysis, interface, growing)
-            backend.prepare_sharing(analysis, lengths[0][0], growing)
-        if job.genai and not leave_out_padding(analysis, interface, [*ours, *stock]):
+        growing = list(filter(grows, writers))
+        source = LengthSource.of(analysis, interface, growing) if growing else None
+        if source is not None:
+            backend.prepare_sharing(analysis, source.mask, growing)
+            notes += filter(None, [None if job.genai else source.note])
+        attentions = [node for node in writers if op_of(node) not in SCATTERS]
+        attentions += buffers.borrowers_of(routes)
+        if job.genai and not leave_out_padding(analysis, interface, attentions):
             notes.append(
                 "the model takes no position_ids, so in a batch of genai the padding after a short prompt "
                 "may count as distance; give it one prompt at a time"
             )
-        if growing:
-            self._share(analyse(model), growing, lengths)
-        for value in (value for node in ours for value in _cache_of(node)):
+        if source is not None:
+            self._share(analyse(model) if job.genai else analysis, [x for x in routes if x.grows], source)
+        editor = Editor(model)
+        for route in routes:
             if job.cache_type is not None:
-                value.type = ir.TensorType(data_type(job.cache_type))
+                buffers.convert(editor, route, data_type(job.cache_type))
+            buffers.write_outputs_directly(editor, route)
         if job.genai:
             give_one_type(model, interface)
         model.metadata_props[SHARED_CACHE] = "1"
-        return PassResult(
-            True, [*notes, *backend.sharing_notes], cache=Cache(is_float32, False) if ours else None
-        )
+        notes += backend.sharing_notes if any(map(lengths_of, attentions)) else ()
+        return PassResult(True, notes, cache=Cache(is_float32, False) if ours else None)
 
-    def _could_share(self, analysis: Analysis, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> bool:
-        """All that can be told without changing the model."""
-        if any(self._obstacles(analysis.dag.model, ours, stock)):
-            return False
+    def _routes(self, interface: Interface) -> list[Route]:
+        """Raises CannotShare, with the cause of an attention that is not fused if there is one."""
         try:
-            length_axes(analysis, interface_of(analysis.dag.model), ours)
+            if routes := [route_of(state, interface.flow) for state in interface.states if state.is_cache]:
+                return routes
+        except CannotShare as error:
+            reports = (each.report for each in self.earlier.layers.values())
+            left = ((x.node, x.reason.message) for x in reports if x.kind == "attention" and x.reason)
+            for node, message in left:
+                raise CannotShare(f"{error}; the attention at {node!r} is left, as {message}") from None
+            raise
+        raise CannotShare.because("no attention of the model has a cache that it takes and returns")
+
+    def _could_share(self, analysis: Analysis, interface: Interface) -> bool:
+        """All that can be told without changing the model."""
+        try:
+            growing = list(filter(grows, writers_of(self._routes(interface))))
+            if not growing:
+                return False
+            LengthSource.of(analysis, interface, growing)
         except CannotShare:
             return False
-        return all(self.job.backend.caches.could_share(analysis, node) for node in ours)
+        return all(self.job.backend.caches.could_share(analysis, node) for node in growing)
 
-    def _obstacles(self, model: ir.Model, ours: Sequence[ir.Node], stock: Sequence[ir.Node]) -> Iterator[str]:
-        """Every cache must lie inside an attention, or part of the model would read past its length."""
-        for report in (each.report for each in self.earlier.layers.values() if each.was is None):
-            if report.kind == "attention" and report.reason:
-                yield f"the attention at {report.node!r} is not fused, as {report.reason.message}"
-        if not ours and not stock:
-            yield "no attention of the model has a cache that grows by a Concat of its past and its new keys"
-        for node in ours:
-            if node.graph is not model.graph:
-                yield f"{describe(node)} is inside a branch or a loop; export the decoder without merging"
-            for index, value in enumerate(_cache_of(node)):
-                if not (value.is_graph_input() if index < len(_PASTS) else value.is_graph_output()):
-                    yield f"the cache {value.name!r} is not an input or an output of the model"
-                for other in (x for x in value.consumers() if x is not node and not reads_only_shape(x)):
-                    yield f"the cache {value.name!r} is also read by {describe(other)}"
-        shared = {value for node in (*ours, *stock) for value in node.inputs}
-        for value in (x for x in model.graph.inputs if x not in shared):
-            for node in value.consumers():
-                if node.op_type == "Concat" and is_float(value) and len(value.shape or ()) > 2:
-                    yield f"{value.name!r} is joined by {describe(node)}, outside a fused attention"
-                if _gives_a_cache(node):
-                    yield f"{describe(node)} lengthens {value.name!r}, and cannot do that in place"
-
-    def _share(self, analysis: Analysis, nodes: Sequence[ir.Node], lengths: Sequence[Axis]) -> None:
-        editor = Editor(analysis.dag.model)
-        patch = editor.at(analysis.dag.model.graph[0])
-        total, new = (patch.size(*axis) for axis in lengths)
-        past = patch.op("Sub", total, new)
-        stale = []
-        for node in nodes:
-            settings = Settings.of(node)
-            for value, length in zip(_cache_of(node), (past, past, total, total), strict=True):
-                for reader in [x for x in value.consumers() if reads_only_shape(x)]:
-                    _answer(editor.at(reader), reader, 2 - settings.tokens_first, length)
-                    stale.append(reader)
-            node.resize_inputs(len(In))
-            node.replace_input_with(In.PAST_LENGTHS, past)
-            node.replace_input_with(In.TOTAL_LENGTH, total)
-            self.job.backend.caches.check_shared(analysis, node)
-        remove_dead(stale)
-
-
-def _gives_a_cache(node: ir.Node) -> bool:
-    operator = operator_of(node)
-    is_attention = isinstance(operator, LayerOperator) and kind_of(operator).name == "attention"
-    return is_attention and any(value.is_graph_output() for value in node.outputs[1:])
-
-
-def _cache_of(node: ir.Node) -> list[ir.Value]:
-    """The two pasts, and the two presents."""
-    return [*filter(None, (operand(node, index) for index in _PASTS)), *node.outputs[1:]]
-
-
-def _answer(patch: Patch, reader: ir.Node, axis: int, length: ir.Value) -> None:
-    """The Shape of a cache, with the length that is in use in the place of its capacity."""
-    cache = reader.inputs[0]
-    assert cache is not None
-    axes = range(4)[reader.attributes.get_int("start", 0) : reader.attributes.get_int("end")]
-    if axis in axes:
-        sizes = [length if each == axis else patch.size(cache, each) for each in axes]
-        patch.replace(reader.outputs[0], patch.op("Concat", *sizes, axis=0))
+    def _share(self, analysis: Analysis, routes: Sequence[Route], source: LengthSource) -> None:
+        editor, backend = Editor(analysis.dag.model), self.job.backend.caches
+        measures = [(route, reader) for route in routes for reader in buffers.measures_of(route)]
+        own_length = (routes[0].past, routes[0].axis) if self.job.keeps_inputs else None
+        lengths = source.write(editor.at(editor.model.graph[0]), own_length)
+        for route, reader in measures:
+            buffers.answer(editor, route, reader, lengths)
+        for node in writers_of(routes):
+            buffers.tell(node, {In.PAST_LENGTHS: lengths.past, In.TOTAL_LENGTH: lengths.total})
+            backend.check_shared(analysis, node)
+        borrowers = buffers.borrowers_of(routes) if backend.lends_caches else []
+        for route in routes:
+            buffers.cut_for_readers(editor, route, lengths.total, but=borrowers)
+            buffers.start_in_the_buffer(editor, route, lengths)
+        for node in borrowers:
+            buffers.lend(editor.at(node), node, lengths.total)

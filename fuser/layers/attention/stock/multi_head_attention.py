@@ -85,7 +85,9 @@ def _past(layer: Layer, index: int) -> ir.Value | None:
 def takes(node: ir.Node, dtype: ir.DataType) -> bool:
     settings = Settings.of(node)
     plain = not (
-        settings.softcap or settings.tokens_first or operand(node, In.SINKS) or operand(node, In.PAST_LENGTHS)
+        settings.softcap
+        or settings.tokens_first
+        or any(operand(node, x) for x in (In.SINKS, In.PAST_LENGTHS, In.PLACES))
     )
     return plain and masks_can_be_added(node, dtype)
 

@@ -30,7 +30,7 @@ void append(const KernelSet& kernels, const Attention& a, const History& history
             int64_t head, int64_t token) {
   if (!history.present.data || !history.holds(batch, a.batch)) return;
   const Reals x = reading(history.fresh.row(batch, head, token));
-  const Results y = history.present.row(batch, head, a.past_lengths[batch] + token);
+  const Results y = history.present.row(batch, head, a.place_of(batch, token));
   if (!turned) return kernels.convert(x, y, history.fresh.size);
   kernels.rotary.rotate(a.rotary, x, reading(a.cos.row(batch, 0, token)), reading(a.sin.row(batch, 0, token)),
                         y, history.fresh.size);
@@ -79,7 +79,7 @@ void copy_past(const Attention& a, int64_t batch, int64_t head, Range positions)
 // The same for all of the past.
 void copy_past(const Attention& a, const Executor& executor) {
   if (!a.cached || (is_in_place(a.key) && is_in_place(a.value))) return;
-  const int64_t values = (a.keys - a.fresh_keys) * (a.key.fresh.size + a.value.fresh.size);
+  const int64_t values = a.keys * (a.key.fresh.size + a.value.fresh.size);
   for_rows(executor, a.cached_batch() * a.kv_heads, values, [&](Range heads) {
     for (int64_t i = heads.begin; i < heads.end; ++i)
       copy_past(a, i / a.kv_heads, i % a.kv_heads, {0, a.keys});
@@ -148,6 +148,10 @@ void attend(const KernelSet& kernels, const Attention& given, const Executor& ex
     const int64_t size = a.key.fresh.size, head = a.fresh_keys * size;
     void* memory = turned_keys.reserve(a.batch * a.kv_heads * a.fresh_keys * a.key.fresh.row_bytes());
     a.key.present = {{memory, a.key.fresh.type}, {a.kv_heads * head, head, size}, size};
+  }
+  if (a.places) {
+    copy_past(a, executor);
+    a.key.past = a.key.present, a.value.past = a.value.present;
   }
   append_fresh(kernels, a, executor);
   if (a.batch == 0 || a.tokens == 0) return copy_past(a, executor);

@@ -52,6 +52,10 @@ struct Attention {
   int64_t capacity;             // the positions in `present`
   const int64_t* past_lengths;  // one for each batch, and at least one
 
+  // If given, the fresh rows replace these of the past, and the cache keeps its length.
+  const int64_t* places = nullptr;
+  Strides place_strides;
+
   Scoring scoring;
   Strided bias;  // either mask may be absent
   KeepMask keep;
@@ -69,7 +73,12 @@ struct Attention {
   int64_t first_query(int64_t b) const {
     return shared && fresh_keys == 0 ? std::max<int64_t>(past_lengths[b] - tokens, 0) : past_lengths[b];
   }
-  int64_t keys_of(int64_t b) const { return past_lengths[b] + fresh_keys; }
+  int64_t keys_of(int64_t b) const { return places ? keys : past_lengths[b] + fresh_keys; }
+  int64_t place_of(int64_t b, int64_t token) const {
+    if (!places) return past_lengths[b] + token;
+    const int64_t place = places[place_strides.offset(b, 0, token)];
+    return place < 0 ? place + keys : place;
+  }
 };
 
 void attend(const KernelSet& kernels, const Attention& attention, const Executor& executor);

@@ -22,12 +22,13 @@ enum AttentionInput {
   kSinks,
   kPastLengths,
   kTotalLength,
-  kBeams
+  kBeams,
+  kPlaces
 };
 
 // The attributes that only say how the tensors are laid out.
 struct AttentionForm {
-  bool crop, tokens_first, broadcast;
+  bool crop, tokens_first, broadcast, has_presents;
 };
 
 Strided rows_of(Results array, int64_t heads, int64_t tokens, int64_t size, bool tokens_first) {
@@ -118,6 +119,20 @@ void bind_lengths(const Call& call, int64_t positions, Attention& a, std::vector
   a.past_lengths = lengths.data(), a.shared = bool(given);
 }
 
+void bind_places(const Call& call, int64_t positions, Attention& a) {
+  const std::optional<Tensor> places = call.optional_input(kPlaces);
+  if (!places) return;
+  if (!a.cached || a.shared || a.causal) throw Error("places needs a past, and neither lengths nor causal=1");
+  const Shape& shape = places->shape;
+  if (shape != Shape{1, a.fresh_keys} && shape != Shape{a.batch, a.fresh_keys})
+    places->refuse("[1 or " + to_string(a.batch) + ", " + to_string(a.fresh_keys) + "]");
+  static constexpr int64_t kNoPlace = 0;
+  a.places = shape.count() ? static_cast<const int64_t*>(places->data) : &kNoPlace;
+  for (int64_t i = 0; i < shape.count(); ++i) in_range("places", a.places[i], -positions, positions - 1);
+  a.place_strides = {shape[0] == 1 ? 0 : a.fresh_keys, 0, 1};
+  a.keys = a.capacity = positions;
+}
+
 Shape cache_shape(const Attention& a, int64_t batch, int64_t positions, int64_t size, bool tokens_first) {
   return tokens_first ? Shape{batch, positions, a.kv_heads, size} : Shape{batch, a.kv_heads, positions, size};
 }
@@ -134,6 +149,12 @@ void bind_cache(const Call& call, AttentionInput index, int64_t positions, Atten
   history.broadcast = batch != a.batch;
   if (history.broadcast && a.shared && call.input(kPastLengths).shape[0] != 1)
     call.input(kPastLengths).refuse("[1], as the cache holds one sequence");
+
+  if (!form.has_presents) {
+    history.present = history.past = rows_of(past.array(), a.kv_heads, positions, size, form.tokens_first);
+    if (history.broadcast) history.present.batch_stride = 0;
+    return;
+  }
 
   const auto overflow = [&] {
     return Error(past.name + (" has a capacity of " + to_string(positions)) + " positions, and " +
@@ -210,9 +231,11 @@ void join_beams(const Call& call, const Tensor& given, Attention& a) {
 // Completes `a`, which holds the node's attributes, and creates the outputs. It then points into
 // `past_lengths`.
 void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vector<int64_t>& past_lengths) {
-  bind_fresh(call, form.broadcast, a);
   const std::optional<Tensor> key = call.optional_input(kPastKey), value = call.optional_input(kPastValue);
-  if (bool(key) != a.cached || bool(value) != a.cached)
+  a.cached = bool(key);
+  bind_fresh(call, form.broadcast, a);
+  const bool only_reads = a.cached && a.fresh_keys == 0 && call.optional_input(kPastLengths);
+  if (bool(value) != a.cached || (form.has_presents != a.cached && !only_reads))
     throw Error("past_key, past_value and the two present outputs must come together");
   int64_t positions = 0;
   if (a.cached) {
@@ -220,6 +243,7 @@ void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vec
     positions = in_range("the past's length", key->shape[form.tokens_first ? 1 : 2], 0, kMaxDimension);
   }
   bind_lengths(call, positions, a, past_lengths);
+  bind_places(call, positions, a);
   if (const std::optional<Tensor> bias = call.optional_input(kBias)) {
     const Strides strides = mask_strides(*bias, a, form.crop, a.scoring.one_bias);
     a.bias = {bias->array(), strides, bias->shape[3]};
@@ -236,7 +260,7 @@ void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vec
   if (!a.cached) return;
   bind_cache(call, kKey, positions, form, a, a.key);
   bind_cache(call, kValue, positions, form, a, a.value);
-  if (a.key.present.data && a.key.present.data == a.value.present.data)
+  if (form.has_presents && a.key.present.data && a.key.present.data == a.value.present.data)
     throw Error("the keys and the values need a buffer each");
 }
 
@@ -256,12 +280,14 @@ class AttentionOperator {
                                           {"sinks", kFloat, kOptional},
                                           {"past_lengths", kInt64, kOptional},
                                           {"total_length", kInt64, kOptional},
-                                          {"beams", kInt64, kOptional}};
+                                          {"beams", kInt64, kOptional},
+                                          {"places", kInt64, kOptional}};
   static constexpr Parameter kOutputs[] = {
       {"Y", Real}, {"present_key", Cache, kOptional}, {"present_value", Cache, kOptional}};
 
   explicit AttentionOperator(const Attributes& attributes)
-      : form_{attributes.flag("crop"), attributes.flag("tokens_first"), attributes.flag("broadcast")},
+      : form_{attributes.flag("crop"), attributes.flag("tokens_first"), attributes.flag("broadcast"),
+              attributes.output_count() > 1},
         kernels_(default_isa().kernels) {
     Attention& a = attributes_;
     a.heads = in_range("heads", attributes.integer("heads"), 1, kMaxDimension);
@@ -279,7 +305,6 @@ class AttentionOperator {
     if (a.window > 0 && !a.causal) throw Error("a window needs causal=1");
     a.rotary = {even_width("rotary_width", attributes.up_to("rotary_width", kMaxDimension)),
                 attributes.flag("interleaved"), false};
-    a.cached = attributes.output_count() > 1;
   }
 
   void compute(const Call& call) const {
@@ -303,7 +328,7 @@ class AttentionOperator {
       inference.declare(0, y);
     }
     const bool grows_by_k = has_heads(k) && !inference.has_input(kTotalLength) && !broadcast;
-    const int64_t fresh = grows_by_k ? tokens_of(*k).size : -1;
+    const int64_t fresh = inference.has_input(kPlaces) ? 0 : grows_by_k ? tokens_of(*k).size : -1;
     for (size_t output : {1, 2}) {
       std::optional<Inferred> cache = inference.input(output == 1 ? kPastKey : kPastValue);
       if (!cache || cache->dims.size() != 4) continue;
