@@ -88,6 +88,9 @@ class CacheBackend:
     def check_shared(self, analysis: Analysis, node: ir.Node) -> None:
         """Called once the node has its lengths. Raises CannotShare if it could not be written in place."""
 
+    def check_static(self, node: ir.Node) -> None:
+        """Raises CannotShare unless the writer of a static cache works in place. That may be a scatter."""
+
     def notes_on_shared(self, nodes: Sequence[ir.Node]) -> Sequence[str]:
         """For the nodes whose caches were shared in the input already."""
         return ()

@@ -63,6 +63,13 @@ class StockCaches(CacheBackend):
                 f"{profile.name} has no attention that does what {describe(node)} does in place"
             )
 
+    def check_static(self, node: ir.Node) -> None:
+        if self.profile.name != "onnxruntime":
+            raise CannotShare.because(
+                f"{describe(node)} scatters into a static cache, which {self.profile.name} is not known to do "
+                "in place; --target onnxruntime and --target fuser do"
+            )
+
     def notes_on_shared(self, nodes: Sequence[ir.Node]) -> Sequence[str]:
         if all(Settings.of(node).causal for node in nodes):
             return ()

@@ -64,6 +64,11 @@ def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Dr
     inputs |= {In.BIAS: masks.bias, In.KEEP: masks.keep}
     if cache is not None:
         inputs |= {In.PAST_KEY: cache.pasts[0], In.PAST_VALUE: cache.pasts[1]}
+        if cache.places is not None:
+            places = spread(cache.places, (axes.batch, cache.positions))
+            inputs[In.PLACES] = patch.retype(
+                places, analysis.dtype(cache.places.tensor.value), ir.DataType.INT64
+            )
     pairing, tables = rotary.Pairing(0, False), rotation.tables if rotation else ()
     if rotation is not None:
         pairing, rows = rotary.read(rotation.node), (axes.batch, axes.tokens, rotation.entries)
@@ -99,7 +104,11 @@ def draft_attention(drafting: Drafting, found: Attention, *, strict: bool) -> Dr
         choices = [result, patch.scalar(select.fill, dtype)]
         result = patch.op("Where", condition, *choices[:: 1 if select.keeps else -1])
     result = arrange(sizes, result, axes.result(), found.result.tensor.view)
-    sides = [*tables, *filter(None, [core.sinks]), *(x.side for x in found.result.selects)]
+    sides = [
+        *tables,
+        *filter(None, [core.sinks, cache and cache.places]),
+        *(x.side for x in found.result.selects),
+    ]
     sides += [factor.side for factor in core.factors]
     sampling = masks.sampling | {factor.side.tensor.value: _NEAR_ONE for factor in core.factors}
     if not strict:

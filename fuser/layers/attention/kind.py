@@ -172,6 +172,8 @@ def _cache_fits(job: Job, found: Attention) -> bool:
     """onnxruntime's attentions keep a cache in one layout and one head size. Any other stays outside."""
     if found.cache is None or attention.is_kept(job):
         return True
+    if found.cache.places is not None:
+        return job.shared_cache  # None of them takes a static one, so its attention is written in full.
     return not found.cache.tokens_first and length(found.axes.features) == length(found.axes.value_features)
 
 

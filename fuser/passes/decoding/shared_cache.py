@@ -24,7 +24,7 @@ from fuser.passes.decoding.caches import Route, grows, route_of, writers_of
 from fuser.passes.decoding.lengths import LengthSource
 from fuser.passes.decoding.padding import give_one_type, leave_out_padding
 from fuser.registry import analyse, interface_of
-from matchers.graph.ops import SCATTERS, op_of, operand
+from matchers.graph.ops import operand
 from matchers.graph.scopes import all_nodes
 from matchers.interface.description import Interface
 from matchers.layers.analysis import Analysis
@@ -54,9 +54,11 @@ class ShareCache(Pass):
         if source is not None:
             backend.prepare_sharing(analysis, source.mask, growing)
             notes += filter(None, [None if job.genai else source.note])
-        attentions = [node for node in writers if op_of(node) not in SCATTERS]
-        attentions += buffers.borrowers_of(routes)
-        if job.genai and not leave_out_padding(analysis, interface, attentions):
+        attentions = [node for node in writers if grows(node) or lengths_of(node)]
+        for node in (node for node in writers if node not in attentions):
+            backend.check_static(node)
+        masked = [*attentions, *buffers.borrowers_of(routes)]
+        if job.genai and attentions and not leave_out_padding(analysis, interface, masked):
             notes.append(
                 "the model takes no position_ids, so in a batch of genai the padding after a short prompt "
                 "may count as distance; give it one prompt at a time"
@@ -71,7 +73,7 @@ class ShareCache(Pass):
         if job.genai:
             give_one_type(model, interface)
         model.metadata_props[SHARED_CACHE] = "1"
-        notes += backend.sharing_notes if any(map(lengths_of, attentions)) else ()
+        notes += backend.sharing_notes if attentions else ()
         return PassResult(True, notes, cache=Cache(is_float32, False) if ours else None)
 
     def _routes(self, interface: Interface) -> list[Route]:

@@ -4,7 +4,7 @@ projection -> heads apart -> rotary -> Concat(past, .) -> keys repeated -> core 
 """
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from matchers.layers.analysis import Analysis
 from matchers.layers.attention import layouts
 from matchers.layers.attention.core import Core, SideInput, side_input
 from matchers.layers.attention.layouts import AttentionAxes, OperandPath, cheapest_place
+from matchers.layers.attention.scatters import scatter_of
 from matchers.layers.named_axes import Axis, NamedTensor, View, flat, length, new_axis, same_view
 
 IsRotary = Callable[[ir.Node], bool]
@@ -35,6 +36,23 @@ class Cache:
     """Of the keys and of the values, like `presents`."""
     presents: Sequence[ir.Value]
     tokens_first: bool
+    nodes: Sequence[ir.Node]
+    """Those that arrange the pasts for their scatters."""
+    places: SideInput | None
+    """Of a static cache, where each new token goes."""
+    positions: Axis
+    """Of the new tokens."""
+
+
+class _Joined(NamedTuple):
+    """The keys or the values, where the new ones meet a past."""
+
+    new: OperandPath
+    positions: Axis
+    presents: Sequence[OperandPath]
+    """Any of these may serve, as may any of `pasts`."""
+    pasts: Sequence[OperandPath]
+    places: SideInput | None = None
 
 
 @dataclass(frozen=True)
@@ -87,13 +105,15 @@ def _attention(
     values = back(OperandPath(core.value), scaled=False)
     results = layouts.walk_forward(analysis, core.result)
     passed: list[list[OperandPath]] = [[], [], []]
-    positions, joins, rotaries = core.keys, [keys[-1], values[-1]], []
+    positions, joins, rotaries = core.keys, list[_Joined](), []
     if cached:
-        new = _before_cache(analysis, joins, core.keys, graph)
-        if new is None:
-            return None
+        for walk in (keys, values):
+            if (join := _joined(analysis, walk, core, positions if joins else None, back)) is None:
+                return None
+            positions = join.positions
+            joins.append(join)
         passed[1:] = keys, values
-        positions, (keys, values) = new[0], (back(place, scaled=False) for place in new[1])
+        keys, values = (back(join.new, scaled=False) for join in joins)
     if rotated:
         rotaries = [queries[-1], keys[-1]]
         nodes = [place.tensor.value.producer() for place in rotaries]
@@ -119,10 +139,11 @@ def _attention(
     ]
     cache = _cache(joins, axes, core.keys) if cached else None
     rotation = _rotation(analysis, rotaries, axes, positions) if rotated else None
-    is_cached = cache is not None and {*map(analysis.dtype, cache.presents)} == {dtype}
+    is_cached = cache is not None and {*map(analysis.dtype, (*cache.pasts, *cache.presents))} == {dtype}
     if (cached and not is_cached) or (rotated and rotation is None):
         return None
     inside = [*core.nodes, *result.nodes, *(node for place, _ in chosen for node in place.nodes)]
+    inside += cache.nodes if cache else ()
     region = Region.of(analysis.dag, inside, [result.tensor.value, *(cache.presents if cache else ())])
     # A rotary whose result is read outside would be computed twice.
     if rotated and any(_is_read_outside(analysis, place, region) for place in rotaries):
@@ -142,35 +163,54 @@ def _is_read_outside(analysis: Analysis, place: OperandPath, region: Region) -> 
     return region.escape(shared=set(region.nodes) - set(private)) is not None
 
 
-def _before_cache(
-    analysis: Analysis, joins: Sequence[OperandPath], keys: Axis, graph: ir.Graph | None
-) -> tuple[Axis, list[OperandPath]] | None:
-    """The new positions, and the new keys and values, where both are joined to a past along the keys."""
-    positions, found = None, []
-    for place in joins:
-        node, view = place.tensor.value.producer(), list(place.tensor.view)
-        if node is None or op_of(node) != "Concat" or len(node.inputs) != 2 or node.graph is not graph:
-            return None
-        axis, new = node.attributes["axis"].as_int(), operands(node)[1]
-        dims = analysis.dims(new)
-        if dims is None or not keys or flat(view[axis]) != flat(keys):
-            return None
-        view[axis] = positions = new_axis(dims[axis]) if positions is None else positions
-        if dims != tuple(map(length, view)):
-            return None
-        found.append(place.then(node, new, view))
-    assert positions is not None
-    return (positions, found) if joins[0].tensor.value is not joins[1].tensor.value else None
+def _joined(
+    analysis: Analysis,
+    walk: Sequence[OperandPath],
+    core: Core,
+    positions: Axis | None,
+    back: Callable[..., list[OperandPath]],
+) -> _Joined | None:
+    """If the walk ends in a Concat or a scatter along the keys. `positions` are the new ones, if known."""
+    place, keys = walk[-1], core.keys
+    node, view = place.tensor.value.producer(), list(place.tensor.view)
+    if node is None or node.graph is not core.nodes[0].graph or not node.inputs or node.inputs[0] is None:
+        return None
+    past = OperandPath(NamedTensor(node.inputs[0], place.tensor.view))
+    if (scatter := scatter_of(analysis, place.tensor, keys, positions)) is not None:
+        new = place.then(node, *scatter.new)
+        return _Joined(new, scatter.positions, walk[::-1], back(past, scaled=False), scatter.places)
+    if op_of(node) != "Concat" or len(node.inputs) != 2:
+        return None
+    axis, fresh = node.attributes["axis"].as_int(), operands(node)[1]
+    dims = analysis.dims(fresh)
+    if dims is None or not keys or flat(view[axis]) != flat(keys):
+        return None
+    view[axis] = positions = new_axis(dims[axis]) if positions is None else positions
+    fits = dims == tuple(map(length, view))
+    return _Joined(place.then(node, fresh, view), positions, [place], [past]) if fits else None
 
 
-def _cache(joins: Sequence[OperandPath], axes: AttentionAxes, keys: Axis) -> Cache | None:
-    presents = [place.tensor.value for place in joins]
-    pasts = [operands(node)[0] for value in presents if (node := value.producer()) is not None]
+def _cache(joins: Sequence[_Joined], axes: AttentionAxes, keys: Axis) -> Cache | None:
+    places, other = (join.places for join in joins)
+    if places is not None and other is not None:
+        is_alike = places.tensor.value is other.tensor.value and places.tensor.atoms == other.tensor.atoms
+        if not is_alike or not set(places.tensor.atoms) <= set(flat(axes.batch, joins[0].positions)):
+            return None
+        places = replace(places, nodes=(*places.nodes, *other.nodes))
+    elif places or other:
+        return None
     for tokens_first in (False, True):
         middle = (keys, axes.kv_heads) if tokens_first else (axes.kv_heads, keys)
         wanted = [(axes.batch, *middle, features) for features in (axes.features, axes.value_features)]
-        if all(same_view(place.tensor.view, view) for place, view in zip(joins, wanted, strict=True)):
-            return Cache(pasts, presents, tokens_first)
+        fitting = [
+            next((place for place in choices if same_view(place.tensor.view, view)), None)
+            for join, view in zip(joins, wanted, strict=True)
+            for choices in (join.pasts, join.presents)
+        ]
+        values = [place.tensor.value for place in fitting if place is not None]
+        if len(values) == len(fitting) and values[1] is not values[3]:
+            nodes = [node for place in fitting[::2] if place is not None for node in place.nodes]
+            return Cache(values[::2], values[1::2], tokens_first, nodes, places, joins[0].positions)
     return None
 
 

@@ -124,12 +124,12 @@ void bind_places(const Call& call, int64_t positions, Attention& a) {
   if (!places) return;
   if (!a.cached || a.shared || a.causal) throw Error("places needs a past, and neither lengths nor causal=1");
   const Shape& shape = places->shape;
-  if (shape != Shape{1, a.fresh_keys} && shape != Shape{a.batch, a.fresh_keys})
-    places->refuse("[1 or " + to_string(a.batch) + ", " + to_string(a.fresh_keys) + "]");
+  if (shape.rank != 2) places->refuse("of two axes");
+  const Shape strides = broadcast_strides(*places, {a.batch, a.fresh_keys});
   static constexpr int64_t kNoPlace = 0;
   a.places = shape.count() ? static_cast<const int64_t*>(places->data) : &kNoPlace;
   for (int64_t i = 0; i < shape.count(); ++i) in_range("places", a.places[i], -positions, positions - 1);
-  a.place_strides = {shape[0] == 1 ? 0 : a.fresh_keys, 0, 1};
+  a.place_strides = {strides[0], 0, strides[1]};
   a.keys = a.capacity = positions;
 }
 
