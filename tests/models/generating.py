@@ -54,7 +54,8 @@ def _first(spec, batch, bound, random):
             shape[state.axis] = ENCODED
         return np.ones(shape) if spec.kind is InputKind.MASK else random.standard_normal(shape)
     if state.is_cache:
-        shape[state.axis] = CAPACITY * (bound or state.kind is StateKind.STATIC)
+        fixed = spec.dims[state.axis] if isinstance(spec.dims[state.axis], int) else CAPACITY
+        shape[state.axis] = fixed * (bound or state.kind is StateKind.STATIC)
     return np.full(shape, 77.0 * (bound and state.is_cache))
 
 

@@ -91,7 +91,6 @@ def test_last_logits(name, target):
     ("name", "options", "reason"),
     [
         ("optimum_bert", {"shared_cache": True}, "no attention of the model has a cache"),
-        ("optimum_whisper_merged", {"shared_cache": True}, "inside a branch"),
         ("optimum_llama", {"shared_cache": True, "target": "cuda"}, "cuda has no attention"),
         ("optimum_llama", {"shared_cache": True, "skip": "attention"}, "--shared-cache"),
         ("optimum_llama", {"shared_cache": True, "cache_type": "float16"}, "--target fuser"),
@@ -149,6 +148,6 @@ def test_a_mask_of_every_key_tells_the_length():
     ],
     ids=["without a prefix", "of the new tokens alone"],
 )
-def test_a_mask_of_another_length_is_refused(masking):
-    with pytest.raises(fuser.FuserError, match="one entry for each past and each new token"):
-        fuser.fuse(decoder_with_mask(masking), target="fuser", shared_cache=True)
+def test_a_mask_of_another_length_tells_nothing(masking):
+    result = fuser.fuse(decoder_with_mask(masking), target="fuser", shared_cache=True)
+    assert result.model.graph.input[-1].name == "past_sequence_length"

@@ -66,8 +66,8 @@ class StockCaches(CacheBackend):
     def check_static(self, node: ir.Node) -> None:
         if self.profile.name != "onnxruntime":
             raise CannotShare.because(
-                f"{describe(node)} scatters into a static cache, which {self.profile.name} is not known to do "
-                "in place; --target onnxruntime and --target fuser do"
+                f"{describe(node)} scatters into a static cache, which {self.profile.name} is not known to "
+                "do in place; --target onnxruntime and --target fuser do"
             )
 
     def notes_on_shared(self, nodes: Sequence[ir.Node]) -> Sequence[str]:

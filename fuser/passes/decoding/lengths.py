@@ -65,7 +65,7 @@ class LengthSource:
             last = patch.op("ReduceMax", patch.cast(self.positions, ir.DataType.INT32), keepdims=0)
             total = patch.op("Add", patch.cast(last, INT64), patch.ints([1]))
         else:
-            past, is_untold = patch.cast(_added_input(patch, is_optional=cache is not None), INT64), None
+            past, is_untold = patch.cast(past_length_input(patch, is_optional=cache is not None), INT64), None
             if cache is not None:
                 is_untold = patch.op("Less", past, patch.ints([0]))
                 past = patch.op("Where", is_untold, patch.size(*cache), past)
@@ -73,7 +73,7 @@ class LengthSource:
         return Lengths(patch.op("Sub", total, new), total)
 
 
-def _added_input(patch: Patch, *, is_optional: bool) -> ir.Value:
+def past_length_input(patch: Patch, *, is_optional: bool) -> ir.Value:
     model = patch.editor.model
     for value in model.graph.inputs:
         if value.name == PAST_LENGTH:
