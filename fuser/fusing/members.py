@@ -77,6 +77,7 @@ def options_for_each(
         own = replace(
             options,
             report=None,
+            keeps_inputs=not options.genai,
             input_shapes=shapes[index],
             inputs=arrays[index],
             progress=options.progress and _part(options.progress, index, len(members)),

@@ -75,8 +75,8 @@ def written_state(value: ir.Value, dims: Dims, flow: Flow) -> State | None:
             continue
         if index < len(node.outputs) and (present := flow.output_of(written := node.outputs[index])):
             is_alone = list(value.consumers()) == [node] and present is written and not written.uses()
-            in_place = is_alone and layout.is_told_length
-            return State(kind, value, present, axis, node, layout.window, in_place)
+            how = layout.window, is_alone and layout.is_told_length, layout.is_scattered
+            return State(kind, value, present, axis, node, *how)
     return None
 
 
