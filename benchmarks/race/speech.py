@@ -101,16 +101,18 @@ class Genai:
     def load(self, options: Options) -> Transcribe:
         genai = _package("onnxruntime_genai")
         config = genai.Config(str(self.path(options)))
-        threads = {"session_options": {"intra_op_num_threads": options.threads}}
-        config.overlay(json.dumps({"model": {"encoder": threads, "decoder": threads}}))
+        described = json.loads((self.path(options) / "genai_config.json").read_text())["model"]
+        for part in ("encoder", "decoder"):
+            # An overlay replaces all of the encoder's options.
+            own = described[part].get("session_options", {}) | {"intra_op_num_threads": options.threads}
+            config.overlay(json.dumps({"model": {part: {"session_options": own}}}))
         model = genai.Model(config)
-        described = json.loads((self.path(options) / "genai_config.json").read_text())
 
         def transcribe(features: Features, beams: int) -> Any:
             search = genai.GeneratorParams(model)
             search.set_search_options(num_beams=beams, max_length=_MAX_LENGTH)
             generator = genai.Generator(model, search)
-            generator.set_model_input(described["model"]["encoder"]["inputs"]["audio_features"], features)
+            generator.set_model_input(described["encoder"]["inputs"]["audio_features"], features)
             generator.append_tokens(np.array([_PROMPT], np.int32))
             while not generator.is_done():
                 generator.generate_next_token()
