@@ -13,6 +13,7 @@ from fuser.errors import FuserError, did_you_mean
 from fuser.graph.editing import constant_initializers, tidy
 from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.shared_cache import ShareCache
+from fuser.passes.decoding.speech import CountPositions, GuardBeams
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
 from fuser.passes.layers.converting import LowerLayers, OpenLayers
 from fuser.passes.layers.fusing import passes_of
@@ -33,6 +34,7 @@ LAYERS = ("shapes", *(kind.name for kind in KINDS))
 def passes(backend: LayerBackend) -> list[PassFactory]:
     return [
         *OPENING,
+        CountPositions,
         QuantizeFloats,
         FuseWeights,
         ReleaseChains,
@@ -49,6 +51,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         LowerLayers,
         *backend.after_lowering,
         FoldShapes,
+        GuardBeams,
         RenameHidingValues,
         RenameUnequalSizes,
     ]

@@ -32,6 +32,8 @@ class PassOptions:
     progress: Progress | None
     keeps_inputs: bool = False
     """A loader such as optimum's runs the model, and feeds no input that is added. No keyword sets this."""
+    whisper: bool = False
+    """It is the encoder or the decoder of a pair that genai runs. No keyword sets this either."""
 
 
 @dataclass(frozen=True, kw_only=True)

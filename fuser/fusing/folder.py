@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 from fuser.backends import backend_for
 from fuser.errors import CheckError, FuserError, shown
 from fuser.fusing.genai.configs import Configs
-from fuser.fusing.members import Member, decoders_among, members_of, options_for_each
+from fuser.fusing.genai.whisper import check_pair
+from fuser.fusing.members import Member, decoders_among, members_of, options_for_each, pairs_of
 from fuser.fusing.model import fuse_model
 from fuser.fusing.options import Options
 from fuser.fusing.rewiring.folder import rewired
@@ -31,6 +32,8 @@ def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResu
                 f"{shown(output)}, name a model file, such as {listing.models[0]!r}"
             )
     originals = members_of(listing, options)
+    if options.genai and (pairs := pairs_of(originals)):
+        check_pair(listing, pairs[0])
     with rewired(originals, options) as (members, notes):
         return _fuse_members(listing, output, options, originals, members, notes)
 
@@ -47,7 +50,7 @@ def _fuse_members(
     names = [each.name for each in members]
     decoders = decoders_among(members, options)
     work = list(options_for_each(options, members, decoders))
-    configs = Configs(listing, decoders, options)
+    configs = Configs(listing, members, decoders, options)
     copied, left_out = listing.companions({path for each in originals for path in each.data_files})
     copies = {name: listing.root / name for name in copied if name not in configs.names}
     if output is not None and backend_for(options.profile).caches.needs_library:

@@ -72,7 +72,8 @@ def options_for_each(
 
         given = read_arrays(given)
     shapes, arrays = _for_each(options.input_shapes, members), _for_each(given, members)
-    encoders = {pair.encoder for pair in pairs_of(members)}
+    pairs = pairs_of(members)
+    encoders = {pair.encoder for pair in pairs}
     for index, member in enumerate(members):
         own = replace(
             options,
@@ -80,6 +81,7 @@ def options_for_each(
             keeps_inputs=not options.genai,
             input_shapes=shapes[index],
             inputs=arrays[index],
+            whisper=options.genai and any(member.name in (x.encoder, x.step) for x in pairs),
             progress=options.progress and _part(options.progress, index, len(members)),
         )
         spared = []

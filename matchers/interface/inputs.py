@@ -13,6 +13,8 @@ from matchers.graph.ops import COMPARISONS, NUMPY, ORDERINGS
 from matchers.interface.flow import CARRIERS, PICKERS, Flow, Use, multiplies, scalar
 from matchers.interface.states import Dims, State, StateKind, written_state
 
+BEAMS = "cache_indirection"
+"""The name under which onnxruntime-genai feeds that input, as [batch, beams, max_length]."""
 _STILL_INDICES = CARRIERS | PICKERS | {"Clip", "Concat", "Min", "Where"}
 Pair = tuple[float, float]  # what an input of 0 and an input of 1 have become
 
@@ -41,6 +43,7 @@ class InputKind(Enum):
     LAST_KEYS = auto()  # one less
     TOTAL = auto()  # the number of past and new tokens
     PAST = auto()  # the number of past tokens, after which the new ones are written into a buffer
+    BEAMS = auto()  # genai's order of the beams, of which only the shape is read
     STATE = auto()
     ENCODED = auto()  # the encoder's output, given to a decoder
     BRANCH = auto()  # tells a merged decoder whether to read its cache
@@ -97,6 +100,8 @@ def classify(value: ir.Value, flow: Flow) -> Input:
         return found
     if dtype == ir.DataType.BOOL and all(dim == 1 for dim in found.dims):
         return replace(found, kind=InputKind.SWITCH)
+    if value.name == BEAMS and found.rank == 3:
+        return replace(found, kind=InputKind.BEAMS)
     if state := written_state(value, found.dims, flow):
         return replace(found, kind=InputKind.STATE, state=state)
     readers = flow.readers(value)
@@ -135,7 +140,8 @@ def _integers(found: Input, readers: list[Use], flow: Flow) -> Input:
         return found
     if _turns_into_angles(value, flow):
         return replace(found, kind=InputKind.POSITIONS)
-    if not found.rows and (masking := _find_masking(value, flow)):
+    # One number may be a length from which a mask is made.
+    if not found.rows and found.dims != (1,) and (masking := _find_masking(value, flow)):
         return replace(found, kind=InputKind.MASK, masking=masking)
     # A table of positions is indexed just as a table of words is.
     if "position" in name:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 from fuser.errors import FuserError, InvalidModel, blaming, shown
 
 Json = dict[str, Any]
-CONFIG, GENERATION = "config.json", "generation_config.json"
+NAME, CONFIG, GENERATION = "genai_config.json", "config.json", "generation_config.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 
 _LARGEST = (1 << 31) - 1

@@ -2,15 +2,17 @@
 
 import json
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fuser.backends import backend_for
-from fuser.errors import FuserError, shown
+from fuser.errors import FuserError, InvalidModel, shown
 from fuser.formats import LAST_SHOWN
 from fuser.fusing.genai.checkpoint import (
     CONFIG,
+    NAME,
     TOKENIZER,
     TOKENIZER_CONFIG,
     Json,
@@ -19,45 +21,45 @@ from fuser.fusing.genai.checkpoint import (
     special_tokens,
 )
 from fuser.fusing.genai.describing import new_config
-from fuser.fusing.members import Member
+from fuser.fusing.genai.whisper import AUDIO, TYPE, Whisper
+from fuser.fusing.members import Member, pairs_of
 from fuser.fusing.options import Options
 from fuser.io.folders.listing import Listing, is_our_library
 from fuser.io.write.atomic import write_synced
 from fuser.kernels import library
 from fuser.passes.decoding.last_logits import MASK_OPSET
+from matchers.interface.pairs import Pair
 
-NAME = "genai_config.json"
 _LIBRARY = "custom_ops_library"
 
 
 class Configs:
-    def __init__(self, listing: Listing, decoders: Sequence[Member], options: Options) -> None:
+    def __init__(
+        self, listing: Listing, members: Sequence[Member], decoders: Sequence[Member], options: Options
+    ) -> None:
         self.notes: list[str] = []
         self._listing, self._options = listing, options
         self._decoders = {each.name: each for each in decoders}
         found = [name for name in listing.names if posixpath.basename(name) == NAME]
         self._configs = {name: read_json(listing.root / name) for name in found}
-        if options.genai:
+        self._processors: dict[str, Json] = {}
+        if options.genai and (pairs := pairs_of(members)):
+            self._describe_whisper(pairs[0], {each.name: each.path for each in members})
+        elif options.genai:
             self._describe(decoders)
         for name, config in self._configs.items():
-            try:
+            with _as_a_config(listing.root / name):
                 self._update(name, config)
-                if options.genai and name in found:
+                if options.genai and name in found and config["model"].get("type") != TYPE:
                     self._correct_tokens(listing.root / name, config["model"])
                 json.dumps(config, allow_nan=False)
-            except ValueError:
-                raise FuserError(
-                    f"{shown(listing.root / name)}: genai cannot read its NaN or Infinity"
-                ) from None
-            except (KeyError, TypeError, AttributeError):
-                raise FuserError(f"{shown(listing.root / name)}: this is no config of genai") from None
 
     @property
     def names(self) -> list[str]:
-        return list(self._configs)
+        return [*self._configs, *self._processors]
 
     def write(self, stage: Path) -> None:
-        for name, config in self._configs.items():
+        for name, config in (self._configs | self._processors).items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
             text = json.dumps(config, indent=4, ensure_ascii=False)
             write_synced(stage / name, [f"{text}\n".encode(errors="backslashreplace")])
@@ -72,11 +74,27 @@ class Configs:
             if name not in self._configs:
                 filename = member.name.removeprefix(f"{home}/")
                 self._configs[name] = new_config(member.path, self._listing.root / home, filename, self.notes)
-                if posixpath.join(home, TOKENIZER_CONFIG) not in self._listing.names:
-                    self.notes.append(
-                        f"genai's tokenizer needs a {TOKENIZER_CONFIG} beside {name}, which is missing"
-                    )
+                self._note_missing(home, TOKENIZER_CONFIG)
                 self.notes += [f"{name} runs {member.name}, one of several decoders"] if others else []
+
+    def _describe_whisper(self, pair: Pair, paths: Mapping[str, Path]) -> None:
+        whisper = Whisper(self._listing, pair, paths)
+        name, audio = (posixpath.join(whisper.home, each) for each in (NAME, AUDIO))
+        try:
+            with _as_a_config(self._listing.root / name):
+                self._configs[name] = whisper.config(self._configs.get(name, {}), self.notes)
+            if audio not in self._listing.names:
+                self._processors[audio] = whisper.audio_config()
+        except InvalidModel as error:
+            raise FuserError(f"{shown(self._listing.root)}: --genai cannot be applied: {error}") from None
+        self._note_missing(whisper.home, TOKENIZER, TOKENIZER_CONFIG)
+
+    def _note_missing(self, home: str, *files: str) -> None:
+        self.notes += [
+            f"genai's tokenizer needs a {file} beside {posixpath.join(home, NAME)}, which is missing"
+            for file in files
+            if posixpath.join(home, file) not in self._listing.names
+        ]
 
     def _home(self, member: Member) -> str:
         folder = member.name
@@ -112,9 +130,11 @@ class Configs:
                     )
                 session[_LIBRARY] = posixpath.join(posixpath.dirname(ours[0]), library.FILE_NAME)
         if member := self._decoders.get(_within(home, decoder.get("filename", ""))):
+            # Whisper's prompts are not padded, and genai keeps sharing its cache with beams, which is wrong.
+            is_whisper = config["model"].get("type") == TYPE
             if self._options.shared_cache:
-                config.setdefault("search", {})["past_present_share_buffer"] = True
-            if fault := self._cuts_at_padding(member):
+                config.setdefault("search", {})["past_present_share_buffer"] = not is_whisper
+            if fault := not is_whisper and self._cuts_at_padding(member):
                 raise FuserError(f"{shown(member.path)}: genai pads a batch on the right, {fault}")
 
     def _correct_tokens(self, path: Path, model: Json) -> None:
@@ -140,6 +160,16 @@ class Configs:
         if member.opset < MASK_OPSET:
             return f"which --last-logits follows only from opset {MASK_OPSET}"
         return None
+
+
+@contextmanager
+def _as_a_config(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError:
+        raise FuserError(f"{shown(path)}: genai cannot read its NaN or Infinity") from None
+    except (KeyError, TypeError, AttributeError):
+        raise FuserError(f"{shown(path)}: this is no config of genai") from None
 
 
 def _within(home: str, filename: str) -> str:

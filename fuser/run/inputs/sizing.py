@@ -265,6 +265,8 @@ def _guess(spec: Input, axis: int, batch: int, sequence: int) -> int:
     dims = spec.dims or ()
     if axis == 0 and len(dims) > 1:
         return batch
+    if spec.kind is InputKind.BEAMS:
+        return 1  # made-up rows are no beams of one input
     if spec.state and spec.state.axis is None:
         return _TAIL
     if axis == len(dims) - 1 and spec.name == "input_features":
