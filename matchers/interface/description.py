@@ -49,6 +49,15 @@ class Interface:
         return max(masks, key=lambda x: ("mask" in x.name, x.masking.attends, x.rank == 2), default=None)
 
     @property
+    def counters(self) -> list[Input]:
+        """Required integers on which no float output depends. transformers passes some along with a cache."""
+        results = list(filter(is_float, self.flow.graph.outputs))
+        lone = (
+            x for x in self.inputs if x.dims == () and x.dtype and x.dtype.is_integer() and not x.optional
+        )
+        return [each for each in lone if not any(self.flow.depends(x, each.value) for x in results)]
+
+    @property
     def scores(self) -> set[str]:
         """The names of the logits, and of any further outputs that are called so."""
         named = (x for x in self.flow.graph.outputs if x is self.logits or "logits" in (x.name or ""))

@@ -13,7 +13,9 @@ from fuser.fusing.genai.checkpoint import (
     special_tokens,
 )
 from fuser.run.measured import MeasuredModel
+from matchers.interface.description import Interface
 from matchers.interface.inputs import Input, InputKind
+from matchers.interface.states import StateKind
 
 _INPUTS = {
     InputKind.TOKENS: "input_ids",
@@ -21,6 +23,8 @@ _INPUTS = {
     InputKind.POSITIONS: "position_ids",
 }
 """The config's keys, under which it gives the model's own names."""
+_STATES = {(StateKind.TAIL, 3): "conv", (StateKind.RECURRENT, 4): "recurrent"}
+"""The words in those keys for the other states, by their kind and their rank."""
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 _DEFAULT_TOP_K, _MOST_BEAMS = 50, 32
 _DEFAULT_LENGTH = 2048
@@ -35,14 +39,15 @@ def new_config(model: Path, home: Path, filename: str, notes: list[str]) -> Json
     config, generation = JsonFile.of(home / CONFIG), JsonFile.of(home / GENERATION)
     with blaming(model, "read it"):
         try:
-            decoder, vocabulary = _decoder(model, config)
+            interface = MeasuredModel(model, "", model).interface
+            decoder, vocabulary = _decoder(interface, config)
             context = config.size(*_LENGTHS)
         except InvalidModel as error:
             raise InvalidModel(f"--genai cannot be applied: {error}") from None
     return {
         "model": {
             # genai's other types are its builder's; "gpt2" even means another layout of the cache.
-            "type": "decoder",
+            "type": "qwen3_5_text" if any(map(_has_position_axes, interface.inputs)) else "decoder",
             "context_length": context,
             "vocab_size": vocabulary,
             **special_tokens(home, (generation, config), vocabulary, notes),
@@ -52,42 +57,66 @@ def new_config(model: Path, home: Path, filename: str, notes: list[str]) -> Json
     }
 
 
-def _decoder(path: Path, config: JsonFile) -> tuple[Json, int]:
-    interface, inputs, caches = MeasuredModel(path, "", path).interface, {}, []
-    presents, logits = interface.presents, interface.logits
+def _decoder(interface: Interface, config: JsonFile) -> tuple[Json, int]:
+    presents, logits, counters = interface.presents, interface.logits, interface.counters
     if not interface.is_decoder:
         raise InvalidModel("the model takes no cache; export it for the task text-generation-with-past")
+    for state in (state for state in interface.states if state.is_scattered):
+        raise InvalidModel(f"genai does not feed a static cache such as {state.past.name!r}")
+    for count in filter(None, (interface.flow.size(x.value, 1) for x in interface.of_kind(InputKind.TOKENS))):
+        raise InvalidModel(f"genai feeds a whole prompt at once, and the model's tokens are fixed at {count}")
+    inputs, caches, others = {}, [], dict[str, dict[str, str]]()
     for spec in interface.inputs:
         key = _INPUTS.get(spec.kind) if spec.masking.shown > spec.masking.hidden else None
-        if spec.state and spec.state.is_cache and spec.name in presents and spec.rank == 4:
+        state = spec.state if spec.name in presents else None
+        if state and state.is_cache and spec.rank == 4:
             caches.append(spec)
-        elif key and key not in inputs and spec.rank == 2:
+        elif state and (role := _STATES.get((state.kind, spec.rank))) and _is_fixed(spec):
+            others.setdefault(role, {})[spec.name] = presents[spec.name]
+        elif key and key not in inputs and (spec.rank == 2 or _has_position_axes(spec)):
             inputs[key] = spec.name
-        elif not spec.optional:
+        elif not spec.optional and spec not in counters:
             raise InvalidModel(f"genai does not feed a plain decoder an input such as {spec.name!r}")
     if logits is None or not caches or "input_ids" not in inputs:
         raise InvalidModel("the model does not take token ids and a cache, and give logits")
+    if not inputs.keys() & {"attention_mask", "position_ids"}:
+        raise InvalidModel("genai tells a decoder its length by a mask or by positions, and it takes neither")
     pasts, outputs = cache_names({spec.name: presents[spec.name] for spec in caches})
-    named = {spec.name: spec for spec in caches}
-    heads, size = _cache_sizes(
-        [named[x.replace("%d", str(layer))] for layer in range(len(caches) // 2) for x in pasts.values()],
-        config,
-    )
+    for role, own in others.items():
+        ((past, present),) = _patterns(own, 1, f"at most one {role} state").items()
+        pasts[f"past_{role}_names"], outputs[f"present_{role}_names"] = past, present
+    heads, size = _cache_sizes(sorted(caches, key=lambda spec: _layer(spec.name)), config)
+    names = [spec.name for spec in caches] + [name for own in others.values() for name in own]
     decoder = {
-        "num_hidden_layers": len(caches) // 2,
+        "num_hidden_layers": max(map(_layer, names)) + 1,
         "num_key_value_heads": heads,
         "head_size": size,
         "inputs": {**inputs, **pasts},
         "outputs": {"logits": logits.name, **outputs},
     }
+    if others.keys() == {"conv"}:  # Without recurrent states beside them, genai finds them only by this.
+        tails, layers = set(map(_layer, others["conv"])), range(max(map(_layer, names)) + 1)
+        decoder["layer_types"] = ["conv" if layer in tails else "full_attention" for layer in layers]
     return decoder, interface.flow.size(logits, -1) or config.size("vocab_size")
+
+
+def _has_position_axes(spec: Input) -> bool:
+    """[3, batch, tokens], which genai feeds under one type of model."""
+    return spec.kind is InputKind.POSITIONS and spec.rank == 3 and str((spec.dims or ())[0]) == "3"
+
+
+def _is_fixed(spec: Input) -> bool:
+    """But for its batch."""
+    return all(str(size).isdecimal() for size in (spec.dims or ())[1:])
 
 
 def _cache_sizes(caches: list[Input], config: JsonFile) -> tuple[int, int]:
     """Of the first layer. genai reads the others' from the graph, where they differ."""
     if any(spec.state and spec.state.axis != 2 for spec in caches):
         raise InvalidModel("genai needs caches of [batch, heads, tokens, size]")
-    found = [tuple(x if isinstance(x, int) else None for x in (spec.dims or ())[1::2]) for spec in caches]
+    found = [
+        tuple(int(str(x)) if str(x).isdecimal() else None for x in (spec.dims or ())[1::2]) for spec in caches
+    ]
     if found[::2] != found[1::2]:
         raise InvalidModel("genai needs the same heads for a layer's keys and for its values")
     heads, size = found[0]
@@ -102,20 +131,31 @@ def _cache_sizes(caches: list[Input], config: JsonFile) -> tuple[int, int]:
 
 def cache_names(presents: Mapping[str, str], prefix: str = "") -> tuple[Json, Json]:
     """The config's entries for the inputs of keys and values, and for the outputs that they get."""
-    patterns = sorted(set(map(_pattern, presents)))
-    names = [pattern.replace("%d", str(layer)) for layer in range(len(presents) // 2) for pattern in patterns]
-    if len(patterns) != 2 or set(names) != presents.keys():
-        raise InvalidModel(
-            f"genai needs a key and a value for each layer, numbered from 0, unlike {[*presents][-1]!r}"
-        )
-    outputs = [_pattern(presents[name]) for name in names[:2]]
-    for number, name in enumerate(names):
-        if presents[name] != outputs[number % 2].replace("%d", str(number // 2)):
-            raise InvalidModel(f"genai needs each output numbered as its cache is, unlike {presents[name]!r}")
+    (keys, present_keys), (values, present_values) = _patterns(presents, 2, "a key and a value").items()
     return (
-        {f"{prefix}past_key_names": patterns[0], f"{prefix}past_value_names": patterns[1]},
-        {f"{prefix}present_key_names": outputs[0], f"{prefix}present_value_names": outputs[1]},
+        {f"{prefix}past_key_names": keys, f"{prefix}past_value_names": values},
+        {f"{prefix}present_key_names": present_keys, f"{prefix}present_value_names": present_values},
     )
+
+
+def _patterns(presents: Mapping[str, str], count: int, what: str) -> dict[str, str]:
+    """Of the inputs, each with that of its outputs. The layers' numbers may have gaps."""
+    found, layers = {_pattern(x): _pattern(presents[x]) for x in sorted(presents)}, set(map(_layer, presents))
+    names = {
+        past.replace("%d", str(layer)): present.replace("%d", str(layer))
+        for past, present in found.items()
+        for layer in layers
+    }
+    if len(found) != count or -1 in layers or names.keys() != presents.keys():
+        raise InvalidModel(f"genai needs {what} for a layer, named by its number, unlike {[*presents][-1]!r}")
+    for name in (name for name in names if names[name] != presents[name]):
+        raise InvalidModel(f"genai needs each output numbered as its cache is, unlike {presents[name]!r}")
+    return found
+
+
+def _layer(name: str) -> int:
+    number = re.search(r"\d+", name)
+    return int(number[0]) if number else -1
 
 
 def _pattern(name: str) -> str:

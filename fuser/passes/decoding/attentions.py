@@ -25,13 +25,8 @@ def lengths_of(node: ir.Node) -> ir.Value | None:
 def mask_of(analysis: Analysis, node: ir.Node) -> Mask:
     is_ours = attention.OPERATOR.describes(node)
     settings = Settings.of(node) if is_ours else Settings(1, 1, 1)
-    result, *pasts = (
-        (value and analysis.dims(value)) or (None,) * 4
-        for value in (
-            node.outputs[0],
-            *(operand(node, index) for index in ((In.PAST_KEY, In.PAST_VALUE) if is_ours else _STOCK_PASTS)),
-        )
-    )
+    caches = (operand(node, index) for index in ((In.PAST_KEY, In.PAST_VALUE) if is_ours else _STOCK_PASTS))
+    result, *pasts = (analysis.dims(x) or (None,) * 4 for x in (node.outputs[0], *filter(None, caches)))
     return Mask(
         operand(node, In.BIAS if is_ours else _STOCK_BIAS),
         operand(node, In.KEEP) if is_ours else None,

@@ -89,8 +89,9 @@ def past_length_input(patch: Patch, *, is_optional: bool) -> ir.Value:
 
 
 def token_input(analysis: Analysis, interface: Interface, nodes: Sequence[ir.Node]) -> ir.Value:
-    """An input whose second axis is as long as the new keys of every attention."""
-    counts = {(analysis.dims(node.inputs[In.KEY] or node.outputs[0]) or ())[-2:-1] for node in nodes}
+    """An input whose second axis is as long as the new keys of every attention that writes a cache."""
+    keys = (node.inputs[In.KEY] or node.outputs[0] for node in nodes if len(node.outputs) > 1)
+    counts = {(analysis.dims(value) or ())[-2:-1] for value in keys}
     for each in (*interface.of_kind(InputKind.TOKENS, InputKind.EMBEDDED), *interface.inputs):
         dims = analysis.dims(each.value) or ()
         if counts - {(0,)} == {dims[1:2]} and each is not interface.mask and len(dims) in (2, 3):

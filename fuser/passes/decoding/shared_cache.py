@@ -23,6 +23,7 @@ from fuser.passes.decoding.attentions import lengths_of
 from fuser.passes.decoding.caches import Route, grows, route_of, writers_of
 from fuser.passes.decoding.lengths import LengthSource
 from fuser.passes.decoding.padding import give_one_type, leave_out_padding
+from fuser.passes.decoding.states import fit_states
 from fuser.registry import analyse, interface_of
 from matchers.graph.ops import operand
 from matchers.graph.scopes import all_nodes
@@ -72,6 +73,7 @@ class ShareCache(Pass):
             buffers.write_outputs_directly(editor, route)
         if job.genai:
             give_one_type(model, interface)
+            notes += fit_states(editor, interface)
         model.metadata_props[SHARED_CACHE] = "1"
         notes += backend.sharing_notes if attentions else ()
         return PassResult(True, notes, cache=Cache(is_float32, False) if ours else None)
