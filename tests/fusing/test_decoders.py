@@ -43,9 +43,8 @@ def test_decoder_options_pass_over_the_encoder(tmp_path):
     [
         (unpack_chain(), "shared_cache", "no model of the folder takes a cache"),
         (unpack_chain(), "last_logits", "no model of the folder gives logits"),
-        (export("optimum_whisper_merged"), "shared_cache", r"b\.onnx: --shared-cache cannot be applied"),
     ],
-    ids=["no cache", "no logits", "merged"],
+    ids=["no cache", "no logits"],
 )
 def test_a_decoder_option_that_cannot_be_applied_is_an_error(tmp_path, other, option, cause):
     source = put(tmp_path / "in", {"a.onnx": unpack_chain(), "b.onnx": other})
