@@ -103,8 +103,9 @@ class Genai:
         config = genai.Config(str(self.path(options)))
         described = json.loads((self.path(options) / "genai_config.json").read_text())["model"]
         for part in ("encoder", "decoder"):
-            # An overlay replaces all of the encoder's options.
-            own = described[part].get("session_options", {}) | {"intra_op_num_threads": options.threads}
+            # An overlay replaces all of the encoder's options, which are the decoder's if it has none.
+            own = (described["decoder"] | described[part])["session_options"]
+            own = own | {"intra_op_num_threads": options.threads}
             config.overlay(json.dumps({"model": {part: {"session_options": own}}}))
         model = genai.Model(config)
 
