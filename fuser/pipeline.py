@@ -11,6 +11,7 @@ from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Job, PassFactory
 from fuser.errors import FuserError, did_you_mean
 from fuser.graph.editing import constant_initializers, tidy
+from fuser.passes.decoding.beams import EncodeOnce, JoinBeams, NarrowCross
 from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.shared_cache import ShareCache
 from fuser.passes.decoding.speech import CountPositions, GuardBeams
@@ -52,6 +53,9 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         *backend.after_lowering,
         FoldShapes,
         GuardBeams,
+        NarrowCross,
+        JoinBeams,
+        EncodeOnce,
         RenameHidingValues,
         RenameUnequalSizes,
     ]

@@ -91,7 +91,8 @@ def options_for_each(
                     f"{shown(member.path)}: --cache-type cannot be applied: this model starts a cache that "
                     "it does not take, so its type would differ from the other decoder's"
                 )
-            own = replace(own, shared_cache=False, cache_type=None, genai=False)
+            cache_type = own.cache_type if own.whisper else None  # for the cross keys and values
+            own = replace(own, shared_cache=False, cache_type=cache_type, genai=False)
             spared.append("--shared-cache")
         if options.last_logits and not member.outline.has_logits:
             own = replace(own, last_logits=False)

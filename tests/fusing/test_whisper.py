@@ -36,12 +36,12 @@ def names(part, side, *keys):
     return [part[side][f"{key}_names"] % layer for layer in range(2) for key in keys]
 
 
-def transcribe(folder, *, shared, beams=1):
+def transcribe(folder, *, shared, beams=1, sounds=(0, 1)):
     """The logits for TOKENS: a prompt of three, and then one at a time."""
     model = genai_config(folder)["model"]
     encoder, decoder = model["encoder"], model["decoder"]
     given = names(encoder, "outputs", "cross_present_key", "cross_present_value")
-    features = {encoder["inputs"]["audio_features"]: SOURCE["input_features"]}
+    features = {encoder["inputs"]["audio_features"]: SOURCE["input_features"][list(sounds)]}
     hidden, *cross = fuser.session(folder / encoder["filename"]).run(
         [encoder["outputs"]["encoder_hidden_states"], *given], features
     )

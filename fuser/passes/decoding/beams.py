@@ -1,0 +1,128 @@
+"""`--genai`: a Whisper does the work on a sound once, however many beams follow it.
+
+genai repeats each sound for each of its beams, in neighbouring rows. So the encoder would compute the same
+rows several times, and at each step the decoder would read as many copies of its cross keys and values.
+"""
+
+import onnx_ir as ir
+
+from fuser.contracts.outcomes import PassResult
+from fuser.contracts.passes import Pass
+from fuser.formats import ENCODES_ONCE
+from fuser.graph.editing import Editor, Patch, data_type
+from fuser.layers.attention import operator as attention
+from fuser.layers.attention.signature import In, Settings
+from fuser.registry import analyse, interface_of
+from matchers.graph.ops import operand
+from matchers.graph.scopes import all_nodes
+from matchers.interface.inputs import InputKind
+from matchers.layers.analysis import Analysis
+from matchers.shapes.moves import TO_THE_END
+
+_CUMSUM_OPSET = 11
+
+
+class NarrowCross(Pass):
+    """`--cache-type` holds for the cross keys and values too. Both models apply it, each to its side."""
+
+    def run(self, model: ir.Model) -> PassResult:
+        if not self.job.whisper or self.job.cache_type is None:
+            return PassResult()
+        analysis, editor, dtype = analyse(model), Editor(model), data_type(self.job.cache_type)
+        if _is_encoder(model):
+            given = [y for y in model.graph.outputs if len(analysis.dims(y) or ()) == 4 and y.dtype != dtype]
+            for value in given:
+                _follow(editor, value, "Cast", to=int(dtype)).dtype = dtype
+            return PassResult(bool(given))
+        read = [x.value for x in interface_of(model).inputs if x.is_cross and x.dtype != dtype]
+        direct = _cross_attentions(analysis, read)
+        for value in read:
+            if others := [use for use in value.uses() if use.node not in direct]:
+                assert value.dtype is not None
+                wide = editor.at(model.graph[0]).cast(value, value.dtype)
+                for node, index in others:
+                    node.replace_input_with(index, wide)
+            value.dtype = dtype
+        return PassResult(bool(read))
+
+
+class JoinBeams(Pass):
+    """Tells each cross-attention of ours how many neighbouring rows have the same keys and values."""
+
+    def run(self, model: ir.Model) -> PassResult:
+        if not self.job.whisper or _is_encoder(model):
+            return PassResult()
+        found = interface_of(model)
+        nodes = _cross_attentions(analyse(model), [x.value for x in found.inputs if x.is_cross])
+        if not (nodes := [node for node in nodes if operand(node, In.BEAMS) is None]):
+            return PassResult()
+        beams = Editor(model).at(model.graph[0]).size(found.of_kind(InputKind.BEAMS)[0].value, 1)
+        for node in nodes:
+            node.resize_inputs(In.BEAMS + 1)
+            node.replace_input_with(In.BEAMS, beams)
+        return PassResult(True)
+
+
+class EncodeOnce(Pass):
+    """A row of the encoder's input that equals the one before it is left out, and gets that one's results."""
+
+    def run(self, model: ir.Model) -> PassResult:
+        if not self.job.whisper or not _is_encoder(model) or ENCODES_ONCE in model.metadata_props:
+            return PassResult()
+        graph, analysis, editor = model.graph, analyse(model), Editor(model)
+        sound = next(each.value for each in interface_of(model).inputs if not each.optional)
+        batches = [(analysis.dims(value) or [1])[0] for value in (sound, *graph.outputs)]
+        if analysis.dag.opset < _CUMSUM_OPSET or any(isinstance(size, int) for size in batches):
+            return PassResult()
+        for value in (y for node in all_nodes(model) for y in node.outputs if y not in graph.outputs):
+            value.shape = None  # Its batch is no longer the input's.
+        patch, uses = editor.at(graph[0]), sound.uses()
+        is_new = _differs_from_previous(patch, sound)
+        distinct = patch.op("Gather", sound, patch.reshape(patch.op("NonZero", is_new), [-1]))
+        places = patch.op("CumSum", is_new, patch.scalar(0, ir.DataType.INT64))
+        places = patch.op("Sub", places, patch.scalar(1, ir.DataType.INT32))
+        for node, index in uses:
+            node.replace_input_with(index, distinct)
+        for value in list(graph.outputs):
+            _follow(editor, value, "Gather", places)
+            value.shape = None
+        model.metadata_props[ENCODES_ONCE] = "1"
+        return PassResult(True)
+
+
+def _is_encoder(model: ir.Model) -> bool:
+    return not interface_of(model).of_kind(InputKind.TOKENS)
+
+
+def _cross_attentions(analysis: Analysis, cross: list[ir.Value]) -> list[ir.Node]:
+    """Those of ours that only let packed queries see all of two such inputs."""
+    return [
+        node
+        for node in analysis.dag.model.graph
+        if attention.OPERATOR.describes(node)
+        and {index for index in In if operand(node, index)} <= {In.QUERY, In.KEY, In.VALUE, In.BEAMS}
+        and all(operand(node, index) in cross for index in (In.KEY, In.VALUE))
+        and len(analysis.dims(operand(node, In.QUERY)) or ()) == 3
+        and not Settings.of(node).causal
+    ]
+
+
+def _differs_from_previous(patch: Patch, rows: ir.Value) -> ir.Value:
+    """int32 [batch], which is 1 for the first row."""
+    same = patch.op("Equal", patch.slice(rows, 0, 1, TO_THE_END), patch.slice(rows, 0, 0, -1))
+    differs = patch.cast(patch.op("Not", same), ir.DataType.INT32)
+    later = patch.with_axes("ReduceMax", differs, [1, 2], keepdims=0)
+    every = patch.op("Concat", patch.cast(patch.ints([1]), ir.DataType.INT32), later, axis=0)
+    return patch.op("Slice", every, patch.ints([0]), patch.size(rows, 0))
+
+
+def _follow(editor: Editor, output: ir.Value, op: str, *others: ir.Value, **attributes: int) -> ir.Value:
+    """Gives the model an operator's result in the place of one of its outputs."""
+    graph = editor.model.graph
+    patch = editor.at(graph[-1])
+    result = patch.op(op, output, *others, **attributes)
+    graph.extend(patch.nodes)
+    patch.rename(output, result)
+    result.type = result.type and ir.TensorType(result.type.dtype)
+    graph.outputs[list(graph.outputs).index(output)] = result
+    return result
