@@ -98,7 +98,11 @@ def fuse(
         _show_check(error.verification)
         raise
     show(render_summary(result.report))
-    checks = result.verifications if isinstance(result, FolderResult) else {"": result.verification}
+    checks = (
+        {**result.verifications, **result.wholes}
+        if isinstance(result, FolderResult)
+        else {"": result.verification}
+    )
     for name, verification in checks.items():
         _show_check(verification, name)
         if verification and verification.inconclusive:
@@ -137,7 +141,7 @@ def verify(
     rtol: flags.Rtol = None,
     atol: flags.Atol = None,
 ) -> None:
-    """Run two models on the same inputs and compare their outputs."""
+    """Run two models, or two folders of an encoder-decoder, and compare their outputs."""
     shapes = flags.parse_shapes(input_shapes)
     verification = fuser.verify(a, b, input_shapes=shapes, inputs=inputs, rtol=rtol, atol=atol)
     show(render_verification(verification))
@@ -173,7 +177,7 @@ def bench(
     inputs: flags.Inputs = None,
     json: flags.Json = False,
 ) -> None:
-    """Compare the load time, memory and speed of models."""
+    """Compare the load time, memory and speed of models, or of encoder-decoders' folders."""
     depths, shapes = flags.parse_depths(depth), flags.parse_shapes(input_shapes)
     from fuser.report.files import dump_json
 

@@ -1,15 +1,18 @@
 """Fuses every model of a folder, and gives the output all else that a runtime needs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 
 from fuser.backends import backend_for
 from fuser.errors import CheckError, FuserError, shown
 from fuser.fusing.genai.configs import Configs
 from fuser.fusing.genai.whisper import check_pair
 from fuser.fusing.members import Member, decoders_among, members_of, options_for_each, pairs_of
-from fuser.fusing.model import fuse_model
+from fuser.fusing.model import FuseResult, fuse_model
 from fuser.fusing.options import Options
 from fuser.fusing.rewiring.folder import rewired
 from fuser.io.folders import record
@@ -62,14 +65,13 @@ def _fuse_members(
 
     # All that can be refused before the work has been refused.
     if output is None:
-        done = [_fuse(member, own, members, None, None, member.data_suffix) for member, own, _ in work]
+        done, wholes = _fuse_all(originals, work, None, None, lambda each: each.data_suffix, notes)
     else:
-        read, done = [name for name in listing.names if name not in left_out], []
+        read = [name for name in listing.names if name not in left_out]
         with writing(output, record.Origin.of(listing.root, read), planned) as (stage, ownership):
-            for member, own, _ in work:
-                (staged := stage / member.name).parent.mkdir(parents=True, exist_ok=True)
-                suffix = ownership.data_suffix(member.name, member.data_suffix)
-                done.append(_fuse(member, own, members, staged, str(output / member.name), suffix))
+            done, wholes = _fuse_all(
+                originals, work, stage, output, lambda x: ownership.data_suffix(x.name, x.data_suffix), notes
+            )
             for name, source in copies.items():
                 copy(source, stage / name)
             configs.write(stage)
@@ -90,16 +92,41 @@ def _fuse_members(
     if options.report is not None:
         write_report(report, options.report)
     checks = zip(names, done, strict=True)
-    return FolderResult(report, {name: found for name, (_, found) in checks if found is not None})
+    return FolderResult(report, {name: found for name, (_, found) in checks if found is not None}, wholes)
+
+
+def _fuse_all(
+    originals: list[Member],
+    work: list[tuple[Member, Options, list[str]]],
+    stage: Path | None,
+    output: Path | None,
+    suffix: Callable[[Member], str],
+    notes: list[str],
+) -> tuple[list[tuple[Report, Verification | None]], dict[str, Verification]]:
+    """The findings for each model and for each encoder-decoder. Adds to the `notes`."""
+    done, check = [], None
+    with ExitStack() as stack:
+        if len(work) > 1 and work[0][1].check:
+            from fuser.fusing.checking import FolderCheck  # it loads onnxruntime
+
+            scratch = Path(stack.enter_context(TemporaryDirectory(prefix="onnx-fuser-")))
+            check = FolderCheck(originals, [(member, own) for member, own, _ in work], scratch)
+            stage = stage or (scratch / "fused" if check.pairs else None)
+        for member, own, _ in work:
+            if staged := stage and stage / member.name:
+                staged.parent.mkdir(parents=True, exist_ok=True)
+            checking = (check.samples(member.name), check.reference(member.name)) if check else ()
+            fuse = partial(fuse_model, member.path, staged, own, suffix(member), *checking)
+            done.append(_fuse(fuse, member, own, staged, output and str(output / member.name)))
+        return done, dict(check.wholes(stage, notes)) if check and stage else {}
 
 
 def _fuse(
-    member: Member, options: Options, among: list[Member], staged: Path | None, place: str | None, suffix: str
+    fuse: Callable[[], FuseResult], member: Member, options: Options, staged: Path | None, place: str | None
 ) -> tuple[Report, Verification | None]:
-    """Keeps only the findings, so that memory and temporary files are those of one model."""
-    others = [other.path for other in among if other is not member]
+    """Keeps only the findings, so that memory is that of one model."""
     try:
-        result = fuse_model(member.path, staged, options, suffix, others)
+        result = fuse()
     except FuserError as error:
         message = str(error).replace(str(staged), place) if place else str(error)
         if options.genai:

@@ -43,7 +43,7 @@ class Member:
 
 
 def members_of(listing: Listing, options: Options) -> list[Member]:
-    outlined = options.last_logits or (options.shared_cache and len(listing.models) > 1)
+    outlined = options.last_logits or ((options.shared_cache or options.check) and len(listing.models) > 1)
     return [Member.of(listing.root, name, outlined=outlined) for name in listing.models]
 
 

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from itertools import takewhile
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fuser import io
 from fuser.contracts.outcomes import PassResult, QuantizedMatrix
@@ -21,6 +21,9 @@ from fuser.report.files import check_report_path, write_report
 from fuser.report.phrases import counted
 from fuser.results.report import Report
 from fuser.results.runs import Verification
+
+if TYPE_CHECKING:
+    from fuser.run.verify.folders import Samples
 
 INCONCLUSIVE = (
     "--check was inconclusive; the result is accepted because every weight is proved "
@@ -47,9 +50,10 @@ def fuse_model(
     output: Path | None,
     options: Options,
     data_suffix: str = ".data",
-    others: Sequence[Path] = (),
+    samples: "Samples | None" = None,
+    reference: Path | None = None,
 ) -> FuseResult:
-    """`others` are the other models of its folder. One of them may be its encoder."""
+    """`--check` runs on the `samples`. `reference` keeps its original with quantized weights, if any."""
     if output is not None:
         io.check_output(output)
     if options.report is not None:
@@ -67,7 +71,7 @@ def fuse_model(
 
     def check(staged: Path) -> None:
         nonlocal found, verification
-        verification = _verify(given, staged, others, job, done.quantized, options.limits)
+        verification = _verify(given, staged, samples, reference, job, done.quantized, options.limits)
         found = _accepted(found, verification)
 
     save = partial(
@@ -99,15 +103,18 @@ def _check_report(report: Path, *models: object) -> None:
 def _verify(
     original: io.Loadable,
     staged: Path,
-    others: Sequence[Path],
+    samples: "Samples | None",
+    reference: Path | None,
     job: Job,
     quantized: Sequence[QuantizedMatrix],
     limits: dict[str, Any],
 ) -> Verification:
-    from fuser.run.verify.verification import FEWER_FLOATS, measure, verify_among  # it loads onnxruntime
+    from fuser.run.verify.folders import Samples  # they load onnxruntime
+    from fuser.run.verify.verification import FEWER_FLOATS, measure, verify_on
 
+    samples = samples or Samples()
     if not quantized:
-        return verify_among(others, original, staged, **limits)
+        return verify_on(samples, original, staged, **limits)
     source = io.load(original)
     with constant_initializers(source.model):
         # The reference is changed only as far as it takes to bring out the nodes that read the matrices.
@@ -115,12 +122,13 @@ def _verify(
         apply(needed, source.model, job, PassResult())
         put_in_place(source.model, quantized)
     with tempfile.TemporaryDirectory(prefix=".onnx-fuser-", dir=staged.parent) as folder:
-        reference = Path(folder, "quantized.onnx")
+        reference = reference or Path(folder, "quantized.onnx")
+        reference.parent.mkdir(parents=True, exist_ok=True)
         io.save(source.model, reference, source=source, external_data=source.external)
-        found = verify_among(others, reference, staged, **limits)
+        found = verify_on(samples, reference, staged, **limits)
     if not found.outputs:
         return found
-    distances = measure(others, original, staged, limits["input_shapes"], limits["inputs"])
+    distances = measure(samples, original, staged, limits["input_shapes"], limits["inputs"])
     notes = (note for note in found.notes if note != FEWER_FLOATS)  # here that is not the cause
     return replace(found, notes=(QUANTIZED, *notes), distances=distances)
 

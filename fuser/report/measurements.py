@@ -56,6 +56,7 @@ def render_bench(bench: Bench) -> RenderableType:
         loads.add_row(text(names[load.model]), _duration(load.seconds), _megabytes(load.rss_bytes))
     parts: list[RenderableType] = [loads]
     parts += [text(f"Note: {names[load.model]} {load.note}", "yellow") for load in bench.loads if load.note]
+    parts += [text(f"{names[x.model]} runs {' + '.join(x.files)}") for x in bench.loads if x.files]
     shared = {each.model for run in bench.measurements for each in run.timings if each.shared_cache}
     parts += [
         text(f"{names[model]} keeps its cache in one shared buffer") for model in names if model in shared
@@ -110,8 +111,8 @@ def _outputs(outputs: Sequence[Comparison]) -> Table:
 
 
 def _measurement(measurement: Measurement) -> Iterator[RenderableType]:
-    stepped = measurement.depth is not None
-    title = measurement.kind.capitalize() + f" at depth {measurement.depth}" * stepped
+    stepped = measurement.timings[0].tokens_per_second is not None
+    title = measurement.kind.capitalize() + f" at depth {measurement.depth}" * (measurement.depth is not None)
     yield Text.assemble((title, "bold"), (f"  {printable(measurement.timings[0].inputs)}", "dim"))
     table = terminal.table("model", "median", "spread", *["tokens/s"] * stepped, "speedup", "RSS")
     for timing in measurement.timings:

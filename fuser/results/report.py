@@ -196,3 +196,5 @@ class FolderResult:
     report: FolderReport
     verifications: Mapping[str, Verification]
     """What `check` found, by each model's path inside the folder."""
+    wholes: Mapping[str, Verification] = field(default_factory=dict)
+    """Likewise for each encoder-decoder, by the paths of its models, joined with " + "."""

@@ -91,6 +91,7 @@ class Load:
     seconds: float
     rss_bytes: int
     note: str | None  # what it took to load a model that onnxruntime refuses as it is
+    files: tuple[str, ...] = ()  # of a folder, those that were run
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Measurement:
-    kind: str  # "prefill", "decode" or "run"
+    kind: str  # "prefill", "decode" or "run"; for folders, "encode", "decode" or "sequence"
     depth: int | None
     timings: tuple[Timing, ...]  # one for each model, in order
 

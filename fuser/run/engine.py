@@ -82,7 +82,12 @@ class Engine:
                 values = self._values(feed)
                 binding = self._binding(values, wanted, shared)
                 self.session.run_with_iobinding(binding)
-                results = [np.array(_from_value(value)) for value in binding.get_outputs()]
+                results = [
+                    feed[shared[name]]
+                    if name in shared and _is_lent(feed[shared[name]])
+                    else np.array(_from_value(value))
+                    for name, value in zip(wanted, binding.get_outputs(), strict=True)
+                ]
             else:
                 results = run_session(self.session, {x: feed[x] for x in feed if x in self._inputs}, wanted)
             return dict(zip(wanted, results, strict=True))
@@ -164,6 +169,11 @@ def _refusals(action: str) -> Iterator[None]:
             r"Non-zero status code .*? running (\w+) node\. Name:('.*?') Status Message:", r"\1 \2:", text
         )
         raise EngineError(f"onnxruntime cannot {action}: {text[:400]}") from error
+
+
+def _is_lent(array: NDArray[Any]) -> bool:
+    """Whether onnxruntime uses this array's own memory."""
+    return array.flags.c_contiguous and array.dtype not in _FOREIGN
 
 
 def _to_value(array: NDArray[Any]) -> Any:

@@ -148,7 +148,7 @@ def _integers(found: Input, readers: list[Use], flow: Flow) -> Input:
         return replace(found, kind=InputKind.POSITIONS)
     if found.rows or name.endswith("input_ids"):
         return replace(found, kind=InputKind.TOKENS)
-    if found.rank == 1 and any(node.op_type in ORDERINGS for node, _ in readers):
+    if found.rank == 1 and not found.optional and any(node.op_type in ORDERINGS for node, _ in readers):
         return replace(found, kind=InputKind.LENGTHS)
     is_counted = found.rank == 2 and any(node.op_type in ("ReduceSum", "CumSum") for node, _ in readers)
     if is_counted or "mask" in name:  # the ones of a padding mask add up to lengths or to positions

@@ -101,14 +101,19 @@ class Pair:
 
 def pairs_among(outlines: Mapping[str, Outline]) -> list[Pair]:
     """One for each decoder with a cache that has an encoder here. Those of one decoder come first."""
-    found = [pair for name in outlines if (pair := next(_pairs(name, outlines), None))]
+    found = [pair for name in outlines if outlines[name].is_decoder and (pair := pair_of(name, outlines))]
     # A rounded variant has a longer name than the model that it was made from.
     return sorted(found, key=lambda pair: (len(pair.encoder), pair.first != pair.step, len(pair.step)))
 
 
+def pair_of(name: str, outlines: Mapping[str, Outline]) -> Pair | None:
+    """The one in which this model makes the steps. It may be a decoder without a cache."""
+    return next(_pairs(name, outlines), None)
+
+
 def _pairs(name: str, outlines: Mapping[str, Outline]) -> Iterator[Pair]:
     step = outlines[name]
-    if not step.is_decoder or not (step.encoded or step.cross):
+    if not (step.encoded or step.cross):
         return
     others = sorted(outlines, key=lambda other: (-_likeness(name, other), len(other)))
     plain = [x for x in others if not outlines[x].is_decoder]

@@ -9,9 +9,8 @@ from fuser.run.inputs.feeds import Feeder
 from fuser.run.inputs.sizing import StepSizes
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.cases import LONG
-from fuser.run.verify.verification import verify_among
 from matchers.interface.states import StateKind
-from tests.run.builders import parsed, saved
+from tests.run.builders import parsed
 
 
 def with_weights(text, **shapes):
@@ -104,36 +103,3 @@ def test_a_case_that_is_too_long_for_the_original_is_shortened():
 
     assert longest(fuser.verify(model(99), model(99))) == LONG // 2
     assert not fuser.verify(model(99), model(30)).passed
-
-
-ENCODER = """(int64[b, e] input_ids) => (float[b, e, 8] last_hidden_state) <float small = {0.01}>
-    { x = Gather(table, input_ids)  last_hidden_state = Mul(x, small) }"""
-STARTER = """(int64[b, s] input_ids, float[b, e, 8] encoder_hidden_states)
-    => (float[b, 1, s, 8] "present.0.decoder.key", float[b, 1, e, 8] "present.0.encoder.key")
-    <int64[1] one = {1}>
-    { x = Gather(table, input_ids)  "present.0.decoder.key" = Unsqueeze(x, one)
-      "present.0.encoder.key" = Unsqueeze(encoder_hidden_states, one) }"""
-STEPPER = """(int64[b, 1] input_ids, float[b, 1, p, 8] "past_key_values.0.decoder.key",
-    float[b, 1, e, 8] "past_key_values.0.encoder.key")
-    => (float[b, 1, ?, 8] "present.0.decoder.key", float[b, 1, e, 8] y)
-    <int64[1] one = {1}> { x = Gather(table, input_ids)  key = Unsqueeze(x, one)
-      "present.0.decoder.key" = Concat<axis=2>("past_key_values.0.decoder.key", key)
-      y = Identity("past_key_values.0.encoder.key") }"""
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "text"), [("starter", STARTER), ("stepper", STEPPER)])
-def test_a_decoder_in_a_folder_gets_what_the_other_models_compute(tmp_path, name, text):
-    texts = {"encoder": ENCODER, "starter": STARTER, "stepper": STEPPER}
-    paths = {key: saved(with_weights(texts[key], table=(9, 8)), tmp_path / f"{key}.onnx") for key in texts}
-    found = fuser.fuse(tmp_path, check=True).verifications[f"{name}.onnx"]
-    assert found.passed and ("encoder.onnx" if name == "starter" else "starter.onnx") in found.notes[0]
-
-    # The error shows how large the encoder's states are.
-    negated = with_weights(text, table=(9, 8))
-    last = negated.graph.node[-1]
-    negated.graph.node.add(op_type="Neg", input=["own"], output=last.output)
-    last.output[0] = "own"
-    path, limits = paths.pop(name), dict.fromkeys(["input_shapes", "inputs", "rtol", "atol"])
-    alone, beside = (verify_among(others, path, negated, **limits) for others in ([], list(paths.values())))
-    assert 0 < beside.outputs[-1].largest_error < 0.1 < 1 < alone.outputs[-1].largest_error

@@ -101,9 +101,9 @@ def test_check_writes_an_inconclusive_result_with_a_warning_and_verify_exits_wit
 
 def test_check_writes_nothing_if_the_nodes_do_not_match(tmp_path, monkeypatch):
     other = around(**CHAOS | {"nodes": "fast = Mul(p, rate) y = Cos(fast)"})
-    verify = verification.verify_among
+    verify = verification.verify_on
     monkeypatch.setattr(
-        verification, "verify_among", lambda *given, **rest: verify((), other, given[2], **rest)
+        verification, "verify_on", lambda *given, **rest: verify(given[0], other, given[2], **rest)
     )
     with pytest.raises(CheckError, match="was inconclusive, so nothing was written"):
         fuser.fuse(around(**CHAOS), tmp_path / "b.onnx", check=True)

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from fuser.errors import FuserError
+from fuser.formats import SHARED_CACHE
 from fuser.run.engine import Arrays, EngineError, Shared
 from fuser.run.inputs.given import Given, Inputs, InputShapes, Shape, read_given
 from fuser.run.inputs.sizing import SizeSolver, StepSizes
@@ -101,9 +102,15 @@ class Feeder:
         """The nearest sizes that the model and the given shapes allow."""
         return self._solver.resolve(wanted, (given or self.given).shapes)[0]
 
-    def feed(self, wanted: StepSizes, variation: Variation = _PLAIN, given: Given | None = None) -> Feed:
+    def feed(
+        self,
+        wanted: StepSizes,
+        variation: Variation = _PLAIN,
+        given: Given | None = None,
+        without: Container[str] = (),
+    ) -> Feed:
         """The given arrays, and made-up ones for the other inputs that have no default."""
-        given, specs = given or self.given, self.interface.inputs
+        given, specs = given or self.given, [x for x in self.interface.inputs if x.name not in without]
         sizes, shapes = self._solver.resolve(wanted, given.shapes)
         taken = {spec.name: _bytes(spec, shapes[spec.name]) for spec in specs if spec.name in shapes}
         if taken:
@@ -125,6 +132,11 @@ class Feeder:
                 except (MemoryError, ValueError):
                     raise FuserError(f"cannot make input {spec.name!r} of shape {list(shape)}") from None
         return Feed(sizes, arrays, variation)
+
+    def lengths(self, sizes: StepSizes) -> Arrays:
+        """The past's length. Its default is that of the cache, which will not do for a buffer."""
+        specs = (spec for spec in self.interface.of_kind(InputKind.PAST) if spec.optional)
+        return {x.name: np.full([1] * x.rank, sizes.past, x.dtype.numpy()) for x in specs if x.dtype}
 
 
 def _bytes(spec: Input, shape: Dims) -> int:
@@ -179,6 +191,12 @@ def buffers_of(interface: Interface) -> list[Buffer]:
         for state in interface.states
         if state.is_cache and state.present is not None and state.axis is not None
     ]
+
+
+def shareable(measured: MeasuredModel) -> list[Buffer]:
+    """None, unless the model can write its caches in place."""
+    is_in_place = all(state.is_in_place for state in measured.interface.states if state.is_cache)
+    return buffers_of(measured.interface) if is_in_place or measured.is_marked(SHARED_CACHE) else []
 
 
 def in_buffers(feed: Feed, buffers: list[Buffer], capacity: int, filler: float) -> Arrays:

@@ -1,7 +1,7 @@
 """How far an output is from the original's, how far it may be, and whether it can show anything."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -178,6 +178,10 @@ def coarsest_accuracy(original: ir.Model, deployed: ir.Model | None = None) -> s
     modes = {_accuracy(node) for node in (*original.graph.all_nodes(), *optimized)}
     if any(map(_fused_at_load, optimized)):
         modes.add("int8")
+    return coarsest_mode(modes)
+
+
+def coarsest_mode(modes: Container[str]) -> str:
     return next((mode for mode in reversed(_BY_MODE) if mode in modes), "exact")
 
 

@@ -1,5 +1,6 @@
 """How a result that is marked as having other inputs and outputs is fed, and compared with its original."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE, UNPADDED_DISTANCES
 from fuser.run.engine import Arrays
-from fuser.run.inputs.feeds import Feed, buffers_of, in_buffers, pairs
+from fuser.run.inputs.feeds import Feed, Feeder, buffers_of, in_buffers, pairs
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.modes import Run
 from matchers.interface.description import Interface
@@ -17,7 +18,7 @@ from matchers.interface.flow import CARRIERS
 from matchers.interface.inputs import InputKind
 
 _SPARE_PLACES = 5
-_JUNK = 77.0  # fills a buffer beyond the past, so that reading there shows
+JUNK = 77.0  # fills a buffer beyond the past, so that reading there shows
 
 
 class CallingConvention:
@@ -28,6 +29,12 @@ class CallingConvention:
         pasts = {buffer.past for buffer in self._buffers}
         widened = {x.name for x in interface.of_kind(InputKind.MASK, InputKind.POSITIONS) if self._buffers}
         inputs = result.model.graph.inputs
+        self._known = {spec.name for spec in interface.inputs}
+        self._feeder = Feeder(result) if self._buffers else None
+        # Without a mask, the positions must count the cache: no padding, and none beyond their table.
+        counting = interface.of_kind(InputKind.POSITIONS) if self._buffers and not interface.mask else []
+        self.takes_padding = not counting
+        self.most_tokens = min((each.rows for each in counting if each.rows), default=sys.maxsize)
         self.cache_types = {each.dtype for each in inputs if each.name in pasts}
         self._types = {
             each.name: each.dtype
@@ -48,8 +55,8 @@ class CallingConvention:
         # It gives other finite values at padded positions, and takes no batch of chunks after a past.
         self.is_stock = bool(self._buffers) and any(node.op_type == "GroupQueryAttention" for node in nodes)
         # One that counts the mask keeps only as many keys in a row as that row's mask has ones.
-        flow, counting = interface.flow, CARRIERS | {"ReduceSum", "Sub", "Add"}
-        readers = flow.readers(self._mask.value, counting) if self.is_stock and self._mask else []
+        flow, sums = interface.flow, CARRIERS | {"ReduceSum", "Sub", "Add"}
+        readers = flow.readers(self._mask.value, sums) if self.is_stock and self._mask else []
         self._packs = any(slot == flow.ports(node).last_key for node, slot in readers)
 
     def refuses(self, feed: Feed) -> bool:
@@ -62,14 +69,23 @@ class CallingConvention:
         bound = [replace(feed, capacity=feed.sizes.total + _SPARE_PLACES) for feed in cases]
         return [*bound, *cases[:2]]
 
+    def fed(self, feed: Feed) -> Feed:
+        """In the result's types, and with the inputs that only the result has."""
+        types = (
+            (name, dtype.numpy()) for name, dtype in self._types.items() if dtype and name in feed.arrays
+        )
+        arrays = feed.arrays | {name: feed.arrays[name].astype(dtype) for name, dtype in types}
+        if self._feeder and any(x.name not in self._known for x in self._feeder.interface.inputs):
+            arrays |= self._feeder.feed(feed.sizes, feed.variation, without=self._known).arrays
+        if self._feeder and feed.capacity is not None:
+            arrays |= self._feeder.lengths(feed.sizes)
+        return replace(feed, arrays=arrays)
+
     def run_result(self, run: Run, feed: Feed) -> Arrays:
-        typed = {
-            name: feed.arrays[name].astype(dtype.numpy()) for name, dtype in self._types.items() if dtype
-        }
-        feed = replace(feed, arrays=feed.arrays | typed)
+        feed = self.fed(feed)
         if feed.capacity is None:
             return run(feed.arrays)
-        bound = in_buffers(feed, self._buffers, feed.capacity, _JUNK)
+        bound = in_buffers(feed, self._buffers, feed.capacity, JUNK)
         outputs = run(bound, shared=pairs(self._buffers))
         for each in (each for each in self._buffers if each.grows and each.present in outputs):
             outputs[each.present] = outputs[each.present].take(range(feed.sizes.total), each.axis)

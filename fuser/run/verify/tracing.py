@@ -7,6 +7,7 @@ value instead of its own. Each fused node is thus judged alone, and rounding can
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx_ir as ir
 
@@ -17,7 +18,7 @@ from fuser.run.engine import Arrays
 from fuser.run.isolation import LimitError
 from fuser.run.verify.comparing import all_pass, compare
 from fuser.run.verify.modes import RunMode, load
-from fuser.run.verify.pair import ModelPair
+from fuser.run.verify.pair import Compared, ModelPair
 from fuser.run.verify.taps import BRANCHES, BranchPath, Place, Taps, replacement
 from fuser.run.verify.unspecified import excused
 from matchers.graph.ops import MEASURES
@@ -27,11 +28,13 @@ Runs = list[tuple[Arrays, Arrays]]  # what the original and the result returned 
 
 @dataclass(frozen=True)
 class Trace:
-    matches: bool = False  # every fused node does, and so do the outputs
+    matches: bool | None = False  # every fused node does, and so do the outputs; None for two folders
     divergence: Divergence | None = None
 
 
-def trace(pair: ModelPair, tolerance: Tolerance, *, exact: bool) -> Trace:
+def trace(pair: Compared[Any, Any], tolerance: Tolerance, *, exact: bool) -> Trace:
+    if not isinstance(pair, ModelPair):
+        return Trace(None)
     shared = {
         (scope, value.name): pair.original.dtype(value)
         for scope, node in _walk(pair.original.model.graph)

@@ -6,7 +6,7 @@ A difference from the reference counts against the result only if the original d
 import math
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,26 +17,27 @@ import numpy as np
 from fuser.errors import FuserError
 from fuser.results.runs import Comparison, Distance, Divergence, Tolerance, Verification, worst
 from fuser.run.engine import EngineError
+from fuser.run.generation import EncoderDecoder, in_folder, is_folder
 from fuser.run.inputs.feeds import Feeder
 from fuser.run.inputs.given import ADVICE, Inputs, InputShapes
 from fuser.run.isolation import Crash
 from fuser.run.measured import MeasuredModel
-from fuser.run.verify.cases import take_samples
 from fuser.run.verify.comparing import (
     SPARE_ROWS,
     all_pass,
     choose_tolerance,
-    coarsest_accuracy,
-    coarsest_type,
     distance,
     is_constant,
 )
+from fuser.run.verify.folders import FolderPair, Samples
 from fuser.run.verify.modes import DEPLOYED
-from fuser.run.verify.pair import ModelPair
+from fuser.run.verify.pair import Compared, ModelPair
 from fuser.run.verify.tracing import trace
 from matchers.graph.constants import stored_tensor
 from matchers.graph.scopes import all_nodes
 from matchers.lazy.elementwise import FLOAT_TYPES
+
+AnyPair = Compared[Any, Any]
 
 # Two samples of the same noise differ in size. An error this many times the original's own is no longer it.
 _MOST_OVER_OWN = 4
@@ -61,62 +62,81 @@ def verify(
 ) -> Verification:
     """Compare `b` with the original `a`; each is a path, a ModelProto or an onnx-ir model.
 
+    Two folders of an encoder-decoder are compared as wholes, and the given inputs are the encoder's.
+
     A mismatch, or a `b` that onnxruntime refuses, is a result. Bad input, which includes an `a` that
     does not run, raises FuserError.
     """
-    return verify_among((), a, b, input_shapes=input_shapes, inputs=inputs, rtol=rtol, atol=atol)
+    if not is_folder(a) and not is_folder(b):
+        return verify_on(Samples(), a, b, input_shapes=input_shapes, inputs=inputs, rtol=rtol, atol=atol)
+    _check_limits(rtol, atol)
+    with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as scratch:
+        originals, found = in_folder(a, Path(scratch), input_shapes=input_shapes, inputs=inputs), []
+        for result in in_folder(b, Path(scratch)):
+            original = next((x for x in originals if x.pair.step == result.pair.step), originals[0])
+            pair = FolderPair(original, result)
+            pair.notes.insert(0, f"{' + '.join(result.models)} against {' + '.join(original.models)}")
+            found.append(judge(pair, rtol, atol))
+    return min(found, key=lambda each: (each.passed, each.inconclusive))
 
 
-def verify_among(
-    others: Sequence[Path], a: Any, b: Any, *, rtol: float | None, atol: float | None, **given: Any
+def verify_on(
+    samples: Samples, a: Any, b: Any, *, rtol: float | None, atol: float | None, **given: Any
 ) -> Verification:
-    """`others` are the models beside `a` in its folder, which may compute some of its inputs."""
+    _check_limits(rtol, atol)
+    with _pair(samples, a, b, **given) as pair:
+        return judge(pair, rtol, atol)
+
+
+def _check_limits(rtol: float | None, atol: float | None) -> None:
     for name, limit in (("rtol", rtol), ("atol", atol)):
         if limit is not None and not 0 <= limit < math.inf:
             raise FuserError(f"{name} must be a finite number, zero or more, not {limit}")
-    with _pair(others, a, b, **given) as pair:
-        original, result = pair.original, pair.result
-        dtype = coarsest_type(original, pair.convention.cache_types)
-        accuracy = coarsest_accuracy(original.model, result.model)
-        at_exact = None if accuracy == "exact" else choose_tolerance(dtype, "exact", rtol, atol)
-        tolerance, runs = choose_tolerance(dtype, accuracy, rtol, atol), (f.describe() for f in pair.feeds)
-        found = Verification(False, "", (), tolerance, tuple(runs), tolerance_at_exact=at_exact)
-        found = _judge(pair, found, limits_given=rtol is not None or atol is not None)
-        if found.outputs and not found.passed and _float_elements(result) < _float_elements(original):
-            pair.note(FEWER_FLOATS)
-            found = replace(found, distances=_distances(pair))
-        return replace(found, notes=tuple(pair.notes))
+
+
+def judge(pair: AnyPair, rtol: float | None, atol: float | None) -> Verification:
+    tolerance = choose_tolerance(pair.dtype, pair.accuracy, rtol, atol)
+    at_exact = None if pair.accuracy == "exact" else choose_tolerance(pair.dtype, "exact", rtol, atol)
+    runs = tuple(feed.describe() for feed in pair.feeds)
+    found = Verification(False, "", (), tolerance, runs, tolerance_at_exact=at_exact)
+    found = _judge(pair, found, limits_given=rtol is not None or atol is not None)
+    if found.outputs and not found.passed and _float_elements(pair.result) < _float_elements(pair.original):
+        pair.note(FEWER_FLOATS)
+        found = replace(found, distances=distances(pair))
+    return replace(found, notes=tuple(pair.notes))
 
 
 def measure(
-    others: Sequence[Path], a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None
+    samples: Samples, a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None
 ) -> tuple[Distance, ...]:
     """How far `b` is from the float model `a`, with no verdict."""
-    with _pair(others, a, b, input_shapes=input_shapes, inputs=inputs) as pair:
-        return _distances(pair)
+    with _pair(samples, a, b, input_shapes=input_shapes, inputs=inputs) as pair:
+        return distances(pair)
 
 
 @contextmanager
-def _pair(others: Sequence[Path], a: Any, b: Any, **given: Any) -> Iterator[ModelPair]:
+def _pair(samples: Samples, a: Any, b: Any, **given: Any) -> Iterator[ModelPair]:
     """`given` are the user's shapes and arrays, as Feeder takes them."""
     with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
         original = MeasuredModel(a, "the original", Path(folder, "a.onnx"))
         result = MeasuredModel(b, "the result", Path(folder, "b.onnx"))
         feeder = Feeder(original, **given)
-        notes = take_samples(feeder, others)
+        feeder.samples = samples.arrays
         pair = ModelPair(original, result, feeder)
-        pair.notes[:0] = notes
+        pair.notes[:0] = samples.notes if samples.arrays.keys() - feeder.given.arrays else ()
         yield pair
 
 
-def _float_elements(measured: MeasuredModel) -> int:
+def _float_elements(measured: MeasuredModel | EncoderDecoder) -> int:
     """Of the stored float matrices."""
+    if isinstance(measured, EncoderDecoder):
+        return _float_elements(measured.models[measured.pair.encoder])  # a decoder may have lost a branch
     read = {value for node in all_nodes(measured.model) for value in node.inputs[:2] if value is not None}
     tensors = filter(None, map(stored_tensor, read))
     return sum(each.size for each in tensors if each.dtype in FLOAT_TYPES and len(each.shape) > 1)
 
 
-def _distances(pair: ModelPair) -> tuple[Distance, ...]:
+def distances(pair: AnyPair) -> tuple[Distance, ...]:
     """Over the runs without padding, for each float output but the caches."""
     expected = pair.outputs(pair.original, pair.reference(exact=False))
     actual = pair.outputs(pair.result, DEPLOYED)
@@ -131,11 +151,11 @@ def _distances(pair: ModelPair) -> tuple[Distance, ...]:
             if a.shape == b.shape and a.dtype.kind == "f" and a.ndim > 0 and a.shape[-1] > 1
         ]
         if pairs and (pairs[0][0].ndim < 4 or len(expected[0]) == 1):
-            found.append(distance(name, pairs, is_logits=name in pair.feeder.interface.scores))
+            found.append(distance(name, pairs, is_logits=name in pair.scores))
     return tuple(filter(None, found))
 
 
-def _judge(pair: ModelPair, found: Verification, *, limits_given: bool) -> Verification:
+def _judge(pair: AnyPair, found: Verification, *, limits_given: bool) -> Verification:
     at_exact = found.tolerance_at_exact
     try:
         if at_exact:
@@ -156,7 +176,7 @@ def _judge(pair: ModelPair, found: Verification, *, limits_given: bool) -> Verif
     return _match(pair, found) if all_pass(found.outputs) else found
 
 
-def _choices_excused(pair: ModelPair, output: Comparison) -> Comparison:
+def _choices_excused(pair: AnyPair, output: Comparison) -> Comparison:
     """Rounded activations reorder values that nearly tie, so indices are judged only in the exact run."""
     if not (output.problem or "").startswith("differs in"):
         return output
@@ -164,7 +184,7 @@ def _choices_excused(pair: ModelPair, output: Comparison) -> Comparison:
     return replace(output, problem=None)
 
 
-def _mismatch(pair: ModelPair, found: Verification, *, exact: bool, limits_given: bool) -> Verification:
+def _mismatch(pair: AnyPair, found: Verification, *, exact: bool, limits_given: bool) -> Verification:
     limit = (exact and found.tolerance_at_exact) or found.tolerance
     failed = [output for output in (found.outputs_at_exact if exact else found.outputs) if not output.passed]
     traced = trace(pair, limit, exact=exact)
@@ -194,7 +214,7 @@ def _mismatch(pair: ModelPair, found: Verification, *, exact: bool, limits_given
     return _inconclusive(found, f"{summary}, but {excuse}", matches=traced.matches)
 
 
-def _match(pair: ModelPair, found: Verification) -> Verification:
+def _match(pair: AnyPair, found: Verification) -> Verification:
     """The outputs agree. That counts only as far as they depend on the inputs."""
     runs = pair.outputs(pair.original, pair.reference(exact=False))
     outputs = [output for run in runs for output in run.values()]
@@ -206,7 +226,9 @@ def _match(pair: ModelPair, found: Verification) -> Verification:
         pair.note("the original gives NaN in places, and those are not compared")
     passed = replace(found, passed=True, summary=_match_summary(found))
     constant = [name for name in runs[0] if is_constant([run[name] for run in runs])]
-    if not constant or not pair.feeds[0].arrays or pair.original.is_same_as(pair.result):
+    if not constant or (
+        isinstance(pair, ModelPair) and (not pair.feeds[0].arrays or pair.original.is_same_as(pair.result))
+    ):
         return passed
     exact = found.tolerance_at_exact is not None
     traced = trace(pair, found.tolerance_at_exact or found.tolerance, exact=exact)
@@ -216,12 +238,13 @@ def _match(pair: ModelPair, found: Verification) -> Verification:
     return _inconclusive(replace(found, first_divergence=traced.divergence), summary, matches=traced.matches)
 
 
-def _inconclusive(found: Verification, summary: str, *, matches: bool) -> Verification:
-    nodes = "node by node, the models match" if matches else "nor do the models match node by node"
-    return replace(found, summary=f"{summary}; {nodes}", inconclusive=True, matches_node_by_node=matches)
+def _inconclusive(found: Verification, summary: str, *, matches: bool | None) -> Verification:
+    if matches is not None:
+        summary += "; node by node, the models match" if matches else "; nor do the models match node by node"
+    return replace(found, summary=summary, inconclusive=True, matches_node_by_node=matches)
 
 
-def _compare_as_deployed(pair: ModelPair, tolerance: Tolerance, *, exact: bool) -> tuple[Comparison, ...]:
+def _compare_as_deployed(pair: AnyPair, tolerance: Tolerance, *, exact: bool) -> tuple[Comparison, ...]:
     """The deployed result against the reference. Raises EngineError if onnxruntime refuses only the result.
 
     What onnxruntime does to both models alike is not held against the result. It must then match the
@@ -266,7 +289,7 @@ def _without_names(message: str) -> str:
 
 
 def _own_instability(
-    pair: ModelPair, failed: list[Comparison], tolerance: Tolerance, *, exact: bool
+    pair: AnyPair, failed: list[Comparison], tolerance: Tolerance, *, exact: bool
 ) -> Comparison | None:
     """How far the original's output moves when it is optimized, or its products round otherwise.
 
@@ -274,9 +297,8 @@ def _own_instability(
     """
     reference = pair.reference(exact=exact)
     expected, found = pair.outputs(pair.original, reference), []
-    dtype = coarsest_type(pair.original, pair.convention.cache_types)
     modes = [replace(reference, optimize=True)] * (not reference.evaluator)
-    modes += [replace(reference, nudged=dtype, draw=draw) for draw in range(_DRAWS)]
+    modes += [replace(reference, nudged=pair.dtype, draw=draw) for draw in range(_DRAWS)]
     for mode in modes:
         try:
             found.append(pair.compare(expected, pair.outputs(pair.original, mode), tolerance))
