@@ -79,6 +79,11 @@ class Broadcasts:
         presents = [NamedTensor(cache.presents[1], [*[()] * (2 - cache.tokens_first), keys])] if cache else []
         lengths = [list(self._lengths(tensor, given)) for tensor in (*self._inputs, *presents)]
         longer = {atom for own in lengths for _, atom, length, _ in own if length != 1}
+        # MatMul never broadcasts what it sums over. In a branch, the trials do not know that.
+        if sum(op_of(node).endswith("MatMul") for node in self._found.core.nodes) == 2 and any(
+            length == 1 and atom in longer and atom in flat(keys) for _, atom, length, _ in lengths[In.VALUE]
+        ):
+            return
         for index, own in enumerate(lengths[: len(self._inputs)]):
             yield from (
                 (index, axis, whole == 1)
