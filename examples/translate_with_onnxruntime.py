@@ -32,8 +32,8 @@ binding.bind_output("logits")
 for past in (each for each in decoder.get_inputs() if each.name.startswith("past_key_values")):
     _, heads, _, size = past.shape
     # The first run computes the keys and values of cross-attention, and the later ones only read them.
-    length = len(ids[0]) if ".encoder." in past.name else NEW_TOKENS
-    buffer = OrtValue.ortvalue_from_numpy(np.zeros((1, heads, length, size), np.float32))
+    room = len(ids[0]) if ".encoder." in past.name else NEW_TOKENS
+    buffer = OrtValue.ortvalue_from_numpy(np.zeros((1, heads, room, size), np.float32))
     binding.bind_ortvalue_input(past.name, buffer)
     present = past.name.replace("past_key_values", "present")
     binding.bind_ortvalue_output(present, buffer)
@@ -44,7 +44,8 @@ tokens = [config["decoder_start_token_id"]]
 for cached in range(NEW_TOKENS):
     binding.bind_cpu_input("input_ids", np.array([tokens[cached:]]))
     binding.bind_cpu_input("use_cache_branch", np.array([cached > 0]))
-    binding.bind_cpu_input("past_sequence_length", np.array([cached], np.int32))
+    length = OrtValue.ortvalue_from_numpy(np.array([cached], np.int32))
+    binding.bind_ortvalue_input("past_sequence_length", length)  # bind_cpu_input knows no optional input
     decoder.run_with_iobinding(binding)
     tokens.append(int(binding.get_outputs()[0].numpy().argmax()))
     if tokens[-1] == config["eos_token_id"]:

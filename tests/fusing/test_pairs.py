@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.slow
 
 PAIRS = Path(__file__).parents[2] / "onnx_models" / "pairs"
 MERGED, FIRST, STEP = (f"decoder_{x}.onnx" for x in ("model_merged", "model", "with_past_model"))
+FOR_GENAI = SimpleNamespace(shared_cache=True, genai=True)
 TOKENS = np.random.default_rng(0).integers(3, 64, (2, 20))
 SOURCE = {
     "input_ids": TOKENS[:, ::-4],
@@ -68,7 +70,8 @@ def logits(found, pieces=(3, *[1] * 17), *, shared=False):
             binding.bind_ortvalue_input(name, buffer)
             binding.bind_ortvalue_output(pair.started[name], buffer)
         if buffers and session.get_overridable_initializers():
-            binding.bind_cpu_input("past_sequence_length", np.array([past], np.int32))
+            length = onnxruntime.OrtValue.ortvalue_from_numpy(np.array([past], np.int32))
+            binding.bind_ortvalue_input("past_sequence_length", length)
         session.run_with_iobinding(binding)
         outputs = dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
         feed |= {name: outputs[x] for name, x in pair.started.items() if name in own or not past}
@@ -79,10 +82,6 @@ def logits(found, pieces=(3, *[1] * 17), *, shared=False):
         results.append(outputs["logits"])
         past += count
     return np.concatenate(results, axis=1)
-
-
-class ForGenai:
-    shared_cache = genai = True
 
 
 def test_each_decoder_is_paired_with_the_encoder_of_its_variant(tmp_path):
@@ -110,7 +109,7 @@ def test_a_model_of_another_width_is_no_encoder(tmp_path):
 @pytest.mark.parametrize(("name", "without"), [("optimum_whisper", FIRST), ("optimum_t5", MERGED)])
 def test_one_decoder_serves_prompts_with_and_without_a_past(tmp_path, name, without):
     originals = members(folder_of(tmp_path, name, without))
-    with rewired(originals, ForGenai) as (found, _):
+    with rewired(originals, FOR_GENAI) as (found, _):
         decoder, _ = found
         model = onnx.load(decoder.path)
         assert "If" not in {node.op_type for node in model.graph.node}
@@ -130,7 +129,7 @@ def without_causal_mask(model):
 def test_a_decoder_that_was_traced_for_one_token_gets_its_causal_mask(tmp_path):
     edit(folder_of(tmp_path, "optimum_t5", MERGED) / STEP, without_causal_mask)
     originals = members(tmp_path / "in")
-    with rewired(originals, ForGenai) as (found, _):
+    with rewired(originals, FOR_GENAI) as (found, _):
         assert_close(logits(found, (5, 1, 9, 5)), logits(originals))
 
 
@@ -140,14 +139,14 @@ def test_decoders_that_disagree_are_not_joined(tmp_path):
 
     edit(folder_of(tmp_path, "optimum_t5", MERGED) / STEP, other_activation)
     cause = r"in.decoder_with_past_model.onnx: .* other logits for 7 tokens"
-    with pytest.raises(fuser.FuserError, match=cause), rewired(members(tmp_path / "in"), ForGenai):
+    with pytest.raises(fuser.FuserError, match=cause), rewired(members(tmp_path / "in"), FOR_GENAI):
         pass
 
 
 @pytest.mark.parametrize("name", ["mobius_t5", "mobius_whisper"])
 def test_the_projections_move_into_the_encoder(tmp_path, name):
     originals = members(PAIRS / name)
-    with rewired(originals, ForGenai) as (found, _):
+    with rewired(originals, FOR_GENAI) as (found, _):
         cross = {f"past_{kind}_cross_{layer}" for kind in ("key", "value") for layer in (0, 1)}
         assert {x for x in found[0].inputs if "cross" in x or "encoder" in x} == cross
         before, after = ([products(each.path) for each in side] for side in (originals, found))
@@ -158,3 +157,49 @@ def test_the_projections_move_into_the_encoder(tmp_path, name):
 
 def products(path):
     return sum(node.op_type == "MatMul" and node.inputs[1].is_initializer() for node in ir.load(path).graph)
+
+
+def test_a_merged_decoder_reads_the_cross_caches_where_they_lie(target):
+    model = ir.from_proto(fuser.fuse(PAIRS / "optimum_whisper" / MERGED, target=target).model)
+    cross = [value for value in model.graph.inputs if ".encoder." in value.name]
+    readers = {node.op_type for value in cross for node in value.consumers()}
+    # The stock target spells the attention out as well, in a branch for unusual sizes.
+    attention = {"TiledAttention"} if target == "fuser" else {"MultiHeadAttention", "Transpose", "MatMul"}
+    assert readers - {"Shape"} == attention
+
+
+@pytest.mark.parametrize(
+    ("name", "without", "target"),
+    [("optimum_t5", STEP, "fuser"), ("optimum_t5", MERGED, "onnxruntime"), ("mobius_t5", STEP, "fuser")],
+    indirect=["target"],
+)
+def test_a_shared_cache_gives_the_same_logits_bound_or_growing(tmp_path, name, without, target):
+    source = folder_of(tmp_path, name, without, *[FIRST] * (without == STEP))
+    report = fuser.fuse(source, tmp_path / "out", target=target, shared_cache=True).report
+    assert [each.source for each in report.models] == [str(source / x) for x in Listing.of(source).models]
+    expected, fused = logits(members(source)), members(tmp_path / "out")
+    assert_close(logits(fused), expected)
+    assert_close(logits(fused, shared=True), expected)
+
+
+def return_cross_caches(model):
+    graph = model.graph
+    branch = graph[0].attributes["then_branch"].as_graph() if graph[0].op_type == "If" else None
+    for past in [value for value in graph.inputs if ".encoder." in value.name]:
+        copy = ir.val(past.name.replace("past_key_values", "present"), past.dtype, past.shape)
+        (branch or graph).append(ir.node("Identity", [past], outputs=[copy]))
+        if branch is None:
+            graph.outputs.append(copy)
+        else:
+            branch.outputs[[value.name for value in graph.outputs].index(copy.name)] = copy
+            copy.name += ".copy"
+
+
+@pytest.mark.parametrize(("name", "without"), [(MERGED, STEP), (STEP, MERGED)])
+def test_no_step_returns_a_copy_of_the_cross_caches(tmp_path, name, without):
+    edit(folder_of(tmp_path, "optimum_t5", without) / name, return_cross_caches)
+    originals = members(tmp_path / "in")
+    assert any(each.outline.copies_cross for each in originals)
+    with rewired(originals, SimpleNamespace(shared_cache=True, genai=False)) as (found, _):
+        assert not any(each.outline.copies_cross for each in found)
+        assert_close(logits(found), logits(originals))
