@@ -17,7 +17,7 @@ from fuser.operators import foreign
 from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit import gather_block_quantized, matmul_bnb4, matmul_nbits, tiled
 from fuser.operators.lowbit.packed import Packed
-from fuser.operators.operator import LayerOperator, Operator, WeightOperator
+from fuser.operators.operator import MICROSOFT, LayerOperator, Operator, WeightOperator
 from fuser.targets import Profile
 from matchers.graph.dag import Dag, Types
 from matchers.graph.scopes import all_nodes
@@ -91,6 +91,12 @@ def layer_nodes(model: ir.Model) -> dict[ir.Node, LayerOperator]:
 
 def kind_of(operator: LayerOperator) -> LayerKind:
     return _KIND_OF[operator.domain, operator.name]
+
+
+def unread_layers(model: ir.Model) -> dict[ir.Node, LayerKind]:
+    """The nodes that compute a layer in an operator that we cannot convert."""
+    nodes = (node for node in all_nodes(model) if node.domain == MICROSOFT)
+    return {node: kind for node in nodes for kind in KINDS if node.op_type in kind.unread}
 
 
 def check_traits(profile: Profile) -> None:

@@ -58,6 +58,7 @@ def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> R
         matrices=others,
         suggestions=advisor.suggestions(),
         library=_library(model),
+        skipped=tuple(sorted(job.skip)),
     )
 
 
@@ -129,4 +130,5 @@ def _layer(node: ir.Node, outcome: LayerOutcome, done: PassResult) -> LayerRepor
     changed = outcome.was is not None and (
         operator != outcome.was or (successor is not node and node not in done.separated_from)
     )
-    return replace(report, status="rewritten" if changed else report.status, operator=operator)
+    report = replace(report, operator=operator)
+    return replace(report, status="rewritten", reason=None) if changed else report

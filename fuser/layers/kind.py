@@ -70,6 +70,8 @@ class Draft:
     sampling: Mapping[ir.Value, Sampling] = field(default_factory=dict)
     context: Sequence[ir.Node] = ()
     """Nodes before the region that the replacement does without. The check runs them with the region."""
+    why_not: Refusal | None = None
+    """Why it is no faster, if that is not for lack of an operator."""
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,7 @@ class Drafting:
         if dtype not in FLOATS:
             name = dtype.name.lower() if dtype else "an unknown type"
             raise Refusal("unsupported-type", last, f"it computes in {name}")
-        if (opset := self.analysis.dag.opset) < OLDEST_OPSET:
-            message = f"the model's opset is {opset}; convert it to {OLDEST_OPSET} or later first"
-            raise Refusal("target", last, message)
+        require_opset(self.analysis.dag.opset)
         return self.editor.at(last)
 
 
@@ -176,6 +176,8 @@ class LayerKind(ABC):
     operator: ClassVar[LayerOperator]
     stock: ClassVar[Sequence[LayerOperator]]
     """Its operators in ONNX and in onnxruntime."""
+    unread: ClassVar[frozenset[str]] = frozenset()
+    """Those of onnxruntime's that we cannot convert."""
     needs: ClassVar[frozenset[str]]
     """A model without any of these operators has no such layer."""
     signs: ClassVar[frozenset[str]]
@@ -235,9 +237,19 @@ class LayerKind(ABC):
         """Takes away what `write` put around stock nodes in an earlier run. Whether there was any."""
         return False
 
-    def gains_by_opening(self, job: Job, layer: Layer, operator: LayerOperator) -> bool:
-        """Whether a stock node of the input is better converted to ours."""
-        return job.backend.layers.gains_by_opening(operator, self.operator, type_name(layer.dtype))
+    def reason_to_keep(self, job: Job, layer: Layer, operator: LayerOperator) -> Refusal | None:
+        """None for a stock node of the input that is better converted to ours."""
+        gains = job.backend.layers.gains_by_opening(operator, self.operator, type_name(layer.dtype))
+        return None if gains else nothing_faster(job.profile)
+
+
+def nothing_faster(profile: Profile) -> Refusal:
+    return Refusal("target", None, f"{profile.name} has no faster form of it that gives the same results")
+
+
+def require_opset(opset: int) -> None:
+    if opset < OLDEST_OPSET:
+        raise Refusal("old-opset", None, f"the model's opset is {opset}, and {OLDEST_OPSET} is needed")
 
 
 def present(**traits: object) -> frozenset[str]:

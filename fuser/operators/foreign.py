@@ -5,7 +5,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from fuser.operators.operator import MICROSOFT, Operator, like_input
-from matchers.interface.ports import Ports, rows_of
+from matchers.interface.ports import Ports
 from matchers.shapes import sizes
 from matchers.shapes.call import Call, Rule, Rules, Unknown
 from matchers.shapes.computing import COMPUTE_RULES
@@ -21,16 +21,6 @@ def _fused_matmul(call: Call) -> list[Fact]:
     )
     call.same(k, depth)
     return [Fact(call.input(0).dtype, (*call.broadcast(left, right), m, n))]
-
-
-def _embed_layer_norm(call: Call) -> list[Fact]:
-    (batch, tokens), table = call.dims(0), call.input(2)
-    for index in (1, 7):
-        if call.has(index):
-            call.same(batch, call.dims(index)[0])
-            call.same(tokens, call.dims(index)[1])
-    rows = Fact(table.dtype, (batch, tokens, call.dims(2)[1]))
-    return [rows, Fact(ir.DataType.INT32, (batch,)), rows]
 
 
 def _like_standard(op: str, typed_by: int = 0) -> Rule:
@@ -99,15 +89,7 @@ def _swiglu(call: Call) -> list[Fact]:
     return [Fact(call.input(0).dtype, (*lead, width if call.has(1) else sizes.quotient(width, 2)))]
 
 
-OPERATORS = (
-    Operator(MICROSOFT, "FusedMatMul", _fused_matmul),
-    Operator(
-        MICROSOFT,
-        "EmbedLayerNormalization",
-        _embed_layer_norm,
-        ports=Ports(masks=(7,), indices={0: rows_of(2), 1: rows_of(4), 8: rows_of(3)}, positions=8),
-    ),
-)
+OPERATORS = (Operator(MICROSOFT, "FusedMatMul", _fused_matmul),)
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("GatedAdd", "GatedRMSNorm", "MRotaryEmbedding", "MoE", "QMoE"), like_input),
     "DynamicQuantizeMatMul": _like_standard("MatMul"),

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from fuser.graph.editing import Editor, Patch, remove_dead
 from matchers.graph.constants import constant_tensor
 from matchers.graph.ops import operand
+from matchers.graph.refusals import Code, Refusal
 from matchers.shapes.facts import Dims, Fact
 from matchers.shapes.inference import Shapes
 
@@ -18,8 +19,11 @@ Results = Sequence[ir.Value | None]
 """What takes the place of each output of a node. None for one that nothing reads."""
 
 
-class Unreadable(Exception):
+class Unreadable(Refusal):
     """The node uses something that is not covered. The message is the end of a sentence."""
+
+    def __init__(self, message: str, code: Code = "other-operator") -> None:
+        super().__init__(code, None, message)
 
 
 def setting(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -50,10 +54,10 @@ class Layer:
 
         `attributes` may have any value. The others are covered only at their `defaults`.
         """
-        if any(self.optional(index) for index in range(inputs, len(self.node.inputs))):
-            raise Unreadable("it has an input that is not covered")
-        if any(map(self.is_read, range(outputs, len(self.node.outputs)))):
-            raise Unreadable("one of its further outputs is read")
+        for value in filter(None, self.node.inputs[inputs:]):
+            raise Unreadable(f"its optional input '{value.name}' is not covered")
+        for index in filter(self.is_read, range(outputs, len(self.node.outputs))):
+            raise Unreadable(f"its optional output '{self.node.outputs[index].name}' is read")
         for name in sorted(self.node.attributes.keys() - attributes.split()):
             if (value := self.node.attributes[name].value) != defaults.get(name):
                 raise Unreadable(f"its attribute {name}={value} is not covered")
@@ -74,19 +78,22 @@ class Layer:
 
     @property
     def dtype(self) -> ir.DataType:
-        dtype = self.fact(0).dtype
-        if dtype is None or dtype not in (FLOAT, ir.DataType.FLOAT16):
-            raise Unreadable("its input is not known to be float32 or float16")
+        """That of its first input, past any that hold indices."""
+        types = (self.shapes.fact(value).dtype for value in filter(None, self.node.inputs))
+        if (dtype := next((x for x in types if x is None or not x.is_integer()), None)) is None:
+            raise Unreadable("the type of its input cannot be inferred", "unknown-shape")
+        if dtype not in (FLOAT, ir.DataType.FLOAT16):
+            raise Unreadable(f"it computes in {dtype.name.lower()}", "unsupported-type")
         return dtype
 
     def dims(self, index: int) -> Dims:
         if not (dims := self.fact(index).dims):
-            raise Unreadable(f"the shape of its input {index} cannot be inferred")
+            raise Unreadable(f"the shape of its input {index} cannot be inferred", "unknown-shape")
         return dims
 
     def size(self, index: int, axis: int = -1) -> int:
         if not isinstance(size := self.dims(index)[axis], int):
-            raise Unreadable(f"a size of its input {index} is not fixed")
+            raise Unreadable(f"a size of its input {index} is not fixed", "unknown-shape")
         return size
 
     def typed(self, index: int, dtype: ir.DataType = FLOAT) -> ir.Value | None:

@@ -68,8 +68,8 @@ class LayerOperator(Operator):
     b is the batch, s the queries, n the new keys, p the past, and t all keys. m is as many new keys as
     queries, or none. k may be any size, and `.` is the node's own. Without these, the inputs are rows.
     """
-    lengths: Callable[[Mapping[int, Array]], dict[int, Array]] = lambda inputs: {}
-    """For the same check: the inputs that have to tell the sizes of the others, by their places."""
+    adjust: Callable[[ir.Node, Mapping[int, Array]], dict[int, Array]] = lambda node, inputs: {}
+    """For the same check: the inputs for which noise will not do, such as lengths, by their places."""
 
     def is_standard(self, opset: int) -> bool:
         return self.since is not None and self.since <= opset

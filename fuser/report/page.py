@@ -245,7 +245,7 @@ def _layers(report: Report) -> list[str]:
         parts = _card_head(first, count, facts)
         parts.append(labelled("Nodes", tag("code", common_name(group))))
         cards.append(tag("article", *parts, class_=f"card kind {first.status}"))
-    return [tallies, *cards] if cards else []
+    return [tallies, *cards] if cards or report.skipped else []
 
 
 def _card_head(first: WeightReport | LayerReport, title: str, facts: Sequence[str]) -> list[str]:

@@ -31,7 +31,7 @@ _STORAGE = {
 _LAYER_FATES: dict[Status, str] = {
     "fused": "fused",
     "rewritten": "converted for this target",
-    "kept": "kept, as the target has nothing faster",
+    "kept": "kept",
     "left": "left unfused",
 }
 _OMISSIONS: dict[Omission, str] = {
@@ -259,7 +259,9 @@ def _layer_nouns() -> dict[str, str]:
 def layer_tallies(report: Report) -> Iterator[tuple[str, str]]:
     """For each kind that the model has, such as `attention` and `28 fused, 2 left unfused`."""
     for kind in _layer_nouns():
-        if counts := Counter(layer.status for layer in report.layers if layer.kind == kind):
+        if kind in report.skipped:
+            yield kind, "not looked at, because of --skip"
+        elif counts := Counter(layer.status for layer in report.layers if layer.kind == kind):
             yield kind, ", ".join(f"{counts[x]:,} {fate}" for x, fate in _LAYER_FATES.items() if counts[x])
 
 
@@ -267,6 +269,16 @@ def layer_groups(layers: Iterable[LayerReport]) -> list[tuple[str, Layers]]:
     """Those that fared alike, each with a title such as `28 norms`."""
     nouns = _layer_nouns()
     return [(counted(len(group), nouns[group[0].kind]), group) for group in by_outcome(layers, list(nouns))]
+
+
+def kept_layers(report: Report) -> list[str]:
+    """Such as `2 norms (already LayerNormalization, other-operator): it runs over several axes`."""
+    groups = layer_groups(layer for layer in report.layers if layer.status == "kept")
+    return [
+        f"{count} ({listed(first.description, first.reason.code)}): {first.reason.message}"
+        for count, (first, *_) in groups
+        if first.reason
+    ]
 
 
 def replacement(layer: LayerReport) -> str:

@@ -69,6 +69,9 @@ def _summarized(report: Report) -> Iterator[RenderableType]:
         yield field("weights" if len(weights) > 1 else "weight", common_name(weights))
         yield from _refusal(reason, len(weights))
     yield from _layers(layer for layer in report.layers if layer.status == "left")
+    if kept := phrases.kept_layers(report):
+        yield Text()
+        yield from fields("kept", kept)
     yield from _remarks(report)
 
 

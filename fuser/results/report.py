@@ -28,7 +28,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Reason:
-    """Why a weight was left. `node` is the name of the step at fault."""
+    """Why a weight or a layer was left. `node` is the name of the step at fault."""
 
     code: str
     node: str
@@ -79,7 +79,7 @@ class LayerReport:
     node: str
     """The name that the input has for the node at its heart, such as an attention's Softmax."""
     status: Status
-    """`kept` means that it was recognised, and that the target has nothing faster."""
+    """One that is `kept` or `left` has a reason, unless it is an operator of ours already."""
     description: str = ""
     nodes_before: int = 1
     operator: str | None = None
@@ -161,6 +161,8 @@ class Report:
     suggestions: tuple[Suggestion, ...] = ()
     library: str | None = None
     """The native library that the result needs, if it has any of our operators."""
+    skipped: tuple[str, ...] = ()
+    """The passes that `skip` named. `layers` lists none of such a kind."""
 
     def count(self, status: Status) -> int:
         return sum(weight.status == status for weight in self.weights)

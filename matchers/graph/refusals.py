@@ -33,6 +33,11 @@ LayerCode = Literal[
     "unsupported-type",
     "too-large",
     "target",
+    "unread-operator",
+    "old-opset",
+    "one-node",
+    "float-weights",
+    "wrong-on-target",
     "cannot-run",
     "check-failed",
 ]

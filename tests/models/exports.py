@@ -1,6 +1,8 @@
 """The real exports of whole layers, as they are and with int4 weights."""
 
+import html
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +11,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 import fuser
+from fuser.registry import KINDS
+from fuser.report.files import report_json
+from fuser.report.page import report_html
+from fuser.report.phrases import layer_groups
+from fuser.report.summary import render_explanation, render_summary
+from fuser.report.terminal import as_text
 from tests.weights.checking import nodes
 
 FOLDER = Path(__file__).parents[2] / "onnx_models" / "layers"
@@ -63,3 +71,22 @@ def assert_same(original, model):
 
 def assert_settled(result, **options):
     assert fuser.fuse(result.model, **options).model.SerializeToString() == result.model.SerializeToString()
+
+
+def renderings(report):
+    """The words of the summary, the explanation and the page."""
+    page = html.unescape(re.sub("<[^>]+>", " ", report_html(report)))
+    texts = as_text(render_summary(report)), as_text(render_explanation(report)), page
+    return [" ".join(text.split()) for text in texts]
+
+
+def assert_reasons_agree(report):
+    """Each layer that is not ours in the end has a reason, and every form of the report gives that one."""
+    ours = {kind.operator.name for kind in KINDS} | {"TiledLayerMatMul"}
+    for layer, stored in zip(report.layers, json.loads(report_json(report))["layers"], strict=True):
+        assert bool(layer.reason) == (layer.status in ("kept", "left") and layer.operator not in ours)
+        assert stored["reason"] == (layer.reason and vars(layer.reason))
+    reasons = [group[0].reason for _, group in layer_groups(report.layers) if group[0].reason]
+    for text in renderings(report) if reasons else ():
+        assert all(reason.code in text and reason.message in text for reason in reasons)
+    assert report.target != "fuser" or not any(reason.code == "target" for reason in reasons)

@@ -14,7 +14,7 @@ from fuser.run.inputs.sizing import StepSizes
 from fuser.run.isolation import Limits, borrowed
 from fuser.run.measured import MeasuredModel
 from fuser.targets.profile_files import SHIPPED
-from tests.models.exports import TARGETS
+from tests.models.exports import TARGETS, assert_reasons_agree
 from tests.weights.checking import nodes
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -88,6 +88,7 @@ def test_the_output_runs_optimized_and_gives_the_originals_results(path):
     results = {target: fuser.fuse(path, target=target) for target in (SHIPPED if gaps else TARGETS)}
     for result in results.values():
         assert not ends_in_an_empty_input(result.model)
+        assert_reasons_agree(result.report)
         assert not [x for x in result.report.layers if x.reason and x.reason.code == "check-failed"]
     expected = reference(path, original, feeds)
     for target in TARGETS:

@@ -13,7 +13,7 @@ from fuser.passes.layers import excerpts
 from fuser.registry import OPERATORS
 from fuser.run.engine import Engine
 from fuser.targets.versions import version_key
-from tests.models.exports import assert_settled, domains
+from tests.models.exports import assert_reasons_agree, assert_settled, domains, renderings
 from tests.run.builders import parsed
 from tests.running import assert_close, run
 from tests.weights.checking import operators, unread
@@ -431,3 +431,65 @@ def test_a_grouped_attention_rotates_by_the_positions_that_it_is_given(tokens, e
     model.graph.node[0].input.append("p")
     model.graph.initializer.append(numpy_helper.from_array(POSITIONS[::-1][: len(ends), :tokens], "p"))
     assert_converted(model, feeds)
+
+
+IDS = np.array([[3, 0, 8], [1, 1, 5]], np.int32)
+EMBEDDING = {
+    "ids": IDS,
+    "s": IDS % 2,
+    "words": noise(9, 32),
+    "places": noise(6, 32),
+    "kinds": noise(2, 32),
+    **ROW,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"s": None, "kinds": None}, {"m": np.sort(PADDING)[:, ::-1]}, {"m": None, "p": IDS[:1] % 6}],
+    ids=["segments", "none", "mask", "positions"],
+)
+def test_an_embedding_with_its_norm_is_taken_apart(changes):
+    stored = "words places g b" + " kinds" * ("kinds" not in changes)
+    model, feeds = single("EmbedLayerNormalization", EMBEDDING | changes, "y,ends,sum", stored=stored)
+    model.graph.node[0].output[1] = "lengths"
+    model.graph.node.append(helper.make_node("Cast", ["lengths"], ["ends"], to=onnx.TensorProto.FLOAT))
+    assert_converted(model, feeds)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "fuser"])
+def test_the_table_inside_an_embedding_is_quantized(target):
+    inputs = EMBEDDING | {"words": noise(2000, 32)}
+    model, feeds = single("EmbedLayerNormalization", inputs, "y,lengths", stored="words places kinds g b")
+    model.graph.output.pop()
+    written = fuser.fuse(model, target=target, quantize="int8").model
+    assert written.ByteSize() < model.ByteSize() / 2
+    np.testing.assert_allclose(run(written, feeds)[0], run(model, feeds)[0], atol=0.05)
+
+
+KEPT = {
+    "target": (COVERED["grouped chunk"][0], {}),
+    "other-operator": (grouped(3, [3], local_window_size=0)[0], {"target": "fuser"}),
+    "unread-operator": (single("GemmFastGelu", {"x": X, "w": noise(32, 4)})[0], {"target": "fuser"}),
+    "unsupported-type": (single("Gelu", {"x": X.astype(np.float64)}, domain="")[0], {"target": "fuser"}),
+    "old-opset": (single("Gelu", {"x": X}, opset=10)[0], {"target": "fuser"}),
+    "one-node": (single("Relu", {"x": X}, domain="")[0], {"target": "fuser"}),
+    "float-weights": (single("Attention", WEIGHTS, stored="w b", **ONE_WAY)[0], {}),
+}
+
+
+@pytest.mark.parametrize("code", KEPT)
+def test_each_way_of_keeping_a_layer_has_its_own_reason(code):
+    model, options = KEPT[code]
+    if code == "unsupported-type":
+        model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+    report = fuser.explain(model, **options)
+    assert [(layer.status, layer.reason.code) for layer in report.layers] == [("kept", code)]
+    assert_reasons_agree(report)
+
+
+def test_a_kind_that_is_skipped_is_said_to_be():
+    report = fuser.explain(COVERED["layer norm"][0], skip="norm")
+    assert (report.layers, report.skipped) == ((), ("norm",))
+    assert all("not looked at, because of --skip" in text for text in renderings(report))

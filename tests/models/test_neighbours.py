@@ -14,11 +14,11 @@ PRODUCT = "com.microsoft.MatMulNBits<K=32, N=32, bits=4, block_size=32>"
 RANDOM = np.random.default_rng(0)
 
 
-def with_weights(text):
+def with_weights(text, names="ab"):
     model = parsed(text)
     if all(each.domain != "com.microsoft" for each in model.opset_import):
         model.opset_import.add(domain="com.microsoft", version=1)
-    for name in "ab":
+    for name in names:
         codes, scales = RANDOM.integers(0, 256, (32, 1, 16), np.uint8), RANDOM.random(32, np.float32) / 50
         model.graph.initializer.extend(
             [
@@ -57,3 +57,16 @@ def test_branches_that_use_the_same_names_keep_their_own_shapes(added):
     feed = {"x": RANDOM.random((2, 4, 32), np.float32), "u": RANDOM.random((2, 1, 32), np.float32)}
     for taken in (True, False):
         assert_equal_on(model, result, feed | {"c": np.array(taken)})
+
+
+def test_a_gate_goes_into_its_products_though_a_third_reads_their_input():
+    model = with_weights(
+        f"""(float[b,s,32] x) => (float[] y) {{
+        gate = {PRODUCT}(x, a_codes, a_scales)  up = {PRODUCT}(x, b_codes, b_scales)
+        step = Sigmoid(gate)  silu = Mul(gate, step)  mixed = Mul(silu, up)
+        share = {PRODUCT}(x, c_codes, c_scales)  y = Sub(mixed, share) }}""",
+        "abc",
+    )
+    result = fuser.fuse(model, target="fuser").model
+    assert operators(result) == {"TiledLayerMatMul": 1, "TiledMatMulNBits": 1, "Sub": 1}
+    assert_equal_on(model, result, {"x": RANDOM.random((2, 3, 32), np.float32)})

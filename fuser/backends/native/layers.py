@@ -14,6 +14,7 @@ from fuser.operators.lowbit import tiled
 from fuser.operators.operator import LayerOperator, Operator
 from fuser.storage.spool import Spool
 from matchers.graph.constants import constant_tensor
+from matchers.graph.dag import sole_reader
 from matchers.graph.ops import operands
 from matchers.graph.scopes import all_graphs
 
@@ -39,7 +40,7 @@ class NativeLayers(LayerBackend):
             for node in graph:
                 if tiled.MATMUL.describes(node) and _owns_its_constants(node):
                     alike = sorted((name, str(x.value)) for name, x in node.attributes.items() if name != "N")
-                    families[node.inputs[0], *alike].append(node)
+                    families[node.inputs[0], _gating(node), *alike].append(node)
             # A gate goes before the factor that it meets, as `CombineNodes` takes them in that order.
             yield from (sorted(family, key=_is_gated) for family in families.values())
 
@@ -68,6 +69,15 @@ def _owns_its_constants(node: ir.Node) -> bool:
     """A weight that another node reads too would be stored twice."""
     stored = operands(node)[1:]
     return len(stored[0].uses()) == 1 and all(constant_tensor(value) is not None for value in stored)
+
+
+def _gating(node: ir.Node) -> ir.Node | None:
+    """The activation whose gate or factor this is. It goes into a product that holds those two alone."""
+    reader = sole_reader(node.outputs[0])
+    if reader is None or not activation.OPERATOR.describes(reader) or len(reader.inputs) != 2:
+        return None
+    pair = [each for x in operands(reader) if (each := x.producer()) and tiled.MATMUL.describes(each)]
+    return reader if [each.inputs[0] for each in pair] == [node.inputs[0]] * 2 else None
 
 
 def _is_gated(node: ir.Node) -> bool:

@@ -8,6 +8,7 @@ from fuser.layers import product
 from fuser.layers.activation import operator as activation
 from fuser.layers.kind import Draft, Drafting, LayerKind, LayerSample, ProbeCases
 from fuser.operators.operator import WeightOperator
+from matchers.graph.refusals import Refusal
 from matchers.layers.activation.curves import NAMES, Curve
 from matchers.layers.activation.match import CURVED, is_curved, match_activation
 from matchers.layers.analysis import Analysis
@@ -34,6 +35,7 @@ class ActivationKind(LayerKind):
     stage = "rows"
     operator = activation.OPERATOR
     stock = activation.STOCK
+    unread = frozenset({"BiasSplitGelu", "GemmFastGelu", "QOrderedGelu", "SwiGLU"})
     needs = CURVED | {operator.name}
     signs = frozenset({"Sigmoid", "Erf", "Tanh", "Exp"})
     probe = ProbeCases(_samples)
@@ -51,10 +53,11 @@ class ActivationKind(LayerKind):
         # A lone Relu is as fast as ours, unless ours can go into the product before it.
         source = found.x.producer()
         is_low_bit = source is not None and isinstance(drafting.operator_of(source), WeightOperator)
-        saves = len(region.nodes) > 1 or (
-            is_low_bit and drafting.job.backend.layers.has_kernel(product.OPERATOR)
-        )
-        is_faster = saves and bool(self.offered(drafting, region, node))
+        has_kernel = drafting.job.backend.layers.has_kernel(product.OPERATOR)
+        if len(region.nodes) == 1 and not (is_low_bit and has_kernel):
+            refusal = Refusal("one-node", anchor, "it is one node already, and as fast as a fused one")
+            return Draft(region, patch, node, node.outputs, [found.x], description, False, why_not=refusal)
+        is_faster = bool(self.offered(drafting, region, node))
         return Draft(region, patch, node, node.outputs, [found.x], description, is_faster)
 
 

@@ -48,6 +48,11 @@ class AttentionKind(LayerKind):
         multi_head_attention.PROJECTING,
         standard_attention.OPERATOR,
     )
+    unread = frozenset(
+        {"DecoderAttention", "DecoderMaskedMultiHeadAttention", "DecoderMaskedSelfAttention", "QAttention"}
+        | {"LongformerAttention", "PackedAttention", "PackedMultiHeadAttention", "PagedAttention"}
+        | {"QOrderedAttention", "SparseAttention"}
+    )
     signs = frozenset({"Softmax", "Exp"})
     needs = signs | {operator.name}
     probe = CASES
@@ -139,24 +144,23 @@ class AttentionKind(LayerKind):
     def unwrap(self, job: Job, model: ir.Model) -> bool:
         return attention.is_kept(job) and fallback.take_fallbacks(model)
 
-    def gains_by_opening(self, job: Job, layer: Layer, operator: LayerOperator) -> bool:
-        gains, is_kept = super().gains_by_opening(job, layer, operator), attention.is_kept(job)
+    def reason_to_keep(self, job: Job, layer: Layer, operator: LayerOperator) -> Refusal | None:
+        reason, is_kept = super().reason_to_keep(job, layer, operator), attention.is_kept(job)
         projects = multi_head_attention.PROJECTING.describes(layer.node)
-        # Taken apart, it gains two copies of its cache, and on a stock target a causal one gains a mask.
-        # Only low-bit weights repay those.
         loses = projects and (layer.optional(4) or (layer.setting("unidirectional", 0) and not is_kept))
         if loses and not job.quantize and constant_tensor(layer.input(1)) is not None:
-            return False
-        if gains or is_kept:
-            return gains
+            cost = "copy its cache" if layer.optional(4) else "need a mask"
+            return Refusal("float-weights", None, f"its parts would {cost}, which only low-bit weights repay")
+        if reason is None or is_kept:
+            return reason
         is_standard = standard_attention.OPERATOR.describes(layer.node)
         if job.shared_cache and is_standard and layer.optional(4):
-            return True  # Only an opened node can share its cache.
+            return None  # Only an opened node can share its cache.
         spells_out = job.profile.operator(STANDARD_ATTENTION, type_name(layer.dtype)) is not None
-        keys = layer.input(1)
+        keys = layer.optional(1) or layer.input(0)
         before = behind(keys, {"Reshape"}, 1)
         repeats_keys = before is not keys and op_of(before.producer()) in REPEATS
-        return spells_out and (projects or (is_standard and repeats_keys))
+        return None if spells_out and (projects or (is_standard and repeats_keys)) else reason
 
 
 def _hides_anything(drafting: Drafting, anchor: ir.Node, found: Attention) -> bool:

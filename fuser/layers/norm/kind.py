@@ -4,9 +4,15 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from fuser.contracts.passes import Job
 from fuser.layers.kind import Draft, Drafting, LayerKind, LayerSample, ProbeCases, is_odd_size, present
+from fuser.layers.norm import embedding
 from fuser.layers.norm import operator as norm
+from fuser.operators.layer import Layer
+from fuser.operators.operator import LayerOperator
+from matchers.graph.constants import constant_tensor
 from matchers.graph.ops import op_of, operand
+from matchers.graph.refusals import Refusal
 from matchers.layers.analysis import Analysis
 from matchers.layers.norm.match import REDUCTIONS, is_anchor, match_norm
 from matchers.layers.norm.moments import Divisor
@@ -28,7 +34,8 @@ class NormKind(LayerKind):
     name = noun = "norm"
     stage = "rows"
     operator = norm.OPERATOR
-    stock = norm.STOCK
+    stock = (*norm.STOCK, embedding.OPERATOR)
+    unread = frozenset({"GatedRMSNorm", "QEmbedLayerNormalization", "QOrderedLayerNormalization"})
     needs = signs = REDUCTIONS
     probe = ProbeCases(_samples, ("bias", "odd_size"), usual=("bias",))
 
@@ -53,3 +60,9 @@ class NormKind(LayerKind):
     def traits(self, node: ir.Node, shapes: Shapes, tokens: Dim = None) -> frozenset[str]:
         dims = shapes.fact(node.inputs[0]).dims
         return present(bias=operand(node, 2), odd_size=dims and is_odd_size(dims[-1]))
+
+    def reason_to_keep(self, job: Job, layer: Layer, operator: LayerOperator) -> Refusal | None:
+        has_table = embedding.OPERATOR.describes(layer.node)
+        if has_table and (job.quantize or constant_tensor(layer.input(2)) is None):
+            return None  # Only a Gather can read a low-bit table.
+        return super().reason_to_keep(job, layer, operator)

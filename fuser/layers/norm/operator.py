@@ -60,10 +60,16 @@ def _row(layer: Layer, index: int) -> ir.Value | None:
     return layer.typed(index)
 
 
+def _require_one_type(layer: Layer) -> None:
+    if layer.fact(1).dtype != layer.dtype:
+        raise Unreadable("its second input is not known to have the type of its first", "unsupported-type")
+
+
 def _from_stock(centred: bool, layer: Layer) -> Results:
     layer.only(inputs=2 + centred, outputs=1, attributes="axis epsilon stash_type")
-    if layer.setting("axis", -1) not in (-1, len(layer.dims(0)) - 1) or layer.fact(1).dtype != layer.dtype:
-        raise Unreadable("it runs over several axes, or changes the type")
+    if layer.setting("axis", -1) not in (-1, len(layer.dims(0)) - 1):
+        raise Unreadable("it runs over several axes")
+    _require_one_type(layer)
     divisor = Divisor(centred, layer.setting("epsilon", 1e-5))
     return emit(layer.patch, [layer.input(0), _row(layer, 1), _row(layer, 2)], divisor).outputs
 
@@ -71,8 +77,9 @@ def _from_stock(centred: bool, layer: Layer) -> Results:
 def _from_skip(centred: bool, layer: Layer) -> Results:
     """(input, skip, gain, [shift], bias) -> output, mean, inverse deviation, sum"""
     layer.only(inputs=4 + centred, outputs=4, attributes="epsilon")
-    if layer.is_read(1) or layer.is_read(2) or layer.fact(1).dtype != layer.dtype:
+    if layer.is_read(1) or layer.is_read(2):
         raise Unreadable("its statistics are read")
+    _require_one_type(layer)
     patch, total, skip = layer.patch, layer.input(0), layer.input(1)
     # The bias belongs to whichever of the two a product gave, so that it can fold into that.
     if (bias := layer.optional(3 + centred)) is not None:

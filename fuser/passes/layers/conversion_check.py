@@ -87,7 +87,9 @@ def _verdict(layer: Layer, operator: LayerOperator, inputs: _Inputs) -> bool | N
         replace_layers(editor, [(copy, operator.expand(copy))], ())
     except Unreadable:
         return False
-    verdict = compare(_alone(layer, inputs), converted, ((ORDINARY, x) for x in _feeds(operator, inputs)))
+    verdict = compare(
+        _alone(layer, inputs), converted, ((ORDINARY, x) for x in _feeds(layer.node, operator, inputs))
+    )
     return None if verdict is not None and verdict.code == "cannot-run" else verdict is None
 
 
@@ -102,7 +104,7 @@ def _alone(layer: Layer, inputs: _Inputs) -> Excerpt:
     return Excerpt([copy], fed, read, min(layer.patch.opset, _NEWEST_OPSET))
 
 
-def _feeds(operator: LayerOperator, inputs: _Inputs) -> Iterator[dict[int, Array]]:
+def _feeds(node: ir.Node, operator: LayerOperator, inputs: _Inputs) -> Iterator[dict[int, Array]]:
     given = {index: each for index, each in enumerate(inputs) if each is not None}
     letters = {size for each in given.values() for size in each.dims}
     new = next((letter for letter in "nm" if letter in letters), "s")
@@ -116,7 +118,7 @@ def _feeds(operator: LayerOperator, inputs: _Inputs) -> Iterator[dict[int, Array
             continue
         random = np.random.default_rng(seed)
         arrays = {index: _noise(random, each, sizes, amplitude) for index, each in given.items()}
-        yield arrays | operator.lengths(arrays)
+        yield arrays | operator.adjust(node, arrays)
 
 
 def _shape(each: _Input, sizes: Mapping[str, int]) -> list[int]:

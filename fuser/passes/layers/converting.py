@@ -12,72 +12,88 @@ from fuser.contracts.outcomes import LayerOutcome, PassResult
 from fuser.contracts.passes import Pass
 from fuser.formats import DOMAIN
 from fuser.graph.editing import DraftEditor, Editor, drop_unused_imports
-from fuser.layers.kind import OLDEST_OPSET
+from fuser.layers.kind import LayerKind, require_opset
 from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer, Results, Unreadable, replace_layers
 from fuser.operators.operator import LayerOperator
 from fuser.passes.layers.conversion_check import Verdicts, conversion_agrees
-from fuser.registry import KINDS, OPERATORS, kind_of, layer_nodes, ordinary_shapes
-from fuser.results.report import LayerReport, Reason
+from fuser.passes.layers.reasons import reason_for
+from fuser.registry import KINDS, OPERATORS, kind_of, layer_nodes, ordinary_shapes, unread_layers
+from fuser.results.report import LayerReport
 from fuser.targets import LayerForm
 from fuser.unfusing import expanded
 from matchers.graph.ops import name_of, operand
+from matchers.graph.refusals import Refusal
 
-_DIFFERS = "its conversion gave other results on seeded inputs"
-_ADVICE = "Nothing: it runs as it did. Please report the model, and your release of onnxruntime."
+_UNREAD = Refusal("unread-operator", None, "its operator is not among those that can be converted")
+_DIFFERS = Refusal("check-failed", None, "on seeded inputs, this onnxruntime differs from its conversion")
 
 
 class OpenLayers(Pass):
     def run(self, model: ir.Model) -> PassResult:
         job = self.job
         unwrapped = [kind for kind in KINDS if kind.name not in job.skip and kind.unwrap(job, model)]
+        unread = {node: kind for node, kind in unread_layers(model).items() if kind.name not in job.skip}
+        outcomes = {node: self._outcome(kind, node, _UNREAD) for node, kind in unread.items()}
         if not (nodes := layer_nodes(model)):
-            return PassResult(bool(unwrapped))
+            return PassResult(bool(unwrapped), layers=outcomes)
         editor, shapes, verdicts = DraftEditor(model), ordinary_shapes(model), Verdicts()
-        written, outcomes, notes = [], {}, {}
+        written, notes = [], list[str]()
         for node, operator in nodes.items():
             if (kind := kind_of(operator)).name in job.skip:
                 continue
-            was = self.earlier.separated_from.get(node, node.op_type)
-            report = LayerReport(kind.name, name_of(node), "kept", f"already {was}")
-            if node.domain != DOMAIN and (patch := editor.at(node)).opset >= OLDEST_OPSET:
-                layer = Layer(node, patch, shapes)
-                try:
-                    results, notes[node] = self._opened(layer, operator)
-                except Unreadable as error:
-                    reason = Reason("other-operator", report.node, str(error), "Nothing: it runs as it did.")
-                    results, report = None, replace(report, reason=reason)
-                agrees = None if results is None else conversion_agrees(layer, operator, verdicts)
-                if agrees is False:
-                    report = replace(report, reason=Reason("check-failed", report.node, _DIFFERS, _ADVICE))
-                elif results is not None:
-                    report = replace(report, proof="sampled") if agrees else report
-                    written.append((replace(layer, patch=patch.accept()), results))
-            outcomes[node] = LayerOutcome(report, was)
+            if node.domain == DOMAIN:
+                outcomes[node] = self._outcome(kind, node)
+                continue
+            layer = Layer(node, patch := editor.at(node), shapes)
+            try:
+                results = self._opened(layer, operator, notes)
+            except Refusal as refusal:
+                outcomes[node] = self._outcome(kind, node, refusal)
+                continue
+            if (agrees := conversion_agrees(layer, operator, verdicts)) is not False:
+                written.append((replace(layer, patch=patch.accept()), results))
+            outcomes[node] = self._outcome(kind, node, _DIFFERS if agrees is False else None, checked=agrees)
         editor.finish()
         replaced_by = {layer.node: _ours_in(layer) for layer, _ in written}
         changed = replace_layers(editor, written, OPERATORS) or bool(unwrapped)
         drop_unused_imports(model, [DOMAIN])
-        distinct = list(dict.fromkeys(filter(None, notes.values())))
-        return PassResult(changed, notes=distinct, layers=outcomes, replaced_by=replaced_by)
+        return PassResult(changed, notes=list(dict.fromkeys(notes)), layers=outcomes, replaced_by=replaced_by)
 
-    def _opened(self, layer: Layer, operator: LayerOperator) -> tuple[Results | None, str | None]:
-        """The results, which are None if the node stays, and a note if the target may miscompute the node."""
+    def _outcome(
+        self, kind: LayerKind, node: ir.Node, refusal: Refusal | None = None, *, checked: bool | None = None
+    ) -> LayerOutcome:
+        was, reason = (
+            self.earlier.separated_from.get(node, node.op_type),
+            refusal and reason_for(refusal, node),
+        )
+        report = LayerReport(kind.name, name_of(node), "kept", f"already {was}", reason=reason)
+        return LayerOutcome(replace(report, proof="sampled") if checked else report, was)
+
+    def _opened(self, layer: Layer, operator: LayerOperator, notes: list[str]) -> Results:
+        """Raises a Refusal if the node stays. Adds a note if the target may miscompute the node."""
+        require_opset(layer.patch.opset)
         kind, profile = kind_of(operator), self.job.profile
-        if kind.gains_by_opening(self.job, layer, operator):
-            return operator.expand(layer), None
+        if (reason := kind.reason_to_keep(self.job, layer, operator)) is None:
+            return operator.expand(layer)
         if (support := profile.operators.get(operator.name)) is None or not support.wrong:
-            return None, None
-        results, ours = operator.expand(layer), _ours_in(layer)
+            raise reason
+        try:
+            results, ours = operator.expand(layer), _ours_in(layer)
+        except Unreadable:
+            raise reason from None
         traits = kind.traits(ours, layer.shapes, layer.dims(0)[-2:][0])
         form = LayerForm(operator.name, type_name(layer.dtype), traits)
         if (fault := next((fault for fault in support.wrong if fault.holds(form)), None)) is None:
-            return None, None
+            raise reason
         # Standard operators cannot write a cache in place, which is what such a model's caller counts on.
         stays = (start := kind.operator.ports.start) is not None and operand(ours, start) is not None
         fate = "stays for its cache" if stays else f"was taken apart (--skip {kind.name} keeps it)"
-        note = f"the model's {operator.name} {fate}; on {profile.name} it may give wrong results: {fault.why}"
-        return None if stays else results, note
+        warning = f"on {profile.name} it may give wrong results"
+        notes.append(f"the model's {operator.name} {fate}; {warning}: {fault.why}")
+        if stays:
+            raise Refusal("wrong-on-target", None, f"it {fate}, though {warning}")
+        return results
 
 
 def _ours_in(layer: Layer) -> ir.Node:

@@ -60,7 +60,7 @@ def agree(want: Array, got: Array) -> bool:
     """Within the rounding of the type. Where the original gives NaN, a replacement may give anything."""
     if want.shape != got.shape:
         return False
-    limit = _TOLERANCE[want.dtype.name] * float(np.abs(want[np.isfinite(want)]).max(initial=0))
+    limit = _TOLERANCE.get(want.dtype.name, 0) * float(np.abs(want[np.isfinite(want)]).max(initial=0))
     close = np.isclose(got.astype(np.float64), want.astype(np.float64), rtol=0, atol=limit)
     return bool((close | np.isnan(want)).all())
 

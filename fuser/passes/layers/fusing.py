@@ -11,29 +11,16 @@ from fuser.contracts.outcomes import LayerOutcome, PassResult
 from fuser.contracts.passes import Job, Pass, PassFactory
 from fuser.graph.arranging import SizeWriter, Unavailable, broadcast_length
 from fuser.graph.editing import DraftEditor, Patch, remove_dead
-from fuser.layers.kind import FALLBACK, Draft, Drafting, LayerKind, Stage
+from fuser.layers.kind import FALLBACK, Draft, Drafting, LayerKind, Stage, nothing_faster
+from fuser.passes.layers.reasons import reason_for
 from fuser.passes.layers.region_check import RegionCheck
 from fuser.registry import KINDS, analyse, operator_of
-from fuser.results.report import LayerReport, Reason, Status
+from fuser.results.report import LayerReport, Status
 from matchers.graph.ops import name_of
-from matchers.graph.refusals import Code, Refusal
+from matchers.graph.refusals import Refusal
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import all_nodes
 from matchers.layers.open_sizes import OpenSizes
-
-_ADVICE: dict[Code, str] = {
-    "other-operator": "Move that step out of the layer, or leave it: the rest of the model is fused all "
-    "the same.",
-    "other-axis": "Nothing, if that axis is meant: only the usual one has a fused form.",
-    "other-function": "Nothing, if that function is meant: only the usual ones have a fused form.",
-    "read-outside": "Export without that output or reader, such as output_attentions.",
-    "unknown-shape": "Declare the shapes of the model's inputs; their sizes may be symbolic.",
-    "unsupported-type": "Export in float32 or float16.",
-    "too-large": "Export with an open number of tokens, so that the layer can be checked on a few.",
-    "target": "Use --target fuser, which has an operator for every layer that is recognised.",
-    "cannot-run": "Nothing, if the model runs: only a layer that can be run on made-up inputs is replaced.",
-    "check-failed": "Leave it as it is, and please report the model: the layer was misread.",
-}
 
 
 @dataclass(frozen=True)
@@ -86,8 +73,7 @@ class FuseLayers(Pass):
     def _checked(self, drafting: Drafting, check: RegionCheck, anchor: ir.Node, draft: Draft) -> Draft:
         """The draft, or a smaller region's if only that holds at all sizes. Raises the first refusal."""
         if not draft.is_faster:
-            message = f"{self.job.profile.name} has no faster form of it that gives the same results"
-            raise Refusal("target", anchor, message)
+            raise draft.why_not or nothing_faster(self.job.profile)
         try:
             check.require(draft, anchor)
         except Refusal as refusal:
@@ -101,8 +87,8 @@ class FuseLayers(Pass):
         return draft
 
     def _report_of(self, anchor: ir.Node, refusal: Refusal, description: str) -> LayerReport:
-        reason = Reason(refusal.code, name_of(refusal.at or anchor), refusal.message, _ADVICE[refusal.code])
-        status: Status = "kept" if refusal.code == "target" and description else "left"
+        reason = reason_for(refusal, anchor)
+        status: Status = "kept" if refusal.code in ("target", "one-node") else "left"
         return LayerReport(self.kind.name, name_of(anchor), status, description, reason=reason)
 
     def _result(self, plan: _Plan) -> PassResult:

@@ -118,7 +118,7 @@ def _keep(layer: Layer, positions: ir.Value, ends: ir.Value, total: ir.Value) ->
     return patch.op("And", keep, patch.op("Not", patch.op("Less", keys, first)))
 
 
-def _lengths(inputs: Mapping[int, Array]) -> dict[int, Array]:
+def _lengths(node: ir.Node, inputs: Mapping[int, Array]) -> dict[int, Array]:
     """The rows of a batch differ in length only at single tokens, as a prompt's padding is unspecified."""
     (batch, tokens, _), total = inputs[0].shape, inputs[3].shape[2] + inputs.get(1, inputs[0]).shape[1]
     last = total - 1 - np.arange(batch, dtype=np.int32) * (tokens == 1)
@@ -175,7 +175,7 @@ OPERATOR = LayerOperator(
     emit,
     takes,
     input_axes=_AXES,
-    lengths=_lengths,
+    adjust=_lengths,
     release=_release,
     ports=Ports(masks=(5, 10), pasts={3: 1, 4: 2}, layout=_cache_layout, last_key=5, total=6, positions=9),
 )

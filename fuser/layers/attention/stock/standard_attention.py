@@ -123,10 +123,15 @@ def _mask(layer: Layer) -> Inputs:
     return {In.BIAS: hiding_bias(layer, mask, layer.dtype) if has_kernel else mask}
 
 
-def _lengths(inputs: Mapping[int, Array]) -> dict[int, Array]:
-    if 6 not in inputs:
-        return {}
-    return {6: np.maximum(inputs[1].shape[-2] - 1 - np.arange(len(inputs[6])), 1)}
+def _adjusted(node: ir.Node, inputs: Mapping[int, Array]) -> dict[int, Array]:
+    found, new = {}, inputs[1].shape[-2]
+    if 6 in inputs:
+        found[6] = np.maximum(new - 1 - np.arange(len(inputs[6])), 1)
+    if node.attributes.get_float("softcap", 0.0) > 0 and len(inputs[0]) > 1:
+        # Older releases cap a score after the mask. That shows where the visible scores are at the cap too.
+        found |= {0: inputs[0].copy(), 1: inputs[1].copy()}
+        found[0][-1], found[1][-1] = 64, -64
+    return found
 
 
 OPERATOR = LayerOperator(
@@ -136,6 +141,6 @@ OPERATOR = LayerOperator(
     expand,
     since=23,
     input_axes=("bs.|b.s.", "bn.|b.n.", "bn.|b.n.", "t|st|.st|b.st", "b.p.", "b.p.", "b"),
-    lengths=_lengths,
+    adjust=_adjusted,
     ports=Ports(masks=(3,), pasts={4: 1, 5: 2}, lengths=6),
 )
