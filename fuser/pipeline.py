@@ -18,6 +18,7 @@ from fuser.passes.decoding.speech import CountPositions, GuardBeams
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
 from fuser.passes.layers.converting import LowerLayers, OpenLayers
 from fuser.passes.layers.fusing import passes_of
+from fuser.passes.layers.rotaries import TakeRotaries
 from fuser.passes.naming import RenameHidingValues, RenameUnequalSizes
 from fuser.passes.products import JoinProducts, ReleaseChains, UnflattenProducts
 from fuser.passes.shapes.sweep import FoldShapes
@@ -42,6 +43,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         *passes_of("parts"),
         FoldShapes,  # The rotaries of queries and keys now read the same tables.
         *passes_of("stateful"),
+        TakeRotaries,
         ShareCache,
         FoldShapes,
         UnflattenProducts,

@@ -63,19 +63,20 @@ def activation(
 def rotary(
     x: Array, cos: Array, sin: Array, *, width: int, interleaved: int = 0, broadcast: int = 0
 ) -> Array:
-    """Turn pairs of the first `width` features. The tables have an entry per pair or per feature."""
-    first = slice(0, width, 2) if interleaved else slice(0, width // 2)
-    second = slice(1, width, 2) if interleaved else slice(width // 2, width)
+    """Turn pairs of the first `width` features, or of the last. The tables are laid out as the result is."""
+    start, width = (x.shape[-1] + width) * (width < 0), abs(width)
+    halves, neighbours = np.arange(width).reshape(2, -1), np.arange(width).reshape(-1, 2).T
+    first, second = neighbours if interleaved == 1 else halves
 
     def paired(table: Array) -> tuple[Array, Array]:
         return (table[..., first], table[..., second]) if table.shape[-1] == width else (table, table)
 
     (cos_a, cos_b), (sin_a, sin_b) = paired(cos), paired(sin)
-    a, b = x[..., first].astype(np.float32), x[..., second].astype(np.float32)
+    a, b = (x[..., start + each].astype(np.float32) for each in (neighbours if interleaved else halves))
     rows = np.broadcast_shapes(*(each.shape[:-1] for each in ((x, cos, sin) if broadcast else (x,))))
     y = np.broadcast_to(x, (*rows, x.shape[-1])).copy()
-    y[..., first] = a * cos_a - b * sin_a
-    y[..., second] = b * cos_b + a * sin_b
+    y[..., start + first] = a * cos_a - b * sin_a
+    y[..., start + second] = b * cos_b + a * sin_b
     return y
 
 
@@ -95,6 +96,8 @@ def attention(
     total_length: Array | None = None,
     beams: Array | None = None,
     places: Array | None = None,
+    query_cos: Array | None = None,
+    query_sin: Array | None = None,
     *,
     heads: int,
     kv_heads: int,
@@ -119,9 +122,14 @@ def attention(
     q, k, v = _by_head(q, heads), _by_head(k, kv_heads), _by_head(v, kv_heads)
     if beams is not None:
         k, v = (np.repeat(x[:: beams.item()], beams.item(), axis=0)[: len(x)] for x in (k, v))
-    if cos is not None and sin is not None:
-        turn = {"width": rotary_width, "interleaved": interleaved, "broadcast": broadcast}
-        q, k = (rotary(x, cos[:, None], sin[:, None], **turn) if x.shape[2] else x for x in (q, k))
+
+    def turned(x: Array, cos: Array | None, sin: Array | None) -> Array:
+        if cos is None or sin is None or not x.shape[2]:
+            return x
+        form = {"width": rotary_width, "interleaved": interleaved, "broadcast": broadcast}
+        return rotary(x, cos[:, None], sin[:, None], **form)
+
+    q, k = turned(q, *((cos, sin) if query_cos is None else (query_cos, query_sin))), turned(k, cos, sin)
     fresh = length = v.shape[2]
     starts = np.zeros(1, np.int64)
     presents: tuple[Array, ...] = ()

@@ -91,7 +91,7 @@ def _swiglu(call: Call) -> list[Fact]:
 
 OPERATORS = (Operator(MICROSOFT, "FusedMatMul", _fused_matmul),)
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(("GatedAdd", "GatedRMSNorm", "MRotaryEmbedding", "MoE", "QMoE"), like_input),
+    **dict.fromkeys(("GatedAdd", "GatedRMSNorm", "MoE", "QMoE"), like_input),
     "DynamicQuantizeMatMul": _like_standard("MatMul"),
     "MatMulIntegerToFloat": _like_standard("MatMul", typed_by=2),
     "FusedConv": _like_standard("Conv"),
@@ -112,7 +112,6 @@ RULES: Rules = {(MICROSOFT, name): rule for name, rule in _RULES.items()}
 """These are not in the registry, as we cannot tell which of their inputs are weights."""
 PORTS = {
     (MICROSOFT, "QAttention"): Ports(masks=(5,), pasts={8: 1}),
-    (MICROSOFT, "MRotaryEmbedding"): Ports(positions=1),
     (MICROSOFT, "CausalConvWithState"): Ports(tails={3: 1}),
     (MICROSOFT, "LinearAttention"): Ports(recurrences={3: 1}),
     (MICROSOFT, "GatedDeltaNet"): Ports(recurrences={6: 1}),

@@ -11,7 +11,7 @@ ROUNDING = 2e-6
 LOWEST = np.finfo(np.float32).min
 ATTENTION_INPUTS = (
     *("q", "k", "v", "bias", "keep", "past_key", "past_value"),
-    *("cos", "sin", "sinks", "past_lengths", "total_length", "beams"),
+    *("cos", "sin", "sinks", "past_lengths", "total_length", "beams", "places", "query_cos", "query_sin"),
 )
 
 
@@ -106,4 +106,9 @@ def random_attention(seed):
         )
     if pick(0, 0, 1):
         inputs["keep"] = shown()
+    if size > 1 and pick(0, 0, 1):
+        width = attributes.get("rotary_width", size // 2 * 2)
+        angles = normal(pick(1, batch), pick(1, tokens), pick(width, width // 2), dtype=dtype)
+        inputs |= {"query_cos": np.cos(angles), "query_sin": np.sin(angles)}
+        attributes |= {"rotary_width": width * pick(1, -1), "interleaved": pick(0, 1, 2)}
     return inputs, attributes

@@ -160,7 +160,7 @@ class Expressions:
         dtype = dtype or next(x.dtype for x in inputs if isinstance(x, Value))
         self._graph.node(op, *(x if x is None else self.constant(x, dtype).name for x in inputs), **attrs)
         results = [Value(self, name, dtype) for name in self._graph.nodes[-1].output]
-        return results if op == "Split" else results[0]
+        return results if op == "Split" or len(results) > 1 else results[0]
 
     def model(self):
         inner, outer = self._graph, Graph(self.opset)

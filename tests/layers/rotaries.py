@@ -130,6 +130,10 @@ ROTARIES = {
         x, x.take(3, np.arange(t.width) ^ 1) * np.tile([-1, 1], t.width // 2), t("pairs")
     ),
     "float32": _in_float32,
+    "pairs_to_halves": lambda x, t: x.g.op("Concat", *_turned(*_pairs(x), t()), axis=-1),
+    "sorted_first": lambda x, t: _rotate_half(
+        x.reshape(0, 0, 0, -1, 2).permute(0, 1, 2, 4, 3).reshape(0, 0, 0, -1), t
+    ),
 }
 LOOK_ALIKES = {
     "unsigned": lambda x, t: _mixed(x, x.g.op("Concat", *_halves(x, t)[::-1], axis=-1), t("halves")),
@@ -137,7 +141,7 @@ LOOK_ALIKES = {
     "shifted": lambda x, t: _mixed(x, (-x.cut(3, 1)).join(3, x.cut(3, 0, 1)), t("halves")),
     "reversed": lambda x, t: _mixed(x, x.cut(3, -1, -(2**62), -1), t("halves")),
     "tables_for_pairs": lambda x, t: _mixed(x, (-_halves(x, t)[1]).join(-1, _halves(x, t)[0]), t("pairs")),
-    "pairs_to_halves": lambda x, t: x.g.op("Concat", *_turned(*_pairs(x), t()), axis=-1),
+    "halves_to_pairs": lambda x, t: _woven(*_turned(*_halves(x, t), t())),
 }
 CHOICES = {
     "rotary": [*ROTARIES, "none"],

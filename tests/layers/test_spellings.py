@@ -42,6 +42,7 @@ def test_a_rotary_is_fused(kind, option):
     spelling = spelled(mask="none", kv_heads=4, **{kind: option})
     layers = fused_alike(model_of(attentions.attention, spelling))
     assert_all_fused(layers, attention=1, rotary=0 if option == "none" else 2)
+    assert {layer.operator for layer in layers} == {"TiledAttention"}
 
 
 @pytest.mark.parametrize(("kind", "option"), variations(attentions.CHOICES | scores.CHOICES))

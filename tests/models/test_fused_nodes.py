@@ -99,6 +99,18 @@ COVERED = {
         num_heads=2,
         rotary_embedding_dim=8,
     ),
+    **{
+        f"rotary by three positions, layout {layout}": single(
+            "MRotaryEmbedding",
+            {"x": X, "p": np.stack([POSITIONS, POSITIONS + 3, 15 - POSITIONS]), **TABLES},
+            stored="cos sin",
+            mrope_section=sections,
+            mrope_layout=layout,
+            num_heads=2,
+            rotary_embedding_dim=8,
+        )
+        for layout, sections in enumerate([[1, 2, 1], [2, 1, 1]])
+    },
     "multi-head": single(
         "MultiHeadAttention", {**QKV, "b": WEIGHTS["b"], "m": PADDING}, stored="b", num_heads=4
     ),

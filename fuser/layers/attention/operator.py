@@ -80,8 +80,11 @@ def infer(call: Call) -> list[Fact]:
 
     rows: Dims = query[::2]
     new: Dims = key[::2]
+    first = In.QUERY_COS if call.has(In.QUERY_COS) else In.COS
+    for table in filter(None, (call.input(index).dims for index in (first, first + 1))):
+        rows = met(rows, table[:2])
     for table in filter(None, (call.input(index).dims for index in (In.COS, In.SIN))):
-        rows, new = met(rows, table[:2]), met(new, table[:2])
+        new = met(new, table[:2])
     for batch in (new[0], value[0]):
         rows = met(rows, (batch, 1))
         if not call.attrs.get("broadcast"):
@@ -144,11 +147,11 @@ def _operand(layer: AttentionLayer, index: In) -> ir.Value:
         value = patch.op("Gather", value, patch.op("Sub", rows, patch.op("Mod", rows, beams)))
     if len(layer.dims(index)) == 3:
         value = heads_apart(patch, value, heads, width_of(layer, index, heads))
-    if index is In.VALUE or layer.optional(In.COS) is None:
+    if (first := layer.first_table(index)) is None:
         return value
     tables = [patch.unsqueeze(table, [1]) for table in layer.tables(index, FLOAT)]
     return rotated(
-        patch, value, head_size(layer, index, heads), tables, layer.size(In.COS), layer.settings.pairing
+        patch, value, head_size(layer, index, heads), tables, layer.size(first), layer.settings.pairing
     )
 
 

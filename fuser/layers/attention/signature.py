@@ -31,6 +31,8 @@ class In(IntEnum):
     TOTAL_LENGTH = 11
     BEAMS = 12
     PLACES = 13
+    QUERY_COS = 14
+    QUERY_SIN = 15
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Settings:
 
     @property
     def pairing(self) -> Pairing:
-        return Pairing(self.rotary_width, bool(self.interleaved))
+        return Pairing(self.rotary_width, self.interleaved)
 
 
 def head_size(layer: Layer, index: int, heads: int) -> int:
@@ -134,9 +136,15 @@ class AttentionLayer(Layer):
             return self.past()
         return self.patch.op("Add", self.past(), self.tokens(In.KEY))
 
+    def first_table(self, index: In) -> In | None:
+        """The cosines that turn an operand. The sines are the next input."""
+        choices = {In.QUERY: [In.QUERY_COS, In.COS], In.KEY: [In.COS]}.get(index, [])
+        return next(filter(self.optional, choices), None)
+
     def tables(self, index: In, dtype: ir.DataType) -> list[ir.Value]:
         """cos and sin, for the queries or the keys. A shared cache may get no new keys beside its queries."""
-        patch, tables = self.patch, [self.typed(x, dtype) or self.input(x) for x in (In.COS, In.SIN)]
+        patch, first = self.patch, self.first_table(index) or In.COS
+        tables = [self.typed(x, dtype) or self.input(x) for x in (first, first + 1)]
         if index is In.QUERY or not self.is_shared or self.settings.broadcast:
             return tables
         new = self.tokens(In.KEY)

@@ -21,10 +21,16 @@ from fuser.layers.kind import (
 )
 from fuser.layers.rotary import operator as rotary
 from matchers.layers.analysis import Analysis, Dims
-from matchers.layers.rotary.match import Table, is_anchor, match_rotary
+from matchers.layers.rotary.match import Pairs, Table, is_anchor, match_rotary
 from matchers.lazy.expr import Array
 from matchers.shapes.inference import Shapes
 from matchers.shapes.sizes import Dim
+
+_DESCRIPTIONS = {
+    Pairs.HALVES: "rotate-half",
+    Pairs.NEIGHBOURS: "interleaved pairs",
+    Pairs.INTO_HALVES: "interleaved pairs, written as halves",
+}
 
 
 def sample_head(sample: LayerSample) -> tuple[int, rotary.Pairing]:
@@ -52,7 +58,8 @@ class RotaryKind(LayerKind):
 
     def draft(self, drafting: Drafting, anchor: ir.Node) -> Draft | None:
         analysis = drafting.analysis
-        if (found := match_rotary(analysis, anchor)) is None:
+        has_kernel = drafting.job.backend.layers.has_kernel(self.operator)
+        if (found := match_rotary(analysis, anchor, prefers_in_place=not has_kernel)) is None:
             return None
         patch, lead, y = drafting.patch(found.region), found.lead, found.region.outputs[0]
         before, after = (analysis.known_dims(value, anchor) for value in (found.x, y))
@@ -62,15 +69,16 @@ class RotaryKind(LayerKind):
             return None
         x = _with_tail(patch, found.x, before, lead, features)
         broadcast = drafting.open_sizes.may_differ(found.x, y, lead, found.region)
-        pairing = rotary.Pairing(found.width, found.interleaved)
+        pairing = rotary.Pairing(found.width, found.pairs)
         node = rotary.emit(patch, x, tables[0][0], tables[1][0], pairing, broadcast=broadcast)
         shape = (*before[:lead], *features)
-        fits_stock = dims[-1] * 2 == found.width and rotary.head_axis(shape, dims) is not None
+        fits_stock = (
+            pairing.is_stock and dims[-1] * 2 == found.width and rotary.head_axis(shape, dims) is not None
+        )
         result = _with_tail(patch, node.outputs[0], shape, lead, after[lead:])
-        doubled = Sampling(adjust=partial(_doubled, interleaved=found.interleaved))
+        doubled = Sampling(adjust=partial(_doubled, interleaved=found.pairs == Pairs.NEIGHBOURS))
         sampling = {table.parts[0][0]: doubled for table in (found.cos, found.sin) if table.repeats}
-        pairs = "interleaved pairs" if found.interleaved else "rotate-half"
-        description = pairs + " on a part of each head" * (found.width < features[0])
+        description = _DESCRIPTIONS[found.pairs] + " on a part of each head" * (found.width < features[0])
         is_faster = any(fits_stock or x is self.operator for x in self.offered(drafting, found.region, node))
         return Draft(found.region, patch, node, [result], [found.x], description, is_faster, sampling)
 

@@ -1,6 +1,7 @@
 """ai.fuser Rotary(X, cos, sin) -> Y
 
-Its stock forms are the RotaryEmbedding of ONNX and of onnxruntime. Both look up their tables by position.
+Its stock forms are the RotaryEmbedding of ONNX and of onnxruntime, and onnxruntime's MRotaryEmbedding. All
+look up their tables by position.
 """
 
 from collections.abc import Sequence
@@ -15,16 +16,24 @@ from fuser.graph.editing import Patch
 from fuser.operators.layer import Layer, Results, Unreadable, setting, without_defaults
 from fuser.operators.operator import MICROSOFT, LayerOperator, like_input
 from matchers.interface.ports import Ports
+from matchers.layers.rotary.match import Pairs
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Dims, Fact
 from matchers.shapes.moves import TO_THE_END
 from matchers.shapes.sizes import Dim
 
+_ATTRIBUTES = "interleaved num_heads rotary_embedding_dim scale is_packed_batching"
+
 
 class Pairing(NamedTuple):
     width: int
-    """The first so many features are rotated."""
-    interleaved: bool
+    """The first so many features are rotated, or the last if it is negative."""
+    interleaved: int
+    """One of `Pairs`."""
+
+    @property
+    def is_stock(self) -> bool:
+        return self.width > 0 and self.interleaved != Pairs.INTO_HALVES
 
 
 def emit(
@@ -37,7 +46,7 @@ def emit(
 
 
 def read(node: ir.Node) -> Pairing:
-    return Pairing(setting(node, "width"), bool(setting(node, "interleaved", 0)))
+    return Pairing(setting(node, "width"), setting(node, "interleaved", 0))
 
 
 def infer(call: Call) -> list[Fact]:
@@ -55,24 +64,30 @@ def rotated(
     patch: Patch, x: ir.Value, features: Dim, tables: list[ir.Value], entries: int, pairing: Pairing
 ) -> ir.Value:
     """In standard operators. All is float32, and the tables' last axis is `entries` long."""
-    half, places = pairing.width // 2, np.arange(pairing.width)
-    part = x if features == pairing.width else patch.slice(x, -1, 0, pairing.width)
-    if pairing.interleaved:
+    width = abs(pairing.width)
+    if features != width:
+        parts = [patch.slice(x, -1, 0, pairing.width), patch.slice(x, -1, pairing.width, TO_THE_END)]
+        turned = pairing.width < 0
+        parts[turned] = rotated(patch, parts[turned], width, tables, entries, pairing)
+        return patch.op("Concat", *parts, axis=-1)
+    half, places = width // 2, np.arange(width)
+    if pairing.interleaved == Pairs.INTO_HALVES:
+        x = patch.op("Gather", x, patch.ints([*range(0, width, 2), *range(1, width, 2)]), axis=-1)
+    if pairing.interleaved == Pairs.NEIGHBOURS:
         if entries == half:
             tables = [
                 patch.op("Gather", table, patch.ints((places // 2).tolist()), axis=-1) for table in tables
             ]
-        swapped = patch.op("Gather", part, patch.ints((places ^ 1).tolist()), axis=-1)
+        swapped = patch.op("Gather", x, patch.ints((places ^ 1).tolist()), axis=-1)
         partners = patch.op(
             "Mul", swapped, patch.constant("signs", np.tile(np.array([-1, 1], np.float32), half))
         )
     else:
         if entries == half:
             tables = [patch.op("Concat", table, table, axis=-1) for table in tables]
-        second = patch.op("Neg", patch.slice(part, -1, half, pairing.width))
-        partners = patch.op("Concat", second, patch.slice(part, -1, 0, half), axis=-1)
-    y = patch.op("Add", patch.op("Mul", part, tables[0]), patch.op("Mul", partners, tables[1]))
-    return y if part is x else patch.op("Concat", y, patch.slice(x, -1, pairing.width, TO_THE_END), axis=-1)
+        second = patch.op("Neg", patch.slice(x, -1, half, width))
+        partners = patch.op("Concat", second, patch.slice(x, -1, 0, half), axis=-1)
+    return patch.op("Add", patch.op("Mul", x, tables[0]), patch.op("Mul", partners, tables[1]))
 
 
 def expand(layer: Layer) -> Results:
@@ -85,9 +100,8 @@ OPERATOR = LayerOperator(DOMAIN, "Rotary", infer, expand)
 
 def _from_stock(cos: int, positions: int, layer: Layer) -> Results:
     """Given the places of these two among the inputs."""
-    layer.only(
-        inputs=4, outputs=1, attributes="interleaved num_heads rotary_embedding_dim scale is_packed_batching"
-    )
+    has_sections = SECTIONED.describes(layer.node)
+    layer.only(inputs=4, outputs=1, attributes=_ATTRIBUTES + " mrope_section mrope_layout" * has_sections)
     if layer.setting("scale", 1.0) != 1 or layer.setting("is_packed_batching", 0):
         raise Unreadable("it is scaled, or its batch is packed")
     patch, x, dims = layer.patch, layer.input(0), layer.dims(0)
@@ -95,7 +109,9 @@ def _from_stock(cos: int, positions: int, layer: Layer) -> Results:
     pairing = Pairing(2 * layer.size(cos), bool(layer.setting("interleaved", 0)))
     if layer.setting("rotary_embedding_dim", 0) not in (0, pairing.width):
         raise Unreadable("its tables are not as wide as what it rotates")
-    if ids is not None:
+    if has_sections:
+        tables = _by_sections(layer, tables)
+    elif ids is not None:
         if len(layer.fact(positions).dims or ()) != 2:
             if layer.fact(positions).dims not in ((), (1,)):
                 raise Unreadable("the shape of its positions cannot be inferred")
@@ -110,6 +126,30 @@ def _from_stock(cos: int, positions: int, layer: Layer) -> Results:
     return [patch.reshape(emit(patch, heads, cos_, sin, pairing).outputs[0], [0, 0, layer.size(0)])]
 
 
+def _by_sections(layer: Layer, tables: Sequence[ir.Value]) -> list[ir.Value]:
+    """Each entry of a token's row is looked up by one of its three positions: time, height or width."""
+    patch, layout, size = layer.patch, layer.setting("mrope_layout", 0), layer.size(2)
+    sections = layer.node.attributes.get_ints("mrope_section", ())
+    if len(sections) != 3 or min(sections) < 0 or sum(sections) != size or layout not in (0, 1):
+        raise Unreadable("its sections are not three that fill its tables in a known layout")
+    # Computed, as long constants would not be merged, and each layer would then look up its own rows.
+    entries = patch.count(patch.ints([size]))
+
+    def rows(axis: int) -> list[ir.Value]:
+        ids = patch.op("Gather", layer.input(1), patch.scalar(axis, ir.DataType.INT64))
+        return [patch.op("Gather", table, ids) for table in tables]
+
+    found = rows(0)
+    for axis in (1, 2):
+        if layout:
+            is_its_turn = patch.op("Equal", patch.op("Mod", entries, patch.ints([3])), patch.ints([axis]))
+            taken = patch.op("And", is_its_turn, patch.op("Less", entries, patch.ints([3 * sections[axis]])))
+        else:
+            taken = patch.op("Greater", entries, patch.ints([sum(sections[:axis]) - 1]))
+        found = [patch.op("Where", taken, *pair) for pair in zip(rows(axis), found, strict=True)]
+    return found
+
+
 def write_embedding(
     patch: Patch, x: ir.Value, token_axis: int, heads: int, tables: Sequence[ir.Value], pairing: Pairing
 ) -> ir.Value:
@@ -117,6 +157,8 @@ def write_embedding(
 
     The tables are computed for the tokens at hand, so each token's position is its row in them.
     """
+    if not pairing.is_stock:
+        raise Unreadable("RotaryEmbedding turns only the first features, and leaves each in its place")
     batch, tokens = patch.size(x, 0), patch.size(x, token_axis)
     rows = patch.op("Concat", batch, tokens, patch.ints([1]), axis=0)
     tables = [patch.reshape(patch.op("Expand", table, rows), [-1, pairing.width // 2]) for table in tables]
@@ -162,12 +204,17 @@ def _as_stock(layer: Layer) -> Results:
     return [patch.reshape(y, [0, 0, heads, layer.size(0)])]
 
 
-def _embedding(domain: str, cos: int, positions: int, **more: Any) -> LayerOperator:
-    """The two differ in the places of the tables and the positions among their inputs."""
+def _embedding(domain: str, name: str, cos: int, positions: int, **more: Any) -> LayerOperator:
+    """They differ in the places of the tables and the positions among their inputs."""
     axes = ["bs.|b.s.", "k.|bs.", "k.|bs."]
-    axes.insert(positions, ".|bs")
+    axes.insert(positions, ".|bs|.bs")
     more |= {"input_axes": tuple(axes), "ports": Ports(positions=positions)}
-    return LayerOperator(domain, "RotaryEmbedding", like_input, partial(_from_stock, cos, positions), **more)
+    return LayerOperator(domain, name, like_input, partial(_from_stock, cos, positions), **more)
 
 
-STOCK = _embedding(MICROSOFT, 2, 1, emit=_as_stock), _embedding("", 1, 3, since=23)
+SECTIONED = _embedding(MICROSOFT, "MRotaryEmbedding", 2, 1)
+STOCK = (
+    _embedding(MICROSOFT, "RotaryEmbedding", 2, 1, emit=_as_stock),
+    _embedding("", "RotaryEmbedding", 1, 3, since=23),
+    SECTIONED,
+)

@@ -117,7 +117,7 @@ def passes_of(stage: Stage) -> list[PassFactory]:
 def _apply(drafting: Drafting, plan: _Plan) -> None:
     editor, drafts = drafting.editor, [draft for _, draft in plan.drafts]
     written = [node for draft in drafts for node in draft.patch.accept().nodes]
-    stale = [node for draft in drafts for node in _answer_shapes(drafting, draft)]
+    stale = [node for draft in drafts for node in answer_shapes(drafting, draft)]
     editor.finish()
     for anchor, draft in plan.drafts:
         patch = Patch(editor, anchor)
@@ -133,7 +133,7 @@ def _apply(drafting: Drafting, plan: _Plan) -> None:
         graph.sort()
 
 
-def _answer_shapes(drafting: Drafting, draft: Draft) -> Iterator[ir.Node]:
+def answer_shapes(drafting: Drafting, draft: Draft) -> Iterator[ir.Node]:
     """A Shape of a value inside the region would keep that alive, so it is answered from the region's inputs.
 
     Gives the nodes that may be dead afterwards.

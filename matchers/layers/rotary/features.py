@@ -69,6 +69,8 @@ def _apply(
 
     if analysis.is_copy(node) or op in RESHAPES:
         return [first]
+    if op == "Transpose" and (order := list(node.attributes.get_ints("perm", ())))[:lead] == [*range(lead)]:
+        return [first.transpose([inner(axis) for axis in order[lead:]])]
     if op == "Neg":
         return [_each(_signed, first, -1)]
     if op in ("Add", "Sub") and known[inputs[1]].ndim == first.ndim:

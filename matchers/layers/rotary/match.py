@@ -9,6 +9,7 @@ The values of the tables stay outside the fused node, however they are computed.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import partial
 from math import prod
 from typing import Any
@@ -34,6 +35,15 @@ _DEEPEST = 24
 _LARGEST_TABLE = 1 << 25
 
 
+class Pairs(IntEnum):
+    """Where the two members of a pair are."""
+
+    HALVES = 0
+    NEIGHBOURS = 1
+    INTO_HALVES = 2
+    """They are neighbours in x, and in the halves of the result and of the tables."""
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """`concat(parts)[..., entries] * signs`"""
@@ -54,7 +64,7 @@ class Rotary:
     """How many axes of x and of the result come before the features, which may be on two axes."""
     width: int
     """The first so many features are rotated."""
-    interleaved: bool
+    pairs: Pairs
     cos: Table
     sin: Table
 
@@ -69,9 +79,12 @@ def _product_behind(value: ir.Value) -> ir.Node | None:
     return node if op_of(node) == "Mul" else None
 
 
-def match_rotary(analysis: Analysis, anchor: ir.Node) -> Rotary | None:
-    """None unless both products read parts of one tensor."""
-    refusal = None
+def match_rotary(analysis: Analysis, anchor: ir.Node, *, prefers_in_place: bool = False) -> Rotary | None:
+    """None unless both products read parts of one tensor.
+
+    With `prefers_in_place`, nodes that first sort the pairs into halves stay outside.
+    """
+    refusal = moving = None
     for x in _shared_sources(analysis, anchor):
         dims = analysis.dims(x) or ()
         lead = len(dims) - (2 if len(dims) > 1 and dims[-1] == 2 else 1)
@@ -89,12 +102,15 @@ def match_rotary(analysis: Analysis, anchor: ir.Node) -> Rotary | None:
             alike = known[y].size == prod(tail) and analysis.dtype(y) == analysis.dtype(x)
             parts = _as_rotation(analysis, known[y].ravel().tolist()) if alike else None
             if parts and anchor in (region := analysis.region(known, x, y)).nodes:
-                if (value := region.escape()) is None:
+                if (value := region.escape()) is not None:
+                    refusal = escaped(value)
+                elif prefers_in_place and parts[1] == Pairs.INTO_HALVES:
+                    moving = Rotary(region, x, lead, *parts)
+                else:
                     return Rotary(region, x, lead, *parts)
-                refusal = escaped(value)
-    if refusal is not None:
+    if moving is None and refusal is not None:
         raise refusal
-    return None
+    return moving
 
 
 def _shared_sources(analysis: Analysis, anchor: ir.Node) -> list[ir.Value]:
@@ -106,28 +122,31 @@ def _shared_sources(analysis: Analysis, anchor: ir.Node) -> list[ir.Value]:
 
     def moves(node: ir.Node) -> bool:
         by_constant = op_of(node) in ("Mul", "MatMul") and any(map(analysis.dag.is_constant, operands(node)))
-        return op_of(node) in SHUFFLES or by_constant
+        swaps_last = op_of(node) == "Transpose" and list(node.attributes.get_ints("perm", ()))[:2] == [0, 1]
+        return op_of(node) in SHUFFLES or by_constant or swaps_last
 
     first, second = map(sources, operands(anchor))
     return sorted((x for x in first if x in second), key=analysis.position)
 
 
-def _as_rotation(analysis: Analysis, features: Sequence[Any]) -> tuple[int, bool, Table, Table] | None:
+def _as_rotation(analysis: Analysis, features: Sequence[Any]) -> tuple[int, Pairs, Table, Table] | None:
     width = sum(len(terms) == 2 for terms in features)
     if not width or width % 2 or any(features[j] != (Term(j),) for j in range(width, len(features))):
         return None
     places = np.arange(width)
-    for interleaved, partners in ((False, (places + width // 2) % width), (True, places ^ 1)):
-        by_source = [{term.source: term for term in terms} for terms in features[:width]]
-        if any(terms.keys() != {j, partners[j]} for j, terms in enumerate(by_source)):
+    by_source = [{term.source: term for term in terms} for terms in features[:width]]
+    for pairs in Pairs:
+        own = places.reshape(-1, 2).T.ravel() if pairs == Pairs.INTO_HALVES else places
+        partners = (places + width // 2) % width if pairs == Pairs.HALVES else own ^ 1
+        if any(terms.keys() != {own[j], partners[j]} for j, terms in enumerate(by_source)):
             continue
-        cos = _table(analysis, [terms[j] for j, terms in enumerate(by_source)], np.ones(width))
-        sin = _table(
-            analysis, [terms[partners[j]] for j, terms in enumerate(by_source)], np.sign(places - partners)
+        cos, sin = (
+            _table(analysis, [terms[j] for j, terms in zip(sources, by_source, strict=True)], signs)
+            for sources, signs in ((own, np.ones(width)), (partners, np.sign(own - partners)))
         )
         if cos is not None and sin is not None:
-            halves = [_halved(analysis, table, interleaved) for table in (cos, sin)]
-            return width, interleaved, *((halves[0], halves[1]) if halves[0] and halves[1] else (cos, sin))
+            halves = [_halved(analysis, table, pairs == Pairs.NEIGHBOURS) for table in (cos, sin)]
+            return width, pairs, *((halves[0], halves[1]) if halves[0] and halves[1] else (cos, sin))
     return None
 
 

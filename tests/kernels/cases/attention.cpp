@@ -29,10 +29,9 @@ std::vector<double> row_of(const Strided& array, int64_t batch, int64_t head, in
 std::vector<double> fresh_row(const Isa& isa, const Attention& a, const Strided& array, ElementType type,
                               int64_t batch, int64_t head, int64_t token) {
   Bytes row(bytes_of(type, array.size));
-  const Rotary rotary = &array == &a.value.fresh ? Rotary{} : a.rotary;
-  isa.kernels.rotary.rotate(rotary, reading(array.row(batch, head, token)),
-                            reading(a.cos.row(batch, 0, token)), reading(a.sin.row(batch, 0, token)),
-                            {row.data(), type}, array.size);
+  const Turn turn = &array == &a.value.fresh ? Turn{} : &array == &a.queries ? a.query_turn : a.key_turn;
+  turn.apply(isa.kernels, reading(array.row(batch, head, token)), {row.data(), type}, array.size, batch,
+             token);
   return row_of({{row.data(), type}, {}, array.size}, 0, 0, 0);
 }
 
@@ -128,8 +127,10 @@ void check_random(const Isa& isa, const std::string& name) {
 
   const Rows cos(a.batch, 1, a.tokens, size / 2, kSingle, false),
       sin(a.batch, 1, a.tokens, size / 2, kSingle, false);
-  if (a.tokens == a.fresh_keys && pick({0, 1}))
-    a.rotary = {size / 2 * 2, pick({0, 1}) == 1, false}, a.cos = cos, a.sin = sin;
+  const bool neighbours = pick({0, 1});
+  if (pick({0, 1}))
+    a.query_turn = {{size / 2 * 2, pick({0, 1}) == 1, neighbours, neighbours, false}, cos, sin};
+  if (a.tokens == a.fresh_keys && pick({0, 1, 1})) a.key_turn = a.query_turn;
   const std::vector<float> sinks(a.heads, 0.5f);
   if (pick({0, 0, 1})) a.sinks = sinks.data();
 

@@ -47,13 +47,16 @@ void check_rotary(const Isa& isa, int64_t pairs, ElementType type, bool interlea
   const int64_t size = 2 * pairs + pick({0, 3}), entries = per_feature ? 2 * pairs : pairs;
   const Array x(size, type), cos(entries, type), sin(entries, type);
   Array y(size, type);
-  isa.kernels.rotary.rotate({2 * pairs, interleaved, per_feature}, x.reals(), cos.reals(), sin.reals(),
-                            y.results(), size);
+  const bool at_end = pick({0, 1}), in_place = interleaved && pick({0, 1});
+  isa.kernels.rotary.rotate({2 * pairs, at_end, interleaved, in_place, per_feature}, x.reals(), cos.reals(),
+                            sin.reals(), y.results(), size);
   std::vector<double> expected = x.values();
+  const int64_t start = at_end ? size - 2 * pairs : 0;
   for (int64_t i = 0; i < pairs; ++i) {
-    const int64_t a = interleaved ? 2 * i : i, b = interleaved ? a + 1 : a + pairs;
-    expected[a] = x[a] * cos[per_feature ? a : i] - x[b] * sin[per_feature ? a : i];
-    expected[b] = x[b] * cos[per_feature ? b : i] + x[a] * sin[per_feature ? b : i];
+    const int64_t first = start + (interleaved ? 2 * i : i), second = first + (interleaved ? 1 : pairs);
+    const int64_t a = in_place ? 2 * i : i, b = in_place ? a + 1 : a + pairs;
+    expected[start + a] = x[first] * cos[per_feature ? a : i] - x[second] * sin[per_feature ? a : i];
+    expected[start + b] = x[second] * cos[per_feature ? b : i] + x[first] * sin[per_feature ? b : i];
   }
   judge(isa, "rotary", y.values(), expected, kTolerance, type);
 }

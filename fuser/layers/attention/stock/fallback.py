@@ -113,7 +113,7 @@ def _unbroadcast(layer: AttentionLayer) -> list[ir.Value]:
 
     (batch, tokens), (keys, values) = extent(In.QUERY), map(extent, (In.KEY, In.VALUE))
     tests = [patch.op("Equal", *pair) for pair in ((batch, keys[0]), *zip(keys, values, strict=True))]
-    for index in filter(layer.optional, (In.BIAS, In.KEEP, In.COS, In.SIN)):
+    for index in filter(layer.optional, (In.BIAS, In.KEEP, In.COS, In.SIN, In.QUERY_COS, In.QUERY_SIN)):
         own, whole = (patch.op("Concat", *each, axis=0) for each in (extent(index), (batch, tokens)))
         tests.append(patch.op("Or", patch.op("Equal", own, whole), patch.op("Equal", own, patch.ints([1]))))
     return tests

@@ -84,9 +84,9 @@ def flat_operand(layer: AttentionLayer, index: In) -> ir.Value:
     heads = layer.heads(index)
     if len(layer.dims(index)) == 4:
         value = heads_together(patch, value, width_of(layer, index, heads, heads))
-    if index is In.VALUE or layer.optional(In.COS) is None:
+    if (first := layer.first_table(index)) is None:
         return value
-    if layer.size(In.COS) != layer.settings.rotary_width // 2:
+    if layer.size(first) != abs(layer.settings.rotary_width) // 2:
         raise Unreadable("its rotary has a table entry for each feature")
     tables = layer.tables(index, layer.dtype)
     return rotary.write_embedding(patch, value, 1, heads, tables, layer.settings.pairing)

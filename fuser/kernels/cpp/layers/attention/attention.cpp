@@ -32,8 +32,7 @@ void append(const KernelSet& kernels, const Attention& a, const History& history
   const Reals x = reading(history.fresh.row(batch, head, token));
   const Results y = history.present.row(batch, head, a.place_of(batch, token));
   if (!turned) return kernels.convert(x, y, history.fresh.size);
-  kernels.rotary.rotate(a.rotary, x, reading(a.cos.row(batch, 0, token)), reading(a.sin.row(batch, 0, token)),
-                        y, history.fresh.size);
+  a.key_turn.apply(kernels, x, y, history.fresh.size, batch, token);
 }
 
 void clear_unused(const Attention& a, const History& history, int64_t batch) {
@@ -54,7 +53,7 @@ void append_fresh(const KernelSet& kernels, const Attention& a, const Executor& 
              for (int64_t row = rows.begin; row < rows.end; ++row) {
                const int64_t head = row % a.kv_heads, token = row / a.kv_heads % a.fresh_keys;
                const int64_t batch = row / a.fresh_keys / a.kv_heads;
-               append(kernels, a, a.key, a.rotary.width > 0, batch, head, token);
+               append(kernels, a, a.key, a.key_turn.width > 0, batch, head, token);
                append(kernels, a, a.value, false, batch, head, token);
              }
            });
@@ -143,7 +142,7 @@ void attend_by_chunks(const KernelSet& kernels, const Attention& a, const Masks&
 
 void attend(const KernelSet& kernels, const Attention& given, const Executor& executor) {
   Attention a = given;
-  if (a.rotary.width > 0 && !a.cached) {
+  if (a.key_turn.width > 0 && !a.cached) {
     // Turned keys need a place even where no cache keeps them.
     const int64_t size = a.key.fresh.size, head = a.fresh_keys * size;
     void* memory = turned_keys.reserve(a.batch * a.kv_heads * a.fresh_keys * a.key.fresh.row_bytes());

@@ -39,6 +39,16 @@ struct History {
   bool holds(int64_t b, int64_t batch) const { return b < (broadcast ? 1 : batch); }
 };
 
+// A rotary with its tables. Its width is 0 if there is none.
+struct Turn : Rotary {
+  Strided cos, sin;
+
+  void apply(const KernelSet& kernels, Reals x, Results y, int64_t size, int64_t batch, int64_t token) const {
+    kernels.rotary.rotate(*this, x, reading(cos.row(batch, 0, token)), reading(sin.row(batch, 0, token)), y,
+                          size);
+  }
+};
+
 // The caller has checked every size. docs/reference/operators.md says what is computed.
 struct Attention {
   int64_t batch, heads, kv_heads;
@@ -63,8 +73,7 @@ struct Attention {
   int64_t window;
   const float* sinks;
 
-  Rotary rotary;  // its width is 0 if there is none
-  Strided cos, sin;
+  Turn query_turn, key_turn;
 
   bool broadcasts_cache() const { return key.broadcast || value.broadcast; }
   int64_t cached_batch() const { return batch == 0 && broadcasts_cache() ? 1 : batch; }

@@ -23,7 +23,9 @@ enum AttentionInput {
   kPastLengths,
   kTotalLength,
   kBeams,
-  kPlaces
+  kPlaces,
+  kQueryCos,
+  kQuerySin
 };
 
 // The attributes that only say how the tensors are laid out.
@@ -75,10 +77,17 @@ Strided fresh_rows(const Tensor& x, Extent wanted, int64_t heads, bool broadcast
   return rows;
 }
 
+// The first of the two tables that turn the queries.
+AttentionInput query_tables(const Call& call) {
+  return call.optional_input(kQueryCos) || call.optional_input(kQuerySin) ? kQueryCos : kCos;
+}
+
 // The keys or the values as a cache takes them: with the batch of the rotary's tables, if that is larger.
 Extent fresh_extent(const Call& call, AttentionInput index, bool broadcast) {
   const Extent own = extent_of(call, index);
-  return broadcast && index != kValue ? own.with(extent_of(call, kCos)).with(extent_of(call, kSin)) : own;
+  if (!broadcast || index == kValue) return own;
+  const AttentionInput cos = index == kQuery ? query_tables(call) : kCos;
+  return own.with(extent_of(call, cos)).with(extent_of(call, AttentionInput(cos + 1)));
 }
 
 void bind_fresh(const Call& call, bool broadcast, Attention& a) {
@@ -195,28 +204,35 @@ Strides mask_strides(const Tensor& mask, const Attention& a, bool crop, bool& si
   return {strides[0], strides[1], strides[2]};
 }
 
-void bind_rotary(const Call& call, Attention& a) {
-  if (a.rotary.width == 0) {
-    if (call.optional_input(kCos) || call.optional_input(kSin))
-      throw Error("cos and sin need a rotary_width");
-    return;
-  }
-  const Tensor cos = call.input(kCos), sin = call.input(kSin);
-  const bool one_row = extent_of(call, kCos).tokens == 1 && extent_of(call, kSin).tokens == 1;
-  if (a.tokens != a.fresh_keys && a.fresh_keys != 0 && !one_row)
-    throw Error("with rotary, Q and K must have as many tokens");
+void bind_turn(const Call& call, AttentionInput first, Extent rows, int64_t size, Turn& turn) {
+  const Tensor cos = call.input(first), sin = call.input(first + 1);
   if (cos.shape.rank != 3) cos.refuse("of three axes");
-  a.rotary = with_tables(a.rotary, cos, sin, a.queries.size);
-  const auto rows = [&](const Tensor& table) {
-    const Shape strides = broadcast_strides(table, {a.batch, a.tokens, a.queries.size});
+  const auto strided = [&](const Tensor& table) {
+    const Shape strides = broadcast_strides(table, {rows.batch, rows.tokens, size});
     return Strided{table.array(), {strides[0], 0, strides[1]}, table.shape[2]};
   };
-  a.cos = rows(cos), a.sin = rows(sin);
+  turn = {with_tables(turn, cos, sin, size), strided(cos), strided(sin)};
+}
+
+void bind_rotary(const Call& call, Attention& a) {
+  const bool of_keys = call.optional_input(kCos) || call.optional_input(kSin);
+  const AttentionInput own = query_tables(call);
+  if (a.query_turn.width == 0) {
+    if (of_keys || own != kCos) throw Error("cos and sin need a rotary_width");
+    return;
+  }
+  const bool one_row = extent_of(call, kCos).tokens == 1 && extent_of(call, kSin).tokens == 1;
+  if (own == kCos && a.tokens != a.fresh_keys && a.fresh_keys != 0 && !one_row)
+    throw Error("with rotary, Q and K must have as many tokens");
+  bind_turn(call, own, {a.batch, a.tokens}, a.queries.size, a.query_turn);
+  if (of_keys) a.key_turn = a.query_turn;
+  if (of_keys && own != kCos) bind_turn(call, kCos, {a.batch, a.fresh_keys}, a.queries.size, a.key_turn);
 }
 
 // The beams of one input become more queries of its first sequence, whose keys are then read once.
 void join_beams(const Call& call, const Tensor& given, Attention& a) {
-  if (a.cached || a.causal || a.rotary.width > 0 || call.optional_input(kBias) || call.optional_input(kKeep))
+  if (a.cached || a.causal || a.query_turn.width > 0 || call.optional_input(kBias) ||
+      call.optional_input(kKeep))
     throw Error("beams cannot go with a past, a rotary, a mask or causal=1");
   if (given.shape.count() != 1) given.refuse("one number");
   const int64_t beams = in_range("beams", *static_cast<const int64_t*>(given.data), 1, kMaxDimension);
@@ -281,7 +297,9 @@ class AttentionOperator {
                                           {"past_lengths", kInt64, kOptional},
                                           {"total_length", kInt64, kOptional},
                                           {"beams", kInt64, kOptional},
-                                          {"places", kInt64, kOptional}};
+                                          {"places", kInt64, kOptional},
+                                          {"query_cos", kAnyType, kOptional},
+                                          {"query_sin", kAnyType, kOptional}};
   static constexpr Parameter kOutputs[] = {
       {"Y", Real}, {"present_key", Cache, kOptional}, {"present_value", Cache, kOptional}};
 
@@ -303,8 +321,7 @@ class AttentionOperator {
     a.guard = attributes.flag("guard");
     a.window = attributes.up_to("window", kMaxDimension);
     if (a.window > 0 && !a.causal) throw Error("a window needs causal=1");
-    a.rotary = {even_width("rotary_width", attributes.up_to("rotary_width", kMaxDimension)),
-                attributes.flag("interleaved"), false};
+    a.query_turn = {rotary_of(attributes, "rotary_width"), {}, {}};
   }
 
   void compute(const Call& call) const {

@@ -75,11 +75,10 @@ QueryBlock::QueryBlock(const KernelSet& kernels, const Attention& a, const Masks
 void QueryBlock::add_query(int64_t row, const Masks& masks, float* features) {
   const int64_t head = heads_[row], token = tokens_[row], size = a_.queries.size;
   Reals x = reading(a_.queries.row(batch_, head, token));
-  if (a_.rotary.width > 0) {
+  if (a_.query_turn.width > 0) {
     // A turned query is rounded to its own type, as the Rotary operator would give it.
     const Results turned{work_, x.type};
-    kernels_.rotary.rotate(a_.rotary, x, reading(a_.cos.row(batch_, 0, token)),
-                           reading(a_.sin.row(batch_, 0, token)), turned, size);
+    a_.query_turn.apply(kernels_, x, turned, size, batch_, token);
     x = reading(turned);
   }
   kernels_.convert(x, into(features), size);

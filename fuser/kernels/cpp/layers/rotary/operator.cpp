@@ -12,10 +12,11 @@ class RotaryOperator {
   static constexpr Parameter kOutputs[] = {{"Y", Real}};
 
   explicit RotaryOperator(const Attributes& attributes)
-      : rotary_{even_width("width", in_range("width", attributes.integer("width"), 2, kMaxDimension)),
-                attributes.flag("interleaved"), false},
+      : rotary_(rotary_of(attributes, "width")),
         broadcast_(attributes.flag("broadcast")),
-        kernels_(default_isa().kernels.rotary) {}
+        kernels_(default_isa().kernels.rotary) {
+    if (attributes.integer("width") == 0) throw Error("width must not be 0");
+  }
 
   void compute(const Call& call) const {
     const Tensor input = call.input(0), cosines = call.input(1), sines = call.input(2);

@@ -5,9 +5,13 @@
 
 namespace fuser::ort {
 
-inline int64_t even_width(const char* name, int64_t width) {
+// From the attribute `interleaved`, and that of the width, which has this name. Without it, the width is 0.
+inline Rotary rotary_of(const Attributes& attributes, const char* name) {
+  const int64_t width =
+      attributes.has(name) ? in_range(name, attributes.integer(name), -kMaxDimension, kMaxDimension) : 0;
   if (width % 2) throw Error(name + (" must be even, got " + std::to_string(width)));
-  return width;
+  const int64_t pairs = attributes.up_to("interleaved", 2);
+  return {width < 0 ? -width : width, width < 0, pairs > 0, pairs == 1, false};
 }
 
 // Checks the tables of `rotary` for rows of `size` features, and gives it back with `per_feature` set.
