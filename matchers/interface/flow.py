@@ -26,9 +26,11 @@ class Flow:
         self.graph, self.shapes, self._ports = model.graph, shapes, {**STANDARD, **ports}
         self.outputs = set(model.graph.outputs)
         self._outer: dict[ir.Value, ir.Value] = {}
-        fed = (value for value in model.graph.inputs if not value.is_initializer())
         # For each value, a bit for each input on whose contents, and not only on whose shape, it depends.
-        self._sources: dict[ir.Value | None, int] = {value: 1 << index for index, value in enumerate(fed)}
+        self._sources: dict[ir.Value | None, int] = {
+            x: 1 << index for index, x in enumerate(self.graph.inputs)
+        }
+        self._required = sum(self._sources[x] for x in self.graph.inputs if not x.is_initializer())
         self._trace(model.graph)
 
     def _trace(self, graph: ir.Graph) -> None:
@@ -47,8 +49,8 @@ class Flow:
                         sources[outer] = sources.get(outer, 0) | sources.get(inner, 0)
 
     def is_live(self, value: ir.Value | None) -> bool:
-        """Whether it depends on the contents of an input."""
-        return bool(self._sources.get(value))
+        """Whether it depends on the contents of an input that has no default."""
+        return bool(self._sources.get(value, 0) & self._required)
 
     def depends(self, value: ir.Value | None, on: ir.Value) -> bool:
         """Whether it depends on the contents of that input."""
