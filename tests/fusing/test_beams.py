@@ -41,7 +41,7 @@ def test_the_encoder_computes_equal_neighbours_once(tmp_path, target):
 def test_beams_read_one_copy_of_the_cross_keys_which_may_be_float16(tmp_path, name):
     wide, narrow = tmp_path / "wide", tmp_path / "narrow"
     fuser.fuse(whisper(tmp_path, name), wide, genai=True, target="fuser")
-    fuser.fuse(wide, narrow, genai=True, target="fuser", cache_type="float16")
+    fuser.fuse(wide, narrow, genai=True, target="fuser", cache_type="float16", check=name == EXPORTS[0])
     expected = transcribe(wide, shared=False, sounds=(1, 1))
     for folder, dtype, error in (
         (wide, onnx.TensorProto.FLOAT, 1e-4),

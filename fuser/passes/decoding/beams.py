@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
-from fuser.formats import ENCODES_ONCE
+from fuser.formats import ENCODES_ONCE, NARROW_CROSS
 from fuser.graph.editing import Editor, Patch, data_type
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
@@ -33,7 +33,8 @@ class NarrowCross(Pass):
             given = [y for y in model.graph.outputs if len(analysis.dims(y) or ()) == 4 and y.dtype != dtype]
             for value in given:
                 _follow(editor, value, "Cast", to=int(dtype)).dtype = dtype
-            return PassResult(bool(given))
+            model.metadata_props[NARROW_CROSS] = "1"
+            return PassResult(True)
         read = [x.value for x in interface_of(model).inputs if x.is_cross and x.dtype != dtype]
         direct = _cross_attentions(analysis, read)
         for value in read:
