@@ -33,6 +33,7 @@ from fuser.operators.operator import WeightOperator
 from fuser.targets.schema import PARTS, Form
 from matchers.graph.constants import constant_tensor, elements
 from matchers.graph.ops import describe
+from matchers.interface.ports import Ports
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact, dtype_numbered
 from matchers.weights.consumers.use import Stack
@@ -188,5 +189,19 @@ def _infer_gather(call: Call) -> list[Fact]:
 
 
 MATMUL = WeightOperator(DOMAIN, "TiledMatMulNBits", infer_matmul, _read_matmul, Expander.product)
-STACK = WeightOperator(DOMAIN, "TiledStackMatMul", _infer_stack, _read_stack, Expander.stack)
-GATHER = WeightOperator(DOMAIN, "TiledGather", _infer_gather, _read_gather, Expander.lookup)
+STACK = WeightOperator(
+    DOMAIN,
+    "TiledStackMatMul",
+    _infer_stack,
+    _read_stack,
+    Expander.stack,
+    ports=Ports(indices={2: lambda node, _: node.attributes.get_int("matrices")}),
+)
+GATHER = WeightOperator(
+    DOMAIN,
+    "TiledGather",
+    _infer_gather,
+    _read_gather,
+    Expander.lookup,
+    ports=Ports(indices={1: lambda node, _: next(iter(node.attributes.get_ints("N", ())), None)}),
+)
