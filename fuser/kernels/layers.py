@@ -66,13 +66,18 @@ def rotary(
     """Turn pairs of the first `width` features, or of the last. The tables are laid out as the result is."""
     start, width = (x.shape[-1] + width) * (width < 0), abs(width)
     halves, neighbours = np.arange(width).reshape(2, -1), np.arange(width).reshape(-1, 2).T
+    if interleaved == 3:
+        halves = np.arange(width).reshape(2, 2, -1).swapaxes(0, 1).reshape(2, -1)
     first, second = neighbours if interleaved == 1 else halves
 
     def paired(table: Array) -> tuple[Array, Array]:
         return (table[..., first], table[..., second]) if table.shape[-1] == width else (table, table)
 
     (cos_a, cos_b), (sin_a, sin_b) = paired(cos), paired(sin)
-    a, b = (x[..., start + each].astype(np.float32) for each in (neighbours if interleaved else halves))
+    a, b = (
+        x[..., start + each].astype(np.float32)
+        for each in (neighbours if interleaved == 2 else (first, second))
+    )
     rows = np.broadcast_shapes(*(each.shape[:-1] for each in ((x, cos, sin) if broadcast else (x,))))
     y = np.broadcast_to(x, (*rows, x.shape[-1])).copy()
     y[..., start + first] = a * cos_a - b * sin_a

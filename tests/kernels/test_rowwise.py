@@ -71,16 +71,18 @@ def test_a_gated_activation(dtype):
 
 
 @each_type
-@pytest.mark.parametrize("interleaved", [0, 1, 2])
+@pytest.mark.parametrize("interleaved", [0, 1, 2, 3])
 def test_rotary_is_exact(dtype, interleaved):
     for shape, width, leading, table_type in [
         ((2, 3, 5, 64), 64, (2, 1, 5), dtype),
         ((2, 5, 3, 80), 54, (5, 1), "float32"),
-        ((2, 5, 3, 80), -38, (5, 1), dtype),
+        ((2, 5, 3, 80), -36, (5, 1), dtype),
         ((7,), 2, (), dtype),
         ((9, 200, 44), 44, (1, 200), dtype),
         ((2, 0, 8), 8, (0,), dtype),
     ]:
+        if interleaved == 3 and width % 4:
+            continue
         for entries in (abs(width), abs(width) // 2):
             angles = activations(*leading, entries, dtype=table_type, seed=2)
             inputs = {"x": activations(*shape, dtype=dtype), "cos": np.cos(angles), "sin": np.sin(angles)}

@@ -109,6 +109,16 @@ def _by_blocks(x, t):
     return y.reshape(0, 0, 0, -1)
 
 
+def _two_sections(x, t):
+    """As for the rows and the columns of an image."""
+    half, turned = t.width // 2, []
+    cos, sin = (table.split(3, half // 2, half // 2) for table in t())
+    for part, *tables in zip(x.split(3, half, half), cos, sin, strict=True):
+        a, b = part.split(3, half // 2, half // 2)
+        turned.append(_mixed(part, (-b).join(3, a), [table.join(3, table) for table in tables]))
+    return turned[0].join(3, turned[1])
+
+
 def _in_float32(x, t):
     tables = [table.to("float32") for table in t()]
     return _woven(*_turned(*_pairs(x.to("float32")), tables)).to(x.dtype)
@@ -130,6 +140,7 @@ ROTARIES = {
         x, x.take(3, np.arange(t.width) ^ 1) * np.tile([-1, 1], t.width // 2), t("pairs")
     ),
     "float32": _in_float32,
+    "two_sections": _two_sections,
     "pairs_to_halves": lambda x, t: x.g.op("Concat", *_turned(*_pairs(x), t()), axis=-1),
     "sorted_first": lambda x, t: _rotate_half(
         x.reshape(0, 0, 0, -1, 2).permute(0, 1, 2, 4, 3).reshape(0, 0, 0, -1), t

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 from math import prod
 
-import numpy as np
 import onnx_ir as ir
 
 from fuser.graph.arranging import take_last
@@ -30,6 +29,7 @@ _DESCRIPTIONS = {
     Pairs.HALVES: "rotate-half",
     Pairs.NEIGHBOURS: "interleaved pairs",
     Pairs.INTO_HALVES: "interleaved pairs, written as halves",
+    Pairs.QUARTERS: "rotate-half in two sections",
 }
 
 
@@ -59,7 +59,7 @@ class RotaryKind(LayerKind):
     def draft(self, drafting: Drafting, anchor: ir.Node) -> Draft | None:
         analysis = drafting.analysis
         has_kernel = drafting.job.backend.layers.has_kernel(self.operator)
-        if (found := match_rotary(analysis, anchor, prefers_in_place=not has_kernel)) is None:
+        if (found := match_rotary(analysis, anchor, prefers_usual=not has_kernel)) is None:
             return None
         patch, lead, y = drafting.patch(found.region), found.lead, found.region.outputs[0]
         before, after = (analysis.known_dims(value, anchor) for value in (found.x, y))
@@ -76,7 +76,7 @@ class RotaryKind(LayerKind):
             pairing.is_stock and dims[-1] * 2 == found.width and rotary.head_axis(shape, dims) is not None
         )
         result = _with_tail(patch, node.outputs[0], shape, lead, after[lead:])
-        doubled = Sampling(adjust=partial(_doubled, interleaved=found.pairs == Pairs.NEIGHBOURS))
+        doubled = Sampling(adjust=partial(_doubled, pairs=found.pairs))
         sampling = {table.parts[0][0]: doubled for table in (found.cos, found.sin) if table.repeats}
         description = _DESCRIPTIONS[found.pairs] + " on a part of each head" * (found.width < features[0])
         is_faster = any(fits_stock or x is self.operator for x in self.offered(drafting, found.region, node))
@@ -114,6 +114,7 @@ def _written(analysis: Analysis, patch: Patch, table: Table) -> tuple[ir.Value, 
     return value, (*dims[:lead], len(table.entries))
 
 
-def _doubled(table: Array, *, interleaved: bool) -> Array:
-    half = table[..., : table.shape[-1] // 2]
-    return np.repeat(half, 2, -1) if interleaved else np.concatenate([half, half], -1)
+def _doubled(table: Array, *, pairs: Pairs) -> Array:
+    first, second = pairs.members(table.shape[-1])[1]
+    table[..., second] = table[..., first]
+    return table

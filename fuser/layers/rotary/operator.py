@@ -12,11 +12,12 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.formats import DOMAIN
+from fuser.graph.arranging import take_last
 from fuser.graph.editing import Patch
 from fuser.operators.layer import Layer, Results, Unreadable, setting, without_defaults
 from fuser.operators.operator import MICROSOFT, LayerOperator, like_input
 from matchers.interface.ports import Ports
-from matchers.layers.rotary.match import Pairs
+from matchers.layers.rotary.match import USUAL_PAIRS, Pairs
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Dims, Fact
 from matchers.shapes.moves import TO_THE_END
@@ -33,7 +34,7 @@ class Pairing(NamedTuple):
 
     @property
     def is_stock(self) -> bool:
-        return self.width > 0 and self.interleaved != Pairs.INTO_HALVES
+        return self.width > 0 and self.interleaved in USUAL_PAIRS
 
 
 def emit(
@@ -65,28 +66,27 @@ def rotated(
 ) -> ir.Value:
     """In standard operators. All is float32, and the tables' last axis is `entries` long."""
     width = abs(pairing.width)
+    if pairing.interleaved not in list(Pairs) or width % (4 if pairing.interleaved == Pairs.QUARTERS else 2):
+        raise Unreadable("its features make no pairs of a known kind")
     if features != width:
         parts = [patch.slice(x, -1, 0, pairing.width), patch.slice(x, -1, pairing.width, TO_THE_END)]
         turned = pairing.width < 0
         parts[turned] = rotated(patch, parts[turned], width, tables, entries, pairing)
         return patch.op("Concat", *parts, axis=-1)
-    half, places = width // 2, np.arange(width)
-    if pairing.interleaved == Pairs.INTO_HALVES:
-        x = patch.op("Gather", x, patch.ints([*range(0, width, 2), *range(1, width, 2)]), axis=-1)
-    if pairing.interleaved == Pairs.NEIGHBOURS:
-        if entries == half:
-            tables = [
-                patch.op("Gather", table, patch.ints((places // 2).tolist()), axis=-1) for table in tables
-            ]
-        swapped = patch.op("Gather", x, patch.ints((places ^ 1).tolist()), axis=-1)
-        partners = patch.op(
-            "Mul", swapped, patch.constant("signs", np.tile(np.array([-1, 1], np.float32), half))
-        )
-    else:
+    half, pairs = width // 2, Pairs(pairing.interleaved)
+    if pairs == Pairs.HALVES:
         if entries == half:
             tables = [patch.op("Concat", table, table, axis=-1) for table in tables]
         second = patch.op("Neg", patch.slice(x, -1, half, width))
         partners = patch.op("Concat", second, patch.slice(x, -1, 0, half), axis=-1)
+    else:
+        if entries == half:
+            places = patch.ints((np.argsort(pairs.members(width)[1].ravel()) % half).tolist())
+            tables = [patch.op("Gather", table, places, axis=-1) for table in tables]
+        own, others = pairs.sources(width)
+        swapped = patch.op("Gather", x, patch.ints(others.tolist()), axis=-1)
+        partners = patch.op("Mul", swapped, patch.constant("signs", np.sign(own - others).astype(np.float32)))
+        x = take_last(patch, x, width, own)
     return patch.op("Add", patch.op("Mul", x, tables[0]), patch.op("Mul", partners, tables[1]))
 
 

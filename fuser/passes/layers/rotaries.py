@@ -26,7 +26,7 @@ from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region, reads_only_shape
 from matchers.graph.scopes import all_nodes
 from matchers.layers.analysis import Analysis
-from matchers.layers.attention.rotaries import Join, Turned, turned_operand
+from matchers.layers.attention.rotaries import Join, Turned, needed_outside, turned_operand
 from matchers.layers.named_axes import flat, length
 from matchers.layers.open_sizes import OpenSizes
 
@@ -82,22 +82,19 @@ def _ways(
     analysis: Analysis, node: ir.Node, refusals: dict[object, Refusal]
 ) -> Iterator[tuple[Sequence[Turned], bool]]:
     """The operands whose rotaries go inside, and whether one pair of tables serves them. The best first."""
-    settings, found = Settings.of(node), []
-    for value, heads in zip(operands(node), (settings.heads, settings.kv_heads), strict=False):
+    settings, found = Settings.of(node), list[Turned]()
+    for index, value, heads in zip(In, operands(node), (settings.heads, settings.kv_heads), strict=False):
         try:
-            each = turned_operand(analysis, value, heads, rotary.OPERATOR.describes)
-            readers = [x for x, _ in value.uses() if not reads_only_shape(x)]
-            if each is not None and (readers != [node] or value.is_graph_output()):
-                raise Refusal(
-                    "read-outside", each.node, f"{value.name!r} is needed outside its attention too"
-                )
-            if each is not None and (pairing := _pairing(each)) != (_pairing(found[0]) if found else pairing):
-                raise Refusal("other-function", each.node, "it pairs other features than that of the queries")
+            if (each := turned_operand(analysis, value, heads, rotary.OPERATOR.describes)) is None:
+                continue
+            if _readers(value) != [(node, index)] or value.is_graph_output():
+                raise needed_outside(each.node, value)
+            pairing = _pairing(each)
+            if index is In.KEY and [pairing] != [_pairing(query) for query in found]:
+                raise Refusal("other-function", each.node, "its attention does not turn its queries so too")
+            found.append(each)
         except Refusal as refusal:
-            refusals[refusal.at], each = refusal, None
-        if each is None:
-            break
-        found.append(each)
+            refusals[refusal.at] = refusal
     if len(found) > 1 and found[0].reading == found[1].reading:
         yield found, True
     yield from ((found[:count], False) for count in range(len(found), 0, -1))
@@ -206,20 +203,23 @@ def _rewire(node: ir.Node, inputs: _Inputs, found: Sequence[Turned]) -> None:
     node.attributes.update({x.name: x for x in ir.convenience.convert_attributes(settings.attributes())})
 
 
+def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
+    return [(node, index) for node, index in value.uses() if not reads_only_shape(node)]
+
+
 def _obstacle(node: ir.Node) -> Refusal:
     """What a rotary's result meets on its way to an attention."""
     value = node.outputs[0]
-    while len(readers := [x for x in value.consumers() if not reads_only_shape(x)]) == 1:
-        if value.is_graph_output() or op_of(readers[0]) not in REARRANGES | REPEATS | COPIES:
-            break
-        value = readers[0].outputs[0]
-    if len(readers) != 1 or value.is_graph_output():
-        return Refusal("read-outside", node, f"{value.name!r} is needed outside its attention too")
-    (reader,) = readers
-    if attention.OPERATOR.describes(reader):
-        return Refusal("other-operator", node, "its attention turns keys only together with the queries")
-    if op_of(reader) == "Concat" and any(x.is_graph_input() for x in operands(reader)):
-        return Refusal("other-operator", reader, "it goes into a cache that lies outside the attention")
-    return Refusal(
-        "other-operator", reader, f"it is read by {describe(reader)}, and not by a fused attention"
-    )
+    while len(readers := _readers(value)) == 1 and not value.is_graph_output():
+        reader, index = readers[0]
+        if op_of(reader) in REARRANGES | REPEATS | COPIES:
+            value = reader.outputs[0]
+        elif attention.OPERATOR.describes(reader) and index in (In.QUERY, In.KEY):
+            if Settings.of(reader).rotary_width:
+                return Refusal("other-operator", node, "its attention has another rotary inside")
+            return Refusal("unknown-shape", node, "the axes cannot be followed from it to its attention")
+        elif op_of(reader) == "Concat" and any(x.is_graph_input() for x in operands(reader)):
+            return Refusal("other-operator", reader, "it goes into a cache that lies outside the attention")
+        else:
+            return Refusal("other-operator", reader, f"{describe(reader)} reads its result")
+    return needed_outside(node, value)

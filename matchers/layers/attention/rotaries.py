@@ -125,8 +125,12 @@ def turned_operand(analysis: Analysis, value: ir.Value, heads: int, is_rotary: I
     # What lies before the rotary may stay for other readers. The rest would be computed twice.
     region = Region.of(analysis.dag, nodes, [value])
     if (escaped := region.escape(shared=set(nodes) - {node, *after.nodes})) is not None:
-        raise Refusal("read-outside", node, f"{escaped.name!r} is needed outside its attention too")
+        raise needed_outside(node, escaped)
     return Turned(operand, axes, nodes, node, place.tensor, layout, tables, rows, factors, join)
+
+
+def needed_outside(rotary: ir.Node, value: ir.Value) -> Refusal:
+    return Refusal("read-outside", rotary, f"{value.name!r} is not read by one attention alone")
 
 
 def _node_of(place: OperandPath) -> ir.Node:
@@ -180,6 +184,6 @@ def _tables(analysis: Analysis, node: ir.Node, view: View, axes: OperandAxes) ->
     entries = new_axis(analysis.known_dims(operands(node)[1], node)[-1])
     tables = [side_input(analysis, table, [*view[:-1], entries], node) for table in operands(node)[1:]]
     rows = axes.batch, axes.tokens, entries
-    if any(table.loose or not set(table.tensor.atoms) <= set(flat(*rows)) for table in tables):
+    if any(not set(table.tensor.atoms) <= set(flat(*rows)) for table in tables):
         raise Refusal("other-axis", node, "its angles may differ between the heads of its attention")
     return tables, rows

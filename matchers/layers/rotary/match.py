@@ -42,6 +42,23 @@ class Pairs(IntEnum):
     NEIGHBOURS = 1
     INTO_HALVES = 2
     """They are neighbours in x, and in the halves of the result and of the tables."""
+    QUARTERS = 3
+    """Each half of the features is two halves of its own, as for the two axes of an image."""
+
+    def members(self, width: int) -> tuple[Array, Array]:
+        """The places of the first and of the second members of all pairs, in x and in the result."""
+        runs = {Pairs.NEIGHBOURS: width // 2, Pairs.QUARTERS: 2}.get(self, 1)
+        written = np.arange(width).reshape(runs, 2, -1).swapaxes(0, 1).reshape(2, -1)
+        return Pairs.NEIGHBOURS.members(width)[0] if self == Pairs.INTO_HALVES else written, written
+
+    def sources(self, width: int) -> tuple[Array, Array]:
+        """For each feature of the result, the one that meets the cosine, and the one that meets the sine."""
+        read, written = self.members(width)
+        order = np.argsort(written.ravel())
+        return read.ravel()[order], read[::-1].ravel()[order]
+
+
+USUAL_PAIRS = Pairs.HALVES, Pairs.NEIGHBOURS
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,12 +96,12 @@ def _product_behind(value: ir.Value) -> ir.Node | None:
     return node if op_of(node) == "Mul" else None
 
 
-def match_rotary(analysis: Analysis, anchor: ir.Node, *, prefers_in_place: bool = False) -> Rotary | None:
+def match_rotary(analysis: Analysis, anchor: ir.Node, *, prefers_usual: bool = False) -> Rotary | None:
     """None unless both products read parts of one tensor.
 
-    With `prefers_in_place`, nodes that first sort the pairs into halves stay outside.
+    With `prefers_usual`, it is a smaller region with usual pairs where there is one.
     """
-    refusal = moving = None
+    refusal = unusual = None
     for x in _shared_sources(analysis, anchor):
         dims = analysis.dims(x) or ()
         lead = len(dims) - (2 if len(dims) > 1 and dims[-1] == 2 else 1)
@@ -104,13 +121,13 @@ def match_rotary(analysis: Analysis, anchor: ir.Node, *, prefers_in_place: bool 
             if parts and anchor in (region := analysis.region(known, x, y)).nodes:
                 if (value := region.escape()) is not None:
                     refusal = escaped(value)
-                elif prefers_in_place and parts[1] == Pairs.INTO_HALVES:
-                    moving = Rotary(region, x, lead, *parts)
+                elif prefers_usual and parts[1] not in USUAL_PAIRS:
+                    unusual = Rotary(region, x, lead, *parts)
                 else:
                     return Rotary(region, x, lead, *parts)
-    if moving is None and refusal is not None:
+    if unusual is None and refusal is not None:
         raise refusal
-    return moving
+    return unusual
 
 
 def _shared_sources(analysis: Analysis, anchor: ir.Node) -> list[ir.Value]:
@@ -133,11 +150,9 @@ def _as_rotation(analysis: Analysis, features: Sequence[Any]) -> tuple[int, Pair
     width = sum(len(terms) == 2 for terms in features)
     if not width or width % 2 or any(features[j] != (Term(j),) for j in range(width, len(features))):
         return None
-    places = np.arange(width)
     by_source = [{term.source: term for term in terms} for terms in features[:width]]
-    for pairs in Pairs:
-        own = places.reshape(-1, 2).T.ravel() if pairs == Pairs.INTO_HALVES else places
-        partners = (places + width // 2) % width if pairs == Pairs.HALVES else own ^ 1
+    for pairs in (each for each in Pairs if each != Pairs.QUARTERS or width % 4 == 0):
+        own, partners = pairs.sources(width)
         if any(terms.keys() != {own[j], partners[j]} for j, terms in enumerate(by_source)):
             continue
         cos, sin = (
@@ -145,7 +160,7 @@ def _as_rotation(analysis: Analysis, features: Sequence[Any]) -> tuple[int, Pair
             for sources, signs in ((own, np.ones(width)), (partners, np.sign(own - partners)))
         )
         if cos is not None and sin is not None:
-            halves = [_halved(analysis, table, pairs == Pairs.NEIGHBOURS) for table in (cos, sin)]
+            halves = [_halved(analysis, table, pairs) for table in (cos, sin)]
             return width, pairs, *((halves[0], halves[1]) if halves[0] and halves[1] else (cos, sin))
     return None
 
@@ -170,23 +185,21 @@ def _table(analysis: Analysis, terms: Sequence[Term], signs: Array) -> Table | N
     return Table(list(starts), np.array(entries), signs * [term.sign for term in terms])
 
 
-def _halved(analysis: Analysis, table: Table, interleaved: bool) -> Table | None:
+def _halved(analysis: Analysis, table: Table, pairs: Pairs) -> Table | None:
     """One entry for each pair, if both members of a pair are sure to have the same."""
-    entries, signs = (
-        x.reshape(-1, 2).T if interleaved else x.reshape(2, -1) for x in (table.entries, table.signs)
-    )
-    if not np.array_equal(*signs) or not (np.array_equal(*entries) or _repeats(analysis, table, interleaved)):
+    entries, signs = (x[pairs.members(len(x))[1]] for x in (table.entries, table.signs))
+    if not np.array_equal(*signs) or not (np.array_equal(*entries) or _repeats(analysis, table, pairs)):
         return None
     return replace(table, entries=entries[0], signs=signs[0], repeats=not np.array_equal(*entries))
 
 
-def _repeats(analysis: Analysis, table: Table, interleaved: bool) -> bool:
+def _repeats(analysis: Analysis, table: Table, pairs: Pairs) -> bool:
     (value, tail), *others = table.parts
     dims, width = analysis.dims(value), len(table.entries)
     if not dims or others or tail != 1 or not np.array_equal(table.entries, np.arange(dims[-1])):
         return False
-    member, pairs = Atom(2), new_axis(width // 2)
-    last = (*pairs, member) if interleaved else (member, *pairs)
+    member, run = Atom(2), int(np.diff(pairs.members(width)[1][:, 0])[0])
+    last = (*new_axis(width // 2 // run), member, *new_axis(run))
     return _is_even_along(
         analysis, NamedTensor(value, [*map(new_axis, dims[:-1]), last]), member, _DEEPEST, {}
     )

@@ -129,7 +129,8 @@ void check_random(const Isa& isa, const std::string& name) {
       sin(a.batch, 1, a.tokens, size / 2, kSingle, false);
   const bool neighbours = pick({0, 1});
   if (pick({0, 1}))
-    a.query_turn = {{size / 2 * 2, pick({0, 1}) == 1, neighbours, neighbours, false}, cos, sin};
+    a.query_turn = {
+        {{size / 2 * 2, pick({0, 1}) == 1, neighbours, neighbours, false}, size % 4 == 0}, cos, sin};
   if (a.tokens == a.fresh_keys && pick({0, 1, 1})) a.key_turn = a.query_turn;
   const std::vector<float> sinks(a.heads, 0.5f);
   if (pick({0, 0, 1})) a.sinks = sinks.data();

@@ -3,6 +3,7 @@
 
 #include "core/isa.h"
 #include "core/parallel.h"
+#include "layers/rotary/rotary.h"
 
 namespace fuser {
 
@@ -40,12 +41,11 @@ struct History {
 };
 
 // A rotary with its tables. Its width is 0 if there is none.
-struct Turn : Rotary {
+struct Turn : Pairing {
   Strided cos, sin;
 
   void apply(const KernelSet& kernels, Reals x, Results y, int64_t size, int64_t batch, int64_t token) const {
-    kernels.rotary.rotate(*this, x, reading(cos.row(batch, 0, token)), reading(sin.row(batch, 0, token)), y,
-                          size);
+    turn(kernels.rotary, x, reading(cos.row(batch, 0, token)), reading(sin.row(batch, 0, token)), y, size);
   }
 };
 

@@ -23,7 +23,7 @@ class RotaryOperator {
     Shape shape = input.shape;
     if (shape.rank == 0) input.refuse("of one axis or more");
     const int64_t size = shape.last();
-    const Rotary rotary = with_tables(rotary_, cosines, sines, size);
+    const Pairing rotary = with_tables(rotary_, cosines, sines, size);
     for (size_t back = 2; broadcast_ && back <= std::min(shape.rank, cosines.shape.rank); ++back) {
       int64_t& length = shape.dims[shape.rank - back];
       for (const Tensor* table : {&cosines, &sines})
@@ -43,8 +43,7 @@ class RotaryOperator {
           in_cos += index * cos_strides[axis];
           in_sin += index * sin_strides[axis];
         }
-        kernels_.rotate(rotary, from(x, in_x), from(cos, in_cos), from(sin, in_sin), from(y, row * size),
-                        size);
+        rotary.turn(kernels_, from(x, in_x), from(cos, in_cos), from(sin, in_sin), from(y, row * size), size);
       }
     });
   }
@@ -57,7 +56,7 @@ class RotaryOperator {
   }
 
  private:
-  Rotary rotary_;
+  Pairing rotary_;
   bool broadcast_;
   const RotaryKernels& kernels_;
 };
