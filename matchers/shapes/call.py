@@ -98,6 +98,11 @@ class Call:
         if self.sure:
             self.zeros.forbid(size)
 
+    def usually_not_negative(self, size: Dim) -> None:
+        """A size that is negative only for inputs too short to be of use."""
+        if self.ordinary and len(sizes.symbols_of(size)) == 1:
+            self._note(size, sizes.not_below_zero(size), broadcast=False)
+
     def disputed(self) -> Dim:
         """For a size that a runtime may get wrong, or refuse, if it knows the inputs' sizes when it loads."""
         self.is_disputed = True

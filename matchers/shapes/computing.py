@@ -74,6 +74,8 @@ def _window(call: Call) -> list[Dims]:
         lost = 0 if mode.startswith("SAME") else sizes.subtract(reach, pads[axis] + pads[rank + axis])
         covered = sizes.add(sizes.subtract(length, lost), stride - 1)
         if call.op not in _POOLS:
+            if not sizes.never_negative(covered):
+                call.usually_not_negative(sizes.subtract(covered, stride))
             space[axis] = sizes.quotient(covered, stride)
         elif mode.startswith("SAME") and dilations[axis] > 1:
             space[axis] = call.disputed()  # onnxruntime pads as if there were no dilation.

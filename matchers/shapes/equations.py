@@ -1,12 +1,15 @@
 """Sizes that the graph needs to be equal, and what follows for the sizes of its inputs."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
 from matchers.shapes import sizes
-from matchers.shapes.sizes import Dim, Least, Size
+from matchers.shapes.sizes import Dim, Least, NotBelowZero, Size
+
+_LONGEST_WINDOW = 1 << 14
 
 
 class Equation(NamedTuple):
@@ -39,7 +42,8 @@ def solve(equations: Iterable[Equation], solved: Mapping[Any, Size]) -> dict[Any
         left, right = (sizes.substituted(side, solved) for side in (equation.left, equation.right))
         if equation.broadcast and (isinstance(left, int) or isinstance(right, int)):
             continue
-        found = _isolated(sizes.subtract(_uncut(left, right), _uncut(right, left))) or {}
+        difference = sizes.subtract(_uncut(left, right), _uncut(right, left))
+        found = _long_enough(left, right) or _isolated(difference) or {}
         for name, size in found.items():
             for reader in sorted(readers.pop(name, ()), key=lambda each: each.name):
                 record(reader, sizes.substituted(solved.get(reader), found))
@@ -68,6 +72,17 @@ def _uncut(size: Dim, other: Dim) -> Dim:
         whole = size.args[1 - size.args.index(other)]
         return size if whole.is_Integer else whole
     return size
+
+
+def _long_enough(size: Dim, clipped: Dim) -> dict[Any, Size] | None:
+    """Where a size must not be negative, its one symbol is counted from the least number that suffices."""
+    if not isinstance(clipped, NotBelowZero) or clipped.args[0] != size or len(sizes.symbols_of(size)) != 1:
+        return None
+    (name,) = sizes.symbols_of(size)
+    least = bisect(
+        range(_LONGEST_WINDOW), False, key=lambda x: sizes.at_most(0, sizes.substituted(size, {name: x}))
+    )
+    return {name: sizes.beyond(name, least)} if 0 < least < _LONGEST_WINDOW else None
 
 
 def _isolated(difference: Dim) -> dict[Any, Size] | None:

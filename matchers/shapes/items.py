@@ -134,6 +134,8 @@ def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | N
     operands = [call.items(index) or () for index in range(len(call.inputs))]
     if op == "Concat":
         return [item for operand in operands for item in operand]
+    for item in first if op in ("Div", "Mod") else ():
+        call.usually_not_negative(item)
     if op not in ("Where", "And") and op not in _ELEMENTWISE:
         return None
     columns = zip(*(np.broadcast_to(np.array(operand, object), count) for operand in operands), strict=True)

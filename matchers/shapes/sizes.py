@@ -53,6 +53,11 @@ def symbol(place: tuple[int, int], declared: str | None) -> Any:
     return sympy.Symbol(f"{place[0]:07}.{place[1]:02}:{declared or ''}", integer=True, nonnegative=True)
 
 
+def beyond(name: Any, least: int) -> Any:
+    """A symbol that is at least this number, as the number plus a new symbol."""
+    return least + sympy.Symbol(name.name.replace(":", f"-{least}:", 1), integer=True, nonnegative=True)
+
+
 def symbols_of(size: Dim) -> frozenset[Any]:
     return _parts(size).symbols
 
@@ -243,10 +248,17 @@ class Quotient(sympy.Function):  # type: ignore[misc]  # sympy has no types
             return a // b if b else None
         if (exact := ratio(plain(a), plain(b))) is not None:
             return sympy.sympify(exact)
+        if not b.is_Integer or b < 1:
+            return None
         # (2 * n + 1) // 2, as in a chunk of an even size.
         rest, multiple = a.as_coeff_Add()
-        whole = ratio(plain(multiple), int(b)) if b.is_Integer and rest else None
-        return None if whole is None else whole + rest // b
+        if rest and (whole := ratio(plain(multiple), int(b))) is not None:
+            return whole + rest // b
+        # A stack of strides has one form, however an exporter has simplified it.
+        if isinstance(multiple, cls) and multiple.args[1].is_Integer and rest >= 0:
+            above, below = multiple.args
+            return cls(above + rest * below, below * b)
+        return cls(multiple + rest % b, b) + rest // b if rest >= b and never_negative(multiple) else None
 
 
 class Least(sympy.Function):  # type: ignore[misc]
