@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from itertools import groupby
+from itertools import groupby, permutations
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,20 @@ class SizeWriter:
         if size.is_Add or size.is_Mul:
             op = "Add" if size.is_Add else "Mul"
             return reduce(lambda a, b: patch.op(op, a, b), map(self.size, size.args))
+        # The batch, where one axis holds the windows of all images and another those of one.
+        for (whole, above, axis), (part, below, place) in permutations(self._axes, 2):
+            if sizes.multiply(part, size) == whole:
+                divisor = patch.size(below, place)
+                divisor = patch.op(
+                    "Where", patch.op("Equal", divisor, patch.ints([0])), patch.ints([1]), divisor
+                )
+                return patch.op("Div", patch.size(above, axis), divisor)
         raise Unavailable
+
+    def including(self, value: ir.Value, view: View) -> "SizeWriter":
+        writer = SizeWriter(self.patch, [(value, list(map(length, view)))])
+        writer._axes[:0] = self._axes
+        return writer
 
 
 def arrange(
@@ -71,7 +84,7 @@ def arrange(
     With `broadcasts`, an axis of which it has no atom at all gets the length 1 instead.
     """
     patch, have, want = writer.patch, [flat(axis) for axis in view], [flat(axis) for axis in wanted]
-    present = flat(*have)
+    present, writer = flat(*have), writer.including(value, view)
     if broadcasts:
         want = [[] if set(axis).isdisjoint(present) else axis for axis in want]
     order = flat(*want)

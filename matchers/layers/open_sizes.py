@@ -56,7 +56,7 @@ def _applied(function: Any, *arguments: int) -> int | None:
 class OpenSizes:
     def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
-        self._known: dict[frozenset[Any], list[Assignment]] = {}
+        self._known: dict[tuple[frozenset[Any], frozenset[int]], list[Assignment]] = {}
         self._exact = _Equations(analysis.exact.equations)
         self._ordinary = _Equations(analysis.ordinary.equations)
 
@@ -80,14 +80,16 @@ class OpenSizes:
                 given = next((x for x in chain([given], near) if number(left, x) == number(right, x)), given)
         return given
 
-    def of(self, values: Iterable[ir.Value]) -> Sequence[Assignment]:
+    def of(self, values: Collection[ir.Value]) -> Sequence[Assignment]:
         """For the symbols in the exact shapes of these values. The first is ordinary."""
         facts = map(self._analysis.exact.fact, values)
         met = {size for fact in facts for size in (*(fact.dims or ()), *(fact.items or ()))}
         symbols = frozenset(x for size in met if not isinstance(size, float) for x in sizes.symbols_of(size))
-        if symbols not in self._known:
-            self._known[symbols] = self._possible(symbols)
-        return self._known[symbols]
+        graphs = (value.graph for value in values if isinstance(value.graph, ir.Graph))
+        key = symbols, frozenset(self._analysis.exact.scopes.get(graph, 0) for graph in graphs)
+        if key not in self._known:
+            self._known[key] = self._possible(*key)
+        return self._known[key]
 
     def deciding(
         self, value: ir.Value, axis: int, inputs: Sequence[ir.Value], region: Region
@@ -122,13 +124,13 @@ class OpenSizes:
         """The sizes at which no tensor is empty."""
         return [given for given in self.of([*region.inputs, *region.values]) if 0 not in given.values()]
 
-    def _possible(self, symbols: frozenset[Any]) -> list[Assignment]:
+    def _possible(self, symbols: frozenset[Any], scopes: Collection[int]) -> list[Assignment]:
         meanings = {x: self._meanings.get(x, x) for x in sorted(symbols, key=_name)}
         free = sorted({x for size in meanings.values() for x in sizes.symbols_of(size)}, key=_name)
         chosen = self.ordinary(dict(zip(free, cycle(_USUAL))), meanings.values())
         usual, *others = {tuple(given.values()): given for given in _variations(meanings, chosen)}.values()
         # An equation that the usual sizes miss asks for special ones. None tells of empty tensors.
-        equations = [each for each in self._exact.among(symbols) if _holds(each, usual)]
+        equations = [each for each in self._exact.among(symbols, scopes) if _holds(each, usual)]
         possible = (x for x in others if 0 in x.values() or all(_holds(each, x) for each in equations))
         return [usual, *possible]
 
@@ -149,13 +151,15 @@ class _Equations:
     def __init__(self, equations: Iterable[Equation]) -> None:
         self._filed: defaultdict[Any, list[tuple[Equation, frozenset[Any]]]] = defaultdict(list)
         for equation in equations:
-            if equation.sure and (own := sizes.symbols_of(equation.left) | sizes.symbols_of(equation.right)):
+            if own := sizes.symbols_of(equation.left) | sizes.symbols_of(equation.right):
                 self._filed[max(own, key=_name)].append((equation, own))
 
-    def among(self, symbols: Collection[Any]) -> list[Equation]:
-        """Those that have no other symbol, which could meet them."""
+    def among(self, symbols: Collection[Any], scopes: Collection[int] = ()) -> list[Equation]:
+        """Those of the main graph and these bodies that have no other symbol, which could meet them."""
         filed = (each for symbol in sorted(symbols, key=_name) for each in self._filed[symbol])
-        return [equation for equation, own in filed if own.issubset(symbols)]
+        return [
+            equation for equation, own in filed if own.issubset(symbols) and equation.scope in (0, *scopes)
+        ]
 
 
 def _name(symbol: Any) -> str:

@@ -28,8 +28,8 @@ class Call:
     zeros: Zeros
     ordinary: bool
     """Two open sizes that broadcast are taken to be equal, and no tensor to be empty."""
-    sure: bool
-    """Every run comes to this node."""
+    scope: int
+    """As in an Equation. At 0, every run comes to this node."""
     is_disputed: bool = False
 
     def input(self, index: int) -> Fact:
@@ -95,7 +95,7 @@ class Call:
 
     def nonzero(self, size: Dim) -> None:
         """A size at whose 0 the node fails."""
-        if self.sure:
+        if not self.scope:
             self.zeros.forbid(size)
 
     def usually_not_negative(self, size: Dim) -> None:
@@ -109,13 +109,13 @@ class Call:
         return None
 
     def _force(self, a: Dim, b: Dim, *, broadcast: bool) -> None:
-        if self.sure and a != b:
+        if not self.scope and a != b:
             self.zeros.compare(a, b, broadcast=broadcast)
 
     def _note(self, a: Dim, b: Dim, *, broadcast: bool) -> None:
         a, b = sizes.usual(a), sizes.usual(b)
         if a is not None and b is not None and a != b:
-            self.equations[Equation(a, b, broadcast, self.sure)] = None
+            self.equations[Equation(a, b, broadcast, self.scope)] = None
 
 
 def _obscurity(size: Dim) -> tuple[bool, str]:

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from matchers.shapes import sizes
-from matchers.shapes.sizes import Dim, Least, NotBelowZero, Size
+from matchers.shapes.sizes import Dim, Least, NotBelowZero, Quotient, Size
 
 _LONGEST_WINDOW = 1 << 14
 
@@ -19,8 +19,8 @@ class Equation(NamedTuple):
     right: Size
     broadcast: bool
     """The node also runs if either side is 1."""
-    sure: bool = True
-    """False in a branch or a loop's body, which a run may never enter."""
+    scope: int = 0
+    """Not 0 in a branch or a loop's body, which a run may never enter. It numbers the walks of those."""
 
 
 def solve(equations: Iterable[Equation], solved: Mapping[Any, Size]) -> dict[Any, Size]:
@@ -44,6 +44,10 @@ def solve(equations: Iterable[Equation], solved: Mapping[Any, Size]) -> dict[Any
             continue
         difference = sizes.subtract(_uncut(left, right), _uncut(right, left))
         found = _long_enough(left, right) or _isolated(difference) or {}
+        for one, other in ((left, right), (right, left)):
+            found = found or _undivided(one, other) or {}
+            if not (found or equation.broadcast or equation.scope):
+                found = _multiple(one, other) or _fixed(one, other)
         for name, size in found.items():
             for reader in sorted(readers.pop(name, ()), key=lambda each: each.name):
                 record(reader, sizes.substituted(solved.get(reader), found))
@@ -82,7 +86,30 @@ def _long_enough(size: Dim, clipped: Dim) -> dict[Any, Size] | None:
     least = bisect(
         range(_LONGEST_WINDOW), False, key=lambda x: sizes.at_most(0, sizes.substituted(size, {name: x}))
     )
-    return {name: sizes.beyond(name, least)} if 0 < least < _LONGEST_WINDOW else None
+    return {name: sizes.derived(name, "-") + least} if 0 < least < _LONGEST_WINDOW else None
+
+
+def _undivided(division: Dim, size: Dim) -> dict[Any, Size] | None:
+    """`batch * width // 64 == batch`, where a Reshape has put the batch at its -1, tells the width."""
+    if not isinstance(division, Quotient) or not sizes.symbols_of(size):
+        return None
+    above, below = map(sizes.plain, division.args)
+    return _isolated(sizes.subtract(sizes.ratio(above, size), below))
+
+
+def _multiple(name: Any, size: Dim) -> dict[Any, Size]:
+    """`n == k * (n // k)`, where a Reshape cuts an axis into blocks, makes n a multiple of k."""
+    for division in sizes.quotients_in(size):
+        above, below = division.args
+        if above == name and above.is_Symbol and sizes.multiply(division, sizes.plain(below)) == size:
+            multiple = sizes.multiply(sizes.derived(name, "/"), sizes.plain(below))
+            return {name: multiple} if multiple is not None and name not in sizes.symbols_of(below) else {}
+    return {}
+
+
+def _fixed(size: Dim, number: Dim) -> dict[Any, Size]:
+    """A size such as `(height // 16) * (width // 16)` can be fixed, though none of its symbols is."""
+    return {size: number} if isinstance(number, int) and sizes.quotients_in(size) else {}
 
 
 def _isolated(difference: Dim) -> dict[Any, Size] | None:

@@ -65,7 +65,9 @@ UNKNOWN = Fact()
 
 def of_tensor(tensor: ir.TensorProtocol) -> Fact:
     dims = tuple(tensor.shape.numpy())
-    if tensor.dtype in _FOLLOWED and len(dims) <= 1 and tensor.size <= MOST_ITEMS:
+    # A Pad's sizes may come as a matrix of pairs.
+    rank = 2 if tensor.dtype == ir.DataType.INT64 else 1
+    if tensor.dtype in _FOLLOWED and len(dims) <= rank and tensor.size <= MOST_ITEMS:
         return Fact(tensor.dtype, dims, tuple(tensor.numpy().reshape(-1).tolist()))
     return Fact(tensor.dtype, dims)
 

@@ -52,6 +52,8 @@ class Shapes:
     """Nodes that a runtime may refuse or get wrong, if it knows as much as we do when it loads the model."""
     opaque: Sequence[ir.Value]
     """The outputs of unknown operators. Their facts are the declared ones."""
+    scopes: Mapping[ir.Graph | None, int]
+    """For each body, the scope of the equations that hold whenever it runs."""
 
     def fact(self, value: ir.Value | None) -> Fact:
         return UNKNOWN if value is None else self.facts.get(value, UNKNOWN)
@@ -123,7 +125,9 @@ def _inferred(model: ir.Model, rules: Rules, given: Mapping[Any, Size], *, ordin
         nonzero.update(axis for axis, x in axes.items() if sizes.symbols_of(x) and not zeros.cases(x))
         if not zeros.learned_late():
             break
-    return Shapes(walk.known, tuple(shared.equations), tuple(walk.disputed), tuple(walk.opaque))
+    return Shapes(
+        walk.known, tuple(shared.equations), tuple(walk.disputed), tuple(walk.opaque), shared.scopes
+    )
 
 
 def forget_types(model: ir.Model) -> None:
@@ -148,7 +152,9 @@ class _Context:
 
     def __init__(self, rules: Rules, given: Mapping[Any, Size], zeros: Zeros, *, ordinary: bool) -> None:
         self.zeros = zeros
-        self.sure = True
+        self.scope = 0
+        self.walks = count(1)
+        self.scopes: dict[ir.Graph | None, int] = {}
         self.ordinary = ordinary
         self.rules = rules
         self.equations: dict[Equation, None] = {}
@@ -163,6 +169,8 @@ class _Context:
     def named(self, value: ir.Value, fact: Fact, names: Sequence[str | None] = ()) -> Fact:
         """With a symbol for each size that is not known. Symbols are numbered by their value's place."""
         place = self._places.setdefault(value, len(self._places) + 1)
+        if self.ordinary and fact.dims:
+            fact = fact._replace(dims=tuple(self.given.get(dim, dim) for dim in fact.dims))
         if fact.dims is None or not any(dim is None for dim in fact.dims):
             return fact
 
@@ -239,6 +247,13 @@ class _Walk:
         self._shared.depth -= 1
         return [known.get(value, UNKNOWN) for value in graph.outputs]
 
+    def _body(self, body: ir.Graph, inputs: Inputs) -> list[Fact]:
+        shared, outer = self._shared, self._shared.scope
+        shared.scope = shared.scopes[body] = next(shared.walks)
+        outputs = self.graph(body, inputs)
+        shared.scope = outer
+        return outputs
+
     def _named(self, value: ir.Value, fact: Fact) -> Fact:
         # The outputs of a call are remembered for all equal calls, so no symbol arises inside one.
         return fact if self._in_call else self._shared.named(value, fact)
@@ -259,9 +274,7 @@ class _Walk:
         function = self._model.functions.get(node.op_identifier())
         found: Sequence[Fact] = []
         if has_bodies := bool(attrs) and next(bodies(node), None) is not None:
-            sure, shared.sure = shared.sure, False
             found = self._control_flow(node, attrs, [fact or UNKNOWN for fact in inputs])
-            shared.sure = sure
         if node.domain and function is None and not is_known(node, version, shared.rules):
             self.opaque.update(dict.fromkeys(node.outputs))
             return [shared.opaque(value, inputs) for value in node.outputs]
@@ -269,10 +282,10 @@ class _Walk:
             return found
         used = tuple(value.name != "" for value in node.outputs)
         described = tuple(map(attribute_key, attrs.values()))
-        key = node.op_identifier(), version, described, tuple(inputs), used, shared.sure
+        key = node.op_identifier(), version, described, tuple(inputs), used, shared.scope
         if key not in shared.results:
             values = {name: attr.value for name, attr in attrs.items()}
-            context = shared.equations, shared.zeros, shared.ordinary, shared.sure
+            context = shared.equations, shared.zeros, shared.ordinary, shared.scope
             call = Call(node.op_type, values, inputs, len(node.outputs), *context)
             # A runtime that has a kernel for a function's name runs that, and not the body.
             if function is None or (node.domain, node.op_type) in shared.rules:
@@ -305,7 +318,7 @@ class _Walk:
             return self._loop(graphs[0], node, inputs)
         if op == "Scan" and len(graphs) == 1 and self._opsets.get("", 0) >= 9 and "num_scan_inputs" in attrs:
             return self._scan(graphs[0], attrs, inputs)
-        results = [self.graph(body, [self._shared.opaque(x, ()) for x in body.inputs]) for body in graphs]
+        results = [self._body(body, [self._shared.opaque(x, ()) for x in body.inputs]) for body in graphs]
         if op != "If" or len(results) != 2:
             return []
         if inputs and inputs[0].is_constant and inputs[0].items:
@@ -329,7 +342,7 @@ class _Walk:
         for turn in count(1):
             if last := turn == _MOST_TURNS or not self._affords(body):
                 carried = [facts.either(fact, UNKNOWN) for fact in carried]
-            outputs = self.graph(body, [*before, *carried, *after])[first:]
+            outputs = self._body(body, [*before, *carried, *after])[first:]
             widened = list(map(facts.either, carried, outputs))
             if last or widened == carried:
                 break

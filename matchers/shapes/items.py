@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from matchers.graph.ops import SAME_ORDER
 from matchers.shapes import sizes
@@ -21,6 +22,8 @@ _RANGES = {
     ir.DataType.INT32: range(-(1 << 31), 1 << 31),
     ir.DataType.BOOL: range(2),
 }
+_PAIRED = ("Reshape", "Slice", "Transpose")
+"""torch puts a Pad's sizes in order as a matrix of pairs, with these."""
 
 
 def _less(a: Dim, b: Dim) -> bool | None:
@@ -47,6 +50,14 @@ def _equal(a: Dim, b: Dim) -> Dim:
 
 def _divide(a: Dim, b: Dim) -> Dim:
     return sizes.quotient(a, b) if sizes.never_negative(a) and sizes.never_negative(b) else None
+
+
+def _shortfall(a: Dim, b: Dim) -> Dim:
+    """`-n % b`, also spelled `(b - n % b) % b`, which pads n up to a multiple of b."""
+    if a is None or isinstance(a, int) or not isinstance(b, int) or b < 1:
+        return None
+    size = sizes.plain(-sum(times * term for term, times in a.as_coefficients_dict().items() if times % b))
+    return sizes.subtract(sizes.multiply(_divide(sizes.add(size, b - 1), b), b), size)
 
 
 def _smaller(a: Dim, b: Dim) -> Dim:
@@ -83,9 +94,14 @@ def with_items(call: Call, output: Fact, earlier: Sequence[Fact]) -> Fact:
     `earlier` are the outputs before it.
     """
     dims = output.dims
-    if output.dtype not in INTEGERS or dims is None or len(dims) > 1 or not call.has(0):
+    if (
+        output.dtype not in INTEGERS
+        or dims is None
+        or len(dims) > 1 + (call.op in _PAIRED)
+        or not call.has(0)
+    ):
         return output
-    count = dims[0] if dims else 1
+    count = sizes.product(dims)
     if not isinstance(count, int) or count > MOST_ITEMS:
         return output
     try:
@@ -102,6 +118,17 @@ def with_items(call: Call, output: Fact, earlier: Sequence[Fact]) -> Fact:
     return output._replace(items=tuple(kept))
 
 
+def _sliced(call: Call, array: NDArray[Any]) -> list[Any]:
+    starts, ends, axes, steps = (call.ints(index) or () for index in range(1, 5))
+    index = [slice(None)] * array.ndim
+    for start, end, axis, step in zip(
+        starts, ends, axes or range(len(starts)), steps or [1] * len(starts), strict=True
+    ):
+        # Python and ONNX clamp the start of a backward slice differently.
+        index[axis] = slice(max(start, -array.shape[axis]), end, step)
+    return list(array[tuple(index)].flat)
+
+
 def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | None:
     op, attrs = call.op, call.attrs
     if op == "Shape":
@@ -110,13 +137,15 @@ def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | N
         return [sizes.product(call.dims())]
     if op == "ConstantOfShape":
         return attrs["value"].numpy().reshape(-1).tolist() * count if "value" in attrs else None
-    if call.input(0).dtype not in INTEGERS or (op != "Reshape" and len(call.dims()) > 1):
+    if call.input(0).dtype not in INTEGERS or (op not in _PAIRED and len(call.dims()) > 1):
         return None
     first = call.items(0) or ()
     if op == "Cast" and attrs["to"] == ir.DataType.BOOL != call.input(0).dtype:
         return [_sign(_magnitude(item)) for item in first]
     if op in SAME_ORDER or op == "Cast":
         return first
+    if op == "Sign" and call.ordinary:
+        return [1 if sizes.symbols_of(x) and sizes.never_negative(x) else _sign(x) for x in first]
     if op == "Expand":
         return list(first) * (count if len(first) == 1 else 1)
     if op == "ReduceProd":
@@ -126,15 +155,15 @@ def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | N
     if op == "Split":
         return first[sum((part.dims or ())[0] for part in earlier) :][:count]  # type: ignore[misc]
     if op == "Slice":
-        start, end, _, step = (next(iter(call.ints(index) or ()), None) for index in range(1, 5))
-        # Python and ONNX clamp the start of a backward slice differently.
-        return first[start:end:step] if call.has(1) and (step is None or step > 0) else None
+        return _sliced(call, np.array(first, object).reshape(call.dims())) if call.has(1) else None
+    if op == "Transpose":
+        return list(np.array(first, object).reshape(call.dims()).transpose(attrs.get("perm")).flat)
     if op == "Gather":
         return [first[index] for index in call.ints(1) or ()]
     operands = [call.items(index) or () for index in range(len(call.inputs))]
     if op == "Concat":
         return [item for operand in operands for item in operand]
-    for item in first if op in ("Div", "Mod") else ():
+    for item in first if op == "Div" else ():
         call.usually_not_negative(item)
     if op not in ("Where", "And") and op not in _ELEMENTWISE:
         return None
@@ -143,6 +172,8 @@ def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | N
         return [
             a if a == b else (a if pick else b) if isinstance(pick, int) else None for pick, a, b in columns
         ]
+    if op == "Mod" and not attrs.get("fmod"):
+        return [_shortfall(a, b) if _divide(a, b) is None else _ELEMENTWISE[op](a, b) for a, b in columns]
     if op == "And":
         # torch rounds a quotient down by subtracting "the size is not positive, and leaves a remainder".
         return [0 if call.zeros.implies(_negated(a), b) else sizes.multiply(a, b) for a, b in columns]

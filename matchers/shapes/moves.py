@@ -17,6 +17,8 @@ TO_THE_END = 2**31 - 1
 def _reshape(call: Call) -> list[Dims]:
     own, copies = call.input(0).dims, not call.attrs.get("allowzero")
     total = None if own is None else sizes.product(own)
+    for item in call.items(1, "shape") or ():
+        call.usually_not_negative(item)
     asked = [x if x == -1 or sizes.never_negative(x) else None for x in call.items(1, "shape") or ()]
     if copies:
         asked = [(None if own is None else own[axis]) if x == 0 else x for axis, x in enumerate(asked)]
@@ -109,7 +111,7 @@ def _concat(call: Call) -> list[Dims]:
     for before, part in enumerate(parts[1:], 1):
         for place, (a, b) in enumerate(zip(dims, part, strict=True)):
             if place == axis:
-                dims[place] = sizes.add(a, b)
+                dims[place] = _rejoined(a, b) or _rejoined(b, a) or sizes.add(a, b)
             elif a != b:
                 dims[place] = call.usually_same(a, b)
                 # onnxruntime does not look at the other sizes of an empty operand.
@@ -117,6 +119,15 @@ def _concat(call: Call) -> list[Dims]:
                     full = any(not call.zeros.cases(sizes.product(x)) for x in parts[:before])
                     dims[place] = a if full else call.if_empty(sizes.product(part), a, b)
     return [tuple(dims)]
+
+
+def _rejoined(rest: Dim, start: Dim) -> Dim:
+    """The length of an axis, if these are those of its two parts, as when it is rolled."""
+    if not isinstance(rest, sizes.NotBelowZero) or not isinstance(start, sizes.Least | sizes.NotBelowZero):
+        return None
+    whole = sizes.add(rest.args[0], start)
+    fits = sizes.never_negative(whole) and any(sizes.at_most(sizes.plain(x), whole) for x in start.args)
+    return whole if fits else None
 
 
 def _split(call: Call) -> list[Dims]:

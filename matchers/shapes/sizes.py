@@ -53,9 +53,9 @@ def symbol(place: tuple[int, int], declared: str | None) -> Any:
     return sympy.Symbol(f"{place[0]:07}.{place[1]:02}:{declared or ''}", integer=True, nonnegative=True)
 
 
-def beyond(name: Any, least: int) -> Any:
-    """A symbol that is at least this number, as the number plus a new symbol."""
-    return least + sympy.Symbol(name.name.replace(":", f"-{least}:", 1), integer=True, nonnegative=True)
+def derived(name: Any, mark: str) -> Any:
+    """A new symbol in whose terms another is written. It has the same place and declared name."""
+    return sympy.Symbol(name.name.replace(":", f"{mark}:", 1), integer=True, nonnegative=True)
 
 
 def symbols_of(size: Dim) -> frozenset[Any]:

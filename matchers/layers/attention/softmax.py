@@ -14,6 +14,8 @@ from matchers.layers.named_axes import NamedTensor, broadcast, flat, new_axis, s
 # Masks, scales, caps and reshapes between the first product and the softmax.
 FARTHEST = 24
 _FARTHEST_STATISTIC = 8
+# Scores that are pieced together from bands, as Longformer's are, cannot be fused but are reported.
+_FARTHEST_LISTED = 64
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def follows_a_product(analysis: Analysis, softmax: Softmax) -> bool:
     def passes(node: ir.Node) -> bool:
         return not node.domain and op_of(node) not in PRODUCTS | {"Gemm", "Conv", "Softmax"}
 
-    sources = (value.producer() for value in analysis.ancestors(softmax.logits, passes, FARTHEST // 2))
+    sources = (value.producer() for value in analysis.ancestors(softmax.logits, passes, _FARTHEST_LISTED))
     return any(
         node is not None and op_of(node) in PRODUCTS and not analysis.dag.is_stored(operands(node)[-1])
         for node in sources
