@@ -10,7 +10,7 @@ from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
 from fuser.graph.editing import Editor
 from fuser.registry import infer_shapes
-from matchers.graph.ops import operands
+from matchers.graph.ops import op_of, operands
 from matchers.graph.scopes import all_nodes, bodies, upstream
 from matchers.shapes import facts, sizes
 from matchers.shapes.sizes import Dim
@@ -47,6 +47,22 @@ def _hiding(body: ir.Graph, around: ChainMap[str | None, ir.Value]) -> Iterator[
                     yield other
         for inner in bodies(node):
             yield from _hiding(inner, scopes)
+
+
+class DeclareScans(Pass):
+    """Declares the rank of what a Scan's body gives.
+
+    onnxruntime runs no Scan without that, and can no longer infer it behind a fused node.
+    """
+
+    def run(self, model: ir.Model) -> PassResult:
+        scans = [node for node in all_nodes(model) if op_of(node) == "Scan"] if self.earlier.changed else []
+        bare = [y for node in scans for body in bodies(node) for y in body.outputs if y.shape is None]
+        found = map(infer_shapes(model).fact, bare) if bare else ()
+        for value, fact in zip(bare, found, strict=True):
+            if fact.dtype is not None and fact.dims is not None:
+                value.type, value.shape = ir.TensorType(fact.dtype), ir.Shape([None] * len(fact.dims))
+        return PassResult(any(value.shape is not None for value in bare))
 
 
 class RenameUnequalSizes(Pass):
