@@ -1,4 +1,4 @@
-"""Keeps apart the values, and the sizes, that share a name."""
+"""Keeps apart the values, and the sizes, that share a name, and declares what a runtime cannot infer."""
 
 from collections import ChainMap
 from collections.abc import Iterator

@@ -12,6 +12,7 @@ from fuser.registry import infer_shapes, ordinary_shapes
 from matchers.shapes import sizes
 from tests.models.exports import FOLDER, MANIFEST
 from tests.run.builders import parsed
+from tests.running import run_each
 
 
 def dims_of(model):
@@ -92,3 +93,54 @@ def test_a_size_stays_above_zero_once_the_node_that_needed_that_is_folded():
     )
     shapes = infer_shapes(model)
     assert shapes.fact(model.graph.outputs[0]).dims[0] == shapes.fact(model.graph.inputs[1]).dims[0]
+
+
+SIZES = "<int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] four = {4}"
+SIZES += ", int64[1] back = {-1}, int64[2] pairs = {-1, 2}"
+SIZES += ", int64[1] end = {9999999999}, int64[1] front = {-9999999999}>"
+EQUAL_LENGTHS = {
+    "rolled": "a = Slice(x, two, end)  b = Slice(x, zero, two)  y = Concat<axis=0>(a, b)  z = Neg(x)",
+    "rolled back": "a = Slice(x, back, end)  b = Slice(x, zero, back)  y = Concat<axis=0>(a, b)  z = Neg(x)",
+    "strided twice": "a = Slice(x, zero, end, zero, two)  y = Slice(a, zero, end, zero, two)"
+    "  z = Slice(x, zero, end, zero, four)",
+    "padded to blocks": """n = Shape(x)  r = Mod(n, four)  s = Sub(four, r)  p = Mod(s, four)
+        all = Concat<axis=0>(zero, p)  a = Reshape(all, pairs)  b = Slice(a, back, front, zero, back)
+        c = Transpose(b)  pads = Reshape(c, back)  y = Pad(x, pads)
+        e = Slice(x, zero, end, zero, four)  z = Tile(e, four)""",
+}
+
+
+@pytest.mark.parametrize("name", EQUAL_LENGTHS)
+def test_two_ways_to_one_length(name):
+    proto = parsed(f"(float[n] x) => (float[] y, float[] z) {SIZES} {{ {EQUAL_LENGTHS[name]} }}")
+    model = io.load(proto).model
+    (given,), (y,), (z,) = (
+        infer_shapes(model).fact(x).dims for x in (*model.graph.inputs, *model.graph.outputs)
+    )
+    assert y == z
+    for length, results in enumerate(run_each(proto, [{"x": np.ones(n, "f4")} for n in range(1, 10)]), 1):
+        assert [len(x) for x in results] == [sizes.substituted(y, {given: length})] * 2
+
+
+def test_a_number_written_as_a_name_holds_in_ordinary_use_only():
+    model = io.load(parsed('(float[b,"16"] x) => (float[] y) { y = Neg(x) }')).model
+    assert ordinary_shapes(model).fact(model.graph.outputs[0]).dims[1] == 16
+    assert not isinstance(infer_shapes(model).fact(model.graph.outputs[0]).dims[1], int)
+
+
+def test_a_batch_is_found_again_at_a_minus_one():
+    found = dims_of(
+        parsed("""(float[b,8] x, float[b,w] v) => (float[] y) <int64[2] rows = {-1, 8}, int64[1] one = {1}> {
+            m = ReduceMax(x, one)  u = Mul(v, m)  r = Reshape(u, rows)  y = Add(x, r) }""")
+    )
+    assert found["r"].dims == found["x"].dims == found["v"].dims
+
+
+def test_a_length_that_is_computed_after_strides_is_followed():
+    found = dims_of(
+        parsed(f"""(float[n] x) => (float[] y) {SIZES} {{
+            a = Slice(x, zero, end, zero, two)  b = Slice(a, zero, end, zero, two)
+            n = Shape(x)  less = Sub(n, one)  part = Div(less, four)  count = Add(part, one)
+            y = ConstantOfShape(count) }}""")
+    )
+    assert found["y"].dims == found["b"].dims
