@@ -77,7 +77,8 @@ class OpenSizes:
             if sizes.symbols_of(left) and sizes.symbols_of(right):
                 own = sorted(sizes.symbols_of(left) | sizes.symbols_of(right), key=_name)
                 near = ({**given, x: size} for size in range(1, _FARTHEST) for x in own)
-                given = next((x for x in chain([given], near) if number(left, x) == number(right, x)), given)
+                fitting = (x for x in chain([given], near) if number(left, x) == number(right, x) != 0)
+                given = next(fitting, given)
         return given
 
     def of(self, values: Collection[ir.Value]) -> Sequence[Assignment]:

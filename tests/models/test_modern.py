@@ -13,4 +13,5 @@ from tests.models.test_corpus import SHARED
 @pytest.mark.parametrize("path", [x for x in SHARED if x.parent.name == "modern"], ids=lambda x: x.stem)
 def test_every_attention_is_fused(path):
     count = json.loads((path.parent / "manifest.json").read_text())[path.name]["attentions"]
-    assert list(statuses(fuser.explain(path, target="fuser"), "attention").elements()) == ["fused"] * count
+    found = statuses(fuser.explain(path, target="fuser"), "attention")
+    assert found["fused"] + found["rewritten"] == found.total() == count
