@@ -82,9 +82,9 @@ def start_in_the_buffer(editor: Editor, route: Route, lengths: Lengths) -> None:
 
 
 def write_outputs_directly(editor: Editor, route: Route) -> None:
-    """An Identity between a writer and its output would copy the whole buffer."""
+    """A node between a writer and its output would copy the whole buffer."""
     for copy in reversed(route.copies):
-        if (node := copy.producer()) is not None and op_of(node) == "Identity" and node.graph is not None:
+        if (node := copy.producer()) is not None and op_of(node) != "If" and node.graph is not None:
             source = node.inputs[0]
             if source is not None and source.graph is node.graph and not source.is_graph_output():
                 editor.at(node).replace(copy, source)
@@ -105,6 +105,8 @@ def convert(editor: Editor, route: Route, dtype: ir.DataType) -> None:
             reader.replace_input_with(slot, as_before)
     for value in route.values:
         value.type = ir.TensorType(dtype)
+        if (copier := value.producer()) is not None and op_of(copier) == "Cast":
+            copier.attributes["to"] = ir.AttrInt64("to", dtype)
     for value in route.started:
         _return_instead(route, value, _after(editor, value).cast(value, dtype))
 

@@ -10,7 +10,7 @@ from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In
 from fuser.layers.attention.stock import group_query_attention
 from fuser.passes.decoding.attentions import lengths_of
-from matchers.graph.ops import SCATTERS, describe, op_of, operand
+from matchers.graph.ops import COPIES, SCATTERS, describe, op_of, operand
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import bodies
 from matchers.interface.flow import Flow
@@ -25,13 +25,14 @@ class Route:
     written: Sequence[ir.Value]
     """The present as a node gives it. Each branch of an If may have its own."""
     copies: Sequence[ir.Value]
-    """The results of the If and Identity nodes that hand those on."""
+    """The results of the nodes that hand those on: an If, an Identity, or a Cast that changes nothing."""
+    flow: Flow
 
     @property
     def started(self) -> list[ir.Value]:
         """The present of each branch that reads no past, as a merged decoder has one for the prompt."""
         return (
-            [value for value in _handed_on(self.copies[0]) if value not in self.values] if self.copies else []
+            [value for value in _handed_on(self.copies[0], self.flow) if value not in self.values] if self.copies else []
         )
 
     @property
@@ -63,11 +64,11 @@ def route_of(state: State, flow: Flow) -> Route:
     past, present, name = state.past, state.present, state.past.name
     if present is None or state.axis is None:
         raise CannotShare.because(f"the model does not return the cache {name!r}")
-    values = list(_handed_on(present))
-    copies = [value for value in values if op_of(value.producer()) in ("If", "Identity")]
+    values = list(_handed_on(present, flow))
+    copies = [value for value in values if op_of(value.producer()) == "If" or source_of(value, flow)]
     ends = [value for value in values if value not in copies]
     written = [value for value in ends if _continues(value, past, flow)]
-    route = Route(past, state.axis, written, copies)
+    route = Route(past, state.axis, written, copies, flow)
     if not written or any(flow.depends(value, past) for value in route.started):
         raise CannotShare.because(_why_not_written(state, ends))
     for other in (x for x in past.consumers() if x not in route.writers and not reads_only_shape(x)):
@@ -77,13 +78,22 @@ def route_of(state: State, flow: Flow) -> Route:
     return route
 
 
-def _handed_on(value: ir.Value) -> Iterator[ir.Value]:
+def source_of(value: ir.Value, flow: Flow) -> ir.Value | None:
+    """What it is an exact copy of. The folding leaves such a node where it gives an output."""
+    if (node := value.producer()) is None or op_of(node) not in COPIES:
+        return None
+    source, dtype = node.inputs[0], flow.shapes.fact(value).dtype
+    return source if op_of(node) == "Identity" or (dtype and dtype == flow.shapes.fact(source).dtype) else None
+
+
+def _handed_on(value: ir.Value, flow: Flow) -> Iterator[ir.Value]:
     """The value, and each that becomes it unchanged."""
     yield value
-    if (node := value.producer()) is not None and op_of(node) == "Identity" and node.inputs[0] is not None:
-        yield from _handed_on(node.inputs[0])
-    for body in bodies(node) if node is not None and op_of(node) == "If" else ():
-        yield from _handed_on(body.outputs[value.index() or 0])
+    if (source := source_of(value, flow)) is not None:
+        yield from _handed_on(source, flow)
+    if (node := value.producer()) is not None and op_of(node) == "If":
+        for body in bodies(node):
+            yield from _handed_on(body.outputs[node.outputs.index(value)], flow)
 
 
 def _continues(value: ir.Value, past: ir.Value, flow: Flow) -> bool:

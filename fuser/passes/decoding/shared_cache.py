@@ -25,7 +25,7 @@ from fuser.passes.decoding.lengths import LengthSource
 from fuser.passes.decoding.padding import give_one_type, leave_out_padding
 from fuser.passes.decoding.states import fit_states
 from fuser.registry import analyse, interface_of
-from matchers.graph.ops import operand
+from matchers.graph.ops import describe, operand
 from matchers.graph.scopes import all_nodes
 from matchers.interface.description import Interface
 from matchers.layers.analysis import Analysis
@@ -46,10 +46,12 @@ class ShareCache(Pass):
             return PassResult(notes=notes, cache=Cache(is_float32, self._could_share(analysis, interface)))
         routes = self._routes(interface)
         writers = writers_of(routes)
-        if job.cache_type is not None and not (backend.converts_caches and set(writers) <= set(ours)):
+        if job.cache_type is not None and not backend.converts_caches:
             raise FuserError(
                 "--cache-type cannot be applied: only the attention of --target fuser converts its cache"
             )
+        for node in (x for x in writers if job.cache_type and not attention.OPERATOR.describes(x)):
+            raise FuserError(f"--cache-type cannot be applied: {describe(node)} stays, and keeps its cache's type")
         growing = list(filter(grows, writers))
         source = LengthSource.of(analysis, interface, growing) if growing else None
         if source is not None:

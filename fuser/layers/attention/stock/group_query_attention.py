@@ -139,7 +139,8 @@ def emit(node: Layer) -> Results:
     size, value_size = (head_size(layer, index, settings.kv_heads) for index in (In.KEY, In.VALUE))
     if size != value_size or size % 8 or layer.fact(In.PAST_KEY).dtype != layer.dtype:
         raise Unreadable(
-            "GroupQueryAttention needs one head size, a multiple of 8, and a cache of the model's type"
+            "GroupQueryAttention needs one head size, a multiple of 8, and a cache of the model's type; "
+            "the attention of --target fuser does not"
         )
     query, key, value = (parts.flat_operand(layer, index) for index in (In.QUERY, In.KEY, In.VALUE))
     last = patch.op("Add", layer.past(), patch.op("Sub", layer.tokens(In.KEY), patch.ints([1])))
