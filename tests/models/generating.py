@@ -76,7 +76,7 @@ def _step(spec, real, past, total, random):
     return np.full([x if isinstance(x, int) else len(real) for x in spec.dims], count)
 
 
-def assert_generates_alike(original, result, tolerance=2e-4, **how):
+def assert_generates_alike(original, result, tolerance=2e-4, bindings=(True, False), **how):
     expected = generated(original, original, bound=False, **how)
-    for bound in (True, False):
+    for bound in bindings:
         np.testing.assert_allclose(generated(original, result, bound=bound, **how), expected, atol=tolerance)

@@ -31,9 +31,8 @@ class Route:
     @property
     def started(self) -> list[ir.Value]:
         """The present of each branch that reads no past, as a merged decoder has one for the prompt."""
-        return (
-            [value for value in _handed_on(self.copies[0], self.flow) if value not in self.values] if self.copies else []
-        )
+        handed = _handed_on(self.copies[0], self.flow) if self.copies else ()
+        return [value for value in handed if value not in self.values]
 
     @property
     def values(self) -> list[ir.Value]:
@@ -83,7 +82,9 @@ def source_of(value: ir.Value, flow: Flow) -> ir.Value | None:
     if (node := value.producer()) is None or op_of(node) not in COPIES:
         return None
     source, dtype = node.inputs[0], flow.shapes.fact(value).dtype
-    return source if op_of(node) == "Identity" or (dtype and dtype == flow.shapes.fact(source).dtype) else None
+    return (
+        source if op_of(node) == "Identity" or (dtype and dtype == flow.shapes.fact(source).dtype) else None
+    )
 
 
 def _handed_on(value: ir.Value, flow: Flow) -> Iterator[ir.Value]:

@@ -51,7 +51,9 @@ class ShareCache(Pass):
                 "--cache-type cannot be applied: only the attention of --target fuser converts its cache"
             )
         for node in (x for x in writers if job.cache_type and not attention.OPERATOR.describes(x)):
-            raise FuserError(f"--cache-type cannot be applied: {describe(node)} stays, and keeps its cache's type")
+            raise FuserError(
+                f"--cache-type cannot be applied: {describe(node)} stays, and keeps its cache's type"
+            )
         growing = list(filter(grows, writers))
         source = LengthSource.of(analysis, interface, growing) if growing else None
         if source is not None:

@@ -29,7 +29,9 @@ class TakeCaches(Pass):
     def run(self, model: ir.Model) -> PassResult:
         if not attention.is_kept(self.job):
             return PassResult()
-        readers = [node for node in all_nodes(model) if attention.OPERATOR.describes(node) and _scatters(node)]
+        readers = [
+            node for node in all_nodes(model) if attention.OPERATOR.describes(node) and _scatters(node)
+        ]
         wants_joins = self.job.shared_cache and not self.job.genai
         joins = [x for value in model.graph.inputs for x in value.consumers() if op_of(x) == "Concat"]
         if not readers and not (wants_joins and joins):
@@ -76,7 +78,13 @@ def _take(analysis: Analysis, patch: Patch, node: ir.Node) -> ir.Node:
     rank = len(analysis.dims(key) or ())
     places = patch.op("Add", patch.unsqueeze(starts, [1]), patch.count(patch.size(key, rank - 2)))
     inputs: dict[In, ir.Value | None] = {index: operand(node, index) for index in In}
-    inputs |= {In.KEY: key, In.VALUE: value, In.PAST_KEY: past_key, In.PAST_VALUE: past_value, In.PLACES: places}
+    inputs |= {
+        In.KEY: key,
+        In.VALUE: value,
+        In.PAST_KEY: past_key,
+        In.PAST_VALUE: past_value,
+        In.PLACES: places,
+    }
     new = attention.emit(patch, inputs, replace(Settings.of(node), tokens_first=int(rank == 3)))
     for scatter in scatters:
         for reader in filter(reads_only_shape, scatter.outputs[0].consumers()):
