@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import fuser
@@ -11,6 +12,8 @@ from fuser.formats import UNPADDED_DISTANCES
 from tests.fusing.building import decoder, put
 from tests.fusing.test_decoders import genai_config
 from tests.models.exports import TARGETS, export
+from tests.models.test_caches import GROWING, SCATTERS, attending, static
+from tests.models.test_caches import decoder as tiny_decoder
 from tests.running import session
 
 pytestmark = pytest.mark.slow
@@ -183,3 +186,38 @@ def test_the_search_is_one_that_genai_takes(tmp_path):
 def test_a_wrong_value_is_named(tmp_path, name, content, cause):
     with pytest.raises(fuser.FuserError, match=f"{name}.*{cause}"):
         configured(tmp_path, {name: content})
+
+
+def hybrid():
+    """Named as by transformers 5: a convolution's state and a counter in layer 0, and a cache in layer 1."""
+    body = """columns = Transpose<perm=[0,2,1]>(x)  longer = Concat<axis=2>(tail, columns)
+        next = Slice(longer, back, end, second)  counted = Add(count, one)
+        shown = Cast<to=1>(mask)  hidden = Log(shown)  axes = Constant<value=int64[2]{1,2}>()
+        bias = Unsqueeze(hidden, axes)"""
+    model = tiny_decoder(
+        body + GROWING + attending("h", "y", bias="bias"),
+        ", int64[b,n] mask, float[b,16,3] tail, int64 count",
+        ", float[b,16,3] next, int64 counted",
+    )
+    names = {"pk": "input.1.keys", "pv": "input.1.values", "tail": "input.0.conv_states.0"}
+    names |= {"k": "output.1.keys", "v": "output.1.values", "next": "output.0.conv_states.0"}
+    model = ir.from_proto(model)
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        value.name = names.get(value.name, value.name)
+    return ir.to_proto(model)
+
+
+def test_a_hybrid_gets_its_states_named_and_its_counter_a_default(tmp_path):
+    source = put(decoder(tmp_path / "in"), {"model.onnx": hybrid()})
+    report = fuser.fuse(source, tmp_path / "out", genai=True, check=True).report
+    assert any("one prompt at a time" in note for note in report.models[0].notes)
+    config = genai_config(tmp_path / "out")["model"]["decoder"]
+    assert config["inputs"]["past_conv_names"] == "input.%d.conv_states.0"
+    assert config["outputs"]["present_key_names"] == "output.%d.keys"
+    assert config["layer_types"] == ["conv", "full_attention"]
+    assert "count" not in {x.name for x in fuser.session(tmp_path / "out/model.onnx").get_inputs()}
+
+
+def test_a_static_cache_is_refused(tmp_path):
+    with pytest.raises(fuser.FuserError, match="does not feed a static cache"):
+        configured(tmp_path, {"model.onnx": static(SCATTERS["elements"])})
