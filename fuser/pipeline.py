@@ -15,6 +15,7 @@ from fuser.passes.decoding.beams import EncodeOnce, JoinBeams, NarrowCross
 from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.shared_cache import ShareCache
 from fuser.passes.decoding.speech import CountPositions, GuardBeams
+from fuser.passes.decoding.writers import TakeCaches
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
 from fuser.passes.layers.converting import LowerLayers, OpenLayers
 from fuser.passes.layers.fusing import passes_of
@@ -43,6 +44,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         *passes_of("parts"),
         FoldShapes,  # The rotaries of queries and keys now read the same tables.
         *passes_of("stateful"),
+        TakeCaches,
         TakeRotaries,
         ShareCache,
         FoldShapes,

@@ -140,7 +140,10 @@ def attention(
     presents: tuple[Array, ...] = ()
     if past_key is not None and past_value is not None:
         order = (0, 2, 1, 3) if tokens_first else (0, 1, 2, 3)
-        past_key, past_value = past_key.transpose(order), past_value.transpose(order)
+        flat_shapes = [x.shape if x.ndim == 3 else None for x in (past_key, past_value)]
+        past_key, past_value = (
+            _by_head(x, kv_heads) if x.ndim == 3 else x.transpose(order) for x in (past_key, past_value)
+        )
         starts = starts + past_key.shape[2] if past_lengths is None else past_lengths
         length = past_key.shape[2] + fresh if total_length is None else total_length.item()
         if places is None:
@@ -149,6 +152,7 @@ def attention(
             k, v = _scatter(past_key, k, places), _scatter(past_value, v, places)
             length, fresh = past_key.shape[2], 0
         presents = k.transpose(order), v.transpose(order)
+        presents = tuple(x.reshape(shape or x.shape) for x, shape in zip(presents, flat_shapes, strict=True))
     k, v = (np.repeat(x[:, :, :length], heads // kv_heads, axis=1).astype(np.float32) for x in (k, v))
 
     scores = q.astype(np.float32) @ k.swapaxes(2, 3) * scale

@@ -62,3 +62,20 @@ def test_concurrent_runs_do_not_mix():
         with ThreadPoolExecutor(4) as pool:
             results = list(pool.map(running.run, [None] * 8, feeds))
         np.testing.assert_array_equal([result[0] for result in results], expected)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("places", [[[3, 4, 5]], [[0, -1, 7], [299, 2, 1]]])
+def test_new_keys_replace_those_of_a_static_cache(places, flat):
+    inputs = {name: x[:, :, :3] * 2 for name, x in zip("qkv", (Q, K, V), strict=True)}
+    pasts = (x.swapaxes(1, 2).reshape(2, 300, 16) if flat else x for x in (K, V))
+    inputs |= dict(zip(("past_key", "past_value"), pasts, strict=True), places=np.array(places))
+    inputs["bias"] = np.where(np.arange(300) < 8, 0, -3e38).astype(np.float32).reshape(1, 1, 1, -1)
+    form = FORM | {"causal": 0, "tokens_first": int(flat)}
+    model, feed = attention_model(inputs, **form)
+    for found, expected in zip(
+        session(model).run(None, feed), layers.attention(**inputs, **form), strict=True
+    ):
+        assert_close(found, expected, 1e-5)
+    with pytest.raises(Exception, match="places"):
+        session(model).run(None, feed | {"places": feed["places"] + 300})

@@ -112,7 +112,7 @@ def expand(node: Layer) -> Results:
     presents = []
     if layer.optional(In.PAST_KEY) is not None:
         presents = [_present(layer, In.PAST_KEY + index, new) for index, new in enumerate((key, value))]
-        key, value = (_attended(layer, present) for present in presents)
+        key, value = (_attended(layer, In.PAST_KEY + index, x) for index, x in enumerate(presents))
 
     def by(heads: int, tensor: ir.Value) -> ir.Value:
         if settings.group == 1:
@@ -159,10 +159,14 @@ def _present(layer: AttentionLayer, index: int, new: ir.Value) -> ir.Value:
     patch, past, axis = layer.patch, layer.input(index), 2 - layer.settings.tokens_first
     dtype = layer.fact(index).dtype or layer.dtype
     new = patch.retype(new, FLOAT, dtype)
-    new = patch.op("Transpose", new, perm=[0, 2, 1, 3]) if layer.settings.tokens_first else new
+    if is_flat := len(layer.dims(index)) == 3:
+        new = heads_together(patch, new, patch.size(past, 2))
+    elif layer.settings.tokens_first:
+        new = patch.op("Transpose", new, perm=[0, 2, 1, 3])
     if (given := layer.optional(In.PLACES)) is not None:
         # onnxruntime's ScatterElements writes in place where its input and its output are one buffer.
-        picks = patch.op("Expand", patch.unsqueeze(given, [3 - axis, 3]), patch.op("Shape", new))
+        picks = patch.unsqueeze(given, [2] if is_flat else [3 - axis, 3])
+        picks = patch.op("Expand", picks, patch.op("Shape", new))
         return patch.op("ScatterElements", past, picks, new, axis=axis)
     if not layer.is_shared:
         return patch.op("Concat", past, new, axis=axis)
@@ -184,9 +188,12 @@ def _present(layer: AttentionLayer, index: int, new: ir.Value) -> ir.Value:
     return patch.op("GatherElements", pool, picks, axis=axis)
 
 
-def _attended(layer: AttentionLayer, present: ir.Value) -> ir.Value:
+def _attended(layer: AttentionLayer, index: int, present: ir.Value) -> ir.Value:
     patch = layer.patch
     keys = patch.retype(present, layer.fact(In.PAST_KEY).dtype, FLOAT)
+    if len(layer.dims(index)) == 3:
+        heads = layer.settings.kv_heads
+        return heads_apart(patch, keys, heads, width_of(layer, index, heads))
     keys = patch.op("Transpose", keys, perm=[0, 2, 1, 3]) if layer.settings.tokens_first else keys
     if not layer.is_shared:
         return keys

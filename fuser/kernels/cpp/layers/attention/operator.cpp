@@ -31,6 +31,7 @@ enum AttentionInput {
 // The attributes that only say how the tensors are laid out.
 struct AttentionForm {
   bool crop, tokens_first, broadcast, has_presents;
+  bool flat = false;  // the caches have their heads and their features on one axis
 };
 
 Strided rows_of(Results array, int64_t heads, int64_t tokens, int64_t size, bool tokens_first) {
@@ -133,17 +134,20 @@ void bind_places(const Call& call, int64_t positions, Attention& a) {
   if (!places) return;
   if (!a.cached || a.shared || a.causal) throw Error("places needs a past, and neither lengths nor causal=1");
   const Shape& shape = places->shape;
-  if (shape.rank != 2) places->refuse("of two axes");
-  const Shape strides = broadcast_strides(*places, {a.batch, a.fresh_keys});
+  if (shape.rank != 2 || (shape[0] != 1 && shape[0] != a.batch) ||
+      (shape[1] != 1 && shape[1] != a.fresh_keys))
+    places->refuse("of two axes that broadcast to " + Shape{a.batch, a.fresh_keys}.text());
   static constexpr int64_t kNoPlace = 0;
   a.places = shape.count() ? static_cast<const int64_t*>(places->data) : &kNoPlace;
   for (int64_t i = 0; i < shape.count(); ++i) in_range("places", a.places[i], -positions, positions - 1);
-  a.place_strides = {strides[0], 0, strides[1]};
+  a.place_strides = {shape[0] == 1 ? 0 : shape[1], 0, shape[1] != 1};
   a.keys = a.capacity = positions;
 }
 
-Shape cache_shape(const Attention& a, int64_t batch, int64_t positions, int64_t size, bool tokens_first) {
-  return tokens_first ? Shape{batch, positions, a.kv_heads, size} : Shape{batch, a.kv_heads, positions, size};
+Shape cache_shape(const Attention& a, int64_t batch, int64_t positions, int64_t size, AttentionForm form) {
+  if (form.flat) return {batch, positions, a.kv_heads * size};
+  return form.tokens_first ? Shape{batch, positions, a.kv_heads, size}
+                           : Shape{batch, a.kv_heads, positions, size};
 }
 
 // Checks the past of the keys or of the values, and creates its present.
@@ -154,7 +158,7 @@ void bind_cache(const Call& call, AttentionInput index, int64_t positions, Atten
   const int64_t size = history.fresh.size, batch = fresh_extent(call, index, form.broadcast).batch;
   // Like a Concat, it passes over an empty past, whatever its other axes are.
   if (positions > 0 || past.shape.rank != 4 || past.shape[form.tokens_first ? 1 : 2] > 0)
-    past.reals(cache_shape(a, batch, positions, size, form.tokens_first));
+    past.reals(cache_shape(a, batch, positions, size, form));
   history.broadcast = batch != a.batch;
   if (history.broadcast && a.shared && call.input(kPastLengths).shape[0] != 1)
     call.input(kPastLengths).refuse("[1], as the cache holds one sequence");
@@ -170,7 +174,7 @@ void bind_cache(const Call& call, AttentionInput index, int64_t positions, Atten
                  to_string(a.capacity) +
                  " are needed; bind longer buffers (in onnxruntime-genai, raise max_length)");
   };
-  const Shape shape = cache_shape(a, batch, a.capacity, size, form.tokens_first);
+  const Shape shape = cache_shape(a, batch, a.capacity, size, form);
   Results present;
   try {
     present = call.results(of_keys ? 1 : 2, shape, past.array().type);
@@ -255,7 +259,8 @@ void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vec
     throw Error("past_key, past_value and the two present outputs must come together");
   int64_t positions = 0;
   if (a.cached) {
-    if (key->shape.rank != 4) key->refuse("of four axes");
+    form.flat = key->shape.rank == 3 && form.tokens_first && call.optional_input(kPlaces);
+    if (key->shape.rank != 4 && !form.flat) key->refuse("of four axes");
     positions = in_range("the past's length", key->shape[form.tokens_first ? 1 : 2], 0, kMaxDimension);
   }
   bind_lengths(call, positions, a, past_lengths);

@@ -132,7 +132,10 @@ bool QueryBlock::hidden_keys_matter(const Partial& partial) const {
   const bool guards_nan = a_.guard && a_.bias.data;
   const auto is_out = [=](float level) { return level == -INFINITY && !guards_nan; };
   if (std::all_of(hidden_, hidden_ + block_.count, is_out)) return false;
-  const float bound = score_bound();
+  // Most of a static cache is not in use yet. Under the lowest number, it is not even read for a bound.
+  constexpr float kLowest = -1e38f, kLargestScore = 1e30f;
+  const auto is_unused = [&](float level) { return a_.places && level < kLowest; };
+  const float bound = std::all_of(hidden_, hidden_ + block_.count, is_unused) ? kLargestScore : score_bound();
   for (int64_t row = 0; row < block_.count; ++row) {
     if (!is_out(hidden_[row]) && !(hidden_[row] + bound - partial.most[row] < kUnderflow)) return true;
   }
