@@ -4,6 +4,8 @@ genai repeats each sound for each of its beams, in neighbouring rows. So the enc
 rows several times, and at each step the decoder would read as many copies of its cross keys and values.
 """
 
+from typing import Any
+
 import onnx_ir as ir
 
 from fuser.contracts.outcomes import PassResult
@@ -13,7 +15,7 @@ from fuser.graph.editing import Editor, Patch, data_type
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.registry import analyse, interface_of
-from matchers.graph.ops import operand
+from matchers.graph.ops import operand, operands
 from matchers.graph.scopes import all_nodes
 from matchers.interface.inputs import InputKind
 from matchers.layers.analysis import Analysis
@@ -30,9 +32,9 @@ class NarrowCross(Pass):
             return PassResult()
         analysis, editor, dtype = analyse(model), Editor(model), data_type(self.job.cache_type)
         if _is_encoder(model):
-            given = [y for y in model.graph.outputs if len(analysis.dims(y) or ()) == 4 and y.dtype != dtype]
-            for value in given:
-                _follow(editor, value, "Cast", to=int(dtype)).dtype = dtype
+            for value in list(model.graph.outputs):
+                if len(analysis.dims(value) or ()) == 4 and value.dtype != dtype:
+                    _follow(editor, value, "Cast", to=int(dtype)).type = ir.TensorType(dtype)
             model.metadata_props[NARROW_CROSS] = "1"
             return PassResult(True)
         read = [x.value for x in interface_of(model).inputs if x.is_cross and x.dtype != dtype]
@@ -43,7 +45,7 @@ class NarrowCross(Pass):
                 wide = editor.at(model.graph[0]).cast(value, value.dtype)
                 for node, index in others:
                     node.replace_input_with(index, wide)
-            value.dtype = dtype
+            value.type = ir.TensorType(dtype)
         return PassResult(bool(read))
 
 
@@ -103,7 +105,7 @@ def _cross_attentions(analysis: Analysis, cross: list[ir.Value]) -> list[ir.Node
         if attention.OPERATOR.describes(node)
         and {index for index in In if operand(node, index)} <= {In.QUERY, In.KEY, In.VALUE, In.BEAMS}
         and all(operand(node, index) in cross for index in (In.KEY, In.VALUE))
-        and len(analysis.dims(operand(node, In.QUERY)) or ()) == 3
+        and len(analysis.dims(operands(node)[In.QUERY]) or ()) == 3
         and not Settings.of(node).causal
     ]
 
@@ -117,13 +119,12 @@ def _differs_from_previous(patch: Patch, rows: ir.Value) -> ir.Value:
     return patch.op("Slice", every, patch.ints([0]), patch.size(rows, 0))
 
 
-def _follow(editor: Editor, output: ir.Value, op: str, *others: ir.Value, **attributes: int) -> ir.Value:
+def _follow(editor: Editor, output: ir.Value, op: str, *others: ir.Value, **attributes: Any) -> ir.Value:
     """Gives the model an operator's result in the place of one of its outputs."""
     graph = editor.model.graph
     patch = editor.at(graph[-1])
     result = patch.op(op, output, *others, **attributes)
     graph.extend(patch.nodes)
     patch.rename(output, result)
-    result.type = result.type and ir.TensorType(result.type.dtype)
     graph.outputs[list(graph.outputs).index(output)] = result
     return result
