@@ -24,6 +24,8 @@ from fuser.fusing.rewiring.one_graph import (
 )
 from fuser.graph.arranging import Unavailable
 from fuser.graph.editing import drop_unused_imports
+from fuser.graph.inlining import inline
+from fuser.operators.operator import MICROSOFT
 from fuser.registry import interface_of
 from fuser.run.measured import MeasuredModel
 from matchers.interface.inputs import InputKind
@@ -70,7 +72,7 @@ def _rewire(work: "_Rewiring", *, genai: bool, is_alone: bool) -> Iterator[str]:
             if is_split:
                 message = f"--genai needs one decoder for the prompt and for every step, and {error}"
                 raise FuserError(f"{shown(step.path)}: {message}") from None
-            yield f"{pair.step} still projects the encoder's output at every step, as {error}"
+            yield f"{pair.step} still reads the encoder's output at every step, as {error}"
     elif step.outline.copies_cross:
         work.stop_copying()
         yield f"{pair.step} no longer returns the keys and values of cross-attention that it was given"
@@ -89,7 +91,7 @@ class _Rewiring:
 
     @cached_property
     def _sources(self) -> dict[str, io.Source]:
-        return {name: io.load(self.members[name].path) for name in (self.pair.encoder, self.pair.step)}
+        return {name: self._loaded(name) for name in (self.pair.encoder, self.pair.step)}
 
     @property
     def _encoder(self) -> ir.Model:
@@ -135,7 +137,7 @@ class _Rewiring:
 
     def _join(self) -> dict[str, str]:
         """The decoder of the steps stays, and the encoder takes over from that of the prompt."""
-        first = io.load(self.members[self.pair.first].path).model
+        first = self._loaded(self.pair.first).model
         keep_branch(first, with_past=False)
         declare_as(self._decoder, first)
         cross = {x.name: self.pair.started[x.name] for x in self.members[self.pair.step].outline.cross}
@@ -159,6 +161,12 @@ class _Rewiring:
     def _fed(self, decoder: ir.Model) -> dict[ir.Value, ir.Value]:
         outputs, encoded = {x.name: x for x in self._encoder.graph.outputs}, self.pair.encoded
         return {x: outputs[encoded[x.name]] for x in decoder.graph.inputs if x.name and x.name in encoded}
+
+    def _loaded(self, name: str) -> io.Source:
+        """A function in onnxruntime's domains may stand for one of its kernels, so it stays."""
+        source = io.load(self.members[name].path)
+        inline(source.model, {key for key in source.model.functions if key[0] not in ("", MICROSOFT)})
+        return source
 
     def _saved(self, name: str) -> MeasuredModel:
         source, path = self._sources[name], self.scratch / name
