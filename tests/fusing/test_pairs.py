@@ -203,3 +203,11 @@ def test_no_step_returns_a_copy_of_the_cross_caches(tmp_path, name, without):
     with rewired(originals, SimpleNamespace(shared_cache=True, genai=False)) as (found, _):
         assert not any(each.outline.copies_cross for each in found)
         assert_close(logits(found), logits(originals))
+
+
+def test_all_that_comes_from_the_encoder_alone_moves_whatever_its_names():
+    """Its keys are normalized, reshaped by the batch of the tokens, and never laid out by heads."""
+    with rewired(members(PAIRS / "torch_plain"), FOR_GENAI) as ((encoder, decoder), _):
+        assert decoder.inputs == {"tok", "k", "v", "past_key_cross_0", "past_value_cross_0"}
+        assert [each.sizes for each in encoder.outline.outputs[1:]] == [(None, 2, None, 8)] * 2
+        assert "Tanh" not in {node.op_type for node in ir.load(decoder.path).graph}
