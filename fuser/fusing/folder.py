@@ -117,7 +117,7 @@ def _fuse_all(
                 staged.parent.mkdir(parents=True, exist_ok=True)
             checking = (check.samples(member.name), check.reference(member.name)) if check else ()
             fuse = partial(fuse_model, member.path, staged, own, suffix(member), *checking)
-            done.append(_fuse(fuse, member, own, staged, output and str(output / member.name)))
+            done.append(_fuse(fuse, member, own, staged, str(output / member.name) if output else None))
         return done, dict(check.wholes(stage, notes)) if check and stage else {}
 
 

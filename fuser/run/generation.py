@@ -98,7 +98,7 @@ class EncoderDecoder:
         """The encoder's, the prompt's, and one for each step. `filler` is what a new buffer holds."""
         pair, calls, past = self.pair, [self.encoding(script.source)], 0
         capacity, shared = script.total + _SPARE_PLACES, pairs(self.buffers) if script.bound else {}
-        masks = {name: calls[0].arrays[mask] for name, mask in pair.masks.items()}
+        masks = {name: calls[0].arrays[mask] for name, mask in pair.masks.items() if mask in calls[0].arrays}
         for tokens in script.tokens:
             model = pair.step if past else pair.first
             feeder, takes = self.feeders[model], self.takes(model, len(calls))

@@ -10,7 +10,7 @@ from fuser.formats import LAST_LOGITS
 from fuser.run.calls import Call
 from fuser.run.engine import Arrays, EngineError
 from fuser.run.generation import EncoderDecoder, Script
-from fuser.run.inputs.feeds import PADDINGS, Variation
+from fuser.run.inputs.feeds import PADDINGS, Variation, buffers_of
 from fuser.run.inputs.sizing import StepSizes
 from fuser.run.isolation import Crash
 from fuser.run.verify.cases import LONG
@@ -83,9 +83,9 @@ class FolderPair(Compared[EncoderDecoder, Script]):
         found |= {
             name: outputs[number][name] for name, number in _sources(side).items() if name in self._names
         }
-        for state in (each for each in step.states if each.is_cache and each.present and each.axis):
-            if (name := state.present.name) in found and found[name].shape[state.axis] > script.total:
-                found[name] = found[name].take(range(script.total), state.axis)
+        for each in (x for x in buffers_of(step) if x.present in found):
+            length = min(found[each.present].shape[each.axis], script.total)
+            found[each.present] = found[each.present].take(range(length), each.axis)
         return {name: array.astype(np.float32, copy=False) for name, array in found.items()}
 
 
