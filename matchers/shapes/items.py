@@ -118,7 +118,13 @@ def with_items(call: Call, output: Fact, earlier: Sequence[Fact]) -> Fact:
     return output._replace(items=tuple(kept))
 
 
-def _sliced(call: Call, array: NDArray[Any]) -> list[Any]:
+def _array(call: Call) -> NDArray[Any]:
+    """The items of the first input, in its shape."""
+    return np.array(call.items(0), object).reshape([int(size or 0) for size in call.dims()])
+
+
+def _sliced(call: Call) -> list[Any]:
+    array = _array(call)
     starts, ends, axes, steps = (call.ints(index) or () for index in range(1, 5))
     index = [slice(None)] * array.ndim
     for start, end, axis, step in zip(
@@ -155,9 +161,9 @@ def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | N
     if op == "Split":
         return first[sum((part.dims or ())[0] for part in earlier) :][:count]  # type: ignore[misc]
     if op == "Slice":
-        return _sliced(call, np.array(first, object).reshape(call.dims())) if call.has(1) else None
+        return _sliced(call) if call.has(1) else None
     if op == "Transpose":
-        return list(np.array(first, object).reshape(call.dims()).transpose(attrs.get("perm")).flat)
+        return list(_array(call).transpose(attrs.get("perm")).flat)
     if op == "Gather":
         return [first[index] for index in call.ints(1) or ()]
     operands = [call.items(index) or () for index in range(len(call.inputs))]
