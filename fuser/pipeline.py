@@ -20,7 +20,7 @@ from fuser.passes.exposing import FreezeInitializers, InlineFunctions
 from fuser.passes.layers.converting import LowerLayers, OpenLayers
 from fuser.passes.layers.fusing import passes_of
 from fuser.passes.layers.rotaries import TakeRotaries
-from fuser.passes.naming import RenameHidingValues, RenameUnequalSizes
+from fuser.passes.naming import DeclareScans, RenameHidingValues, RenameUnequalSizes
 from fuser.passes.products import JoinProducts, ReleaseChains, UnflattenProducts
 from fuser.passes.shapes.sweep import FoldShapes
 from fuser.quantize.quantizing import QuantizeFloats
@@ -62,6 +62,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         EncodeOnce,
         RenameHidingValues,
         RenameUnequalSizes,
+        DeclareScans,
     ]
 
 
