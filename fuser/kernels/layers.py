@@ -103,6 +103,7 @@ def attention(
     places: Array | None = None,
     query_cos: Array | None = None,
     query_sin: Array | None = None,
+    ends: Array | None = None,
     *,
     heads: int,
     kv_heads: int,
@@ -146,6 +147,11 @@ def attention(
         )
         starts = starts + past_key.shape[2] if past_lengths is None else past_lengths
         length = past_key.shape[2] + fresh if total_length is None else total_length.item()
+        if ends is not None:
+            step = past_key.shape[2] - window + 1
+            before, after = (np.maximum(count - window, 0) // step * step for count in (starts, ends))
+            starts, kept = starts - before, (after - before)[:, None] + np.arange(past_key.shape[2])
+            length = int(starts.max(initial=0)) + fresh
         if places is None:
             k, v = _append(past_key, k, starts, length), _append(past_value, v, starts, length)
         else:
@@ -153,6 +159,9 @@ def attention(
             length, fresh = past_key.shape[2], 0
         presents = k.transpose(order), v.transpose(order)
         presents = tuple(x.reshape(shape or x.shape) for x, shape in zip(presents, flat_shapes, strict=True))
+        if ends is not None:
+            padded = (np.concatenate([x, np.zeros_like(x)], axis=2) for x in presents)
+            presents = tuple(np.take_along_axis(x, kept[:, None, :, None], 2) for x in padded)
     k, v = (np.repeat(x[:, :, :length], heads // kv_heads, axis=1).astype(np.float32) for x in (k, v))
 
     scores = q.astype(np.float32) @ k.swapaxes(2, 3) * scale

@@ -1,6 +1,7 @@
 """TiledAttention with one buffer bound as both past and present, and in concurrent runs."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -15,11 +16,13 @@ FORM = {"heads": 4, "kv_heads": 2, "scale": 0.3, "causal": 1}
 Q, K, V = (activations(2, heads, 300, 8, seed=seed) for seed, heads in enumerate((4, 2, 2)))
 
 
-def step(start, end, caches, claimed=None):
+def step(start, end, caches, claimed=None, window=0):
     """Attend from the tokens `start` to `end`, in place. The presents are bound with the shape `claimed`."""
     fresh = {name: x[:, :, start:end].copy() for name, x in zip("qkv", (Q, K, V), strict=True)}
     lengths = {"past_lengths": np.array([start]), "total_length": np.array([end])}
-    model, feed = attention_model(fresh | lengths | {"past_key": caches[0], "past_value": caches[1]}, **FORM)
+    lengths |= {"past_lengths": np.full(2, start), "ends": np.full(2, end)} if window else {}
+    pasts = {"past_key": caches[0], "past_value": caches[1]}
+    model, feed = attention_model(fresh | lengths | pasts, window=window, **FORM)
     running = session(model, threads=2)
     binding = running.io_binding()
     for name, x in feed.items():
@@ -79,3 +82,18 @@ def test_new_keys_replace_those_of_a_static_cache(places, flat):
         assert_close(found, expected, 1e-5)
     with pytest.raises(Exception, match="places"):
         session(model).run(None, feed | {"places": feed["places"] + 300})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_windowed_cache_drops_its_oldest_positions_in_place(dtype):
+    caches, marks = np.full((2, 2, 2, 12, 8), np.nan, dtype), [0, 5, 30, *range(31, 41)]
+    steps = [step(start, end, caches, window=9) for start, end in pairwise(marks)]
+    q, *rounded = (x[:, :, :40] for x in (Q, *(x.astype(dtype).astype(np.float32) for x in (K, V))))
+    expected = layers.attention(q, *rounded, window=9, **FORM)[0]
+    assert_close(np.concatenate(steps, axis=1), expected, 1e-5, pointwise=True)
+    np.testing.assert_array_equal(caches, np.array(rounded)[:, :, :, 28:])
+    lengths = {"past_lengths": np.full(2, 40), "total_length": np.array([42]), "ends": np.array([42, 40])}
+    inputs = {name: x[:, :, 40:42] for name, x in zip("qkv", (Q, K, V), strict=True)} | lengths
+    inputs |= {"past_key": caches[0], "past_value": caches[1]}
+    model, feed = attention_model(inputs, window=9, **FORM)
+    assert_close(session(model).run(None, feed), list(layers.attention(**inputs, window=9, **FORM)), 1e-5)

@@ -505,3 +505,34 @@ def test_a_kind_that_is_skipped_is_said_to_be():
     report = fuser.explain(COVERED["layer norm"][0], skip="norm")
     assert (report.layers, report.skipped) == ((), ("norm",))
     assert all("not looked at, because of --skip" in text for text in renderings(report))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capacity", [4, 7])
+@pytest.mark.parametrize(("prompts", "steps"), [([3], [1, 1, 4, 1, 1, 9, 1]), ([4, 2, 3], [1] * 9)])
+def test_a_windowed_cache_keeps_its_layout_from_step_to_step(capacity, prompts, steps):
+    if version_key(onnxruntime.__version__) < version_key("1.32"):
+        pytest.skip("older releases have no such cache")
+    attrs = {"do_rotary": 1, "local_window_size": 4, "sliding_window_cache": 1}
+    model, feeds = with_open_sizes(grouped(1, prompts, **attrs), {"q": 1, "k": 1, "v": 1})
+    for value in model.graph.input:
+        if value.name in (*PAST, *TABLES):
+            value.type.tensor_type.shape.dim[2 * (value.name in PAST)].dim_param = value.name
+    tiled = fuser.fuse(model, target="fuser")
+    assert [(layer.operator, layer.proof) for layer in tiled.report.layers] == [("TiledAttention", "sampled")]
+    forms = [model, tiled.model, fuser.unfuse(tiled.model).model, fuser.fuse(tiled.model).model]
+    batch, ends, step = len(prompts), np.array(prompts, np.int32), capacity - 3
+    feeds |= {name: noise(32, 8) for name in TABLES} | {name: noise(batch, 2, capacity, 16) for name in PAST}
+    for number, tokens in enumerate([max(prompts), *steps]):
+        ends = ends + tokens * (number > 0)
+        feeds |= {
+            name: noise(batch, tokens, 16 * heads) for name, heads in zip("qkv", (4, 2, 2), strict=True)
+        }
+        feeds |= {"ends": ends - 1, "total": np.array(ends.max())}
+        real = np.arange(tokens) < ends[:, None]
+        resident = np.arange(capacity) < (ends - np.maximum(ends - 4, 0) // step * step)[:, None]
+        results = [run(form, feeds) for form in forms]
+        expected, *found = ([y[real], *(x.swapaxes(1, 2)[resident] for x in rest)] for y, *rest in results)
+        for each in found:
+            assert_close(each, expected)
+        feeds |= dict(zip(PAST, results[1][1:], strict=True))

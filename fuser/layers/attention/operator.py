@@ -24,7 +24,7 @@ from fuser.layers.rotary.operator import rotated
 from fuser.operators.layer import FLOAT, Layer, Results
 from fuser.operators.operator import LayerOperator
 from matchers.graph.ops import operand
-from matchers.interface.ports import CacheLayout, Ports
+from matchers.interface.ports import CacheLayout, Ports, SizeOf
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Dims, Fact
@@ -113,6 +113,8 @@ def expand(node: Layer) -> Results:
     if layer.optional(In.PAST_KEY) is not None:
         presents = [_present(layer, In.PAST_KEY + index, new) for index, new in enumerate((key, value))]
         key, value = (_attended(layer, In.PAST_KEY + index, x) for index, x in enumerate(presents))
+        if layer.optional(In.ENDS) is not None:
+            presents = [_resident(layer, present) for present in presents]
 
     def by(heads: int, tensor: ir.Value) -> ir.Value:
         if settings.group == 1:
@@ -188,6 +190,19 @@ def _present(layer: AttentionLayer, index: int, new: ir.Value) -> ir.Value:
     return patch.op("GatherElements", pool, picks, axis=axis)
 
 
+def _resident(layer: AttentionLayer, present: ir.Value) -> ir.Value:
+    """What a windowed cache keeps of its old and its new positions."""
+    patch, capacity = layer.patch, layer.patch.size(layer.input(In.PAST_KEY), 2)
+    first = patch.op("Sub", layer.dropped(In.ENDS), layer.dropped(In.PAST_LENGTHS))
+    picks = patch.op("Add", patch.reshape(first, [-1, 1, 1, 1]), patch.unsqueeze(patch.count(capacity), [1]))
+    pads = patch.op("Mul", capacity, patch.ints([0, 0, 0, 0, 0, 0, 1, 0]))
+    others = patch.constant("others", ir.tensor([True, True, False, True]))
+    spread = patch.op("Where", others, patch.op("Shape", present), patch.ints([1]))
+    return patch.op(
+        "GatherElements", patch.op("Pad", present, pads), patch.op("Expand", picks, spread), axis=2
+    )
+
+
 def _attended(layer: AttentionLayer, index: int, present: ir.Value) -> ir.Value:
     patch = layer.patch
     keys = patch.retype(present, layer.fact(In.PAST_KEY).dtype, FLOAT)
@@ -217,6 +232,16 @@ def zero_for_nan(patch: Patch, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     return patch.op("Where", patch.op("Equal", value, value), value, patch.scalar(0, dtype))
 
 
+def _cache_layout(node: ir.Node, size: SizeOf) -> CacheLayout:
+    number, is_windowed = node.attributes.get_int, operand(node, In.ENDS) is not None
+    return CacheLayout(
+        2 - number("tokens_first", 0),
+        is_told_length=is_windowed,
+        is_scattered=operand(node, In.PLACES) is not None,
+        window=number("window", 0) * is_windowed,
+    )
+
+
 OPERATOR = LayerOperator(
     DOMAIN,
     "TiledAttention",
@@ -225,9 +250,7 @@ OPERATOR = LayerOperator(
     ports=Ports(
         masks=(In.BIAS, In.KEEP, In.PAST_LENGTHS),
         pasts={In.PAST_KEY: 1, In.PAST_VALUE: 2},
-        layout=lambda node, _: CacheLayout(
-            2 - node.attributes.get_int("tokens_first", 0), is_scattered=bool(operand(node, In.PLACES))
-        ),
+        layout=_cache_layout,
         places=In.PLACES,
         start=In.PAST_LENGTHS,
         total=In.TOTAL_LENGTH,

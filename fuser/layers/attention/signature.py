@@ -33,6 +33,7 @@ class In(IntEnum):
     PLACES = 13
     QUERY_COS = 14
     QUERY_SIN = 15
+    ENDS = 16
 
 
 @dataclass(frozen=True)
@@ -122,12 +123,27 @@ class AttentionLayer(Layer):
 
     def past(self) -> ir.Value:
         """One length, or one for each of the batch."""
+        if self.optional(In.ENDS) is not None:
+            return self.patch.op("Sub", self.input(In.PAST_LENGTHS), self.dropped(In.PAST_LENGTHS))
         if self.is_shared:
             return self.input(In.PAST_LENGTHS)
         past = self.optional(In.PAST_KEY)
         return self.patch.ints([0]) if past is None else self.patch.size(past, 2 - self.settings.tokens_first)
 
+    def dropped(self, count: In) -> ir.Value:
+        """The positions that a windowed cache has lost, once it has been given so many."""
+        patch, window = self.patch, self.settings.window
+        step = patch.op("Sub", patch.size(self.input(In.PAST_KEY), 2), patch.ints([window - 1]))
+        over = patch.op("Sub", self.input(count), patch.ints([window]))
+        over = patch.op("Where", patch.op("Less", over, patch.ints([0])), patch.ints([0]), over)
+        return patch.op("Sub", over, patch.op("Mod", over, step))
+
     def total(self) -> ir.Value:
+        if self.optional(In.ENDS) is not None:
+            most = self.patch.op(
+                "ReduceMax", self.patch.op("Concat", self.past(), self.patch.ints([0]), axis=0)
+            )
+            return self.patch.op("Add", most, self.tokens(In.KEY))
         if (total := self.optional(In.TOTAL_LENGTH)) is not None:
             return self.patch.reshape(total, [1])
         if self.optional(In.PAST_KEY) is None:

@@ -24,14 +24,14 @@ from matchers.shapes.facts import Fact
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 _ATTRIBUTES = (
     "num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved smooth_softmax"
-    " causal qk_output qk_norm_epsilon q_norm_epsilon k_norm_epsilon"
+    " causal qk_output qk_norm_epsilon q_norm_epsilon k_norm_epsilon sliding_window_cache"
 )
 _DEFAULTS = {
-    "sliding_window_cache": 0,
     "kv_cache_bit_width": 0,
     "k_quant_type": "NONE",
     "v_quant_type": "NONE",
 }
+_LONGEST_CHECKED = 8192
 BIDIRECTIONAL_SINCE = "1.30"
 """The first release that takes `causal=0`."""
 
@@ -39,6 +39,13 @@ BIDIRECTIONAL_SINCE = "1.30"
 def _release(node: ir.Node) -> str | None:
     """Earlier ones refuse the attribute, whatever its value."""
     return BIDIRECTIONAL_SINCE if "causal" in node.attributes else None
+
+
+def _cache_window(node: ir.Node) -> int:
+    """0 for a cache that keeps all positions."""
+    return node.attributes.get_int("sliding_window_cache", 0) and node.attributes.get_int(
+        "local_window_size", -1
+    )
 
 
 def infer(call: Call) -> list[Fact]:
@@ -73,13 +80,15 @@ def expand(layer: Layer) -> Results:
     inputs: dict[In, ir.Value | None] = dict(zip(In, operands, strict=False))
     inputs |= {
         In.BIAS: None if layer.optional(10) is None else parts.hiding_bias(layer, layer.input(10), FLOAT),
-        In.KEEP: _keep(layer, positions, ends, total),
         In.SINKS: layer.typed(11),
         In.PAST_KEY: layer.input(3),
         In.PAST_VALUE: layer.input(4),
         In.PAST_LENGTHS: past,
         In.TOTAL_LENGTH: total,
     }
+    if (window := _cache_window(layer.node)) < 0 or (window and layer.optional(10) is not None):
+        raise Unreadable("its cache is windowed, and it has a bias or no window")
+    inputs |= {In.ENDS: ends} if window else {In.KEEP: _keep(layer, positions, ends, total)}
     if layer.setting("smooth_softmax", 0) == 1 and inputs[In.SINKS] is None:
         inputs[In.SINKS] = patch.constant("sinks", np.zeros(heads, np.float32))
     width = 2 * layer.size(7) if layer.setting("do_rotary", 0) else 0
@@ -96,6 +105,7 @@ def expand(layer: Layer) -> Results:
         layer.setting("scale", 0.0) or size**-0.5,
         max(layer.setting("softcap", 0.0), 0.0),
         causal=layer.setting("causal", 1),
+        window=window,
         guard=int(layer.optional(10) is not None),
         crop=int(layer.optional(10) is not None),
         rotary_width=width,
@@ -121,8 +131,19 @@ def _keep(layer: Layer, positions: ir.Value, ends: ir.Value, total: ir.Value) ->
 def _lengths(node: ir.Node, inputs: Mapping[int, Array]) -> dict[int, Array]:
     """The rows of a batch differ in length only at single tokens, as a prompt's padding is unspecified."""
     (batch, tokens, _), total = inputs[0].shape, inputs[3].shape[2] + inputs.get(1, inputs[0]).shape[1]
-    last = total - 1 - np.arange(batch, dtype=np.int32) * (tokens == 1)
-    return {5: last.reshape(-1, *[1] * (inputs[5].ndim - 1)), 6: np.full_like(inputs[6], total)}
+    behind, longer = int(tokens == 1), {}
+    if 0 < (window := _cache_window(node)) <= _LONGEST_CHECKED:
+        # The cache drops two positions at a time, and ends up full, as its spare rows are unspecified too.
+        total, behind = window + 5, 2 * behind
+        shapes = {
+            index: (batch, inputs[index].shape[1], window + 1, inputs[index].shape[3]) for index in (3, 4)
+        }
+        shapes |= {index: (total, inputs[index].shape[1]) for index in (7, 8) if index in inputs}
+        longer = {
+            index: np.resize(inputs[0], shape).astype(inputs[index].dtype) for index, shape in shapes.items()
+        }
+    last = total - 1 - np.arange(batch, dtype=np.int32) * behind
+    return longer | {5: last.reshape(-1, *[1] * (inputs[5].ndim - 1)), 6: np.full_like(inputs[6], total)}
 
 
 def takes(node: ir.Node, dtype: ir.DataType) -> bool:
@@ -130,7 +151,7 @@ def takes(node: ir.Node, dtype: ir.DataType) -> bool:
     settings = Settings.of(node)
     ordered = settings.causal or settings.bidirectional
     fits = ordered and not settings.tokens_first and operand(node, In.PAST_LENGTHS) is not None
-    return bool(fits) and parts.masks_can_be_added(node, dtype)
+    return bool(fits) and operand(node, In.ENDS) is None and parts.masks_can_be_added(node, dtype)
 
 
 def emit(node: Layer) -> Results:
@@ -163,9 +184,8 @@ def _cache_layout(node: ir.Node, size: SizeOf) -> CacheLayout:
     heads, cached = number("num_heads", 0), number("kv_num_heads", 0)
     if node.inputs[1] is None:  # the first input holds the keys and the values too
         heads += 2 * cached
-    window = number("sliding_window_cache", 0) and number("local_window_size", 0)
     head_size = (size(node.inputs[0], -1) or 0) // max(heads, 1)
-    return CacheLayout(is_told_length=True, window=window, heads=cached, head_size=head_size)
+    return CacheLayout(is_told_length=True, window=_cache_window(node), heads=cached, head_size=head_size)
 
 
 OPERATOR = LayerOperator(

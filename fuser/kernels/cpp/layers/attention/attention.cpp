@@ -138,9 +138,36 @@ void attend_by_chunks(const KernelSet& kernels, const Attention& a, const Masks&
   });
 }
 
+// A step that overfills a windowed cache runs in a longer one, of which `present` then gets the later part.
+void attend_staged(const KernelSet& kernels, const Attention& a, const Executor& executor) {
+  Attention staged = a;
+  staged.capacity = a.keys;
+  Scratch keys, values;
+  for (const auto& [rows, memory] :
+       {std::pair{&staged.key.present, &keys}, {&staged.value.present, &values}}) {
+    rows->data = memory->reserve(a.batch * a.kv_heads * a.keys * rows->row_bytes());
+    rows->head_stride = a.keys * rows->size, rows->batch_stride = a.kv_heads * rows->head_stride;
+  }
+  attend(kernels, staged, executor);
+  for_rows(executor, a.batch * a.kv_heads, a.capacity * (a.key.fresh.size + a.value.fresh.size),
+           [&](Range heads) {
+             for (int64_t i = heads.begin; i < heads.end; ++i) {
+               const int64_t batch = i / a.kv_heads, head = i % a.kv_heads, first = a.dropped[batch];
+               const int64_t kept = std::min(a.capacity, a.keys - first);
+               for (History Attention::* part : {&Attention::key, &Attention::value}) {
+                 const Strided &source = (staged.*part).present, &target = (a.*part).present;
+                 std::memcpy(target.row(batch, head, 0).data, source.row(batch, head, first).data,
+                             kept * target.row_bytes());
+                 std::memset(target.row(batch, head, kept).data, 0, (a.capacity - kept) * target.row_bytes());
+               }
+             }
+           });
+}
+
 }  // namespace
 
 void attend(const KernelSet& kernels, const Attention& given, const Executor& executor) {
+  if (given.keys > given.capacity && given.batch > 0) return attend_staged(kernels, given, executor);
   Attention a = given;
   if (a.key_turn.width > 0 && !a.cached) {
     // Turned keys need a place even where no cache keeps them.

@@ -66,6 +66,10 @@ struct Attention {
   const int64_t* places = nullptr;
   Strides place_strides;
 
+  // For a windowed cache, the positions that each batch loses at its start. `keys` may then exceed
+  // `capacity`.
+  const int64_t* dropped = nullptr;
+
   Scoring scoring;
   Strided bias;  // either mask may be absent
   KeepMask keep;

@@ -25,7 +25,8 @@ enum AttentionInput {
   kBeams,
   kPlaces,
   kQueryCos,
-  kQuerySin
+  kQuerySin,
+  kEnds
 };
 
 // The attributes that only say how the tensors are laid out.
@@ -127,6 +128,30 @@ void bind_lengths(const Call& call, int64_t positions, Attention& a, std::vector
     lengths[b] = in_range("past_lengths", length, 0, std::min(positions, a.keys - a.fresh_keys));
   }
   a.past_lengths = lengths.data(), a.shared = bool(given);
+}
+
+// The same for a windowed cache, whose lengths count the positions that it has dropped too.
+void bind_window(const Call& call, AttentionForm form, int64_t positions, Attention& a,
+                 std::vector<int64_t>& lengths) {
+  const bool masked = call.optional_input(kBias) || call.optional_input(kKeep);
+  if (!form.has_presents || a.window == 0 || masked || form.broadcast || form.tokens_first)
+    throw Error("ends needs presents and a window, and cannot go with a mask, broadcast or tokens_first");
+  const Tensor past = call.input(kPastLengths), ends = call.input(kEnds);
+  for (const Tensor* given : {&past, &ends})
+    if (given->shape != Shape{a.batch}) given->refuse("[" + to_string(a.batch) + "]");
+  const int64_t step = in_range("the past's length", positions, a.window, kMaxDimension) - a.window + 1;
+  const auto gone = [&](int64_t count) { return std::max<int64_t>(count - a.window, 0) / step * step; };
+  lengths.assign(2 * a.batch + 1, 0);
+  a.keys = a.fresh_keys, a.capacity = positions, a.shared = true;
+  for (int64_t b = 0; b < a.batch; ++b) {
+    const int64_t start =
+        in_range("past_lengths", static_cast<const int64_t*>(past.data)[b], 0, kMaxDimension);
+    const int64_t end =
+        in_range("ends", static_cast<const int64_t*>(ends.data)[b], start, start + a.fresh_keys);
+    lengths[b] = start - gone(start), lengths[a.batch + b] = gone(end) - gone(start);
+    a.keys = std::max(a.keys, lengths[b] + a.fresh_keys);
+  }
+  a.past_lengths = lengths.data(), a.dropped = a.past_lengths + a.batch;
 }
 
 void bind_places(const Call& call, int64_t positions, Attention& a) {
@@ -263,7 +288,11 @@ void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vec
     if (key->shape.rank != 4 && !form.flat) key->refuse("of four axes");
     positions = in_range("the past's length", key->shape[form.tokens_first ? 1 : 2], 0, kMaxDimension);
   }
-  bind_lengths(call, positions, a, past_lengths);
+  if (call.optional_input(kEnds)) {
+    bind_window(call, form, positions, a, past_lengths);
+  } else {
+    bind_lengths(call, positions, a, past_lengths);
+  }
   bind_places(call, positions, a);
   if (const std::optional<Tensor> bias = call.optional_input(kBias)) {
     const Strides strides = mask_strides(*bias, a, form.crop, a.scoring.one_bias);
@@ -304,7 +333,8 @@ class AttentionOperator {
                                           {"beams", kInt64, kOptional},
                                           {"places", kInt64, kOptional},
                                           {"query_cos", kAnyType, kOptional},
-                                          {"query_sin", kAnyType, kOptional}};
+                                          {"query_sin", kAnyType, kOptional},
+                                          {"ends", kInt64, kOptional}};
   static constexpr Parameter kOutputs[] = {
       {"Y", Real}, {"present_key", Cache, kOptional}, {"present_value", Cache, kOptional}};
 
