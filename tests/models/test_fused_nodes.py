@@ -509,7 +509,7 @@ def test_a_kind_that_is_skipped_is_said_to_be():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capacity", [4, 7])
-@pytest.mark.parametrize(("prompts", "steps"), [([3], [1, 1, 4, 1, 1, 9, 1]), ([4, 2, 3], [1] * 9)])
+@pytest.mark.parametrize(("prompts", "steps"), [([3], [1, 1, 4, 1, 1, 9, 1]), ([9, 9, 9], [1] * 6)])
 def test_a_windowed_cache_keeps_its_layout_from_step_to_step(capacity, prompts, steps):
     if version_key(onnxruntime.__version__) < version_key("1.32"):
         pytest.skip("older releases have no such cache")
@@ -524,7 +524,7 @@ def test_a_windowed_cache_keeps_its_layout_from_step_to_step(capacity, prompts, 
     batch, ends, step = len(prompts), np.array(prompts, np.int32), capacity - 3
     feeds |= {name: noise(32, 8) for name in TABLES} | {name: noise(batch, 2, capacity, 16) for name in PAST}
     for number, tokens in enumerate([max(prompts), *steps]):
-        ends = ends + tokens * (number > 0)
+        ends = ends + tokens * (number > 0) - np.arange(batch, dtype=np.int32) * (number == 1)
         feeds |= {
             name: noise(batch, tokens, 16 * heads) for name, heads in zip("qkv", (4, 2, 2), strict=True)
         }
