@@ -61,8 +61,8 @@ def _decoder(interface: Interface, config: JsonFile) -> tuple[Json, int]:
     presents, logits, counters = interface.presents, interface.logits, interface.counters
     if not interface.is_decoder:
         raise InvalidModel("the model takes no cache; export it for the task text-generation-with-past")
-    for state in (state for state in interface.states if state.is_scattered):
-        raise InvalidModel(f"genai does not feed a static cache such as {state.past.name!r}")
+    for static in (x for x in interface.states if x.is_scattered):
+        raise InvalidModel(f"genai does not feed a static cache such as {static.past.name!r}")
     for count in filter(None, (interface.flow.size(x.value, 1) for x in interface.of_kind(InputKind.TOKENS))):
         raise InvalidModel(f"genai feeds a whole prompt at once, and the model's tokens are fixed at {count}")
     inputs, caches, others = {}, [], dict[str, dict[str, str]]()

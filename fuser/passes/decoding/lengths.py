@@ -46,7 +46,7 @@ class LengthSource:
         given = (x for x in interface.of_kind(InputKind.POSITIONS) if not interface.mask and not x.optional)
         count = (analysis.dims(tokens) or ())[1:2]
         positions = (x.value for x in given if x.rank < 3 and (analysis.dims(x.value) or ())[-1:] == count)
-        return cls(tokens, mask and mask.value, next(positions, None))
+        return cls(tokens, mask.value if mask else None, next(positions, None))
 
     @property
     def note(self) -> str | None:
@@ -107,19 +107,6 @@ def _covers_the_keys(analysis: Analysis, interface: Interface, node: ir.Node) ->
     present = analysis.dims(node.outputs[1])
     total = present[2 - Settings.of(node).tokens_first] if present else None
     return _may_equal(analysis, mask.value, dims[-1], total)
-
-
-def _may_equal(analysis: Analysis, mask: ir.Value, length: Dim, total: Dim) -> bool:
-    """A graph may take a mask of any length. One that it ties to another size covers something else."""
-    if length == total or total is None or not sizes.is_polynomial(length):
-        return True
-    own = sizes.symbols_of(length)
-    others = (analysis.dims(value) or () for value in analysis.dag.model.graph.inputs if value is not mask)
-    if own != {length} or any(own & sizes.symbols_of(size) for dims in others for size in dims):
-        return False
-    gaps = (sizes.subtract(each.left, each.right) for each in analysis.ordinary.equations)
-    closed = (sizes.substituted(gap, {length: total}) for gap in gaps if own & sizes.symbols_of(gap))
-    return not any(isinstance(gap, int) and gap for gap in closed)
 
 
 def _may_equal(analysis: Analysis, mask: ir.Value, length: Dim, total: Dim) -> bool:

@@ -43,7 +43,7 @@ def _declare_sizes(spec: Input, state: State) -> None:
 
 def _read_before_writing(editor: Editor, interface: Interface, state: State) -> None:
     """genai binds one buffer as both. A node that might read the past after it is replaced gets a copy."""
-    earlier = upstream(editor.model, [state.present and state.present.producer()])
+    earlier = upstream(editor.model, [state.present.producer() if state.present else None])
     if any(node not in earlier for node, _ in interface.flow.readers(state.past)):
         uses = state.past.uses()
         copy = editor.at(editor.model.graph[0]).op(
