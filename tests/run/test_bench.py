@@ -8,7 +8,7 @@ from rich.console import Console
 
 from fuser import FuserError
 from fuser.report.measurements import render_bench
-from fuser.run.bench import benchmark
+from fuser.run.bench import timed
 from fuser.run.bench.benchmark import bench
 from fuser.run.isolation import Child
 from tests.run.builders import decoder, mlp, needs_a_long_input, parsed, saved, stale
@@ -65,7 +65,7 @@ def test_models_take_turns_and_are_compared_round_by_round(tmp_path, monkeypatch
             turns.append(self.number)
             return (2, 1)[self.number] * turns.count(self.number)
 
-    monkeypatch.setattr(benchmark, "Child", Scripted)
+    monkeypatch.setattr(timed, "Child", Scripted)
     path = saved(mlp(), tmp_path / "a.onnx")
     (run,) = bench(path, path, rounds=3).measurements
     assert turns == [0, 1, 1, 0, 0, 1]
