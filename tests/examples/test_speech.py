@@ -1,4 +1,4 @@
-"""Whisper's recipe in docs/guide/translate.md, on the real whisper-tiny. `.ci/recipes` installs what it needs."""
+"""Whisper in onnxruntime-genai, on the real whisper-tiny. `.ci/recipes` installs what it needs."""
 
 import shutil
 import subprocess
