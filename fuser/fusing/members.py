@@ -97,7 +97,7 @@ def options_for_each(
         if options.last_logits and not member.outline.has_logits:
             own = replace(own, last_logits=False)
             spared.append("--last-logits")
-        yield member, own, spared
+        yield member, own, [] if own.whisper else spared  # the flags are for the pair
 
 
 def _for_each(given: Mapping[str, Any] | None, members: Sequence[Member]) -> list[Any]:

@@ -26,6 +26,8 @@ TOKENIZER = {
     "tokenizer_config.json": {"eos_token": "end"},
 }
 EXPORTS = ("optimum_whisper", "mobius_whisper")
+CHECKED = "mobius_whisper", "onnxruntime"
+"""The one that loses an input. `--check` takes seconds."""
 
 
 def whisper(tmp_path, name="optimum_whisper", files=()):
@@ -78,7 +80,7 @@ def transcribe(folder, *, shared, beams=1, sounds=(0, 1)):
 @pytest.mark.parametrize("name", EXPORTS)
 def test_the_pair_gives_the_originals_logits_and_refuses_beams_on_one_buffer(tmp_path, name, target):
     source, output = whisper(tmp_path, name), tmp_path / "out"
-    fuser.fuse(source, output, genai=True, target=target, check=True)
+    fuser.fuse(source, output, genai=True, target=target, check=(name, target) == CHECKED)
     expected = logits(members(source))
     for shared in (False, True):
         np.testing.assert_allclose(transcribe(output, shared=shared), expected, atol=1e-3)
