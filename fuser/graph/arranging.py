@@ -15,6 +15,7 @@ from matchers.shapes import sizes
 from matchers.shapes.sizes import Size
 
 _Axes = Sequence[list[Atom]]
+_Sized = Iterable[tuple[ir.Value, Sequence[Size]]]
 _ALLOWZERO_SINCE = 14
 
 
@@ -25,12 +26,13 @@ class Unavailable(Exception):
 class SizeWriter:
     """Reads sizes from the shapes of `sources`, each given with its dimensions.
 
-    The first that has one serves.
+    The first that has one serves. After them come `targets`, tensors that hold the given sizes.
     """
 
-    def __init__(self, patch: Patch, sources: Iterable[tuple[ir.Value, Sequence[Size]]]) -> None:
+    def __init__(self, patch: Patch, sources: _Sized, targets: _Sized = ()) -> None:
         self.patch = patch
         self._axes = [(size, value, axis) for value, dims in sources for axis, size in enumerate(dims)]
+        self._items = {size: (value, place) for value, held in targets for place, size in enumerate(held)}
 
     def shape(self, dims: Iterable[Size | ir.Value]) -> ir.Value:
         """A shape tensor. A value among the dimensions holds one size already."""
@@ -57,6 +59,9 @@ class SizeWriter:
                 if isinstance(times, int) and times > 0:
                     read = patch.size(value, axis)
                     return read if times == 1 else patch.op("Div", read, patch.ints([times]))
+        if size in self._items:
+            value, place = self._items[size]
+            return patch.op("Gather", value, patch.ints([place]))
         if size.is_Add or size.is_Mul:
             op = "Add" if size.is_Add else "Mul"
             return reduce(lambda a, b: patch.op(op, a, b), map(self.size, size.args))
@@ -72,7 +77,7 @@ class SizeWriter:
 
     def including(self, value: ir.Value, view: View) -> "SizeWriter":
         writer = SizeWriter(self.patch, [(value, list(map(length, view)))])
-        writer._axes[:0] = self._axes
+        writer._axes[:0], writer._items = self._axes, self._items
         return writer
 
 

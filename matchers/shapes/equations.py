@@ -97,13 +97,20 @@ def _undivided(division: Dim, size: Dim) -> dict[Any, Size] | None:
     return _isolated(sizes.subtract(sizes.ratio(above, size), below))
 
 
-def _multiple(name: Any, size: Dim) -> dict[Any, Size]:
-    """`n == k * (n // k)`, where a Reshape cuts an axis into blocks, makes n a multiple of k."""
-    for division in sizes.quotients_in(size):
+def _multiple(whole: Dim, size: Dim) -> dict[Any, Size]:
+    """`n == k * (n // k)`, where a Reshape cuts an axis into blocks, makes n a multiple of k.
+
+    A further factor can only be 1, so one such as `width // 24` tells the width.
+    """
+    for division in sorted(sizes.quotients_in(size), key=sizes.digest):
         above, below = division.args
-        if above == name and above.is_Symbol and sizes.multiply(division, sizes.plain(below)) == size:
-            multiple = sizes.multiply(sizes.derived(name, "/"), sizes.plain(below))
-            return {name: multiple} if multiple is not None and name not in sizes.symbols_of(below) else {}
+        blocks = sizes.product([sizes.ratio(whole, sizes.plain(above)), division, sizes.plain(below)])
+        rest = sizes.ratio(size, blocks)
+        if isinstance(rest, Quotient) and rest.args[0].is_Symbol and rest.args[1].is_Integer:
+            return {rest.args[0]: int(rest.args[1])}
+        if rest == 1 and above.is_Symbol:
+            multiple = sizes.multiply(sizes.derived(above, "/"), sizes.plain(below))
+            return {above: multiple} if multiple is not None and above not in sizes.symbols_of(below) else {}
     return {}
 
 

@@ -85,6 +85,14 @@ def fused_nodes_with_a_cache(x):
     x.g.output(*q.Attention(k, v, None, *pasts, q_num_heads=4, kv_num_heads=2, is_causal=1, outputs=3))
 
 
+def images_that_share_an_axis(x):
+    """The tokens of all images lie in one row, and are cut apart only after the rotary."""
+    rows = x.reshape(1, -1, WIDTH)
+    q, k, v = turned(heads(rows)), turned(heads(rows)), heads(rows)
+    apart = (y.permute(0, 2, 1, 3).reshape(x.size(0), x.size(1), HEADS, SIZE) for y in (q, k, v))
+    attend(*(y.permute(0, 2, 1, 3) for y in apart))
+
+
 def a_norm_after_it(x):
     attend(turned(heads(x)).LpNormalization(), heads(x), heads(x))
 
@@ -122,6 +130,7 @@ def built(layer):
         tokens_of_two_inputs,
         a_factor_for_each_token,
         fused_nodes_with_a_cache,
+        images_that_share_an_axis,
     ],
 )
 def test_a_rotary_goes_inside_its_attention(layer):

@@ -27,7 +27,7 @@ from matchers.graph.regions import Region, reads_only_shape
 from matchers.graph.scopes import all_nodes
 from matchers.layers.analysis import Analysis
 from matchers.layers.attention.rotaries import Join, Turned, needed_outside, turned_operand
-from matchers.layers.named_axes import flat, length
+from matchers.layers.named_axes import flat, is_tangled, length
 from matchers.layers.open_sizes import OpenSizes
 
 _ADVICE = "Nothing: it runs as a node of its own."
@@ -124,7 +124,7 @@ def _draft(
     results, tables = [], list[ir.Value]()
     try:
         for index, turned in zip(In, found, strict=False):
-            sizes = SizeWriter(patch, [(turned.x.value, analysis.dims(turned.x.value) or ())])
+            sizes = _sizes(analysis, patch, turned)
             inputs[index] = x = _unturned(analysis, sizes, turned)
             tables = tables if shares and tables else _tables(analysis, sizes, turned, x)
             first = In.COS if shares or index is In.KEY else In.QUERY_COS
@@ -137,6 +137,13 @@ def _draft(
         raise Refusal("unknown-shape", node, "the sizes of its attention cannot be read before it") from None
     context = [each for turned in found for side in (*turned.tables, *turned.factors) for each in side.nodes]
     return Draft(region, patch, node, results, sources, "", True, context=context), inputs
+
+
+def _sizes(analysis: Analysis, patch: Patch, turned: Turned) -> SizeWriter:
+    """Where the batch and the tokens share an axis of x, only a Reshape after the rotary tells them apart."""
+    shapes = [operands(node)[1] for node in turned.nodes if op_of(node) == "Reshape"]
+    targets = [(shape, analysis.ordinary.fact(shape).items or ()) for shape in shapes]
+    return SizeWriter(patch, [(turned.x.value, analysis.dims(turned.x.value) or ())], targets)
 
 
 def _whole(draft: Draft) -> Draft:
@@ -166,7 +173,11 @@ def _unturned(analysis: Analysis, sizes: SizeWriter, turned: Turned) -> ir.Value
 def _tables(analysis: Analysis, sizes: SizeWriter, turned: Turned, x: ir.Value) -> list[ir.Value]:
     """[batch or 1, tokens or 1, entries]. A token that is not turned gets the angle 0."""
     patch, join = sizes.patch, turned.join
-    tables = [arrange(sizes, *side.tensor, turned.rows, broadcasts=True) for side in turned.tables]
+    tables = []
+    for table, view in (side.tensor for side in turned.tables):
+        if is_tangled(view):  # One row that serves all could not be cut into the batch and the tokens.
+            table = patch.op("Expand", table, sizes.shape(map(length, view)))
+        tables.append(arrange(sizes, table, view, turned.rows, broadcasts=True))
     if join is None or flat(join.result.view[join.axis]) == flat(turned.axes.features):
         return tables
     before, after = (
@@ -197,6 +208,9 @@ def _rewire(node: ir.Node, inputs: _Inputs, found: Sequence[Turned]) -> None:
     node.resize_inputs(max(len(node.inputs), max(inputs) + 1))
     for index, value in inputs.items():
         node.replace_input_with(index, value)
+    # A Shape that could not be answered would keep the rotary running.
+    for each in (turned.node for turned in found if not _broadcasts([turned])):
+        each.outputs[0].replace_all_uses_with(operands(each)[0])
     (width, interleaved), settings = _pairing(found[0]), Settings.of(node)
     broadcast = int(settings.broadcast or _broadcasts(found))
     settings = replace(settings, rotary_width=width, interleaved=interleaved, broadcast=broadcast)
