@@ -130,5 +130,5 @@ def _layer(node: ir.Node, outcome: LayerOutcome, done: PassResult) -> LayerRepor
     changed = outcome.was is not None and (
         operator != outcome.was or (successor is not node and node not in done.separated_from)
     )
-    report = replace(report, operator=operator)
-    return replace(report, status="rewritten", reason=None) if changed else report
+    reason = report.reason if operator else None  # Its node may have turned out to be unread.
+    return replace(report, status="rewritten" if changed else report.status, operator=operator, reason=reason)

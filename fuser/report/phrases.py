@@ -273,7 +273,7 @@ def layer_groups(layers: Iterable[LayerReport]) -> list[tuple[str, Layers]]:
 
 def kept_layers(report: Report) -> list[str]:
     """Such as `2 norms (already LayerNormalization, other-operator): it runs over several axes`."""
-    groups = layer_groups(layer for layer in report.layers if layer.status == "kept")
+    groups = layer_groups(layer for layer in report.layers if layer.status != "left")
     return [
         f"{count} ({listed(first.description, first.reason.code)}): {first.reason.message}"
         for count, (first, *_) in groups

@@ -79,7 +79,7 @@ class LayerReport:
     node: str
     """The name that the input has for the node at its heart, such as an attention's Softmax."""
     status: Status
-    """One that is `kept` or `left` has a reason, unless it is an operator of ours already."""
+    """One that is `kept` or `left` has a reason, unless it is ours. So has a rotary outside its attention."""
     description: str = ""
     nodes_before: int = 1
     operator: str | None = None

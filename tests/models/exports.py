@@ -84,7 +84,7 @@ def assert_reasons_agree(report):
     """Each layer that is not ours in the end has a reason, and every form of the report gives that one."""
     ours = {kind.operator.name for kind in KINDS} | {"TiledLayerMatMul"}
     for layer, stored in zip(report.layers, json.loads(report_json(report))["layers"], strict=True):
-        assert bool(layer.reason) == (layer.status in ("kept", "left") and layer.operator not in ours)
+        assert layer.reason or layer.status in ("fused", "rewritten") or layer.operator in ours
         assert stored["reason"] == (layer.reason and vars(layer.reason))
     reasons = [group[0].reason for _, group in layer_groups(report.layers) if group[0].reason]
     for text in renderings(report) if reasons else ():

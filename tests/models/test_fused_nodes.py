@@ -407,11 +407,11 @@ MORE = {
         "MultiHeadAttention", {**CROSS, "b": None, "m": np.array([4, 2], np.int32)}, num_heads=4
     ),
     "standard, presents alone": standard(CROSS, "y,k1,v1"),
-    "standard, causal, more keys": standard(CROSS | {"q": X[:, :1]}, is_causal=1),
     "integers": standard({**QKV, "m": np.array([[1, 0, 2]])}),
     "few integers": standard({**QKV, "m": np.array([[1, 0]])}),
 }
 NEWER = {
+    "standard, causal, more keys": standard(CROSS | {"q": X[:, :1]}, is_causal=1),
     "cap and mask": standard({**QKV, "m": np.where(np.tri(3, k=-1), noise(3, 3), LOWEST)}, softcap=2.0),
     "cap, causal": standard(QKV, softcap=2.0, is_causal=1),
     "static": standard(STATIC),
@@ -536,3 +536,10 @@ def test_a_windowed_cache_keeps_its_layout_from_step_to_step(capacity, prompts, 
         for each in found:
             assert_close(each, expected)
         feeds |= dict(zip(PAST, results[1][1:], strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cap, causal", "static", "standard, causal, more keys"])
+def test_a_node_that_releases_disagree_on_keeps_the_results_of_the_installed_one(name):
+    model, feeds = NEWER[name]
+    assert_close(run(fuser.fuse(model, target="fuser").model, feeds), run(model, feeds))

@@ -24,6 +24,7 @@ _TRIALS = (
     ({"b": 3, "s": 1, "n": 1, "m": 1, "p": 6}, 2.0),
     ({"b": 1, "s": 4, "n": 7, "m": 4, "p": 3}, 1 / 64),
     ({"b": 1, "s": 3, "n": 2, "m": 0, "p": 5}, 1.0),
+    ({"b": 1, "s": 1, "n": 3, "m": 1, "p": 0}, 1.0),
 )
 _FREE_SIZE, _LARGEST = 16, 1 << 26
 # Every onnxruntime that can be installed beside this package loads a model of this opset.

@@ -63,10 +63,8 @@ class OpenLayers(Pass):
     def _outcome(
         self, kind: LayerKind, node: ir.Node, refusal: Refusal | None = None, *, checked: bool | None = None
     ) -> LayerOutcome:
-        was, reason = (
-            self.earlier.separated_from.get(node, node.op_type),
-            refusal and reason_for(refusal, node),
-        )
+        was = self.earlier.separated_from.get(node, node.op_type)
+        reason = None if refusal is None else reason_for(refusal, node)
         report = LayerReport(kind.name, name_of(node), "kept", f"already {was}", reason=reason)
         return LayerOutcome(replace(report, proof="sampled") if checked else report, was)
 

@@ -135,7 +135,7 @@ def _lengths(node: ir.Node, inputs: Mapping[int, Array]) -> dict[int, Array]:
     if 0 < (window := _cache_window(node)) <= _LONGEST_CHECKED:
         # The cache drops two positions at a time, and ends up full, as its spare rows are unspecified too.
         total, behind = window + 5, 2 * behind
-        shapes = {
+        shapes: dict[int, tuple[int, ...]] = {
             index: (batch, inputs[index].shape[1], window + 1, inputs[index].shape[3]) for index in (3, 4)
         }
         shapes |= {index: (total, inputs[index].shape[1]) for index in (7, 8) if index in inputs}
