@@ -107,10 +107,10 @@ def test_an_option_that_cannot_be_applied_is_refused(name, options, reason):
 def test_no_cache_is_left_to_an_attention_that_cannot_share_it():
     model = parsed("""(float[b,s,16] x, float[b,t] attention_mask, float[b,2,p,8] pk, float[b,2,p,8] pv,
         float[b,2,p,8] ok, float[b,2,p,8] ov) => (float[b,s,16] z, float[b,2,t,8] k, float[b,2,t,8] v,
-        float[b,2,t,8] nk, float[b,2,t,8] nv) <int64[2] axes = {1, 2}> {
+        float[b,2,t,8] nk, float[b,2,t,8] nv, float[b,2,s,t] scores) <int64[2] axes = {1, 2}> {
         bias = Unsqueeze(attention_mask, axes)
         y, k, v = Attention<q_num_heads=2, kv_num_heads=2>(x, x, x, bias, pk, pv)
-        z, nk, nv = Attention<q_num_heads=2, kv_num_heads=2, softcap=2.0>(y, y, y, bias, ok, ov) }""")
+        z, nk, nv, scores = Attention<q_num_heads=2, kv_num_heads=2>(y, y, y, bias, ok, ov) }""")
     model.opset_import[0].version = 23
     with pytest.raises(fuser.FuserError, match="lengthens 'ok', and cannot do that in place"):
         fuser.fuse(model, target="fuser", shared_cache=True)
