@@ -24,6 +24,8 @@ from fuser.run.verify.modes import Run, RunMode, load, references
 from fuser.run.verify.taps import Taps
 from fuser.run.verify.unspecified import FILLERS, changed, excused, underspecified_nodes
 
+_UNSPECIFIED = "what the original's GroupQueryAttention leaves unspecified is not compared"
+
 
 class Case(Protocol):
     @property
@@ -113,9 +115,11 @@ class ModelPair(Compared[MeasuredModel, Feed]):
     def compare(
         self, expected: list[Arrays], actual: list[Arrays], limit: Tolerance
     ) -> tuple[Comparison, ...]:
-        if all_pass(found := super().compare(expected, actual, limit)) or not any(self._unspecified):
-            return found
-        self.note("what the original's GroupQueryAttention leaves unspecified is not compared")
+        # Once they have shown, they are left out under a looser limit too, whose figures they would spoil.
+        if _UNSPECIFIED not in self.notes:
+            if all_pass(found := super().compare(expected, actual, limit)) or not any(self._unspecified):
+                return found
+            self.note(_UNSPECIFIED)
         actual = [*map(excused, expected, actual, self._unspecified, repeat(self.feeder.interface))]
         return super().compare(expected, actual, limit)
 
