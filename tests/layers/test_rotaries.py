@@ -5,7 +5,8 @@ import pytest
 import fuser
 from tests.layers import rotaries
 from tests.layers.building import Expressions
-from tests.layers.comparing import fused_alike
+from tests.layers.comparing import feeds_of, fused_alike
+from tests.running import assert_close, run
 from tests.weights.checking import nodes
 
 pytestmark = pytest.mark.slow
@@ -139,6 +140,14 @@ def test_a_rotary_goes_inside_its_attention(layer):
         (kind, "TiledAttention", None) for kind in ("attention", "rotary")
     }
     assert not {x.op_type for x in nodes(fuser.fuse(model, target="fuser").model)} & {"Rotary", "Split"}
+
+
+@pytest.mark.parametrize("layer", [other_angles_for_the_keys, one_rotary_key_for_all_heads])
+def test_such_an_attention_can_be_fused_again_for_stock_onnxruntime(layer):
+    feed = list(feeds_of(model := built(layer)))[2]
+    stock = fuser.fuse(fuser.fuse(model, target="fuser").model).model
+    assert "ai.fuser" not in {node.domain for node in nodes(stock)}
+    assert_close(run(stock, feed), run(model, feed))
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import fuser
 from fuser.passes.layers import excerpts
@@ -161,6 +162,8 @@ COVERED = {
 @pytest.mark.parametrize("name", COVERED)
 def test_a_fused_node_becomes_ours_with_the_same_results(name):
     model, feeds = COVERED[name]
+    if operators(model).keys() - {schema.name for schema in get_all_operator_schema()}:
+        pytest.skip("this onnxruntime lacks the operator")
     expected, result = run(model, feeds), fuser.fuse(model, target="fuser")
     assert [(layer.status, layer.proof) for layer in result.report.layers] == [("rewritten", "sampled")]
     assert domains(result.model) - {""} == {"ai.fuser"}
