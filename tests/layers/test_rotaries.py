@@ -3,9 +3,10 @@
 import pytest
 
 import fuser
-from tests.layers import rotaries
+from tests.layers import attentions, rotaries
 from tests.layers.building import Expressions
 from tests.layers.comparing import feeds_of, fused_alike
+from tests.layers.composing import model_of, spelled
 from tests.running import assert_close, run
 from tests.weights.checking import nodes
 
@@ -148,6 +149,16 @@ def test_such_an_attention_can_be_fused_again_for_stock_onnxruntime(layer):
     stock = fuser.fuse(fuser.fuse(model, target="fuser").model).model
     assert "ai.fuser" not in {node.domain for node in nodes(stock)}
     assert_close(run(stock, feed), run(model, feed))
+
+
+def test_a_cache_of_fixed_sizes_still_grows_beside_tables_for_the_queries():
+    """In a branch, onnxruntime allocates each output by the shape that the kernel declares."""
+    fused_alike(
+        model_of(
+            attentions.attention,
+            spelled(sizes="fixed", place="branch", tables="stored", cache="tokens_first"),
+        )
+    )
 
 
 @pytest.mark.parametrize(

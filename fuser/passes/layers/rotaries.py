@@ -226,14 +226,14 @@ def _obstacle(node: ir.Node) -> Refusal:
     value = node.outputs[0]
     while len(readers := _readers(value)) == 1 and not value.is_graph_output():
         reader, index = readers[0]
-        if op_of(reader) in REARRANGES | REPEATS | COPIES:
+        if op_of(reader) == "Concat" and any(x.is_graph_input() for x in operands(reader)):
+            return Refusal("other-operator", reader, "it goes into a cache that lies outside the attention")
+        if op_of(reader) in REARRANGES | REPEATS | COPIES | {"Concat"}:
             value = reader.outputs[0]
         elif attention.OPERATOR.describes(reader) and index in (In.QUERY, In.KEY):
             if Settings.of(reader).rotary_width:
                 return Refusal("other-operator", node, "its attention has another rotary inside")
             return Refusal("unknown-shape", node, "the axes cannot be followed from it to its attention")
-        elif op_of(reader) == "Concat" and any(x.is_graph_input() for x in operands(reader)):
-            return Refusal("other-operator", reader, "it goes into a cache that lies outside the attention")
         else:
             return Refusal("other-operator", reader, f"{describe(reader)} reads its result")
     return needed_outside(node, value)

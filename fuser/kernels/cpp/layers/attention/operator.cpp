@@ -380,7 +380,9 @@ class AttentionOperator {
       inference.declare(0, y);
     }
     const bool grows_by_k = has_heads(k) && !inference.has_input(kTotalLength) && !broadcast;
-    const int64_t fresh = inference.has_input(kPlaces) ? 0 : grows_by_k ? tokens_of(*k).size : -1;
+    int64_t fresh = grows_by_k ? tokens_of(*k).size : -1;
+    // An empty input before a later one counts as there, and has no shape.
+    if (inference.has_input(kPlaces)) fresh = inference.input(kPlaces) ? 0 : -1;
     for (size_t output : {1, 2}) {
       std::optional<Inferred> cache = inference.input(output == 1 ? kPastKey : kPastValue);
       if (!cache || cache->dims.size() != 4) continue;
