@@ -40,14 +40,7 @@ def solve(equations: Iterable[Equation], solved: Mapping[Any, Size]) -> dict[Any
         record(*pair)
     for equation in _with_namesakes(equations):
         left, right = (sizes.substituted(side, solved) for side in (equation.left, equation.right))
-        if equation.broadcast and (isinstance(left, int) or isinstance(right, int)):
-            continue
-        difference = sizes.subtract(_uncut(left, right), _uncut(right, left))
-        found = _long_enough(left, right) or _isolated(difference) or {}
-        for one, other in ((left, right), (right, left)):
-            found = found or _undivided(one, other) or {}
-            if not (found or equation.broadcast or equation.scope):
-                found = _multiple(one, other) or _fixed(one, other)
+        found = _solution(left, right, equation)
         for name, size in found.items():
             for reader in sorted(readers.pop(name, ()), key=lambda each: each.name):
                 record(reader, sizes.substituted(solved.get(reader), found))
@@ -55,10 +48,24 @@ def solve(equations: Iterable[Equation], solved: Mapping[Any, Size]) -> dict[Any
     return solved
 
 
+def _solution(left: Dim, right: Dim, equation: Equation) -> dict[Any, Size]:
+    difference = sizes.subtract(_uncut(left, right), _uncut(right, left))
+    found = _long_enough(left, right) or _isolated(difference) or {}
+    if equation.broadcast and (isinstance(left, int) or isinstance(right, int)):
+        # The size is that number or 1. torch tells which, as it gives a fixed size a name such as "16".
+        return {name: size for name, size in found.items() if sizes.axis_names_in(name) == {str(size)}}
+    for one, other in ((left, right), (right, left)):
+        found = found or _undivided(one, other) or {}
+        if not (found or equation.broadcast or equation.scope):
+            found = _multiple(one, other) or _fixed(one, other)
+    return found
+
+
 def _with_namesakes(equations: Iterable[Equation]) -> Iterator[Equation]:
     """An exporter that knows two sizes to be equal may reshape one input by the size of the other.
 
-    That leaves a division that does not come out, and only the declared names say why it should.
+    That leaves a division that does not come out, and only the declared names say why it should: two are
+    the same, or one is a number, as in `tokens * "2" // 2`.
     """
     for equation in equations:
         for side in equation[:2]:
@@ -67,6 +74,9 @@ def _with_namesakes(equations: Iterable[Equation]) -> Iterator[Equation]:
                 for a, b in product(above, below):
                     if a != b and sizes.axis_names_in(a) == sizes.axis_names_in(b) != {""}:
                         yield Equation(a, b, broadcast=False)
+                for a in above if len(above) > 1 and not below else ():
+                    if (name := min(sizes.axis_names_in(a))).isdecimal():
+                        yield Equation(a, int(name), broadcast=False)
         yield equation
 
 

@@ -182,14 +182,7 @@ class _Context:
     def declared(self, value: ir.Value) -> Fact:
         """Of an input of the model, which a runtime holds to its declaration."""
         names = facts.declared_names(value)
-        fact = facts.of_declaration(value)
-        if self.ordinary and fact.dims:
-            # torch writes a size that turned out to be fixed as the name "16", which no runtime enforces.
-            pairs = zip(names, fact.dims, strict=True)
-            fact = fact._replace(
-                dims=facts.checked_dims([int(x) if x and x.isdecimal() else size for x, size in pairs])
-            )
-        fact = self.named(value, fact, names)
+        fact = self.named(value, facts.of_declaration(value), names)
         for name, size in zip(names, fact.dims or (), strict=False):
             if name:
                 self._namesakes.setdefault(name, size)

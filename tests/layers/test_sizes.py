@@ -10,7 +10,8 @@ from onnx import helper
 import fuser
 from tests.layers import norms
 from tests.layers.building import Expressions
-from tests.layers.comparing import TOLERANCE, fused, targets
+from tests.layers.comparing import TOLERANCE, fused, fused_alike, targets
+from tests.run.builders import parsed
 from tests.running import assert_close, session
 from tests.weights.checking import nodes
 
@@ -290,3 +291,22 @@ def test_nothing_is_broadcast_where_the_graph_forces_the_sizes():
     assert "MultiHeadAttention" in {node.op_type for node in nodes(fuser.fuse(model).model)}
     (ours,) = (x for x in nodes(fuser.fuse(model, target="fuser").model) if x.op_type == "TiledAttention")
     assert "broadcast" not in {attribute.name for attribute in ours.attribute}
+
+
+CORE = "t = Transpose<perm=[0,1,3,2]>(k)  a = MatMul(q, t)  p = Softmax(a)  y = MatMul(p, v)"
+BY_HEADS = "".join(f"{x}1 = Reshape({x}0, cut)  {x} = Transpose<perm=[0,2,1,3]>({x}1)  " for x in "qkv")
+NAMED_BY_NUMBER = {
+    "a fused node": "y = com.microsoft.MultiHeadAttention<num_heads=4>(q0, k0, v0)",
+    "more heads": "cut = Constant<value_ints=[0,0,-1,16]>()" + BY_HEADS + CORE,
+    "larger heads": "cut = Constant<value_ints=[0,0,4,-1]>()" + BY_HEADS + CORE,
+    "a norm": """last = Constant<value_ints=[-1]>()  e = Constant<value_float=0.001>()  a = Mul(q0, q0)
+        m = ReduceMean(a, last)  n = Add(m, e)  r = Sqrt(n)  y = Div(q0, r)""",
+}
+
+
+@pytest.mark.parametrize("name", NAMED_BY_NUMBER)
+def test_a_size_whose_name_is_a_number_may_be_another(name):
+    names, random = ["q0", "k0", "v0"], np.random.default_rng(0)
+    inputs = ", ".join(f'float[batch,tokens,"64"] {x}' for x in names)
+    feeds = [{x: random.standard_normal((2, 3, width), np.float32) for x in names} for width in (64, 128)]
+    fused_alike(parsed(f"({inputs}) => (float[] y) {{ {NAMED_BY_NUMBER[name]} }}"), feeds=feeds)

@@ -123,9 +123,10 @@ def test_two_ways_to_one_length(name):
 
 
 def test_a_number_written_as_a_name_holds_in_ordinary_use_only():
-    model = io.load(parsed('(float[b,"16"] x) => (float[] y) { y = Neg(x) }')).model
-    assert ordinary_shapes(model).fact(model.graph.outputs[0]).dims[1] == 16
-    assert not isinstance(infer_shapes(model).fact(model.graph.outputs[0]).dims[1], int)
+    text = '(float[b,"2"] x) => (float[] y) <float[2] c = {1, 2}> { y = Add(x, c) }'
+    model = io.load(parsed(text)).model
+    assert ordinary_shapes(model).fact(model.graph.inputs[0]).dims[1] == 2
+    assert not isinstance(infer_shapes(model).fact(model.graph.inputs[0]).dims[1], int)
 
 
 def test_a_batch_is_found_again_at_a_minus_one():
