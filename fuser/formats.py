@@ -10,9 +10,11 @@ __all__ = [
     "BITS",
     "CROSS_CACHE",
     "DOMAIN",
+    "ENCODES_ONCE",
     "INT8_LEVEL",
     "LAST_LOGITS",
     "LAST_SHOWN",
+    "NARROW_OUTPUTS",
     "SHARED_CACHE",
     "UNPADDED_DISTANCES",
     "ZERO_POINTS",
@@ -29,8 +31,8 @@ CROSS_CACHE = "ai.fuser.cross_cache"
 """In the metadata of an encoder that took over the keys and values of cross-attention, and of its decoder."""
 ENCODES_ONCE = "ai.fuser.encodes_once"
 """In the metadata of an encoder that --genai changed, so that it computes a repeated row once."""
-NARROW_CROSS = "ai.fuser.narrow_cross"
-"""In the metadata of an encoder that gives cross keys and values in the type of --cache-type."""
+NARROW_OUTPUTS = "ai.fuser.narrow_outputs"
+"""In the metadata of a model that gives another one its keys and values in the type of --cache-type."""
 UNPADDED_DISTANCES = "ai.fuser.unpadded_distances"
 """In the metadata of a decoder that --genai changed, so that padding inside its past is no distance."""
 LAST_SHOWN = "shown"

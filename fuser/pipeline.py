@@ -11,8 +11,9 @@ from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Job, PassFactory
 from fuser.errors import FuserError, did_you_mean
 from fuser.graph.editing import constant_initializers, tidy
-from fuser.passes.decoding.beams import EncodeOnce, JoinBeams, NarrowCross
+from fuser.passes.decoding.beams import EncodeOnce, JoinBeams
 from fuser.passes.decoding.last_logits import KeepLastLogits
+from fuser.passes.decoding.narrowing import NarrowCross, NarrowOutputs
 from fuser.passes.decoding.shared_cache import ShareCache
 from fuser.passes.decoding.speech import CountPositions, GuardBeams
 from fuser.passes.decoding.writers import TakeCaches
@@ -57,6 +58,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         *backend.after_lowering,
         FoldShapes,
         GuardBeams,
+        NarrowOutputs,
         NarrowCross,
         JoinBeams,
         EncodeOnce,

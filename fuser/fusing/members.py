@@ -7,7 +7,7 @@ from typing import Any
 
 from fuser import io
 from fuser.contracts.passes import Progress
-from fuser.errors import FuserError, shown
+from fuser.errors import FuserError
 from fuser.formats import LAST_LOGITS
 from fuser.fusing.options import Options
 from fuser.io.folders.listing import Listing
@@ -73,7 +73,6 @@ def options_for_each(
         given = read_arrays(given)
     shapes, arrays = _for_each(options.input_shapes, members), _for_each(given, members)
     pairs = pairs_of(members)
-    encoders = {pair.encoder for pair in pairs}
     for index, member in enumerate(members):
         own = replace(
             options,
@@ -86,18 +85,25 @@ def options_for_each(
         )
         spared = []
         if options.shared_cache and member not in decoders:
-            if options.cache_type and member.outline.gives_cache and member.name not in encoders:
-                raise FuserError(
-                    f"{shown(member.path)}: --cache-type cannot be applied: this model starts a cache that "
-                    "it does not take, so its type would differ from the other decoder's"
-                )
-            cache_type = own.cache_type if own.whisper else None  # for the cross keys and values
-            own = replace(own, shared_cache=False, cache_type=cache_type, genai=False)
+            gives = frozenset(_narrowed(member, decoders, pairs, genai=options.genai))
+            own = replace(own, shared_cache=False, genai=False, gives_caches=gives)
             spared.append("--shared-cache")
         if options.last_logits and not member.outline.has_logits:
             own = replace(own, last_logits=False)
             spared.append("--last-logits")
         yield member, own, [] if own.whisper else spared  # the flags are for the pair
+
+
+def _narrowed(
+    member: Member, decoders: Sequence[Member], pairs: Sequence[Pair], *, genai: bool
+) -> Iterator[str]:
+    """Its outputs that a decoder takes in the type of `--cache-type`. Only in genai are an encoder's so."""
+    served = {pair.step: pair for pair in pairs if pair.encoder == member.name}
+    for each in decoders:
+        if not served:
+            yield from member.outline.starts(each.outline)
+        elif genai and each.name in served:
+            yield from (served[each.name].encoded[x.name] for x in each.outline.cross)
 
 
 def _for_each(given: Mapping[str, Any] | None, members: Sequence[Member]) -> list[Any]:

@@ -39,10 +39,10 @@ def constant_initializers(model: ir.Model) -> Iterator[None]:
     graph.inputs.extend(listed)
 
 
-def unlist_initializers(model: ir.Model) -> int:
+def unlist_initializers(model: ir.Model, but: str | None = None) -> int:
     """Take the initializers out of the graph's inputs, and say how many there were."""
     inputs = model.graph.inputs
-    real = [value for value in inputs if not value.is_initializer()]
+    real = [value for value in inputs if not value.is_initializer() or value.name == but]
     count = len(inputs) - len(real)
     inputs.clear()
     inputs.extend(real)
@@ -287,3 +287,16 @@ class DraftEditor(Editor):
         for value in stored:
             if value.uses():
                 self._store.register_initializer(value)
+
+
+def follow_output(
+    editor: Editor, output: ir.Value, op: str, *others: ir.Value, **attributes: Any
+) -> ir.Value:
+    """Gives the model an operator's result in the place of one of its outputs."""
+    graph = editor.model.graph
+    patch = editor.at(graph[-1])
+    result = patch.op(op, output, *others, **attributes)
+    graph.extend(patch.nodes)
+    patch.rename(output, result)
+    graph.outputs[list(graph.outputs).index(output)] = result
+    return result

@@ -5,9 +5,11 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
+from fuser.formats import SHARED_CACHE
 from fuser.graph.editing import unlist_initializers
 from fuser.graph.inlining import functions_holding, inline
 from fuser.operators.operator import MICROSOFT
+from fuser.passes.decoding.lengths import PAST_LENGTH
 from fuser.registry import KINDS, is_layer, is_packed
 from fuser.targets import Profile
 from fuser.targets.versions import installed_release, is_newer
@@ -25,7 +27,8 @@ class FreezeInitializers(Pass):
     """`--freeze-initializers`: an initializer that is also a graph input becomes a constant."""
 
     def run(self, model: ir.Model) -> PassResult:
-        if not self.job.freeze_initializers or not (frozen := unlist_initializers(model)):
+        length = PAST_LENGTH if SHARED_CACHE in model.metadata_props else None  # a shared cache needs it
+        if not self.job.freeze_initializers or not (frozen := unlist_initializers(model, but=length)):
             return PassResult()
         return PassResult(True, [f"initializers that are graph inputs no longer: {frozen}"])
 

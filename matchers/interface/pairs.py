@@ -52,6 +52,8 @@ class Outline:
     """Over an encoder's tokens, if the model is that encoder or reads its output."""
     outputs: tuple[End, ...] = ()
     """Without the logits."""
+    keys_and_values: tuple[End, ...] = ()
+    """Those of `caches` that are no other kind of state."""
 
     @classmethod
     def of(cls, found: Interface) -> "Outline":
@@ -75,11 +77,13 @@ class Outline:
             ends(x for x in found.inputs if x.is_cross and x.value.uses()),
             ends(masks),
             tuple(End.of(x, found.flow) for x in found.flow.graph.outputs if x is not found.logits),
+            ends(x for x in found.inputs if x.state and x.state.is_cache),
         )
 
-    @property
-    def gives_cache(self) -> bool:
-        return any(len(x.sizes) == 4 and (self.has_logits or "present" in x.name) for x in self.outputs)
+    def starts(self, step: "Outline") -> Iterable[str]:
+        """The outputs that are the first keys and values of that decoder, if this one takes its prompt."""
+        outputs = [x for x in self.outputs if self.has_logits or "present" in x.name]
+        return (_fed(step.keys_and_values, outputs) or {}).values()
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from fuser.formats import CROSS_CACHE
 from fuser.fusing.members import Member, pairs_of
 from fuser.fusing.rewiring.folder import rewired
 from fuser.io.folders.listing import Listing
+from tests.kernels.weights import needs_native
 from tests.running import assert_close
 
 pytestmark = pytest.mark.slow
@@ -53,7 +54,8 @@ def logits(found, pieces=(3, *[1] * 17), *, shared=False):
     outputs = dict(zip((each.name for each in encoder.get_outputs()), outputs, strict=True))
     feed = {name: outputs[x] for name, x in pair.encoded.items()}
     feed |= {name: SOURCE[x] for name, x in pair.masks.items()}
-    feed |= {x.name: np.zeros((2, 2, 0, 8), np.float32) for x in step.get_inputs() if x.name not in feed}
+    types = {x.name: np.float16 if "float16" in x.type else np.float32 for x in step.get_inputs()}
+    feed = {name: np.zeros((2, 2, 0, 8), dtype) for name, dtype in types.items()} | feed
     own = [each.name for member in found if member.name == pair.step for each in member.outline.caches]
     past, results, buffers = 0, [], {}
     for count in pieces:
@@ -180,6 +182,24 @@ def test_a_shared_cache_gives_the_same_logits_bound_or_growing(tmp_path, name, w
     expected, fused = logits(members(source)), members(tmp_path / "out")
     assert_close(logits(fused), expected)
     assert_close(logits(fused, shared=True), expected)
+
+
+@needs_native
+@pytest.mark.parametrize("name", ["optimum_t5", "mobius_t5"])
+def test_only_the_decoders_own_cache_gets_the_new_type_whichever_model_starts_it(tmp_path, name):
+    source = folder_of(tmp_path, name, MERGED)
+    fuser.fuse(source, tmp_path / "out", target="fuser", shared_cache=True, cache_type="float16")
+    fused = members(tmp_path / "out")
+    for end in (x for each in fused for x in each.outline.outputs if x.name.startswith("present")):
+        is_cross = "cross" in end.name or "encoder" in end.name
+        assert end.dtype == (ir.DataType.FLOAT if is_cross else ir.DataType.FLOAT16)
+    np.testing.assert_allclose(logits(fused, shared=True), logits(members(source)), atol=0.01)
+
+
+def test_freezing_the_initializers_keeps_the_optional_length(tmp_path):
+    fuser.fuse(PAIRS / "mobius_t5", tmp_path, shared_cache=True)
+    model = fuser.fuse(tmp_path / "decoder/model.onnx", freeze_initializers=True).model
+    assert "past_sequence_length" in {each.name for each in model.graph.input}
 
 
 def return_cross_caches(model):

@@ -4,14 +4,12 @@ genai repeats each sound for each of its beams, in neighbouring rows. So the enc
 rows several times, and at each step the decoder would read as many copies of its cross keys and values.
 """
 
-from typing import Any
-
 import onnx_ir as ir
 
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
-from fuser.formats import ENCODES_ONCE, NARROW_CROSS
-from fuser.graph.editing import Editor, Patch, data_type
+from fuser.formats import ENCODES_ONCE
+from fuser.graph.editing import Editor, Patch, follow_output
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.registry import analyse, interface_of
@@ -24,31 +22,6 @@ from matchers.shapes.moves import TO_THE_END
 _CUMSUM_OPSET = 11
 
 
-class NarrowCross(Pass):
-    """`--cache-type` holds for the cross keys and values too. Both models apply it, each to its side."""
-
-    def run(self, model: ir.Model) -> PassResult:
-        if not self.job.whisper or self.job.cache_type is None:
-            return PassResult()
-        analysis, editor, dtype = analyse(model), Editor(model), data_type(self.job.cache_type)
-        if _is_encoder(model):
-            for value in list(model.graph.outputs):
-                if len(analysis.dims(value) or ()) == 4 and value.dtype != dtype:
-                    _follow(editor, value, "Cast", to=int(dtype)).type = ir.TensorType(dtype)
-            model.metadata_props[NARROW_CROSS] = "1"
-            return PassResult(True)
-        read = [x.value for x in interface_of(model).inputs if x.is_cross and x.dtype != dtype]
-        direct = _cross_attentions(analysis, read)
-        for value in read:
-            if others := [use for use in value.uses() if use.node not in direct]:
-                assert value.dtype is not None
-                wide = editor.at(model.graph[0]).cast(value, value.dtype)
-                for node, index in others:
-                    node.replace_input_with(index, wide)
-            value.type = ir.TensorType(dtype)
-        return PassResult(bool(read))
-
-
 class JoinBeams(Pass):
     """Tells each cross-attention of ours how many neighbouring rows have the same keys and values."""
 
@@ -56,7 +29,7 @@ class JoinBeams(Pass):
         if not self.job.whisper or _is_encoder(model):
             return PassResult()
         found = interface_of(model)
-        nodes = _cross_attentions(analyse(model), [x.value for x in found.inputs if x.is_cross])
+        nodes = cross_attentions(analyse(model), [x.value for x in found.inputs if x.is_cross])
         if not (nodes := [node for node in nodes if operand(node, In.BEAMS) is None]):
             return PassResult()
         beams = Editor(model).at(model.graph[0]).size(found.of_kind(InputKind.BEAMS)[0].value, 1)
@@ -87,7 +60,7 @@ class EncodeOnce(Pass):
         for node, index in uses:
             node.replace_input_with(index, distinct)
         for value in list(graph.outputs):
-            _follow(editor, value, "Gather", places)
+            follow_output(editor, value, "Gather", places)
             value.shape = None
         model.metadata_props[ENCODES_ONCE] = "1"
         return PassResult(True)
@@ -97,7 +70,7 @@ def _is_encoder(model: ir.Model) -> bool:
     return not interface_of(model).of_kind(InputKind.TOKENS)
 
 
-def _cross_attentions(analysis: Analysis, cross: list[ir.Value]) -> list[ir.Node]:
+def cross_attentions(analysis: Analysis, cross: list[ir.Value]) -> list[ir.Node]:
     """Those of ours that only let packed queries see all of two such inputs."""
     return [
         node
@@ -117,14 +90,3 @@ def _differs_from_previous(patch: Patch, rows: ir.Value) -> ir.Value:
     later = patch.with_axes("ReduceMax", differs, [1, 2], keepdims=0)
     every = patch.op("Concat", patch.cast(patch.ints([1]), ir.DataType.INT32), later, axis=0)
     return patch.op("Slice", every, patch.ints([0]), patch.size(rows, 0))
-
-
-def _follow(editor: Editor, output: ir.Value, op: str, *others: ir.Value, **attributes: Any) -> ir.Value:
-    """Gives the model an operator's result in the place of one of its outputs."""
-    graph = editor.model.graph
-    patch = editor.at(graph[-1])
-    result = patch.op(op, output, *others, **attributes)
-    graph.extend(patch.nodes)
-    patch.rename(output, result)
-    graph.outputs[list(graph.outputs).index(output)] = result
-    return result

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.formats import LAST_LOGITS, LAST_SHOWN, NARROW_CROSS, SHARED_CACHE, UNPADDED_DISTANCES
+from fuser.formats import LAST_LOGITS, LAST_SHOWN, NARROW_OUTPUTS, SHARED_CACHE, UNPADDED_DISTANCES
 from fuser.run.engine import Arrays
 from fuser.run.inputs.feeds import Feed, Feeder, buffers_of, in_buffers, pairs
 from fuser.run.measured import MeasuredModel
@@ -28,7 +28,7 @@ class CallingConvention:
         self._buffers = buffers_of(interface) if result.is_marked(SHARED_CACHE) else []
         pasts = {buffer.past for buffer in self._buffers}
         pasts |= {each.name for each in interface.inputs if each.is_cross and self._buffers}
-        crosses = [y for y in result.model.graph.outputs if result.is_marked(NARROW_CROSS)]
+        narrow = [y for y in result.model.graph.outputs if result.is_marked(NARROW_OUTPUTS)]
         widened = {x.name for x in interface.of_kind(InputKind.MASK, InputKind.POSITIONS) if self._buffers}
         inputs = result.model.graph.inputs
         self._known = {spec.name for spec in interface.inputs}
@@ -37,7 +37,7 @@ class CallingConvention:
         counting = interface.of_kind(InputKind.POSITIONS) if self._buffers and not interface.mask else []
         self.takes_padding = not counting
         self.most_tokens = min((each.rows for each in counting if each.rows), default=sys.maxsize)
-        self.cache_types = {each.dtype for each in inputs if each.name in pasts} | {y.dtype for y in crosses}
+        self.cache_types = {each.dtype for each in inputs if each.name in pasts} | {y.dtype for y in narrow}
         self._types = {
             each.name: each.dtype
             for each in inputs
@@ -46,7 +46,7 @@ class CallingConvention:
         self.past_on_left = result.is_marked(UNPADDED_DISTANCES) and not original.is_marked(
             UNPADDED_DISTANCES
         )
-        self.presents = {*pairs(self._buffers), *(y.name or "" for y in crosses)}
+        self.presents = {*pairs(self._buffers), *(y.name or "" for y in narrow)}
         logits = interface.logits if result.is_marked(LAST_LOGITS) else None
         self.last_only = set() if logits is None else {logits.name or ""}
         self._last_shown = result.model.metadata_props.get(LAST_LOGITS) == LAST_SHOWN
