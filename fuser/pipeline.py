@@ -15,7 +15,7 @@ from fuser.passes.decoding.beams import EncodeOnce, JoinBeams
 from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.narrowing import NarrowCross, NarrowOutputs
 from fuser.passes.decoding.shared_cache import ShareCache
-from fuser.passes.decoding.speech import CountPositions, GuardBeams
+from fuser.passes.decoding.speech import CountPositions, GuardBuffers
 from fuser.passes.decoding.writers import TakeCaches
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
 from fuser.passes.layers.converting import LowerLayers, OpenLayers
@@ -57,7 +57,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         LowerLayers,
         *backend.after_lowering,
         FoldShapes,
-        GuardBeams,
+        GuardBuffers,
         NarrowOutputs,
         NarrowCross,
         JoinBeams,

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -9,7 +10,7 @@ import onnxruntime
 import pytest
 
 import fuser
-from fuser.passes.decoding.speech import REFUSAL
+from fuser.passes.decoding.speech import NO_BEAMS, NO_PIECES
 from tests.fusing.building import put, visible
 from tests.fusing.test_decoders import genai_config
 from tests.fusing.test_pairs import PAIRS, SOURCE, TOKENS, logits, members
@@ -38,8 +39,8 @@ def names(part, side, *keys):
     return [part[side][f"{key}_names"] % layer for layer in range(2) for key in keys]
 
 
-def transcribe(folder, *, shared, beams=1, sounds=(0, 1)):
-    """The logits for TOKENS: a prompt of three, and then one at a time."""
+def transcribe(folder, *, shared, beams=1, sounds=(0, 1), ends=range(3, 21)):
+    """The logits for TOKENS, of which each run takes those up to the next of `ends`."""
     model = genai_config(folder)["model"]
     encoder, decoder = model["encoder"], model["decoder"]
     given = names(encoder, "outputs", "cross_present_key", "cross_present_value")
@@ -60,7 +61,7 @@ def transcribe(folder, *, shared, beams=1, sounds=(0, 1)):
         return [onnxruntime.OrtValue.ortvalue_from_numpy(np.full(shape, 99, dtype)) for _ in pasts]
 
     old = buffers(32 * shared)
-    for past, total in zip([0, *range(3, 20)], range(3, 21), strict=True):
+    for past, total in pairwise([0, *ends]):
         feed[decoder["inputs"]["input_ids"]] = TOKENS[:, past:total].copy()
         feed["past_sequence_length"] = np.array([past], np.int32)
         binding, new = session.io_binding(), old if shared else buffers(total)
@@ -78,14 +79,16 @@ def transcribe(folder, *, shared, beams=1, sounds=(0, 1)):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", EXPORTS)
-def test_the_pair_gives_the_originals_logits_and_refuses_beams_on_one_buffer(tmp_path, name, target):
+def test_the_pair_gives_the_originals_logits_and_refuses_what_genai_would_get_wrong(tmp_path, name, target):
     source, output = whisper(tmp_path, name), tmp_path / "out"
     fuser.fuse(source, output, genai=True, target=target, check=(name, target) == CHECKED)
     expected = logits(members(source))
     for shared in (False, True):
         np.testing.assert_allclose(transcribe(output, shared=shared), expected, atol=1e-3)
-    with pytest.raises(Exception, match=REFUSAL):
+    with pytest.raises(Exception, match=NO_BEAMS):
         transcribe(output, shared=True, beams=2)
+    with pytest.raises(Exception, match=NO_PIECES):
+        transcribe(output, shared=True, ends=(3, 5))
     config = genai_config(output)
     assert config["search"] == {"max_length": 64, "past_present_share_buffer": False}
     assert [config["model"][key] for key in ("type", "eos_token_id", "pad_token_id")] == ["whisper", 2, 2]
@@ -104,8 +107,10 @@ def test_the_output_can_be_fused_again_and_keeps_the_users_settings(tmp_path):
     assert config["search"]["num_beams"] == 4
     assert config["model"]["decoder"]["session_options"].keys() >= {"log_id", "custom_ops_library"}
     np.testing.assert_allclose(transcribe(twice, shared=True), logits(members(source))[:, 2:], atol=0.05)
-    with pytest.raises(Exception, match=REFUSAL):
+    with pytest.raises(Exception, match=NO_BEAMS):
         transcribe(twice, shared=True, beams=2)
+    timed = fuser.bench(twice / config["model"]["decoder"]["filename"], depth=4, rounds=1)
+    assert [each.kind for each in timed.measurements] == ["decode"]
 
 
 @pytest.mark.parametrize("name", EXPORTS)

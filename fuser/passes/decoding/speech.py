@@ -2,7 +2,8 @@
 
 genai gives it tokens, caches and the past's length, but no positions. On the CPU it reorders the caches of
 beams only where it does not share them. It would tell their order in the input `cache_indirection`, but there
-it leaves that uninitialised, so only its shape, [batch, beams, max_length], can be read.
+it leaves that uninitialised, so only its shape, [batch, beams, max_length], can be read. After the
+first run, the length that it tells is the total less one, however many tokens are new.
 """
 
 import onnx_ir as ir
@@ -17,8 +18,9 @@ from matchers.interface.description import Interface
 from matchers.interface.inputs import BEAMS, InputKind
 
 INT64 = ir.DataType.INT64
-REFUSAL = "with num_beams above 1, set past_present_share_buffer to false"
-"""The name of the node that fails, which onnxruntime's error shows."""
+NO_BEAMS = "with num_beams above 1, set past_present_share_buffer to false"
+NO_PIECES = "give the whole prompt at once, and then one token at a time"
+"""The names of the nodes that fail, which onnxruntime's error shows."""
 
 
 class CountPositions(Pass):
@@ -43,8 +45,8 @@ class CountPositions(Pass):
         return PassResult(True)
 
 
-class GuardBeams(Pass):
-    """Beams on a shared buffer would read each other's past, so such a run fails instead."""
+class GuardBuffers(Pass):
+    """On a shared buffer, beams or several tokens after a past would read a wrong past. Such a run fails."""
 
     def run(self, model: ir.Model) -> PassResult:
         inputs = {value.name: value for value in model.graph.inputs}
@@ -54,12 +56,18 @@ class GuardBeams(Pass):
         beams.dtype, beams.shape = ir.DataType.INT32, ir.Shape(["sounds", "num_beams", "max_length"])
         model.graph.inputs.append(beams)
         patch, uses = Editor(model).at(model.graph[0]), length.uses()
-        spare = patch.op("Sub", _capacity(patch, found), patch.cast(length, INT64))
-        others = patch.op("Sub", patch.size(beams, 1), patch.ints([1]))
-        gate = patch.node("Gather", [length, patch.op("Mul", spare, others)], {})
-        gate.name = REFUSAL
+        past, tokens = patch.cast(length, INT64), found.of_kind(InputKind.TOKENS)[0].value
+        spare, one = patch.op("Sub", _capacity(patch, found), past), patch.ints([1])
+        several = patch.cast(patch.op("Greater", patch.size(tokens, 1), one), INT64)
+        faults = {
+            NO_BEAMS: patch.op("Sub", patch.size(beams, 1), one),
+            NO_PIECES: patch.op("Mul", past, several),
+        }
+        for name, fault in faults.items():
+            gate = patch.node("Gather", [length, patch.op("Mul", spare, fault)], {})
+            gate.name, length = name, gate.outputs[0]
         for node, index in uses:
-            node.replace_input_with(index, gate.outputs[0])
+            node.replace_input_with(index, length)
         return PassResult(True)
 
 

@@ -17,9 +17,11 @@ from fuser.run.inputs.given import ADVICE
 from fuser.run.inputs.sizing import StepSizes
 from fuser.run.isolation import Child, Limits
 from fuser.run.measured import MeasuredModel
+from matchers.interface.inputs import InputKind
 
 GENERATED = 32  # the tokens of a whole sequence
 _SPARE_PLACES = 16
+_STEPS = "decode", "prefill"
 
 Workload = tuple[str, int | None]
 """The kind and the depth of a Measurement."""
@@ -104,7 +106,9 @@ class TimedModel(Timed):
             or (spec.name in given.shapes and spec.state and spec.state.is_cache and depths == [0])
             for spec in interface.inputs
         ):
-            return [(kind, depth) for depth in depths for kind in ("decode", "prefill")]
+            # Whisper's decoder for genai takes several tokens only at a buffer's start.
+            later = ("decode",) if self._buffers and interface.of_kind(InputKind.BEAMS) else _STEPS
+            return [(kind, depth) for depth in depths for kind in (later if depth else _STEPS)]
         if depths != [0]:
             raise FuserError(f"--depth needs a KV cache that bench may fill, and {self.label} has none")
         return [("run", None)]

@@ -15,7 +15,7 @@ from fuser.run.measured import MeasuredModel
 from fuser.run.verify.modes import Run
 from matchers.interface.description import Interface
 from matchers.interface.flow import CARRIERS
-from matchers.interface.inputs import InputKind
+from matchers.interface.inputs import BEAMS, InputKind
 
 _SPARE_PLACES = 5
 JUNK = 77.0  # fills a buffer beyond the past, so that reading there shows
@@ -33,6 +33,8 @@ class CallingConvention:
         inputs = result.model.graph.inputs
         self._known = {spec.name for spec in interface.inputs}
         self._feeder = Feeder(result) if self._buffers else None
+        # Whisper's decoder for genai takes several tokens after a past only without a buffer.
+        self._is_guarded = any(each.name == BEAMS for each in inputs)
         # Without a mask, the positions must count the cache: no padding, and none beyond their table.
         counting = interface.of_kind(InputKind.POSITIONS) if self._buffers and not interface.mask else []
         self.takes_padding = not counting
@@ -68,8 +70,12 @@ class CallingConvention:
         """Every case with one buffer as past and present, and a prompt and a single token without."""
         if not self._buffers:
             return cases
-        bound = [replace(feed, capacity=feed.sizes.total + _SPARE_PLACES) for feed in cases]
-        return [*bound, *cases[:2]]
+        return [*map(self._bound, cases), *cases[:2]]
+
+    def _bound(self, feed: Feed) -> Feed:
+        if self._is_guarded and feed.sizes.past and feed.sizes.sequence > 1:
+            return feed
+        return replace(feed, capacity=feed.sizes.total + _SPARE_PLACES)
 
     def fed(self, feed: Feed) -> Feed:
         """In the result's types, and with the inputs that only the result has."""
