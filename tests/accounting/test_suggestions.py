@@ -101,7 +101,7 @@ def test_only_a_decoder_is_offered_what_is_for_decoders():
     assert for_decoders <= words(export("optimum_llama"))
     assert for_decoders <= words(export("transformers_phi"))
     assert not for_decoders & words(export("optimum_bert"))
-    assert "--shared-cache" not in words(export("optimum_whisper_merged"))
+    assert "--shared-cache" in words(export("optimum_whisper_merged"))
     given = words(export("optimum_llama"), target="fuser", shared_cache=True, last_logits=True)
     assert "--cache-type float16" in given
     assert not for_decoders & given
