@@ -16,6 +16,7 @@ from tests.run.builders import parsed
 from tests.running import assert_close, run
 from tests.weights.checking import operators
 
+DATA = Path(__file__).parent / "data"
 STORED = {
     "optimum_llama": (lambda: quantized("optimum_llama"), {"TiledAttention", "TiledLayerMatMul"}),
     "transformers_phi": (lambda: quantized("transformers_phi"), {"Rotary", "Activation"}),
@@ -26,7 +27,7 @@ STORED = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_model_runs_unfuses_and_fuses_again(name):
-    stored, (original, held) = onnx.load(Path(__file__).parent / "data" / f"{name}_v1.onnx"), STORED[name]
+    stored, (original, held) = onnx.load(DATA / f"{name}_v1.onnx"), STORED[name]
     assert held <= operators(stored).keys()
     for model in (stored, fuser.unfuse(stored).model, fuser.fuse(stored, target="fuser").model):
         assert_same(original(), model)
@@ -46,7 +47,7 @@ def lookup_and_shared_keys():
 
 
 def test_a_stored_model_keeps_the_meaning_of_its_broadcast_its_mask_and_its_lookup():
-    stored = onnx.load(Path(__file__).parent / "data" / "attributes_v1.onnx")
+    stored = onnx.load(DATA / "attributes_v1.onnx")
     held = {attribute.name for node in stored.graph.node for attribute in node.attribute}
     assert {"broadcast", "strict_keep", "zero_outside"} <= held
     k, v = np.random.default_rng(0).standard_normal((2, 1, 2, 4, 8), np.float32)
@@ -60,3 +61,13 @@ def test_a_stored_model_keeps_the_meaning_of_its_broadcast_its_mask_and_its_look
     again = (fuser.unfuse(stored), fuser.fuse(stored), fuser.fuse(stored, target="fuser"))
     for model in (stored, *(result.model for result in again)):
         assert_close(run(model, feeds), run(lookup_and_shared_keys(), feeds))
+
+
+@pytest.mark.parametrize("name", ["beams", "places", "query_cos", "ends"])
+def test_a_stored_attention_keeps_the_meaning_of_its_last_inputs(name):
+    """The numpy reference gave the stored results."""
+    stored, arrays = onnx.load(DATA / f"attention_{name}_v1.onnx"), np.load(DATA / "attention_v1.npz")
+    assert name in stored.graph.node[0].input
+    again = (fuser.unfuse(stored), fuser.fuse(stored), fuser.fuse(stored, target="fuser"))
+    for model in (stored, *(result.model for result in again)):
+        assert_close(run(model, {"q": arrays[f"{name}/q"]})[0], arrays[f"{name}/y"])
