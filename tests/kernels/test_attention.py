@@ -71,6 +71,21 @@ def test_a_hidden_key_that_outweighs_its_mask_is_not_skipped(tokens, level):
 
 
 @each_kernel
+@pytest.mark.parametrize(("dtype", "level"), [("float32", LOWEST), ("float16", -1e4)])
+def test_nor_is_one_at_the_unused_end_of_a_static_cache(tokens, dtype, level):
+    cache = plain(tokens)
+    inputs = plain(tokens, tokens) | {
+        "past_key": cache["k"].astype(dtype),
+        "past_value": cache["v"].astype(dtype),
+    }
+    inputs["q"][..., 0], inputs["k"][..., 0], inputs["past_key"][0, 0, 500, 0] = 1, -200, -level
+    inputs["q"][..., 1:] = 0
+    inputs["bias"] = np.where(np.arange(600) < tokens, 0, level).astype(np.float32).reshape(1, 1, 1, -1)
+    y, *_ = run(*attention_model(inputs | {"places": np.arange(tokens)[None]}, **FORM | {"scale": 1.0}))
+    assert_close(y[0, 0, :16], inputs["past_value"][0, 0, 500].astype(np.float32), ROUNDING, pointwise=True)
+
+
+@each_kernel
 @pytest.mark.parametrize("guard", [0, 1])
 @pytest.mark.parametrize("name", ["q", "k", "v", "bias"])
 def test_nan_is_passed_on(tokens, name, guard):

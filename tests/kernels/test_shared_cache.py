@@ -84,6 +84,15 @@ def test_new_keys_replace_those_of_a_static_cache(places, flat):
         session(model).run(None, feed | {"places": feed["places"] + 300})
 
 
+def test_of_several_keys_with_one_place_the_last_stays():
+    new = np.arange(1 << 15, dtype=np.float32).reshape(1, 1, -1, 1) * np.ones((1, 2, 1, 8), np.float32)
+    inputs = {"q": Q[:1, :, :1], "k": new, "v": new, "past_key": K[:1], "past_value": V[:1]}
+    model, feed = attention_model(inputs | {"places": np.full((1, 1 << 15), 5)}, **FORM | {"causal": 0})
+    loaded = session(model)
+    for _ in range(10):
+        np.testing.assert_array_equal(loaded.run(None, feed)[1][:, :, 5], new[:, :, -1])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_windowed_cache_drops_its_oldest_positions_in_place(dtype):
     caches, marks = np.full((2, 2, 2, 12, 8), np.nan, dtype), [0, 5, 30, *range(31, 41)]

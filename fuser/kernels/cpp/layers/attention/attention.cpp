@@ -48,13 +48,17 @@ void clear_unused(const Attention& a, const History& history, int64_t batch) {
 // Unless `present` is the memory of `past`, its positions after them become zeros.
 void append_fresh(const KernelSet& kernels, const Attention& a, const Executor& executor) {
   if (!a.key.present.data && !a.value.present.data) return;
-  for_rows(executor, a.cached_batch() * a.kv_heads * a.fresh_keys, a.key.fresh.size + a.value.fresh.size,
+  // Of several tokens with one place, the last stays. So one task takes all of a head's, in order.
+  const int64_t run = a.places ? a.fresh_keys : 1, runs = a.places ? 1 : a.fresh_keys;
+  for_rows(executor, a.cached_batch() * a.kv_heads * runs, run * (a.key.fresh.size + a.value.fresh.size),
            [&](Range rows) {
              for (int64_t row = rows.begin; row < rows.end; ++row) {
-               const int64_t head = row % a.kv_heads, token = row / a.kv_heads % a.fresh_keys;
-               const int64_t batch = row / a.fresh_keys / a.kv_heads;
-               append(kernels, a, a.key, a.key_turn.width > 0, batch, head, token);
-               append(kernels, a, a.value, false, batch, head, token);
+               const int64_t head = row % a.kv_heads, first = row / a.kv_heads % runs;
+               const int64_t batch = row / runs / a.kv_heads;
+               for (int64_t token = first; token < first + run; ++token) {
+                 append(kernels, a, a.key, a.key_turn.width > 0, batch, head, token);
+                 append(kernels, a, a.value, false, batch, head, token);
+               }
              }
            });
   for (int64_t batch = 0; batch < a.cached_batch(); ++batch) {

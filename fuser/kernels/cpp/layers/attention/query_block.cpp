@@ -114,13 +114,16 @@ void QueryBlock::merge(const Partial& other, const Partial& into) const {
 }
 
 // No hidden key has a score of a larger magnitude than this before its mask is added.
-float QueryBlock::score_bound() const {
+// Without `reads_keys`, they are taken to be as large as a float16 can be.
+float QueryBlock::score_bound(bool reads_keys) const {
   if (!a_.bias.data) return 0;  // `fill` replaces the score
   if (a_.scoring.softcap != 0) return std::abs(a_.scoring.softcap);
   const auto magnitude = kernels_.attention.magnitude;
   const Range visible = visible_.within(existing_);
-  const float key = std::max(magnitude(block_.keys, existing_.begin, visible.begin),
-                             magnitude(block_.keys, visible.end, existing_.end));
+  constexpr float kLargestHalf = 65504;
+  const float key = reads_keys ? std::max(magnitude(block_.keys, existing_.begin, visible.begin),
+                                          magnitude(block_.keys, visible.end, existing_.end))
+                               : kLargestHalf;
   const float query = magnitude({floats(block_.features), block_.count * block_.feature_stride, 0}, 0, 1);
   constexpr float kForRounding = 1.01f;
   return key * query * float(block_.keys.size) * kForRounding * std::abs(a_.scoring.scale);
@@ -132,14 +135,15 @@ bool QueryBlock::hidden_keys_matter(const Partial& partial) const {
   const bool guards_nan = a_.guard && a_.bias.data;
   const auto is_out = [=](float level) { return level == -INFINITY && !guards_nan; };
   if (std::all_of(hidden_, hidden_ + block_.count, is_out)) return false;
-  // Most of a static cache is not in use yet. Under the lowest number, it is not even read for a bound.
-  constexpr float kLowest = -1e38f, kLargestScore = 1e30f;
-  const auto is_unused = [&](float level) { return a_.places && level < kLowest; };
-  const float bound = std::all_of(hidden_, hidden_ + block_.count, is_unused) ? kLargestScore : score_bound();
-  for (int64_t row = 0; row < block_.count; ++row) {
-    if (!is_out(hidden_[row]) && !(hidden_[row] + bound - partial.most[row] < kUnderflow)) return true;
-  }
-  return false;
+  const auto matter_up_to = [&](float bound) {
+    for (int64_t row = 0; row < block_.count; ++row) {
+      if (!is_out(hidden_[row]) && !(hidden_[row] + bound - partial.most[row] < kUnderflow)) return true;
+    }
+    return false;
+  };
+  // Most of a static cache is not in use yet. Under a low mask, its type alone may spare reading that part.
+  if (block_.keys.rows.type == ElementType::kFloat16 && !matter_up_to(score_bound(false))) return false;
+  return matter_up_to(score_bound(true));
 }
 
 void QueryBlock::finish(const Partial& partial) const {

@@ -69,7 +69,7 @@ class QueryBlock {
  private:
   void add_query(int64_t row, const Masks& masks, float* features);
   bool hidden_keys_matter(const Partial& partial) const;
-  float score_bound() const;
+  float score_bound(bool reads_keys) const;
 
   const KernelSet& kernels_;
   const Attention& a_;
