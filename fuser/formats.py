@@ -15,6 +15,7 @@ __all__ = [
     "LAST_LOGITS",
     "LAST_SHOWN",
     "NARROW_OUTPUTS",
+    "REFUSES_PADDING",
     "SHARED_CACHE",
     "UNPADDED_DISTANCES",
     "ZERO_POINTS",
@@ -35,6 +36,8 @@ NARROW_OUTPUTS = "ai.fuser.narrow_outputs"
 """In the metadata of a model that gives another one its keys and values in the type of --cache-type."""
 UNPADDED_DISTANCES = "ai.fuser.unpadded_distances"
 """In the metadata of a decoder that --genai changed, so that padding inside its past is no distance."""
+REFUSES_PADDING = "ai.fuser.refuses_padding"
+"""In the metadata of a decoder that --genai changed, so that it fails on a padded batch."""
 LAST_SHOWN = "shown"
 """The value of LAST_LOGITS, and not "1", where the position is each row's last that its mask shows."""
 ZERO_POINTS = ("none", "packed", "float")

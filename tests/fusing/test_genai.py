@@ -11,8 +11,9 @@ import fuser
 from fuser.formats import UNPADDED_DISTANCES
 from tests.fusing.building import decoder, put
 from tests.fusing.test_decoders import genai_config
-from tests.models.exports import TARGETS, export
-from tests.models.test_caches import GROWING, SCATTERS, attending, static
+from tests.models.exports import FOLDER, TARGETS, export
+from tests.models.generating import assert_generates_alike
+from tests.models.test_caches import GROWING, SCATTERS, attending, static, unmasked
 from tests.models.test_caches import decoder as tiny_decoder
 from tests.running import session
 
@@ -39,12 +40,14 @@ def generate(loaded, prompts, steps=3):
     mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
     tokens, positions, last, found = np.zeros_like(mask), (mask.cumsum(1) - 1) * mask, lengths - 1, []
     tokens[mask > 0] = np.concatenate(prompts)
-    pasts = [x for x in inputs if len(x.shape) == 4]
-    caches = [np.zeros((len(prompts), x.shape[1], 0, x.shape[3]), np.float32) for x in pasts]
+    pasts = [x for x in inputs if len(x.shape) > 2]
+    sizes = ([size if isinstance(size, int) else 0 for size in x.shape[1:]] for x in pasts)
+    caches = [np.zeros((len(prompts), *each), np.float32) for each in sizes]
     for step in range(steps):
         feed = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
-        feed |= {x.name: cache for x, cache in zip(pasts, caches, strict=True)}
-        logits, *caches = loaded.run(None, {x.name: feed[x.name] for x in inputs})
+        feed |= {x.name: cache for x, cache in zip(pasts, caches, strict=True)} | {"count": np.array(0)}
+        logits, *others = loaded.run(None, {x.name: feed[x.name] for x in inputs})
+        caches = [x for x in others if x.ndim > 2]
         found.append(logits[np.arange(len(prompts)), last])
         tokens, positions, last = np.full((len(prompts), 1), 7 + step), (lengths + step)[:, None], 0
         mask = np.pad(mask, ((0, 0), (0, 1)), constant_values=1)
@@ -92,13 +95,33 @@ def test_a_prompt_gets_the_same_logits_in_a_padded_batch_as_alone(tmp_path, mode
     )
 
 
-def test_positions_that_cannot_be_corrected_are_noted_and_the_window_still_is(tmp_path):
+def test_positions_that_cannot_be_corrected_make_a_padded_batch_an_error(tmp_path):
     model = without_positions(windowed(export("optimum_llama")))
     model.graph.output.append(onnx.helper.make_tensor_value_info("twice", onnx.TensorProto.INT64, [1, "s"]))
     model.graph.node.append(onnx.helper.make_node("Add", ["position_ids"] * 2, ["twice"]))
-    result = fuser.fuse(put(decoder(tmp_path), {"model.onnx": model}), genai=True, check=True)
+    result = fuser.fuse(
+        put(decoder(tmp_path / "in"), {"model.onnx": model}), tmp_path / "out", genai=True, check=True
+    )
     assert any("one prompt at a time" in note for note in result.report.models[0].notes)
     assert result.verifications["model.onnx"].passed
+    assert_refuses_padding(tmp_path / "out/model.onnx", model)
+
+
+def assert_refuses_padding(path, original):
+    loaded, even = fuser.session(path), [[5, 9, 7], [4, 8, 3]]
+    np.testing.assert_allclose(generate(loaded, even), generate(session(original), even), atol=2e-4)
+    with pytest.raises(Exception, match="one prompt at a time"):
+        generate(loaded, [[5, 9, 7], [4, 8]])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_without_a_mask_positions_tell_the_length_and_padding_is_an_error(tmp_path, target):
+    names = {"pk": "past.0.key", "pv": "past.0.value", "k": "present.0.key", "v": "present.0.value"}
+    model = renamed(unmasked(), names)
+    source = put(decoder(tmp_path / "in"), {"model.onnx": model})
+    fuser.fuse(source, tmp_path / "out", genai=True, target=target, check=True)
+    assert_generates_alike(model, onnx.load(tmp_path / "out/model.onnx"))
+    assert_refuses_padding(tmp_path / "out/model.onnx", model)
 
 
 def test_a_plain_decoder_needs_no_change(tmp_path):
@@ -188,19 +211,23 @@ def test_a_wrong_value_is_named(tmp_path, name, content, cause):
         configured(tmp_path, {name: content})
 
 
-def hybrid():
+def hybrid(extra="", inputs="", outputs=""):
     """Named as by transformers 5: a convolution's state and a counter in layer 0, and a cache in layer 1."""
     body = """columns = Transpose<perm=[0,2,1]>(x)  longer = Concat<axis=2>(tail, columns)
         next = Slice(longer, back, end, second)  counted = Add(count, one)
-        shown = Cast<to=1>(mask)  hidden = Log(shown)  axes = Constant<value=int64[2]{1,2}>()
+        shown = Cast<to=1>(attention_mask)  hidden = Log(shown)  axes = Constant<value=int64[2]{1,2}>()
         bias = Unsqueeze(hidden, axes)"""
     model = tiny_decoder(
-        body + GROWING + attending("h", "y", bias="bias"),
-        ", int64[b,n] mask, float[b,16,3] tail, int64 count",
-        ", float[b,16,3] next, int64 counted",
+        body + extra + GROWING + attending("h", "y", bias="bias"),
+        f", int64[b,n] attention_mask, float[b,16,3] tail, int64 count {inputs}",
+        f", float[b,16,3] next, int64 counted {outputs}",
     )
     names = {"pk": "input.1.keys", "pv": "input.1.values", "tail": "input.0.conv_states.0"}
     names |= {"k": "output.1.keys", "v": "output.1.values", "next": "output.0.conv_states.0"}
+    return renamed(model, names | {"memory": "input.0.recurrent", "updated": "output.0.recurrent"})
+
+
+def renamed(model, names):
     model = ir.from_proto(model)
     for value in (*model.graph.inputs, *model.graph.outputs):
         value.name = names.get(value.name, value.name)
@@ -216,6 +243,31 @@ def test_a_hybrid_gets_its_states_named_and_its_counter_a_default(tmp_path):
     assert config["outputs"]["present_key_names"] == "output.%d.keys"
     assert config["layer_types"] == ["conv", "full_attention"]
     assert "count" not in {x.name for x in fuser.session(tmp_path / "out/model.onnx").get_inputs()}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_padded_batch_is_an_error_on_a_hybrid(tmp_path, target):
+    source = put(decoder(tmp_path / "in"), {"model.onnx": hybrid()})
+    fuser.fuse(source, tmp_path / "out", genai=True, target=target)
+    assert_refuses_padding(tmp_path / "out/model.onnx", hybrid())
+
+
+def test_beams_are_an_error_with_a_recurrent_state(tmp_path):
+    update = (
+        " across = Transpose<perm=[0,1,3,2]>(h)  outer = MatMul(across, g)  updated = Add(memory, outer) "
+    )
+    model = hybrid(update, ", float[b,2,8,8] memory", ", float[b,2,8,8] updated")
+    configured(tmp_path, {"model.onnx": model}, check=True)
+    assert_refuses_padding(tmp_path / "out/model.onnx", model)
+    with pytest.raises(Exception, match="neither beams"):
+        generate(fuser.session(tmp_path / "out/model.onnx"), [[5, 9, 7]] * 3)
+
+
+def test_a_merged_decoder_is_refused_with_what_to_do(tmp_path):
+    with pytest.raises(fuser.FuserError, match="does not feed a merged decoder"):
+        configured(
+            tmp_path, {"model.onnx": onnx.load(FOLDER.parent / "pairs/optimum_t5/decoder_model_merged.onnx")}
+        )
 
 
 def test_a_static_cache_is_refused(tmp_path):

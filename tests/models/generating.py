@@ -11,7 +11,7 @@ from tests.running import session
 CAPACITY, ENCODED = 16, 5
 
 
-def generated(original, model, *, bound, batch=2, steps=(4, 1, 1, 1), padding=0):
+def generated(original, model, *, bound, batch=2, steps=(4, 1, 1, 1), padding=0, offset=0):
     """The logits of each step. `original` describes the inputs, and the last row begins with the padding."""
     interface = interface_of(ir.from_proto(original))
     run, random = session(model, True), np.random.default_rng(0)
@@ -23,6 +23,8 @@ def generated(original, model, *, bound, batch=2, steps=(4, 1, 1, 1), padding=0)
     for count in steps:
         for spec in (x for x in interface.inputs if x.per_step and not x.state):
             feed[spec.name] = _step(spec, real, past, past + count, random)
+        for spec in interface.of_kind(InputKind.POSITIONS):
+            feed[spec.name] = np.add(feed[spec.name], offset)
         feed["past_sequence_length"] = [past]
         feed = {name: np.asarray(feed[name], dtype, order="C") for name, dtype in types.items()}
         binding, names = run.io_binding(), [x.name for x in run.get_outputs()]

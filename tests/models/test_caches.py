@@ -80,11 +80,16 @@ def test_without_a_mask_an_input_tells_the_length(target):
     assert_settled(result, target=target, shared_cache=True)
 
 
-def test_positions_tell_it_if_there_are_any():
-    turned = """f = Cast<to=1>(position_ids)  a = Unsqueeze(f, first)
+def unmasked():
+    turned = """f = Cast<to=1>(position_ids)  axes = Constant<value=int64[2]{1,3}>()  a = Unsqueeze(f, axes)
         e = Mul(a, a)  c = Cos(e)  q = Mul(h, c)"""
-    model = decoder(turned + GROWING + attending("q", "y"), ", int64[s] position_ids")
-    assert shared(model).model.graph.input == model.graph.input
+    return decoder(turned + GROWING + attending("q", "y"), ", int64[b,s] position_ids")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_positions_may_start_anywhere_and_differ_in_a_batch(target):
+    result = fuser.fuse(unmasked(), target=target, shared_cache=True).model
+    assert_generates_alike(unmasked(), result, offset=np.array([[2], [5]]))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -44,10 +44,13 @@ def new_config(model: Path, home: Path, filename: str, notes: list[str]) -> Json
             context = config.size(*_LENGTHS)
         except InvalidModel as error:
             raise InvalidModel(f"--genai cannot be applied: {error}") from None
+    # genai's other types are its builder's; "gpt2" even means another layout of the cache.
+    family: Json = {"type": "decoder"}
+    if any(map(_has_position_axes, interface.inputs)):  # By default, the token 0 would start an image there.
+        family = {"type": "qwen3_5_text", "vision_start_token_id": vocabulary}
     return {
         "model": {
-            # genai's other types are its builder's; "gpt2" even means another layout of the cache.
-            "type": "qwen3_5_text" if any(map(_has_position_axes, interface.inputs)) else "decoder",
+            **family,
             "context_length": context,
             "vocab_size": vocabulary,
             **special_tokens(home, (generation, config), vocabulary, notes),
@@ -63,6 +66,11 @@ def _decoder(interface: Interface, config: JsonFile) -> tuple[Json, int]:
         raise InvalidModel("the model takes no cache; export it for the task text-generation-with-past")
     for static in (x for x in interface.states if x.is_scattered):
         raise InvalidModel(f"genai does not feed a static cache such as {static.past.name!r}")
+    for switch in interface.of_kind(InputKind.BRANCH):
+        raise InvalidModel(
+            f"genai does not feed a merged decoder its {switch.name!r}; export one model for the task "
+            "text-generation-with-past, or use --shared-cache alone"
+        )
     for count in filter(None, (interface.flow.size(x.value, 1) for x in interface.of_kind(InputKind.TOKENS))):
         raise InvalidModel(f"genai feeds a whole prompt at once, and the model's tokens are fixed at {count}")
     inputs, caches, others = {}, [], dict[str, dict[str, str]]()

@@ -1,4 +1,7 @@
-"""How much of a shared cache is in use. A mask tells that, or positions, or else an input that is added."""
+"""How much of a shared cache is in use. A mask tells that, or else an input that is added.
+
+Positions may start anywhere, so they tell it only in onnxruntime-genai, which counts them from 0.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,11 +42,13 @@ class LengthSource:
     positions: ir.Value | None
 
     @classmethod
-    def of(cls, analysis: Analysis, interface: Interface, nodes: Sequence[ir.Node]) -> "LengthSource":
+    def of(
+        cls, analysis: Analysis, interface: Interface, nodes: Sequence[ir.Node], *, genai: bool = False
+    ) -> "LengthSource":
         mask = interface.mask if _covers_the_keys(analysis, interface, nodes[0]) else None
         tokens = token_input(analysis, interface, nodes)
-        # Beside a mask, padding takes up no position.
-        given = (x for x in interface.of_kind(InputKind.POSITIONS) if not interface.mask and not x.optional)
+        counts = genai and not interface.mask  # Beside a mask, padding takes up no position.
+        given = (x for x in interface.of_kind(InputKind.POSITIONS) if counts and not x.optional)
         count = (analysis.dims(tokens) or ())[1:2]
         positions = (x.value for x in given if x.rank < 3 and (analysis.dims(x.value) or ())[-1:] == count)
         return cls(tokens, mask.value if mask else None, next(positions, None))

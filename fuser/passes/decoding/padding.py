@@ -2,29 +2,35 @@
 
 genai pads a batch on the right, so a short prompt's padding comes to lie between it and what is generated.
 There it would use up a sliding window, and count in positions that the model takes from the past's length.
-Nothing changes for a past that is padded only on the left.
+Where that cannot be corrected, such a run fails. Nothing changes for a past that is padded only on the left.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
-from fuser.formats import UNPADDED_DISTANCES
+from fuser.formats import REFUSES_PADDING, UNPADDED_DISTANCES
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.passes.decoding.attentions import lengths_of, mask_inputs, mask_of
-from fuser.passes.decoding.lengths import token_input
+from fuser.passes.decoding.lengths import LengthSource, token_input
+from fuser.passes.decoding.states import mixing_states
 from fuser.registry import ordinary_shapes
 from matchers.graph.ops import op_of, operands
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import upstream
 from matchers.interface.description import Interface
 from matchers.interface.inputs import InputKind
+from matchers.interface.states import StateKind
 from matchers.layers.analysis import Analysis
 from matchers.masks.proofs import blind_to_distance, places_of_tokens
+from matchers.shapes.moves import TO_THE_END
 
 INT64 = ir.DataType.INT64
 _OPSET = 11
 """From which there are CumSum and GatherElements."""
+REFUSAL = "this model cannot skip padding, so give it one prompt at a time"
+NO_BEAMS = "genai cannot reorder a recurrent state, so use neither beams nor one prompt twice in a batch"
+"""The names of the nodes that fail, which onnxruntime's errors show."""
 
 
 def give_one_type(model: ir.Model, interface: Interface) -> None:
@@ -41,14 +47,71 @@ def give_one_type(model: ir.Model, interface: Interface) -> None:
             remove_dead((), [as_before])
 
 
-def leave_out_padding(analysis: Analysis, interface: Interface, attentions: Sequence[ir.Node]) -> bool:
-    """Make padding inside the past no distance. False if the model's own positions could not be corrected."""
-    model, found = analysis.dag.model, interface.mask
-    if found is None or found.rank != 2 or UNPADDED_DISTANCES in model.metadata_props:
-        return True
-    mask = found.value
-    if (analysis.dims(mask) or ())[0] == 1:
-        return True  # No batch, so no padding.
+def fit_to_padding(
+    analysis: Analysis, interface: Interface, attentions: Sequence[ir.Node], source: LengthSource | None
+) -> list[str]:
+    """Makes padding inside the past no distance, or else an error. Gives the notes."""
+    model, mask = analysis.dag.model, interface.mask
+    given = mask.value if mask else source.positions if source else None
+    if given is None or model.metadata_props.keys() & {UNPADDED_DISTANCES, REFUSES_PADDING}:
+        return []
+    if len(dims := analysis.dims(given) or ()) != 2 or dims[0] == 1:
+        return []  # No batch, so no padding.
+    if mask is None:
+        why = "the model takes no mask, so it would attend to the padding after a short prompt"
+    elif mixing_states(interface):
+        why = "a convolution or a recurrence would take the padding after a short prompt into its state"
+    elif any(each.rank == 3 for each in interface.of_kind(InputKind.POSITIONS)):
+        why = "with several axes of positions, genai hides the padding only while it reads the prompt"
+    elif not _leave_out(analysis, interface, given, attentions):
+        why = "the model takes no position_ids, so the padding after a short prompt would count as distance"
+    else:
+        return []
+    if analysis.dag.opset < _OPSET:
+        return [f"{why}; give genai one prompt at a time"]
+    patch, tokens = Editor(model).at(model.graph[0]), token_input(analysis, interface, attentions)
+    numbers = patch.cast(given, ir.DataType.FLOAT)
+    if mask is None:  # A row is behind the longest one.
+        faults = {REFUSAL: patch.op("Less", numbers, patch.with_axes("ReduceMax", numbers, [0]))}
+    else:  # Padding follows a token.
+        faults = {
+            REFUSAL: patch.op("Less", patch.slice(numbers, 1, 1, TO_THE_END), patch.slice(numbers, 1, 0, -1))
+        }
+        if any(state.kind is StateKind.RECURRENT for state in interface.states):
+            faults[NO_BEAMS] = _starts_beams(patch, tokens, given)
+    _refuse(patch, tokens, faults)
+    model.metadata_props[REFUSES_PADDING] = "1"
+    return [f"{why}; a padded batch is an error, so give genai one prompt at a time"]
+
+
+def _starts_beams(patch: Patch, tokens: ir.Value, mask: ir.Value) -> ir.Value:
+    """Beams show only in that the first two rows have one prompt. The result is empty in a batch of one."""
+    first, second = (patch.slice(tokens, 0, row, row + 1) for row in (0, 1))
+    unequal = patch.cast(patch.op("Not", patch.op("Equal", first, second)), INT64)
+    past = patch.op("Sub", patch.size(mask, 1), patch.size(tokens, 1))
+    return patch.op(
+        "Less", patch.op("Add", patch.with_axes("ReduceSum", unequal, [1]), past), patch.ints([1])
+    )
+
+
+def _refuse(patch: Patch, tokens: ir.Value, faults: Mapping[str, ir.Value]) -> None:
+    """For each fault, the tokens pass through a Gather of that name, which fails if any entry is true."""
+    uses = [x for x in tokens.uses() if not reads_only_shape(x.node) and x.node not in patch.nodes]
+    batch = patch.size(tokens, 0)
+    for name, fault in faults.items():
+        amount = patch.op("ReduceSum", patch.cast(fault, INT64), keepdims=0)
+        rows = patch.op("Add", patch.count(batch), patch.op("Mul", amount, batch))
+        gate = patch.node("Gather", [tokens, rows], {})
+        gate.name, tokens = name, gate.outputs[0]
+    for node, index in uses:
+        node.replace_input_with(index, tokens)
+
+
+def _leave_out(
+    analysis: Analysis, interface: Interface, mask: ir.Value, attentions: Sequence[ir.Node]
+) -> bool:
+    """False if the model's own positions could not be corrected."""
+    model = analysis.dag.model
     lengths = (x.producer() for x in map(lengths_of, attentions) if x)
     if not upstream(model, lengths, stops_at=reads_only_shape).isdisjoint(mask.consumers()):
         return True  # Lengths that count the mask's entries keep the padding out of the cache.

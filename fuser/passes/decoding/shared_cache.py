@@ -22,7 +22,7 @@ from fuser.passes.decoding import buffers
 from fuser.passes.decoding.attentions import lengths_of
 from fuser.passes.decoding.caches import Route, grows, route_of, writers_of
 from fuser.passes.decoding.lengths import LengthSource
-from fuser.passes.decoding.padding import give_one_type, leave_out_padding
+from fuser.passes.decoding.padding import fit_to_padding, give_one_type
 from fuser.passes.decoding.states import fit_states
 from fuser.registry import analyse, interface_of
 from matchers.graph.ops import describe, operand
@@ -55,19 +55,16 @@ class ShareCache(Pass):
                 f"--cache-type cannot be applied: {describe(node)} stays, and keeps its cache's type"
             )
         growing = list(filter(grows, writers))
-        source = LengthSource.of(analysis, interface, growing) if growing else None
+        source = LengthSource.of(analysis, interface, growing, genai=job.genai) if growing else None
         if source is not None:
             backend.prepare_sharing(analysis, source.mask, growing)
-            notes += filter(None, [None if job.genai else source.note])
+            notes += filter(None, [None if job.whisper else source.note])
         attentions = [node for node in writers if grows(node) or lengths_of(node)]
         for node in (node for node in writers if node not in attentions):
             backend.check_static(node)
         masked = [*attentions, *buffers.borrowers_of(routes)]
-        if job.genai and attentions and not leave_out_padding(analysis, interface, masked):
-            notes.append(
-                "the model takes no position_ids, so in a batch of genai the padding after a short prompt "
-                "may count as distance; give it one prompt at a time"
-            )
+        if job.genai and attentions:
+            notes += fit_to_padding(analysis, interface, masked, source)
         if source is not None:
             self._share(analyse(model) if job.genai else analysis, [x for x in routes if x.grows], source)
         editor = Editor(model)
@@ -77,7 +74,7 @@ class ShareCache(Pass):
             buffers.write_outputs_directly(editor, route)
         if job.genai:
             give_one_type(model, interface)
-            notes += fit_states(editor, interface)
+            fit_states(editor, interface)
         model.metadata_props[SHARED_CACHE] = "1"
         notes += backend.sharing_notes if attentions else ()
         return PassResult(True, notes, cache=Cache(is_float32, False) if ours else None)

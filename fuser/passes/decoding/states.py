@@ -9,14 +9,8 @@ from matchers.interface.description import Interface
 from matchers.interface.inputs import Input
 from matchers.interface.states import State, StateKind
 
-HYBRID = (
-    "a convolution or a recurrence takes the padding after a short prompt into its state, so give genai one "
-    "prompt at a time, without beams"
-)
 
-
-def fit_states(editor: Editor, interface: Interface) -> list[str]:
-    """Gives the notes."""
+def fit_states(editor: Editor, interface: Interface) -> None:
     for counter in interface.counters if editor.model.ir_version >= 4 else ():
         value = counter.value
         assert counter.dtype is not None
@@ -25,10 +19,13 @@ def fit_states(editor: Editor, interface: Interface) -> list[str]:
     for each in interface.inputs:
         if each.state is not None:
             _declare_sizes(each, each.state)
-    others = [x for x in interface.states if x.kind in (StateKind.TAIL, StateKind.RECURRENT)]
-    for state in others:
+    for state in mixing_states(interface):
         _read_before_writing(editor, interface, state)
-    return [HYBRID] if others else []
+
+
+def mixing_states(interface: Interface) -> list[State]:
+    """Those of convolutions and recurrences, in which no mask can hide a token later."""
+    return [x for x in interface.states if x.kind in (StateKind.TAIL, StateKind.RECURRENT)]
 
 
 def _declare_sizes(spec: Input, state: State) -> None:

@@ -8,7 +8,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.formats import LAST_LOGITS, LAST_SHOWN, NARROW_OUTPUTS, SHARED_CACHE, UNPADDED_DISTANCES
+from fuser.formats import (
+    LAST_LOGITS,
+    LAST_SHOWN,
+    NARROW_OUTPUTS,
+    REFUSES_PADDING,
+    SHARED_CACHE,
+    UNPADDED_DISTANCES,
+)
 from fuser.run.engine import Arrays
 from fuser.run.inputs.feeds import Feed, Feeder, buffers_of, in_buffers, pairs
 from fuser.run.measured import MeasuredModel
@@ -37,7 +44,7 @@ class CallingConvention:
         self._is_guarded = any(each.name == BEAMS for each in inputs)
         # Without a mask, the positions must count the cache: no padding, and none beyond their table.
         counting = interface.of_kind(InputKind.POSITIONS) if self._buffers and not interface.mask else []
-        self.takes_padding = not counting
+        self.takes_padding = not counting and not result.is_marked(REFUSES_PADDING)
         self.most_tokens = min((each.rows for each in counting if each.rows), default=sys.maxsize)
         self.cache_types = {each.dtype for each in inputs if each.name in pasts} | {y.dtype for y in narrow}
         self._types = {
