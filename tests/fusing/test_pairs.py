@@ -157,6 +157,22 @@ def test_the_projections_move_into_the_encoder(tmp_path, name):
         assert_close(logits(found), logits(originals))
 
 
+def without_a_past(model):
+    for past in [value for value in model.graph.inputs if value.name.startswith("past")]:
+        model.graph.inputs.remove(past)
+        past.const_value = ir.tensor(np.zeros((1, 2, 0, 8), np.float32), name=past.name)
+        model.graph.register_initializer(past)
+
+
+def test_they_stay_beside_a_decoder_of_the_prompt_as_optimum_loads_the_two(tmp_path):
+    """It exports GPT-2 with cross-attention so: the decoder of the steps reads the encoder's output too."""
+    folder = folder_of(tmp_path, "mobius_t5")
+    edit(shutil.copy(folder / "decoder/model.onnx", folder / "decoder/prompt.onnx"), without_a_past)
+    originals = members(folder)
+    with rewired(originals, SimpleNamespace(shared_cache=True, genai=False)) as (found, _):
+        assert found == originals
+
+
 def products(path):
     return sum(node.op_type == "MatMul" and node.inputs[1].is_initializer() for node in ir.load(path).graph)
 

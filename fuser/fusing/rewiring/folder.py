@@ -1,5 +1,6 @@
 """Which pairs of a folder are rewired, and the files that then stand in for their members."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ from fuser.operators.operator import MICROSOFT
 from fuser.registry import interface_of
 from fuser.run.measured import MeasuredModel
 from matchers.interface.inputs import InputKind
-from matchers.interface.pairs import Pair
+from matchers.interface.pairs import Pair, pair_of
 
 _REPLACED = (InputKind.ENCODED, InputKind.BRANCH)
 
@@ -38,16 +39,18 @@ _REPLACED = (InputKind.ENCODED, InputKind.BRANCH)
 def rewired(originals: Sequence[Member], options: Options) -> Iterator[tuple[list[Member], list[str]]]:
     """The members that are to be fused, and notes. genai runs one pair, so it gets only the likeliest.
 
-    optimum needs its decoders as they are, and those project once already. So only `--genai` joins them.
+    optimum needs its decoders as they are, and most project once already. So only `--genai` joins them.
     """
     members, notes = {each.name: each for each in originals}, list[str]()
     pairs, unused = pairs_of(originals) if options.shared_cache else [], set[str]()
     if options.genai and pairs:
         unused = {name for pair in pairs for name in (pair.encoder, pair.first, pair.step)}
         unused, pairs = unused - {pairs[0].encoder, pairs[0].step}, pairs[:1]
+    outlines = {each.name: each.outline for each in originals}
+    served = Counter(pair.encoder for name in outlines if (pair := pair_of(name, outlines)))
     with TemporaryDirectory(prefix="onnx-fuser-") if pairs else nullcontext("") as scratch:
         for pair in pairs:
-            is_alone = [each.encoder for each in pairs].count(pair.encoder) == 1
+            is_alone = options.genai or served[pair.encoder] == 1
             notes += _rewire(_Rewiring(pair, members, Path(scratch)), genai=options.genai, is_alone=is_alone)
         try:
             yield [each for name, each in members.items() if name not in unused], notes
