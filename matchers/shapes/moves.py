@@ -193,6 +193,13 @@ def _gather(call: Call) -> list[Dims]:
     return [(*dims[:axis], *call.dims(1), *dims[axis + 1 :])]
 
 
+def _scatter_nd(call: Call) -> list[Dims]:
+    places, updates = (call.input(index).dims or () for index in (1, 2))
+    for size, count in zip(places[:-1], updates, strict=False):
+        call.same(size, count)
+    return [call.dims()]
+
+
 LAYOUT_RULES: dict[str, Callable[[Call], list[Dims]]] = {
     "Reshape": _reshape,
     "Flatten": _flatten,
@@ -206,5 +213,6 @@ LAYOUT_RULES: dict[str, Callable[[Call], list[Dims]]] = {
     "Slice": _slice,
     "Pad": _pad,
     "Gather": _gather,
+    "ScatterND": _scatter_nd,
 }
 """Each output has the type of the first input."""

@@ -9,6 +9,7 @@ from fuser.layers.attention.signature import In
 from tests.models.exports import FOLDER, TARGETS, assert_same, assert_settled
 from tests.models.generating import assert_generates_alike
 from tests.run.builders import parsed
+from tests.running import session
 from tests.weights.checking import nodes, operators
 
 pytestmark = pytest.mark.slow
@@ -141,6 +142,22 @@ def test_a_static_cache_goes_inside_its_attention(form):
     assert_generates_alike(model, result, padding=2)
     assert_same(model, fuser.unfuse(result).model)
     shared(model, "onnxruntime")
+
+
+@pytest.mark.parametrize("form", SCATTERS)
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_input_may_give_any_places_within_a_static_cache(form, target):
+    body = f"{SCATTERS[form]} bias = Where(mask, none, lowest) {attending('h', 'y', bias='bias')}"
+    model = decoder(body, ", bool[b,1,s,p] mask, int64[s] places")
+    result = session(fuser.fuse(model, target=target, shared_cache=True).model)
+    random = np.random.default_rng(0)
+    feed = {name: random.standard_normal((2, 2, 12, 8), np.float32) for name in ("pk", "pv")}
+    feed |= {"input_ids": random.integers(0, 64, (2, 4)), "mask": random.random((2, 1, 4, 12)) < 0.7}
+    feed["places"] = np.array([7, 0, -1, 7])
+    for found, expected in zip(result.run(None, feed), session(model).run(None, feed), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2e-4)
+    with pytest.raises(Exception, match=r"places|out of data bounds"):
+        result.run(None, feed | {"places": np.array([0, 1, 2, 12])})
 
 
 def test_a_scatter_that_swaps_the_heads_stays():
