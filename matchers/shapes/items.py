@@ -166,6 +166,11 @@ def _items(call: Call, count: int, earlier: Sequence[Fact]) -> Sequence[Any] | N
         return list(_array(call).transpose(attrs.get("perm")).flat)
     if op == "Gather":
         return [first[index] for index in call.ints(1) or ()]
+    if op == "ScatterElements" and attrs.get("reduction", "none") == "none":  # torch's index_copy
+        changed = list(first)
+        for index, item in zip(call.ints(1) or (), call.items(2) or (), strict=True):
+            changed[index] = item
+        return changed
     operands = [call.items(index) or () for index in range(len(call.inputs))]
     if op == "Concat":
         return [item for operand in operands for item in operand]

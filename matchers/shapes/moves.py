@@ -193,9 +193,10 @@ def _gather(call: Call) -> list[Dims]:
     return [(*dims[:axis], *call.dims(1), *dims[axis + 1 :])]
 
 
-def _scatter_nd(call: Call) -> list[Dims]:
+def _scatter(call: Call) -> list[Dims]:
+    """It has one place for each update."""
     places, updates = (call.input(index).dims or () for index in (1, 2))
-    for size, count in zip(places[:-1], updates, strict=False):
+    for size, count in zip(places[:-1] if call.op == "ScatterND" else places, updates, strict=False):
         call.same(size, count)
     return [call.dims()]
 
@@ -213,6 +214,7 @@ LAYOUT_RULES: dict[str, Callable[[Call], list[Dims]]] = {
     "Slice": _slice,
     "Pad": _pad,
     "Gather": _gather,
-    "ScatterND": _scatter_nd,
+    "ScatterElements": _scatter,
+    "ScatterND": _scatter,
 }
 """Each output has the type of the first input."""

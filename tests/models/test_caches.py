@@ -20,6 +20,9 @@ PLACES = """count = Shape<start=1>(input_ids)  n = Squeeze(count)  steps = Range
 SCATTERS = {
     "elements": """column = Unsqueeze(places, first)  size = Shape(h)  picks = Expand(column, size)
         k = ScatterElements<axis=2>(pk, picks, h)  v = ScatterElements<axis=2>(pv, picks, g)""",
+    "index_copy": """column = Unsqueeze(places, first)  whole = Shape(pk)  many = Shape(places)
+        size = ScatterElements(whole, second, many)  picks = Expand(column, size)
+        k = ScatterElements<axis=2>(pk, picks, h)  v = ScatterElements<axis=2>(pv, picks, g)""",
     "transposed": "picks = Unsqueeze(places, first)"
     + "".join(
         f""" {x}1 = Transpose<perm=[2,0,1,3]>(p{x})  {x}2 = Transpose<perm=[2,0,1,3]>({new})
