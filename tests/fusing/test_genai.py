@@ -11,7 +11,7 @@ import fuser
 from fuser.formats import UNPADDED_DISTANCES
 from tests.fusing.building import decoder, put
 from tests.fusing.test_decoders import genai_config
-from tests.models.exports import FOLDER, TARGETS, export
+from tests.models.exports import TARGETS, export
 from tests.models.generating import assert_generates_alike
 from tests.models.test_caches import GROWING, SCATTERS, attending, static, unmasked
 from tests.models.test_caches import decoder as tiny_decoder
@@ -264,10 +264,14 @@ def test_beams_are_an_error_with_a_recurrent_state(tmp_path):
 
 
 def test_a_merged_decoder_is_refused_with_what_to_do(tmp_path):
+    branches = """y, k, v = If(use_cache_branch) <
+        then_branch = step () => (y1, k1, v1) { k1 = Concat<axis=2>(pk, h)  v1 = Concat<axis=2>(pv, g) %s },
+        else_branch = first () => (y0, k0, v0) { k0 = Identity(h)  v0 = Identity(g) %s }>"""
+    body = branches % (attending("h", "y1", "k1", "v1"), attending("h", "y0", "k0", "v0"))
+    model = tiny_decoder(body, ", bool[1] use_cache_branch")
     with pytest.raises(fuser.FuserError, match="does not feed a merged decoder"):
-        configured(
-            tmp_path, {"model.onnx": onnx.load(FOLDER.parent / "pairs/optimum_t5/decoder_model_merged.onnx")}
-        )
+        configured(tmp_path, {"model.onnx": model})
+    assert_generates_alike(model, fuser.fuse(model, target="fuser", shared_cache=True).model)
 
 
 def test_a_static_cache_is_refused(tmp_path):

@@ -66,7 +66,8 @@ def _decoder(interface: Interface, config: JsonFile) -> tuple[Json, int]:
         raise InvalidModel("the model takes no cache; export it for the task text-generation-with-past")
     for static in (x for x in interface.states if x.is_scattered):
         raise InvalidModel(f"genai does not feed a static cache such as {static.past.name!r}")
-    for switch in interface.of_kind(InputKind.BRANCH):
+    is_plain = not any(spec.is_cross for spec in interface.inputs)
+    for switch in interface.of_kind(InputKind.BRANCH) if is_plain else ():
         raise InvalidModel(
             f"genai does not feed a merged decoder its {switch.name!r}; export one model for the task "
             "text-generation-with-past, or use --shared-cache alone"
