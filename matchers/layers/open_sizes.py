@@ -188,8 +188,8 @@ def _variations(meanings: Mapping[Any, Size], chosen: Assignment) -> Iterator[As
             for start in (usual, single | {x: usual[x] for x in alike}):
                 yield start | dict.fromkeys(apart, 1)
             yield usual | {x: usual[x] + 1 for x in apart}
-    # A size that is only taken to be fixed may be free to grow by whole heads or blocks.
-    yield usual | {x: 2 * size for x, size in meanings.items() if isinstance(size, int)}
+    # A size that is only named by its number may be free to grow by whole heads or blocks.
+    yield usual | {x: 2 * size for x, size in usual.items() if sizes.axis_names_in(x) == {str(size)}}
     for symbol in chosen:
         yield ordinary({symbol: 0})
 

@@ -310,3 +310,13 @@ def test_a_size_whose_name_is_a_number_may_be_another(name):
     inputs = ", ".join(f'float[batch,tokens,"64"] {x}' for x in names)
     feeds = [{x: random.standard_normal((2, 3, width), np.float32) for x in names} for width in (64, 128)]
     fused_alike(parsed(f"({inputs}) => (float[] y) {{ {NAMED_BY_NUMBER[name]} }}"), feeds=feeds)
+
+
+def test_a_size_that_is_taken_from_its_name_may_grow_by_whole_heads():
+    model = parsed(f"""(float[batch,tokens,"64"] x, float[count,16] more) => (float[] y, float[] z)
+        <int64[2] rows = {{-1, 16}}, int64[4] cut = {{0, 0, -1, 16}}> {{
+        r = Reshape(x, rows)  z = Add(r, more)
+        h = Reshape(x, cut)  q = Transpose<perm=[0,2,1,3]>(h)  k = Neg(q)  v = Abs(q)  {CORE} }}""")
+    noise = np.random.default_rng(0).standard_normal
+    feeds = [{"x": noise((2, 3, width), "f4"), "more": noise((1, 16), "f4")} for width in (64, 128)]
+    fused_alike(model, feeds=feeds)

@@ -50,6 +50,9 @@ class Excerpt:
     def engine(self) -> Engine:
         """Our layer operators run in their standard form, so no native library is needed."""
         expand_layers(self.model, foreign=False)
+        # A declared size would make onnxruntime refuse the very feeds that put it in doubt.
+        for value in self.fed.values():
+            value.shape = value.shape and ir.Shape([None] * len(value.shape))
         return Engine(self.serialized(), SessionSettings(optimize=False, threads=1))
 
     def named(self, feed: Mapping[Any, Array]) -> dict[str, Array]:
