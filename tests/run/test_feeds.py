@@ -181,3 +181,9 @@ def test_strings_are_never_unpickled_nor_made_of_numbers(tmp_path):
     ]:
         with pytest.raises(FuserError, match=message):
             feed(model, inputs=inputs)
+
+
+def test_of_many_sizes_that_fit_the_nearest_is_taken():
+    model = parsed("""(float[b,s] x) => (float[b,n] y) <int64[3] runs = {0, -1, 4}, int64[2] flat = {0, -1}> {
+        cut = Reshape(x, runs)  y = Reshape(cut, flat) }""")
+    assert feed(model, StepSizes(2, 69))["x"].shape == (2, 68)

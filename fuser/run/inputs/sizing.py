@@ -164,7 +164,7 @@ class SizeSolver:
         if any(np.equal(*sides(equation, wish)) for equation in exact):
             return wish
         broken = [fits for equation, fits in solutions.items() if equation not in allowed and fits.any()]
-        return _best(np.sum(broken, axis=0)) if broken else wish
+        return _best(np.sum(broken, axis=0), wish) if broken else wish
 
 
 def _equations(measured: MeasuredModel) -> list[Equation]:
@@ -180,11 +180,11 @@ def _equations(measured: MeasuredModel) -> list[Equation]:
     return list(dict.fromkeys([*measured.shapes.equations, *ordinary.equations, *kept]))
 
 
-def _best(votes: NDArray[Any]) -> int:
-    """Among neighbours the roundest is the intended one: 224 for a ViT, where 225 would do as well."""
+def _best(votes: NDArray[Any], wish: int) -> int:
+    """Of many sizes the nearest. Among neighbours the roundest is intended: 224 for a ViT, and not 225."""
     best = _CANDIDATES[votes == votes.max()]
     if len(best) > _MOST_NEIGHBOURS:
-        return int(best[-1] if best[0] == 1 else best[0])
+        return int(best[np.argmin(np.abs(best - wish))])
     return int(best[np.argmax(best & -best)])
 
 
