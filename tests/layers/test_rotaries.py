@@ -96,7 +96,7 @@ def images_that_share_an_axis(x):
 
 
 def a_norm_after_it(x):
-    attend(turned(heads(x)).LpNormalization(), heads(x), heads(x))
+    attend(turned(heads(x)).MeanVarianceNormalization(axes=[3]), heads(x), heads(x))
 
 
 def returned_keys(x):
@@ -164,7 +164,7 @@ def test_a_cache_of_fixed_sizes_still_grows_beside_tables_for_the_queries():
 @pytest.mark.parametrize(
     ("layer", "words"),
     [
-        (a_norm_after_it, "LpNormalization"),
+        (a_norm_after_it, "MeanVarianceNormalization"),
         (returned_keys, "not read by one attention alone"),
         (features_in_the_middle, "neither the first nor the last"),
         (angles_for_each_head, "differ between the heads"),
