@@ -43,6 +43,8 @@ class Excerpt:
             inputs, outputs, nodes=nodes, initializers=list(stored), opset_imports=imports, name="excerpt"
         )
         self.fed, self.model = fed, ir.Model(graph, ir_version=_IR_VERSION)
+        self.loosened: dict[ir.Value, ir.Shape] = {}
+        """The shapes that inputs get once our operators are expanded, so that more feeds are let in."""
 
     def serialized(self) -> bytes:
         return bytes(ir.to_proto(self.model).SerializeToString())
@@ -50,9 +52,8 @@ class Excerpt:
     def engine(self) -> Engine:
         """Our layer operators run in their standard form, so no native library is needed."""
         expand_layers(self.model, foreign=False)
-        # A declared size would make onnxruntime refuse the very feeds that put it in doubt.
-        for value in self.fed.values():
-            value.shape = value.shape and ir.Shape([None] * len(value.shape))
+        for value, shape in self.loosened.items():
+            value.shape = shape
         return Engine(self.serialized(), SessionSettings(optimize=False, threads=1))
 
     def named(self, feed: Mapping[Any, Array]) -> dict[str, Array]:

@@ -184,16 +184,23 @@ def _excerpt(analysis: Analysis, nodes: Sequence[ir.Node], outputs: Sequence[ir.
                 copy.const_value = ir.Tensor(np.array(array), name=name)
             else:
                 copy.type = ir.TensorType(analysis.dtype(value) or ir.DataType.FLOAT)
-                copy.shape = ir.Shape(
-                    [x if isinstance(x, int) else None for x in analysis.known_dims(value, node)]
-                )
+                copy.shape = _declared(analysis.known_dims(value, node))
                 fed[value] = copy
         for value in node.outputs:
             copies[value] = ir.Value(name=f"v{len(copies)}")
         inputs = [value and copies[value] for value in node.inputs]
         results = [copies[y] for y in node.outputs]
         made.append(ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=results))
-    return Excerpt(made, fed, [copies[y] for y in outputs], min(analysis.dag.opset, _NEWEST_OPSET))
+    excerpt = Excerpt(made, fed, [copies[y] for y in outputs], min(analysis.dag.opset, _NEWEST_OPSET))
+    # onnxruntime would refuse each trial of a size that only ordinary use fixes.
+    excerpt.loosened = {
+        copy: _declared(dims) for x, copy in fed.items() if (dims := analysis.exact.fact(x).dims)
+    }
+    return excerpt
+
+
+def _declared(dims: Sequence[sizes.Dim]) -> ir.Shape:
+    return ir.Shape([size if isinstance(size, int) else None for size in dims])
 
 
 def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
