@@ -1,1 +1,1 @@
-"""The parts of the probe: tiny models, the child that runs them, and the rules drawn from its findings."""
+"""The parts of the probe: tiny models, the runtimes that run them, and the rules drawn from that."""
