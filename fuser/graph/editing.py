@@ -203,6 +203,13 @@ class Patch:
         node.metadata_props.update(self.anchor.metadata_props)
 
 
+def set_inputs(node: ir.Node, inputs: Mapping[Any, ir.Value | None]) -> None:
+    """By their places. The node gains the places that it lacks."""
+    node.resize_inputs(max(len(node.inputs), max(inputs) + 1))
+    for index, value in inputs.items():
+        node.replace_input_with(index, value)
+
+
 def remove_dead(replaced: Iterable[ir.Node], orphans: Iterable[ir.Value] = ()) -> None:
     """Remove the replaced nodes and the orphans, if nothing reads them, and all that only they needed."""
     pending: list[ir.Node | ir.Value] = [*replaced, *orphans]

@@ -9,12 +9,13 @@ import onnx_ir as ir
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
 from fuser.formats import ENCODES_ONCE
-from fuser.graph.editing import Editor, Patch, follow_output
+from fuser.graph.editing import Editor, Patch, follow_output, set_inputs
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.registry import analyse, interface_of
 from matchers.graph.ops import operand, operands
 from matchers.graph.scopes import all_nodes
+from matchers.interface.description import Interface
 from matchers.interface.inputs import InputKind
 from matchers.layers.analysis import Analysis
 from matchers.shapes.moves import TO_THE_END
@@ -26,16 +27,14 @@ class JoinBeams(Pass):
     """Tells each cross-attention of ours how many neighbouring rows have the same keys and values."""
 
     def run(self, model: ir.Model) -> PassResult:
-        if not self.job.whisper or _is_encoder(model):
+        if not self.job.whisper or _is_encoder(found := interface_of(model)):
             return PassResult()
-        found = interface_of(model)
         nodes = cross_attentions(analyse(model), [x.value for x in found.inputs if x.is_cross])
         if not (nodes := [node for node in nodes if operand(node, In.BEAMS) is None]):
             return PassResult()
         beams = Editor(model).at(model.graph[0]).size(found.of_kind(InputKind.BEAMS)[0].value, 1)
         for node in nodes:
-            node.resize_inputs(In.BEAMS + 1)
-            node.replace_input_with(In.BEAMS, beams)
+            set_inputs(node, {In.BEAMS: beams})
         return PassResult(True)
 
 
@@ -43,10 +42,12 @@ class EncodeOnce(Pass):
     """A row of the encoder's input that equals the one before it is left out, and gets that one's results."""
 
     def run(self, model: ir.Model) -> PassResult:
-        if not self.job.whisper or not _is_encoder(model) or ENCODES_ONCE in model.metadata_props:
+        if not self.job.whisper or ENCODES_ONCE in model.metadata_props:
+            return PassResult()
+        if not _is_encoder(found := interface_of(model)):
             return PassResult()
         graph, analysis, editor = model.graph, analyse(model), Editor(model)
-        sound = next(each.value for each in interface_of(model).inputs if not each.optional)
+        sound = next(each.value for each in found.inputs if not each.optional)
         batches = [(analysis.dims(value) or [1])[0] for value in (sound, *graph.outputs)]
         if analysis.dag.opset < _CUMSUM_OPSET or any(isinstance(size, int) for size in batches):
             return PassResult()
@@ -66,8 +67,8 @@ class EncodeOnce(Pass):
         return PassResult(True)
 
 
-def _is_encoder(model: ir.Model) -> bool:
-    return not interface_of(model).of_kind(InputKind.TOKENS)
+def _is_encoder(found: Interface) -> bool:
+    return not found.of_kind(InputKind.TOKENS)
 
 
 def cross_attentions(analysis: Analysis, cross: list[ir.Value]) -> list[ir.Node]:

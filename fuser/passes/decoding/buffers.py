@@ -1,10 +1,10 @@
 """The edits that make a growing cache a buffer, whose length is only a capacity."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from fuser.graph.editing import Editor, Patch, remove_dead
+from fuser.graph.editing import Editor, Patch, remove_dead, set_inputs
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.passes.decoding.caches import Route, writers_of
@@ -31,12 +31,6 @@ def answer(editor: Editor, route: Route, reader: ir.Node, lengths: Lengths) -> N
         remove_dead([reader])
 
 
-def tell(node: ir.Node, inputs: Mapping[In, ir.Value | None]) -> None:
-    node.resize_inputs(max(len(node.inputs), max(inputs) + 1))
-    for index, value in inputs.items():
-        node.replace_input_with(index, value)
-
-
 def borrowers_of(routes: Sequence[Route]) -> list[ir.Node]:
     """The attentions whose keys and values are the presents of another, as they are."""
     pairs = {tuple(node.outputs[1:]) for node in writers_of(routes)}
@@ -55,7 +49,7 @@ def lend(patch: Patch, node: ir.Node, total: ir.Value) -> None:
     for new, past in _PASTS.items():
         inputs[past] = buffer = node.inputs[new]
         inputs[new] = buffer and patch.slice(buffer, 2, 0, 0)
-    tell(node, inputs)
+    set_inputs(node, inputs)
 
 
 def cut_for_readers(editor: Editor, route: Route, total: ir.Value, but: Sequence[ir.Node]) -> None:

@@ -14,7 +14,7 @@ from fuser.contracts.outcomes import Cache, PassResult
 from fuser.contracts.passes import Pass
 from fuser.errors import FuserError
 from fuser.formats import SHARED_CACHE
-from fuser.graph.editing import Editor, data_type
+from fuser.graph.editing import Editor, data_type, set_inputs
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In
 from fuser.operators.layer import FLOAT
@@ -111,7 +111,7 @@ class ShareCache(Pass):
         for route, reader in measures:
             buffers.answer(editor, route, reader, lengths)
         for node in writers_of(routes):
-            buffers.tell(node, {In.PAST_LENGTHS: lengths.past, In.TOTAL_LENGTH: lengths.total})
+            set_inputs(node, {In.PAST_LENGTHS: lengths.past, In.TOTAL_LENGTH: lengths.total})
             backend.check_shared(analysis, node)
         borrowers = buffers.borrowers_of(routes) if backend.lends_caches else []
         for route in routes:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
 from fuser.graph.arranging import SizeWriter, Unavailable, arrange
-from fuser.graph.editing import DraftEditor, Patch, remove_dead
+from fuser.graph.editing import DraftEditor, Patch, remove_dead, set_inputs
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.layers.kind import Draft, Drafting
@@ -205,9 +205,7 @@ def _length(analysis: Analysis, patch: Patch, join: Join, piece: ir.Value) -> ir
 
 
 def _rewire(node: ir.Node, inputs: _Inputs, found: Sequence[Turned]) -> None:
-    node.resize_inputs(max(len(node.inputs), max(inputs) + 1))
-    for index, value in inputs.items():
-        node.replace_input_with(index, value)
+    set_inputs(node, inputs)
     # A Shape that could not be answered would keep the rotary running.
     for each in (turned.node for turned in found if not _broadcasts([turned])):
         each.outputs[0].replace_all_uses_with(operands(each)[0])
