@@ -16,7 +16,7 @@ struct KernelSet {
   void (*convert)(Reals x, Results y, int64_t count);
 };
 
-// Each of these is a file in isa/.
+// Each of these comes from a file in isa/.
 KernelSet portable_kernels();
 KernelSet avx2_kernels();
 KernelSet avxvnni_kernels();

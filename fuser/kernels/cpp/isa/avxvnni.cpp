@@ -7,6 +7,7 @@
 #endif
 #include "simd/x86.h"
 
+#include "core/isa.h"
 #include "layers/matmul/micro/integer.h"
 
 fuser::KernelSet fuser::avxvnni_kernels() {

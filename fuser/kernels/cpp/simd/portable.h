@@ -2,6 +2,7 @@
 #pragma once
 
 #define FUSER_LANES 4
+#define FUSER_SLOW_TABLES
 #include "simd/vector.h"
 
 namespace fuser {

@@ -17,12 +17,12 @@
 //   kQueryVectors                      the width of attention's register tile
 //
 // A header that defines FUSER_MASKED_MEMORY also gives load_some and store_some, for part of a vector.
+// FUSER_SHORT_DOTS and FUSER_SLOW_TABLES steer the choice of a product's kernel, in layers/matmul/micro.h.
 //
 // Everything is in an unnamed namespace, so no function is merged across instruction sets.
 #pragma once
 
 #include "core/arrays.h"
-#include "core/isa.h"
 
 #ifdef FUSER_NO_UNROLL  // for sanitizer builds, which would take minutes to compile
 #define FUSER_INLINE inline
@@ -39,7 +39,6 @@ namespace {
 
 constexpr int kLanes = FUSER_LANES;
 constexpr int kVectorBytes = 4 * kLanes;
-constexpr int kVectors = kTileN / kLanes;  // across a tile
 
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));

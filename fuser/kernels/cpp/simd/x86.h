@@ -5,6 +5,9 @@
 #include <immintrin.h>
 
 #define FUSER_LANES 8
+#ifndef FUSER_DPBUSD
+#define FUSER_SHORT_DOTS
+#endif
 #include "simd/vector.h"
 
 namespace fuser {

@@ -1,6 +1,7 @@
 // The kernel of kernel.h.
 #pragma once
 
+#include "layers/activation/kernel.h"
 #include "simd/arrays.h"
 #include "simd/math.h"
 

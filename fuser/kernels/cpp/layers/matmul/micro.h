@@ -5,6 +5,9 @@
 #include "layers/matmul/micro/exact.h"
 #include "layers/matmul/micro/gather.h"
 #include "layers/matmul/micro/integer.h"
+#ifdef FUSER_SHORT_DOTS
+#include "layers/matmul/micro/shorts.h"
+#endif
 
 namespace fuser {
 namespace {
@@ -29,7 +32,18 @@ inline void finish(const Finishing& given) {
   });
 }
 
-inline MatmulKernels matmul_kernels() { return {exact_kernel, integer_kernel, finish, gather}; }
+inline Kernel best_integer_kernel(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
+#if defined(FUSER_SHORT_DOTS)
+  if (accuracy == Accuracy::kInt16 && algorithm == Algorithm::kPanel && !layout.codebook.used) {
+    return short_kernel(layout);
+  }
+#elif defined(FUSER_SLOW_TABLES)  // Looking bytes up one by one pays only where a panel serves many rows.
+  if (layout.codebook.used && algorithm == Algorithm::kStream) return exact_kernel(layout, algorithm);
+#endif
+  return integer_kernel(layout, accuracy, algorithm);
+}
+
+inline MatmulKernels matmul_kernels() { return {exact_kernel, best_integer_kernel, finish, gather}; }
 
 }  // namespace
 }  // namespace fuser

@@ -97,10 +97,7 @@ Kernel short_kernel_by_bits(int bits) {
   return bits == 4 ? short_kernel_of<4, Group>() : short_kernel_of<8, Group>();
 }
 
-inline Kernel integer_kernel_with_shorts(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
-  if (accuracy != Accuracy::kInt16 || algorithm != Algorithm::kPanel || layout.codebook.used) {
-    return integer_kernel(layout, accuracy, algorithm);
-  }
+inline Kernel short_kernel(const Layout& layout) {
   return layout.block_size == 16 ? short_kernel_by_bits<16>(layout.bits)
                                  : short_kernel_by_bits<32>(layout.bits);
 }

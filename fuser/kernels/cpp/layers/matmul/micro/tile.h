@@ -1,10 +1,13 @@
 // Reading a tile, group by group. Include one instruction set's header from simd/ first.
 #pragma once
 
+#include "layers/matmul/kernel.h"
 #include "simd/arrays.h"
 
 namespace fuser {
 namespace {
+
+constexpr int kVectors = kTileN / kLanes;  // across a tile
 
 // How far a stream kernel's prefetches run ahead. Processors with wide vectors keep more lines in flight.
 constexpr int kStreamPrefetchBytes = kLanes == 16 ? 8192 : 2560;
