@@ -251,3 +251,42 @@ def stack_matmul(a: Array, weight: Array, indices: Array, *, matrices: int) -> A
     """`weight` is dequantized, [matrices * n, k]. Only the result is rounded to the type of `a`."""
     stack = weight.reshape(matrices, -1, weight.shape[1]).swapaxes(1, 2)
     return np.asarray(a.astype(np.float32) @ stack[indices]).astype(a.dtype)
+
+
+@np.errstate(all="ignore")
+def experts(
+    x: Array,
+    ids: Array,
+    weights: Array,
+    gate: Array,
+    up: Array | None,
+    down: Array,
+    gate_bias: Array | None = None,
+    up_bias: Array | None = None,
+    down_bias: Array | None = None,
+    *,
+    function: str,
+    alpha: float = 1.0,
+    gate_min: float = -math.inf,
+    gate_max: float = math.inf,
+    up_min: float = -math.inf,
+    up_max: float = math.inf,
+    up_offset: float = 0.0,
+    weights_first: int = 0,
+) -> Array:
+    """`gate`, `up` and `down` are dequantized, [experts, n, k]. Only the result is rounded to `x`'s type."""
+    rows = x.reshape(-1, x.shape[-1]).astype(np.float32)
+    ids, weights = (each.reshape(len(rows), ids.shape[-1]) for each in (ids, weights.astype(np.float32)))
+    y = np.zeros((len(rows), down.shape[1]), np.float32)
+
+    def linear(values: Array, stack: Array, bias: Array | None, expert: int) -> Array:
+        return np.asarray(stack[expert].astype(np.float32) @ values + (0 if bias is None else bias[expert]))
+
+    for (row, choice), expert in np.ndenumerate(ids):
+        before, after = (weights[row, choice], 1) if weights_first else (1, weights[row, choice])
+        clipped = np.clip(linear(before * rows[row], gate, gate_bias, expert), gate_min, gate_max)
+        inner = activation(clipped, function=function, alpha=alpha)
+        if up is not None:
+            inner *= np.clip(linear(before * rows[row], up, up_bias, expert), up_min, up_max) + up_offset
+        y[row] += after * linear(inner, down, down_bias, expert)
+    return y.reshape(*x.shape[:-1], y.shape[1]).astype(x.dtype)

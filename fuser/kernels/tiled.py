@@ -202,6 +202,13 @@ class TileLayout:
         return values.astype(_DTYPES[self.scale_type], copy=False)
 
 
+def tile_floats(matrix: NDArray[Any]) -> NDArray[Any]:
+    """A float weight of [n, k] as [tiles, k, 16]. Zeros pad the last tile."""
+    if spare := -len(matrix) % TILE_N:
+        matrix = np.pad(matrix, [(0, spare), (0, 0)])
+    return matrix.reshape(-1, TILE_N, matrix.shape[1]).swapaxes(1, 2)
+
+
 def holds(scale_type: str, values: NDArray[Any]) -> bool:
     """Whether `values` lose nothing in `scale_type`."""
     with np.errstate(all="ignore"):

@@ -44,9 +44,8 @@ def _gate_and_up(layer: Layer) -> tuple[ir.Value, ir.Value | None]:
     return (first, second) if halves == 1 else (second, first)
 
 
-def expand(layer: Layer) -> Results:
-    patch, curve, (gate, up) = layer.patch, read(layer.node), _gate_and_up(layer)
-    x = patch.retype(gate, layer.dtype, ir.DataType.FLOAT)
+def spell(patch: Patch, curve: Curve, x: ir.Value) -> ir.Value:
+    """In standard operators, on float32."""
 
     def times(value: ir.Value, factor: float) -> ir.Value:
         return value if factor == 1 else patch.op("Mul", value, patch.scalar(factor))
@@ -63,7 +62,12 @@ def expand(layer: Layer) -> Results:
             cubic = patch.op("Add", x, times(patch.op("Pow", x, patch.scalar(3)), 0.044715))
             step = patch.op("Tanh", times(cubic, math.sqrt(2 / math.pi)))
         y = patch.op("Mul", times(x, 0.5), patch.op("Add", step, patch.scalar(1)))
-    y = layer.narrow(y)
+    return y
+
+
+def expand(layer: Layer) -> Results:
+    patch, curve, (gate, up) = layer.patch, read(layer.node), _gate_and_up(layer)
+    y = layer.narrow(spell(patch, curve, patch.retype(gate, layer.dtype, ir.DataType.FLOAT)))
     return [y if up is None else patch.op("Mul", y, up)]
 
 

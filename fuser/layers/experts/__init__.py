@@ -1,0 +1,1 @@
+"""Expert blocks: all that follows a router, as one node."""
