@@ -12,6 +12,7 @@ from fuser.layers.activation.kind import ActivationKind
 from fuser.layers.attention.kind import AttentionKind
 from fuser.layers.kind import LayerKind
 from fuser.layers.norm.kind import NormKind
+from fuser.layers.recurrence.stock import GATE
 from fuser.layers.rotary.kind import RotaryKind
 from fuser.operators import foreign
 from fuser.operators.checks import NodeValidator
@@ -47,6 +48,7 @@ OPERATORS: Mapping[tuple[str, str], Operator] = {
         tiled.GATHER,
         tiled.STACK,
         product.OPERATOR,
+        GATE,
         *(operator for kind in KINDS for operator in (kind.operator, *kind.stock)),
         *foreign.OPERATORS,
     )
@@ -85,8 +87,15 @@ def is_layer(node: ir.Node) -> bool:
     return isinstance(operator_of(node), LayerOperator)
 
 
-def layer_nodes(model: ir.Model) -> dict[ir.Node, LayerOperator]:
+def expandable_nodes(model: ir.Model) -> dict[ir.Node, LayerOperator]:
+    """The layers, and the small pieces that belong to no kind, such as a GatedAdd."""
     return {node: each for node in all_nodes(model) if isinstance(each := operator_of(node), LayerOperator)}
+
+
+def layer_nodes(model: ir.Model) -> dict[ir.Node, LayerOperator]:
+    return {
+        node: each for node, each in expandable_nodes(model).items() if (each.domain, each.name) in _KIND_OF
+    }
 
 
 def kind_of(operator: LayerOperator) -> LayerKind:

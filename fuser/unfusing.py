@@ -19,7 +19,7 @@ from fuser.graph.opsets import raise_opset
 from fuser.operators.layer import Layer, Results, Unreadable, replace_layers
 from fuser.operators.lowbit.expander import Expander, check_supported, opset_needed
 from fuser.operators.operator import MICROSOFT, CompositeOperator, LayerOperator, WeightOperator
-from fuser.registry import OPERATORS, infer_shapes, layer_nodes, operator_of, ordinary_shapes, read_all
+from fuser.registry import OPERATORS, expandable_nodes, infer_shapes, operator_of, ordinary_shapes, read_all
 from fuser.storage.spool import Spool
 from matchers.graph.ops import describe
 from matchers.graph.scopes import all_graphs, all_nodes
@@ -93,11 +93,14 @@ def expand_layers(model: ir.Model, *, foreign: bool) -> int:
 
     One of onnxruntime's that uses what is not covered stays. One of ours that does is an error.
     """
-    count, opset = sum(node.domain == DOMAIN for node in layer_nodes(model)), model.opset_imports.get("", 0)
+    count, opset = (
+        sum(node.domain == DOMAIN for node in expandable_nodes(model)),
+        model.opset_imports.get("", 0),
+    )
     for ours in (False, True)[not foreign :]:
         nodes = {
             node: operator
-            for node, operator in layer_nodes(model).items()
+            for node, operator in expandable_nodes(model).items()
             if (node.domain == DOMAIN) == ours and not operator.is_standard(opset)
         }
         if not nodes:

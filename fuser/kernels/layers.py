@@ -290,3 +290,79 @@ def experts(
             inner *= np.clip(linear(before * rows[row], up, up_bias, expert), up_min, up_max) + up_offset
         y[row] += after * linear(inner, down, down_bias, expert)
     return y.reshape(*x.shape[:-1], y.shape[1]).astype(x.dtype)
+
+
+@np.errstate(all="ignore")
+def recurrence(
+    query: Array,
+    key: Array,
+    value: Array,
+    past: Array | None = None,
+    decay: Array | None = None,
+    beta: Array | None = None,
+    gate: Array | None = None,
+    mask: Array | None = None,
+    decay_bias: Array | None = None,
+    decay_scale: Array | None = None,
+    skip: Array | None = None,
+    gain: Array | None = None,
+    *,
+    heads: int,
+    key_heads: int,
+    key_size: int,
+    value_size: int,
+    **form: Any,
+) -> tuple[Array, Array]:
+    """Give what the queries read from a state that each token decays and updates, and the last state."""
+    (batch, tokens, _), has = query.shape, form.get
+
+    def apart(x: Array, name: str, count: int, size: int) -> Array:
+        start = has(f"{name}_start", 0)
+        x = x[..., start : start + count * size].astype(np.float64).reshape(batch, tokens, count, size)
+        if has(f"unit_{name}"):
+            length = np.sqrt((x * x).sum(-1, keepdims=True) + has("unit_epsilon", 0))
+            length = np.maximum(length, has("unit_floor", 0))
+            x = np.where(length == 0, 0, x / length)
+        return x.repeat(heads // count, axis=2)
+
+    def sigmoid(x: Array) -> Array:
+        return 1 / (1 + np.exp(-x))
+
+    q, k = apart(query, "query", key_heads, key_size), apart(key, "key", key_heads, key_size)
+    v = apart(value, "value", heads, value_size)
+    step = rate = np.ones((batch, tokens, heads, 1))
+    if decay is not None:
+        step = apart(decay, "decay", heads, key_size if has("channel_decay") else 1)
+        step = step if decay_bias is None else step + decay_bias.reshape(heads, -1)
+        step = np.logaddexp(step, 0) if has("softplus") else step
+        step = np.minimum(np.maximum(step, has("step_min", -np.inf)), has("step_max", np.inf))
+    factor = np.exp(step * (decay is not None if decay_scale is None else decay_scale.reshape(heads, -1)))
+    if beta is not None:
+        rate = apart(beta, "beta", heads, 1)
+        rate = has("beta_scale", 1) * (sigmoid(rate) if has("beta_sigmoid") else rate)
+    rate = rate * step if has("stepped") else rate
+    kept = np.ones((batch, tokens), bool) if mask is None else mask[:, mask.shape[1] - tokens :] != 0
+
+    state, y = np.zeros((batch, heads, key_size, value_size)), np.zeros_like(v)
+    if past is not None:
+        state += past.swapaxes(2, 3) if has("values_first") else past
+    for t in range(tokens):
+        new = state * factor[:, t, :, :, None]
+        held = (k[:, t, :, :, None] * new).sum(2) if has("delta") else 0
+        new += k[:, t, :, :, None] * (rate[:, t] * (v[:, t] - held))[:, :, None]
+        state[kept[:, t]] = new[kept[:, t]]
+        y[:, t] = has("scale", 1) * (q[:, t, :, :, None] * state).sum(2)
+
+    y = y if skip is None else y + skip.reshape(heads, -1) * v
+    opened: Array | int = 1
+    if gate is not None:
+        z = apart(gate, "gate", heads, value_size)
+        opened = sigmoid(z) * (1 if has("gate_sigmoid") else z)
+    y = y * opened if has("gate_first") else y
+    if size := has("norm_size"):
+        runs = y.reshape(batch, tokens, heads * value_size // size, size)
+        y = (runs / np.sqrt((runs * runs).mean(-1, keepdims=True) + has("epsilon", 0))).reshape(y.shape)
+    y = y * (1 if gain is None else gain.reshape(heads, -1)) * (1 if has("gate_first") else opened)
+    y = np.where(kept[..., None], y.reshape(batch, tokens, heads * value_size), 0)
+    state = state.swapaxes(2, 3) if has("values_first") else state
+    return y.astype(query.dtype), state.astype(query.dtype if past is None else past.dtype, order="C")

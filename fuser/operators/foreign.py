@@ -1,10 +1,11 @@
-"""Operators of onnxruntime of which we only need the shapes, and what some inputs are for."""
+"""Operators of onnxruntime of which we only need the shapes, the inputs' roles or a standard form."""
 
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from fuser.operators.operator import MICROSOFT, Operator, like_input
+from fuser.operators.layer import Layer, Results
+from fuser.operators.operator import MICROSOFT, LayerOperator, Operator, like_input
 from matchers.interface.ports import Ports
 from matchers.shapes import sizes
 from matchers.shapes.call import Call, Rule, Rules, Unknown
@@ -89,16 +90,23 @@ def _swiglu(call: Call) -> list[Fact]:
     return [Fact(call.input(0).dtype, (*lead, width if call.has(1) else sizes.quotient(width, 2)))]
 
 
-OPERATORS = (Operator(MICROSOFT, "FusedMatMul", _fused_matmul),)
+def _gated_add(layer: Layer) -> Results:
+    layer.only(inputs=3, outputs=1, attributes="")
+    return [layer.patch.op("Add", layer.input(0), layer.patch.op("Mul", layer.input(1), layer.input(2)))]
+
+
+OPERATORS = (
+    Operator(MICROSOFT, "FusedMatMul", _fused_matmul),
+    LayerOperator(MICROSOFT, "GatedAdd", like_input, _gated_add),
+)
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(("GatedAdd", "GatedRMSNorm", "MoE", "QMoE"), like_input),
+    **dict.fromkeys(("MoE", "QMoE"), like_input),
     "DynamicQuantizeMatMul": _like_standard("MatMul"),
     "MatMulIntegerToFloat": _like_standard("MatMul", typed_by=2),
     "FusedConv": _like_standard("Conv"),
     "FusedGemm": _like_standard("Gemm"),
     "CausalConvWithState": _causal_conv,
     "LinearAttention": _linear_attention,
-    "LinearAttentionGate": lambda call: like_input(call) * 2,
     "GatedDeltaNet": _gated_delta_net,
     "MoEGroupRouter": _group_router,
     "DecoderMaskedMultiHeadAttention": _decoder_masked_attention,

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from fuser.contracts.passes import Job
 from fuser.layers.kind import Draft, Drafting, LayerKind, LayerSample, ProbeCases, is_odd_size, present
-from fuser.layers.norm import embedding
+from fuser.layers.norm import embedding, gated
 from fuser.layers.norm import operator as norm
 from fuser.operators.layer import Layer
 from fuser.operators.operator import LayerOperator
@@ -34,8 +34,8 @@ class NormKind(LayerKind):
     name = noun = "norm"
     stage = "rows"
     operator = norm.OPERATOR
-    stock = (*norm.STOCK, embedding.OPERATOR)
-    unread = frozenset({"GatedRMSNorm", "QEmbedLayerNormalization", "QOrderedLayerNormalization"})
+    stock = (*norm.STOCK, embedding.OPERATOR, gated.OPERATOR)
+    unread = frozenset({"QEmbedLayerNormalization", "QOrderedLayerNormalization"})
     needs = signs = REDUCTIONS
     probe = ProbeCases(_samples, ("bias", "odd_size"), usual=("bias",))
 

@@ -1,0 +1,1 @@
+"""Recurrences: the gated delta rule and Mamba-2."""
