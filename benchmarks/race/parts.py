@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.models import hub, llama_shaped
+from benchmarks.models import hub, hybrids, llama_shaped
 from benchmarks.race.contenders import Contender, Fusion, Measurement, Onnx, Options, Source, fused
 from benchmarks.race.fusing import Commands, Counts, Memory
 from benchmarks.race.peers import OPTIMIZER, LlamaCpp, optimized
-from benchmarks.race.quality import GreedyText, Perplexity
+from benchmarks.race.quality import Divergence, GreedyText, Perplexity
 from benchmarks.race.running import Batch, Runner, Step
 from benchmarks.race.speech import CTranslate2, Genai, Speech, Transcriptions
 from benchmarks.race.speed import Goal, Speed
@@ -179,6 +179,46 @@ def _transcribing() -> Transcriptions:
     return Transcriptions(WHISPER, [Genai("builder", WHISPER_BUILDER), *ours, CTranslate2()], speeches, goals)
 
 
+_HYBRID_STEPS = (Step(1, 1, 64), Step(1, 512), Step(8, 1, 64), Step(8, 32))
+
+
+def _made(shape: hybrids.Shape, exporter: str) -> Source:
+    export = {"builder": hybrids.from_builder, "mobius": hybrids.from_mobius}[exporter]
+    return Source(f"{shape.name}-{exporter}", lambda options: export(shape, options.folder))
+
+
+def _over_the_builder(shape: hybrids.Shape, *others: Onnx) -> list[Measurement[Any]]:
+    """At its best, the builder's model has one buffer for each past and its present."""
+    source = _made(shape, "builder")
+    theirs, ours, stock = (
+        Onnx("builder-shared", source, shares_as_given=True),
+        fused(source, OURS),
+        fused(source, STOCK),
+    )
+    goals = [Goal(each.name, theirs.name, (1.7, 2.8, 1, 1)) for each in (ours, *others)]
+    goals.append(Goal(stock.name, theirs.name, [0.95] * len(_HYBRID_STEPS)))
+    title = f"Random weights in the shape of {shape.name}: tokens a second"
+    return [
+        Speed(source, [stock, theirs, ours, *others], title, _HYBRID_STEPS, goals),
+        Divergence(
+            source, [theirs, stock, ours], fused(source, replace(OURS, accuracy="exact")), hybrids.VOCABULARY
+        ),
+    ]
+
+
+def _over_masked_experts() -> Speed:
+    """Six experts are chosen in both models, so a token should take as long in either."""
+    sources = [_made(shape, "mobius") for shape in hybrids.DEEPSEEKS]
+    exports = [Onnx(source.name, source) for source in sources]
+    few, many = (fused(source, replace(OURS, quantize="int4"), f"{source.name}-") for source in sources)
+    goals = [Goal(many.name, few.name, (0.9, None)), Goal(exports[1].name, exports[0].name, (None, None))]
+    goals += [Goal(x.name, y.name, (None, None)) for x, y in zip((few, many), exports, strict=True)]
+    title = "Random weights in the shape of DeepSeek, with 8 and 24 experts: tokens a second"
+    return Speed(
+        sources[0], [exports[0], few, many, exports[1]], title, (Step(1, 1, 64), Step(1, 128)), goals
+    )
+
+
 PARTS: dict[str, Sequence[Measurement[Any]]] = {
     "decoder": [
         Speed(
@@ -196,6 +236,15 @@ PARTS: dict[str, Sequence[Measurement[Any]]] = {
             *(Step(1, 1, 64), Step(1, 1, 2048), Step(1, 128), Step(8, 1, 64), Step(8, 1, 512), Step(8, 16)),
         ),
         _both_targets(TORCHAO, "SmolLM2-135M in batches", Step(8, 1, 64), Step(8, 1, 512), Step(8, 64)),
+    ],
+    "hybrids": [
+        *_over_the_builder(
+            hybrids.QWEN_WITH_VISION,
+            fused(_made(hybrids.QWEN, "mobius"), replace(OURS, quantize="int4"), "mobius-"),
+        ),
+        *_over_the_builder(hybrids.LFM2),
+        *_over_the_builder(hybrids.GPT_OSS),
+        _over_masked_experts(),
     ],
     "encoders": [
         _encoder(

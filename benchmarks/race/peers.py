@@ -16,7 +16,7 @@ import onnx
 from benchmarks.measuring import Turn, turn_of, wait_until_idle
 from benchmarks.models.hub import MissingError, cached
 from benchmarks.race.contenders import Onnx, Options, Source
-from benchmarks.race.running import TOKEN_IDS, Step, Workload
+from benchmarks.race.running import Step, Workload
 
 OPTIMIZER = "optimizer-int8"
 _GENERATED, _REPEATS = 16, 4
@@ -159,7 +159,7 @@ class _LlamaRunner:
             )
         except ValueError as error:
             raise MissingError(f"llama-cpp-python cannot load it: {error}") from error
-        tokens = np.random.default_rng(0).integers(0, TOKEN_IDS, step.past + step.new).tolist()
+        tokens = np.random.default_rng(0).integers(0, model.n_vocab(), step.past + step.new).tolist()
         model.eval(tokens[: step.past])
 
         def call() -> None:

@@ -18,7 +18,9 @@ Logs = list[NDArray[np.float32]]
 
 CHUNK = 128
 GREEDY_TOKENS = 24
+RANDOM_TOKENS = 2 * CHUNK
 EXACT_LOGITS = 1e-3
+_DISTANCES = ("mean KL", "largest KL", "same likeliest token")
 
 
 class Perplexity(Measurement[Onnx]):
@@ -35,7 +37,27 @@ class Perplexity(Measurement[Onnx]):
                 logs = _logs(contender.load(options), chunks)
                 rows.append([contender.name, *_scores(logs, original, answers)])
         print(f"### Against {self.source.name} as exported, on {len(text) - 1:,} pydoc tokens\n")
-        print_table(["contender", "perplexity", "mean KL", "largest KL", "same likeliest token"], rows)
+        print_table(["contender", "perplexity", *_DISTANCES], rows)
+
+
+@dataclass(frozen=True)
+class Divergence(Measurement[Onnx]):
+    """For random weights, to which no text is likelier than another: on random tokens."""
+
+    reference: Onnx
+    vocabulary: int
+
+    def prepare(self, options: Options) -> None:
+        self.reference.path(options)
+
+    def run(self, chosen: Sequence[Onnx], options: Options) -> None:
+        chunks = _chunks(np.random.default_rng(0).integers(0, self.vocabulary, RANDOM_TOKENS))
+        exact, rows = _logs(self.reference.load(options), chunks), []
+        for contender in chosen:
+            with excused(contender.name):
+                rows.append([contender.name, *_distances(_logs(contender.load(options), chunks), exact)])
+        print(f"### {self.source.name} against `{self.reference.name}`, on {RANDOM_TOKENS} random tokens\n")
+        print_table(["contender", *_DISTANCES], rows)
 
 
 @dataclass(frozen=True)
@@ -96,16 +118,19 @@ def _logs(model: OnnxModel, chunks: list[NDArray[np.int64]]) -> Logs:
 
 
 def _scores(logs: Logs, original: Logs, answers: list[NDArray[np.int64]]) -> list[str]:
-    losses, divergences, agreements = [], [], []
-    for ours, theirs, answer in zip(logs, original, answers, strict=True):
-        losses.append(-ours[np.arange(len(answer)), answer])
+    losses = [-ours[np.arange(len(answer)), answer] for ours, answer in zip(logs, answers, strict=True)]
+    return [f"{np.exp(np.concatenate(losses).mean(dtype=np.float64)):.4f}", *_distances(logs, original)]
+
+
+def _distances(logs: Logs, original: Logs) -> list[str]:
+    divergences, agreements = [], []
+    for ours, theirs in zip(logs, original, strict=True):
         # Adding q - p, whose sum is zero, makes every term positive, so rounding cannot hide a tiny KL.
         gap = ours - theirs
         divergences.append((np.exp(theirs) * (np.expm1(gap) - gap)).sum(-1))
         agreements.append(ours.argmax(-1) == theirs.argmax(-1))
     divergence = np.concatenate(divergences)
     return [
-        f"{np.exp(np.concatenate(losses).mean(dtype=np.float64)):.4f}",
         f"{divergence.mean():.2e}",
         f"{divergence.max():.1e}",
         f"{np.concatenate(agreements).mean():.1%}",

@@ -1,10 +1,10 @@
 """What a contender is timed on, and how an ONNX model runs it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 import fuser
 from benchmarks.measuring import Turn, file_bytes, turn_of
-from benchmarks.models.llama_shaped import HEAD_SIZE
 from fuser.run.engine import Arrays, Engine
-from fuser.run.inputs.feeds import Buffer, Feed, in_buffers, pairs
+from fuser.run.inputs.feeds import Feeder, buffers_of, in_buffers, pairs
 from fuser.run.inputs.sizing import StepSizes
+from fuser.run.measured import MeasuredModel
 
-_TYPES: dict[str, type[np.generic]] = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _SPARE_PLACES = 16
 _ROTARY_TABLES = (7, 8)  # among the inputs of GroupQueryAttention
-TOKEN_IDS = 32000
-"""Every vocabulary in the race is at least this large."""
+_ROUTERS = ("TopK", "QMoE", "MoE")
+_MOST_TOKENS = 16384
+"""In a whole batch. It sets the memory that made-up inputs may take."""
 
 
 class Workload(Protocol):
@@ -104,83 +104,65 @@ class OnnxModel(Engine):
         self._outputs = {value.name: value.type for value in self.session.get_outputs()}
         self._path, self.size, self.shares_cache = path, file_bytes(path), shares_cache
 
+    @cached_property
+    def measured(self) -> MeasuredModel:
+        return MeasuredModel(self._path, "", self._path)
+
     def turn(self, workload: Workload) -> Turn:
         return turn_of(workload.call(self))
 
     def bytes_read(self, step: Step) -> int | None:
         # A growing cache is also copied, and onnxruntime rewrites the weights of a plain export.
-        return _weight_bytes(self._path) + Decoder(self).cache_bytes(step) if self.shares_cache else None
+        # Of a mixture of experts, a step reads only those that its router picks.
+        if not self.shares_cache or any(node.op_type in _ROUTERS for node in self.measured.model.graph):
+            return None
+        return _weight_bytes(self.measured.model) + Decoder(self).cache_bytes(step)
 
     def notes(self) -> str:
         return ""
 
 
 class Decoder:
-    """Its inputs have the names that transformers gives them, and its heads have HEAD_SIZE features."""
+    """Feeds a model as `bench` does: its states and their outputs are found by data flow."""
 
     def __init__(self, model: OnnxModel) -> None:
-        self._engine = model
-        self._inputs = {value.name: value for value in self._engine.session.get_inputs()}
-        self._caches = [
-            Buffer(name, name.replace("past_key_values", "present"), axis=2)
-            for name in self._inputs
-            if name.startswith("past_key_values")
-        ]
-        self._buffers = self._caches if model.shares_cache else []
+        self._engine, self._feeder = model, Feeder(model.measured, depth=_MOST_TOKENS)
+        interface = self._feeder.interface
+        self._buffers = buffers_of(interface) if model.shares_cache else []
+        self._presents = interface.presents
 
     def cache_bytes(self, step: Step) -> int:
-        shape, dtype = self._cache_form(step.batch, step.past + step.new)
-        return len(self._caches) * math.prod(shape) * dtype.itemsize
+        arrays = self._feeder.feed(StepSizes(step.batch, 1, step.past + step.new)).arrays
+        return sum(arrays[name].nbytes for name in self._presents)
 
     def repeating(self, step: Step) -> Callable[[], object]:
         """One step on random values."""
-        random = np.random.default_rng(0)
-        feed = self._feed(random.integers(0, TOKEN_IDS, (step.batch, step.new)), step.past)
-        if embedded := self._inputs.get("inputs_embeds"):
-            feed[embedded.name] = random.standard_normal(
-                (step.batch, step.new, embedded.shape[2]), np.float32
-            )
-        shape, dtype = self._cache_form(step.batch, step.past)
-        past = random.standard_normal(shape, np.float32)
-        feed |= self._cache(past.astype(dtype), step.past + step.new + _SPARE_PLACES)
-        return self._engine.prepare(feed, pairs(self._buffers))
+        feed = self._feeder.feed(StepSizes(step.batch, step.new, step.past))
+        arrays = in_buffers(feed, self._buffers, feed.sizes.total + _SPARE_PLACES, 0.0)
+        return self._engine.prepare(arrays, pairs(self._buffers))
 
     def reader(self, capacity: int) -> Callable[[NDArray[np.int64]], NDArray[np.float32]]:
-        """Gives the logits of each next chunk of a text, which sees earlier ones only through the cache."""
-        cache, seen = self._cache(np.zeros(*self._cache_form(1, 0)), capacity), 0
+        """Gives the logits of each next chunk of a text, which sees earlier ones only through the states."""
+        empty, seen = in_buffers(self._feeder.feed(StepSizes(1, 1)), self._buffers, capacity, 0.0), 0
+        states = {name: np.zeros_like(empty[name]) for name in self._presents}
 
         def read(chunk: NDArray[np.int64]) -> NDArray[np.float32]:
-            nonlocal cache, seen
-            outputs = self._engine.run(self._feed(chunk[None], seen) | cache, shared=pairs(self._buffers))
-            cache, seen = {each.past: outputs[each.present] for each in self._caches}, seen + len(chunk)
+            nonlocal states, seen
+            feed = self._feeder.feed(StepSizes(1, len(chunk), seen), without=states).arrays
+            outputs = self._engine.run(
+                feed | states | {"input_ids": chunk[None]}, shared=pairs(self._buffers)
+            )
+            states, seen = {past: outputs[name] for past, name in self._presents.items()}, seen + len(chunk)
             return np.asarray(outputs["logits"][0])
 
         return read
 
-    def _cache_form(self, batch: int, length: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        first = self._inputs[self._caches[0].past]
-        return (batch, first.shape[1], length, HEAD_SIZE), np.dtype(_TYPES[first.type])
 
-    def _cache(self, past: NDArray[Any], capacity: int) -> Arrays:
-        """Each layer has its own copy, or they would all be read from the processor's cache."""
-        arrays = {each.past: past.copy() for each in self._caches}
-        return in_buffers(Feed(StepSizes(len(past), 0, past.shape[2]), arrays), self._buffers, capacity, 0.0)
-
-    @staticmethod
-    def _feed(tokens: NDArray[np.int64], seen: int) -> Arrays:
-        batch, new = tokens.shape
-        return {
-            "input_ids": tokens,
-            "attention_mask": np.ones((batch, seen + new), np.int64),
-            "position_ids": np.tile(np.arange(seen, seen + new, dtype=np.int64), (batch, 1)),
-        }
-
-
-def _weight_bytes(path: Path) -> int:
+def _weight_bytes(model: ir.Model) -> int:
     """Of the initializers, without the tables in which a step only looks up a row."""
     return sum(
         value.const_value.nbytes
-        for value in ir.load(path).graph.initializers.values()
+        for value in model.graph.initializers.values()
         if value.const_value is not None and not _is_only_looked_up(value)
     )
 
