@@ -203,9 +203,9 @@ class TileLayout:
 
 
 def tile_floats(matrix: NDArray[Any]) -> NDArray[Any]:
-    """A float weight of [n, k] as [tiles, k, 16]. Zeros pad the last tile."""
-    if spare := -len(matrix) % TILE_N:
-        matrix = np.pad(matrix, [(0, spare), (0, 0)])
+    """A float weight of [n, k] as [tiles, k, 16]. Zeros pad both n and k to multiples of 16."""
+    if any(size % TILE_N for size in matrix.shape):
+        matrix = np.pad(matrix, [(0, -size % TILE_N) for size in matrix.shape])
     return matrix.reshape(-1, TILE_N, matrix.shape[1]).swapaxes(1, 2)
 
 

@@ -1,6 +1,6 @@
 """The tensors in which our operator holds the experts' matrices. Each matrix is whole tiles of 16 columns.
 
-floats   [experts, tiles, K, 16], in the node's type
+floats   [experts, tiles, K padded to a multiple of 16, 16], in the node's type
 codes    the bytes of a tiled weight, whose attributes the node has under a prefix
 """
 
@@ -73,7 +73,7 @@ class Stack:
     @property
     def shape(self) -> tuple[int, ...]:
         if self.layout is None:
-            return (self.count, self.padded // TILE_N, self.k, TILE_N)
+            return (self.count, self.padded // TILE_N, self.k + -self.k % TILE_N, TILE_N)
         return (self.count * self.layout.nbytes(self.n),)
 
     def tensor(self, matrices: Matrices, dtype: ir.DataType) -> ir.TensorProtocol:
@@ -98,7 +98,7 @@ class Stack:
             return lambda: map(unpack, tensor.numpy().reshape(self.count, -1))
 
         def floats(flat: Array) -> Array:
-            return flat.reshape(self.shape[1:]).swapaxes(1, 2).reshape(-1, self.k)[: self.n]
+            return flat.reshape(self.shape[1:]).swapaxes(1, 2).reshape(self.padded, -1)[: self.n, : self.k]
 
         if layout is None:
             return Matrices(self.count, self.n, self.k, None, each(floats))
@@ -111,7 +111,10 @@ class Stack:
     def multiply(self, patch: Patch, x: ir.Value, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         """By every matrix: [count or 1, rows, k] -> [count, rows, n]."""
         if self.layout is None:
-            stack = patch.reshape(patch.op("Transpose", value, perm=[0, 2, 1, 3]), [self.count, self.k, -1])
+            stack = patch.reshape(
+                patch.op("Transpose", value, perm=[0, 2, 1, 3]), [self.count, -1, self.padded]
+            )
+            stack = patch.slice(stack, 1, 0, self.k) if self.k % TILE_N else stack
             return patch.op("MatMul", x, self._unpadded(patch, stack))
         attributes = {**self.attributes(""), "N": [self.count * self.padded], "matrices": self.count}
         inputs = [x, value, patch.ints(range(self.count))]

@@ -12,10 +12,6 @@ namespace fuser {
 namespace {
 
 constexpr int64_t kPassBytes = 32 << 20;  // of prepared activations and partial sums
-constexpr int64_t kStripFloats = kBlockRows * kStripStride;
-
-// Rows a multiple of 2 KB apart would crowd a block's activations into a few of L2's sets.
-int64_t staggered(int64_t row_bytes) { return row_bytes % 2048 ? row_bytes : row_bytes + 1024; }
 
 // Where some columns start: among those of the tiles at hand, and among all the members' unpadded ones.
 struct FirstColumn {
@@ -71,11 +67,9 @@ class Product {
         plan_(plan),
         operands_(operands),
         executor_(executor),
-        kernel_(problem.accuracy == Accuracy::kExact || (layout_.codebook.used && !layout_.codebook.whole)
-                    ? isa.kernels.matmul.exact(layout_, plan.algorithm)
-                    : isa.kernels.matmul.integer(layout_, problem.accuracy, plan.algorithm)),
+        kernel_(kernel_for(isa, layout_, problem.accuracy, plan.algorithm)),
         groups_(ceil_div(layout_.k, kernel_.group)),
-        row_bytes_(staggered(groups_ * kernel_.record_bytes)),
+        row_bytes_(record_row_bytes(kernel_, layout_.k)),
         halves_(operands.gated ? 2 : 1) {}
 
   void run(Range rows) {

@@ -46,8 +46,11 @@ class Indices {
   int64_t limit_;
 };
 
-inline Accuracy accuracy_of(const Attributes& attributes) {
-  return Accuracy(attributes.choice("accuracy", {"exact", "int16", "int8"}));
+// A node with weights of several layouts has the attributes of each under a prefix.
+Layout layout_of(const Attributes& attributes, const std::string& prefix = "");
+
+inline Accuracy accuracy_of(const Attributes& attributes, const std::string& prefix = "") {
+  return Accuracy(attributes.choice((prefix + "accuracy").c_str(), {"exact", "int16", "int8"}));
 }
 
 // Each of these is a file operator_*.cpp.

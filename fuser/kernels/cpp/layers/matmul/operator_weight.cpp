@@ -1,37 +1,38 @@
 #include "layers/matmul/operator.h"
 
 namespace fuser::ort {
-namespace {
 
 using std::to_string;
 
-Layout layout_of(const Attributes& attributes) {
-  const int64_t version = attributes.integer("layout_version");
+Layout layout_of(const Attributes& attributes, const std::string& prefix) {
+  const auto named = [&](const char* name) { return prefix + name; };
+  const int64_t version = attributes.integer(named("layout_version").c_str());
   if (version != kLayoutVersion && version != kCodebookVersion) {
     throw Error("layout_version " + to_string(version) + " is unknown: this release reads " +
                 to_string(kLayoutVersion) + " and " + to_string(kCodebookVersion));
   }
-  const auto zero_point = ZeroPoint(attributes.choice("zero_point", {"none", "packed", "float"}));
-  const auto scale_type = ScaleType(attributes.choice("scale_type", {"float32", "float16", "bfloat16"}));
-  const Layout layout = make_layout(attributes.integer("K"), attributes.integer("bits"),
-                                    attributes.integer("block_size"), zero_point, scale_type);
-  if (attributes.integers("tile_shape") != std::vector<int64_t>{layout.block_size, kTileN}) {
+  const auto zero_point =
+      ZeroPoint(attributes.choice(named("zero_point").c_str(), {"none", "packed", "float"}));
+  const auto scale_type =
+      ScaleType(attributes.choice(named("scale_type").c_str(), {"float32", "float16", "bfloat16"}));
+  const Layout layout =
+      make_layout(attributes.integer(named("K").c_str()), attributes.integer(named("bits").c_str()),
+                  attributes.integer(named("block_size").c_str()), zero_point, scale_type);
+  if (attributes.integers(named("tile_shape").c_str()) != std::vector<int64_t>{layout.block_size, kTileN}) {
     throw Error("tile_shape must be [" + to_string(layout.block_size) + ", " + to_string(kTileN) + "]");
   }
   if (version == kLayoutVersion) {
-    if (attributes.has("codebook"))
+    if (attributes.has(named("codebook").c_str()))
       throw Error("a codebook needs layout_version " + to_string(kCodebookVersion));
     return layout;
   }
-  const std::vector<float> levels = attributes.reals("codebook");
+  const std::vector<float> levels = attributes.reals(named("codebook").c_str());
   if (levels.size() != kCodebookLevels) {
     throw Error("codebook must have " + to_string(kCodebookLevels) + " levels, got " +
                 to_string(levels.size()));
   }
   return with_codebook(layout, levels.data());
 }
-
-}  // namespace
 
 TiledWeight::TiledWeight(const Attributes& attributes)
     : layout(layout_of(attributes)), widths(attributes.integers("N")) {

@@ -7,9 +7,23 @@
 #pragma once
 
 #include "core/parallel.h"
-#include "layers/matmul/kernel.h"
+#include "layers/matmul/plan.h"
 
 namespace fuser {
+
+constexpr int64_t kStripFloats = kBlockRows * kStripStride;  // the sums of a block of rows
+
+inline Kernel kernel_for(const Isa& isa, const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
+  const bool exact = accuracy == Accuracy::kExact || (layout.codebook.used && !layout.codebook.whole);
+  return exact ? isa.kernels.matmul.exact(layout, algorithm)
+               : isa.kernels.matmul.integer(layout, accuracy, algorithm);
+}
+
+// The room for one row's records. Rows a multiple of 2 KB apart would crowd a block into a few of L2's sets.
+inline int64_t record_row_bytes(const Kernel& kernel, int64_t k) {
+  const int64_t bytes = ceil_div(k, kernel.group) * kernel.record_bytes;
+  return bytes % 2048 ? bytes : bytes + 1024;
+}
 
 // The memory that a strip's results will touch. It is prefetched little by little during the arithmetic, as
 // its rows lie too far apart for the processor to foresee them.

@@ -1,0 +1,266 @@
+// The choices of a pass of rows are sorted by expert, and cut into blocks. Three rounds of tasks follow:
+//
+//   prepare   a block's rows become records
+//   inward    a block and a strip of gate and up. Their gating goes straight into records for down
+//   outward   a strip of down, for every block in turn. One task thus owns its columns of the result
+#include "layers/experts/experts.h"
+
+#include <cstring>
+
+#include "layers/matmul/strip.h"
+
+namespace fuser {
+namespace {
+
+// Of records. The more rows a pass has, the more of them share each reading of an expert.
+constexpr int64_t kPassBytes = 64 << 20;
+constexpr int64_t kPassRows = 4096;
+// A strip is made of these, so that its columns are whole groups of down's input.
+constexpr int64_t kUnitTiles = 2;
+
+// The start of a strip, which its own prefetches are too late for.
+constexpr int64_t kLeadBytes = 2048;
+
+// One of an expert's two products, with a kernel for few rows and one for many.
+class Product {
+ public:
+  // Only a `careful` one treats NaN, Inf and the ends of the range as IEEE arithmetic does.
+  Product(const Isa& isa, const Matrices& matrices, bool careful)
+      : isa_(isa), matrices_(matrices), tiles_(ceil_div(matrices.n, kTileN)) {
+    const Layout& layout = matrices.layout;
+    const Accuracy accuracy = careful ? Accuracy::kExact : matrices.accuracy;
+    const ElementType type = layout.bits == 16 ? ElementType::kFloat16 : ElementType::kFloat32;
+    for (const Algorithm algorithm : {Algorithm::kStream, Algorithm::kPanel}) {
+      kernels_[int(algorithm)] = holds_floats(layout) ? isa.kernels.experts.floats(type, algorithm)
+                                                      : kernel_for(isa, layout, accuracy, algorithm);
+    }
+    panel_rows_ = holds_floats(layout) ? kernels_[0].rows + 1
+                  : careful            ? 1
+                                       : tuning_of(isa).panel_rows[int(accuracy)];
+  }
+
+  const Kernel& kernel(int64_t rows) const { return kernels_[rows >= panel_rows_]; }
+  int64_t row_bytes(int64_t rows) const { return record_row_bytes(kernel(rows), matrices_.layout.k); }
+
+  // How many tasks it is worth, for so many blocks with so many rows in all.
+  int64_t tasks(int64_t blocks, int64_t rows, int64_t halves) const {
+    const Problem problem{matrices_.layout, ceil_div(rows, blocks), blocks * tiles_ * halves,
+                          matrices_.accuracy};
+    return make_plan(isa_, problem, std::nullopt, 1).tasks;
+  }
+
+  // The number of strips, a multiple of `parts` if there are tiles enough.
+  int64_t strips(int64_t parts) const {
+    return std::min(units(), round_up(ceil_div(tiles_, kStripTiles), parts));
+  }
+
+  Range columns(int64_t strip, int64_t strips) const {
+    const Range some = Range{0, units()}.piece(strip, strips);
+    return Range{some.begin * kUnitTiles * kTileN, some.end * kUnitTiles * kTileN}.within({0, matrices_.n});
+  }
+
+  // Turns some columns of the input into records, for one of `rows` rows. False if it cannot.
+  bool prepare(uint8_t* records, int64_t rows, int64_t row, Reals values, Range columns) const {
+    const Kernel& own = kernel(rows);
+    const int64_t band = row - row % own.rows;
+    const int64_t stride = std::min<int64_t>(own.rows, rows - band) * own.record_bytes;
+    records += band * row_bytes(rows) + (row - band) * own.record_bytes + columns.begin / own.group * stride;
+    return own.prepare(values, columns.size(), records, stride);
+  }
+
+  const uint8_t* weight(const Matrices& matrices, int64_t expert, Range columns) const {
+    return matrices.tiles + (expert * tiles_ + columns.begin / kTileN) * matrices_.layout.tile_bytes;
+  }
+
+  void multiply(const uint8_t* records, int64_t rows, const uint8_t* weight, Range columns, uint8_t* panel,
+                float* sums) const {
+    const Kernel& own = kernel(rows);
+    const Range groups{0, ceil_div(matrices_.layout.k, own.group)};
+    Strip{own, matrices_.layout, records, row_bytes(rows), rows, groups, panel}.multiply(
+        weight, ceil_div(columns.size(), kTileN), sums, {});
+  }
+
+ private:
+  int64_t units() const { return ceil_div(tiles_, kUnitTiles); }
+
+  const Isa& isa_;
+  const Matrices& matrices_;
+  int64_t tiles_;
+  Kernel kernels_[2];  // by Algorithm
+  int64_t panel_rows_;
+};
+
+// Choices of one expert.
+struct Block {
+  int64_t expert, rows;
+  const int64_t* choices;  // each a row times the choices of a row, plus the choice's number
+  int64_t inputs, inners;  // where its records start, for gate and up, and for down
+};
+
+void prefetch_start(const uint8_t* weight) {
+  prefetch_values({weight, ElementType::kFloat32}, kLeadBytes / 4);
+}
+
+const float* bias_of(const Matrices& matrices, int64_t expert, Range columns) {
+  return matrices.bias ? matrices.bias + expert * matrices.n + columns.begin : nullptr;
+}
+
+class Pass {
+ public:
+  Pass(const Isa& isa, const Experts& experts, const Routed& routed, const Executor& executor, bool careful)
+      : isa_(isa),
+        experts_(experts),
+        routed_(routed),
+        executor_(executor),
+        inward_(isa, experts.gate, careful),
+        outward_(isa, experts.down, careful) {}
+
+  int64_t most_rows() const {
+    const int64_t bytes = inward_.row_bytes(kBlockRows) + outward_.row_bytes(kBlockRows);
+    return std::clamp<int64_t>(kPassBytes / bytes / routed_.chosen, 1, kPassRows);
+  }
+
+  // False if a kernel declined some value. Nothing has been written then.
+  bool run(Range rows) {
+    rows_ = rows;
+    sort();
+    ordinary_ = true;
+    prepare();
+    if (ordinary_) inward();
+    if (ordinary_) outward();
+    return ordinary_;
+  }
+
+ private:
+  void sort() {
+    const Range all{rows_.begin * routed_.chosen, rows_.end * routed_.chosen};
+    std::vector<int64_t> places(experts_.count + 1);
+    for (int64_t i = all.begin; i < all.end; ++i) ++places[routed_.ids[i] + 1];
+    choices_.resize(all.size());
+    blocks_.clear();
+    int64_t bytes = 0;
+    for (int64_t expert = 0; expert < experts_.count; ++expert) {
+      const Range own{places[expert], places[expert + 1] += places[expert]};
+      // All blocks but the last are whole bands.
+      const int64_t parts = ceil_div(own.size(), kBlockRows);
+      for (int64_t first = own.begin, rows; first < own.end; first += rows) {
+        rows = std::min(own.end - first, round_up(ceil_div(own.size(), parts), kMaxRows));
+        const int64_t inners = bytes + round_up(rows * inward_.row_bytes(rows), kCacheLine);
+        blocks_.push_back({expert, rows, &choices_[first], bytes, inners});
+        bytes = inners + round_up(rows * outward_.row_bytes(rows), kCacheLine);
+      }
+    }
+    for (int64_t i = all.begin; i < all.end; ++i) choices_[places[routed_.ids[i]]++] = i;
+    records_ = call_scratch.reserve(bytes);
+  }
+
+  // Calls `action` for each index below `count`, on this thread if the work is worth only one task.
+  template <class Action>
+  void share(int64_t tasks, int64_t count, Action action) const {
+    if (tasks > 1) return for_each(executor_, count, action);
+    for (int64_t index = 0; index < count; ++index) action(index);
+  }
+
+  void prepare() {
+    const int64_t k = experts_.gate.layout.k;
+    share(int64_t(choices_.size()) * k / kValuesPerTask, blocks_.size(), [&](int64_t index) {
+      const Block& block = blocks_[index];
+      for (int64_t row = 0; row < block.rows; ++row) {
+        const Reals values = from(routed_.x, block.choices[row] / routed_.chosen * k);
+        if (!inward_.prepare(records_ + block.inputs, block.rows, row, values, {0, k})) ordinary_ = false;
+      }
+    });
+  }
+
+  void inward() {
+    const Matrices &gate = experts_.gate, &up = experts_.up;
+    const int64_t blocks = blocks_.size(), tasks = inward_.tasks(blocks, choices_.size(), up.tiles ? 2 : 1);
+    const int64_t strips = inward_.strips(ceil_div(tasks, blocks));
+    share(tasks, blocks * strips, [&](int64_t index) {
+      const Block& block = blocks_[index / strips];
+      const Range columns = inward_.columns(index % strips, strips);
+      uint8_t* panel = task_scratch.reserve(kPanelBytes + 2 * kStripFloats * sizeof(float));
+      float *gates = reinterpret_cast<float*>(panel + kPanelBytes), *ups = gates + kStripFloats;
+      const uint8_t* records = records_ + block.inputs;
+      if (up.tiles) prefetch_start(inward_.weight(up, block.expert, columns));
+      inward_.multiply(records, block.rows, inward_.weight(gate, block.expert, columns), columns, panel,
+                       gates);
+      if (up.tiles)
+        inward_.multiply(records, block.rows, inward_.weight(up, block.expert, columns), columns, panel, ups);
+      const float *gate_bias = bias_of(gate, block.expert, columns),
+                  *up_bias = bias_of(up, block.expert, columns);
+      for (int64_t row = 0; row < block.rows; ++row, gates += kStripStride, ups += kStripStride) {
+        isa_.kernels.experts.gate(experts_.gating, {gates, gate_bias}, {up.tiles ? ups : nullptr, up_bias},
+                                  experts_.weights_first ? weight_of(block, row) : 1, gates, columns.size());
+        if (!outward_.prepare(records_ + block.inners, block.rows, row, floats(gates), columns))
+          ordinary_ = false;
+      }
+    });
+  }
+
+  void outward() const {
+    const Matrices& down = experts_.down;
+    const int64_t tasks = outward_.tasks(blocks_.size(), choices_.size(), 1), strips = outward_.strips(tasks);
+    share(tasks, strips, [&](int64_t strip) {
+      const Range columns = outward_.columns(strip, strips);
+      const int64_t width = columns.size(), total_bytes = rows_.size() * width * sizeof(float);
+      uint8_t* panel = task_scratch.reserve(kPanelBytes + kStripFloats * sizeof(float) + total_bytes);
+      float *sums = reinterpret_cast<float*>(panel + kPanelBytes), *totals = sums + kStripFloats;
+      std::memset(totals, 0, total_bytes);
+      for (const Block& block : blocks_) {
+        if (&block != &blocks_.back()) prefetch_start(outward_.weight(down, (&block + 1)->expert, columns));
+        const uint8_t* weight = outward_.weight(down, block.expert, columns);
+        outward_.multiply(records_ + block.inners, block.rows, weight, columns, panel, sums);
+        const float* bias = bias_of(down, block.expert, columns);
+        for (int64_t row = 0; row < block.rows; ++row) {
+          float* total = totals + (block.choices[row] / routed_.chosen - rows_.begin) * width;
+          isa_.kernels.experts.add({sums + row * kStripStride, bias},
+                                   experts_.weights_first ? 1 : weight_of(block, row), total, width);
+        }
+      }
+      for (int64_t row = rows_.begin; row < rows_.end; ++row, totals += width)
+        isa_.kernels.convert(floats(totals), from(routed_.y, row * down.n + columns.begin), width);
+    });
+  }
+
+  float weight_of(const Block& block, int64_t row) const {
+    return load_scalar(routed_.weights, block.choices[row]);
+  }
+
+  const Isa& isa_;
+  const Experts& experts_;
+  const Routed& routed_;
+  const Executor& executor_;
+  const Product inward_, outward_;
+
+  Range rows_{};
+  std::vector<int64_t> choices_;  // by expert, and then in order
+  std::vector<Block> blocks_;
+  uint8_t* records_ = nullptr;
+  std::atomic<bool> ordinary_{true};
+};
+
+void run_passes(const Isa& isa, const Experts& experts, const Routed& routed, const Executor& executor,
+                Range rows, bool careful) {
+  Pass pass(isa, experts, routed, executor, careful);
+  const int64_t passes = ceil_div(rows.size(), pass.most_rows());
+  for (int64_t index = 0; index < passes; ++index) {
+    const Range some = rows.piece(index, passes);
+    if (!pass.run(some)) run_passes(isa, experts, routed, executor, some, true);
+  }
+}
+
+}  // namespace
+
+Layout float_layout(int64_t k, ElementType type) {
+  const int64_t depth = round_up(k, kFloatGroup), bytes = bytes_of(type, depth * kTileN);
+  return {k, int(8 * bytes_of(type, 1)), depth, ZeroPoint::kNone, ScaleType::kFloat32, bytes, 0, bytes, {}};
+}
+
+void run_experts(const Isa& isa, const Experts& experts, const Routed& routed, const Executor& executor) {
+  if (routed.rows == 0) return;
+  if (routed.chosen > 0) return run_passes(isa, experts, routed, executor, {0, routed.rows}, false);
+  std::memset(routed.y.data, 0, bytes_of(routed.y.type, routed.rows * experts.down.n));
+}
+
+}  // namespace fuser
