@@ -1,6 +1,6 @@
 // The choices of a pass of rows are sorted by expert, and cut into blocks. Three rounds of tasks follow:
 //
-//   prepare   a block's rows become records
+//   prepare   the rows become records, which are copied into the blocks
 //   inward    a block and a strip of gate and up. Their gating goes straight into records for down
 //   outward   a strip of down, for every block in turn. One task thus owns its columns of the result
 #include "layers/experts/experts.h"
@@ -20,6 +20,13 @@ constexpr int64_t kUnitTiles = 2;
 
 // The start of a strip, which its own prefetches are too late for.
 constexpr int64_t kLeadBytes = 2048;
+
+thread_local Scratch row_scratch;
+
+struct Records {
+  uint8_t* first;
+  int64_t stride;
+};
 
 // One of an expert's two products, with a kernel for few rows and one for many.
 class Product {
@@ -59,13 +66,13 @@ class Product {
     return Range{some.begin * kUnitTiles * kTileN, some.end * kUnitTiles * kTileN}.within({0, matrices_.n});
   }
 
-  // Turns some columns of the input into records, for one of `rows` rows. False if it cannot.
-  bool prepare(uint8_t* records, int64_t rows, int64_t row, Reals values, Range columns) const {
+  // Where the records of one of a block's `rows` rows lie, from a column on.
+  Records records_of(uint8_t* records, int64_t rows, int64_t row, int64_t column) const {
     const Kernel& own = kernel(rows);
     const int64_t band = row - row % own.rows;
     const int64_t stride = std::min<int64_t>(own.rows, rows - band) * own.record_bytes;
-    records += band * row_bytes(rows) + (row - band) * own.record_bytes + columns.begin / own.group * stride;
-    return own.prepare(values, columns.size(), records, stride);
+    return {records + band * row_bytes(rows) + (row - band) * own.record_bytes + column / own.group * stride,
+            stride};
   }
 
   const uint8_t* weight(const Matrices& matrices, int64_t expert, Range columns) const {
@@ -161,13 +168,31 @@ class Pass {
     for (int64_t index = 0; index < count; ++index) action(index);
   }
 
+  // A row is quantized once, for the kernel of a usual block. Only another kernel's blocks do it again.
   void prepare() {
-    const int64_t k = experts_.gate.layout.k;
+    const int64_t k = experts_.gate.layout.k, usual_rows = choices_.size() / blocks_.size();
+    const Kernel& usual = inward_.kernel(usual_rows);
+    const int64_t size = usual.record_bytes, row_bytes = ceil_div(k, usual.group) * size;
+    uint8_t* prepared = row_scratch.reserve(rows_.size() * row_bytes);
+    for_rows(executor_, rows_.size(), k, [&](Range some) {
+      for (int64_t row = some.begin; row < some.end; ++row) {
+        if (!usual.prepare(from(routed_.x, (rows_.begin + row) * k), k, prepared + row * row_bytes, size))
+          ordinary_ = false;
+      }
+    });
+    if (!ordinary_) return;
     share(int64_t(choices_.size()) * k / kValuesPerTask, blocks_.size(), [&](int64_t index) {
       const Block& block = blocks_[index];
+      const Kernel& own = inward_.kernel(block.rows);
       for (int64_t row = 0; row < block.rows; ++row) {
-        const Reals values = from(routed_.x, block.choices[row] / routed_.chosen * k);
-        if (!inward_.prepare(records_ + block.inputs, block.rows, row, values, {0, k})) ordinary_ = false;
+        auto [place, stride] = inward_.records_of(records_ + block.inputs, block.rows, row, 0);
+        const int64_t source = row_of(block, row);
+        if (own.prepare == usual.prepare) {
+          for (int64_t at = 0; at < row_bytes; at += size, place += stride)
+            std::memcpy(place, prepared + source * row_bytes + at, size);
+        } else if (!own.prepare(from(routed_.x, (rows_.begin + source) * k), k, place, stride)) {
+          ordinary_ = false;
+        }
       }
     });
   }
@@ -192,7 +217,8 @@ class Pass {
       for (int64_t row = 0; row < block.rows; ++row, gates += kStripStride, ups += kStripStride) {
         isa_.kernels.experts.gate(experts_.gating, {gates, gate_bias}, {up.tiles ? ups : nullptr, up_bias},
                                   experts_.weights_first ? weight_of(block, row) : 1, gates, columns.size());
-        if (!outward_.prepare(records_ + block.inners, block.rows, row, floats(gates), columns))
+        const Records inner = outward_.records_of(records_ + block.inners, block.rows, row, columns.begin);
+        if (!outward_.kernel(block.rows).prepare(floats(gates), columns.size(), inner.first, inner.stride))
           ordinary_ = false;
       }
     });
@@ -213,7 +239,7 @@ class Pass {
         outward_.multiply(records_ + block.inners, block.rows, weight, columns, panel, sums);
         const float* bias = bias_of(down, block.expert, columns);
         for (int64_t row = 0; row < block.rows; ++row) {
-          float* total = totals + (block.choices[row] / routed_.chosen - rows_.begin) * width;
+          float* total = totals + row_of(block, row) * width;
           isa_.kernels.experts.add({sums + row * kStripStride, bias},
                                    experts_.weights_first ? 1 : weight_of(block, row), total, width);
         }
@@ -221,6 +247,11 @@ class Pass {
       for (int64_t row = rows_.begin; row < rows_.end; ++row, totals += width)
         isa_.kernels.convert(floats(totals), from(routed_.y, row * down.n + columns.begin), width);
     });
+  }
+
+  // Counted from the start of the pass.
+  int64_t row_of(const Block& block, int64_t row) const {
+    return block.choices[row] / routed_.chosen - rows_.begin;
   }
 
   float weight_of(const Block& block, int64_t row) const {
