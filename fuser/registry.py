@@ -10,6 +10,7 @@ from fuser.errors import FuserError, did_you_mean, shown
 from fuser.layers import product
 from fuser.layers.activation.kind import ActivationKind
 from fuser.layers.attention.kind import AttentionKind
+from fuser.layers.experts.kind import ExpertsKind
 from fuser.layers.kind import LayerKind
 from fuser.layers.norm.kind import NormKind
 from fuser.layers.recurrence.stock import GATE
@@ -33,6 +34,7 @@ KINDS: tuple[LayerKind, ...] = (
     RotaryKind(),
     NormKind(),
     ActivationKind(),
+    ExpertsKind(),
 )
 """In the order in which a report lists them, and in which those of one stage are matched."""
 TRAITS = tuple(dict.fromkeys(trait for kind in KINDS for trait in kind.probe.vocabulary))

@@ -72,6 +72,8 @@ class Draft:
     """Nodes before the region that the replacement does without. The check runs them with the region."""
     why_not: Refusal | None = None
     """Why it is no faster, if that is not for lack of an operator."""
+    is_checked: bool = False
+    """The matcher has run the region on its own samples, as noise would not do for its inputs."""
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,10 @@ class LayerKind(ABC):
     signs: ClassVar[frozenset[str]]
     """A model with one of these operators likely has one, which is worth inlining its functions for."""
     probe: ClassVar[ProbeCases]
+
+    def may_be_in(self, model: ir.Model, nodes: Sequence[ir.Node]) -> bool:
+        """Whether the model is worth an analysis."""
+        return any(node.op_type in self.needs for node in nodes)
 
     @abstractmethod
     def is_anchor(self, analysis: Analysis, node: ir.Node) -> bool:

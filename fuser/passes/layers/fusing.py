@@ -38,7 +38,7 @@ class FuseLayers(Pass):
 
     def run(self, model: ir.Model) -> PassResult:
         nodes = all_nodes(model)
-        if all(node.op_type not in self.kind.needs for node in nodes):
+        if not self.kind.may_be_in(model, nodes):
             return PassResult()
         analysis = analyse(model)
         drafting = Drafting(self.job, analysis, OpenSizes(analysis), DraftEditor(model), operator_of, ())
@@ -74,6 +74,8 @@ class FuseLayers(Pass):
         """The draft, or a smaller region's if only that holds at all sizes. Raises the first refusal."""
         if not draft.is_faster:
             raise draft.why_not or nothing_faster(self.job.profile)
+        if draft.is_checked:
+            return draft
         try:
             check.require(draft, anchor)
         except Refusal as refusal:
@@ -120,7 +122,8 @@ def _apply(drafting: Drafting, plan: _Plan) -> None:
     stale = [node for draft in drafts for node in answer_shapes(drafting, draft)]
     editor.finish()
     for anchor, draft in plan.drafts:
-        patch = Patch(editor, anchor)
+        # An anchor outside the region stays, and keeps its name.
+        patch = Patch(editor, anchor if anchor in draft.region.nodes else draft.patch.anchor)
         patch.inherit(draft.node)
         for old, new in zip(draft.region.outputs, draft.results, strict=True):
             patch.replace(old, new)

@@ -68,9 +68,9 @@ def grid(dtype: ir.DataType, constants: Sequence[float]) -> Array:
 
 def identify(x: Array, y: Array, dtype: ir.DataType) -> Curve | None:
     """The named activation that comes nearest to y = f(x), if only the rounding of constants parts them."""
-    candidates, at_one = list(map(Curve, NAMES)), float(y.flat[0])
-    if 0.51 < at_one < 0.9999:
-        candidates.append(Curve("silu", float(np.float32(math.log(at_one / (1 - at_one))))))
+    candidates, share = list(map(Curve, NAMES)), float(y.flat[0] / x.flat[0])
+    if 0.51 < share < 0.9999:
+        candidates.append(Curve("silu", float(np.float32(math.log(share / (1 - share)) / x.flat[0]))))
     errors = {curve: _error(curve, x, y) for curve in candidates}
     best = min(errors, key=errors.__getitem__)
     if errors.get(Curve("silu"), 1) <= _TOLERANCE[dtype] / 4:
