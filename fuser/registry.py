@@ -10,6 +10,7 @@ from fuser.errors import FuserError, did_you_mean, shown
 from fuser.layers import product
 from fuser.layers.activation.kind import ActivationKind
 from fuser.layers.attention.kind import AttentionKind
+from fuser.layers.convolution.kind import ConvolutionKind
 from fuser.layers.experts.kind import ExpertsKind
 from fuser.layers.kind import LayerKind
 from fuser.layers.norm.kind import NormKind
@@ -31,6 +32,7 @@ from matchers.shapes.sizes import Size
 
 KINDS: tuple[LayerKind, ...] = (
     AttentionKind(),
+    ConvolutionKind(),
     RotaryKind(),
     NormKind(),
     ActivationKind(),

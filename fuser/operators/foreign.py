@@ -40,15 +40,6 @@ def _state(call: Call, index: int, dims: Dims) -> Fact:
     return Fact(past.dtype or call.input(0).dtype, dims)
 
 
-def _causal_conv(call: Call) -> list[Fact]:
-    attrs, dims = call.attrs, call.dims()
-    if attrs.get("input_channels") or attrs.get("state_length") or attrs.get("state_channels_last", -1) >= 0:
-        raise Unknown  # Only the CUDA kernel has these.
-    width = sizes.multiply(sizes.subtract(call.dims(1)[-1], 1), attrs.get("dilation", 1))
-    tail = (dims[0], width, *dims[2:]) if attrs.get("channels_last") else (*dims[:-1], width)
-    return [*like_input(call), _state(call, 3, tail)]
-
-
 def _linear_attention(call: Call) -> list[Fact]:
     (batch, tokens, width), heads, states = call.dims(), call.attrs["q_num_heads"], call.attrs["kv_num_heads"]
     key_size, value_size = sizes.quotient(width, heads), sizes.quotient(call.dims(2)[2], states)
@@ -105,7 +96,6 @@ _RULES: dict[str, Rule] = {
     "MatMulIntegerToFloat": _like_standard("MatMul", typed_by=2),
     "FusedConv": _like_standard("Conv"),
     "FusedGemm": _like_standard("Gemm"),
-    "CausalConvWithState": _causal_conv,
     "LinearAttention": _linear_attention,
     "GatedDeltaNet": _gated_delta_net,
     "MoEGroupRouter": _group_router,
@@ -120,7 +110,6 @@ RULES: Rules = {(MICROSOFT, name): rule for name, rule in _RULES.items()}
 """These are not in the registry, as we cannot tell which of their inputs are weights."""
 PORTS = {
     (MICROSOFT, "QAttention"): Ports(masks=(5,), pasts={8: 1}),
-    (MICROSOFT, "CausalConvWithState"): Ports(tails={3: 1}),
     (MICROSOFT, "LinearAttention"): Ports(recurrences={3: 1}),
     (MICROSOFT, "GatedDeltaNet"): Ports(recurrences={6: 1}),
 }

@@ -133,7 +133,8 @@ class OpenSizes:
         # An equation that the usual sizes miss asks for special ones. None tells of empty tensors.
         equations = [each for each in self._exact.among(symbols, scopes) if _holds(each, usual)]
         possible = (x for x in others if 0 in x.values() or all(_holds(each, x) for each in equations))
-        return [usual, *possible]
+        nonzero = self._analysis.exact.nonzero & symbols
+        return [usual, *(given for given in possible if all(given[x] for x in nonzero))]
 
     @cached_property
     def _meanings(self) -> dict[Any, Size]:

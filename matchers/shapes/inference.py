@@ -54,6 +54,8 @@ class Shapes:
     """The outputs of unknown operators. Their facts are the declared ones."""
     scopes: Mapping[ir.Graph | None, int]
     """For each body, the scope of the equations that hold whenever it runs."""
+    nonzero: frozenset[Dim] = frozenset()
+    """The sizes of the inputs at whose 0 the model fails."""
 
     def fact(self, value: ir.Value | None) -> Fact:
         return UNKNOWN if value is None else self.facts.get(value, UNKNOWN)
@@ -125,9 +127,8 @@ def _inferred(model: ir.Model, rules: Rules, given: Mapping[Any, Size], *, ordin
         nonzero.update(axis for axis, x in axes.items() if sizes.symbols_of(x) and not zeros.cases(x))
         if not zeros.learned_late():
             break
-    return Shapes(
-        walk.known, tuple(shared.equations), tuple(walk.disputed), tuple(walk.opaque), shared.scopes
-    )
+    found = tuple(shared.equations), tuple(walk.disputed), tuple(walk.opaque), shared.scopes
+    return Shapes(walk.known, *found, frozenset(axes[axis] for axis in nonzero & axes.keys()))
 
 
 def forget_types(model: ir.Model) -> None:

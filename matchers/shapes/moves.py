@@ -162,7 +162,11 @@ def _slice(call: Call) -> list[Dims]:
     axes = normalize_axis_tuple(call.ints(3, "axes") or list(range(len(starts))), len(dims))
     for axis, start, end, step in zip(axes, starts, ends, call.items(4) or [1] * len(starts), strict=True):
         length = dims[axis]
-        if isinstance(step, int) and step > 0:
+        last_few = None if isinstance(start, int) else sizes.subtract(0, start)
+        if step == 1 and isinstance(end, int) and end >= TO_THE_END and sizes.never_negative(last_few):
+            taken = last_few if call.ordinary else sizes.least(last_few, length)
+            dims[axis] = call.if_empty(last_few, length, taken)  # `x[-0:]` is all of x.
+        elif isinstance(step, int) and step > 0:
             first, last = slice_bounds(start, end, length)
             span = sizes.not_below_zero(sizes.subtract(last, first))
             dims[axis] = sizes.quotient(sizes.add(span, step - 1), step)

@@ -41,11 +41,11 @@ class ActivationKind(LayerKind):
     probe = ProbeCases(_samples)
 
     def is_anchor(self, analysis: Analysis, node: ir.Node) -> bool:
-        return is_curved(_named, node) and analysis.is_activation(node.outputs[0])
+        return is_curved(curve_of, node) and analysis.is_activation(node.outputs[0])
 
     def draft(self, drafting: Drafting, anchor: ir.Node) -> Draft | None:
-        found = match_activation(drafting.analysis, anchor, _named)
-        if found is None or (len(found.region.nodes) == 1 and _named(anchor) is not None):
+        found = match_activation(drafting.analysis, anchor, curve_of)
+        if found is None or (len(found.region.nodes) == 1 and curve_of(anchor) is not None):
             return None
         region, patch = found.region, drafting.patch(found.region)
         node = activation.emit(patch, found.curve, found.x, found.up, found.halves)
@@ -61,6 +61,6 @@ class ActivationKind(LayerKind):
         return Draft(region, patch, node, node.outputs, [found.x], description, is_faster)
 
 
-def _named(node: ir.Node) -> Curve | None:
+def curve_of(node: ir.Node) -> Curve | None:
     plain = activation.OPERATOR.describes(node) and len(node.inputs) == 1 and "halves" not in node.attributes
     return activation.read(node) if plain else None

@@ -1,0 +1,1 @@
+"""Short convolutions, with their state, activation and gates."""

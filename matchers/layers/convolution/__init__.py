@@ -1,0 +1,1 @@
+"""Short convolutions: each channel has its own few taps along the tokens."""
