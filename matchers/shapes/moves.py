@@ -198,10 +198,13 @@ def _gather(call: Call) -> list[Dims]:
 
 
 def _scatter(call: Call) -> list[Dims]:
-    """It has one place for each update."""
+    """It has one place for each update. An update of ScatterND fills the axes that a place leaves open."""
     places, updates = (call.input(index).dims or () for index in (1, 2))
     for size, count in zip(places[:-1] if call.op == "ScatterND" else places, updates, strict=False):
         call.same(size, count)
+    if call.op == "ScatterND" and places and updates:
+        for size, own in zip(call.dims()[::-1], updates[len(places) - 1 :][::-1], strict=False):
+            call.same(size, own)
     return [call.dims()]
 
 
