@@ -20,6 +20,7 @@ from fuser.passes.decoding.writers import TakeCaches
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
 from fuser.passes.layers.converting import LowerLayers, OpenLayers
 from fuser.passes.layers.fusing import passes_of
+from fuser.passes.layers.latents import OpenLatents, TakeLatents
 from fuser.passes.layers.rotaries import TakeRotaries
 from fuser.passes.naming import DeclareScans, RenameHidingValues, RenameUnequalSizes
 from fuser.passes.products import JoinProducts, ReleaseChains, UnflattenProducts
@@ -29,7 +30,7 @@ from fuser.registry import KINDS, OPERATORS
 from fuser.results.report import Report
 from fuser.weights.fusing import FuseWeights
 
-OPENING = (FreezeInitializers, InlineFunctions, SeparateNodes, OpenLayers, FoldShapes)
+OPENING = (FreezeInitializers, InlineFunctions, SeparateNodes, OpenLatents, OpenLayers, FoldShapes)
 """The passes that bring the weights into view."""
 LAYERS = ("shapes", *(kind.name for kind in KINDS))
 """The passes for which the word `layers` stands. `recover`, in the weights' pass, can be skipped too."""
@@ -45,6 +46,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         *passes_of("parts"),
         FoldShapes,  # The rotaries of queries and keys now read the same tables.
         *passes_of("stateful"),
+        TakeLatents,
         TakeCaches,
         TakeRotaries,
         ShareCache,

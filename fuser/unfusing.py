@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -88,7 +88,7 @@ def _is_fused(opset: int, node: ir.Node) -> bool:
     )
 
 
-def expand_layers(model: ir.Model, *, foreign: bool) -> int:
+def expand_layers(model: ir.Model, *, foreign: bool, only: Container[ir.Node] | None = None) -> int:
     """Writes our layer nodes in standard operators, and with `foreign` onnxruntime's too. Gives their number.
 
     One of onnxruntime's that uses what is not covered stays. One of ours that does is an error.
@@ -102,6 +102,7 @@ def expand_layers(model: ir.Model, *, foreign: bool) -> int:
             node: operator
             for node, operator in expandable_nodes(model).items()
             if (node.domain == DOMAIN) == ours and not operator.is_standard(opset)
+            if only is None or node in only
         }
         if not nodes:
             continue

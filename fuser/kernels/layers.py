@@ -104,6 +104,7 @@ def attention(
     query_cos: Array | None = None,
     query_sin: Array | None = None,
     ends: Array | None = None,
+    expansion: Array | None = None,
     *,
     heads: int,
     kv_heads: int,
@@ -123,7 +124,7 @@ def attention(
 ) -> tuple[Array, ...]:
     """Give the result, and then the present keys and values if there are past ones.
 
-    The whole score matrix is built, and the keys are repeated.
+    The whole score matrix is built, and the keys are repeated. A tiled `expansion` is given dequantized.
     """
     q, k, v = _by_head(q, heads), _by_head(k, kv_heads), _by_head(v, kv_heads)
     if beams is not None:
@@ -163,6 +164,13 @@ def attention(
             padded = (np.concatenate([x, np.zeros_like(x)], axis=2) for x in presents)
             presents = tuple(np.take_along_axis(x, kept[:, None, :, None], 2) for x in padded)
     k, v = (np.repeat(x[:, :, :length], heads // kv_heads, axis=1).astype(np.float32) for x in (k, v))
+    if expansion is not None:
+        made = v @ expansion.astype(np.float32).reshape(heads, -1, v.shape[3]).swapaxes(1, 2)
+        start, v = np.split(made, [q.shape[3] - k.shape[3]], axis=3)
+        (batch,) = np.broadcast_shapes(len(k), len(v))
+        k = np.concatenate(
+            [np.broadcast_to(x, (batch, *v.shape[1:3], x.shape[3])) for x in (start, k)], axis=3
+        )
 
     scores = q.astype(np.float32) @ k.swapaxes(2, 3) * scale
     if softcap:

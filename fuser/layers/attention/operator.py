@@ -4,6 +4,7 @@ Its standard form repeats no keys: the query heads of a group are stacked as mor
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from math import inf
 
 import onnx_ir as ir
@@ -11,6 +12,7 @@ import onnx_ir as ir
 from fuser.contracts.passes import Job
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
+from fuser.layers.attention import latent
 from fuser.layers.attention.signature import (
     AttentionLayer,
     In,
@@ -102,7 +104,11 @@ def infer(call: Call) -> list[Fact]:
         batch, own_heads, tokens, length = (1,) * (4 - len(mask)) + mask
         call.broadcast((own_heads, length), (heads, keys or None))
         rows = met(rows, (batch, tokens))
-    return [Fact(call.input(0).dtype, (*rows, sizes.multiply(heads, value[3]))), *presents]
+    width = sizes.multiply(heads, value[3])
+    if call.has(In.EXPANSION):
+        made = call.attrs["N"][0] if "N" in call.attrs else call.dims(In.EXPANSION)[0]
+        width = sizes.add(made, sizes.multiply(heads, sizes.subtract(key[3], query[3])))
+    return [Fact(call.input(0).dtype, (*rows, width)), *presents]
 
 
 def expand(node: Layer) -> Results:
@@ -115,6 +121,14 @@ def expand(node: Layer) -> Results:
         key, value = (_attended(layer, In.PAST_KEY + index, x) for index, x in enumerate(presents))
         if layer.optional(In.ENDS) is not None:
             presents = [_resident(layer, present) for present in presents]
+    if layer.optional(In.EXPANSION) is None:
+        width = width_of(layer, In.VALUE, settings.kv_heads, settings.heads)
+    else:
+        key, value = latent.made_by(layer, key, value)
+        settings, width = (
+            replace(settings, kv_heads=settings.heads),
+            settings.heads * latent.sizes_of(layer)[1],
+        )
 
     def by(heads: int, tensor: ir.Value) -> ir.Value:
         if settings.group == 1:
@@ -134,10 +148,7 @@ def expand(node: Layer) -> Results:
     masked = layer.masked(by(settings.heads, scores), settings.fill, FLOAT)
     mixed = _probabilities(layer, layer.selected(layer.in_sight(), masked, -inf, FLOAT))
     y = by(settings.heads, patch.op("MatMul", by(settings.kv_heads, mixed), value))
-    return [
-        layer.narrow(heads_together(patch, y, width_of(layer, In.VALUE, settings.kv_heads, settings.heads))),
-        *presents,
-    ]
+    return [layer.narrow(heads_together(patch, y, width)), *presents]
 
 
 def _operand(layer: AttentionLayer, index: In) -> ir.Value:

@@ -34,6 +34,7 @@ class In(IntEnum):
     QUERY_COS = 14
     QUERY_SIN = 15
     ENDS = 16
+    EXPANSION = 17
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,13 @@ def _ways(
             if _readers(value) != [(node, index)] or value.is_graph_output():
                 raise needed_outside(each.node, value)
             pairing = _pairing(each)
+            # A latent attention's keys are only the last features of a head.
+            if (
+                index is In.KEY
+                and operand(node, In.EXPANSION)
+                and pairing.width == length(each.axes.features)
+            ):
+                pairing = pairing._replace(width=-pairing.width)
             if index is In.KEY and [pairing] != [_pairing(query) for query in found]:
                 raise Refusal("other-function", each.node, "its attention does not turn its queries so too")
             found.append(each)

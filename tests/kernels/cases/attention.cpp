@@ -1,9 +1,8 @@
 // Attention in random forms, against the whole score matrix in double precision.
-#include "layers/attention/attention.h"
-
 #include <numeric>
 
 #include "cases.h"
+#include "layers/attention/latent.h"
 
 using namespace fuser;
 
@@ -47,6 +46,20 @@ Matrix history_of(const Isa& isa, const Attention& a, const History& history, in
   return rows;
 }
 
+// The features that a latent attention's matrix makes of each latent, and then those of `ends`.
+Matrix expanded(const Attention& a, const Matrix& latents, int64_t first, int64_t count, Matrix ends) {
+  ends.resize(latents.size());
+  for (size_t key = 0; key < latents.size(); ++key) {
+    for (int64_t row = first + count - 1, size = latents[key].size(); row >= first; --row) {
+      double sum = 0;
+      for (int64_t i = 0; i < size; ++i)
+        sum += latents[key][i] * load_scalar(a.expansion->rows, row * size + i);
+      ends[key].insert(ends[key].begin(), sum);
+    }
+  }
+  return ends;
+}
+
 void append_result(const Attention& a, const std::vector<double>& query, const Matrix& keys,
                    const Matrix& values, int64_t batch, int64_t head, int64_t token,
                    std::vector<double>& results) {
@@ -79,10 +92,16 @@ void check(const Isa& isa, const Attention& a, const Array& result, const std::s
     const int64_t batch = head / a.kv_heads, own = head % a.kv_heads;
     const Matrix keys = history_of(isa, a, a.key, batch, own),
                  values = history_of(isa, a, a.value, batch, own);
+    Matrix own_keys, own_values;
     for (int64_t query = 0; query < a.group() * a.tokens; ++query) {
       const int64_t h = own * a.group() + query / a.tokens, token = query % a.tokens;
-      append_result(a, fresh_row(isa, a, a.queries, a.queries.type, batch, h, token), keys, values, batch, h,
-                    token, expected);
+      const int64_t more = a.queries.size - a.key.fresh.size, first = h * (more + a.result.size);
+      if (token == 0) {
+        own_keys = a.expansion ? expanded(a, values, first, more, keys) : keys;
+        own_values = a.expansion ? expanded(a, values, first + more, a.result.size, {}) : values;
+      }
+      append_result(a, fresh_row(isa, a, a.queries, a.queries.type, batch, h, token), own_keys, own_values,
+                    batch, h, token, expected);
     }
     histories.insert(histories.end(), {keys, values});
   }
@@ -111,10 +130,16 @@ void check_random(const Isa& isa, const std::string& name) {
   const int64_t lengths[] = {past, past / 2};
   a.past_lengths = lengths, a.keys = past + a.fresh_keys, a.capacity = a.keys + pick({0, 5});
 
-  const Rows q(a.batch, a.heads, a.tokens, size, type, pick({0, 1}));
+  const int64_t more = a.kv_heads == 1 ? pick({0, 0, 3, 19}) : 0,
+                result_size = more ? pick({2, 18}) : value_size;
+  const Array matrix(a.heads * (more + result_size) * value_size, type, 0.25);
+  const Expansion expansion{matrix.reals(), nullptr, {}, {}, nullptr};
+  if (more) a.expansion = &expansion;
+
+  const Rows q(a.batch, a.heads, a.tokens, more + size, type, pick({0, 1}));
   const Rows k(a.batch, a.kv_heads, a.fresh_keys, size, type, pick({0, 1}));
   const Rows v(a.batch, a.kv_heads, a.fresh_keys, value_size, type, pick({0, 1}));
-  const Rows y(a.batch, a.heads, a.tokens, value_size, type, false);
+  const Rows y(a.batch, a.heads, a.tokens, result_size, type, false);
   const auto cache = [&](int64_t positions, int64_t width) {
     return Rows(a.batch, a.kv_heads, positions, width, cache_type, order);
   };

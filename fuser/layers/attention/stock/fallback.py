@@ -4,7 +4,7 @@ Making up for that would copy the cache on every run. So an If leaves those rare
 It does the same with empty tensors, if the release that is named, or else installed, cannot take them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -23,6 +23,7 @@ from matchers.graph.scopes import all_nodes
 from matchers.layers.analysis import behind
 
 Write = Callable[[Layer], Results]
+_Body = Callable[[Patch], Sequence[ir.Value]]
 
 
 def is_needed(node: ir.Node, profile: Profile) -> bool:
@@ -38,11 +39,15 @@ def _fails_on_empty(profile: Profile) -> bool:
     return profile.runtime == "onnxruntime" and is_newer(multi_head_attention.EMPTY_SINCE, release)
 
 
+def is_on_a_device(profile: Profile) -> bool:
+    """In a build for a GPU an If waits for the device."""
+    return profile.runtime.startswith("onnxruntime") and profile.runtime != "onnxruntime"
+
+
 def is_possible(node: ir.Node, profile: Profile) -> bool:
-    """In a build for a GPU an If waits for the device. Under a guard, a row that sees no key falls back."""
+    """Under a guard, a row that sees no key falls back."""
     settings = Settings.of(node)
-    on_a_device = profile.runtime.startswith("onnxruntime") and profile.runtime != "onnxruntime"
-    return not on_a_device and not (settings.strict_keep and settings.guard)
+    return not is_on_a_device(profile) and not (settings.strict_keep and settings.guard)
 
 
 def with_fallback(layer: AttentionLayer, stock: Write, profile: Profile) -> Results:
@@ -120,18 +125,26 @@ def _unbroadcast(layer: AttentionLayer) -> list[ir.Value]:
 
 
 def _branch(layer: Layer, condition: ir.Value, usual: Write, *, outputs: int) -> Results:
-    written: list[ir.Node] = []
+    def first(write: Write) -> _Body:
+        return lambda patch: list(filter(None, write(replace(layer, patch=patch))[:outputs]))
 
-    def body(name: str, write: Write) -> ir.Graph:
-        anchor = ir.Node("", "Identity", [], name=layer.patch.stem)
-        graph, patch = ir.Graph([], [], nodes=[anchor], name=name), Patch(layer.patch.editor, anchor)
-        graph.outputs.extend(filter(None, write(replace(layer, patch=patch))[:outputs]))
+    return choose(layer.patch, condition, first(usual), first(attention.expand), layer.dtype)
+
+
+def choose(
+    patch: Patch, condition: ir.Value, usual: _Body, always: _Body, dtype: ir.DataType
+) -> Sequence[ir.Value]:
+    """An If whose second branch holds for every run."""
+
+    def body(name: str, write: _Body) -> ir.Graph:
+        anchor = ir.Node("", "Identity", [], name=patch.stem)
+        graph, inner = ir.Graph([], [], nodes=[anchor], name=name), Patch(patch.editor, anchor)
+        graph.outputs.extend(write(inner))
         for output in graph.outputs:
-            output.dtype = layer.dtype
+            output.dtype = dtype
         graph.remove(anchor)
-        written.extend(patch.nodes)
+        patch.nodes += inner.nodes
         return graph
 
-    bodies = {"then_branch": body("usual", usual), "else_branch": body(FALLBACK, attention.expand)}
-    layer.patch.nodes += written
-    return layer.patch.node("If", [condition], bodies, outputs=outputs).outputs
+    bodies = {"then_branch": body("usual", usual), "else_branch": body(FALLBACK, always)}
+    return patch.node("If", [condition], bodies, outputs=len(bodies["then_branch"].outputs)).outputs

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "core/checks.h"
+#include "layers/attention/latent.h"
 #include "layers/attention/query_block.h"
 
 namespace fuser {
@@ -77,16 +78,6 @@ void copy_past(const Attention& a, int64_t batch, int64_t head, Range positions)
                            history->past.row(batch, head, position).data, bytes);
              });
   }
-}
-
-// The same for all of the past.
-void copy_past(const Attention& a, const Executor& executor) {
-  if (!a.cached || (is_in_place(a.key) && is_in_place(a.value))) return;
-  const int64_t values = a.keys * (a.key.fresh.size + a.value.fresh.size);
-  for_rows(executor, a.cached_batch() * a.kv_heads, values, [&](Range heads) {
-    for (int64_t i = heads.begin; i < heads.end; ++i)
-      copy_past(a, i / a.kv_heads, i % a.kv_heads, {0, a.keys});
-  });
 }
 
 // The cost of attending to `keys` keys, in values of light work.
@@ -170,6 +161,15 @@ void attend_staged(const KernelSet& kernels, const Attention& a, const Executor&
 
 }  // namespace
 
+void copy_past(const Attention& a, const Executor& executor) {
+  if (!a.cached || (is_in_place(a.key) && is_in_place(a.value))) return;
+  const int64_t values = a.keys * (a.key.fresh.size + a.value.fresh.size);
+  for_rows(executor, a.cached_batch() * a.kv_heads, values, [&](Range heads) {
+    for (int64_t i = heads.begin; i < heads.end; ++i)
+      copy_past(a, i / a.kv_heads, i % a.kv_heads, {0, a.keys});
+  });
+}
+
 void attend(const KernelSet& kernels, const Attention& given, const Executor& executor) {
   if (given.keys > given.capacity && given.batch > 0) return attend_staged(kernels, given, executor);
   Attention a = given;
@@ -185,7 +185,10 @@ void attend(const KernelSet& kernels, const Attention& given, const Executor& ex
   }
   append_fresh(kernels, a, executor);
   if (a.batch == 0 || a.tokens == 0) return copy_past(a, executor);
+  (a.expansion ? attend_latent : attend_to_history)(kernels, a, executor);
+}
 
+void attend_to_history(const KernelSet& kernels, const Attention& a, const Executor& executor) {
   Masks masks(a);
   masks.summarize(kernels.attention, mask_summaries.reserve<MaskSummary>(masks.count()), executor);
   const bool one_block = a.tokens * a.group() <= kernels.attention.block_queries;

@@ -38,6 +38,8 @@ struct History {
   bool broadcast = false;  // the cache holds one sequence, which serves a batch of another size
 
   bool holds(int64_t b, int64_t batch) const { return b < (broadcast ? 1 : batch); }
+  // The rows that are attended to.
+  const Strided& read() const { return present.data ? present : fresh; }
 };
 
 // A rotary with its tables. Its width is 0 if there is none.
@@ -48,6 +50,8 @@ struct Turn : Pairing {
     turn(kernels.rotary, x, reading(cos.row(batch, 0, token)), reading(sin.row(batch, 0, token)), y, size);
   }
 };
+
+struct Expansion;
 
 // The caller has checked every size. docs/reference/operators.md says what is computed.
 struct Attention {
@@ -79,6 +83,9 @@ struct Attention {
 
   Turn query_turn, key_turn;
 
+  const Expansion* expansion = nullptr;  // of a latent attention
+  Strided key_start = {};                // if given, the features of each key before those that `key` holds
+
   bool broadcasts_cache() const { return key.broadcast || value.broadcast; }
   int64_t cached_batch() const { return batch == 0 && broadcasts_cache() ? 1 : batch; }
   int64_t group() const { return heads / kv_heads; }
@@ -92,8 +99,23 @@ struct Attention {
     const int64_t place = places[place_strides.offset(b, 0, token)];
     return place < 0 ? place + keys : place;
   }
+  // As floats, and turned. That is rounded to the query's own type in `spare`, as the Rotary operator gives
+  // it.
+  void read_query(const KernelSet& kernels, int64_t b, int64_t head, int64_t token, float* y,
+                  float* spare) const {
+    Reals x = reading(queries.row(b, head, token));
+    if (query_turn.width > 0) {
+      query_turn.apply(kernels, x, {spare, x.type}, queries.size, b, token);
+      x.data = spare;
+    }
+    kernels.convert(x, into(y), queries.size);
+  }
 };
 
 void attend(const KernelSet& kernels, const Attention& attention, const Executor& executor);
+
+// The steps of `attend` after the fresh rows are in their presents. The second includes the first.
+void copy_past(const Attention& attention, const Executor& executor);
+void attend_to_history(const KernelSet& kernels, const Attention& attention, const Executor& executor);
 
 }  // namespace fuser

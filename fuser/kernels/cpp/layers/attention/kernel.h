@@ -46,6 +46,7 @@ struct Query {
 struct Block {
   Scoring scoring;
   Positions keys, values;
+  Positions key_start;  // if it has a size, the features of each key that come before those in `keys`
   int64_t count;
   const float* features;  // [count, feature_stride], padded with zeros
   int64_t feature_stride;
@@ -61,6 +62,11 @@ struct Partial {
   float* sums;   // [count, sum_stride]: the values, weighted likewise
 };
 
+struct Rows {
+  const float* data;
+  int64_t count, stride;
+};
+
 // Fills `partial` from the keys from `begin` to `end`, of which there may be none.
 using Attend = void (*)(const Block& block, int64_t begin, int64_t end, const Partial& partial, float* work);
 
@@ -74,6 +80,10 @@ struct AttentionKernels {
   // y = a * x + b * y
   void (*blend)(float a, const float* x, float b, float* y, int64_t size);
   void (*divide)(const float* x, float divisor, Results y, int64_t size);
+  // y[i, j] = x[i] . matrix[j], of rows that are `size` long
+  void (*dot_rows)(Rows x, Rows matrix, int64_t size, Results y, int64_t stride);
+  // y[i] += the sum over j of weights[i, j] * matrix[j]
+  void (*add_rows)(Rows weights, Rows matrix, int64_t size, float* y, int64_t stride);
 };
 
 }  // namespace fuser

@@ -3,6 +3,7 @@
 
 #include "layers/attention/micro/few.h"
 #include "layers/attention/micro/many.h"
+#include "layers/attention/micro/rows.h"
 
 namespace fuser {
 namespace {
@@ -11,7 +12,7 @@ namespace {
 constexpr int kFewQueries = greater(4, kLanes / 2);
 
 inline void attend(const Block& block, int64_t begin, int64_t end, const Partial& partial, float* work) {
-  if (block.count <= kFewQueries) {
+  if (block.count <= kFewQueries && block.key_start.size == 0) {
     return with_element_type(block.keys.rows.type, [&](auto type) FUSER_LAMBDA {
       FewQueries<decltype(type)::value>::attend(block, begin, end, partial, work);
     });
@@ -33,7 +34,8 @@ inline void divide(const float* x, float divisor, Results y, int64_t size) {
 
 inline AttentionKernels attention_kernels() {
   static_assert(kQueryVectors * kLanes <= kMostQueries && kRowPadding % kLanes == 0);
-  return {kQueryVectors * kLanes, attend, summarize_mask, largest_magnitude, blend, divide};
+  return {
+      kQueryVectors * kLanes, attend, summarize_mask, largest_magnitude, blend, divide, dot_rows, add_rows};
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // ai.fuser::TiledAttention is attention with its masks, its rotary embedding and its cache.
 #include <cmath>
 
-#include "layers/attention/attention.h"
+#include "layers/attention/latent.h"
+#include "layers/matmul/operator.h"
 #include "layers/rotary/operator.h"
 
 namespace fuser::ort {
@@ -26,13 +27,15 @@ enum AttentionInput {
   kPlaces,
   kQueryCos,
   kQuerySin,
-  kEnds
+  kEnds,
+  kExpansion
 };
 
 // The attributes that only say how the tensors are laid out.
 struct AttentionForm {
   bool crop, tokens_first, broadcast, has_presents;
-  bool flat = false;  // the caches have their heads and their features on one axis
+  bool flat = false;                   // the caches have their heads and their features on one axis
+  const TiledWeight* tiled = nullptr;  // how the expansion is stored, unless as floats
 };
 
 Strided rows_of(Results array, int64_t heads, int64_t tokens, int64_t size, bool tokens_first) {
@@ -105,7 +108,9 @@ void bind_fresh(const Call& call, bool broadcast, Attention& a) {
   a.queries = fresh_rows(q, scores, a.heads, broadcast);
   a.key.fresh = fresh_rows(k, {a.batch, a.fresh_keys}, a.kv_heads, broadcast);
   a.value.fresh = fresh_rows(v, {a.batch, values.tokens}, a.kv_heads, broadcast);
-  if (a.key.fresh.size != a.queries.size) k.refuse("of Q's head size, " + to_string(a.queries.size));
+  if (a.expansion ? a.key.fresh.size >= a.queries.size : a.key.fresh.size != a.queries.size)
+    k.refuse((a.expansion ? "of less than Q's head size, " : "of Q's head size, ") +
+             to_string(a.queries.size));
   if (values.tokens != a.fresh_keys) v.refuse("as long as K, " + to_string(a.fresh_keys));
 }
 
@@ -255,7 +260,8 @@ void bind_rotary(const Call& call, Attention& a) {
     throw Error("with rotary, Q and K must have as many tokens");
   bind_turn(call, own, {a.batch, a.tokens}, a.queries.size, a.query_turn);
   if (of_keys) a.key_turn = a.query_turn;
-  if (of_keys && own != kCos) bind_turn(call, kCos, {a.batch, a.fresh_keys}, a.queries.size, a.key_turn);
+  if (of_keys) in_range("the rotary width", a.key_turn.width, 2, a.key.fresh.size);
+  if (of_keys && own != kCos) bind_turn(call, kCos, {a.batch, a.fresh_keys}, a.key.fresh.size, a.key_turn);
 }
 
 // The beams of one input become more queries of its first sequence, whose keys are then read once.
@@ -271,6 +277,27 @@ void join_beams(const Call& call, const Tensor& given, Attention& a) {
   if (a.batch == 0) return;
   a.batch /= beams, a.tokens *= beams;
   for (Strided* rows : {&a.queries, &a.result, &a.key.fresh, &a.value.fresh}) rows->batch_stride *= beams;
+}
+
+// A tiled matrix is described by the node's attributes.
+Expansion expansion_of(const Tensor& matrix, const TiledWeight* tiled, Accuracy accuracy) {
+  if (tiled && matrix.type != kUint8) matrix.refuse("uint8");
+  if (tiled) return {{}, tiled->bytes(matrix), tiled->layout, accuracy, &default_isa()};
+  return {matrix.reals(), nullptr, {}, accuracy, nullptr};
+}
+
+// The head size of the values that the expansion makes.
+int64_t expanded_size(const Call& call, const AttentionForm& form, const Attention& a) {
+  if (a.kv_heads != 1 || call.optional_input(kBeams) || call.optional_input(kEnds))
+    throw Error("expansion needs kv_heads=1, and cannot go with beams or ends");
+  const Tensor matrix = call.input(kExpansion);
+  const Shape shape = form.tiled ? Shape{form.tiled->columns, form.tiled->layout.k} : matrix.shape;
+  const int64_t keys = a.queries.size - a.key.fresh.size, latent = a.value.fresh.size;
+  if (shape.rank != 2 || shape[1] != latent || shape[0] % a.heads || shape[0] / a.heads <= keys) {
+    matrix.refuse("a matrix of [" + to_string(a.heads) + " * (" + to_string(keys) + " + size), " +
+                  to_string(latent) + "]");
+  }
+  return shape[0] / a.heads - keys;
 }
 
 // Completes `a`, which holds the node's attributes, and creates the outputs. It then points into
@@ -303,7 +330,7 @@ void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vec
   a.sinks = static_cast<const float*>(call.optional_reals(kSinks, {a.heads}).data);
   bind_rotary(call, a);
 
-  const int64_t size = a.value.fresh.size;
+  const int64_t size = a.expansion ? expanded_size(call, form, a) : a.value.fresh.size;
   const Results y = call.results(0, {a.batch, a.tokens, a.heads * size}, a.queries.type);
   a.result = rows_of(y, a.heads, a.tokens, size, true);
   if (const std::optional<Tensor> beams = call.optional_input(kBeams)) join_beams(call, *beams, a);
@@ -334,7 +361,8 @@ class AttentionOperator {
                                           {"places", kInt64, kOptional},
                                           {"query_cos", kAnyType, kOptional},
                                           {"query_sin", kAnyType, kOptional},
-                                          {"ends", kInt64, kOptional}};
+                                          {"ends", kInt64, kOptional},
+                                          {"expansion", kAnyType, kOptional}};
   static constexpr Parameter kOutputs[] = {
       {"Y", Real}, {"present_key", Cache, kOptional}, {"present_value", Cache, kOptional}};
 
@@ -357,11 +385,17 @@ class AttentionOperator {
     a.window = attributes.up_to("window", kMaxDimension);
     if (a.window > 0 && !a.causal) throw Error("a window needs causal=1");
     a.query_turn = {rotary_of(attributes, "rotary_width"), {}, {}};
+    if (!attributes.has("layout_version")) return;
+    form_.tiled = &tiled_.emplace(attributes), accuracy_ = accuracy_of(attributes);
+    tiled_->expect_outputs(1);
   }
 
   void compute(const Call& call) const {
     thread_local std::vector<int64_t> past_lengths;
     Attention attention = attributes_;
+    Expansion expansion;
+    if (const std::optional<Tensor> matrix = call.optional_input(kExpansion))
+      attention.expansion = &(expansion = expansion_of(*matrix, form_.tiled, accuracy_));
     bind_attention(call, form_, attention, past_lengths);
     attend(kernels_, attention, call.executor());
   }
@@ -372,7 +406,8 @@ class AttentionOperator {
     const int64_t heads = inference.integer("heads"), kv_heads = inference.integer("kv_heads");
     const bool broadcast = inference.integer("broadcast");
     if (has_heads(q) && heads > 0 && kv_heads > 0) {
-      const int64_t last = has_heads(v) ? v->dims.back().size : -1;
+      const bool is_latent = inference.input(kExpansion).has_value();
+      const int64_t last = has_heads(v) && !is_latent ? v->dims.back().size : -1;
       const int64_t width =
           last < 0 || last > kMaxDimension ? -1 : heads * (v->dims.size() == 3 ? last / kv_heads : last);
       Inferred y{q->type, {q->dims[0], tokens_of(*q), {width}}};
@@ -402,6 +437,8 @@ class AttentionOperator {
 
   Attention attributes_{};
   AttentionForm form_;
+  std::optional<TiledWeight> tiled_;
+  Accuracy accuracy_ = Accuracy::kExact;
   const KernelSet& kernels_;
 };
 

@@ -15,8 +15,7 @@ Range hull(Range a, Range b) {
   return {std::min(a.begin, b.begin), std::max(a.end, b.end)};
 }
 
-Positions positions_of(const History& history, int64_t batch, int64_t head) {
-  const Strided& source = history.present.data ? history.present : history.fresh;
+Positions positions_of(const Strided& source, int64_t batch, int64_t head) {
   return {reading(source.row(batch, head, 0)), source.size, source.token_stride};
 }
 
@@ -45,8 +44,9 @@ QueryBlock::QueryBlock(const KernelSet& kernels, const Attention& a, const Masks
                        int64_t kv_head, Range queries)
     : kernels_(kernels), a_(a), batch_(batch) {
   block_.scoring = a.scoring;
-  block_.keys = positions_of(a.key, batch, kv_head);
-  block_.values = positions_of(a.value, batch, kv_head);
+  block_.keys = positions_of(a.key.read(), batch, kv_head);
+  block_.values = positions_of(a.value.read(), batch, kv_head);
+  block_.key_start = positions_of(a.key_start, batch, kv_head);
   block_.count = queries.size();
   block_.feature_stride = round_up(a.queries.size, kRowPadding);
   block_.sum_stride = round_up(a.result.size, kRowPadding);
@@ -74,14 +74,7 @@ QueryBlock::QueryBlock(const KernelSet& kernels, const Attention& a, const Masks
 
 void QueryBlock::add_query(int64_t row, const Masks& masks, float* features) {
   const int64_t head = heads_[row], token = tokens_[row], size = a_.queries.size;
-  Reals x = reading(a_.queries.row(batch_, head, token));
-  if (a_.query_turn.width > 0) {
-    // A turned query is rounded to its own type, as the Rotary operator would give it.
-    const Results turned{work_, x.type};
-    a_.query_turn.apply(kernels_, x, turned, size, batch_, token);
-    x = reading(turned);
-  }
-  kernels_.convert(x, into(features), size);
+  a_.read_query(kernels_, batch_, head, token, features, work_);
   std::fill(features + size, features + block_.feature_stride, 0.0f);
 
   Range existing{0, a_.keys_of(batch_)};
@@ -121,12 +114,16 @@ float QueryBlock::score_bound(bool reads_keys) const {
   const auto magnitude = kernels_.attention.magnitude;
   const Range visible = visible_.within(existing_);
   constexpr float kLargestHalf = 65504;
-  const float key = reads_keys ? std::max(magnitude(block_.keys, existing_.begin, visible.begin),
-                                          magnitude(block_.keys, visible.end, existing_.end))
-                               : kLargestHalf;
+  const auto largest = [&](const Positions& part) {
+    if (part.size == 0) return 0.0f;
+    if (!reads_keys && part.rows.type == ElementType::kFloat16) return kLargestHalf;
+    return std::max(magnitude(part, existing_.begin, visible.begin),
+                    magnitude(part, visible.end, existing_.end));
+  };
+  const float key = std::max(largest(block_.keys), largest(block_.key_start));
   const float query = magnitude({floats(block_.features), block_.count * block_.feature_stride, 0}, 0, 1);
   constexpr float kForRounding = 1.01f;
-  return key * query * float(block_.keys.size) * kForRounding * std::abs(a_.scoring.scale);
+  return key * query * float(a_.queries.size) * kForRounding * std::abs(a_.scoring.scale);
 }
 
 bool QueryBlock::hidden_keys_matter(const Partial& partial) const {

@@ -29,7 +29,7 @@ class ManyQueries {
     __builtin_memset(sums_, 0, block.sum_stride * sizeof(Row));
     for (int v = 0; v < Vectors; ++v) {
       most_[v] = splat(-kInfinity), total_[v] = Floats{};
-      for (int64_t i = 0; i < block.keys.size; i += kLanes) {
+      for (int64_t i = 0; i < block.key_start.size + block.keys.size; i += kLanes) {
         transposed(
             [&](int lane) FUSER_LAMBDA {
               return load<Floats>(block.features + query(v, lane) * block.feature_stride + i);
@@ -45,13 +45,15 @@ class ManyQueries {
   }
 
   // Rows that lie far apart would crowd into a few sets of the cache, so they are copied as halves are.
-  const float* tile_of(const Positions& positions, int64_t key, int count) const {
+  // The copy spares that of a tile with rows of `after` values.
+  const float* tile_of(const Positions& positions, int64_t key, int count, int64_t after = 0) const {
     const Reals rows = from(positions.rows, key * positions.stride);
     if (rows.type == ElementType::kFloat32 && positions.stride == positions.size)
       return static_cast<const float*>(rows.data);
+    float* dense = dense_ + after * kKeyTile;
     for (int k = 0; k < count; ++k)
-      convert(from(rows, k * positions.stride), into(dense_ + k * positions.size), positions.size);
-    return dense_;
+      convert(from(rows, k * positions.stride), into(dense + k * positions.size), positions.size);
+    return dense;
   }
 
   // Calls finish(r, v, sum), where sum adds up numbers[r * row_step + k * step] * rows[k][v] over k.
@@ -97,10 +99,16 @@ class ManyQueries {
     Row *const scores = scores_, *const sums = sums_;
     const Scoring scoring = block_.scoring;
     const int64_t size = block_.keys.size, value_size = block_.values.size;
-    multiply(tile_of(block_.keys, key, count), count, size, 1, features_, size,
+    const Positions& start = block_.key_start;
+    const float* start_tile = start.size > 0 ? tile_of(start, key, count) : nullptr;
+    if (start_tile) {
+      multiply(start_tile, count, start.size, 1, features_, start.size,
+               [&](int64_t k, int v, Floats dot) FUSER_LAMBDA { scores[k][v] = dot; });
+    }
+    multiply(tile_of(block_.keys, key, count, start.size), count, size, 1, features_ + start.size, size,
              [&](int64_t k, int v, Floats dot) FUSER_LAMBDA {
                if (v == 0) prefetch_for(key + k, end);
-               scores[k][v] = dot * scoring.scale;
+               scores[k][v] = (start_tile ? scores[k][v] + dot : dot) * scoring.scale;
              });
     for (int k = 0; k < count && scoring.softcap != 0; ++k) {
       for (Floats& x : scores[k]) x = capped(x, scoring.softcap);
@@ -112,9 +120,10 @@ class ManyQueries {
     }
     Row shrink;
     weigh(count, shrink);
-    multiply(tile_of(block_.values, key, count), value_size, 1, value_size, scores, count,
-             [&](int64_t i, int v, Floats sum)
-                 FUSER_LAMBDA { sums[i][v] = fma(sums[i][v], shrink[v], sum); });
+    const bool is_latent = start.rows.data == block_.values.rows.data;
+    multiply(
+        is_latent ? start_tile : tile_of(block_.values, key, count), value_size, 1, value_size, scores, count,
+        [&](int64_t i, int v, Floats sum) FUSER_LAMBDA { sums[i][v] = fma(sums[i][v], shrink[v], sum); });
   }
 
   // A mask has its keys side by side, so a square of scores is turned to meet it, and turned back.
