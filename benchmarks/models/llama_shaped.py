@@ -46,6 +46,12 @@ def write(size: Size, path: Path, key_heads: int | None = None) -> None:
     io.save(model, path, source=io.Source(model), external_data=True)
 
 
+def write_latent(size: Size, path: Path) -> None:
+    """A whole decoder with latent attention."""
+    model = _LatentDecoder(size, 1).finished()
+    io.save(model, path, source=io.Source(model), external_data=True)
+
+
 def build(size: Size, key_heads: int | None = None) -> ir.Model:
     """No weight exists until it is read."""
     if key_heads is None:
@@ -181,13 +187,16 @@ class _Decoder(_Layers):
         queries = self._rotated(heads("q_proj", self._heads))
         keys = self._cached(f"{layer}.key", self._rotated(heads("k_proj", self._key_heads)))
         values = self._cached(f"{layer}.value", heads("v_proj", self._key_heads))
-        scores = self.op("MatMul", queries, self.op("Transpose", self._repeated(keys), perm=[0, 1, 3, 2]))
-        scaled = self.op("Mul", scores, self._scalar(HEAD_SIZE**-0.5, np.float32))
+        return self._attended(layer, queries, self._repeated(keys), self._repeated(values), HEAD_SIZE, hidden)
+
+    def _attended(self, layer: str, queries: str, keys: str, values: str, size: int, width: int) -> str:
+        """`size` is that of a key, and `width` that of all heads' values."""
+        scores = self.op("MatMul", queries, self.op("Transpose", keys, perm=[0, 1, 3, 2]))
+        scaled = self.op("Mul", scores, self._scalar(size**-0.5, np.float32))
         odds = self.op("Softmax", self.op("Add", scaled, self._mask), axis=-1)
-        mixed = self.op("Transpose", self.op("MatMul", odds, self._repeated(values)), perm=[0, 2, 1, 3])
-        return self.linear(
-            f"{layer}.o_proj", self.op("Reshape", mixed, self._ints(0, 0, hidden)), hidden, hidden
-        )
+        mixed = self.op("Transpose", self.op("MatMul", odds, values), perm=[0, 2, 1, 3])
+        rows = self.op("Reshape", mixed, self._ints(0, 0, width))
+        return self.linear(f"{layer}.o_proj", rows, width, self._size.hidden)
 
     def _rotary_tables(self, positions: str) -> tuple[str, str]:
         rates = _ROTARY_BASE ** -(np.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
@@ -214,13 +223,55 @@ class _Decoder(_Layers):
         turned = self.op("Concat", self.op("Neg", second), first, axis=-1)
         return self.op("Add", self.op("Mul", x, self._cos), self.op("Mul", turned, self._sin))
 
-    def _cached(self, name: str, new: str) -> str:
+    def _cached(self, name: str, new: str, size: int = HEAD_SIZE) -> str:
         past, present = f"past_key_values.{name}", f"present.{name}"
-        self.declare(np.float32, ["batch", self._key_heads, "past", HEAD_SIZE], past)
-        self.output(present, np.float32, ["batch", self._key_heads, "total", HEAD_SIZE])
+        self.declare(np.float32, ["batch", self._key_heads, "past", size], past)
+        self.output(present, np.float32, ["batch", self._key_heads, "total", size])
         return self.op("Concat", past, new, outputs=[present], axis=2)
 
     def _repeated(self, x: str) -> str:
         copies = self._ints(1, 1, self._heads // self._key_heads, 1, 1)
         spread = self.op("Expand", self.op("Unsqueeze", x, self._ints(2)), copies)
         return self.op("Reshape", spread, self._ints(0, self._heads, -1, HEAD_SIZE))
+
+
+class _LatentDecoder(_Decoder):
+    """Its attention is that of DeepSeek-V2-Lite, as transformers exports it: the cache holds the latents."""
+
+    HEADS, LATENT, PART = 16, 512, 128
+    """A head's value is one part, and its key is another and then the rotary's features."""
+
+    def attention(self, layer: str, x: str) -> str:
+        hidden, heads, part = self._size.hidden, self.HEADS, self.PART
+
+        def by_heads(rows: str, widths: list[int]) -> list[str]:
+            apart = self.op("Reshape", rows, self._ints(0, -1, heads, sum(widths)))
+            turned = self.op("Transpose", apart, perm=[0, 2, 1, 3])
+            return list(self.node("Split", turned, self._ints(*widths), axis=3, outputs=2))
+
+        start, end = by_heads(
+            self.linear(f"{layer}.q_proj", x, hidden, heads * (part + HEAD_SIZE)), [part, HEAD_SIZE]
+        )
+        queries = self.op("Concat", start, self._rotated(end), axis=3)
+        packed = self.op(
+            "Unsqueeze", self.linear(f"{layer}.kv_a_proj", x, hidden, self.LATENT + HEAD_SIZE), self._ints(1)
+        )
+        new, rotary = self.node("Split", packed, self._ints(self.LATENT, HEAD_SIZE), axis=3, outputs=2)
+        latents = self._cached(f"{layer}.key", _Layers.norm(self, new), self.LATENT)
+        shared = self._cached(f"{layer}.value", self._rotated(rotary))
+        start, values = by_heads(
+            self.linear(f"{layer}.kv_b_proj", latents, self.LATENT, heads * 2 * part), [part] * 2
+        )
+        rows = self.op("Shape", values, end=3)
+        keys = self.op("ConstantOfShape", self.op("Concat", rows, self._ints(part + HEAD_SIZE), axis=0))
+        keys = self._assigned(keys, range(part), start)
+        keys = self._assigned(
+            keys, range(part, part + HEAD_SIZE), self.op("Expand", shared, self._ints(1, heads, 1, 1))
+        )
+        return self._attended(layer, queries, keys, values, part + HEAD_SIZE, heads * part)
+
+    def _assigned(self, whole: str, features: range, part: str) -> str:
+        """`whole[..., features] = part`"""
+        whole, part = (self.op("Transpose", x, perm=[3, 1, 2, 0]) for x in (whole, part))
+        places = self.constant(np.array(features, np.int64)[:, None])
+        return self.op("Transpose", self.op("ScatterND", whole, places, part), perm=[3, 1, 2, 0])

@@ -34,11 +34,19 @@ def _llama_1b(options: Options) -> Path:
     return hub.cached(options.folder / "made" / f"{size.name}.onnx", write)
 
 
+def _latent(options: Options) -> Path:
+    size = llama_shaped.Size(layers=3, hidden=2048, intermediate=8448, vocabulary=8192)
+    return hub.cached(
+        options.folder / "made" / f"latent-{size.name}.onnx", partial(llama_shaped.write_latent, size)
+    )
+
+
 FLOAT = Source("smollm2-float", lambda _: hub.smollm2_float(), hub.smollm2_tokenizer)
 TORCHAO = Source("smollm2-torchao", lambda _: hub.smollm2_torchao(), hub.smollm2_tokenizer)
 QDQ = Source("smollm2-qdq", lambda _: hub.smollm2_qdq(), hub.smollm2_tokenizer)
 BUILDER = Source("smollm2-builder", _from_builder)
 LLAMA_1B = Source("llama-1b", _llama_1b)
+LATENT = Source("latent", _latent)
 MINILM = Source("minilm", lambda _: hub.minilm_qdq())
 WHISPER_ENCODER = Source("whisper-encoder", lambda _: hub.whisper_qdq("encoder_model"))
 WHISPER_DECODER = Source("whisper-decoder", lambda _: hub.whisper_qdq("decoder_model_merged"))
@@ -219,6 +227,15 @@ def _over_masked_experts() -> Speed:
     )
 
 
+def _over_an_expanded_past() -> Speed:
+    ours = [fused(LATENT, each) for each in (Fusion("onnxruntime"), Fusion("fuser"), OURS)]
+    ours.append(fused(LATENT, replace(OURS, cache_type="float16")))
+    goals = [Goal(each.name, "exported", (1, 5, 1)) for each in ours]
+    title = "Random weights with the latent attention of DeepSeek-V2-Lite: tokens a second"
+    steps = Step(1, 1, 64), Step(1, 1, 4096), Step(1, 512)
+    return Speed(LATENT, [Onnx("exported", LATENT), *ours], title, steps, goals)
+
+
 PARTS: dict[str, Sequence[Measurement[Any]]] = {
     "decoder": [
         Speed(
@@ -246,6 +263,7 @@ PARTS: dict[str, Sequence[Measurement[Any]]] = {
         *_over_the_builder(hybrids.GPT_OSS),
         _over_masked_experts(),
     ],
+    "latent": [_over_an_expanded_past()],
     "encoders": [
         _encoder(
             MINILM,
