@@ -322,11 +322,14 @@ def recurrence(
     **form: Any,
 ) -> tuple[Array, Array]:
     """Give what the queries read from a state that each token decays and updates, and the last state."""
-    (batch, tokens, _), has = query.shape, form.get
+    leading = [x.shape[:2] for x in (query, key, value, decay, beta, gate) if x is not None]
+    batch, tokens = np.broadcast_shapes(*leading, *((len(x), 1) for x in (past, mask) if x is not None))
+    has = form.get
 
     def apart(x: Array, name: str, count: int, size: int) -> Array:
         start = has(f"{name}_start", 0)
-        x = x[..., start : start + count * size].astype(np.float64).reshape(batch, tokens, count, size)
+        x = np.broadcast_to(x[..., start : start + count * size], (batch, tokens, count * size))
+        x = x.astype(np.float64).reshape(batch, tokens, count, size)
         if has(f"unit_{name}"):
             length = np.sqrt((x * x).sum(-1, keepdims=True) + has("unit_epsilon", 0))
             length = np.maximum(length, has("unit_floor", 0))
@@ -347,9 +350,9 @@ def recurrence(
     factor = np.exp(step * (decay is not None if decay_scale is None else decay_scale.reshape(heads, -1)))
     if beta is not None:
         rate = apart(beta, "beta", heads, 1)
-        rate = has("beta_scale", 1) * (sigmoid(rate) if has("beta_sigmoid") else rate)
-    rate = rate * step if has("stepped") else rate
-    kept = np.ones((batch, tokens), bool) if mask is None else mask[:, mask.shape[1] - tokens :] != 0
+        rate = sigmoid(rate) if has("beta_sigmoid") else rate
+    rate = has("beta_scale", 1) * rate * (step if has("stepped") else 1)
+    kept = np.broadcast_to(True if mask is None else mask[:, mask.shape[1] - tokens :] != 0, (batch, tokens))
 
     state, y = np.zeros((batch, heads, key_size, value_size)), np.zeros_like(v)
     if past is not None:

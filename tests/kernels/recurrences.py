@@ -58,4 +58,9 @@ def random_recurrence(seed, **given):
         rows["decay_bias"] = rng.uniform(0, 0.2, settings.width(In.DECAY))
     if "decay" in inputs or pick(0, 1):
         rows["decay_scale"] = -np.exp(rng.uniform(-4, 4, settings.heads * pick(1, 1, 1, settings.key_size)))
+    if form.setdefault("broadcast", pick(0, 0, 0, 1)):
+        for name, x in list(inputs.items())[1:]:
+            axes = {"past": 4, "mask": 1}.get(name, 2)
+            inputs[name] = x[tuple(slice(pick(1, None, None)) for _ in range(axes))].copy()
+        inputs["query"] = inputs["query"][: pick(1, None)]
     return inputs | {name: row.astype("float32") for name, row in rows.items()}, form

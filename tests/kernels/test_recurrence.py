@@ -12,6 +12,7 @@ from tests.running import assert_close, run, session
 pytestmark = needs_native
 TOLERANCE = {"float32": 1e-5, "float16": 1e-3}
 WIDE = {"heads": 4, "key_heads": 2, "key_size": 64, "value_size": 100, "channel_decay": 0, "dtype": "float32"}
+WIDE["broadcast"] = 0
 
 
 def results(inputs, form, **options):

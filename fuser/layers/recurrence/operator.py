@@ -3,7 +3,8 @@
 For each token and head, `S = decay * S + k (x) u` and `y = q . S`. Its standard form is a Scan.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import reduce
 
 import onnx_ir as ir
 
@@ -16,6 +17,7 @@ from fuser.operators.operator import LayerOperator
 from matchers.interface.ports import Ports
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
+from matchers.shapes.sizes import Dim
 
 
 def emit(patch: Patch, inputs: Mapping[In, ir.Value | None], settings: Settings) -> ir.Node:
@@ -26,11 +28,12 @@ def emit(patch: Patch, inputs: Mapping[In, ir.Value | None], settings: Settings)
 def infer(call: Call) -> list[Fact]:
     names = "heads", "key_heads", "key_size", "value_size"
     settings = Settings(*(call.attrs[name] for name in names), values_first=call.attrs.get("values_first", 0))
-    batch = tokens = None
-    for dims in filter(None, (call.input(index).dims for index in STARTS)):
-        batch, tokens = call.same(batch, dims[0]), call.same(tokens, dims[1])
-    for dims in filter(None, (call.input(index).dims for index in (In.PAST, In.MASK))):
-        batch = call.same(batch, dims[0])
+
+    def met(indices: Iterable[In], axis: int) -> Dim:
+        own = [(call.input(index).dims or (None, None))[axis] for index in indices if call.has(index)]
+        return call.broadcast(*zip(own))[0] if call.attrs.get("broadcast") else reduce(call.same, own)
+
+    batch, tokens = met((*STARTS, In.PAST, In.MASK), 0), met(STARTS, 1)
     dtype = call.input(In.QUERY).dtype
     present = Fact(call.input(In.PAST).dtype if call.has(In.PAST) else dtype, (batch, *settings.state))
     return [Fact(dtype, (batch, tokens, settings.width(In.VALUE))), present]
@@ -101,4 +104,5 @@ def _body(outer: Patch, scanned: list[In], settings: Settings) -> ir.Graph:
     return graph
 
 
-OPERATOR = LayerOperator(DOMAIN, "Recurrence", infer, expand, ports=Ports(recurrences={In.PAST: 1}))
+_PORTS = Ports(masks=(In.MASK,), recurrences={In.PAST: 1})
+OPERATOR = LayerOperator(DOMAIN, "Recurrence", infer, expand, ports=_PORTS)

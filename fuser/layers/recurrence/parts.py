@@ -3,6 +3,7 @@
 Its expansion and its stock forms differ only in what lies between. All of it is in float32.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from math import inf
@@ -10,8 +11,9 @@ from math import inf
 import numpy as np
 import onnx_ir as ir
 
+from fuser.graph.arranging import broadcast_length
 from fuser.graph.editing import Patch
-from fuser.layers.recurrence.signature import In, Settings
+from fuser.layers.recurrence.signature import STARTS, In, Settings
 from fuser.operators.layer import FLOAT, Layer
 
 
@@ -34,7 +36,8 @@ class RecurrenceLayer(Layer):
         """[batch, tokens, width]"""
         x, start, width = self.wide(index), self.settings.start(index), self.settings.width(index)
         is_whole = not start and (self.fact(index).dims or [None])[-1] == width
-        return x if is_whole else self.patch.slice(x, 2, start, start + width)
+        x = x if is_whole else self.patch.slice(x, 2, start, start + width)
+        return self._spread(x, self.batch, self.tokens, sizes=(1,)) if self.settings.broadcast else x
 
     def apart(self, index: In) -> ir.Value:
         return self.patch.reshape(self.columns(index), [0, 0, *self.settings.by_heads(index)])
@@ -54,20 +57,25 @@ class RecurrenceLayer(Layer):
     def times(self, x: ir.Value, *factors: ir.Value | float | None) -> ir.Value:
         return self.product(x, *factors) or x
 
-    def filled(self, number: float, *leading: ir.Value, sizes: tuple[int, ...]) -> ir.Value:
-        shape = self.patch.op("Concat", *leading, self.patch.ints(sizes), axis=0)
-        return self.patch.op("Expand", self.patch.scalar(number), shape)
+    def _spread(self, x: ir.Value, *leading: ir.Value, sizes: tuple[int, ...]) -> ir.Value:
+        return self.patch.op("Expand", x, self.patch.op("Concat", *leading, self.patch.ints(sizes), axis=0))
 
     def ones(self) -> ir.Value:
-        return self.filled(1, self.batch, self.tokens, sizes=(self.settings.heads, 1))
+        return self._spread(self.patch.scalar(1), self.batch, self.tokens, sizes=(self.settings.heads, 1))
+
+    def _length(self, indices: Iterable[In], axis: int) -> ir.Value:
+        given = dict.fromkeys(
+            filter(None, map(self.optional, indices if self.settings.broadcast else [In.QUERY]))
+        )
+        return broadcast_length(self.patch, [self.patch.size(x, axis) for x in given])
 
     @cached_property
     def batch(self) -> ir.Value:
-        return self.patch.size(self.input(In.QUERY), 0)
+        return self._length((*STARTS, In.PAST, In.MASK), 0)
 
     @cached_property
     def tokens(self) -> ir.Value:
-        return self.patch.size(self.input(In.QUERY), 1)
+        return self._length(STARTS, 1)
 
     @cached_property
     def _kept(self) -> ir.Value:
@@ -119,15 +127,17 @@ class RecurrenceLayer(Layer):
     def rate(self) -> ir.Value | None:
         """What multiplies the update."""
         settings, beta = self.settings, self.optional(In.BETA) and self.apart(In.BETA)
-        if beta is not None:
-            beta = self.times(
-                self.patch.op("Sigmoid", beta) if settings.beta_sigmoid else beta, settings.beta_scale
-            )
+        if beta is not None and settings.beta_sigmoid:
+            beta = self.patch.op("Sigmoid", beta)
         rate = self.product(beta, self._step if settings.stepped else None)
+        if settings.beta_scale != 1:
+            rate = self.times(rate or self.ones(), settings.beta_scale)
         return rate and self.masked(rate)
 
     def past(self) -> ir.Value:
-        return self.typed(In.PAST) or self.filled(0, self.batch, sizes=self.settings.state)
+        if (past := self.typed(In.PAST)) is not None and not self.settings.broadcast:
+            return past
+        return self._spread(past or self.patch.scalar(0), self.batch, sizes=self.settings.state)
 
     def turned(self, state: ir.Value) -> ir.Value:
         """Between the node's own layout of a state and [batch, heads, key_size, value_size]."""

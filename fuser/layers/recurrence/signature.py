@@ -56,6 +56,8 @@ class Settings:
     epsilon: float = 0.0
     gate_first: int = 0
     gate_sigmoid: int = 0
+    broadcast: int = 0
+    """The batch or the tokens of an input, and any axis of the past, may be 1 where the result's is not."""
     query_start: int = 0
     key_start: int = 0
     value_start: int = 0

@@ -10,8 +10,8 @@ namespace fuser {
 
 // An input with a row for each token, of which only some columns may be read.
 struct TokenRows {
-  Reals first;  // the first column that is read. It may be absent
-  int64_t stride;
+  Reals first;                            // the first column that is read. It may be absent
+  int64_t sequence_stride, token_stride;  // 0 where it is broadcast
 };
 
 // The attributes of these names in docs/reference/operators.md.
@@ -42,8 +42,9 @@ struct RecurrenceKernels {
   int64_t (*room)(const Recurrence& recurrence, int64_t heads);
   // Takes the heads through all tokens. With `unfinished`, y goes there without its gate and its norm.
   void (*advance)(const Recurrence& recurrence, HeadSpan span, float* unfinished, float* scratch);
-  // Writes `size` results of a row from `column` on, which are one run of the norm. It changes `y`.
-  void (*finish)(const Recurrence& recurrence, int64_t row, int64_t column, float* y, int64_t size);
+  // Writes `size` results of a token from `column` on, which are one run of the norm. It changes `y`.
+  void (*finish)(const Recurrence& recurrence, int64_t sequence, int64_t token, int64_t column, float* y,
+                 int64_t size);
 };
 
 }  // namespace fuser

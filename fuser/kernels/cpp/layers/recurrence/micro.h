@@ -36,12 +36,10 @@ class SpanWalk {
         room_(recurrence),
         unfinished_(unfinished),
         scratch_(scratch),
-        key_column_(span.first / (r_.heads / r_.key_heads) * r_.key_size),
-        next_(span.sequence * r_.tokens),
-        end_(next_ + r_.tokens) {
+        key_column_(span.first / (r_.heads / r_.key_heads) * r_.key_size) {
     chunk_.stride = room_.key_size, chunk_.queries = scratch, chunk_.keys = scratch + room_.keys;
     int64_t count = r_.tokens;
-    for (int64_t row = next_; r_.kept && row < end_; ++row) count -= !r_.kept[row];
+    for (int64_t token = 0; r_.kept && token < r_.tokens; ++token) count -= is_padding(token);
     in_chunks_ = count >= kLeastForChunks && !has_channels();
     const bool is_float = r_.past.data && r_.past.type == ElementType::kFloat32;
     in_place_ = !in_chunks_ && is_float && count > 0;
@@ -66,7 +64,13 @@ class SpanWalk {
   bool has_channels() const { return r_.channel_decay || r_.channel_scale; }
   int64_t state_size() const { return r_.key_size * r_.value_size; }
   int64_t state_start(int64_t head) const { return (span_.sequence * r_.heads + head) * state_size(); }
-  int64_t result_start(int64_t row, int64_t head) const { return (row * r_.heads + head) * r_.value_size; }
+  int64_t result_start(int64_t token, int64_t head) const {
+    return ((span_.sequence * r_.tokens + token) * r_.heads + head) * r_.value_size;
+  }
+  bool is_padding(int64_t token) const { return r_.kept && !r_.kept[span_.sequence * r_.tokens + token]; }
+  Reals row(TokenRows rows, int64_t token, int64_t column) const {
+    return row_of(rows, span_.sequence, token, column);
+  }
   float* own_state(int64_t head) const {
     return scratch_ + room_.states + (head - span_.first) * room_.state_size;
   }
@@ -89,17 +93,17 @@ class SpanWalk {
   // Loads the next queries and keys, and gives zeros to the padding among them. False at the end.
   bool take_chunk() {
     int& count = chunk_.count;
-    for (count = 0; count < kChunk && next_ < end_; ++next_) {
-      if (r_.kept && !r_.kept[next_]) {
+    for (count = 0; count < kChunk && next_ < r_.tokens; ++next_) {
+      if (is_padding(next_)) {
         __builtin_memset(address_of(r_.y, result_start(next_, span_.first)), 0,
                          bytes_of(r_.y.type, span_.count * r_.value_size));
         continue;
       }
       const int64_t at = count * chunk_.stride;
-      load_head(r_, row_of(r_.query, next_, key_column_), r_.unit_query, r_.scale, chunk_.queries + at,
+      load_head(r_, row(r_.query, next_, key_column_), r_.unit_query, r_.scale, chunk_.queries + at,
                 chunk_.stride);
-      load_head(r_, row_of(r_.key, next_, key_column_), r_.unit_key, 1, chunk_.keys + at, chunk_.stride);
-      rows_[count++] = next_;
+      load_head(r_, row(r_.key, next_, key_column_), r_.unit_key, 1, chunk_.keys + at, chunk_.stride);
+      tokens_[count++] = next_;
     }
     return count > 0;
   }
@@ -108,17 +112,17 @@ class SpanWalk {
   void load_values(int64_t head) {
     const bool has_step = r_.decay.first.data && !r_.channel_decay, has_beta = r_.beta.first.data;
     for (int t = 0; t < chunk_.count; ++t) {
-      copy_padded(row_of(r_.value, rows_[t], head * r_.value_size), r_.value_size, values(t),
+      copy_padded(row(r_.value, tokens_[t], head * r_.value_size), r_.value_size, values(t),
                   room_.value_size);
-      steps_[t] = has_step ? load_scalar(row_of(r_.decay, rows_[t], head), 0) : 1;
-      rates_[t] = has_beta ? load_scalar(row_of(r_.beta, rows_[t], head), 0) : 1;
+      steps_[t] = has_step ? load_scalar(row(r_.decay, tokens_[t], head), 0) : 1;
+      rates_[t] = has_beta ? load_scalar(row(r_.beta, tokens_[t], head), 0) : 1;
     }
     const float bias = has_step && r_.decay_bias.data ? load_scalar(r_.decay_bias, head) : 0;
     const float scale = r_.decay_scale.data ? load_scalar(r_.decay_scale, head) : r_.decay.first.data ? 1 : 0;
     for (int t = 0; t < chunk_.count; t += kLanes) {
       Floats step = load<Floats>(steps_ + t), rate = load<Floats>(rates_ + t);
       if (has_step) step = step_of(r_, step + bias);
-      if (has_beta) rate = (r_.beta_sigmoid ? sigmoid(rate) : rate) * r_.beta_scale;
+      rate = (has_beta && r_.beta_sigmoid ? sigmoid(rate) : rate) * r_.beta_scale;
       store(steps_ + t, step);
       store(rates_ + t, r_.stepped ? rate * step : rate);
       store(factors_ + t, has_channels() ? splat(scale) : exponential(step * scale));
@@ -132,7 +136,7 @@ class SpanWalk {
       if (!has_channels()) return store(to + i, splat(factors_[t]));
       Floats step = splat(steps_[t]);
       if (r_.channel_decay) {
-        step = get(row_of(r_.decay, rows_[t], column), i, n);
+        step = get(row(r_.decay, tokens_[t], column), i, n);
         step = step_of(r_, r_.decay_bias.data ? step + get(r_.decay_bias, column + i, n) : step);
       }
       store(to + i,
@@ -170,24 +174,24 @@ class SpanWalk {
   FUSER_INLINE void foresee(int64_t head, int t) const {
     const int64_t size = r_.value_size;
     if (t < chunk_.count) {
-      const int64_t start = result_start(rows_[t], head);
+      const int64_t start = result_start(tokens_[t], head);
       prefetch_values(unfinished_ ? floats(unfinished_ + start) : reading(from(r_.y, start)), size);
-      if (r_.gate.first.data && !unfinished_) prefetch_values(row_of(r_.gate, rows_[t], head * size), size);
+      if (r_.gate.first.data && !unfinished_) prefetch_values(row(r_.gate, tokens_[t], head * size), size);
     }
-    const int64_t row = next_ + t;
-    if (row >= end_) return;
-    prefetch_values(row_of(r_.value, row, head * size), size);
+    const int64_t token = next_ + t;
+    if (token >= r_.tokens) return;
+    prefetch_values(row(r_.value, token, head * size), size);
     if (head != span_.first) return;
     for (const TokenRows& rows : {r_.query, r_.key})
-      prefetch_values(row_of(rows, row, key_column_), r_.key_size);
+      prefetch_values(row(rows, token, key_column_), r_.key_size);
     for (const TokenRows& rows : {r_.decay, r_.beta})
-      if (rows.first.data) prefetch_values(row_of(rows, row, head), 1);
+      if (rows.first.data) prefetch_values(row(rows, token, head), 1);
   }
 
   void write_results(int64_t head) const {
     const int64_t size = r_.value_size, column = head * size;
     for (int t = 0; t < chunk_.count; ++t) {
-      float *y = results(t), *to = unfinished_ ? unfinished_ + result_start(rows_[t], head) : y;
+      float *y = results(t), *to = unfinished_ ? unfinished_ + result_start(tokens_[t], head) : y;
       if (r_.skip.data || unfinished_) {
         const Reals skip = from(r_.skip, column), value = floats(values(t));
         for_vectors(size, [&](int64_t i, int n) FUSER_LAMBDA {
@@ -195,7 +199,7 @@ class SpanWalk {
           put(into(to), i, skip.data ? fma(get(skip, i, n), get(value, i, n), x) : x, n);
         });
       }
-      if (!unfinished_) finish(r_, rows_[t], column, y, size);
+      if (!unfinished_) finish(r_, span_.sequence, tokens_[t], column, y, size);
     }
   }
 
@@ -204,11 +208,10 @@ class SpanWalk {
   const Room room_;
   float *const unfinished_, *const scratch_;
   const int64_t key_column_;
-  int64_t next_;  // the first row that is not yet taken
-  const int64_t end_;
+  int64_t next_ = 0;  // the first token that is not yet taken
   bool in_chunks_, in_place_;
   Chunk chunk_;
-  int64_t rows_[kChunk];
+  int64_t tokens_[kChunk];
   float steps_[kChunk] = {}, rates_[kChunk] = {}, factors_[kChunk] = {};
 };
 

@@ -1,6 +1,7 @@
 // ai.fuser::Recurrence steps a state through the tokens, with the gates before it and the gated norm after
 // it.
 #include <cmath>
+#include <cstring>
 
 #include "layers/recurrence/recurrence.h"
 #include "ort/definition.h"
@@ -55,16 +56,28 @@ RecurrenceForm form_of(const Attributes& attributes) {
 std::vector<uint8_t> kept_by(const Tensor& mask, int64_t batch, int64_t tokens) {
   if (mask.type != kBool && mask.type != kInt32 && mask.type != kInt64)
     throw Error("mask must be bool, int32 or int64");
-  if (mask.shape.rank != 2 || mask.shape[0] != batch || mask.shape[1] < tokens)
-    mask.refuse(Shape{batch, tokens}.text() + " or wider");
   std::vector<uint8_t> kept(batch * tokens);
   for (int64_t i = 0; i < batch * tokens; ++i) {
-    const int64_t at = (i / tokens + 1) * mask.shape[1] - tokens + i % tokens;
+    const int64_t at = (i / tokens % mask.shape[0] + 1) * mask.shape[1] - tokens + i % tokens;
     kept[i] = mask.type == kBool    ? static_cast<const uint8_t*>(mask.data)[at] != 0
               : mask.type == kInt32 ? static_cast<const int32_t*>(mask.data)[at] != 0
                                     : static_cast<const int64_t*>(mask.data)[at] != 0;
   }
   return kept;
+}
+
+// Repeats a past that is 1 on some axes, into the present.
+Reals spread(const Tensor& past, const Shape& state, Results present) {
+  if (past.shape.rank != 4 || (past.shape[3] != 1 && past.shape[3] != state[3])) past.refuse(state.text());
+  const Shape strides = broadcast_strides(past, state);
+  const int64_t run = past.shape[3];
+  for (int64_t row = 0; row < state.rows(); ++row) {
+    const int64_t start = row / state[2] / state[1] * strides[0] + row / state[2] % state[1] * strides[1] +
+                          row % state[2] * strides[2];
+    for (int64_t at = row * state[3]; at < (row + 1) * state[3]; at += run)
+      std::memmove(address_of(present, at), address_of(past.reals(), start), bytes_of(present.type, run));
+  }
+  return reading(present);
 }
 
 template <OnnxType Real, OnnxType State>
@@ -86,24 +99,35 @@ class RecurrenceOperator {
   static constexpr Parameter kOutputs[] = {{"Y", Real}, {"present", State}};
 
   explicit RecurrenceOperator(const Attributes& attributes)
-      : form_(form_of(attributes)), kernels_(default_isa().kernels) {
+      : form_(form_of(attributes)),
+        broadcast_(attributes.flag("broadcast")),
+        kernels_(default_isa().kernels) {
     for (Input input : {kQuery, kKey, kValue, kDecay, kBeta, kGate})
       starts_[input] = attributes.up_to((kInputs[input].name + std::string("_start")).c_str(), kMaxDimension);
   }
 
   void compute(const Call& call) const {
-    const Tensor query = call.input(kQuery);
-    if (query.shape.rank != 3) query.refuse("[batch, tokens, columns]");
     Recurrence r{};
     static_cast<RecurrenceForm&>(r) = form_;
-    r.batch = in_range("the batch", query.shape[0], 0, kMaxDimension), r.tokens = query.shape[1];
+    const Tensor query = call.input(kQuery);
+    if (query.shape.rank != 3) query.refuse("[batch, tokens, columns]");
+    r.batch = query.shape[0], r.tokens = query.shape[1];
+    for (int input = kKey; broadcast_ && input <= kMask; ++input) {
+      const std::optional<Tensor> x = call.optional_input(input);
+      if (!x || x->shape.rank < 2) continue;
+      r.batch = broadcast_size(r.batch, x->shape[0]);
+      if (input != kPast && input != kMask) r.tokens = broadcast_size(r.tokens, x->shape[1]);
+    }
+    in_range("the batch", r.batch, 0, kMaxDimension);
     const auto rows = [&](Input input, int64_t width) -> TokenRows {
       const std::optional<Tensor> x = call.optional_input(input);
       if (!x) return {};
       const Shape &shape = x->shape, least{r.batch, r.tokens, starts_[input] + width};
-      if (shape.rank != 3 || shape[0] != least[0] || shape[1] != least[1] || shape[2] < least[2])
+      if (shape.rank != 3 || !fits(shape[0], r.batch) || !fits(shape[1], r.tokens) || shape[2] < least[2])
         x->refuse(least.text() + " or wider");
-      return {from(x->reals(), shape.count() ? starts_[input] : 0), shape[2]};
+      if (shape.count() == 0) return {};
+      return {from(x->reals(), starts_[input]), shape[0] > 1 ? shape[1] * shape[2] : 0,
+              shape[1] > 1 ? shape[2] : 0};
     };
     const int64_t width = r.heads * r.value_size, channels = r.heads * r.key_size;
     const int64_t decays = r.channel_decay ? channels : r.heads;
@@ -118,14 +142,19 @@ class RecurrenceOperator {
     }
     r.skip = call.optional_reals(kSkip, {width}), r.gain = call.optional_reals(kGain, {width});
     const std::optional<Tensor> mask = call.optional_input(kMask);
+    if (mask && (mask->shape.rank != 2 || !fits(mask->shape[0], r.batch) || mask->shape[1] < r.tokens))
+      mask->refuse(Shape{r.batch, r.tokens}.text() + " or wider");
     const std::vector<uint8_t> kept = mask ? kept_by(*mask, r.batch, r.tokens) : std::vector<uint8_t>();
     r.kept = mask ? kept.data() : nullptr;
 
     const Shape state = r.values_first ? Shape{r.batch, r.heads, r.value_size, r.key_size}
                                        : Shape{r.batch, r.heads, r.key_size, r.value_size};
-    r.past = call.optional_reals(kPast, state);
     r.y = call.results(0, {r.batch, r.tokens, width}, query.reals().type);
     r.present = describe(call.output(1, state), "present").array();
+    if (const std::optional<Tensor> past = call.optional_input(kPast)) {
+      const bool is_spread = broadcast_ && past->shape != state;
+      r.past = is_spread ? spread(*past, state, r.present) : past->reals(state);
+    }
     recur(kernels_, r, call.executor());
   }
 
@@ -134,13 +163,18 @@ class RecurrenceOperator {
     const int64_t heads = inference.integer("heads");
     int64_t rows = inference.integer("key_size"), columns = inference.integer("value_size");
     if (!query || query->dims.size() != 3 || std::min({heads, rows, columns}) < 1) return;
-    inference.declare(0, {query->type, {query->dims[0], query->dims[1], {heads * columns}}});
+    Dimension batch, tokens;
+    if (!inference.integer("broadcast")) batch = query->dims[0], tokens = query->dims[1];
+    inference.declare(0, {query->type, {batch, tokens, {heads * columns}}});
     if (inference.integer("values_first")) std::swap(rows, columns);
-    if (past) inference.declare(1, {past->type, {query->dims[0], {heads}, {rows}, {columns}}});
+    if (past) inference.declare(1, {past->type, {batch, {heads}, {rows}, {columns}}});
   }
 
  private:
+  bool fits(int64_t size, int64_t whole) const { return size == whole || (broadcast_ && size == 1); }
+
   RecurrenceForm form_;
+  bool broadcast_;
   int64_t starts_[kGate + 1] = {};
   const KernelSet& kernels_;
 };

@@ -44,7 +44,8 @@ void recur(const KernelSet& kernels, const Recurrence& r, const Executor& execut
     for (int64_t row = some.begin; row < some.end; ++row) {
       if (r.kept && !r.kept[row]) continue;
       for (int64_t column = 0; column < width; column += r.norm_size)
-        kernels.recurrence.finish(r, row, column, unfinished + row * width + column, r.norm_size);
+        kernels.recurrence.finish(r, row / r.tokens, row % r.tokens, column,
+                                  unfinished + row * width + column, r.norm_size);
     }
   });
 }

@@ -8,8 +8,8 @@
 namespace fuser {
 namespace {
 
-FUSER_INLINE Reals row_of(TokenRows rows, int64_t row, int64_t column) {
-  return from(rows.first, row * rows.stride + column);
+FUSER_INLINE Reals row_of(TokenRows rows, int64_t sequence, int64_t token, int64_t column) {
+  return from(rows.first, sequence * rows.sequence_stride + token * rows.token_stride + column);
 }
 
 FUSER_INLINE Floats exponential(Floats x) {
@@ -57,9 +57,10 @@ inline void load_head(const RecurrenceForm& form, Reals x, bool unit, float scal
   for (int64_t i = 0; i < room; i += kLanes) store(to + i, load<Floats>(to + i) * scale);
 }
 
-inline void finish(const Recurrence& r, int64_t row, int64_t column, float* y, int64_t size) {
-  const Reals gate = row_of(r.gate, row, column), gain = from(r.gain, column);
-  const Results to = from(r.y, row * r.heads * r.value_size + column);
+inline void finish(const Recurrence& r, int64_t sequence, int64_t token, int64_t column, float* y,
+                   int64_t size) {
+  const Reals gate = row_of(r.gate, sequence, token, column), gain = from(r.gain, column);
+  const Results to = from(r.y, (sequence * r.tokens + token) * r.heads * r.value_size + column);
   const auto spread = [&] {
     return r.norm_size ? __builtin_sqrtf(sum_of_squares(y, size) / float(size) + r.epsilon) : 1;
   };
