@@ -45,7 +45,7 @@ file(GLOB operators CONFIGURE_DEPENDS "${cpp}/ort/*.cpp")
 #   micro.h        norm_kernels(), which fills that table. Each instruction set compiles it
 #   operator*.cpp  norm_operators(), its onnxruntime operators
 #   other *.cpp    drivers, which share work out among threads and know nothing of onnxruntime
-foreach(Kind Activation Attention Convolution Matmul Norm Recurrence Rotary)
+foreach(Kind Activation Attention Convolution Experts Matmul Norm Recurrence Rotary)
   string(TOLOWER ${Kind} kind)
   file(GLOB drivers CONFIGURE_DEPENDS "${cpp}/layers/${kind}/*.cpp")
   file(GLOB own_operators CONFIGURE_DEPENDS "${cpp}/layers/${kind}/operator*.cpp")

@@ -62,5 +62,6 @@ void judge(const fuser::Isa& isa, const std::string& what, const std::vector<dou
 
 void check_products(const fuser::Isa& isa);
 void check_stacks(const fuser::Isa& isa);
+void check_experts(const fuser::Isa& isa);
 void check_rowwise(const fuser::Isa& isa);
 void check_attention(const fuser::Isa& isa);
