@@ -17,6 +17,7 @@ from fuser.passes.decoding.narrowing import NarrowCross, NarrowOutputs
 from fuser.passes.decoding.shared_cache import ShareCache
 from fuser.passes.decoding.speech import CountPositions, GuardBuffers
 from fuser.passes.decoding.writers import TakeCaches
+from fuser.passes.experts.opening import OpenExperts
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
 from fuser.passes.layers.converting import LowerLayers, OpenLayers
 from fuser.passes.layers.fusing import passes_of
@@ -40,6 +41,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
     return [
         *OPENING,
         CountPositions,
+        OpenExperts,
         QuantizeFloats,
         FuseWeights,
         ReleaseChains,

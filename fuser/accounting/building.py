@@ -38,7 +38,9 @@ def first_report(model: ir.Model, job: Job) -> Report:
 def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> Report:
     runtime, dag = job.profile.runtime, dag_of(model)
     needed = newest([*done.versions, *map(release_needed, all_nodes(model))])
-    integers = integer_reports(dag, on_x86=job.backend.weights.is_timed)
+    found, written = integer_reports(dag, on_x86=job.backend.weights.is_timed), set(done.replaced_by.values())
+    # The weights of a QMoE that took over an expert block have their entries already.
+    integers = {node: reports for node, reports in found.items() if node not in written}
     entries = ledger(model, infer_shapes(model).types, done, integers)
     advisor, weights = Advisor(dag, job, done, entries), _weights(dag, done, integers)
     stored, others = storage(entries), tuple(matrices(entries, integers))
@@ -75,7 +77,7 @@ def _weights(
     placed, place = [], -1
     for outcome in done.weights:
         node, _ = done.follow(outcome.nodes[-1])
-        place = max(place, dag.position(node)) if node in dag.graph else place
+        place = dag.position(node) if node in dag.graph else place
         if node not in integers:
             placed.append((place, _weight(outcome, done)))
     placed += [(dag.position(node), report) for node, reports in integers.items() for report in reports]

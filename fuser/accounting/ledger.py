@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from fuser.contracts.outcomes import PassResult
 from fuser.operators.checks import type_name
+from fuser.operators.operator import LayerOperator
 from fuser.registry import operator_of, read
 from fuser.results.report import Matrix, Storage
 from fuser.storage.tensors import attribute_tensors, stored_size
@@ -120,20 +121,30 @@ def _of_low_bit_weights(done: PassResult, integer_nodes: Collection[ir.Node]) ->
 
 def _holds_weight(node: ir.Node, index: int, tensor: ir.TensorProtocol, types: Types) -> bool:
     """Whether that input of an operator of the registry is codes, scales or zero points."""
-    if operator_of(node) is None:
+    if (operator := operator_of(node)) is None:
         return False
     if tensor.dtype == ir.DataType.UINT8:
         return True
+    if isinstance(operator, LayerOperator):
+        return any(index in parts for parts in operator.weights.values())
     return any(node.inputs[index] in packed.stored for packed in read(node, types) or ())
 
 
 def _kind(tensor: ir.TensorProtocol, readers: Readers, integer_nodes: Collection[ir.Node]) -> Kind:
     nodes = readers.values()
+    if readers and all(_is_beside_weights(node, key[2]) for key, node in readers.items()):
+        return "other"
     if any(node in integer_nodes or (node.domain, node.op_type) in INTEGER_OPERATORS for node in nodes):
         return "in_operators"
     if tensor.size >= _SMALLEST_MATRIX and any(_is_closed(node, key[2]) for key, node in readers.items()):
         return "in_operators"
     return "float" if _is_matrix(tensor) and _is_float(tensor) else "other"
+
+
+def _is_beside_weights(node: ir.Node, index: int) -> bool:
+    """As the experts' biases are, though they are a matrix too."""
+    weights = operator.weights if isinstance(operator := operator_of(node), LayerOperator) else {}
+    return bool(weights) and index not in weights
 
 
 def _is_closed(node: ir.Node, index: int) -> bool:

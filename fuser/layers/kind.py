@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.contracts.backend import LayerBackend
+from fuser.contracts.outcomes import FloatWeight
 from fuser.contracts.passes import Job
 from fuser.graph.editing import DraftEditor, DraftPatch, Editor
 from fuser.operators.checks import type_name
@@ -238,6 +239,14 @@ class LayerKind(ABC):
         """A node of ours as a stock operator. Raises Unreadable to let the next one try."""
         assert operator.emit is not None
         return operator.emit(layer)
+
+    def write_standard(self, job: Job, layer: Layer) -> Results | None:
+        """For a target that has none of the operators: a form that runs faster there than the expansion."""
+        return None
+
+    def float_weights(self, nodes: Iterable[ir.Node]) -> Iterable[FloatWeight]:
+        """The matrices that `--quantize` would take, in the nodes that compute a layer."""
+        return ()
 
     def unwrap(self, job: Job, model: ir.Model) -> bool:
         """Takes away what `write` put around stock nodes in an earlier run. Whether there was any."""

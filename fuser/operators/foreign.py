@@ -91,7 +91,6 @@ OPERATORS = (
     LayerOperator(MICROSOFT, "GatedAdd", like_input, _gated_add),
 )
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(("MoE", "QMoE"), like_input),
     "DynamicQuantizeMatMul": _like_standard("MatMul"),
     "MatMulIntegerToFloat": _like_standard("MatMul", typed_by=2),
     "FusedConv": _like_standard("Conv"),

@@ -71,6 +71,9 @@ class LayerOperator(Operator):
     adjust: Callable[[ir.Node, Mapping[int, Array]], dict[int, Array]] = lambda node, inputs: {}
     """For the same check: the inputs for which noise will not do, such as lengths, by their places."""
 
+    weights: Mapping[int, tuple[int, ...]] = field(default_factory=dict, compare=False)
+    """The inputs that hold matrices, each with those of its scales and zero points."""
+
     def is_standard(self, opset: int) -> bool:
         return self.since is not None and self.since <= opset
 

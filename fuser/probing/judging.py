@@ -121,7 +121,7 @@ def judge_layer(runtime: Runtime, form: LayerForm) -> Finding:
             shares = np.abs(got - wide).max(-1) / np.maximum(np.abs(wide).max(-1), 1)
             if built.unsettled and index == 0:
                 shares[built.unsettled[place]] = 0
-            if shares.max() > TOLERANCES[form.dtype]:
+            if shares.max() > TOLERANCES["int8" if built.has("int8") else form.dtype]:
                 return Finding("wrong", f"a row is off by {shares.max():.0%} of its largest value")
     return Finding("ok")
 

@@ -12,7 +12,9 @@ from fuser.layers.kind import LayerSample
 from fuser.operators.layer import Layer, Unreadable, replace_layers
 from fuser.operators.operator import LayerOperator
 from fuser.registry import KINDS, OPERATORS, ordinary_shapes
+from fuser.storage.spool import Spool
 from fuser.targets import LayerForm
+from fuser.unfusing import expand_all
 
 WRITTEN = {operator.name: operator for kind in KINDS for operator in kind.stock if operator.emit is not None}
 KIND_OF = {
@@ -83,6 +85,8 @@ def written(sample: LayerSample, operator: LayerOperator | None) -> ir.Model:
     if operator is not None and not operator.takes(node, layer.dtype):
         raise Unreadable("the operator has no such form")
     replace_layers(editor, [(layer, ((operator and operator.emit) or ours.expand)(layer))], OPERATORS)
+    if any(node.domain == DOMAIN for node in model.graph):
+        expand_all(model, "unpack", Spool(), None)
     drop_unused_imports(model, [DOMAIN])
     return model
 

@@ -54,15 +54,15 @@ class QuantizeFloats(Pass):
 
 def quantizable(floats: Iterable[FloatWeight]) -> list[tuple[ir.TensorProtocol, int]]:
     """The matrices that `--quantize` would take, with the bits that int4 would give each."""
-    return [(x.tensor, _bits_for(x.kind, "int4")) for x in floats if not _why_spared(x.kind, x.n, x.k)]
+    return [(x.tensor, bits_for(x.kind, "int4")) for x in floats if not why_spared(x.kind, x.n, x.k)]
 
 
-def _why_spared(kind: MatrixKind, n: int, k: int) -> str | None:
+def why_spared(kind: MatrixKind, n: int, k: int) -> str | None:
     tiny = n * k < _FEWEST_ELEMENTS or min(n, k) < _NARROWEST
     return _SPARED.get(kind) or ("a tiny matrix would gain nothing" if tiny else None)
 
 
-def _bits_for(kind: MatrixKind, quantize: str | None) -> int:
+def bits_for(kind: MatrixKind, quantize: str | None) -> int:
     """Every token passes through the embedding and the head, and 4 bits there cost most."""
     return 4 if quantize == "int4" and kind == "projection" else 8
 
@@ -93,10 +93,10 @@ class _Quantizer:
 
     def round(self, matrix: FloatMatrix) -> Rounded:
         n, k, spool = matrix.n, matrix.k, self.job.spool
-        if reason := _why_spared(matrix.kind, n, k):
+        if reason := why_spared(matrix.kind, n, k):
             raise Refusal("target", None, reason)
         matrix.chain.check_batch()
-        bits, half = _bits_for(matrix.kind, self.job.quantize), matrix.dtype == ir.DataType.FLOAT16
+        bits, half = bits_for(matrix.kind, self.job.quantize), matrix.dtype == ir.DataType.FLOAT16
         if (result := quantized(matrix.chain.original, n, k, bits, half=half)) is None:
             raise Refusal("not-finite", None, "it holds NaN or Inf")
         weight, error = result

@@ -145,7 +145,7 @@ class NodeSource(Source):
                 raise Refusal("scales-along-n" if along_n else "irregular-scales", self.node, packed.obstacle)
             raise Refusal("overridable" if overridable else "input-layout", self.node, variable)
         try:
-            match = replace(_as_match(packed), stranded=packed.tiled and not self._backend.owns(packed))
+            match = replace(as_match(packed), stranded=packed.tiled and not self._backend.owns(packed))
         except Refusal as refusal:
             if packed.tiled or packed.is_bnb4:
                 raise
@@ -173,7 +173,7 @@ class NodeSource(Source):
         return Decision(self.node, found, tuple(map(origin, packed.stored)), plan, refusal, packed)
 
 
-def _as_match(packed: Packed) -> Match:
+def as_match(packed: Packed) -> Match:
     """So that it can go the way of any chain. By the specification, whatever a runtime makes of that."""
     form, n, k = packed.form, packed.n, packed.k
     arrays = packed.arrays()

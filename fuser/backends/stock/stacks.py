@@ -5,7 +5,7 @@ x -> Split -> a MatMulNBits for each matrix -> Concat
 With a router's indices, the rows are sorted by matrix first, and put back afterwards.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -13,10 +13,8 @@ import onnx_ir as ir
 
 from fuser.graph.arranging import leading_shape
 from fuser.graph.editing import Patch
+from fuser.graph.grouping import Groups, Product
 from matchers.lazy.expr import Shape
-
-Product = Callable[[ir.Value, int], ir.Value]
-"""Writes the product of some rows with the matrix of that number."""
 
 
 def multiply_each(
@@ -48,18 +46,13 @@ def multiply_routed(
     patch: Patch, x: ir.Value, indices: ir.Value, count: int, widths: tuple[int, int], product: Product
 ) -> ir.Value:
     """`widths` are the last axes of `x` and of the result. A matrix that no index picks gets no rows."""
-    numbers = np.arange(count, dtype=np.int64)
     # This counts a negative index from the end, and fails on one out of range, as the original does.
-    indices = patch.op("Gather", patch.constant("matrices", numbers[:, None]), indices)
+    indices = patch.op(
+        "Gather", patch.constant("matrices", np.arange(count, dtype=np.int64)[:, None]), indices
+    )
     x = patch.op("Expand", x, patch.op("Concat", patch.op("Shape", indices), patch.ints([1]), axis=0))
     shape = patch.op("Shape", x)
     of_row = patch.reshape(patch.op("Expand", indices, patch.slice(shape, 0, 0, -1)), [-1])
-    belongs = patch.op("Equal", patch.constant("matrices", numbers[:, None]), of_row)
-    order = patch.op("Gather", patch.op("NonZero", belongs), patch.scalar(1, ir.DataType.INT64))
-    counts = patch.with_axes("ReduceSum", patch.cast(belongs, ir.DataType.INT64), [1], keepdims=0)
-    rows = patch.op("Gather", patch.reshape(x, [-1, widths[0]]), order)
-    groups = patch.node("Split", [rows, counts], {"axis": 0}, outputs=count).outputs
-    results = patch.op("Concat", *(product(group, index) for index, group in enumerate(groups)), axis=0)
-    places = patch.op("ScatterElements", order, order, patch.count(patch.size(order, 0)))
-    y = patch.op("Gather", results, places)
+    groups = Groups.by(patch, of_row, count)
+    y = groups.unsort(groups.multiply(groups.sort(patch.reshape(x, [-1, widths[0]])), product))
     return patch.op("Reshape", y, leading_shape(patch, shape, 1, [widths[1]]), allowzero=1)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from fuser.backends.stock.stacks import multiply_each, multiply_routed
 from fuser.contracts.weights import Codebook, Packing, Storage, WeightBackend
 from fuser.graph.editing import Patch
+from fuser.graph.grouping import GROUPING_OPSET
 from fuser.kernels.tiled import holds
 from fuser.operators.lowbit import gather_block_quantized, matmul_bnb4, matmul_nbits
 from fuser.operators.lowbit.matmul_bnb4 import CODEBOOKS, swap_nibbles
@@ -22,8 +23,6 @@ from matchers.lazy.expr import Array, Window
 from matchers.weights.consumers.use import Stack
 from matchers.weights.weight import Floats, Match, Weight
 
-# From here on a Reshape can give an axis of length 0.
-_ROUTING_OPSET = 14
 # Starting a node takes onnxruntime as long as dequantizing this many weights. For a few nodes it is noise.
 _WEIGHTS_PER_NODE, _FEW_NODES = 1024, 8
 # onnxruntime's int8 products on many rows, but for those of 4 bits in blocks of 32 or more.
@@ -77,8 +76,8 @@ class StockWeights(WeightBackend):
         if is_routed and self.profile.runtime != "onnxruntime":
             message = f"{name} is not known to run a product on the rows that a router picks"
             raise Refusal("target", None, f"{message}, which may be none")
-        if is_routed and opset < _ROUTING_OPSET:
-            message = f"sorting the rows by expert takes opset {_ROUTING_OPSET}, and the model's is {opset}"
+        if is_routed and opset < GROUPING_OPSET:
+            message = f"sorting the rows by expert takes opset {GROUPING_OPSET}, and the model's is {opset}"
             raise Refusal("target", None, message)
         return f"a stack of {stack.count} matrices as a node each"
 

@@ -10,7 +10,8 @@ from fuser.graph.editing import Patch
 from fuser.layers.activation import operator as activation
 from fuser.layers.experts import operator as experts
 from fuser.layers.experts.gathering import Gatherer
-from fuser.layers.kind import Draft, Drafting, LayerKind, ProbeCases
+from fuser.layers.experts.stock.kind import StockExperts
+from fuser.layers.kind import Draft, Drafting
 from fuser.operators.checks import NodeValidator
 from fuser.operators.lowbit.packed import Packed
 from fuser.operators.operator import WeightOperator
@@ -21,13 +22,10 @@ from matchers.layers.experts.routers import CHOOSERS, LowBit, is_list_of_ids, ro
 from matchers.layers.experts.trace import FusedNodes
 
 
-class ExpertsKind(LayerKind):
+class ExpertsKind(StockExperts):
     name, noun = "experts", "block of experts"
     stage = "parts"
-    operator = experts.OPERATOR
-    stock = ()
     needs = signs = CHOOSERS
-    probe = ProbeCases(lambda sample: ())
 
     def may_be_in(self, model: ir.Model, nodes: Sequence[ir.Node]) -> bool:
         return super().may_be_in(model, nodes) or any(map(is_list_of_ids, model.graph.inputs))
@@ -50,7 +48,7 @@ class ExpertsKind(LayerKind):
         if found.addend is not None:
             y = patch.op("Add", patch.op("Reshape", found.addend, patch.op("Shape", y)), y)
         description = f"{router.chosen} of {len(found.mlps)} {'gated ' * bool(mlps.up)}experts"
-        is_faster = bool(self.offered(drafting, region, node))
+        is_faster = self.has_form(drafting.job, node, analysis.ordinary, dtype, patch.opset)
         return Draft(region, patch, node, [y], [found.x, router.ids], description, is_faster, is_checked=True)
 
 

@@ -21,7 +21,7 @@ from fuser.operators.operator import LayerOperator
 from matchers.graph.constants import fixed_array
 from matchers.graph.ops import operand
 from matchers.interface.ports import Ports
-from matchers.layers.activation.curves import Curve
+from matchers.layers.experts.mlps import Gating
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
 
@@ -43,17 +43,6 @@ class Input(IntEnum):
 
 
 _BIAS_OF = {Input.GATE: Input.GATE_BIAS, Input.UP: Input.UP_BIAS, Input.DOWN: Input.DOWN_BIAS}
-
-
-class Gating(NamedTuple):
-    """`curve(clip(gate)) * (clip(up) + up_offset)`"""
-
-    curve: Curve
-    gate_min: float = -math.inf
-    gate_max: float = math.inf
-    up_min: float = -math.inf
-    up_max: float = math.inf
-    up_offset: float = 0.0
 
 
 class Mlps(NamedTuple):
@@ -134,12 +123,24 @@ def _clipped(patch: Patch, x: ir.Value, low: float, high: float, dtype: ir.DataT
     return x
 
 
+def gated(layer: Layer, gate: ir.Value, up: ir.Value | None) -> ir.Value:
+    """What lies between the products, in standard operators."""
+    patch, dtype, gating = layer.patch, layer.dtype, _gating(layer.node)
+    gate = patch.retype(_clipped(patch, gate, gating.gate_min, gating.gate_max, dtype), dtype, FLOAT)
+    inner = layer.narrow(activation.spell(patch, gating.curve, gate))
+    if up is None:
+        return inner
+    up = _clipped(patch, up, gating.up_min, gating.up_max, dtype)
+    up = patch.op("Add", up, patch.scalar(gating.up_offset, dtype)) if gating.up_offset else up
+    return patch.op("Mul", inner, up)
+
+
 def expand(layer: Layer) -> Results:
     """Every expert takes every row, and each row then picks its results.
 
     Picking matrices instead would copy one for each row.
     """
-    patch, dtype, stacks, gating = layer.patch, layer.dtype, _stacks(layer.node), _gating(layer.node)
+    patch, dtype, stacks = layer.patch, layer.dtype, _stacks(layer.node)
     count, width = stacks[Input.DOWN].count, stacks[Input.DOWN].n
     x, ids = layer.input(Input.X), layer.input(Input.IDS)
     rows = patch.reshape(x, [1, -1, stacks[Input.GATE].k])
@@ -158,13 +159,8 @@ def expand(layer: Layer) -> Results:
 
     def mlps(x: ir.Value) -> ir.Value:
         gate = biased(linear(x, Input.GATE), Input.GATE)
-        gate = patch.retype(_clipped(patch, gate, gating.gate_min, gating.gate_max, dtype), dtype, FLOAT)
-        inner = layer.narrow(activation.spell(patch, gating.curve, gate))
-        if Input.UP in stacks:
-            up = _clipped(patch, biased(linear(x, Input.UP), Input.UP), gating.up_min, gating.up_max, dtype)
-            up = patch.op("Add", up, patch.scalar(gating.up_offset, dtype)) if gating.up_offset else up
-            inner = patch.op("Mul", inner, up)
-        return biased(linear(inner, Input.DOWN), Input.DOWN)
+        up = biased(linear(x, Input.UP), Input.UP) if Input.UP in stacks else None
+        return biased(linear(gated(layer, gate, up), Input.DOWN), Input.DOWN)
 
     picks, weights = by_row(ids), by_row(layer.typed(Input.WEIGHTS, dtype) or layer.input(Input.WEIGHTS))
     weights_first = layer.setting("weights_first", 0)
@@ -189,4 +185,5 @@ OPERATOR = LayerOperator(
     infer,
     expand,
     ports=Ports(indices={Input.IDS: lambda node, _: node.attributes.get_int("experts")}),
+    weights=dict.fromkeys(_BIAS_OF, ()),
 )

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import LayerOutcome, PassResult
+from fuser.contracts.outcomes import FloatWeight, LayerOutcome, PassResult
 from fuser.contracts.passes import Pass
 from fuser.formats import DOMAIN
 from fuser.graph.editing import DraftEditor, Editor, drop_unused_imports
@@ -26,7 +26,7 @@ from matchers.graph.ops import name_of, operand
 from matchers.graph.refusals import Refusal
 
 _UNREAD = Refusal("unread-operator", None, "its operator is not among those that can be converted")
-_DIFFERS = Refusal("check-failed", None, "on seeded inputs, this onnxruntime differs from its conversion")
+DIFFERS = Refusal("check-failed", None, "on seeded inputs, this onnxruntime differs from its conversion")
 
 
 class OpenLayers(Pass):
@@ -34,39 +34,34 @@ class OpenLayers(Pass):
         job = self.job
         unwrapped = [kind for kind in KINDS if kind.name not in job.skip and kind.unwrap(job, model)]
         unread = {node: kind for node, kind in unread_layers(model).items() if kind.name not in job.skip}
-        outcomes = {node: self._outcome(kind, node, _UNREAD) for node, kind in unread.items()}
+        outcomes = {node: outcome_of(self.earlier, kind, node, _UNREAD) for node, kind in unread.items()}
         if not (nodes := layer_nodes(model)):
             return PassResult(bool(unwrapped), layers=outcomes)
         editor, shapes, verdicts = DraftEditor(model), ordinary_shapes(model), Verdicts()
         written, notes = [], list[str]()
         for node, operator in nodes.items():
-            if (kind := kind_of(operator)).name in job.skip:
+            # Those with weights have a pass of their own.
+            if (kind := kind_of(operator)).name in job.skip or operator.weights:
                 continue
             if node.domain == DOMAIN:
-                outcomes[node] = self._outcome(kind, node)
+                outcomes[node] = outcome_of(self.earlier, kind, node)
                 continue
             layer = Layer(node, patch := editor.at(node), shapes)
             try:
                 results = self._opened(layer, operator, notes)
             except Refusal as refusal:
-                outcomes[node] = self._outcome(kind, node, refusal)
+                outcomes[node] = outcome_of(self.earlier, kind, node, refusal)
                 continue
             if (agrees := conversion_agrees(layer, operator, verdicts)) is not False:
                 written.append((replace(layer, patch=patch.accept()), results))
-            outcomes[node] = self._outcome(kind, node, _DIFFERS if agrees is False else None, checked=agrees)
+            outcomes[node] = outcome_of(
+                self.earlier, kind, node, DIFFERS if agrees is False else None, checked=agrees
+            )
         editor.finish()
         replaced_by = {layer.node: _ours_in(layer) for layer, _ in written}
         changed = replace_layers(editor, written, OPERATORS) or bool(unwrapped)
         drop_unused_imports(model, [DOMAIN])
         return PassResult(changed, notes=list(dict.fromkeys(notes)), layers=outcomes, replaced_by=replaced_by)
-
-    def _outcome(
-        self, kind: LayerKind, node: ir.Node, refusal: Refusal | None = None, *, checked: bool | None = None
-    ) -> LayerOutcome:
-        was = self.earlier.separated_from.get(node, node.op_type)
-        reason = None if refusal is None else reason_for(refusal, node)
-        report = LayerReport(kind.name, name_of(node), "kept", f"already {was}", reason=reason)
-        return LayerOutcome(replace(report, proof="sampled") if checked else report, was)
 
     def _opened(self, layer: Layer, operator: LayerOperator, notes: list[str]) -> Results:
         """Raises a Refusal if the node stays. Adds a note if the target may miscompute the node."""
@@ -94,6 +89,21 @@ class OpenLayers(Pass):
         return results
 
 
+def outcome_of(
+    earlier: PassResult,
+    kind: LayerKind,
+    node: ir.Node,
+    refusal: Refusal | None = None,
+    *,
+    checked: bool | None = None,
+) -> LayerOutcome:
+    """Of a layer that is one node in the input."""
+    was = earlier.separated_from.get(node, node.op_type)
+    reason = None if refusal is None else reason_for(refusal, node)
+    report = LayerReport(kind.name, name_of(node), "kept", f"already {was}", reason=reason)
+    return LayerOutcome(replace(report, proof="sampled") if checked else report, was)
+
+
 def _ours_in(layer: Layer) -> ir.Node:
     return next(new for new in layer.patch.nodes if new.domain == DOMAIN)
 
@@ -104,12 +114,13 @@ class LowerLayers(Pass):
         if not nodes:
             return PassResult()
         editor, shapes = Editor(model), ordinary_shapes(model)
-        written, replaced_by, versions = [], {}, []
+        written, replaced_by, versions, floats = [], {}, [], list[FloatWeight]()
         for node, ours in nodes.items():
             layer = Layer(node, editor.at(node), shapes)
             dtype = layer.fact(0).dtype or ir.DataType.FLOAT
             operator, results = self._lowered(layer, ours, dtype)
             written.append((layer, results))
+            floats += kind_of(ours).float_weights([node] if results is None else layer.patch.nodes)
             if operator is None:
                 continue
             if results is not None:
@@ -118,7 +129,7 @@ class LowerLayers(Pass):
                 versions.append(support.version)
         changed = replace_layers(editor, written, OPERATORS)
         drop_unused_imports(model, [DOMAIN])
-        return PassResult(changed, replaced_by=replaced_by, versions=versions)
+        return PassResult(changed, replaced_by=replaced_by, versions=versions, floats=floats)
 
     def _lowered(
         self, layer: Layer, ours: LayerOperator, dtype: ir.DataType
@@ -131,4 +142,4 @@ class LowerLayers(Pass):
                 return operator, None if operator.emit is None else kind.write(self.job, layer, operator)
             except Unreadable:
                 continue
-        return None, expanded(layer, ours)
+        return None, kind.write_standard(self.job, layer) or expanded(layer, ours)

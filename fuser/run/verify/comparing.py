@@ -9,6 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from fuser.formats import DOMAIN, INT8_LEVEL
+from fuser.layers.experts.stock.reading import always_rounds
 from fuser.results.runs import Comparison, Distance, Tolerance, worst
 from fuser.run.measured import MeasuredModel
 from matchers.graph.ops import CASTS, REARRANGES
@@ -186,9 +187,11 @@ def coarsest_mode(modes: Container[str]) -> str:
 
 
 def _accuracy(node: ir.Node) -> str:
-    if node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level") == INT8_LEVEL:
-        return "int8"
-    return node.attributes.get_string("accuracy", "exact") if node.domain == DOMAIN else "exact"
+    if node.domain == DOMAIN:
+        return coarsest_mode([x.value for name, x in node.attributes.items() if name.endswith("accuracy")])
+    has_level = node.op_type in ("MatMulNBits", "QMoE")
+    rounds = has_level and node.attributes.get_int("accuracy_level") == INT8_LEVEL
+    return "int8" if rounds or always_rounds(node) else "exact"
 
 
 def _fused_at_load(node: ir.Node) -> bool:

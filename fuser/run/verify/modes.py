@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.io.proto.walks import named_tensors, scopes_within
+from fuser.layers.experts.stock.reading import always_rounds
 from fuser.run.engine import UNSHARED, Arrays, Engine, EngineError, SessionSettings, Shared
 from fuser.run.isolation import Limits, Metered, borrowed
 from fuser.run.measured import MeasuredModel
@@ -89,6 +90,8 @@ def _engine(measured: MeasuredModel, mode: RunMode, taps: Taps | None) -> tuple[
     """Its class, and the arguments of that. A model that is altered leaves its external data where it is."""
     settings = SessionSettings(optimize=mode.optimize, tiled=measured.tiled, exact=mode.exact)
     nodes = list(measured.model.graph.all_nodes())
+    if mode.exact and any(map(always_rounds, nodes)):
+        mode = replace(mode, form="unfused")
     if not (
         taps or mode != RunMode(mode.form, mode.optimize) or any(node.op_type in RANDOM for node in nodes)
     ):
@@ -123,7 +126,7 @@ def _set_attributes(node: onnx.NodeProto, *, exact: bool) -> None:
     for attribute in node.attribute if exact else ():
         if (attribute.name, attribute.i) == ("accuracy_level", INT8_LEVEL):
             attribute.i = 0
-        elif (node.domain, attribute.name) == (DOMAIN, "accuracy"):
+        elif node.domain == DOMAIN and attribute.name.endswith("accuracy"):
             attribute.s = b"exact"
 
 
