@@ -31,6 +31,9 @@ struct FloatTiles {
             prefetch<1, Streams ? kToL1 : kToL2>(ahead);
             ahead += kCacheLine;
           }
+          // A group has a line of records for each row, which would all be missed at its first step.
+          if (!Streams && step < Rows)
+            prefetch<1, kToL1>(reinterpret_cast<uintptr_t>(record + Rows) + step * sizeof(Record));
           Floats weights[kVectors];
           FUSER_UNROLL
           for (int v = 0; v < kVectors; ++v) weights[v] = get(tile, step * kTileN + v * kLanes);
