@@ -65,3 +65,4 @@ void check_stacks(const fuser::Isa& isa);
 void check_experts(const fuser::Isa& isa);
 void check_rowwise(const fuser::Isa& isa);
 void check_attention(const fuser::Isa& isa);
+void check_recurrences(const fuser::Isa& isa);
