@@ -20,9 +20,12 @@ from matchers.layers.convolution.match import Filter
 from matchers.shapes import sizes
 from matchers.shapes.call import Call, Unknown
 from matchers.shapes.facts import Fact
+from matchers.shapes.sizes import Dim
 
 X, WEIGHT, BIAS, PAST, MASK = range(5)
 _END = np.iinfo(np.int64).max
+STANDARD = "Conv"
+"""The name under which a profile lists what `expand` writes."""
 _STOCK_NAME = "CausalConvWithState"
 
 
@@ -71,57 +74,76 @@ def _gated(layer: Layer, value: ir.Value, start: int | None) -> ir.Value:
     return value if start is None else layer.patch.op("Mul", value, _channels(layer, start))
 
 
-def _from(patch: Patch, value: ir.Value, axis: int, start: ir.Value, end: int = _END) -> ir.Value:
-    return patch.op("Slice", value, start, patch.ints([end]), patch.ints([axis]))
+def _from(patch: Patch, value: ir.Value, start: ir.Value, end: int = _END) -> ir.Value:
+    """Some of the tokens."""
+    return patch.op("Slice", value, start, patch.ints([end]), patch.ints([1]))
+
+
+def _rows(patch: Patch, value: ir.Value, places: ir.Value) -> ir.Value:
+    return patch.op("GatherND", value, patch.unsqueeze(places, [2]), batch_dims=1)
 
 
 def _without_padding(layer: Layer, sequence: ir.Value, kept: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-    """Zeros, and then the tokens that count. Also where each token went, and whether it counts."""
+    """Zeros, and then the tokens that count. Also where each new token went, and whether it counts."""
     patch, mask, zero = layer.patch, layer.input(MASK), layer.patch.ints([0])
-    mask = _from(patch, mask, 1, patch.op("Sub", patch.size(mask, 1), patch.size(layer.input(X), 1)))
+    mask = _from(patch, mask, patch.op("Sub", patch.size(mask, 1), patch.size(layer.input(X), 1)))
     padded = patch.cast(patch.op("Equal", mask, zero), ir.DataType.INT64)
-    padded = patch.unsqueeze(patch.op("Pad", padded, patch.op("Concat", zero, kept, zero, zero, axis=0)), [1])
-    axis, counts = patch.scalar(2, ir.DataType.INT64), patch.op("Equal", padded, zero)
-    later = patch.op("CumSum", padded, axis, reverse=1)
-    places = patch.op("Add", patch.count(patch.size(sequence, 2)), later)
+    padded = patch.op("Pad", padded, patch.op("Concat", zero, kept, zero, zero, axis=0))
+    shape = patch.slice(patch.op("Shape", sequence), 0, 0, 2)
+    padded, order = (patch.op("Expand", x, shape) for x in (padded, patch.count(patch.size(sequence, 1))))
+    axis, counts = patch.scalar(1, ir.DataType.INT64), patch.op("Equal", padded, zero)
+    places = patch.op("Add", order, patch.op("CumSum", padded, axis, reverse=1))
     places = patch.op("Where", counts, places, patch.op("CumSum", padded, axis, exclusive=1))
-    places = patch.op("Expand", places, patch.op("Shape", sequence))
+    counts = patch.unsqueeze(counts, [2])
     sequence = patch.op("Where", counts, sequence, patch.scalar(0, layer.dtype))
-    return patch.op("ScatterElements", sequence, places, sequence, axis=2), places, counts
+    sequence = _rows(patch, sequence, patch.op("ScatterElements", order, places, order, axis=1))
+    return sequence, _from(patch, places, kept), _from(patch, counts, kept)
+
+
+def _convolved(layer: Layer, sequence: ir.Value, dilation: int, left: int, right: int) -> ir.Value:
+    """As an image of one row, for which onnxruntime has a kernel that works across the channels."""
+    patch = layer.patch
+    image = patch.op("Transpose", patch.unsqueeze(sequence, [1]), perm=[0, 3, 1, 2])
+    inputs = [image, patch.unsqueeze(layer.input(WEIGHT), [2]), layer.optional(BIAS)]
+    settings = {"group": layer.size(WEIGHT, 0), "dilations": [1, dilation], "pads": [0, left, 0, right]}
+    image = patch.op("Transpose", patch.node("Conv", inputs, settings).outputs[0], perm=[0, 2, 3, 1])
+    return patch.with_axes("Squeeze", image, [1])
 
 
 def expand(layer: Layer) -> Results:
-    patch, own, past = layer.patch, read(layer.node), layer.optional(PAST)
+    patch, own, past, mask = layer.patch, read(layer.node), layer.optional(PAST), layer.optional(MASK)
     reach, tokens = _reach(layer, own), patch.size(layer.input(X), 1)
-    sequence = _swapped(patch, _gated(layer, _channels(layer, own.start), own.before))
-    if past is None:
-        kept, sequence = patch.ints([reach]), patch.op("Pad", sequence, patch.ints([0, 0, reach, 0, 0, 0]))
+    sequence = _gated(layer, _channels(layer, own.start), own.before)
+    length: Dim = 0
+    if past is not None:
+        length = layer.dims(PAST)[1 if own.state_in_rows else 2]
+        sequence = patch.op("Concat", past if own.state_in_rows else _swapped(patch, past), sequence, axis=1)
+    elif mask is not None or layer.is_read(1):
+        length, sequence = reach, patch.op("Pad", sequence, patch.ints([0, reach, 0, 0, 0, 0]))
+    if isinstance(length, int):
+        kept, unused = patch.ints([length]), 0 if mask or own.first is not None else min(length, reach)
     else:
-        past = _swapped(patch, past) if own.state_in_rows else past
-        kept, sequence = patch.size(past, 2), patch.op("Concat", past, sequence, axis=2)
-    if has_mask := layer.optional(MASK) is not None:
+        kept, unused = patch.size(layer.input(PAST), 1 if own.state_in_rows else 2), 0
+    if mask is not None:
         sequence, places, counts = _without_padding(layer, sequence, kept)
-    present = _from(patch, sequence, 2, tokens if own.kept is None else patch.ints([-own.kept]))
+    present = _from(patch, sequence, tokens if own.kept is None else patch.ints([-own.kept]))
     # One more zero at the end gives Conv a result even where there is no token.
-    zeros = 1 + own.ahead if own.first is None else reach
-    settings = {"group": layer.size(WEIGHT, 0), "dilations": [own.dilation], "pads": [reach, zeros]}
-    y = patch.node("Conv", [sequence, layer.input(WEIGHT), layer.optional(BIAS)], settings).outputs[0]
-    if has_mask:
-        y = patch.op("GatherElements", y, _from(patch, places, 2, kept), axis=2)
+    y = _convolved(
+        layer, sequence, own.dilation, reach - unused, own.ahead + 1 if own.first is None else reach
+    )
+    if mask is not None:
+        y = _rows(patch, y, places)
     elif own.first is None:
-        y = _from(patch, y, 2, patch.op("Add", kept, patch.ints([own.ahead])) if own.ahead else kept, -1)
+        y = _from(patch, y, patch.op("Add", kept, patch.ints([own.ahead - unused])), -1)
     else:
-        y = patch.op(
-            "Slice", y, patch.ints([0]), patch.op("Add", tokens, patch.ints([own.first])), patch.ints([2])
-        )
-        y = _from(patch, y, 2, patch.op("Sub", patch.size(y, 2), tokens))
-    y = _swapped(patch, y)
+        end = patch.op("Add", tokens, patch.ints([own.first]))
+        y = patch.op("Slice", y, patch.ints([0]), end, patch.ints([1]))
+        y = _from(patch, y, patch.op("Sub", patch.size(y, 1), tokens))
     if own.curve is not None:
         y = layer.narrow(activation.spell(patch, own.curve, patch.retype(y, layer.dtype, ir.DataType.FLOAT)))
     y = _gated(layer, y, own.after)
-    if has_mask:
-        y = patch.op("Where", _swapped(patch, _from(patch, counts, 2, kept)), y, patch.scalar(0, layer.dtype))
-    return [y, _swapped(patch, present) if own.state_in_rows else present]
+    y = y if mask is None else patch.op("Where", counts, y, patch.scalar(0, layer.dtype))
+    return [y, present if own.state_in_rows else _swapped(patch, present)]
 
 
 OPERATOR = LayerOperator(DOMAIN, "ShortConvolution", infer, expand, ports=Ports((MASK,), tails={PAST: 1}))
@@ -158,36 +180,32 @@ def _from_stock(layer: Layer) -> Results:
 
 def _takes(node: ir.Node, dtype: ir.DataType) -> bool:
     own = read(node)
-    is_causal = not own.ahead and own.kept is own.first is None
-    return is_causal and operand(node, MASK) is None and own.curve in (None, Curve("silu"))
+    is_plain = (own.dilation, own.ahead, own.kept, own.first) == (1, 0, None, None)
+    return is_plain and operand(node, MASK) is None and own.curve in (None, Curve("silu"))
 
 
-def as_stock(layer: Layer, *, in_rows: bool = True) -> Results:
-    """Its state is as long as the taps reach, and is laid out as its tokens are."""
+def _as_stock(layer: Layer) -> Results:
+    """With channels first, as the CPU's kernel for channels last is slower than it and two Transposes."""
     patch, own, past = layer.patch, read(layer.node), layer.optional(PAST)
-    reach, x = _reach(layer, own), _gated(layer, _channels(layer, own.start), own.before)
-    axis = 1 if own.state_in_rows else 2
-    if (extra := 0 if past is None else layer.size(PAST, axis) - reach) < 0:
+    reach, x = _reach(layer, own), _swapped(patch, _gated(layer, _channels(layer, own.start), own.before))
+    length = reach if past is None else layer.size(PAST, 1 if own.state_in_rows else 2)
+    if length < reach:
         raise Unreadable("its state is shorter than its taps reach")
-
-    def laid(value: ir.Value, is_in_rows: bool) -> ir.Value:
-        return value if is_in_rows == in_rows else _swapped(patch, value)
-
-    tail = past and laid(patch.slice(past, axis, extra, _END) if extra else past, own.state_in_rows)
-    attrs = {
-        "activation": "silu" if own.curve else "none",
-        "dilation": own.dilation,
-        "channels_last": int(in_rows),
-    }
-    attrs = without_defaults({"dilation": 1, "channels_last": 0}, **attrs)
-    inputs = [laid(x, True), layer.input(WEIGHT), layer.optional(BIAS), tail]
+    past = _swapped(patch, past) if past and own.state_in_rows else past
+    tail = patch.slice(past, 2, length - reach, _END) if past and length > reach else past
+    inputs, attrs = (
+        [x, layer.input(WEIGHT), layer.optional(BIAS), tail],
+        {"activation": "silu"} if own.curve else {},
+    )
     y, present = patch.node(_STOCK_NAME, inputs, attrs, domain=MICROSOFT, outputs=2).outputs
-    present = laid(present, own.state_in_rows)
-    if extra:
-        last = patch.slice(x, 1, -reach - extra, _END)
-        joined = patch.op("Concat", past, last if own.state_in_rows else _swapped(patch, last), axis=axis)
-        present = patch.slice(joined, axis, -reach - extra, _END)
-    return [_gated(layer, laid(y, True), own.after), present]
+    if length > reach:
+        present = patch.slice(
+            patch.op("Concat", past, patch.slice(x, 2, -length, _END), axis=2), 2, -length, _END
+        )
+    return [
+        _gated(layer, _swapped(patch, y), own.after),
+        _swapped(patch, present) if own.state_in_rows else present,
+    ]
 
 
 _stock = partial(
@@ -198,4 +216,4 @@ _stock = partial(
     input_axes=("b..", "...", ".", "b.."),
     ports=Ports(tails={PAST: 1}),
 )
-STOCK = (_stock(MICROSOFT, emit=as_stock, takes=_takes), _stock("", since=27))
+STOCK = (_stock(MICROSOFT, emit=_as_stock, takes=_takes), _stock("", since=27))

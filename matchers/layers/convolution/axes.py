@@ -14,6 +14,8 @@ from matchers.shapes.sizes import Dim, Size
 
 ROWS = "btc"
 """The layout in which products give and take tokens."""
+STATES = ("bct", ROWS)
+"""Those that a state may have."""
 
 
 @dataclass(frozen=True)

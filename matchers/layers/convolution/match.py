@@ -18,13 +18,11 @@ from matchers.graph.regions import Region, reads_only_shape
 from matchers.layers.activation.curves import Curve
 from matchers.layers.activation.match import Named, is_curved, match_activation
 from matchers.layers.analysis import Analysis
-from matchers.layers.convolution.axes import ROWS, Placed, Walker
+from matchers.layers.convolution.axes import ROWS, STATES, Placed, Walker
 from matchers.layers.convolution.window import Window, windows
 from matchers.shapes import sizes
 from matchers.shapes.sizes import Dim
 
-STATES = ("bct", ROWS)
-"""The layouts that a state may have."""
 # A GELU comes to its Erf or Tanh within so many nodes.
 _FARTHEST_CURVE = 6
 
@@ -72,7 +70,20 @@ def is_anchor(analysis: Analysis, node: ir.Node) -> bool:
     if op_of(node) != "Conv":
         return _summed(analysis, node) is not None
     dims, groups = analysis.dims(operands(node)[1]) or (), node.attributes.get_int("group", 1)
-    return len(dims) == 3 and groups > 1 and dims[:2] == (groups, 1)
+    return groups > 1 and dims[:2] == (groups, 1) and _token_axis(analysis, node) is not None
+
+
+def _token_axis(analysis: Analysis, conv: ir.Node) -> int | None:
+    """Among a Conv's spatial axes. An image may have one row, or one column."""
+    x, weight = ((analysis.dims(value) or ())[2:] for value in operands(conv)[:2])
+    if len(weight) != 2:
+        return 0 if len(weight) == 1 else None
+    result = (analysis.dims(conv.outputs[0]) or ())[2:]
+    flat = [
+        axis for axis in (0, 1) if x[axis : axis + 1] == result[axis : axis + 1] == (weight[axis],) == (1,)
+    ]
+    pads = conv.attributes.get_ints("pads", (0,) * 4)
+    return 1 - flat[0] if flat and not any(pads[flat[0] :: 2]) else None
 
 
 def _summed(analysis: Analysis, node: ir.Node) -> tuple[Placed, Placed] | None:
@@ -101,9 +112,12 @@ def _taps(walker: Walker, anchor: ir.Node) -> tuple[Iterator[Window], Convolutio
         y = Placed(result, window.axes if attributes.get_int("keepdims", 1) else "bc")
         stateful = (each for each in windows(walker, window) if each.past is not None)
         return stateful, Convolution(window, y, weight, None, Filter())
-    x, weight = (Placed(value, axes, (anchor,)) for value, axes in zip(operands(anchor), ("bct", "c1t")))  # noqa: B905
+    axis, rank = _token_axis(analysis, anchor) or 0, len(analysis.dims(operands(anchor)[1]) or ()) - 2
+    spatial = "".join("t" if place == axis else "1" for place in range(rank))
+    x = Placed(operands(anchor)[0], f"bc{spatial}", (anchor,))
+    weight = Placed(operands(anchor)[1], f"c1{spatial}")
     analysis.known_dims(x.value, anchor)
-    if attributes.get_ints("strides", [1])[0] != 1:
+    if attributes.get_ints("strides", [1, 1])[axis] != 1:
         raise Refusal("other-function", anchor, "it has a stride")
     if not isinstance(taps := walker.length(weight), int):
         raise Refusal("unknown-shape", anchor, "the number of its taps is not fixed")
@@ -111,12 +125,13 @@ def _taps(walker: Walker, anchor: ir.Node) -> tuple[Iterator[Window], Convolutio
         raise Refusal(
             "unsupported-type", anchor, "its input is quantized, so a runtime may run it in integers"
         )
-    dilation = attributes.get_ints("dilations", [1])[0]
+    dilation = attributes.get_ints("dilations", [1, 1])[axis]
     reach = (taps - 1) * dilation
     halves = reach // 2, reach - reach // 2
     same = {"SAME_UPPER": halves, "SAME_LOWER": halves[::-1]}
-    left, right = same.get(attributes.get_string("auto_pad", ""), attributes.get_ints("pads", (0, 0)))
-    found = Convolution(x, Placed(result, "bct"), weight, operand(anchor, 2), Filter(dilation=dilation))
+    pads = attributes.get_ints("pads", (0, 0) * rank)[axis::rank]
+    left, right = same.get(attributes.get_string("auto_pad", ""), pads)
+    found = Convolution(x, Placed(result, x.axes), weight, operand(anchor, 2), Filter(dilation=dilation))
     return windows(walker, x, left, right), found
 
 
@@ -132,10 +147,6 @@ class Matcher:
         readings, core = _taps(self.walker, anchor)
         for window in readings:
             past, present = window.past, window.present
-            if past is not None and past.axes not in STATES:
-                past = next((replace(past, axes=x) for x in STATES if self.walker.is_laid(past, x)), None)
-                if past is None:
-                    continue
             found = replace(
                 core,
                 x=window.new,

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from matchers.graph.ops import ARITHMETIC, CASTS, COMPARISONS, MOVES, SCATTERS, op_of, operand, operands
 from matchers.graph.regions import MOST_NODES
-from matchers.layers.convolution.axes import Placed, Walker
+from matchers.layers.convolution.axes import STATES, Placed, Walker
 
 # Exporters build the places of an assignment from sizes with these.
 _INDEXING = MOVES | CASTS | ARITHMETIC | COMPARISONS | {"Range", "ConstantOfShape", "Where", "Gather"}
@@ -38,9 +38,9 @@ def windows(walker: Walker, tensor: Placed, left: int = 0, right: int = 0) -> It
             tensor, is_cropped = tensor.then(node, operands(node)[0]), True
         else:
             found = _joined(walker, tensor, node, whole=left > 0)
-            if found := found or (None if left else _assigned(walker, tensor, node)):
-                new, past = found
-                yield Window(new, right, past, *_present(walker, [*passed, tensor], past))
+            found = found or (None if left else _assigned(walker, tensor, node))
+            if found and (past := _as_state(walker, found[1])):
+                yield Window(found[0], right, past, *_present(walker, [*passed, tensor], past))
             break
         passed.append(tensor)
     yield plain
@@ -122,16 +122,27 @@ def _indexing(walker: Walker, places: ir.Value) -> set[ir.Node] | None:
     return nodes
 
 
+def _as_state(walker: Walker, past: Placed) -> Placed | None:
+    """The earliest form of the past that is laid out as a state is."""
+    forms = [each for each in walker.origins(past) if walker.long_axes(each) == walker.long_axes(past)]
+    laid = (replace(each, axes=axes) for each in forms[::-1] for axes in STATES if walker.is_laid(each, axes))
+    return next(laid, None)
+
+
 def _present(walker: Walker, ends: list[Placed], past: Placed) -> tuple[Placed | None, int | None]:
     """The tensor like the past that ends with the last token, as each of `ends` does. Also its `kept`."""
-    length = walker.length(past)
-    for end in (end for end in ends if walker.is_laid(end, past.axes)):
-        if walker.length(end) == length:
-            return end, None
+    length, found = walker.length(past), list[tuple[Placed, int | None]]()
+    for end in ends:
+        found += [(end, None)] if walker.length(end) == length else []
         for node in (node for node in walker.readers(end.value) if walker.cut_off(node, end.axes) == 0):
-            found, cut = end.then(node, node.outputs[0]), walker.analysis.cut(node)
-            if walker.length(found) == length:
-                return found, None
-            if cut and cut[1] < 0 and not isinstance(length, int) and end is ends[-1]:
-                return found, -cut[1]
+            tail, cut = end.then(node, node.outputs[0]), walker.analysis.cut(node)
+            if walker.length(tail) == length:
+                found.append((tail, None))
+            elif cut and cut[1] < 0 and not isinstance(length, int) and end is ends[-1]:
+                found.append((tail, -cut[1]))
+    for tail, kept in found:
+        readers = (node for node in walker.readers(tail.value) if node not in tail.nodes)
+        for each in (tail, *(walker.moved(tail, node) for node in readers)):
+            if each is not None and walker.is_laid(each, past.axes):
+                return each, kept
     return None, None

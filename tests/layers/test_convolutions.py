@@ -1,0 +1,132 @@
+"""Short convolutions: what is left of each spelling, its results, and the reasons to leave one."""
+
+from functools import partial
+from importlib import resources
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import fuser
+from fuser.targets.versions import is_newer
+from tests.layers import convolutions as spelled
+from tests.layers.comparing import assert_all_fused, feeds_of, fused_alike, targets
+from tests.layers.convolutions import CHANNELS, Block, ints
+from tests.running import assert_close, run_each
+from tests.weights.checking import operators
+
+ALONE = {
+    "narrow state": spelled.narrow_state,
+    "dilated": partial(spelled.narrow_state, taps=3, dilation=2),
+    "float16": partial(spelled.narrow_state, dtype=np.float16),
+    "gated": spelled.gated,
+    "open state": spelled.open_state,
+    "stateless": spelled.stateless,
+    "opset 11": partial(spelled.stateless, 11),
+    "padded": spelled.padded,
+    "state in rows": spelled.state_in_rows,
+    "summed": spelled.summed,
+    "rolled": spelled.rolled,
+}
+
+
+def needs(release):
+    return pytest.mark.skipif(is_newer(release, onnxruntime.__version__), reason=f"needs onnxruntime {release}")
+
+
+def assert_one_node(model):
+    found = operators(fuser.fuse(model, target=targets()[0]).model)
+    assert found.keys() - {"Reshape", "Squeeze"} == {"ShortConvolution"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ALONE)
+def test_a_convolution_becomes_one_node(name):
+    model = ALONE[name]()
+    assert_all_fused(fused_alike(model, thorough=True), convolution=1)
+    assert_one_node(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["narrow state", "gated", "stateless"])
+def test_what_is_written_in_standard_operators_is_found_again(name):
+    model = ALONE[name]()
+    assert_one_node(fuser.fuse(model).model)
+    assert_one_node(fuser.unfuse(fuser.fuse(model, target="fuser").model).model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attributes", [{}, {"auto_pad": "SAME_LOWER"}])
+def test_taps_may_look_ahead(attributes):
+    assert_all_fused(fused_alike(spelled.centred(**attributes)), convolution=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        pytest.param({"activation": "swish"}, marks=needs("1.25")),
+        pytest.param({"channels_last": 1, "dilation": 2}, marks=needs("1.30")),
+    ],
+)
+def test_onnxruntimes_operator_is_read(attributes):
+    (layer,) = fused_alike(model := spelled.stock(**attributes), thorough=True)
+    assert (layer.status, layer.proof) == ("rewritten", "sampled")
+    assert_one_node(model)
+
+
+@pytest.mark.slow
+@needs("1.25")
+@pytest.mark.parametrize("name", ["narrow state", "gated", "state in rows", "summed"])
+def test_onnxruntimes_operator_is_written_where_it_is_the_fastest_that_the_release_has(name, tmp_path):
+    shipped = (resources.files("fuser.targets") / "profiles" / "onnxruntime.toml").read_text()
+    head, tail = shipped.split("[operators.Conv]")
+    (profile := tmp_path / "without.toml").write_text(head + tail[tail.index("\n\n") :])
+    feeds = list(feeds_of(model := ALONE[name]()))
+    written = fuser.fuse(model, target=profile, runtime_version="1.25").model
+    assert operators(written)["CausalConvWithState"] == 1
+    for found, wanted in zip(run_each(written, feeds), run_each(model, feeds), strict=True):
+        assert_close(found, wanted)
+    assert "CausalConvWithState" not in operators(fuser.fuse(model, target=profile).model)
+
+
+@pytest.mark.slow
+def test_a_value_that_is_read_elsewhere_ends_the_layer():
+    g = Block()
+    y = g.conv(g.swapped("x"), pads=[3, 0])
+    model = g.case(g.swapped(g.silu(y)), y).model
+    assert_all_fused(fused_alike(model), convolution=1, activation=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "spell"),
+    [
+        ("other-function", lambda g, x: g.conv(x, strides=[2], pads=[3, 0])),
+        ("other-function", lambda g, x: g.conv(x)),
+        ("other-function", lambda g, x: g.cut(g.conv(x, pads=[3, 3]), 0, 1000)),
+        ("other-function", lambda g, x: g.conv(g.Pad(x, ints(0, 0, 2, 0, 0, 0), mode="edge"), pads=[1, 0])),
+        ("unsupported-type", lambda g, x: g.conv(g.DequantizeLinear(g.cast(x, "int8"), np.float32(1)))),
+    ],
+)
+def test_what_is_no_short_convolution_is_left_with_a_reason(code, spell):
+    g = Block()
+    (layer,) = fuser.explain(g.case(spell(g, g.swapped("x"))).model, target="fuser").layers
+    assert (layer.kind, layer.status, layer.reason.code) == ("convolution", "left", code)
+
+
+@pytest.mark.slow
+def test_a_token_that_is_assigned_elsewhere_is_left():
+    layers = fuser.explain(spelled.rolled(place=2), target="fuser").layers
+    assert [layer.status for layer in layers if layer.kind == "convolution"] == ["left"]
+
+
+def test_a_weighted_sum_without_a_state_is_no_convolution():
+    g = Block(tokens=4)
+    model = g.case(g.ReduceSum(g.Mul("x", g.stored(4, CHANNELS)), ints(1))).model
+    assert not fuser.explain(model, target="fuser").layers
+
+
+def test_skip_leaves_it():
+    result = fuser.fuse(spelled.narrow_state(), target="fuser", skip="convolution")
+    assert operators(result.model)["Conv"] == 1
