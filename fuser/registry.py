@@ -14,6 +14,7 @@ from fuser.layers.convolution.kind import ConvolutionKind
 from fuser.layers.experts.kind import ExpertsKind
 from fuser.layers.kind import LayerKind
 from fuser.layers.norm.kind import NormKind
+from fuser.layers.recurrence.kind import RecurrenceKind
 from fuser.layers.recurrence.stock import GATE
 from fuser.layers.rotary.kind import RotaryKind
 from fuser.operators import foreign
@@ -33,6 +34,7 @@ from matchers.shapes.sizes import Size
 KINDS: tuple[LayerKind, ...] = (
     AttentionKind(),
     ConvolutionKind(),
+    RecurrenceKind(),
     RotaryKind(),
     NormKind(),
     ActivationKind(),

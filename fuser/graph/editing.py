@@ -217,8 +217,11 @@ def remove_dead(replaced: Iterable[ir.Node], orphans: Iterable[ir.Value] = ()) -
         item = pending.pop()
         if isinstance(item, ir.Node):
             unread = not any(out.uses() or out.is_graph_output() for out in item.outputs)
-            if item.graph is not None and unread and next(bodies(item), None) is None:
-                pending += [value for value in item.inputs if value is not None]
+            if item.graph is not None and unread and item.op_type not in ("If", "Loop"):
+                inner = [node for body in bodies(item) for node in body.all_nodes()]
+                pending += [value for node in (item, *inner) for value in node.inputs if value is not None]
+                for node in inner:
+                    node.resize_inputs(0)
                 item.graph.remove(item, safe=True)
         elif (producer := item.producer()) is not None:
             pending.append(producer)

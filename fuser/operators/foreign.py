@@ -10,7 +10,7 @@ from matchers.interface.ports import Ports
 from matchers.shapes import sizes
 from matchers.shapes.call import Call, Rule, Rules, Unknown
 from matchers.shapes.computing import COMPUTE_RULES
-from matchers.shapes.facts import Dims, Fact
+from matchers.shapes.facts import Fact
 
 
 def _fused_matmul(call: Call) -> list[Fact]:
@@ -29,31 +29,6 @@ def _like_standard(op: str, typed_by: int = 0) -> Rule:
     return lambda call: [
         Fact(call.input(typed_by).dtype, dims) for dims in COMPUTE_RULES[op](replace(call, op=op))
     ]
-
-
-def _state(call: Call, index: int, dims: Dims) -> Fact:
-    """The state after the last token, or after each of the last few. Input `index` is the one before."""
-    window, past = call.attrs.get("state_window", 0), call.input(index)
-    dims = (window, *dims) if window else dims
-    if past.dims is not None:
-        dims = tuple(call.same(*pair) for pair in zip(dims, past.dims, strict=True))
-    return Fact(past.dtype or call.input(0).dtype, dims)
-
-
-def _linear_attention(call: Call) -> list[Fact]:
-    (batch, tokens, width), heads, states = call.dims(), call.attrs["q_num_heads"], call.attrs["kv_num_heads"]
-    key_size, value_size = sizes.quotient(width, heads), sizes.quotient(call.dims(2)[2], states)
-    result = batch, tokens, sizes.multiply(max(heads, states), value_size)
-    return [Fact(call.input(0).dtype, result), _state(call, 3, (batch, states, key_size, value_size))]
-
-
-def _gated_delta_net(call: Call) -> list[Fact]:
-    """Without values, the first input holds them too, and only the state tells the heads."""
-    state = Fact(ir.DataType.FLOAT, call.input(6).dims)
-    result = call.dims(2) if call.has(2) else (*call.dims()[:-1], *call.dims(6)[1:3])
-    if not call.has(6):
-        state = state._replace(dims=(None, *result[-2:], call.dims()[-1]))
-    return [Fact(call.input(0).dtype, result), state]
 
 
 def _group_router(call: Call) -> list[Fact]:
@@ -95,8 +70,6 @@ _RULES: dict[str, Rule] = {
     "MatMulIntegerToFloat": _like_standard("MatMul", typed_by=2),
     "FusedConv": _like_standard("Conv"),
     "FusedGemm": _like_standard("Gemm"),
-    "LinearAttention": _linear_attention,
-    "GatedDeltaNet": _gated_delta_net,
     "MoEGroupRouter": _group_router,
     "DecoderMaskedMultiHeadAttention": _decoder_masked_attention,
     "SwiGLU": _swiglu,
@@ -109,6 +82,4 @@ RULES: Rules = {(MICROSOFT, name): rule for name, rule in _RULES.items()}
 """These are not in the registry, as we cannot tell which of their inputs are weights."""
 PORTS = {
     (MICROSOFT, "QAttention"): Ports(masks=(5,), pasts={8: 1}),
-    (MICROSOFT, "LinearAttention"): Ports(recurrences={3: 1}),
-    (MICROSOFT, "GatedDeltaNet"): Ports(recurrences={6: 1}),
 }

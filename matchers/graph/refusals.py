@@ -36,6 +36,7 @@ LayerCode = Literal[
     "unread-operator",
     "old-opset",
     "one-node",
+    "chunked",
     "float-weights",
     "wrong-on-target",
     "cannot-run",

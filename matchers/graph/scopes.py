@@ -15,6 +15,12 @@ def bodies(node: ir.Node) -> Iterator[ir.Graph]:
             yield from [attr.as_graph()] if attr.type == ir.AttributeType.GRAPH else attr.as_graphs()
 
 
+def read_by(node: ir.Node) -> list[ir.Value]:
+    """Its inputs, and what the nodes of its bodies take from the graphs around it."""
+    inner = ((value, body) for body in bodies(node) for each in body for value in read_by(each))
+    return [*operands(node), *(value for value, body in inner if value.graph is not body)]
+
+
 def all_graphs(model: ir.Model, *, functions: bool = False) -> list[ir.Graph]:
     """The main graph, the local functions if asked for, and every body, each after the one that holds it."""
     graphs = [model.graph, *(function.graph for function in model.functions.values() if functions)]

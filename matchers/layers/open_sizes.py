@@ -6,6 +6,7 @@ those are 1, 0 or simply unequal. Such sizes are listed here, less those on whic
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import cache, cached_property
 from itertools import chain, combinations, cycle
 from math import prod
@@ -120,6 +121,22 @@ class OpenSizes:
             for given in self._filled(region)
             for x, y in pairs
         )
+
+    def in_proportion(self, values: Iterable[ir.Value], result: ir.Value, region: Region) -> bool:
+        """Whether each value always has the same share of the result's elements, so none is broadcast."""
+
+        def count(value: ir.Value, given: Assignment) -> int | None:
+            dims = self._analysis.exact.fact(value).dims
+            lengths = [number(size, given) for size in ((None,) if dims is None else dims)]
+            return prod(filter(None, lengths)) if all(lengths) else None
+
+        trials = self._filled(region)
+        for value in values:
+            pairs = [(count(value, given), count(result, given)) for given in trials]
+            shares = {Fraction(part, whole) if part and whole else None for part, whole in pairs}
+            if None in shares or len(shares) > 1:
+                return False
+        return True
 
     def _filled(self, region: Region) -> list[Assignment]:
         """The sizes at which no tensor is empty."""

@@ -162,6 +162,16 @@ class Expressions:
         results = [Value(self, name, dtype) for name in self._graph.nodes[-1].output]
         return results if op == "Split" or len(results) > 1 else results[0]
 
+    def body(self, dtype):
+        """For a Scan. Its constants lie in this graph."""
+        body = Expressions(dtype, self.opset)
+        body._graph = self._graph.body()
+        body._graph.constants = self._graph.constants
+        return body
+
+    def graph(self):
+        return helper.make_graph(self._graph.nodes, "body", self._graph.inputs, self._graph.outputs)
+
     def model(self):
         inner, outer = self._graph, Graph(self.opset)
         if self.place == "main":

@@ -11,8 +11,8 @@ from fuser.formats import DOMAIN
 from fuser.operators.operator import MICROSOFT
 from fuser.run.engine import Engine, EngineError, SessionSettings
 from fuser.unfusing import expand_layers
-from matchers.graph.ops import operands
 from matchers.graph.refusals import Code, Refusal
+from matchers.graph.scopes import read_by
 from matchers.lazy.expr import Array
 
 _TOLERANCE = {"float32": 1e-4, "float16": 2e-2}
@@ -37,7 +37,7 @@ class Excerpt:
     def __init__(
         self, nodes: Sequence[ir.Node], fed: Mapping[Any, ir.Value], outputs: Sequence[ir.Value], opset: int
     ) -> None:
-        stored = {x: None for node in nodes for x in operands(node) if x.const_value is not None}
+        stored = {x: None for node in nodes for x in read_by(node) if x.const_value is not None}
         imports, inputs = {"": opset, MICROSOFT: 1, DOMAIN: 1}, list(fed.values())
         graph = ir.Graph(
             inputs, outputs, nodes=nodes, initializers=list(stored), opset_imports=imports, name="excerpt"

@@ -18,6 +18,7 @@ _ADVICE: dict[Code, str] = {
     "too-large": "Export with an open number of tokens, so that the layer can be checked on a few.",
     "target": "Use --target fuser, which has an operator for every layer that is recognised.",
     "one-node": "Nothing. With --target fuser, it goes into a low-bit product before it.",
+    "chunked": "Export a step of one token, or export with mobius or onnxruntime-genai's builder.",
     "float-weights": "Add --quantize, which brings the weights out.",
     "wrong-on-target": "Check the model's results on that runtime, or choose another target.",
     "cannot-run": "Nothing, if the model runs: only a layer that can be run on made-up inputs is replaced.",

@@ -16,9 +16,10 @@ import onnx_ir as ir
 
 from fuser.layers.kind import Draft, Sampling
 from fuser.passes.layers.excerpts import ORDINARY, Case, Excerpt, compare
-from matchers.graph.ops import op_of, operands
+from matchers.graph.ops import op_of
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
+from matchers.graph.scopes import read_by
 from matchers.layers.analysis import Analysis, Dims
 from matchers.layers.open_sizes import Assignment, OpenSizes, number, numbers
 from matchers.lazy.expr import Array
@@ -108,8 +109,8 @@ class RegionCheck:
         self, region: Region, shapes: Mapping[ir.Value, Dims], items: Mapping[ir.Value, Sequence[Any]]
     ) -> Iterator[_Trial]:
         fact, seen = self._analysis.exact.fact, set()
-        # onnxruntime's Einsum divides by an empty size, which ends the process.
-        least = int(any(op_of(node) == "Einsum" for node in region.nodes))
+        # onnxruntime's Einsum and Scan may divide by an empty size, which ends the process.
+        least = int(any(op_of(node) in ("Einsum", "Scan") for node in region.nodes))
 
         def filled(exact: Sequence[Any] | None, ordinary: Sequence[Any], given: Assignment) -> list[Any]:
             """An item that is not followed exactly cannot be told from other sizes, unless it is fixed."""
@@ -174,7 +175,7 @@ def _excerpt(analysis: Analysis, nodes: Sequence[ir.Node], outputs: Sequence[ir.
     copies: dict[ir.Value, ir.Value] = {}
     made = []
     for node in _needed(nodes, outputs):
-        for value in (value for value in operands(node) if value not in copies):
+        for value in (value for value in read_by(node) if value not in copies):
             name = f"v{len(copies)}"
             copy = copies[value] = ir.Value(name=name)
             # A replacement's constants were stored after the analysis was made.
@@ -190,13 +191,29 @@ def _excerpt(analysis: Analysis, nodes: Sequence[ir.Node], outputs: Sequence[ir.
             copies[value] = ir.Value(name=f"v{len(copies)}")
         inputs = [value and copies[value] for value in node.inputs]
         results = [copies[y] for y in node.outputs]
-        made.append(ir.Node(node.domain, node.op_type, inputs, node.attributes.values(), outputs=results))
+        attributes = [_with_copies(each, copies) for each in node.attributes.values()]
+        made.append(ir.Node(node.domain, node.op_type, inputs, attributes, outputs=results))
     excerpt = Excerpt(made, fed, [copies[y] for y in outputs], min(analysis.dag.opset, _NEWEST_OPSET))
     # onnxruntime would refuse each trial of a size that only ordinary use fixes.
     excerpt.loosened = {
         copy: _declared(dims) for x, copy in fed.items() if (dims := analysis.exact.fact(x).dims)
     }
     return excerpt
+
+
+def _with_copies(attribute: ir.Attr, copies: Mapping[ir.Value, ir.Value]) -> ir.Attr:
+    """A body is copied too, under names that no other value of the excerpt has."""
+    if attribute.type != ir.AttributeType.GRAPH:
+        return attribute
+    body = attribute.as_graph().clone(allow_outer_scope_values=True)
+    own = [*body.inputs, *body.initializers.values(), *(value for node in body for value in node.outputs)]
+    for place, value in enumerate(own):
+        value.name = f"v{len(copies)}.{place}"
+    for node in body:
+        node.name = None
+        for index, read in enumerate(node.inputs):
+            node.replace_input_with(index, read and copies.get(read, read))
+    return ir.AttrGraph(attribute.name, body)
 
 
 def _declared(dims: Sequence[sizes.Dim]) -> ir.Shape:
@@ -208,6 +225,6 @@ def _needed(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.No
     read, found = set(outputs), []
     for node in reversed(nodes):
         if not read.isdisjoint(node.outputs):
-            read.update(operands(node))
+            read.update(read_by(node))
             found.append(node)
     return found[::-1]

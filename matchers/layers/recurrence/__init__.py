@@ -1,0 +1,1 @@
+"""Finds recurrences: the gated delta rule, Mamba, and plain linear attention."""
