@@ -14,6 +14,7 @@ __all__ = [
     "INT8_LEVEL",
     "LAST_LOGITS",
     "LAST_SHOWN",
+    "MASKED_STATES",
     "NARROW_OUTPUTS",
     "REFUSES_PADDING",
     "SHARED_CACHE",
@@ -36,6 +37,8 @@ NARROW_OUTPUTS = "ai.fuser.narrow_outputs"
 """In the metadata of a model that gives another one its keys and values in the type of --cache-type."""
 UNPADDED_DISTANCES = "ai.fuser.unpadded_distances"
 """In the metadata of a decoder that --genai changed, so that padding inside its past is no distance."""
+MASKED_STATES = "ai.fuser.masked_states"
+"""In the metadata of a decoder that --genai changed, so that padding enters none of its states."""
 REFUSES_PADDING = "ai.fuser.refuses_padding"
 """In the metadata of a decoder that --genai changed, so that it fails on a padded batch."""
 LAST_SHOWN = "shown"

@@ -16,6 +16,7 @@ from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.narrowing import NarrowCross, NarrowOutputs
 from fuser.passes.decoding.shared_cache import ShareCache
 from fuser.passes.decoding.speech import CountPositions, GuardBuffers
+from fuser.passes.decoding.states import GuardStates
 from fuser.passes.decoding.writers import TakeCaches
 from fuser.passes.experts.opening import OpenExperts
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
@@ -62,6 +63,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         *backend.after_lowering,
         FoldShapes,
         GuardBuffers,
+        GuardStates,
         NarrowOutputs,
         NarrowCross,
         JoinBeams,

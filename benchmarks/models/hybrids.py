@@ -48,7 +48,7 @@ class Shape:
             blocks = (experts, width, depth // 32)
             weights[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
             weights[f"{name}_scales"] = torch.full(blocks, 127 - 7, dtype=torch.uint8)  # 2 ** -7
-        model.save_pretrained(folder, state_dict=weights)
+        model.save_pretrained(folder, state_dict=weights, save_original_format=False)
         words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
         transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 import fuser
 from benchmarks.measuring import Turn, file_bytes, turn_of
 from fuser.run.engine import Arrays, Engine
-from fuser.run.inputs.feeds import Feeder, buffers_of, in_buffers, pairs
+from fuser.run.inputs.feeds import Feeder, in_buffers, pairs, shareable
 from fuser.run.inputs.sizing import StepSizes
 from fuser.run.measured import MeasuredModel
 
@@ -127,9 +127,8 @@ class Decoder:
 
     def __init__(self, model: OnnxModel) -> None:
         self._engine, self._feeder = model, Feeder(model.measured, depth=_MOST_TOKENS)
-        interface = self._feeder.interface
-        self._buffers = buffers_of(interface) if model.shares_cache else []
-        self._presents = interface.presents
+        self._buffers = shareable(model.measured) if model.shares_cache else []
+        self._presents = self._feeder.interface.presents
 
     def cache_bytes(self, step: Step) -> int:
         arrays = self._feeder.feed(StepSizes(step.batch, 1, step.past + step.new)).arrays

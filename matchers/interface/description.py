@@ -34,6 +34,21 @@ class Interface:
         return [each.state for each in self.inputs if each.state]
 
     @property
+    def mixing_states(self) -> list[State]:
+        """Those of convolutions and recurrences, in which no mask can hide a token later."""
+        return [x for x in self.states if x.kind in (StateKind.TAIL, StateKind.RECURRENT)]
+
+    @property
+    def repeated_positions(self) -> Input | None:
+        """[axes, batch, tokens], in a decoder that takes only text. The axes differ only in an image."""
+        if self.of_kind(InputKind.EMBEDDED, InputKind.ENCODED) or not self.of_kind(InputKind.TOKENS):
+            return None
+        if any(not each.optional and each.rank for each in self.of_kind(InputKind.OTHER)):
+            return None
+        found = (x for x in self.of_kind(InputKind.POSITIONS) if x.rank == 3 and not x.optional)
+        return next((x for x in found if str((x.dims or ())[0]) in ("3", "4")), None)
+
+    @property
     def presents(self) -> dict[str, str]:
         """By name, each input that gets an output at the next step, and that output."""
         return {x.past.name or "": x.present.name or "" for x in self.states if x.present is not None}

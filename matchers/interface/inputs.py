@@ -9,7 +9,7 @@ from enum import Enum, auto
 import numpy as np
 import onnx_ir as ir
 
-from matchers.graph.ops import COMPARISONS, NUMPY, ORDERINGS
+from matchers.graph.ops import COMPARISONS, NUMPY, ORDERINGS, SCATTERS
 from matchers.interface.flow import CARRIERS, PICKERS, Flow, Use, multiplies, scalar
 from matchers.interface.states import Dims, State, StateKind, written_state
 
@@ -270,7 +270,7 @@ def _after(node: ir.Node, slot: int, pair: Pair) -> Pair | None:
         if (other := _NEUTRAL.get(op) if other is None else other) is None:
             return None
         return _computed(op, other, pair) if slot else _computed(op, pair, other)
-    any_slot = op in ("Where", "Concat", "Max", "Min") or (op == "ScatterND" and slot != 1)
+    any_slot = op in ("Where", "Concat", "Max", "Min") or (op in SCATTERS and slot != 1)
     return pair if any_slot or (slot == 0 and op in _KEEPERS) else None
 
 

@@ -41,7 +41,7 @@ class State:
     window: int = 0
     """The keys that a buffer must have room for, if it drops the older ones."""
     is_in_place: bool = False
-    """Only its writer touches it, and that is told the past's length, so one buffer can serve as both."""
+    """Only its writer touches it, and that is told a cache's length, so one buffer can serve as both."""
     is_scattered: bool = False
     """Its writer is told where each token goes. Attention reads the whole buffer, so a mask covers it."""
 
@@ -75,7 +75,7 @@ def written_state(value: ir.Value, dims: Dims, flow: Flow) -> State | None:
             continue
         if index < len(node.outputs) and (present := flow.output_of(written := node.outputs[index])):
             is_alone = list(value.consumers()) == [node] and present is written and not written.uses()
-            how = layout.window, is_alone and layout.is_told_length, layout.is_scattered
+            how = layout.window, is_alone and (layout.is_told_length or axis is None), layout.is_scattered
             return State(kind, value, present, axis, node, *how)
     return None
 

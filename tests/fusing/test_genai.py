@@ -48,7 +48,7 @@ def generate(loaded, prompts, steps=3):
         feed |= {x.name: cache for x, cache in zip(pasts, caches, strict=True)} | {"count": np.array(0)}
         logits, *others = loaded.run(None, {x.name: feed[x.name] for x in inputs})
         caches = [x for x in others if x.ndim > 2]
-        found.append(logits[np.arange(len(prompts)), last])
+        found.append(logits[np.arange(len(prompts)), last if logits.shape[1] > 1 else 0])
         tokens, positions, last = np.full((len(prompts), 1), 7 + step), (lengths + step)[:, None], 0
         mask = np.pad(mask, ((0, 0), (0, 1)), constant_values=1)
     return np.stack(found, 1)
@@ -90,6 +90,17 @@ def test_a_prompt_gets_the_same_logits_in_a_padded_batch_as_alone(tmp_path, mode
     prompts, original = [[5, 9, 7], list(range(10, 30)), [4] * 12], session(model)
     alone = np.concatenate([generate(original, [prompt]) for prompt in prompts])
     assert np.abs(generate(original, prompts) - alone).max() > 1e-2
+    np.testing.assert_allclose(
+        generate(fuser.session(tmp_path / "out/model.onnx"), prompts), alone, atol=2e-4
+    )
+
+
+def test_the_last_logits_of_a_windowed_model_skip_the_padding(tmp_path):
+    model, prompts = windowed(export("optimum_llama")), [[5, 9, 7], list(range(10, 30))]
+    fuser.fuse(
+        put(decoder(tmp_path / "in"), {"model.onnx": model}), tmp_path / "out", genai=True, last_logits=True
+    )
+    alone = np.concatenate([generate(session(model), [prompt]) for prompt in prompts])
     np.testing.assert_allclose(
         generate(fuser.session(tmp_path / "out/model.onnx"), prompts), alone, atol=2e-4
     )
@@ -259,7 +270,7 @@ def test_beams_are_an_error_with_a_recurrent_state(tmp_path):
     model = hybrid(update, ", float[b,2,8,8] memory", ", float[b,2,8,8] updated")
     configured(tmp_path, {"model.onnx": model}, check=True)
     assert_refuses_padding(tmp_path / "out/model.onnx", model)
-    with pytest.raises(Exception, match="neither beams"):
+    with pytest.raises(Exception, match="use no beams"):
         generate(fuser.session(tmp_path / "out/model.onnx"), [[5, 9, 7]] * 3)
 
 

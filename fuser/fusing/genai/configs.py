@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fuser.backends import backend_for
-from fuser.errors import FuserError, InvalidModel, shown
+from fuser.errors import FuserError, InvalidModel, blaming, shown
 from fuser.formats import LAST_SHOWN
 from fuser.fusing.genai.checkpoint import (
     CONFIG,
@@ -20,7 +20,7 @@ from fuser.fusing.genai.checkpoint import (
     read_json,
     special_tokens,
 )
-from fuser.fusing.genai.describing import new_config
+from fuser.fusing.genai.describing import complete, new_config
 from fuser.fusing.genai.whisper import AUDIO, TYPE, Whisper
 from fuser.fusing.members import Member, pairs_of
 from fuser.fusing.options import Options
@@ -51,7 +51,7 @@ class Configs:
             with _as_a_config(listing.root / name):
                 self._update(name, config)
                 if options.genai and name in found and config["model"].get("type") != TYPE:
-                    self._correct_tokens(listing.root / name, config["model"])
+                    self._correct(name, config["model"])
                 json.dumps(config, allow_nan=False)
 
     @property
@@ -136,6 +136,13 @@ class Configs:
                 config.setdefault("search", {})["past_present_share_buffer"] = not is_whisper
             if fault := not is_whisper and self._cuts_at_padding(member):
                 raise FuserError(f"{shown(member.path)}: genai pads a batch on the right, {fault}")
+
+    def _correct(self, name: str, model: Json) -> None:
+        path, file = self._listing.root / name, model["decoder"].get("filename", "")
+        if member := self._decoders.get(_within(posixpath.dirname(name), file)):
+            with blaming(member.path, "read it"):
+                complete(model, member.path, path, self.notes)
+        self._correct_tokens(path, model)
 
     def _correct_tokens(self, path: Path, model: Json) -> None:
         """Other tools pad with the end token, and some leave out the end of a turn."""

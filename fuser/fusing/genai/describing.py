@@ -17,6 +17,15 @@ from matchers.interface.description import Interface
 from matchers.interface.inputs import Input, InputKind
 from matchers.interface.states import StateKind
 
+PLAIN = "decoder"
+"""The type of model. genai's others are its builder's; "gpt2" even means another layout of the cache."""
+_TYPES = frozenset(
+    f"""{PLAIN} chatglm ernie4_5 gemma gemma2 gemma3_text gemma3_vl_text gemma4_text gpt2 gptoss granite
+    granitemoehybrid hunyuandensev1 internlm2 lfm2 lfm2_audio_text lfm2_moe lfm2_vl_text llama mistral
+    mistral3_text nemotron olmo phi phi3 phi3small phimoe qwen2 qwen2_5_vl_text qwen3 qwen3_5_moe_text
+    qwen3_5_text qwen3_vl_text smollm3""".split()
+)
+"""The decoders that genai 0.18 knows."""
 _INPUTS = {
     InputKind.TOKENS: "input_ids",
     InputKind.MASK: "attention_mask",
@@ -27,6 +36,8 @@ _STATES = {(StateKind.TAIL, 3): "conv", (StateKind.RECURRENT, 4): "recurrent"}
 """The words in those keys for the other states, by their kind and their rank."""
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 _DEFAULT_TOP_K, _MOST_BEAMS = 50, 32
+_ANY_LENGTH = 1 << 20
+"""The context of a model that has only recurrent states."""
 _DEFAULT_LENGTH = 2048
 """genai makes a shared cache as long as `max_length` at once, which at the whole context can be gigabytes."""
 
@@ -41,16 +52,13 @@ def new_config(model: Path, home: Path, filename: str, notes: list[str]) -> Json
         try:
             interface = MeasuredModel(model, "", model).interface
             decoder, vocabulary = _decoder(interface, config)
-            context = config.size(*_LENGTHS)
+            has_caches = any(state.is_cache for state in interface.states)
+            context = config.size(*_LENGTHS) if has_caches else _ANY_LENGTH
         except InvalidModel as error:
             raise InvalidModel(f"--genai cannot be applied: {error}") from None
-    # genai's other types are its builder's; "gpt2" even means another layout of the cache.
-    family: Json = {"type": "decoder"}
-    if any(map(_has_position_axes, interface.inputs)):  # By default, the token 0 would start an image there.
-        family = {"type": "qwen3_5_text", "vision_start_token_id": vocabulary}
     return {
         "model": {
-            **family,
+            "type": PLAIN,
             "context_length": context,
             "vocab_size": vocabulary,
             **special_tokens(home, (generation, config), vocabulary, notes),
@@ -58,6 +66,23 @@ def new_config(model: Path, home: Path, filename: str, notes: list[str]) -> Json
         },
         "search": search_options(generation, context, vocabulary, notes),
     }
+
+
+def complete(model: Json, path: Path, config: Path, notes: list[str]) -> None:
+    """mobius writes configs with a type that genai does not know, and leaves out the names of states."""
+    own, interface = model["decoder"], MeasuredModel(path, "", path).interface
+    is_alone = "pipeline" not in own and sum(isinstance(part, dict) for part in model.values()) == 1
+    lacks_names = interface.mixing_states and "past_conv_names" not in own.get("inputs", {})
+    if not is_alone or (model.get("type") in _TYPES and not (lacks_names or interface.repeated_positions)):
+        return
+    sizes = {"head_dim": own.get("head_size"), "vocab_size": model.get("vocab_size"), **own}
+    try:
+        own |= _decoder(interface, JsonFile(config, sizes))[0]
+    except InvalidModel as error:
+        notes.append(f"{config.name} is kept, though genai may not run it: {error}")
+    else:
+        notes.append(f"{config.name} now has the type {PLAIN!r}, with the names that are in the graph")
+        model["type"] = PLAIN
 
 
 def _decoder(interface: Interface, config: JsonFile) -> tuple[Json, int]:
@@ -74,6 +99,7 @@ def _decoder(interface: Interface, config: JsonFile) -> tuple[Json, int]:
         )
     for count in filter(None, (interface.flow.size(x.value, 1) for x in interface.of_kind(InputKind.TOKENS))):
         raise InvalidModel(f"genai feeds a whole prompt at once, and the model's tokens are fixed at {count}")
+    axes = interface.repeated_positions and interface.repeated_positions.value
     inputs, caches, others = {}, [], dict[str, dict[str, str]]()
     for spec in interface.inputs:
         key = _INPUTS.get(spec.kind) if spec.masking.shown > spec.masking.hidden else None
@@ -82,36 +108,37 @@ def _decoder(interface: Interface, config: JsonFile) -> tuple[Json, int]:
             caches.append(spec)
         elif state and (role := _STATES.get((state.kind, spec.rank))) and _is_fixed(spec):
             others.setdefault(role, {})[spec.name] = presents[spec.name]
-        elif key and key not in inputs and (spec.rank == 2 or _has_position_axes(spec)):
+        elif key and key not in inputs and (spec.rank == 2 or spec.value is axes):
             inputs[key] = spec.name
         elif not spec.optional and spec not in counters:
             raise InvalidModel(f"genai does not feed a plain decoder an input such as {spec.name!r}")
-    if logits is None or not caches or "input_ids" not in inputs:
+    if logits is None or not (caches or "recurrent" in others) or "input_ids" not in inputs:
         raise InvalidModel("the model does not take token ids and a cache, and give logits")
-    if not inputs.keys() & {"attention_mask", "position_ids"}:
+    if caches and not inputs.keys() & {"attention_mask", "position_ids"}:
         raise InvalidModel("genai tells a decoder its length by a mask or by positions, and it takes neither")
-    pasts, outputs = cache_names({spec.name: presents[spec.name] for spec in caches})
+    pasts, outputs = cache_names({spec.name: presents[spec.name] for spec in caches}) if caches else ({}, {})
+    layers = {role: set(map(_layer, own)) for role, own in others.items()}
+    if "recurrent" in layers and layers["recurrent"] != layers.get("conv"):
+        raise InvalidModel("genai needs a convolution's state beside each recurrent state, and no others")
     for role, own in others.items():
         ((past, present),) = _patterns(own, 1, f"at most one {role} state").items()
         pasts[f"past_{role}_names"], outputs[f"present_{role}_names"] = past, present
-    heads, size = _cache_sizes(sorted(caches, key=lambda spec: _layer(spec.name)), config)
+    heads, size = (
+        _cache_sizes(sorted(caches, key=lambda spec: _layer(spec.name)), config) if caches else (1, 1)
+    )
     names = [spec.name for spec in caches] + [name for own in others.values() for name in own]
-    decoder = {
-        "num_hidden_layers": max(map(_layer, names)) + 1,
+    count = max(map(_layer, names)) + 1
+    decoder: Json = {
+        "num_hidden_layers": count,
         "num_key_value_heads": heads,
         "head_size": size,
         "inputs": {**inputs, **pasts},
         "outputs": {"logits": logits.name, **outputs},
     }
     if others.keys() == {"conv"}:  # Without recurrent states beside them, genai finds them only by this.
-        tails, layers = set(map(_layer, others["conv"])), range(max(map(_layer, names)) + 1)
-        decoder["layer_types"] = ["conv" if layer in tails else "full_attention" for layer in layers]
+        kinds = ("conv" if layer in layers["conv"] else "full_attention" for layer in range(count))
+        decoder["layer_types"] = list(kinds)
     return decoder, interface.flow.size(logits, -1) or config.size("vocab_size")
-
-
-def _has_position_axes(spec: Input) -> bool:
-    """[3, batch, tokens], which genai feeds under one type of model."""
-    return spec.kind is InputKind.POSITIONS and spec.rank == 3 and str((spec.dims or ())[0]) == "3"
 
 
 def _is_fixed(spec: Input) -> bool:

@@ -1,26 +1,26 @@
 """`--genai`: what a decoder needs so that onnxruntime-genai feeds it as it was meant to be fed.
 
 genai pads a batch on the right, so a short prompt's padding comes to lie between it and what is generated.
-There it would use up a sliding window, and count in positions that the model takes from the past's length.
-Where that cannot be corrected, such a run fails. Nothing changes for a past that is padded only on the left.
+There it would use up a sliding window, count in positions that the model takes from the past's length, and
+enter the states of convolutions and recurrences. Where that cannot be corrected, such a run fails.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
-from fuser.formats import REFUSES_PADDING, UNPADDED_DISTANCES
+from fuser.formats import MASKED_STATES, REFUSES_PADDING, UNPADDED_DISTANCES
 from fuser.graph.editing import Editor, Patch, remove_dead
 from fuser.passes.decoding.attentions import lengths_of, mask_inputs, mask_of
+from fuser.passes.decoding.guards import refuse
 from fuser.passes.decoding.lengths import LengthSource, token_input
-from fuser.passes.decoding.states import mixing_states
+from fuser.passes.decoding.states import add_mask, can_mask, mask_states, new_tokens
 from fuser.registry import ordinary_shapes
 from matchers.graph.ops import op_of, operands
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import upstream
 from matchers.interface.description import Interface
 from matchers.interface.inputs import InputKind
-from matchers.interface.states import StateKind
 from matchers.layers.analysis import Analysis
 from matchers.masks.proofs import blind_to_distance, places_of_tokens
 from matchers.shapes.moves import TO_THE_END
@@ -29,82 +29,70 @@ INT64 = ir.DataType.INT64
 _OPSET = 11
 """From which there are CumSum and GatherElements."""
 REFUSAL = "this model cannot skip padding, so give it one prompt at a time"
-NO_BEAMS = "genai cannot reorder a recurrent state, so use neither beams nor one prompt twice in a batch"
-"""The names of the nodes that fail, which onnxruntime's errors show."""
 
 
-def give_one_type(model: ir.Model, interface: Interface) -> None:
-    """genai feeds a mask and positions that are both int32, or both int64."""
+def fit_inputs(model: ir.Model, interface: Interface) -> None:
+    """genai feeds a mask and positions that are both int32, or both int64.
+
+    Where it feeds positions of several axes, it shows the padding again once it has read the prompt. In a
+    text those axes are equal, so the model is given one.
+    """
     inputs = [x.value for x in interface.inputs if x is interface.mask or x.kind is InputKind.POSITIONS]
-    if {value.dtype for value in inputs} == {ir.DataType.INT32}:
-        return
+    is_narrow = {value.dtype for value in inputs} == {ir.DataType.INT32}
     for value in inputs:
-        if (dtype := value.dtype) not in (None, INT64) and not value.is_initializer():
+        if not is_narrow and (dtype := value.dtype) not in (None, INT64) and not value.is_initializer():
             uses = [use for use in value.uses() if not reads_only_shape(use.node)]
             as_before, value.dtype = Editor(model).at(model.graph[0]).cast(value, dtype), INT64
             for node, index in uses:
                 node.replace_input_with(index, as_before)
             remove_dead((), [as_before])
+    if (positions := interface.repeated_positions) is not None:
+        value, (count, *dims) = positions.value, positions.dims or ()
+        patch, uses, value.shape = Editor(model).at(model.graph[0]), value.uses(), ir.Shape(dims)
+        as_before = patch.op("Expand", value, patch.ints([int(str(count)), 1, 1]))
+        for node, index in uses:
+            node.replace_input_with(index, as_before)
 
 
 def fit_to_padding(
     analysis: Analysis, interface: Interface, attentions: Sequence[ir.Node], source: LengthSource | None
 ) -> list[str]:
     """Makes padding inside the past no distance, or else an error. Gives the notes."""
-    model, mask = analysis.dag.model, interface.mask
-    given = mask.value if mask else source.positions if source else None
-    if given is None or model.metadata_props.keys() & {UNPADDED_DISTANCES, REFUSES_PADDING}:
+    model, mask = analysis.dag.model, interface.mask.value if interface.mask else None
+    if model.metadata_props.keys() & {UNPADDED_DISTANCES, MASKED_STATES, REFUSES_PADDING}:
         return []
-    if len(dims := analysis.dims(given) or ()) != 2 or dims[0] == 1:
+    if mask is None and not attentions and (new_tokens(interface).dims or ())[:1] != (1,):
+        given = mask = add_mask(model, interface)
+    elif (given := mask or (source and source.positions)) is None:
+        return []
+    elif len(dims := analysis.dims(given) or ()) != 2 or dims[0] == 1:
         return []  # No batch, so no padding.
+    has_axes = any(each.rank == 3 for each in interface.of_kind(InputKind.POSITIONS))
     if mask is None:
         why = "the model takes no mask, so it would attend to the padding after a short prompt"
-    elif mixing_states(interface):
+    elif not can_mask(interface):
         why = "a convolution or a recurrence would take the padding after a short prompt into its state"
-    elif any(each.rank == 3 for each in interface.of_kind(InputKind.POSITIONS)):
+    elif has_axes and not interface.repeated_positions:
         why = "with several axes of positions, genai hides the padding only while it reads the prompt"
-    elif not _leave_out(analysis, interface, given, attentions):
+    elif attentions and not _leave_out(analysis, interface, given, attentions):
         why = "the model takes no position_ids, so the padding after a short prompt would count as distance"
     else:
+        if interface.mixing_states:
+            mask_states(Editor(model).at(model.graph[0]), interface, given)
+            model.metadata_props[MASKED_STATES] = "1"
         return []
     if analysis.dag.opset < _OPSET:
         return [f"{why}; give genai one prompt at a time"]
-    patch, tokens = Editor(model).at(model.graph[0]), token_input(analysis, interface, attentions)
+    patch = Editor(model).at(model.graph[0])
+    tokens = token_input(analysis, interface, attentions) if attentions else new_tokens(interface).value
     numbers = patch.cast(given, ir.DataType.FLOAT)
     if mask is None:  # A row is behind the longest one.
-        faults = {REFUSAL: patch.op("Less", numbers, patch.with_axes("ReduceMax", numbers, [0]))}
+        fault = patch.op("Less", numbers, patch.with_axes("ReduceMax", numbers, [0]))
     else:  # Padding follows a token.
-        faults = {
-            REFUSAL: patch.op("Less", patch.slice(numbers, 1, 1, TO_THE_END), patch.slice(numbers, 1, 0, -1))
-        }
-        if any(state.kind is StateKind.RECURRENT for state in interface.states):
-            faults[NO_BEAMS] = _starts_beams(patch, tokens, given)
-    _refuse(patch, tokens, faults)
+        fault = patch.op("Less", patch.slice(numbers, 1, 1, TO_THE_END), patch.slice(numbers, 1, 0, -1))
+    refuse(patch, tokens, {REFUSAL: fault})
     model.metadata_props[REFUSES_PADDING] = "1"
     return [f"{why}; a padded batch is an error, so give genai one prompt at a time"]
-
-
-def _starts_beams(patch: Patch, tokens: ir.Value, mask: ir.Value) -> ir.Value:
-    """Beams show only in that the first two rows have one prompt. The result is empty in a batch of one."""
-    first, second = (patch.slice(tokens, 0, row, row + 1) for row in (0, 1))
-    unequal = patch.cast(patch.op("Not", patch.op("Equal", first, second)), INT64)
-    past = patch.op("Sub", patch.size(mask, 1), patch.size(tokens, 1))
-    return patch.op(
-        "Less", patch.op("Add", patch.with_axes("ReduceSum", unequal, [1]), past), patch.ints([1])
-    )
-
-
-def _refuse(patch: Patch, tokens: ir.Value, faults: Mapping[str, ir.Value]) -> None:
-    """For each fault, the tokens pass through a Gather of that name, which fails if any entry is true."""
-    uses = [x for x in tokens.uses() if not reads_only_shape(x.node) and x.node not in patch.nodes]
-    batch = patch.size(tokens, 0)
-    for name, fault in faults.items():
-        amount = patch.op("ReduceSum", patch.cast(fault, INT64), keepdims=0)
-        rows = patch.op("Add", patch.count(batch), patch.op("Mul", amount, batch))
-        gate = patch.node("Gather", [tokens, rows], {})
-        gate.name, tokens = name, gate.outputs[0]
-    for node, index in uses:
-        node.replace_input_with(index, tokens)
 
 
 def _leave_out(

@@ -1,8 +1,8 @@
 """`--shared-cache`: past and present may be one buffer, into which the new keys and values are written.
 
 The buffer's length is then a capacity, and whatever read the past's length from the cache's shape reads it
-from another input instead. A static cache is such a buffer already. States that are no caches stay as they
-are.
+from another input instead. A static cache is such a buffer already. The states of convolutions and
+recurrences keep their size, and states.py sees to them.
 """
 
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ from fuser.passes.decoding import buffers
 from fuser.passes.decoding.attentions import lengths_of
 from fuser.passes.decoding.caches import Route, grows, route_of, writers_of
 from fuser.passes.decoding.lengths import LengthSource
-from fuser.passes.decoding.padding import fit_to_padding, give_one_type
-from fuser.passes.decoding.states import fit_states
+from fuser.passes.decoding.padding import fit_inputs, fit_to_padding
+from fuser.passes.decoding.states import declare_states
 from fuser.registry import analyse, interface_of
 from matchers.graph.ops import describe, operand
 from matchers.graph.scopes import all_nodes
@@ -63,7 +63,7 @@ class ShareCache(Pass):
         for node in (node for node in writers if node not in attentions):
             backend.check_static(node)
         masked = [*attentions, *buffers.borrowers_of(routes)]
-        if job.genai and attentions:
+        if job.genai and (attentions or not routes):
             notes += fit_to_padding(analysis, interface, masked, source)
         if source is not None:
             self._share(analyse(model) if job.genai else analysis, [x for x in routes if x.grows], source)
@@ -73,8 +73,8 @@ class ShareCache(Pass):
                 buffers.convert(editor, route, data_type(job.cache_type))
             buffers.write_outputs_directly(editor, route)
         if job.genai:
-            give_one_type(model, interface)
-            fit_states(editor, interface)
+            fit_inputs(model, interface)
+            declare_states(model, interface)
         model.metadata_props[SHARED_CACHE] = "1"
         notes += backend.sharing_notes if attentions else ()
         return PassResult(True, notes, cache=Cache(is_float32, False) if ours else None)
@@ -82,7 +82,8 @@ class ShareCache(Pass):
     def _routes(self, interface: Interface) -> list[Route]:
         """Raises CannotShare, with the cause of an attention that is not fused if there is one."""
         try:
-            if routes := [route_of(state, interface.flow) for state in interface.states if state.is_cache]:
+            routes = [route_of(state, interface.flow) for state in interface.states if state.is_cache]
+            if routes or interface.mixing_states:
                 return routes
         except CannotShare as error:
             reports = (each.report for each in self.earlier.layers.values())

@@ -12,6 +12,7 @@ from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
 from fuser.formats import SHARED_CACHE
 from fuser.graph.editing import Editor, Patch, remove_dead
+from fuser.passes.decoding.guards import refuse
 from fuser.passes.decoding.lengths import PAST_LENGTH, past_length_input
 from fuser.registry import interface_of
 from matchers.interface.description import Interface
@@ -20,7 +21,6 @@ from matchers.interface.inputs import BEAMS, InputKind
 INT64 = ir.DataType.INT64
 NO_BEAMS = "with num_beams above 1, set past_present_share_buffer to false"
 NO_PIECES = "give the whole prompt at once, and then one token at a time"
-"""The names of the nodes that fail, which onnxruntime's error shows."""
 
 
 class CountPositions(Pass):
@@ -55,7 +55,7 @@ class GuardBuffers(Pass):
         found, length, beams = interface_of(model), inputs[PAST_LENGTH], ir.Value(name=BEAMS)
         beams.dtype, beams.shape = ir.DataType.INT32, ir.Shape(["sounds", "num_beams", "max_length"])
         model.graph.inputs.append(beams)
-        patch, uses = Editor(model).at(model.graph[0]), length.uses()
+        patch = Editor(model).at(model.graph[0])
         past, tokens = patch.cast(length, INT64), found.of_kind(InputKind.TOKENS)[0].value
         spare, one = patch.op("Sub", _capacity(patch, found), past), patch.ints([1])
         several = patch.cast(patch.op("Greater", patch.size(tokens, 1), one), INT64)
@@ -63,11 +63,7 @@ class GuardBuffers(Pass):
             NO_BEAMS: patch.op("Sub", patch.size(beams, 1), one),
             NO_PIECES: patch.op("Mul", past, several),
         }
-        for name, fault in faults.items():
-            gate = patch.node("Gather", [length, patch.op("Mul", spare, fault)], {})
-            gate.name, length = name, gate.outputs[0]
-        for node, index in uses:
-            node.replace_input_with(index, length)
+        refuse(patch, length, {name: patch.op("Mul", spare, fault) for name, fault in faults.items()})
         return PassResult(True)
 
 

@@ -193,18 +193,37 @@ def buffers_of(interface: Interface) -> list[Buffer]:
     ]
 
 
+def fixed_buffers(measured: MeasuredModel) -> list[Buffer]:
+    """The states of convolutions and recurrences that the model can update in place."""
+    is_marked, size = measured.is_marked(SHARED_CACHE), measured.interface.flow.size
+
+    def is_fixed(past: ir.Value, present: ir.Value) -> bool:
+        axes = range(1, len(past.shape or ()))
+        return all(size(past, axis) == size(present, axis) is not None for axis in axes)
+
+    return [
+        Buffer(state.past.name or "", state.present.name or "", 0, grows=False)
+        for state in measured.interface.mixing_states
+        if state.present is not None
+        and (is_marked or state.is_in_place)
+        and is_fixed(state.past, state.present)
+    ]
+
+
 def shareable(measured: MeasuredModel) -> list[Buffer]:
     """None, unless the model can write its caches in place."""
     is_in_place = all(state.is_in_place for state in measured.interface.states if state.is_cache)
-    return buffers_of(measured.interface) if is_in_place or measured.is_marked(SHARED_CACHE) else []
+    if is_in_place or measured.is_marked(SHARED_CACHE):
+        return buffers_of(measured.interface) + fixed_buffers(measured)
+    return []
 
 
 def in_buffers(feed: Feed, buffers: list[Buffer], capacity: int, filler: float) -> Arrays:
     """The feed's arrays, with each past at the start of a new buffer, which the model then also writes to."""
     arrays = dict(feed.arrays)
-    for buffer in (each for each in buffers if each.grows):
-        past = arrays[buffer.past]
-        room = [(0, capacity - size if axis == buffer.axis else 0) for axis, size in enumerate(past.shape)]
+    for buffer in (each for each in buffers if each.past in arrays):
+        past, longer = arrays[buffer.past], buffer.axis if buffer.grows else None
+        room = [(0, capacity - size if axis == longer else 0) for axis, size in enumerate(past.shape)]
         arrays[buffer.past] = np.pad(past, room, constant_values=filler)
     return arrays
 

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from fuser.formats import (
     LAST_LOGITS,
     LAST_SHOWN,
+    MASKED_STATES,
     NARROW_OUTPUTS,
     REFUSES_PADDING,
     SHARED_CACHE,
     UNPADDED_DISTANCES,
 )
 from fuser.run.engine import Arrays
-from fuser.run.inputs.feeds import Feed, Feeder, buffers_of, in_buffers, pairs
+from fuser.run.inputs.feeds import Feed, Feeder, buffers_of, fixed_buffers, in_buffers, pairs
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.modes import Run
 from matchers.interface.description import Interface
@@ -33,18 +34,23 @@ class CallingConvention:
 
     def __init__(self, original: MeasuredModel, result: MeasuredModel, interface: Interface) -> None:
         self._buffers = buffers_of(interface) if result.is_marked(SHARED_CACHE) else []
+        self._states = fixed_buffers(result) if result.is_marked(SHARED_CACHE) else []
         pasts = {buffer.past for buffer in self._buffers}
         pasts |= {each.name for each in interface.inputs if each.is_cross and self._buffers}
         narrow = [y for y in result.model.graph.outputs if result.is_marked(NARROW_OUTPUTS)]
         widened = {x.name for x in interface.of_kind(InputKind.MASK, InputKind.POSITIONS) if self._buffers}
         inputs = result.model.graph.inputs
         self._known = {spec.name for spec in interface.inputs}
-        self._feeder = Feeder(result) if self._buffers else None
+        self._feeder = Feeder(result) if self._buffers or self._states else None
         # Whisper's decoder for genai takes several tokens after a past only without a buffer.
         self._is_guarded = any(each.name == BEAMS for each in inputs)
         # Without a mask, the positions must count the cache: no padding, and none beyond their table.
         counting = interface.of_kind(InputKind.POSITIONS) if self._buffers and not interface.mask else []
-        self.takes_padding = not counting and not result.is_marked(REFUSES_PADDING)
+        is_masked = result.is_marked(MASKED_STATES) != original.is_marked(MASKED_STATES)
+        self.takes_padding = not (counting or is_masked or result.is_marked(REFUSES_PADDING))
+        ranks = {each.name: len(each.shape or ()) for each in inputs}
+        repeated = interface.repeated_positions
+        self._of_one_axis = {repeated.name} if repeated and ranks.get(repeated.name) == 2 else set()
         self.most_tokens = min((each.rows for each in counting if each.rows), default=sys.maxsize)
         self.cache_types = {each.dtype for each in inputs if each.name in pasts} | {y.dtype for y in narrow}
         self._types = {
@@ -75,7 +81,7 @@ class CallingConvention:
 
     def with_buffers(self, cases: list[Feed]) -> list[Feed]:
         """Every case with one buffer as past and present, and a prompt and a single token without."""
-        if not self._buffers:
+        if not self._buffers and not self._states:
             return cases
         return [*map(self._bound, cases), *cases[:2]]
 
@@ -90,6 +96,7 @@ class CallingConvention:
             (name, dtype.numpy()) for name, dtype in self._types.items() if dtype and name in feed.arrays
         )
         arrays = feed.arrays | {name: feed.arrays[name].astype(dtype) for name, dtype in types}
+        arrays |= {name: arrays[name][0] for name in self._of_one_axis & arrays.keys()}
         if self._feeder and any(x.name not in self._known for x in self._feeder.interface.inputs):
             arrays |= self._feeder.feed(feed.sizes, feed.variation, without=self._known).arrays
         if self._feeder and feed.capacity is not None:
@@ -100,8 +107,8 @@ class CallingConvention:
         feed = self.fed(feed)
         if feed.capacity is None:
             return run(feed.arrays)
-        bound = in_buffers(feed, self._buffers, feed.capacity, JUNK)
-        outputs = run(bound, shared=pairs(self._buffers))
+        buffers = self._buffers + self._states
+        outputs = run(in_buffers(feed, buffers, feed.capacity, JUNK), shared=pairs(buffers))
         for each in (each for each in self._buffers if each.grows and each.present in outputs):
             outputs[each.present] = outputs[each.present].take(range(feed.sizes.total), each.axis)
         return outputs
