@@ -65,7 +65,7 @@ void gate_and_norm(const Recurrence& r, int64_t sequence, int64_t token, double*
 
 void check_one(const Isa& isa) {
   Recurrence r{};
-  r.batch = pick({1, 2}), r.tokens = pick({0, 1, 1, 3, 9, 16, 37});
+  r.batch = pick({1, 2}), r.tokens = pick({0, 1, 1, 3, 11, 16, 37});
   r.key_heads = pick({1, 2}), r.heads = r.key_heads * pick({1, 3, 11});
   r.key_size = pick({1, 7, 16, 21}), r.value_size = r.heads > 6 ? pick({1, 9}) : pick({5, 16, 70, 135});
   r.norm_size = r.value_size * pick({0, 1, r.heads / r.key_heads, r.heads});

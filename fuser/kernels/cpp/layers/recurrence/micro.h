@@ -10,7 +10,7 @@ namespace fuser {
 namespace {
 
 // Fewer tokens do not pay for bringing the state into strips and back.
-constexpr int64_t kLeastForChunks = 6;
+constexpr int64_t kLeastForChunks = 10;
 
 // Where the parts of a task's scratch memory start.
 struct Room {

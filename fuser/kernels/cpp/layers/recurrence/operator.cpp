@@ -30,6 +30,7 @@ RecurrenceForm form_of(const Attributes& attributes) {
   const auto size = [&](const char* name) {
     return in_range(name, attributes.integer(name), 1, kMostOfASize);
   };
+  if (attributes.has("version")) in_range("version", attributes.integer("version"), 1, 1);
   RecurrenceForm form{};
   form.heads = size("heads"), form.key_heads = size("key_heads");
   form.key_size = size("key_size"), form.value_size = size("value_size");

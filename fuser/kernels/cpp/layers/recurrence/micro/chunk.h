@@ -175,51 +175,49 @@ struct Strips {
   }
 
   void fill(Reals state) const {
-    __builtin_memset(data, 0, padded(form.value_size, kStrip) * height * sizeof(float));
+    if (!state.data || height != form.key_size || form.value_size % kStrip)
+      __builtin_memset(data, 0, padded(form.value_size, kStrip) * height * sizeof(float));
     if (!state.data) return;
-    each_square([&](int64_t row, int64_t column, const Square& own) FUSER_LAMBDA {
-      move(
-          [&](int i) FUSER_LAMBDA {
-            return i < own.rows ? get(state, own.start + i * own.stride, own.columns) : Floats{};
-          },
-          [&](int i, Floats x) FUSER_LAMBDA { store(at(row + i, column), x); });
+    each_square([state](auto move, float* own, int64_t start, int64_t stride, int rows,
+                        int columns) FUSER_LAMBDA {
+      move([&](int i) FUSER_LAMBDA { return i < rows ? get(state, start + i * stride, columns) : Floats{}; },
+           [&](int i, Floats x) FUSER_LAMBDA { store(own + i * kStrip, x); });
     });
   }
 
   void write(Results state) const {
-    each_square([&](int64_t row, int64_t column, const Square& own) FUSER_LAMBDA {
-      move([&](int i) FUSER_LAMBDA { return load<Floats>(at(row + i, column)); },
-           [&](int i, Floats x) FUSER_LAMBDA {
-             if (i < own.rows) put(state, own.start + i * own.stride, x, own.columns);
-           });
-    });
+    each_square([state](auto move, float* own, int64_t start, int64_t stride, int rows, int columns)
+                    FUSER_LAMBDA {
+                      move([&](int i) FUSER_LAMBDA { return load<Floats>(own + i * kStrip); },
+                           [&](int i, Floats x) FUSER_LAMBDA {
+                             if (i < rows) put(state, start + i * stride, x, columns);
+                           });
+                    });
   }
 
  private:
-  // Where up to kLanes by kLanes values lie in the model's own layout.
-  struct Square {
-    int64_t start, stride;
-    int rows, columns;
-  };
-
+  // Visits up to kLanes by kLanes values at a time, with where they lie here and in the model's own layout.
   template <class Visit>
   FUSER_INLINE void each_square(Visit visit) const {
-    const bool turned = form.values_first;
-    const int64_t rows = turned ? form.value_size : form.key_size,
-                  width = turned ? form.key_size : form.value_size;
-    for (int64_t i = 0; i < rows; i += kLanes) {
-      for (int64_t j = 0; j < width; j += kLanes) {
-        const Square own{i * width + j, width, int(lesser<int64_t>(rows - i, kLanes)),
-                         int(lesser<int64_t>(width - j, kLanes))};
-        visit(turned ? j : i, turned ? i : j, own);
+    const auto turn = [](auto read, auto write) FUSER_LAMBDA { transposed(read, write); };
+    const auto copy = [](auto read, auto write) FUSER_LAMBDA {
+      FUSER_UNROLL
+      for (int i = 0; i < kLanes; ++i) write(i, read(i));
+    };
+    const int64_t keys = form.key_size, values = form.value_size;
+    if (form.values_first) {
+      for (int64_t j = 0; j < values; j += kLanes) {
+        const int rows = int(lesser<int64_t>(values - j, kLanes));
+        for_vectors(
+            keys, [&](int64_t i, int n) FUSER_LAMBDA { visit(turn, at(i, j), j * keys + i, keys, rows, n); });
       }
+      return;
     }
-  }
-
-  template <class Read, class Write>
-  FUSER_INLINE void move(Read read, Write write) const {
-    if (form.values_first) return transposed(read, write);
-    for (int i = 0; i < kLanes; ++i) write(i, read(i));
+    for (int64_t i = 0; i < keys; i += kLanes) {
+      const int rows = int(lesser<int64_t>(keys - i, kLanes));
+      for_vectors(values, [&](int64_t j, int n)
+                              FUSER_LAMBDA { visit(copy, at(i, j), i * values + j, values, rows, n); });
+    }
   }
 };
 

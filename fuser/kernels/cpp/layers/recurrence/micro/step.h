@@ -30,6 +30,10 @@ FUSER_INLINE void step_columns(const RecurrenceForm& form, const Token token, co
   for (int v = 0; v < Vectors; ++v)
     updates[v] = (load<Floats>(token.value + column + v * kLanes) - updates[v]) * token.rate;
   for (int64_t i = 0; i < rows; ++i) {
+    // The next columns, as the processor does not follow a walk down the rows.
+    if (column + Vectors * kLanes < stride)
+      prefetch<greater(Vectors * kVectorBytes / kCacheLine, 1), kToL2>(
+          uintptr_t(past + i * stride + column + Vectors * kLanes));
     const Floats key = splat(token.key[i]), query = splat(token.query[i]), factor = splat(token.factors[i]);
     FUSER_UNROLL
     for (int v = 0; v < Vectors; ++v) {
@@ -47,7 +51,7 @@ FUSER_INLINE void step_columns(const RecurrenceForm& form, const Token token, co
 template <int Rows>
 FUSER_INLINE void step_rows(const RecurrenceForm& form, const Token token, const float* past, float* present,
                             int64_t row) {
-  const int64_t size = form.key_size;
+  const int64_t size = form.key_size, count = form.value_size;
   Floats updates[Rows] = {}, sums[Rows] = {};
   for_vectors(form.delta ? size : 0, [&](int64_t i, int n) FUSER_LAMBDA {
     const Floats key = get(floats(token.key), i, n) * get(floats(token.factors), i, n);
@@ -61,6 +65,9 @@ FUSER_INLINE void step_rows(const RecurrenceForm& form, const Token token, const
   for_vectors(size, [&](int64_t i, int n) FUSER_LAMBDA {
     const Floats key = load<Floats>(token.key + i), query = load<Floats>(token.query + i);
     const Floats factor = get(floats(token.factors), i, n);
+    if (row + 3 * Rows <= count)
+      prefetch<greater(Rows * kVectorBytes / kCacheLine, 1), kToL1>(
+          uintptr_t(past + (row + 2 * Rows) * size + i * Rows));
     FUSER_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Floats state = fma(key, updates[r], get(floats(past), (row + r) * size + i, n) * factor);
