@@ -9,11 +9,14 @@ import onnx_ir as ir
 
 from fuser.layers.experts.matrices import Matrices
 from fuser.layers.experts.operator import Mlps
+from fuser.layers.kind import Drafting
+from fuser.operators.checks import NodeValidator
 from fuser.operators.layer import Unreadable
 from fuser.operators.lowbit.packed import Packed
-from matchers.graph.dag import Dag
+from fuser.operators.operator import WeightOperator
 from matchers.layers.experts.match import Experts
 from matchers.layers.experts.mlps import Linear, as_slice
+from matchers.layers.experts.routers import LowBit
 from matchers.layers.experts.terms import Stored
 from matchers.lazy.cone import Cone
 from matchers.lazy.elementwise import FLOAT_TYPES
@@ -22,10 +25,24 @@ from matchers.lazy.expr import Array, Expr, Reshape, Window
 
 
 class Gatherer:
-    def __init__(self, dag: Dag, packed: Callable[[ir.Node], Packed | None]) -> None:
-        self._dag, self._packed = dag, packed
+    def __init__(self, drafting: Drafting) -> None:
+        self._dag, self._operator_of = drafting.analysis.dag, drafting.operator_of
+        self._nodes: dict[ir.Node, LowBit | None] = {}
+        self._packed: dict[ir.Value, Packed] = {}
         self._cones: dict[ir.Value, Cone] = {}
         self._last: Cone | None = None
+
+    def low_bit(self, node: ir.Node) -> LowBit | None:
+        """None unless the node is a product with low-bit matrices."""
+        if node not in self._nodes and isinstance(operator := self._operator_of(node), WeightOperator):
+            first, *_ = weights = operator.read(NodeValidator(node, self._dag.types))
+            self._packed.update(zip(node.outputs, weights, strict=True))
+            count, picks = (first.stack.count, node.inputs[2]) if first.stack else (1, None)
+            found = LowBit(
+                first.k, tuple(x.n // count for x in weights), first.bias is not None, count, picks
+            )
+            self._nodes[node] = found if first.form.op == "matmul" else None
+        return self._nodes.get(node)
 
     def mlps(self, found: Experts) -> Mlps:
         gates, ups, downs, gatings = zip(*found.mlps, strict=True)
@@ -36,7 +53,7 @@ class Gatherer:
         parts = []
         for (source, columns), run in groupby(linears, lambda each: (each.matrix.source, each.columns)):
             own = list(run)
-            part = self._low_bit(source, own) if isinstance(source, ir.Node) else self._floats(source, own)
+            part = self._codes(source, own) if source in self._packed else self._floats(source, own)
             parts.append(part if columns == range(part.n) else part.columns(as_slice(columns)))
         stack = Matrices.joined(parts)
         if not any(each.biases for each in linears):
@@ -47,10 +64,8 @@ class Gatherer:
                 row += self._reader(bias)()[as_slice(columns)]
         return stack.with_bias(biases)
 
-    def _low_bit(self, node: ir.Node, linears: Sequence[Linear]) -> Matrices:
-        packed = self._packed(node)
-        assert packed is not None
-        matrices = Matrices.of_packed(packed)
+    def _codes(self, output: ir.Value, linears: Sequence[Linear]) -> Matrices:
+        matrices = Matrices.of_packed(self._packed[output])
         if [each.matrix.index for each in linears] != list(range(matrices.count)):
             raise Unreadable("its experts do not take the low-bit matrices once each, in their order")
         return matrices
@@ -81,7 +96,6 @@ class Gatherer:
 
     def _reader(self, stored: Stored) -> Callable[[], Array]:
         """It holds no part of the graph."""
-        assert isinstance(stored.source, ir.Value)
         return partial(_read, self._cone(stored.source).lower(), stored.index, stored.shape)
 
 

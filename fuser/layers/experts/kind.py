@@ -1,24 +1,21 @@
 """Blocks of experts as a kind of layer."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
 
+from fuser.graph.arranging import reshaped
 from fuser.graph.editing import Patch
 from fuser.layers.activation import operator as activation
 from fuser.layers.experts import operator as experts
 from fuser.layers.experts.gathering import Gatherer
 from fuser.layers.experts.stock.kind import StockExperts
 from fuser.layers.kind import Draft, Drafting
-from fuser.operators.checks import NodeValidator
-from fuser.operators.lowbit.packed import Packed
-from fuser.operators.operator import WeightOperator
 from matchers.layers.activation.curves import Curve
 from matchers.layers.analysis import Analysis
 from matchers.layers.experts.match import Experts, match_experts
-from matchers.layers.experts.routers import CHOOSERS, LowBit, is_list_of_ids, router_at
+from matchers.layers.experts.routers import CHOOSERS, is_list_of_ids, router_at
 from matchers.layers.experts.trace import FusedNodes
 
 
@@ -34,37 +31,22 @@ class ExpertsKind(StockExperts):
         return router_at(analysis, node) is not None
 
     def draft(self, drafting: Drafting, anchor: ir.Node) -> Draft | None:
-        analysis, packed = drafting.analysis, cache(partial(_packed, drafting))
-        router, fused = router_at(analysis, anchor), FusedNodes(lambda x: _low_bit(packed(x)), _activation)
+        analysis, gatherer = drafting.analysis, Gatherer(drafting)
+        router, fused = router_at(analysis, anchor), FusedNodes(gatherer.low_bit, _activation)
         if router is None or (found := match_experts(analysis, drafting.open_sizes, router, fused)) is None:
             return None
-        region, patch = found.region, drafting.patch(found.region)
-        dtype = analysis.dtype(region.outputs[0])
-        assert dtype is not None
-        mlps = Gatherer(analysis.dag, packed).mlps(found)
+        region, patch, dtype = found.region, drafting.patch(found.region), found.dtype
+        mlps, result_type = gatherer.mlps(found), analysis.dtype(region.outputs[0]) or dtype
         x = patch.retype(found.x, analysis.dtype(found.x), dtype)
-        node = experts.emit(patch, x, *_routing(analysis, patch, found, dtype), mlps, dtype)
-        y = node.outputs[0]
-        if found.addend is not None:
-            y = patch.op("Add", patch.op("Reshape", found.addend, patch.op("Shape", y)), y)
+        node = experts.emit(patch, x, *_routing(analysis, patch, found), mlps, dtype)
+        y = patch.retype(node.outputs[0], dtype, result_type)
+        if (addend := found.addend) is not None:
+            is_alike = analysis.dims(addend) == analysis.dims(region.outputs[0])
+            start = addend if is_alike else reshaped(patch, addend, [patch.op("Shape", y)])
+            y = patch.op("Add", patch.retype(start, analysis.dtype(addend), result_type), y)
         description = f"{router.chosen} of {len(found.mlps)} {'gated ' * bool(mlps.up)}experts"
         is_faster = self.has_form(drafting.job, node, analysis.ordinary, dtype, patch.opset)
         return Draft(region, patch, node, [y], [found.x, router.ids], description, is_faster, is_checked=True)
-
-
-def _packed(drafting: Drafting, node: ir.Node) -> Packed | None:
-    operator = drafting.operator_of(node)
-    if not isinstance(operator, WeightOperator) or len(node.outputs) != 1:
-        return None
-    (packed,) = operator.read(NodeValidator(node, drafting.analysis.dag.types))
-    return packed if packed.form.op == "matmul" else None
-
-
-def _low_bit(packed: Packed | None) -> LowBit | None:
-    if packed is None:
-        return None
-    count, picks = (packed.stack.count, packed.node.inputs[2]) if packed.stack else (1, None)
-    return LowBit(packed.k, packed.n // count, packed.bias is not None, count, picks)
 
 
 def _activation(node: ir.Node) -> tuple[Curve, int] | None:
@@ -73,11 +55,9 @@ def _activation(node: ir.Node) -> tuple[Curve, int] | None:
     return activation.read(node), node.attributes.get_int("halves", 0) or 0
 
 
-def _routing(
-    analysis: Analysis, patch: Patch, found: Experts, dtype: ir.DataType
-) -> tuple[ir.Value, ir.Value]:
+def _routing(analysis: Analysis, patch: Patch, found: Experts) -> tuple[ir.Value, ir.Value]:
     """The ids and the weights, as our operator takes them."""
-    router, (source, steps, is_dense, _) = found.router, found.weighting
+    router, dtype, (source, steps, is_dense, _) = found.router, found.dtype, found.weighting
 
     def listed(value: ir.Value, length: int, *, always: bool = False) -> ir.Value:
         dims = analysis.dims(value) or ()

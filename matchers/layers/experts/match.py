@@ -16,9 +16,9 @@ import onnx_ir as ir
 from matchers.graph.ops import CASTS, COMPARISONS, GATHERS, MEASURES, MOVES, SAME_ORDER, op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
-from matchers.layers.analysis import Analysis, behind, escaped
+from matchers.layers.analysis import FLOATS, Analysis, behind, escaped
 from matchers.layers.experts.mlps import Mlp, read_mlp
-from matchers.layers.experts.routers import Router, beginnings
+from matchers.layers.experts.routers import PRODUCTS, Router, beginnings
 from matchers.layers.experts.tensors import Tensor
 from matchers.layers.experts.terms import Function, Step, Sum
 from matchers.layers.experts.trace import Block, FusedNodes, Trace, Unsized
@@ -51,6 +51,8 @@ class Experts:
     """With the leading axes of the result."""
     weighting: Weighting
     mlps: Sequence[Mlp]
+    dtype: ir.DataType
+    """That of the products."""
     places: Mapping[int, int | None]
     """For each id that the original runs on, the place of its MLP, or None if it adds nothing.
 
@@ -146,15 +148,13 @@ class _Search:
             raise Refusal("unknown-shape", None, "the shape of its input cannot be inferred") from None
         first.sweep(but=self._of_the_router())
         self._find_sums(first, ids)
-        for ids in others:
-            self._confirm(given, ids, "with every expert in use")
+        for more in others:
+            self._require(given, more, "with every expert in use")
         most = max(each.used for each in self._sums.values())
         self._keep({y: each for y, each in self._sums.items() if each.used == most}, first)
-        many, count = self._sized(max(few, self._tokens_past_limits(first)))
-        self._confirm(
-            many, np.tile(self._distinct(1), (count, 1)), "where all tokens choose the same experts"
-        )
-        self._confirm(*self._random_routing(1), "for one token")
+        self._try_crowding(max(few, self._tokens_past_limits(first)), ids)
+        single, count = self._sized(1)
+        self._confirm(single, self._distinct(count), "for one token")
         if router.may_repeat:
             repeated = self._random.integers(2, size=(tokens, router.chosen)) * (router.experts - 1)
             self._confirm(given, repeated, "where a token names an expert twice")
@@ -189,10 +189,6 @@ class _Search:
 
     def _distinct(self, tokens: int) -> Array:
         return self._random.random((tokens, self._router.experts)).argsort()[:, : self._router.chosen]
-
-    def _random_routing(self, wanted: int) -> tuple[Assignment, Array]:
-        given, tokens = self._sized(wanted)
-        return given, self._distinct(tokens)
 
     def _of_the_router(self) -> set[ir.Node]:
         """The nodes between the input and the ids. What they give is weights, even if it is made of rows."""
@@ -236,24 +232,34 @@ class _Search:
                 pending += trace.reads[node]
         return self._analysis.dag.ordered(found)
 
-    def _confirm(self, given: Assignment, ids: Array, where: str, *, exact: bool = False) -> None:
-        """Keeps the sums that hold on these ids too. Sizes that are exact may be ones that cannot be run."""
-        analysis, may_fail = self._analysis, exact or ids.min() < 0 or ids.max() >= self._router.experts
-        trace = Trace(self._block, analysis.exact if exact else analysis.ordinary, given)
+    def _confirm(self, given: Assignment, ids: Array, where: str, *, exact: bool = False) -> bool:
+        """Keeps the sums that hold on these ids too. False if the original fails on them."""
+        trace = Trace(self._block, self._analysis.exact if exact else self._analysis.ordinary, given)
         try:
             trace.start(ids)
             trace.replay(self._nodes)
         except (Unsized, *BAD_OPERANDS):
-            if may_fail:
-                return
-            raise Refusal("cannot-run", None, f"it cannot be followed {where}") from None
+            return False
         self._sums = {y: each for y, each in self._sums.items() if each.holds(trace, trace.known[y], ids)}
         if not self._sums:
             code = "unknown-shape" if exact else "other-function"
             raise Refusal(code, None, f"it is no weighted sum of the chosen experts' results {where}")
+        return True
+
+    def _require(self, given: Assignment, ids: Array, where: str) -> None:
+        if not self._confirm(given, ids, where):
+            raise Refusal("cannot-run", None, f"it fails {where}")
+
+    def _try_crowding(self, wanted: int, covering: Array) -> None:
+        """Some exports fail with an idle expert. They get a few tokens more, for the other experts."""
+        where, chosen = "where its tokens choose the same experts", self._distinct(1)
+        given, tokens = self._sized(wanted)
+        if not self._confirm(given, np.tile(chosen, (tokens, 1)), where):
+            given, tokens = self._sized(wanted + len(covering))
+            self._require(given, np.concatenate([covering, np.tile(chosen, (tokens, 1))])[:tokens], where)
 
     def _tokens_past_limits(self, trace: Trace) -> int:
-        """A count or a position that meets a constant may change its course there, as an expert's capacity does.
+        """A count or a position may be treated otherwise past a constant, such as an expert's capacity.
 
         Twice the largest such constant is past them all.
         """
@@ -315,25 +321,34 @@ class _Search:
             seen.add(met)
 
     def _result(self, first: Trace) -> Experts:
-        analysis = self._analysis
         y, found = next(iter(self._sums.items()))
         (weighting,), (addends,), x = found.weightings, found.addends, found.forms[0]
         functions = {each: None for _, each in sorted(found.functions.items(), key=_in_order) if each}
         if len(functions) < 2:
             unlike = Refusal("other-function", None, "its sum has fewer than two experts that are plain MLPs")
             raise next(iter(first.obstacles), unlike)
-        mlps = [read_mlp(each, analysis.dtype(x) or ir.DataType.FLOAT) for each in functions]
-        if len({(each.gating, each.up is None) for each in mlps}) > 1:
-            raise Refusal("other-function", None, "its experts differ in their activations")
         kept = set(self._cone(first, [x]))
         region = Region([node for node in self._cone(first, [y]) if node not in kept], [y])
+        dtype = self._type_of_products(region, first)
+        mlps = [read_mlp(each, dtype) for each in functions]
+        if len({(each.gating, each.up is None) for each in mlps}) > 1:
+            raise Refusal("other-function", None, "its experts differ in their activations")
         # What holds no expert's work may stay for other readers.
         cheap = {node for node in region.nodes if not _holds_products(first.known[node.outputs[0]])}
         if (value := region.escape(cheap)) is not None:
             raise escaped(value)
         place_of = {function: place for place, function in enumerate(functions)}
         places = {each: own and place_of[own] for each, own in found.functions.items()}
-        return Experts(region, self._router, x, weighting, mlps, places, next(iter(addends), None))
+        return Experts(region, self._router, x, weighting, mlps, dtype, places, next(iter(addends), None))
+
+    def _type_of_products(self, region: Region, first: Trace) -> ir.DataType:
+        """The widest, so that no matrix is rounded."""
+        products = (x for x in region.nodes if op_of(x) in PRODUCTS or self._block.fused.product(x))
+        types = {self._analysis.dtype(x.outputs[0]) for x in products if first.known[x.outputs[0]].features}
+        for dtype in types.difference(FLOATS):
+            name = dtype.name.lower() if dtype else "an unknown type"
+            raise Refusal("unsupported-type", None, f"it computes in {name}")
+        return next(dtype for dtype in FLOATS if dtype in types)
 
 
 def _in_order(item: tuple[int, Any]) -> tuple[bool, int]:

@@ -36,6 +36,9 @@ def run(node: ir.Node, given: Arrays, dag: Dag) -> list[Array]:
     evaluator = Evaluator()
     results = lowered(node, [None if x is None else known(x) for x in given], dag)
     _require_small(max(expr.size for expr in results))
+    lengths = given[1] if node.op_type == "Split" and len(given) > 1 else None
+    if lengths is not None and lengths.sum() != np.shape(given[0])[node.attributes.get_int("axis", 0) or 0]:
+        raise ValueError("its parts do not add up")
     return [evaluator.whole(expr) for expr in results]
 
 

@@ -15,16 +15,16 @@ from matchers.shapes.sizes import Size
 
 CHOOSERS = frozenset({"TopK", "ArgMax"})
 MOST_EXPERTS = 1 << 12
-_PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})
+PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})
 _CARRIERS = MOVES | GATHERS | COPIES
 _MOST_STEPS = 64
 
 
 class LowBit(NamedTuple):
-    """A node that multiplies its first input by one matrix, or by those of a stack that `picks` names."""
+    """A node that multiplies its first input by a matrix for each output, or by those that `picks` names."""
 
     k: int
-    n: int
+    widths: tuple[int, ...]
     has_bias: bool
     count: int = 1
     picks: ir.Value | None = None
@@ -77,9 +77,10 @@ def router_at(analysis: Analysis, node: ir.Node) -> Router | None:
         routers = [router_at(analysis, maker) for maker in makers if maker]
         if [router and router.ids for router in routers] == sources:
             return _listing(analysis, node, ids, max(router.experts for router in routers if router))
-    if op == "Gather" and analysis.dag.is_constant(table := operands(node)[0]):
-        if len(analysis.dims(table) or ()) == 2 and analysis.dtype(table) == ir.DataType.INT64:
-            return _listing(analysis, node, ids)
+    # Some models look the ids up by token.
+    is_lookup = op == "Gather" and analysis.dag.is_constant(table := operands(node)[0])
+    if is_lookup and len(analysis.dims(table) or ()) == 2 and analysis.dtype(table) == ir.DataType.INT64:
+        return _listing(analysis, node, ids)
     for ids in operands(node):
         if ids.is_graph_input() and is_list_of_ids(ids):
             readers = (x for x in ids.consumers() if x in analysis.dag.graph)
@@ -99,7 +100,7 @@ def beginnings(analysis: Analysis, router: Router, low_bit: Products) -> Iterato
     """With each tensor that may be the experts' input. There is none if the ids only serve the router."""
 
     def is_product(node: ir.Node) -> bool:
-        return op_of(node) in _PRODUCTS or low_bit(node) is not None
+        return op_of(node) in PRODUCTS or low_bit(node) is not None
 
     nodes = _after(analysis, router.ids, lambda node: not is_product(node), MOST_NODES)
     later = (each for node in nodes if node is not router.anchor and (each := router_at(analysis, node)))
@@ -190,7 +191,7 @@ def _feeds_experts(
 
     def is_stacked(node: ir.Node) -> bool:
         if stack := low_bit(node):
-            return stack.count > 1
+            return stack.count * len(stack.widths) > 1
         return (
             all(len(analysis.dims(each) or ()) > 2 for each in operands(node)[:2]) or op_of(node) == "Einsum"
         )

@@ -20,6 +20,7 @@ from matchers.lazy.expr import Array, Broadcast, Expr, Shape, compact, known
 
 Features = tuple[tuple[int, int], ...]
 
+MOST_TERMS = 1 << 21
 _ACROSS = "works across the features of a row"
 
 
@@ -89,6 +90,8 @@ def _mapped(function: Callable[..., Any], *arrays: Any) -> Array:
 def elementwise(op: str | Curve, given: Operands) -> Tensor:
     features = _features(given)
     arrays: list[Any] = [each and each.beside(features) for each in given]
+    if prod(np.broadcast_shapes(*map(np.shape, arrays))) > MOST_TERMS:
+        raise Untraceable("gives too large a tensor to follow")
     if op in ("Add", "Sum", "Mul"):
         return Tensor(np.asarray(reduce(np.multiply if op == "Mul" else np.add, arrays), object), features)
     if op == "Where" and arrays[0].dtype == bool:

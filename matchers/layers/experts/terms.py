@@ -22,7 +22,8 @@ class Untraceable(Exception):
 class Stored:
     """One of the matrices or vectors that a constant holds, or that a low-bit node multiplies by."""
 
-    source: ir.Value | ir.Node
+    source: ir.Value
+    """The constant, or that node's output."""
     index: int
     shape: tuple[int, ...]
     has_bias: bool = False
@@ -175,7 +176,8 @@ def product(row: Any, matrix: Stored, inputs_first: bool) -> Any:
         return 0.0
     parts = []
     for weight, function, token, inner in row.parts:
-        assert function is not None
+        if function is None:
+            raise Untraceable("multiplies a row that is no token's")
         if function.op == "input" and len(row.parts) == 1:
             weight, inner = None, weight
         if matrix.has_bias and (weight is not None or len(row.parts) > 1):

@@ -6,6 +6,7 @@ functions of which tokens it adds up, with which weights. No matrix is read, so 
 
 import heapq
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import NamedTuple
@@ -98,7 +99,8 @@ class Trace:
             _, node = heapq.heappop(queue)
             try:
                 self._run(node, _MOST_PREPARED)
-                reach(node.outputs * (op_of(node) not in MEASURES))
+                if op_of(node) not in MEASURES or node.inputs[0] in self.routed:
+                    reach(node.outputs)
             except (Untraceable, Unsized, *BAD_OPERANDS) as error:
                 if any(x in self.known and self.known[x].features for x in operands(node)):
                     self.obstacles.append(obstacle(node, error))
@@ -108,7 +110,7 @@ class Trace:
         for node in nodes:
             try:
                 self._run(node, 0)
-            except Untraceable as error:
+            except (Untraceable, TypeError, AttributeError) as error:
                 raise obstacle(node, error) from None
 
     def _numbers(self, sizes: Iterable[object] | None) -> Shape:
@@ -177,11 +179,9 @@ class Trace:
             return self.known.setdefault(value, Tensor(items.reshape(self.shape(value))))
         prepares = _PREPARES | MEASURES | (ARITHMETIC if fact.dtype.is_integer() else set())
         if depth and node is not None and op_of(node) in prepares and node.graph is router.anchor.graph:
-            try:
+            with suppress(Untraceable, Unsized, *BAD_OPERANDS):
                 self._run(node, depth - 1)
                 return self.known[value]
-            except (Untraceable, Unsized, *BAD_OPERANDS):
-                pass
         if not fact.dtype.is_floating_point() or not router.may_weigh(self._analysis, value):
             return None
         self._weighted.add(value)
@@ -209,7 +209,7 @@ class Trace:
         if first is None:
             raise Untraceable("has no place in a block of experts")
         if low_bit := fused.product(node):
-            return [tensors.contracted(_MATMUL, first, _matrices(node, low_bit, second))]
+            return [tensors.contracted(_MATMUL, first, _matrices(y, low_bit, second)) for y in node.outputs]
         if op in ("MatMul", "Einsum", "Gemm") and second is not None:
             return [_product(node, first, second, given[2:])]
         if not any(each and each.has_terms for each in given):
@@ -238,9 +238,9 @@ def obstacle(node: ir.Node, error: Exception) -> Refusal:
     return Refusal("other-operator", node, f"its {node.op_type} {does}")
 
 
-def _matrices(node: ir.Node, low_bit: LowBit, picks: Tensor | None) -> Tensor:
-    count, shape = low_bit.count, (low_bit.k, low_bit.n)
-    stack = Tensor.of((count, *shape), 2, lambda index: Stored(node, index, shape, low_bit.has_bias))
+def _matrices(y: ir.Value, low_bit: LowBit, picks: Tensor | None) -> Tensor:
+    count, shape = low_bit.count, (low_bit.k, low_bit.widths[y.index() or 0])
+    stack = Tensor.of((count, *shape), 2, lambda index: Stored(y, index, shape, low_bit.has_bias))
     return replace(stack, array=stack.array[0 if picks is None else picks.array])
 
 

@@ -1,0 +1,231 @@
+"""Blocks of experts are found in every spelling, and left where one node would give other results."""
+
+import numpy as np
+import pytest
+
+import fuser
+from tests.layers import experts
+from tests.layers.comparing import feeds_of, fused, fused_alike, targets
+from tests.layers.experts import SPELLINGS, WIDTH, Block, total
+from tests.running import assert_close, run
+from tests.weights.checking import nodes
+
+
+def assert_fused(model, description=None, **options):
+    (layer,) = fused(fused_alike(model, **options), "experts")
+    assert description in (None, layer.description)
+
+
+def reason_for(model):
+    (layer,) = [x for x in fuser.explain(model, target=targets()[0]).layers if x.kind == "experts"]
+    assert layer.status == "left"
+    return layer.reason
+
+
+VARIANTS = [
+    {},
+    {"gating": "clamped", "pairs": "interleaved", "bias": True, "opset": 12},
+    {"gating": "geglu", "pairs": "halves", "weights": "int4", "chosen": 3},
+    {"gating": "relu2", "dtype": "float16", "sizes": "fixed", "place": "branch", "chosen": 1},
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.get("gating", "swiglu"))
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings(spelling, variant):
+    b = Block(**variant)
+    model = b.model(SPELLINGS[spelling](b))
+    feeds = list(feeds_of(model))
+    # All scores of a row of zeros tie.
+    feeds[1]["x"][0] = 0
+    assert_fused(model, feeds=feeds)
+
+
+def weights_before_down(b):
+    return total(b.own_mlp(b.x, before_down=lambda x, e=e: x * b.weight_of(e)) for e in range(b.count))
+
+
+def weights_on_the_input(b):
+    rows = b.x.unsqueeze(0) * b.scattered(-np.inf).Sigmoid().permute(1, 0).unsqueeze(2)
+    return b.mlp(rows, lambda x, *sizes: x @ b.stack(*sizes), None).reduce("Sum", 0, keep=0)
+
+
+def scores_under_a_mask(b):
+    mask = b.ids.unsqueeze(2).test("Equal", np.arange(b.count)).to("float32").reduce("Sum", 1, keep=0)
+    return experts.batched(b, b.scores * mask * 2.5)
+
+
+def einsums(b):
+    def product(x, *sizes):
+        equation = "th,ehi->tei" if x is b.x else "teh,ehi->tei"
+        return x.Einsum(b.stack(*sizes), equation=equation)
+
+    return b.mlp(b.x, product, None).Einsum(b.scattered(), equation="teh,te->th")
+
+
+def onto_a_shared_expert(b):
+    return total([b.own_mlp(b.x), *(b.own_mlp(b.x) * b.weight_of(e) for e in range(b.count))])
+
+
+def with_experts_that_only_copy(b):
+    return total((b.own_mlp(b.x) if e < 3 else b.x) * b.weight_of(e) for e in range(b.count))
+
+
+def in_another_order(b):
+    return total(b.own_mlp(b.x) * b.weight_of(e) for e in (3, 0, 4, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("write", "count"),
+    [
+        (weights_before_down, 5),
+        (weights_on_the_input, 5),
+        (scores_under_a_mask, 5),
+        (einsums, 5),
+        (onto_a_shared_expert, 5),
+        (with_experts_that_only_copy, 3),
+        (in_another_order, 4),
+    ],
+)
+def test_structures(write, count):
+    b = Block()
+    assert_fused(b.model(write(b)), f"2 of {count} gated experts")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["float", "int4"])
+def test_what_is_unfused_is_fused_again(weights):
+    b, target = Block(gating="clamped", bias=True, weights=weights), targets()[0]
+    model = b.model(experts.masked(b))
+    assert_fused(model, thorough=True)
+    assert_fused(fuser.unfuse(fuser.fuse(model, target=target).model).model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["fuser", "onnxruntime"])
+@pytest.mark.parametrize("spelling", ["masked", "gathered"])
+def test_a_block_that_was_skipped_is_fused_later(spelling, target):
+    b = Block(weights="int4")
+    targets()
+    earlier = fuser.fuse(b.model(SPELLINGS[spelling](b)), target=target, skip="experts")
+    assert not fused(earlier.report.layers, "experts")
+    assert_fused(earlier.model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", ["masked", "gathered", "sorted_rows"])
+def test_an_expert_that_is_named_twice_counts_twice(spelling):
+    b = Block(count=3, ids="twice")
+    assert_fused(b.model(SPELLINGS[spelling](b)))
+
+
+@pytest.mark.parametrize("spelling", ["batched", "looped"])
+def test_a_scatter_that_would_lose_a_repeated_id_is_left(spelling):
+    b = Block(count=3, ids="twice")
+    assert "does not add up" in reason_for(b.model(SPELLINGS[spelling](b))).message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("spelling", "least", "most"), [("masked", -9, 9), ("gathered", -5, 4)])
+def test_given_ids_keep_their_meaning_out_of_range(spelling, least, most):
+    b = Block(ids="given")
+    model = b.model(SPELLINGS[spelling](b))
+    feeds = list(feeds_of(model))
+    for feed in feeds:
+        feed["ids"] = np.random.default_rng(0).integers(least, most + 1, feed["ids"].shape)
+    assert_fused(model, feeds=feeds)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", ["masked", "gathered", "looped"])
+def test_no_tokens(spelling):
+    b = Block()
+    b.g.output(SPELLINGS[spelling](b))
+    assert_fused(b.g.model(), feeds=[{"x": np.zeros((2, 0, WIDTH), np.float32)}])
+
+
+def test_an_idle_expert_is_not_read():
+    b = Block(ids="given")
+    parts = [b.own_mlp(b.x) * b.weight_of(e) for e in range(4)]
+    broken = b.mlp(b.x, lambda x, *sizes: x @ np.full(sizes, np.inf), None) * b.weight_of(4)
+    model = b.model(total([*parts, broken]))
+    feed = next(feeds_of(model)) | {"ids": np.array([[[1, 3]]])}
+    assert np.isnan(run(model, feed)[0]).all()
+    assert np.isfinite(run(fuser.fuse(model, target=targets()[0]).model, feed)[0]).all()
+
+
+@pytest.mark.slow
+def test_many_experts_leave_few_nodes():
+    b = Block(count=96, chosen=4)
+    model = b.model(experts.masked(b))
+    written, feed = fuser.fuse(model, target=targets()[0]).model, list(feeds_of(model))[-1]
+    assert len(list(nodes(written))) < 10
+    assert_close(run(written, feed), run(model, feed))
+
+
+def with_a_capacity(b):
+    return experts.looped(b, capacity=300)
+
+
+def with_the_weights_swapped(b):
+    b.weights = b.weights.cut(1, -1, -3, -1)
+    return experts.masked(b)
+
+
+def with_a_bias_after_the_weights(b):
+    b.bias = True
+    return weights_before_down(b)
+
+
+def with_a_norm_inside(b):
+    b.gating = lambda gate, up: gate / (up * up).reduce("Mean").Sqrt()
+    return experts.masked(b)
+
+
+def with_another_activation(b):
+    b.gating = lambda gate, up: gate.Tanh() * up
+    return experts.gathered(b)
+
+
+def with_a_gate_that_is_no_factor(b):
+    b.gating = lambda gate, up: experts.silu(gate) * up.Min(gate + 100)
+    return experts.batched(b)
+
+
+def with_one_expert_unlike_the_others(b):
+    first = b.own_mlp(b.x) * b.weight_of(0)
+    b.gating = experts.clamped
+    return total([first, *(b.own_mlp(b.x) * b.weight_of(e) for e in range(1, b.count))])
+
+
+@pytest.mark.parametrize(
+    ("write", "code", "words"),
+    [
+        (with_a_capacity, "other-function", "choose the same experts"),
+        (with_the_weights_swapped, "other-function", "no weighted sum"),
+        (with_a_bias_after_the_weights, "other-operator", "adds a bias to a weighted row"),
+        (with_a_norm_inside, "other-operator", "its ReduceMean"),
+        (with_another_activation, "other-function", "activation is none of"),
+        (with_a_gate_that_is_no_factor, "other-function", "activation is none of"),
+        (with_one_expert_unlike_the_others, "other-function", "differ in their activations"),
+    ],
+)
+def test_refusals(write, code, words):
+    b = Block(count=3)
+    reason = reason_for(b.model(write(b)))
+    assert (reason.code, words in reason.message) == (code, True), reason
+
+
+def test_an_experts_result_that_is_read_elsewhere_is_left():
+    b = Block(count=3)
+    results = [b.own_mlp(b.x) for _ in range(b.count)]
+    model = b.model(total(y * b.weight_of(e) for e, y in enumerate(results)), results[1])
+    assert reason_for(model).code == "read-outside"
+
+
+def test_ids_that_choose_no_experts_are_not_reported():
+    b = Block()
+    b.g.output(b.own_mlp(b.x), b.scores.GatherElements(b.ids, axis=1))
+    assert not [x for x in fuser.explain(b.g.model()).layers if x.kind == "experts"]
