@@ -31,7 +31,9 @@ ALONE = {
 
 
 def needs(release):
-    return pytest.mark.skipif(is_newer(release, onnxruntime.__version__), reason=f"needs onnxruntime {release}")
+    return pytest.mark.skipif(
+        is_newer(release, onnxruntime.__version__), reason=f"needs onnxruntime {release}"
+    )
 
 
 def assert_one_node(model):

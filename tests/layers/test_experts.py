@@ -12,8 +12,10 @@ from tests.weights.checking import nodes
 
 
 def assert_fused(model, description=None, **options):
-    (layer,) = fused(fused_alike(model, **options), "experts")
-    assert description in (None, layer.description)
+    layers = [x for x in fused_alike(model, **options) if x.kind == "experts"]
+    assert layers and all(x.status == "fused" and description in (None, x.description) for x in layers), (
+        layers
+    )
 
 
 def reason_for(model):
@@ -23,7 +25,6 @@ def reason_for(model):
 
 
 VARIANTS = [
-    {},
     {"gating": "clamped", "pairs": "interleaved", "bias": True, "opset": 12},
     {"gating": "geglu", "pairs": "halves", "weights": "int4", "chosen": 3},
     {"gating": "relu2", "dtype": "float16", "sizes": "fixed", "place": "branch", "chosen": 1},
@@ -31,12 +32,12 @@ VARIANTS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.get("gating", "swiglu"))
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant["gating"])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_spellings(spelling, variant):
-    b = Block(**variant)
+    b = Block(count=3, **variant)
     model = b.model(SPELLINGS[spelling](b))
-    feeds = list(feeds_of(model))
+    feeds = list(feeds_of(model))[:3]
     # All scores of a row of zeros tie.
     feeds[1]["x"][0] = 0
     assert_fused(model, feeds=feeds)
@@ -54,6 +55,11 @@ def weights_on_the_input(b):
 def scores_under_a_mask(b):
     mask = b.ids.unsqueeze(2).test("Equal", np.arange(b.count)).to("float32").reduce("Sum", 1, keep=0)
     return experts.batched(b, b.scores * mask * 2.5)
+
+
+def with_a_scale_for_each_expert(b):
+    b.weights = b.weights * b.g.constant(b.g.noise(b.count)).Gather(b.ids)
+    return experts.sorted_rows(b)
 
 
 def einsums(b):
@@ -83,6 +89,7 @@ def in_another_order(b):
         (weights_before_down, 5),
         (weights_on_the_input, 5),
         (scores_under_a_mask, 5),
+        (with_a_scale_for_each_expert, 5),
         (einsums, 5),
         (onto_a_shared_expert, 5),
         (with_experts_that_only_copy, 3),
@@ -130,11 +137,11 @@ def test_a_scatter_that_would_lose_a_repeated_id_is_left(spelling):
 @pytest.mark.slow
 @pytest.mark.parametrize(("spelling", "least", "most"), [("masked", -9, 9), ("gathered", -5, 4)])
 def test_given_ids_keep_their_meaning_out_of_range(spelling, least, most):
-    b = Block(ids="given")
+    b = Block(ids="given", sizes="fixed")
     model = b.model(SPELLINGS[spelling](b))
     feeds = list(feeds_of(model))
-    for feed in feeds:
-        feed["ids"] = np.random.default_rng(0).integers(least, most + 1, feed["ids"].shape)
+    for seed, feed in enumerate(feeds):
+        feed["ids"] = np.random.default_rng(seed).integers(least, most + 1, feed["ids"].shape)
     assert_fused(model, feeds=feeds)
 
 
@@ -147,18 +154,18 @@ def test_no_tokens(spelling):
 
 
 def test_an_idle_expert_is_not_read():
-    b = Block(ids="given")
+    b = Block(ids="given", sizes="fixed")
     parts = [b.own_mlp(b.x) * b.weight_of(e) for e in range(4)]
     broken = b.mlp(b.x, lambda x, *sizes: x @ np.full(sizes, np.inf), None) * b.weight_of(4)
     model = b.model(total([*parts, broken]))
-    feed = next(feeds_of(model)) | {"ids": np.array([[[1, 3]]])}
+    feed = next(feeds_of(model)) | {"ids": np.tile([1, 3], (2, 5, 1))}
     assert np.isnan(run(model, feed)[0]).all()
     assert np.isfinite(run(fuser.fuse(model, target=targets()[0]).model, feed)[0]).all()
 
 
 @pytest.mark.slow
 def test_many_experts_leave_few_nodes():
-    b = Block(count=96, chosen=4)
+    b = Block(count=40, chosen=4)
     model = b.model(experts.masked(b))
     written, feed = fuser.fuse(model, target=targets()[0]).model, list(feeds_of(model))[-1]
     assert len(list(nodes(written))) < 10

@@ -12,10 +12,11 @@ from fuser.layers.experts import operator as experts
 from fuser.layers.experts.gathering import Gatherer
 from fuser.layers.experts.stock.kind import StockExperts
 from fuser.layers.kind import Draft, Drafting
+from matchers.graph.ops import op_of, operands
 from matchers.layers.activation.curves import Curve
 from matchers.layers.analysis import Analysis
 from matchers.layers.experts.match import Experts, match_experts
-from matchers.layers.experts.routers import CHOOSERS, is_list_of_ids, router_at
+from matchers.layers.experts.routers import CHOOSERS, PRODUCTS, is_list_of_ids, router_at
 from matchers.layers.experts.trace import FusedNodes
 
 
@@ -45,8 +46,24 @@ class ExpertsKind(StockExperts):
             start = addend if is_alike else reshaped(patch, addend, [patch.op("Shape", y)])
             y = patch.op("Add", patch.retype(start, analysis.dtype(addend), result_type), y)
         description = f"{router.chosen} of {len(found.mlps)} {'gated ' * bool(mlps.up)}experts"
-        is_faster = self.has_form(drafting.job, node, analysis.ordinary, dtype, patch.opset)
+        if _is_grouped(analysis, gatherer, found):
+            traits = self.traits(node, analysis.ordinary)
+            is_faster = bool(
+                self.operators_for(drafting.job.backend.layers, node, dtype, patch.opset, traits)
+            )
+        else:
+            is_faster = self.has_form(drafting.job, node, analysis.ordinary, dtype, patch.opset)
         return Draft(region, patch, node, [y], [found.x, router.ids], description, is_faster, is_checked=True)
+
+
+def _is_grouped(analysis: Analysis, gatherer: Gatherer, found: Experts) -> bool:
+    """Whether it is split into two products for each expert, which standard operators do not improve on."""
+    nodes = found.region.nodes
+    splits = (
+        x for x in nodes if op_of(x) == "Split" and not all(map(analysis.dag.is_stored, operands(x)[1:]))
+    )
+    products = sum(op_of(x) in PRODUCTS or gatherer.low_bit(x) is not None for x in nodes)
+    return any(True for _ in splits) and products < 3 * len(found.mlps)
 
 
 def _activation(node: ir.Node) -> tuple[Curve, int] | None:

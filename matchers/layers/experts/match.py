@@ -99,7 +99,10 @@ class _Sum:
             is_dense = trace.known[weight.source].array.size != size
             own, slot = divmod(weight.place, self.router.experts if is_dense else len(ids))
             if is_dense:
-                slot = next((x for x, each in enumerate(ids) if each % self.router.experts == slot), -1)
+                free = (
+                    x for x, each in enumerate(ids) if each % self.router.experts == slot and not found[x]
+                )
+                slot = next(free, -1)
             if own != token or slot < 0 or found[slot] or function.products != 2:
                 return False
             found[slot] = function
@@ -114,14 +117,17 @@ def match_experts(
     analysis: Analysis, open_sizes: OpenSizes, router: Router, fused: FusedNodes
 ) -> Experts | None:
     """None if the ids choose no experts."""
-    refusals = []
+    refusals: list[Refusal] = []
     for counted, x in islice(beginnings(analysis, router, fused.product), _MOST_INPUTS):
+        search = _Search(Block(analysis, fused, counted, x), open_sizes)
         try:
-            return _Search(Block(analysis, fused, counted, x), open_sizes).match()
+            return search.match()
         except Refusal as refusal:
-            refusals.append(refusal)
-    # Ids that are given may be for anything.
-    if refusals and router.is_bounded:
+            if search.has_found_sums:
+                raise
+            # Ids that no router gives may be for anything.
+            refusals += [refusal] * router.is_bounded
+    if refusals:
         raise refusals[0]
     return None
 
@@ -133,6 +139,10 @@ class _Search:
         self._random = np.random.default_rng(0)
         self._sums: dict[ir.Value, _Sum] = {}
         self._nodes: list[ir.Node] = []
+
+    @property
+    def has_found_sums(self) -> bool:
+        return bool(self._nodes)
 
     def match(self) -> Experts:
         router = self._router

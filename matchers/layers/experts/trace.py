@@ -102,7 +102,7 @@ class Trace:
                 if op_of(node) not in MEASURES or node.inputs[0] in self.routed:
                     reach(node.outputs)
             except (Untraceable, Unsized, *BAD_OPERANDS) as error:
-                if any(x in self.known and self.known[x].features for x in operands(node)):
+                if any(_has_features(self.known.get(x)) for x in operands(node)):
                     self.obstacles.append(obstacle(node, error))
 
     def replay(self, nodes: Sequence[ir.Node]) -> None:
@@ -149,9 +149,9 @@ class Trace:
         values = [node.inputs[0], low_bit.picks] if low_bit else node.inputs[: 1 if op in CASTS else None]
         is_constant = self._analysis.dag.is_constant
         varying = {x: self._varying(x, depth) for x in values if x is not None and not is_constant(x)}
-        has_rows = any(tensor and tensor.features for tensor in varying.values())
+        has_rows = any(map(_has_features, varying.values()))
         is_summing = op in _SCATTERS | {"Add", "Sum"} and any(
-            x in self._weighted and tensor and tensor.features for x, tensor in varying.items()
+            x in self._weighted and _has_features(tensor) for x, tensor in varying.items()
         )
 
         def tensor(place: int, value: ir.Value) -> Tensor:
@@ -227,8 +227,21 @@ class Trace:
         if op == "ReduceSum":
             return [tensors.summed(node, first, second and second.array, dag)]
         if op in OPERATORS and op not in COPIES | {"Dropout"} and not node.attributes:
+            if op != "Where" and not any(map(_has_features, given)) and not all(map(_is_mask, given)):
+                raise Untraceable("gives the weights factors of their own, and so belongs to the router")
             return [tensors.elementwise(op, given)]
         raise Untraceable("has no place in a block of experts")
+
+
+def _has_features(tensor: Tensor | None) -> bool:
+    return tensor is not None and bool(tensor.features)
+
+
+def _is_mask(tensor: Tensor | None) -> bool:
+    """Or no tensor of numbers at all."""
+    return (
+        not tensor or tensor.has_terms or not tensor.array.ndim or bool(np.isin(tensor.array, (0, 1)).all())
+    )
 
 
 def obstacle(node: ir.Node, error: Exception) -> Refusal:

@@ -51,7 +51,7 @@ class Choices:
     def summed(self, results: ir.Value) -> ir.Value:
         """[choices, width] -> the layer's result."""
         patch, width = self.layer.patch, self.mlps.down.n
-        by_row = reshaped(patch, results, [patch.op("Shape", self.weights), width])
+        by_row = reshaped(patch, results, [patch.size(self.weights, 0), patch.size(self.weights, 1), width])
         if self.mlps.weights_first:
             y = patch.with_axes("ReduceSum", by_row, [1])
         else:
