@@ -34,6 +34,7 @@ from matchers.weights.weight import Weight
 _FEWEST_ELEMENTS, _NARROWEST = 1024, 16
 _SPARED: dict[MatrixKind, str] = {
     "router": "a router's rounding would choose other experts",
+    "biases": "a table of the experts' biases is no weight",
     "factors": "a table of factors, such as rotary positions, is no weight",
     "indices": "a table whose rows are cast to integers is no weight",
     "sinusoids": "a table of sines and cosines, for positions or a Fourier transform, is no weight",

@@ -88,7 +88,8 @@ class Decider:
     ) -> tuple[list[Verdict], Set[bytes]]:
         job, tied = self.job, any(map(_is_lookup, readers))
         shared = len({reader.node if isinstance(reader, Packed) else reader for reader in readers}) > 1
-        fitter = Fitter(job.backend.weights, job.spool, shared=shared, tied=tied, unscaled=unscaled)
+        splits = self.sites.kinds.of_experts.isdisjoint(reader.node for reader in readers)
+        fitter = Fitter(job.backend.weights, job.spool, shared, tied, unscaled, splits)
         # Products choose the packing, since their speed depends on it. A tied embedding follows.
         verdicts = self._verdicts(
             Planner(job, self.sites.dag, fitter, force), sorted(readers, key=_is_lookup)

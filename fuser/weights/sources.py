@@ -277,7 +277,7 @@ class FloatMatrix:
 
     def may_be_folded(self) -> bool:
         """Whether it looks like a low-bit weight that was dequantized before it was stored."""
-        worth_a_look = self.kind not in ("factors", "indices") and is_large_enough(self.n, self.k)
+        worth_a_look = self.kind not in ("biases", "factors", "indices") and is_large_enough(self.n, self.k)
         return worth_a_look and may_have_grids(self._corner, EPSILON[self.dtype])
 
 

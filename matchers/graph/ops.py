@@ -46,6 +46,8 @@ REDUCES = frozenset(
 )
 MEASURES = frozenset({"Shape", "Size"})
 """These read their input's shape, and none of its elements."""
+CHOOSERS = frozenset({"TopK", "ArgMax"})
+"""These give the places of the largest elements, as a router does."""
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

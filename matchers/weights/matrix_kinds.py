@@ -7,20 +7,22 @@ import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.dag import Dag
-from matchers.graph.ops import ARITHMETIC, CASTS, MOVES
+from matchers.graph.ops import ARITHMETIC, CASTS, CHOOSERS, MOVES
 from matchers.graph.scopes import bodies
 from matchers.lazy.expr import Array
 from matchers.weights.consumers.use import Site
+from matchers.weights.experts import expert_nodes
 
-MatrixKind = Literal["projection", "embedding", "head", "router", "factors", "indices", "sinusoids"]
-"""`factors` is a table whose rows multiply the activations, as the sines and cosines of positions do.
+MatrixKind = Literal["projection", "embedding", "head", "router", "biases", "factors", "indices", "sinusoids"]
+"""`biases` is a table with a row for each expert, which a router's choice looks up.
+`factors` is a table whose rows multiply the activations, as the sines and cosines of positions do.
 `indices` is one whose rows are cast to integers. `sinusoids` is known by its values, however it is read: the
 tables of a rotary or of fixed positions, and the matrices of a Fourier or cosine transform."""
 
 _CARRYING = MOVES | CASTS | {"Neg", "Where"}
 # What may stand between a product and the logits, or the choice of experts, that it gives.
 _ON_SCORES = _CARRYING | ARITHMETIC | {"Tanh", "Sigmoid", "Softmax", "LogSoftmax"}
-_CHOOSING = frozenset({"TopK", "ArgMax", "MoE", "QMoE"})
+_CHOOSING = CHOOSERS | {"MoE", "QMoE"}
 _MOST_EXPERTS = 1024
 _DEEPEST = 12
 # Rounding to bfloat16 stays under this.
@@ -41,6 +43,7 @@ class MatrixKinds:
         tables = (dag.shape(site.weight) for site in lookups)
         self._vocabularies = {shape[0] for shape in tables if shape}
         inputs = (value for site in sites if site.is_consumer for value in site.node.inputs if value)
+        self.of_experts = expert_nodes(dag)
         self._before_a_weight = set(dag.cone(*inputs))
 
     def is_last(self, site: Site) -> bool:
@@ -56,6 +59,8 @@ class MatrixKinds:
             uses = [use for value in self._reached(node, _CARRYING) for use in value.uses()]
             if any(_makes_integers(self._dag, reader) for reader, _ in uses):
                 return "indices"
+            if n <= _MOST_EXPERTS and node in self.of_experts:
+                return "biases"
             return "factors" if any(self._multiplies(*use) for use in uses) else "embedding"
         later = self._reached(node, _ON_SCORES)
         if self.is_last(site):

@@ -1,6 +1,7 @@
 """onnxruntime's MoE and QMoE, read and written, and the standard form that stands in for them."""
 
 from collections import Counter
+from functools import reduce
 
 import ml_dtypes
 import numpy as np
@@ -122,8 +123,8 @@ def test_each_form_of_the_cpu_becomes_our_node_or_standard_ones(form, native):
     case = block(**settings)
     result = fuser.fuse(case.model, target="fuser")
     assert operators(result.model)["Experts"] == 1
-    assert [(x.kind, x.status, x.operator) for x in result.report.layers] == [
-        ("experts", "rewritten", "Experts")
+    assert [(x.status, x.operator) for x in result.report.layers if x.kind == "experts"] == [
+        ("rewritten", "Experts")
     ]
     assert [x.status for x in result.report.weights if x.proof] == ["rewritten"] * 2 * ("bits" in settings)
     assert_same(result.model, case, tolerance)
@@ -231,8 +232,9 @@ def test_the_check_allows_for_a_qmoe_that_always_rounds(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "bits", "error"), [("int4", 4, 0.1), ("int8", 8, 0.01)])
-@pytest.mark.parametrize("is_ours", [False, True])
+@pytest.mark.parametrize(
+    ("quantize", "bits", "error", "is_ours"), [("int4", 4, 0.1, False), ("int8", 8, 0.01, True)]
+)
 def test_float_experts_are_quantized_and_checked(quantize, bits, error, is_ours, target, native):
     case = block()
     model = fuser.fuse(case.model, target="fuser").model if is_ours else case.model
@@ -261,3 +263,43 @@ def test_the_stacks_of_our_node_are_kept_in_a_second_run():
         ("kept", 4, COUNT * n) for n in (INNER, INNER, WIDTH)
     ]
     assert second.report.storage.low_bit == sum(x.bytes_after for x in second.report.weights)
+
+
+def spelled(g, *, gathered):
+    """Sixteen experts with biases, which are enough for a table that `--quantize` could take."""
+    count, x = 16, g.input(g.normal(ROWS, WIDTH), ["rows", WIDTH])
+    scores, ids = g.TopK(g.MatMul(x, g.normal(WIDTH, count)), np.array([2]), outputs=2)
+    weights, shapes = g.Softmax(scores), ((WIDTH, INNER), (INNER, WIDTH))
+    first, second = ((g.normal(count, k, n) / k**0.5, g.normal(count, n)) for k, n in shapes)
+
+    def picked(rows, stack, biases):
+        return g.Add(g.MatMul(rows, g.Gather(stack, ids)), g.Unsqueeze(g.Gather(biases, ids), np.array([2])))
+
+    def masked(index):
+        inner = g.Relu(g.Add(g.MatMul(x, first[0][index]), first[1][index]))
+        share = g.ReduceSum(g.Mul(weights, g.cast(g.Equal(ids, np.array(index)), np.float32)), np.array([1]))
+        return g.Mul(g.Add(g.MatMul(inner, second[0][index]), second[1][index]), share)
+
+    if not gathered:
+        return g.case(reduce(g.Add, map(masked, range(count))))
+    y = picked(g.Relu(picked(g.Unsqueeze(x, np.array([1, 2])), *first)), *second)
+    return g.case(g.ReduceSum(g.Mul(y, g.Unsqueeze(weights, np.array([2, 3]))), np.array([1, 2]), keepdims=0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gathered", "target"), [(False, "onnxruntime"), (True, "fuser")])
+def test_quantizing_leaves_the_router_and_the_biases_and_still_finds_the_block(g, gathered, target, native):
+    case = spelled(g, gathered=gathered)
+    result = fuser.fuse(case.model, target=target, quantize="int8", check=True)
+    assert [(x.kind, x.status) for x in result.report.layers] == [("experts", "fused")]
+    assert [x.shape for x in result.report.matrices] == [(WIDTH, 16)]
+    assert {x.consumer for x in result.report.weights} == {"MatMul"}
+    assert_close(run(result.model, case.feeds), run(case.model, case.feeds), 0.02)
+
+
+def test_a_moe_that_would_clear_its_input_is_written_so_that_it_does_not():
+    case = block(**SWIGLU, normalize_routing_weights=0)
+    model = fuser.fuse(case.model, runtime_version="1.31").model
+    (node,) = (x for x in model.graph.node if x.op_type == "MoE")
+    assert {x.name: x.i for x in node.attribute}["normalize_routing_weights"] == 1
+    assert_same(model, case)

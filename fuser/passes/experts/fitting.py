@@ -1,5 +1,6 @@
 """One stack of an expert block goes the way of any weight: it is rounded if asked, fitted and proved."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,16 +21,21 @@ from fuser.operators.lowbit.packed import Arrays, Packed
 from fuser.quantize.quantizing import bits_for, why_spared
 from fuser.quantize.rounding import BLOCK, quantized
 from fuser.targets import Form
+from fuser.weights.deciding import for_each_tensor
 from fuser.weights.fitting.fitter import Fitter
 from fuser.weights.planning import Decision, Plan
 from fuser.weights.reporting import as_found, node_step, stored_step
 from fuser.weights.sources import as_match
 from matchers.graph.constants import origin
 from matchers.graph.dag import Dag
+from matchers.graph.refusals import Refusal
 from matchers.lazy.expr import Window
 from matchers.weights.consumers.use import Use
 from matchers.weights.epilogue import Epilogue
 from matchers.weights.weight import Match, Weight
+
+Fitted = tuple[Matrices, Decision | None]
+"""With the decision for the report, if it is low-bit."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +67,22 @@ class StackFitter:
         form = form_of(held.matrices, held.layer.dtype)
         return None if form is None else self._decision(held, form, form.accuracy)
 
-    def fit(self, held: Held) -> tuple[Matrices, Decision | None]:
+    def fit_all(self, stacks: Sequence[Held]) -> dict[Held, Fitted | Refusal]:
+        """On several threads."""
+        readers: defaultdict[ir.Value, list[Held]] = defaultdict(list)
+        for held in stacks:
+            readers[origin(held.layer.input(held.places[0]))].append(held)
+
+        def attempt(held: Held) -> tuple[Held, Fitted | Refusal]:
+            try:
+                return held, self._fit(held)
+            except Refusal as refusal:
+                return held, refusal.detached()
+
+        quiet = replace(self.job, progress=None)
+        return dict(for_each_tensor(lambda group: list(map(attempt, group)), readers, quiet, stage=0))
+
+    def _fit(self, held: Held) -> Fitted:
         """Floats that are not to be rounded stay as they are. Raises a Refusal."""
         job, matrices, dtype = self.job, held.matrices, held.layer.dtype
         if (form := form_of(matrices, dtype)) is not None:

@@ -5,31 +5,32 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import LayerOutcome, PassResult, WeightOutcome
+from fuser.contracts.outcomes import PassResult, WeightOutcome
 from fuser.contracts.passes import Pass
 from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.graph.editing import DraftEditor, drop_unused_imports
 from fuser.layers.experts import operator as experts
+from fuser.layers.experts.kind import ExpertsKind
 from fuser.layers.experts.matrices import Matrices
 from fuser.layers.experts.operator import Input
 from fuser.layers.experts.stock import moe, reading
-from fuser.layers.experts.stock.kind import StockExperts
 from fuser.layers.kind import nothing_faster, require_opset
 from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer, Results, replace_layers
 from fuser.operators.operator import LayerOperator
 from fuser.passes.experts.check import routing_agrees
-from fuser.passes.experts.fitting import Held, StackFitter
+from fuser.passes.experts.fitting import Fitted, Held, StackFitter
 from fuser.passes.layers.conversion_check import Verdicts
 from fuser.passes.layers.converting import DIFFERS, outcome_of
 from fuser.quantize.quantizing import node_keys
-from fuser.registry import OPERATORS, dag_of, kind_of, layer_nodes, ordinary_shapes
+from fuser.registry import OPERATORS, dag_of, layer_nodes, ordinary_shapes
 from fuser.targets.versions import installed_release, is_newer
 from fuser.unfusing import expanded
 from fuser.weights.planning import Decision
 from fuser.weights.reporting import node_step, weight_reports
 from matchers.graph.refusals import Refusal
 
+_KIND = ExpertsKind()
 _ALWAYS_NORMALIZES = (
     "a QMoE has normalize_routing_weights=0, which onnxruntime ignores on a CPU; "
     "the fused node normalizes too, so that the results stay the same"
@@ -38,72 +39,97 @@ _ALWAYS_NORMALIZES = (
 
 @dataclass(frozen=True)
 class _Block:
-    """What becomes of one node."""
+    """One node, and what becomes of it."""
 
     layer: Layer
-    outcome: LayerOutcome
+    operator: LayerOperator
+    held: Sequence[Held] = ()
+    gains: bool = False
+    refusal: Refusal | None = None
+    checked: bool | None = None
     decisions: Sequence[Decision] = ()
     ours: ir.Node | None = None
-    results: Results | None = None
-    """None if the node stays."""
+    """The new node."""
 
 
 class OpenExperts(Pass):
     """It comes before the weights' pass, which takes those of a block that has to be written out."""
 
     def run(self, model: ir.Model) -> PassResult:
-        nodes = {node: each for node, each in layer_nodes(model).items() if each.weights}
+        job, skips = self.job, _KIND.name in self.job.skip
         # A node of ours has to run on the target, whatever is skipped.
         nodes = {
             x: each
-            for x, each in nodes.items()
-            if x.domain == DOMAIN or kind_of(each).name not in self.job.skip
+            for x, each in layer_nodes(model).items()
+            if each.weights and (x.domain == DOMAIN or not skips)
         }
         if not nodes:
             return PassResult()
         editor, shapes, verdicts = DraftEditor(model), ordinary_shapes(model), Verdicts()
-        fitter = StackFitter(self.job, dag_of(model), node_keys(model) if self.job.check else None)
-        blocks = [
-            self._block(Layer(x, editor.at(x), shapes), each, fitter, verdicts) for x, each in nodes.items()
-        ]
-        result = self._result(blocks, fitter)
-        written = [(replace(x.layer, patch=x.layer.patch.accept()), x.results) for x in blocks if x.results]  # type: ignore[attr-defined]
+        patches = {node: editor.at(node) for node in nodes}
+        blocks = [self._read(Layer(x, patches[x], shapes), each, verdicts) for x, each in nodes.items()]
+        fitter = StackFitter(job, dag_of(model), node_keys(model) if job.check else None)
+        fitted = fitter.fit_all([held for block in blocks if block.gains for held in block.held])
+        blocks = [self._drafted(x, fitted) if x.gains else self._kept(x, fitter) for x in blocks]
+        result, written = self._result(blocks, fitter), list[tuple[Layer, Results | None]]()
+        for block in blocks:
+            layer = block.layer
+            if block.ours:
+                written.append((replace(layer, patch=patches[layer.node].accept()), block.ours.outputs))
+            elif self._is_stranded(block):
+                patch = editor.at(layer.node)
+                results = expanded(replace(layer, patch=patch), block.operator)
+                written.append((replace(layer, patch=patch.accept()), results))
         editor.finish()
-        replace_layers(editor, written, OPERATORS)
+        changed = replace_layers(editor, written, OPERATORS)
         drop_unused_imports(model, [DOMAIN])
-        return result
+        return replace(result, changed=changed)
 
-    def _block(
-        self, layer: Layer, operator: LayerOperator, fitter: StackFitter, verdicts: Verdicts
-    ) -> _Block:
-        node, kind = layer.node, kind_of(operator)
-        assert isinstance(kind, StockExperts)
-        is_ours, checked = operator is kind.operator, None
+    def _read(self, layer: Layer, operator: LayerOperator, verdicts: Verdicts) -> _Block:
         try:
             held = _held(layer, operator)
             if not self._gains(layer, operator, held):
-                if is_ours:
-                    return _Block(
-                        layer,
-                        outcome_of(self.earlier, kind, node),
-                        list(filter(None, map(fitter.kept, held))),
-                    )
-                self._set_level(layer, held)
-                raise nothing_faster(self.job.profile)
+                return _Block(layer, operator, held)
             require_opset(layer.patch.opset)
-            if not is_ours and (checked := routing_agrees(layer, verdicts)) is False:
-                raise DIFFERS.detached()
-            matrices, decisions = zip(*map(fitter.fit, held), strict=True)
-            ours = _emit(layer, {each.places[0]: new for each, new in zip(held, matrices, strict=True)})
-            if not kind.has_form(self.job, ours, layer.shapes, layer.dtype, layer.patch.opset):
+        except Refusal as refusal:
+            return _Block(layer, operator, refusal=refusal.detached())
+        if (checked := None if operator is _KIND.operator else routing_agrees(layer, verdicts)) is False:
+            return _Block(layer, operator, refusal=DIFFERS)
+        return _Block(layer, operator, held, gains=True, checked=checked)
+
+    def _drafted(self, block: _Block, fitted: Mapping[Held, Fitted | Refusal]) -> _Block:
+        layer, stacks, decisions = block.layer, {}, []
+        try:
+            for held in block.held:
+                if isinstance(found := fitted[held], Refusal):
+                    raise found
+                stacks[held.places[0]], decision = found
+                decisions += [decision] if decision else []
+            ours = _emit(layer, stacks)
+            if not _KIND.has_form(self.job, ours, layer.shapes, layer.dtype, layer.patch.opset):
                 raise nothing_faster(self.job.profile)
         except Refusal as refusal:
-            if is_ours and not self.job.backend.layers.has_kernel(operator):
-                layer = replace(layer, patch=layer.patch.editor.at(node))
-                return _Block(layer, outcome_of(self.earlier, kind, node), results=expanded(layer, operator))
-            return _Block(layer, outcome_of(self.earlier, kind, node, refusal))
-        outcome = outcome_of(self.earlier, kind, node, checked=checked)
-        return _Block(layer, outcome, list(filter(None, decisions)), ours, ours.outputs)
+            return replace(block, refusal=refusal.detached(), checked=None)
+        return replace(block, decisions=decisions, ours=ours)
+
+    def _kept(self, block: _Block, fitter: StackFitter) -> _Block:
+        """A QMoE gets the accuracy that was asked for."""
+        if block.refusal is not None:
+            return block
+        job, coding = self.job, block.held[0].matrices.coding
+        if block.operator is _KIND.operator:
+            return replace(block, decisions=list(filter(None, map(fitter.kept, block.held))))
+        if coding and job.accuracy not in (None, coding.accuracy) and job.profile.runtime == "onnxruntime":
+            level = INT8_LEVEL if job.accuracy == "int8" else 0
+            block.layer.node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", level)
+            message = f"only its accuracy_level had to change, to {level}"
+            return replace(block, refusal=Refusal("target", None, message))
+        return replace(block, refusal=nothing_faster(job.profile))
+
+    def _is_stranded(self, block: _Block) -> bool:
+        """Whether it is ours, and the target can only run every expert on every row."""
+        has_kernel = self.job.backend.layers.has_kernel(block.operator)
+        return block.operator is _KIND.operator and block.ours is None and not has_kernel
 
     def _gains(self, layer: Layer, operator: LayerOperator, held: Sequence[Held]) -> bool:
         """Whether the node is better replaced."""
@@ -118,19 +144,13 @@ class OpenExperts(Pass):
             return True
         if job.profile.runtime != "onnxruntime":
             return False
-        if not reading.has_usual_kernel(layer):
+        release = job.profile.release or installed_release()
+        if not reading.has_usual_kernel(layer) or reading.may_clear_its_input(layer.node, release):
             return True
         if not codings or not (is_other_accuracy or job.profile.release):
             return False
-        lacks_level = is_newer(moe.LEVEL_SINCE, job.profile.release or installed_release())
+        lacks_level = is_newer(moe.LEVEL_SINCE, release)
         return lacks_level or (is_other_accuracy and not _has_levels(layer, held))
-
-    def _set_level(self, layer: Layer, held: Sequence[Held]) -> None:
-        """Gives a QMoE that stays the accuracy that was asked for."""
-        job, coding = self.job, held[0].matrices.coding
-        if coding and job.accuracy not in (None, coding.accuracy) and job.profile.runtime == "onnxruntime":
-            level = INT8_LEVEL if job.accuracy == "int8" else 0
-            layer.node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", level)
 
     def _result(self, blocks: Sequence[_Block], fitter: StackFitter) -> PassResult:
         decisions = [(block, each) for block in blocks for each in block.decisions]
@@ -147,15 +167,23 @@ class OpenExperts(Pass):
             )
         for layer in (block.layer for block in blocks if block.ours):
             notes += [_ALWAYS_NORMALIZES] * reading.ignores_its_setting(layer)
-        staying = [block.layer.node for block in blocks if block.results is None]
+        outcomes = {
+            x.layer.node: outcome_of(
+                self.earlier,
+                _KIND,
+                x.layer.node,
+                None if self._is_stranded(x) else x.refusal,
+                checked=x.checked,
+            )
+            for x in blocks
+        }
         return PassResult(
-            changed=len(staying) < len(blocks),
             notes=list(dict.fromkeys(notes)),
             weights=weights,
-            layers={block.layer.node: block.outcome for block in blocks},
+            layers=outcomes,
             replaced_by={block.layer.node: block.ours for block in blocks if block.ours},
             quantized=[each.reference for _, each in decisions if each.reference],
-            floats=list(kind_of(experts.OPERATOR).float_weights(staying)),
+            floats=list(_KIND.float_weights(block.layer.node for block in blocks if not block.ours)),
         )
 
 

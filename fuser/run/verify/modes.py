@@ -16,13 +16,14 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.io.proto.walks import named_tensors, scopes_within
-from fuser.layers.experts.stock.reading import always_rounds
+from fuser.layers.experts.stock.reading import always_rounds, may_clear_its_input
 from fuser.run.engine import UNSHARED, Arrays, Engine, EngineError, SessionSettings, Shared
 from fuser.run.isolation import Limits, Metered, borrowed
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.comparing import sums_products
 from fuser.run.verify.taps import Taps
 from fuser.run.verify.unspecified import Change, fillings, underspecified_nodes
+from fuser.targets.versions import installed_release
 from matchers.graph.constants import constant_tensor
 from matchers.graph.ops import RANDOM
 
@@ -66,7 +67,7 @@ def references(measured: MeasuredModel) -> Iterator[tuple[RunMode, str | None]]:
 def _is_miscomputed(node: ir.Node) -> bool:
     """With g_idx it ignores packed zero points. Packing for int8 loses computed scales, and shared halves."""
     if (node.domain, node.op_type) != ("com.microsoft", "MatMulNBits"):
-        return False
+        return node.op_type == "MoE" and may_clear_its_input(node, installed_release())
     _, codes, scales, zeros, groups = (*node.inputs, None, None)[:5]
     if groups is not None:
         return True

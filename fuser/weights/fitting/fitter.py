@@ -33,6 +33,8 @@ class Fitter:
     """One of them is an embedding."""
     unscaled: Set[bytes]
     """An earlier fitter's `repeated()`."""
+    splits: bool = True
+    """Codes may be split into planes. An expert's may not, as its block could then not become one node."""
     _packed: dict[bytes, Packing] = field(default_factory=dict)
     _readers: dict[bytes, set[object]] = field(default_factory=dict)
 
@@ -57,6 +59,8 @@ class Fitter:
 
     def _recipes(self, match: Match, wanted: Form) -> list[Recipe]:
         recipes = find_recipes(match, wanted, self.backend)
+        if not self.splits:
+            recipes = sorted(recipes, key=lambda recipe: recipe.planes)
         if not self.tied or wanted.op == "gather":
             return recipes
 

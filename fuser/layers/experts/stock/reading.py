@@ -17,6 +17,7 @@ from fuser.layers.experts.matrices import Coding, Matrices
 from fuser.operators.layer import Layer, Results, Unreadable
 from fuser.operators.lowbit.packed import Arrays
 from fuser.operators.operator import MICROSOFT
+from fuser.targets.versions import is_newer
 from matchers.graph.constants import constant_tensor, origin
 from matchers.layers.activation.curves import Curve
 from matchers.layers.experts.mlps import Gating
@@ -42,6 +43,7 @@ LOGITS, ROUTER_WEIGHTS = 1, 14
 UNGATED = {"relu": Curve("relu"), "gelu": Curve("gelu_tanh"), "silu": Curve("silu")}
 _CURVES = {**UNGATED, "relu2": Curve("relu2"), "geglu": Curve("gelu_tanh"), "swiglu": Curve("silu")}
 _INTERLEAVED, _HALVES = 1, 2
+_KEEPS_INPUT_SINCE = "1.32"
 _ATTRIBUTES = """k normalize_routing_weights use_sparse_mixer activation_type activation_alpha activation_beta
     swiglu_fusion swiglu_limit block_size expert_weight_bits fc1_expert_weight_bits fc2_expert_weight_bits
     fc3_expert_weight_bits quant_type weights_prepacked accuracy_level"""
@@ -101,6 +103,16 @@ def always_rounds(node: ir.Node) -> bool:
     given = {name: attr.value for name, attr in node.attributes.items()}
     widths = {value for name, value in given.items() if name.endswith("expert_weight_bits")}
     return given.get("weights_prepacked") == 1 or bool(given.get("block_size") and widths - {4})
+
+
+def may_clear_its_input(node: ir.Node, release: str) -> bool:
+    """Whether it is a MoE that gives wrong results where the runtime has its input and output in one buffer."""
+    is_float = (node.domain, node.op_type) == (MICROSOFT, "MoE")
+    return (
+        is_float
+        and not node.attributes.get_int("normalize_routing_weights")
+        and is_newer(_KEEPS_INPUT_SINCE, release)
+    )
 
 
 def ignores_its_setting(layer: Layer) -> bool:
