@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from fuser.formats import DOMAIN
 from tests.layers.building import Expressions
 
 CHOICES = {
@@ -110,7 +111,7 @@ def _step(how, state, q, k, v, decay=None, rate=None):
     else:
         pair = (k.unsqueeze(value_axis), update.unsqueeze(key_axis))[:: 1 if key_axis == 2 else -1]
         added = pair[0] * pair[1] if how.products == "sums" else pair[0] @ pair[1]
-    state = added + state
+    state = how.edit("added", added) + state
     return read(q), state
 
 
@@ -124,6 +125,8 @@ def _looped(g, how, past, token):
         shape = token["v"].Shape(dtype="int64")
         places = g.constant(0, "int64").Expand(shape)
         return g.constant(0, "float32").Expand(shape).ScatterElements(places, y.unsqueeze(1), axis=1), present
+    if how.loop == "node":
+        return _as_node(how, past, **token)
     body = g.body("float32")
     state = body.input("carried", None, None, None, None)
     body.output(*_step(how, state, **{name: body.input(name, None, None, None) for name in token})[::-1])
@@ -134,6 +137,16 @@ def _looped(g, how, past, token):
     directions = {"scan_input_directions": [1] * len(token)} if how.loop == "backwards" else {}
     axes = {"scan_input_axes": [1] * len(token), "scan_output_axes": [1]}
     return past.Scan(*token.values(), **attrs, **axes, **directions)[::-1]
+
+
+def _as_node(how, past, q, k, v, decay, rate):
+    """Our own operator, with nothing taken in."""
+    is_delta = how.rule == "delta"
+    rows = [(q, KEYS), (k, KEYS), (v if is_delta else rate * v, VALUES), (decay, 1), *[(rate, 1)] * is_delta]
+    q, k, v, *gates = (x.reshape(0, 0, HEADS * size) for x, size in rows)
+    sizes = {"heads": HEADS, "key_heads": HEADS, "key_size": KEYS, "value_size": VALUES}
+    y, present = q.Recurrence(k, v, past, *gates, domain=DOMAIN, outputs=2, delta=int(is_delta), **sizes)
+    return y.reshape(0, 0, HEADS, VALUES), present
 
 
 def _ending(g, how, y, z):

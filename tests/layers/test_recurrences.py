@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fuser
+from tests.layers.building import Expressions
 from tests.layers.comparing import assert_all_fused, feeds_of, fused, fused_alike
 from tests.layers.composing import variations
 from tests.layers.recurrences import CHOICES, recurrence
@@ -52,6 +53,27 @@ def test_only_the_products_are_left_around_it(choices, description):
     model = recurrence(**choices)
     assert operators(model).keys() == {"MatMul", "Recurrence"}
     assert [layer.description for layer in fuser.explain(model, target="fuser").layers] == [description]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["delta", "mamba"])
+def test_a_fused_node_grows_over_its_gates_and_norms(rule):
+    model = recurrence(loop="node", rule=rule)
+    assert operators(model).keys() == {"MatMul", "Recurrence"}
+    fused_alike(model, thorough=rule == "delta")
+
+
+@pytest.mark.slow
+def test_a_state_that_gains_no_outer_product_is_left():
+    model = recurrence(edit=lambda name, value: value.Tanh() if name == "added" else value)
+    assert reasons(fused_alike(model)) == ["other-function"]
+
+
+def test_a_recurrence_in_chunks_is_reported():
+    g = Expressions()
+    x = g.input("x", "batch", 8, 4)
+    g.output((-x.Softplus()).CumSum(g.constant(1, "int64")).Exp() * x)
+    assert reasons(fuser.explain(g.model()).layers) == ["chunked"]
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from matchers.graph.ops import ARITHMETIC, COPIES, MOVES, REARRANGES, op_of, operands
+from matchers.graph.ops import ARITHMETIC, COPIES, MOVES, REARRANGES, REPEATS, op_of, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
 from matchers.graph.scopes import bodies
@@ -53,15 +53,20 @@ def is_update(analysis: Analysis, node: ir.Node) -> bool:
 
 
 def is_chunked(analysis: Analysis, node: ir.Node) -> bool:
-    """A Softplus whose steps are summed over the tokens, as only a recurrence in chunks does."""
-    fringe = {node} if op_of(node) == "Softplus" else set()
-    for _ in range(12):
-        readers = {reader for each in fringe for reader in each.outputs[0].consumers()}
-        if any(op_of(reader) == "CumSum" for reader in readers):
-            return True
-        fringe = {
-            x for x in readers if op_of(x) in MOVES | COPIES | ARITHMETIC | {"Where", "Clip", "Max", "Pad"}
-        }
+    """A running sum of activations that goes into an Exp, as the decays within a chunk of tokens do.
+
+    Mamba-2 also sums them for each pair of tokens, from an Expand. That would count its layers twice.
+    """
+    if op_of(node) != "CumSum" or not analysis.is_activation(x := operands(node)[0]):
+        return False
+    fringe = {node}
+    for _ in range(6):
+        fringe = {reader for each in fringe for reader in each.outputs[0].consumers()}
+        if any(op_of(reader) == "Exp" for reader in fringe):
+            return all(
+                op_of(each.producer()) not in REPEATS for each in analysis.ancestors(x, lambda _: True, 2)
+            )
+        fringe = {each for each in fringe if op_of(each) in MOVES | COPIES | ARITHMETIC | {"Where", "Trilu"}}
     return False
 
 

@@ -34,10 +34,9 @@ def read_step(paths: Paths) -> Parts | None:
     dims = paths.analysis.dims(paths.anchor.outputs[0]) or ()
     state = NamedTensor(paths.anchor.outputs[0], [new_axis(size) for size in dims])
     terms, readings = paths.inputs(state, "Add"), list(_readings(paths, state))
-    if len(terms) != 2 or len(readings) != 1:
-        return None
-    (reading,) = readings
-    for kept, added in (terms, terms[::-1]):
+    orders = (terms, terms[::-1]) if terms else ()
+    for kept, added in orders if len(readings) == 1 else ():
+        (reading,) = readings
         recall = next((x for x in _readings(paths, kept) if flat(x.summed) == flat(reading.summed)), None)
         factors, factor = _factors(paths, added, reading.summed, recall)
         sources = list(map(paths.source, factors))
@@ -47,7 +46,19 @@ def read_step(paths: Paths) -> Parts | None:
             parts.multiply("beta_scale", factor)
             _take_factors(parts, state, _decay(parts, kept), factors, recall)
             return parts
+    if any(_is_decayed_state(paths, state, *pair) for pair in orders):
+        why = "what it gains is no key times a value" if len(readings) == 1 else "it is not read by one query"
+        raise Refusal("other-function", paths.anchor, f"its state decays as a recurrence's does, but {why}")
     return None
+
+
+def _is_decayed_state(paths: Paths, state: NamedTensor, kept: NamedTensor, added: NamedTensor) -> bool:
+    """Whether an input, times an Exp, goes on to an output. A sum over a chunk of tokens is reported apart."""
+    pair, last = paths.inputs(kept, "Mul"), paths.source(added).value.producer()
+    is_carried = any(paths.source(x).value.is_graph_input() and x.atoms == state.atoms for x in pair)
+    is_carried &= any(each.value.is_graph_output() for each in paths.copies(state))
+    is_chunk = op_of(last) in PRODUCTS and not _pair(paths, added)[0]
+    return is_carried and len(state.view) > 2 and any(paths.inputs(x, "Exp") for x in pair) and not is_chunk
 
 
 def _readings(paths: Paths, state: NamedTensor) -> Iterator[_Reading]:
