@@ -62,7 +62,10 @@ struct Partial {
   float* sums;   // [count, sum_stride]: the values, weighted likewise
 };
 
-struct Rows {
+// The most rows of a latent attention's matrix, and of the other operand, that a kernel takes at one time.
+constexpr int kMatrixRows = 16, kOtherRows = 96;
+
+struct FloatRows {
   const float* data;
   int64_t count, stride;
 };
@@ -81,9 +84,9 @@ struct AttentionKernels {
   void (*blend)(float a, const float* x, float b, float* y, int64_t size);
   void (*divide)(const float* x, float divisor, Results y, int64_t size);
   // y[i, j] = x[i] . matrix[j], of rows that are `size` long
-  void (*dot_rows)(Rows x, Rows matrix, int64_t size, Results y, int64_t stride);
+  void (*dot_rows)(FloatRows x, FloatRows matrix, int64_t size, Results y, int64_t stride);
   // y[i] += the sum over j of weights[i, j] * matrix[j]
-  void (*add_rows)(Rows weights, Rows matrix, int64_t size, float* y, int64_t stride);
+  void (*add_rows)(FloatRows weights, FloatRows matrix, int64_t size, float* y, int64_t stride);
 };
 
 }  // namespace fuser

@@ -8,9 +8,6 @@
 namespace fuser {
 namespace {
 
-constexpr int64_t kMatrixRows = 16;  // that are made floats at one time
-constexpr int64_t kTaskRows = 96;    // of the other operand, which stay in L2 meanwhile
-
 // Packed as [batch, tokens, heads * size].
 Strided packed(float* memory, int64_t tokens, int64_t heads, int64_t size) {
   return {into(memory), {tokens * heads * size, size, heads * size}, size};
@@ -66,7 +63,7 @@ class Latent {
   // The rows are those of all sequences and tokens.
   template <class Task>
   void for_heads(Task task) const {
-    const int64_t rows = a_.batch * a_.tokens, parts = ceil_div(rows, kTaskRows);
+    const int64_t rows = a_.batch * a_.tokens, parts = ceil_div(rows, kOtherRows);
     for_rows(executor_, a_.heads * parts, size_ * head_rows_, [&](Range tasks) {
       for (int64_t i = tasks.begin; i < tasks.end; ++i)
         task(i / parts, Range{0, rows}.piece(i % parts, parts));
@@ -77,7 +74,7 @@ class Latent {
   template <class Action>
   void for_matrix(Range rows, float* room, Action action) const {
     for (int64_t first = rows.begin; first < rows.end; first += kMatrixRows) {
-      const int64_t count = std::min(kMatrixRows, rows.end - first);
+      const int64_t count = std::min<int64_t>(kMatrixRows, rows.end - first);
       const Reals stored = from(matrix_.rows, first * size_);
       const bool is_ready = stored.data && stored.type == ElementType::kFloat32;
       if (stored.data && !is_ready) kernels_.convert(stored, into(room), count * size_);
@@ -108,8 +105,8 @@ class Latent {
 
   void apply_values(int64_t head, Range rows, const Strided& mixed) const {
     float* room = task_scratch.reserve<float>(kMatrixRows * size_);
-    const Rows latents{static_cast<float*>(mixed.row(0, head, rows.begin).data), rows.size(),
-                       mixed.token_stride};
+    const FloatRows latents{static_cast<float*>(mixed.row(0, head, rows.begin).data), rows.size(),
+                            mixed.token_stride};
     const Results y = a_.result.row(0, head, rows.begin);
     const int64_t first = head * head_rows_ + key_size_;
     for_matrix({first, first + a_.result.size}, room, [&](const float* matrix, int64_t place, int64_t count) {
@@ -120,7 +117,7 @@ class Latent {
 
   // The keys and values of `count` latents.
   void multiply(Reals latents, int64_t count, Results made) const {
-    const int64_t width = a_.heads * head_rows_, parts = ceil_div(count, kTaskRows);
+    const int64_t width = a_.heads * head_rows_, parts = ceil_div(count, kOtherRows);
     if (matrix_.tiles && count > 0) {
       const Problem problem{matrix_.layout, count, ceil_div(width, kTileN), matrix_.accuracy};
       const Member member{width, made};
@@ -128,7 +125,7 @@ class Latent {
                   {latents, matrix_.tiles, {}, &member}, executor_);
     }
     for_rows(executor_, a_.heads * parts, size_ * head_rows_, [&](Range tasks) {
-      float* room = task_scratch.reserve<float>((kMatrixRows + kTaskRows) * size_);
+      float* room = task_scratch.reserve<float>((kMatrixRows + kOtherRows) * size_);
       float* wide = room + kMatrixRows * size_;
       for (int64_t i = tasks.begin; i < tasks.end; ++i) {
         const Range rows = Range{0, count}.piece(i % parts, parts);
