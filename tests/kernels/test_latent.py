@@ -42,9 +42,10 @@ def plain(tokens, keys):
 
 
 @pytest.mark.parametrize(("tokens", "keys"), [(1, 300), (40, 40), (2, 0), (0, 5)])
-@pytest.mark.parametrize("bits", [4, 8])
-def test_a_tiled_expansion(tokens, keys, bits):
-    (inputs, attributes), weight = plain(tokens, keys), random_weight(3 * (12 + 10), 64, bits)
+@pytest.mark.parametrize(("bits", "value_size"), [(4, 8), (8, 20)])
+def test_a_tiled_expansion(tokens, keys, bits, value_size):
+    """With 8, the second head's values start a tile, and the others' do not."""
+    (inputs, attributes), weight = plain(tokens, keys), random_weight(3 * (12 + value_size), 64, bits)
     form = weight.layout.attributes() | {"N": [weight.n], "accuracy": "exact"}
     model, feed = attention_model(inputs | {"expansion": weight.blob()}, **attributes, **form)
     assert_close(run(model, feed)[0], layers.attention(**inputs, expansion=weight.dense(), **attributes)[0])

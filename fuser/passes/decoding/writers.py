@@ -20,8 +20,8 @@ from matchers.layers.analysis import FLOATS, Analysis
 class TakeCaches(Pass):
     """An attention takes over its two TensorScatter nodes.
 
-    For `--shared-cache`, two Concats become an attention without queries, which only writes. A latent cache
-    needs that, as a product lies between it and its attention.
+    For `--shared-cache`, two Concats become an attention without queries, which only writes. A cache needs
+    that where other nodes lie between it and its attention.
     """
 
     group = "attention"

@@ -8,6 +8,14 @@
 namespace fuser {
 namespace {
 
+thread_local Scratch head_results;
+
+// For work inside a task.
+constexpr Executor kInTurn{[](void*, void (*task)(void*, size_t), void* data, size_t count) {
+                             for (size_t i = 0; i < count; ++i) task(data, i);
+                           },
+                           nullptr};
+
 // Packed as [batch, tokens, heads * size].
 Strided packed(float* memory, int64_t tokens, int64_t heads, int64_t size) {
   return {into(memory), {tokens * heads * size, size, heads * size}, size};
@@ -32,10 +40,13 @@ class Latent {
   void absorb() const {
     const int64_t shared = a_.key.fresh.size, count = a_.batch * a_.tokens * a_.heads;
     Scratch memory;
-    float* floats = memory.reserve<float>(count * (2 * size_ + shared));
+    float* start = memory.reserve<float>(count * (2 * size_ + shared));
     Attention inner = a_;
-    inner.queries = packed(floats, a_.tokens, a_.heads, size_ + shared);
-    inner.result = packed(floats + count * (size_ + shared), a_.tokens, a_.heads, size_);
+    inner.queries = packed(start, a_.tokens, a_.heads, size_ + shared);
+    // A head's rows lie together, as a product takes them.
+    inner.result = {into(start + count * (size_ + shared)),
+                    {a_.tokens * size_, a_.batch * a_.tokens * size_, size_},
+                    size_};
     inner.key_start = a_.value.read();
     inner.query_turn.width = 0;
     for_heads([&](int64_t head, Range rows) { absorb_keys(head, rows, inner.queries); });
@@ -104,26 +115,41 @@ class Latent {
   }
 
   void apply_values(int64_t head, Range rows, const Strided& mixed) const {
-    float* room = task_scratch.reserve<float>(kMatrixRows * size_);
     const FloatRows latents{static_cast<float*>(mixed.row(0, head, rows.begin).data), rows.size(),
                             mixed.token_stride};
     const Results y = a_.result.row(0, head, rows.begin);
-    const int64_t first = head * head_rows_ + key_size_;
+    const int64_t first = head * head_rows_ + key_size_, size = a_.result.size;
+    if (matrix_.tiles && first % kTileN == 0) {
+      // The product takes the task's scratch for itself.
+      float* results = head_results.reserve<float>(rows.size() * size);
+      multiply_tiles(floats(latents.data), rows.size(), {first, first + size}, into(results),
+                     Accuracy::kExact, kInTurn);
+      for (int64_t i = 0; i < rows.size(); ++i)
+        kernels_.convert(floats(results + i * size), from(y, i * a_.result.token_stride), size);
+      return;
+    }
+    float* room = task_scratch.reserve<float>(kMatrixRows * size_);
     for_matrix({first, first + a_.result.size}, room, [&](const float* matrix, int64_t place, int64_t count) {
       kernels_.attention.dot_rows(latents, {matrix, count, size_}, size_, from(y, place),
                                   a_.result.token_stride);
     });
   }
 
+  // `columns` start a tile.
+  void multiply_tiles(Reals x, int64_t count, Range columns, Results y, Accuracy accuracy,
+                      const Executor& executor) const {
+    if (count == 0) return;
+    const Problem problem{matrix_.layout, count, ceil_div(columns.size(), kTileN), accuracy};
+    const Member member{columns.size(), y};
+    const uint8_t* tiles = matrix_.tiles + columns.begin / kTileN * matrix_.layout.tile_bytes;
+    gemm(*matrix_.isa, problem, make_plan(*matrix_.isa, problem, std::nullopt, std::nullopt),
+         {x, tiles, {}, &member}, executor);
+  }
+
   // The keys and values of `count` latents.
   void multiply(Reals latents, int64_t count, Results made) const {
     const int64_t width = a_.heads * head_rows_, parts = ceil_div(count, kOtherRows);
-    if (matrix_.tiles && count > 0) {
-      const Problem problem{matrix_.layout, count, ceil_div(width, kTileN), matrix_.accuracy};
-      const Member member{width, made};
-      return gemm(*matrix_.isa, problem, make_plan(*matrix_.isa, problem, std::nullopt, std::nullopt),
-                  {latents, matrix_.tiles, {}, &member}, executor_);
-    }
+    if (matrix_.tiles) return multiply_tiles(latents, count, {0, width}, made, matrix_.accuracy, executor_);
     for_rows(executor_, a_.heads * parts, size_ * head_rows_, [&](Range tasks) {
       float* room = task_scratch.reserve<float>((kMatrixRows + kOtherRows) * size_);
       float* wide = room + kMatrixRows * size_;
