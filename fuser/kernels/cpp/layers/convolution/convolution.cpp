@@ -25,7 +25,7 @@ void convolve(const ConvolutionKernels& kernels, const Executor& executor, const
   const int64_t depth = std::max({reach, first.past_length, first.kept}) + 1;
   const int64_t values = std::min(first.channels, kStripChannels) * (first.tokens + depth);
   for_rows(executor, batch * strips, values, [&](Range range) {
-    float* scratch = task_scratch.reserve<float>((1 + first.taps + depth) * kStripChannels);
+    float* scratch = task_scratch.reserve<float>((1 + first.taps + depth) * kStripStride);
     for (int64_t index = range.begin; index < range.end; ++index) {
       const int64_t start = index % strips * kStripChannels;
       kernels.convolve(sequence_at(first, index / strips), start,

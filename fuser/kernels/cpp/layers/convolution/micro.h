@@ -86,15 +86,15 @@ class Strip {
         count_(count),
         depth_(depth),
         bias_(scratch),
-        weights_(scratch + kStripChannels),
-        ring_(weights_ + all.taps * kStripChannels) {
+        weights_(scratch + kStripStride),
+        ring_(weights_ + all.taps * kStripStride) {
     const int64_t filled = all.past.data ? all.past_length : 0, last = count - 1 - (count - 1) % kLanes;
     for (int64_t row = 0; row <= all.taps + depth; ++row)
-      store(scratch + row * kStripChannels + last, Floats{});
+      store(scratch + row * kStripStride + last, Floats{});
     for (int64_t age = filled; age < depth - 1; ++age) clear(into(token(age)));
     all.bias.data ? convert(from(all.bias, first), into(bias_), count) : clear(into(bias_));
     exchange(from(all.weight, first * all.taps), count, all.taps,
-             [&](int64_t tap) { return weights_ + tap * kStripChannels; });
+             [&](int64_t tap) { return weights_ + tap * kStripStride; });
     if (all.past.data) exchange_state(all.past, all.past_length);
   }
 
@@ -117,7 +117,13 @@ class Strip {
     newest_ = newest_ + 1 == depth_ ? 0 : newest_ + 1;
     if (t >= all_.tokens) return clear(into(token(0)));
     const int64_t at = t * all_.x_stride + first_;
-    activate({}, from(all_.x, at), from(all_.before, at), into(token(0)), count_);
+    with_element_type(all_.x.type, [&](auto type) FUSER_LAMBDA {
+      const Reals x{from(all_.x, at).data, type.value}, before{from(all_.before, at).data, type.value};
+      float* const row = token(0);
+      for_vectors(count_, [&](int64_t c, int n) FUSER_LAMBDA {
+        store(row + c, before.data ? get(x, c, n) * get(before, c, n) : get(x, c, n));
+      });
+    });
   }
 
   // Writes the result of token t, once its last tap is in the ring.
@@ -133,7 +139,7 @@ class Strip {
  private:
   // The row of the token that lies so far before the newest.
   float* token(int64_t age) const {
-    return ring_ + (newest_ - age + (age > newest_ ? depth_ : 0)) * kStripChannels;
+    return ring_ + (newest_ - age + (age > newest_ ? depth_ : 0)) * kStripStride;
   }
 
   void clear(Results row) const { __builtin_memset(row.data, 0, bytes_of(row.type, count_)); }
@@ -141,7 +147,7 @@ class Strip {
   // Adds the taps from `tap` on to `sums`, and hands each vector to finish(index, count, vector).
   template <int Taps, class Finish>
   FUSER_INLINE void add_taps(int64_t tap, const float* sums, Finish finish) const {
-    const float* const weights = weights_ + tap * kStripChannels;
+    const float* const weights = weights_ + tap * kStripStride;
     const int64_t lag = greater<int64_t>(-all_.ahead, 0);
     const float* rows[Taps];
     for (int i = 0; i < Taps; ++i) rows[i] = token(lag + (all_.taps - 1 - tap - i) * all_.dilation);
@@ -149,7 +155,7 @@ class Strip {
       Floats sum = load<Floats>(sums + c);
       FUSER_UNROLL
       for (int i = 0; i < Taps; ++i)
-        sum = fma(load<Floats>(weights + i * kStripChannels + c), load<Floats>(rows[i] + c), sum);
+        sum = fma(load<Floats>(weights + i * kStripStride + c), load<Floats>(rows[i] + c), sum);
       finish(c, n, sum);
     });
   }
@@ -167,7 +173,7 @@ class Strip {
     const uintptr_t next[] = {
         soon(all_.x), soon(all_.before), soon(all_.after),
         reinterpret_cast<uintptr_t>(y.data) + bytes_of(Type, kTokensAhead * all_.channels)};
-    alignas(kCacheLine) float partial[kStripChannels];
+    alignas(kCacheLine) float partial[kStripStride];
     const float* sums = bias_;
     int64_t tap = 0;
     for (; all_.taps - tap > kFewTaps; tap += kFewTaps, sums = partial)
