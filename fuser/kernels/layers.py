@@ -377,3 +377,50 @@ def recurrence(
     y = np.where(kept[..., None], y.reshape(batch, tokens, heads * value_size), 0)
     state = state.swapaxes(2, 3) if has("values_first") else state
     return y.astype(query.dtype), state.astype(query.dtype if past is None else past.dtype, order="C")
+
+
+def short_convolution(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    past: Array | None = None,
+    mask: Array | None = None,
+    *,
+    start: int = 0,
+    before: int | None = None,
+    after: int | None = None,
+    function: str | None = None,
+    alpha: float = 1.0,
+    dilation: int = 1,
+    ahead: int = 0,
+    state_in_rows: int = 0,
+    kept: int | None = None,
+    first: int | None = None,
+) -> tuple[Array, Array]:
+    """Give `function(convolution(x * before) + bias) * after`, and the last tokens that went into it."""
+    (batch, tokens, _), (channels, _, taps) = x.shape, weight.shape
+    reach = (taps - 1) * dilation
+    new, gate, factor = (
+        np.ones((batch, tokens, channels)) if at is None else x[..., at : at + channels].astype(np.float64)
+        for at in (start, before, after)
+    )
+    old = (
+        np.zeros((batch, reach, channels)) if past is None else past if state_in_rows else past.swapaxes(1, 2)
+    )
+    length = old.shape[1]
+    counts = np.broadcast_to(
+        True if mask is None else mask[:, mask.shape[1] - tokens :] != 0, (batch, tokens)
+    )
+    place = length + ahead if first is None else min(first, length + reach)
+    y = np.zeros((batch, tokens, channels))
+    present = np.zeros((batch, length if kept is None else min(kept, length + tokens), channels), x.dtype)
+    for row, own in enumerate(counts):
+        sequence = np.concatenate([old[row], (new * gate)[row, own]])
+        present[row] = sequence[len(sequence) - present.shape[1] :]
+        padded = np.pad(sequence, [(reach, reach), (0, 0)])[place:]
+        sums = sum(weight[:, 0, tap] * padded[tap * dilation :][: own.sum()] for tap in range(taps))
+        sums = np.asarray(sums if bias is None else sums + bias)
+        y[row, own] = (activation(sums, function=function, alpha=alpha) if function else sums) * factor[
+            row, own
+        ]
+    return y.astype(x.dtype), present if state_in_rows else present.swapaxes(1, 2)

@@ -66,3 +66,4 @@ void check_experts(const fuser::Isa& isa);
 void check_rowwise(const fuser::Isa& isa);
 void check_attention(const fuser::Isa& isa);
 void check_recurrences(const fuser::Isa& isa);
+void check_convolutions(const fuser::Isa& isa);

@@ -6,9 +6,9 @@
 namespace fuser {
 
 // The channels that go through all tokens together. Their taps and their window stay in the L1 cache.
-constexpr int64_t kStripChannels = 512;
+constexpr int64_t kConvolvedChannels = 512;
 // The floats from one such row to the next. The gap spreads the rows over the cache's sets.
-constexpr int64_t kStripStride = kStripChannels + kCacheLine / 4;
+constexpr int64_t kRingStride = kConvolvedChannels + kCacheLine / 4;
 
 // The arrays of tokens have a row for each, and any but x, weight and y may be absent.
 struct Convolution {
@@ -31,8 +31,8 @@ struct Convolution {
 };
 
 struct ConvolutionKernels {
-  // Of one sequence, for up to kStripChannels channels. `scratch` has room for kStripStride floats for each of the
-  // taps, for each of the `depth` last tokens that a tap or the state may need, and for the bias.
+  // Of one sequence, for up to kConvolvedChannels channels. `scratch` has room for kRingStride floats for
+  // each of the taps, for each of the `depth` last tokens that a tap or the state may need, and for the bias.
   void (*convolve)(const Convolution& convolution, int64_t first, int64_t count, int64_t depth,
                    float* scratch);
 };

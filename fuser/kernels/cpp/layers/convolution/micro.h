@@ -78,23 +78,22 @@ FUSER_INLINE void exchange(View<Memory> array, int64_t count, int64_t length, Ro
 }
 
 // Some channels of one sequence. Every row of its scratch is a whole number of vectors.
-class Strip {
+class ChannelStrip {
  public:
-  Strip(const Convolution& all, int64_t first, int64_t count, int64_t depth, float* scratch)
+  ChannelStrip(const Convolution& all, int64_t first, int64_t count, int64_t depth, float* scratch)
       : all_(all),
         first_(first),
         count_(count),
         depth_(depth),
         bias_(scratch),
-        weights_(scratch + kStripStride),
-        ring_(weights_ + all.taps * kStripStride) {
+        weights_(scratch + kRingStride),
+        ring_(weights_ + all.taps * kRingStride) {
     const int64_t filled = all.past.data ? all.past_length : 0, last = count - 1 - (count - 1) % kLanes;
-    for (int64_t row = 0; row <= all.taps + depth; ++row)
-      store(scratch + row * kStripStride + last, Floats{});
+    for (int64_t row = 0; row <= all.taps + depth; ++row) store(scratch + row * kRingStride + last, Floats{});
     for (int64_t age = filled; age < depth - 1; ++age) clear(into(token(age)));
     all.bias.data ? convert(from(all.bias, first), into(bias_), count) : clear(into(bias_));
     exchange(from(all.weight, first * all.taps), count, all.taps,
-             [&](int64_t tap) { return weights_ + tap * kStripStride; });
+             [&](int64_t tap) { return weights_ + tap * kRingStride; });
     if (all.past.data) exchange_state(all.past, all.past_length);
   }
 
@@ -139,7 +138,7 @@ class Strip {
  private:
   // The row of the token that lies so far before the newest.
   float* token(int64_t age) const {
-    return ring_ + (newest_ - age + (age > newest_ ? depth_ : 0)) * kStripStride;
+    return ring_ + (newest_ - age + (age > newest_ ? depth_ : 0)) * kRingStride;
   }
 
   void clear(Results row) const { __builtin_memset(row.data, 0, bytes_of(row.type, count_)); }
@@ -147,7 +146,7 @@ class Strip {
   // Adds the taps from `tap` on to `sums`, and hands each vector to finish(index, count, vector).
   template <int Taps, class Finish>
   FUSER_INLINE void add_taps(int64_t tap, const float* sums, Finish finish) const {
-    const float* const weights = weights_ + tap * kStripStride;
+    const float* const weights = weights_ + tap * kRingStride;
     const int64_t lag = greater<int64_t>(-all_.ahead, 0);
     const float* rows[Taps];
     for (int i = 0; i < Taps; ++i) rows[i] = token(lag + (all_.taps - 1 - tap - i) * all_.dilation);
@@ -155,7 +154,7 @@ class Strip {
       Floats sum = load<Floats>(sums + c);
       FUSER_UNROLL
       for (int i = 0; i < Taps; ++i)
-        sum = fma(load<Floats>(weights + i * kStripStride + c), load<Floats>(rows[i] + c), sum);
+        sum = fma(load<Floats>(weights + i * kRingStride + c), load<Floats>(rows[i] + c), sum);
       finish(c, n, sum);
     });
   }
@@ -173,7 +172,7 @@ class Strip {
     const uintptr_t next[] = {
         soon(all_.x), soon(all_.before), soon(all_.after),
         reinterpret_cast<uintptr_t>(y.data) + bytes_of(Type, kTokensAhead * all_.channels)};
-    alignas(kCacheLine) float partial[kStripStride];
+    alignas(kCacheLine) float partial[kRingStride];
     const float* sums = bias_;
     int64_t tap = 0;
     for (; all_.taps - tap > kFewTaps; tap += kFewTaps, sums = partial)
@@ -195,7 +194,7 @@ class Strip {
 };
 
 inline void convolve(const Convolution& all, int64_t first, int64_t count, int64_t depth, float* scratch) {
-  Strip strip(all, first, count, depth, scratch);
+  ChannelStrip strip(all, first, count, depth, scratch);
   const int64_t ahead = greater<int64_t>(all.ahead, 0);
   const auto step = [&](int64_t t) {
     strip.push(t);
