@@ -2,7 +2,8 @@
 
 A stack of one spelled-out layer part, in SmolLM2's sizes, is fused for a profile that lists one operator
 alone, so the time includes the nodes that are written around it. A cost is that time over the spelled-out
-one. onnxruntime's own fusions are off, as they recognise only a few spellings.
+one. onnxruntime's own fusions are off, as they recognise only a few spellings. They are on for a
+convolution, as only they choose the kernel for images.
 """
 
 import argparse
@@ -28,7 +29,8 @@ CONSTANTS = f"""float one = {{1}}, float half = {{0.5}}, float root = {{1.414213
     float[576] gain = {{{", ".join(["1.5"] * 576)}}}, int64[1] last = {{-1}}, int64[1] third = {{2}},
     int64[1] at0 = {{0}}, int64[1] at32 = {{32}}, int64[1] at64 = {{64}}, int64[1] at192 = {{192}},
     int64[4] heads = {{0, 0, -1, 64}}, int64[3] flat = {{0, 0, 576}}, int64[5] group = {{1, 1, 3, 1, 1}},
-    int64[4] repeated = {{0, 9, -1, 64}}"""
+    int64[4] repeated = {{0, 9, -1, 64}}, int64[1] tail = {{-3}}, int64[1] end = {{{2**63 - 1}}},
+    float[576,1,4] taps = {{{", ".join(["0.25"] * 576 * 4)}}}"""
 
 # Each body computes `y#` from `x#`, where # is the layer's number.
 DIVIDE = """p# = Pow(c#, two)  v# = ReduceMean(p#, last)  e# = Add(v#, tiny)  r# = Sqrt(e#)
@@ -58,6 +60,8 @@ PARTS = {
     "GELU by tanh": """a# = Add(x#, x)  b# = Mul(a#, a#)  c# = Mul(b#, a#)  d# = Mul(c#, cube)
         e# = Add(a#, d#)  f# = Mul(e#, slope)  t# = Tanh(f#)  g# = Add(t#, one)  h# = Mul(a#, half)
         y# = Mul(h#, g#)""",
+    "convolution": """a# = Add(x#, x)  t# = Transpose<perm=[0,2,1]>(a#)  j# = Concat<axis=2>(old#, t#)
+        new# = Slice(j#, tail, end, third)  c# = Conv<group=576>(j#, taps)  y# = Transpose<perm=[0,2,1]>(c#)""",
 }
 OPERATORS = {
     "attention": ("Softmax", "MultiHeadAttention", "TiledAttention"),
@@ -68,14 +72,17 @@ OPERATORS = {
     "SiLU": ("QuickGelu", "Activation"),
     "GELU": ("Gelu", "Activation"),
     "GELU by tanh": ("FastGelu", "Activation"),
+    "convolution": ("Conv", "CausalConvWithState", "ShortConvolution"),
 }
-OURS = ("TiledAttention", "Rotary", "Norm", "Activation")
+OURS = ("TiledAttention", "Rotary", "Norm", "Activation", "ShortConvolution")
 
 
 def stack(body: str) -> onnx.ModelProto:
     caches = [f"{kind}{layer}" for layer in range(LAYERS) for kind in ("keys", "values") if "past_" in body]
     inputs = "".join(f", float[1,3,past,64] past_{name}" for name in caches)
     outputs = "".join(f", float[1,3,total,64] {name}" for name in caches)
+    for layer in range(LAYERS if "old#" in body else 0):
+        inputs, outputs = f"{inputs}, float[1,576,3] old{layer}", f"{outputs}, float[1,576,3] new{layer}"
     layers = (body.replace("x#", f"y{n - 1}" if n else "x").replace("#", str(n)) for n in range(LAYERS))
     return onnx.parser.parse_model(
         f"""<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> stack (float[1,tokens,576] x,
@@ -101,10 +108,11 @@ def written_with(operator: str, body: str) -> onnx.ModelProto:
     return result.model
 
 
-def opened(model: onnx.ModelProto, threads: int) -> onnxruntime.InferenceSession:
+def opened(model: onnx.ModelProto, threads: int, *, optimize: bool) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.register_custom_ops_library(fuser.ops_library_path())
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
@@ -139,7 +147,7 @@ def main() -> None:
     rows = []
     for part, body in PARTS.items():
         models = [stack(body), *(written_with(operator, body) for operator in OPERATORS[part])]
-        sessions = [opened(model, args.threads) for model in models]
+        sessions = [opened(model, args.threads, optimize=part == "convolution") for model in models]
         columns = (costs(sessions, *sizes, args.rounds) for sizes in WORKLOADS.values())
         for operator, *found in zip(OPERATORS[part], *columns, strict=True):
             rows.append([part, operator, *(f"{x:.2f}" for x in (*found, statistics.geometric_mean(found)))])

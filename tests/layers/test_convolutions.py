@@ -4,6 +4,7 @@ from functools import partial
 from importlib import resources
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -12,6 +13,7 @@ from fuser.targets.versions import is_newer
 from tests.layers import convolutions as spelled
 from tests.layers.comparing import assert_all_fused, feeds_of, fused_alike, targets
 from tests.layers.convolutions import CHANNELS, Block, ints
+from tests.models.test_stored import DATA
 from tests.running import assert_close, run_each
 from tests.weights.checking import operators
 
@@ -132,3 +134,12 @@ def test_a_weighted_sum_without_a_state_is_no_convolution():
 def test_skip_leaves_it():
     result = fuser.fuse(spelled.narrow_state(), target="fuser", skip="convolution")
     assert operators(result.model)["Conv"] == 1
+
+
+@pytest.mark.slow
+def test_a_stored_model_runs_unfuses_and_fuses_again():
+    stored, feeds = onnx.load(DATA / "convolution_v1.onnx"), list(feeds_of(original := spelled.open_state()))
+    assert operators(stored).keys() == {"ShortConvolution"}
+    for model in (stored, fuser.unfuse(stored).model, fuser.fuse(stored).model):
+        for found, wanted in zip(run_each(model, feeds), run_each(original, feeds), strict=True):
+            assert_close(found, wanted)
