@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from fuser.backends.native.columns import TakeSplits
 from fuser.backends.native.combining import CombineNodes
 from fuser.contracts.backend import CacheBackend, LayerBackend, StoredInputs
 from fuser.graph.editing import Patch
@@ -26,7 +27,10 @@ class NativeCaches(CacheBackend):
 
 
 class NativeLayers(LayerBackend):
-    before_lowering = (CombineNodes,)
+    before_lowering = (
+        TakeSplits,
+        CombineNodes,
+    )
 
     def has_kernel(self, ours: Operator) -> bool:
         return ours.name in self.profile.operators

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
 from fuser.layers.recurrence.parts import RecurrenceLayer, repeated
-from fuser.layers.recurrence.signature import STARTS, In, Settings
+from fuser.layers.recurrence.signature import STARTS, VERSION, In, Settings
 from fuser.operators.layer import FLOAT, Layer, Results
 from fuser.operators.operator import LayerOperator
 from matchers.interface.ports import Ports
@@ -22,7 +22,9 @@ from matchers.shapes.sizes import Dim
 
 def emit(patch: Patch, inputs: Mapping[In, ir.Value | None], settings: Settings) -> ir.Node:
     listed = [inputs.get(index) for index in In]
-    return patch.node(OPERATOR.name, listed, settings.attributes(), domain=DOMAIN, outputs=2)
+    return patch.node(
+        OPERATOR.name, listed, {"version": VERSION} | settings.attributes(), domain=DOMAIN, outputs=2
+    )
 
 
 def infer(call: Call) -> list[Fact]:
@@ -33,7 +35,7 @@ def infer(call: Call) -> list[Fact]:
         own = [(call.input(index).dims or (None, None))[axis] for index in indices if call.has(index)]
         return call.broadcast(*zip(own))[0] if call.attrs.get("broadcast") else reduce(call.same, own)
 
-    batch, tokens = met((*STARTS, In.PAST, In.MASK), 0), met(STARTS, 1)
+    batch, tokens = met((*STARTS, VERSION, In.PAST, In.MASK), 0), met(STARTS, 1)
     dtype = call.input(In.QUERY).dtype
     present = Fact(call.input(In.PAST).dtype if call.has(In.PAST) else dtype, (batch, *settings.state))
     return [Fact(dtype, (batch, tokens, settings.width(In.VALUE))), present]

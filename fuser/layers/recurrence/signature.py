@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from fuser.operators.layer import Unreadable, setting
 
+VERSION = 1
+
 
 class In(IntEnum):
     QUERY = 0
@@ -67,6 +69,8 @@ class Settings:
 
     @classmethod
     def of(cls, node: ir.Node) -> "Settings":
+        if (version := setting(node, "version", VERSION)) != VERSION:
+            raise Unreadable(f"its version {version} is unknown to this release")
         found = cls(**{x.name: setting(node, x.name, getattr(cls, x.name, None)) for x in fields(cls)})
         counts = found.heads, found.key_heads, found.key_size, found.value_size
         if not all(isinstance(count, int) and count > 0 for count in counts) or found.heads % found.key_heads:

@@ -31,7 +31,7 @@ _RULES = {
     (False, True): "delta",
     (True, True): "gated_delta",
 }
-_UNIT_EPSILON = 1e-12  # GatedDeltaNet's
+_KIMI_GATES = "sigmoid", "kda"
 
 _Inputs = dict[In, ir.Value | None]
 
@@ -117,12 +117,14 @@ def _from_gated_delta_net(layer: Layer) -> Results:
     else:
         (key_heads, key_size), (heads, value_size) = ((layer.size(x, -2), layer.size(x)) for x in (0, 2))
     unit = layer.setting("qk_l2_norm", 0) != 0
+    # Its schema names neither.
+    epsilon = 1e-6 if layer.setting("gate_activation", "none") in _KIMI_GATES else 1e-12
     settings = replace(
         _settings(layer, heads, key_heads, key_size, value_size),
         values_first=1,
         unit_query=unit,
         unit_key=unit,
-        unit_epsilon=unit * _UNIT_EPSILON,
+        unit_epsilon=unit * epsilon,
         key_start=is_packed * key_heads * key_size,
         value_start=is_packed * 2 * key_heads * key_size,
     )
@@ -172,7 +174,7 @@ def _decay_of(layer: Layer, decay: ir.Value, settings: Settings) -> tuple[_Input
     if function in ("softplus", "qwen"):
         gates: _Inputs = {In.DECAY: decay, In.DECAY_BIAS: bias, In.DECAY_SCALE: patch.op("Neg", rate)}
         return gates, replace(settings, softplus=1)
-    if function not in ("sigmoid", "kda"):
+    if function not in _KIMI_GATES:
         raise Unreadable(f"its gate_activation {function!r} is unknown")
     biased = patch.op("Add", patch.retype(decay, layer.fact(4).dtype, FLOAT), bias)
     bound = patch.scalar(layer.setting("gate_lower_bound", -5.0))
