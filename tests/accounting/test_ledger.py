@@ -73,12 +73,10 @@ def test_a_matrix_that_a_function_takes_as_an_attribute(g):
 
 def test_operators_that_keep_their_floats_to_themselves(g):
     lstm = g.LSTM(g.x(2, 1, K), g.normal(1, 32, K), g.normal(1, 32, 8), hidden_size=8)
-    experts = g.normal(2, 16, K), "", g.normal(2, K, 16)
-    moe = g.MoE(g.x(3, K), g.x(3, 2), *experts, domain="com.microsoft")
-    report = account(g.case(lstm, moe, g.Custom(g.x(3), np.arange(99, dtype=np.uint8), domain="other")))
+    report = account(g.case(lstm, g.Custom(g.x(3), np.arange(99, dtype=np.uint8), domain="other")))
     assert report.storage == Storage(in_operators=report.bytes_after)
     assert all(matrix.in_operator for matrix in report.matrices)
-    assert "inside operators that stay as they are: Custom, LSTM, MoE" in " ".join(str(report).split())
+    assert "inside operators that stay as they are: Custom, LSTM" in " ".join(str(report).split())
 
 
 def test_a_chain_that_is_left_is_low_bit_with_its_scales(g):

@@ -183,7 +183,7 @@ class OpenExperts(Pass):
             layers=outcomes,
             replaced_by={block.layer.node: block.ours for block in blocks if block.ours},
             quantized=[each.reference for _, each in decisions if each.reference],
-            floats=list(_KIND.float_weights(block.layer.node for block in blocks if not block.ours)),
+            floats=list(_KIND.float_weights(block.layer.node for block in blocks if block.held and not block.ours)),
         )
 
 
