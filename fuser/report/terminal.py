@@ -38,7 +38,7 @@ class LabelledLine:
     style: str = "dim"
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        margin = Text(f"  {self.label}".ljust(_LABEL_WIDTH + 2), self.style)
+        margin = Text(f"  {self.label} ".ljust(_LABEL_WIDTH + 2), self.style)
         width = max(options.max_width - len(margin), 8)
         lines: list[Text] = []
         for item in self.items:
@@ -60,7 +60,7 @@ class Verbatim:
     content: str
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        yield Segment(f"  {self.label}".ljust(_LABEL_WIDTH + 2), console.get_style("dim"))
+        yield Segment(f"  {self.label} ".ljust(_LABEL_WIDTH + 2), console.get_style("dim"))
         yield Segment(f"{printable(self.content)}\n")
 
 
