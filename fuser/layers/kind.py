@@ -185,6 +185,8 @@ class LayerKind(ABC):
     """A model without any of these operators has no such layer."""
     signs: ClassVar[frozenset[str]]
     """A model with one of these operators likely has one, which is worth inlining its functions for."""
+    anchor_stays: ClassVar[bool] = False
+    """The fused node then takes the name of the region's last node."""
     probe: ClassVar[ProbeCases]
 
     def may_be_in(self, model: ir.Model, nodes: Sequence[ir.Node]) -> bool:

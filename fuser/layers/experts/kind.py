@@ -12,17 +12,17 @@ from fuser.layers.experts import operator as experts
 from fuser.layers.experts.gathering import Gatherer
 from fuser.layers.experts.stock.kind import StockExperts
 from fuser.layers.kind import Draft, Drafting
-from matchers.graph.ops import op_of, operands
+from matchers.graph.ops import CHOOSERS, op_of, operands
 from matchers.layers.activation.curves import Curve
 from matchers.layers.analysis import Analysis
 from matchers.layers.experts.match import Experts, match_experts
-from matchers.layers.experts.routers import CHOOSERS, PRODUCTS, is_list_of_ids, router_at
-from matchers.layers.experts.trace import FusedNodes
+from matchers.layers.experts.routers import PRODUCTS, FusedNodes, is_list_of_ids, router_at
 
 
 class ExpertsKind(StockExperts):
-    name, noun = "experts", "block of experts"
+    name, noun = "experts", "expert block"
     stage = "parts"
+    anchor_stays = True
     needs = signs = CHOOSERS
 
     def may_be_in(self, model: ir.Model, nodes: Sequence[ir.Node]) -> bool:
@@ -31,9 +31,12 @@ class ExpertsKind(StockExperts):
     def is_anchor(self, analysis: Analysis, node: ir.Node) -> bool:
         return router_at(analysis, node) is not None
 
+    def _holds(self, node: ir.Node) -> bool:
+        return any(each.describes(node) for each in (self.operator, *self.stock))
+
     def draft(self, drafting: Drafting, anchor: ir.Node) -> Draft | None:
         analysis, gatherer = drafting.analysis, Gatherer(drafting)
-        router, fused = router_at(analysis, anchor), FusedNodes(gatherer.low_bit, _activation)
+        router, fused = router_at(analysis, anchor), FusedNodes(gatherer.low_bit, _activation, self._holds)
         if router is None or (found := match_experts(analysis, drafting.open_sizes, router, fused)) is None:
             return None
         region, patch, dtype = found.region, drafting.patch(found.region), found.dtype

@@ -46,7 +46,7 @@ class FuseLayers(Pass):
         # Nothing is replaced until all is matched, since the analysis describes the model as it was.
         plan = self._plan(drafting, [node for node in nodes if self.kind.is_anchor(analysis, node)])
         result = self._result(plan)
-        _apply(drafting, plan)
+        _apply(self.kind, drafting, plan)
         return result
 
     def _plan(self, drafting: Drafting, anchors: Sequence[ir.Node]) -> _Plan:
@@ -116,14 +116,13 @@ def passes_of(stage: Stage) -> list[PassFactory]:
     return [partial(FuseLayers, kind) for kind in KINDS if kind.stage == stage]
 
 
-def _apply(drafting: Drafting, plan: _Plan) -> None:
+def _apply(kind: LayerKind, drafting: Drafting, plan: _Plan) -> None:
     editor, drafts = drafting.editor, [draft for _, draft in plan.drafts]
     written = [node for draft in drafts for node in draft.patch.accept().nodes]
     stale = [node for draft in drafts for node in answer_shapes(drafting, draft)]
     editor.finish()
     for anchor, draft in plan.drafts:
-        # An anchor outside the region stays, and keeps its name.
-        patch = Patch(editor, anchor if anchor in draft.region.nodes else draft.patch.anchor)
+        patch = Patch(editor, draft.patch.anchor if kind.anchor_stays else anchor)
         patch.inherit(draft.node)
         for old, new in zip(draft.region.outputs, draft.results, strict=True):
             patch.replace(old, new)

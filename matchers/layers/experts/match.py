@@ -18,10 +18,10 @@ from matchers.graph.refusals import Refusal
 from matchers.graph.regions import Region
 from matchers.layers.analysis import FLOATS, Analysis, behind, escaped
 from matchers.layers.experts.mlps import Mlp, read_mlp
-from matchers.layers.experts.routers import PRODUCTS, Router, beginnings
+from matchers.layers.experts.routers import PRODUCTS, FusedNodes, Router, beginnings
 from matchers.layers.experts.tensors import Tensor
 from matchers.layers.experts.terms import Function, Step, Sum
-from matchers.layers.experts.trace import Block, FusedNodes, Trace, Unsized
+from matchers.layers.experts.trace import Block, Trace, Unsized
 from matchers.layers.open_sizes import Assignment, OpenSizes, number
 from matchers.lazy.evaluate import BAD_OPERANDS
 from matchers.lazy.expr import Array
@@ -118,7 +118,7 @@ def match_experts(
 ) -> Experts | None:
     """None if the ids choose no experts."""
     refusals: list[Refusal] = []
-    for counted, x in islice(beginnings(analysis, router, fused.product), _MOST_INPUTS):
+    for counted, x in islice(beginnings(analysis, router, fused), _MOST_INPUTS):
         search = _Search(Block(analysis, fused, counted, x), open_sizes)
         try:
             return search.match()
@@ -165,6 +165,7 @@ class _Search:
         self._try_crowding(max(few, self._tokens_past_limits(first)), ids)
         single, count = self._sized(1)
         self._confirm(single, self._distinct(count), "for one token")
+        self._keep(dict(islice(self._sums.items(), 1)), first)
         if router.may_repeat:
             repeated = self._random.integers(2, size=(tokens, router.chosen)) * (router.experts - 1)
             self._confirm(given, repeated, "where a token names an expert twice")
@@ -317,17 +318,17 @@ class _Search:
         read |= {x: None for each in self._sums.values() for own in each.addends for x in own}
         measured = [operands(node)[0] for node in self._nodes if op_of(node) in MEASURES]
         outside = [*read, *(x for x in measured if x not in first.known)]
-        if len({(exact.fact(x).dims or [x])[:-1] for x in outside}) == 1:
+        if len({(dims := exact.fact(x).dims) and sizes.product(dims[:-1]) for x in outside}) == 1:
             return
         seen = set()
         for given in self._open_sizes.of(outside)[1:]:
             facts = [exact.fact(x) for x in outside]
             met = tuple(number(size, given) for x in facts for size in (*(x.dims or ()), *(x.items or ())))
-            dims = [number(size, given) for size in exact.fact(router.ids).dims or [None]]
-            if met not in seen and None not in dims:
-                tokens = prod(size or 0 for size in dims) // router.chosen
+            shape = [number(size, given) for size in exact.fact(router.ids).dims or [None]]
+            if met not in seen and None not in shape:
+                tokens = prod(size or 0 for size in shape) // router.chosen
                 if tokens * router.experts <= _MOST_ROWS:
-                    self._confirm(given, self._distinct(tokens), f"on ids of the shape {dims}", exact=True)
+                    self._confirm(given, self._distinct(tokens), f"on ids of the shape {shape}", exact=True)
             seen.add(met)
 
     def _result(self, first: Trace) -> Experts:

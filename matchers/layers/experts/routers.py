@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from matchers.graph.ops import CASTS, COPIES, GATHERS, MEASURES, MOVES, SAME_ORDER, op_of, operands
+from matchers.graph.ops import CASTS, CHOOSERS, COPIES, GATHERS, MEASURES, MOVES, SAME_ORDER, op_of, operands
 from matchers.graph.regions import MOST_NODES
+from matchers.layers.activation.curves import Curve
 from matchers.layers.analysis import Analysis, behind
 from matchers.shapes import sizes
 from matchers.shapes.sizes import Size
 
-CHOOSERS = frozenset({"TopK", "ArgMax"})
 MOST_EXPERTS = 1 << 12
 PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})
 _CARRIERS = MOVES | GATHERS | COPIES
@@ -31,6 +31,15 @@ class LowBit(NamedTuple):
 
 
 Products = Callable[[ir.Node], LowBit | None]
+
+
+class FusedNodes(NamedTuple):
+    """What the nodes that are not standard compute."""
+
+    product: Products
+    activation: Callable[[ir.Node], tuple[Curve, int] | None]
+    """With its `halves`."""
+    holds_experts: Callable[[ir.Node], bool]
 
 
 @dataclass(frozen=True)
@@ -96,15 +105,16 @@ def _listing(analysis: Analysis, anchor: ir.Node, ids: ir.Value, experts: int = 
     return Router(anchor, ids, sizes.product(dims[:-1]), dims[-1], experts, is_bounded=experts > 0)
 
 
-def beginnings(analysis: Analysis, router: Router, low_bit: Products) -> Iterator[tuple[Router, ir.Value]]:
-    """With each tensor that may be the experts' input. There is none if the ids only serve the router."""
+def beginnings(analysis: Analysis, router: Router, fused: FusedNodes) -> Iterator[tuple[Router, ir.Value]]:
+    """With each tensor that may be the input. There is none if the ids serve a router or a fused node."""
+    low_bit = fused.product
 
     def is_product(node: ir.Node) -> bool:
         return op_of(node) in PRODUCTS or low_bit(node) is not None
 
     nodes = _after(analysis, router.ids, lambda node: not is_product(node), MOST_NODES)
     later = (each for node in nodes if node is not router.anchor and (each := router_at(analysis, node)))
-    if any(each.is_bounded and each.chosen != each.experts for each in later):
+    if any(map(fused.holds_experts, nodes)) or any(x.is_bounded and x.chosen != x.experts for x in later):
         return
     if not router.is_bounded:
         router = replace(router, experts=_experts_met(analysis, router.ids, low_bit))

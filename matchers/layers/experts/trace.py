@@ -5,11 +5,10 @@ functions of which tokens it adds up, with which weights. No matrix is read, so 
 """
 
 import heapq
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +18,7 @@ from matchers.graph.refusals import Refusal
 from matchers.layers.activation.curves import OPERATORS, Curve
 from matchers.layers.analysis import Analysis
 from matchers.layers.experts import numbers, tensors
-from matchers.layers.experts.routers import LowBit, Router
+from matchers.layers.experts.routers import FusedNodes, LowBit, Router
 from matchers.layers.experts.tensors import Operands, Tensor
 from matchers.layers.experts.terms import Function, Part, Stored, Sum, Untraceable, Weight
 from matchers.layers.open_sizes import Assignment, number
@@ -33,14 +32,6 @@ _PREPARES = MOVES | COPIES | {"ConstantOfShape", "Range"}
 _MOST_PREPARED = 8
 _LARGEST_CONSTANT = 1 << 20
 _MATMUL = "...mk,...kn->...mn"
-
-
-class FusedNodes(NamedTuple):
-    """What the nodes that are not standard compute. Each gives None for any other node."""
-
-    product: Callable[[ir.Node], LowBit | None]
-    activation: Callable[[ir.Node], tuple[Curve, int] | None]
-    """With its `halves`."""
 
 
 @dataclass(frozen=True)
