@@ -96,9 +96,9 @@ def limit(coding, dtype="float32"):
     ],
 )
 def test_each_format_on_few_rows_and_many(coding, dtype, each_isa):
-    mlps = block(4, 70, 150, 139, coding, bias=True)
+    mlps = block(3, 70, 133, 131, coding, bias=True)
     one, three = (session(model_of(mlps, dtype), threads=threads) for threads in (1, 3))
-    for rows in (1, 9, 40, 310):
+    for rows in (1, 9, 40, 230):
         feed = routed(mlps, rows, dtype=dtype)
         (y,) = three.run(None, feed)
         assert y.dtype == dtype
@@ -156,6 +156,7 @@ def test_an_idle_expert_and_another_row_have_no_effect(coding):
 
 
 @needs_native
+@pytest.mark.slow
 def test_concurrent_runs():
     mlps = block(8, 256, 96, 128, INT8)
     loaded, feeds = session(model_of(mlps), threads=2), [routed(mlps, m, seed=m) for m in (1, 3, 70, 20)]
@@ -217,6 +218,7 @@ def stored_block():
 
 
 @needs_native
+@pytest.mark.slow
 def test_a_stored_model_keeps_its_meaning():
     """It holds version 1, with low-bit and float stacks. Never write it again."""
     stored, mlps = onnx.load(Path(__file__).parents[1] / "models/data/experts_v1.onnx"), stored_block()

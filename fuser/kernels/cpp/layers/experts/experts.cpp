@@ -18,10 +18,14 @@ constexpr int64_t kPassRows = 4096;
 // A strip is made of these, so that its columns are whole groups of down's input.
 constexpr int64_t kUnitTiles = 2;
 
-// The start of a strip, which its own prefetches are too late for.
-constexpr int64_t kLeadBytes = 2048;
-
 thread_local Scratch row_scratch;
+
+// Choices of one expert.
+struct Block {
+  int64_t expert, rows;
+  const int64_t* choices;  // each a row times the choices of a row, plus the choice's number
+  int64_t inputs, inners;  // where its records start, for gate and up, and for down
+};
 
 struct Records {
   uint8_t* first;
@@ -75,16 +79,15 @@ class Product {
             stride};
   }
 
-  const uint8_t* weight(const Matrices& matrices, int64_t expert, Range columns) const {
-    return matrices.tiles + (expert * tiles_ + columns.begin / kTileN) * matrices_.layout.tile_bytes;
-  }
-
-  void multiply(const uint8_t* records, int64_t rows, const uint8_t* weight, Range columns, uint8_t* panel,
-                float* sums) const {
-    const Kernel& own = kernel(rows);
-    const Range groups{0, ceil_div(matrices_.layout.k, own.group)};
-    Strip{own, matrices_.layout, records, row_bytes(rows), rows, groups, panel}.multiply(
-        weight, ceil_div(columns.size(), kTileN), sums, {});
+  // By some columns of the block's expert, among `tiles`.
+  void multiply(const uint8_t* records, const Block& block, const uint8_t* tiles, Range columns,
+                uint8_t* panel, float* sums) const {
+    const Layout& layout = matrices_.layout;
+    const Kernel& own = kernel(block.rows);
+    const Strip strip{
+        own, layout, records, row_bytes(block.rows), block.rows, {0, ceil_div(layout.k, own.group)}, panel};
+    const int64_t first = block.expert * tiles_ + columns.begin / kTileN;
+    strip.multiply(tiles + first * layout.tile_bytes, ceil_div(columns.size(), kTileN), sums, {});
   }
 
  private:
@@ -96,17 +99,6 @@ class Product {
   Kernel kernels_[2];  // by Algorithm
   int64_t panel_rows_;
 };
-
-// Choices of one expert.
-struct Block {
-  int64_t expert, rows;
-  const int64_t* choices;  // each a row times the choices of a row, plus the choice's number
-  int64_t inputs, inners;  // where its records start, for gate and up, and for down
-};
-
-void prefetch_start(const uint8_t* weight) {
-  prefetch_values({weight, ElementType::kFloat32}, kLeadBytes / 4);
-}
 
 const float* bias_of(const Matrices& matrices, int64_t expert, Range columns) {
   return matrices.bias ? matrices.bias + expert * matrices.n + columns.begin : nullptr;
@@ -207,11 +199,8 @@ class Pass {
       uint8_t* panel = task_scratch.reserve(kPanelBytes + 2 * kStripFloats * sizeof(float));
       float *gates = reinterpret_cast<float*>(panel + kPanelBytes), *ups = gates + kStripFloats;
       const uint8_t* records = records_ + block.inputs;
-      if (up.tiles) prefetch_start(inward_.weight(up, block.expert, columns));
-      inward_.multiply(records, block.rows, inward_.weight(gate, block.expert, columns), columns, panel,
-                       gates);
-      if (up.tiles)
-        inward_.multiply(records, block.rows, inward_.weight(up, block.expert, columns), columns, panel, ups);
+      inward_.multiply(records, block, gate.tiles, columns, panel, gates);
+      if (up.tiles) inward_.multiply(records, block, up.tiles, columns, panel, ups);
       const float *gate_bias = bias_of(gate, block.expert, columns),
                   *up_bias = bias_of(up, block.expert, columns);
       for (int64_t row = 0; row < block.rows; ++row, gates += kStripStride, ups += kStripStride) {
@@ -234,9 +223,7 @@ class Pass {
       float *sums = reinterpret_cast<float*>(panel + kPanelBytes), *totals = sums + kStripFloats;
       std::memset(totals, 0, total_bytes);
       for (const Block& block : blocks_) {
-        if (&block != &blocks_.back()) prefetch_start(outward_.weight(down, (&block + 1)->expert, columns));
-        const uint8_t* weight = outward_.weight(down, block.expert, columns);
-        outward_.multiply(records_ + block.inners, block.rows, weight, columns, panel, sums);
+        outward_.multiply(records_ + block.inners, block, down.tiles, columns, panel, sums);
         const float* bias = bias_of(down, block.expert, columns);
         for (int64_t row = 0; row < block.rows; ++row) {
           float* total = totals + row_of(block, row) * width;
