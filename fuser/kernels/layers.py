@@ -284,7 +284,8 @@ def experts(
 ) -> Array:
     """`gate`, `up` and `down` are dequantized, [experts, n, k]. Only the result is rounded to `x`'s type."""
     rows = x.reshape(-1, x.shape[-1]).astype(np.float32)
-    ids, weights = (each.reshape(len(rows), ids.shape[-1]) for each in (ids, weights.astype(np.float32)))
+    ids = ids.reshape(len(rows), ids.shape[-1])
+    weights = weights.astype(np.float32).reshape(ids.shape)
     y = np.zeros((len(rows), down.shape[1]), np.float32)
 
     def linear(values: Array, stack: Array, bias: Array | None, expert: int) -> Array:
