@@ -108,7 +108,8 @@ def carried_state(
         kind = StateKind.GROWING if can_grow else StateKind.TAIL
     else:
         is_cut = _is_convolved(value, flow) or (present is not None and present is flow.output_of(value))
-        kind = StateKind.TAIL if is_cut else StateKind.RECURRENT
+        is_lengthened = len(dims) == 3 and any(x.op_type == "Concat" for x, _ in flow.readers(value))
+        kind = StateKind.TAIL if is_cut or is_lengthened else StateKind.RECURRENT
     return State(kind, value, present, axis if kind is StateKind.GROWING else None)
 
 

@@ -67,7 +67,9 @@ class OpenLayers(Pass):
         """Raises a Refusal if the node stays. Adds a note if the target may miscompute the node."""
         require_opset(layer.patch.opset)
         kind, profile = kind_of(operator), self.job.profile
-        if (reason := kind.reason_to_keep(self.job, layer, operator)) is None:
+        # Only our own nodes can be told to keep a batch's padding out of a state.
+        needs_mask = self.job.genai and (operator.ports.tails or operator.ports.recurrences)
+        if needs_mask or (reason := kind.reason_to_keep(self.job, layer, operator)) is None:
             return operator.expand(layer)
         if (support := profile.operators.get(operator.name)) is None or not support.wrong:
             raise reason
