@@ -37,7 +37,9 @@ def test_a_mixture_of_spellings_is_fused(seed):
     choices = {kind: random.choice(options) for kind, options in CHOICES.items()}
     if (choices["rule"], choices["decay"]) == ("mamba", "channels"):
         choices["decay"] = "softplus"
-    assert_all_fused(fused_alike(recurrence(**choices), thorough=seed % 3 == 0), recurrence=1)
+    model = recurrence(**choices)
+    assert_all_fused(fused_alike(model, thorough=seed % 3 == 0), recurrence=1)
+    assert "Scan" not in operators(model)
 
 
 @pytest.mark.slow
@@ -45,7 +47,10 @@ def test_a_mixture_of_spellings_is_fused(seed):
     ("choices", "description"),
     [
         ({"decay": "threshold", "beta": "doubled"}, "gated delta rule, 4 heads, gated norm"),
-        ({"loop": "scan", "decay": "channels", "ending": "gate"}, "gated delta rule, 4 heads, gate"),
+        (
+            {"loop": "scan", "decay": "channels", "groups": "none", "ending": "gate"},
+            "gated delta rule, 4 heads, gate",
+        ),
         ({"rule": "mamba", "decay": "clipped", "ending": "grouped"}, "Mamba-2, 4 heads, gated norm"),
     ],
 )

@@ -251,7 +251,14 @@ def _after_node(parts: Parts, tensor: NamedTensor, node: ir.Node) -> NamedTensor
         not parts.has("skip", "gate", "norm_size", "gain"),
     )
     value = parts.tensors.get("value")
-    if op == "Add" and is_bare and value and product.tensor and paths.same(product.tensor, value):
+    if (
+        op == "Add"
+        and is_bare
+        and not parts.has("mask")
+        and value
+        and product.tensor
+        and paths.same(product.tensor, value)
+    ):
         parts.rows["skip"] = row
     elif op == "Mul" and is_bare and len(set(row)) == 1:
         parts.multiply("scale", float(row[0]))

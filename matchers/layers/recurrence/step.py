@@ -41,7 +41,8 @@ def read_step(paths: Paths) -> Parts | None:
         factors, factor = _factors(paths, added, reading.summed, recall)
         sources = list(map(paths.source, factors))
         keyed = [each for each in sources if not set(each.atoms).isdisjoint(flat(reading.summed))]
-        if len(factors) > len(keyed) == 1 and len(keyed[0].atoms) < len(state.atoms) == len(kept.atoms):
+        is_outer_product = len(factors) > len(keyed) == 1 and not set(state.atoms) <= set(keyed[0].atoms)
+        if is_outer_product and kept.atoms == state.atoms:
             parts = _with_state(paths, state, kept, reading)
             parts.multiply("beta_scale", factor)
             _take_factors(parts, state, _decay(parts, kept), factors, recall)
@@ -53,7 +54,7 @@ def read_step(paths: Paths) -> Parts | None:
 
 
 def _is_decayed_state(paths: Paths, state: NamedTensor, kept: NamedTensor, added: NamedTensor) -> bool:
-    """Whether an input, times an Exp, goes on to an output. A sum over a chunk of tokens is reported apart."""
+    """Whether an input, times an Exp, goes on to an output. A sum over a chunk is reported apart."""
     pair, last = paths.inputs(kept, "Mul"), paths.source(added).value.producer()
     is_carried = any(paths.source(x).value.is_graph_input() and x.atoms == state.atoms for x in pair)
     is_carried &= any(each.value.is_graph_output() for each in paths.copies(state))
