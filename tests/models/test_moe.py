@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import pytest
+from onnx import numpy_helper
 
 import fuser
 from fuser.formats import pack_bits
@@ -162,6 +163,7 @@ def test_a_gate_that_the_cpu_lacks_is_read_by_its_description(fusion, target):
         ({"bits": 4, **SWIGLU, "weights_prepacked": 1}, "prepacked"),
         ({"bits": 4, **SWIGLU, "swiglu_fusion": 2}, "prepacked"),
         ({"activation_type": "identity"}, "'identity'"),
+        ({**SWIGLU, "swiglu_limit": 7}, "wrong type"),
         ({**SWIGLU, "k": COUNT + 1}, "do not fit"),
         ({**SWIGLU, "swiglu_limit_after_activation": 1}, "not covered"),
     ],
@@ -303,3 +305,19 @@ def test_a_moe_that_would_clear_its_input_is_written_so_that_it_does_not():
     (node,) = (x for x in model.graph.node if x.op_type == "MoE")
     assert {x.name: x.i for x in node.attribute}["normalize_routing_weights"] == 1
     assert_same(model, case)
+
+
+@pytest.mark.parametrize(("low", "routers"), [(-1e4, 1), (-1.0, 2)])
+def test_a_router_that_has_chosen_already_does_not_choose_again(g, low, routers, native):
+    x = g.input(g.normal(ROWS, WIDTH), ["rows", WIDTH])
+    scores = g.Sigmoid(g.MatMul(x, g.normal(WIDTH, COUNT) / 8))
+    _, ids = g.TopK(g.Add(scores, g.normal(COUNT)), np.array([2]), outputs=2)
+    logits = g.Log(g.Clip(g.GatherElements(scores, ids, axis=1), np.float32(1e-30)))
+    others = g.ConstantOfShape(g.Shape(scores), value=numpy_helper.from_array(np.float32([low])))
+    inputs = x, g.ScatterElements(others, ids, logits, axis=1), g.normal(COUNT, INNER, WIDTH), None
+    y = g.MoE(*inputs, g.normal(COUNT, WIDTH, INNER), domain="com.microsoft", k=2)
+    case = g.case(y)
+    result = fuser.fuse(case.model, target="fuser")
+    assert (operators(result.model)["TopK"], operators(result.model)["Experts"]) == (routers, 1)
+    assert [each.status for each in result.report.layers] == ["rewritten"]
+    assert_close(run(result.model, case.feeds), run(case.model, case.feeds))

@@ -43,6 +43,7 @@ class Held:
     """A stack, and the inputs of its node that hold it, the codes or the floats first."""
 
     layer: Layer
+    dtype: ir.DataType
     places: Sequence[int]
     matrices: Matrices
 
@@ -64,7 +65,7 @@ class StackFitter:
 
     def kept(self, held: Held) -> Decision | None:
         """For the report, of a low-bit stack that stays in our node."""
-        form = form_of(held.matrices, held.layer.dtype)
+        form = form_of(held.matrices, held.dtype)
         return None if form is None else self._decision(held, form, form.accuracy)
 
     def fit_all(self, stacks: Sequence[Held]) -> dict[Held, Fitted | Refusal]:
@@ -84,7 +85,7 @@ class StackFitter:
 
     def _fit(self, held: Held) -> Fitted:
         """Floats that are not to be rounded stay as they are. Raises a Refusal."""
-        job, matrices, dtype = self.job, held.matrices, held.layer.dtype
+        job, matrices, dtype = self.job, held.matrices, held.dtype
         if (form := form_of(matrices, dtype)) is not None:
             match, error = _decoded(held, form), None
         elif held.is_rounded_by(job):
@@ -131,7 +132,7 @@ class StackFitter:
     def _reference(self, held: Held, fitted: Matrices) -> QuantizedMatrix | None:
         if self.keys is None:
             return None
-        node, dtype, place = held.layer.node, held.layer.dtype, held.places[0]
+        node, dtype, place = held.layer.node, held.dtype, held.places[0]
         if node.domain == DOMAIN:
             floats = replace(fitted, coding=None, each=fitted.floats)
             tensor = Stack(fitted.count, fitted.n, fitted.k).tensor(floats, dtype)

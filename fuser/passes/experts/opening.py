@@ -91,9 +91,10 @@ class OpenExperts(Pass):
             if not self._gains(layer, operator, held):
                 return _Block(layer, operator, held)
             require_opset(layer.patch.opset)
+            checked = None if operator is _KIND.operator else routing_agrees(layer, verdicts)
         except Refusal as refusal:
             return _Block(layer, operator, refusal=refusal.detached())
-        if (checked := None if operator is _KIND.operator else routing_agrees(layer, verdicts)) is False:
+        if checked is False:
             return _Block(layer, operator, refusal=DIFFERS)
         return _Block(layer, operator, held, gains=True, checked=checked)
 
@@ -183,7 +184,9 @@ class OpenExperts(Pass):
             layers=outcomes,
             replaced_by={block.layer.node: block.ours for block in blocks if block.ours},
             quantized=[each.reference for _, each in decisions if each.reference],
-            floats=list(_KIND.float_weights(block.layer.node for block in blocks if block.held and not block.ours)),
+            floats=list(
+                _KIND.float_weights(block.layer.node for block in blocks if block.held and not block.ours)
+            ),
         )
 
 
@@ -199,7 +202,9 @@ def _held(layer: Layer, operator: LayerOperator) -> list[Held]:
         found: Mapping[int, Matrices] = {place: each for place, each in stacks.items() if each}
     else:
         found = reading.stacks(layer)
-    return [Held(layer, (place, *operator.weights[place]), each) for place, each in found.items()]
+    return [
+        Held(layer, layer.dtype, (place, *operator.weights[place]), each) for place, each in found.items()
+    ]
 
 
 def _emit(layer: Layer, held: Mapping[int, Matrices]) -> ir.Node:

@@ -5,7 +5,7 @@ lack is read by the description.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ from fuser.operators.layer import Layer, Results, Unreadable
 from fuser.operators.lowbit.packed import Arrays
 from fuser.operators.operator import MICROSOFT
 from fuser.targets.versions import is_newer
-from matchers.graph.constants import constant_tensor, origin
+from matchers.graph.constants import constant_tensor, fixed_array, origin
+from matchers.graph.ops import op_of, operand, operands
 from matchers.layers.activation.curves import Curve
 from matchers.layers.experts.mlps import Gating
 from matchers.lazy.expr import Array
@@ -43,6 +44,8 @@ LOGITS, ROUTER_WEIGHTS = 1, 14
 UNGATED = {"relu": Curve("relu"), "gelu": Curve("gelu_tanh"), "silu": Curve("silu")}
 _CURVES = {**UNGATED, "relu2": Curve("relu2"), "geglu": Curve("gelu_tanh"), "swiglu": Curve("silu")}
 _INTERLEAVED, _HALVES = 1, 2
+# No logarithm of a positive float32 comes near enough to this for a softmax to give it any weight.
+_NO_CHANCE = -1000
 _KEEPS_INPUT_SINCE = "1.32"
 _ATTRIBUTES = """k normalize_routing_weights use_sparse_mixer activation_type activation_alpha activation_beta
     swiglu_fusion swiglu_limit block_size expert_weight_bits fc1_expert_weight_bits fc2_expert_weight_bits
@@ -106,7 +109,7 @@ def always_rounds(node: ir.Node) -> bool:
 
 
 def may_clear_its_input(node: ir.Node, release: str) -> bool:
-    """Whether it is a MoE that gives wrong results where the runtime has its input and output in one buffer."""
+    """Whether it is a MoE that goes wrong where the runtime gives its input and output one buffer."""
     is_float = (node.domain, node.op_type) == (MICROSOFT, "MoE")
     return (
         is_float
@@ -157,6 +160,8 @@ def _route(layer: Layer, count: int) -> tuple[ir.Value, ir.Value]:
     """The ids and the weights."""
     patch, is_usual, given = layer.patch, has_usual_kernel(layer), layer.typed(ROUTER_WEIGHTS)
     normalizes = layer.setting("normalize_routing_weights", 0) or ignores_its_setting(layer)
+    if given is None and (chosen := _chosen_before(layer)) is not None:
+        return chosen[0], patch.op("Softmax", chosen[1], axis=1)
     scores = layer.wide(LOGITS)
     if not normalizes and given is None:
         scores = patch.op("Softmax", scores, axis=1)
@@ -174,6 +179,30 @@ def _route(layer: Layer, count: int) -> tuple[ir.Value, ir.Value]:
         total, zero = patch.with_axes("ReduceSum", weights, [1]), patch.scalar(0)
         weights = patch.op("Where", patch.op("Equal", total, zero), zero, patch.op("Div", weights, total))
     return ids, patch.op("Max", weights, patch.scalar(0))  # It skips an expert whose weight is not positive.
+
+
+def _chosen_before(layer: Layer) -> Sequence[ir.Value] | None:
+    """The ids and the logits of a router that has chosen already, and gives every other expert no chance.
+
+    ScatterElements(ConstantOfShape(very low), a TopK's ids, Log(Clip(weights, over 0)))
+    """
+    scatter = layer.input(LOGITS).producer()
+    if scatter is None or op_of(scatter) != "ScatterElements" or len(operands(scatter)) != 3:
+        return None
+    _, ids, logits = operands(scatter)
+    fill, top, log = (value.producer() for value in operands(scatter))
+    if not (fill and top and log) or list(map(op_of, (fill, top, log))) != ["ConstantOfShape", "TopK", "Log"]:
+        return None
+    low, clip = fill.attributes.get_tensor("value"), operands(log)[0].producer()
+    least = None if clip is None or op_of(clip) != "Clip" or operand(clip, 2) else operand(clip, 1)
+    if low is None or least is None or (floor := fixed_array(least)) is None:
+        return None
+    axes = {scatter.attributes.get_int("axis", 0), top.attributes.get_int("axis", -1)}
+    is_plain = axes <= {1, -1} and scatter.attributes.get_string("reduction", "none") == "none"
+    rows = (layer.fact(LOGITS).dims or [None])[0]
+    is_whole = rows is not None and layer.shapes.fact(ids).dims == (rows, _chosen(layer))
+    is_apart = bool((floor > 0).all() and (low.numpy() < _NO_CHANCE).all())
+    return (ids, logits) if is_plain and is_whole and is_apart else None
 
 
 def _tensor(layer: Layer, place: int, size: int | None = None) -> ir.TensorProtocol:
