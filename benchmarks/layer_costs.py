@@ -61,7 +61,8 @@ PARTS = {
         e# = Add(a#, d#)  f# = Mul(e#, slope)  t# = Tanh(f#)  g# = Add(t#, one)  h# = Mul(a#, half)
         y# = Mul(h#, g#)""",
     "convolution": """a# = Add(x#, x)  t# = Transpose<perm=[0,2,1]>(a#)  j# = Concat<axis=2>(old#, t#)
-        new# = Slice(j#, tail, end, third)  c# = Conv<group=576>(j#, taps)  y# = Transpose<perm=[0,2,1]>(c#)""",
+        new# = Slice(j#, tail, end, third)  c# = Conv<group=576>(j#, taps)
+        y# = Transpose<perm=[0,2,1]>(c#)""",
 }
 OPERATORS = {
     "attention": ("Softmax", "MultiHeadAttention", "TiledAttention"),

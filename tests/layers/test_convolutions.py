@@ -1,5 +1,6 @@
 """Short convolutions: what is left of each spelling, its results, and the reasons to leave one."""
 
+import re
 from functools import partial
 from importlib import resources
 
@@ -69,7 +70,7 @@ def test_taps_may_look_ahead(attributes):
 @pytest.mark.parametrize(
     "attributes",
     [
-        pytest.param({"activation": "swish"}, marks=needs("1.25")),
+        pytest.param({"activation": "swish"}, marks=needs("1.25.1")),
         pytest.param({"channels_last": 1, "dilation": 2}, marks=needs("1.30")),
     ],
 )
@@ -80,18 +81,29 @@ def test_onnxruntimes_operator_is_read(attributes):
 
 
 @pytest.mark.slow
-@needs("1.25")
+@needs("1.25.1")
 @pytest.mark.parametrize("name", ["narrow state", "gated", "state in rows", "summed"])
-def test_onnxruntimes_operator_is_written_where_it_is_the_fastest_that_the_release_has(name, tmp_path):
-    shipped = (resources.files("fuser.targets") / "profiles" / "onnxruntime.toml").read_text()
-    head, tail = shipped.split("[operators.Conv]")
-    (profile := tmp_path / "without.toml").write_text(head + tail[tail.index("\n\n") :])
+def test_onnxruntimes_operator_is_written_for_a_release_that_has_it(name):
     feeds = list(feeds_of(model := ALONE[name]()))
-    written = fuser.fuse(model, target=profile, runtime_version="1.25").model
+    written = fuser.fuse(model, runtime_version="1.25.1").model
     assert operators(written)["CausalConvWithState"] == 1
     for found, wanted in zip(run_each(written, feeds), run_each(model, feeds), strict=True):
         assert_close(found, wanted)
-    assert "CausalConvWithState" not in operators(fuser.fuse(model, target=profile).model)
+    assert "CausalConvWithState" not in operators(fuser.fuse(model).model)
+
+
+@pytest.mark.slow
+@needs("1.25.1")
+def test_onnxruntimes_operator_is_taken_apart_only_where_it_costs_more(tmp_path):
+    shipped = (resources.files("fuser.targets") / "profiles" / "onnxruntime.toml").read_text()
+    cheap = re.sub(r"(\[operators.Conv\].*?cost = )\S+", r"\g<1>0.01", shipped, flags=re.DOTALL)
+    (profile := tmp_path / "cheap.toml").write_text(cheap)
+    feeds = list(feeds_of(model := spelled.stock(activation="silu")))
+    assert "CausalConvWithState" in operators(fuser.fuse(model).model)
+    written = fuser.fuse(model, target=profile, runtime_version="1.30").model
+    assert "CausalConvWithState" not in operators(written)
+    for found, wanted in zip(run_each(written, feeds), run_each(model, feeds), strict=True):
+        assert_close(found, wanted)
 
 
 @pytest.mark.slow
