@@ -5,6 +5,9 @@ import onnx
 import pytest
 
 import fuser
+from fuser.run.inputs.feeds import Feeder
+from fuser.run.inputs.sizing import StepSizes
+from fuser.run.measured import MeasuredModel
 from tests.graphs import Graph
 from tests.layers.comparing import feeds_of, fused, fused_alike, targets
 from tests.running import assert_close, run_each
@@ -141,3 +144,10 @@ def test_what_is_left_is_explained(changes, code):
     (layer,) = fused(fused_alike(latent_model(**changes)), "attention")
     assert layer.reason.code == code
     assert "expands its whole cache" in layer.reason.message
+
+
+@pytest.mark.slow
+def test_the_identity_does_not_fix_the_length_of_a_made_up_past(tmp_path):
+    path = tmp_path / "model.onnx"
+    fuser.fuse(latent_model(), path, target="onnxruntime", quantize="int4")
+    assert Feeder(MeasuredModel(path, "", path)).feed(StepSizes(1, 1, 5)).sizes.past == 5

@@ -45,11 +45,10 @@ def write_choice(analysis: Analysis, patch: Patch, node: ir.Node, found: Latent)
         matrix = successors[product].outputs[0]
 
     def absorbed(inner: Patch) -> list[ir.Value]:
-        stored = matrix
-        if not is_float:
-            # Shape inference cannot follow this -1. It would take the identity's length for the cache's.
-            stored = inner.op("Reshape", matrix, inner.op("Neg", inner.cast(is_few, ir.DataType.INT64)))
-        parts = inner.split(inner.reshape(stored, [size, heads, -1]), [key_size, value_size], 2)
+        rows = inner.reshape(matrix, [-1, heads, key_size + value_size])
+        # Without this Gather, shape inference would conclude that the cache is as long as the identity.
+        rows = rows if is_float else inner.op("Gather", rows, inner.count(inner.ints([size])))
+        parts = inner.split(rows, [key_size, value_size], 2)
         of_keys, of_values = (
             inner.op("Transpose", parts[0], perm=[1, 2, 0]),
             inner.op("Transpose", parts[1], perm=[1, 0, 2]),
