@@ -301,7 +301,7 @@ def test_quantizing_leaves_the_router_and_the_biases_and_still_finds_the_block(g
 
 def test_a_moe_that_would_clear_its_input_is_written_so_that_it_does_not():
     case = block(**SWIGLU, normalize_routing_weights=0)
-    model = fuser.fuse(case.model, runtime_version="1.31").model
+    model = fuser.fuse(case.model, runtime_version="1.24").model
     (node,) = (x for x in model.graph.node if x.op_type == "MoE")
     assert {x.name: x.i for x in node.attribute}["normalize_routing_weights"] == 1
     assert_same(model, case)

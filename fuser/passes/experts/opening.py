@@ -85,6 +85,10 @@ class OpenExperts(Pass):
         drop_unused_imports(model, [DOMAIN])
         return replace(result, changed=changed)
 
+    @property
+    def _release(self) -> str:
+        return self.job.profile.release or installed_release()
+
     def _read(self, layer: Layer, operator: LayerOperator, verdicts: Verdicts) -> _Block:
         try:
             held = _held(layer, operator)
@@ -106,7 +110,7 @@ class OpenExperts(Pass):
                     raise found
                 stacks[held.places[0]], decision = found
                 decisions += [decision] if decision else []
-            ours = _emit(layer, stacks)
+            ours = _emit(layer, stacks, self._release)
             if not _KIND.has_form(self.job, ours, layer.shapes, layer.dtype, layer.patch.opset):
                 raise nothing_faster(self.job.profile)
         except Refusal as refusal:
@@ -145,12 +149,11 @@ class OpenExperts(Pass):
             return True
         if job.profile.runtime != "onnxruntime":
             return False
-        release = job.profile.release or installed_release()
-        if not reading.has_usual_kernel(layer) or reading.may_clear_its_input(layer.node, release):
+        if not reading.has_usual_kernel(layer) or reading.may_clear_its_input(layer.node, self._release):
             return True
         if not codings or not (is_other_accuracy or job.profile.release):
             return False
-        lacks_level = is_newer(moe.LEVEL_SINCE, release)
+        lacks_level = is_newer(moe.LEVEL_SINCE, self._release)
         return lacks_level or (is_other_accuracy and not _has_levels(layer, held))
 
     def _result(self, blocks: Sequence[_Block], fitter: StackFitter) -> PassResult:
@@ -207,9 +210,9 @@ def _held(layer: Layer, operator: LayerOperator) -> list[Held]:
     ]
 
 
-def _emit(layer: Layer, held: Mapping[int, Matrices]) -> ir.Node:
+def _emit(layer: Layer, held: Mapping[int, Matrices], release: str) -> ir.Node:
     if layer.node.domain != DOMAIN:
-        return reading.emit(layer, held)
+        return reading.emit(layer, held, release)
     mlps = experts.read(layer.node)._replace(
         gate=held[Input.GATE], up=held.get(Input.UP), down=held[Input.DOWN]
     )

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.formats import BITS, INT8_LEVEL, is_block_size, pack_bits, unpack_bits
+from fuser.graph.editing import Patch
 from fuser.layers.experts import operator as experts
 from fuser.layers.experts.matrices import Coding, Matrices
 from fuser.operators.layer import Layer, Results, Unreadable
@@ -47,6 +48,7 @@ _INTERLEAVED, _HALVES = 1, 2
 # No logarithm of a positive float32 comes near enough to this for a softmax to give it any weight.
 _NO_CHANCE = -1000
 _KEEPS_INPUT_SINCE = "1.32"
+_EMPTY_TOPK_SINCE = "1.31"
 _ATTRIBUTES = """k normalize_routing_weights use_sparse_mixer activation_type activation_alpha activation_beta
     swiglu_fusion swiglu_limit block_size expert_weight_bits fc1_expert_weight_bits fc2_expert_weight_bits
     fc3_expert_weight_bits quant_type weights_prepacked accuracy_level"""
@@ -78,8 +80,8 @@ def stacks(layer: Layer) -> dict[int, Matrices]:
     return {places.weight: _matrices(layer, places, count, *size) for places, size in sizes.items()}
 
 
-def emit(layer: Layer, held: Mapping[int, Matrices]) -> ir.Node:
-    """Writes the router, and our node with these stacks."""
+def emit(layer: Layer, held: Mapping[int, Matrices], release: str | None = None) -> ir.Node:
+    """Writes the router, and our node with these stacks. Without a release, they run on any."""
     first, down, *others = held.values()
     gate, up, half = first, next(iter(others), None), first.n // 2
     if _fusion(layer) == _INTERLEAVED:
@@ -87,7 +89,7 @@ def emit(layer: Layer, held: Mapping[int, Matrices]) -> ir.Node:
     elif _fusion(layer) == _HALVES:
         gate, up = first.columns(slice(half)), first.columns(slice(half, None))
     mlps = experts.Mlps(gate, up, down, _gating(layer))
-    return experts.emit(layer.patch, layer.input(0), *_route(layer, down.count), mlps, layer.dtype)
+    return experts.emit(layer.patch, layer.input(0), *_route(layer, down.count, release), mlps, layer.dtype)
 
 
 def has_usual_kernel(layer: Layer) -> bool:
@@ -156,7 +158,7 @@ def _gating(layer: Layer) -> Gating:
     return Gating(curve, -math.inf, limit, -limit, limit, layer.setting("activation_beta", 0.0))
 
 
-def _route(layer: Layer, count: int) -> tuple[ir.Value, ir.Value]:
+def _route(layer: Layer, count: int, release: str | None) -> tuple[ir.Value, ir.Value]:
     """The ids and the weights."""
     patch, is_usual, given = layer.patch, has_usual_kernel(layer), layer.typed(ROUTER_WEIGHTS)
     normalizes = layer.setting("normalize_routing_weights", 0) or ignores_its_setting(layer)
@@ -167,7 +169,7 @@ def _route(layer: Layer, count: int) -> tuple[ir.Value, ir.Value]:
         scores = patch.op("Softmax", scores, axis=1)
     if is_usual:  # Of equal experts it takes the last, and TopK the first.
         scores = patch.op("Gather", scores, patch.ints(range(count - 1, -1, -1)), axis=1)
-    weights, ids = patch.node("TopK", [scores, patch.ints([_chosen(layer)])], {}, outputs=2).outputs
+    weights, ids = _largest(patch, scores, _chosen(layer), release)
     if is_usual:
         ids = patch.op("Sub", patch.scalar(count - 1, ir.DataType.INT64), ids)
     if given is None:
@@ -179,6 +181,14 @@ def _route(layer: Layer, count: int) -> tuple[ir.Value, ir.Value]:
         total, zero = patch.with_axes("ReduceSum", weights, [1]), patch.scalar(0)
         weights = patch.op("Where", patch.op("Equal", total, zero), zero, patch.op("Div", weights, total))
     return ids, patch.op("Max", weights, patch.scalar(0))  # It skips an expert whose weight is not positive.
+
+
+def _largest(patch: Patch, scores: ir.Value, chosen: int, release: str | None) -> Sequence[ir.Value]:
+    """Older releases crash on a TopK of no rows, so there it gets one more."""
+    is_padded = release is None or is_newer(_EMPTY_TOPK_SINCE, release)
+    scores = patch.op("Pad", scores, patch.ints([0, 0, 1, 0])) if is_padded else scores
+    found = patch.node("TopK", [scores, patch.ints([chosen])], {}, outputs=2).outputs
+    return [patch.slice(each, 0, 0, -1) for each in found] if is_padded else found
 
 
 def _chosen_before(layer: Layer) -> Sequence[ir.Value] | None:
