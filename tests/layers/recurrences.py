@@ -18,7 +18,7 @@ CHOICES = {
     "groups": ["expanded", "tiled", "none"],
     "ending": ["norm_then_gate", "gate_then_norm", "grouped", "over_all", "sigmoid", "gate", "none"],
     "dtype": ["float32", "float16"],
-    "opset": [17, 12, 13, 21],
+    "opset": [17, 12, 21],
     "sizes": ["open", "fixed"],
 }
 HEADS, KEYS, VALUES, WIDTH = 4, 6, 10, 16

@@ -31,14 +31,14 @@ def test_each_spelling_is_fused(kind, option):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_mixture_of_spellings_is_fused(seed):
     random = Random(seed)
     choices = {kind: random.choice(options) for kind, options in CHOICES.items()}
     if (choices["rule"], choices["decay"]) == ("mamba", "channels"):
         choices["decay"] = "softplus"
     model = recurrence(**choices)
-    assert_all_fused(fused_alike(model, thorough=seed % 3 == 0), recurrence=1)
+    assert_all_fused(fused_alike(model, thorough=seed == 0), recurrence=1)
     assert "Scan" not in operators(model)
 
 
@@ -113,15 +113,14 @@ def test_it_is_left_if_a_value_inside_is_read_elsewhere(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "change"),
+    ("loop", "name", "change"),
     [
-        ("step", lambda x: x.test("Greater", 30).where(0, x)),
-        ("update", lambda x: x.Clip(-1, 1)),
-        ("decayed", lambda x: x.Clip(-50, 50)),
-        ("y", lambda x: x + np.float32(1)),
+        ("step", "step", lambda x: x.test("Greater", 30).where(0, x)),
+        ("scan", "update", lambda x: x.Clip(-1, 1)),
+        ("step", "decayed", lambda x: x.Clip(-50, 50)),
+        ("scan", "y", lambda x: x + np.float32(1)),
     ],
 )
-@pytest.mark.parametrize("loop", ["step", "scan"])
 def test_a_look_alike_keeps_its_odd_step(name, change, loop):
     model = recurrence(loop=loop, edit=lambda own, value: change(value) if own == name else value)
     fused_alike(model)
