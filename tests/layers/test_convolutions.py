@@ -120,6 +120,7 @@ def test_a_value_that_is_read_elsewhere_ends_the_layer():
     [
         ("other-function", lambda g, x: g.conv(x, strides=[2], pads=[3, 0])),
         ("other-function", lambda g, x: g.conv(x)),
+        ("other-function", lambda g, x: g.conv(x, dilations=[400], pads=[1200, 0])),
         ("other-function", lambda g, x: g.cut(g.conv(x, pads=[3, 3]), 0, 1000)),
         ("other-function", lambda g, x: g.conv(g.Pad(x, ints(0, 0, 2, 0, 0, 0), mode="edge"), pads=[1, 0])),
         ("unsupported-type", lambda g, x: g.conv(g.DequantizeLinear(g.cast(x, "int8"), np.float32(1)))),
@@ -141,6 +142,12 @@ def test_a_weighted_sum_without_a_state_is_no_convolution():
     g = Block(tokens=4)
     model = g.case(g.ReduceSum(g.Mul("x", g.stored(4, CHANNELS)), ints(1))).model
     assert not fuser.explain(model, target="fuser").layers
+
+
+def test_a_few_channels_are_kept():
+    g = Block(width=2)
+    model = g.case(g.Conv(g.swapped("x"), g.stored(2, 1, 3), group=2, pads=[2, 0])).model
+    assert [layer.status for layer in fuser.explain(model, target="fuser").layers] == ["kept"]
 
 
 def test_skip_leaves_it():

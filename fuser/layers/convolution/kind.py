@@ -27,6 +27,7 @@ from matchers.shapes.inference import Shapes
 from matchers.shapes.sizes import Dim
 
 _USUAL = ("bias", "state", "silu")
+_FEWEST_CHANNELS = 16
 
 
 def _samples(sample: LayerSample) -> Iterator[ir.Node]:
@@ -60,6 +61,8 @@ class ConvolutionKind(LayerKind):
             found = None if operand(anchor, MASK) else matcher.grown(_as_match(anchor))
         if found is None or ((region := found.region(analysis)).nodes == [anchor] and anchor.domain):
             return None
+        if not (anchor.domain or found.past) and walker.length(found.y, "c") < _FEWEST_CHANNELS:
+            raise Refusal("target", anchor, "it has too few channels to fill a vector")
         patch = drafting.patch(region)
 
         def laid(tensor: Placed, value: ir.Value, have: str, want: str) -> ir.Value:

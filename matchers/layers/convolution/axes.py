@@ -100,7 +100,7 @@ class Walker:
         stops = analysis.ordinary.fact(node.inputs[2]).items
         if not on or not dims or not stops or len(on) != 1 or axes[on[0]] != "t":
             return None
-        stop: Dim = stops[0]  # type: ignore[assignment]
+        stop: Dim = stops[0]
         if isinstance(stop, int) and not 0 <= stop < TO_THE_END:
             return max(-stop, 0)
         dropped = sizes.subtract(dims[on[0]], stop) if sizes.never_negative(stop) else None
@@ -112,7 +112,7 @@ class Walker:
         while found is not None:
             yield found
             node = self.producer(found.value)
-            found = node and (self.moved(found, node) or self._uncut(found, node))
+            found = None if node is None else self.moved(found, node) or self._uncut(found, node)
 
     def _uncut(self, tensor: Placed, node: ir.Node) -> Placed | None:
         analysis, axis = self.analysis, tensor.axes.index("c") - len(tensor.axes)

@@ -25,6 +25,7 @@ from matchers.shapes.sizes import Dim
 
 # A GELU comes to its Erf or Tanh within so many nodes.
 _FARTHEST_CURVE = 6
+_FARTHEST_TAP = 1024
 
 
 class Filter(NamedTuple):
@@ -127,6 +128,8 @@ def _taps(walker: Walker, anchor: ir.Node) -> tuple[Iterator[Window], Convolutio
         )
     dilation = attributes.get_ints("dilations", [1, 1])[axis]
     reach = (taps - 1) * dilation
+    if reach > _FARTHEST_TAP:
+        raise Refusal("other-function", anchor, f"its taps reach over more than {_FARTHEST_TAP} tokens")
     halves = reach // 2, reach - reach // 2
     same = {"SAME_UPPER": halves, "SAME_LOWER": halves[::-1]}
     pads = attributes.get_ints("pads", (0, 0) * rank)[axis::rank]
@@ -152,8 +155,8 @@ class Matcher:
                 x=window.new,
                 filter=core.filter._replace(state_in_rows=bool(past and past.axes == ROWS), kept=window.kept),
                 end=window.ahead,
-                past=past and past.value,
-                present=present and present.value,
+                past=past.value if past else None,
+                present=present.value if present else None,
                 nodes=tuple(node for each in (window.new, past, present) if each for node in each.nodes),
             )
             if (grown := self.grown(found)) is not None:
@@ -182,7 +185,9 @@ class Matcher:
         if isinstance(end, int):
             return replace(found, filter=own._replace(ahead=end)) if 0 <= end <= reach else None
         # An exporter may leave the length of the past open, and yet cut the results by its number.
-        first = found.past and sizes.add(end, walker.length(Placed(found.past, STATES[own.state_in_rows])))
+        if found.past is None:
+            return None
+        first = sizes.add(end, walker.length(Placed(found.past, STATES[own.state_in_rows])))
         is_fixed = isinstance(first, int) and first >= 0 and zeros == reach
         return replace(found, filter=own._replace(first=first)) if is_fixed else None
 
