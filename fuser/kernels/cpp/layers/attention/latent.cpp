@@ -8,7 +8,7 @@
 namespace fuser {
 namespace {
 
-thread_local Scratch head_results;
+thread_local Scratch head_results;  // The product takes the task's scratch for itself.
 
 // For work inside a task.
 constexpr Executor kInTurn{[](void*, void (*task)(void*, size_t), void* data, size_t count) {
@@ -115,24 +115,21 @@ class Latent {
   }
 
   void apply_values(int64_t head, Range rows, const Strided& mixed) const {
-    const FloatRows latents{static_cast<float*>(mixed.row(0, head, rows.begin).data), rows.size(),
-                            mixed.token_stride};
-    const Results y = a_.result.row(0, head, rows.begin);
     const int64_t first = head * head_rows_ + key_size_, size = a_.result.size;
+    const float* latents = static_cast<float*>(mixed.row(0, head, rows.begin).data);
+    float* results = head_results.reserve<float>(rows.size() * size);
     if (matrix_.tiles && first % kTileN == 0) {
-      // The product takes the task's scratch for itself.
-      float* results = head_results.reserve<float>(rows.size() * size);
-      multiply_tiles(floats(latents.data), rows.size(), {first, first + size}, into(results),
-                     Accuracy::kExact, kInTurn);
-      for (int64_t i = 0; i < rows.size(); ++i)
-        kernels_.convert(floats(results + i * size), from(y, i * a_.result.token_stride), size);
-      return;
+      multiply_tiles(floats(latents), rows.size(), {first, first + size}, into(results), Accuracy::kExact,
+                     kInTurn);
+    } else {
+      float* room = task_scratch.reserve<float>(kMatrixRows * size_);
+      for_matrix({first, first + size}, room, [&](const float* matrix, int64_t place, int64_t count) {
+        kernels_.attention.dot_rows({latents, rows.size(), size_}, {matrix, count, size_}, size_,
+                                    into(results + place), size);
+      });
     }
-    float* room = task_scratch.reserve<float>(kMatrixRows * size_);
-    for_matrix({first, first + a_.result.size}, room, [&](const float* matrix, int64_t place, int64_t count) {
-      kernels_.attention.dot_rows(latents, {matrix, count, size_}, size_, from(y, place),
-                                  a_.result.token_stride);
-    });
+    for (int64_t row = rows.begin; row < rows.end; ++row, results += size)
+      kernels_.convert(floats(results), a_.result.row(row / a_.tokens, head, row % a_.tokens), size);
   }
 
   // `columns` start a tile.
