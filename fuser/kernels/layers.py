@@ -338,7 +338,7 @@ def recurrence(
         return x.repeat(heads // count, axis=2)
 
     def sigmoid(x: Array) -> Array:
-        return 1 / (1 + np.exp(-x))
+        return np.asarray(1 / (1 + np.exp(-x)))
 
     q, k = apart(query, "query", key_heads, key_size), apart(key, "key", key_heads, key_size)
     v = apart(value, "value", heads, value_size)

@@ -28,6 +28,14 @@ def test_any_mixture_of_options(first):
         assert_close(found, layers.recurrence(**inputs, **form), TOLERANCE, message=f"seed {seed}")
 
 
+@pytest.mark.usefixtures("each_isa")
+def test_many_heads_of_one_value():
+    for seed in range(16):
+        inputs, form = random_recurrence(seed, heads=300, value_size=1, channel_decay=0, delta=0)
+        inputs["decay_scale"] = -np.random.default_rng(seed).random(300 * form["key_size"], np.float32)
+        assert_close(results(inputs, form), layers.recurrence(**inputs, **form), TOLERANCE)
+
+
 @pytest.mark.parametrize("empty", ["batch", "tokens"])
 def test_without_tokens_the_state_is_kept(empty):
     for seed in range(6):

@@ -28,11 +28,12 @@ def emit(patch: Patch, inputs: Mapping[In, ir.Value | None], settings: Settings)
 
 
 def infer(call: Call) -> list[Fact]:
-    names = "heads", "key_heads", "key_size", "value_size"
-    settings = Settings(*(call.attrs[name] for name in names), values_first=call.attrs.get("values_first", 0))
+    names = "heads", "key_heads", "key_size", "value_size", "values_first"
+    settings = Settings(**{name: call.attrs[name] for name in names if name in call.attrs})
 
     def met(indices: Iterable[In], axis: int) -> Dim:
-        own = [(call.input(index).dims or (None, None))[axis] for index in indices if call.has(index)]
+        given = (call.input(index).dims for index in indices if call.has(index))
+        own = [dims[axis] if dims else None for dims in given]
         return call.broadcast(*zip(own))[0] if call.attrs.get("broadcast") else reduce(call.same, own)
 
     batch, tokens = met((*STARTS, VERSION, In.PAST, In.MASK), 0), met(STARTS, 1)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 from math import inf
 
-import numpy as np
 import onnx_ir as ir
 
 from fuser.graph.arranging import broadcast_length
@@ -19,7 +18,8 @@ from fuser.operators.layer import FLOAT, Layer
 
 def repeated(patch: Patch, x: ir.Value, have: int, heads: int) -> ir.Value:
     """[batch, tokens, have, size], with each head as often as it takes."""
-    return x if have == heads else patch.op("Gather", x, patch.ints(np.arange(heads) * have // heads), axis=2)
+    picks = [head * have // heads for head in range(heads)]
+    return x if have == heads else patch.op("Gather", x, patch.ints(picks), axis=2)
 
 
 @dataclass(frozen=True)

@@ -82,9 +82,10 @@ def _take_gates(inputs: _Inputs, settings: Settings) -> Settings:
     """Reads past a LinearAttentionGate."""
 
     def gate_before(index: In, output: int) -> ir.Node | None:
-        node = (value := inputs.get(index)) and value.producer()
-        is_gate = node and GATE.describes(node) and not node.attributes and len(node.inputs) <= 4
-        return node if is_gate and value and value.index() == output else None
+        if (value := inputs.get(index)) is None or (node := value.producer()) is None:
+            return None
+        is_gate = GATE.describes(node) and not node.attributes and len(node.inputs) <= 4
+        return node if is_gate and value.index() == output else None
 
     if gate := gate_before(In.DECAY, 0):
         inputs.update(zip((In.DECAY, In.DECAY_BIAS, In.DECAY_SCALE), gate.inputs, strict=False))

@@ -72,6 +72,10 @@ void check_one(const Isa& isa) {
   for (bool* flag : {&r.delta, &r.values_first, &r.unit_query, &r.gate_first, &r.gate_sigmoid})
     *flag = pick({0, 1});
   r.channel_decay = pick({0, 0, 0, 1}), r.channel_scale = pick({0, 0, 0, 1});
+  if (pick({0, 0, 0, 0, 0, 1})) {  // Mamba-1
+    r.heads = 300, r.value_size = 1, r.norm_size = pick({0, 150});
+    r.channel_scale = true, r.channel_decay = r.delta = false;
+  }
   r.stepped = !r.channel_decay && !r.delta, r.softplus = r.beta_sigmoid = r.unit_key = true;
   r.scale = 0.5f, r.beta_scale = 1, r.unit_epsilon = r.epsilon = 0.01f, r.step_max = INFINITY;
 

@@ -50,6 +50,11 @@ class SpanWalk {
     for (int64_t head = span_.first; head < last && !in_place_; ++head) load_state(head);
     for (bool is_first = true; take_chunk(); is_first = false) {
       if (in_chunks_) compare_tokens(r_, chunk_, scratch_ + room_.turned);
+      if (is_narrow()) {
+        for_vectors(span_.count,
+                    [&](int64_t i, int n) FUSER_LAMBDA { advance_narrow(span_.first + i, n, is_first); });
+        continue;
+      }
       for (int64_t head = span_.first; head < last; ++head) {
         load_values(head);
         in_chunks_ ? advance_chunk(head) : advance_steps(head, is_first);
@@ -62,6 +67,10 @@ class SpanWalk {
  private:
   // Whether the places of a key decay at different rates.
   bool has_channels() const { return r_.channel_decay || r_.channel_scale; }
+  // As in Mamba-1, which has thousands of heads of one value.
+  bool is_narrow() const {
+    return r_.value_size == 1 && r_.channel_scale && !r_.channel_decay && !r_.delta && r_.norm_size != 1;
+  }
   int64_t state_size() const { return r_.key_size * r_.value_size; }
   int64_t state_start(int64_t head) const { return (span_.sequence * r_.heads + head) * state_size(); }
   int64_t result_start(int64_t token, int64_t head) const {
@@ -120,12 +129,10 @@ class SpanWalk {
     const float bias = has_step && r_.decay_bias.data ? load_scalar(r_.decay_bias, head) : 0;
     const float scale = r_.decay_scale.data ? load_scalar(r_.decay_scale, head) : r_.decay.first.data ? 1 : 0;
     for (int t = 0; t < chunk_.count; t += kLanes) {
-      Floats step = load<Floats>(steps_ + t), rate = load<Floats>(rates_ + t);
-      if (has_step) step = step_of(r_, step + bias);
-      rate = (has_beta && r_.beta_sigmoid ? sigmoid(rate) : rate) * r_.beta_scale;
-      store(steps_ + t, step);
-      store(rates_ + t, r_.stepped ? rate * step : rate);
-      store(factors_ + t, has_channels() ? splat(scale) : exponential(step * scale));
+      const Gates gates(r_, load<Floats>(steps_ + t) + bias, load<Floats>(rates_ + t));
+      store(steps_ + t, gates.step);
+      store(rates_ + t, gates.rate);
+      store(factors_ + t, has_channels() ? splat(scale) : exponential(gates.step * scale));
     }
   }
 
@@ -144,17 +151,55 @@ class SpanWalk {
     });
   }
 
+  // Where a step writes a head's state, and where it reads it.
+  float* state_after(int64_t head) const {
+    return in_place_ ? static_cast<float*>(r_.present.data) + state_start(head) : own_state(head);
+  }
+
+  const float* state_before(int64_t head, bool is_first) const {
+    return in_place_ && is_first ? static_cast<const float*>(r_.past.data) + state_start(head)
+                                 : state_after(head);
+  }
+
   void advance_steps(int64_t head, bool is_first) const {
-    float* const present =
-        in_place_ ? static_cast<float*>(r_.present.data) + state_start(head) : own_state(head);
-    const float* past =
-        in_place_ && is_first ? static_cast<const float*>(r_.past.data) + state_start(head) : present;
+    const float* past = state_before(head, is_first);
+    float* const present = state_after(head);
     float* const factors = scratch_ + room_.turned;
     for (int t = 0; t < chunk_.count; ++t, past = present) {
       spread_factors(head, t, factors);
       const int64_t at = t * chunk_.stride;
       step(r_, {chunk_.queries + at, chunk_.keys + at, values(t), factors, rates_[t], results(t)}, past,
            present);
+    }
+  }
+
+  // Takes `count` narrow heads through the chunk, with a lane for each in all but the state.
+  FUSER_INLINE void advance_narrow(int64_t first, int count, bool is_first) const {
+    const int64_t size = r_.key_size;
+    for (int t = 0; t < chunk_.count; ++t) {
+      const auto own = [&](Reals x, float otherwise)
+                           FUSER_LAMBDA { return x.data ? get(x, first, count) : splat(otherwise); };
+      const Floats value = own(row(r_.value, tokens_[t], 0), 0);
+      const Gates gates(r_, own(row(r_.decay, tokens_[t], 0), 1) + own(r_.decay_bias, 0),
+                        own(row(r_.beta, tokens_[t], 0), 1));
+      const Floats updates = gates.rate * value;
+      const float *query = chunk_.queries + t * chunk_.stride, *key = chunk_.keys + t * chunk_.stride;
+      Floats sums[kLanes] = {};
+      for (int lane = 0; lane < count; ++lane) {
+        const Reals past = floats(state_before(first + lane, is_first && t == 0)),
+                    scale = from(r_.decay_scale, (first + lane) * size);
+        const Results present = into(state_after(first + lane));
+        for_vectors(size, [&](int64_t i, int n) FUSER_LAMBDA {
+          const Floats factor = exponential(get(scale, i, n) * gates.step[lane]);
+          const Floats state = fma(load<Floats>(key + i), splat(updates[lane]), get(past, i, n) * factor);
+          put(present, i, state, n);
+          sums[lane] = fma(load<Floats>(query + i), first_lanes(state, n, 0), sums[lane]);
+        });
+      }
+      float* y = unfinished_ ? unfinished_ + result_start(tokens_[t], first) : results(0);
+      put(into(y), 0, r_.skip.data ? fma(own(r_.skip, 0), value, fold<kLanes>(sums)) : fold<kLanes>(sums),
+          count);
+      if (!unfinished_) finish(r_, span_.sequence, tokens_[t], first, y, count);
     }
   }
 

@@ -30,6 +30,17 @@ FUSER_INLINE Floats step_of(const RecurrenceForm& form, Floats x) {
   return x > form.step_max ? splat(form.step_max) : x;
 }
 
+// From the decay with its bias, and from beta, which is 1 if it is absent.
+struct Gates {
+  Floats step, rate;
+
+  FUSER_INLINE Gates(const Recurrence& r, Floats decay, Floats beta)
+      : step(r.decay.first.data ? step_of(r, decay) : splat(1)),
+        rate((r.beta.first.data && r.beta_sigmoid ? sigmoid(beta) : beta) * r.beta_scale) {
+    if (r.stepped) rate *= step;
+  }
+};
+
 FUSER_INLINE float sum_of_squares(const float* x, int64_t size) {
   Floats sums[2] = {};
   for_vectors(size, [&](int64_t i, int n) FUSER_LAMBDA {
