@@ -11,7 +11,6 @@ from fuser.layers.kind import Draft, Drafting, LayerKind, nothing_faster
 from fuser.layers.recurrence import operator as recurrence
 from fuser.layers.recurrence import samples, stock
 from fuser.layers.recurrence.draft import draft_recurrence
-from fuser.layers.recurrence.signature import Settings
 from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer
 from fuser.operators.operator import LayerOperator
@@ -21,7 +20,6 @@ from matchers.layers.recurrence.match import is_chunked, is_update
 from matchers.shapes.inference import Shapes
 from matchers.shapes.sizes import Dim
 
-_ONE_VALUE = "each head has one value, as in Mamba-1, and a fused step of that kind is no faster"
 _CHUNKED = "it is unrolled into products over chunks of tokens; only a step, a Scan or a fused node is read"
 
 
@@ -50,9 +48,6 @@ class RecurrenceKind(LayerKind):
                 return None
         except Unavailable:
             raise Refusal("unknown-shape", anchor, "its sizes cannot be read from its inputs") from None
-        is_step = anchor in draft.region.nodes and not self.operator.describes(anchor)
-        if is_step and Settings.of(draft.node).value_size == 1:
-            return replace(draft, is_faster=False, why_not=Refusal("target", anchor, _ONE_VALUE))
         return replace(draft, is_faster=bool(self.offered(drafting, draft.region, draft.node)))
 
     def traits(self, node: ir.Node, shapes: Shapes, tokens: Dim = None) -> frozenset[str]:

@@ -56,8 +56,9 @@ def expand(node: Layer) -> Results:
         In.BETA: layer.rate(),
     }
     # onnxruntime's Scan takes no empty sequence, so one gets a token of zeros, which changes no state.
-    is_empty = patch.cast(patch.op("Equal", layer.tokens, patch.ints([0])), ir.DataType.INT64)
-    pads = patch.op("Mul", is_empty, patch.ints([1, 0, 0, 0, 0, 0, 0, 0]))
+    zero, one = patch.ints([0]), patch.ints([1])
+    is_empty = patch.op("Div", one, patch.op("Add", layer.tokens, one))
+    pads = patch.op("Concat", is_empty, patch.ints([0] * 7), axis=0)
     scanned = {
         index: patch.op("Pad", patch.op("Transpose", x, perm=[1, 0, 2, 3]), pads)
         for index, x in parts.items()
@@ -67,7 +68,7 @@ def expand(node: Layer) -> Results:
     state, y = patch.node(
         "Scan", [layer.turned(layer.past()), *scanned.values()], attributes, outputs=2
     ).outputs
-    y = patch.op("Slice", y, patch.ints([0]), layer.tokens, patch.ints([0]))
+    y = patch.op("Slice", y, zero, layer.tokens, zero)
     y = patch.reshape(patch.op("Transpose", y, perm=[1, 0, 2, 3]), [0, 0, settings.width(In.VALUE)])
     return [layer.result(layer.times(y, settings.scale)), layer.present(layer.turned(state))]
 
