@@ -106,8 +106,13 @@ def test_structures(write, count):
 def test_what_is_unfused_is_fused_again(weights):
     b, target = Block(gating="clamped", bias=True, weights=weights), targets()[0]
     model = b.model(experts.masked(b))
-    assert_fused(model, thorough=True)
     assert_fused(fuser.unfuse(fuser.fuse(model, target=target).model).model)
+
+
+@pytest.mark.slow
+def test_a_second_run_changes_nothing():
+    b = Block(count=3)
+    assert_fused(b.model(experts.sorted_rows(b)), thorough=True)
 
 
 @pytest.mark.slow
@@ -234,5 +239,6 @@ def test_an_experts_result_that_is_read_elsewhere_is_left():
 
 def test_ids_that_choose_no_experts_are_not_reported():
     b = Block()
-    b.g.output(b.own_mlp(b.x), b.scores.GatherElements(b.ids, axis=1))
+    one_product = b.x.unsqueeze(1, 2) @ b.stack(WIDTH, WIDTH).Gather(b.ids)
+    b.g.output(b.own_mlp(b.x), b.scores.GatherElements(b.ids, axis=1), one_product)
     assert not [x for x in fuser.explain(b.g.model()).layers if x.kind == "experts"]

@@ -72,7 +72,7 @@ def _is_grouped(analysis: Analysis, gatherer: Gatherer, found: Experts) -> bool:
 def _activation(node: ir.Node) -> tuple[Curve, int] | None:
     if not activation.OPERATOR.describes(node):
         return None
-    return activation.read(node), node.attributes.get_int("halves", 0) or 0
+    return activation.read(node), node.attributes.get_int("halves", 0)
 
 
 def _routing(analysis: Analysis, patch: Patch, found: Experts) -> tuple[ir.Value, ir.Value]:

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.ops import CASTS, COMPARISONS, GATHERS, MEASURES, MOVES, SAME_ORDER, op_of, operands
-from matchers.graph.refusals import Refusal
+from matchers.graph.refusals import Code, Refusal
 from matchers.graph.regions import Region
 from matchers.layers.analysis import FLOATS, Analysis, behind, escaped
 from matchers.layers.experts.mlps import Mlp, read_mlp
@@ -29,7 +29,7 @@ from matchers.shapes import sizes
 
 _MOST_INPUTS = 3
 """Tensors that are tried as the experts' input."""
-_ENOUGH_TOKENS, _MOST_ROWS = 32, 1 << 20
+_ENOUGH_TOKENS, _MOST_ROWS = 16, 1 << 20
 _COUNTING = frozenset({"Range", "NonZero", "CumSum", "ReduceSum", "ScatterElements", "ScatterND", "MatMul"})
 _WIDE = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL)
 
@@ -121,7 +121,8 @@ def match_experts(
     for counted, x in islice(beginnings(analysis, router, fused), _MOST_INPUTS):
         search = _Search(Block(analysis, fused, counted, x), open_sizes)
         try:
-            return search.match()
+            if found := search.match():
+                return found
         except Refusal as refusal:
             if search.has_found_sums:
                 raise
@@ -144,7 +145,8 @@ class _Search:
     def has_found_sums(self) -> bool:
         return bool(self._nodes)
 
-    def match(self) -> Experts:
+    def match(self) -> Experts | None:
+        """None if the ids only pick the matrix of a single product."""
         router = self._router
         few = max(
             min(router.experts, _ENOUGH_TOKENS), ceil(router.experts / router.chosen), router.chosen + 3
@@ -157,12 +159,14 @@ class _Search:
         except Unsized:
             raise Refusal("unknown-shape", None, "the shape of its input cannot be inferred") from None
         first.sweep(but=self._of_the_router())
+        if not first.obstacles and all(_products_in(first.known[x]) < 2 for x in first.routed):
+            return None
         self._find_sums(first, ids)
         for more in others:
             self._require(given, more, "with every expert in use")
         most = max(each.used for each in self._sums.values())
         self._keep({y: each for y, each in self._sums.items() if each.used == most}, first)
-        self._try_crowding(max(few, self._tokens_past_limits(first)), ids)
+        self._try_crowding(max(router.chosen + 3, self._tokens_past_limits(first)), ids)
         single, count = self._sized(1)
         self._confirm(single, self._distinct(count), "for one token")
         self._keep(dict(islice(self._sums.items(), 1)), first)
@@ -253,7 +257,7 @@ class _Search:
             return False
         self._sums = {y: each for y, each in self._sums.items() if each.holds(trace, trace.known[y], ids)}
         if not self._sums:
-            code = "unknown-shape" if exact else "other-function"
+            code: Code = "unknown-shape" if exact else "other-function"
             raise Refusal(code, None, f"it is no weighted sum of the chosen experts' results {where}")
         return True
 
@@ -287,7 +291,7 @@ class _Search:
                 counts.update(node.outputs)
                 if op in CASTS and analysis.dtype(node.outputs[0]) not in _WIDE:
                     raise Refusal("unsupported-type", node, "it counts tokens in a type that holds few")
-            counts.update(node.outputs[1:] * (op == "TopK"))
+            counts.update(node.outputs[1:] if op == "TopK" else ())
             is_cut = op in ("Slice", "TopK") and _cuts_open_axis(analysis, node)
             if is_cut or (
                 reads_count and op in COMPARISONS | {"Min", "Max", "Clip", "Add", "Sub", "Div", "Mod"}
@@ -345,11 +349,11 @@ class _Search:
         if len({(each.gating, each.up is None) for each in mlps}) > 1:
             raise Refusal("other-function", None, "its experts differ in their activations")
         # What holds no expert's work may stay for other readers.
-        cheap = {node for node in region.nodes if not _holds_products(first.known[node.outputs[0]])}
+        cheap = {node for node in region.nodes if not _products_in(first.known[node.outputs[0]])}
         if (value := region.escape(cheap)) is not None:
             raise escaped(value)
         place_of = {function: place for place, function in enumerate(functions)}
-        places = {each: own and place_of[own] for each, own in found.functions.items()}
+        places = {each: None if own is None else place_of[own] for each, own in found.functions.items()}
         return Experts(region, self._router, x, weighting, mlps, dtype, places, next(iter(addends), None))
 
     def _type_of_products(self, region: Region, first: Trace) -> ir.DataType:
@@ -374,10 +378,11 @@ def _numbers(size: Any) -> Iterator[Any]:
 
 def _cuts_open_axis(analysis: Analysis, node: ir.Node) -> bool:
     dims = analysis.dims(operands(node)[0]) or ()
-    axes = [node.attributes.get_int("axis", -1) or 0] if op_of(node) == "TopK" else analysis.ints(node, 3)
+    axes = [node.attributes.get_int("axis", -1)] if op_of(node) == "TopK" else analysis.ints(node, 3)
     return not axes or not dims or not all(isinstance(dims[axis], int) for axis in axes)
 
 
-def _holds_products(tensor: Tensor) -> bool:
+def _products_in(tensor: Tensor) -> int:
+    """The most that any of its rows has been through."""
     sums = (row for row in tensor.array.flat if isinstance(row, Sum)) if tensor.features else ()
-    return any(part.function and part.function.products for row in sums for part in row.parts)
+    return max((x.function.products for row in sums for x in row.parts if x.function), default=0)

@@ -16,7 +16,8 @@ from matchers.lazy.lowering import lower_node
 
 MOST_ELEMENTS = 1 << 24
 
-Arrays = Sequence[Array | None]
+Arrays = Sequence[Any]
+"""None for an input that is left out."""
 
 _LAZY = (
     MOVES | GATHERS | UNPACKS | COMPARISONS | LOGICAL | {"Not", "Clip", "Min", "Max", "Sum", "Pad", "Ceil"}
@@ -36,8 +37,9 @@ def run(node: ir.Node, given: Arrays, dag: Dag) -> list[Array]:
     evaluator = Evaluator()
     results = lowered(node, [None if x is None else known(x) for x in given], dag)
     _require_small(max(expr.size for expr in results))
-    lengths = given[1] if node.op_type == "Split" and len(given) > 1 else None
-    if lengths is not None and lengths.sum() != np.shape(given[0])[node.attributes.get_int("axis", 0) or 0]:
+    data, lengths, *_ = *given, None
+    is_split = node.op_type == "Split" and data is not None and lengths is not None
+    if is_split and np.sum(lengths) != np.size(data, node.attributes.get_int("axis", 0)):
         raise ValueError("its parts do not add up")
     return [evaluator.whole(expr) for expr in results]
 
@@ -53,7 +55,7 @@ def _require_small(size: int) -> None:
 
 def _range(node: ir.Node, start: Array, limit: Array, step: Array) -> Array:
     _require_small((limit.item() - start.item()) // step.item())
-    return np.arange(start.item(), limit.item(), step.item(), start.dtype)
+    return np.arange(start.item(), limit.item(), step.item(), dtype=start.dtype)
 
 
 def _top(node: ir.Node, data: Array, count: Array) -> tuple[Array, Array]:
@@ -70,7 +72,7 @@ def _one_hot(node: ir.Node, ids: Array, depth: Array, values: Array) -> Array:
     count = int(depth.item())
     _require_small(count * ids.size)
     hot = np.where(ids < 0, ids + count, ids)[..., None] == np.arange(count)
-    return np.moveaxis(values[hot.astype(np.intp)], -1, node.attributes.get_int("axis", -1) or 0)
+    return np.asarray(np.moveaxis(values[hot.astype(np.intp)], -1, node.attributes.get_int("axis", -1)))
 
 
 def _running_sum(node: ir.Node, data: Array, axis: Array) -> Array:
@@ -99,7 +101,7 @@ def _scatter(node: ir.Node, data: Array, indices: Array, updates: Array) -> Arra
         if indices.shape != updates.shape:
             raise ValueError("its indices and updates differ in shape")
         places = list(np.indices(indices.shape))
-        places[node.attributes.get_int("axis", 0) or 0] = indices
+        places[node.attributes.get_int("axis", 0)] = indices
     result = data.astype(np.result_type(data, updates))
     if (reduction := node.attributes.get_string("reduction", "none")) == "add":
         np.add.at(result, tuple(places), updates)
@@ -113,8 +115,8 @@ def _scatter(node: ir.Node, data: Array, indices: Array, updates: Array) -> Arra
 
 
 def _gather_elements(node: ir.Node, data: Array, indices: Array) -> Array:
-    places = list(np.indices(indices.shape, sparse=True))
-    places[node.attributes.get_int("axis", 0) or 0] = indices
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
+    places[node.attributes.get_int("axis", 0)] = indices
     return np.asarray(data[tuple(places)])
 
 

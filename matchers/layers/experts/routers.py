@@ -26,7 +26,7 @@ class LowBit(NamedTuple):
     k: int
     widths: tuple[int, ...]
     has_bias: bool
-    count: int = 1
+    matrices: int = 1
     picks: ir.Value | None = None
 
 
@@ -162,7 +162,7 @@ def _experts_met(analysis: Analysis, ids: ir.Value, low_bit: Products) -> int:
         elif op == "ScatterElements" or (op in GATHERS and analysis.dag.is_constant(operands(node)[0])):
             counts += dims[node.attributes.get_int("axis", 0) :][:1]
         elif stack := low_bit(node):
-            counts.append(stack.count)
+            counts.append(stack.matrices)
     return max((count for count in counts if isinstance(count, int)), default=0)
 
 
@@ -201,7 +201,7 @@ def _feeds_experts(
 
     def is_stacked(node: ir.Node) -> bool:
         if stack := low_bit(node):
-            return stack.count * len(stack.widths) > 1
+            return stack.matrices * len(stack.widths) > 1
         return (
             all(len(analysis.dims(each) or ()) > 2 for each in operands(node)[:2]) or op_of(node) == "Einsum"
         )

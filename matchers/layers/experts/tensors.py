@@ -16,7 +16,7 @@ from matchers.layers.activation.curves import Curve
 from matchers.layers.experts import numbers, terms
 from matchers.layers.experts.terms import Part, Stored, Sum, Untraceable
 from matchers.lazy.evaluate import Evaluator
-from matchers.lazy.expr import Array, Broadcast, Expr, Shape, compact, known
+from matchers.lazy.expr import Array, Broadcast, Expr, Shape, Window, compact, known
 
 Features = tuple[tuple[int, int], ...]
 
@@ -69,7 +69,7 @@ class Tensor:
             return self.array
         array = self.array
         for axis, width in (each for each in features if -each[0] <= array.ndim):
-            first = array[(..., slice(1), *[slice(None)] * (-axis - 1))]
+            first = Window(array.ndim + axis, 0, 1).of(array)
             if array.shape[axis] not in (1, width) or not np.all(compact(array) == compact(first)):
                 raise Untraceable(_ACROSS)
             array = first
@@ -77,6 +77,10 @@ class Tensor:
 
 
 Operands = Sequence[Tensor | None]
+
+
+def arrays_of(given: Operands) -> list[Any]:
+    return [each and each.array for each in given]
 
 
 def _features(given: Operands) -> Features:
@@ -148,7 +152,7 @@ def moved(node: ir.Node, given: Operands, dag: Dag) -> list[Tensor]:
     """By an operator of MOVES, GATHERS or SCATTERS."""
     op, data, features = node.op_type, given[0], _features(given)
     assert data is not None
-    arrays = [each and each.array for each in given]
+    arrays = arrays_of(given)
     if op in SAME_ORDER:
         (result,) = _lowered(node, Broadcast(known(np.zeros(())), data.shape), arrays, dag)
         return [_reshaped(data, result.shape)]
@@ -209,7 +213,7 @@ def _axes(node: ir.Node, rank: int, arrays: Sequence[Any]) -> list[int]:
     """Those along which the node picks or joins, counted from the end."""
     axes: Any = [node.attributes.get_int("axis", 0)] * (node.op_type != "Tile")
     if node.op_type in ("GatherND", "ScatterND"):
-        axes = range(arrays[1].shape[-1] + (node.attributes.get_int("batch_dims", 0) or 0))
+        axes = range(arrays[1].shape[-1] + node.attributes.get_int("batch_dims", 0))
     elif node.op_type == "Slice":
         axes = range(arrays[1].size) if len(arrays) < 4 or arrays[3] is None else arrays[3].tolist()
     return [axis % rank - rank for axis in axes]

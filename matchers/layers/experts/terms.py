@@ -152,7 +152,7 @@ def _times(a: Part, b: Part) -> Part:
 def elementwise(op: str | Curve, *args: Any) -> Any:
     """Any operator that is not linear. An operand that is left out is None."""
     sums = [each for each in args if isinstance(each, Sum)]
-    plain = [each if each is None or isinstance(each, Sum) else float(each) for each in args]
+    plain: list[Any] = [each if each is None or isinstance(each, Sum) else float(each) for each in args]
     if not sums:
         return float((op if isinstance(op, Curve) else OPERATORS[op])(*plain))
     (first, *more) = sums[0].parts

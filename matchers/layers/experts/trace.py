@@ -129,7 +129,7 @@ class Trace:
                 results = [Tensor(np.array(shape[span] if op == "Shape" else prod(shape), np.int64))]
                 read += (x for x in operands(node) if x in self.known)
             else:
-                results = self._compute(node, self._operands(node, depth, read))
+                results = list(self._compute(node, self._operands(node, depth, read)))
         self.reads[node] = read
         self.known.update(zip(node.outputs, results, strict=True))
         for marked in (self.routed, self._weighted):
@@ -156,7 +156,7 @@ class Trace:
             read.append(value)
             return found
 
-        return [value and tensor(place, value) for place, value in enumerate(values)]
+        return [None if value is None else tensor(place, value) for place, value in enumerate(values)]
 
     def _varying(self, value: ir.Value, depth: int) -> Tensor | None:
         """What comes from elsewhere may be sizes, or the router's weights."""
@@ -208,7 +208,7 @@ class Trace:
                 return [Tensor(first.array.astype(dtype.numpy()))]
             if node.domain:
                 raise Untraceable("has no place in a block of experts")
-            return [Tensor(x) for x in numbers.run(node, [each and each.array for each in given], dag)]
+            return [Tensor(x) for x in numbers.run(node, tensors.arrays_of(given), dag)]
         if activation := fused.activation(node):
             return [_activated(*activation, first, second)]
         if self._analysis.is_copy(node):
@@ -216,7 +216,7 @@ class Trace:
         if op in MOVES | GATHERS | _SCATTERS:
             return tensors.moved(node, given, dag)
         if op == "ReduceSum":
-            return [tensors.summed(node, first, second and second.array, dag)]
+            return [tensors.summed(node, first, tensors.arrays_of([second])[0], dag)]
         if op in OPERATORS and op not in COPIES | {"Dropout"} and not node.attributes:
             if op != "Where" and not any(map(_has_features, given)) and not all(map(_is_mask, given)):
                 raise Untraceable("gives the weights factors of their own, and so belongs to the router")
@@ -243,7 +243,7 @@ def obstacle(node: ir.Node, error: Exception) -> Refusal:
 
 
 def _matrices(y: ir.Value, low_bit: LowBit, picks: Tensor | None) -> Tensor:
-    count, shape = low_bit.count, (low_bit.k, low_bit.widths[y.index() or 0])
+    count, shape = low_bit.matrices, (low_bit.k, low_bit.widths[y.index() or 0])
     stack = Tensor.of((count, *shape), 2, lambda index: Stored(y, index, shape, low_bit.has_bias))
     return replace(stack, array=stack.array[0 if picks is None else picks.array])
 
