@@ -242,3 +242,19 @@ def test_ids_that_choose_no_experts_are_not_reported():
     one_product = b.x.unsqueeze(1, 2) @ b.stack(WIDTH, WIDTH).Gather(b.ids)
     b.g.output(b.own_mlp(b.x), b.scores.GatherElements(b.ids, axis=1), one_product)
     assert not [x for x in fuser.explain(b.g.model()).layers if x.kind == "experts"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "modern/mobius_gpt_oss",
+        "modern/transformers_olmoe_batched",
+        "layers/optimum_qwen3_moe",
+        "layers/transformers_mixtral",
+    ],
+)
+def test_exports(shared_models, name):
+    result = fuser.fuse(shared_models / f"{name}.onnx", target=targets()[0])
+    assert len(fused(result.report.layers, "experts")) == 2
+    assert fuser.verify(shared_models / f"{name}.onnx", result.model).passed
