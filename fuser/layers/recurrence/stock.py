@@ -203,7 +203,7 @@ def _as_linear_attention(node: Layer) -> Results:
         flat(layer.masked(layer.unit(In.KEY)), settings.width(In.KEY)),
         flat(value if settings.delta else layer.times(value, rate), settings.width(In.VALUE)),
         layer.turned(layer.past()),
-        decay and flat(decay, max(settings.width(In.DECAY), _scales(layer))),
+        decay and flat(decay, _decays(layer)),
         flat(rate or layer.ones(), settings.heads) if settings.delta else None,
     ]
     attributes = {
@@ -216,8 +216,10 @@ def _as_linear_attention(node: Layer) -> Results:
     return [layer.result(y), layer.present(layer.turned(state))]
 
 
-def _scales(layer: Layer) -> int:
-    return 0 if layer.optional(In.DECAY_SCALE) is None else layer.size(In.DECAY_SCALE)
+def _decays(layer: RecurrenceLayer) -> int:
+    """How many a token has, once they are scaled."""
+    own = layer.settings.width(In.DECAY) if layer.optional(In.DECAY) else 0
+    return max(own, layer.size(In.DECAY_SCALE) if layer.optional(In.DECAY_SCALE) else 0)
 
 
 def _infer_linear_attention(call: Call) -> list[Fact]:
