@@ -107,7 +107,7 @@ GPT_OSS = Shape(
 
 
 def deepseek(experts: int) -> Shape:
-    """DeepSeek-V2-Lite's widths, with V3's router: latent attention, two shared experts and six chosen."""
+    """DeepSeek-V2-Lite's widths: latent attention, two shared experts and six chosen."""
     config = {
         "hidden_size": 2048,
         "moe_intermediate_size": 1408,

@@ -263,6 +263,21 @@ def test_a_padded_batch_is_an_error_on_a_hybrid(tmp_path, target):
     assert_refuses_padding(tmp_path / "out/model.onnx", hybrid())
 
 
+def test_a_model_without_any_positions_takes_a_padded_batch(tmp_path):
+    body = """shown = Cast<to=1>(attention_mask)  hidden = Log(shown)  axes = Constant<value=int64[2]{1,2}>()
+        bias = Unsqueeze(hidden, axes)"""
+    model = tiny_decoder(body + GROWING + attending("h", "y", bias="bias"), ", int64[b,n] attention_mask")
+    model = renamed(model, {"pk": "past.0.key", "pv": "past.0.value", "k": "new.0.key", "v": "new.0.value"})
+    fuser.fuse(
+        put(decoder(tmp_path / "in"), {"model.onnx": model}), tmp_path / "out", genai=True, target="fuser"
+    )
+    prompts = [[5, 9, 7], [4, 8]]
+    alone = np.concatenate([generate(session(model), [prompt]) for prompt in prompts])
+    np.testing.assert_allclose(
+        generate(fuser.session(tmp_path / "out/model.onnx"), prompts), alone, atol=2e-4
+    )
+
+
 def test_beams_are_an_error_with_a_recurrent_state(tmp_path):
     update = (
         " across = Transpose<perm=[0,1,3,2]>(h)  outer = MatMul(across, g)  updated = Add(memory, outer) "

@@ -11,6 +11,8 @@ import onnx_ir as ir
 
 from fuser.formats import MASKED_STATES, REFUSES_PADDING, UNPADDED_DISTANCES
 from fuser.graph.editing import Editor, Patch, remove_dead
+from fuser.layers.attention import operator as attention
+from fuser.layers.attention.signature import In
 from fuser.passes.decoding.attentions import lengths_of, mask_inputs, mask_of
 from fuser.passes.decoding.guards import refuse
 from fuser.passes.decoding.lengths import LengthSource, token_input
@@ -18,7 +20,7 @@ from fuser.passes.decoding.states import add_mask, can_mask, mask_states, new_to
 from fuser.registry import ordinary_shapes
 from matchers.graph.ops import op_of, operands
 from matchers.graph.regions import reads_only_shape
-from matchers.graph.scopes import upstream
+from matchers.graph.scopes import bodies, upstream
 from matchers.interface.description import Interface
 from matchers.interface.inputs import InputKind
 from matchers.layers.analysis import Analysis
@@ -104,9 +106,9 @@ def _leave_out(
     if not upstream(model, lengths, stops_at=reads_only_shape).isdisjoint(mask.consumers()):
         return True  # Lengths that count the mask's entries keep the padding out of the cache.
     tokens = token_input(analysis, interface, attentions)
-    takes_positions = bool(interface.of_kind(InputKind.POSITIONS))
+    is_right = bool(interface.of_kind(InputKind.POSITIONS)) or _has_no_positions(interface, mask, attentions)
     if analysis.dag.opset < _OPSET:
-        return takes_positions
+        return is_right
     masks = [mask_of(analysis, node) for node in attentions]
     is_blind = all(blind_to_distance(analysis.ordinary, mask, masks))
     places = places_of_tokens(analysis.ordinary, mask, masks)
@@ -120,7 +122,29 @@ def _leave_out(
     if is_shifted or not is_blind:
         model.metadata_props[UNPADDED_DISTANCES] = "1"
     remove_dead(past.patch.nodes[::-1])
-    return takes_positions or is_shifted
+    return is_right or is_shifted
+
+
+def _has_no_positions(interface: Interface, mask: ir.Value, attentions: Sequence[ir.Node]) -> bool:
+    """Whether only the attentions' masks know how long the past is, as in many hybrids."""
+    caches = (x for state in interface.states if state.is_cache for x in (state.past, state.present))
+    lengthy, presents = {mask, *filter(None, caches)}, {state.present for state in interface.states}
+    if not all(map(attention.OPERATOR.describes, attentions)):
+        return False  # GroupQueryAttention may look up its own angles.
+    spared = (In.BIAS, In.KEEP, In.PAST_KEY, In.PAST_VALUE)
+    pending = [x for x in interface.flow.graph.outputs if x not in presents]
+    seen = set(pending)
+    while pending:
+        if (value := pending.pop()) in lengthy:
+            return False
+        if (node := value.producer()) is None:
+            continue
+        if next(bodies(node), None) is not None:
+            return False
+        read = (x for slot, x in enumerate(node.inputs) if x and not (node in attentions and slot in spared))
+        pending += (new := set(read) - seen)
+        seen |= new
+    return True
 
 
 class _Past:
