@@ -12,10 +12,13 @@ from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
 from fuser.operators.layer import Layer, Results, Unreadable, setting, without_defaults
 from fuser.operators.operator import MICROSOFT, LayerOperator, like_input
+from fuser.targets import Profile
 from matchers.layers.activation.curves import NAMES, Curve
 from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
+
+_WRITTEN = {"silu": "QuickGelu", "gelu": "Gelu", "gelu_tanh": "FastGelu"}
 
 
 def emit(patch: Patch, curve: Curve, x: ir.Value, up: ir.Value | None = None, halves: int = 0) -> ir.Node:
@@ -83,22 +86,34 @@ def _from_stock(function: str, alpha: float, layer: Layer) -> Results:
     return emit(layer.patch, Curve(function, layer.setting("alpha", alpha)), x).outputs
 
 
-def _as_stock(name: str, layer: Layer) -> Results:
-    patch, curve, (gate, up) = layer.patch, read(layer.node), _gate_and_up(layer)
+def _stock_node(patch: Patch, curve: Curve, x: ir.Value) -> ir.Value:
     attrs = {"alpha": curve.alpha} if curve.name == "silu" else {}
-    y = patch.node(name, [gate], attrs, domain=MICROSOFT).outputs[0]
-    return [y if up is None else patch.op("Mul", y, up)]
+    return patch.node(_WRITTEN[curve.name], [x], attrs, domain=MICROSOFT).outputs[0]
 
 
-def _written(name: str, function: str, alpha: float = 1.0) -> LayerOperator:
-    writing = partial(_as_stock, name), lambda node, dtype: read(node).name == function
-    return LayerOperator(MICROSOFT, name, like_input, partial(_from_stock, function, alpha), *writing)
+def spell_for(profile: Profile, patch: Patch, curve: Curve, x: ir.Value) -> ir.Value:
+    """As `spell`, but in one node where a stock runtime has a faster one."""
+    support = profile.operator(_WRITTEN.get(curve.name, ""), "float32")
+    return (_stock_node if support and support.cost <= 1 else spell)(patch, curve, x)
+
+
+def _as_stock(layer: Layer) -> Results:
+    gate, up = _gate_and_up(layer)
+    y = _stock_node(layer.patch, read(layer.node), gate)
+    return [y if up is None else layer.patch.op("Mul", y, up)]
+
+
+def _written(function: str, alpha: float = 1.0) -> LayerOperator:
+    writing = _as_stock, lambda node, dtype: read(node).name == function
+    return LayerOperator(
+        MICROSOFT, _WRITTEN[function], like_input, partial(_from_stock, function, alpha), *writing
+    )
 
 
 STOCK = (
-    _written("QuickGelu", "silu", 1.702),
-    _written("Gelu", "gelu"),
-    _written("FastGelu", "gelu_tanh"),
+    _written("silu", 1.702),
+    _written("gelu"),
+    _written("gelu_tanh"),
     LayerOperator(MICROSOFT, "BiasGelu", like_input, partial(_from_stock, "gelu", 1.0)),
     LayerOperator("", "Gelu", like_input, partial(_from_stock, "gelu", 1.0), since=20),
     LayerOperator("", "Swish", like_input, partial(_from_stock, "silu", 1.0), since=24),

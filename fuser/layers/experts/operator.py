@@ -5,6 +5,7 @@ Y[t] = sum over j of weights[t, j] * down(function(gate(X[t])) * up(X[t])), with
 
 import math
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from fuser.layers.experts.matrices import Matrices
 from fuser.layers.experts.stacks import Stack
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable, setting, without_defaults
 from fuser.operators.operator import LayerOperator
+from fuser.targets import Profile
 from matchers.graph.constants import fixed_array
 from matchers.graph.ops import operand
 from matchers.interface.ports import Ports
@@ -123,11 +125,12 @@ def _clipped(patch: Patch, x: ir.Value, low: float, high: float, dtype: ir.DataT
     return x
 
 
-def gated(layer: Layer, gate: ir.Value, up: ir.Value | None) -> ir.Value:
-    """What lies between the products, in standard operators."""
+def gated(layer: Layer, gate: ir.Value, up: ir.Value | None, profile: Profile | None = None) -> ir.Value:
+    """What lies between the products, in standard operators or in those of a stock runtime."""
     patch, dtype, gating = layer.patch, layer.dtype, _gating(layer.node)
     gate = patch.retype(_clipped(patch, gate, gating.gate_min, gating.gate_max, dtype), dtype, FLOAT)
-    inner = layer.narrow(activation.spell(patch, gating.curve, gate))
+    spell = activation.spell if profile is None else partial(activation.spell_for, profile)
+    inner = layer.narrow(spell(patch, gating.curve, gate))
     if up is None:
         return inner
     up = _clipped(patch, up, gating.up_min, gating.up_max, dtype)

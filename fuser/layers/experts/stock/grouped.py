@@ -38,7 +38,7 @@ def runs_on(profile: Profile, mlps: experts.Mlps, dtype: ir.DataType, opset: int
     return keeps_scales(mlps, dtype) and not has_codebook and not any(map(profile.rejects, forms))
 
 
-def write(layer: Layer, spool: Spool) -> Results:
+def write(layer: Layer, profile: Profile, spool: Spool) -> Results:
     patch, dtype, mlps = layer.patch, layer.dtype, experts.read(layer.node)
     choices = Choices.of(layer, mlps)
     groups = Groups.by(patch, choices.ids, mlps.gate.count)
@@ -66,4 +66,4 @@ def write(layer: Layer, spool: Spool) -> Results:
 
     first = linear(groups.sort(choices.rows()), choices.first)
     gate, up = patch.split(first, [mlps.gate.n] * 2) if mlps.up else (first, None)
-    return [choices.summed(groups.unsort(linear(experts.gated(layer, gate, up), [mlps.down])))]
+    return [choices.summed(groups.unsort(linear(experts.gated(layer, gate, up, profile), [mlps.down])))]

@@ -87,7 +87,7 @@ class StockExperts(LayerKind):
 
     def write_standard(self, job: Job, layer: Layer) -> Results | None:
         runs = grouped.runs_on(job.profile, experts.read(layer.node), layer.dtype, layer.patch.opset)
-        return grouped.write(layer, job.spool) if runs else None
+        return grouped.write(layer, job.profile, job.spool) if runs else None
 
     def float_weights(self, nodes: Iterable[ir.Node]) -> Iterator[FloatWeight]:
         for node in nodes:
