@@ -321,3 +321,12 @@ def test_a_router_that_has_chosen_already_does_not_choose_again(g, low, routers,
     assert (operators(result.model)["TopK"], operators(result.model)["Experts"]) == (routers, 1)
     assert [each.status for each in result.report.layers] == ["rewritten"]
     assert_close(run(result.model, case.feeds), run(case.model, case.feeds))
+
+
+@pytest.mark.slow
+def test_products_for_each_expert_are_kept_in_a_second_run():
+    first = fuser.fuse(block(4, **CLAMPED, block_size=32).model, runtime_version="1.24")
+    second = fuser.fuse(first.model)
+    assert operators(first.model)["QuickGelu"] == 1
+    assert operators(second.model) == operators(first.model)
+    assert {each.status for each in second.report.layers} == {"kept"}

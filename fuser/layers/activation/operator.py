@@ -4,7 +4,6 @@ Its stock forms are ONNX's Gelu and Swish, and onnxruntime's Gelu, BiasGelu, Fas
 """
 
 import math
-from functools import partial
 
 import onnx_ir as ir
 
@@ -18,6 +17,15 @@ from matchers.shapes import sizes
 from matchers.shapes.call import Call
 from matchers.shapes.facts import Fact
 
+_STOCK_CURVES = {
+    (MICROSOFT, "QuickGelu"): Curve("silu", 1.702),
+    (MICROSOFT, "Gelu"): Curve("gelu"),
+    (MICROSOFT, "FastGelu"): Curve("gelu_tanh"),
+    (MICROSOFT, "BiasGelu"): Curve("gelu"),
+    ("", "Gelu"): Curve("gelu"),
+    ("", "Swish"): Curve("silu"),
+}
+"""Unless a node's attributes say otherwise."""
 _WRITTEN = {"silu": "QuickGelu", "gelu": "Gelu", "gelu_tanh": "FastGelu"}
 
 
@@ -77,13 +85,19 @@ def expand(layer: Layer) -> Results:
 OPERATOR = LayerOperator(DOMAIN, "Activation", infer, expand)
 
 
-def _from_stock(function: str, alpha: float, layer: Layer) -> Results:
-    """`function` and `alpha` hold where the node's attributes do not say otherwise."""
+def stock_curve(node: ir.Node) -> Curve | None:
+    """What a node of a stock operator computes, after it has added any bias."""
+    if (usual := _STOCK_CURVES.get((node.domain, node.op_type))) is None:
+        return None
+    function = "gelu_tanh" if setting(node, "approximate", "none") == "tanh" else usual.name
+    return Curve(function, setting(node, "alpha", usual.alpha))
+
+
+def _from_stock(layer: Layer) -> Results:
     layer.only(inputs=2, outputs=1, attributes="alpha approximate")
-    x, bias = layer.input(0), layer.typed(1, layer.dtype)
-    x = x if bias is None else layer.patch.op("Add", x, bias)
-    function = "gelu_tanh" if layer.setting("approximate", "none") == "tanh" else function
-    return emit(layer.patch, Curve(function, layer.setting("alpha", alpha)), x).outputs
+    x, bias, curve = layer.input(0), layer.typed(1, layer.dtype), stock_curve(layer.node)
+    assert curve is not None
+    return emit(layer.patch, curve, x if bias is None else layer.patch.op("Add", x, bias)).outputs
 
 
 def _stock_node(patch: Patch, curve: Curve, x: ir.Value) -> ir.Value:
@@ -103,18 +117,14 @@ def _as_stock(layer: Layer) -> Results:
     return [y if up is None else layer.patch.op("Mul", y, up)]
 
 
-def _written(function: str, alpha: float = 1.0) -> LayerOperator:
+def _written(function: str) -> LayerOperator:
     writing = _as_stock, lambda node, dtype: read(node).name == function
-    return LayerOperator(
-        MICROSOFT, _WRITTEN[function], like_input, partial(_from_stock, function, alpha), *writing
-    )
+    return LayerOperator(MICROSOFT, _WRITTEN[function], like_input, _from_stock, *writing)
 
 
 STOCK = (
-    _written("silu", 1.702),
-    _written("gelu"),
-    _written("gelu_tanh"),
-    LayerOperator(MICROSOFT, "BiasGelu", like_input, partial(_from_stock, "gelu", 1.0)),
-    LayerOperator("", "Gelu", like_input, partial(_from_stock, "gelu", 1.0), since=20),
-    LayerOperator("", "Swish", like_input, partial(_from_stock, "silu", 1.0), since=24),
+    *map(_written, _WRITTEN),
+    LayerOperator(MICROSOFT, "BiasGelu", like_input, _from_stock),
+    LayerOperator("", "Gelu", like_input, _from_stock, since=20),
+    LayerOperator("", "Swish", like_input, _from_stock, since=24),
 )

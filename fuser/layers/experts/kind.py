@@ -70,9 +70,10 @@ def _is_grouped(analysis: Analysis, gatherer: Gatherer, found: Experts) -> bool:
 
 
 def _activation(node: ir.Node) -> tuple[Curve, int] | None:
-    if not activation.OPERATOR.describes(node):
-        return None
-    return activation.read(node), node.attributes.get_int("halves", 0)
+    if activation.OPERATOR.describes(node):
+        return activation.read(node), node.attributes.get_int("halves", 0)
+    curve = activation.stock_curve(node) if len(operands(node)) == 1 else None
+    return None if curve is None else (curve, 0)
 
 
 def _routing(analysis: Analysis, patch: Patch, found: Experts) -> tuple[ir.Value, ir.Value]:
