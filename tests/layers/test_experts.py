@@ -43,6 +43,14 @@ def test_spellings(spelling, variant):
     assert_fused(model, feeds=feeds)
 
 
+@pytest.mark.slow
+def test_an_activation_that_is_one_node_is_read_on_a_stock_target():
+    b = Block(count=3, gating=lambda gate, up: gate.Gelu(approximate="tanh") * up, opset=20)
+    model = b.model(experts.masked(b))
+    assert fused(fuser.explain(model).layers, "experts")
+    assert_fused(model)
+
+
 def weights_before_down(b):
     return total(b.own_mlp(b.x, before_down=lambda x, e=e: x * b.weight_of(e)) for e in range(b.count))
 
