@@ -162,3 +162,12 @@ def test_a_stored_model_runs_unfuses_and_fuses_again():
     for model in (stored, fuser.unfuse(stored).model, fuser.fuse(stored).model):
         for found, wanted in zip(run_each(model, feeds), run_each(original, feeds), strict=True):
             assert_close(found, wanted)
+
+
+@pytest.mark.slow
+def test_it_is_left_where_no_tokens_would_give_results():
+    """`y[..., -0:]` is all of y. A gate would fail on that, but here nothing does."""
+    g = Block(state=[CHANNELS, 4])
+    y = g.cut(g.conv(g.Concat("state", g.swapped("x"), axis=2)), g.Neg(g.count("x", 1)))
+    (layer,) = fuser.explain(g.case(g.swapped(y)).model, target="fuser").layers
+    assert (layer.status, layer.reason.code) == ("left", "unknown-shape")
