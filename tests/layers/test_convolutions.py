@@ -171,3 +171,12 @@ def test_it_is_left_where_no_tokens_would_give_results():
     y = g.cut(g.conv(g.Concat("state", g.swapped("x"), axis=2)), g.Neg(g.count("x", 1)))
     (layer,) = fuser.explain(g.case(g.swapped(y)).model, target="fuser").layers
     assert (layer.status, layer.reason.code) == ("left", "unknown-shape")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["genai_lfm2", "mobius_mamba2", "transformers_lfm2", "transformers_mamba2"])
+def test_only_our_operator_reads_an_exported_state(shared_models, name):
+    path = shared_models / "modern" / f"{name}.onnx"
+    graph = fuser.fuse(path, target="fuser", skip="attention,rotary,norm,recurrence").model.graph
+    states = {x.name for x in graph.input if "conv" in x.name}
+    assert {node.op_type for node in graph.node if states & set(node.input)} == {"ShortConvolution"}
