@@ -36,7 +36,7 @@ def infer(call: Call) -> list[Fact]:
         own = [dims[axis] if dims else None for dims in given]
         return call.broadcast(*zip(own))[0] if call.attrs.get("broadcast") else reduce(call.same, own)
 
-    batch, tokens = met((*STARTS, VERSION, In.PAST, In.MASK), 0), met(STARTS, 1)
+    batch, tokens = met((*STARTS, In.PAST, In.MASK), 0), met(STARTS, 1)
     dtype = call.input(In.QUERY).dtype
     present = Fact(call.input(In.PAST).dtype if call.has(In.PAST) else dtype, (batch, *settings.state))
     return [Fact(dtype, (batch, tokens, settings.width(In.VALUE))), present]
