@@ -116,7 +116,7 @@ def gathered(b):
 
 def sorted_rows(b):
     g, flat = b.g, b.ids.reshape(-1)
-    ids, order = top(flat, flat.size(0), largest=0)
+    ids, order = top(flat, flat.Shape(dtype="int64"), largest=0)
     counts = ids.unsqueeze(1).test("Equal", np.arange(b.count)).to("int64").reduce("Sum", 0, keep=0)
     ends = [g.shape(0), *counts.CumSum(0).split(0, *[1] * b.count)]
 

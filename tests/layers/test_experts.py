@@ -26,8 +26,8 @@ def reason_for(model):
 
 VARIANTS = [
     {"gating": "clamped", "pairs": "interleaved", "bias": True, "opset": 12},
-    {"gating": "geglu", "pairs": "halves", "weights": "int4", "chosen": 3},
-    {"gating": "relu2", "dtype": "float16", "sizes": "fixed", "place": "branch", "chosen": 1},
+    {"gating": "geglu", "pairs": "halves", "weights": "int4", "place": "branch", "chosen": 3},
+    {"gating": "relu2", "dtype": "float16", "sizes": "fixed", "chosen": 1},
 ]
 
 
