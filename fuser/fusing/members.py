@@ -14,6 +14,9 @@ from fuser.io.folders.listing import Listing
 from fuser.run.measured import MeasuredModel
 from matchers.interface.pairs import Outline, Pair, pairs_among
 
+_HYBRIDS_RELEASE = "1.31"
+"""The oldest onnxruntime under genai 0.18, which a hybrid needs."""
+
 
 @dataclass(frozen=True)
 class Member:
@@ -43,7 +46,8 @@ class Member:
 
 
 def members_of(listing: Listing, options: Options) -> list[Member]:
-    outlined = options.last_logits or ((options.shared_cache or options.check) and len(listing.models) > 1)
+    are_several = (options.shared_cache or options.check) and len(listing.models) > 1
+    outlined = options.last_logits or options.genai or are_several
     return [Member.of(listing.root, name, outlined=outlined) for name in listing.models]
 
 
@@ -83,6 +87,9 @@ def options_for_each(
             whisper=options.genai and any(member.name in (x.encoder, x.step) for x in pairs),
             progress=options.progress and _part(options.progress, index, len(members)),
         )
+        is_hybrid = member.outline.caches != member.outline.keys_and_values
+        if options.genai and is_hybrid and options.profile.runtime == "onnxruntime":
+            own = replace(own, runtime_version=options.runtime_version or _HYBRIDS_RELEASE)
         spared = []
         if options.shared_cache and member not in decoders:
             gives = frozenset(_narrowed(member, decoders, pairs, genai=options.genai))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import fuser
@@ -15,11 +16,15 @@ from fuser.run.engine import Engine, SessionSettings
 from fuser.run.inputs.feeds import Feeder, in_buffers, pairs, shareable
 from fuser.run.inputs.sizing import StepSizes
 from fuser.run.measured import MeasuredModel
+from fuser.targets.versions import is_newer
 from tests.fusing.building import put
 from tests.fusing.test_decoders import genai_config
 from tests.models.exports import TARGETS
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(is_newer("1.31", onnxruntime.__version__), reason="genai 0.18 needs onnxruntime 1.31"),
+]
 
 FOLDER = Path(__file__).parents[2] / "onnx_models" / "hybrids"
 NAMES = sorted(path.name for path in FOLDER.iterdir() if path.is_dir())
@@ -62,6 +67,7 @@ def test_a_prompt_gets_the_same_logits_in_a_padded_batch_as_alone(tmp_path, name
     fuser.fuse(original.parent, tmp_path, genai=True, last_logits=True, target=target)
     alone = np.concatenate([logits(original, [prompt]) for prompt in PROMPTS])
     np.testing.assert_allclose(logits(tmp_path / "model.onnx", PROMPTS), alone, atol=2e-4)
+    assert "Scan" not in {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
     assert genai_config(tmp_path)["model"]["type"] == ("lfm2_moe" if "lfm2" in name else "decoder")
 
 
