@@ -24,6 +24,7 @@ from fuser.passes.layers.converting import LowerLayers, OpenLayers
 from fuser.passes.layers.fusing import passes_of
 from fuser.passes.layers.latents import OpenLatents, TakeLatents
 from fuser.passes.layers.rotaries import TakeRotaries
+from fuser.passes.layers.rounding import RoundAttentions
 from fuser.passes.naming import DeclareScans, RenameHidingValues, RenameUnequalSizes
 from fuser.passes.products import JoinProducts, ReleaseChains, UnflattenProducts
 from fuser.passes.shapes.sweep import FoldShapes
@@ -68,6 +69,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         NarrowCross,
         JoinBeams,
         EncodeOnce,
+        RoundAttentions,
         RenameHidingValues,
         RenameUnequalSizes,
         DeclareScans,

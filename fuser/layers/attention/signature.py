@@ -54,6 +54,7 @@ class Settings:
     interleaved: int = 0
     broadcast: int = 0
     """The queries, keys or values may be 1 in the batch or the tokens, where another input is longer."""
+    attention_accuracy: str = "exact"
     strict_keep: int = 0
     """A score that `keep` hides may be Inf or NaN, so a mask that is added cannot stand in for it."""
     bidirectional: int = 0
@@ -67,7 +68,7 @@ class Settings:
             raise Unreadable("its heads are no multiple of its key heads")
         return found
 
-    def attributes(self) -> dict[str, float]:
+    def attributes(self) -> dict[str, float | str]:
         named = ((each.name, getattr(self, each.name)) for each in fields(self))
         return {name: value for name, value in named if value != getattr(Settings, name, None)}
 

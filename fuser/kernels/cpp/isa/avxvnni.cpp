@@ -8,10 +8,12 @@
 #include "simd/x86.h"
 
 #include "core/isa.h"
+#include "layers/attention/micro/integer.h"
 #include "layers/matmul/micro/integer.h"
 
 fuser::KernelSet fuser::avxvnni_kernels() {
   KernelSet kernels = avx2_kernels();
   kernels.matmul.integer = integer_kernel;
+  kernels.attention.integer = integer_attention();
   return kernels;
 }

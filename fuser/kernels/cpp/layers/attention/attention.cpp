@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "core/checks.h"
+#include "layers/attention/integer.h"
 #include "layers/attention/latent.h"
 #include "layers/attention/query_block.h"
 
@@ -191,6 +192,10 @@ void attend(const KernelSet& kernels, const Attention& given, const Executor& ex
 void attend_to_history(const KernelSet& kernels, const Attention& a, const Executor& executor) {
   Masks masks(a);
   masks.summarize(kernels.attention, mask_summaries.reserve<MaskSummary>(masks.count()), executor);
+  if (gains_by_integers(kernels, a)) {
+    copy_past(a, executor);
+    return attend_in_integers(kernels, a, masks, executor);
+  }
   const bool one_block = a.tokens * a.group() <= kernels.attention.block_queries;
   // A cache that several tasks read must be copied before any of them starts.
   (one_block && !a.broadcasts_cache() ? attend_by_chunks : attend_by_blocks)(kernels, a, masks, executor);

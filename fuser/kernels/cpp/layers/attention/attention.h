@@ -80,6 +80,7 @@ struct Attention {
   bool causal, guard;
   int64_t window;
   const float* sinks;
+  bool in_integers = false;  // the two products may be rounded, where that is faster
 
   Turn query_turn, key_turn;
 

@@ -73,6 +73,26 @@ struct FloatRows {
 // Fills `partial` from the keys from `begin` to `end`, of which there may be none.
 using Attend = void (*)(const Block& block, int64_t begin, int64_t end, const Partial& partial, float* work);
 
+constexpr int kSampleRows = 32;  // from which a head's means and spreads are estimated
+
+// The keys and values of one head from `begin` to `end`, and the memory of their integer codes.
+struct CodedHead {
+  Positions keys, values;
+  int64_t begin, end;
+  float* codes;
+};
+
+// All null on an instruction set that gains nothing. Both steps give false where integers would be too
+// coarse.
+struct IntegerAttention {
+  int64_t (*size)(const CodedHead& head);  // of `codes`
+  // `queries` is a sample, padded as a block's are. `work` holds kSampleRows padded keys, and as many values.
+  bool (*encode)(const CodedHead& head, FloatRows queries, float scale, float* work);
+  // As Attend, on some of the head's keys. The partial's `most` is only within 40 of the highest score.
+  bool (*attend)(const Block& block, const CodedHead& head, int64_t begin, int64_t end,
+                 const Partial& partial, float* work);
+};
+
 struct AttentionKernels {
   int block_queries;
   // `work` holds (kKeyTile + kMostQueries) * (feature_stride + sum_stride) + kKeyTile * kMostQueries floats.
@@ -87,6 +107,7 @@ struct AttentionKernels {
   void (*dot_rows)(FloatRows x, FloatRows matrix, int64_t size, Results y, int64_t stride);
   // y[i] += the sum over j of weights[i, j] * matrix[j]
   void (*add_rows)(FloatRows weights, FloatRows matrix, int64_t size, float* y, int64_t stride);
+  IntegerAttention integer;
 };
 
 }  // namespace fuser

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layers/attention/micro/few.h"
+#include "layers/attention/micro/integer.h"
 #include "layers/attention/micro/many.h"
 #include "layers/attention/micro/rows.h"
 
@@ -35,7 +36,8 @@ inline void divide(const float* x, float divisor, Results y, int64_t size) {
 inline AttentionKernels attention_kernels() {
   static_assert(kQueryVectors * kLanes <= kMostQueries && kRowPadding % kLanes == 0);
   return {
-      kQueryVectors * kLanes, attend, summarize_mask, largest_magnitude, blend, divide, dot_rows, add_rows};
+      kQueryVectors * kLanes, attend, summarize_mask, largest_magnitude, blend, divide, dot_rows, add_rows,
+      integer_attention()};
 }
 
 }  // namespace

@@ -382,6 +382,8 @@ class AttentionOperator {
                  attributes.flag("keep_first")};
     a.causal = attributes.flag("causal");
     a.guard = attributes.flag("guard");
+    a.in_integers = attributes.has("attention_accuracy") &&
+                    attributes.choice("attention_accuracy", {"exact", "int8"}) == 1;
     a.window = attributes.up_to("window", kMaxDimension);
     if (a.window > 0 && !a.causal) throw Error("a window needs causal=1");
     a.query_turn = {rotary_of(attributes, "rotary_width"), {}, {}};

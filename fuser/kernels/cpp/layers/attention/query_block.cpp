@@ -10,15 +10,6 @@ namespace {
 // The exponential of a difference below this is 0 in float32.
 constexpr float kUnderflow = -104;
 
-Range hull(Range a, Range b) {
-  if (a.size() <= 0 || b.size() <= 0) return b.size() > 0 ? b : a;
-  return {std::min(a.begin, b.begin), std::max(a.end, b.end)};
-}
-
-Positions positions_of(const Strided& source, int64_t batch, int64_t head) {
-  return {reading(source.row(batch, head, 0)), source.size, source.token_stride};
-}
-
 // How the weights of two partial softmaxes shrink when they are joined.
 struct Joined {
   float most, first, second;
@@ -30,6 +21,22 @@ struct Joined {
 };
 
 }  // namespace
+
+Range hull(Range a, Range b) {
+  if (a.size() <= 0 || b.size() <= 0) return b.size() > 0 ? b : a;
+  return {std::min(a.begin, b.begin), std::max(a.end, b.end)};
+}
+
+Positions positions_of(const Strided& source, int64_t batch, int64_t head) {
+  return {reading(source.row(batch, head, 0)), source.size, source.token_stride};
+}
+
+Range existing_keys(const Attention& a, int64_t batch, int64_t token) {
+  const Range all{0, a.keys_of(batch)};
+  if (!a.causal) return all;
+  const int64_t end = a.first_query(batch) + token + 1;
+  return Range{a.window > 0 ? end - a.window : 0, end}.within(all);
+}
 
 int64_t QueryBlock::partial_size(const Attention& a, int64_t queries) {
   return 2 * round_up(queries, kRowPadding) + queries * round_up(a.result.size, kRowPadding);
@@ -77,11 +84,7 @@ void QueryBlock::add_query(int64_t row, const Masks& masks, float* features) {
   a_.read_query(kernels_, batch_, head, token, features, work_);
   std::fill(features + size, features + block_.feature_stride, 0.0f);
 
-  Range existing{0, a_.keys_of(batch_)};
-  if (a_.causal) {
-    const int64_t end = a_.first_query(batch_) + token + 1;
-    existing = Range{a_.window > 0 ? end - a_.window : 0, end}.within(existing);
-  }
+  const Range existing = existing_keys(a_, batch_, token);
   const MaskSummary summary = masks.summary(batch_, head, token);
   const Range visible = Range{summary.begin, summary.end}.within(existing);
   block_.queries[row] = {masks.row(batch_, head, token), existing.begin, existing.end};
@@ -95,6 +98,11 @@ void QueryBlock::add_query(int64_t row, const Masks& masks, float* features) {
 void QueryBlock::attend(Range keys, const Partial& partial) const {
   keys = keys.within(visible_);
   kernels_.attention.attend(block_, keys.begin, keys.end, partial, work_);
+}
+
+bool QueryBlock::attend(const CodedHead& head, const Partial& partial) const {
+  return visible_.size() > 0 &&
+         kernels_.attention.integer.attend(block_, head, visible_.begin, visible_.end, partial, work_);
 }
 
 void QueryBlock::merge(const Partial& other, const Partial& into) const {

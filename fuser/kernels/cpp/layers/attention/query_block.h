@@ -10,6 +10,12 @@
 
 namespace fuser {
 
+// The least range that holds both.
+Range hull(Range a, Range b);
+Positions positions_of(const Strided& source, int64_t batch, int64_t head);
+// The keys that a query would see without masks.
+Range existing_keys(const Attention& a, int64_t batch, int64_t token);
+
 // The masks of one call, with a summary of each distinct row, made once for all the heads that share it.
 class Masks {
  public:
@@ -62,6 +68,8 @@ class QueryBlock {
 
   // Fills `partial` from those of `keys` that some query sees.
   void attend(Range keys, const Partial& partial) const;
+  // The same for all keys, in integers, unless it gives false.
+  bool attend(const CodedHead& head, const Partial& partial) const;
   void merge(const Partial& other, const Partial& into) const;
   // Given the result over all visible keys, adds the hidden ones if they matter, and writes the output.
   void finish(const Partial& partial) const;

@@ -17,7 +17,7 @@ class ManyQueries {
     state.write(partial);
   }
 
- private:
+ protected:
   using Row = Floats[Vectors];  // one number for each query
 
   ManyQueries(const Block& block, float* work)
@@ -110,20 +110,25 @@ class ManyQueries {
                if (v == 0) prefetch_for(key + k, end);
                scores[k][v] = (start_tile ? scores[k][v] + dot : dot) * scoring.scale;
              });
-    for (int k = 0; k < count && scoring.softcap != 0; ++k) {
-      for (Floats& x : scores[k]) x = capped(x, scoring.softcap);
-    }
-    for (int k = 0; k < count; k += kLanes) {
-      const int n = lesser(kLanes, count - k);
-      if (key + k < block_.plain_begin || key + k + n > block_.plain_end)
-        mask(scores + k, key + k, n, key + k + kKeyTile < end);
-    }
+    cap_and_mask(scores, key, count, end);
     Row shrink;
     weigh(count, shrink);
     const bool is_latent = start.rows.data == block_.values.rows.data;
     multiply(
         is_latent ? start_tile : tile_of(block_.values, key, count), value_size, 1, value_size, scores, count,
         [&](int64_t i, int v, Floats sum) FUSER_LAMBDA { sums[i][v] = fma(sums[i][v], shrink[v], sum); });
+  }
+
+  void cap_and_mask(Row* scores, int64_t key, int count, int64_t end) const {
+    const float cap = block_.scoring.softcap;
+    for (int k = 0; k < count && cap != 0; ++k) {
+      for (Floats& x : scores[k]) x = capped(x, cap);
+    }
+    for (int k = 0; k < count; k += kLanes) {
+      const int n = lesser(kLanes, count - k);
+      if (key + k < block_.plain_begin || key + k + n > block_.plain_end)
+        mask(scores + k, key + k, n, key + k + kKeyTile < end);
+    }
   }
 
   // A mask has its keys side by side, so a square of scores is turned to meet it, and turned back.
