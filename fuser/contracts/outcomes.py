@@ -37,6 +37,7 @@ class Rounded:
     use: Use
     load: Callable[[], Weight]
     """Reads it from the spool."""
+    block: int
     error: float
     """The norm of the difference, over the matrix's own."""
     reference: QuantizedMatrix | None

@@ -108,6 +108,8 @@ class WeightBackend(ABC):
 
     codebook_in_whole_blocks: ClassVar[bool]
     """Whether the rows of a weight with a codebook must be padded to whole blocks."""
+    sums_long: ClassVar[bool] = False
+    """Whether int8 products run faster on 8-bit codes of a small norm, in long blocks."""
 
     @abstractmethod
     def owns(self, packed: Packed) -> bool:

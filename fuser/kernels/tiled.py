@@ -11,6 +11,7 @@ The blob is the tiles one after another. Columns that pad the last tile are all 
 That is version 1. Version 2 has the same bytes, and a codebook: a 4-bit code stands for one of 16 levels.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 
 from fuser.errors import FuserError
 from fuser.formats import BITS, ZERO_POINTS, pack_bits, unpack_bits
+from matchers.lazy.evaluate import slabs
 from matchers.weights.widths import CODEBOOK_LEVELS
 
 LAYOUT_VERSION, CODEBOOK_VERSION = 1, 2
@@ -36,6 +38,9 @@ SCALE_TYPES = tuple(_DTYPES)
 MAX_BLOCK_SIZE = 2**20
 MAX_DIMENSION = 2**31 - 1
 LARGEST_LEVEL = 256
+CODE_NORM, LARGEST_CODE_NORM = "code_norm", 512
+EVEN_CODE_NORM = 181
+"""Its square fits 16 bits, so codes of this norm leave the activations as many levels as they have."""
 
 
 def check_format(k: int, bits: int, block_size: int) -> None:
@@ -200,6 +205,25 @@ class TileLayout:
         if values.dtype != _DTYPES[self.scale_type] and not holds(self.scale_type, values):
             raise FuserError(f"{name} of type {values.dtype} would be rounded in {self.scale_type}")
         return values.astype(_DTYPES[self.scale_type], copy=False)
+
+
+def half_norms(values: NDArray[Any]) -> NDArray[Any]:
+    """Of [32 * groups, columns], as [groups, 2, columns]: the sets of 16 whose products AVX2 sums in 16 bits.
+
+    They are the first two of each four steps, and the last two.
+    """
+    sets = values.reshape(-1, 8, 2, 2, values.shape[1])
+    return np.asarray(np.sqrt(np.einsum("gihjc,gihjc->ghc", sets, sets)))
+
+
+def code_norm(codes: NDArray[np.uint8]) -> int:
+    """The least `code_norm` that 8-bit codes of [n, k] may claim."""
+    (n, k), most = codes.shape, 1.0
+    for window in slabs(n, 4 * k):
+        centred = np.zeros((k + -k % 32, window.stop - window.start), np.float32)
+        centred[:k] = window.of(codes).T - np.float32(128)
+        most = max(most, half_norms(centred).max())
+    return math.ceil(most)
 
 
 def tile_floats(matrix: NDArray[Any]) -> NDArray[Any]:

@@ -17,7 +17,7 @@ from fuser.contracts.passes import Job, Pass
 from fuser.formats import pack_bits, unpack_bits
 from fuser.graph.editing import Editor, remove_dead
 from fuser.operators.lowbit.packed import spooled
-from fuser.quantize.rounding import quantized
+from fuser.quantize.rounding import for_long_sums, quantized
 from fuser.registry import dag_of
 from fuser.storage.spool import Spool
 from fuser.weights.deciding import for_each_tensor
@@ -48,9 +48,8 @@ class QuantizeFloats(Pass):
         sites = WeightSites(dag_of(model))
         quantizer = _Quantizer(self.job, sites, node_keys(model) if self.job.check else None)
         rounded = for_each_tensor(quantizer.round_plain, sites.by_tensor(floats=True), self.job, stage=0)
-        return PassResult(
-            quantization=Quantization(sites, MappingProxyType(dict(rounded)), quantizer.round_late)
-        )
+        matrices = MappingProxyType(quantizer.evened(dict(rounded)))
+        return PassResult(quantization=Quantization(sites, matrices, quantizer.round_late))
 
 
 def quantizable(floats: Iterable[FloatWeight]) -> list[tuple[ir.TensorProtocol, int]]:
@@ -92,20 +91,33 @@ class _Quantizer:
                 found.append((site, refusal.detached()))
         return found
 
-    def round(self, matrix: FloatMatrix) -> Rounded:
+    def evened(self, found: dict[Site, Rounded | Refusal]) -> dict[Site, Rounded | Refusal]:
+        """Products of one activation can become one node only if their blocks are equally long."""
+        products = {site: x for site, x in found.items() if isinstance(x, Rounded) and x.use.kind == "matmul"}
+        shortest = {x.use.input: x.block for x in sorted(products.values(), key=lambda x: -x.block)}
+        uneven = ((site, x) for site, x in products.items() if x.block > shortest[x.use.input])
+        return found | {site: self.round_late(site, shortest[x.use.input]) for site, x in uneven}
+
+    def round(self, matrix: FloatMatrix, longest: int | None = None) -> Rounded:
         n, k, spool = matrix.n, matrix.k, self.job.spool
         if reason := why_spared(matrix.kind, n, k):
             raise Refusal("target", None, reason)
         matrix.chain.check_batch()
         bits, half = bits_for(matrix.kind, self.job.quantize), matrix.dtype == ir.DataType.FLOAT16
-        if (result := quantized(matrix.chain.original, n, k, bits, half=half)) is None:
+        rows, is_expert = matrix.chain.original, matrix.site.node in self.sites.kinds.of_experts
+        long_sums = self.job.backend.weights.sums_long and self.job.accuracy == "int8"
+        if long_sums and bits == 8 and matrix.kind == "projection" and not is_expert:
+            result = for_long_sums(rows, n, k, half=half, longest=longest)
+        else:
+            result = quantized(rows, n, k, bits, half=half)
+        if result is None:
             raise Refusal("not-finite", None, "it holds NaN or Inf")
         weight, error = result
         reference = None if self.keys is None else as_floats(matrix, weight, self.keys, spool)
-        return Rounded(matrix.use, _set_aside(weight, spool), error, reference)
+        return Rounded(matrix.use, _set_aside(weight, spool), weight.group, error, reference)
 
-    def round_late(self, site: Site) -> Rounded:
-        return self.round(FloatMatrix(site, site.cone(self.sites.dag), self.sites.kinds))
+    def round_late(self, site: Site, longest: int | None = None) -> Rounded:
+        return self.round(FloatMatrix(site, site.cone(self.sites.dag), self.sites.kinds), longest)
 
 
 def _set_aside(weight: Weight, spool: Spool) -> Callable[[], Weight]:

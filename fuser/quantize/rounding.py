@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from fuser.kernels.tiled import EVEN_CODE_NORM, half_norms
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array
 from matchers.weights.levels import Rows
 from matchers.weights.weight import Weight
 
 BLOCK = 32
+# Normal weights are off by 0.8% in the longest. Outliers raise that, as each coarsens its whole block.
+_LONG_BLOCKS, _LONG_BLOCKS_ERROR = (128, 64, BLOCK), 0.009
 # The steps that are tried, as shares of the one that just spans a block. Those under 1 clip its extremes,
 # and each moves the grid against the values. Least squares then corrects the best.
 _SHARES = {4: (1.04, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81), 8: (1.0, 1.008, 1.016)}
@@ -16,21 +19,35 @@ _HALF_RANGE = (2.0**-20, 65504.0)
 _TINY = np.float32(1e-35)
 
 
-def quantized(rows: Rows, n: int, k: int, bits: int, *, half: bool) -> tuple[Weight, float] | None:
+def for_long_sums(
+    rows: Rows, n: int, k: int, *, half: bool, longest: int | None = None
+) -> tuple[Weight, float] | None:
+    """8 bits of a small norm, in the longest blocks that K fills and that keep the error low."""
+    for block in (size for size in _LONG_BLOCKS if -k % size < BLOCK and size <= (longest or size)):
+        result = quantized(rows, n, k, 8, half=half, block=block, norm=EVEN_CODE_NORM)
+        if result is None or result[1] <= _LONG_BLOCKS_ERROR:
+            break
+    return result
+
+
+def quantized(
+    rows: Rows, n: int, k: int, bits: int, *, half: bool, block: int = BLOCK, norm: int | None = None
+) -> tuple[Weight, float] | None:
     """The weight, and the norm of its error over its own. None if a value is not finite.
 
     4 bits get a zero point for each block; 8 bits gain little from one. With `half`, all scales are float16.
+    `norm` is what the `code_norm` of 8 bits should be, give or take their rounding.
     """
     codes = np.empty((n, k), np.uint8)
-    scale, zero = (np.empty((n, -(-k // BLOCK)), np.float32) for _ in range(2))
+    scale, zero = (np.empty((n, -(-k // block)), np.float32) for _ in range(2))
     error = total = 0.0
     for window in slabs(n, 8 * k):
         values = np.asarray(rows(window), np.float32)
         if not np.isfinite(values).all():
             return None
         # One block a column, so that numpy reduces whole rows at a time.
-        blocks = np.ascontiguousarray(np.pad(values, [(0, 0), (0, -k % BLOCK)]).reshape(-1, BLOCK).T)
-        step, origin = _best_grid(blocks, bits)
+        blocks = np.ascontiguousarray(np.pad(values, [(0, 0), (0, -k % block)]).reshape(-1, block).T)
+        step, origin = _best_grid(blocks, bits, norm)
         step = _narrowed(step, half)
         levels = _levels(blocks, step, origin, bits)
         error += float(np.square(levels * step - blocks, dtype=np.float64).sum())
@@ -38,10 +55,10 @@ def quantized(rows: Rows, n: int, k: int, bits: int, *, half: bool) -> tuple[Wei
         window.of(codes)[...] = (levels + origin).T.reshape(len(values), -1)[:, :k]
         window.of(scale)[...] = step.reshape(len(values), -1)
         window.of(zero)[...] = origin.reshape(len(values), -1)
-    return Weight(codes, bits, BLOCK, scale, zero), (error / total) ** 0.5 if total else 0.0
+    return Weight(codes, bits, block, scale, zero), (error / total) ** 0.5 if total else 0.0
 
 
-def _best_grid(blocks: Array, bits: int) -> tuple[Array, Array]:
+def _best_grid(blocks: Array, bits: int, norm: int | None) -> tuple[Array, Array]:
     """The step and the zero point of each block."""
     top = 2**bits - 1
     # Relative to each block's largest value, no square overflows or vanishes.
@@ -50,6 +67,8 @@ def _best_grid(blocks: Array, bits: int) -> tuple[Array, Array]:
     blocks = blocks / size
     low, high = np.minimum(blocks.min(axis=0), 0), np.maximum(blocks.max(axis=0), 0)
     spanning = np.maximum(high - low, 1) / top if bits == 4 else np.full_like(low, 1 / (top // 2))
+    if norm is not None:
+        spanning = np.maximum(spanning, half_norms(blocks).max(axis=(0, 1)) / norm)
     best, best_step, best_zero = np.zeros_like(low), spanning, np.full_like(low, 2 ** (bits - 1))
     for share in _SHARES[bits]:
         step, zero = spanning * np.float32(share), best_zero

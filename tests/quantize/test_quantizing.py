@@ -190,6 +190,33 @@ def test_the_error_does_not_depend_on_the_size_of_the_values(g, size, width):
     assert weight.codes.max() < 2**width
 
 
+def blocks_and_norms(result):
+    attributes = [{x.name: x.i for x in node.attribute} for node in result.model.graph.node]
+    return [(each["block_size"], each.get("code_norm")) for each in attributes if "block_size" in each]
+
+
+@pytest.mark.parametrize(
+    ("k", "spike", "block"), [(256, 0, 128), (250, 0, 128), (192, 0, 64), (96, 0, 32), (256, 15, 32)]
+)
+def test_int8_products_get_the_longest_blocks_that_stay_precise(g, k, spike, block):
+    spiky = g.normal(k, N)
+    spiky[::128] += spike * spiky.std()
+    x = g.x(20, k)
+    case = g.case(g.MatMul(x, g.normal(k, N)), g.MatMul(x, spiky))
+    ((size, norm),) = blocks_and_norms(quantize(case, "int8", target="fuser", accuracy="int8"))
+    assert size == block
+    assert 170 < norm < 190
+
+
+@pytest.mark.parametrize(
+    "options", [{"accuracy": "int8"}, {"target": "fuser"}, {"target": "fuser", "accuracy": "int16"}]
+)
+def test_other_products_keep_the_finest_blocks(g, options):
+    result = quantize(g.case(g.MatMul(g.x(20, 256), g.normal(256, N))), "int8", **options)
+    assert blocks_and_norms(result) == [(32, None)]
+    assert result.report.weights[0].error < MOST_ERROR[8]
+
+
 def test_the_check_sees_a_weight_that_is_not_the_quantized_one(g, monkeypatch):
     monkeypatch.setattr(writing, "pad_last", lambda patch, x, *_: patch.op("Mul", x, patch.scalar(1.01)))
     with pytest.raises(fuser.CheckError, match="failed"):

@@ -10,6 +10,7 @@ from fuser.backends.native.columns import TakeSplits
 from fuser.backends.native.combining import CombineNodes
 from fuser.contracts.backend import CacheBackend, LayerBackend, StoredInputs
 from fuser.graph.editing import Patch
+from fuser.kernels.tiled import CODE_NORM
 from fuser.layers.activation import operator as activation
 from fuser.operators.lowbit import tiled
 from fuser.operators.operator import LayerOperator, Operator
@@ -43,7 +44,11 @@ class NativeLayers(LayerBackend):
             families: defaultdict[object, list[ir.Node]] = defaultdict(list)
             for node in graph:
                 if tiled.MATMUL.describes(node) and _owns_its_constants(node):
-                    alike = sorted((name, str(x.value)) for name, x in node.attributes.items() if name != "N")
+                    alike = sorted(
+                        (name, str(x.value))
+                        for name, x in node.attributes.items()
+                        if name not in ("N", CODE_NORM)
+                    )
                     families[node.inputs[0], _gating(node), *alike].append(node)
             # A gate goes before the factor that it meets, as `CombineNodes` takes them in that order.
             yield from (sorted(family, key=_is_gated) for family in families.values())
@@ -63,7 +68,10 @@ class NativeLayers(LayerBackend):
             )
             bias = patch.constant("bias", np.concatenate(list(parts)))
         inputs = [first.inputs[0], patch.constant("joint_weight", blob), bias]
-        attributes = {**first.attributes, "N": [width for own in widths for width in own]}
+        attributes: dict[str, object] = {**first.attributes, "N": [width for own in widths for width in own]}
+        norms = [node.attributes.get_int(CODE_NORM, 0) for node in family]
+        attributes.pop(CODE_NORM, None)
+        attributes |= {CODE_NORM: max(norms)} if all(norms) else {}
         count = sum(len(node.outputs) for node in family)
         joint = patch.node(first.op_type, inputs, attributes, domain=first.domain, outputs=count)
         return joint, joint.outputs

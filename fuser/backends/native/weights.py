@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from fuser.contracts.weights import Codebook, Packing, Storage, WeightBackend
 from fuser.graph.editing import Patch
-from fuser.kernels.tiled import LARGEST_LEVEL, TileLayout, has_integer_modes, narrowest
+from fuser.kernels.tiled import CODE_NORM, LARGEST_LEVEL, TileLayout, code_norm, has_integer_modes, narrowest
 from fuser.operators.lowbit import tiled
 from fuser.operators.lowbit.packed import Arrays, Packed, spooled
 from fuser.storage.spool import Spool
@@ -22,10 +22,12 @@ from matchers.weights.weight import Floats, Match, Weight
 
 # These follow from the race against float products in the benchmarks.
 _MANY_ROWS = {"exact": 0.85, "int16": 0.55, "int8": 0.33}
+_SMALL_NORM = 192
 
 
 class NativeWeights(WeightBackend):
     codebook_in_whole_blocks = False
+    sums_long = True
 
     def owns(self, packed: Packed) -> bool:
         return packed.tiled
@@ -64,15 +66,25 @@ class NativeWeights(WeightBackend):
         b, scales, zero_points, _ = arrays
         floats = [scales] if zero_points is None or form.zero_point != "float" else [scales, zero_points]
         layout = TileLayout(k, form.bits, form.block_size, form.zero_point, narrowest(*floats), codebook)
-        return _Tiles([spooled(spool, layout.pack(b, scales, zero_points))], layout)
+        return _Tiles([spooled(spool, layout.pack(b, scales, zero_points))], layout, _claims(b, form, k))
 
     def cost_of_many_rows(self, form: Form) -> float:
         return _MANY_ROWS[form.accuracy]
 
 
+def _claims(b: Array, form: Form, k: int) -> dict[str, int]:
+    """A norm lets the kernels round activations more coarsely, so short blocks claim only a small one."""
+    if (form.op, form.bits, form.accuracy) != ("matmul", 8, "int8") or form.block_size < 32:
+        return {}
+    norm = code_norm(b.reshape(len(b), -1)[:, :k])
+    return {CODE_NORM: norm} if form.block_size > 32 or norm <= _SMALL_NORM else {}
+
+
 @dataclass(frozen=True, eq=False)
 class _Tiles(Storage):
     layout: TileLayout
+    claims: dict[str, int]
+    """Attributes of a product that describe the codes."""
 
     def reader(self, packing: Packing) -> Callable[[Window], Arrays]:
         layout, blob = self.layout, self.tensors[0].numpy()
@@ -88,7 +100,7 @@ class _Tiles(Storage):
 
     def multiply(self, patch: Patch, a: ir.Value, packing: Packing, bias: ir.Value | None) -> ir.Node:
         inputs = [a, patch.constant("weight", self.tensors[0]), bias]
-        return tiled.emit(patch, tiled.MATMUL, inputs, self.layout, packing.n, packing.form)
+        return tiled.emit(patch, tiled.MATMUL, inputs, self.layout, packing.n, packing.form, **self.claims)
 
     def multiply_stack(
         self, patch: Patch, x: ir.Value, rank: int | None, packing: Packing, stack: Stack
@@ -97,7 +109,9 @@ class _Tiles(Storage):
         if not isinstance(picks, ir.Value):
             picks = patch.constant("indices", np.arange(count, dtype=np.int64).reshape(picks))
         inputs = [for_planes(patch, x, packing), patch.constant("weight", self.tensors[0]), picks]
-        node = tiled.emit(patch, tiled.STACK, inputs, self.layout, packing.n, packing.form, matrices=count)
+        node = tiled.emit(
+            patch, tiled.STACK, inputs, self.layout, packing.n, packing.form, matrices=count, **self.claims
+        )
         y = result_of(patch, node)
         if packing.correction is None:
             return y

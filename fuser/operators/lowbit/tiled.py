@@ -16,7 +16,7 @@ import onnx_ir as ir
 from fuser.errors import FuserError
 from fuser.formats import ACCURACIES, DOMAIN
 from fuser.graph.editing import Patch, data_type
-from fuser.kernels.tiled import TileLayout
+from fuser.kernels.tiled import CODE_NORM, LARGEST_CODE_NORM, TileLayout
 from fuser.operators.checks import NodeValidator, listed
 from fuser.operators.lowbit.expander import Expander
 from fuser.operators.lowbit.gather_block_quantized import INDEX_TYPES
@@ -94,6 +94,10 @@ def _layout(check: NodeValidator) -> tuple[TileLayout, list[int]]:
         )
     except FuserError as error:
         raise FuserError(f"{describe(check.node)}: {error}") from None
+    if CODE_NORM in given:
+        norm, most = check.size(CODE_NORM), LARGEST_CODE_NORM
+        if norm > most or layout.bits != 8 or layout.block_size < 32:
+            check.fail(f"attribute {CODE_NORM}", f"at most {most}, for 8 bits in blocks of 32 or more", norm)
     attr = check.node.attributes.get("N")
     if attr is None or attr.type != ir.AttributeType.INTS or min(attr.value or [0]) < 1:
         check.fail("attribute N", "a list of sizes of 1 or more", repr(attr.value) if attr else "none")

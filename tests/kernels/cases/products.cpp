@@ -22,6 +22,7 @@ struct Case {
   int64_t split_k;
   Values values;
   Levels levels = Levels::kEven;  // or else a codebook
+  int code_norm = 0;
 };
 
 // Stores `value`, and gives it back as it was rounded.
@@ -57,6 +58,7 @@ struct Inputs {
       levels[0] = -128, levels[kCodebookLevels - 1] = 127;
       layout = with_codebook(layout, levels);
     }
+    if (c.code_norm) layout = with_code_norm(layout, c.code_norm);
     int64_t columns = 0;
     for (int64_t n : c.widths) tiles += ceil_div(n, kTileN), columns += n;
     blob.resize(tiles * layout.tile_bytes);
@@ -89,14 +91,16 @@ struct Inputs {
     uint8_t* codes =
         &blob[column / kTileN * layout.tile_bytes + block * (layout.code_bytes + layout.trailer_bytes)];
     uint8_t* zeros = codes + layout.code_bytes + kTileN * (layout.scale_type == ScaleType::kFloat32 ? 4 : 2);
-    const int64_t extreme = c.values == Values::kHighest ? top : 0;
+    const int64_t least = c.code_norm ? 128 - c.code_norm / 4 : 0, most = c.code_norm ? 256 - least : top;
+    const int64_t extreme = c.values == Values::kHighest ? most : least;
     const double scale = put(codes + layout.code_bytes, lane, layout.scale_type, uniform(0.5, 1.5) / top);
-    const double drawn = is_extreme(c) ? top - extreme : uniform(0, top);
+    const double drawn = is_extreme(c) ? least + most - extreme : uniform(least, most);
     double zero = 1 << (c.bits - 1);
     if (c.zero_point == ZeroPoint::kPacked) zero = zeros[lane] = uint8_t(drawn);
     if (c.zero_point == ZeroPoint::kFloat) zero = put(zeros, lane, layout.scale_type, drawn);
     for (int64_t i = 0; i < c.block_size; ++i) {
-      const int64_t code = is_extreme(c) ? extreme : random_bits() & top, bit = i * c.bits;
+      const int64_t code = is_extreme(c) ? extreme : least + random_bits() % (most - least + 1),
+                    bit = i * c.bits;
       codes[(bit / 32 * kTileN + lane) * 4 + bit % 32 / 8] |= code << bit % 8;
       if (const int64_t step = block * c.block_size + i; step < c.k)
         weights[column * c.k + step] = (c.levels == Levels::kEven ? code - zero : levels[code]) * scale;
@@ -184,6 +188,28 @@ std::vector<Case> all_cases() {
       }
       for (Values values : {Values::kHighest, Values::kLowest, Values::kNotFinite}) {
         cases.push_back({4, 160, {16}, 4, block_size, ZeroPoint::kNone, kSingle, 1, values, levels});
+      }
+    }
+  }
+  for (int64_t block_size : {32, 64, 256}) {
+    for (ZeroPoint zero : {ZeroPoint::kNone, ZeroPoint::kPacked, ZeroPoint::kFloat}) {
+      for (int64_t m : {7, 8, 9, 10, 11}) {
+        const int64_t k = 40 + random_bits() % 900, split_k = 1 + random_bits() % 3;
+        cases.push_back({m,
+                         k,
+                         {21, 7},
+                         8,
+                         block_size,
+                         zero,
+                         half_if(m % 2),
+                         split_k,
+                         Values::kRandom,
+                         Levels::kEven,
+                         180});
+      }
+      for (Values values : {Values::kHighest, Values::kLowest, Values::kNotFinite}) {
+        for (int norm : {180, 300, 508})
+          cases.push_back({4, 160, {16}, 8, block_size, zero, kSingle, 1, values, Levels::kEven, norm});
       }
     }
   }

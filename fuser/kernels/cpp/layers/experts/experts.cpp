@@ -168,7 +168,8 @@ class Pass {
     uint8_t* prepared = row_scratch.reserve(rows_.size() * row_bytes);
     for_rows(executor_, rows_.size(), k, [&](Range some) {
       for (int64_t row = some.begin; row < some.end; ++row) {
-        if (!usual.prepare(from(routed_.x, (rows_.begin + row) * k), k, prepared + row * row_bytes, size))
+        if (!usual.prepare(usual, from(routed_.x, (rows_.begin + row) * k), k, prepared + row * row_bytes,
+                           size))
           ordinary_ = false;
       }
     });
@@ -182,7 +183,7 @@ class Pass {
         if (own.prepare == usual.prepare) {
           for (int64_t at = 0; at < row_bytes; at += size, place += stride)
             std::memcpy(place, prepared + source * row_bytes + at, size);
-        } else if (!own.prepare(from(routed_.x, (rows_.begin + source) * k), k, place, stride)) {
+        } else if (!own.prepare(own, from(routed_.x, (rows_.begin + source) * k), k, place, stride)) {
           ordinary_ = false;
         }
       }
@@ -201,14 +202,14 @@ class Pass {
       const uint8_t* records = records_ + block.inputs;
       inward_.multiply(records, block, gate.tiles, columns, panel, gates);
       if (up.tiles) inward_.multiply(records, block, up.tiles, columns, panel, ups);
+      const Kernel& next = outward_.kernel(block.rows);
       const float *gate_bias = bias_of(gate, block.expert, columns),
                   *up_bias = bias_of(up, block.expert, columns);
       for (int64_t row = 0; row < block.rows; ++row, gates += kStripStride, ups += kStripStride) {
         isa_.kernels.experts.gate(experts_.gating, {gates, gate_bias}, {up.tiles ? ups : nullptr, up_bias},
                                   experts_.weights_first ? weight_of(block, row) : 1, gates, columns.size());
         const Records inner = outward_.records_of(records_ + block.inners, block.rows, row, columns.begin);
-        if (!outward_.kernel(block.rows).prepare(floats(gates), columns.size(), inner.first, inner.stride))
-          ordinary_ = false;
+        if (!next.prepare(next, floats(gates), columns.size(), inner.first, inner.stride)) ordinary_ = false;
       }
     });
   }

@@ -118,7 +118,7 @@ class Product {
           const Reals values = from(operands_.activations, (rows_.begin + row) * k);
           if (operands_.norm) isa_.kernels.norm.normalize(*operands_.norm, values, {}, {}, normed, k);
           const int64_t stride = rows.size() * kernel_.record_bytes;
-          if (!kernel_.prepare(operands_.norm ? reading(normed) : values, k, records, stride))
+          if (!kernel_.prepare(kernel_, operands_.norm ? reading(normed) : values, k, records, stride))
             ordinary = false;
         }
       }

@@ -43,9 +43,13 @@ struct Layout {
   int64_t trailer_bytes;
   int64_t tile_bytes;
   Codebook codebook;
+  // 0, or a bound on the Euclidean norm of 8-bit codes less 128. It holds for two sets of 16 in every 32
+  // steps of a column: the first two of each four steps, and the last two. It lets int8 sum longer in
+  // integers.
+  int code_norm = 0;
 };
 
-// Consecutive groups of one tile. A group is 16 or 32 steps along K, and never crosses a block.
+// Consecutive groups of one tile. A group is from 16 to 128 steps along K, and never crosses a block.
 struct Span {
   const Layout* layout;
   const uint8_t* codes;    // of the first group
@@ -66,10 +70,11 @@ struct Kernel {
   int prefetch_lines;  // of the next panel's packed bytes, per group that a panel kernel multiplies
   int tiles;           // that a panel holds side by side; 1 for a stream kernel
   int record_bytes;
+  int code_norm;     // the layout's, where the records depend on it
   int panel_groups;  // the longest span that a panel holds; 0 for a stream kernel
   // Writes one row's records, `stride` bytes apart. False if the row holds NaN, Inf or values near
   // overflow or underflow, which this kernel would not treat as IEEE arithmetic does.
-  bool (*prepare)(Reals row, int64_t k, uint8_t* records, int64_t stride);
+  bool (*prepare)(const Kernel& kernel, Reals row, int64_t k, uint8_t* records, int64_t stride);
   // Fills the panel's tile number `slot`.
   void (*unpack)(const Span& span, int slot, uint8_t* panel);
   Multiply multiply[kMaxRows];  // by number of rows, less one

@@ -6,6 +6,7 @@
 #include "layers/matmul/micro/gather.h"
 #include "layers/matmul/micro/integer.h"
 #ifdef FUSER_SHORT_DOTS
+#include "layers/matmul/micro/bounded.h"
 #include "layers/matmul/micro/shorts.h"
 #endif
 
@@ -33,7 +34,16 @@ inline void finish(const Finishing& given) {
 }
 
 inline Kernel best_integer_kernel(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
+  const bool has_norm = layout.code_norm && accuracy == Accuracy::kInt8 && algorithm == Algorithm::kPanel;
+  if constexpr (kWideSmallDots) {
+    if (has_norm) return layout.block_size == 32 ? long_kernel<32>() : long_kernel<64>();
+  }
 #if defined(FUSER_SHORT_DOTS)
+  if (has_norm && layout.code_norm <= kLargestUsefulNorm) {
+    return (layout.block_size == 32   ? Bounded<32>::kernel
+            : layout.block_size == 64 ? Bounded<64>::kernel
+                                      : Bounded<128>::kernel)(layout);
+  }
   if (accuracy == Accuracy::kInt16 && algorithm == Algorithm::kPanel && !layout.codebook.used) {
     return short_kernel(layout);
   }

@@ -36,6 +36,7 @@ Layout layout_of(const Attributes& attributes, const std::string& prefix) {
 
 TiledWeight::TiledWeight(const Attributes& attributes)
     : layout(layout_of(attributes)), widths(attributes.integers("N")) {
+  if (attributes.has("code_norm")) layout = with_code_norm(layout, attributes.integer("code_norm"));
   for (int64_t n : widths) {
     columns += in_range("N", n, 0, kMaxDimension);
     tiles += ceil_div(n, kTileN);

@@ -78,6 +78,13 @@ Layout with_codebook(Layout layout, const float* levels) {
   return layout;
 }
 
+Layout with_code_norm(Layout layout, int64_t norm) {
+  if (layout.bits != 8 || layout.block_size < 32)
+    throw Error("code_norm needs 8 bits, in blocks of 32 or more");
+  layout.code_norm = int(in_range("code_norm", norm, 1, 512));
+  return layout;
+}
+
 void check_weight_size(const Layout& layout, int64_t tiles, int64_t bytes) {
   // By division, as the product may overflow.
   if (bytes % layout.tile_bytes == 0 && bytes / layout.tile_bytes == tiles) return;

@@ -25,6 +25,8 @@ Layout make_layout(int64_t k, int64_t bits, int64_t block_size, ZeroPoint zero_p
 // The same layout, with its codes as indices into kCodebookLevels `levels`.
 Layout with_codebook(Layout layout, const float* levels);
 
+Layout with_code_norm(Layout layout, int64_t norm);
+
 void check_weight_size(const Layout& layout, int64_t tiles, int64_t bytes);
 
 // The rows that a task takes at once. A panel's depth of their activations stays in L2, and a panel is

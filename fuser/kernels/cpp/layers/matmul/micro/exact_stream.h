@@ -17,12 +17,12 @@ struct ExactStream {
   struct Record : FloatRecord<Group, false> {
     float negated_sum;
 
-    FUSER_INLINE bool write(const Activations<Group>& group) {
+    FUSER_INLINE bool write(const Activations<Group>& group, const Kernel& kernel) {
       Floats sum{};
       FUSER_UNROLL
       for (int i = 0; i < group.kCount; ++i) sum += group.values[i];
       negated_sum = -sum_lanes(sum);
-      return FloatRecord<Group, false>::write(group);
+      return FloatRecord<Group, false>::write(group, kernel);
     }
   };
 

@@ -133,13 +133,18 @@ struct Integer {
 };
 
 // Completes `kernel` as one that unpacks panels from a Tile.
-template <class Tile, class Dots, int Planes, int Rows>
-void set_panel(Kernel& kernel) {
-  constexpr int kFitting = kPanelBytes / sizeof(PanelGroup<Dots::kSteps>);
+template <class Tile>
+void set_unpacking(Kernel& kernel) {
+  constexpr int kFitting = kPanelBytes / sizeof(PanelGroup<Tile::kSteps>);
   const int wanted = kIntegerPanelDepth / kernel.group;
   kernel.panel_groups = wanted < kFitting ? wanted : kFitting;
   kernel.tiles = kPanelTiles;
   kernel.unpack = unpack_codes<Tile>;
+}
+
+template <class Tile, class Dots, int Planes, int Rows>
+void set_panel(Kernel& kernel) {
+  set_unpacking<Tile>(kernel);
   set_rows<Integer<PanelSource<Dots>, Planes>::template Micro, Rows>(kernel);
 }
 
@@ -173,6 +178,14 @@ Kernel integer_kernel_by_bits(const Layout& layout, Algorithm algorithm) {
   if (layout.bits == 2) return integer_kernel_by_group<2, Planes>(layout, algorithm);
   if (layout.bits == 4) return integer_kernel_by_group<4, Planes>(layout, algorithm);
   return integer_kernel_by_group<8, Planes>(layout, algorithm);
+}
+
+// The int8 panel kernel for 8-bit codes with a norm, where a dot product has 32 bits: a group may be longer.
+template <int Group>
+Kernel long_kernel() {
+  Kernel kernel = kernel_reading<Quantizer<8, 8, Group, 1>>();
+  set_panel<BiasedSource<Group>, ByteDots<false, Group>, 1, kIntegerPanelRows>(kernel);
+  return kernel;
 }
 
 inline Kernel integer_kernel(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {

@@ -57,7 +57,7 @@ template <int StoredBits, int Bits, int Group, int Planes>
 struct Quantizer : Quantized<Group, Planes> {
   static constexpr int kGroup = Group;
 
-  FUSER_INLINE bool write(const Activations<Group>& group) {
+  FUSER_INLINE bool write(const Activations<Group>& group, const Kernel&) {
     const float range = range_of(group);
     if (range == 0) return false;
     const Floats inverse = splat(kLargestByte / range);

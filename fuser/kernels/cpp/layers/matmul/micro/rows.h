@@ -41,7 +41,7 @@ struct FloatRecord {
   static constexpr int kGroup = Group;
   float values[Group];
 
-  FUSER_INLINE bool write(const Activations<Group>& group) {
+  FUSER_INLINE bool write(const Activations<Group>& group, const Kernel&) {
     FUSER_UNROLL
     for (int i = 0; i < group.kCount; ++i) store(values + i * kLanes, group.values[i]);
     return Any || group.magnitude_bits() <= kLargestOrdinary;
@@ -50,19 +50,20 @@ struct FloatRecord {
 
 // Has Record::write turn each group of a row into a record; the last group is padded with zeros.
 template <class Record>
-bool prepare_row(Reals row, int64_t k, uint8_t* records, int64_t stride) {
+bool prepare_row(const Kernel& kernel, Reals row, int64_t k, uint8_t* records, int64_t stride) {
   constexpr int kGroup = Record::kGroup;
-  float padded[kGroup] = {};
+  float padded[kGroup];
   for (int64_t start = 0; start < k; start += kGroup, records += stride) {
     Reals values = from(row, start);
     if (k - start < kGroup) {
+      __builtin_memset(padded, 0, sizeof(padded));
       convert(values, into(padded), k - start);
       values = floats(padded);
     }
     Activations<kGroup> group;
     FUSER_UNROLL
     for (int i = 0; i < group.kCount; ++i) group.values[i] = get(values, i * kLanes);
-    if (!reinterpret_cast<Record*>(records)->write(group)) return false;
+    if (!reinterpret_cast<Record*>(records)->write(group, kernel)) return false;
   }
   return true;
 }
@@ -71,7 +72,7 @@ template <class Record>
 Kernel kernel_reading() {
   Kernel kernel{};
   kernel.tiles = 1;
-  kernel.prefetch_lines = kPanelPrefetchLines;
+  kernel.prefetch_lines = prefetch_lines(Record::kGroup);
   kernel.group = Record::kGroup;
   kernel.record_bytes = sizeof(Record);
   kernel.prepare = prepare_row<Record>;

@@ -13,7 +13,7 @@ using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 
 template <int Group>
 struct ShortDots {
-  static constexpr int kSteps = Group / 2;
+  static constexpr int kGroup = Group, kSteps = Group / 2;
   static constexpr bool kWide = true;
   static constexpr bool outgrows_floats(int) { return true; }
 
@@ -53,7 +53,7 @@ struct ShortQuantizer : Quantized<2 * Group, 1> {
   static constexpr int kGroup = Group;
   static constexpr float kLargest = kLargestByte * kPlaneRatio;  // the levels of two planes
 
-  FUSER_INLINE bool write(const Activations<Group>& group) {
+  FUSER_INLINE bool write(const Activations<Group>& group, const Kernel&) {
     const float range = range_of(group);
     if (range == 0) return false;
     const Floats inverse = splat(kLargest / range);

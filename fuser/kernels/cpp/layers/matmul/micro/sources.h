@@ -9,7 +9,7 @@ namespace {
 // How a group's codes, one per byte, meet int8 activations.
 template <bool WholeBytes, int Group>
 struct ByteDots {
-  static constexpr int kSteps = Group / 4;
+  static constexpr int kGroup = Group, kSteps = Group / 4;
   // Whether a lane's sum is one number of 32 bits from the start.
   static constexpr bool kWide = WholeBytes || kWideSmallDots;
   // Whether a group's sum can have more digits than a float.
@@ -47,6 +47,16 @@ struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits == 8, Group> {
   }
 };
 
+// 8-bit codes as dot_small takes them, where its sums are wide.
+template <int Group>
+struct BiasedSource : PackedSource<8, Group> {
+  using PackedSource<8, Group>::PackedSource;
+
+  FUSER_INLINE Words codes(int step, int vector) const {
+    return this->word(step, vector) ^ 0x01010101u * kByteBias;
+  }
+};
+
 // 4-bit codes of a codebook of whole levels, as the 8-bit codes that they stand for.
 template <int Group>
 class CodebookSource : public TileReader<4, Group>, public ByteDots<true, Group> {
@@ -77,7 +87,7 @@ template <class Dots>
 class PanelSource : public Dots {
  public:
   using Group = PanelGroup<Dots::kSteps>;
-  static constexpr int kWidth = kPanelVectors;
+  static constexpr int kWidth = kPanelVectors, kLines = prefetch_lines(Dots::kGroup);
 
   FUSER_INLINE explicit PanelSource(const Span& span)
       : group_(reinterpret_cast<const Group*>(span.panel)), upcoming_(span.upcoming) {}
@@ -85,11 +95,11 @@ class PanelSource : public Dots {
   FUSER_INLINE Words codes(int step, int vector) const { return group_->codes[step][vector]; }
   FUSER_INLINE Floats scale(int vector) const { return group_->scale[vector]; }
   FUSER_INLINE Floats zero(int vector) const { return group_->zero[vector]; }
-  FUSER_INLINE void prefetch_ahead() const { prefetch<kPanelPrefetchLines, kToL2>(upcoming_); }
+  FUSER_INLINE void prefetch_ahead() const { prefetch<kLines, kToL2>(upcoming_); }
 
   FUSER_INLINE void next() {
     ++group_;
-    upcoming_ += kPanelPrefetchLines * kCacheLine;
+    upcoming_ += kLines * kCacheLine;
   }
 
  private:

@@ -13,6 +13,7 @@ constexpr int kVectors = kTileN / kLanes;  // across a tile
 constexpr int kStreamPrefetchBytes = kLanes == 16 ? 8192 : 2560;
 // A wide panel serves fewer bands of rows, so each must prefetch more of the next one.
 constexpr int kPanelPrefetchLines = kPanelTiles == 2 ? 5 : 2;
+constexpr int prefetch_lines(int group) { return kPanelPrefetchLines * greater(1, group / 32); }
 constexpr int kPanelVectors = kPanelTiles * kVectors;
 constexpr int kWordRowBytes = 4 * kTileN;  // one word of each column
 
