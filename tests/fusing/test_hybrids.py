@@ -71,6 +71,14 @@ def test_a_prompt_gets_the_same_logits_in_a_padded_batch_as_alone(tmp_path, name
     assert genai_config(tmp_path)["model"]["type"] == ("lfm2_moe" if "lfm2" in name else "decoder")
 
 
+def test_the_last_experts_run_only_for_the_last_token():
+    original = FOLDER / "mobius_qwen3_moe" / "model.onnx"
+    model = fuser.fuse(original, target="fuser", last_logits=True, check=True).model
+    kinds = [node.op_type for node in model.graph.node]
+    after = kinds[len(kinds) - kinds[::-1].index("TiledAttention") :]
+    assert "Slice" in after and "Slice" not in after[after.index("TopK") :] and "Experts" in after
+
+
 def test_states_that_are_not_fused_make_a_padded_batch_an_error_and_a_repeated_prompt_none(tmp_path):
     original = FOLDER / "builder_qwen3_5" / "model.onnx"
     fuser.fuse(original.parent, tmp_path, genai=True, skip="recurrence")

@@ -1,7 +1,8 @@
 """`--last-logits`: the logits of the last position only, as [batch, 1, vocabulary].
 
 The cut is made as early as it can be: before all the nodes that treat each token by itself, and whose results
-only the logits need. In a decoder that is everything after the last attention.
+only the logits need. In a decoder that is everything after the last attention or
+recurrence.
 
 With a shared cache, the last position is each row's last that is no padding: onnxruntime-genai, whose
 contract that is, pads on the right.
@@ -15,6 +16,7 @@ from fuser.errors import FuserError
 from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE
 from fuser.graph.editing import Editor, Patch
 from fuser.layers.activation import operator as activation
+from fuser.layers.experts import operator as experts
 from fuser.layers.norm import operator as norm
 from fuser.registry import analyse, interface_of, is_product
 from matchers.graph.ops import op_of, operands
@@ -30,6 +32,9 @@ _ROW_BY_ROW = {
     "Gelu",
     *(f"{each.domain}.{each.name}" for each in (norm.OPERATOR, activation.OPERATOR)),
 }
+_WITH_AXES = {"ReduceSum", "ReduceMax"}
+_ALONG_AN_AXIS = {"Softmax": (-1, 1), "TopK": (-1, 1), "GatherElements": (0, 2)}
+"""Those of a router, each with its default axis, and the number of its inputs that have the tokens."""
 
 
 class KeepLastLogits(Pass):
@@ -119,6 +124,14 @@ def _by_token(analysis: Analysis, node: ir.Node, lead: tuple[object, ...]) -> bo
         return _has_tokens(analysis, inputs[0], lead) and (
             is_product(node) or [len(x or ()) for x in others] == [2]
         )
+    if experts.OPERATOR.describes(node):
+        return all(_has_tokens(analysis, value, lead) for value in inputs[:3])
+    if op_of(node) in _WITH_AXES:
+        return analysis.ints(node, 1, "axes") in ([-1], [2]) and _has_tokens(analysis, inputs[0], lead)
+    if op_of(node) in _ALONG_AN_AXIS:
+        default, count = _ALONG_AN_AXIS[op_of(node)]
+        axis = node.attributes.get_int("axis", default if analysis.dag.opset >= 13 else 0)
+        return axis in (-1, 2) and all(_has_tokens(analysis, value, lead) for value in inputs[:count])
     rows = op_of(node) in _ROW_BY_ROW or (
         op_of(node).endswith("Normalization") and node.attributes.get_int("axis", 0) in (-1, 2)
     )

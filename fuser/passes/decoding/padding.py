@@ -50,7 +50,7 @@ def fit_inputs(model: ir.Model, interface: Interface) -> None:
             remove_dead((), [as_before])
     if (positions := interface.repeated_positions) is not None:
         value, (count, *dims) = positions.value, positions.dims or ()
-        patch, uses, value.shape = Editor(model).at(model.graph[0]), value.uses(), ir.Shape(dims)
+        patch, uses, value.shape = Editor(model).at(model.graph[0]), [*value.uses()], ir.Shape(dims)
         as_before = patch.op("Expand", value, patch.ints([int(str(count)), 1, 1]))
         for node, index in uses:
             node.replace_input_with(index, as_before)
@@ -64,10 +64,10 @@ def fit_to_padding(
     if model.metadata_props.keys() & {UNPADDED_DISTANCES, MASKED_STATES, REFUSES_PADDING}:
         return []
     if mask is None and not attentions and (new_tokens(interface).dims or ())[:1] != (1,):
-        given = mask = add_mask(model, interface)
-    elif (given := mask or (source and source.positions)) is None:
+        mask = add_mask(model, interface)
+    if (given := mask or (source.positions if source else None)) is None:
         return []
-    elif len(dims := analysis.dims(given) or ()) != 2 or dims[0] == 1:
+    if len(dims := analysis.dims(given) or given.shape or ()) != 2 or dims[0] == 1:
         return []  # No batch, so no padding.
     has_axes = any(each.rank == 3 for each in interface.of_kind(InputKind.POSITIONS))
     if mask is None:
