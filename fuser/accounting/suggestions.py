@@ -14,6 +14,7 @@ from fuser.contracts.outcomes import PassResult, WeightOutcome
 from fuser.contracts.passes import Job
 from fuser.contracts.weights import WeightBackend
 from fuser.formats import LAST_LOGITS
+from fuser.passes.integers import opens_integers
 from fuser.quantize.quantizing import quantizable
 from fuser.quantize.rounding import BLOCK
 from fuser.registry import interface_of
@@ -21,6 +22,7 @@ from fuser.report.phrases import counted, size
 from fuser.results.report import Storage, Suggestion
 from fuser.targets import Form, load_profile
 from matchers.graph.dag import Dag
+from matchers.weights.integer_products import integer_parts
 
 # The costs are too rough to warn of a smaller ratio.
 _SLOWER = 1.2
@@ -77,12 +79,25 @@ class Advisor:
         self._others = list(_other_kernels(self._now)) if job.backend.weights.is_timed else []
 
     def suggestions(self) -> tuple[Suggestion, ...]:
-        found = [*self._for_kernels(), *self._for_floats(), *self._for_decoders()]
+        found = [*self._for_integers(), *self._for_kernels(), *self._for_floats(), *self._for_decoders()]
+        found = [each for n, each in enumerate(found) if all(x.options != each.options for x in found[:n])]
         if any(_reason(each) == "overridable" for each in self._products):
             found.insert(0, _suggestion(["--freeze-initializers"], _EVERY_RUN))
         if self._now.backend.is_timed:
             return tuple(found)
         return tuple(replace(each, caveat=f"{each.caveat}; not timed on this target") for each in found)
+
+    def _for_integers(self) -> Iterator[Suggestion]:
+        """Without `--accuracy`, a dynamically or statically quantized model keeps its products."""
+        if (
+            self._job.backend.weights.is_timed
+            and not opens_integers(self._job)
+            and integer_parts(self._dag).count
+        ):
+            target = ["--target fuser"] * (not self._job.backend.layers.opens_integers)
+            own = {"--accuracy int8": "replaces the model's own rounding of activations by a finer one"}
+            caveats = {option: _CAVEATS[option] for option in target} | own
+            yield _suggestion((), _EVERY_RUN, caveats)
 
     def _for_kernels(self) -> Iterator[Suggestion]:
         """Each single option under which an attention, or a product that is or was low-bit, runs faster."""

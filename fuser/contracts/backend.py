@@ -30,6 +30,8 @@ StoredInputs = Sequence[ir.TensorProtocol | None]
 class LayerBackend(ABC):
     profile: Profile
 
+    opens_integers: ClassVar[bool] = False
+    """Whether its products of floats and codes are worth more than the runtime's own integer operators."""
     before_lowering: ClassVar[Sequence["PassFactory"]] = ()
     """The backend's own passes over our layer nodes."""
     after_lowering: ClassVar[Sequence["PassFactory"]] = ()

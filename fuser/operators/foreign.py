@@ -51,6 +51,17 @@ def _decoder_masked_attention(call: Call) -> list[Fact]:
     return [Fact(dtype, (batch, tokens, width)), *caches, weights]
 
 
+def _quantized_attention(call: Call) -> list[Fact]:
+    (batch, tokens, _), dtype, past = call.dims(), call.input(3).dtype, call.input(8).dims
+    present = past and (*past[:3], sizes.add(past[3], tokens), past[4])
+    return [Fact(dtype, (batch, tokens, sizes.quotient(call.dims(1)[1], 3))), Fact(dtype, present)]
+
+
+def _quantized_embedding(call: Call) -> list[Fact]:
+    batch, tokens = call.dims()
+    return [Fact(ir.DataType.FLOAT, (batch, tokens, call.dims(2)[1])), Fact(ir.DataType.INT32, (batch,))]
+
+
 def _swiglu(call: Call) -> list[Fact]:
     *lead, width = call.dims()
     return [Fact(call.input(0).dtype, (*lead, width if call.has(1) else sizes.quotient(width, 2)))]
@@ -68,6 +79,8 @@ OPERATORS = (
 _RULES: dict[str, Rule] = {
     "DynamicQuantizeMatMul": _like_standard("MatMul"),
     "MatMulIntegerToFloat": _like_standard("MatMul", typed_by=2),
+    "QAttention": _quantized_attention,
+    "QEmbedLayerNormalization": _quantized_embedding,
     "FusedConv": _like_standard("Conv"),
     "FusedGemm": _like_standard("Gemm"),
     "MoEGroupRouter": _group_router,

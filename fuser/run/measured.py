@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ import onnx_ir as ir
 
 from fuser import io
 from fuser.errors import FuserError
-from fuser.formats import DOMAIN, LAST_SHOWN
-from fuser.graph.editing import constant_initializers
+from fuser.formats import DOMAIN, FLOAT_ACTIVATIONS, LAST_SHOWN
+from fuser.graph.editing import constant_initializers, unlist_initializers
 from fuser.graph.inlining import inline
-from fuser.registry import infer_shapes, interface_of
+from fuser.operators.integers import dequantize_activations
+from fuser.registry import dag_of, infer_shapes, interface_of
 from fuser.storage.spool import Spool
 from fuser.unfusing import expand_all
 from matchers.graph.constants import stored_tensor
@@ -57,6 +59,21 @@ class MeasuredModel:
             inline(source.model, set(source.model.functions))
             expand_all(source.model, "unpack", Spool(near=path), source.path)
         return self._saved(source, path)
+
+    def as_reference_for(self, results: Sequence["MeasuredModel"]) -> "MeasuredModel":
+        """Itself, or a copy with float activations where the results lost its own rounding of them."""
+        if self.is_marked(FLOAT_ACTIVATIONS) or not any(x.is_marked(FLOAT_ACTIVATIONS) for x in results):
+            return self
+        source, path = io.load(self._given), self._scratch.with_suffix(".floats.onnx")
+        with constant_initializers(source.model):
+            inline(source.model, set(source.model.functions))
+            if not any(x.is_initializer() for each in results for x in each.model.graph.inputs):
+                unlist_initializers(source.model)  # they were frozen, if there are any
+            if dequantize_activations(source.model, dag_of) is None:
+                return self
+        measured = MeasuredModel(self._saved(source, path), "", path.with_suffix(".copy.onnx"))
+        measured.label = self.label
+        return measured
 
     @cached_property
     def shapes(self) -> Shapes:

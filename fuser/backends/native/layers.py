@@ -28,6 +28,7 @@ class NativeCaches(CacheBackend):
 
 
 class NativeLayers(LayerBackend):
+    opens_integers = True
     before_lowering = (
         TakeSplits,
         CombineNodes,

@@ -1,6 +1,7 @@
 """Two encoder-decoders as wholes: each decoder reads its own encoder, and its own cache at every step."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from fuser.run.verify.cases import LONG
 from fuser.run.verify.comparing import coarsest_accuracy, coarsest_mode, coarsest_type
 from fuser.run.verify.convention import JUNK
 from fuser.run.verify.modes import RunMode, load, references
-from fuser.run.verify.pair import Compared
+from fuser.run.verify.pair import UNROUNDED, Compared
 
 _STEPS = 4
 _PROMPT, _LATER = "logits of the prompt", "logits of the steps"
@@ -28,7 +29,9 @@ class FolderPair(Compared[EncoderDecoder, Script]):
     """Beside the logits, the outputs that have one name in both are compared, whichever model gives them."""
 
     def __init__(self, original: EncoderDecoder, result: EncoderDecoder) -> None:
-        ours, theirs = ([*side.models.values()] for side in (original, result))
+        given, theirs, original = original, [*result.models.values()], copy(original)
+        original.models = {name: each.as_reference_for(theirs) for name, each in given.models.items()}
+        ours = [*original.models.values()]
         cache_types = [x.dtype for model in theirs for x in model.interface.inputs if x.state]
         dtype = coarsest_type(ours[0], [*map(coarsest_type, ours), *cache_types])
         modes = [coarsest_accuracy(x.model) for x in ours] + [
@@ -36,6 +39,7 @@ class FolderPair(Compared[EncoderDecoder, Script]):
         ]
         accuracy = coarsest_mode(modes)
         super().__init__(original, result, {_PROMPT, _LATER}, dtype, accuracy)
+        self.notes += [UNROUNDED] * (original.models != given.models)
         self._names = _sources(original).keys() & _sources(result).keys()
         self._last_only = any(model.is_marked(LAST_LOGITS) for model in (*ours, *theirs))
         padding = PADDINGS.index("right") if original.feeders[original.pair.encoder].can_pad else None

@@ -24,6 +24,7 @@ from fuser.run.verify.modes import Run, RunMode, load, references
 from fuser.run.verify.taps import Taps
 from fuser.run.verify.unspecified import FILLERS, changed, excused, underspecified_nodes
 
+UNROUNDED = "the reference is the original with float activations, as --accuracy replaced its own rounding"
 _UNSPECIFIED = "what the original's GroupQueryAttention leaves unspecified is not compared"
 
 

@@ -7,7 +7,7 @@ import math
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from fuser.run.verify.comparing import (
 )
 from fuser.run.verify.folders import FolderPair, Samples
 from fuser.run.verify.modes import DEPLOYED
-from fuser.run.verify.pair import Compared, ModelPair
+from fuser.run.verify.pair import UNROUNDED, Compared, ModelPair
 from fuser.run.verify.tracing import trace
 from matchers.graph.constants import stored_tensor
 from matchers.graph.scopes import all_nodes
@@ -84,8 +84,12 @@ def verify_on(
     samples: Samples, a: Any, b: Any, *, rtol: float | None, atol: float | None, **given: Any
 ) -> Verification:
     _check_limits(rtol, atol)
-    with _pair(samples, a, b, **given) as pair:
-        return judge(pair, rtol, atol)
+    with _pair(samples, a, b, as_it_is=False, **given) as pair:
+        found = judge(pair, rtol, atol)
+    if UNROUNDED in found.notes and found.outputs:
+        with suppress(FuserError):  # onnxruntime lacks some integer kernels
+            return replace(found, distances=measure(samples, a, b, **given))
+    return found
 
 
 def _check_limits(rtol: float | None, atol: float | None) -> None:
@@ -109,20 +113,22 @@ def judge(pair: AnyPair, rtol: float | None, atol: float | None) -> Verification
 def measure(
     samples: Samples, a: Any, b: Any, input_shapes: InputShapes | None, inputs: Inputs | None
 ) -> tuple[Distance, ...]:
-    """How far `b` is from the float model `a`, with no verdict."""
-    with _pair(samples, a, b, input_shapes=input_shapes, inputs=inputs) as pair:
+    """How far `b` is from `a`, with no verdict."""
+    with _pair(samples, a, b, as_it_is=True, input_shapes=input_shapes, inputs=inputs) as pair:
         return distances(pair)
 
 
 @contextmanager
-def _pair(samples: Samples, a: Any, b: Any, **given: Any) -> Iterator[ModelPair]:
+def _pair(samples: Samples, a: Any, b: Any, *, as_it_is: bool, **given: Any) -> Iterator[ModelPair]:
     """`given` are the user's shapes and arrays, as Feeder takes them."""
     with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
         original = MeasuredModel(a, "the original", Path(folder, "a.onnx"))
         result = MeasuredModel(b, "the result", Path(folder, "b.onnx"))
-        feeder = Feeder(original, **given)
+        reference = original if as_it_is else original.as_reference_for([result])
+        feeder = Feeder(reference, **given)
         feeder.samples = samples.arrays
-        pair = ModelPair(original, result, feeder)
+        pair = ModelPair(reference, result, feeder)
+        pair.notes[:0] = [UNROUNDED] * (reference is not original)
         pair.notes[:0] = samples.notes if samples.arrays.keys() - feeder.given.arrays else ()
         yield pair
 

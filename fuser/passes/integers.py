@@ -1,0 +1,27 @@
+"""Opens the products of dynamically and statically quantized models to our kernels."""
+
+import onnx_ir as ir
+
+from fuser.contracts.outcomes import PassResult
+from fuser.contracts.passes import Job, Pass
+from fuser.operators.integers import dequantize_activations
+from fuser.registry import dag_of
+from fuser.report.phrases import counted
+
+
+def opens_integers(job: Job) -> bool:
+    """That changes results by more than float rounding, which only an explicit `--accuracy` allows."""
+    return job.accuracy is not None and job.backend.layers.opens_integers
+
+
+class OpenIntegers(Pass):
+    def run(self, model: ir.Model) -> PassResult:
+        if not opens_integers(self.job) or (found := dequantize_activations(model, dag_of)) is None:
+            return PassResult()
+        note = (
+            f"--accuracy {self.job.accuracy} replaces the model's own rounding of activations, "
+            f"around {counted(found.products, 'integer product')}"
+        )
+        if found.clips:
+            note += f"; a Clip keeps {counted(found.clips, 'range')} that may stand for a Relu or a Clip"
+        return PassResult(True, [note])
