@@ -12,12 +12,13 @@ namespace {
 
 #ifdef FUSER_LONG_DOTS
 
-// 2^(x - 639), within 0.35%, for x up to 766. It is never subnormal, nor 0.
-FUSER_INLINE Floats rough_power(Floats x) {
+// scale * 2^(x - 639), within 0.35%, for x below 640. It is never subnormal, nor 0.
+FUSER_INLINE Floats rough_power(Floats x, float scale) {
   // From 512 to 1024, the bits of x hold those of a float that is right at each whole x, and linear between.
-  const Words linear = Words(larger(x, splat(512 + 17))) << 9;
-  constexpr float kCorrection[] = {0.2337018f, -0.6942245f, 1.4570823f};
-  return Floats(linear) * polynomial(Floats((linear & 0x007FFFFF) | 0x3F800000), kCorrection);
+  const Ints least = Ints(splat(512 + 17));
+  const Words linear = Words(Ints(x) > least ? Ints(x) : least) << 9;
+  const float correction[] = {0.2337018f * scale, -0.6942245f * scale, 1.4570823f * scale};
+  return Floats(linear) * polynomial(Floats(linear | 0x3F800000), correction);
 }
 
 template <int Vectors>
@@ -48,16 +49,15 @@ class IntegerQueries : ManyQueries<Vectors> {
   static constexpr float kMostScore = 4096;
   // A pivot is set this far above the scores, so that few later tiles move it.
   static constexpr float kHeadroom = 8;
-  // A tile's largest weight is 2^kTop, which leaves room for the errors of rough_power.
-  static constexpr float kTop = 32 - __builtin_clz(WeightDots::kMostWeight) - 1 / 64.f;
-  static constexpr float kTopWeight = (WeightDots::kMostWeight + 1) * 0.98922801f;
+  // A tile's largest weight, which leaves room for the errors of rough_power.
+  static constexpr float kTopWeight = WeightDots::kMostWeight * 0.99f;
 
   IntegerQueries(const Block& block, const CodedHead& head, float* work)
       : Base(block, work),
         codes_(head),
         end_(head.end),
         words_((block.keys.size + 3) / 4),
-        queries_(reinterpret_cast<WordRow*>(this->dense_)),
+        queries_(reinterpret_cast<WordRow*>(this->dense_) + kLanes),  // a mask may write past the scores
         starts_(reinterpret_cast<IntRow*>(queries_ + words_)) {}
 
   // What takes the bias of the other operand out of a product with `x`.
@@ -195,7 +195,7 @@ class IntegerQueries : ManyQueries<Vectors> {
     for (int v = 0; v < Vectors; ++v) {
       if (max_lane(most[v] > most_[v] ? Ints{} + 1 : Ints{})) raise(v, most[v]);
       factors[v] = exp_nonpositive(most[v] - most_[v]);
-      shifts[v] = fma(most[v], splat(-kLog2E), splat(639 + kTop));
+      shifts[v] = fma(most[v], splat(-kLog2E), splat(639));
     }
     constexpr int kPerWord = WeightDots::kPerWord;
     WordRow* words = reinterpret_cast<WordRow*>(scores);
@@ -203,7 +203,7 @@ class IntegerQueries : ManyQueries<Vectors> {
       FUSER_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         (*words)[v] = packed<kPerWord, false, 0>([&](int j) FUSER_LAMBDA {
-          const Floats weight = rough_power(fma(scores[k + j][v], splat(kLog2E), shifts[v]));
+          const Floats weight = rough_power(fma(scores[k + j][v], splat(kLog2E), shifts[v]), kTopWeight);
           total[v] = fma(weight, splat(tile.shares[k + j]), total[v]);
           return weight;
         });
