@@ -78,7 +78,9 @@ def _choices(
     ] = False,
     cache_type: Annotated[
         str | None,
-        Option(metavar="float16", help="With --shared-cache: the type of the cache's inputs and outputs."),
+        Option(
+            metavar="float16|int8", help="With --shared-cache: the type of the cache's inputs and outputs."
+        ),
     ] = None,
     last_logits: Annotated[
         bool, Option("--last-logits", help="Give the logits of the last position only.")

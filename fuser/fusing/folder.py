@@ -11,7 +11,7 @@ from fuser.backends import backend_for
 from fuser.errors import CheckError, FuserError, shown
 from fuser.fusing.genai.configs import Configs
 from fuser.fusing.genai.whisper import check_pair
-from fuser.fusing.members import Member, decoders_among, members_of, options_for_each, pairs_of
+from fuser.fusing.members import Member, decoders_among, members_of, options_for_each, pairs_of, passes_caches
 from fuser.fusing.model import FuseResult, fuse_model
 from fuser.fusing.options import Options
 from fuser.fusing.rewiring.folder import rewired
@@ -52,6 +52,9 @@ def _fuse_members(
     """`members` stand in for the `originals` of their names, and for those that they lack."""
     names = [each.name for each in members]
     decoders = decoders_among(members, options)
+    if options.cache_type == "int8" and passes_caches(members, decoders):
+        options = replace(options, cache_type="float16")
+        notes.append("the caches are float16, and not int8, as a decoder continues another model's work")
     work = list(options_for_each(options, members, decoders))
     configs = Configs(listing, members, decoders, options)
     copied, left_out = listing.companions({path for each in originals for path in each.data_files})

@@ -65,6 +65,12 @@ def decoders_among(members: Sequence[Member], options: Options) -> list[Member]:
     return found
 
 
+def passes_caches(members: Sequence[Member], decoders: Sequence[Member]) -> bool:
+    """Whether a decoder gets keys and values, or what they are made of, from another model."""
+    others = (each for each in members if each not in decoders)
+    return bool(pairs_of(members)) or any(any(x.outline.starts(y.outline)) for x in others for y in decoders)
+
+
 def options_for_each(
     options: Options, members: Sequence[Member], decoders: Sequence[Member]
 ) -> Iterator[tuple[Member, Options, list[str]]]:

@@ -78,8 +78,8 @@ class Options(PassOptions):
             )
 
     def _validate_cache(self) -> None:
-        if self.cache_type not in (None, "float16"):
-            raise FuserError(f"--cache-type must be float16, and not {self.cache_type!r}")
+        if self.cache_type not in (None, "float16", "int8"):
+            raise FuserError(f"--cache-type must be float16 or int8, and not {self.cache_type!r}")
         if self.cache_type is not None and not self.shared_cache:
             raise FuserError("--cache-type has no effect without --shared-cache")
         if self.shared_cache and "attention" in self.skip:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fuser.kernels.byte_rows import retyped
+
 Array = NDArray[Any]
 
 
@@ -153,6 +155,7 @@ def attention(
             before, after = (np.maximum(count - window, 0) // step * step for count in (starts, ends))
             starts, kept = starts - before, (after - before)[:, None] + np.arange(past_key.shape[2])
             length = int(starts.max(initial=0)) + fresh
+        k, v = retyped(k, past_key.dtype), retyped(v, past_value.dtype)
         if places is None:
             k, v = _append(past_key, k, starts, length), _append(past_value, v, starts, length)
         else:
@@ -163,7 +166,7 @@ def attention(
         if ends is not None:
             padded = (np.concatenate([x, np.zeros_like(x)], axis=2) for x in presents)
             presents = tuple(np.take_along_axis(x, kept[:, None, :, None], 2) for x in padded)
-    k, v = (np.repeat(x[:, :, :length], heads // kv_heads, axis=1).astype(np.float32) for x in (k, v))
+    k, v = (np.repeat(retyped(x[:, :, :length], np.float32), heads // kv_heads, axis=1) for x in (k, v))
     if expansion is not None:
         made = v @ expansion.astype(np.float32).reshape(heads, -1, v.shape[3]).swapaxes(1, 2)
         start, v = np.split(made, [q.shape[3] - k.shape[3]], axis=3)

@@ -97,7 +97,8 @@ def _with_carried_states(found: Interface) -> Iterator[Input]:
     written, takes_tokens = found.states, bool(found.of_kind(InputKind.TOKENS))
     for each in found.inputs:
         state = None
-        if each.kind is InputKind.OTHER and each.rank >= 3 and is_float(each.value):
+        is_int8_cache = each.dtype == ir.DataType.INT8 and each.rank == 4
+        if each.kind is InputKind.OTHER and each.rank >= 3 and (is_float(each.value) or is_int8_cache):
             state = carried_state(each.value, each.dims or (), found.flow, written, takes_tokens=takes_tokens)
         yield replace(each, kind=InputKind.STATE, state=state) if state else each
 

@@ -1,4 +1,4 @@
-"""Finds the states of a decoder: the float inputs that get one of its outputs at the next step."""
+"""Finds the states of a decoder: the inputs that get one of its outputs at the next step."""
 
 import re
 from collections.abc import Collection

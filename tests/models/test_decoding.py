@@ -95,7 +95,7 @@ def test_last_logits(name, target):
         ("optimum_llama", {"shared_cache": True, "skip": "attention"}, "--shared-cache"),
         ("optimum_llama", {"shared_cache": True, "cache_type": "float16"}, "--target fuser"),
         ("optimum_llama", {"cache_type": "float16", "target": "fuser"}, "--shared-cache"),
-        ("optimum_llama", {"shared_cache": True, "cache_type": "int8", "target": "fuser"}, "float16"),
+        ("optimum_llama", {"shared_cache": True, "cache_type": "int4", "target": "fuser"}, "float16 or int8"),
         ("optimum_bert", {"last_logits": True}, "gives no logits"),
     ],
 )

@@ -132,6 +132,8 @@ class AttentionKind(LayerKind):
         assert operator.emit is not None
         if layer.optional(In.BEAMS) or layer.fact(In.KEY).dtype not in (None, layer.fact(In.QUERY).dtype):
             raise Unreadable("it has beams, or keys of another type than its queries")
+        if layer.fact(In.PAST_KEY).dtype == ir.DataType.INT8:
+            raise Unreadable("its cache is int8")
         try:
             if fallback.is_needed(layer.node, job.profile):
                 return fallback.with_fallback(AttentionLayer.of(layer), operator.emit, job.profile)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from fuser.contracts.passes import Job
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
-from fuser.layers.attention import latent
+from fuser.layers.attention import byte_rows, latent
 from fuser.layers.attention.signature import (
     AttentionLayer,
     In,
@@ -61,6 +61,7 @@ def present_fact(
     if past.dims is None:
         return Fact(past.dtype)
     batch, heads, length, size = (past.dims[axis] for axis in order)
+    new = (*new[:3], sizes.add(new[3], byte_rows.extra_places(past.dtype)))
     total = sizes.add(length, new[2]) if grows else None
     # An empty past may have any other sizes, so the present has those of the new positions.
     usual = [call.usually_same(*pair) for pair in ((batch, new[0]), (heads, new[1]), (size, new[3]))]
@@ -168,10 +169,16 @@ def _operand(layer: AttentionLayer, index: In) -> ir.Value:
     )
 
 
+def _retyped(
+    layer: AttentionLayer, past: int, rows: ir.Value, source: ir.DataType | None, to: ir.DataType
+) -> ir.Value:
+    size = layer.size(past) - extra if (extra := byte_rows.extra_places(layer.fact(past).dtype)) else 0
+    return byte_rows.retyped(layer.patch, rows, source, to, size)
+
+
 def _present(layer: AttentionLayer, index: int, new: ir.Value) -> ir.Value:
     patch, past, axis = layer.patch, layer.input(index), 2 - layer.settings.tokens_first
-    dtype = layer.fact(index).dtype or layer.dtype
-    new = patch.retype(new, FLOAT, dtype)
+    new = _retyped(layer, index, new, FLOAT, layer.fact(index).dtype or layer.dtype)
     if is_flat := len(layer.dims(index)) == 3:
         new = heads_together(patch, new, patch.size(past, 2))
     elif layer.settings.tokens_first:
@@ -216,7 +223,7 @@ def _resident(layer: AttentionLayer, present: ir.Value) -> ir.Value:
 
 def _attended(layer: AttentionLayer, index: int, present: ir.Value) -> ir.Value:
     patch = layer.patch
-    keys = patch.retype(present, layer.fact(In.PAST_KEY).dtype, FLOAT)
+    keys = _retyped(layer, index, present, layer.fact(index).dtype, FLOAT)
     if len(layer.dims(index)) == 3:
         heads = layer.settings.kv_heads
         return heads_apart(patch, keys, heads, width_of(layer, index, heads))

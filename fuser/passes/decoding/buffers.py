@@ -5,12 +5,15 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from fuser.graph.editing import Editor, Patch, remove_dead, set_inputs
+from fuser.kernels.byte_rows import SIZE_STEP
+from fuser.layers.attention import byte_rows
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import In, Settings
 from fuser.passes.decoding.caches import Route, writers_of
 from fuser.passes.decoding.lengths import Lengths
-from matchers.graph.ops import op_of, operand
+from matchers.graph.ops import describe, op_of, operand
 from matchers.graph.regions import reads_only_shape
+from matchers.interface.flow import scalar
 
 _PASTS = {In.KEY: In.PAST_KEY, In.VALUE: In.PAST_VALUE}
 
@@ -23,8 +26,7 @@ def answer(editor: Editor, route: Route, reader: ir.Node, lengths: Lengths) -> N
     """The Shape of a cache, with the length that is in use in the place of its capacity."""
     patch, cache = editor.at(reader), reader.inputs[0]
     assert cache is not None
-    axes = range(4)[reader.attributes.get_int("start", 0) : reader.attributes.get_int("end")]
-    if route.axis in axes:
+    if route.axis in (axes := _axes(reader)):
         length = lengths.past if cache is route.past else lengths.total
         sizes = [length if each == route.axis else patch.size(cache, each) for each in axes]
         patch.replace(reader.outputs[0], patch.op("Concat", *sizes, axis=0))
@@ -85,24 +87,66 @@ def write_outputs_directly(editor: Editor, route: Route) -> None:
                 remove_dead([node])
 
 
-def convert(editor: Editor, route: Route, dtype: ir.DataType) -> None:
-    """Gives the cache another type. All but the attentions that have it as their past get the old one."""
-    if (old := route.past.dtype) in (None, dtype):
+def head_size_of(route: Route) -> int:
+    """0 if it is open."""
+    writer, slot = route.writers[0], In(route.written[0].index() or 0)
+    new, heads = operand(writer, slot), Settings.of(writer).kv_heads
+    width = route.flow.size(new, -1) or 0
+    return width // heads if new and route.flow.rank(new) == 3 else width
+
+
+def why_not_int8(route: Route) -> str | None:
+    name, size = route.past.name, head_size_of(route)
+    if any(operand(node, In.EXPANSION) for node in route.writers):
+        return f"{name!r} belongs to a latent attention"
+    if route.flow.rank(route.past) != 4 or not size or size % SIZE_STEP:
+        return f"{name!r} does not end in an axis of one head's features, a fixed multiple of {SIZE_STEP}"
+    counters = (node for node in measures_of(route) if op_of(node) != "Shape")
+    return next((f"{describe(node)} reads the size of {name!r}" for node in counters), None)
+
+
+def convert(editor: Editor, route: Route, dtype: ir.DataType, size: int) -> None:
+    """Gives the cache another type. All but the attentions that have it as their past get the old one.
+
+    `size` is that of a head.
+    """
+    if (old := route.past.dtype) is None or old == dtype:
         return
+    growth = byte_rows.extra_places(dtype) - byte_rows.extra_places(old)
+    changed = route.values
     for value, node, index in _readers(route):
         uses = [(node, index)]
-        if op_of(node) == "Slice" and not node.outputs[0].is_graph_output():
+        keeps_rows = not growth or scalar(operand(node, 3)) == route.axis
+        if op_of(node) == "Slice" and keeps_rows and not node.outputs[0].is_graph_output():
             value, uses = node.outputs[0], list(node.outputs[0].uses())
-            value.dtype = dtype
-        as_before = _after(editor, value).cast(value, old)
+            changed.append(value)
+        as_before = byte_rows.retyped(_after(editor, value), value, dtype, old, size)
         for reader, slot in uses:
             reader.replace_input_with(slot, as_before)
-    for value in route.values:
+    for reader in measures_of(route) if growth else ():
+        _keep_head_size(editor, reader, growth)
+    for value in changed:
         value.type = ir.TensorType(dtype)
+        if growth and value.shape is not None:
+            value.shape = ir.Shape([*value.shape[:-1], size + byte_rows.extra_places(dtype)])
         if (copier := value.producer()) is not None and op_of(copier) == "Cast":
             copier.attributes["to"] = ir.AttrInt64("to", dtype)
     for value in route.started:
-        _return_instead(route, value, _after(editor, value).cast(value, dtype))
+        _return_instead(route, value, byte_rows.retyped(_after(editor, value), value, old, dtype, size))
+
+
+def _keep_head_size(editor: Editor, reader: ir.Node, growth: int) -> None:
+    """The Shape of a cache gives what it gave before the scales were a part of the rows."""
+    if 3 in (axes := _axes(reader)):
+        shape = reader.outputs[0]
+        patch, uses = _after(editor, shape), shape.uses()
+        as_before = patch.op("Sub", shape, patch.ints([growth * (axis == 3) for axis in axes]))
+        for node, index in uses:
+            node.replace_input_with(index, as_before)
+
+
+def _axes(reader: ir.Node) -> range:
+    return range(4)[reader.attributes.get_int("start", 0) : reader.attributes.get_int("end")]
 
 
 def _readers(route: Route) -> list[tuple[ir.Value, ir.Node, int]]:

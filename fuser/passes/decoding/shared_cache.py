@@ -54,6 +54,11 @@ class ShareCache(Pass):
             raise FuserError(
                 f"--cache-type cannot be applied: {describe(node)} stays, and keeps its cache's type"
             )
+        cache_type, sizes = job.cache_type, [buffers.head_size_of(x) if job.cache_type else 0 for x in routes]
+        # genai gives all caches one type.
+        if cache_type == "int8" and (reason := next(filter(None, map(buffers.why_not_int8, routes)), None)):
+            cache_type = "float16"
+            notes.append(f"the cache is float16, and not int8, as {reason}")
         growing = list(filter(grows, writers))
         source = LengthSource.of(analysis, interface, growing, genai=job.genai) if growing else None
         if source is not None:
@@ -68,9 +73,9 @@ class ShareCache(Pass):
         if source is not None:
             self._share(analyse(model) if job.genai else analysis, [x for x in routes if x.grows], source)
         editor = Editor(model)
-        for route in routes:
-            if job.cache_type is not None:
-                buffers.convert(editor, route, data_type(job.cache_type))
+        for route, size in zip(routes, sizes, strict=True):
+            if cache_type is not None:
+                buffers.convert(editor, route, data_type(cache_type), size)
             buffers.write_outputs_directly(editor, route)
         if job.genai:
             fit_inputs(model, interface)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fuser.errors import FuserError
 from fuser.formats import SHARED_CACHE
+from fuser.kernels.byte_rows import SCALE_BYTES, encode
 from fuser.run.engine import Arrays, EngineError, Shared
 from fuser.run.inputs.given import Given, Inputs, InputShapes, Shape, read_given
 from fuser.run.inputs.sizing import SizeSolver, StepSizes
@@ -255,6 +256,8 @@ def _values(spec: Input, dtype: ir.DataType, shape: Shape, sizes: StepSizes, var
             return sizes.past
         case InputKind.SCALES:
             return random.uniform(0.005, 0.02, shape)
+        case InputKind.STATE if dtype == ir.DataType.INT8 and shape[-1] > SCALE_BYTES:
+            return encode(random.standard_normal((*shape[:-1], shape[-1] - SCALE_BYTES), np.float32))
         case InputKind.CODES:
             words = np.dtype(f"u{max(dtype.bitwidth // 8, 1)}")  # the cast to the input's type wraps around
             return random.integers(0, 2**dtype.bitwidth, shape, words)

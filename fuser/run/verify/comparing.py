@@ -1,7 +1,7 @@
 """How far an output is from the original's, how far it may be, and whether it can show anything."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -149,6 +149,7 @@ def distance(name: str, runs: list[tuple[NDArray[Any], NDArray[Any]]], *, is_log
 # Each is a share of an output's size. docs/reference/verify.md has the errors of real models.
 _BY_MODE = {"exact": 0.0, "int16": 1e-2, "int8": 0.5}  # from the finest to the coarsest
 _BY_TYPE = {ir.DataType.FLOAT: 2e-4, ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 0.16}
+_OF_INT8_CACHE = 0.16
 # Now and then a token tips a trained network into another regime, and rounding changes its whole row.
 SPARE_ROWS = 1 / 8
 
@@ -158,13 +159,18 @@ def sums_products(op_type: str) -> bool:
 
 
 def choose_tolerance(dtype: ir.DataType, accuracy: str, rtol: float | None, atol: float | None) -> Tolerance:
-    default = max(_BY_TYPE[dtype], _BY_MODE[accuracy])
+    default = max(_BY_TYPE.get(dtype, _OF_INT8_CACHE), _BY_MODE[accuracy])
     spare = SPARE_ROWS if accuracy != "exact" and rtol is None and atol is None else 0.0
     return Tolerance(default if rtol is None else rtol, atol or 0.0, accuracy, dtype.numpy().name, spare)
 
 
-def coarsest_type(measured: MeasuredModel, others: Iterable[ir.DataType | None] = ()) -> ir.DataType:
-    """The narrowest float that the model multiplies in or returns, or that is among `others`."""
+def coarsest_type(measured: MeasuredModel, others: Collection[ir.DataType | None] = ()) -> ir.DataType:
+    """The narrowest float that the model multiplies in or returns, or that is among `others`.
+
+    Those are the types of caches, which can also be int8.
+    """
+    if ir.DataType.INT8 in others:
+        return ir.DataType.INT8
     graph = measured.model.graph
     products = [node.outputs[0] for node in graph.all_nodes() if sums_products(node.op_type)]
     used = {*map(measured.dtype, (*graph.outputs, *products)), *others}

@@ -17,6 +17,7 @@ from fuser.formats import (
     SHARED_CACHE,
     UNPADDED_DISTANCES,
 )
+from fuser.kernels.byte_rows import retyped
 from fuser.run.engine import Arrays
 from fuser.run.inputs.feeds import Feed, Feeder, buffers_of, fixed_buffers, in_buffers, pairs
 from fuser.run.measured import MeasuredModel
@@ -53,11 +54,9 @@ class CallingConvention:
         self._of_one_axis = {repeated.name} if repeated and ranks.get(repeated.name) == 2 else set()
         self.most_tokens = min((each.rows for each in counting if each.rows), default=sys.maxsize)
         self.cache_types = {each.dtype for each in inputs if each.name in pasts} | {y.dtype for y in narrow}
-        self._types = {
-            each.name: each.dtype
-            for each in inputs
-            if each.name in pasts or (each.name in widened and each.dtype == ir.DataType.INT64)
-        }
+        self.cache_types |= {each.dtype for each in interface.inputs if each.name in pasts}
+        self._types = {each.name: each.dtype for each in inputs if each.name in pasts}
+        self._widened = {x.name for x in inputs if x.name in widened and x.dtype == ir.DataType.INT64}
         self.past_on_left = result.is_marked(UNPADDED_DISTANCES) and not original.is_marked(
             UNPADDED_DISTANCES
         )
@@ -95,7 +94,8 @@ class CallingConvention:
         types = (
             (name, dtype.numpy()) for name, dtype in self._types.items() if dtype and name in feed.arrays
         )
-        arrays = feed.arrays | {name: feed.arrays[name].astype(dtype) for name, dtype in types}
+        arrays = feed.arrays | {name: retyped(feed.arrays[name], dtype) for name, dtype in types}
+        arrays |= {name: array.astype(np.int64) for name, array in arrays.items() if name in self._widened}
         arrays |= {name: arrays[name][0] for name in self._of_one_axis & arrays.keys()}
         if self._feeder and any(x.name not in self._known for x in self._feeder.interface.inputs):
             arrays |= self._feeder.feed(feed.sizes, feed.variation, without=self._known).arrays
@@ -119,7 +119,8 @@ class CallingConvention:
         for name in outputs.keys() & self.last_only if cut else ():
             outputs[name] = self._last(outputs[name], feed)
         for name in outputs.keys() & self.presents:
-            outputs[name] = outputs[name].astype(np.float32, copy=False)
+            rows = outputs[name]
+            outputs[name] = rows.astype(np.float32) if self.is_stock else retyped(rows, np.float32)
         real = self.unpadded(feed)
         if real is None:
             return outputs

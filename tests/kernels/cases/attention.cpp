@@ -8,6 +8,9 @@ using namespace fuser;
 
 namespace {
 
+// The queries and the weights that meet an int8 cache have 16 bits.
+constexpr double kOfShorts = 3e-4;
+
 // An array [batch, heads, tokens, size], or [batch, tokens, heads, size], and its description.
 struct Rows : Array, Strided {
   Rows(int64_t batch, int64_t heads, int64_t tokens, int64_t width, ElementType element, bool tokens_first)
@@ -16,22 +19,53 @@ struct Rows : Array, Strided {
                 {heads * tokens * width, tokens_first ? width : tokens * width,
                  tokens_first ? heads * width : width},
                 width} {}
+
+  // Makes `count` rows of halves those of an int8 cache, in the same memory.
+  void reinterpret_as_bytes(const Isa& isa, int64_t count) {
+    Strided& rows = *this;
+    rows.type = ElementType::kInt8, rows.size *= 2;
+    rows.batch_stride *= 2, rows.head_stride *= 2, rows.token_stride *= 2;
+    for (int64_t row = 0; row < count; ++row) {
+      Array values(rows.size + kRowPadding, kSingle);
+      isa.kernels.attention.write_byte_row(static_cast<float*>(values.results().data),
+                                           rows.size - kScaleBytes, address_of(rows, row * rows.size));
+    }
+  }
 };
 
+std::vector<double> decoded(const uint8_t* codes, int64_t size) {
+  const uint32_t bits = uint32_t(load<uint16_t>(codes + size)) << 16;
+  const int64_t block = size & -size;
+  std::vector<double> row(size);
+  for (int64_t i = 0; i < size; ++i) {
+    for (int64_t j = i - i % block, end = j + block; j < end; ++j)
+      row[i] += int8_t(codes[j]) * (__builtin_parityll(i & j & (block - 1)) ? -1 : 1);
+    row[i] *= load<float>(&bits) / std::sqrt(double(block));
+  }
+  return row;
+}
+
 std::vector<double> row_of(const Strided& array, int64_t batch, int64_t head, int64_t token) {
+  const Reals stored = reading(array.row(batch, head, token));
+  if (array.type == ElementType::kInt8) return decoded(address_of(stored, 0), array.size - kScaleBytes);
   std::vector<double> row(array.size);
-  for (int64_t i = 0; i < array.size; ++i) row[i] = load_scalar(reading(array.row(batch, head, token)), i);
+  for (int64_t i = 0; i < array.size; ++i) row[i] = load_scalar(stored, i);
   return row;
 }
 
 // A fresh row as attention sees it: turned if it is a query or a key, and rounded.
 std::vector<double> fresh_row(const Isa& isa, const Attention& a, const Strided& array, ElementType type,
                               int64_t batch, int64_t head, int64_t token) {
-  Bytes row(bytes_of(type, array.size));
+  const bool is_bytes = type == ElementType::kInt8;
+  if (is_bytes) type = kSingle;
+  Bytes row(bytes_of(type, array.size + is_bytes * kRowPadding));
   const Turn turn = &array == &a.value.fresh ? Turn{} : &array == &a.queries ? a.query_turn : a.key_turn;
   turn.apply(isa.kernels, reading(array.row(batch, head, token)), {row.data(), type}, array.size, batch,
              token);
-  return row_of({{row.data(), type}, {}, array.size}, 0, 0, 0);
+  if (!is_bytes) return row_of({{row.data(), type}, {}, array.size}, 0, 0, 0);
+  Bytes codes(array.size + kScaleBytes);
+  isa.kernels.attention.write_byte_row(reinterpret_cast<float*>(row.data()), array.size, codes.data());
+  return decoded(codes.data(), array.size);
 }
 
 using Matrix = std::vector<std::vector<double>>;
@@ -106,7 +140,7 @@ void check(const Isa& isa, const Attention& a, const Array& result, const std::s
     histories.insert(histories.end(), {keys, values});
   }
   attend(isa.kernels, a, pool_executor(3));
-  judge(isa, name, result.values(), expected, 1e-5, result.type);
+  judge(isa, name, result.values(), expected, a.has_byte_rows() ? kOfShorts : 1e-5, result.type);
   for (size_t i = 0; a.cached && i < histories.size(); ++i) {
     for (size_t key = 0; key < histories[i].size(); ++key) {
       const auto row = row_of((i % 2 ? a.value : a.key).present, i / 2 / a.kv_heads, i / 2 % a.kv_heads, key);
@@ -117,20 +151,21 @@ void check(const Isa& isa, const Attention& a, const Array& result, const std::s
   if (a.cached) judge(isa, "the cache of " + name, cached, kept, 1e-30, kSingle);
 }
 
-void check_random(const Isa& isa, const std::string& name) {
+void check_random(const Isa& isa, const std::string& name, bool bytes) {
   Attention a{};
   a.batch = pick({1, 2}), a.kv_heads = pick({1, 2}), a.heads = a.kv_heads * pick({1, 3});
   a.tokens = pick({1, 1, 2, 7, 15, 70}), a.fresh_keys = pick({a.tokens, a.tokens, 67});
-  a.cached = pick({0, 1, 1}), a.causal = pick({0, 1}), a.guard = pick({0, 1}),
+  a.cached = bytes || pick({0, 1, 1}), a.causal = pick({0, 1}), a.guard = pick({0, 1}),
   a.window = a.causal * pick({0, 9});
   a.scoring = {0.5f, float(pick({0, 0, 2})), pick({0, 1}) ? -INFINITY : -1e30f, false, false, false};
-  const int64_t size = pick({1, 16, 22}), value_size = pick({3, 16, 69}), past = a.cached * pick({1, 300});
+  const int64_t size = bytes ? pick({4, 24, 64, 80}) : pick({1, 16, 22}),
+                value_size = bytes ? pick({12, 64, 72}) : pick({3, 16, 69}), past = a.cached * pick({1, 300});
   const ElementType type = half_if(pick({0, 1})), cache_type = half_if(type == kHalf || pick({0, 1}));
   const bool in_place = pick({0, 1}), order = pick({0, 1});
   const int64_t lengths[] = {past, past / 2};
   a.past_lengths = lengths, a.keys = past + a.fresh_keys, a.capacity = a.keys + pick({0, 5});
 
-  const int64_t more = a.kv_heads == 1 ? pick({0, 0, 3, 19}) : 0,
+  const int64_t more = a.kv_heads == 1 && !bytes ? pick({0, 0, 3, 19}) : 0,
                 result_size = more ? pick({2, 18}) : value_size;
   const Array matrix(a.heads * (more + result_size) * value_size, type, 0.25);
   const Expansion expansion{matrix.reals(), nullptr, {}, {}, nullptr};
@@ -141,7 +176,10 @@ void check_random(const Isa& isa, const std::string& name) {
   const Rows v(a.batch, a.kv_heads, a.fresh_keys, value_size, type, pick({0, 1}));
   const Rows y(a.batch, a.heads, a.tokens, result_size, type, false);
   const auto cache = [&](int64_t positions, int64_t width) {
-    return Rows(a.batch, a.kv_heads, positions, width, cache_type, order);
+    if (!bytes) return Rows(a.batch, a.kv_heads, positions, width, cache_type, order);
+    Rows rows(a.batch, a.kv_heads, positions, (width + kScaleBytes) / 2, kHalf, order);
+    rows.reinterpret_as_bytes(isa, a.batch * a.kv_heads * positions);
+    return rows;
   };
   const Rows past_k = cache(past, size), past_v = cache(past, value_size);
   const Rows present_k = cache(a.capacity, size), present_v = cache(a.capacity, value_size);
@@ -175,5 +213,6 @@ void check_random(const Isa& isa, const std::string& name) {
 }  // namespace
 
 void check_attention(const Isa& isa) {
-  for (int index = 0; index < 120; ++index) check_random(isa, "attention " + std::to_string(index));
+  for (int index = 0; index < 150; ++index)
+    check_random(isa, "attention " + std::to_string(index), index >= 120);
 }

@@ -10,7 +10,8 @@ namespace fuser {
 
 constexpr int kCacheLine = 64;
 
-enum class ElementType : uint8_t { kFloat32, kFloat16 };
+// Only the attention reads and writes kInt8, in its cache. Elsewhere an array is one of the floats.
+enum class ElementType : uint8_t { kFloat32, kFloat16, kInt8 };
 
 // An optional array that is absent has null data.
 template <class Memory>
@@ -26,9 +27,7 @@ using Results = View<void>;      // one that is written
 namespace {
 
 // The memory that `count` elements take.
-constexpr int64_t bytes_of(ElementType type, int64_t count) {
-  return count * (type == ElementType::kFloat16 ? 2 : 4);
-}
+constexpr int64_t bytes_of(ElementType type, int64_t count) { return count * (4 >> int(type)); }
 
 inline Reals floats(const float* data) { return {data, ElementType::kFloat32}; }
 inline Results into(float* data) { return {data, ElementType::kFloat32}; }

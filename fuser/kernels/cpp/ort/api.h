@@ -29,6 +29,7 @@ enum OnnxType : int {
   kAnyType = 0,
   kFloat = 1,
   kUint8 = 2,
+  kInt8 = 3,
   kInt32 = 6,
   kInt64 = 7,
   kBool = 9,

@@ -32,12 +32,8 @@ FUSER_INLINE void with_constant(int64_t count, Action action) {
 // Calls `action` with Constant<type>, so that its loops are compiled for each type and never ask for it.
 template <class Action>
 FUSER_INLINE void with_element_type(ElementType type, Action action) {
-  switch (type) {
-    case ElementType::kFloat32:
-      return action(Constant<ElementType::kFloat32>{});
-    case ElementType::kFloat16:
-      return action(Constant<ElementType::kFloat16>{});
-  }
+  if (type == ElementType::kFloat16) return action(Constant<ElementType::kFloat16>{});
+  action(Constant<ElementType::kFloat32>{});
 }
 
 #ifndef FUSER_MASKED_MEMORY

@@ -79,6 +79,10 @@ FUSER_INLINE Ints dot_bytes(Ints sums, Words codes, Words values) {
 #endif
 }
 
+FUSER_INLINE Ints dot_shorts(Ints sums, Words a, Words b) {
+  return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+}
+
 FUSER_INLINE Ints dot_small(Ints sums, Words codes, Words values) { return dot_bytes(sums, codes, values); }
 FUSER_INLINE Ints widen(Ints sums, int16_t factor) { return sums * factor; }
 

@@ -71,6 +71,11 @@ FUSER_INLINE Ints dot_bytes(Ints sums, Words codes, Words values) {
   return dot_small(sums, codes ^ 0x80808080, values);
 }
 
+FUSER_INLINE Ints dot_shorts(Ints sums, Words a, Words b) {
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(b);
+  return sums + Ints(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+}
+
 FUSER_INLINE Ints widen(Ints sums, int16_t factor) { return sums * factor; }
 
 FUSER_INLINE Words shuffle_bytes(Words x, Words order) {

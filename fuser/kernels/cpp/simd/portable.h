@@ -67,6 +67,10 @@ FUSER_INLINE Ints widen(Ints pairs, int16_t factor) {
   return ((Ints(Words(pairs) << 16) >> 16) + (pairs >> 16)) * factor;
 }
 
+FUSER_INLINE Ints dot_shorts(Ints sums, Words a, Words b) {
+  return sums + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+}
+
 FUSER_INLINE Ints dot_small(Ints pairs, Words codes, Words values) {
   const Shorts even = Shorts(codes) & 0xFF;
   return Ints(Shorts(pairs) + even * even_bytes(values) + odd_bytes(codes) * odd_bytes(values));

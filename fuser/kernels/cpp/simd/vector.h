@@ -8,6 +8,7 @@
 //   load_halves, store_halves, load_shorts, load_bytes, max_lane, sum_lanes, narrow
 //   dot_small, widen                   4 codes below 16 times 4 int8 per lane; up to 8 add up before widen
 //   dot_bytes, kByteBias               the same for (code - kByteBias) of 8 bits, added up in 32 bits
+//   dot_shorts                         2 int16 times 2 int16 per lane, added up in 32 bits
 //   kWideSmallDots                     whether dot_small's sums have 32 bits even before widen
 //   ByteTable                          look_up(codes) gives one of 16 bytes for each byte, which is below 16
 //   LevelTable                         expand(words, take) calls take(i, levels) in any order, with one of 16

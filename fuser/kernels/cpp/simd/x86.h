@@ -95,6 +95,10 @@ struct ByteTable {
   FUSER_INLINE Words look_up(Words codes) const { return shuffle_bytes(bytes, codes); }
 };
 
+FUSER_INLINE Ints dot_shorts(Ints sums, Words a, Words b) {
+  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
 #ifdef FUSER_DPBUSD
 
 constexpr bool kWideSmallDots = true;

@@ -32,9 +32,12 @@ void append(const KernelSet& kernels, const Attention& a, const History& history
             int64_t head, int64_t token) {
   if (!history.present.data || !history.holds(batch, a.batch)) return;
   const Reals x = reading(history.fresh.row(batch, head, token));
-  const Results y = history.present.row(batch, head, a.place_of(batch, token));
-  if (!turned) return kernels.convert(x, y, history.fresh.size);
-  a.key_turn.apply(kernels, x, y, history.fresh.size, batch, token);
+  const Results row = history.present.row(batch, head, a.place_of(batch, token));
+  const int64_t size = history.fresh.size;
+  float* wide = a.has_byte_rows() ? task_scratch.reserve<float>(round_up(size, kRowPadding)) : nullptr;
+  const Results y = wide ? into(wide) : row;
+  turned ? a.key_turn.apply(kernels, x, y, size, batch, token) : kernels.convert(x, y, size);
+  if (wide) kernels.attention.write_byte_row(wide, size, address_of(row, 0));
 }
 
 void clear_unused(const Attention& a, const History& history, int64_t batch) {

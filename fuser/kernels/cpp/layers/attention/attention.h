@@ -87,6 +87,7 @@ struct Attention {
   const Expansion* expansion = nullptr;  // of a latent attention
   Strided key_start = {};                // if given, the features of each key before those that `key` holds
 
+  bool has_byte_rows() const { return key.present.type == ElementType::kInt8; }
   bool broadcasts_cache() const { return key.broadcast || value.broadcast; }
   int64_t cached_batch() const { return batch == 0 && broadcasts_cache() ? 1 : batch; }
   int64_t group() const { return heads / kv_heads; }
@@ -101,7 +102,7 @@ struct Attention {
     return place < 0 ? place + keys : place;
   }
   // As floats, and turned. That is rounded to the query's own type in `spare`, as the Rotary operator gives
-  // it.
+  // it. Against an int8 cache it is spread, as the keys are.
   void read_query(const KernelSet& kernels, int64_t b, int64_t head, int64_t token, float* y,
                   float* spare) const {
     Reals x = reading(queries.row(b, head, token));
@@ -110,6 +111,7 @@ struct Attention {
       x.data = spare;
     }
     kernels.convert(x, into(y), queries.size);
+    if (has_byte_rows()) kernels.attention.spread(y, queries.size);
   }
 };
 

@@ -9,6 +9,10 @@ constexpr int kMostQueries = 64;  // in a block, on any instruction set
 constexpr int kKeyTile = 64;      // the keys whose scores exist at one time
 constexpr int kRowPadding = 16;   // rows of working memory are whole vectors on any instruction set
 
+// A row of an int8 cache is its codes, a multiple of 4, and then their scale as a bfloat16. The row is spread
+// before it is rounded, so that no outlying feature sets the scale.
+constexpr int kScaleBytes = 2;
+
 // A key under a mask this low is expected to have no weight. The driver checks that before it skips one.
 constexpr float kHiddenLevel = -1000;
 
@@ -100,6 +104,10 @@ struct AttentionKernels {
   MaskSummary (*summarize)(const Scoring& scoring, MaskRow mask, int64_t keys);
   // The largest magnitude in some positions, or infinity if one is NaN.
   float (*magnitude)(const Positions& positions, int64_t begin, int64_t end);
+  // The orthonormal Hadamard transform, in the longest blocks that divide `size`. It is its own inverse.
+  void (*spread)(float* x, int64_t size);
+  // `x` is overwritten, and so is its padding.
+  void (*write_byte_row)(float* x, int64_t size, uint8_t* row);
   // y = a * x + b * y
   void (*blend)(float a, const float* x, float b, float* y, int64_t size);
   void (*divide)(const float* x, float divisor, Results y, int64_t size);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layers/attention/micro/few.h"
+#include "layers/attention/micro/few_bytes.h"
 #include "layers/attention/micro/integer.h"
 #include "layers/attention/micro/many.h"
 #include "layers/attention/micro/rows.h"
@@ -11,8 +12,11 @@ namespace {
 
 // With a query in each lane, no more than this would leave half of a vector idle.
 constexpr int kFewQueries = greater(4, kLanes / 2);
+constexpr int kFewQueriesOnBytes = 16;
 
 inline void attend(const Block& block, int64_t begin, int64_t end, const Partial& partial, float* work) {
+  if (block.keys.rows.type == ElementType::kInt8 && block.count <= kFewQueriesOnBytes)
+    return FewQueriesOnBytes::attend(block, begin, end, partial, work);
   if (block.count <= kFewQueries && block.key_start.size == 0) {
     return with_element_type(block.keys.rows.type, [&](auto type) FUSER_LAMBDA {
       FewQueries<decltype(type)::value>::attend(block, begin, end, partial, work);
@@ -35,9 +39,9 @@ inline void divide(const float* x, float divisor, Results y, int64_t size) {
 
 inline AttentionKernels attention_kernels() {
   static_assert(kQueryVectors * kLanes <= kMostQueries && kRowPadding % kLanes == 0);
-  return {
-      kQueryVectors * kLanes, attend, summarize_mask, largest_magnitude, blend, divide, dot_rows, add_rows,
-      integer_attention()};
+  return {kQueryVectors * kLanes, attend, summarize_mask, largest_magnitude, spread,
+          write_byte_row,         blend,  divide,         dot_rows,          add_rows,
+          integer_attention()};
 }
 
 }  // namespace

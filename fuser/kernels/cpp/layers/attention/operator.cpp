@@ -185,16 +185,22 @@ void bind_cache(const Call& call, AttentionInput index, int64_t positions, Atten
                 const Attention& a, History& history) {
   const bool of_keys = index == kKey;
   const Tensor past = call.input(of_keys ? kPastKey : kPastValue);
-  const int64_t size = history.fresh.size, batch = fresh_extent(call, index, form.broadcast).batch;
+  const bool is_bytes = past.type == kInt8;
+  if (is_bytes && (history.fresh.size % 4 || form.flat || a.expansion))
+    throw Error("an int8 cache needs four axes, head sizes that are multiples of 4, and no expansion");
+  const Results stored = is_bytes ? Results{past.data, ElementType::kInt8} : past.array();
+  const int64_t size = history.fresh.size + is_bytes * kScaleBytes;
+  const int64_t batch = fresh_extent(call, index, form.broadcast).batch;
+  const Shape wanted = cache_shape(a, batch, positions, size, form);
   // Like a Concat, it passes over an empty past, whatever its other axes are.
-  if (positions > 0 || past.shape.rank != 4 || past.shape[form.tokens_first ? 1 : 2] > 0)
-    past.reals(cache_shape(a, batch, positions, size, form));
+  const bool is_empty = positions == 0 && past.shape.rank == 4 && past.shape[form.tokens_first ? 1 : 2] == 0;
+  if (!is_empty && past.shape != wanted) past.refuse(wanted.text());
   history.broadcast = batch != a.batch;
   if (history.broadcast && a.shared && call.input(kPastLengths).shape[0] != 1)
     call.input(kPastLengths).refuse("[1], as the cache holds one sequence");
 
   if (!form.has_presents) {
-    history.present = history.past = rows_of(past.array(), a.kv_heads, positions, size, form.tokens_first);
+    history.present = history.past = rows_of(stored, a.kv_heads, positions, size, form.tokens_first);
     if (history.broadcast) history.present.batch_stride = 0;
     return;
   }
@@ -207,7 +213,7 @@ void bind_cache(const Call& call, AttentionInput index, int64_t positions, Atten
   const Shape shape = cache_shape(a, batch, a.capacity, size, form);
   Results present;
   try {
-    present = call.results(of_keys ? 1 : 2, shape, past.array().type);
+    present = call.results(of_keys ? 1 : 2, shape, stored.type);
   } catch (const std::exception&) {
     // onnxruntime refuses a bound buffer of another shape, in words that name no cause.
     if (a.shared && a.capacity > positions) throw overflow();
@@ -221,7 +227,7 @@ void bind_cache(const Call& call, AttentionInput index, int64_t positions, Atten
                          after < before + bytes_of(present.type, past.shape.count());
     if (overlap && a.capacity != positions) throw overflow();
     if (overlap && before != after) throw Error(past.name + std::string(" overlaps a part of its present"));
-    history.past = rows_of(past.array(), a.kv_heads, positions, size, form.tokens_first);
+    history.past = rows_of(stored, a.kv_heads, positions, size, form.tokens_first);
   }
   history.present = rows_of(present, a.kv_heads, a.capacity, size, form.tokens_first);
   if (history.broadcast) history.present.batch_stride = 0;
@@ -450,7 +456,9 @@ Definitions attention_operators() {
   return {definition<AttentionOperator<kFloat, kFloat, kFloat>>(),
           definition<AttentionOperator<kFloat, kFloat, kFloat16>>(),
           definition<AttentionOperator<kFloat, kFloat16, kFloat16>>(),
-          definition<AttentionOperator<kFloat16, kFloat16, kFloat16>>()};
+          definition<AttentionOperator<kFloat16, kFloat16, kFloat16>>(),
+          definition<AttentionOperator<kFloat, kFloat, kInt8>>(),
+          definition<AttentionOperator<kFloat16, kFloat16, kInt8>>()};
 }
 
 }  // namespace fuser::ort

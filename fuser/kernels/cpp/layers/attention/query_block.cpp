@@ -28,7 +28,8 @@ Range hull(Range a, Range b) {
 }
 
 Positions positions_of(const Strided& source, int64_t batch, int64_t head) {
-  return {reading(source.row(batch, head, 0)), source.size, source.token_stride};
+  const int64_t size = source.size - (source.type == ElementType::kInt8 ? kScaleBytes : 0);
+  return {reading(source.row(batch, head, 0)), size, source.token_stride};
 }
 
 Range existing_keys(const Attention& a, int64_t batch, int64_t token) {
@@ -174,6 +175,7 @@ void QueryBlock::finish(const Partial& partial) const {
     if ((a_.guard && !(total > 0)) || a_.keys_of(batch_) == 0) {
       std::memset(y.data, 0, a_.result.row_bytes());
     } else {
+      if (a_.has_byte_rows()) kernels_.attention.spread(sums, size);
       kernels_.attention.divide(sums, total, y, size);
     }
   }

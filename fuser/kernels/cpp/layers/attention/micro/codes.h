@@ -139,7 +139,7 @@ class HeadCoder {
   static FUSER_INLINE void read(const Positions& positions, int64_t key, float* row, int64_t width) {
     for (int64_t i = width - kRowPadding; i < width && width > positions.size; i += kLanes)
       store(row + i, Floats{});
-    convert(from(positions.rows, key * positions.stride), into(row), positions.size);
+    read_row(positions, key, row);
   }
 
   // Reads a vector of rows, of which those past the end repeat the last.

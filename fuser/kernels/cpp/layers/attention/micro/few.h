@@ -8,6 +8,31 @@
 namespace fuser {
 namespace {
 
+// Turns one query's scores into weights, and gives the factor by which its earlier weights shrink.
+inline float weigh_row(const Block& block, int64_t row, int64_t key, int count, float* scores,
+                       const Partial& partial) {
+  const bool plain = key >= block.plain_begin && key + count <= block.plain_end;
+  const Floats before = splat(partial.most[row]);
+  Floats most = before, total{};
+  for (int i = 0; i < count; i += kLanes) {
+    const int n = lesser(kLanes, count - i);
+    Floats x = load<Floats>(scores + i);
+    if (block.scoring.softcap != 0) x = capped(x, block.scoring.softcap);
+    x = plain ? first_lanes(x, n, -kInfinity) : masked(x, block.scoring, block.queries[row], key + i, n);
+    store(scores + i, x);
+    most = larger(x, most);
+  }
+  const Floats pivot = pivot_of(splat(partial.most[row] = largest(most)));
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats weights = exp_nonpositive(load<Floats>(scores + i) - pivot);
+    store(scores + i, weights);
+    total += weights;
+  }
+  const float shrink = exp_nonpositive(before - pivot)[0];
+  partial.total[row] = partial.total[row] * shrink + sum_lanes(total);
+  return shrink;
+}
+
 template <ElementType Type>
 class FewQueries {
  public:
@@ -24,7 +49,7 @@ class FewQueries {
           float shrink[kCount];
           score<kCount>(block, row, key, count, scores);
           for (int r = 0; r < kCount; ++r)
-            shrink[r] = weigh(block, row + r, key, count, scores + r * kKeyTile, partial);
+            shrink[r] = weigh_row(block, row + r, key, count, scores + r * kKeyTile, partial);
           mix<kCount>(block, key, count, scores, shrink, partial.sums + row * block.sum_stride);
         });
       }
@@ -75,31 +100,6 @@ class FewQueries {
         store(scores + r * kKeyTile + first, fold<kLanes / kWidth>(folded[r]) * block.scoring.scale);
       }
     }
-  }
-
-  // Turns one query's scores into weights, and gives the factor by which its earlier weights shrink.
-  static float weigh(const Block& block, int64_t row, int64_t key, int count, float* scores,
-                     const Partial& partial) {
-    const bool plain = key >= block.plain_begin && key + count <= block.plain_end;
-    const Floats before = splat(partial.most[row]);
-    Floats most = before, total{};
-    for (int i = 0; i < count; i += kLanes) {
-      const int n = lesser(kLanes, count - i);
-      Floats x = load<Floats>(scores + i);
-      if (block.scoring.softcap != 0) x = capped(x, block.scoring.softcap);
-      x = plain ? first_lanes(x, n, -kInfinity) : masked(x, block.scoring, block.queries[row], key + i, n);
-      store(scores + i, x);
-      most = larger(x, most);
-    }
-    const Floats pivot = pivot_of(splat(partial.most[row] = largest(most)));
-    for (int i = 0; i < count; i += kLanes) {
-      const Floats weights = exp_nonpositive(load<Floats>(scores + i) - pivot);
-      store(scores + i, weights);
-      total += weights;
-    }
-    const float shrink = exp_nonpositive(before - pivot)[0];
-    partial.total[row] = partial.total[row] * shrink + sum_lanes(total);
-    return shrink;
   }
 
   template <int Rows>

@@ -51,8 +51,7 @@ class ManyQueries {
     if (rows.type == ElementType::kFloat32 && positions.stride == positions.size)
       return static_cast<const float*>(rows.data);
     float* dense = dense_ + after * kKeyTile;
-    for (int k = 0; k < count; ++k)
-      convert(from(rows, k * positions.stride), into(dense + k * positions.size), positions.size);
+    for (int k = 0; k < count; ++k) read_row(positions, key + k, dense + k * positions.size);
     return dense;
   }
 

@@ -1,6 +1,7 @@
 // Caps and masks on scores, with one key in each lane, and what the driver asks about masks.
 #pragma once
 
+#include "layers/attention/micro/byte_rows.h"
 #include "simd/arrays.h"
 #include "simd/lanes.h"
 #include "simd/math.h"
@@ -66,7 +67,12 @@ inline float largest_magnitude(const Positions& positions, int64_t begin, int64_
   Ints most{};
   for (int64_t key = begin; key < end; ++key) {
     Ints in_row{};
-    for_vectors(positions.size, [&](int64_t i, int n) FUSER_LAMBDA {
+    const bool is_bytes = positions.rows.type == ElementType::kInt8;
+    if (is_bytes) {
+      const float scale = scale_of(address_of(positions.rows, key * positions.stride), positions.size);
+      in_row = Ints(magnitude(splat(128 * scale)));
+    }
+    for_vectors(is_bytes ? 0 : positions.size, [&](int64_t i, int n) FUSER_LAMBDA {
       const Ints bits = Ints(magnitude(get(positions.rows, key * positions.stride + i, n)));
       in_row = bits > in_row ? bits : in_row;
     });

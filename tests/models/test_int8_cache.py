@@ -1,0 +1,67 @@
+"""`--cache-type int8` on whole models."""
+
+import numpy as np
+import onnx
+import pytest
+
+import fuser
+from fuser.errors import FuserError
+from tests.layers.test_latent import latent_model
+from tests.models.exports import FOLDER
+from tests.models.generating import assert_generates_alike, generated
+from tests.models.test_caches import GROWING, SCATTERS, attending, decoder, static
+
+pytestmark = pytest.mark.slow
+INT8 = {"target": "fuser", "shared_cache": True, "cache_type": "int8"}
+MEASURED = """sizes = Shape(k)  whole = Cast<to=1>(sizes)  last = Constant<value_int=3>()
+    width = Gather(whole, last)  q = Div(h, width)"""
+MODELS = {
+    "growing": lambda: decoder(GROWING + attending("h", "y")),
+    "static": lambda: static(SCATTERS["elements"]),
+    "borrowed": lambda: decoder(GROWING + attending("h", "q") + attending("q", "y")),
+    "projected": lambda: decoder(f"{GROWING} wide = MatMul(k, mixer) {attending('h', 'y', 'wide')}"),
+    "measured": lambda: decoder(f"{GROWING} {MEASURED} {attending('q', 'y')}"),
+    "merged": lambda: onnx.load(FOLDER.parent / "pairs/optimum_t5/decoder_model_merged.onnx"),
+}
+
+
+def cache_types(model):
+    return {x.type.tensor_type.elem_type for x in model.graph.input if len(x.type.tensor_type.shape.dim) == 4}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_form_of_cache_generates_as_before_and_can_be_unfused(name):
+    model = MODELS[name]()
+    result = fuser.fuse(model, **INT8).model
+    assert onnx.TensorProto.INT8 in cache_types(result)
+    assert_generates_alike(model, result, tolerance=5e-2)
+    unfused = generated(model, fuser.unfuse(result).model, bound=False)
+    np.testing.assert_allclose(unfused, generated(model, result, bound=False), atol=5e-3)
+
+
+def test_an_export_is_checked_timed_and_fused_again(tmp_path):
+    original, path, again = FOLDER / "optimum_llama.onnx", tmp_path / "int8.onnx", tmp_path / "again.onnx"
+    result = fuser.fuse(original, path, check=True, **INT8)
+    assert result.verification.passed
+    assert result.model.graph.output[1].type.tensor_type.shape.dim[3].dim_value == 16 + 2
+    assert fuser.bench(path, depth=20, runs=1)
+    assert fuser.fuse(path, again, target="onnxruntime", check=True).verification.passed
+    wider = fuser.fuse(path, again, check=True, **INT8 | {"cache_type": "float16"})
+    assert wider.verification.passed and cache_types(wider.model) == {onnx.TensorProto.FLOAT16}
+
+
+def test_a_latent_cache_stays_float16():
+    result = fuser.fuse(latent_model(), **INT8)
+    assert onnx.TensorProto.FLOAT16 in cache_types(result.model)
+    assert any("not int8" in note for note in result.report.notes)
+
+
+def test_the_caches_of_a_pair_stay_float16(tmp_path):
+    result = fuser.fuse(FOLDER.parent / "pairs/optimum_t5", tmp_path / "out", **INT8)
+    assert onnx.TensorProto.FLOAT16 in cache_types(onnx.load(tmp_path / "out/decoder_model_merged.onnx"))
+    assert any("not int8" in note for note in result.report.notes)
+
+
+def test_a_stock_target_refuses_it():
+    with pytest.raises(FuserError, match="--target fuser"):
+        fuser.fuse(MODELS["growing"](), **INT8 | {"target": "onnxruntime"})
