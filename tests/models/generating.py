@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from fuser.kernels.byte_rows import encode
 from fuser.registry import interface_of
 from matchers.interface.inputs import InputKind
 from matchers.interface.states import StateKind
@@ -17,6 +18,8 @@ def generated(original, model, *, bound, batch=2, steps=(4, 1, 1, 1), padding=0,
     run, random = session(model, True), np.random.default_rng(0)
     types = {x.name: ir.DataType(x.type.tensor_type.elem_type).numpy() for x in model.graph.input}
     feed = {x.name: _first(x, batch, bound, random) for x in interface.inputs if x.state or not x.per_step}
+    for name in (name for name in feed if types[name] == np.int8):
+        feed[name] = encode(feed[name])
     shared = {x.name for x in interface.inputs if bound and x.state and x.state.is_cache}
     real, past, logits = np.ones((batch, CAPACITY), np.int64), 0, []
     real[-1, :padding] = 0
