@@ -138,6 +138,8 @@ def attention(
         form = {"width": rotary_width, "interleaved": interleaved, "broadcast": broadcast}
         return rotary(x, cos[:, None], sin[:, None], **form)
 
+    if past_key is not None and past_key.dtype == np.int8:
+        k = k.astype(np.float32)  # It is rounded only once.
     q, k = turned(q, *((cos, sin) if query_cos is None else (query_cos, query_sin))), turned(k, cos, sin)
     fresh = length = v.shape[2]
     starts = np.zeros(1, np.int64)

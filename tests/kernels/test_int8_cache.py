@@ -46,7 +46,7 @@ def test_random_forms_match_the_reference_on_any_number_of_threads():
         # Now and then a number is rounded to the other of its two codes.
         assert_close(y, expected, 5e-3, message=f"form {number}")
         for present, cache in zip(presents, caches, strict=True):
-            assert_close(decode(present), decode(cache), 5e-3, message=f"form {number}")
+            assert_close(decode(present), decode(cache), 1 / 127, message=f"form {number}")
         if number % 5 == 0:
             np.testing.assert_array_equal(run(*model, threads=3)[0], y)
 
@@ -64,7 +64,11 @@ def test_an_outlying_feature_costs_the_others_little():
     inputs["past_key"][..., 5] += 100
     inputs["k"][..., 5] += 100
     y, *_ = run(*attention_model(in_bytes(inputs), **FORM))
-    assert_close(y, layers.attention(**inputs, **FORM)[0], 0.05)  # a scale for each 32 features gives 0.16
+    groups = inputs["past_key"].reshape(1, 1, -1, 2, 32)
+    scales = np.abs(groups).max(-1, keepdims=True) / 127
+    by_groups = inputs | {"past_key": (np.rint(groups / scales) * scales).reshape(1, 1, -1, 64)}
+    exact, unspread = (layers.attention(**each, **FORM)[0] for each in (inputs, by_groups))
+    assert np.linalg.norm(y - exact) < np.linalg.norm(unspread - exact) / 3
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

@@ -44,7 +44,7 @@ def test_an_export_is_checked_timed_and_fused_again(tmp_path):
     result = fuser.fuse(original, path, check=True, **INT8)
     assert result.verification.passed
     assert result.model.graph.output[1].type.tensor_type.shape.dim[3].dim_value == 16 + 2
-    assert fuser.bench(path, depth=20, runs=1)
+    assert fuser.bench(path, depth=20)
     assert fuser.fuse(path, again, target="onnxruntime", check=True).verification.passed
     wider = fuser.fuse(path, again, check=True, **INT8 | {"cache_type": "float16"})
     assert wider.verification.passed and cache_types(wider.model) == {onnx.TensorProto.FLOAT16}
