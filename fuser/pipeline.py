@@ -23,6 +23,7 @@ from fuser.passes.exposing import FreezeInitializers, InlineFunctions
 from fuser.passes.layers.converting import LowerLayers, OpenLayers
 from fuser.passes.layers.fusing import passes_of
 from fuser.passes.layers.latents import OpenLatents, TakeLatents
+from fuser.passes.layers.masks import OpenMasks, TabulateMasks
 from fuser.passes.layers.rotaries import TakeRotaries
 from fuser.passes.layers.rounding import RoundAttentions
 from fuser.passes.naming import DeclareScans, RenameHidingValues, RenameUnequalSizes
@@ -33,7 +34,7 @@ from fuser.registry import KINDS, OPERATORS
 from fuser.results.report import Report
 from fuser.weights.fusing import FuseWeights
 
-OPENING = (FreezeInitializers, InlineFunctions, SeparateNodes, OpenLatents, OpenLayers, FoldShapes)
+OPENING = (FreezeInitializers, InlineFunctions, SeparateNodes, OpenLatents, OpenMasks, OpenLayers, FoldShapes)
 """The passes that bring the weights into view."""
 LAYERS = ("shapes", *(kind.name for kind in KINDS))
 """The passes for which the word `layers` stands. `recover`, in the weights' pass, can be skipped too."""
@@ -53,6 +54,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         TakeLatents,
         TakeCaches,
         TakeRotaries,
+        TabulateMasks,
         ShareCache,
         FoldShapes,
         UnflattenProducts,

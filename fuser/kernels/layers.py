@@ -107,6 +107,8 @@ def attention(
     query_sin: Array | None = None,
     ends: Array | None = None,
     expansion: Array | None = None,
+    marks: Array | None = None,
+    bounds: Array | None = None,
     *,
     heads: int,
     kv_heads: int,
@@ -180,6 +182,10 @@ def attention(
     scores = q.astype(np.float32) @ k.swapaxes(2, 3) * scale
     if softcap:
         scores = np.tanh(scores / softcap) * softcap
+    if marks is not None and bounds is not None:
+        tests = (marks[..., :length] if crop else marks) < bounds
+        rows = (tests << np.arange(tests.shape[1])[:, None, None]).sum(1, keepdims=True)
+        bias, keep = (x if x is None else _picked(x[..., :length] if crop else x, rows) for x in (bias, keep))
     added = np.float32(0) if bias is None else bias[..., :length] if crop else bias
     scores, dropped = scores + added, np.float32(fill) + added if keep_first else np.float32(fill)
     if keep is not None:
@@ -195,6 +201,10 @@ def attention(
     weights[np.isnan(weights) & (bool(guard) | (start + fresh == 0))] = 0
     y = (weights @ v).swapaxes(1, 2).reshape(batch, tokens, heads * v.shape[3])
     return y.astype(q.dtype), *presents
+
+
+def _picked(table: Array, rows: Array) -> Array:
+    return np.take_along_axis(table, rows % table.shape[2], 2)
 
 
 def _by_head(x: Array, heads: int) -> Array:

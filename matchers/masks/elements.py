@@ -190,15 +190,18 @@ class ElementReader:
         return self._at(data, (*map(self._picked, row, dims), *index[len(lead) :]))
 
     def _scatter_nd(self, node: ir.Node, index: Index) -> Element:
-        """As exporters write `mask[:, :, :, :n] = ...`: each element goes to its own place."""
-        _, picks, updates = node.inputs
-        if (
-            node.attributes.get_string("reduction", "none") != "none"
-            or self._dims(picks) != (*self._dims(node.outputs[0]), len(index))
-            or any(self._at(picks, (*index, axis)) != place for axis, place in enumerate(index))
-        ):
+        if not self.scatters_in_place(node, index):
             raise _Unknown
-        return self._at(updates, index)
+        return self._at(node.inputs[2], index)
+
+    def scatters_in_place(self, node: ir.Node, index: Index) -> bool:
+        """As exporters write `mask[:, :, :, :n] = ...`: each element goes to its own place."""
+        picks = node.inputs[1]
+        return (
+            node.attributes.get_string("reduction", "none") == "none"
+            and self._dims(picks) == (*self._dims(node.outputs[0]), len(index))
+            and all(self._at(picks, (*index, axis)) == place for axis, place in enumerate(index))
+        )
 
     def _range(self, node: ir.Node, index: Index) -> Element:
         start, limit, step = (self._at(x, (0,) * len(self._dims(x))) for x in node.inputs)
@@ -246,6 +249,17 @@ _RULES: dict[str, Callable[[ElementReader, ir.Node, Index], Element]] = {
     "Trilu": ElementReader._triangle,
     "CumSum": ElementReader._running_sum,
 }
+
+
+def scatters_in_place(shapes: Shapes, node: ir.Node) -> bool:
+    """Whether a ScatterND gives its updates, as they are."""
+    dims = shapes.fact(node.outputs[0]).dims or ()
+    places = sympy.symbols(f"place:{len(dims)}", integer=True, nonnegative=True)
+    index = tuple(0 if size == 1 else place for size, place in zip(dims, places, strict=True))
+    try:
+        return ElementReader(shapes, RunFamily({}, None, {})).scatters_in_place(node, index)
+    except _Unknown:
+        return False
 
 
 def _stored(array: NDArray[Any], index: Index) -> Element:

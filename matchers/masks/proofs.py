@@ -10,7 +10,7 @@ import onnx_ir as ir
 import sympy
 
 from matchers.masks import bounds
-from matchers.masks.bounds import Interval
+from matchers.masks.bounds import Element, Interval
 from matchers.masks.elements import ElementReader, Index, RunFamily
 from matchers.shapes import sizes
 from matchers.shapes.facts import INTEGERS
@@ -39,6 +39,9 @@ class Mask:
     """The batch and the tokens."""
     pasts: Sequence[tuple[Dim, Dim]]
     """The batch and the length of the past keys, and of the past values."""
+    marks: ir.Value | None = None
+    bounds: ir.Value | None = None
+    """With these two, `bias` and `keep` are tables, as tables.py describes them."""
 
 
 def causal(shapes: Shapes, padding: ir.Value | None, masks: Sequence[Mask]) -> list[bool]:
@@ -102,7 +105,7 @@ class _Query:
         after: Size,
         entries: dict[Size, tuple[int, Size]],
     ) -> None:
-        self._past, self._place = past, place
+        self._shapes, self._past, self._place = shapes, past, place
         self._row = 0 if masks[0].queries[0] == 1 else _ROW
         batch, given = self._row + 1 + (self._row and _ROWS_AFTER), dict[Any, Size]()
 
@@ -122,10 +125,30 @@ class _Query:
 
     def score(self, mask: Mask, key: Size) -> Interval:
         """What the mask makes of a score of 0, in any head."""
-        reader, index = self.reader, (self._row, None, self._place, key)
-        if any(reader.size(length) != self._past for _, length in mask.pasts):
+        if any(self.reader.size(length) != self._past for _, length in mask.pasts):
             return bounds.ANY
+        scores = (self._score(mask, (self._row, None, row, key)) for row in self._rows(mask, key))
+        return bounds.interval(bounds.hull(*scores))
+
+    def _rows(self, mask: Mask, key: Size) -> Sequence[Dim]:
+        """Those of the masks that may hold for the key."""
+        if mask.marks is None or mask.bounds is None:
+            return [self._place]
+        if not isinstance(count := (self._shapes.fact(mask.bounds).dims or [None] * 2)[1], int):
+            return [None]
+        rows = [0]
+        for test in range(count):
+            mark, bound = (
+                self.reader.broadcast(x, (self._row, test, self._place, key))
+                for x in (mask.marks, mask.bounds)
+            )
+            fails = bounds.at_most(bound, mark)
+            rows = [row | bit << test for row in rows for bit in (0, 1) if bit != fails]
+        return rows
+
+    def _score(self, mask: Mask, index: Index) -> Element:
+        reader = self.reader
         bias = 0 if mask.bias is None else reader.broadcast(mask.bias, index)
         keep = 1 if mask.keep is None else reader.broadcast(mask.keep, index)
         fill = Interval(mask.fill, mask.fill)
-        return bounds.interval(bounds.choose(keep, bias, bounds.add(fill, bias) if mask.keep_first else fill))
+        return bounds.choose(keep, bias, bounds.add(fill, bias) if mask.keep_first else fill)

@@ -204,6 +204,12 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return None if a is None or b is None else plain(Broadcast(a, b))
 
 
+def members(size: Dim) -> list[Dim]:
+    """The sizes that it is a broadcast of."""
+    parts = size.args if isinstance(size, Broadcast) else getattr(size, "members", ())
+    return [x for part in sorted(parts, key=digest) for x in members(plain(part))] or [size]
+
+
 @remembered
 def shortened(size: Dim) -> Dim:
     """A long size as one symbol, if possible only for the runs in which a tensor is empty."""

@@ -12,7 +12,7 @@ LOWEST = np.finfo(np.float32).min
 ATTENTION_INPUTS = (
     *("q", "k", "v", "bias", "keep", "past_key", "past_value"),
     *("cos", "sin", "sinks", "past_lengths", "total_length", "beams", "places", "query_cos", "query_sin"),
-    *("ends", "expansion"),
+    *("ends", "expansion", "marks", "bounds"),
 )
 
 
@@ -107,6 +107,16 @@ def random_attention(seed):
         )
     if pick(0, 0, 1):
         inputs["keep"] = shown()
+    if (masks := sorted(inputs.keys() & {"bias", "keep"})) and pick(0, 1):
+        tests, keys = pick(1, 2, 3), pick(1, *[length + 5 * attributes["crop"]] * 7)
+        steps = rng.integers(pick(1, 1, 0, -1), 2, (pick(1, batch), pick(1, tests), 1, keys))
+        places = np.arange(pick(1, tokens, tokens))[:, None] + length - tokens
+        inputs["marks"] = steps.cumsum(3)
+        inputs["bounds"] = places - rng.integers(-2, pick(2, length + 1), (pick(1, batch), tests, 1, 1))
+        for name in masks:
+            table = inputs[name][:, :, rng.integers(inputs[name].shape[2], size=pick(1, *[1 << tests] * 3))]
+            table[:, :, rng.random(table.shape[2]) < 0.4] = False if name == "keep" else hidden
+            inputs[name] = table
     if size > 1 and pick(0, 0, 1):
         width = attributes.get("rotary_width", size // 2 * 2)
         angles = normal(pick(1, batch), pick(1, tokens), pick(width, width // 2), dtype=dtype)

@@ -104,7 +104,10 @@ def infer(call: Call) -> list[Fact]:
     for mask in filter(None, (call.input(index).dims for index in (In.BIAS, In.KEEP))):
         batch, own_heads, tokens, length = (1,) * (4 - len(mask)) + mask
         call.broadcast((own_heads, length), (heads, keys or None))
-        rows = met(rows, (batch, tokens))
+        rows = met(rows, (batch, 1 if call.has(In.BOUNDS) else tokens))
+    for side in filter(None, (call.input(index).dims for index in (In.MARKS, In.BOUNDS))):
+        call.broadcast(side[3:], [keys or None])
+        rows = met(rows, side[::2])
     width = sizes.multiply(heads, value[3])
     if call.has(In.EXPANSION):
         made = call.attrs["N"][0] if "N" in call.attrs else call.dims(In.EXPANSION)[0]

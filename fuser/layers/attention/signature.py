@@ -35,6 +35,8 @@ class In(IntEnum):
     QUERY_SIN = 15
     ENDS = 16
     EXPANSION = 17
+    MARKS = 18
+    BOUNDS = 19
 
 
 @dataclass(frozen=True)
@@ -173,9 +175,35 @@ class AttentionLayer(Layer):
             return mask
         return self.patch.op("Slice", mask, self.patch.ints([0]), self.total(), self.patch.ints([3]))
 
+    def whole(self, index: In, mask: ir.Value | None) -> ir.Value | None:
+        """As long as the keys. A table gives way to the mask that it stands for."""
+        patch, mask = self.patch, self.cropped(mask)
+        if mask is None or self.optional(In.BOUNDS) is None:
+            return mask
+        rows = [patch.slice(mask, 2, row, row + 1) for row in range(self.size(index, 2))]
+        sides = {In.MARKS: self.cropped(self.input(In.MARKS)), In.BOUNDS: self.input(In.BOUNDS)}
+        for test in range(len(rows).bit_length() - 1):
+            own = (
+                x if x is None or self.size(y, 1) == 1 else patch.slice(x, 1, test, test + 1)
+                for y, x in sides.items()
+            )
+            holds, pairs = patch.op("Less", *own), zip(rows[::2], rows[1::2], strict=True)
+            if index is In.BIAS:
+                rows = [patch.op("Where", holds, yes, no) for no, yes in pairs]
+            else:  # onnxruntime has no Where for booleans.
+                fails = patch.op("Not", holds)
+                rows = [
+                    patch.op("Or", patch.op("And", holds, yes), patch.op("And", fails, no))
+                    for no, yes in pairs
+                ]
+        return rows[0]
+
     def masked(self, scores: Scores, fill: float, dtype: ir.DataType) -> Scores:
         """With the bias added and `keep` applied. Without scores, the one bias that does both."""
-        bias, keep = self.cropped(self.typed(In.BIAS, dtype)), self.cropped(self.optional(In.KEEP))
+        bias, keep = (
+            self.whole(In.BIAS, self.typed(In.BIAS, dtype)),
+            self.whole(In.KEEP, self.optional(In.KEEP)),
+        )
         result = self.selected(keep, scores, fill, dtype) if self.settings.keep_first else scores
         if bias is not None:
             result = bias if result is None else self.patch.op("Add", result, bias)

@@ -13,7 +13,9 @@ _STOCK_PASTS, _STOCK_LENGTHS, _STOCK_BIAS = (3, 4), 5, 10
 
 def mask_inputs(node: ir.Node) -> list[int]:
     """Of TiledAttention or of GroupQueryAttention, as all here."""
-    indices = (In.BIAS, In.KEEP) if attention.OPERATOR.describes(node) else (_STOCK_BIAS,)
+    indices = (
+        (In.BIAS, In.KEEP, In.MARKS, In.BOUNDS) if attention.OPERATOR.describes(node) else (_STOCK_BIAS,)
+    )
     return [index for index in indices if operand(node, index) is not None]
 
 
@@ -34,4 +36,6 @@ def mask_of(analysis: Analysis, node: ir.Node) -> Mask:
         bool(settings.keep_first),
         (result[0], result[1]),
         [(dims[0], dims[2 - settings.tokens_first]) for dims in pasts],
+        operand(node, In.MARKS),
+        operand(node, In.BOUNDS),
     )

@@ -131,7 +131,7 @@ def _has_no_positions(interface: Interface, mask: ir.Value, attentions: Sequence
     lengthy, presents = {mask, *filter(None, caches)}, {state.present for state in interface.states}
     if not all(map(attention.OPERATOR.describes, attentions)):
         return False  # GroupQueryAttention may look up its own angles.
-    spared = (In.BIAS, In.KEEP, In.PAST_KEY, In.PAST_VALUE)
+    spared = (In.BIAS, In.KEEP, In.MARKS, In.BOUNDS, In.PAST_KEY, In.PAST_VALUE)
     pending = [x for x in interface.flow.graph.outputs if x not in presents]
     seen = set(pending)
     while pending:
@@ -182,7 +182,7 @@ def _mask_as_if_left_padded(
         node.replace_input_with(index, on_the_left)
     places, ordered = past.patch.unsqueeze(past.moved, [1, 2]), dict[ir.Value | None, ir.Value]()
     for node in analysis.dag.ordered(attentions):
-        for index in mask_inputs(node):
+        for index in (index for index in mask_inputs(node) if index != In.BOUNDS):  # Those have no keys.
             if (value := node.inputs[index]) not in ordered:
                 patch = editor.at(node)
                 keys = patch.op("Slice", value, patch.ints([0]), past.total, patch.ints([3]))

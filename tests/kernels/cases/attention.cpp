@@ -104,8 +104,13 @@ void append_result(const Attention& a, const std::vector<double>& query, const M
   for (int64_t key = 0; key < int64_t(keys.size()); ++key) {
     double score = std::inner_product(query.begin(), query.end(), keys[key].begin(), 0.0) * a.scoring.scale;
     if (a.scoring.softcap != 0) score = std::tanh(score / a.scoring.softcap) * a.scoring.softcap;
-    if (a.bias.data) score += load_scalar(reading(a.bias.row(batch, head, token)), key);
-    if (a.keep.data && !a.keep.data[a.keep.offset(batch, head, token) + key]) score = a.scoring.fill;
+    int64_t row = a.tests ? 0 : token;
+    for (int64_t test = 0; test < a.tests; ++test) {
+      const int64_t mark = a.marks.data[a.marks.offset(batch, test, 0) + key];
+      row |= (mark < a.bounds.data[a.bounds.offset(batch, test, token)]) << test;
+    }
+    if (a.bias.data) score += load_scalar(reading(a.bias.row(batch, head, row)), key);
+    if (a.keep.data && !a.keep.data[a.keep.offset(batch, head, row) + key]) score = a.scoring.fill;
     if (a.causal && (key > own || (a.window && key <= own - a.window))) score = -INFINITY;
     most = std::max(most, scores.emplace_back(score));
   }
@@ -198,7 +203,14 @@ void check_random(const Isa& isa, const std::string& name, bool bytes) {
   const std::vector<float> sinks(a.heads, 0.5f);
   if (pick({0, 0, 1})) a.sinks = sinks.data();
 
-  Rows bias(a.batch, a.heads, a.tokens, a.keys, type, false);
+  a.tests = pick({0, 0, 1, 2});
+  std::vector<int64_t> marks(a.batch * a.keys), bounds(a.tests * a.tokens);
+  const int64_t period = pick({7, a.keys});
+  for (size_t i = 0; i < marks.size(); ++i) marks[i] = i % period;
+  for (int64_t& bound : bounds) bound = pick({0, 3, a.keys / 2, a.keys});
+  a.marks = {{a.keys, 0, 0}, marks.data()}, a.bounds = {{0, a.tokens, 1}, bounds.data()};
+
+  Rows bias(a.batch, a.heads, a.tests ? 1 << a.tests : a.tokens, a.keys, type, false);
   Bytes keep(a.batch * a.keys);
   const int64_t left = pick({0, 5, a.keys / 2, a.keys}), right = a.keys - pick({0, 3});
   for (size_t i = 0; i < keep.size(); ++i) keep[i] = int64_t(i) % a.keys >= left;

@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kChunkKeys = 256;
 
-thread_local Scratch turned_keys, mask_summaries;
+thread_local Scratch turned_keys;
 
 bool is_in_place(const History& history) { return history.past.data == history.present.data; }
 
@@ -193,8 +193,7 @@ void attend(const KernelSet& kernels, const Attention& given, const Executor& ex
 }
 
 void attend_to_history(const KernelSet& kernels, const Attention& a, const Executor& executor) {
-  Masks masks(a);
-  masks.summarize(kernels.attention, mask_summaries.reserve<MaskSummary>(masks.count()), executor);
+  const Masks masks(kernels.attention, a, executor);
   if (gains_by_integers(kernels, a)) {
     copy_past(a, executor);
     return attend_in_integers(kernels, a, masks, executor);

@@ -31,6 +31,11 @@ struct KeepMask : Strides {
   const uint8_t* data;
 };
 
+// One side of the tests that pick the rows of the masks. The tests lie where the heads would.
+struct TestSide : Strides {
+  const int64_t* data;
+};
+
 // The keys or the values. With a cache, the fresh rows are appended to the past ones in `present`, which
 // may be the very memory of `past`.
 struct History {
@@ -77,6 +82,10 @@ struct Attention {
   Scoring scoring;
   Strided bias;  // either mask may be absent
   KeepMask keep;
+  // If there are tests, a query and a key get the row of the masks whose bit t is marks[t] < bounds[t].
+  int64_t tests = 0;
+  TestSide marks = {}, bounds = {};
+  bool one_mark = false;  // it serves all keys
   bool causal, guard;
   int64_t window;
   const float* sinks;

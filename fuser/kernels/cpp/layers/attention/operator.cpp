@@ -28,7 +28,9 @@ enum AttentionInput {
   kQueryCos,
   kQuerySin,
   kEnds,
-  kExpansion
+  kExpansion,
+  kMarks,
+  kBounds
 };
 
 // The attributes that only say how the tensors are laid out.
@@ -100,7 +102,11 @@ void bind_fresh(const Call& call, bool broadcast, Attention& a) {
   const Extent keys = fresh_extent(call, kKey, broadcast), values = fresh_extent(call, kValue, broadcast);
   Extent scores = fresh_extent(call, kQuery, broadcast);
   if (broadcast) {
-    scores = scores.with(extent_of(call, kBias)).with(extent_of(call, kKeep));
+    const bool are_tables = call.optional_input(kBounds).has_value();
+    for (const AttentionInput index : {kBias, kKeep, kMarks, kBounds}) {
+      const Extent own = extent_of(call, index);
+      scores = scores.with(are_tables && index != kBounds ? Extent{own.batch} : own);
+    }
     scores = scores.with({keys.batch}).with({values.batch});
   }
   a.batch = scores.batch, a.tokens = scores.tokens;
@@ -234,14 +240,35 @@ void bind_cache(const Call& call, AttentionInput index, int64_t positions, Atten
 }
 
 // `single` is set if one entry serves all keys.
-Strides mask_strides(const Tensor& mask, const Attention& a, bool crop, bool& single) {
-  const Shape &shape = mask.shape, scores{a.batch, a.heads, a.tokens, a.keys};
-  if (shape.rank != 4 || !(shape[3] == 1 || shape[3] == a.keys || (crop && shape[3] > a.keys))) {
+Strides mask_strides(const Tensor& mask, const Shape& scores, bool crop, bool& single) {
+  const Shape& shape = mask.shape;
+  if (shape.rank != 4 || !(shape[3] == 1 || shape[3] == scores[3] || (crop && shape[3] > scores[3]))) {
     mask.refuse("of four axes that broadcast to " + scores.text());
   }
   const Shape strides = broadcast_strides(mask, scores);
   single = shape[3] == 1;
   return {strides[0], strides[1], strides[2]};
+}
+
+void bind_masks(const Call& call, bool crop, Attention& a) {
+  const std::optional<Tensor> marks = call.optional_input(kMarks), bounds = call.optional_input(kBounds),
+                              bias = call.optional_input(kBias), keep = call.optional_input(kKeep);
+  if (bool(marks) != bool(bounds) || (marks && !bias && !keep))
+    throw Error("marks and bounds must come together, and with bias or keep");
+  if (marks) {
+    constexpr int64_t kMostTests = 8;
+    if (bounds->shape.rank != 4) bounds->refuse("of four axes");
+    a.tests = in_range("the number of tests", bounds->shape[1], 1, kMostTests);
+    bool single;
+    a.bounds = {mask_strides(*bounds, {a.batch, a.tests, a.tokens, 1}, false, single),
+                static_cast<const int64_t*>(bounds->data)};
+    a.marks = {mask_strides(*marks, {a.batch, a.tests, 1, a.keys}, crop, a.one_mark),
+               static_cast<const int64_t*>(marks->data)};
+  }
+  const Shape scores{a.batch, a.heads, marks ? 1 << a.tests : a.tokens, a.keys};
+  if (bias) a.bias = {bias->array(), mask_strides(*bias, scores, crop, a.scoring.one_bias), bias->shape[3]};
+  if (keep)
+    a.keep = {mask_strides(*keep, scores, crop, a.scoring.one_keep), static_cast<const uint8_t*>(keep->data)};
 }
 
 void bind_turn(const Call& call, AttentionInput first, Extent rows, int64_t size, Turn& turn) {
@@ -327,12 +354,7 @@ void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vec
     bind_lengths(call, positions, a, past_lengths);
   }
   bind_places(call, positions, a);
-  if (const std::optional<Tensor> bias = call.optional_input(kBias)) {
-    const Strides strides = mask_strides(*bias, a, form.crop, a.scoring.one_bias);
-    a.bias = {bias->array(), strides, bias->shape[3]};
-  }
-  if (const std::optional<Tensor> keep = call.optional_input(kKeep))
-    a.keep = {mask_strides(*keep, a, form.crop, a.scoring.one_keep), static_cast<const uint8_t*>(keep->data)};
+  bind_masks(call, form.crop, a);
   a.sinks = static_cast<const float*>(call.optional_reals(kSinks, {a.heads}).data);
   bind_rotary(call, a);
 
@@ -368,7 +390,9 @@ class AttentionOperator {
                                           {"query_cos", kAnyType, kOptional},
                                           {"query_sin", kAnyType, kOptional},
                                           {"ends", kInt64, kOptional},
-                                          {"expansion", kAnyType, kOptional}};
+                                          {"expansion", kAnyType, kOptional},
+                                          {"marks", kInt64, kOptional},
+                                          {"bounds", kInt64, kOptional}};
   static constexpr Parameter kOutputs[] = {
       {"Y", Real}, {"present_key", Cache, kOptional}, {"present_value", Cache, kOptional}};
 

@@ -50,7 +50,7 @@ Partial QueryBlock::partial_at(float* memory) const {
 
 QueryBlock::QueryBlock(const KernelSet& kernels, const Attention& a, const Masks& masks, int64_t batch,
                        int64_t kv_head, Range queries)
-    : kernels_(kernels), a_(a), batch_(batch) {
+    : kernels_(kernels), a_(a), masks_(masks), batch_(batch) {
   block_.scoring = a.scoring;
   block_.keys = positions_of(a.key.read(), batch, kv_head);
   block_.values = positions_of(a.value.read(), batch, kv_head);
@@ -76,19 +76,18 @@ QueryBlock::QueryBlock(const KernelSet& kernels, const Attention& a, const Masks
     prefetch_values(reading(a.queries.row(batch, heads_[row], tokens_[row])), a.queries.size);
     prefetch_values(reading(a.result.row(batch, heads_[row], tokens_[row])), a.result.size);
   }
-  for (int64_t row = 0; row < block_.count; ++row)
-    add_query(row, masks, memory + row * block_.feature_stride);
+  for (int64_t row = 0; row < block_.count; ++row) add_query(row, memory + row * block_.feature_stride);
 }
 
-void QueryBlock::add_query(int64_t row, const Masks& masks, float* features) {
+void QueryBlock::add_query(int64_t row, float* features) {
   const int64_t head = heads_[row], token = tokens_[row], size = a_.queries.size;
   a_.read_query(kernels_, batch_, head, token, features, work_);
   std::fill(features + size, features + block_.feature_stride, 0.0f);
 
   const Range existing = existing_keys(a_, batch_, token);
-  const MaskSummary summary = masks.summary(batch_, head, token);
+  const MaskSummary summary = masks_.summary(batch_, head, token);
   const Range visible = Range{summary.begin, summary.end}.within(existing);
-  block_.queries[row] = {masks.row(batch_, head, token), existing.begin, existing.end};
+  block_.queries[row] = {{}, existing.begin, existing.end};
   block_.plain_begin = std::max(block_.plain_begin, visible.begin);
   block_.plain_end = summary.plain ? std::min(block_.plain_end, visible.end) : 0;
   hidden_[row] = summary.hidden;
@@ -97,11 +96,16 @@ void QueryBlock::add_query(int64_t row, const Masks& masks, float* features) {
 }
 
 void QueryBlock::attend(Range keys, const Partial& partial) const {
-  keys = keys.within(visible_);
+  attend_to(keys.within(visible_), partial);
+}
+
+void QueryBlock::attend_to(Range keys, const Partial& partial) const {
+  masks_.give_rows(batch_, heads_, tokens_, keys, block_);
   kernels_.attention.attend(block_, keys.begin, keys.end, partial, work_);
 }
 
 bool QueryBlock::attend(const CodedHead& head, const Partial& partial) const {
+  masks_.give_rows(batch_, heads_, tokens_, visible_, block_);
   return visible_.size() > 0 &&
          kernels_.attention.integer.attend(block_, head, visible_.begin, visible_.end, partial, work_);
 }
@@ -121,15 +125,22 @@ float QueryBlock::score_bound(bool reads_keys) const {
   if (!a_.bias.data) return 0;  // `fill` replaces the score
   if (a_.scoring.softcap != 0) return std::abs(a_.scoring.softcap);
   const auto magnitude = kernels_.attention.magnitude;
+  // Many blocks would each read most of a head's keys, so the first reads them all.
+  std::atomic<float>* known = reads_keys && !masks_.largest_keys.empty()
+                                  ? &masks_.largest_keys[batch_ * a_.kv_heads + heads_[0] / a_.group()]
+                                  : nullptr;
   const Range visible = visible_.within(existing_);
   constexpr float kLargestHalf = 65504;
   const auto largest = [&](const Positions& part) {
     if (part.size == 0) return 0.0f;
     if (!reads_keys && part.rows.type == ElementType::kFloat16) return kLargestHalf;
+    if (known) return magnitude(part, 0, a_.keys_of(batch_));
     return std::max(magnitude(part, existing_.begin, visible.begin),
                     magnitude(part, visible.end, existing_.end));
   };
-  const float key = std::max(largest(block_.keys), largest(block_.key_start));
+  float key = known ? known->load() : -1;
+  if (key < 0) key = std::max(largest(block_.keys), largest(block_.key_start));
+  if (known) *known = key;
   const float query = magnitude({floats(block_.features), block_.count * block_.feature_stride, 0}, 0, 1);
   constexpr float kForRounding = 1.01f;
   return key * query * float(a_.queries.size) * kForRounding * std::abs(a_.scoring.scale);
@@ -157,7 +168,7 @@ void QueryBlock::finish(const Partial& partial) const {
     const Range visible = visible_.within(existing_);
     for (const Range keys : {Range{existing_.begin, visible.begin}, Range{visible.end, existing_.end}}) {
       if (keys.size() == 0) continue;
-      kernels_.attention.attend(block_, keys.begin, keys.end, spare_, work_);
+      attend_to(keys, spare_);
       merge(spare_, partial);
     }
   }
