@@ -55,6 +55,9 @@ class RunFamily:
     """For some places of that input, the entry, and the sum of its row up to and with it."""
 
 
+ANY_RUN = RunFamily({}, None, {})
+
+
 class _Unknown(Exception):
     """The node is used in a way that is not followed."""
 
@@ -257,7 +260,7 @@ def scatters_in_place(shapes: Shapes, node: ir.Node) -> bool:
     places = sympy.symbols(f"place:{len(dims)}", integer=True, nonnegative=True)
     index = tuple(0 if size == 1 else place for size, place in zip(dims, places, strict=True))
     try:
-        return ElementReader(shapes, RunFamily({}, None, {})).scatters_in_place(node, index)
+        return ElementReader(shapes, ANY_RUN).scatters_in_place(node, index)
     except _Unknown:
         return False
 

@@ -4,26 +4,29 @@ The two may meet in comparisons of integers, such as `key <= query`. With n such
 2^n rows, which its own elementwise nodes compute. Nothing is assumed of the values that those read.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import onnx_ir as ir
+import sympy
 from numpy.typing import NDArray
 
 from matchers.graph.constants import fixed_array
 from matchers.graph.ops import BROADCASTS, CASTS, COMPARISONS, RESHAPES, describe, op_of, operand, operands
 from matchers.graph.refusals import Refusal
 from matchers.layers.analysis import Analysis
-from matchers.masks.elements import ElementReader, RunFamily, scatters_in_place
+from matchers.masks.bounds import exact
+from matchers.masks.elements import ANY_RUN, ElementReader, scatters_in_place
 from matchers.shapes import sizes
 from matchers.shapes.sizes import Dim
 
-HEADS, QUERIES, KEYS = 1, 2, 3
+BATCH, HEADS, QUERIES, KEYS = range(4)
 BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
-_MOST_STEPS = 400
+_MOST_STEPS = 600
+_KEY = sympy.Symbol("key", integer=True, nonnegative=True)
 _ELEMENTWISE = BROADCASTS | CASTS | {"Identity", "Not", "Neg", "Abs", "Clip", "IsInf", "IsNaN"}
 _PLACES = (ir.DataType.INT32, INT64)
 
@@ -39,6 +42,13 @@ class Cut(NamedTuple):
     end: ir.Value
 
 
+class Margins(NamedTuple):
+    """The keys that a Concat puts before and after a tensor."""
+
+    before: Dim
+    after: Dim
+
+
 class Count(NamedTuple):
     """0, 1, ... up to a size."""
 
@@ -51,13 +61,20 @@ class Side:
 
     source: ir.Value | Count
     axes: Axes
-    cuts: tuple[Cut, ...] = ()
+    cuts: tuple[Cut | Margins, ...] = ()
+    dims: Mapping[int | None, Dim] = field(default_factory=dict, compare=False)
+    """By their axes, once it is cut."""
 
 
 @dataclass(frozen=True)
 class Number:
     value: float
     dtype: ir.DataType
+
+
+@dataclass(frozen=True)
+class Length:
+    size: Dim
 
 
 Sum: TypeAlias = tuple[tuple[int, Side], ...]
@@ -82,7 +99,7 @@ class Step:
     attributes: tuple[tuple[str, Any], ...] = ()
 
 
-Term: TypeAlias = Side | Number | Test | Step
+Term: TypeAlias = Side | Number | Length | Test | Step
 
 
 def tests_in(term: Term | None) -> Iterator[Test]:
@@ -92,8 +109,18 @@ def tests_in(term: Term | None) -> Iterator[Test]:
         yield from tests_in(each)
 
 
+def lengths_in(term: Term | None, axis: int) -> Iterator[Dim]:
+    """The sizes that its tensors have on an axis. The mask may have been repeated to others."""
+    if isinstance(term, Side):
+        yield from sizes.members(term.dims.get(axis, 1))
+    parts = [side for _, side in (*term.marks, *term.bounds)] if isinstance(term, Test) else ()
+    for each in term.operands if isinstance(term, Step) else parts:
+        yield from lengths_in(each, axis)
+
+
 class _Slice(NamedTuple):
-    cut: Cut
+    axis: int
+    cut: Cut | Margins
     whole: Dim
     part: Dim
     is_prefix: bool
@@ -118,11 +145,31 @@ class TableReader:
     keys: Dim
     crops: bool = False
     """A Slice that cuts a mask to the keys was left to the attention."""
+    _crop: ir.Node | None = field(default=None, init=False)
     _steps: int = field(default=0, init=False)
 
     def read(self, mask: ir.Value) -> Term:
         self._crop = self._last_slice(mask)
         return self._term(mask, _Place(self._laid(mask, (0, 1, 2, 3))))
+
+    def read_counted(self, truth: ir.Value) -> Term:
+        """Of three or four axes. It is refused unless the marks of each test rise by 1 from key to key."""
+        term = self._term(
+            truth, _Place(self._laid(truth, (0, 1, 2, 3) if len(self._dims(truth)) == 4 else (0, 2, 3)))
+        )
+        if not all(self._counts(test.marks) for test in tests_in(term) if test.marks):
+            raise self._refusal(truth)
+        return term
+
+    def _counts(self, marks: Sum) -> bool:
+        (_, side), *others = marks
+        if others or side.cuts or isinstance(source := side.source, Count):
+            return not others and not side.cuts
+        index = tuple(_KEY if axis == KEYS else None for axis in side.axes)
+        first = sizes.subtract(
+            exact(ElementReader(self.analysis.exact, ANY_RUN).broadcast(source, index)), _KEY
+        )
+        return first is not None and _KEY not in sizes.symbols_of(first)
 
     def _refusal(self, value: ir.Value) -> Refusal:
         node = value.producer()
@@ -199,19 +246,21 @@ class TableReader:
         if node is self._crop and is_prefix and axis == KEYS and sizes.usual(end) == self.keys:
             self.crops = True
             return source, self._inner(source, place)
-        cut = _Slice(Cut(axis, *limits[:2]), before[own], after[own], is_prefix)
+        cut = _Slice(axis, Cut(axis, *limits[:2]), before[own], after[own], is_prefix)
         return source, _Place(self._laid(source, place.axes), (cut, *place.slices))
 
     def _side(self, source: ir.Value | Count, place: _Place) -> Side:
         dims = dict(zip(place.axes, source if isinstance(source, Count) else self._dims(source), strict=True))
         cuts = []
-        for each in (each for each in place.slices if each.cut.axis in dims):
-            if dims[each.cut.axis] == each.whole:
-                dims[each.cut.axis] = each.part
+        for each in (each for each in place.slices if each.axis in dims):
+            if dims[each.axis] == each.whole:
+                dims[each.axis] = each.part
             elif not each.is_prefix:
-                raise self._refusal(each.cut.end)
+                raise Refusal(
+                    "unknown-shape", self.attention, "a part of it may be broadcast before it is cut"
+                )
             cuts.append(each.cut)
-        return Side(source, place.axes, tuple(cuts))
+        return Side(source, place.axes, tuple(cuts), dims)
 
     def _term(self, value: ir.Value, place: _Place) -> Term:
         node, dtype = value.producer(), self.analysis.dtype(value)
@@ -220,7 +269,7 @@ class TableReader:
         if (found := self._moved(value, place)) is not None:
             return self._term(*found)
         if KEYS not in place.axes and dtype == BOOL and HEADS not in place.axes:
-            reader = ElementReader(self.analysis.exact, RunFamily({}, None, {}))
+            reader = ElementReader(self.analysis.exact, ANY_RUN)
             if (truth := reader.broadcast(value, (None,) * len(place.axes))) in (0, 1):
                 return Number(truth == 1, BOOL)
             return Test((), ((1, self._side(value, place)),))
@@ -235,7 +284,10 @@ class TableReader:
             return self._triangle(node, dtype, place)
         if op in COMPARISONS and (compared := self._compared(node, place)) is not None:
             return compared
-        if op not in _ELEMENTWISE:
+        if op == "Concat" and place.axes[node.attributes.get_int("axis", 0)] == KEYS:
+            return self._joined(node, dtype, place)
+        # A row that no query gets could divide by zero.
+        if op not in _ELEMENTWISE or (op in ("Div", "Mod") and dtype.is_integer()):
             raise self._refusal(value)
         if op in CASTS:
             return Step("Cast", (self._operand(operands(node)[0], place),), (("to", int(dtype)),))
@@ -246,6 +298,18 @@ class TableReader:
         if (number := self.analysis.constant(value, 1)) is not None and number.size == 1:
             return Number(number.item(), ir.DataType.from_numpy(number.dtype))
         return self._term(value, self._inner(value, place))
+
+    def _joined(self, node: ir.Node, dtype: ir.DataType, place: _Place) -> Term:
+        axis, parts = node.attributes.get_int("axis", 0), list[tuple[Dim, Term]]()
+        total, start = self._dims(node.outputs[0])[axis], cast(Dim, 0)
+        for part in operands(node):
+            end = sizes.add(start, length := self._dims(part)[axis])
+            margins = _Slice(KEYS, Margins(start, sizes.subtract(total, end)), length, total, False)
+            parts.append((start := end, self._operand(part, replace(place, slices=(margins, *place.slices)))))
+        key, (_, term) = self._side(Count(total), replace(place, axes=(KEYS,))), parts.pop()
+        for end, own in reversed(parts):
+            term = _chosen(Step("Less", (key, Length(end))), own, term, dtype)
+        return term
 
     def _distance(self, value: ir.Value, place: _Place) -> Sum:
         """The column minus the row."""
@@ -260,14 +324,11 @@ class TableReader:
         if shift is not None:
             beyond += ((-1, Side(shift, (None,) * len(self._dims(shift)))),)
         inside = _below(_negated(beyond) if node.attributes.get_int("upper", 1) else beyond, 1)
-        term = self._operand(operands(node)[0], place)
-        return (
-            Step("And", (inside, term)) if dtype == BOOL else Step("Where", (inside, term, Number(0, dtype)))
-        )
+        return _chosen(inside, self._operand(operands(node)[0], place), Number(0, dtype), dtype)
 
     def _stored(self, value: ir.Value, array: NDArray[Any], dtype: ir.DataType, place: _Place) -> Term:
         """One number in a band around the diagonal, and another outside it."""
-        if tuple(filter(None.__ne__, place.axes)) != (QUERIES, KEYS) or not array.size:
+        if [x for x in place.axes if x is not None] != [QUERIES, KEYS] or not array.size:
             raise self._refusal(value)
         square = array.squeeze()
         inside = square == square[0, 0]
@@ -283,9 +344,7 @@ class TableReader:
         distance = self._distance(value, place)
         edges = [(distance, above, square.shape[1]), (_negated(distance), below, square.shape[0])]
         test = reduce(_both, (_below(form, limit) for form, limit, most in edges if limit < most))
-        if dtype == BOOL:
-            return Step("Not", (test,)) if other else test
-        return Step("Where", (test, Number(square[0, 0].item(), dtype), Number(other.item(), dtype)))
+        return _chosen(test, Number(square[0, 0].item(), dtype), Number(other.item(), dtype), dtype)
 
     def _compared(self, node: ir.Node, place: _Place) -> Term | None:
         """None unless it compares sums of integers in which the queries and the keys meet."""
@@ -327,6 +386,13 @@ def _negated(form: Sum) -> Sum:
 
 def _both(a: Term, b: Term) -> Term:
     return Step("And", (a, b))
+
+
+def _chosen(condition: Term, yes: Term, no: Term, dtype: ir.DataType) -> Term:
+    """onnxruntime has no Where for booleans."""
+    if dtype != BOOL:
+        return Step("Where", (condition, yes, no))
+    return Step("Or", (_both(condition, yes), _both(Step("Not", (condition,)), no)))
 
 
 def _below(form: Sum, limit: int) -> Term:

@@ -1,28 +1,27 @@
 """Gives our attentions their masks as tables of a few rows, so that no tensor holds queries x keys."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 
-import numpy as np
 import onnx_ir as ir
 
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
-from fuser.graph.arranging import SizeWriter, Unavailable
+from fuser.graph.arranging import Unavailable
 from fuser.graph.editing import DraftEditor, Editor, Patch, remove_dead, set_inputs
 from fuser.layers.attention import operator as attention
 from fuser.layers.attention.signature import AttentionLayer, In, Settings
-from fuser.operators.layer import Layer
+from fuser.layers.attention.tables import MOST_TESTS, TableWriter
+from fuser.operators.layer import FLOAT, Layer
 from fuser.registry import analyse, ordinary_shapes
-from matchers.graph.ops import operand, operands
+from matchers.graph.ops import op_of, operand, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.scopes import all_nodes
 from matchers.layers.analysis import Analysis
-from matchers.masks.tables import Count, Number, Side, Sum, TableReader, Term, Test, tests_in
+from matchers.masks.tables import BATCH, BOOL, HEADS, INT64, QUERIES, Step, TableReader, Term, lengths_in
 from matchers.shapes import sizes
 from matchers.shapes.sizes import Dim
 
-INT64 = ir.DataType.INT64
-_MOST_TESTS = 5
 _OPSET = 11
 """From which there is Range."""
 _Inputs = dict[In, ir.Value]
@@ -55,6 +54,7 @@ class TabulateMasks(Pass):
         ]
         if not nodes or not attention.is_kept(self.job) or model.opset_imports.get("", 0) < _OPSET:
             return PassResult()
+        has_counted = _count_keys(model)
         analysis, editor = analyse(model), DraftEditor(model)
         written: dict[object, _Inputs] = {}
         plans, left = [], list[str]()
@@ -64,11 +64,11 @@ class TabulateMasks(Pass):
             reader, patch = TableReader(analysis, node, _keys(analysis, node)), editor.at(node)
             try:
                 terms = {index: reader.read(mask) for index, mask in _masks_of(node).items()}
-                writer = _Writer(analysis, patch, list(terms.values()))
+                writer = TableWriter(analysis, patch, list(terms.values()))
                 key = node.graph, *terms.items()
                 inputs = tables = written.get(key) or writer.tables(terms)
                 if Settings.of(node).broadcast:
-                    inputs = _broadcast(analysis, writer.sizes, node, inputs)
+                    inputs = _broadcast(analysis, writer, node, terms, inputs)
             except (Refusal, Unavailable) as why:
                 left.append(why.message if isinstance(why, Refusal) else "its sizes cannot be read")
                 editor.discard()
@@ -84,7 +84,7 @@ class TabulateMasks(Pass):
         editor.finish()
         remove_dead((), old)
         notes = [f"an attention's mask stays a tensor of queries x keys, as {why}" for why in left[:1]]
-        return PassResult(bool(plans), notes)
+        return PassResult(bool(plans) or has_counted, notes)
 
 
 def _masks_of(node: ir.Node) -> _Inputs:
@@ -94,8 +94,55 @@ def _masks_of(node: ir.Node) -> _Inputs:
 def _is_square(analysis: Analysis, mask: ir.Value) -> bool:
     """Whether it has the axis of the queries, and a table would be smaller."""
     dims = analysis.exact.fact(mask).dims or ()
-    is_small = len(dims) != 4 or (isinstance(dims[2], int) and dims[2] <= 1 << _MOST_TESTS)
-    return not is_small and not analysis.dag.is_constant(mask)
+    return len(dims) in (3, 4) and _is_long(dims[-2]) and not analysis.dag.is_constant(mask)
+
+
+def _is_long(size: Dim) -> bool:
+    return not isinstance(size, int) or size > 1 << MOST_TESTS
+
+
+def _count_keys(model: ir.Model) -> bool:
+    """Exports reduce a mask over its keys, to find the queries that see none. That is done on a table too."""
+    analysis, editor, counted = analyse(model), DraftEditor(model), []
+    for node in all_nodes(model):
+        cast = (
+            operands(node)[0].producer() if op_of(node) in ("ReduceSum", "ReduceMax", "ReduceMin") else None
+        )
+        if cast is None or op_of(cast) != "Cast" or analysis.dtype(truth := operands(cast)[0]) != BOOL:
+            continue
+        if _is_square(analysis, truth) and analysis.reduced_axes(node) == [-1]:
+            with suppress(Refusal, Unavailable):
+                result = _reduced(analysis, patch := editor.at(node), node, truth)
+                counted.append((patch.accept(), node, result))
+            editor.discard()
+    for patch_written, node, result in counted:
+        patch_written.replace(node.outputs[0], result)
+    editor.finish()
+    remove_dead(node for _, node, _ in counted)
+    return bool(counted)
+
+
+def _reduced(analysis: Analysis, patch: Patch, node: ir.Node, truth: ir.Value) -> ir.Value:
+    *lead, keys = dims = list(map(sizes.usual, analysis.exact.fact(truth).dims or ()))
+    dtype, op = analysis.dtype(node.outputs[0]), op_of(node)
+    if not _is_long(keys) or dtype not in (INT64, ir.DataType.INT32, FLOAT):
+        raise Unavailable
+    term = TableReader(analysis, node, keys).read_counted(truth)
+    writer = TableWriter(analysis, patch, [term])
+    result = writer.count(Step("Not", (term,)) if op == "ReduceMin" else term, keys)
+    if op != "ReduceSum":
+        result = patch.op("Equal" if op == "ReduceMin" else "Greater", result, patch.ints([0]))
+    result = patch.cast(result, dtype or INT64)
+    result = patch.with_axes("Squeeze", result, [1]) if len(dims) == 3 else result
+    for after, (size, axis) in enumerate(
+        zip(lead[::-1], (QUERIES, HEADS, BATCH) if len(lead) == 3 else (QUERIES, BATCH), strict=True), 1
+    ):
+        result = writer.repeated(
+            result, (x for x in sizes.members(size) if x not in lengths_in(term, axis)), after
+        )
+    return (
+        result if node.attributes.get_int("keepdims", 1) else patch.with_axes("Squeeze", result, [len(lead)])
+    )
 
 
 def _keys(analysis: Analysis, node: ir.Node) -> Dim:
@@ -105,106 +152,29 @@ def _keys(analysis: Analysis, node: ir.Node) -> Dim:
         return None if isinstance(length, float) else sizes.usual(length)
     if len(node.outputs) == 1:
         return sizes.usual((fact(node.inputs[In.VALUE]).dims or [None] * 2)[-2])
-    return sizes.usual((fact(node.outputs[2]).dims or [None] * 4)[2 - Settings.of(node).tokens_first])
+    return sizes.usual((fact(node.outputs[1]).dims or [None] * 4)[2 - Settings.of(node).tokens_first])
 
 
-def _broadcast(analysis: Analysis, writer: SizeWriter, node: ir.Node, tables: _Inputs) -> _Inputs:
+def _broadcast(
+    analysis: Analysis, writer: TableWriter, node: ir.Node, terms: Mapping[In, Term], tables: _Inputs
+) -> _Inputs:
     """The inputs for a node whose masks may give it a batch or tokens that its queries and tables lack."""
 
     def members(value: ir.Value | None, axis: int) -> list[Dim]:
         dims = analysis.exact.fact(value).dims
         return [1] if value is None else sizes.members(sizes.usual(dims[axis])) if dims else [None]
 
-    def expanded(value: ir.Value, size: Dim, after: int) -> ir.Value:
-        if size is None:
-            raise Unavailable
-        return writer.patch.op("Expand", value, writer.shape([size, *[1] * after]))
-
     query, inputs = operands(node)[In.QUERY], dict(tables)
     own = query, operand(node, In.QUERY_COS) or operand(node, In.COS), None
     batches, tokens = ({size for x in own for size in members(x, axis)} - {None} for axis in (0, -2))
+    kept = [{size for term in terms.values() for size in lengths_in(term, axis)} for axis in (BATCH, QUERIES)]
     for index, mask in _masks_of(node).items():
-        for size in (size for size in members(mask, 0) if size not in batches):
-            inputs[index] = expanded(inputs[index], size, 3)
+        inputs[index] = writer.repeated(
+            inputs[index], (x for x in members(mask, 0) if x not in batches | kept[0]), 3
+        )
         # A mask is no longer than the keys, which may be as many as the queries.
         short = members(mask, -1) if tokens.issuperset(sizes.members(_keys(analysis, node))) else []
-        for size in (size for size in members(mask, -2) if size not in (*tokens, *short)):
-            inputs[In.QUERY] = query = expanded(query, size, 1)
+        inputs[In.QUERY] = query = writer.repeated(
+            query, (x for x in members(mask, -2) if x not in (*tokens, *kept[1], *short)), 1
+        )
     return inputs
-
-
-class _Writer:
-    """All that it writes has four axes. The rows of a table lie on that of the queries."""
-
-    def __init__(self, analysis: Analysis, patch: Patch, terms: Sequence[Term]) -> None:
-        self._analysis, self._patch, self._written = analysis, patch, dict[Term, ir.Value]()
-        self._tests = list(dict.fromkeys(test for term in terms for test in tests_in(term)))
-        if len(self._tests) > _MOST_TESTS:
-            raise Refusal("other-function", patch.anchor, "it compares queries and keys in too many ways")
-        inputs = analysis.dag.model.graph.inputs
-        self.sizes = SizeWriter(patch, [(x, analysis.exact.fact(x).dims or ()) for x in inputs])
-
-    def term(self, term: Term) -> ir.Value:
-        if term not in self._written:
-            self._written[term] = self._new(term)
-        return self._written[term]
-
-    def tables(self, terms: Mapping[In, Term]) -> _Inputs:
-        """With the marks and the bounds, which have those of each test along the second axis."""
-        tables = {index: self.term(term) for index, term in terms.items()}
-        if not self._tests:
-            return tables
-        bounds = self._stacked([test.bounds for test in self._tests])
-        offsets = self._along(1, [test.offset for test in self._tests], INT64)
-        marks = self._stacked([test.marks for test in self._tests])
-        return tables | {In.MARKS: marks, In.BOUNDS: self._patch.op("Add", bounds, offsets)}
-
-    def _along(self, axis: int, numbers: Sequence[float], dtype: ir.DataType) -> ir.Value:
-        shape = [-1 if place == axis else 1 for place in range(4)]
-        return self._patch.constant("mask", np.array(numbers, dtype.numpy()).reshape(shape))
-
-    def _new(self, term: Term) -> ir.Value:
-        if isinstance(term, Side):
-            return self._side(term)
-        if isinstance(term, Number):
-            return self._along(0, [term.value], term.dtype)
-        if isinstance(term, Test):
-            bit, rows = self._tests.index(term), range(1 << len(self._tests))
-            return self._along(2, [row >> bit & 1 for row in rows], ir.DataType.BOOL)
-        inputs = [x and self.term(x) for x in term.operands]
-        if term.op == "Clip":
-            inputs[1:] = [x and self._patch.reshape(x, []) for x in inputs[1:]]
-        return self._patch.op(term.op, *inputs, **dict(term.attributes))
-
-    def _side(self, side: Side) -> ir.Value:
-        patch, source, axes = self._patch, side.source, side.axes
-        value = patch.count(self.sizes.size(source.size)) if isinstance(source, Count) else source
-        if any(axis not in (None, place) for place, axis in enumerate(axes, 4 - len(axes))) or len(axes) > 4:
-            if ones := [place for place, axis in enumerate(axes) if axis is None]:
-                value = patch.with_axes("Squeeze", value, ones)
-            value = patch.unsqueeze(value, [axis for axis in range(4) if axis not in axes])
-        elif len(axes) < 4:
-            value = patch.unsqueeze(value, range(4 - len(axes)))
-        for cut in side.cuts:
-            axis = patch.retype(patch.ints([cut.axis]), INT64, self._analysis.dtype(cut.end) or INT64)
-            value = patch.op("Slice", value, cut.start, cut.end, axis)
-        return value
-
-    def _sum(self, form: Sum) -> ir.Value:
-        total = None
-        for factor, side in sorted(form, key=lambda each: -each[0]):
-            dtype = INT64 if isinstance(side.source, Count) else self._analysis.dtype(side.source)
-            value = self._patch.retype(self.term(side), dtype, INT64)
-            if total is None and factor > 0:
-                total = value
-            else:
-                total = self._patch.op("Add" if factor > 0 else "Sub", total or self._sum(()), value)
-        return total or self.term(Number(0, INT64))
-
-    def _stacked(self, forms: Sequence[Sum]) -> ir.Value:
-        first, *others = dict.fromkeys(forms)
-        value = self._sum(first)
-        for form in others:
-            is_own = self._along(1, [each == form for each in forms], ir.DataType.BOOL)
-            value = self._patch.op("Where", is_own, self._sum(form), value)
-        return value
