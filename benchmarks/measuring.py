@@ -14,13 +14,14 @@ Seconds = dict[str, list[float]]
 """For each contender, one figure a round."""
 
 WARM_UP_SECONDS, BURST_SECONDS = 0.05, 0.25
+_WARM_SECONDS = 1.0  # so long a run gains nothing from another before it
 _GLANCE_SECONDS, _MOST_GLANCES = 0.02, 100
 
 
 def turn_of(call: Callable[[], object]) -> Turn:
     def turn() -> float:
-        _repeat(call, WARM_UP_SECONDS)
-        return _repeat(call, BURST_SECONDS)
+        first = _repeat(call, WARM_UP_SECONDS)
+        return first if first > _WARM_SECONDS else _repeat(call, BURST_SECONDS)
 
     call()  # onnxruntime plans its memory in the first run on a shape, and allots it in the second
     return turn

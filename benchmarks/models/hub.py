@@ -21,6 +21,8 @@ import onnx
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "onnx-fuser"
 BLOCK_SIZE = 32
 SMOLLM2, SMOLLM2_FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", CACHE / "smollm2"
+SMOLLM2_LARGE, SMOLLM2_LARGE_FOLDER = "HuggingFaceTB/SmolLM2-1.7B-Instruct", CACHE / "smollm2-1.7b"
+_BERT, _MINILM = "google-bert/bert-base-uncased", "Xenova/all-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
 _ENCODERS = CACHE / "newcomer"
 
@@ -54,13 +56,45 @@ def smollm2_tokenizer() -> Path:
     return cached(SMOLLM2_FOLDER / "tokenizer.json", partial(_download, SMOLLM2, "tokenizer.json"))
 
 
+def smollm2_large() -> Path:
+    """In float32, from mobius, which never holds all of it in memory."""
+    if not (folder := SMOLLM2_LARGE_FOLDER / "mobius").exists():
+        raise MissingError(
+            f"with the `hybrids` extra, run mobius build --model {SMOLLM2_LARGE} --dtype f32 {folder}"
+        )
+    return folder / "model.onnx"
+
+
 def minilm_float() -> Path:
-    download = partial(_download, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    download = partial(_download, _MINILM, "onnx/model.onnx")
     return cached(_ENCODERS / "minilm_float.onnx", download)
+
+
+def minilm_quantized() -> Path:
+    """As it is published, with onnxruntime's dynamic int8."""
+    return cached(
+        _ENCODERS / "minilm_quantized.onnx", partial(_download, _MINILM, "onnx/model_quantized.onnx")
+    )
 
 
 def minilm_qdq() -> Path:
     return cached(_ENCODERS / "minilm.onnx", partial(_quantize_to_qdq, minilm_float))
+
+
+def bert_float() -> Path:
+    return (
+        cached(_ENCODERS / "bert-base", partial(_export_with_optimum, _BERT, "feature-extraction"))
+        / "model.onnx"
+    )
+
+
+def bert_tokenizer() -> Path:
+    return cached(_ENCODERS / "bert-tokenizer.json", partial(_download, _BERT, "tokenizer.json"))
+
+
+def vit_float() -> Path:
+    export = partial(_export_with_optimum, "google/vit-base-patch16-224", "feature-extraction")
+    return cached(_ENCODERS / "vit-base", export) / "model.onnx"
 
 
 def whisper_float(part: str) -> Path:
@@ -101,7 +135,7 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def cached(path: Path, make: Callable[[Path], None]) -> Path:
+def cached(path: Path, make: Callable[[Path], object]) -> Path:
     """Call `make` unless `path` exists. The model appears last, so an interrupted export is made again."""
     if path.exists():
         return path

@@ -41,6 +41,9 @@ def parse() -> argparse.Namespace:
     add("--builder", type=existing, help="the model that onnxruntime-genai's builder wrote, or its folder")
     add("--llama-bench", type=existing, help="default: the llama-cpp-python package")
     add("--gguf", type=existing, default=gguf, help="SmolLM2 in pure Q4_0 (default: %(default)s)")
+    add(
+        "--earlier", type=existing, metavar="PYTHON", help="of an environment with another onnx-fuser to race"
+    )
     return parser.parse_args()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import fuser
 from benchmarks.models.hub import MissingError
@@ -28,6 +28,7 @@ class Options:
     builder: Path | None
     llama_bench: Path | None
     gguf: Path
+    earlier: Path | None
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,18 @@ class Fusion:
     cache_type: str | None = None
     last_logits: bool = False
     quantize: str | None = None
+    skip_padding: bool = False
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Only those that are set, so that an earlier release can take them too."""
+        return {name: value for name, value in vars(self).items() if value}
 
     @property
     def name(self) -> str:
         words = [SHORT_TARGETS[self.target], self.accuracy, "shared" * self.shared_cache, self.cache_type]
-        return "-".join(
-            filter(None, [*words, "last" * self.last_logits, self.quantize and f"q{self.quantize[-1]}"])
-        )
+        words += ["last" * self.last_logits, self.quantize and f"q{self.quantize[-1]}"]
+        return "-".join(filter(None, [*words, "unpadded" * self.skip_padding]))
 
 
 Loaded = TypeVar("Loaded", covariant=True)
@@ -95,7 +101,7 @@ class Onnx:
         path = self._output(options)
         print(f"fusing {path.name}", file=sys.stderr)
         path.parent.mkdir(parents=True, exist_ok=True)
-        return fuser.fuse(self.source.find(options), path, **vars(self.fusion)).report
+        return fuser.fuse(self.source.find(options), path, **self.fusion.keywords).report
 
     def _output(self, options: Options) -> Path:
         """Every part that needs the same fusion finds it here."""

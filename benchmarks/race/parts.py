@@ -4,7 +4,7 @@ A new model is a Source here, with its export in benchmarks/models. A new conten
 an Onnx, or for another runtime a class like peers.LlamaCpp. A new column of a race is a Workload.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.models import hub, hybrids, llama_shaped
+from benchmarks.models import hub, hybrids, llama_shaped, samples
 from benchmarks.race.contenders import Contender, Fusion, Measurement, Onnx, Options, Source, fused
 from benchmarks.race.fusing import Commands, Counts, Memory
-from benchmarks.race.peers import OPTIMIZER, LlamaCpp, optimized
+from benchmarks.race.intel import OpenVino
+from benchmarks.race.peers import OPTIMIZER, Earlier, LlamaCpp, optimized
 from benchmarks.race.quality import Divergence, GreedyText, Perplexity
 from benchmarks.race.running import Batch, Runner, Step
+from benchmarks.race.similarity import Heard, Similarity
 from benchmarks.race.speech import CTranslate2, Genai, Speech, Transcriptions
-from benchmarks.race.speed import Goal, Speed
+from benchmarks.race.speed import Goal, Quality, Speed
 from fuser.run.engine import Arrays
 
 
@@ -44,6 +46,7 @@ def _latent(options: Options) -> Path:
 FLOAT = Source("smollm2-float", lambda _: hub.smollm2_float(), hub.smollm2_tokenizer)
 TORCHAO = Source("smollm2-torchao", lambda _: hub.smollm2_torchao(), hub.smollm2_tokenizer)
 QDQ = Source("smollm2-qdq", lambda _: hub.smollm2_qdq(), hub.smollm2_tokenizer)
+LARGE = Source("smollm2-1.7b", lambda _: hub.smollm2_large())
 BUILDER = Source("smollm2-builder", _from_builder)
 LLAMA_1B = Source("llama-1b", _llama_1b)
 LATENT = Source("latent", _latent)
@@ -62,6 +65,7 @@ WHISPER_BUILDER = Source(
 
 OURS = Fusion("fuser", shared_cache=True)
 STOCK = Fusion("onnxruntime", shared_cache=True)
+_INT8 = Fusion("fuser", quantize="int8")
 
 # Those that a goal compares stand close together, so that they meet the same noise.
 _DECODERS: Sequence[Contender[Runner]] = (
@@ -115,6 +119,17 @@ def _sentences(batch: int, length: int) -> Batch:
         return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
     return Batch(f"{batch}x{length} tokens", batch * length, feed)
+
+
+def _half_padding(batch: int, length: int) -> Batch:
+    """Rows from an eighth to seven eighths of the length. Padding counts as work."""
+
+    def feed() -> Arrays:
+        arrays = _sentences(batch, length).feed()
+        mask = np.arange(length) < np.linspace(length / 8, length * 7 / 8, batch).round()[:, None]
+        return {name: array * mask for name, array in arrays.items()}
+
+    return Batch(f"{batch}x{length}, half padding", batch * length, feed)
 
 
 def _sound() -> Arrays:
@@ -173,18 +188,91 @@ _SPOKEN = {
 
 
 def _transcribing() -> Transcriptions:
-    int8 = Fusion("fuser", quantize="int8")
     ours = [
         Genai("fuser-exact", WHISPER, Fusion("fuser", "exact")),
-        Genai("builder-fuser-int8", WHISPER_BUILDER, int8),
-        Genai("fuser-int8", WHISPER, int8),
-        Genai("fuser-int8-float16", WHISPER, replace(int8, cache_type="float16")),
+        Genai("builder-fuser-int8", WHISPER_BUILDER, _INT8),
+        Genai("fuser-int8", WHISPER, _INT8),
+        Genai("fuser-int8-float16", WHISPER, replace(_INT8, cache_type="float16")),
     ]
     speeches = [Speech(title, text, beams) for beams in (1, 4) for title, text in _SPOKEN.items()]
     least = [2 if speech.beams == 1 else 1.2 for speech in speeches]
     goals = [Goal(each.name, CTranslate2.name, least) for each in ours[1:]]
     goals.append(Goal(ours[0].name, "builder", [None] * len(speeches)))
     return Transcriptions(WHISPER, [Genai("builder", WHISPER_BUILDER), *ours, CTranslate2()], speeches, goals)
+
+
+def _over_openvino(
+    source: Source,
+    title: str,
+    inputs: samples.Samples,
+    goals: Mapping[Batch, float | None],
+    *qualities: Quality,
+    unpadded: Sequence[float | None] = (),
+) -> Speed:
+    """`unpadded` holds the goals of `--skip-padding`, where that is raced."""
+    ours, theirs = fused(source, _INT8), OpenVino(source, inputs)
+    skipping = [fused(source, replace(_INT8, skip_padding=True))] if unpadded else []
+    others: list[Contender[Runner]] = [Earlier(source, _INT8), OpenVino(source), Onnx("exported", source)]
+    ratios = [Goal(ours.name, theirs.name, list(goals.values()))]
+    ratios += [Goal(each.name, theirs.name, unpadded) for each in skipping]
+    ratios += [Goal(ours.name, each.name, [None] * len(goals)) for each in others]
+    contenders: list[Contender[Runner]] = [*skipping, theirs, ours, *others]
+    return Speed(source, contenders, title, list(goals), ratios, [Similarity(source, inputs), *qualities])
+
+
+def _int8_encoders() -> list[Speed]:
+    minilm = Source("minilm-float", lambda _: hub.minilm_float())
+    published = Source("minilm-quantized", lambda _: hub.minilm_quantized())
+    ours = fused(published, Fusion("fuser"))
+    decoder = Source("whisper-decoder-float", lambda _: hub.whisper_float("decoder_model"))
+    photo = Batch("1 image", 1, lambda: {name: x[:1] for name, x in samples.PHOTOS.held_out().items()})
+    return [
+        _over_openvino(
+            minilm,
+            "MiniLM from float: tokens a second",
+            samples.TEXTS,
+            {_sentences(1, 32): 1.6, _sentences(8, 256): 1.2, _half_padding(8, 256): None},
+            unpadded=(None, None, 2),
+        ),
+        _over_openvino(
+            Source("whisper-encoder-float", lambda _: hub.whisper_float("encoder_model")),
+            "whisper-tiny's encoder from float: seconds of sound a second",
+            samples.SOUNDS,
+            {Batch("30 seconds", 30, _sound): 1.2},
+            Heard(decoder, Speech("a paragraph", _SPOKEN["a paragraph"], 1)),
+        ),
+        _over_openvino(
+            Source("vit-base", lambda _: hub.vit_float()),
+            "ViT-base: images a second",
+            samples.PHOTOS,
+            {photo: 1.1},
+        ),
+        _over_openvino(
+            Source("bert-base", lambda _: hub.bert_float()),
+            "bert-base: tokens a second",
+            samples.TEXTS,
+            {_sentences(8, 384): 1.1},
+        ),
+        Speed(
+            published,
+            [Onnx("exported", published), ours, Earlier(published, Fusion("fuser"))],
+            "MiniLM as it is published in dynamic int8: tokens a second",
+            [_sentences(8, 256)],
+            [Goal(ours.name, "exported", [2]), Goal(ours.name, Earlier.name, [None])],
+            [Similarity(minilm, samples.TEXTS)],
+        ),
+    ]
+
+
+_LONG = Fusion("fuser", shared_cache=True, cache_type="int8", quantize="int4")
+
+
+def _over_llama_cpp(source: Source, title: str, gguf: Path | None, least: float) -> Speed:
+    ours, step = fused(source, _LONG), Step(1, 1, 2048)
+    goals = [Goal(ours.name, LlamaCpp.name, [least])]
+    return Speed(
+        source, [ours, LlamaCpp(gguf, step.past)], f"{title} in int4: tokens a second", [step], goals
+    )
 
 
 _HYBRID_STEPS = (Step(1, 1, 64), Step(1, 512), Step(8, 1, 64), Step(8, 32))
@@ -279,6 +367,12 @@ PARTS: dict[str, Sequence[Measurement[Any]]] = {
             [Batch("30 seconds", 30, _sound)],
             least=None,
         ),
+    ],
+    "int8": _int8_encoders(),
+    "contexts": [
+        _over_llama_cpp(FLOAT, "SmolLM2-135M", None, 2.5),
+        Perplexity(FLOAT, [fused(FLOAT, _LONG)]),
+        _over_llama_cpp(LARGE, "SmolLM2-1.7B", hub.SMOLLM2_LARGE_FOLDER / "q4_0.gguf", 1.6),
     ],
     "speech": [_transcribing()],
     "quality": [

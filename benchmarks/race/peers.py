@@ -4,9 +4,11 @@ import importlib
 import importlib.util
 import json
 import logging
+import re
 import subprocess
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
@@ -15,11 +17,12 @@ import onnx
 
 from benchmarks.measuring import Turn, turn_of, wait_until_idle
 from benchmarks.models.hub import MissingError, cached
-from benchmarks.race.contenders import Onnx, Options, Source
-from benchmarks.race.running import Step, Workload
+from benchmarks.race.contenders import Fusion, Onnx, Options, Source
+from benchmarks.race.running import OnnxModel, Step, Workload
+from fuser.kernels import native
 
 OPTIMIZER = "optimizer-int8"
-_GENERATED, _REPEATS = 16, 4
+_GENERATED, _REPEATS, _CONTINUED = 16, 4, 32
 _GGML_TYPES = {"f16": 1, "q8_0": 8, "bf16": 30}  # as GGUF files number them
 
 
@@ -45,6 +48,43 @@ def optimized(float_model: Callable[[], Path], family: str, heads: int, hidden: 
 
 
 @dataclass(frozen=True)
+class Earlier:
+    """A model as the onnx-fuser of `--earlier` fuses it, on that one's kernels."""
+
+    source: Source
+    fusion: Fusion
+    name = "earlier"
+
+    def path(self, options: Options) -> Path:
+        def fuse(folder: Path) -> None:
+            folder.mkdir()
+            paths = str(self.source.find(options)), str(folder / "model.onnx")
+            self._evaluate(f"fuser.fuse(*{paths!r}, **{self.fusion.keywords!r}) and ''", options)
+
+        if options.earlier is None:
+            raise MissingError("no --earlier was given")
+        return cached(options.folder / "made" / f"{self.source.name}-{self.name}", fuse) / "model.onnx"
+
+    def load(self, options: Options) -> OnnxModel:
+        library = self._evaluate("fuser.ops_library_path()", options)
+        return OnnxModel(self.path(options), options.threads, library=library)
+
+    def _evaluate(self, expression: str, options: Options) -> str:
+        command = [str(options.earlier), "-I", "-c", f"import fuser; print({expression})"]
+        return _output(command).stdout.strip()
+
+
+def _output(command: Sequence[object]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True
+        )
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = getattr(error, "stderr", str(error)).strip().rpartition("\n")[2]
+        raise MissingError(f"{command[0]} failed: {reason}") from error
+
+
+@dataclass(frozen=True)
 class Setting:
     flash: bool
     cache: str = "f16"
@@ -54,39 +94,68 @@ class Setting:
         return f"flash attention {'on' if self.flash else 'off'}, {self.cache} cache, ubatch {self.chunk}"
 
 
+# With AVX2, float16 is converted in hardware. bfloat16 can gain only with later instructions.
+_HALVES = ["f16"] if native.default_isa() == "avx2" else ["f16", "bf16"]
 # A quantized cache of values needs flash attention.
-_FOR_DECODE = [Setting(flash, cache) for flash in (False, True) for cache in ("f16", "bf16")]
+_FOR_DECODE = [Setting(flash, cache) for flash in (False, True) for cache in _HALVES]
 _FOR_DECODE.append(Setting(True, "q8_0"))
 _FOR_PROMPTS = [
     *_FOR_DECODE,
-    Setting(False, chunk=128),
     Setting(True, chunk=128),
-    Setting(False, "bf16", 128),
+    *(Setting(False, cache, 128) for cache in _HALVES),
 ]
 
 
+@dataclass(frozen=True)
 class LlamaCpp:
+    gguf: Path | None = None  # default: --gguf
+    saved_past: int | None = None  # a past that is computed once and kept, as it takes far longer than a turn
     name = "llama.cpp"
 
     def path(self, options: Options) -> Path:
         if options.llama_bench is None and importlib.util.find_spec("llama_cpp") is None:
             raise MissingError("llama-cpp-python is not installed, and no --llama-bench was given")
-        if not options.gguf.exists():
+        if not (gguf := self.gguf or options.gguf).exists():
             raise MissingError(
-                "it needs --gguf, from its convert_hf_to_gguf.py and `llama-quantize --pure IN OUT Q4_0`"
+                f"it needs {gguf}, from its convert_hf_to_gguf.py and `llama-quantize --pure IN OUT Q4_0`"
             )
-        return options.gguf
+        if self.saved_past and options.llama_bench:
+            for setting in _FOR_DECODE:
+                _saved_past(replace(options, gguf=gguf), self.saved_past, setting)
+        return gguf
 
     def load(self, options: Options) -> "_LlamaRunner":
-        return _LlamaRunner(options)
+        return _LlamaRunner(replace(options, gguf=self.path(options)), self.saved_past)
+
+
+def _saved_past(options: Options, past: int, setting: Setting) -> list[object]:
+    """The command that continues a text of `past` tokens, from a cache that is filled on first use."""
+    assert options.llama_bench
+    command: list[object] = [options.llama_bench.with_name("llama-completion"), "-m", options.gguf]
+    command += ["-t", options.threads, "-ngl", 0, "-c", past + 2 * _CONTINUED, "-fit", "off"]
+    command += ["-fa", int(setting.flash), "-ctk", setting.cache, "-ctv", setting.cache]
+    command += ["-p", " the" * past, "-no-cnv", "--ignore-eos", "--temp", 0, "--perf"]
+    name = f"{options.gguf.parent.name}-{options.gguf.stem}-{past}-{int(setting.flash)}-{setting.cache}.past"
+    command.append("--prompt-cache")
+    saved = cached(options.folder / "made" / name, lambda output: _output([*command, output, "-n", 1]))
+    return [*command, saved, "--prompt-cache-ro"]
+
+
+def _continued(command: Sequence[object]) -> float:
+    """The seconds of a token by llama.cpp's own clock, which leaves out loading and sampling."""
+    log = _output([*command, "-n", _CONTINUED]).stderr
+    if (found := re.search(r"runs +\( *([\d.]+) ms per token", log.rpartition(" eval time =")[2])) is None:
+        raise MissingError("llama-completion gave no timing")
+    return float(found[1]) / 1e3
 
 
 class _LlamaRunner:
     """llama.cpp at the setting that is fastest for each step."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, saved_past: int | None) -> None:
         self._options, self.size = options, options.gguf.stat().st_size
         self._turn = self._in_llama_bench if options.llama_bench else self._in_package
+        self._saved_past = saved_past
         self._chosen: dict[Step, Setting] = {}
 
     def bytes_read(self, step: Step) -> None:
@@ -104,7 +173,10 @@ class _LlamaRunner:
         runner = self._options.llama_bench or "llama-cpp-python"
         record = self._options.folder / "llama-trials.json"
         trials = json.loads(record.read_text()) if record.exists() else {}
-        keys = {each: f"{runner}, {self._options.threads} threads, {step}, {each}" for each in settings}
+        keys = {
+            each: f"{runner}, {self._options.gguf}, {self._options.threads} threads, {step}, {each}"
+            for each in settings
+        }
         for setting, key in keys.items():
             if key not in trials:
                 wait_until_idle()
@@ -116,6 +188,8 @@ class _LlamaRunner:
 
     def _in_llama_bench(self, step: Step, setting: Setting) -> Turn:
         options, decodes = self._options, step.new == 1
+        if decodes and step.past == self._saved_past:
+            return partial(_continued, _saved_past(options, step.past, setting))
         flags = {
             "-m": options.gguf,
             "-t": options.threads,
@@ -134,9 +208,8 @@ class _LlamaRunner:
 
         def turn() -> float:
             try:
-                done = subprocess.run(command, capture_output=True, text=True, check=True)
-                samples = json.loads(done.stdout)[0]["samples_ns"]
-            except (OSError, ValueError, subprocess.CalledProcessError) as error:
+                samples = json.loads(_output(command).stdout)[0]["samples_ns"]
+            except ValueError as error:
                 raise MissingError(f"llama-bench gave no timing: {error}") from error
             # It warms up on a whole prompt, but on only one token of decoding.
             return float(mean(samples[1:]) / _GENERATED if decodes else samples[0]) / 1e9

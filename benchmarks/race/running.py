@@ -92,14 +92,24 @@ class OnnxModel(Engine):
     """
 
     def __init__(
-        self, path: Path, threads: int, *, shares_cache: bool = False, optimize: bool = True
+        self,
+        path: Path,
+        threads: int,
+        *,
+        shares_cache: bool = False,
+        optimize: bool = True,
+        library: str | None = None,
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self.session = fuser.session(path, options)
+        if library is None:
+            self.session = fuser.session(path, options)
+        else:
+            options.register_custom_ops_library(library)
+            self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self._inputs = {value.name for value in self.session.get_inputs()}
         self._outputs = {value.name: value.type for value in self.session.get_outputs()}
         self._path, self.size, self.shares_cache = path, file_bytes(path), shares_cache

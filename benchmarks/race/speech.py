@@ -3,8 +3,6 @@
 import difflib
 import importlib
 import json
-import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,6 +19,7 @@ from numpy.typing import NDArray
 import fuser
 from benchmarks.measuring import Seconds, interleave, print_table
 from benchmarks.models import hub
+from benchmarks.models.samples import spoken
 from benchmarks.race.contenders import Contender, Fusion, Measurement, Options, Source, excused
 from benchmarks.race.quality import tokenizer_of
 from benchmarks.race.speed import Goal, print_goals
@@ -29,10 +28,9 @@ Features = NDArray[np.float32]
 Transcribe = Callable[[Features, int], Sequence[int]]
 """Gives the tokens for some features and a number of beams."""
 
-_PROMPT = [50258, 50259, 50359, 50363]  # transcribe English, without timestamps
+PROMPT = [50258, 50259, 50359, 50363]  # transcribe English, without timestamps
 _END = 50257  # Every token from here on is special.
 _MAX_LENGTH = 448
-_SAMPLE_RATE = 16000
 
 
 @dataclass(frozen=True)
@@ -55,27 +53,19 @@ class Speech:
     def _record(self, output: Path) -> None:
         import torch
         import transformers
-        from scipy.io import wavfile
-        from scipy.signal import resample_poly
 
-        if shutil.which("espeak-ng") is None:
-            raise hub.MissingError("espeak-ng is not installed")
-        subprocess.run(["espeak-ng", "-v", "en-us", "-w", output.with_suffix(".wav"), self.text], check=True)
-        rate, samples = wavfile.read(output.with_suffix(".wav"))
-        features = transformers.WhisperFeatureExtractor()(
-            resample_poly(samples / 2**15, _SAMPLE_RATE, rate), sampling_rate=_SAMPLE_RATE
-        ).input_features
+        features = spoken([self.text])
         model = transformers.WhisperForConditionalGeneration.from_pretrained(hub.WHISPER)
         # Whisper's own `generate` would also suppress tokens, which no contender does.
         model.generation_config = transformers.GenerationConfig(
             pad_token_id=_END,
             max_length=_MAX_LENGTH,
             num_beams=self.beams,
-            decoder_start_token_id=_PROMPT[0],
+            decoder_start_token_id=PROMPT[0],
             eos_token_id=_END,
         )
         tokens = transformers.GenerationMixin.generate(
-            model, torch.tensor(features), decoder_input_ids=torch.tensor([_PROMPT])
+            model, torch.tensor(features), decoder_input_ids=torch.tensor([PROMPT])
         )
         np.savez(output, features=features, tokens=tokens[0])
 
@@ -95,7 +85,7 @@ class Genai:
         if not folder.exists():
             print(f"fusing {folder.name}", file=sys.stderr)
             folder.parent.mkdir(parents=True, exist_ok=True)
-            fuser.fuse(self.source.find(options), folder, genai=True, **vars(self.fusion))
+            fuser.fuse(self.source.find(options), folder, genai=True, **self.fusion.keywords)
         return folder
 
     def load(self, options: Options) -> Transcribe:
@@ -114,7 +104,7 @@ class Genai:
             search.set_search_options(num_beams=beams, max_length=_MAX_LENGTH)
             generator = genai.Generator(model, search)
             generator.set_model_input(described["encoder"]["inputs"]["audio_features"], features)
-            generator.append_tokens(np.array([_PROMPT], np.int32))
+            generator.append_tokens(np.array([PROMPT], np.int32))
             while not generator.is_done():
                 generator.generate_next_token()
             return generator.get_sequence(0).tolist()
@@ -141,7 +131,7 @@ class CTranslate2:
         def transcribe(features: Features, beams: int) -> Any:
             (result,) = model.generate(
                 package.StorageView.from_array(features),
-                [_PROMPT],
+                [PROMPT],
                 beam_size=beams,
                 max_length=_MAX_LENGTH,
                 suppress_blank=False,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, Protocol
 
 from benchmarks.measuring import Seconds, interleave, print_table, read_bandwidth, wait_until_idle
 from benchmarks.race.contenders import Contender, Measurement, Options, excused, verdict
@@ -19,11 +19,27 @@ class Goal:
     least: Sequence[float | None]  # for each workload; None where the ratio is only shown
 
 
+class Quality(Protocol):
+    """A column beside the rates."""
+
+    @property
+    def heading(self) -> str: ...
+
+    def prepare(self, options: Options) -> object: ...
+
+    def of(self, model: Any, options: Options) -> str: ...
+
+
 @dataclass(frozen=True)
 class Speed(Measurement[Contender[Runner]]):
     title: str
     workloads: Sequence[Workload]
     goals: Sequence[Goal]
+    qualities: Sequence[Quality] = ()
+
+    def prepare(self, options: Options) -> None:
+        for quality in self.qualities:
+            quality.prepare(options)
 
     def run(self, chosen: Sequence[Contender[Runner]], options: Options) -> None:
         runners = {}
@@ -40,7 +56,8 @@ class Speed(Measurement[Contender[Runner]]):
                 # The best of several readings counts: one taken in a busy moment would flatter every share.
                 bandwidth = max(bandwidth, read_bandwidth(options.threads, _BANDWIDTH_MEGABYTES))
         print(f"### {self.title}\n")
-        _print_rates(runners, timings)
+        scores = {x.heading: {name: x.of(runners[name], options) for name in runners} for x in self.qualities}
+        _print_rates(runners, timings, scores)
         print_goals(self.goals, timings)
         _print_shares(runners, timings, bandwidth)
         for runner in runners.values():
@@ -56,7 +73,11 @@ def _time(runners: Mapping[str, Runner], workload: Workload, rounds: int) -> Sec
     return interleave(turns, rounds)
 
 
-def _print_rates(runners: Mapping[str, Runner], timings: Mapping[Workload, Seconds]) -> None:
+def _print_rates(
+    runners: Mapping[str, Runner],
+    timings: Mapping[Workload, Seconds],
+    scores: Mapping[str, Mapping[str, str]],
+) -> None:
     def rate(name: str, workload: Workload) -> str:
         if name not in timings[workload]:
             return "-"
@@ -64,10 +85,15 @@ def _print_rates(runners: Mapping[str, Runner], timings: Mapping[Workload, Secon
         return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
     rows = [
-        [name, f"{runner.size / 1e6:,.0f}", *(rate(name, workload) for workload in timings)]
+        [
+            name,
+            f"{runner.size / 1e6:,.0f}",
+            *(rate(name, workload) for workload in timings),
+            *(x[name] for x in scores.values()),
+        ]
         for name, runner in runners.items()
     ]
-    print_table(["contender", "MB", *map(str, timings)], rows)
+    print_table(["contender", "MB", *map(str, timings), *scores], rows)
 
 
 def print_goals(goals: Sequence[Goal], timings: Mapping[Any, Seconds]) -> None:
