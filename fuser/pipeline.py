@@ -11,6 +11,7 @@ from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Job, PassFactory
 from fuser.errors import FuserError, did_you_mean
 from fuser.graph.editing import constant_initializers, tidy
+from fuser.passes.convolutions import CancelTransposes, TakeWindows
 from fuser.passes.decoding.beams import EncodeOnce, JoinBeams
 from fuser.passes.decoding.last_logits import KeepLastLogits
 from fuser.passes.decoding.narrowing import NarrowCross, NarrowOutputs
@@ -60,6 +61,8 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         UnflattenProducts,
         *passes_of("rows"),
         KeepLastLogits,
+        CancelTransposes,
+        TakeWindows,
         JoinProducts,
         *backend.before_lowering,
         LowerLayers,

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from fuser.errors import FuserError, did_you_mean, shown
-from fuser.layers import product
+from fuser.layers import product, windows
 from fuser.layers.activation.kind import ActivationKind
 from fuser.layers.attention.kind import AttentionKind
 from fuser.layers.convolution.kind import ConvolutionKind
@@ -54,6 +54,8 @@ OPERATORS: Mapping[tuple[str, str], Operator] = {
         tiled.GATHER,
         tiled.STACK,
         product.OPERATOR,
+        windows.CONV,
+        windows.WINDOWS,
         GATE,
         *(operator for kind in KINDS for operator in (kind.operator, *kind.stock)),
         *foreign.OPERATORS,

@@ -269,6 +269,31 @@ def layer_matmul(
     return [(part * up + (0 if residual is None else residual)).astype(a.dtype) for part in parts]
 
 
+def conv(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    channels_first: int = 0,
+    function: str = "none",
+    alpha: float = 1.0,
+) -> Array:
+    """`weight` is dequantized, [n, k]. A row of it has the channels of one tap after another."""
+    rank, x = len(kernel_shape), np.moveaxis(x, 1, -1) if channels_first else x
+    x = np.pad(x, [(0, 0), *zip(pads[:rank], pads[rank:], strict=True), (0, 0)])
+    spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(kernel_shape, dilations, strict=True)]
+    for axis, span in enumerate(spans, 1):
+        x = np.lib.stride_tricks.sliding_window_view(x, span, axis)
+    steps = tuple(slice(None, None, step) for step in (1, *strides, 1, *dilations))
+    windows = np.moveaxis(x[steps], rank + 1, -1)
+    rows = windows.reshape(*windows.shape[: rank + 1], weight.shape[1])
+    return layer_matmul(rows, [weight], bias, function=function, alpha=alpha)[0]
+
+
 @np.errstate(all="ignore")
 def stack_matmul(a: Array, weight: Array, indices: Array, *, matrices: int) -> Array:
     """`weight` is dequantized, [matrices * n, k]. Only the result is rounded to the type of `a`."""

@@ -15,6 +15,7 @@ from fuser.contracts.backend import Backend
 from fuser.contracts.outcomes import FloatWeight, QuantizedMatrix
 from fuser.contracts.passes import Job
 from fuser.contracts.weights import Packing, WeightBackend
+from fuser.layers.windows import CONV
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Packed
 from fuser.results.report import Proof, WeightReport
 from fuser.targets import Form
@@ -159,6 +160,10 @@ class Planner:
         dtype = DTYPE_NAMES[weight.dtype]
         if dtype == "float64" and not isinstance(weight, Packed):
             raise Refusal("unsupported-type", None, "no low-bit operator computes in float64")
+        if (windows := candidate.use.windows) and not self.job.profile.operator(CONV.name, dtype):
+            kernel = "x".join(map(str, windows.kernel_shape))
+            message = f"the Conv is not pointwise: its kernel is {kernel}, which only --target fuser takes"
+            raise Refusal("unsupported-consumer", candidate.node, message)
         # Gemm rounds once, after its factors. In float16 the bare product could overflow before them.
         inner = "float32" if dtype == "float16" and epilogue.scales_later else dtype
         # Fitting chooses the bits, the block size and the zero point.

@@ -37,7 +37,8 @@ _ADVICE: dict[Code, str] = {
     "batched": "Store the stack in the model, and let each index pick one matrix of it.",
     "unknown-rank": "Declare the shapes of the model's inputs; their sizes may be symbolic.",
     "unsupported-consumer": "Only a matrix product, a pointwise Conv and a Gather of a matrix have a low-bit "
-    "form. For any other reader the weight is best left as it is.",
+    "form, and with --target fuser a Conv along one axis or over patches. "
+    "For any other reader the weight is best left as it is.",
     "unsupported-type": "Export with float32, float16 or bfloat16 activations.",
     "cannot-evaluate": "Fold that node to a constant in the exporter, or spell it with standard operators.",
     "too-large": "Check the node's shape input; if it is meant, store the tensor rather than compute it.",

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from fuser.contracts.weights import Packing
 from fuser.graph.arranging import leading_shape, pad_last, regroup, take_last
 from fuser.graph.editing import Editor, Patch
+from fuser.layers.windows import WINDOWS
 from fuser.operators.lowbit.packed import Packed
 from fuser.weights.planning import Plan
 from fuser.weights.wired import multiply_again, multiply_inputs
@@ -37,6 +38,8 @@ class Rewriter:
     def apply(self, node: ir.Node, plan: Plan) -> list[ir.Node]:
         patch, use, epilogue = self._editor.at(node), plan.use, plan.epilogue
         x = _follow(patch, self._current(use.input), use.before)
+        if use.windows:
+            x = patch.node(WINDOWS.name, [x], use.windows._asdict(), domain=WINDOWS.domain).outputs[0]
         # The consumer's own factors apply before its result is rounded.
         dtype = plan.form.dtype if epilogue.scales_later else plan.dtype
         y = patch.retype(self._core(patch, x, plan), plan.form.dtype, dtype)

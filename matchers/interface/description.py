@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from matchers.graph.ops import operand, operands
 from matchers.graph.scopes import bodies
-from matchers.interface.flow import CARRIERS, PICKERS, Flow, is_float, multiplies, scalar
+from matchers.interface.flow import CARRIERS, PICKERS, Flow, convolves, is_float, multiplies, scalar
 from matchers.interface.inputs import Input, InputKind, classify
 from matchers.interface.ports import PortTable
 from matchers.interface.states import State, StateKind, carried_state, cross_state
@@ -168,7 +168,7 @@ def _in_a_decoder(found: Interface) -> Iterator[Input]:
         if each.rank < 3 or not is_float(each.value) or each.optional:
             return each.kind
         if each.rank > 3:
-            convolved = any(node.op_type == "Conv" for node, _ in flow.readers(each.value))
+            convolved = any(convolves(node) for node, _ in flow.readers(each.value))
             return InputKind.STATE if each.rank in ranks and not convolved else each.kind
         # Every layer's keys come from the new tokens. The first layer's do not come from the encoder.
         feeds_all = all(flow.depends(writer.outputs[0], each.value) for writer in writers)

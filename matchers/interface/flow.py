@@ -111,6 +111,10 @@ def multiplies(node: ir.Node) -> bool:
     return any(word in node.op_type for word in ("MatMul", "Gemm", "Conv"))
 
 
+def convolves(node: ir.Node) -> bool:
+    return node.op_type in ("Conv", "TiledConv")
+
+
 def is_float(value: ir.Value) -> bool:
     return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
 

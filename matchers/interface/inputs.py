@@ -5,6 +5,7 @@ import re
 from collections import deque
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from math import prod
 
 import numpy as np
 import onnx_ir as ir
@@ -189,7 +190,11 @@ def _dims(value: ir.Value, flow: Flow) -> Dims | None:
     for node, slot in value.uses():
         ports, forced = flow.ports(node), {}
         if slot == 0 and multiplies(node):
-            forced = {1 if node.op_type == "Conv" else len(dims) - 1: _depth(node, flow)}
+            forced = {
+                1 if node.op_type == "Conv" or "channels_first" in node.attributes else len(dims) - 1: _depth(
+                    node, flow
+                )
+            }
         elif slot in ports.pasts and len(dims) == 4:
             layout = ports.layout(node, flow.size)
             forced = {1: layout.heads, 3: layout.head_size}
@@ -203,6 +208,8 @@ def _depth(node: ir.Node, flow: Flow) -> int | None:
     """The channels that a Conv takes, or the K of a product."""
     if node.op_type == "Conv":
         return (flow.size(node.inputs[1], 1) or 0) * node.attributes.get_int("group", 1)
+    if taps := prod(node.attributes.get_ints("kernel_shape", [0])):
+        return node.attributes.get_int("K", 0) // taps
     return flow.size(node.inputs[1], -2) if node.op_type == "MatMul" else node.attributes.get_int("K")
 
 

@@ -4,7 +4,7 @@ Runtimes and onnx's own inference round windows and steps differently at the edg
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -66,6 +66,12 @@ def _window(call: Call) -> list[Dims]:
     if call.op not in _POOLS:
         call.same(channels, sizes.multiply(call.dims(1)[1], attrs.get("group", 1)))
         channels = call.dims(1)[0]
+    return [(batch, channels, *convolved(call, space, kernel))] * call.outputs
+
+
+def convolved(call: Call, lengths: Sequence[Dim], kernel: Sequence[Dim]) -> list[Dim]:
+    """The number of windows along each axis."""
+    space, attrs = list(lengths), call.attrs
     rank, mode = len(space), attrs.get("auto_pad", "NOTSET")
     pads = (mode == "NOTSET" and attrs.get("pads")) or [0] * 2 * rank
     strides, dilations = (attrs.get(name) or [1] * rank for name in ("strides", "dilations"))
@@ -83,7 +89,7 @@ def _window(call: Call) -> list[Dims]:
             space[axis] = _rounded_up(call, covered, stride, sizes.add(length, pads[axis]))
         else:
             space[axis] = _rounded_down(call, covered, stride, lost)
-    return [(batch, channels, *space)] * call.outputs
+    return space
 
 
 def _rounded_down(call: Call, covered: Dim, stride: int, lost: Dim) -> Dim:

@@ -13,8 +13,11 @@ from matchers.lazy.expr import Array
 from matchers.weights.consumers.use import Site
 from matchers.weights.experts import expert_nodes
 
-MatrixKind = Literal["projection", "embedding", "head", "router", "biases", "factors", "indices", "sinusoids"]
-"""`biases` is a table with a row for each expert, which a router's choice looks up.
+MatrixKind = Literal[
+    "projection", "convolution", "embedding", "head", "router", "biases", "factors", "indices", "sinusoids"
+]
+"""`convolution` is the kernel of a Conv that is not pointwise.
+`biases` is a table with a row for each expert, which a router's choice looks up.
 `factors` is a table whose rows multiply the activations, as the sines and cosines of positions do.
 `indices` is one whose rows are cast to integers. `sinusoids` is known by its values, however it is read: the
 tables of a rotary or of fixed positions, and the matrices of a Fourier or cosine transform."""
@@ -62,6 +65,8 @@ class MatrixKinds:
             if n <= _MOST_EXPERTS and node in self.of_experts:
                 return "biases"
             return "factors" if any(self._multiplies(*use) for use in uses) else "embedding"
+        if node.op_type == "Conv" and any(size != 1 for size in (self._dag.shape(site.weight) or ())[2:]):
+            return "convolution"
         later = self._reached(node, _ON_SCORES)
         if self.is_last(site):
             names = [y.name or "" for y in later if y.is_graph_output()]

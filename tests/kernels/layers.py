@@ -39,6 +39,13 @@ def product_model(members, inputs, shapes=False, **attributes):
     return layer_model("TiledLayerMatMul", ordered, types, shapes, **form | attributes)
 
 
+def conv_model(weight, x, bias, shapes=False, **attributes):
+    form = weight.layout.attributes() | {"N": [weight.n], "accuracy": "exact"}
+    return layer_model(
+        "TiledConv", {"x": x, "w": weight.blob(), "bias": bias}, [x.dtype], shapes, **form | attributes
+    )
+
+
 def stack_model(weight, count, a, indices, shapes=False, **attributes):
     form = weight.layout.attributes() | {"N": [weight.n], "matrices": count, "accuracy": "exact"}
     inputs = {"a": a, "w": weight.blob(), "indices": indices}

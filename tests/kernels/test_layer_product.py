@@ -1,4 +1,4 @@
-"""TiledLayerMatMul against its numpy reference, on every instruction set that runs."""
+"""TiledLayerMatMul and TiledConv against their numpy references, on every instruction set that runs."""
 
 import itertools
 
@@ -9,9 +9,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from fuser import FuserError
 from fuser.formats import ACCURACIES
 from fuser.kernels import layers
-from tests.kernels.layers import product_model
+from tests.kernels.layers import conv_model, product_model
 from tests.kernels.weights import activations, error, needs_native, random_weight, tolerance
-from tests.running import run
+from tests.running import assert_close, run
 
 pytestmark = needs_native
 K = 200
@@ -80,3 +80,14 @@ def test_a_bad_node(widths, inputs, form, message):
     members, plain = case(2, widths, [])
     with pytest.raises((FuserError, Fail, InvalidArgument), match=message):
         run(*product_model(members, plain | inputs, **form))
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_convolution(first):
+    weight, bias = random_weight(21, 2 * 3 * 9), activations(21, seed=2)
+    x = activations(2, 9, 6, 11) if first else activations(2, 6, 11, 9)
+    form = {"kernel_shape": [2, 3], "strides": [1, 2], "dilations": [2, 1], "pads": [1, 0, 0, 3]}
+    form |= {"channels_first": first, "function": "gelu"}
+    (y,) = run(*conv_model(weight, x, bias, **form))
+    assert_close(y, layers.conv(x, weight.dense(), bias, **form))

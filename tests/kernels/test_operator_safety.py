@@ -10,7 +10,14 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import fuser
 from fuser import FuserError
-from tests.kernels.layers import attention_model, layer_model, product_model, random_attention, stack_model
+from tests.kernels.layers import (
+    attention_model,
+    conv_model,
+    layer_model,
+    product_model,
+    random_attention,
+    stack_model,
+)
 from tests.kernels.weights import activations, gather_model, needs_native, random_weight, tiled_model
 from tests.running import run, session
 
@@ -180,6 +187,9 @@ def small_model(kind, shapes):
     x = activations(2, 3, 20)
     if kind == "TiledStackMatMul":
         return stack_model(random_weight(20, 20), 4, x, np.array([[0], [-1], [2]]), shapes)
+    if kind == "TiledConv":
+        form = {"kernel_shape": [4], "strides": [2], "dilations": [1], "pads": [1, 2], "channels_first": 1}
+        return conv_model(random_weight(20, 12), x, activations(20), shapes, function="relu", **form)
     if kind == "TiledLayerMatMul":
         inputs = {"a": x, "bias": activations(40), "gain": x[0, 0], "shift": x[0, 1], "residual": x}
         form = {"accuracy": "int8", "norm": "layer", "function": "silu", "gated": 1, "split_k": 1}
@@ -222,7 +232,8 @@ def mutate_layer(model, feed, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", ["Norm", "Activation", "Rotary", "TiledAttention", "TiledLayerMatMul", "TiledStackMatMul"]
+    "kind",
+    ["Norm", "Activation", "Rotary", "TiledAttention", "TiledLayerMatMul", "TiledConv", "TiledStackMatMul"],
 )
 def test_seeded_mutations_of_a_layer_operator_give_an_answer_or_an_error(kind):
     rng, outcomes = random.Random(6), []

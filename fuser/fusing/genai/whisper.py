@@ -17,7 +17,7 @@ from fuser.fusing.genai.checkpoint import (
 from fuser.fusing.genai.describing import cache_names, search_options
 from fuser.io.folders.listing import Listing
 from fuser.run.measured import MeasuredModel
-from matchers.interface.flow import CARRIERS
+from matchers.interface.flow import CARRIERS, convolves
 from matchers.interface.inputs import InputKind
 from matchers.interface.pairs import Pair
 
@@ -33,7 +33,7 @@ def check_pair(listing: Listing, pair: Pair) -> None:
     inputs = [each for each in found.inputs if not each.optional]
     through = CARRIERS | {"Gather"}  # which picks the distinct rows in an encoder that we wrote
     readers = found.flow.readers(inputs[0].value, through) if [each.rank for each in inputs] == [3] else []
-    if not any(node.op_type == "Conv" for node, _ in readers):
+    if not any(convolves(node) for node, _ in readers):
         raise FuserError(
             f"{shown(listing.root)}: --genai cannot be applied: genai runs no encoder-decoder but Whisper; "
             "use --shared-cache, and run the result with onnxruntime or optimum"

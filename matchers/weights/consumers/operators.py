@@ -2,7 +2,7 @@
 
 X @ W  ->  product(X, W)
 W @ X  ->  product(X^T, W^T)^T
-Conv(X [B, C, ...], W [N, C, 1, ...])  ->  channels_first(product(channels_last(X), W))
+Conv(X [B, C, ...], W [N, C, ...])  ->  channels_first(product(windows(channels_last(X)), W))
 bsd,dhe->bshe  ->  Reshape(product(X, W as [d, h*e]))
 
 A weight with batch axes, or one that indices pick, is a stack.
@@ -25,6 +25,7 @@ from matchers.weights.consumers.use import (
     Stack,
     Term,
     Use,
+    Windows,
     link,
     on_axes,
     routed,
@@ -32,6 +33,7 @@ from matchers.weights.consumers.use import (
 )
 
 _END = 2**63 - 1
+_FARTHEST = 1 << 16
 # Stands for "...", once per axis where their number is known. The axes keep their order.
 _DOTS = "."
 
@@ -154,16 +156,15 @@ def match_fused_matmul(site: Site, shape: Shape, dag: Dag) -> Use:
 
 def match_conv(site: Site, shape: Shape, dag: Dag) -> Use:
     attrs, rank = site.node.attributes, len(shape)
-    if set(shape[2:]) != {1}:
-        raise site.unsupported(f"the Conv is not pointwise: its kernel is {'x'.join(map(str, shape[2:]))}")
+    windows = None if set(shape[2:]) == {1} else _windows(site, shape)
     if attrs.get_int("group", 1) != 1:
         raise site.unsupported("the Conv is grouped")
     spatial = list(range(2, rank))
     before: list[Link] = []
     # A kernel of 1 never gets padding from auto_pad.
-    if any(pads := attrs.get_ints("pads", ())):
+    if not windows and any(pads := attrs.get_ints("pads", ())):
         before.append(link("Pad", [0, 0, *pads[: rank - 2], 0, 0, *pads[rank - 2 :]]))
-    if set(strides := attrs.get_ints("strides", ())) - {1}:
+    if not windows and set(strides := attrs.get_ints("strides", ())) - {1}:
         if attrs.get_string("auto_pad", "").startswith("SAME"):
             raise site.unsupported("runtimes disagree on a pointwise Conv with both strides and auto_pad")
         before.append(link("Slice", [0] * len(spatial), [_END] * len(spatial), spatial, strides))
@@ -172,13 +173,40 @@ def match_conv(site: Site, shape: Shape, dag: Dag) -> Use:
         "matmul",
         site.other,
         (0,),
-        (1,),
+        (*spatial, 1) if windows else (1,),
         before=(*before, *transposed([0, *spatial, 1])),
         after=transposed([0, rank - 1, *range(1, rank - 1)]),
-        terms=[] if bias is None else [Term(bias, shape=(shape[0], *shape[2:]))],
+        terms=[] if bias is None else [Term(bias, shape=(shape[0], *[1] * len(spatial)))],
         column_axis=1 - rank,
         rank=rank,
+        windows=windows,
     )
+
+
+def _windows(site: Site, shape: Shape) -> Windows:
+    """Along one axis, or as the patches of an image. Runtimes have good kernels for the other Convs."""
+    attrs, kernel = site.node.attributes, list(shape[2:])
+    strides, dilations = (
+        list(attrs.get_ints(name, ()) or [1] * len(kernel)) for name in ("strides", "dilations")
+    )
+    pads, mode = (
+        list(attrs.get_ints("pads", ()) or [0] * 2 * len(kernel)),
+        attrs.get_string("auto_pad", "NOTSET"),
+    )
+    if len(kernel) != 1 and (strides != kernel or not 0 < len(kernel) <= 3):
+        raise site.unsupported(f"the Conv is not pointwise: its kernel is {'x'.join(map(str, kernel))}")
+    if mode.startswith("SAME") and strides == dilations == [1]:
+        pads = sorted([(kernel[0] - 1) // 2, kernel[0] // 2], reverse=mode == "SAME_LOWER")
+    elif mode != "NOTSET" and (mode != "VALID" or any(pads)):
+        raise site.unsupported(f"the Conv's auto_pad is {mode}, and it has strides, dilations or pads")
+    found = Windows(kernel, strides, dilations, pads)
+    fits = list(map(len, found)) == [len(kernel) * count for count in (1, 1, 1, 2)]
+    if not fits or min(strides + dilations) < 1 or min(pads) < 0 or max(map(max, found)) > _FARTHEST:
+        raise site.unsupported("the Conv's strides, dilations or pads are out of range")
+    # Such a Conv is often a Fourier transform, whose faint bands would drown in rounding.
+    if len(kernel) == shape[1] == 1 and attrs.get_int("group", 1) == 1:
+        raise site.unsupported("the Conv reads a signal of one channel")
+    return found
 
 
 def match_gather(site: Site, shape: Shape, dag: Dag) -> Use:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -66,6 +66,15 @@ class Link:
     op: str
     operands: Sequence[Array] = ()
     attributes: Mapping[str, object] = field(default_factory=dict)
+
+
+class Windows(NamedTuple):
+    """As the attributes of a Conv. [B, ..., C] becomes [B, ..., taps * C], with a row for each window."""
+
+    kernel_shape: Sequence[int]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    pads: Sequence[int]
 
 
 def link(op: str, *operands: Sequence[int] | int) -> Link:
@@ -136,3 +145,5 @@ class Use:
     stack: Stack | None = None
     if_repeated: "Use | None" = None
     """A better use, which holds only if all the matrices of the stack are equal."""
+    windows: Windows | None = None
+    """Of a convolution. They are taken after `before`, and are the rows of the product."""

@@ -245,6 +245,42 @@ void check_layer(const Isa& isa, int64_t m, int64_t n, ElementType type, int64_t
   judge(isa, "a layer's product", result.values(), expected, kTolerance[0], type);
 }
 
+// Against the product of windows that are copied out one value at a time.
+void check_conv(const Isa& isa, size_t rank, bool channels_first, ElementType type) {
+  Windows windows{{}, pick({1, 5, 16}), channels_first};
+  int64_t m = 2, k = windows.channels, plane = 1;
+  for (size_t i = Windows::kAxes - rank; i < Windows::kAxes; ++i) {
+    Windows::Axis& axis = windows.axes[i];
+    axis = {pick({5, 8}), pick({1, 2, 3}), pick({1, 2, 3}), pick({1, 1, 2}), pick({0, 2})};
+    axis.count =
+        (axis.length + axis.before + pick({0, 3}) - (axis.taps - 1) * axis.dilation - 1) / axis.stride + 1;
+    m *= axis.count, k *= axis.taps, plane *= axis.length;
+  }
+  const Case c{m, k, {21}, 8, 32, ZeroPoint::kNone, type, 1, Values::kRandom};
+  const Inputs in(c);
+  const Array x(2 * plane * windows.channels, type);
+  Array copied(m * k, type), result(m * 21, type);
+  for (int64_t at = 0; at < m * k; ++at) {
+    int64_t row = at / k, tap = at % k / windows.channels, place = 0, step = 1;
+    bool inside = true;
+    for (size_t i = Windows::kAxes; i-- > 0;) {
+      const Windows::Axis& axis = windows.axes[i];
+      const int64_t index = row % axis.count * axis.stride + tap % axis.taps * axis.dilation - axis.before;
+      inside &= 0 <= index && index < axis.length;
+      place += index * step, step *= axis.length, row /= axis.count, tap /= axis.taps;
+    }
+    const int64_t channel = at % windows.channels;
+    const int64_t own = channels_first ? channel * plane + place : place * windows.channels + channel;
+    copied.set(at, inside ? x[row * plane * windows.channels + own] : 0);
+  }
+  const Member member{21, result.results()};
+  Operands operands{x.reals(), in.blob.data(), {in.bias.empty() ? nullptr : in.bias.data(), type}, &member};
+  operands.windows = &windows;
+  const Problem problem{in.layout, m, in.tiles, Accuracy::kExact};
+  gemm(isa, problem, make_plan(isa, problem, std::nullopt, std::nullopt), operands, pool_executor(3));
+  judge(isa, "a convolution", result.values(), expected_results(c, in, copied.reals()), kTolerance[0], type);
+}
+
 }  // namespace
 
 void check_products(const Isa& isa) {
@@ -265,6 +301,7 @@ void check_products(const Isa& isa) {
             c.type);
     }
   }
+  for (int i = 0; i < 36; ++i) check_conv(isa, 1 + i % 3, i & 1, half_if(i & 2));
   for (int i = 0; i < 16; ++i)
     check_layer(isa, i & 1 ? 3 : 150, i & 2 ? 21 : 170, half_if(i % 3 == 0), i & 4 ? 2 : 1, Algorithm(i / 8));
 }

@@ -109,16 +109,18 @@ class Product {
     std::atomic<bool> ordinary{true};
     const int64_t k = layout_.k, tasks = tasks_for(rows_.size() * k, all_bands().size());
     for_each(executor_, tasks, [&](int64_t task) {
-      const Results normed = into(operands_.norm ? task_scratch.reserve<float>(k) : nullptr);
+      const Windows* windows = operands_.windows;
+      const Results own = into(operands_.norm || windows ? task_scratch.reserve<float>(k) : nullptr);
       const Range bands = all_bands().piece(task, tasks);
       for (int64_t band = bands.begin; band < bands.end; ++band) {
         const Range rows = rows_of({band, band + 1});
         uint8_t* records = records_ + rows.begin * row_bytes_;
         for (int64_t row = rows.begin; row < rows.end; ++row, records += kernel_.record_bytes) {
-          const Reals values = from(operands_.activations, (rows_.begin + row) * k);
-          if (operands_.norm) isa_.kernels.norm.normalize(*operands_.norm, values, {}, {}, normed, k);
+          const Reals values = windows ? windows->read(operands_.activations, rows_.begin + row, own.data)
+                                       : from(operands_.activations, (rows_.begin + row) * k);
+          if (operands_.norm) isa_.kernels.norm.normalize(*operands_.norm, values, {}, {}, own, k);
           const int64_t stride = rows.size() * kernel_.record_bytes;
-          if (!kernel_.prepare(kernel_, operands_.norm ? reading(normed) : values, k, records, stride))
+          if (!kernel_.prepare(kernel_, operands_.norm ? reading(own) : values, k, records, stride))
             ordinary = false;
         }
       }

@@ -5,6 +5,7 @@
 
 #include "core/parallel.h"
 #include "layers/matmul/plan.h"
+#include "layers/matmul/windows.h"
 
 namespace fuser {
 
@@ -25,6 +26,8 @@ struct Operands {
   // If so, the weight is a gate and an up member of one width. `members` lists only their one result.
   bool gated = false;
   Reals residual = {};  // absent, or shaped like the only result
+  // If given, the rows are these windows of the activations, and there is no norm.
+  const Windows* windows = nullptr;
 };
 
 // The caller has checked the operands' sizes against `problem`.

@@ -93,11 +93,7 @@ class LayerMatMul : public MatMul<Real> {
                attributes.real("floor", 0),
                {},
                {}};
-    if (attributes.has("function")) {
-      activation_ = {
-          Nonlinearity(attributes.choice("function", {"silu", "gelu", "gelu_tanh", "relu", "relu2", "none"})),
-          attributes.real("alpha", 1)};
-    }
+    activation_ = activation_of(attributes);
   }
 
   void compute(const Call& call) const {
@@ -117,8 +113,8 @@ class LayerMatMul : public MatMul<Real> {
 }  // namespace
 
 Definitions matmul_operators() {
-  return joined(
-      {for_both_types<MatMul>(), for_both_types<LayerMatMul>(), gather_operators(), stack_operators()});
+  return joined({for_both_types<MatMul>(), for_both_types<LayerMatMul>(), conv_operators(),
+                 gather_operators(), stack_operators()});
 }
 
 }  // namespace fuser::ort

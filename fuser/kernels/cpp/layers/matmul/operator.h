@@ -53,7 +53,14 @@ inline Accuracy accuracy_of(const Attributes& attributes, const std::string& pre
   return Accuracy(attributes.choice((prefix + "accuracy").c_str(), {"exact", "int16", "int8"}));
 }
 
+inline Activation activation_of(const Attributes& attributes) {
+  if (!attributes.has("function")) return {};
+  return {Nonlinearity(attributes.choice("function", {"silu", "gelu", "gelu_tanh", "relu", "relu2", "none"})),
+          attributes.real("alpha", 1)};
+}
+
 // Each of these is a file operator_*.cpp.
+Definitions conv_operators();
 Definitions gather_operators();
 Definitions stack_operators();
 
