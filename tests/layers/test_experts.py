@@ -148,6 +148,21 @@ def test_a_scatter_that_would_lose_a_repeated_id_is_left(spelling):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("fill", "may_repeat"), [(-np.inf, False), (0, True)])
+def test_a_second_choice_that_rules_out_the_first_repeats_no_id(fill, may_repeat):
+    b = Block(count=3)
+    first = b.scores.ArgMax(axis=1, dtype="int64")
+    rest = b.scores.ScatterElements(first, b.g.constant(fill).Expand(first.Shape()), axis=1)
+    b.ids = first.join(1, rest.ArgMax(axis=1, dtype="int64"))
+    b.weights = b.scores.GatherElements(b.ids, axis=1)
+    model = b.model(experts.looped(b))
+    if may_repeat:
+        assert "does not add up" in reason_for(model).message
+    else:
+        assert_fused(model)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("spelling", "least", "most"), [("masked", -9, 9), ("gathered", -5, 4)])
 def test_given_ids_keep_their_meaning_out_of_range(spelling, least, most):
     b = Block(ids="given", sizes="fixed")
@@ -236,6 +251,40 @@ def test_refusals(write, code, words):
     b = Block(count=3)
     reason = reason_for(b.model(write(b)))
     assert (reason.code, words in reason.message) == (code, True), reason
+
+
+def with_a_queue(b, is_served, axis=0, sizes=(-1,)):
+    """Each choice gets its place in its expert's queue, along that axis of the tokens."""
+    chosen = b.ids.unsqueeze(2).test("Equal", np.arange(b.count)).to("float32").reduce("Sum", 1, keep=0)
+    places = chosen.reshape(*sizes, b.count).CumSum(b.g.constant(axis, "int64")).reshape(-1, b.count)
+    return experts.batched(b, b.scattered() * is_served(places).to("float32"))
+
+
+def up_to(limit):
+    return lambda places: places.test("LessOrEqual", limit)
+
+
+def in_buckets(places):
+    hot = places.to("int64").OneHot(40, places.g.constant([0, 1]), dtype="float32")
+    return hot.reduce("Sum", 2, keep=0)
+
+
+CAPACITIES = {
+    "in each sequence": lambda b: with_a_queue(b, up_to(40), 1, (b.given.size(0), -1)),
+    "across sequences": lambda b: with_a_queue(b, up_to(40), 0, (b.given.size(0), -1)),
+    "a share": lambda b: with_a_queue(b, up_to((b.ids.size(0).to("float32") * 0.95).Ceil())),
+    "by a factor": lambda b: with_a_queue(b, lambda places: up_to(1)(places * 0.025)),
+    "in steps": lambda b: with_a_queue(b, lambda places: up_to(0)(places - 10 - 10 - 10 - 10)),
+    "one-hot": lambda b: with_a_queue(b, in_buckets),
+    "repeated": lambda b: with_a_queue(b, up_to(b.g.constant(40).expand(b.ids.size(0), 1))),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capacity", CAPACITIES)
+def test_a_capacity_that_only_many_tokens_reach_is_found(capacity):
+    b = Block(count=5)
+    assert "choose the same experts" in reason_for(b.model(CAPACITIES[capacity](b))).message
 
 
 def test_an_experts_result_that_is_read_elsewhere_is_left():

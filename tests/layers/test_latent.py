@@ -46,6 +46,8 @@ def latent_model(cache="heads", keys="concat", dtype=np.float32, also=None):
         latents, shared = cached("latents", LATENT), cached("keys", SHARED)
     made = linear(latents, LATENT, HEADS * (START + VALUE))
     start, values = g.Split(by_heads(made, START + VALUE), ints(START, VALUE), axis=3, outputs=2)
+    if also == "apart":
+        start, values = (by_heads(linear(latents, LATENT, HEADS * n), n) for n in (START, VALUE))
     end = g.Expand(g.Reshape(shared, ints(0, 1, -1, SHARED)), ints(1, HEADS, 1, 1))
     if keys == "scatter":
         whole = g.Concat(g.Shape(start, end=3), ints(START + SHARED), axis=0)
@@ -138,7 +140,12 @@ def test_the_cache_can_be_shared(cache_type, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("changes", "code"), [({"keys": "swapped"}, "other-function"), ({"also": "made"}, "read-outside")]
+    ("changes", "code"),
+    [
+        ({"keys": "swapped"}, "other-function"),
+        ({"also": "apart"}, "other-function"),
+        ({"also": "made"}, "read-outside"),
+    ],
 )
 def test_what_is_left_is_explained(changes, code):
     (layer,) = fused(fused_alike(latent_model(**changes)), "attention")

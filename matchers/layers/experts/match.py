@@ -4,8 +4,9 @@ The block is traced on several routings. The first trace finds the values that a
 to confirm one: with every expert in use, with all tokens on the same few, and at unusual sizes.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from math import ceil, prod
 from typing import Any, NamedTuple
@@ -13,10 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from matchers.graph.ops import CASTS, COMPARISONS, GATHERS, MEASURES, MOVES, SAME_ORDER, op_of, operands
+from matchers.graph.ops import MEASURES, SAME_ORDER, op_of, operands
 from matchers.graph.refusals import Code, Refusal
 from matchers.graph.regions import Region
 from matchers.layers.analysis import FLOATS, Analysis, behind, escaped
+from matchers.layers.experts.limits import farthest_limit
 from matchers.layers.experts.mlps import Mlp, read_mlp
 from matchers.layers.experts.routers import PRODUCTS, FusedNodes, Router, beginnings
 from matchers.layers.experts.tensors import Tensor
@@ -26,12 +28,11 @@ from matchers.layers.open_sizes import Assignment, OpenSizes, number
 from matchers.lazy.evaluate import BAD_OPERANDS
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
+from matchers.shapes.sizes import Size
 
 _MOST_INPUTS = 3
 """Tensors that are tried as the experts' input."""
 _ENOUGH_TOKENS, _MOST_ROWS = 16, 1 << 20
-_COUNTING = frozenset({"Range", "NonZero", "CumSum", "ReduceSum", "ScatterElements", "ScatterND", "MatMul"})
-_WIDE = (ir.DataType.INT64, ir.DataType.INT32, ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL)
 
 
 class Weighting(NamedTuple):
@@ -166,7 +167,7 @@ class _Search:
             self._require(given, more, "with every expert in use")
         most = max(each.used for each in self._sums.values())
         self._keep({y: each for y, each in self._sums.items() if each.used == most}, first)
-        self._try_crowding(max(router.chosen + 3, self._tokens_past_limits(first)), ids)
+        self._try_crowding(farthest_limit(self._analysis, first, self._nodes), ids)
         single, count = self._sized(1)
         self._confirm(single, self._distinct(count), "for one token")
         self._keep(dict(islice(self._sums.items(), 1)), first)
@@ -178,16 +179,27 @@ class _Search:
         self._try_unusual_sizes(first)
         return self._result(first)
 
-    def _sized(self, wanted: int) -> tuple[Assignment, int]:
-        """Ordinary sizes with at least so many tokens, if their number is open, and that number."""
-        analysis, router = self._analysis, self._router
-        dims = [*analysis.known_dims(self._block.x, router.anchor), router.tokens]
-        symbols = sorted({x for size in dims for x in sizes.symbols_of(size)}, key=str)
-        given: Assignment = dict.fromkeys(symbols, 2 if wanted > 1 else 1)
-        if symbols:
-            others = number(router.tokens, {**given, symbols[-1]: 1}) or 1
-            given = {**given, symbols[-1]: max(ceil(wanted / others), 3 if wanted > 1 else 1)}
-        given = self._open_sizes.ordinary(given, dims)
+    @cached_property
+    def _dims(self) -> list[Size]:
+        return [*self._analysis.known_dims(self._block.x, self._router.anchor), self._router.tokens]
+
+    @cached_property
+    def _symbols(self) -> list[Any]:
+        return sorted({x for size in self._dims for x in sizes.symbols_of(size)}, key=str)
+
+    def _sized(self, wanted: int, long: Any = None) -> tuple[Assignment, int]:
+        """Ordinary sizes with at least so many tokens, if their number is open, and that number.
+
+        The symbol `long` gets at least half as many by itself.
+        """
+        router = self._router
+        given: Assignment = dict.fromkeys(self._symbols, 2 if wanted > 1 else 1)
+        if self._symbols:
+            axis = self._symbols[-1] if long is None else long
+            others = number(router.tokens, {**given, axis: 1}) or 1
+            length = ceil(wanted / (others if long is None else min(others, 2)))
+            given = {**given, axis: max(length, 3 if wanted > 1 else 1)}
+        given = self._open_sizes.ordinary(given, self._dims)
         if not (tokens := number(router.tokens, given)):
             raise Refusal("unknown-shape", None, "the number of its tokens cannot be inferred")
         if tokens * router.experts > _MOST_ROWS:
@@ -265,41 +277,18 @@ class _Search:
         if not self._confirm(given, ids, where):
             raise Refusal("cannot-run", None, f"it fails {where}")
 
-    def _try_crowding(self, wanted: int, covering: Array) -> None:
-        """Some exports fail with an idle expert. They get a few tokens more, for the other experts."""
-        where, chosen = "where its tokens choose the same experts", self._distinct(1)
-        given, tokens = self._sized(wanted)
-        if not self._confirm(given, np.tile(chosen, (tokens, 1)), where):
-            given, tokens = self._sized(wanted + len(covering))
-            self._require(given, np.concatenate([covering, np.tile(chosen, (tokens, 1))])[:tokens], where)
+    def _try_crowding(self, limit: int, covering: Array) -> None:
+        """With more tokens than any limit along each open axis in turn, as either may be the one that counts.
 
-    def _tokens_past_limits(self, trace: Trace) -> int:
-        """A count or a position may be treated otherwise past a constant, such as an expert's capacity.
-
-        Twice the largest such constant is past them all.
+        Some exports fail with an idle expert. They get a few tokens more, for the other experts.
         """
-        analysis, counts, limits = self._analysis, set[ir.Value](), [0.0]
-        for node in self._nodes:
-            op, read = op_of(node), trace.reads[node]
-            for value in (x for x in read if x.producer() not in trace.reads):
-                items = analysis.ordinary.fact(value).items or ()
-                counts.update([value] * bool(items))
-                limits += (abs(int(x)) for item in items if not isinstance(item, int) for x in _numbers(item))
-            data = read if op == "Concat" or op not in MOVES | GATHERS else operands(node)[:1]
-            is_numbers, reads_count = not trace.known[node.outputs[0]].has_terms, not counts.isdisjoint(data)
-            if is_numbers and (reads_count or op in _COUNTING | MEASURES):
-                counts.update(node.outputs)
-                if op in CASTS and analysis.dtype(node.outputs[0]) not in _WIDE:
-                    raise Refusal("unsupported-type", node, "it counts tokens in a type that holds few")
-            counts.update(node.outputs[1:] if op == "TopK" else ())
-            is_cut = op in ("Slice", "TopK") and _cuts_open_axis(analysis, node)
-            if is_cut or (
-                reads_count and op in COMPARISONS | {"Min", "Max", "Clip", "Add", "Sub", "Div", "Mod"}
-            ):
-                given = (analysis.constant(x, _MOST_ROWS) for x in operands(node))
-                found = (abs(float(x)) for array in given if array is not None for x in array.flat)
-                limits += (limit for limit in found if limit < 2**31 - 1)
-        return 2 * ceil(max(limits)) + 1
+        where, chosen = "where its tokens choose the same experts", self._distinct(1)
+        wanted = max(self._router.chosen + 3, 2 * limit + 1)
+        for axis in self._symbols if limit > 1 and self._symbols else [None]:
+            given, tokens = self._sized(wanted, axis)
+            if not self._confirm(given, np.tile(chosen, (tokens, 1)), where):
+                given, tokens = self._sized(wanted + len(covering), axis)
+                self._require(given, np.concatenate([covering, np.tile(chosen, (tokens, 1))])[:tokens], where)
 
     def _try_strays(self, given: Assignment, tokens: int) -> None:
         """An id that is no expert's may be an error, count from the end, be clipped or be passed over."""
@@ -368,18 +357,6 @@ class _Search:
 
 def _in_order(item: tuple[int, Any]) -> tuple[bool, int]:
     return item[0] < 0, item[0]
-
-
-def _numbers(size: Any) -> Iterator[Any]:
-    """The integers in a size, but for its factors."""
-    for part in getattr(size, "args", ()):
-        yield from [part] * (not size.is_Mul) if part.is_Integer else _numbers(part)
-
-
-def _cuts_open_axis(analysis: Analysis, node: ir.Node) -> bool:
-    dims = analysis.dims(operands(node)[0]) or ()
-    axes = [node.attributes.get_int("axis", -1)] if op_of(node) == "TopK" else analysis.ints(node, 3)
-    return not axes or not dims or not all(isinstance(dims[axis], int) for axis in axes)
 
 
 def _products_in(tensor: Tensor) -> int:

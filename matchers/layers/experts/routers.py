@@ -1,13 +1,25 @@
 """Where a block of experts may begin: the ids that a router gives, and the rows that they are for."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from matchers.graph.ops import CASTS, CHOOSERS, COPIES, GATHERS, MEASURES, MOVES, SAME_ORDER, op_of, operands
+from matchers.graph.ops import (
+    CASTS,
+    CHOOSERS,
+    COPIES,
+    GATHERS,
+    MEASURES,
+    MOVES,
+    REPEATS,
+    SAME_ORDER,
+    op_of,
+    operands,
+)
 from matchers.graph.regions import MOST_NODES
 from matchers.layers.activation.curves import Curve
 from matchers.layers.analysis import Analysis, behind
@@ -85,7 +97,9 @@ def router_at(analysis: Analysis, node: ir.Node) -> Router | None:
         makers = [x.producer() for x in sources if op_of(x.producer()) in CHOOSERS]
         routers = [router_at(analysis, maker) for maker in makers if maker]
         if [router and router.ids for router in routers] == sources:
-            return _listing(analysis, node, ids, max(router.experts for router in routers if router))
+            joined = _listing(analysis, node, ids, max(router.experts for router in routers if router))
+            apart = all(set(sources[:i]) <= set(_ruled_out(analysis, x)) for i, x in enumerate(makers))
+            return joined and replace(joined, may_repeat=not apart)
     # Some models look the ids up by token.
     is_lookup = op == "Gather" and analysis.dag.is_constant(table := operands(node)[0])
     if is_lookup and len(analysis.dims(table) or ()) == 2 and analysis.dtype(table) == ir.DataType.INT64:
@@ -96,6 +110,19 @@ def router_at(analysis: Analysis, node: ir.Node) -> Router | None:
             if min(readers, key=analysis.dag.position) is node:
                 return _listing(analysis, node, ids)
     return None
+
+
+def _ruled_out(analysis: Analysis, chooser: ir.Node) -> Iterator[ir.Value]:
+    """The earlier ids whose scores are set to -inf before it chooses again, as in a sparse mixer."""
+    node = operands(chooser)[0].producer()
+    while node and op_of(node) == "ScatterElements" and chooser.attributes.get_int("largest", 1):
+        scores, ids, fill = operands(node)
+        is_last = node.attributes.get_int("axis", 0) in (-1, len(analysis.dims(scores) or ()) - 1)
+        is_set = node.attributes.get_string("reduction", "none") == "none"
+        if not (is_last and is_set and analysis.scalar(behind(fill, REPEATS)) == -math.inf):
+            return
+        yield ids
+        node = scores.producer()
 
 
 def _listing(analysis: Analysis, anchor: ir.Node, ids: ir.Value, experts: int = 0) -> Router | None:

@@ -238,7 +238,7 @@ def _is_mask(tensor: Tensor | None) -> bool:
 def obstacle(node: ir.Node, error: Exception) -> Refusal:
     if isinstance(error, Unsized):
         return Refusal("unknown-shape", node, "the shapes around it cannot be inferred")
-    does = str(error) if isinstance(error, Untraceable) else "cannot be followed"
+    does = str(error) if isinstance(error, Untraceable) else "cannot be followed for every routing"
     return Refusal("other-operator", node, f"its {node.op_type} {does}")
 
 
