@@ -38,7 +38,7 @@ void judge(const fuser::Isa& isa, const std::string& what, const std::vector<dou
 int main(int argc, char** argv) try {
   for (int named = 1; named < argc; ++named) {
     for (const auto check : {check_products, check_stacks, check_experts, check_rowwise, check_attention,
-                             check_recurrences, check_convolutions}) {
+                             check_integer_attention, check_recurrences, check_convolutions}) {
       random_bits.seed(2024);
       check(fuser::isa_named(argv[named]));
     }

@@ -65,5 +65,6 @@ void check_stacks(const fuser::Isa& isa);
 void check_experts(const fuser::Isa& isa);
 void check_rowwise(const fuser::Isa& isa);
 void check_attention(const fuser::Isa& isa);
+void check_integer_attention(const fuser::Isa& isa);
 void check_recurrences(const fuser::Isa& isa);
 void check_convolutions(const fuser::Isa& isa);
