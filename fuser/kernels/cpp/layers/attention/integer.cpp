@@ -51,6 +51,25 @@ CodedHead encode(const KernelSet& kernels, const Attention& a, const Masks& mask
                                                                                                : CodedHead{};
 }
 
+// Some tokens of the first of a key head's rows in `array`, which has `heads` for each key head.
+Upcoming upcoming(const Attention& a, const Strided& array, int64_t heads, int64_t index, Range tokens) {
+  if (index >= a.batch * a.kv_heads || tokens.size() == 0) return {};
+  Positions positions = positions_of(array, index / a.kv_heads, index % a.kv_heads * heads);
+  positions.rows = from(positions.rows, tokens.begin * positions.stride);
+  return {positions, tokens.size()};
+}
+
+// While one of a head's blocks is computed, the thread fetches its next block, and a part of its next head.
+void look_ahead(const Attention& a, int64_t index, Range queries, CodedHead& head) {
+  const bool is_last = queries.end >= a.tokens * a.group();
+  const int64_t first = is_last ? 0 : queries.end / a.group();
+  const Range tokens{first, std::min(a.tokens, first + queries.size() / a.group())};
+  head.upcoming[0] = upcoming(a, a.queries, a.group(), index + is_last, tokens);
+  head.upcoming[1] = upcoming(a, a.result, a.group(), index + is_last, tokens);
+  head.upcoming[2] = upcoming(a, a.key.read(), 1, index + 1, queries.within({0, a.keys}));
+  head.upcoming[3] = upcoming(a, a.value.read(), 1, index + 1, queries.within({0, a.keys}));
+}
+
 }  // namespace
 
 bool gains_by_integers(const KernelSet& kernels, const Attention& a) {
@@ -73,8 +92,11 @@ void attend_in_integers(const KernelSet& kernels, const Attention& a, const Mask
   thread_local Scratch codes;
   if (heads >= kManyHeads && queries <= kFewQueries) {
     return for_each(executor, heads, [&](int64_t index) {
-      const CodedHead head = encode(kernels, a, masks, index, codes.reserve<float>(size));
-      for (int64_t first = 0; first < queries; first += most) attend_block(index, head, first);
+      CodedHead head = encode(kernels, a, masks, index, codes.reserve<float>(size));
+      for (int64_t first = 0; first < queries; first += most) {
+        look_ahead(a, index, {first, first + most}, head);
+        attend_block(index, head, first);
+      }
     });
   }
   float* shared = codes.reserve<float>(heads * size);

@@ -79,11 +79,18 @@ using Attend = void (*)(const Block& block, int64_t begin, int64_t end, const Pa
 
 constexpr int kSampleRows = 32;  // from which a head's means and spreads are estimated
 
+// Rows that the thread will need next. They lie far apart, so the processor would not foresee that.
+struct Upcoming {
+  Positions positions;
+  int64_t count;
+};
+
 // The keys and values of one head from `begin` to `end`, and the memory of their integer codes.
 struct CodedHead {
   Positions keys, values;
   int64_t begin, end;
   float* codes;
+  Upcoming upcoming[4] = {};  // fetched a few at a time while a block is computed
 };
 
 // All null on an instruction set that gains nothing. Both steps give false where integers would be too

@@ -136,19 +136,22 @@ class HeadCoder {
   HeadCoder(const CodedHead& head, float* work) : head_(head), codes_(head), work_(work) {}
 
   // As floats, and padded with zeros.
-  static FUSER_INLINE void read(const Positions& positions, int64_t key, float* row, int64_t width) {
+  static void read(const Positions& positions, int64_t key, float* row, int64_t width) {
     for (int64_t i = width - kRowPadding; i < width && width > positions.size; i += kLanes)
       store(row + i, Floats{});
     read_row(positions, key, row);
   }
 
-  // Reads a vector of rows, of which those past the end repeat the last.
-  FUSER_INLINE void read_lanes(const Positions& positions, int64_t key, int64_t width) const {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (key + lane + 2 * kLanes < head_.end)
-        prefetch_values(from(positions.rows, (key + lane + 2 * kLanes) * positions.stride), positions.size);
+  // A vector of such rows, in place if they are so already. Those past the end repeat the last.
+  FUSER_INLINE FloatRows read_lanes(const Positions& positions, int64_t key, int64_t width) const {
+    for (int64_t later = key + 2 * kLanes; later < lesser(key + 3 * kLanes, head_.end); ++later)
+      prefetch_values(from(positions.rows, later * positions.stride), positions.size);
+    if (positions.rows.type == ElementType::kFloat32 && positions.size == width && key + kLanes <= head_.end)
+      return {static_cast<const float*>(positions.rows.data) + key * positions.stride, kLanes,
+              positions.stride};
+    for (int lane = 0; lane < kLanes; ++lane)
       read(positions, lesser(key + lane, head_.end - 1), work_ + lane * width, width);
-    }
+    return {work_, kLanes, width};
   }
 
   FloatRows sample(const Positions& positions, int64_t width) const {
@@ -198,18 +201,20 @@ class HeadCoder {
 
   void add_keys(Codes::Tile& tile, int64_t key, int k, float scale) {
     const int64_t width = codes_.key_width;
-    read_lanes(head_.keys, key, width);
+    const FloatRows given = read_lanes(head_.keys, key, width);
     Floats* const features = reinterpret_cast<Floats*>(work_) + width;
     const float *const mean = codes_[Codes::kKeyMean], *const factor = codes_[Codes::kKeyFactor];
     const float* const query = codes_[Codes::kQueryMean];
     Floats scores[2] = {}, length;
     for (int64_t i = 0; i < head_.keys.size; i += kLanes) {
-      transposed([&](int lane)
-                     FUSER_LAMBDA { return load<Floats>(work_ + lane * width + i) - load<Floats>(mean + i); },
-                 [&](int lane, Floats x) FUSER_LAMBDA {
-                   scores[lane % 2] = fma(x, splat(query[i + lane]), scores[lane % 2]);
-                   features[i + lane] = x * factor[i + lane];
-                 });
+      transposed(
+          [&](int lane) FUSER_LAMBDA {
+            return load<Floats>(given.data + lane * given.stride + i) - load<Floats>(mean + i);
+          },
+          [&](int lane, Floats x) FUSER_LAMBDA {
+            scores[lane % 2] = fma(x, splat(query[i + lane]), scores[lane % 2]);
+            features[i + lane] = x * factor[i + lane];
+          });
     }
     uint32_t* const words = codes_.keys(tile) + k;
     const Floats step =
@@ -223,7 +228,7 @@ class HeadCoder {
 
   void add_values(Codes::Tile& tile, int64_t key, int k) {
     const int64_t width = codes_.value_width;
-    read_lanes(head_.values, key, width);
+    const FloatRows given = read_lanes(head_.values, key, width);
     float* const rows = work_;
     const float* const mean = codes_[Codes::kValueMean];
     // As integers, NaN sorts above Inf, and Inf above the rest.
@@ -232,7 +237,7 @@ class HeadCoder {
         [&](int lane) FUSER_LAMBDA {
           Ints most{};
           for (int64_t i = 0; i < width; i += kLanes) {
-            const Floats x = load<Floats>(rows + lane * width + i) - load<Floats>(mean + i);
+            const Floats x = load<Floats>(given.data + lane * given.stride + i) - load<Floats>(mean + i);
             store(rows + lane * width + i, x);
             most = Ints(magnitude(x)) > most ? Ints(magnitude(x)) : most;
           }

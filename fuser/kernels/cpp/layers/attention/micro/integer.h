@@ -54,11 +54,13 @@ class IntegerQueries : ManyQueries<Vectors> {
 
   IntegerQueries(const Block& block, const CodedHead& head, float* work)
       : Base(block, work),
+        head_(head),
         codes_(head),
-        end_(head.end),
         words_((block.keys.size + 3) / 4),
         queries_(reinterpret_cast<WordRow*>(this->dense_) + kLanes),  // a mask may write past the scores
-        starts_(reinterpret_cast<IntRow*>(queries_ + words_)) {}
+        starts_(reinterpret_cast<IntRow*>(queries_ + words_)) {
+    for (const Upcoming& each : head.upcoming) to_fetch_ = greater(each.count, to_fetch_);
+  }
 
   // What takes the bias of the other operand out of a product with `x`.
   template <class Dots>
@@ -98,11 +100,18 @@ class IntegerQueries : ManyQueries<Vectors> {
     return sum_lanes(flaws) == 0;
   }
 
+  FUSER_INLINE void fetch(int64_t row) const {
+    for (const auto& [positions, count] : head_.upcoming) {
+      if (row < count) prefetch_values(from(positions.rows, row * positions.stride), positions.size);
+    }
+  }
+
   // Calls finish(r, v, sum), where sum is starts[v] and the products of rows[k * step + r] with x[k][v].
   template <class Dots, class Finish>
-  static FUSER_INLINE void multiply(const uint32_t* rows, int64_t begin, int64_t end, int64_t step,
-                                    const WordRow* x, int64_t depth, const IntRow& starts, Finish finish) {
+  FUSER_INLINE void multiply(const uint32_t* rows, int64_t begin, int64_t end, int64_t step, const WordRow* x,
+                             int64_t depth, const IntRow& starts, Finish finish) {
     for (int64_t first = begin; first < end; first += kHeight) {
+      if (fetched_ < to_fetch_) fetch(fetched_++);
       Ints sums[kHeight][Vectors];
       FUSER_UNROLL
       for (int i = 0; i < kHeight * Vectors; ++i) sums[i / Vectors][i % Vectors] = starts[i % Vectors];
@@ -129,7 +138,7 @@ class IntegerQueries : ManyQueries<Vectors> {
   }
 
   // The scores lack `offsets_`, and have the levels of the values added.
-  void score(Codes::Tile& tile, int begin, int end) const {
+  void score(Codes::Tile& tile, int begin, int end) {
     Row* const scores = scores_;
     const auto add_run = [&](int64_t word, auto before) FUSER_LAMBDA {
       multiply<SignedDots>(codes_.keys(tile) + word * kKeyTile, begin, end, kKeyTile, queries_ + word,
@@ -150,7 +159,7 @@ class IntegerQueries : ManyQueries<Vectors> {
     for (int k = begin; k < end; ++k) {
       for (int v = 0; v < Vectors; ++v) scores[k][v] += offsets_[v] - tile.levels[k];
     }
-    this->cap_and_mask(scores + begin, first + begin, end - begin, end_);
+    this->cap_and_mask(scores + begin, first + begin, end - begin, head_.end);
     Row sum = {};
     for (int k = begin; k < end; ++k) {
       for (int v = 0; v < Vectors; ++v) sum[v] += scores[k][v] -= offsets_[v] - tile.levels[k];
@@ -233,14 +242,15 @@ class IntegerQueries : ManyQueries<Vectors> {
     return sum_lanes(flaws_) == 0;
   }
 
+  const CodedHead& head_;
   const Codes codes_;
-  const int64_t end_;
   const int64_t words_;  // of a query
   WordRow* const queries_;
   IntRow* const starts_;  // for each run of features
   Row steps_;             // of the queries' codes
   Row offsets_;           // the scores for the mean key
   Floats flaws_{};
+  int64_t fetched_ = 0, to_fetch_ = 0;
 };
 
 inline bool attend_integers(const Block& block, const CodedHead& head, int64_t begin, int64_t end,
