@@ -109,6 +109,7 @@ def attention(
     expansion: Array | None = None,
     marks: Array | None = None,
     bounds: Array | None = None,
+    tokens: Array | None = None,
     *,
     heads: int,
     kv_heads: int,
@@ -143,6 +144,8 @@ def attention(
     if past_key is not None and past_key.dtype == np.int8:
         k = k.astype(np.float32)  # It is rounded only once.
     q, k = turned(q, *((cos, sin) if query_cos is None else (query_cos, query_sin))), turned(k, cos, sin)
+    if tokens is not None:
+        q, k, v = (_padded(x, tokens) for x in (q, k, v))
     fresh = length = v.shape[2]
     starts = np.zeros(1, np.int64)
     presents: tuple[Array, ...] = ()
@@ -190,17 +193,23 @@ def attention(
     scores, dropped = scores + added, np.float32(fill) + added if keep_first else np.float32(fill)
     if keep is not None:
         scores = np.where(keep[..., :length] if crop else keep, scores, dropped)
-    batch, _, tokens, _ = np.broadcast_shapes(scores.shape, (len(v), 1, 1, 1))
+    batch, _, queries, _ = np.broadcast_shapes(scores.shape, (len(v), 1, 1, 1))
     key, start = np.arange(length), starts.reshape(-1, 1, 1, 1)
-    first = np.maximum(start - tokens, 0) if past_lengths is not None and not fresh else start
-    own = first + np.arange(tokens)[:, None]
-    exists = key < start + fresh
+    first = np.maximum(start - queries, 0) if past_lengths is not None and not fresh else start
+    own = first + np.arange(queries)[:, None]
+    exists = key < start + fresh if tokens is None else tokens[:, None, None]
     if causal:
         exists = exists & (key <= own) & (key > own - window if window else True)
     weights = _softmax(np.where(exists, scores, -np.inf), sinks)
     weights[np.isnan(weights) & (bool(guard) | (start + fresh == 0))] = 0
-    y = (weights @ v).swapaxes(1, 2).reshape(batch, tokens, heads * v.shape[3])
-    return y.astype(q.dtype), *presents
+    y = (weights @ v).swapaxes(1, 2).reshape(batch, queries, heads * v.shape[3])
+    return (y if tokens is None else y[tokens][None]).astype(q.dtype), *presents
+
+
+def _padded(x: Array, tokens: Array) -> Array:
+    whole = np.zeros((*tokens.shape, *x.shape[1::2]), x.dtype)
+    whole[tokens] = x[0].swapaxes(0, 1)
+    return whole.swapaxes(1, 2)
 
 
 def _picked(table: Array, rows: Array) -> Array:

@@ -63,7 +63,7 @@ def test_a_stored_model_keeps_the_meaning_of_its_broadcast_its_mask_and_its_look
         assert_close(run(model, feeds), run(lookup_and_shared_keys(), feeds))
 
 
-@pytest.mark.parametrize("name", ["beams", "places", "query_cos", "ends", "expansion"])
+@pytest.mark.parametrize("name", ["beams", "places", "query_cos", "ends", "expansion", "tokens"])
 def test_a_stored_attention_keeps_the_meaning_of_its_last_inputs(name):
     """The numpy reference gave the stored results."""
     stored, arrays = onnx.load(DATA / f"attention_{name}_v1.onnx"), np.load(DATA / "attention_v1.npz")

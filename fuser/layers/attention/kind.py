@@ -134,6 +134,8 @@ class AttentionKind(LayerKind):
             raise Unreadable("it has beams, or keys of another type than its queries")
         if layer.fact(In.PAST_KEY).dtype == ir.DataType.INT8:
             raise Unreadable("its cache is int8")
+        if layer.optional(In.TOKENS):
+            raise Unreadable("its tokens are packed")
         try:
             if fallback.is_needed(layer.node, job.profile):
                 return fallback.with_fallback(AttentionLayer.of(layer), operator.emit, job.profile)

@@ -3,7 +3,7 @@
 Its standard form repeats no keys: the query heads of a group are stacked as more rows against their key head.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from math import inf
 
@@ -101,6 +101,8 @@ def infer(call: Call) -> list[Fact]:
     ]
     # The masks tell how long the inputs that they come from have to be.
     keys = (presents[0].dims or [None] * 4)[2 - layout["tokens_first"]] if call.has(In.PAST_KEY) else key[2]
+    if call.has(In.TOKENS):  # Its masks are those of the padded batch.
+        return [Fact(call.input(0).dtype, (*rows, sizes.multiply(heads, value[3])))]
     for mask in filter(None, (call.input(index).dims for index in (In.BIAS, In.KEEP))):
         batch, own_heads, tokens, length = (1,) * (4 - len(mask)) + mask
         call.broadcast((own_heads, length), (heads, keys or None))
@@ -119,6 +121,8 @@ def expand(node: Layer) -> Results:
     layer = AttentionLayer.of(node)
     patch, settings = layer.patch, layer.settings
     query, key, value = (_operand(layer, index) for index in (In.QUERY, In.KEY, In.VALUE))
+    if (packed := layer.optional(In.TOKENS)) is not None:
+        query, key, value = _padded(patch, packed, (query, key, value))
     presents = []
     if layer.optional(In.PAST_KEY) is not None:
         presents = [_present(layer, In.PAST_KEY + index, new) for index, new in enumerate((key, value))]
@@ -152,7 +156,21 @@ def expand(node: Layer) -> Results:
     masked = layer.masked(by(settings.heads, scores), settings.fill, FLOAT)
     mixed = _probabilities(layer, layer.selected(layer.in_sight(), masked, -inf, FLOAT))
     y = by(settings.heads, patch.op("MatMul", by(settings.kv_heads, mixed), value))
-    return [layer.narrow(heads_together(patch, y, width)), *presents]
+    y = heads_together(patch, y, width)
+    if packed is not None:
+        y = patch.op("GatherND", y, patch.unsqueeze(patch.op("Transpose", patch.op("NonZero", packed)), [0]))
+    return [layer.narrow(y), *presents]
+
+
+def _padded(patch: Patch, tokens: ir.Value, operands: Iterable[ir.Value]) -> Iterator[ir.Value]:
+    """From [1, heads, packed tokens, size] to the padded batch, with zeros for its padding."""
+    ones = patch.cast(tokens, ir.DataType.INT64)
+    zero, one = (patch.scalar(number, ir.DataType.INT64) for number in (0, 1))
+    before = patch.op("CumSum", patch.with_axes("ReduceSum", ones, [1]), zero, exclusive=1)
+    picks = patch.op("Mul", patch.op("Add", before, patch.op("CumSum", ones, one)), ones)
+    for each in operands:
+        rows = patch.op("Pad", patch.with_axes("Squeeze", each, [0]), patch.ints([0, 1, 0, 0, 0, 0]))
+        yield patch.op("Transpose", patch.op("Gather", rows, picks, axis=1), perm=[1, 0, 2, 3])
 
 
 def _operand(layer: AttentionLayer, index: In) -> ir.Value:
@@ -269,7 +287,7 @@ OPERATOR = LayerOperator(
     infer,
     expand,
     ports=Ports(
-        masks=(In.BIAS, In.KEEP, In.PAST_LENGTHS),
+        masks=(In.BIAS, In.KEEP, In.PAST_LENGTHS, In.TOKENS),
         pasts={In.PAST_KEY: 1, In.PAST_VALUE: 2},
         layout=_cache_layout,
         places=In.PLACES,

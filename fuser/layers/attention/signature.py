@@ -37,6 +37,7 @@ class In(IntEnum):
     EXPANSION = 17
     MARKS = 18
     BOUNDS = 19
+    TOKENS = 20
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,9 @@ class AttentionLayer(Layer):
         return self.settings.heads if index is In.QUERY else self.settings.kv_heads
 
     def tokens(self, index: In = In.QUERY) -> ir.Value:
+        """Of packed ones, as many as a row of the padded batch has."""
+        if (packed := self.optional(In.TOKENS)) is not None:
+            return self.patch.size(packed, 1)
         return self.patch.size(self.input(index), len(self.dims(index)) - 2)
 
     def past(self) -> ir.Value:
@@ -218,10 +222,12 @@ class AttentionLayer(Layer):
     def in_sight(self) -> ir.Value | None:
         """[batch or 1, 1, tokens or 1, keys]: what the lengths and `causal` let a query see. None for all."""
         patch, settings, shared = self.patch, self.settings, self.is_shared
+        packed = self.optional(In.TOKENS)
         if not settings.causal and not shared:
-            return None
+            return packed and patch.unsqueeze(packed, [1, 2])
         keys, past = patch.count(self.total()), patch.reshape(self.past(), [-1, 1, 1, 1])
         tests = [patch.op("Less", keys, patch.op("Add", past, self.tokens(In.KEY)))] if shared else []
+        tests += [patch.unsqueeze(packed, [1, 2])] if packed else []
         if settings.causal:
             if shared:
                 # Without new keys, the queries are the last positions.

@@ -150,6 +150,8 @@ def _keys(analysis: Analysis, node: ir.Node) -> Dim:
     if (total := operand(node, In.TOTAL_LENGTH)) is not None:
         (length,) = fact(total).items or [None]
         return None if isinstance(length, float) else sizes.usual(length)
+    if (tokens := operand(node, In.TOKENS)) is not None:
+        return sizes.usual((fact(tokens).dims or [None])[-1])
     if len(node.outputs) == 1:
         return sizes.usual((fact(node.inputs[In.VALUE]).dims or [None] * 2)[-2])
     return sizes.usual((fact(node.outputs[1]).dims or [None] * 4)[2 - Settings.of(node).tokens_first])

@@ -1,8 +1,10 @@
 // Attention in random forms, against the whole score matrix in double precision.
+#include <cstring>
 #include <numeric>
 
 #include "cases.h"
 #include "layers/attention/latent.h"
+#include "layers/attention/packed.h"
 
 using namespace fuser;
 
@@ -222,9 +224,55 @@ void check_random(const Isa& isa, const std::string& name, bool bytes) {
   check(isa, a, y, name);
 }
 
+// Against the padded batch, in which `keep` hides the padding.
+void check_packed(const Isa& isa, const std::string& name) {
+  Attention a{};
+  a.batch = pick({1, 3, 12}), a.kv_heads = pick({1, 2}), a.heads = a.kv_heads * pick({1, 2});
+  a.keys = a.capacity = a.fresh_keys = a.tokens = pick({1, 9, 60});
+  a.causal = pick({0, 1}), a.scoring = {0.5f, 0, -INFINITY, false, false, false};
+  const std::vector<int64_t> no_past(a.batch, 0);
+  a.past_lengths = no_past.data();
+  Bytes keep(a.batch * a.keys);
+  for (int64_t b = 0; b < a.batch; ++b) {
+    const int64_t first = pick({0, 0, 2}), end = a.keys - pick({0, 0, 5}), hole = pick({-1, -1, 4});
+    for (int64_t i = first; i < end; ++i) keep[b * a.keys + i] = i != hole;
+  }
+  const PackedTokens tokens{keep.data(), a.batch, a.keys};
+  const ElementType type = half_if(pick({0, 1}));
+  a.tests = pick({0, 2});
+  std::vector<int64_t> marks(a.keys), bounds(a.tests * a.tokens);
+  std::iota(marks.begin(), marks.end(), 0);
+  for (int64_t& bound : bounds) bound = pick({0, 3, a.keys});
+  a.marks = {{0, 0, 0}, marks.data()}, a.bounds = {{0, a.tokens, 1}, bounds.data()};
+  const Rows bias(a.batch, a.heads, a.tests ? 1 << a.tests : a.tokens, a.keys, type, false);
+  if (a.tests || pick({0, 1})) a.bias = bias;
+  a.keep = {{a.keys, 0, 0}, keep.data()};
+
+  // One array serves as the queries, the keys and the values.
+  Attention packed = a;
+  if (pick({0, 1})) packed.keep = {};
+  const Rows x(a.batch, a.heads, a.tokens, 16, type, true), y(a.batch, a.heads, a.tokens, 16, type, true);
+  const Rows own_x(1, a.heads, tokens.count(), 16, type, true),
+      own_y(1, a.heads, tokens.count(), 16, type, true);
+  a.queries = a.key.fresh = a.value.fresh = x, a.result = y;
+  packed.queries = packed.key.fresh = packed.value.fresh = own_x, packed.result = own_y;
+  attend(isa.kernels, a, pool_executor(1));
+  std::vector<double> expected;
+  for (int64_t i = 0, next = 0; i < a.batch * a.keys; ++i) {
+    for (int64_t head = 0; keep[i] && head < a.heads; ++head) {
+      std::memcpy(own_x.row(0, head, next).data, x.row(0, head, i).data, x.row_bytes());
+      for (const double value : row_of(y, 0, head, i)) expected.push_back(value);
+    }
+    next += keep[i];
+  }
+  attend_packed(isa.kernels, packed, tokens, pool_executor(3));
+  if (!expected.empty()) judge(isa, name, own_y.values(), expected, type == kHalf ? 1e-3 : 1e-5, type);
+}
+
 }  // namespace
 
 void check_attention(const Isa& isa) {
+  for (int index = 0; index < 24; ++index) check_packed(isa, "packed attention " + std::to_string(index));
   for (int index = 0; index < 150; ++index)
     check_random(isa, "attention " + std::to_string(index), index >= 120);
 }

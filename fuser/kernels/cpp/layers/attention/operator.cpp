@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "layers/attention/latent.h"
+#include "layers/attention/packed.h"
 #include "layers/matmul/operator.h"
 #include "layers/rotary/operator.h"
 
@@ -30,7 +31,8 @@ enum AttentionInput {
   kEnds,
   kExpansion,
   kMarks,
-  kBounds
+  kBounds,
+  kTokens
 };
 
 // The attributes that only say how the tensors are laid out.
@@ -271,6 +273,23 @@ void bind_masks(const Call& call, bool crop, Attention& a) {
     a.keep = {mask_strides(*keep, scores, crop, a.scoring.one_keep), static_cast<const uint8_t*>(keep->data)};
 }
 
+PackedTokens packed_tokens(const Tensor& tokens) {
+  return {static_cast<const uint8_t*>(tokens.data), tokens.shape[0], tokens.shape[1]};
+}
+
+// The masks of packed tokens are those of the padded batch.
+void bind_packed_masks(const Call& call, const AttentionForm& form, const Tensor& tokens, Attention& a) {
+  if (a.cached || a.window || a.expansion || form.broadcast || call.optional_input(kBeams))
+    throw Error("tokens cannot go with a past, a window, expansion, broadcast or beams");
+  if (tokens.shape.rank != 2) tokens.refuse("of two axes");
+  const int64_t count = packed_tokens(tokens).count();
+  if (a.batch != 1 || a.tokens != count || a.fresh_keys != count)
+    throw Error("Q, K and V must be one row of the " + to_string(count) + " tokens that `tokens` has");
+  a.batch = tokens.shape[0], a.tokens = a.keys = tokens.shape[1];
+  bind_masks(call, form.crop, a);
+  a.batch = 1, a.tokens = a.keys = count;
+}
+
 void bind_turn(const Call& call, AttentionInput first, Extent rows, int64_t size, Turn& turn) {
   const Tensor cos = call.input(first), sin = call.input(first + 1);
   if (cos.shape.rank != 3) cos.refuse("of three axes");
@@ -354,7 +373,11 @@ void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vec
     bind_lengths(call, positions, a, past_lengths);
   }
   bind_places(call, positions, a);
-  bind_masks(call, form.crop, a);
+  if (const std::optional<Tensor> tokens = call.optional_input(kTokens)) {
+    bind_packed_masks(call, form, *tokens, a);
+  } else {
+    bind_masks(call, form.crop, a);
+  }
   a.sinks = static_cast<const float*>(call.optional_reals(kSinks, {a.heads}).data);
   bind_rotary(call, a);
 
@@ -392,7 +415,8 @@ class AttentionOperator {
                                           {"ends", kInt64, kOptional},
                                           {"expansion", kAnyType, kOptional},
                                           {"marks", kInt64, kOptional},
-                                          {"bounds", kInt64, kOptional}};
+                                          {"bounds", kInt64, kOptional},
+                                          {"tokens", kBool, kOptional}};
   static constexpr Parameter kOutputs[] = {
       {"Y", Real}, {"present_key", Cache, kOptional}, {"present_value", Cache, kOptional}};
 
@@ -429,6 +453,8 @@ class AttentionOperator {
     if (const std::optional<Tensor> matrix = call.optional_input(kExpansion))
       attention.expansion = &(expansion = expansion_of(*matrix, form_.tiled, accuracy_));
     bind_attention(call, form_, attention, past_lengths);
+    if (const std::optional<Tensor> tokens = call.optional_input(kTokens))
+      return attend_packed(kernels_, attention, packed_tokens(*tokens), call.executor());
     attend(kernels_, attention, call.executor());
   }
 
