@@ -85,6 +85,12 @@ def _choices(
     last_logits: Annotated[
         bool, Option("--last-logits", help="Give the logits of the last position only.")
     ] = False,
+    skip_padding: Annotated[
+        bool,
+        Option(
+            "--skip-padding", help="Let an encoder compute nothing for padded tokens, and give zeros there."
+        ),
+    ] = False,
     quantize: Annotated[
         str | None,
         Option(

@@ -124,6 +124,8 @@ class PassResult:
     floats: Sequence[FloatWeight] = ()
     """Without `--quantize`."""
     cache: Cache | None = None
+    could_skip_padding: bool = False
+    """`--skip-padding` is not in force, and would work."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

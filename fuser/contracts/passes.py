@@ -26,6 +26,7 @@ class PassOptions:
     shared_cache: bool
     cache_type: str | None
     last_logits: bool
+    skip_padding: bool
     quantize: str | None
     genai: bool
     check: bool

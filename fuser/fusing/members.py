@@ -46,7 +46,7 @@ class Member:
 
 
 def members_of(listing: Listing, options: Options) -> list[Member]:
-    are_several = (options.shared_cache or options.check) and len(listing.models) > 1
+    are_several = (options.shared_cache or options.check or options.skip_padding) and len(listing.models) > 1
     outlined = options.last_logits or options.genai or are_several
     return [Member.of(listing.root, name, outlined=outlined) for name in listing.models]
 
@@ -71,6 +71,24 @@ def passes_caches(members: Sequence[Member], decoders: Sequence[Member]) -> bool
     return bool(pairs_of(members)) or any(any(x.outline.starts(y.outline)) for x in others for y in decoders)
 
 
+def _encoders_among(members: Sequence[Member], pairs: Sequence[Pair]) -> list[Member]:
+    """Those with a mask, whose padding no other model reads. A lone model says itself why it is none."""
+    others = {name for x in pairs for name in (x.first, x.step, *[x.encoder] * (not x.masks))}
+    found = [
+        each
+        for each in members
+        if not each.outline.is_decoder and each.name not in others
+        if each.outline.masks or each.outline.has_logits
+        if not (each.outline.has_logits and any(any(each.outline.starts(x.outline)) for x in members))
+    ]
+    if not found and len(members) > 1:
+        raise FuserError(
+            "--skip-padding cannot be applied: the folder has no encoder that takes a mask, and whose "
+            "decoder takes that mask too"
+        )
+    return found or list(members)
+
+
 def options_for_each(
     options: Options, members: Sequence[Member], decoders: Sequence[Member]
 ) -> Iterator[tuple[Member, Options, list[str]]]:
@@ -83,6 +101,7 @@ def options_for_each(
         given = read_arrays(given)
     shapes, arrays = _for_each(options.input_shapes, members), _for_each(given, members)
     pairs = pairs_of(members)
+    encoders = _encoders_among(members, pairs) if options.skip_padding else []
     for index, member in enumerate(members):
         own = replace(
             options,
@@ -104,6 +123,9 @@ def options_for_each(
         if options.last_logits and not member.outline.has_logits:
             own = replace(own, last_logits=False)
             spared.append("--last-logits")
+        if options.skip_padding and member not in encoders:
+            own = replace(own, skip_padding=False)
+            spared.append("--skip-padding")
         yield member, own, [] if own.whisper else spared  # the flags are for the pair
 
 

@@ -43,6 +43,33 @@ class Mask:
     bounds: ir.Value | None = None
     """With these two, `bias` and `keep` are tables, as tables.py describes them."""
 
+    def score(self, shapes: Shapes, reader: ElementReader, index: Index) -> Interval:
+        """What it makes of a score of 0."""
+        batch, head, _, key = index
+        scores = (self._score(reader, (batch, head, row, key)) for row in self._rows(shapes, reader, index))
+        return bounds.interval(bounds.hull(*scores))
+
+    def _rows(self, shapes: Shapes, reader: ElementReader, index: Index) -> Sequence[Dim]:
+        """Those of the masks that may hold for the query and the key."""
+        if self.marks is None or self.bounds is None:
+            return [index[2]]
+        if not isinstance(count := (shapes.fact(self.bounds).dims or [None] * 2)[1], int):
+            return [None]
+        rows = [0]
+        for test in range(count):
+            mark, bound = (
+                reader.broadcast(x, (index[0], test, *index[2:])) for x in (self.marks, self.bounds)
+            )
+            fails = bounds.at_most(bound, mark)
+            rows = [row | bit << test for row in rows for bit in (0, 1) if bit != fails]
+        return rows
+
+    def _score(self, reader: ElementReader, index: Index) -> Element:
+        bias = 0 if self.bias is None else reader.broadcast(self.bias, index)
+        keep = 1 if self.keep is None else reader.broadcast(self.keep, index)
+        fill = Interval(self.fill, self.fill)
+        return bounds.choose(keep, bias, bounds.add(fill, bias) if self.keep_first else fill)
+
 
 def causal(shapes: Shapes, padding: ir.Value | None, masks: Sequence[Mask]) -> list[bool]:
     """For each, whether it hides all later keys from every query. Padding that no token sees is exempt."""
@@ -53,7 +80,7 @@ def causal(shapes: Shapes, padding: ir.Value | None, masks: Sequence[Mask]) -> l
         query = _Query(shapes, padding, masks, _START, _QUERY, 1 + _GAP, entries)
         for number, mask in enumerate(masks):
             if proved[number] and mask.queries[1] != 1:
-                proved[number] = _hides(query.score(mask, key), query.score(mask, own))
+                proved[number] = hides(query.score(mask, key), query.score(mask, own))
     return proved
 
 
@@ -63,7 +90,7 @@ def _hide_padding(shapes: Shapes, padding: ir.Value | None, masks: Sequence[Mask
     for past, key in ((_START + 1 + _GAP, _START), (_START, _START + _QUERY)):
         entries = {key: (0, _COUNTED), own: (1, _COUNTED + _COUNTED_IN_GAP + 1)}
         query = _Query(shapes, padding, masks, past, own - past, 0, entries)
-        if not all(_hides(query.score(mask, key), query.score(mask, own)) for mask in masks):
+        if not all(hides(query.score(mask, key), query.score(mask, own)) for mask in masks):
             return False
     return True
 
@@ -88,7 +115,8 @@ def places_of_tokens(shapes: Shapes, padding: ir.Value, masks: Sequence[Mask]) -
     ]
 
 
-def _hides(key: Interval, own: Interval) -> bool:
+def hides(key: Interval, own: Interval) -> bool:
+    """Whether a key with the first of these biases gets no weight beside one with the second."""
     return key.high == -inf or (key.high < _HIDDEN and key.high - own.low < _HIDDEN)
 
 
@@ -127,28 +155,4 @@ class _Query:
         """What the mask makes of a score of 0, in any head."""
         if any(self.reader.size(length) != self._past for _, length in mask.pasts):
             return bounds.ANY
-        scores = (self._score(mask, (self._row, None, row, key)) for row in self._rows(mask, key))
-        return bounds.interval(bounds.hull(*scores))
-
-    def _rows(self, mask: Mask, key: Size) -> Sequence[Dim]:
-        """Those of the masks that may hold for the key."""
-        if mask.marks is None or mask.bounds is None:
-            return [self._place]
-        if not isinstance(count := (self._shapes.fact(mask.bounds).dims or [None] * 2)[1], int):
-            return [None]
-        rows = [0]
-        for test in range(count):
-            mark, bound = (
-                self.reader.broadcast(x, (self._row, test, self._place, key))
-                for x in (mask.marks, mask.bounds)
-            )
-            fails = bounds.at_most(bound, mark)
-            rows = [row | bit << test for row in rows for bit in (0, 1) if bit != fails]
-        return rows
-
-    def _score(self, mask: Mask, index: Index) -> Element:
-        reader = self.reader
-        bias = 0 if mask.bias is None else reader.broadcast(mask.bias, index)
-        keep = 1 if mask.keep is None else reader.broadcast(mask.keep, index)
-        fill = Interval(mask.fill, mask.fill)
-        return bounds.choose(keep, bias, bounds.add(fill, bias) if mask.keep_first else fill)
+        return mask.score(self._shapes, self.reader, (self._row, None, self._place, key))

@@ -69,7 +69,9 @@ class OpenLayers(Pass):
         kind, profile = kind_of(operator), self.job.profile
         # Only our own nodes can be told to keep a batch's padding out of a state.
         needs_mask = self.job.genai and (operator.ports.tails or operator.ports.recurrences)
-        if needs_mask or (reason := kind.reason_to_keep(self.job, layer, operator)) is None:
+        # And only for ours is it proved that they hide the padding.
+        is_followed = self.job.skip_padding and (operator.ports.masks or operator.ports.indices)
+        if needs_mask or is_followed or (reason := kind.reason_to_keep(self.job, layer, operator)) is None:
             return operator.expand(layer)
         if (support := profile.operators.get(operator.name)) is None or not support.wrong:
             raise reason

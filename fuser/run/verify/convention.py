@@ -17,11 +17,13 @@ from fuser.formats import (
     SHARED_CACHE,
     UNPADDED_DISTANCES,
 )
+from fuser.graph.padding import SkippedPadding
 from fuser.kernels.byte_rows import retyped
 from fuser.run.engine import Arrays
 from fuser.run.inputs.feeds import Feed, Feeder, buffers_of, fixed_buffers, in_buffers, pairs
 from fuser.run.measured import MeasuredModel
 from fuser.run.verify.modes import Run
+from fuser.run.verify.skipped import without_padding
 from matchers.interface.description import Interface
 from matchers.interface.flow import CARRIERS
 from matchers.interface.inputs import BEAMS, InputKind
@@ -63,6 +65,7 @@ class CallingConvention:
         self.presents = {*pairs(self._buffers), *(y.name or "" for y in narrow)}
         logits = interface.logits if result.is_marked(LAST_LOGITS) else None
         self.last_only = set() if logits is None else {logits.name or ""}
+        self.skipped = SkippedPadding.of(result.model)
         self._last_shown = result.model.metadata_props.get(LAST_LOGITS) == LAST_SHOWN
         self._mask = interface.mask if interface.mask and interface.mask.rank == 2 else None
         # What it gives for a row that its bias hides wholly depends on the release, in an original too.
@@ -115,7 +118,7 @@ class CallingConvention:
 
     def comparable(self, outputs: Arrays, feed: Feed, *, cut: bool) -> Arrays:
         """Only what the two models must agree on. `cut` is for the model that gives every position."""
-        outputs = dict(outputs)
+        outputs = dict(without_padding(outputs, feed.arrays, self.skipped, is_original=cut))
         for name in outputs.keys() & self.last_only if cut else ():
             outputs[name] = self._last(outputs[name], feed)
         for name in outputs.keys() & self.presents:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fuser.errors import FuserError
 from fuser.formats import LAST_LOGITS
+from fuser.graph.padding import SkippedPadding
 from fuser.run.calls import Call
 from fuser.run.engine import Arrays, EngineError
 from fuser.run.generation import EncoderDecoder, Script
@@ -19,6 +20,7 @@ from fuser.run.verify.comparing import coarsest_accuracy, coarsest_mode, coarses
 from fuser.run.verify.convention import JUNK
 from fuser.run.verify.modes import RunMode, load, references
 from fuser.run.verify.pair import UNROUNDED, Compared
+from fuser.run.verify.skipped import without_padding
 
 _STEPS = 4
 _PROMPT, _LATER = "logits of the prompt", "logits of the steps"
@@ -42,6 +44,7 @@ class FolderPair(Compared[EncoderDecoder, Script]):
         self.notes += [UNROUNDED] * (original.models != given.models)
         self._names = _sources(original).keys() & _sources(result).keys()
         self._last_only = any(model.is_marked(LAST_LOGITS) for model in (*ours, *theirs))
+        self._skipped = SkippedPadding.of(theirs[0].model)
         padding = PADDINGS.index("right") if original.feeders[original.pair.encoder].can_pad else None
         scripts = [
             original.script(StepSizes(1, 16), 5, _STEPS, Variation(0), bound=False),
@@ -80,6 +83,11 @@ class FolderPair(Compared[EncoderDecoder, Script]):
     def _comparable(self, side: EncoderDecoder, script: Script, outputs: list[Arrays]) -> Arrays:
         first, step = (side.models[name].interface for name in (side.pair.first, side.pair.step))
         prompt, later = ((x.logits or x.flow.graph.outputs[0]).name or "" for x in (first, step))
+        source = self.result.encoding(script.source).arrays
+        outputs = [
+            without_padding(outputs[0], source, self._skipped, is_original=side is self.original),
+            *outputs[1:],
+        ]
         found = {
             _PROMPT: outputs[1][prompt][:, -1:] if self._last_only else outputs[1][prompt],
             _LATER: np.concatenate([each[later] for each in outputs[2:]], 1),
@@ -87,6 +95,10 @@ class FolderPair(Compared[EncoderDecoder, Script]):
         found |= {
             name: outputs[number][name] for name, number in _sources(side).items() if name in self._names
         }
+        if self._skipped:  # the decoder hides the keys and values that it makes of the encoder's padding
+            cross = (side.pair.started.get(x.name, "") for x in step.inputs if x.is_cross)
+            mark = replace(self._skipped, outputs={x: (0, [found[x].ndim - 2]) for x in cross if x in found})
+            found = without_padding(found, source, replace(mark, ends=[]), is_original=True)
         for each in (x for x in buffers_of(step) if x.present in found):
             length = min(found[each.present].shape[each.axis], script.total)
             found[each.present] = found[each.present].take(range(length), each.axis)

@@ -71,6 +71,8 @@ def _run_both(pair: ModelPair, taps: Taps, *, exact: bool) -> Runs:
     """Without optimization, so that the nodes which both models have give the same bits in both."""
     convention = pair.convention
     feeds = [replace(feed, capacity=None) for feed in pair.feeds if convention.unpadded(feed) is None]
+    if convention.skipped:  # only in one row without padding do the packed tokens lie as the original's do
+        feeds = [x for x in feeds if x.sizes.batch == 1 and x.variation.padding is None]
     limits, watching = pair.feeder.limits, replace(taps, replaced={})
     with load(pair.original, pair.reference(exact=exact), limits, watching) as run:
         expected = [run(feed.arrays) for feed in feeds]

@@ -1,0 +1,1 @@
+"""`--skip-padding`: an encoder computes only its real tokens."""
