@@ -190,6 +190,10 @@ class TileLayout:
             zero_points = pack_bits(zero_points, self.bits)
         return field("codes").view(np.uint8), field("scales"), zero_points
 
+    def retiled(self, blob: NDArray[np.uint8], other: "TileLayout") -> NDArray[np.uint8]:
+        """The same tiles in a layout with a wider `scale_type`."""
+        return blob if other == self else blob.view(self._record()).astype(other._record()).view(np.uint8)
+
     def _record(self) -> np.dtype[np.void]:
         """One block of one tile."""
         real = _DTYPES[self.scale_type]

@@ -10,7 +10,7 @@ from matchers.weights.weight import Weight
 
 BLOCK = 32
 # Normal weights are off by 0.8% in the longest. Outliers raise that, as each coarsens its whole block.
-_LONG_BLOCKS, _LONG_BLOCKS_ERROR = (128, 64, BLOCK), 0.009
+_LONG_BLOCKS, _LONG_BLOCKS_ERROR = (128, 64, BLOCK), 0.01
 # The steps that are tried, as shares of the one that just spans a block. Those under 1 clip its extremes,
 # and each moves the grid against the values. Least squares then corrects the best.
 _SHARES = {4: (1.04, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81), 8: (1.0, 1.008, 1.016)}

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fuser.kernels.tiled import code_norm
+from tests.kernels.layers import product_model
 from tests.kernels.weights import activations, error, needs_native, random_weight, tiled_model, tolerance
 from tests.running import run
 
@@ -71,6 +72,26 @@ def test_activations_of_any_magnitude(magnitude):
     weight, a = weight_of(normal_levels(20, 200), 128), activations(ROWS, 200) * np.float32(magnitude)
     actual = product(weight, a)
     assert error(actual, weight.product(a)) < tolerance("int8") if magnitude else not actual.any()
+
+
+@pytest.mark.parametrize("function", ["gelu", "gelu_tanh"])
+def test_gelu_is_close_everywhere_and_zero_far_below(function):
+    x = np.concatenate([np.linspace(-6, 6, 997), [-1e30, -50, 1e30, np.nan]]).astype(np.float32)
+    inputs = {"a": np.zeros((1, 32), np.float32), "bias": x}
+    rough, fine = (
+        run(
+            *product_model(
+                [weight_of(np.zeros((len(x), 32)), 32)],
+                inputs,
+                function=function,
+                code_norm=1,
+                accuracy=accuracy,
+            )
+        )[0][0]
+        for accuracy in ("int8", "exact")
+    )
+    np.testing.assert_allclose(rough, fine, atol=1.5e-4, rtol=1e-5)
+    assert not rough[x <= -4].any()
 
 
 @pytest.mark.parametrize("accuracy", ["exact", "int16"])

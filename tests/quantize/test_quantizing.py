@@ -208,6 +208,15 @@ def test_int8_products_get_the_longest_blocks_that_stay_precise(g, k, spike, blo
     assert 170 < norm < 190
 
 
+def test_long_blocks_join_whatever_the_type_of_their_scales(g):
+    x = g.x(20, 256)
+    case = g.case(
+        g.MatMul(x, g.normal(256, N)), g.Mul(g.MatMul(x, g.normal(256, N)), g.constant(np.float32(0.3)))
+    )
+    (node,) = quantize(case, "int8", target="fuser", accuracy="int8").model.graph.node
+    assert helper.get_node_attr_value(node, "scale_type") == b"float32"
+
+
 @pytest.mark.parametrize(
     "options", [{"accuracy": "int8"}, {"target": "fuser"}, {"target": "fuser", "accuracy": "int16"}]
 )

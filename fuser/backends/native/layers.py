@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -45,10 +46,10 @@ class NativeLayers(LayerBackend):
             families: defaultdict[object, list[ir.Node]] = defaultdict(list)
             for node in graph:
                 if tiled.MATMUL.describes(node) and _owns_its_constants(node):
+                    # Long blocks have few scales, so a wider type for them costs less than a node does.
+                    free = ("N", CODE_NORM, "scale_type") if CODE_NORM in node.attributes else ("N",)
                     alike = sorted(
-                        (name, str(x.value))
-                        for name, x in node.attributes.items()
-                        if name not in ("N", CODE_NORM)
+                        (name, str(x.value)) for name, x in node.attributes.items() if name not in free
                     )
                     families[node.inputs[0], _gating(node), *alike].append(node)
             # A gate goes before the factor that it meets, as `CombineNodes` takes them in that order.
@@ -59,8 +60,14 @@ class NativeLayers(LayerBackend):
     ) -> tuple[ir.Node, Sequence[ir.Value]]:
         """One tiled product with several outputs."""
         first, widths = patch.anchor, [node.attributes["N"].as_ints() for node in family]
-        blobs = [own[0] for own in tensors if own[0]]
-        blob = spool.add((each.numpy() for each in blobs), ir.DataType.UINT8, [sum(x.size for x in blobs)])
+        layouts = [tiled.layout_of(node) for node in family]
+        common = layouts[0] if len(set(layouts)) == 1 else replace(layouts[0], scale_type="float32")
+        blobs = (
+            layout.retiled(own[0].numpy(), common)
+            for own, layout in zip(tensors, layouts, strict=True)
+            if own[0]
+        )
+        blob = spool.add(blobs, ir.DataType.UINT8, [sum(common.nbytes(n) for own in widths for n in own)])
         biases, bias = [own[1] if len(own) > 1 else None for own in tensors], None
         if given := next(filter(None, biases), None):
             parts = (
@@ -70,9 +77,9 @@ class NativeLayers(LayerBackend):
             bias = patch.constant("bias", np.concatenate(list(parts)))
         inputs = [first.inputs[0], patch.constant("joint_weight", blob), bias]
         attributes: dict[str, object] = {**first.attributes, "N": [width for own in widths for width in own]}
-        norms = [node.attributes.get_int(CODE_NORM, 0) for node in family]
-        attributes.pop(CODE_NORM, None)
-        attributes |= {CODE_NORM: max(norms)} if all(norms) else {}
+        if CODE_NORM in attributes:
+            norm = max(node.attributes[CODE_NORM].as_int() for node in family)
+            attributes |= {CODE_NORM: norm, "scale_type": common.scale_type}
         count = sum(len(node.outputs) for node in family)
         joint = patch.node(first.op_type, inputs, attributes, domain=first.domain, outputs=count)
         return joint, joint.outputs

@@ -85,16 +85,20 @@ def _read_gather(check: NodeValidator) -> tuple[Packed, ...]:
     return _weights(check, layout, widths, indices, blob, ir.DataType(number))
 
 
-def _layout(check: NodeValidator) -> tuple[TileLayout, list[int]]:
-    """With the number of columns of each weight."""
-    given = {name: attr.value for name, attr in check.node.attributes.items()}
+def layout_of(node: ir.Node) -> TileLayout:
+    given = {name: attr.value for name, attr in node.attributes.items()}
     try:
-        layout = TileLayout.from_attributes(
+        return TileLayout.from_attributes(
             {n: list(x) if isinstance(x, tuple) else x for n, x in given.items()}
         )
     except FuserError as error:
-        raise FuserError(f"{describe(check.node)}: {error}") from None
-    if CODE_NORM in given:
+        raise FuserError(f"{describe(node)}: {error}") from None
+
+
+def _layout(check: NodeValidator) -> tuple[TileLayout, list[int]]:
+    """With the number of columns of each weight."""
+    layout = layout_of(check.node)
+    if CODE_NORM in check.node.attributes:
         norm, most = check.size(CODE_NORM), LARGEST_CODE_NORM
         if norm > most or layout.bits != 8 or layout.block_size < 32:
             check.fail(f"attribute {CODE_NORM}", f"at most {most}, for 8 bits in blocks of 32 or more", norm)

@@ -9,7 +9,8 @@ enum class Nonlinearity { kSilu, kGelu, kGeluTanh, kRelu, kRelu2, kNone };
 
 struct Activation {
   Nonlinearity function = Nonlinearity::kNone;
-  float alpha = 1;  // SiLU is x * sigmoid(alpha * x)
+  float alpha = 1;     // SiLU is x * sigmoid(alpha * x)
+  bool rough = false;  // whether a product may give a GELU that is off by 1.5e-4
 };
 
 struct ActivationKernels {

@@ -56,7 +56,8 @@ inline Accuracy accuracy_of(const Attributes& attributes, const std::string& pre
 inline Activation activation_of(const Attributes& attributes) {
   if (!attributes.has("function")) return {};
   return {Nonlinearity(attributes.choice("function", {"silu", "gelu", "gelu_tanh", "relu", "relu2", "none"})),
-          attributes.real("alpha", 1)};
+          attributes.real("alpha", 1),
+          attributes.has("code_norm") && accuracy_of(attributes) == Accuracy::kInt8};
 }
 
 // Each of these is a file operator_*.cpp.

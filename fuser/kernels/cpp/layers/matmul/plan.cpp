@@ -108,8 +108,10 @@ Plan make_plan(const Isa& isa, const Problem& problem, std::optional<Algorithm> 
   const Tuning tuning = tuning_of(isa);
   const int64_t k = problem.layout.k, tasks = tasks_worth(problem);
   if (!algorithm) {
-    algorithm =
-        problem.m >= tuning.panel_rows[int(problem.accuracy)] ? Algorithm::kPanel : Algorithm::kStream;
+    // Only a panel kernel gains from a norm, and so pays sooner.
+    const int64_t worth = problem.layout.code_norm && problem.accuracy == Accuracy::kInt8 ? 2 : 1;
+    algorithm = problem.m * worth >= tuning.panel_rows[int(problem.accuracy)] ? Algorithm::kPanel
+                                                                              : Algorithm::kStream;
   }
   if (!split_k) {
     const int64_t unsplit = std::max<int64_t>(1, problem.tiles * ceil_div(problem.m, kBlockRows));
