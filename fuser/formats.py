@@ -11,6 +11,7 @@ __all__ = [
     "CROSS_CACHE",
     "DOMAIN",
     "ENCODES_ONCE",
+    "FLOAT_ACTIVATIONS",
     "INT8_LEVEL",
     "LAST_LOGITS",
     "LAST_SHOWN",

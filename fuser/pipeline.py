@@ -21,6 +21,7 @@ from fuser.passes.decoding.states import GuardStates
 from fuser.passes.decoding.writers import TakeCaches
 from fuser.passes.experts.opening import OpenExperts
 from fuser.passes.exposing import FreezeInitializers, InlineFunctions
+from fuser.passes.integers import OpenIntegers
 from fuser.passes.layers.converting import LowerLayers, OpenLayers
 from fuser.passes.layers.fusing import passes_of
 from fuser.passes.layers.latents import OpenLatents, TakeLatents
@@ -35,7 +36,16 @@ from fuser.registry import KINDS, OPERATORS
 from fuser.results.report import Report
 from fuser.weights.fusing import FuseWeights
 
-OPENING = (FreezeInitializers, InlineFunctions, SeparateNodes, OpenLatents, OpenMasks, OpenLayers, FoldShapes)
+OPENING = (
+    FreezeInitializers,
+    InlineFunctions,
+    SeparateNodes,
+    OpenIntegers,
+    OpenLatents,
+    OpenMasks,
+    OpenLayers,
+    FoldShapes,
+)
 """The passes that bring the weights into view."""
 LAYERS = ("shapes", *(kind.name for kind in KINDS))
 """The passes for which the word `layers` stands. `recover`, in the weights' pass, can be skipped too."""

@@ -22,7 +22,8 @@ from fuser.report.phrases import counted, size
 from fuser.results.report import Storage, Suggestion
 from fuser.targets import Form, load_profile
 from matchers.graph.dag import Dag
-from matchers.weights.integer_products import integer_parts
+from matchers.weights.activation_codes import pair_of
+from matchers.weights.integer_products import integer_parts, may_round
 
 # The costs are too rough to warn of a smaller ratio.
 _SLOWER = 1.2
@@ -89,11 +90,12 @@ class Advisor:
 
     def _for_integers(self) -> Iterator[Suggestion]:
         """Without `--accuracy`, a dynamically or statically quantized model keeps its products."""
-        if (
-            self._job.backend.weights.is_timed
-            and not opens_integers(self._job)
-            and integer_parts(self._dag).count
-        ):
+        dag = self._dag
+        if opens_integers(self._job) or not self._now.backend.is_timed or not may_round(dag.model):
+            return
+        # A weight between pairs has been fused by now, and the pairs are still there.
+        is_fused = any(each.form for each in self._products)
+        if integer_parts(dag).count or (is_fused and any(pair_of(dag, node) for node in dag.graph)):
             target = ["--target fuser"] * (not self._job.backend.layers.opens_integers)
             own = {"--accuracy int8": "replaces the model's own rounding of activations by a finer one"}
             caveats = {option: _CAVEATS[option] for option in target} | own

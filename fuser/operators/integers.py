@@ -16,11 +16,11 @@ from fuser.graph.editing import Editor, Patch, drop_unused_imports, remove_dead
 from fuser.operators.operator import MICROSOFT
 from matchers.graph.dag import Dag
 from matchers.graph.ops import MEASURES, op_of, operand, operands
-from matchers.graph.scopes import all_nodes
 from matchers.lazy.cone import constant_array
+from matchers.lazy.elementwise import FLOAT
 from matchers.lazy.expr import Array
-from matchers.weights.activation_codes import DEQUANTIZE, FLOAT, Range, Rounding, clips, pair_of, rounding_of
-from matchers.weights.integer_products import SPELLINGS, IntegerProduct, input_at, integer_parts
+from matchers.weights.activation_codes import DEQUANTIZE, Range, Rounding, clips, pair_of, rounding_of
+from matchers.weights.integer_products import IntegerProduct, input_at, integer_parts, may_round
 
 # onnxruntime's QLinear operators that take each operand's codes, scale and zero point, and then the result's.
 _IN_TRIPLES = ("Add", "Mul", "Sigmoid", "LeakyRelu", "Softmax")
@@ -37,7 +37,7 @@ class Dequantized:
 
 def dequantize_activations(model: ir.Model, dag_of: Callable[[ir.Model], Dag]) -> Dequantized | None:
     """None if the model has no such product, and is as it was."""
-    if not any(op_of(node) in (*SPELLINGS, *DEQUANTIZE) for node in all_nodes(model)):
+    if not may_round(model):
         return None
     dag = dag_of(model)
     if not (parts := integer_parts(dag)).count:

@@ -30,7 +30,7 @@ def render_verification(verification: Verification) -> RenderableType:
     if verification.distances:
         parts += [
             "",
-            text("Distance from the float model, on these inputs", "bold"),
+            text("Distance from the original, on these inputs", "bold"),
             _distances(verification),
         ]
     if found := verification.first_divergence:

@@ -228,7 +228,7 @@ def origins(report: Report) -> Iterator[tuple[str, str]]:
         healthy = "" if any(weight.warnings for weight in integers) else ", and nothing is wrong"
         yield (
             "integer",
-            f"the runtime has an integer kernel for {operators}: there is nothing to fuse{healthy}",
+            f"the runtime has an integer kernel for {operators}, so those weights stay{healthy}",
         )
 
 

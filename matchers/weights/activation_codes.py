@@ -13,13 +13,12 @@ import numpy as np
 import onnx_ir as ir
 
 from matchers.graph.dag import Dag
-from matchers.graph.ops import GATHERS, MEASURES, REARRANGES, REPEATS, SLICES, op_of, operand, operands
+from matchers.graph.ops import CASTS, GATHERS, MEASURES, REARRANGES, REPEATS, SLICES, op_of, operand, operands
 from matchers.lazy.cone import constant_array
-from matchers.lazy.elementwise import integer_range
+from matchers.lazy.elementwise import FLOAT, FLOAT_TYPES, integer_range
 
 Range = tuple[float, float]
 
-FLOAT = ir.DataType.FLOAT
 BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 QUANTIZE = frozenset({"QuantizeLinear", "com.microsoft.QuantizeLinear"})
 DEQUANTIZE = frozenset({"DequantizeLinear", "com.microsoft.DequantizeLinear"})
@@ -33,7 +32,7 @@ _RANGES = {
     **dict.fromkeys(("Tanh", "Erf", "Sin", "Cos"), (-1.0, 1.0)),
     **dict.fromkeys(("Relu", "Sqrt", "Exp", "Abs", "Softplus"), (0.0, math.inf)),
 }
-_KEEP_RANGE = CARRIERS | DEQUANTIZE | {"ReduceMean", "GlobalAveragePool"}
+_KEEP_RANGE = CARRIERS | DEQUANTIZE | {"Dropout", "ReduceMean", "GlobalAveragePool"}
 # A longer way is no quantizer's, and following it would take time in the square of its length.
 _MOST_CARRIERS = 16
 
@@ -120,6 +119,10 @@ def clips(dag: Dag) -> dict[ir.Node, Range]:
                 known = found[node] = clip
         elif op in _KEEP_RANGE and (op not in DEQUANTIZE or pair_of(dag, node)):
             known = ranges.get(x, _ANY)
+        elif op in CASTS and dag.dtype(node.outputs[0]) in FLOAT_TYPES:
+            known = of(x)
+        elif op == "Where":
+            known = min(of(each)[0] for each in others), max(of(each)[1] for each in others)
         elif op == "Add":
             known = of(x)[0] + of(others[0])[0], of(x)[1] + of(others[0])[1]
         elif op == "Pow" and math.isclose(number(dag, others[0]) or 0, 2, rel_tol=1e-6):

@@ -16,13 +16,15 @@ import onnx_ir as ir
 
 from matchers.graph.dag import Dag, sole_reader
 from matchers.graph.ops import CASTS, MEASURES, REARRANGES, op_of, operand, operands
+from matchers.graph.scopes import all_nodes
 from matchers.lazy.cone import constant_array
+from matchers.lazy.elementwise import FLOAT
 from matchers.lazy.expr import Array
 from matchers.weights.activation_codes import (
     BYTES,
     CARRIERS,
     DEQUANTIZE,
-    FLOAT,
+    DYNAMIC,
     QUANTIZE,
     number,
     numbers,
@@ -150,7 +152,7 @@ class _Channels:
     def of(
         dag: Dag, node: ir.Node, spelling: Spelling, codes: Sequence[ir.Value], side: int | None
     ) -> "_Channels | None":
-        rank = dag.rank(node.outputs[0]) or 1
+        rank = dag.rank(node.outputs[0]) or int(side is not None)
         if side is None:
             return _Channels(dag, rank=rank)
         weight, shape = codes[side], dag.shape(codes[side])
@@ -163,7 +165,8 @@ class _Channels:
             return None
         sizes = shape.numpy()
         if spelling.op == "Conv":
-            return _Channels(dag, sizes[0], len(sizes) - 1, len(sizes) - 2, len(sizes))
+            found = _Channels(dag, sizes[0], len(sizes) - 1, len(sizes) - 2, len(sizes))
+            return found if _is_a_product(node, sizes[2:]) else None
         if len(sizes) != 2 or not prod(sizes) or (not side and rank < 2):
             return None
         axis = side ^ bool(node.attributes.get_int("transB" if side else "transA", 0))
@@ -172,7 +175,7 @@ class _Channels:
     def read(self, value: ir.Value, *, flat: bool) -> Array | None:
         """One number or one for each channel: in a `flat` list, or else as it would meet the result."""
         array = constant_array(self.dag, value, self.count)
-        if array is None or array.ndim > max(self.rank, 1) or array.size not in (1, self.count):
+        if array is None or array.ndim > max(self.rank, flat) or array.size not in (1, self.count):
             return None
         is_aligned = array.shape[::-1][self.after_in_result : self.after_in_result + 1] == (self.count,)
         fits = array.size == 1 or is_aligned or (flat and array.ndim == 1)
@@ -183,6 +186,13 @@ class _Channels:
 
     def along_result(self, values: Array) -> Array:
         return values.reshape((-1, *[1] * self.after_in_result) if values.size > 1 else ())
+
+
+def _is_a_product(conv: ir.Node, kernel: Sequence[int]) -> bool:
+    """Whether its windows are rows of its input: it has one dimension, or they do not overlap."""
+    strides = conv.attributes.get_ints("strides", [1] * len(kernel))
+    are_rows = len(kernel) == 1 or prod(kernel) == 1 or tuple(kernel) == tuple(strides)
+    return are_rows and conv.attributes.get_int("group", 1) == 1
 
 
 class _Factors:
@@ -225,7 +235,9 @@ def _tail(dag: Dag, sums: ir.Value, factors: _Factors) -> tuple[ir.Value, ir.Val
 
     node, bias = sole_reader(sums), None
     if node is not None and op_of(node) == "Add":
-        node, bias = sole_reader(node.outputs[0]), other(node, sums)
+        bias, node = other(node, sums), sole_reader(node.outputs[0])
+        if not dag.is_constant(bias):
+            return None
     if node is None or op_of(node) != "Cast" or dag.dtype(last := node.outputs[0]) != FLOAT:
         return None
     while (
@@ -246,6 +258,11 @@ class IntegerParts:
     products: Sequence[IntegerProduct]
     count: int
     """Of the products with a weight, in any spelling."""
+
+
+def may_round(model: ir.Model) -> bool:
+    """A quick look, without which there are no such parts."""
+    return any(op_of(node) in (*SPELLINGS, *QUANTIZE, DYNAMIC) for node in all_nodes(model))
 
 
 def integer_parts(dag: Dag) -> IntegerParts:
@@ -275,10 +292,9 @@ def _is_between_pairs(dag: Dag, node: ir.Node) -> bool:
     """Whether it is a float product of two dequantized operands, of which one is constant."""
     if op_of(node) not in ("MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.Attention"):
         return False
-    codes = [_dequantized(value) for value in operands(node)[:2]]
-    return any(x is not None and dag.is_constant(x) for x in codes) and any(
-        x is not None and rounding_of(dag, x) for x in codes
-    )
+    codes = [x for value in operands(node)[:2] if (x := _dequantized(value)) is not None]
+    has_weight = any(dag.is_constant(x) and (dag.dtype(x) or FLOAT).is_integer() for x in codes)
+    return has_weight and any(rounding_of(dag, x) for x in codes)
 
 
 def _dequantized(value: ir.Value) -> ir.Value | None:

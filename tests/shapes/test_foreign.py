@@ -42,6 +42,12 @@ CASES = [
     ("FusedGemm", [(3, 8), (5, 8)], 1, {"transB": 1, "activation": "Relu"}),
     ("FusedConv", [(1, 2, 7, 7), (3, 2, 3, 3)], 1, {"strides": [2, 2], "activation": "Relu"}),
     ("DynamicQuantizeMatMul", [ROWS, np.ones((8, 5), np.int8), ()], 1, {}),
+    (
+        "QAttention",
+        [np.ones(ROWS, np.uint8), np.ones((8, 24), np.int8), (24,), (), (), None, None, None, (2, *CACHE)],
+        2,
+        {"num_heads": 2},
+    ),
     ("MatMulIntegerToFloat", [np.ones(ROWS, np.uint8), np.ones((8, 5), np.int8), (), ()], 1, {}),
 ]
 
