@@ -16,7 +16,10 @@ def _is_product(node: ir.Node) -> bool:
 
 
 def expert_nodes(dag: Dag) -> set[ir.Node]:
-    """The last two products before each Mul that a router's choice reaches, and what it picks for them."""
+    """The last two products before each Mul that a router's choice reaches, and what it picks for them.
+
+    So are the products of rows that it splits into groups.
+    """
     chosen = set[ir.Node]()
     front = {node for node in dag.graph if node.op_type in CHOOSERS}
     for _ in range(_DEEPEST):
@@ -35,7 +38,9 @@ def expert_nodes(dag: Dag) -> set[ir.Node]:
         )
         steps = set(makers) - found
         found |= steps
-    return {node for node, _ in found if _is_product(node) or node in chosen}
+    groups = (rows for node in chosen if node.op_type == "Split" for rows in node.outputs)
+    grouped = {node for rows in groups for node in rows.consumers() if _is_product(node)}
+    return grouped | {node for node, _ in found if _is_product(node) or node in chosen}
 
 
 def _ends_the_choice(dag: Dag, node: ir.Node) -> bool:

@@ -65,6 +65,15 @@ def scores_under_a_mask(b):
     return experts.batched(b, b.scores * mask * 2.5)
 
 
+def softmax_of_the_chosen(b):
+    return experts.batched(b, b.scattered(-np.inf).Softmax(axis=1))
+
+
+def normalized_after_the_scatter(b):
+    weights = b.scattered()
+    return experts.batched(b, weights / (weights.reduce("Sum") + 1e-6) / 2)
+
+
 def with_a_scale_for_each_expert(b):
     b.weights = b.weights * b.g.constant(b.g.noise(b.count)).Gather(b.ids)
     return experts.sorted_rows(b)
@@ -97,6 +106,8 @@ def in_another_order(b):
         (weights_before_down, 5),
         (weights_on_the_input, 5),
         (scores_under_a_mask, 5),
+        (softmax_of_the_chosen, 5),
+        (normalized_after_the_scatter, 5),
         (with_a_scale_for_each_expert, 5),
         (einsums, 5),
         (onto_a_shared_expert, 5),
@@ -121,6 +132,13 @@ def test_what_is_unfused_is_fused_again(weights):
 def test_a_second_run_changes_nothing():
     b = Block(count=3)
     assert_fused(b.model(experts.sorted_rows(b)), thorough=True)
+
+
+@pytest.mark.slow
+def test_a_second_stock_run_keeps_products_of_8_bits():
+    b = Block(count=3)
+    once = fuser.fuse(b.model(experts.masked(b)), quantize="int8", accuracy="exact").model
+    assert fuser.fuse(once).model == once
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from math import prod
+from math import inf, prod
 
 import numpy as np
 import onnx_ir as ir
@@ -31,6 +31,8 @@ _PREPARES = MOVES | COPIES | {"ConstantOfShape", "Range"}
 """An operand that these give is followed back, at most so many steps."""
 _MOST_PREPARED = 8
 _LARGEST_CONSTANT = 1 << 20
+_BLANKS = {"Softmax": -inf, "Div": 0.0}
+"""The element of the first operand that gives 0, wherever the result is a number at all."""
 _MATMUL = "...mk,...kn->...mn"
 
 
@@ -128,6 +130,8 @@ class Trace:
                 span = slice(node.attributes.get_int("start", 0), node.attributes.get_int("end"))
                 results = [Tensor(np.array(shape[span] if op == "Shape" else prod(shape), np.int64))]
                 read += (x for x in operands(node) if x in self.known)
+            elif (normalized := self._normalized(node)) is not None:
+                results, read = [normalized], operands(node)[:1]
             else:
                 results = list(self._compute(node, self._operands(node, depth, read)))
         self.reads[node] = read
@@ -176,8 +180,21 @@ class Trace:
         if not fact.dtype.is_floating_point() or not router.may_weigh(self._analysis, value):
             return None
         self._weighted.add(value)
-        weights = Tensor.of(self.shape(value), 0, lambda place: Sum((Part(Weight(value, place)),)))
-        return self.known.setdefault(value, weights)
+        return self.known.setdefault(value, self._weights(value))
+
+    def _weights(self, value: ir.Value) -> Tensor:
+        return Tensor.of(self.shape(value), 0, lambda place: Sum((Part(Weight(value, place)),)))
+
+    def _normalized(self, node: ir.Node) -> Tensor | None:
+        """A router may normalize after it has blanked the other experts. Those keep the weight 0."""
+        blank = _BLANKS.get(op_of(node))
+        scores = None if blank is None else self.known.get(operands(node)[0])
+        if scores is None or scores.features or not scores.has_terms:
+            return None
+        is_blank, result = np.asarray(scores.array == blank, bool), node.outputs[0]
+        if (is_blank.size and not is_blank.any()) or self.shape(result) != scores.shape:
+            return None
+        return Tensor(np.where(is_blank, 0.0, self._weights(result).array))
 
     def _stored(self, op: str, place: int, value: ir.Value, *, has_rows: bool) -> Tensor:
         """A constant is matrices, biases or plain numbers, by the use that is made of it."""
