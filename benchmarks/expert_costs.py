@@ -50,10 +50,11 @@ def block() -> onnx.ModelProto:
 def contenders(options: dict[str, Any]) -> Iterator[onnx.ModelProto]:
     """Both come from our own node, as those of an export do."""
     ours, shipped = fuser.fuse(block(), target="fuser", **options).model, load_profile("onnxruntime")
-    others = {name: each for name, each in shipped.operators.items() if "MoE" not in name}
     with tempfile.TemporaryDirectory() as folder:
-        (without := Path(folder, "without.toml")).write_text(to_toml(replace(shipped, operators=others)))
-        for target in (without, "onnxruntime"):
+        for assumed in (2.0, 0.5):
+            costs = {name: replace(shipped.operators[name], cost=assumed) for name in ("MoE", "QMoE")}
+            profile = replace(shipped, operators={**shipped.operators, **costs})
+            (target := Path(folder, f"{assumed}.toml")).write_text(to_toml(profile))
             yield fuser.fuse(ours, target=target, runtime_version="1.31").model
 
 

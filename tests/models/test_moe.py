@@ -7,10 +7,12 @@ import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import pytest
+from msgspec.structs import replace
 from onnx import numpy_helper
 
 import fuser
 from fuser.formats import pack_bits
+from fuser.targets.profile_files import load_profile, to_toml
 from fuser.targets.versions import installed_release, is_newer
 from tests.graphs import Graph
 from tests.running import assert_close, run
@@ -185,8 +187,7 @@ def test_skip_keeps_the_node():
 @pytest.mark.parametrize(
     ("settings", "release", "written"),
     [
-        ({}, None, {"MoE": 1}),
-        ({"activation_type": "silu", "bias": False}, None, {"MoE": 1}),
+        ({}, None, {"Gemm": 2 * COUNT, "MoE": 0}),
         ({"dtype": np.float16}, None, {"Gemm": 2 * COUNT}),
         ({"bits": 4, "zeros": True, **CLAMPED, "block_size": 32}, "1.31", {"QMoE": 1}),
         (
@@ -203,6 +204,23 @@ def test_our_node_is_written_for_the_stock_runtime(settings, release, written):
     ours = fuser.fuse(case.model, target="fuser").model
     model = fuser.fuse(ours, runtime_version=release).model
     assert {name: operators(model)[name] for name in written} == written
+    assert_same(model, case)
+
+
+@pytest.fixture
+def fast_moe(tmp_path):
+    """The stock profile, for a machine on which MoE is the faster form."""
+    shipped = load_profile("onnxruntime")
+    costs = {**shipped.operators, "MoE": replace(shipped.operators["MoE"], cost=0.5)}
+    (path := tmp_path / "fast.toml").write_text(to_toml(replace(shipped, operators=costs)))
+    return path
+
+
+@pytest.mark.parametrize("settings", [{}, {"activation_type": "silu", "bias": False}])
+def test_moe_is_written_where_it_is_faster(settings, fast_moe):
+    case = block(**settings)
+    model = fuser.fuse(fuser.fuse(case.model, target="fuser").model, target=fast_moe).model
+    assert operators(model)["MoE"] == 1
     assert_same(model, case)
 
 
@@ -299,9 +317,9 @@ def test_quantizing_leaves_the_router_and_the_biases_and_still_finds_the_block(g
     assert_close(run(result.model, case.feeds), run(case.model, case.feeds), 0.02)
 
 
-def test_a_moe_that_would_clear_its_input_is_written_so_that_it_does_not():
+def test_a_moe_that_would_clear_its_input_is_written_so_that_it_does_not(fast_moe):
     case = block(**SWIGLU, normalize_routing_weights=0)
-    model = fuser.fuse(case.model, runtime_version="1.24").model
+    model = fuser.fuse(case.model, target=fast_moe, runtime_version="1.24").model
     (node,) = (x for x in model.graph.node if x.op_type == "MoE")
     assert {x.name: x.i for x in node.attribute}["normalize_routing_weights"] == 1
     assert_same(model, case)
