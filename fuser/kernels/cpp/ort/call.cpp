@@ -82,6 +82,7 @@ Call::Call(KernelContext* context, const Parameter* inputs) : context_(context),
 }
 
 std::optional<Tensor> Call::optional_input(size_t index) const {
+  if (index < kRemembered && is_described_[index]) return described_[index];
   const Value* value = nullptr;
   if (index < input_count_) check(KernelContext_GetInput(context_, index, &value));
   if (!value) return std::nullopt;
@@ -90,6 +91,7 @@ std::optional<Tensor> Call::optional_input(size_t index) const {
   if (declared.type != kAnyType && tensor.type != declared.type) {
     throw Error(declared.name + std::string(" has the wrong element type"));
   }
+  if (index < kRemembered) described_[index] = tensor, is_described_[index] = true;
   return tensor;
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <initializer_list>
+#include <bitset>
 #include <optional>
 #include <string>
 
@@ -83,6 +84,10 @@ class Call {
   KernelContext* context_;
   const Parameter* inputs_;
   size_t input_count_ = 0;
+  // onnxruntime allocates memory to tell a shape, so each input is asked for once, on the calling thread.
+  static constexpr size_t kRemembered = 32;
+  mutable std::array<Tensor, kRemembered> described_;
+  mutable std::bitset<kRemembered> is_described_;
 };
 
 }  // namespace fuser::ort
