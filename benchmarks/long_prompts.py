@@ -25,10 +25,16 @@ def megabytes(model: Path, tokens: int) -> int:
 
     def peak_after(count: int) -> int:
         places = np.arange(count)[None]
-        feed = {"input_ids": places % 64, "attention_mask": np.int64(places >= _PADDING), "position_ids": places % 64}
+        feed = {
+            "input_ids": places % 64,
+            "attention_mask": np.int64(places >= _PADDING),
+            "position_ids": places % 64,
+        }
         for each in (each for each in session.get_inputs() if each.name not in feed):
             is_cache = len(each.shape) == 4
-            feed[each.name] = np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) if is_cache else np.array(1)
+            feed[each.name] = (
+                np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) if is_cache else np.array(1)
+            )
         session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 

@@ -1,6 +1,7 @@
 """A mask becomes a table of a few rows, with the same results at every position."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import pytest
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -9,7 +10,8 @@ import fuser
 from tests.kernels.weights import needs_native
 from tests.models.exports import assert_settled, export
 from tests.models.test_masks import ADDED, CAUSAL, OPEN, decoder, random_mask
-from tests.running import assert_close, session
+from tests.models.test_stored import DATA
+from tests.running import assert_close, run, session
 
 pytestmark = needs_native
 BLIND = "last = Constant<value = int64[1] {-1}>()  usual = And(seen, real)"
@@ -98,3 +100,11 @@ def test_an_export_holds_nothing_of_queries_x_keys(name):
     by_rank = {0: np.array(5), 2: np.ones((1, tokens), np.int64), 4: past}
     feed = {x.name: by_rank[len(x.shape)] for x in session(fused).get_inputs()}
     assert largest_mask(fused, feed) < tokens * tokens
+
+
+def test_a_stored_table_keeps_its_meaning():
+    """The numpy reference gave the stored result."""
+    stored, arrays = onnx.load(DATA / "attention_bounds_v1.onnx"), np.load(DATA / "attention_bounds_v1.npz")
+    again = (fuser.unfuse(stored), fuser.fuse(stored), fuser.fuse(stored, target="fuser"))
+    for model in (stored, *(result.model for result in again)):
+        assert_close(run(model, {"q": arrays["q"]})[0], arrays["y"])

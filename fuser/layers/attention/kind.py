@@ -139,6 +139,8 @@ class AttentionKind(LayerKind):
         try:
             if fallback.is_needed(layer.node, job.profile):
                 return fallback.with_fallback(AttentionLayer.of(layer), operator.emit, job.profile)
+            if operator is group_query_attention.OPERATOR:
+                return group_query_attention.emit(layer, job.profile)
             return operator.emit(layer)
         except Unreadable as error:
             if job.shared_cache:

@@ -14,7 +14,9 @@ from fuser.layers.attention.signature import AttentionLayer, In, Settings, head_
 from fuser.layers.attention.stock import parts
 from fuser.operators.layer import FLOAT, Layer, Results, Unreadable
 from fuser.operators.operator import MICROSOFT, LayerOperator
-from matchers.graph.ops import operand
+from fuser.targets import Profile
+from fuser.targets.versions import installed_release, is_newer
+from matchers.graph.ops import op_of, operand
 from matchers.interface.ports import CacheLayout, Ports, SizeOf
 from matchers.lazy.expr import Array
 from matchers.shapes import sizes
@@ -32,6 +34,8 @@ _DEFAULTS = {
     "v_quant_type": "NONE",
 }
 _LONGEST_CHECKED = 8192
+_GUARDS_SINCE = "1.32"
+"""From which it is known to give zeros for a row that sees no key."""
 BIDIRECTIONAL_SINCE = "1.30"
 """The first release that takes `causal=0`."""
 
@@ -154,7 +158,9 @@ def takes(node: ir.Node, dtype: ir.DataType) -> bool:
     return bool(fits) and operand(node, In.ENDS) is None and parts.masks_can_be_added(node, dtype)
 
 
-def emit(node: Layer) -> Results:
+def emit(node: Layer, profile: Profile | None = None) -> Results:
+    """For onnxruntime's CPU kernel, it leaves out the nodes whose work that can do."""
+    is_cpu = profile is not None and profile.runtime == "onnxruntime"
     layer = AttentionLayer.of(node)
     patch, settings = layer.patch, layer.settings
     size, value_size = (head_size(layer, index, settings.kv_heads) for index in (In.KEY, In.VALUE))
@@ -163,17 +169,61 @@ def emit(node: Layer) -> Results:
             "GroupQueryAttention needs one head size, a multiple of 8, and a cache of the model's type; "
             "the attention of --target fuser does not"
         )
-    query, key, value = (parts.flat_operand(layer, index) for index in (In.QUERY, In.KEY, In.VALUE))
+    turning = _turning(layer, size) if is_cpu else []
+    given = [layer.input(index) for index in (In.QUERY, In.KEY, In.VALUE)]
+    query, key, value = given if turning else (parts.flat_operand(layer, In(index)) for index in range(3))
+    packed = _packed([query, key, value]) if is_cpu else None
     last = patch.op("Add", layer.past(), patch.op("Sub", layer.tokens(In.KEY), patch.ints([1])))
-    ends = patch.cast(patch.op("Expand", last, patch.size(query, 0)), INT32)
+    ends = patch.cast(patch.op("Expand", last, patch.size(packed or query, 0)), INT32)
     pasts = [layer.input(In.PAST_KEY), layer.input(In.PAST_VALUE)]
-    inputs = [query, key, value, *pasts, ends, patch.cast(layer.total(), INT32), None, None, None]
-    inputs += [parts.as_bias(layer), layer.typed(In.SINKS, layer.dtype)]
+    bias, release = parts.as_bias(layer), profile and (profile.release or installed_release())
+    guards = is_cpu and not is_newer(_GUARDS_SINCE, release or "") and layer.dtype == FLOAT
+    if guards and settings.guard and bias is not None:
+        bias = patch.op("Max", bias, patch.scalar(float(FLOAT.min)))  # An older release then gives no NaN.
+    inputs: list[ir.Value | None] = [packed, None, None] if packed else [query, key, value]
+    inputs += [*pasts, ends, patch.cast(layer.total(), INT32), *(turning or [None] * 3)]
+    inputs += [bias, layer.typed(In.SINKS, layer.dtype)]
     attrs = {"num_heads": settings.heads, "kv_num_heads": settings.kv_heads, "scale": settings.scale}
     attrs |= {"softcap": settings.softcap, "local_window_size": settings.window or -1}
     attrs |= {} if settings.causal else {"causal": 0}
+    attrs |= {"do_rotary": 1, "rotary_interleaved": settings.interleaved} if turning else {}
     y, *presents = patch.node(OPERATOR.name, inputs, attrs, domain=MICROSOFT, outputs=3).outputs
-    return [parts.guarded(layer, y), *presents]
+    return [y if guards else parts.guarded(layer, y), *presents]
+
+
+def _turning(layer: AttentionLayer, size: int) -> list[ir.Value]:
+    """Its tables and positions, or nothing if its own rotary could differ from the layer's.
+
+    In a first prompt it gives all sequences the positions of the first, so one table must serve the batch.
+    """
+    patch, pairing = layer.patch, layer.settings.pairing
+    if not pairing.is_stock or pairing.width % 16 or size % 16 or layer.first_table(In.QUERY) is not In.COS:
+        return []
+    query, key, value, cos, sin = map(layer.dims, (In.QUERY, In.KEY, In.VALUE, In.COS, In.SIN))
+    is_flat = len(query) == len(key) == len(value) == 3 and query[1] == key[1]
+    if not is_flat or not cos[::2] == sin[::2] == (1, pairing.width // 2):
+        return []
+    source = _packed([layer.input(index) for index in range(3)]) or layer.input(In.QUERY)
+    batch, tokens = patch.size(source, 0), patch.size(source, 1)
+    # It asks for as many rows as there are keys.
+    pads = patch.op(
+        "Concat", patch.ints([0, 0]), patch.op("Sub", layer.total(), tokens), patch.ints([0]), axis=0
+    )
+    rows = patch.op("Concat", tokens, patch.ints([1]), axis=0)
+    tables = (
+        patch.op("Expand", patch.with_axes("Squeeze", x, [0]), rows)
+        for x in layer.tables(In.QUERY, layer.dtype)
+    )
+    positions = patch.op("Expand", patch.count(tokens), patch.op("Concat", batch, tokens, axis=0))
+    return [*(patch.op("Pad", table, pads) for table in tables), positions]
+
+
+def _packed(values: list[ir.Value]) -> ir.Value | None:
+    """The tensor that a Split cuts into just these queries, keys and values."""
+    split = values[0].producer()
+    if split is None or op_of(split) != "Split" or list(split.outputs) != values:
+        return None
+    return split.inputs[0] if split.attributes.get_int("axis", 0) in (-1, 2) else None
 
 
 _AXES = ("bs.", "bm.", "bm.", "b.p.", "b.p.", "b|b.", ".", "k.", "k.", "bs", "b.st", ".")
