@@ -218,7 +218,9 @@ class TableReader:
         if op == "Tile":
             is_repeat = all(old in (1, new) for old, new in zip(before, after, strict=True))
             return (source, self._inner(source, place)) if is_repeat else None
-        if [x for x in before if x != 1] != [x for x in after if x != 1]:
+        old, new = ([x for x in dims if x != 1] for dims in (before, after))
+        # The count of elements stays, so if all axes but one keep their length, that one does too.
+        if len(old) != len(new) or sum(a != b for a, b in zip(old, new, strict=True)) > 1:
             return None
         axes = (axis for axis, size in zip(place.axes, after, strict=True) if size != 1)
         return source, replace(place, axes=tuple(None if size == 1 else next(axes) for size in before))

@@ -28,6 +28,8 @@ OTHERS = {
         seen = And(e, c)  {ADDED}""",
     "an upper triangle": """all = Expand(low, size)  next = Add(start, one)  later = Trilu(all, next)
         bias = Where(real, later, low)""",
+    "reshaped": """keep = And(c, real)  all = Where(keep, none, low)  rows = Shape<end=1>(input_ids)
+        shape = Concat<axis=0>(rows, second, size)  bias = Reshape<allowzero=1>(all, shape)""",
     "blind rows see all": f"""seen = Identity(c)  {BLIND}  n = Cast<to=7>(usual)  sum = ReduceSum(n, last)
         blind = Equal(sum, zero)  {SEE_ALL}""",
     "blind rows of a window": f"""{WINDOW}  {BLIND}  hidden = Not(usual)  n = Cast<to=6>(hidden)
