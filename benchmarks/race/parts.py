@@ -81,11 +81,13 @@ _DECODERS: Sequence[Contender[Runner]] = (
     fused(TORCHAO, OURS),
     fused(TORCHAO, Fusion("fuser", "int16", shared_cache=True)),
     fused(TORCHAO, Fusion("fuser", shared_cache=True, cache_type="float16", last_logits=True)),
+    fused(TORCHAO, Fusion("fuser", shared_cache=True, cache_type="int8", last_logits=True)),
     LlamaCpp(),
 )
 _DECODER_GOALS = (
     Goal("fuser-int8-shared", "builder-shared", (1.5, 1.5, 2.2)),
     Goal("fuser-int8-shared-float16-last", LlamaCpp.name, (1.3, 2.5, 2.2)),
+    Goal("fuser-int8-shared-int8-last", LlamaCpp.name, (1.3, 2.5, 2.2)),
     Goal("stock-int8-shared", "builder-shared", (0.95, 0.95, 0.95)),
     Goal("builder-fuser-int8-shared", "builder-shared", (1.5, 1.5, 2.2)),
     Goal("fuser-int16-shared", "fuser-int8-shared", (0.9, 0.9, None)),
@@ -147,7 +149,7 @@ _SHARING = (
     *(
         Fusion("fuser", accuracy, shared_cache=True, cache_type=cache_type)
         for accuracy in ("exact", "int16", "int8")
-        for cache_type in (None, "float16")
+        for cache_type in (None, "float16", "int8")
     ),
 )
 _PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"

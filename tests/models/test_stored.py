@@ -71,3 +71,12 @@ def test_a_stored_attention_keeps_the_meaning_of_its_last_inputs(name):
     again = (fuser.unfuse(stored), fuser.fuse(stored), fuser.fuse(stored, target="fuser"))
     for model in (stored, *(result.model for result in again)):
         assert_close(run(model, {"q": arrays[f"{name}/q"]})[0], arrays[f"{name}/y"])
+
+
+def test_a_stored_int8_cache_keeps_its_meaning():
+    """The numpy reference gave the stored result."""
+    stored, arrays = onnx.load(DATA / "attention_int8_v1.onnx"), np.load(DATA / "attention_int8_v1.npz")
+    for model in (stored, fuser.unfuse(stored).model, fuser.fuse(stored, target="fuser").model):
+        y, keys, _ = run(model, {"q": arrays["q"]})
+        assert_close(y, arrays["y"], 3e-4)
+        np.testing.assert_array_equal(keys, arrays["present_key"])

@@ -8,28 +8,14 @@
 namespace fuser {
 namespace {
 
-// Patterns that stay within each group of four lanes, where shuffles are cheapest, or that move whole groups.
-template <int Parity>
-struct UnzipInGroups {
-  static constexpr int source(int lane) {
-    return lane / 4 * 4 + lane % 2 * 2 + Parity + lane / 2 % 2 * kLanes;
-  }
-};
-
-template <int Parity>
-struct UnzipGroups {
-  static constexpr int source(int lane) { return (lane / 4 * 2 + Parity) * 4 + lane % 4; }
-};
-
 class FewQueriesOnBytes {
  public:
   static void attend(const Block& block, int64_t begin, int64_t end, const Partial& partial, float* work) {
-    for (int64_t key = begin; key < lesser(end, begin + kKeyTile); ++key)
+    for (int64_t key = begin; key < lesser(end, begin + kTile); ++key)
       prefetch_values(from(block.keys.rows, key * block.keys.stride), block.keys.size + kScaleBytes);
     FewQueriesOnBytes state(block, work);
     for (int64_t row = 0; row < block.count; ++row) partial.most[row] = -kInfinity, partial.total[row] = 0;
-    for (int64_t key = begin; key < end; key += kKeyTile)
-      state.add_tile(key, int(lesser<int64_t>(kKeyTile, end - key)), partial);
+    for (int64_t key = begin; key < end; key += kTile) state.add_tile(key, end, partial);
     state.write(partial);
   }
 
@@ -37,16 +23,12 @@ class FewQueriesOnBytes {
   using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
   using UnsignedShorts = uint16_t __attribute__((vector_size(kVectorBytes)));
   using Weights = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
-  static constexpr int kRows = 4;
+  static constexpr int kRows = 4, kTile = 128;
   static constexpr float kLargestShort = 32767;
 
-  // The even and the odd codes of a vector, as int16.
-  struct Codes {
-    Words even, odd;
-
-    FUSER_INLINE explicit Codes(Words x)
-        : even(Words(Shorts(UnsignedShorts(x) << 8) >> 8)), odd(Words(Shorts(x) >> 8)) {}
-  };
+  // The even or the odd codes of a vector, as int16.
+  static FUSER_INLINE Words evens(Words x) { return odds(Words(UnsignedShorts(x) << 8)); }
+  static FUSER_INLINE Words odds(Words x) { return Words(Shorts(x) >> 8); }
 
   FewQueriesOnBytes(const Block& block, float* work)
       : block_(block),
@@ -58,7 +40,7 @@ class FewQueriesOnBytes {
     for (int64_t row = 0; row < block.count; ++row) round_query(row);
   }
 
-  // Its features are put in the order of Codes.
+  // Of each vector of codes, the even features come first.
   void round_query(int64_t row) {
     const float* features = block_.features + row * block_.feature_stride;
     const float top = lesser(kLargestShort, 0x1p23f / float(block_.keys.size));  // so that no sum overflows
@@ -79,52 +61,37 @@ class FewQueriesOnBytes {
     }
   }
 
-  // Calls step(vector, words) for each vector of a row, of which only the last can be partial.
-  template <class Step>
-  static FUSER_INLINE void for_codes(int64_t size, Step step) {
-    for_vectors(size / 4, [&](int64_t i, int n) FUSER_LAMBDA { step(i / kLanes, n); });
+  template <bool Whole>
+  static FUSER_INLINE Words codes_at(const uint8_t* row, int64_t place, int64_t size) {
+    const int words = Whole ? kLanes : int(lesser<int64_t>(size - place, kVectorBytes) / 4);
+    return Words(get({row + place, ElementType::kFloat32}, 0, words));
   }
 
-  static FUSER_INLINE Words codes_at(const uint8_t* at, int words) {
-    return Words(get({at, ElementType::kFloat32}, 0, words));
-  }
-
-  template <template <int> class Pattern>
-  static FUSER_INLINE Ints added(Ints a, Ints b) {
-    return Ints(shuffle<Pattern<0>>(Floats(a), Floats(b), AllLanes{})) +
-           Ints(shuffle<Pattern<1>>(Floats(a), Floats(b), AllLanes{}));
-  }
-
-  // As `fold`, of vectors that hold a part of four sums in each group of lanes.
-  template <int Count>
-  static FUSER_INLINE Ints fold_groups(const Ints* vectors) {
-    if constexpr (Count == 1) {
-      return vectors[0];
-    } else {
-      return added<UnzipGroups>(fold_groups<Count / 2>(vectors), fold_groups<Count / 2>(vectors + Count / 2));
-    }
-  }
-
-  void add_tile(int64_t key, int count, const Partial& partial) {
+  void add_tile(int64_t key, int64_t end, const Partial& partial) {
+    const int count = int(lesser<int64_t>(kTile, end - key));
     const Positions &keys = block_.keys, &values = block_.values;
     keys_ = address_of(keys.rows, key * keys.stride), values_ = address_of(values.rows, key * values.stride);
     const int padded = (count + kLanes - 1) / kLanes * kLanes;
+    // What a vector holds beyond its row has no effect, so it can be read whole if enough rows follow.
+    const auto is_whole = [&](const Positions& part) {
+      return part.size % kVectorBytes == 0 || (end - key - count) * part.size >= kVectorBytes;
+    };
+    gather_scales(keys_, keys, count, padded, key_scales_);
     for (int64_t row = 0; row < block_.count; row += kRows) {
       with_constant<kRows>(block_.count - row, [&](auto rows) FUSER_LAMBDA {
         constexpr int kCount = decltype(rows)::value;
-        score<kCount>(row, count);
-        if (row == 0) gather_scales(keys_, keys, count, padded, key_scales_);
-        float shrink[kCount], steps[kCount];
-        for (int r = 0; r < kCount; ++r) {
-          for (int i = 0; i < padded; i += kLanes) {
-            const Floats dots = load<Floats>(scores_[r] + i);
-            store(scores_[r] + i, dots * steps_[row + r] * load<Floats>(key_scales_ + i));
-          }
-          shrink[r] = weigh_row(block_, row + r, key, count, scores_[r], partial);
-        }
+        is_whole(keys) ? score<kCount, true>(row, count) : score<kCount, false>(row, count);
         if (row == 0) gather_scales(values_, values, count, padded, value_scales_);
+        float shrink[kCount], steps[kCount];
+        for (int r = 0; r < kCount; ++r)
+          shrink[r] = weigh_row(block_, row + r, key, count, scores_[r], partial);
         for (int r = 0; r < kCount; ++r) steps[r] = round_weights(scores_[r], padded, weights_[r]);
-        mix<kCount>(count, shrink, steps, sums_ + row * value_vectors_ * 4);
+        upcoming_ = reinterpret_cast<uintptr_t>(keys_) + kTile * keys.stride;
+        for (int64_t v = 0; v < value_vectors_; ++v) {
+          Floats* sums = sums_ + (row * value_vectors_ + v) * 4;
+          v + 1 < value_vectors_ || is_whole(values) ? mix<kCount, true>(v, count, shrink, steps, sums)
+                                                     : mix<kCount, false>(v, count, shrink, steps, sums);
+        }
       });
     }
   }
@@ -132,55 +99,57 @@ class FewQueriesOnBytes {
   static FUSER_INLINE void gather_scales(const uint8_t* rows, const Positions& positions, int count,
                                          int padded, float* scales) {
     const int64_t size = positions.size, stride = positions.stride;
-    _Pragma("GCC unroll 4") for (int k = 0; k < count; ++k) scales[k] = scale_of(rows + k * stride, size);
+    FUSER_UNROLL
+    for (int k = 0; k < count; ++k) scales[k] = scale_of(rows + k * stride, size);
     for (int k = count; k < padded; ++k) scales[k] = 0;
   }
 
   // The values are fetched meanwhile.
-  template <int Rows>
-  void score(int64_t row, int count) {
-    constexpr int kWidth = Rows * 4 <= kRegisters / 2 ? 4 : 2;
+  template <int Rows, bool Whole>
+  __attribute__((noinline)) void score(int64_t row, int count) {
+    constexpr int kWidth = Rows * 4 <= kRegisters - 4 ? 4 : 2;
     const int64_t stride = block_.keys.stride, size = block_.keys.size, query_stride = key_vectors_ * 2;
-    const Words* queries = queries_ + row * query_stride;
     const uint8_t* const keys = keys_;
     const uintptr_t to_values = reinterpret_cast<uintptr_t>(values_) - reinterpret_cast<uintptr_t>(keys);
-    for (int first = 0; first < count; first += kLanes) {
-      Ints pairs[Rows][kLanes / 2];
+    const int padded = (count + kLanes - 1) / kLanes * kLanes;
+    Ints pairs[Rows][kTile / 2];
+    for (int first = 0; first < padded; first += kWidth) {
+      Ints sums[Rows][kWidth];
+      const uint8_t* starts[kWidth];
       FUSER_UNROLL
-      for (int group = 0; group < kLanes; group += kWidth) {
-        Ints sums[Rows][kWidth] = {};
-        const uint8_t* starts[kWidth];
+      for (int k = 0; k < kWidth; ++k) {
+        starts[k] = keys + lesser(first + k, count - 1) * stride;
         FUSER_UNROLL
-        for (int k = 0; k < kWidth; ++k) starts[k] = keys + lesser(first + group + k, count - 1) * stride;
-        for_codes(size, [&](int64_t v, int words) FUSER_LAMBDA {
-          FUSER_UNROLL
-          for (int k = 0; k < kWidth; ++k) {
-            const uint8_t* at = starts[k] + v * kVectorBytes;
-            prefetch<kVectorBytes / kCacheLine + 1, kToL1>(reinterpret_cast<uintptr_t>(at) + to_values);
-            const Codes codes(codes_at(at, words));
-            FUSER_UNROLL
-            for (int r = 0; r < Rows; ++r) {
-              const Words* query = queries + r * query_stride + 2 * v;
-              sums[r][k] = dot_shorts(dot_shorts(sums[r][k], codes.even, query[0]), codes.odd, query[1]);
-              pin(sums[r][k]);
-            }
-          }
-        });
-        FUSER_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          FUSER_UNROLL
-          for (int k = 0; k < kWidth; k += 2)
-            pairs[r][(group + k) / 2] = added<UnzipInGroups>(sums[r][k], sums[r][k + 1]);
-        }
+        for (int r = 0; r < Rows; ++r) sums[r][k] = Ints{};
       }
+      const Words* query = queries_ + row * query_stride;
+      int64_t place = 0;
+      do {
+        FUSER_UNROLL
+        for (int k = 0; k < kWidth; ++k) {
+          prefetch<1, kToL1>(reinterpret_cast<uintptr_t>(starts[k]) + place + to_values);
+          const Words codes = codes_at<Whole>(starts[k], place, size), even = evens(codes), odd = odds(codes);
+          FUSER_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            sums[r][k] = dot_shorts(sums[r][k], even, query[r * query_stride]), pin(sums[r][k]);
+            sums[r][k] = dot_shorts(sums[r][k], odd, query[r * query_stride + 1]), pin(sums[r][k]);
+          }
+          __asm__ volatile("" : "+r"(query));  // There are no registers to keep the queries in.
+        }
+        query += 2;
+      } while ((place += kVectorBytes) < size);
       FUSER_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        Ints fours[kLanes / 4];
         FUSER_UNROLL
-        for (int i = 0; i < kLanes / 4; ++i)
-          fours[i] = added<UnzipInGroups>(pairs[r][2 * i], pairs[r][2 * i + 1]);
-        store(scores_[r] + first, to_floats(fold_groups<kLanes / 4>(fours)));
+        for (int k = 0; k < kWidth; k += 2)
+          pairs[r][(first + k) / 2] = added<UnzipInGroups>(sums[r][k], sums[r][k + 1]);
       }
+    }
+    for (int r = 0; r < Rows; ++r) {
+      const float step = steps_[row + r];
+      for (int first = 0; first < padded; first += kLanes)
+        store(scores_[r] + first,
+              to_floats(fold_pairs(pairs[r] + first / 2)) * step * load<Floats>(key_scales_ + first));
     }
   }
 
@@ -207,49 +176,49 @@ class FewQueriesOnBytes {
 #endif
   }
 
-  // A lane adds up one feature, of two positions at a time. The next keys are fetched meanwhile.
-  template <int Rows>
-  void mix(int count, const float* shrink, const float* steps, Floats* out) const {
-    constexpr int kHalves = Rows * 4 <= kRegisters / 2 ? 2 : 1;
-    const int64_t stride = block_.values.stride, out_stride = value_vectors_ * 4;
-    const int64_t share = 2 * block_.keys.stride / value_vectors_ / (2 / kHalves);
-    uintptr_t upcoming = reinterpret_cast<uintptr_t>(keys_) + kKeyTile * block_.keys.stride;
-    const auto pass = [&](auto start, int64_t v, int words) FUSER_LAMBDA {
-      constexpr int kFirst = decltype(start)::value;
-      constexpr std::make_integer_sequence<int, 2 * kLanes> kPlaces;
-      Ints sums[Rows][2 * kHalves] = {};
-      const auto add = [&](int k, Words a, Words b) FUSER_LAMBDA {
-        const Codes codes[] = {Codes(paired<kFirst>(a, b, kPlaces)), Codes(paired<1>(a, b, kPlaces))};
+  // One vector of codes. A lane adds up one feature, of two positions at a time. The next keys are fetched
+  // meanwhile.
+  template <int Rows, bool Whole, int First = 0>
+  __attribute__((noinline)) void mix(int64_t vector, int count, const float* shrink, const float* steps,
+                                     Floats* out) {
+    constexpr int kHalves = Rows * 4 <= kRegisters - 4 ? 2 : 1;
+    constexpr std::make_integer_sequence<int, 2 * kLanes> kPlaces;
+    const int64_t stride = block_.values.stride, size = block_.values.size, place = vector * kVectorBytes;
+    const int64_t share = kHalves * (kVectorBytes + kScaleBytes), out_stride = value_vectors_ * 4;
+    Ints sums[Rows][2 * kHalves];
+    FUSER_UNROLL
+    for (int i = 0; i < Rows * 2 * kHalves; ++i) sums[i % Rows][i / Rows] = Ints{};
+    uintptr_t upcoming = upcoming_;
+    const uint8_t* row = values_;
+    int k = 0;
+    do {
+      prefetch<kHalves * kVectorBytes / kCacheLine + 1, kToL1>(upcoming);
+      const uint8_t* next = k + 1 < count ? row + stride : row;  // A weight past the last is 0.
+      FUSER_UNROLL
+      for (int half = 0; half < kHalves; ++half) {
+        const Words a = codes_at<Whole>(row, place, size), b = codes_at<Whole>(next, place, size);
+        const Words codes = First + half ? paired<1>(a, b, kPlaces) : paired<0>(a, b, kPlaces);
+        const Words even = evens(codes), odd = odds(codes);
         FUSER_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const Words weights = splat_word(load<uint32_t>(weights_[r] + k));
-          FUSER_UNROLL
-          for (int i = 0; i < 2 * kHalves; ++i) {
-            sums[r][i] = dot_shorts(sums[r][i], i % 2 ? codes[i / 2].odd : codes[i / 2].even, weights);
-            pin(sums[r][i]);
-          }
+          sums[r][2 * half] = dot_shorts(sums[r][2 * half], even, weights), pin(sums[r][2 * half]);
+          sums[r][2 * half + 1] = dot_shorts(sums[r][2 * half + 1], odd, weights), pin(sums[r][2 * half + 1]);
         }
-      };
-      const uint8_t* at = values_ + v * kVectorBytes;
-      int k = 0;
-      for (; k + 1 < count; k += 2, at += 2 * stride, upcoming += share) {
-        prefetch<kHalves * kVectorBytes / kCacheLine + 1, kToL1>(upcoming);
-        add(k, codes_at(at, words), codes_at(at + stride, words));
+        __asm__ volatile("" : "+r"(k), "+r"(row), "+r"(next));  // Nor are there any for these operands.
       }
-      if (k < count) add(k, codes_at(at, words), Words{});
+      row = next + stride, upcoming += share;
+    } while ((k += 2) < count);
+    upcoming_ = upcoming;
+    FUSER_UNROLL
+    for (int r = 0; r < Rows; ++r) {
       FUSER_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        FUSER_UNROLL
-        for (int i = 0; i < 2 * kHalves; ++i) {
-          Floats& sum = out[r * out_stride + 4 * v + 2 * kFirst + i];
-          sum = fma(sum, splat(shrink[r]), to_floats(sums[r][i]) * steps[r]);
-        }
+      for (int i = 0; i < 2 * kHalves; ++i) {
+        Floats* sum = out + r * out_stride + 2 * First + i;
+        *sum = fma(*sum, splat(shrink[r]), to_floats(sums[r][i]) * steps[r]);
       }
-    };
-    for_codes(block_.values.size, [&](int64_t v, int words) FUSER_LAMBDA {
-      pass(Constant<0>{}, v, words);
-      if constexpr (kHalves == 1) pass(Constant<1>{}, v, words);
-    });
+    }
+    if constexpr (First + kHalves < 2) mix<Rows, Whole, 1>(vector, count, shrink, steps, out);
   }
 
   // Of every 16 features, the first two vectors of four have the first 8, and the others the last 8.
@@ -274,9 +243,10 @@ class FewQueriesOnBytes {
   Words* const queries_;
   Floats* const sums_;
   const uint8_t *keys_, *values_;  // of this tile
+  uintptr_t upcoming_;             // how far the next tile's keys have been fetched
   float steps_[kMostQueries];      // of each rounded query, times the scale of the scores
-  alignas(kCacheLine) float key_scales_[kKeyTile], value_scales_[kKeyTile], scores_[kRows][kKeyTile];
-  alignas(kCacheLine) uint16_t weights_[kRows][kKeyTile];
+  alignas(kCacheLine) float key_scales_[kTile], value_scales_[kTile], scores_[kRows][kTile];
+  alignas(kCacheLine) uint16_t weights_[kRows][kTile];
 };
 
 }  // namespace
