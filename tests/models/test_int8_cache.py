@@ -9,7 +9,7 @@ from fuser.errors import FuserError
 from tests.layers.test_latent import latent_model
 from tests.models.exports import FOLDER
 from tests.models.generating import assert_generates_alike, generated
-from tests.models.test_caches import GROWING, SCATTERS, attending, decoder, static
+from tests.models.test_caches import GROWING, SCATTERS, attending, attentions, decoder, static
 
 pytestmark = pytest.mark.slow
 INT8 = {"target": "fuser", "shared_cache": True, "cache_type": "int8"}
@@ -65,3 +65,18 @@ def test_the_caches_of_a_pair_stay_float16(tmp_path):
 def test_a_stock_target_refuses_it():
     with pytest.raises(FuserError, match="--target fuser"):
         fuser.fuse(MODELS["growing"](), **INT8 | {"target": "onnxruntime"})
+
+
+def test_verify_tells_a_router_that_the_caches_rounding_tips_from_a_fault(shared_models, tmp_path):
+    original, path = shared_models / "modern/transformers_deepseek_v3.onnx", tmp_path / "model.onnx"
+    fuser.fuse(original, path, last_logits=True, **INT8 | {"cache_type": "float16"})
+    found = fuser.verify(original, path)
+    assert found.passed or found.matches_node_by_node
+
+
+def test_verify_finds_a_wrong_scale_behind_an_int8_cache():
+    original = FOLDER / "optimum_llama.onnx"
+    result = fuser.fuse(original, **INT8).model
+    for node in attentions(result):
+        next(x for x in node.attribute if x.name == "scale").f *= 2
+    assert not fuser.verify(original, result).passed

@@ -137,6 +137,17 @@ class CallingConvention:
                 outputs[name] = _only(output, self._last(new, feed) if name in self.last_only else new, 1)
         return outputs
 
+    def cut_like(self, whole: NDArray[Any], cut: NDArray[Any], feed: Feed) -> NDArray[Any]:
+        """An inner value of the original, at only the last position if the result's is.
+
+        Before a router, the batch and the tokens are one axis.
+        """
+        batch, tokens = feed.sizes.batch, feed.sizes.sequence
+        is_by_token = whole.shape[:2] == (batch, tokens) or whole.shape[:1] == (batch * tokens,)
+        if not is_by_token or not cut.size or whole.size != cut.size * tokens:
+            return whole
+        return self._last(whole.reshape(batch, tokens, -1), feed).reshape(cut.shape)
+
     def _last(self, array: NDArray[Any], feed: Feed) -> NDArray[Any]:
         """Of each row, the position that the result gives."""
         if not self._last_shown or self._mask is None or self._mask.name not in feed.arrays:

@@ -32,6 +32,7 @@ Run = Callable[..., Arrays]
 
 # About as much as two honest ways to compute a product differ by.
 _NUDGES = {ir.DataType.FLOAT: 2**-19, ir.DataType.FLOAT16: 2**-10, ir.DataType.BFLOAT16: 2**-7}
+_NUDGES[ir.DataType.INT8] = _NUDGES[ir.DataType.BFLOAT16]  # of a cache, which has as many bits
 
 
 @dataclass(frozen=True)

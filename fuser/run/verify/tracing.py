@@ -80,9 +80,7 @@ def _run_both(pair: ModelPair, taps: Taps, *, exact: bool) -> Runs:
         with load(pair.result, RunMode(exact=exact), limits, watching) as run:
             for feed, want in zip(feeds, expected, strict=True):
                 got = convention.run_result(run, feed)
-                for name in taps.places:
-                    if want[name].ndim == 3 and got[name].shape == (len(want[name]), 1, want[name].shape[2]):
-                        want[name] = want[name][:, -1:]
+                want |= {name: convention.cut_like(want[name], got[name], feed) for name in taps.places}
     unspecified, runs = pair.unspecified(feeds, watching), []
     with load(pair.result, RunMode(exact=exact), limits, taps) as run:
         for feed, own, free in zip(feeds, expected, unspecified, strict=True):
