@@ -29,6 +29,7 @@ from fuser.passes.layers.masks import OpenMasks, TabulateMasks
 from fuser.passes.layers.rotaries import TakeRotaries
 from fuser.passes.layers.rounding import RoundAttentions
 from fuser.passes.naming import DeclareScans, RenameHidingValues, RenameUnequalSizes
+from fuser.passes.padding.skipping import SkipPadding
 from fuser.passes.products import JoinProducts, ReleaseChains, UnflattenProducts
 from fuser.passes.shapes.sweep import FoldShapes
 from fuser.quantize.quantizing import QuantizeFloats
@@ -71,6 +72,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
         UnflattenProducts,
         *passes_of("rows"),
         KeepLastLogits,
+        SkipPadding,
         CancelTransposes,
         TakeWindows,
         JoinProducts,

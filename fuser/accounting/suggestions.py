@@ -39,6 +39,7 @@ _CAVEATS = {
     "--freeze-initializers": "a caller can no longer override the weights",
     "--shared-cache": "you bind one buffer as past and present",
     "--cache-type float16": "the cache's inputs become float16",
+    "--skip-padding": "gives zeros at padded positions",
     "--last-logits": "gives the last position's logits only",
 }
 
@@ -82,6 +83,8 @@ class Advisor:
     def suggestions(self) -> tuple[Suggestion, ...]:
         found = [*self._for_integers(), *self._for_kernels(), *self._for_floats(), *self._for_decoders()]
         found = [each for n, each in enumerate(found) if all(x.options != each.options for x in found[:n])]
+        if self._done.could_skip_padding:
+            found.append(_suggestion(["--skip-padding"], "a padded batch"))
         if any(_reason(each) == "overridable" for each in self._products):
             found.insert(0, _suggestion(["--freeze-initializers"], _EVERY_RUN))
         if self._now.backend.is_timed:
