@@ -3,7 +3,8 @@
 //
 //   kPerWord          the codes in a word
 //   kRowBias          what is added to a word of `row`, of signed codes, before it is stored
-//   add, total        add(sums, row, x) for each word, and then total(sums)
+//   add               add(sums, row, x) for each word. With kShort, add_stored leaves `x` in memory
+//   total, negated    of SignedDots: its sums as one number, and with their signs turned
 //
 // SignedDots has signed codes in `x`. With kShort, it adds up the first two and the last two codes of its
 // words apart, in 16 bits that wrap. Those two sums must end in range, and the magnitudes of such a pair of
