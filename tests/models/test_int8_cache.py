@@ -6,6 +6,7 @@ import pytest
 
 import fuser
 from fuser.errors import FuserError
+from tests.fusing.test_decoders import decoder as exported_decoder
 from tests.layers.test_latent import latent_model
 from tests.models.exports import FOLDER
 from tests.models.generating import assert_generates_alike, generated
@@ -48,6 +49,14 @@ def test_an_export_is_checked_timed_and_fused_again(tmp_path):
     assert fuser.fuse(path, again, target="onnxruntime", check=True).verification.passed
     wider = fuser.fuse(path, again, check=True, **INT8 | {"cache_type": "float16"})
     assert wider.verification.passed and cache_types(wider.model) == {onnx.TensorProto.FLOAT16}
+
+
+def test_genai_is_told_the_length_of_a_row(tmp_path):
+    source = exported_decoder(tmp_path / "in")
+    fuser.fuse(source, tmp_path / "out", genai=True, **INT8)
+    graph = onnx.load(tmp_path / "out/model.onnx").graph
+    caches = [x.type.tensor_type for x in (*graph.input, *graph.output) if x.name.endswith(("key", "value"))]
+    assert {(x.elem_type, x.shape.dim[3].dim_value) for x in caches} == {(onnx.TensorProto.INT8, 16 + 2)}
 
 
 def test_a_latent_cache_stays_float16():

@@ -79,7 +79,7 @@ class ShareCache(Pass):
             buffers.write_outputs_directly(editor, route)
         if job.genai:
             fit_inputs(model, interface)
-            declare_states(model, interface)
+            declare_states(model, interface_of(model) if cache_type == "int8" else interface)
         model.metadata_props[SHARED_CACHE] = "1"
         notes += backend.sharing_notes if attentions else ()
         return PassResult(True, notes, cache=Cache(is_float32, False) if ours else None)

@@ -122,8 +122,7 @@ class CallingConvention:
         for name in outputs.keys() & self.last_only if cut else ():
             outputs[name] = self._last(outputs[name], feed)
         for name in outputs.keys() & self.presents:
-            rows = outputs[name]
-            outputs[name] = rows.astype(np.float32) if self.is_stock else retyped(rows, np.float32)
+            outputs[name] = self.as_floats(outputs[name])
         real = self.unpadded(feed)
         if real is None:
             return outputs
@@ -136,6 +135,9 @@ class CallingConvention:
                 new = real[:, -feed.sizes.sequence :]
                 outputs[name] = _only(output, self._last(new, feed) if name in self.last_only else new, 1)
         return outputs
+
+    def as_floats(self, cache: NDArray[Any]) -> NDArray[Any]:
+        return cache.astype(np.float32, copy=False) if self.is_stock else retyped(cache, np.float32)
 
     def cut_like(self, whole: NDArray[Any], cut: NDArray[Any], feed: Feed) -> NDArray[Any]:
         """An inner value of the original, at only the last position if the result's is.

@@ -57,7 +57,10 @@ def trace(pair: Compared[Any, Any], tolerance: Tolerance, *, exact: bool) -> Tra
 
     for node, before, after in watches:
         for want, got in runs:
-            found = compare(after[1], want[names[after]], got[names[after]], tolerance)
+            own, other = want[names[after]], got[names[after]]
+            if after[1] in cached:
+                own, other = map(pair.convention.as_floats, (own, other))
+            found = compare(after[1], own, other, tolerance)
             if not found.passed:
                 given = before and compare("", want[names[before]], got[names[before]], tolerance)
                 upstream = bool(given and not given.passed)
