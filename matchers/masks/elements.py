@@ -273,12 +273,27 @@ def _stored(array: NDArray[Any], index: Index) -> Element:
     fixed = [x if isinstance(x, int) and x < size else slice(None) for x, size in pairs]
     places = [x for x, pick in zip(index, fixed, strict=True) if isinstance(pick, slice)]
     parts = [np.asarray(array[tuple(fixed)])]
+    if (formula := _counted(parts[0], places)) is not None:
+        return formula
     if len(places) >= 2 and (distance := sizes.subtract(places[-1], places[-2])) is not None:
         (low, high), (rows, columns) = bounds.interval(distance), parts[0].shape[-2:]
         offsets = range(int(max(low, 1 - rows)), int(min(high, columns - 1)) + 1)
         parts = [parts[0].diagonal(offset, -2, -1) for offset in offsets]
     ends = [float(end) for part in parts if part.size for end in (part.min(), part.max())]
     return bounds.between(ends) if ends else ANY
+
+
+def _counted(array: NDArray[Any], places: Sequence[Dim]) -> Dim:
+    """The formula of integers that grow evenly along each axis, as indices do in a model of fixed sizes."""
+    if array.dtype.kind != "i" or not array.size:
+        return None
+    total: Dim = int(array.flat[0])
+    for axis, place in enumerate(places):
+        steps = np.diff(array, axis=axis)
+        if steps.any():
+            step = int(steps.flat[0])
+            total = sizes.add(total, sizes.multiply(step, place)) if (steps == step).all() else None
+    return total
 
 
 def _moved(index: Index, dims: Index, source: Index) -> Index:

@@ -227,6 +227,14 @@ def test_fixed_sizes(shape, target):
 
 
 @pytest.mark.slow
+def test_a_mask_that_is_picked_by_stored_indices():
+    g = Encoder(shape=(8, 7))
+    g.real = g.GatherND(g.real, np.moveaxis(np.indices((8, 7)), 0, -1))
+    model = g.case(g.encoded()).model
+    assert_skips(model, fuser.fuse(model, skip_padding=True).model, MASKS[:1])
+
+
+@pytest.mark.slow
 def test_inputs_of_one_row_are_broadcast(target):
     g = Encoder()
     model = g.case(g.encoded()).model
