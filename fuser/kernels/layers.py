@@ -187,8 +187,10 @@ def attention(
         scores = np.tanh(scores / softcap) * softcap
     if marks is not None and bounds is not None:
         tests = (marks[..., :length] if crop else marks) < bounds
-        rows = (tests << np.arange(tests.shape[1])[:, None, None]).sum(1, keepdims=True)
-        bias, keep = (x if x is None else _picked(x[..., :length] if crop else x, rows) for x in (bias, keep))
+        picks = (tests << np.arange(tests.shape[1])[:, None, None]).sum(1, keepdims=True)
+        bias, keep = (
+            x if x is None else _picked(x[..., :length] if crop else x, picks) for x in (bias, keep)
+        )
     added = np.float32(0) if bias is None else bias[..., :length] if crop else bias
     scores, dropped = scores + added, np.float32(fill) + added if keep_first else np.float32(fill)
     if keep is not None:

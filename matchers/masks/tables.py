@@ -293,7 +293,7 @@ class TableReader:
             raise self._refusal(value)
         if op in CASTS:
             return Step("Cast", (self._operand(operands(node)[0], place),), (("to", int(dtype)),))
-        terms = tuple(x and self._operand(x, place) for x in node.inputs)
+        terms = tuple(None if x is None else self._operand(x, place) for x in node.inputs)
         return Step(op, terms, tuple((name, x.value) for name, x in node.attributes.items()))
 
     def _operand(self, value: ir.Value, place: _Place) -> Term:
@@ -336,15 +336,16 @@ class TableReader:
         inside = square == square[0, 0]
         if inside.all():
             return Number(square[0, 0].item(), dtype)
+        rows, columns = square.shape
         below, above = (int(np.append(edge, False).argmin()) for edge in (inside[:, 0], inside[0]))
-        band = np.tri(*square.shape, above - 1, bool) & ~np.tri(*square.shape, -below, bool)
+        band = np.tri(rows, columns, above - 1, bool) & ~np.tri(rows, columns, -below, bool)
         other = square.flat[inside.argmin()]
         if array.shape[-2:] != square.shape or not np.array_equal(
             square, np.where(band, square[0, 0], other)
         ):
             raise self._refusal(value)
         distance = self._distance(value, place)
-        edges = [(distance, above, square.shape[1]), (_negated(distance), below, square.shape[0])]
+        edges = [(distance, above, columns), (_negated(distance), below, rows)]
         test = reduce(_both, (_below(form, limit) for form, limit, most in edges if limit < most))
         return _chosen(test, Number(square[0, 0].item(), dtype), Number(other.item(), dtype), dtype)
 

@@ -118,7 +118,7 @@ class TableWriter:
         if isinstance(term, Test):
             bit, rows = self._tests.index(term), range(1 << len(self._tests))
             return self._along(2, [row >> bit & 1 for row in rows], BOOL)
-        inputs = [x and self.term(x) for x in term.operands]
+        inputs = [None if x is None else self.term(x) for x in term.operands]
         if term.op == "Clip":
             inputs[1:] = [x and self._patch.reshape(x, []) for x in inputs[1:]]
         return self._patch.op(term.op, *inputs, **dict(term.attributes))

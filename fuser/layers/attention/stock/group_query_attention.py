@@ -181,7 +181,7 @@ def emit(node: Layer, profile: Profile | None = None) -> Results:
     if guards and settings.guard and bias is not None:
         bias = patch.op("Max", bias, patch.scalar(float(FLOAT.min)))  # An older release then gives no NaN.
     inputs: list[ir.Value | None] = [packed, None, None] if packed else [query, key, value]
-    inputs += [*pasts, ends, patch.cast(layer.total(), INT32), *(turning or [None] * 3)]
+    inputs += [*pasts, ends, patch.cast(layer.total(), INT32), *turning, *[None] * (3 - len(turning))]
     inputs += [bias, layer.typed(In.SINKS, layer.dtype)]
     attrs = {"num_heads": settings.heads, "kv_num_heads": settings.kv_heads, "scale": settings.scale}
     attrs |= {"softcap": settings.softcap, "local_window_size": settings.window or -1}
