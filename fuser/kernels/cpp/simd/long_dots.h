@@ -22,23 +22,21 @@ namespace {
 #ifdef FUSER_SHORT_DOTS
 
 // A register tile leaves room for only some of `x`, and the compiler would rather spill the sums.
+#define FUSER_ADD(name, code, place)                                        \
+  static FUSER_INLINE void name(Ints& sums, Words row, const Words& x) {    \
+    Ints pairs;                                                             \
+    __asm__ volatile(code : "+x"(sums), "=&x"(pairs) : "x"(row), place(x)); \
+  }
+#define FUSER_ADDS(times, plus)                                   \
+  FUSER_ADD(add, times " %3, %2, %1\n\t" plus " %1, %0, %0", "x") \
+  FUSER_ADD(add_stored, times " %3, %2, %1\n\t" plus " %1, %0, %0", "m")
+
 struct SignedDots {
   static constexpr int kPerWord = 4;
   static constexpr uint32_t kRowBias = 0x80808080;
   static constexpr bool kShort = true;
 
-  static FUSER_INLINE void add(Ints& sums, Words row, const Words& x) {
-    Ints pairs;
-    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-                     : "+x"(sums), "=&x"(pairs)
-                     : "x"(row), "x"(x));
-  }
-  static FUSER_INLINE void add_stored(Ints& sums, Words row, const Words& x) {
-    Ints pairs;
-    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-                     : "+x"(sums), "=&x"(pairs)
-                     : "x"(row), "m"(x));
-  }
+  FUSER_ADDS("vpmaddubsw", "vpaddw")
   static FUSER_INLINE Ints negated(Ints sums) { return Ints(_mm256_sub_epi16(__m256i{}, __m256i(sums))); }
   static FUSER_INLINE Ints total(Ints sums) { return widen(sums, 1); }
 };
@@ -48,18 +46,7 @@ struct WeightDots {
   static constexpr int kPerWord = 2, kMostWeight = 8191, kMostCode = 4095;
   static constexpr uint32_t kRowBias = 0;
 
-  static FUSER_INLINE void add(Ints& sums, Words row, const Words& x) {
-    Ints pairs;
-    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-                     : "+x"(sums), "=&x"(pairs)
-                     : "x"(row), "x"(x));
-  }
-  static FUSER_INLINE void add_stored(Ints& sums, Words row, const Words& x) {
-    Ints pairs;
-    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-                     : "+x"(sums), "=&x"(pairs)
-                     : "x"(row), "m"(x));
-  }
+  FUSER_ADDS("vpmaddwd", "vpaddd")
 };
 
 #else
