@@ -11,6 +11,7 @@ from tests.layers.test_latent import latent_model
 from tests.models.exports import FOLDER
 from tests.models.generating import assert_generates_alike, generated
 from tests.models.test_caches import GROWING, SCATTERS, attending, attentions, decoder, static
+from tests.running import session
 
 pytestmark = pytest.mark.slow
 INT8 = {"target": "fuser", "shared_cache": True, "cache_type": "int8"}
@@ -89,3 +90,17 @@ def test_verify_finds_a_wrong_scale_behind_an_int8_cache():
     for node in attentions(result):
         next(x for x in node.attribute if x.name == "scale").f *= 2
     assert not fuser.verify(original, result).passed
+
+
+def test_a_few_tokens_after_a_long_past_read_no_more_of_their_mask_than_is_written():
+    model = fuser.fuse(FOLDER / "optimum_llama.onnx", **INT8).model
+    ids, opened = np.random.default_rng(0).integers(3, 60, (1, 125)), session(model, True)
+    names = [x.name for x in model.graph.input if x.name.startswith("past_key")]
+
+    def step(start, end, pasts):
+        feed = {"input_ids": ids[:, start:end], "position_ids": np.arange(start, end)[None]}
+        mask = {"attention_mask": np.ones((1, end), np.int64)}
+        return opened.run(None, feed | mask | dict(zip(names, pasts, strict=True)))
+
+    _, *pasts = step(0, 120, [np.zeros((1, 2, 0, 18), np.int8)] * len(names))
+    np.testing.assert_allclose(step(120, 125, pasts)[0][:, :1], step(120, 121, pasts)[0], atol=2e-3)

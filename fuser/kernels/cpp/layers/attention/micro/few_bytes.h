@@ -11,11 +11,11 @@ namespace {
 class FewQueriesOnBytes {
  public:
   static void attend(const Block& block, int64_t begin, int64_t end, const Partial& partial, float* work) {
-    for (int64_t key = begin; key < lesser(end, begin + kTile); ++key)
+    for (int64_t key = begin; key < lesser(end, begin + kKeyTile); ++key)
       prefetch_values(from(block.keys.rows, key * block.keys.stride), block.keys.size + kScaleBytes);
     FewQueriesOnBytes state(block, work);
     for (int64_t row = 0; row < block.count; ++row) partial.most[row] = -kInfinity, partial.total[row] = 0;
-    for (int64_t key = begin; key < end; key += kTile) state.add_tile(key, end, partial);
+    for (int64_t key = begin; key < end; key += kKeyTile) state.add_tile(key, end, partial);
     state.write(partial);
   }
 
@@ -23,7 +23,7 @@ class FewQueriesOnBytes {
   using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
   using UnsignedShorts = uint16_t __attribute__((vector_size(kVectorBytes)));
   using Weights = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
-  static constexpr int kRows = 4, kTile = 128;
+  static constexpr int kRows = 4;
   static constexpr float kLargestShort = 32767;
 
   // The even or the odd codes of a vector, as int16.
@@ -68,7 +68,7 @@ class FewQueriesOnBytes {
   }
 
   void add_tile(int64_t key, int64_t end, const Partial& partial) {
-    const int count = int(lesser<int64_t>(kTile, end - key));
+    const int count = int(lesser<int64_t>(kKeyTile, end - key));
     const Positions &keys = block_.keys, &values = block_.values;
     keys_ = address_of(keys.rows, key * keys.stride), values_ = address_of(values.rows, key * values.stride);
     const int padded = (count + kLanes - 1) / kLanes * kLanes;
@@ -86,7 +86,7 @@ class FewQueriesOnBytes {
         for (int r = 0; r < kCount; ++r)
           shrink[r] = weigh_row(block_, row + r, key, count, scores_[r], partial);
         for (int r = 0; r < kCount; ++r) steps[r] = round_weights(scores_[r], padded, weights_[r]);
-        upcoming_ = reinterpret_cast<uintptr_t>(keys_) + kTile * keys.stride;
+        upcoming_ = reinterpret_cast<uintptr_t>(keys_) + kKeyTile * keys.stride;
         for (int64_t v = 0; v < value_vectors_; ++v) {
           Floats* sums = sums_ + (row * value_vectors_ + v) * 4;
           v + 1 < value_vectors_ || is_whole(values) ? mix<kCount, true>(v, count, shrink, steps, sums)
@@ -112,7 +112,7 @@ class FewQueriesOnBytes {
     const uint8_t* const keys = keys_;
     const uintptr_t to_values = reinterpret_cast<uintptr_t>(values_) - reinterpret_cast<uintptr_t>(keys);
     const int padded = (count + kLanes - 1) / kLanes * kLanes;
-    Ints pairs[Rows][kTile / 2];
+    Ints pairs[Rows][kKeyTile / 2];
     for (int first = 0; first < padded; first += kWidth) {
       Ints sums[Rows][kWidth];
       const uint8_t* starts[kWidth];
@@ -245,8 +245,8 @@ class FewQueriesOnBytes {
   const uint8_t *keys_, *values_;  // of this tile
   uintptr_t upcoming_;             // how far the next tile's keys have been fetched
   float steps_[kMostQueries];      // of each rounded query, times the scale of the scores
-  alignas(kCacheLine) float key_scales_[kTile], value_scales_[kTile], scores_[kRows][kTile];
-  alignas(kCacheLine) uint16_t weights_[kRows][kTile];
+  alignas(kCacheLine) float key_scales_[kKeyTile], value_scales_[kKeyTile], scores_[kRows][kKeyTile];
+  alignas(kCacheLine) uint16_t weights_[kRows][kKeyTile];
 };
 
 }  // namespace
