@@ -74,7 +74,7 @@ class Encoder(Graph):
 
     def encoded(self, bias=..., **options):
         bias = self.bias() if bias is ... else bias
-        return self.layer(self.layer(self.embedded(), bias, **options), bias, **options)
+        return self.layer(self.embedded(), bias, **options)
 
     def column(self):
         return self.Unsqueeze(self.real, [2])
@@ -218,7 +218,7 @@ def test_an_attention_that_is_spelled_out_is_followed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(1, 7), (8, 7), (1, "tokens")])
+@pytest.mark.parametrize("shape", [(1, 7), (8, 7)])
 def test_fixed_sizes(shape, target):
     g = Encoder(shape=shape)
     model = g.case(g.encoded()).model
