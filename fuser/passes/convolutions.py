@@ -76,7 +76,7 @@ class CancelTransposes(Pass):
         return moved
 
     def _flat_shape(self, patch: Patch, rows: ir.Value, reshape: ir.Node) -> ir.Value | None:
-        """[B, pixels, C], if the node makes [B, C, pixels] of the image that `rows` has with channels last."""
+        """[B, pixels, C], if the node makes [B, C, pixels] of an image. `rows` is that with channels last."""
         image, target, flat = (self._facts.get(x, Fact()) for x in (*operands(reshape), reshape.outputs[0]))
         if not image.dims or not flat.dims or len(flat.dims) != 3 or flat.dims[:2] != image.dims[:2]:
             return None
