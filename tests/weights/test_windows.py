@@ -12,7 +12,7 @@ from tests.graphs import Graph
 from tests.running import assert_close, run
 from tests.weights.checking import assert_settled, left, operators, preserved
 
-N = 48
+N, NARROW = 256, 48
 CONVS = {
     "padded": ((24, 3), (11,), {"pads": [1, 1]}),
     "strided": ((16, 3), (12,), {"strides": [2]}),
@@ -25,9 +25,9 @@ CONVS = {
 }
 
 
-def kernel(g, *shape, dtype=np.float32):
-    codes = g.rng.integers(-127, 128, (N, *shape), np.int8)
-    return g.DequantizeLinear(codes, g.rng.uniform(0.001, 0.002, N).astype(dtype), axis=0)
+def kernel(g, *shape, dtype=np.float32, n=N):
+    codes = g.rng.integers(-127, 128, (n, *shape), np.int8)
+    return g.DequantizeLinear(codes, g.rng.uniform(0.001, 0.002, n).astype(dtype), axis=0)
 
 
 def signal(g, channels, *space, dtype=np.float32):
@@ -42,8 +42,8 @@ def one_conv(g, name, dtype=np.float32):
 
 def front_end(g):
     """As Whisper's, with tokens first in the end."""
-    x = g.Gelu(g.Conv(signal(g, 24, 21), kernel(g, 24, 3), g.normal(N), pads=[1, 1]))
-    x = g.Gelu(g.Conv(x, kernel(g, N, 3), g.normal(N), pads=[1, 1], strides=[2]))
+    x = g.Gelu(g.Conv(signal(g, 24, 21), kernel(g, 24, 3, n=NARROW), g.normal(NARROW), pads=[1, 1]))
+    x = g.Gelu(g.Conv(x, kernel(g, NARROW, 3, n=NARROW), g.normal(NARROW), pads=[1, 1], strides=[2]))
     return g.case(g.Transpose(x, perm=[0, 2, 1]))
 
 
@@ -116,13 +116,18 @@ def test_a_float_kernel_gets_eight_bits(g, quantize):
         ((8, 3), {"group": 2}, "fuser", "grouped"),
         ((16, 3), {"strides": [2], "auto_pad": "SAME_UPPER"}, "fuser", "auto_pad"),
         ((1, 64), {}, "fuser", "one channel"),
-        ((16, 3, 3), {}, "fuser", "3x3"),
+        ((2, 3, 3), {}, "fuser", "3x3"),
     ],
 )
 def test_other_convs_are_left(g, shape, attributes, target, words):
     x = g.x(1, shape[0] * attributes.get("group", 1), *[70] * len(shape[1:]))
     case = g.case(g.Conv(x, kernel(g, *shape), **attributes))
     assert words in left(case, "unsupported-consumer", target=target).message
+
+
+def test_a_narrow_conv_with_channels_first_is_left(g):
+    case = g.case(g.Conv(signal(g, 16, 9), kernel(g, 16, 3, n=NARROW)))
+    assert "narrow" in left(case, "unsupported-consumer", target="fuser").message
 
 
 @pytest.mark.slow

@@ -13,7 +13,10 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+import onnx_ir as ir
+
 from matchers.graph.dag import CODE_TYPES, Dag
+from matchers.graph.ops import RESHAPES
 from matchers.graph.refusals import Refusal
 from matchers.graph.schemas import parse_einsum
 from matchers.lazy.cone import Cone
@@ -34,6 +37,9 @@ from matchers.weights.consumers.use import (
 
 _END = 2**63 - 1
 _FARTHEST = 1 << 16
+# With this many filters, a product gains more than a Transpose on each side of it costs.
+_WIDE, _SOON = 256, 8
+_IN_A_FRONT_END = RESHAPES | {"Conv", "Mul", "Gelu", "Relu", "Activation"}
 # Stands for "...", once per axis where their number is known. The axes keep their order.
 _DOTS = "."
 
@@ -206,7 +212,22 @@ def _windows(site: Site, shape: Shape) -> Windows:
     # Such a Conv is often a Fourier transform, whose faint bands would drown in rounding.
     if len(kernel) == shape[1] == 1 and attrs.get_int("group", 1) == 1:
         raise site.unsupported("the Conv reads a signal of one channel")
+    if shape[0] < _WIDE and attrs.get_int("group", 1) == 1 and not _is_transposed_soon(site.node):
+        raise site.unsupported(
+            "the Conv is narrow, so putting its channels last would cost more than it gains"
+        )
     return found
+
+
+def _is_transposed_soon(conv: ir.Node) -> bool:
+    """As a front end's result is, when it becomes tokens. The product then saves that Transpose."""
+    front = {conv}
+    for _ in range(_SOON):
+        readers = {node for each in front for value in each.outputs for node in value.consumers()}
+        if any(node.op_type == "Transpose" for node in readers):
+            return True
+        front = {node for node in readers if node.op_type in _IN_A_FRONT_END}
+    return False
 
 
 def match_gather(site: Site, shape: Shape, dag: Dag) -> Use:
