@@ -162,7 +162,8 @@ class HeadCoder {
   }
 
   // Writes the mean, and the mean square of what it leaves. A mean that is small beside the spread counts as
-  // 0, so that one huge row does not lengthen all others.
+  // 0, so that one huge row does not lengthen all others. The values, which need no squares, are held to
+  // more: a chance mean would lengthen the short value of a sink, and coarsen the weights beside it.
   static void moments(FloatRows rows, float* means, float* squares) {
     for (int64_t i = 0; i < rows.stride; i += kLanes) {
       Floats sum{}, square{};
@@ -173,7 +174,7 @@ class HeadCoder {
         square = fma(x, x, square);
       }
       square /= float(rows.count);
-      const auto is_large = mean * mean * 4.0f > square;
+      const auto is_large = mean * mean * (squares ? 4.0f : 1.0f) > square;
       store(means + i, is_large ? mean : Floats{});
       if (squares) store(squares + i, is_large ? square : fma(mean, mean, square));
     }
