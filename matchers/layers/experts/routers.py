@@ -98,7 +98,7 @@ def router_at(analysis: Analysis, node: ir.Node) -> Router | None:
         routers = [router_at(analysis, maker) for maker in makers if maker]
         if [router and router.ids for router in routers] == sources:
             joined = _listing(analysis, node, ids, max(router.experts for router in routers if router))
-            apart = all(set(sources[:i]) <= set(_ruled_out(analysis, x)) for i, x in enumerate(makers))
+            apart = all(set(sources[:i]) <= set(_ruled_out(analysis, x)) for i, x in enumerate(makers) if x)
             return joined and replace(joined, may_repeat=not apart)
     # Some models look the ids up by token.
     is_lookup = op == "Gather" and analysis.dag.is_constant(table := operands(node)[0])
@@ -114,8 +114,8 @@ def router_at(analysis: Analysis, node: ir.Node) -> Router | None:
 
 def _ruled_out(analysis: Analysis, chooser: ir.Node) -> Iterator[ir.Value]:
     """The earlier ids whose scores are set to -inf before it chooses again, as in a sparse mixer."""
-    node = operands(chooser)[0].producer()
-    while node and op_of(node) == "ScatterElements" and chooser.attributes.get_int("largest", 1):
+    node, takes_largest = operands(chooser)[0].producer(), chooser.attributes.get_int("largest", 1) != 0
+    while takes_largest and node is not None and op_of(node) == "ScatterElements":
         scores, ids, fill = operands(node)
         is_last = node.attributes.get_int("axis", 0) in (-1, len(analysis.dims(scores) or ()) - 1)
         is_set = node.attributes.get_string("reduction", "none") == "none"
