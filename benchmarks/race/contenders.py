@@ -98,6 +98,7 @@ class Onnx:
         return OnnxModel(self.path(options), options.threads, shares_cache=shares_cache)
 
     def fuse(self, options: Options) -> Report:
+        assert self.fusion
         path = self._output(options)
         print(f"fusing {path.name}", file=sys.stderr)
         path.parent.mkdir(parents=True, exist_ok=True)
