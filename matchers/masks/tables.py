@@ -26,6 +26,8 @@ from matchers.shapes.sizes import Dim
 BATCH, HEADS, QUERIES, KEYS = range(4)
 BOOL, INT64 = ir.DataType.BOOL, ir.DataType.INT64
 _MOST_STEPS = 600
+_LARGEST = 1 << 60
+"""A larger number could overflow on the other side of its comparison."""
 _KEY = sympy.Symbol("key", integer=True, nonnegative=True)
 _ELEMENTWISE = BROADCASTS | CASTS | {"Identity", "Not", "Neg", "Abs", "Clip", "IsInf", "IsNaN"}
 _PLACES = (ir.DataType.INT32, INT64)
@@ -370,6 +372,8 @@ class TableReader:
 
     def _sum(self, value: ir.Value, place: _Place) -> Sum | None:
         if self.analysis.dtype(value) not in _PLACES or HEADS in place.axes:
+            return None
+        if abs(self.analysis.scalar(value) or 0) > _LARGEST:
             return None
         if QUERIES not in place.axes or KEYS not in place.axes:
             return ((1, self._side(value, place)),)

@@ -24,6 +24,12 @@ OTHERS = {
     "a window": f"{WINDOW}  {ADDED}",
     "a window both ways": f"d = Sub(query, key)  a = Abs(d)  seen = LessOrEqual(a, twenty)  {ADDED}",
     "all but a window": f"d = Sub(query, key)  a = Abs(d)  seen = Greater(a, twenty)  {ADDED}",
+    "a window without end": f"""most = Constant<value = int64 {{{2**63 - 1}}}>()  d = Sub(query, key)
+        a = Abs(d)  seen = Less(a, most)  {ADDED}""",
+    "joined to a part of the past": f"""before = Range(zero, start, one)  old = Less(before, twenty)
+        wide = Concat<axis=0>(new, past)  left = Expand(old, wide)  square = Concat<axis=0>(new, new)
+        all = Expand(yes, square)  right = Trilu<upper=0>(all)
+        seen = Concat<axis=1>(left, right)  {ADDED}""",
     "causal chunks": f"""q = Div(query, twenty)  k = Div(key, twenty)  e = Equal(k, q)
         seen = And(e, c)  {ADDED}""",
     "an upper triangle": """all = Expand(low, size)  next = Add(start, one)  later = Trilu(all, next)
@@ -36,7 +42,7 @@ OTHERS = {
         all = ReduceMin(n, last)  blind = Cast<to=9>(all)  {SEE_ALL}""",
 }
 MASKS = CAUSAL | OPEN | OTHERS
-LEFT = ("a dent in the table", "places that wrap", "a prefix marked by zeros")
+LEFT = ("a dent in the table", "places that wrap", "a prefix marked by zeros", "a window without end")
 
 
 def largest_mask(model, feed):
@@ -72,6 +78,17 @@ def test_a_mask_keeps_its_results_at_every_position(name):
     assert any("queries x keys" in x for x in result.report.notes) == (name in LEFT), result.report.notes
     if name not in (*LEFT, "table"):  # The table ends at 64 keys.
         assert largest_mask(result.model, feed_of(1, 0, 200)) < 200 * 200 // 4
+
+
+def test_a_mask_that_is_cut_to_the_keys_goes_with_one_that_is_not():
+    longer = """more = Add(end, one)  wide = Range(zero, more, one)  d = Sub(query, wide)
+        near = Less(d, twenty)  flat_bias = Where(near, none, low)
+        lead = Constant<value = int64[2] {0, 1}>()  uncut = Unsqueeze(flat_bias, lead)
+        last = Constant<value = int64[1] {3}>()  bias = Slice(uncut, first, total, last)"""
+    model = decoder(longer, "added = Add(scores, bias)  masked = Where(c, added, low)")
+    result = fuser.fuse(model, target="fuser")
+    assert_same_everywhere(model, result.model)
+    assert largest_mask(result.model, feed_of(1, 0, 200)) < 200 * 200 // 4
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ OPEN = {
 }
 
 
-def decoder(masking):
+def decoder(masking, applying="masked = Add(scores, bias)"):
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
         decoder (int64[b,s] input_ids, int64[b,t] attention_mask, float[b,1,p,8] pk, float[b,1,p,8] pv)
             => (float[b,s,8] y, float[b,1,t,8] nk, float[b,1,t,8] nv)
@@ -71,7 +71,7 @@ def decoder(masking):
         block = And(iq, ik)  c = LessOrEqual(key, query)  {masking}
         h = Gather(table, input_ids)  x = Unsqueeze(h, second)
         nk = Concat<axis=2>(pk, x)  nv = Concat<axis=2>(pv, x)  kt = Transpose<perm=[0,1,3,2]>(nk)
-        scores = MatMul(x, kt)  masked = Add(scores, bias)  weights = Softmax(masked)  o = MatMul(weights, nv)
+        scores = MatMul(x, kt)  {applying}  weights = Softmax(masked)  o = MatMul(weights, nv)
         turned = Transpose<perm=[0,2,1,3]>(o)  y = Reshape(turned, flat) }}""")
     table = np.random.default_rng(0).standard_normal((16, 8), np.float32) / 2
     stored = {"table": table, "triangle": TRIANGLE, "dented": DENTED}

@@ -1,6 +1,6 @@
 """Writes a mask as the table that TiledAttention takes, and sums over its keys from such a table."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -27,6 +27,7 @@ from matchers.masks.tables import (
 from matchers.shapes.sizes import Dim, Size, members
 
 MOST_TESTS = 5
+_Cutter = Callable[[ir.Value], ir.Value]
 
 
 class TableWriter:
@@ -45,14 +46,19 @@ class TableWriter:
             self._written[term] = self._new(term)
         return self._written[term]
 
-    def tables(self, terms: Mapping[In, Term]) -> dict[In, ir.Value]:
-        """With the marks and the bounds, which have those of each test along the second axis."""
+    def tables(self, terms: Mapping[In, Term], cropped: _Cutter) -> dict[In, ir.Value]:
+        """With the marks and the bounds, which have those of each test along the second axis.
+
+        One mask may be longer than the other. `cropped` cuts their marks to the keys, before those meet.
+        """
         tables = {index: self.term(term) for index, term in terms.items()}
         if not self._tests:
             return tables
-        bounds = self._stacked([test.bounds for test in self._tests])
+        bounds = self._stacked([test.bounds for test in self._tests], lambda x: x)
         offsets = self._along(1, [test.offset for test in self._tests], INT64)
-        marks = self._stacked([test.marks for test in self._tests])
+        marks = self._stacked(
+            [test.marks for test in self._tests], cropped if len(terms) > 1 else lambda x: x
+        )
         return tables | {In.MARKS: marks, In.BOUNDS: self._patch.op("Add", bounds, offsets)}
 
     def repeated(self, value: ir.Value, lengths: Iterable[Dim], after: int) -> ir.Value:
@@ -136,11 +142,11 @@ class TableWriter:
             value = patch.unsqueeze(value, range(4 - len(axes)))
         for cut in side.cuts:
             if not isinstance(cut, Cut):
-                value = patch.op(
-                    "Pad",
-                    value,
-                    self.sizes.shape([0, 0, 0, self._known(cut.before), 0, 0, 0, self._known(cut.after)]),
-                )
+                pads = self.sizes.shape([0, 0, 0, self._known(cut.before), 0, 0, 0, self._known(cut.after)])
+                # Pad takes no booleans before opset 13.
+                is_truth = not isinstance(source, Count) and self._analysis.dtype(source) == BOOL
+                value = patch.op("Pad", patch.cast(value, INT64) if is_truth else value, pads)
+                value = patch.cast(value, BOOL) if is_truth else value
                 continue
             axis = patch.retype(patch.ints([cut.axis]), INT64, self._analysis.dtype(cut.end) or INT64)
             value = patch.op("Slice", value, cut.start, cut.end, axis)
@@ -157,10 +163,10 @@ class TableWriter:
                 total = self._patch.op("Add" if factor > 0 else "Sub", total or self._sum(()), value)
         return total or self.term(Number(0, INT64))
 
-    def _stacked(self, forms: Sequence[Sum]) -> ir.Value:
+    def _stacked(self, forms: Sequence[Sum], fitted: _Cutter) -> ir.Value:
         first, *others = dict.fromkeys(forms)
-        value = self._sum(first)
+        value = fitted(self._sum(first)) if others else self._sum(first)
         for form in others:
             is_own = self._along(1, [each == form for each in forms], BOOL)
-            value = self._patch.op("Where", is_own, self._sum(form), value)
+            value = self._patch.op("Where", is_own, fitted(self._sum(form)), value)
         return value

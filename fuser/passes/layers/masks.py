@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 import onnx_ir as ir
 
@@ -18,7 +19,18 @@ from matchers.graph.ops import op_of, operand, operands
 from matchers.graph.refusals import Refusal
 from matchers.graph.scopes import all_nodes
 from matchers.layers.analysis import Analysis
-from matchers.masks.tables import BATCH, BOOL, HEADS, INT64, QUERIES, Step, TableReader, Term, lengths_in
+from matchers.masks.tables import (
+    BATCH,
+    BOOL,
+    HEADS,
+    INT64,
+    KEYS,
+    QUERIES,
+    Step,
+    TableReader,
+    Term,
+    lengths_in,
+)
 from matchers.shapes import sizes
 from matchers.shapes.sizes import Dim
 
@@ -65,8 +77,9 @@ class TabulateMasks(Pass):
             try:
                 terms = {index: reader.read(mask) for index, mask in _masks_of(node).items()}
                 writer = TableWriter(analysis, patch, list(terms.values()))
-                key = node.graph, *terms.items()
-                inputs = tables = written.get(key) or writer.tables(terms)
+                key = node.graph, len(terms) > 1 and (reader.keys or node), *terms.items()
+                cropped = partial(_cropped, analysis, patch, reader)
+                inputs = tables = written.get(key) or writer.tables(terms, cropped)
                 if Settings.of(node).broadcast:
                     inputs = _broadcast(analysis, writer, node, terms, inputs)
             except (Refusal, Unavailable) as why:
@@ -89,6 +102,13 @@ class TabulateMasks(Pass):
 
 def _masks_of(node: ir.Node) -> _Inputs:
     return {index: mask for index in (In.BIAS, In.KEEP) if (mask := operand(node, index))}
+
+
+def _cropped(analysis: Analysis, patch: Patch, reader: TableReader, marks: ir.Value) -> ir.Value:
+    layer = AttentionLayer.of(Layer(reader.attention, patch, analysis.ordinary))
+    if not (reader.crops or layer.settings.crop):
+        return marks
+    return patch.op("Slice", marks, patch.ints([0]), layer.total(), patch.ints([KEYS]))
 
 
 def _is_square(analysis: Analysis, mask: ir.Value) -> bool:
