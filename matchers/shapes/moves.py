@@ -164,7 +164,8 @@ def _slice(call: Call) -> list[Dims]:
         length = dims[axis]
         last_few = None if isinstance(start, int) else sizes.subtract(0, start)
         if step == 1 and isinstance(end, int) and end >= TO_THE_END and sizes.never_negative(last_few):
-            taken = last_few if call.ordinary else sizes.least(last_few, length)
+            fits = call.ordinary and not sizes.at_most(length, last_few)
+            taken = last_few if fits else sizes.least(last_few, length)
             dims[axis] = call.if_empty(last_few, length, taken)  # `x[-0:]` is all of x.
         elif isinstance(step, int) and step > 0:
             first, last = slice_bounds(start, end, length)

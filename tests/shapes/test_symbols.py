@@ -122,6 +122,15 @@ def test_two_ways_to_one_length(name):
         assert [len(x) for x in results] == [sizes.substituted(y, {given: length})] * 2
 
 
+def test_the_last_few_are_no_more_than_there_are():
+    found = dims_of(
+        parsed(f"""(float[p] past, float[s] new) => (float[] y, float[] z) {SIZES} {{
+            all = Concat<axis=0>(past, new)  t = Shape(all)  s = Shape(new)  far = Neg(t)  near = Neg(s)
+            y = Slice(new, far, end)  z = Slice(all, near, end) }}""")
+    )
+    assert found["y"].dims == found["z"].dims == found["new"].dims
+
+
 def test_a_number_written_as_a_name_holds_in_ordinary_use_only():
     text = '(float[b,"2"] x) => (float[] y) <float[2] c = {1, 2}> { y = Add(x, c) }'
     model = io.load(parsed(text)).model
