@@ -15,9 +15,11 @@ from tests.models.exports import TARGETS, export
 from tests.models.generating import assert_generates_alike
 from tests.models.test_caches import GROWING, SCATTERS, attending, static, unmasked
 from tests.models.test_caches import decoder as tiny_decoder
+from tests.models.test_masks import HAS_BOTH_WAYS
 from tests.running import session
 
 pytestmark = pytest.mark.slow
+needs_both_ways = pytest.mark.skipif(not HAS_BOTH_WAYS, reason="the hybrid's mask is not causal")
 
 SPECIAL = ["<|endoftext|>", "<|im_end|>", "<|im_start|>", "<think>"]
 CHAT = {
@@ -245,6 +247,7 @@ def renamed(model, names):
     return ir.to_proto(model)
 
 
+@needs_both_ways
 def test_a_hybrid_gets_its_states_named_and_its_counter_a_default(tmp_path):
     source = put(decoder(tmp_path / "in"), {"model.onnx": hybrid()})
     report = fuser.fuse(source, tmp_path / "out", genai=True, check=True).report
@@ -256,6 +259,7 @@ def test_a_hybrid_gets_its_states_named_and_its_counter_a_default(tmp_path):
     assert "count" not in {x.name for x in fuser.session(tmp_path / "out/model.onnx").get_inputs()}
 
 
+@needs_both_ways
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_padded_batch_is_an_error_on_a_hybrid(tmp_path, target):
     source = put(decoder(tmp_path / "in"), {"model.onnx": hybrid()})
@@ -278,6 +282,7 @@ def test_a_model_without_any_positions_takes_a_padded_batch(tmp_path):
     )
 
 
+@needs_both_ways
 def test_beams_are_an_error_with_a_recurrent_state(tmp_path):
     update = (
         " across = Transpose<perm=[0,1,3,2]>(h)  outer = MatMul(across, g)  updated = Add(memory, outer) "
