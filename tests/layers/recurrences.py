@@ -12,7 +12,17 @@ CHOICES = {
     "loop": ["step", "scan", "scan_of_axis_1", "unrolled"],
     "layout": ["keys_first", "values_first"],
     "products": ["sums", "MatMul", "Einsum"],
-    "decay": ["softplus", "threshold", "log1p", "clipped", "channels", "given", "constant", "none"],
+    "decay": [
+        "softplus",
+        "threshold",
+        "log1p",
+        "clipped",
+        "channels",
+        "given",
+        "sigmoid",
+        "constant",
+        "none",
+    ],
     "beta": ["sigmoid", "doubled", "given", "on_keys"],
     "unit": ["rsqrt", "floor", "LpNormalization", "none"],
     "groups": ["expanded", "tiled", "none"],
@@ -66,7 +76,7 @@ def _repeated(how, x):
 
 
 def _decay(g, how, x):
-    """The step, and the logarithm of the decay."""
+    """The step, and the logarithm or the logit of the decay."""
     biased = x + g.noise(HEADS, KEYS if how.decay == "channels" else 1)
     step = {
         "threshold": lambda: biased.test("Greater", 20).where(biased, biased.Softplus()),
@@ -76,6 +86,8 @@ def _decay(g, how, x):
     step = how.edit("step", step)
     if how.decay in ("constant", "none"):
         return step, None
+    if how.decay == "sigmoid":
+        return step, x
     decay = -x.Abs() if how.decay == "given" else step * -g.constant(g.noise(HEADS, 1), "float32").Exp()
     return step, decay
 
@@ -99,7 +111,7 @@ def _step(how, state, q, k, v, decay=None, rate=None):
         )
 
     if decay:
-        state = state * decay.Exp().unsqueeze(value_axis)
+        state = state * (decay.Sigmoid() if how.decay == "sigmoid" else decay.Exp()).unsqueeze(value_axis)
     elif how.decay == "constant":
         state = state * np.linspace(0.5, 0.9, HEADS).reshape(HEADS, 1, 1)
     state = how.edit("decayed", state)

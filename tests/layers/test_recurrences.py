@@ -62,6 +62,14 @@ def test_only_the_products_are_left_around_it(choices, description):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", ["delta", "mamba"])
+def test_a_scan_whose_decay_is_a_sigmoid_is_one_node(rule):
+    model = recurrence(loop="scan", decay="sigmoid", rule=rule)
+    assert_all_fused(fused_alike(model), recurrence=1)
+    assert operators(model).keys().isdisjoint({"Scan", "Sigmoid"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["delta", "mamba"])
 def test_a_fused_node_grows_over_its_gates_and_norms(rule):
     model = recurrence(loop="node", rule=rule)
     assert operators(model).keys() == {"MatMul", "Recurrence"}
@@ -72,6 +80,15 @@ def test_a_fused_node_grows_over_its_gates_and_norms(rule):
 def test_a_state_that_gains_no_outer_product_is_left():
     model = recurrence(edit=lambda name, value: value.Tanh() if name == "added" else value)
     assert reasons(fused_alike(model)) == ["other-function"]
+
+
+@pytest.mark.slow
+def test_a_constant_decay_is_found_where_the_sizes_of_the_state_are_written_as_names():
+    model = recurrence(rule="linear", decay="constant", unit="none", ending="none")
+    for size in model.graph.input[1].type.tensor_type.shape.dim[1:]:
+        size.dim_param = str(size.dim_value)
+    model.graph.output[1].type.CopyFrom(recurrence().graph.input[1].type)
+    assert operators(model)["Recurrence"] == 1
 
 
 def test_a_recurrence_in_chunks_is_reported():

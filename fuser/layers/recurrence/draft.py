@@ -48,6 +48,7 @@ def _written(drafting: Drafting, found: Recurrence, settings: Settings, held: Ma
     read = {**held, **{index: each.tensor.value for index, each in given.items()}}
     writer = SizeWriter(patch, [(value, analysis.dims(value) or ()) for value in read.values()])
     inputs = {**held, **{index: arrange(writer, *each.tensor, each.wanted) for index, each in given.items()}}
+    inputs |= {index: patch.op("Neg", inputs[index]) for index, each in given.items() if each.is_negated}
     # Where the export mixes types, nothing is rounded that was not.
     types = {index: analysis.dtype(value) or FLOAT for index, value in read.items()}
     by_token = STARTS.keys() & read.keys()

@@ -34,8 +34,11 @@ class RecurrenceKind(LayerKind):
 
     def may_be_in(self, model: ir.Model, nodes: Sequence[ir.Node]) -> bool:
         """One whose decay is constant shows only by its state, which has one shape going in and out."""
-        states = [value.shape for value in model.graph.inputs if value.shape and len(value.shape) == 4]
-        return super().may_be_in(model, nodes) or any(value.shape in states for value in model.graph.outputs)
+        pasts, presents = (
+            {tuple(map(str, x.shape)) for x in ends if x.shape and len(x.shape) == 4}  # A 2 may be named "2".
+            for ends in (model.graph.inputs, model.graph.outputs)
+        )
+        return super().may_be_in(model, nodes) or not pasts.isdisjoint(presents)
 
     def is_anchor(self, analysis: Analysis, node: ir.Node) -> bool:
         return self.operator.describes(node) or is_update(analysis, node) or is_chunked(analysis, node)

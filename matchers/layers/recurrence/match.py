@@ -26,6 +26,7 @@ class Operand:
     """The form in which our operator takes it."""
     source: ir.Value
     """The input of the region that holds its elements."""
+    is_negated: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +120,7 @@ def _finished(parts: Parts) -> Recurrence:
     take_unit(parts, "query")
     take_ending(parts)
     views = _views(parts)
-    found = {name: _operand(paths, name, tensor, views[name]) for name, tensor in parts.tensors.items()}
+    found = {name: _operand(parts, name, views[name]) for name in parts.tensors}
     if parts.result.value.graph is not paths.graph:
         raise Refusal("other-operator", paths.anchor, "its Scan does not give its result")
     ends = {each.source for each in found.values()}
@@ -173,9 +174,10 @@ def _views(parts: Parts) -> dict[str, View]:
     }
 
 
-def _operand(paths: Paths, name: str, tensor: NamedTensor, wanted: View) -> Operand:
+def _operand(parts: Parts, name: str, wanted: View) -> Operand:
     """At the place that is nearest to the wanted form, and of those the earliest."""
-    places, atoms = paths.back(tensor), flat(*wanted)
+    paths = parts.paths
+    places, atoms = paths.back(parts.tensors[name]), flat(*wanted)
     fitting = [
         each
         for each in reversed(places)
@@ -193,7 +195,7 @@ def _operand(paths: Paths, name: str, tensor: NamedTensor, wanted: View) -> Oper
             is_tangled(each.view),
         )
 
-    return Operand(min(fitting, key=distance), wanted, places[-1].value)
+    return Operand(min(fitting, key=distance), wanted, places[-1].value, name in parts.negated)
 
 
 def _region(paths: Paths, outputs: list[NamedTensor], ends: Container[ir.Value]) -> Region:

@@ -38,6 +38,8 @@ class Parts:
     """The inputs that a fused node has already, and keeps as they are."""
     presents: Sequence[NamedTensor] = ()
     """The new state, in each form that it may be read in."""
+    negated: set[str] = field(default_factory=set)
+    """The tensors that our operator takes with the other sign."""
 
     def has(self, *names: str) -> bool:
         return not {*self.held, *self.tensors, *self.rows, *self.settings}.isdisjoint(names)

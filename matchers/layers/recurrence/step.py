@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from matchers.graph.ops import op_of
 from matchers.graph.refusals import Refusal
+from matchers.layers.activation.curves import OPERATORS
 from matchers.layers.attention.products import PRODUCTS, Product
 from matchers.layers.named_axes import Atom, NamedTensor, flat, new_axis, open_atoms
 from matchers.layers.recurrence.parts import Decay, Parts, read_decay, take_decay
@@ -149,6 +150,10 @@ def _decay(parts: Parts, kept: NamedTensor) -> Decay | None:
         if logarithm := paths.inputs(decay, "Exp"):
             parts.tensors["past"] = past
             return read_decay(parts, logarithm[0])
+        if x := paths.argument(decay, OPERATORS["Sigmoid"]):  # which is exp(-softplus(-x))
+            parts.tensors["past"] = past
+            parts.negated.add("decay")
+            return Decay(Scaled(None, -1), x=x, settings={"softplus": 1})
         constant = paths.constant(decay)
         if (
             constant
@@ -185,3 +190,14 @@ def _take_factors(
     parts.heads = [atom for atom in state.atoms if atom not in flat(parts.batch, parts.keys, parts.values)]
     if decay is not None:
         take_decay(parts, decay)
+    _take_rate(parts)
+
+
+def _take_rate(parts: Parts) -> None:
+    """A factor that the values get inside the Scan, which would otherwise have to stay for it."""
+    paths, value = parts.paths, parts.tensors["value"]
+    is_inside = paths.source(value).value.graph is not paths.graph
+    pair = paths.inputs(value, "Mul") if is_inside and not parts.has("beta", "delta") else []
+    for rate, other in (pair, pair[::-1]) if pair else ():
+        if set(flat(parts.values)).isdisjoint(paths.source(rate).atoms):
+            parts.tensors |= {"value": other, "beta": rate}
