@@ -301,6 +301,10 @@ void check_products(const Isa& isa) {
             c.type);
     }
   }
+  const Layout bounded = with_code_norm(make_layout(64, 8, 64, ZeroPoint::kNone, ScaleType::kFloat32), 200);
+  const double group = isa.kernels.matmul.integer(bounded, Accuracy::kInt8, Algorithm::kPanel).group;
+  judge(isa, "the length of a sum with a norm", {group}, {isa.name == std::string("portable") ? 32. : 64.},
+        1e-9, kSingle);
   for (int i = 0; i < 36; ++i) check_conv(isa, 1 + i % 3, i & 1, half_if(i & 2));
   for (int i = 0; i < 16; ++i)
     check_layer(isa, i & 1 ? 3 : 150, i & 2 ? 21 : 170, half_if(i % 3 == 0), i & 4 ? 2 : 1, Algorithm(i / 8));

@@ -14,12 +14,8 @@ namespace fuser {
 namespace {
 
 inline Kernel best_integer_kernel(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
-  const bool has_norm = layout.code_norm && accuracy == Accuracy::kInt8 && algorithm == Algorithm::kPanel;
-  if constexpr (kWideSmallDots) {
-    if (has_norm) return layout.block_size == 32 ? long_kernel<32>() : long_kernel<64>();
-  }
 #if defined(FUSER_SHORT_DOTS)
-  if (has_norm && layout.code_norm <= kLargestUsefulNorm) {
+  if (sums_longer(layout, accuracy, algorithm) && layout.code_norm <= kLargestUsefulNorm) {
     return (layout.block_size == 32   ? Bounded<32>::kernel
             : layout.block_size == 64 ? Bounded<64>::kernel
                                       : Bounded<128>::kernel)(layout);

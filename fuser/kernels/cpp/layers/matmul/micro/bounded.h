@@ -5,8 +5,7 @@
 //
 //   - Two neighbours add up to 128 at most. Times codes of up to 255, vpmaddubsw then never saturates.
 //   - The norm of a half's 16, times Layout::code_norm, fits 16 bits. By Cauchy-Schwarz, so does their
-//   product
-//     with the centred codes. A sum starts from the centring, and may wrap around on its way there.
+//     product with the centred codes. A sum starts from the centring, and may wrap around on its way there.
 //
 // The step is a whole multiple of the record's scale. Widening multiplies by that for nothing, so the parts
 // of a record are summed as integers, and an outlier still coarsens only its 31 neighbours.

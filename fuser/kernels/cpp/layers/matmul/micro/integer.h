@@ -188,7 +188,15 @@ Kernel long_kernel() {
   return kernel;
 }
 
+inline bool sums_longer(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
+  return layout.code_norm && accuracy == Accuracy::kInt8 && algorithm == Algorithm::kPanel;
+}
+
 inline Kernel integer_kernel(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
+  if constexpr (kWideSmallDots) {
+    if (sums_longer(layout, accuracy, algorithm))
+      return layout.block_size == 32 ? long_kernel<32>() : long_kernel<64>();
+  }
   return accuracy == Accuracy::kInt16 ? integer_kernel_by_bits<2>(layout, algorithm)
                                       : integer_kernel_by_bits<1>(layout, algorithm);
 }
