@@ -18,6 +18,12 @@ struct Executor {
   void* context;
 };
 
+// For work inside a task.
+inline constexpr Executor kThisThread{[](void*, void (*task)(void*, size_t), void* data, size_t count) {
+                                        for (size_t index = 0; index < count; ++index) task(data, index);
+                                      },
+                                      nullptr};
+
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }

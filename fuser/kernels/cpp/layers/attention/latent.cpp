@@ -10,12 +10,6 @@ namespace {
 
 thread_local Scratch head_results;  // The product takes the task's scratch for itself.
 
-// For work inside a task.
-constexpr Executor kInTurn{[](void*, void (*task)(void*, size_t), void* data, size_t count) {
-                             for (size_t i = 0; i < count; ++i) task(data, i);
-                           },
-                           nullptr};
-
 // Packed as [batch, tokens, heads * size].
 Strided packed(float* memory, int64_t tokens, int64_t heads, int64_t size) {
   return {into(memory), {tokens * heads * size, size, heads * size}, size};
@@ -120,7 +114,7 @@ class Latent {
     float* results = head_results.reserve<float>(rows.size() * size);
     if (matrix_.tiles && first % kTileN == 0) {
       multiply_tiles(floats(latents), rows.size(), {first, first + size}, into(results), Accuracy::kExact,
-                     kInTurn);
+                     kThisThread);
     } else {
       float* room = task_scratch.reserve<float>(kMatrixRows * size_);
       for_matrix({first, first + size}, room, [&](const float* matrix, int64_t place, int64_t count) {

@@ -105,11 +105,7 @@ void attend_packed(const KernelSet& kernels, const Attention& a, PackedTokens to
   const auto is_small = [](const Group& group) { return group.batch * group.tokens <= kFewTokens; };
   int64_t small = std::partition(groups.begin(), groups.end(), is_small) - groups.begin();
   if (small < kManyGroups) small = 0;
-  const Executor in_turn{[](void*, void (*task)(void*, size_t), void* data, size_t count) {
-                           for (size_t i = 0; i < count; ++i) task(data, i);
-                         },
-                         nullptr};
-  for_each(executor, small, [&](int64_t i) { attend_group(kernels, a, tokens, groups[i], in_turn); });
+  for_each(executor, small, [&](int64_t i) { attend_group(kernels, a, tokens, groups[i], kThisThread); });
   for (size_t i = small; i < groups.size(); ++i) attend_group(kernels, a, tokens, groups[i], executor);
 }
 

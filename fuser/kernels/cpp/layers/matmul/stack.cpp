@@ -15,11 +15,6 @@ constexpr int64_t kFewestSideBySide = 4;
 
 thread_local Scratch group_scratch;
 
-constexpr Executor kThisThread{[](void*, void (*task)(void*, size_t), void* data, size_t count) {
-                                 for (size_t index = 0; index < count; ++index) task(data, index);
-                               },
-                               nullptr};
-
 // Picks of one matrix, which make one product.
 class Group {
  public:
