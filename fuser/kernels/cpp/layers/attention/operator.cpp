@@ -1,53 +1,15 @@
 // ai.fuser::TiledAttention is attention with its masks, its rotary embedding and its cache.
+#include "layers/attention/operator.h"
+
 #include <cmath>
 
 #include "layers/attention/latent.h"
-#include "layers/attention/packed.h"
-#include "layers/matmul/operator.h"
 #include "layers/rotary/operator.h"
 
 namespace fuser::ort {
 namespace {
 
 using std::to_string;
-
-enum AttentionInput {
-  kQuery,
-  kKey,
-  kValue,
-  kBias,
-  kKeep,
-  kPastKey,
-  kPastValue,
-  kCos,
-  kSin,
-  kSinks,
-  kPastLengths,
-  kTotalLength,
-  kBeams,
-  kPlaces,
-  kQueryCos,
-  kQuerySin,
-  kEnds,
-  kExpansion,
-  kMarks,
-  kBounds,
-  kTokens
-};
-
-// The attributes that only say how the tensors are laid out.
-struct AttentionForm {
-  bool crop, tokens_first, broadcast, has_presents;
-  bool flat = false;                   // the caches have their heads and their features on one axis
-  const TiledWeight* tiled = nullptr;  // how the expansion is stored, unless as floats
-};
-
-Strided rows_of(Results array, int64_t heads, int64_t tokens, int64_t size, bool tokens_first) {
-  // The product is checked, as the other axes of an empty tensor can be anything.
-  const int64_t batch_stride = Shape{heads, tokens, size}.count();
-  if (tokens_first) return {array, {batch_stride, size, heads * size}, size};
-  return {array, {batch_stride, tokens * size, size}, size};
-}
 
 // The sequences and the tokens of an input.
 struct Extent {
@@ -122,174 +84,6 @@ void bind_fresh(const Call& call, bool broadcast, Attention& a) {
   if (values.tokens != a.fresh_keys) v.refuse("as long as K, " + to_string(a.fresh_keys));
 }
 
-// Sets the lengths of the past, given the positions that its tensors have.
-void bind_lengths(const Call& call, int64_t positions, Attention& a, std::vector<int64_t>& lengths) {
-  const std::optional<Tensor> given = call.optional_input(kPastLengths),
-                              total = call.optional_input(kTotalLength);
-  if (bool(given) != bool(total)) throw Error("past_lengths and total_length must come together");
-  if (given && !a.cached) throw Error("past_lengths needs past_key and past_value");
-  if (total && total->shape.count() != 1) total->refuse("one number");
-  if (given && given->shape != Shape{1} && given->shape != Shape{a.batch})
-    given->refuse("[1] or [" + to_string(a.batch) + "]");
-  a.keys =
-      in_range("total_length", total ? *static_cast<const int64_t*>(total->data) : positions + a.fresh_keys,
-               a.fresh_keys, kMaxDimension);
-  a.capacity = std::max(positions, a.keys);
-  lengths.assign(std::max<int64_t>(a.batch, 1), given ? 0 : positions);
-  for (int64_t b = 0; given && b < (given->shape[0] == 1 ? int64_t(lengths.size()) : a.batch); ++b) {
-    const int64_t length = static_cast<const int64_t*>(given->data)[given->shape[0] == 1 ? 0 : b];
-    lengths[b] = in_range("past_lengths", length, 0, std::min(positions, a.keys - a.fresh_keys));
-  }
-  a.past_lengths = lengths.data(), a.shared = bool(given);
-}
-
-// The same for a windowed cache, whose lengths count the positions that it has dropped too.
-void bind_window(const Call& call, AttentionForm form, int64_t positions, Attention& a,
-                 std::vector<int64_t>& lengths) {
-  const bool masked = call.optional_input(kBias) || call.optional_input(kKeep);
-  if (!form.has_presents || a.window == 0 || masked || form.broadcast || form.tokens_first)
-    throw Error("ends needs presents and a window, and cannot go with a mask, broadcast or tokens_first");
-  const Tensor past = call.input(kPastLengths), ends = call.input(kEnds);
-  for (const Tensor* given : {&past, &ends})
-    if (given->shape != Shape{a.batch}) given->refuse("[" + to_string(a.batch) + "]");
-  const int64_t step = in_range("the past's length", positions, a.window, kMaxDimension) - a.window + 1;
-  const auto gone = [&](int64_t count) { return std::max<int64_t>(count - a.window, 0) / step * step; };
-  lengths.assign(2 * a.batch + 1, 0);
-  a.keys = a.fresh_keys, a.capacity = positions, a.shared = true;
-  for (int64_t b = 0; b < a.batch; ++b) {
-    const int64_t start =
-        in_range("past_lengths", static_cast<const int64_t*>(past.data)[b], 0, kMaxDimension);
-    const int64_t end =
-        in_range("ends", static_cast<const int64_t*>(ends.data)[b], start, start + a.fresh_keys);
-    lengths[b] = start - gone(start), lengths[a.batch + b] = gone(end) - gone(start);
-    a.keys = std::max(a.keys, lengths[b] + a.fresh_keys);
-  }
-  a.past_lengths = lengths.data(), a.dropped = a.past_lengths + a.batch;
-}
-
-void bind_places(const Call& call, int64_t positions, Attention& a) {
-  const std::optional<Tensor> places = call.optional_input(kPlaces);
-  if (!places) return;
-  if (!a.cached || a.shared || a.causal) throw Error("places needs a past, and neither lengths nor causal=1");
-  const Shape& shape = places->shape;
-  if (shape.rank != 2 || (shape[0] != 1 && shape[0] != a.batch) ||
-      (shape[1] != 1 && shape[1] != a.fresh_keys))
-    places->refuse("of two axes that broadcast to " + Shape{a.batch, a.fresh_keys}.text());
-  static constexpr int64_t kNoPlace = 0;
-  a.places = shape.count() ? static_cast<const int64_t*>(places->data) : &kNoPlace;
-  for (int64_t i = 0; i < shape.count(); ++i) in_range("places", a.places[i], -positions, positions - 1);
-  a.place_strides = {shape[0] == 1 ? 0 : shape[1], 0, shape[1] != 1};
-  a.keys = a.capacity = positions;
-}
-
-Shape cache_shape(const Attention& a, int64_t batch, int64_t positions, int64_t size, AttentionForm form) {
-  if (form.flat) return {batch, positions, a.kv_heads * size};
-  return form.tokens_first ? Shape{batch, positions, a.kv_heads, size}
-                           : Shape{batch, a.kv_heads, positions, size};
-}
-
-// Checks the past of the keys or of the values, and creates its present.
-void bind_cache(const Call& call, AttentionInput index, int64_t positions, AttentionForm form,
-                const Attention& a, History& history) {
-  const bool of_keys = index == kKey;
-  const Tensor past = call.input(of_keys ? kPastKey : kPastValue);
-  const bool is_bytes = past.type == kInt8;
-  if (is_bytes && (history.fresh.size % 4 || form.flat || a.expansion))
-    throw Error("an int8 cache needs four axes, head sizes that are multiples of 4, and no expansion");
-  const Results stored = is_bytes ? Results{past.data, ElementType::kInt8} : past.array();
-  const int64_t size = history.fresh.size + is_bytes * kScaleBytes;
-  const int64_t batch = fresh_extent(call, index, form.broadcast).batch;
-  const Shape wanted = cache_shape(a, batch, positions, size, form);
-  // Like a Concat, it passes over an empty past, whatever its other axes are.
-  const bool is_empty = positions == 0 && past.shape.rank == 4 && past.shape[form.tokens_first ? 1 : 2] == 0;
-  if (!is_empty && past.shape != wanted) past.refuse(wanted.text());
-  history.broadcast = batch != a.batch;
-  if (history.broadcast && a.shared && call.input(kPastLengths).shape[0] != 1)
-    call.input(kPastLengths).refuse("[1], as the cache holds one sequence");
-
-  if (!form.has_presents) {
-    history.present = history.past = rows_of(stored, a.kv_heads, positions, size, form.tokens_first);
-    if (history.broadcast) history.present.batch_stride = 0;
-    return;
-  }
-
-  const auto overflow = [&] {
-    return Error(past.name + (" has a capacity of " + to_string(positions)) + " positions, and " +
-                 to_string(a.capacity) +
-                 " are needed; bind longer buffers (in onnxruntime-genai, raise max_length)");
-  };
-  const Shape shape = cache_shape(a, batch, a.capacity, size, form);
-  Results present;
-  try {
-    present = call.results(of_keys ? 1 : 2, shape, stored.type);
-  } catch (const std::exception&) {
-    // onnxruntime refuses a bound buffer of another shape, in words that name no cause.
-    if (a.shared && a.capacity > positions) throw overflow();
-    throw;
-  }
-  if (shape.count() == 0) return;
-  if (past.shape.count() > 0) {
-    const auto before = reinterpret_cast<uintptr_t>(past.data),
-               after = reinterpret_cast<uintptr_t>(present.data);
-    const bool overlap = before < after + bytes_of(present.type, shape.count()) &&
-                         after < before + bytes_of(present.type, past.shape.count());
-    if (overlap && a.capacity != positions) throw overflow();
-    if (overlap && before != after) throw Error(past.name + std::string(" overlaps a part of its present"));
-    history.past = rows_of(stored, a.kv_heads, positions, size, form.tokens_first);
-  }
-  history.present = rows_of(present, a.kv_heads, a.capacity, size, form.tokens_first);
-  if (history.broadcast) history.present.batch_stride = 0;
-}
-
-// `single` is set if one entry serves all keys.
-Strides mask_strides(const Tensor& mask, const Shape& scores, bool crop, bool& single) {
-  const Shape& shape = mask.shape;
-  if (shape.rank != 4 || !(shape[3] == 1 || shape[3] == scores[3] || (crop && shape[3] > scores[3]))) {
-    mask.refuse("of four axes that broadcast to " + scores.text());
-  }
-  const Shape strides = broadcast_strides(mask, scores);
-  single = shape[3] == 1;
-  return {strides[0], strides[1], strides[2]};
-}
-
-void bind_masks(const Call& call, bool crop, Attention& a) {
-  const std::optional<Tensor> marks = call.optional_input(kMarks), bounds = call.optional_input(kBounds),
-                              bias = call.optional_input(kBias), keep = call.optional_input(kKeep);
-  if (bool(marks) != bool(bounds) || (marks && !bias && !keep))
-    throw Error("marks and bounds must come together, and with bias or keep");
-  if (marks) {
-    constexpr int64_t kMostTests = 8;
-    if (bounds->shape.rank != 4) bounds->refuse("of four axes");
-    a.tests = in_range("the number of tests", bounds->shape[1], 1, kMostTests);
-    bool single;
-    a.bounds = {mask_strides(*bounds, {a.batch, a.tests, a.tokens, 1}, false, single),
-                static_cast<const int64_t*>(bounds->data)};
-    a.marks = {mask_strides(*marks, {a.batch, a.tests, 1, a.keys}, crop, a.one_mark),
-               static_cast<const int64_t*>(marks->data)};
-  }
-  const Shape scores{a.batch, a.heads, marks ? 1 << a.tests : a.tokens, a.keys};
-  if (bias) a.bias = {bias->array(), mask_strides(*bias, scores, crop, a.scoring.one_bias), bias->shape[3]};
-  if (keep)
-    a.keep = {mask_strides(*keep, scores, crop, a.scoring.one_keep), static_cast<const uint8_t*>(keep->data)};
-}
-
-PackedTokens packed_tokens(const Tensor& tokens) {
-  return {static_cast<const uint8_t*>(tokens.data), tokens.shape[0], tokens.shape[1]};
-}
-
-// The masks of packed tokens are those of the padded batch.
-void bind_packed_masks(const Call& call, const AttentionForm& form, const Tensor& tokens, Attention& a) {
-  if (a.cached || a.window || a.expansion || form.broadcast || call.optional_input(kBeams))
-    throw Error("tokens cannot go with a past, a window, expansion, broadcast or beams");
-  if (tokens.shape.rank != 2) tokens.refuse("of two axes");
-  const int64_t count = packed_tokens(tokens).count();
-  if (a.batch != 1 || a.tokens != count || a.fresh_keys != count)
-    throw Error("Q, K and V must be one row of the " + to_string(count) + " tokens that `tokens` has");
-  a.batch = tokens.shape[0], a.tokens = a.keys = tokens.shape[1];
-  bind_masks(call, form.crop, a);
-  a.batch = 1, a.tokens = a.keys = count;
-}
-
 void bind_turn(const Call& call, AttentionInput first, Extent rows, int64_t size, Turn& turn) {
   const Tensor cos = call.input(first), sin = call.input(first + 1);
   if (cos.shape.rank != 3) cos.refuse("of three axes");
@@ -355,29 +149,10 @@ int64_t expanded_size(const Call& call, const AttentionForm& form, const Attenti
 // Completes `a`, which holds the node's attributes, and creates the outputs. It then points into
 // `past_lengths`.
 void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vector<int64_t>& past_lengths) {
-  const std::optional<Tensor> key = call.optional_input(kPastKey), value = call.optional_input(kPastValue);
-  a.cached = bool(key);
+  a.cached = call.optional_input(kPastKey).has_value();
   bind_fresh(call, form.broadcast, a);
-  const bool only_reads = a.cached && a.fresh_keys == 0 && call.optional_input(kPastLengths);
-  if (bool(value) != a.cached || (form.has_presents != a.cached && !only_reads))
-    throw Error("past_key, past_value and the two present outputs must come together");
-  int64_t positions = 0;
-  if (a.cached) {
-    form.flat = key->shape.rank == 3 && form.tokens_first && call.optional_input(kPlaces);
-    if (key->shape.rank != 4 && !form.flat) key->refuse("of four axes");
-    positions = in_range("the past's length", key->shape[form.tokens_first ? 1 : 2], 0, kMaxDimension);
-  }
-  if (call.optional_input(kEnds)) {
-    bind_window(call, form, positions, a, past_lengths);
-  } else {
-    bind_lengths(call, positions, a, past_lengths);
-  }
-  bind_places(call, positions, a);
-  if (const std::optional<Tensor> tokens = call.optional_input(kTokens)) {
-    bind_packed_masks(call, form, *tokens, a);
-  } else {
-    bind_masks(call, form.crop, a);
-  }
+  const int64_t positions = bind_past(call, form, a, past_lengths);
+  bind_masks(call, form, a);
   a.sinks = static_cast<const float*>(call.optional_reals(kSinks, {a.heads}).data);
   bind_rotary(call, a);
 
@@ -386,8 +161,8 @@ void bind_attention(const Call& call, AttentionForm form, Attention& a, std::vec
   a.result = rows_of(y, a.heads, a.tokens, size, true);
   if (const std::optional<Tensor> beams = call.optional_input(kBeams)) join_beams(call, *beams, a);
   if (!a.cached) return;
-  bind_cache(call, kKey, positions, form, a, a.key);
-  bind_cache(call, kValue, positions, form, a, a.value);
+  bind_cache(call, kKey, fresh_extent(call, kKey, form.broadcast).batch, positions, form, a, a.key);
+  bind_cache(call, kValue, fresh_extent(call, kValue, form.broadcast).batch, positions, form, a, a.value);
   if (form.has_presents && a.key.present.data && a.key.present.data == a.value.present.data)
     throw Error("the keys and the values need a buffer each");
 }
