@@ -52,6 +52,14 @@ def test_an_export_is_checked_timed_and_fused_again(tmp_path):
     assert wider.verification.passed and cache_types(wider.model) == {onnx.TensorProto.FLOAT16}
 
 
+def test_its_rows_are_decoded_where_models_are_compared_node_by_node():
+    """A constant output proves nothing, which calls for that comparison."""
+    model = onnx.load(FOLDER / "optimum_llama.onnx")
+    model.graph.node.append(onnx.helper.make_node("Constant", [], ["window"], value_int=8))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("window", onnx.TensorProto.INT64, []))
+    assert fuser.verify(model, fuser.fuse(model, **INT8).model).passed
+
+
 def test_genai_is_told_the_length_of_a_row(tmp_path):
     source = exported_decoder(tmp_path / "in")
     fuser.fuse(source, tmp_path / "out", genai=True, **INT8)

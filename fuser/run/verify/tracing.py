@@ -10,12 +10,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from fuser.errors import FuserError
 from fuser.registry import operator_of
 from fuser.results.runs import Divergence, Tolerance
 from fuser.run.engine import Arrays
 from fuser.run.isolation import LimitError
+from fuser.run.measured import MeasuredModel
 from fuser.run.verify.comparing import all_pass, compare
 from fuser.run.verify.modes import RunMode, load
 from fuser.run.verify.pair import Compared, ModelPair
@@ -59,7 +61,7 @@ def trace(pair: Compared[Any, Any], tolerance: Tolerance, *, exact: bool) -> Tra
         for want, got in runs:
             own, other = want[names[after]], got[names[after]]
             if after[1] in cached:
-                own, other = map(pair.convention.as_floats, (own, other))
+                own, other = _cache(pair, pair.original, after, own), _cache(pair, pair.result, after, other)
             found = compare(after[1], own, other, tolerance)
             if not found.passed:
                 given = before and compare("", want[names[before]], got[names[before]], tolerance)
@@ -68,6 +70,12 @@ def trace(pair: Compared[Any, Any], tolerance: Tolerance, *, exact: bool) -> Tra
     outputs = [value.name or "" for value in pair.original.model.graph.outputs]
     ends = (compare(name, want[name], got.get(name), tolerance) for want, got in runs for name in outputs)
     return Trace(bool(runs) and all_pass(ends))
+
+
+def _cache(pair: ModelPair, side: MeasuredModel, place: Place, tapped: NDArray[Any]) -> NDArray[Any]:
+    """The keys or values in a cache. A tap gives even the bytes of an int8 one as floats."""
+    is_bytes = any(y.name == place[1] and y.dtype == ir.DataType.INT8 for y in side.model.graph.outputs)
+    return pair.convention.as_floats(tapped.astype("int8") if is_bytes and tapped.size else tapped)
 
 
 def _run_both(pair: ModelPair, taps: Taps, *, exact: bool) -> Runs:
