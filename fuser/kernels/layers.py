@@ -176,10 +176,10 @@ def attention(
     k, v = (np.repeat(retyped(x[:, :, :length], np.float32), heads // kv_heads, axis=1) for x in (k, v))
     if expansion is not None:
         made = v @ expansion.astype(np.float32).reshape(heads, -1, v.shape[3]).swapaxes(1, 2)
-        start, v = np.split(made, [q.shape[3] - k.shape[3]], axis=3)
+        front, v = np.split(made, [q.shape[3] - k.shape[3]], axis=3)
         (batch,) = np.broadcast_shapes(len(k), len(v))
         k = np.concatenate(
-            [np.broadcast_to(x, (batch, *v.shape[1:3], x.shape[3])) for x in (start, k)], axis=3
+            [np.broadcast_to(x, (batch, *v.shape[1:3], x.shape[3])) for x in (front, k)], axis=3
         )
 
     scores = q.astype(np.float32) @ k.swapaxes(2, 3) * scale
