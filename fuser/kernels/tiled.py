@@ -22,7 +22,6 @@ from numpy.typing import NDArray
 
 from fuser.errors import FuserError
 from fuser.formats import BITS, ZERO_POINTS, pack_bits, unpack_bits
-from matchers.lazy.evaluate import slabs
 from matchers.weights.widths import CODEBOOK_LEVELS
 
 LAYOUT_VERSION, CODEBOOK_VERSION = 1, 2
@@ -223,9 +222,9 @@ def half_norms(values: NDArray[Any]) -> NDArray[Any]:
 def code_norm(codes: NDArray[np.uint8]) -> int:
     """The least `code_norm` that 8-bit codes of [n, k] may claim."""
     (n, k), most = codes.shape, 1.0
-    for window in slabs(n, 4 * k):
-        centred = np.zeros((k + -k % 32, window.stop - window.start), np.float32)
-        centred[:k] = window.of(codes).T - np.float32(128)
+    for some in (codes[start : start + 256] for start in range(0, n, 256)):
+        centred = np.zeros((k + -k % 32, len(some)), np.float32)
+        centred[:k] = some.T - np.float32(128)
         most = max(most, half_norms(centred).max())
     return math.ceil(most)
 
