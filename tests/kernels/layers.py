@@ -12,7 +12,7 @@ LOWEST = np.finfo(np.float32).min
 ATTENTION_INPUTS = (
     *("q", "k", "v", "bias", "keep", "past_key", "past_value"),
     *("cos", "sin", "sinks", "past_lengths", "total_length", "beams", "places", "query_cos", "query_sin"),
-    *("ends", "expansion", "marks", "bounds"),
+    *("ends", "expansion", "marks", "bounds", "tokens"),
 )
 
 

@@ -40,6 +40,35 @@ def test_random_forms_match_the_reference_on_any_number_of_threads():
             np.testing.assert_array_equal(run(*model, threads=3)[0], y)
 
 
+def packed(inputs, seed):
+    """The same inputs with only some of their tokens, in one row: padded on either side, or with holes."""
+    rng, (batch, *_, length, _) = np.random.default_rng(seed), inputs["q"].shape
+    left, right = rng.integers(0, length // 3 + 1, (2, rng.choice([1, batch]), 1))
+    places = np.arange(length)
+    tokens = (places >= left) & (places < length - right) & (rng.random((batch, length)) >= seed % 2 * 0.2)
+
+    def real(x):
+        x = x.swapaxes(1, 2).reshape(batch, length, -1) if x.ndim == 4 else x
+        return np.broadcast_to(x, (batch, length, x.shape[2]))[tokens][None]
+
+    by_token = inputs.keys() & {"q", "k", "v", "cos", "sin", "query_cos", "query_sin"}
+    return inputs | {name: real(inputs[name]) for name in by_token} | {"tokens": tokens}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("accuracy", "tolerance"), [("exact", 1e-5), ("int8", 0.05)])
+def test_random_forms_of_packed_tokens(accuracy, tolerance):
+    for seed in range(200):
+        inputs, attributes = random_attention(seed)
+        if "past_key" in inputs or inputs["q"].shape[-2] != inputs["k"].shape[-2]:
+            continue
+        inputs, attributes = packed(inputs, seed), attributes | {"window": 0}
+        model = attention_model(inputs, attention_accuracy=accuracy, **attributes)
+        (y,), (expected,) = run(*model), layers.attention(**inputs, **attributes)
+        assert_close(y, expected, tolerance, pointwise=accuracy == "exact", message=f"seed {seed}")
+        np.testing.assert_array_equal(run(*model, threads=3)[0], y)
+
+
 @each_kernel
 def test_rows_that_see_no_key(tokens):
     # The scores are multiples of 1/4, so that their rounding under a mask has one right answer.
