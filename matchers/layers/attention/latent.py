@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from matchers.graph.ops import COPIES, GATHERS, MOVES, SAME_ORDER, SCATTERS, op_of, operands
 from matchers.graph.refusals import Refusal
-from matchers.graph.regions import MOST_NODES, Region
+from matchers.graph.regions import MOST_NODES, Region, reads_only_shape
 from matchers.layers.analysis import Analysis, Dims, behind, escaped
 from matchers.shapes import sizes
 
@@ -135,10 +135,13 @@ def _is_cached(analysis: Analysis, value: ir.Value) -> bool:
     def is_by_rows(node: ir.Node) -> bool:
         return sum(map(analysis.is_activation, set(operands(node)))) == 1
 
+    def is_past(given: ir.Value) -> bool:
+        """An input that is computed with as it comes holds new tokens."""
+        return given.is_graph_input() and all(_places(x) or reads_only_shape(x) for x in given.consumers())
+
     writers = (x.producer() for x in analysis.ancestors(value, is_by_rows, _NEAR))
     return any(
-        behind(operands(node)[0], MOVES - {"Concat"} | COPIES, _NEAR).is_graph_input()
-        and not is_by_rows(node)
+        is_past(behind(operands(node)[0], MOVES - {"Concat"} | COPIES, _NEAR)) and not is_by_rows(node)
         for node in writers
         if node is not None and op_of(node) in SCATTERS | {"Concat"}
     )
