@@ -49,7 +49,7 @@ def test_beams_read_one_copy_of_the_cross_keys_which_may_be_float16(tmp_path, na
     ):
         graph = part(folder, "decoder").graph
         types = {value.name: value.type.tensor_type.elem_type for value in graph.input}
-        joined = [node for node in graph.node if node.input[In.BEAMS : In.BEAMS + 1]]
+        joined = [node for node in graph.node if any(node.input[In.BEAMS : In.BEAMS + 1])]
         assert [types[node.input[index]] for node in joined for index in (In.KEY, In.VALUE)] == [dtype] * 4
         found = transcribe(folder, shared=False, beams=2, sounds=(1, 1))
         np.testing.assert_allclose(found, expected, atol=error)

@@ -3,6 +3,7 @@
 import pytest
 
 import fuser
+from fuser.layers.attention.signature import In
 from tests.layers import test_sizes
 from tests.layers.comparing import TOLERANCE, targets
 from tests.layers.test_sizes import cached, heads, model_of, repeated, runs_of, scores
@@ -72,5 +73,6 @@ def test_the_cache_of_a_result_with_an_if_can_still_be_shared():
     stock = fuser.fuse(export("optimum_gpt2"), runtime_version="1.30").model
     assert operators(stock)["If"] == 2
     written = fuser.fuse(stock, target=targets()[0], shared_cache=True).model
-    assert [len(node.input) for node in nodes(written) if node.op_type == "TiledAttention"] == [12, 12]
+    attentions = [node for node in nodes(written) if node.op_type == "TiledAttention"]
+    assert [bool(node.input[In.TOTAL_LENGTH]) for node in attentions] == [True, True]
     assert_same(export("optimum_gpt2"), written)
