@@ -31,10 +31,10 @@ def megabytes(model: Path, tokens: int) -> int:
             "position_ids": places % 64,
         }
         for each in (each for each in session.get_inputs() if each.name not in feed):
-            is_cache = len(each.shape) == 4
-            feed[each.name] = (
-                np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) if is_cache else np.array(1)
-            )
+            if len(each.shape) == 4:  # torch's dynamo exporter may write a fixed size as a name.
+                feed[each.name] = np.zeros((1, int(each.shape[1]), 0, int(each.shape[3])), np.float32)
+            else:
+                feed[each.name] = np.array(1)
         session.run(None, {each.name: feed[each.name] for each in session.get_inputs()})
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
