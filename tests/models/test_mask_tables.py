@@ -42,7 +42,7 @@ OTHERS = {
         all = ReduceMin(n, last)  blind = Cast<to=9>(all)  {SEE_ALL}""",
 }
 MASKS = CAUSAL | OPEN | OTHERS
-LEFT = ("a dent in the table", "places that wrap", "a prefix marked by zeros", "a window without end")
+LEFT = ("a dent in the table", "places that wrap", "a window without end")
 
 
 def largest_mask(model, feed):

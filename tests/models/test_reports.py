@@ -28,7 +28,8 @@ def test_the_json_counts_each_kind_and_gives_the_reason(path, capsys):
     assert main(["explain", path, "--target", "fuser", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     counts = {kind: (found["fused"], found["left"]) for kind, found in report["layer_counts"].items()}
-    assert counts == {"attention": (1, 1), "rotary": (4, 0), "norm": (5, 0), "activation": (2, 0)}
+    present = {"attention": (1, 1), "rotary": (4, 0), "norm": (5, 0), "activation": (2, 0)}
+    assert counts == present | dict.fromkeys(("convolution", "experts", "recurrence"), (0, 0))
     (left,) = [layer for layer in report["layers"] if layer["status"] == "left"]
     assert left["reason"]["code"] == "read-outside"
     assert left["reason"]["node"] == left["node"] == "/model/layers.0/self_attn/Softmax"
