@@ -159,6 +159,8 @@ class ProbeCases:
     """For a trait that comes only with another, that other."""
     required: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """The traits without which an operator is never written."""
+    foreign: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The traits that mean nothing for an operator, and so are not tried with it."""
     standard: Sequence[str] = ()
     """The name under which a profile lists the kind in standard operators, if it does."""
 

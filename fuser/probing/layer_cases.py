@@ -38,7 +38,9 @@ def base_layers() -> list[LayerForm]:
 
 def layer_variations(base: LayerForm) -> Iterator[LayerForm]:
     """The base with one more trait."""
-    return (_with(base, [trait]) for trait in KIND_OF[base.operator].probe.traits)
+    cases = KIND_OF[base.operator].probe
+    foreign = cases.foreign.get(base.operator, ())
+    return (_with(base, [trait]) for trait in cases.traits if trait not in foreign)
 
 
 def layer_mixtures(base: LayerForm, working: Sequence[LayerForm], count: int) -> Iterator[LayerForm]:

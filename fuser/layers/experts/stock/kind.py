@@ -66,6 +66,7 @@ class StockExperts(LayerKind):
         ("bias", "ungated", "clamped", "zero_points", "int8"),
         usual=("bias", "clamped"),
         long_input=("many_queries",),
+        foreign={moe.FLOATS.name: ("zero_points", "int8")},
     )
 
     def traits(self, node: ir.Node, shapes: Shapes, tokens: Dim = None) -> frozenset[str]:
