@@ -107,7 +107,7 @@ class _Quantizer:
         bits, half = bits_for(matrix.kind, self.job.quantize), matrix.dtype == ir.DataType.FLOAT16
         rows, is_expert = matrix.chain.original, matrix.site.node in self.sites.kinds.of_experts
         long_sums = self.job.backend.weights.sums_long and self.job.accuracy == "int8"
-        if long_sums and bits == 8 and matrix.kind in ("projection", "convolution") and not is_expert:
+        if long_sums and bits == 8 and matrix.kind == "projection" and not is_expert:
             result = for_long_sums(rows, n, k, half=half, longest=longest)
         else:
             result = quantized(rows, n, k, bits, half=half)

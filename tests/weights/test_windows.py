@@ -109,6 +109,18 @@ def test_a_float_kernel_gets_eight_bits(g, quantize):
     assert operators(fuser.fuse(case.model, quantize=quantize).model) == {"Conv": 1}
 
 
+def test_int8_accuracy_keeps_the_faint_edges_of_a_bright_image(g):
+    half = g.rng.integers(-127, 128, (N, 3, 4, 2), np.int8)
+    edges = g.DequantizeLinear(np.concatenate([half, -half], -1), np.full(N, 0.01, np.float32), axis=0)
+    image = g.input(1 + g.normal(2, 3, 16, 16) / 200, ["batch", 3, "h", "w"])
+    case = g.case(g.Conv(image, edges, strides=[4, 4]))
+    result = fuser.fuse(case.model, target="fuser", accuracy="int8")
+    assert operators(result.model)["TiledConv"] == 1
+    assert_close(run(result.model, case.feeds), run(case.model, case.feeds), 0.01)
+    again = fuser.fuse(result.model, target="fuser", accuracy="int8")
+    assert_close(run(again.model, case.feeds), run(result.model, case.feeds), 0)
+
+
 @pytest.mark.parametrize(
     ("shape", "attributes", "target", "words"),
     [
