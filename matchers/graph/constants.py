@@ -39,6 +39,11 @@ def fixed_array(value: ir.Value) -> NDArray[Any] | None:
     return None if tensor is None else tensor.numpy()
 
 
+def sole_number(array: NDArray[Any] | None) -> float | None:
+    """None unless the array holds exactly one element, and that is no text."""
+    return None if array is None or array.size != 1 or array.dtype.kind in "OSU" else float(array.flat[0])
+
+
 def origin(value: ir.Value) -> ir.Value:
     """The value whose elements these are, in the same order: a tied embedding is a Reshape of the head."""
     while (node := value.producer()) is not None and op_of(node) in SAME_ORDER:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from matchers.graph.constants import constant_tensor
+from matchers.graph.constants import constant_tensor, sole_number
 from matchers.graph.dag import Dag
 from matchers.graph.ops import CASTS, op_of, operand, operands
 from matchers.graph.refusals import Refusal
@@ -69,8 +69,7 @@ class Analysis:
         return constant_array(self.dag, value, most) if tensor is None else tensor.numpy()
 
     def scalar(self, value: ir.Value | None) -> float | None:
-        array = self.constant(value, 1)
-        return None if array is None or array.size != 1 or array.dtype.kind in "OSU" else float(array.flat[0])
+        return sole_number(self.constant(value, 1))
 
     def lower_bound(self, node: ir.Node) -> tuple[ir.Value, float] | None:
         """The operand and the number of a Max or a Clip that only keeps a tensor above that number."""

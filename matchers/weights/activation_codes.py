@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.constants import sole_number
 from matchers.graph.dag import Dag
 from matchers.graph.ops import CASTS, GATHERS, MEASURES, REARRANGES, REPEATS, SLICES, op_of, operand, operands
 from matchers.lazy.cone import constant_array
@@ -63,8 +64,7 @@ class Rounding:
 
 
 def number(dag: Dag, value: ir.Value | None) -> float | None:
-    array = None if value is None else constant_array(dag, value, 1)
-    return None if array is None or array.size != 1 or array.dtype.kind in "OSU" else float(array.flat[0])
+    return None if value is None else sole_number(constant_array(dag, value, 1))
 
 
 def numbers(dag: Dag, scale: ir.Value | None, zero: ir.Value | None) -> tuple[float, float] | None:
