@@ -97,6 +97,23 @@ def _choices(
             metavar="int8|int4", help="Also quantize the matrices that are still float. This changes results."
         ),
     ] = None,
+    bits: Annotated[
+        float | None,
+        Option(
+            metavar="B", help="Quantize them to B bits a weight on average, scales included, mixing widths."
+        ),
+    ] = None,
+    calibrate: Annotated[
+        str | None,
+        Option(
+            metavar="self|none|FILE",
+            help="The samples that guide quantizing: a decoder's own text, none, FILE.txt or FILE.npz.",
+        ),
+    ] = None,
+    keep_float: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN,...", help="Matrices or nodes that quantizing leaves alone, by glob."),
+    ] = None,
     genai: Annotated[
         bool,
         Option("--genai", help="For a folder: write a config for onnxruntime-genai. Implies --shared-cache."),

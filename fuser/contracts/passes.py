@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from fuser.contracts.backend import Backend
+from fuser.contracts.calibration import Calibration
 from fuser.contracts.outcomes import PassResult
 from fuser.storage.spool import Spool
 from fuser.targets import Profile
@@ -28,6 +29,8 @@ class PassOptions:
     last_logits: bool
     skip_padding: bool
     quantize: str | None
+    bits: float | None
+    keep_float: tuple[str, ...]
     genai: bool
     check: bool
     progress: Progress | None
@@ -38,6 +41,10 @@ class PassOptions:
     gives_caches: frozenset[str] = frozenset()
     """The outputs that another model of the folder takes in the type of `cache_type`."""
 
+    @property
+    def quantizes(self) -> bool:
+        return self.quantize is not None or self.bits is not None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job(PassOptions):
@@ -47,6 +54,7 @@ class Job(PassOptions):
     spool: Spool
     path: Path | None
     """Of the input, for messages."""
+    calibration: Calibration | None = None
 
     @property
     def profile(self) -> Profile:

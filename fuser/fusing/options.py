@@ -26,6 +26,7 @@ StrPath = str | PathLike[str]
 class Options(PassOptions):
     target: StrPath
     runtime_version: str | None
+    calibrate: StrPath | None
     strict: bool
     input_shapes: "InputShapes | None"
     inputs: "Inputs | None"
@@ -64,6 +65,11 @@ class Options(PassOptions):
         self._validate_cache()
         if self.quantize not in (None, "int8", "int4"):
             raise FuserError(f"--quantize must be int8 or int4, and not {self.quantize!r}")
+        if self.bits is not None:
+            if self.quantize is not None:
+                raise FuserError("--bits chooses the widths itself, so it cannot be given with --quantize")
+            if not isinstance(self.bits, int | float) or not 2 <= self.bits <= 16:
+                raise FuserError(f"--bits must be a number from 2 to 16, and not {self.bits!r}")
         if not self.check and (unused := [name for name, value in self.limits.items() if value is not None]):
             raise FuserError(f"--{unused[0].replace('_', '-')} has no effect without --check")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fuser.results.runs import Verification
+from fuser.results.runs import Distance, Verification
 
 FORMAT_VERSION = 1
 
@@ -69,6 +69,8 @@ class WeightReport:
     """Of a quantized matrix: the norm of its change over its own norm."""
     integer_kernel: bool = False
     """The runtime multiplies the codes as they are, in an operator such as MatMulInteger. It is `kept`."""
+    loss_share: float | None = None
+    """Of a calibrated matrix: its part of the model's loss, from 0 to 1."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,17 @@ class Suggestion:
 
 
 @dataclass(frozen=True)
+class Loss:
+    """How far a quantized result is from the float model, on samples that calibration did not use."""
+
+    samples: Literal["self", "text", "inputs", "made-up"]
+    """Text that the model wrote, a text file, an .npz file, or inputs made up for want of any."""
+    rows: int
+    """The tokens, or other rows of the outputs, that it was measured on."""
+    distances: tuple[Distance, ...]
+
+
+@dataclass(frozen=True)
 class Report:
     """Every low-bit weight of a model, in graph order, and the model's totals before and after."""
 
@@ -163,6 +176,11 @@ class Report:
     """The native library that the result needs, if it has any of our operators."""
     skipped: tuple[str, ...] = ()
     """The passes that `skip` named. `layers` lists none of such a kind."""
+    bits: float | None = None
+    """The average that `bits` asked for."""
+    calibration: Literal["self", "text", "inputs"] | None = None
+    """Where the samples that guided quantizing came from. None without any."""
+    loss: Loss | None = None
 
     def count(self, status: Status) -> int:
         return sum(weight.status == status for weight in self.weights)

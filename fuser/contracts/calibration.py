@@ -1,0 +1,22 @@
+"""The samples that quantizing is guided by."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+Sample = Mapping[str, NDArray[Any]]
+"""All inputs of one call of the float model, with as little padding as it allows. A past is empty."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    samples: Sequence[Sample]
+    """For the statistics of each product's input. Any first few of them are a fair choice of all."""
+    probes: Sequence[Sample]
+    """Short ones, on the first few of which each matrix's effect on the outputs is measured."""
+    outputs: Sequence[str]
+    """Those that the loss is measured on: the logits, or else the float outputs that are no states."""
+    logits: bool
+    """Whether they are logits."""
