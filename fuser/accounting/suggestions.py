@@ -6,7 +6,6 @@ No gain is estimated: `bench` measures that. The profiles' costs say only which 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
-from operator import itemgetter
 
 from fuser.accounting.ledger import LedgerEntry
 from fuser.backends import backend_for
@@ -15,8 +14,9 @@ from fuser.contracts.passes import Job
 from fuser.contracts.weights import WeightBackend
 from fuser.formats import LAST_LOGITS
 from fuser.passes.integers import opens_integers
-from fuser.quantize.quantizing import quantizable
+from fuser.quantize.quantizing import bits_for
 from fuser.quantize.rounding import BLOCK
+from fuser.quantize.sparing import quantizable
 from fuser.registry import interface_of
 from fuser.report.phrases import counted, size
 from fuser.results.report import Storage, Suggestion
@@ -69,7 +69,7 @@ class Advisor:
         self._dag, self._job, self._done = dag, job, done
         self._products = [each for each in done.weights if "Gather" not in each.report.consumer]
         self._attentions = [each.report for each in done.layers.values() if each.report.kind == "attention"]
-        widths = {id(tensor): bits for tensor, bits in sorted(quantizable(done.floats), key=itemgetter(1))}
+        widths = dict(sorted((id(x.tensor), bits_for(x.kind, "int4")) for x in quantizable(done.floats)))
         # The matrices that `--quantize` would take, each with the bits that int4 would give it.
         self._floats = [
             (entry, widths[id(entry.tensor)])
@@ -121,7 +121,7 @@ class Advisor:
     def _for_floats(self) -> Iterator[Suggestion]:
         """A table in which a run only looks rows up gets smaller, and no faster."""
         readers = (node for entry, _ in self._floats for node in entry.readers.values())
-        if self._job.quantize or all(node.op_type == "Gather" for node in readers):
+        if self._job.quantizes or all(node.op_type == "Gather" for node in readers):
             return
         for bits in self._widths:
             form = Form("matmul", bits, BLOCK, "float32", "packed" if bits == 4 else "none")
@@ -191,7 +191,7 @@ class Advisor:
 
     def float_note(self, stored: Storage, *, all_float: bool) -> Iterator[str]:
         """What `--quantize` would do, for a float model and for one that is float in large part."""
-        if self._job.quantize or not (all_float or self._float_bytes() > _MUCH * sum(astuple(stored))):
+        if self._job.quantizes or not (all_float or self._float_bytes() > _MUCH * sum(astuple(stored))):
             return
         start = "the weights are float, and stay exactly as they are; " * all_float
         if not self._floats:

@@ -1,6 +1,6 @@
 """The keywords of `fuse`, checked before any work is done."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, fields
 from functools import cached_property
 from os import PathLike
@@ -41,6 +41,7 @@ class Options(PassOptions):
         given = {each.name: arguments[each.name] for each in fields(cls) if each.default is MISSING}
         given["shared_cache"] = given["shared_cache"] or given["genai"]
         given["skip"] = skipped(() if given["skip"] is None else given["skip"])
+        given["keep_float"] = _patterns(given["keep_float"])
         options = cls(**given)
         options._validate()
         return options
@@ -92,3 +93,8 @@ class Options(PassOptions):
             raise FuserError(
                 "--shared-cache cannot be applied: it needs the attention pass, which --skip leaves out"
             )
+
+
+def _patterns(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    words = (given if isinstance(given, str) else ",".join(given or ())).split(",")
+    return tuple(dict.fromkeys(filter(None, map(str.strip, words))))

@@ -47,7 +47,7 @@ class InlineFunctions(Pass):
         signs = {op for kind in KINDS for op in kind.signs}
         nodes = (node for graph in all_graphs(model, functions=True) for node in graph)
         has_layers = wants_layers and any(node.op_type in signs or is_layer(node) for node in nodes)
-        if (has_layers or self.job.quantize) and (layered := _inline_all(model, kept)):
+        if (has_layers or self.job.quantizes) and (layered := _inline_all(model, kept)):
             notes.append(f"local functions inlined, to find the layers in them: {len(layered)}")
         return PassResult(bool(notes), notes)
 

@@ -12,12 +12,13 @@ from types import MappingProxyType
 import numpy as np
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import FloatWeight, NodeKey, PassResult, Quantization, QuantizedMatrix, Rounded
+from fuser.contracts.outcomes import NodeKey, PassResult, Quantization, QuantizedMatrix, Rounded
 from fuser.contracts.passes import Job, Pass
 from fuser.formats import pack_bits, unpack_bits
 from fuser.graph.editing import Editor, remove_dead
 from fuser.operators.lowbit.packed import spooled
 from fuser.quantize.rounding import for_long_sums, quantized
+from fuser.quantize.sparing import check_not_spared
 from fuser.registry import dag_of
 from fuser.storage.spool import Spool
 from fuser.weights.deciding import for_each_tensor
@@ -30,37 +31,16 @@ from matchers.weights.matrix_kinds import MatrixKind
 from matchers.weights.sites import WeightSites
 from matchers.weights.weight import Weight
 
-# A smaller matrix costs nothing to read, and a narrower one would be mostly padding and scales.
-_FEWEST_ELEMENTS, _NARROWEST = 1024, 16
-_SPARED: dict[MatrixKind, str] = {
-    "router": "a router's rounding would choose other experts",
-    "biases": "a table of the experts' biases is no weight",
-    "factors": "a table of factors, such as rotary positions, is no weight",
-    "indices": "a table whose rows are cast to integers is no weight",
-    "sinusoids": "a table of sines and cosines, for positions or a Fourier transform, is no weight",
-}
-
 
 class QuantizeFloats(Pass):
     def run(self, model: ir.Model) -> PassResult:
-        if not self.job.quantize:
+        if not self.job.quantizes:
             return PassResult()
         sites = WeightSites(dag_of(model))
         quantizer = _Quantizer(self.job, sites, node_keys(model) if self.job.check else None)
         rounded = for_each_tensor(quantizer.round_plain, sites.by_tensor(floats=True), self.job, stage=0)
         matrices = MappingProxyType(quantizer.evened(dict(rounded)))
         return PassResult(quantization=Quantization(sites, matrices, quantizer.round_late))
-
-
-def quantizable(floats: Iterable[FloatWeight]) -> list[tuple[ir.TensorProtocol, int]]:
-    """The matrices that `--quantize` would take on any target, with the bits that int4 would give each."""
-    matrices = (x for x in floats if x.kind != "convolution")
-    return [(x.tensor, bits_for(x.kind, "int4")) for x in matrices if not why_spared(x.kind, x.n, x.k)]
-
-
-def why_spared(kind: MatrixKind, n: int, k: int) -> str | None:
-    tiny = n * k < _FEWEST_ELEMENTS or min(n, k) < _NARROWEST
-    return _SPARED.get(kind) or ("a tiny matrix would gain nothing" if tiny else None)
 
 
 def bits_for(kind: MatrixKind, quantize: str | None) -> int:
@@ -101,8 +81,7 @@ class _Quantizer:
 
     def round(self, matrix: FloatMatrix, longest: int | None = None) -> Rounded:
         n, k, spool = matrix.n, matrix.k, self.job.spool
-        if reason := why_spared(matrix.kind, n, k):
-            raise Refusal("target", None, reason)
+        check_not_spared(matrix, self.job)
         matrix.chain.check_batch()
         bits, half = bits_for(matrix.kind, self.job.quantize), matrix.dtype == ir.DataType.FLOAT16
         rows, is_expert = matrix.chain.original, matrix.site.node in self.sites.kinds.of_experts

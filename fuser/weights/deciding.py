@@ -45,7 +45,7 @@ def for_each_tensor(
             for done, future in enumerate(as_completed(futures), stage * len(futures) + 1):
                 future.result()
                 if job.progress is not None:
-                    job.progress(done, len(futures) * (2 if job.quantize else 1))
+                    job.progress(done, len(futures) * (2 if job.quantizes else 1))
         finally:
             pool.shutdown(cancel_futures=True)
     return [result for future in futures for result in future.result()]

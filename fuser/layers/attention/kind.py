@@ -154,7 +154,7 @@ class AttentionKind(LayerKind):
         reason, is_kept = super().reason_to_keep(job, layer, operator), attention.is_kept(job)
         projects = multi_head_attention.PROJECTING.describes(layer.node)
         loses = projects and (layer.optional(4) or (layer.setting("unidirectional", 0) and not is_kept))
-        if loses and not job.quantize and constant_tensor(layer.input(1)) is not None:
+        if loses and not job.quantizes and constant_tensor(layer.input(1)) is not None:
             cost = "copy its cache" if layer.optional(4) else "need a mask"
             return Refusal("float-weights", None, f"its parts would {cost}, which only low-bit weights repay")
         if reason is None or is_kept:

@@ -63,6 +63,6 @@ class NormKind(LayerKind):
 
     def reason_to_keep(self, job: Job, layer: Layer, operator: LayerOperator) -> Refusal | None:
         has_table = embedding.OPERATOR.describes(layer.node)
-        if has_table and (job.quantize or constant_tensor(layer.input(2)) is None):
+        if has_table and (job.quantizes or constant_tensor(layer.input(2)) is None):
             return None  # Only a Gather can read a low-bit table.
         return super().reason_to_keep(job, layer, operator)

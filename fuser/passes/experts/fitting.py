@@ -18,8 +18,9 @@ from fuser.layers.experts.stock.grouped import form_of
 from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.lowbit.packed import Arrays, Packed
-from fuser.quantize.quantizing import bits_for, why_spared
+from fuser.quantize.quantizing import bits_for
 from fuser.quantize.rounding import BLOCK, quantized
+from fuser.quantize.sparing import why_spared
 from fuser.targets import Form
 from fuser.weights.deciding import for_each_tensor
 from fuser.weights.fitting.fitter import Fitter
@@ -49,11 +50,7 @@ class Held:
 
     def is_rounded_by(self, job: Job) -> bool:
         matrices = self.matrices
-        return (
-            bool(job.quantize)
-            and not matrices.coding
-            and not why_spared("projection", matrices.n, matrices.k)
-        )
+        return job.quantizes and not matrices.coding and not why_spared("projection", matrices.n, matrices.k)
 
 
 @dataclass(frozen=True)

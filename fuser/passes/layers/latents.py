@@ -46,7 +46,7 @@ class OpenLatents(Pass):
 
         def stays(node: ir.Node) -> bool:
             accuracy = node.attributes.get_string("accuracy")
-            changes = job.quantize if accuracy is None else job.accuracy not in (None, accuracy)
+            changes = job.quantizes if accuracy is None else job.accuracy not in (None, accuracy)
             return is_kept and (
                 not changes or "attention" in job.skip or bool(operand(node, In.PAST_LENGTHS))
             )
