@@ -17,7 +17,7 @@ from fuser.contracts.passes import Job, Pass
 from fuser.formats import pack_bits, unpack_bits
 from fuser.graph.editing import Editor, remove_dead
 from fuser.operators.lowbit.packed import spooled
-from fuser.quantize.rounding import for_long_sums, quantized
+from fuser.quantize.rounding import Scheme, for_long_sums, quantized
 from fuser.quantize.sparing import check_not_spared
 from fuser.registry import dag_of
 from fuser.storage.spool import Spool
@@ -89,7 +89,7 @@ class _Quantizer:
         if long_sums and bits == 8 and matrix.kind == "projection" and not is_expert:
             result = for_long_sums(rows, n, k, half=half, longest=longest)
         else:
-            result = quantized(rows, n, k, bits, half=half)
+            result = quantized(rows, n, k, Scheme.usual(bits), half=half)
         if result is None:
             raise Refusal("not-finite", None, "it holds NaN or Inf")
         weight, error = result

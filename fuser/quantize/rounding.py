@@ -1,5 +1,7 @@
 """Quantizes a float matrix without data: each block takes the scale that leaves it the least error."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from fuser.kernels.tiled import EVEN_CODE_NORM, half_norms
@@ -13,10 +15,32 @@ BLOCK = 32
 _LONG_BLOCKS, _LONG_BLOCKS_ERROR = (128, 64, BLOCK), 0.01
 # The steps that are tried, as shares of the one that just spans a block. Those under 1 clip its extremes,
 # and each moves the grid against the values. Least squares then corrects the best.
-_SHARES = {4: (1.04, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81), 8: (1.0, 1.008, 1.016)}
+_SHARES = {
+    2: (1.0, 0.9, 0.82, 0.74, 0.67, 0.6, 0.53, 0.46),
+    3: (1.04, 0.98, 0.93, 0.88, 0.83, 0.78, 0.73, 0.67),
+    4: (1.04, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81),
+    5: (1.06, 1.04, 1.02, 1.0, 0.98, 0.96, 0.94, 0.92),
+    6: (1.05, 1.035, 1.02, 1.01, 1.0, 0.99, 0.98, 0.965),
+    8: (1.0, 1.008, 1.016),
+}
 # Scales in this range are rounded to float16 before the codes are chosen, which halves their bytes.
 _HALF_RANGE = (2.0**-20, 65504.0)
 _TINY = np.float32(1e-35)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a matrix is stored: codes of `bits`, and a scale for each `block` of neighbours along K."""
+
+    bits: int
+    block: int
+    zero_point: bool
+    """Whether each block has its own. Else it is the middle code, and a scale may be negative."""
+
+    @classmethod
+    def usual(cls, bits: int) -> "Scheme":
+        """8 bits gain little from zero points."""
+        return cls(bits, BLOCK, bits < 8)
 
 
 def for_long_sums(
@@ -24,75 +48,91 @@ def for_long_sums(
 ) -> tuple[Weight, float] | None:
     """8 bits of a small norm, in the longest blocks that K fills and that keep the error low."""
     for block in (size for size in _LONG_BLOCKS if -k % size < BLOCK and size <= (longest or size)):
-        result = quantized(rows, n, k, 8, half=half, block=block, norm=EVEN_CODE_NORM)
+        result = quantized(rows, n, k, Scheme(8, block, False), half=half, norm=EVEN_CODE_NORM)
         if result is None or result[1] <= _LONG_BLOCKS_ERROR:
             break
     return result
 
 
 def quantized(
-    rows: Rows, n: int, k: int, bits: int, *, half: bool, block: int = BLOCK, norm: int | None = None
+    rows: Rows, n: int, k: int, scheme: Scheme, *, half: bool, norm: int | None = None
 ) -> tuple[Weight, float] | None:
     """The weight, and the norm of its error over its own. None if a value is not finite.
 
-    4 bits get a zero point for each block; 8 bits gain little from one. With `half`, all scales are float16.
-    `norm` is what the `code_norm` of 8 bits should be, give or take their rounding.
+    With `half`, all scales are float16. `norm` is what the `code_norm` of 8 bits should be, give or take
+    their rounding.
     """
     codes = np.empty((n, k), np.uint8)
-    scale, zero = (np.empty((n, -(-k // block)), np.float32) for _ in range(2))
+    scale, zero = (np.empty((n, -(-k // scheme.block)), np.float32) for _ in range(2))
     error = total = 0.0
     for window in slabs(n, 8 * k):
         values = np.asarray(rows(window), np.float32)
         if not np.isfinite(values).all():
             return None
-        # One block a column, so that numpy reduces whole rows at a time.
-        blocks = np.ascontiguousarray(np.pad(values, [(0, 0), (0, -k % block)]).reshape(-1, block).T)
-        step, origin = _best_grid(blocks, bits, norm)
-        step = _narrowed(step, half)
-        levels = _levels(blocks, step, origin, bits)
+        blocks = as_blocks(values, scheme.block)
+        step, origin = best_grid(blocks, scheme, half=half, norm=norm)
+        levels = levels_of(blocks, step, origin, scheme.bits)
         error += float(np.square(levels * step - blocks, dtype=np.float64).sum())
         total += float(np.square(blocks, dtype=np.float64).sum())
         window.of(codes)[...] = (levels + origin).T.reshape(len(values), -1)[:, :k]
         window.of(scale)[...] = step.reshape(len(values), -1)
         window.of(zero)[...] = origin.reshape(len(values), -1)
-    return Weight(codes, bits, block, scale, zero), (error / total) ** 0.5 if total else 0.0
+    return Weight(codes, scheme.bits, scheme.block, scale, zero), (error / total) ** 0.5 if total else 0.0
 
 
-def _best_grid(blocks: Array, bits: int, norm: int | None) -> tuple[Array, Array]:
-    """The step and the zero point of each block."""
-    top = 2**bits - 1
+def as_blocks(values: Array, block: int) -> Array:
+    """One block a column, so that numpy reduces whole rows at a time. Zeros fill a row's last block."""
+    if short := -values.shape[1] % block:
+        values = np.pad(values, [(0, 0), (0, short)])
+    return np.ascontiguousarray(values.reshape(-1, block).T)
+
+
+def best_grid(
+    blocks: Array, scheme: Scheme, *, half: bool, norm: int | None = None, weights: Array | None = None
+) -> tuple[Array, Array]:
+    """The step and the zero point of each block. `weights` say what each value's squared error costs."""
+    bits, top = scheme.bits, 2**scheme.bits - 1
     # Relative to each block's largest value, no square overflows or vanishes.
     size = np.abs(blocks).max(axis=0)
     size[size < _TINY] = 1
     blocks = blocks / size
     low, high = np.minimum(blocks.min(axis=0), 0), np.maximum(blocks.max(axis=0), 0)
-    spanning = np.maximum(high - low, 1) / top if bits == 4 else np.full_like(low, 1 / (top // 2))
+    if scheme.zero_point:
+        spanning = np.maximum(high - low, 1) / top
+    elif bits == 8:
+        spanning = np.full_like(low, 1 / (top // 2))
+    else:
+        # There is one level more below zero, and the step's sign turns that side to the largest value.
+        spanning = np.where(high > -low, np.float32(-2 / top), np.float32(2 / top))
     if norm is not None:
         spanning = np.maximum(spanning, half_norms(blocks).max(axis=(0, 1)) / norm)
-    best, best_step, best_zero = np.zeros_like(low), spanning, np.full_like(low, 2 ** (bits - 1))
+    middle = np.full_like(low, 2 ** (bits - 1))
+    best, best_step, best_zero = np.zeros_like(low), spanning, middle
     for share in _SHARES[bits]:
-        step, zero = spanning * np.float32(share), best_zero
-        if bits == 4:
+        step, zero = spanning * np.float32(share), middle
+        if scheme.zero_point:
             zero = np.clip(np.rint(top / 2 - (high + low) / (2 * step)), 0, top)
-        levels = _levels(blocks, step, zero, bits)
-        along, squares = np.einsum("ij,ij->j", levels, blocks), np.einsum("ij,ij->j", levels, levels)
-        fitted = along / np.maximum(squares, 1)
+        levels = levels_of(blocks, step, zero, bits)
+        weighted = levels if weights is None else levels * weights
+        along, squares = np.einsum("ij,ij->j", weighted, blocks), np.einsum("ij,ij->j", weighted, levels)
+        fitted = along / np.maximum(squares, _TINY)
         # With the best scale for these codes, the error is the block's own square less this.
-        kept = along * fitted if bits == 4 else _kept(blocks, levels, fitted)
+        kept = along * fitted if bits < 8 else _kept(blocks, levels, fitted, weights)
         better = kept > best
         best, best_step, best_zero = (
             np.where(better, new, old) for new, old in ((kept, best), (fitted, best_step), (zero, best_zero))
         )
-    return best_step * size, best_zero
+    return _narrowed(best_step * size, half), best_zero
 
 
-def _kept(blocks: Array, levels: Array, step: Array) -> Array:
+def _kept(blocks: Array, levels: Array, step: Array, weights: Array | None) -> Array:
     """The inverse of the error. At 8 bits it is too small a part of the block's square for float32."""
     error = levels * step - blocks
-    return np.asarray((step > 0) / (np.einsum("ij,ij->j", error, error) + _TINY))
+    weighted = error if weights is None else error * weights
+    return np.asarray((step > 0) / (np.einsum("ij,ij->j", weighted, error) + _TINY))
 
 
-def _levels(blocks: Array, step: Array, zero: Array, bits: int) -> Array:
+def levels_of(blocks: Array, step: Array, zero: Array, bits: int) -> Array:
     """The codes less their zero point."""
     levels: Array = blocks / step
     np.rint(levels, out=levels)
@@ -102,6 +142,7 @@ def _levels(blocks: Array, step: Array, zero: Array, bits: int) -> Array:
 
 def _narrowed(step: Array, half: bool) -> Array:
     least, most = _HALF_RANGE
-    rounded = np.clip(step, np.finfo(np.float16).smallest_subnormal, most).astype(np.float16)
-    fits = half | ((step >= least) & (step <= most))
-    return np.where(fits, rounded, step).astype(np.float32)
+    size = np.abs(step)
+    rounded = np.clip(size, np.finfo(np.float16).smallest_subnormal, most).astype(np.float16)
+    fits = half | ((size >= least) & (size <= most))
+    return np.asarray(np.copysign(np.where(fits, rounded, size), step), np.float32)

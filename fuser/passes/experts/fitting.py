@@ -19,7 +19,7 @@ from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.lowbit.packed import Arrays, Packed
 from fuser.quantize.quantizing import bits_for
-from fuser.quantize.rounding import BLOCK, quantized
+from fuser.quantize.rounding import BLOCK, Scheme, quantized
 from fuser.quantize.sparing import why_spared
 from fuser.targets import Form
 from fuser.weights.deciding import for_each_tensor
@@ -160,7 +160,11 @@ def _rounded(matrices: Matrices, bits: int, dtype: ir.DataType) -> tuple[Weight,
     weights, error, total = [], 0.0, 0.0
     for matrix in matrices.floats():
         result = quantized(
-            partial(Window.of, array=matrix), matrices.n, matrices.k, bits, half=dtype == ir.DataType.FLOAT16
+            partial(Window.of, array=matrix),
+            matrices.n,
+            matrices.k,
+            Scheme.usual(bits),
+            half=dtype == ir.DataType.FLOAT16,
         )
         if result is None:
             raise Unreadable("its weights hold NaN or Inf", "not-finite")

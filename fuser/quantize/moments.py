@@ -1,0 +1,83 @@
+"""What samples say of a product's input: the sum of x'x, and the factor of it that rounding needs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from matchers.lazy.expr import Array
+
+_PANEL = 256
+_DAMPING, _SHRINKAGE = 0.01, 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """The moments as U D U', with their columns in the order of rounding and U unit upper triangular."""
+
+    order: NDArray[np.intp]
+    feedback: Array
+    """U', of which only the part below the diagonal is set: how much of each earlier error a column takes."""
+    pivots: Array
+    """D in the input's own order: what the squared error of a column costs, once later ones made up for it."""
+
+
+class Moments:
+    """Of the input that some matrices read. Add all samples first, as factoring comes at the first use."""
+
+    def __init__(self, k: int) -> None:
+        self.k, self.rows = k, 0
+        self._sums = np.zeros((k, k), np.float32)
+        """Only the panels on and below the diagonal."""
+        self._factors: dict[float, Factor] = {}
+
+    def add(self, x: Array, exact: Array | None = None) -> None:
+        """Takes [rows, k]. Rows that are zero or not finite say nothing."""
+        x = np.asarray(x, np.float32).reshape(-1, self.k)
+        norms = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))
+        telling = np.isfinite(norms) & (norms > 1e-30)
+        x = x[telling] * (1 / norms[telling, None]).astype(np.float32)
+        for start in range(0, self.k, _PANEL):
+            stop = start + _PANEL
+            self._sums[start:stop, :stop] += x[:, start:stop].T @ x[:, :stop]
+        self.rows += len(x)
+        self._factors.clear()
+
+    def factor(self, plain_share: float = 0.0) -> Factor:
+        """`plain_share` of the cost is that of the plain error, in which all columns count the same."""
+        if plain_share not in self._factors:
+            self._factors[plain_share] = self._factored(plain_share)
+        return self._factors[plain_share]
+
+    def _factored(self, plain_share: float) -> Factor:
+        k, sums = self.k, self._sums
+        for start in range(_PANEL, k, _PANEL):
+            sums[:start, start : start + _PANEL] = sums[start : start + _PANEL, :start].T
+        unit = np.float32(k / self.rows * (1 - plain_share))
+        diagonal = sums.diagonal() * unit
+        doubt = min(_SHRINKAGE * k / self.rows, 1e3)
+        diagonal = diagonal * (1 + doubt) + _DAMPING + plain_share + (1 + doubt) * 16 / self.rows
+        order = np.argsort(-diagonal, kind="stable")
+        matrix = np.empty_like(sums)
+        for start in range(0, k, _PANEL):
+            stop = start + _PANEL
+            matrix[start:stop, :stop] = sums[order[start:stop]].take(order[:stop], axis=1) * unit
+        np.fill_diagonal(matrix, diagonal[order])
+        pivots = np.empty(k, np.float32)
+        pivots[order] = _factor_in_place(matrix)
+        return Factor(order, matrix, pivots)
+
+
+def _factor_in_place(matrix: Array) -> Array:
+    """Turns the lower triangle of L' D L into that of L, from the last panel up, and gives D."""
+    k = len(matrix)
+    pivots = np.empty(k, np.float32)
+    for start in reversed(range(0, k, _PANEL)):
+        stop = min(start + _PANEL, k)
+        panel, done = matrix[start:stop, :stop], matrix[stop:, :stop]
+        panel -= (done[:, start:] * pivots[stop:, None]).T @ done
+        upper = np.linalg.cholesky(panel[:, start:].T[::-1, ::-1].astype(np.float64))[::-1, ::-1]
+        roots = upper.diagonal()
+        panel[:, :start] = (np.linalg.inv(upper) / roots[:, None]).astype(np.float32) @ panel[:, :start]
+        panel[:, start:], pivots[start:stop] = (upper / roots).T, roots**2
+    return pivots
