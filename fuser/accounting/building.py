@@ -12,13 +12,13 @@ from fuser.accounting.ledger import ledger, matrices, storage
 from fuser.accounting.suggestions import Advisor
 from fuser.contracts.outcomes import LayerOutcome, PassResult, WeightOutcome
 from fuser.contracts.passes import Job
-from fuser.formats import DOMAIN
+from fuser.formats import DOMAIN, SHARED_CACHE
 from fuser.kernels import library
 from fuser.operators.checks import type_name
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.registry import dag_of, infer_shapes, operator_of, release_needed
 from fuser.report.summary import PrintableReport
-from fuser.results.report import LayerReport, Report, Step, WeightReport
+from fuser.results.report import Caution, LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import stored_bytes
 from fuser.targets.versions import newest, version_key
 from fuser.weights.reporting import integer_reports
@@ -45,8 +45,8 @@ def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> R
     advisor, weights = Advisor(dag, job, done, entries), _weights(dag, done, integers)
     stored, others = storage(entries), tuple(matrices(entries, integers))
     all_float = not weights and any(each.is_float for each in others)
-    notes = [*done.notes, *advisor.slower_note(), *_too_old(runtime, needed), *advisor.folded_note()]
-    notes += advisor.float_note(stored, all_float=all_float)
+    notes = [*done.notes, *map(Caution, advisor.slower_note()), *_too_old(runtime, needed)]
+    notes += [*advisor.folded_note(), *advisor.float_note(stored, all_float=all_float)]
     return replace(
         first,
         weights=weights,
@@ -61,6 +61,7 @@ def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> R
         suggestions=advisor.suggestions(),
         library=_library(model),
         skipped=tuple(sorted(job.skip)),
+        shared_cache=SHARED_CACHE in model.metadata_props,
     )
 
 
@@ -93,8 +94,10 @@ def _too_old(runtime: str, needed: str | None) -> list[str]:
         installed = version(runtime)
         if needed and version_key(installed)[:2] < version_key(needed):
             return [
-                f"{runtime} {installed} is installed, and may refuse or miscompute this model: "
-                f"run it on {needed} or later"
+                Caution(
+                    f"{runtime} {installed} is installed, and may refuse or miscompute this model: "
+                    f"run it on {needed} or later"
+                )
             ]
     return []
 

@@ -8,6 +8,7 @@ from fuser.errors import CheckError, FuserError
 from fuser.fusing.members import Member, pairs_of
 from fuser.fusing.model import QUANTIZED
 from fuser.fusing.options import Options
+from fuser.results.report import Caution
 from fuser.results.runs import Verification
 from fuser.run.generation import EncoderDecoder, measured_among
 from fuser.run.verify.folders import FolderPair, Samples
@@ -45,7 +46,7 @@ class FolderCheck:
             try:
                 found = self._verify(before.get(pair.step, pair), pair, stage)
             except FuserError as error:
-                notes.append(f"{label} were checked only one by one, as {error}")
+                notes.append(Caution(f"{label} were checked only one by one, as {error}"))
                 continue
             if not (found.passed or found.inconclusive):
                 message = f"{label}: --check failed, so nothing was written: {found.summary}"

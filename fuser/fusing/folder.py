@@ -21,7 +21,7 @@ from fuser.io.folders.writing import check_apart, copy, lies_in, writing
 from fuser.kernels import library
 from fuser.report.files import check_report_form, check_report_path, write_report
 from fuser.report.summary import PrintableFolderReport
-from fuser.results.report import FolderResult, Report
+from fuser.results.report import Caution, FolderResult, Report
 from fuser.results.runs import Verification
 
 
@@ -54,7 +54,9 @@ def _fuse_members(
     decoders = decoders_among(members, options)
     if options.cache_type == "int8" and passes_caches(members, decoders):
         options = replace(options, cache_type="float16")
-        notes.append("the caches are float16, and not int8, as a decoder continues another model's work")
+        notes.append(
+            Caution("the caches are float16, and not int8, as a decoder continues another model's work")
+        )
     work = list(options_for_each(options, members, decoders))
     configs = Configs(listing, members, decoders, options)
     copied, left_out = listing.companions({path for each in originals for path in each.data_files})

@@ -16,6 +16,10 @@ Proof = Literal["bit-exact", "rounding", "sampled"]
 Omission = Literal["checkpoint", "stale-data", "library", "hidden", "link", "replaced"]
 
 
+class Caution(str):
+    """A note that matters for right results, or for calling the model. No summary leaves it out."""
+
+
 @dataclass(frozen=True)
 class Step:
     """One link of a chain and the tensor it gives. A stored tensor's `op` is "Initializer" or "Input"."""
@@ -181,6 +185,10 @@ class Report:
     calibration: Literal["self", "text", "inputs"] | None = None
     """Where the samples that guided quantizing came from. None without any."""
     loss: Loss | None = None
+    shared_cache: bool = False
+    """Each past of the result and its present may be one buffer."""
+    fast: tuple[str, ...] = ()
+    """The options that `fast` stood for, as they are typed."""
 
     def count(self, status: Status) -> int:
         return sum(weight.status == status for weight in self.weights)

@@ -14,7 +14,7 @@ from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, remove_dead
 from fuser.registry import dag_of, infer_shapes, read_all
 from fuser.report.phrases import counted
-from fuser.results.report import WeightReport
+from fuser.results.report import Caution, WeightReport
 from fuser.targets import Profile
 from fuser.weights.deciding import Decider
 from fuser.weights.planning import Decision, Verdict
@@ -102,8 +102,10 @@ def _bfloat16_notes(before: Dag, profile: Profile) -> list[str]:
     if not (operators := sorted({node.op_type for node in nodes} - _ANY_TYPE)):
         return []
     return [
-        f"the model still computes in bfloat16 ({', '.join(operators)}), and onnxruntime on a CPU has almost "
-        "no kernels for that type, so the output may not load; export the model in float16 or float32"
+        Caution(
+            f"the model still computes in bfloat16 ({', '.join(operators)}), and onnxruntime on a CPU has almost "
+            "no kernels for that type, so the output may not load; export the model in float16 or float32"
+        )
     ]
 
 

@@ -12,6 +12,7 @@ from fuser.layers.attention.stock import group_query_attention
 from fuser.layers.attention.stock.parts import masks_can_be_added
 from fuser.operators.checks import type_name
 from fuser.passes.decoding.attentions import mask_of
+from fuser.results.report import Caution
 from fuser.targets import LayerForm
 from fuser.targets.versions import is_newer
 from matchers.graph.ops import describe, operand
@@ -22,8 +23,10 @@ from matchers.masks.proofs import causal
 class StockCaches(CacheBackend):
     converts_caches = lends_caches = False
     sharing_notes = (
-        "with a shared cache on this target, positions that are padding may hold other finite values than "
-        "in the original, and a batch above 1 takes several tokens at once only without a past",
+        Caution(
+            "with a shared cache on this target, positions that are padding may hold other finite values than "
+            "in the original, and a batch above 1 takes several tokens at once only without a past"
+        ),
     )
 
     def could_share(self, analysis: Analysis, node: ir.Node) -> bool:

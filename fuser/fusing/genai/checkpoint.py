@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from fuser.errors import FuserError, InvalidModel, blaming, shown
+from fuser.results.report import Caution
 
 Json = dict[str, Any]
 NAME, CONFIG, GENERATION = "genai_config.json", "config.json", "generation_config.json"
@@ -167,7 +168,9 @@ def special_tokens(home: Path, sources: Collection[JsonFile], vocabulary: int, n
     pad = next((token for token in pads if token not in in_prompts and (token or 0) < vocabulary), None)
     if pad is None:
         notes.append(
-            f"every token may occur in a prompt, and genai takes the token {ends[0]} there for padding"
+            Caution(
+                f"every token may occur in a prompt, and genai takes the token {ends[0]} there for padding"
+            )
         )
     return {
         "bos_token_id": ends[0] if start is None else start,

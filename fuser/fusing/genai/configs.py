@@ -28,6 +28,7 @@ from fuser.io.folders.listing import Listing, is_our_library
 from fuser.io.write.atomic import write_synced
 from fuser.kernels import library
 from fuser.passes.decoding.last_logits import MASK_OPSET
+from fuser.results.report import Caution
 from matchers.interface.pairs import Pair
 
 _LIBRARY = "custom_ops_library"
@@ -91,7 +92,7 @@ class Configs:
 
     def _note_missing(self, home: str, *files: str) -> None:
         self.notes += [
-            f"genai's tokenizer needs a {file} beside {posixpath.join(home, NAME)}, which is missing"
+            Caution(f"genai's tokenizer needs a {file} beside {posixpath.join(home, NAME)}, which is missing")
             for file in files
             if posixpath.join(home, file) not in self._listing.names
         ]
@@ -118,7 +119,7 @@ class Configs:
             message = f"{shown(self._listing.root / name)}: it names no model of the folder"
             if self._options.genai:
                 raise FuserError(f"{message}; correct it, or move it away to get a new one")
-            self.notes.append(message)
+            self.notes.append(Caution(message))
         for session in (part["session_options"] for part in parts if "session_options" in part):
             if is_our_library(session.get(_LIBRARY, "")):
                 del session[_LIBRARY]

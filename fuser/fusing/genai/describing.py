@@ -12,6 +12,7 @@ from fuser.fusing.genai.checkpoint import (
     JsonFile,
     special_tokens,
 )
+from fuser.results.report import Caution
 from fuser.run.measured import MeasuredModel
 from matchers.interface.description import Interface
 from matchers.interface.inputs import Input, InputKind
@@ -79,7 +80,7 @@ def complete(model: Json, path: Path, config: Path, notes: list[str]) -> None:
     try:
         own |= _decoder(interface, JsonFile(config, sizes))[0]
     except InvalidModel as error:
-        notes.append(f"{config.name} is kept, though genai may not run it: {error}")
+        notes.append(Caution(f"{config.name} is kept, though genai may not run it: {error}"))
     else:
         notes.append(f"{config.name} now has the type {PLAIN!r}, with the names that are in the graph")
         model["type"] = PLAIN

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from fuser.errors import InvalidModel
 from fuser.io.proto.walks import Scope, scopes_within
 from fuser.registry import infer_shapes
+from fuser.results.report import Caution
 from matchers.graph.scopes import all_graphs
 from matchers.shapes import facts
 from matchers.shapes.facts import UNKNOWN, Fact
@@ -96,8 +97,10 @@ def note_if_too_new(model: onnx.ModelProto) -> list[str]:
     import onnxruntime
 
     return [
-        f"The model has {' and '.join(too_new)}, newer than the installed onnxruntime "
-        f"{onnxruntime.__version__} can load. Running it, fused or not, needs a newer one."
+        Caution(
+            f"The model has {' and '.join(too_new)}, newer than the installed onnxruntime "
+            f"{onnxruntime.__version__} can load. Running it, fused or not, needs a newer one."
+        )
     ]
 
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from fuser.contracts.backend import CannotShare
 from fuser.graph.editing import Patch
 from fuser.layers.attention.signature import In, Settings
+from fuser.results.report import Caution
 from matchers.interface.description import Interface
 from matchers.interface.inputs import InputKind
 from matchers.layers.analysis import Analysis
@@ -58,8 +59,12 @@ class LengthSource:
         if self.mask is not None:
             return None
         if self.positions is not None:
-            return f"the shared cache is in use up to the largest of {self.positions.name!r}, counted from 0"
-        return f"the input {PAST_LENGTH!r} (int32, [1]) tells how many tokens the shared cache holds already"
+            return Caution(
+                f"the shared cache is in use up to the largest of {self.positions.name!r}, counted from 0"
+            )
+        return Caution(
+            f"the input {PAST_LENGTH!r} (int32, [1]) tells how many tokens the shared cache holds already"
+        )
 
     def write(self, patch: Patch, cache: tuple[ir.Value, int] | None) -> Lengths:
         """With a cache and its token axis, an added input may be left out. It then has that length."""

@@ -18,6 +18,7 @@ from fuser.passes.decoding.guards import refuse
 from fuser.passes.decoding.lengths import LengthSource, token_input
 from fuser.passes.decoding.states import add_mask, can_mask, mask_states, new_tokens
 from fuser.registry import ordinary_shapes
+from fuser.results.report import Caution
 from matchers.graph.ops import op_of, operands
 from matchers.graph.regions import reads_only_shape
 from matchers.graph.scopes import bodies, upstream
@@ -84,7 +85,7 @@ def fit_to_padding(
             model.metadata_props[MASKED_STATES] = "1"
         return []
     if analysis.dag.opset < _OPSET:
-        return [f"{why}; give genai one prompt at a time"]
+        return [Caution(f"{why}; give genai one prompt at a time")]
     patch = Editor(model).at(model.graph[0])
     tokens = token_input(analysis, interface, attentions) if attentions else new_tokens(interface).value
     numbers = patch.cast(given, ir.DataType.FLOAT)
@@ -94,7 +95,7 @@ def fit_to_padding(
         fault = patch.op("Less", patch.slice(numbers, 1, 1, TO_THE_END), patch.slice(numbers, 1, 0, -1))
     refuse(patch, tokens, {REFUSAL: fault})
     model.metadata_props[REFUSES_PADDING] = "1"
-    return [f"{why}; a padded batch is an error, so give genai one prompt at a time"]
+    return [Caution(f"{why}; a padded batch is an error, so give genai one prompt at a time")]
 
 
 def _leave_out(

@@ -25,6 +25,7 @@ from fuser.passes.decoding.lengths import LengthSource
 from fuser.passes.decoding.padding import fit_inputs, fit_to_padding
 from fuser.passes.decoding.states import declare_states
 from fuser.registry import analyse, interface_of
+from fuser.results.report import Caution
 from matchers.graph.ops import describe, operand
 from matchers.graph.scopes import all_nodes
 from matchers.interface.description import Interface
@@ -58,7 +59,7 @@ class ShareCache(Pass):
         # genai gives all caches one type.
         if cache_type == "int8" and (reason := next(filter(None, map(buffers.why_not_int8, routes)), None)):
             cache_type = "float16"
-            notes.append(f"the cache is float16, and not int8, as {reason}")
+            notes.append(Caution(f"the cache is float16, and not int8, as {reason}"))
         growing = list(filter(grows, writers))
         source = LengthSource.of(analysis, interface, growing, genai=job.genai) if growing else None
         if source is not None:

@@ -19,7 +19,7 @@ from fuser.operators.operator import LayerOperator
 from fuser.passes.layers.conversion_check import Verdicts, conversion_agrees
 from fuser.passes.layers.reasons import reason_for
 from fuser.registry import KINDS, OPERATORS, kind_of, layer_nodes, ordinary_shapes, unread_layers
-from fuser.results.report import LayerReport
+from fuser.results.report import Caution, LayerReport
 from fuser.targets import LayerForm
 from fuser.unfusing import expanded
 from matchers.graph.ops import name_of, operand
@@ -87,7 +87,7 @@ class OpenLayers(Pass):
         stays = (start := kind.operator.ports.start) is not None and operand(ours, start) is not None
         fate = "stays for its cache" if stays else f"was taken apart (--skip {kind.name} keeps it)"
         warning = f"on {profile.name} it may give wrong results"
-        notes.append(f"the model's {operator.name} {fate}; {warning}: {fault.why}")
+        notes.append(Caution(f"the model's {operator.name} {fate}; {warning}: {fault.why}"))
         if stays:
             raise Refusal("wrong-on-target", None, f"it {fate}, though {warning}")
         return results

@@ -11,6 +11,7 @@ from fuser.passes.padding.packing import Packer
 from fuser.passes.padding.reach import Leak, Reach
 from fuser.registry import analyse, interface_of
 from fuser.report.phrases import counted
+from fuser.results.report import Caution
 from matchers.interface.description import Interface
 from matchers.interface.inputs import Input, InputKind
 from matchers.layers.analysis import Analysis
@@ -92,7 +93,8 @@ def _lead(analysis: Analysis, interface: Interface, mask: Input) -> tuple[Size, 
 
 def _notes(reach: Reach, mark: SkippedPadding) -> list[str]:
     zeros = f"; {', '.join(mark.outputs)} will hold zeros there" * bool(mark.outputs)
-    notes = [f"{counted(len(reach.packed), 'node')} skip the tokens that {mark.mask} marks as padding{zeros}"]
+    skips = f"{counted(len(reach.packed), 'node')} skip the tokens that {mark.mask} marks as padding"
+    notes: list[str] = [Caution(skips + zeros) if zeros else skips]
     if whole := len(reach.masks.keys() - reach.packed.keys()):
         notes.append(
             f"{counted(whole, 'attention')} will still run over the padding, which --target fuser may spare"
@@ -100,7 +102,9 @@ def _notes(reach: Reach, mark: SkippedPadding) -> list[str]:
     if mark.ends:
         which = " or ".join("last" if end else "first" for end in mark.ends)
         notes.append(
-            f"the model reads the {which} position; where that is padding, the original may compute it from "
-            "other padding, and the result does not"
+            Caution(
+                f"the model reads the {which} position; where that is padding, the original may compute it from "
+                "other padding, and the result does not"
+            )
         )
     return notes
