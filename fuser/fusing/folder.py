@@ -70,12 +70,20 @@ def _fuse_members(
 
     # All that can be refused before the work has been refused.
     if output is None:
-        done, wholes = _fuse_all(originals, work, None, None, lambda each: each.data_suffix, notes)
+        done, wholes = _fuse_all(
+            listing.root, originals, work, None, None, lambda each: each.data_suffix, notes
+        )
     else:
         read = [name for name in listing.names if name not in left_out]
         with writing(output, record.Origin.of(listing.root, read), planned) as (stage, ownership):
             done, wholes = _fuse_all(
-                originals, work, stage, output, lambda x: ownership.data_suffix(x.name, x.data_suffix), notes
+                listing.root,
+                originals,
+                work,
+                stage,
+                output,
+                lambda x: ownership.data_suffix(x.name, x.data_suffix),
+                notes,
             )
             for name, source in copies.items():
                 copy(source, stage / name)
@@ -101,6 +109,7 @@ def _fuse_members(
 
 
 def _fuse_all(
+    root: Path,
     originals: list[Member],
     work: list[tuple[Member, Options, list[str]]],
     stage: Path | None,
@@ -109,8 +118,13 @@ def _fuse_all(
     notes: list[str],
 ) -> tuple[list[tuple[Report, Verification | None]], dict[str, Verification]]:
     """The findings for each model and for each encoder-decoder. Adds to the `notes`."""
-    done, check = [], None
+    done, check, sampled = [], None, {}
     with ExitStack() as stack:
+        if work[0][1].quantizes:
+            from fuser.fusing.calibration.sampled import sampled_together  # it loads onnxruntime
+
+            models = {member.name: (member.path, own) for member, own, _ in work}
+            sampled = stack.enter_context(sampled_together(models, root, stage))
         if len(work) > 1 and work[0][1].check:
             from fuser.fusing.checking import FolderCheck  # it loads onnxruntime
 
@@ -120,8 +134,10 @@ def _fuse_all(
         for member, own, _ in work:
             if staged := stage and stage / member.name:
                 staged.parent.mkdir(parents=True, exist_ok=True)
-            checking = (check.samples(member.name), check.reference(member.name)) if check else ()
-            fuse = partial(fuse_model, member.path, staged, own, suffix(member), *checking)
+            checking = (check.samples(member.name), check.reference(member.name)) if check else (None, None)
+            fuse = partial(
+                fuse_model, member.path, staged, own, suffix(member), *checking, sampled.get(member.name)
+            )
             done.append(_fuse(fuse, member, own, staged, str(output / member.name) if output else None))
         return done, dict(check.wholes(stage, notes)) if check and stage else {}
 

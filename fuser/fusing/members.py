@@ -1,15 +1,15 @@
 """The models of a folder, and which of the options are meant for each."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from fuser import io
-from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
 from fuser.formats import LAST_LOGITS
 from fuser.fusing.options import Options
+from fuser.fusing.progress import part
 from fuser.io.folders.listing import Listing
 from fuser.run.measured import MeasuredModel
 from matchers.interface.pairs import Outline, Pair, pairs_among
@@ -110,7 +110,7 @@ def options_for_each(
             input_shapes=shapes[index],
             inputs=arrays[index],
             whisper=options.genai and any(member.name in (x.encoder, x.step) for x in pairs),
-            progress=options.progress and _part(options.progress, index, len(members)),
+            progress=part(options.progress, index / len(members), (index + 1) / len(members)),
         )
         is_hybrid = member.outline.caches != member.outline.keys_and_values
         if options.genai and is_hybrid and options.profile.runtime == "onnxruntime":
@@ -149,8 +149,3 @@ def _for_each(given: Mapping[str, Any] | None, members: Sequence[Member]) -> lis
         if not any(name in member.inputs for member in members):
             raise FuserError(f"no model of the folder has an input {name!r}")
     return [{name: given[name] for name in given if name in member.inputs} or None for member in members]
-
-
-def _part(progress: Progress, index: int, count: int) -> Callable[[int, int], None]:
-    """One bar for all the models, in which each has a hundred steps."""
-    return lambda done, total: progress(100 * index + (100 * done // total if total else 100), 100 * count)

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import takewhile
@@ -14,6 +15,7 @@ from fuser.contracts.outcomes import PassResult, QuantizedMatrix
 from fuser.contracts.passes import Job
 from fuser.errors import CheckError, FuserError
 from fuser.fusing.options import Options
+from fuser.fusing.progress import STEPS
 from fuser.graph.editing import constant_initializers
 from fuser.pipeline import OPENING, apply, run
 from fuser.quantize.quantizing import has_readers, put_in_place
@@ -23,6 +25,7 @@ from fuser.results.report import Report
 from fuser.results.runs import Verification
 
 if TYPE_CHECKING:
+    from fuser.fusing.calibration.sampled import Sampled
     from fuser.run.verify.folders import Samples
 
 INCONCLUSIVE = (
@@ -52,16 +55,40 @@ def fuse_model(
     data_suffix: str = ".data",
     samples: "Samples | None" = None,
     reference: Path | None = None,
+    sampled: "Sampled | None" = None,
 ) -> FuseResult:
-    """`--check` runs on the `samples`. `reference` keeps its original with quantized weights, if any."""
+    """`--check` runs on the `samples`. `reference` keeps its original with quantized weights, if any.
+
+    A folder gives `sampled`, as its decoders' samples come from its encoder's.
+    """
     if output is not None:
         io.check_output(output)
     if options.report is not None:
         _check_report(Path(options.report), given, output)
     source = io.load(given)
+    with ExitStack() as stack:
+        if options.quantizes and sampled is None:
+            from fuser.fusing.calibration.sampled import sampled_alone  # it loads onnxruntime
 
+            sampled = stack.enter_context(sampled_alone(given, source.path, options, output))
+        return _fuse(given, source, output, options, data_suffix, samples, reference, sampled)
+
+
+def _fuse(
+    given: io.Loadable,
+    source: io.Source,
+    output: Path | None,
+    options: Options,
+    data_suffix: str,
+    samples: "Samples | None",
+    reference: Path | None,
+    sampled: "Sampled | None",
+) -> FuseResult:
     job = options.job(source.path, output)
+    if sampled:
+        job = sampled.calibrated(job)
     found, done = run(source.model, job, source.notes)
+    is_quantized = any(weight.from_float == "quantized" for weight in found.weights)
     if options.strict and (left := found.count("left")):
         raise CheckError(
             f"--strict: {counted(left, 'low-bit weight')} left unfused, so nothing was written", found
@@ -71,8 +98,13 @@ def fuse_model(
 
     def check(staged: Path) -> None:
         nonlocal found, verification
-        verification = _verify(given, staged, samples, reference, job, done.quantized, options.limits)
-        found = _accepted(found, verification)
+        if sampled and is_quantized:
+            found = sampled.with_loss(found, staged)
+        if options.check:
+            verification = _verify(given, staged, samples, reference, job, done.quantized, options.limits)
+            if found.loss and verification.outputs:
+                verification = replace(verification, distances=found.loss.distances)
+            found = _accepted(found, verification)
 
     save = partial(
         io.save,
@@ -82,10 +114,12 @@ def fuse_model(
         data_suffix=data_suffix,
     )
     if output is not None:
-        save(output, check=check if options.check else None)
-    elif options.check:
+        save(output, check=check)
+    elif options.check or is_quantized:
         with tempfile.TemporaryDirectory(prefix="onnx-fuser-") as folder:
             save(Path(folder, "fused.onnx"), check=check)
+    if sampled and options.progress:
+        options.progress(STEPS, STEPS)
     found = replace(found, output=None if output is None else str(output))
     if options.report is not None:
         write_report(found, options.report)
@@ -110,7 +144,7 @@ def _verify(
     limits: dict[str, Any],
 ) -> Verification:
     from fuser.run.verify.folders import Samples  # they load onnxruntime
-    from fuser.run.verify.verification import FEWER_FLOATS, measure, verify_on
+    from fuser.run.verify.verification import FEWER_FLOATS, verify_on
 
     samples = samples or Samples()
     if not quantized:
@@ -128,9 +162,8 @@ def _verify(
         found = verify_on(samples, reference, staged, **limits)
     if not found.outputs:
         return found
-    distances = measure(samples, original, staged, limits["input_shapes"], limits["inputs"])
     notes = (note for note in found.notes if note != FEWER_FLOATS)  # here that is not the cause
-    return replace(found, notes=(QUANTIZED, *notes), distances=distances)
+    return replace(found, notes=(QUANTIZED, *notes))
 
 
 def _accepted(report: Report, found: Verification) -> Report:

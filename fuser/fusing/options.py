@@ -71,6 +71,10 @@ class Options(PassOptions):
                 raise FuserError("--bits chooses the widths itself, so it cannot be given with --quantize")
             if not isinstance(self.bits, int | float) or not 2 <= self.bits <= 16:
                 raise FuserError(f"--bits must be a number from 2 to 16, and not {self.bits!r}")
+        if self.calibrate is not None and not self.quantizes:
+            raise FuserError("--calibrate has no effect without --quantize or --bits")
+        if not isinstance(self.calibrate, str | PathLike | None):
+            raise FuserError(f"calibrate must be self, none or a file, and not {self.calibrate!r}")
         if not self.check and (unused := [name for name, value in self.limits.items() if value is not None]):
             raise FuserError(f"--{unused[0].replace('_', '-')} has no effect without --check")
 

@@ -109,8 +109,9 @@ class Feeder:
         variation: Variation = _PLAIN,
         given: Given | None = None,
         without: Container[str] = (),
+        zeros: Container[str] = (),
     ) -> Feed:
-        """The given arrays, and made-up ones for the other inputs that have no default."""
+        """The given arrays, and made-up ones or `zeros` for the other inputs that have no default."""
         given, specs = given or self.given, [x for x in self.interface.inputs if x.name not in without]
         sizes, shapes = self._solver.resolve(wanted, given.shapes)
         taken = {spec.name: _bytes(spec, shapes[spec.name]) for spec in specs if spec.name in shapes}
@@ -122,6 +123,8 @@ class Feeder:
         for spec in specs:
             if spec.name in given.arrays:
                 arrays[spec.name] = given.arrays[spec.name]
+            elif spec.name in shapes and spec.dtype is not None and spec.name in zeros:
+                arrays[spec.name] = np.zeros(shapes[spec.name], spec.dtype.numpy())
             elif spec.name in shapes and spec.dtype is not None:
                 shape = shapes[spec.name]
                 try:

@@ -1,0 +1,1 @@
+"""The samples that guide quantizing, and those on which its loss is measured."""

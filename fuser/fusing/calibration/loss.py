@@ -1,0 +1,106 @@
+"""How far a quantized result is from the float model."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuser.errors import FuserError
+from fuser.formats import LAST_LOGITS
+from fuser.fusing.calibration.runner import Runner
+from fuser.fusing.calibration.sampler import Drawn
+from fuser.fusing.calibration.writing import decoding
+from fuser.results.report import Loss
+from fuser.run.engine import Arrays
+from fuser.run.inputs.feeds import Feed
+from fuser.run.verify.comparing import distance
+from fuser.run.verify.convention import CallingConvention
+from fuser.run.verify.modes import DEPLOYED, load
+
+_ELEMENTS_AT_ONCE = 1 << 20
+
+
+def loss_of(original: Runner, result: Runner, drawn: Drawn) -> Loss:
+    feeds, names = drawn.held_out, original.outputs
+    runs = list(_runs(original, result, feeds, original.run(feeds, names))) if names else []
+    distances, counts = [], []
+    for name in names:
+        pairs = [
+            (_real(want[name], feed, original), _real(got[name], feed, original))
+            for feed, (want, got) in zip(feeds, runs, strict=True)
+            if name in got and got[name].shape == want[name].shape and want[name].size
+        ]
+        rows = sum(len(want) for want, _ in pairs)
+        if is_lone := bool(pairs) and pairs[0][0].shape[1] == 1:  # the scores of all samples are one row
+            pairs = [(np.concatenate([x for x, _ in pairs]).T, np.concatenate([y for _, y in pairs]).T)]
+        pieces = [
+            (want[start : start + step], got[start : start + step])
+            for want, got in pairs
+            for step in [max(_ELEMENTS_AT_ONCE // want.shape[1], 1)]
+            for start in range(0, len(want), step)
+        ]
+        if found := pieces and distance(name, pieces, is_logits=original.gives_logits and not is_lone):
+            distances.append(found)
+            counts.append(rows)
+    if not distances:
+        raise FuserError("the model gives no finite float output")
+    if not np.isfinite([x.cosine if x.kl is None else x.kl for x in distances]).all():
+        raise FuserError("the result gives NaN or Inf where the float model does not")
+    return Loss(drawn.source, max(counts), tuple(distances))
+
+
+def _runs(
+    original: Runner, result: Runner, feeds: Sequence[Feed], expected: Sequence[Arrays]
+) -> Iterator[tuple[Arrays, Arrays]]:
+    """The outputs of both. A decoder that gives only the last logits reads each text a token at a time."""
+    tokens, is_cut = original.tokens, result.measured.is_marked(LAST_LOGITS)
+    if (
+        is_cut
+        and tokens
+        and result.words
+        and result.interface.is_decoder
+        and _are_whole(original, feeds, expected)
+    ):
+        lasting = {x.name for x in original.interface.inputs if not x.per_step} & {
+            x.name for x in result.interface.inputs if not x.per_step
+        }
+        with decoding(result) as decoder:
+            for feed, want in zip(feeds, expected, strict=True):
+                texts = feed.arrays[tokens.name]
+                step = decoder.steps(
+                    {x: feed.arrays[x] for x in lasting & feed.arrays.keys()}, texts.shape[1]
+                )
+                logits = [step(texts[:, :read]) for read in range(1, texts.shape[1] + 1)]
+                yield want, {original.logits: np.stack(logits, 1)}
+        return
+    convention = CallingConvention(original.measured, result.measured, original.interface)
+    with load(result.measured, DEPLOYED, original.feeder.limits) as run:
+        for feed, want in zip(feeds, expected, strict=True):
+            got = run(convention.fed(feed).arrays, list(want))
+            yield convention.comparable(want, feed, cut=True), convention.comparable(got, feed, cut=False)
+
+
+def _are_whole(original: Runner, feeds: Sequence[Feed], expected: Sequence[Arrays]) -> bool:
+    """Whether they are prompts without padding, with logits for every token."""
+    return all(
+        not feed.sizes.past and want[original.logits].shape[:-1] == real.shape and real.all()
+        for feed, want in zip(feeds, expected, strict=True)
+        for real in [_shown(feed, original)]
+    )
+
+
+def _shown(feed: Feed, original: Runner) -> NDArray[np.bool_]:
+    """[batch, tokens]: those that are no padding."""
+    mask, sizes = original.interface.mask, feed.sizes
+    if mask is None or mask.rank != 2 or mask.name not in feed.arrays or mask.masking.hidden == -np.inf:
+        return np.ones((sizes.batch, sizes.sequence), bool)
+    return np.asarray(feed.arrays[mask.name][:, sizes.past : sizes.total] == mask.masking.shown)
+
+
+def _real(output: NDArray[Any], feed: Feed, original: Runner) -> NDArray[Any]:
+    """Its rows, without those of padded positions."""
+    shown = _shown(feed, original)
+    if output.ndim > 2 and output.shape[:2] == shown.shape and not shown.all():
+        output = output[shown]
+    return output.reshape(-1, output.shape[-1] if output.ndim else 1)

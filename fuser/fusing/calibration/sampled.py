@@ -1,0 +1,66 @@
+"""One model's part in it: its samples before the passes, and its loss after them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fuser import io
+from fuser.contracts.passes import Job
+from fuser.errors import FuserError, blaming
+from fuser.fusing.calibration.loss import loss_of
+from fuser.fusing.calibration.runner import Runner
+from fuser.fusing.calibration.sampler import Drawn, Sampler
+from fuser.fusing.options import Options
+from fuser.fusing.progress import part
+from fuser.results.report import Report
+from fuser.run.measured import MeasuredModel
+
+# Where on the bar the writing of samples ends, and the passes do.
+_DRAWN, _FUSED = 0.25, 0.9
+
+
+class Sampled:
+    def __init__(self, sampler: Sampler, name: str) -> None:
+        self._sampler, self._name, self._drawn = sampler, name, Drawn("made-up")
+
+    def calibrated(self, job: Job) -> Job:
+        self._drawn = self._sampler.draw(self._name, part(job.progress, 0, _DRAWN))
+        start = _DRAWN if self._sampler.calibrates else 0
+        return replace(job, calibration=self._drawn.calibration, progress=part(job.progress, start, _FUSED))
+
+    def with_loss(self, report: Report, result: Path) -> Report:
+        """And with where its samples came from."""
+        sampler, drawn, notes = self._sampler, self._drawn, (*report.notes, *self._drawn.notes)
+        if drawn.calibration and drawn.source != "made-up":
+            report = replace(report, calibration=drawn.source)
+        self._drawn = Drawn("made-up")  # a folder's later models need the memory
+        try:
+            runner = Runner(MeasuredModel(result, "", result))
+            drawn = drawn if drawn.held_out else sampler.held_out(self._name, runner)
+            return replace(report, loss=loss_of(sampler.runner(self._name), runner, drawn), notes=notes)
+        except FuserError as error:
+            flag = "--quantize" if report.quantize else "--bits"
+            return replace(report, notes=(*notes, f"{flag}: the loss could not be measured here: {error}"))
+
+
+@contextmanager
+def sampled_together(
+    models: Mapping[str, tuple[io.Loadable, Options]], root: Path | None, near: Path | None
+) -> Iterator[dict[str, Sampled]]:
+    """Temporary copies lie in the folder `near`, as the usual one is often memory."""
+    with blaming(near or "the temporary folder", "write in it"):
+        scratch = TemporaryDirectory(prefix=".onnx-fuser-", dir=near)
+    with scratch:
+        sampler = Sampler(models, root, Path(scratch.name))
+        yield {name: Sampled(sampler, name) for name in models}
+
+
+@contextmanager
+def sampled_alone(
+    given: io.Loadable, path: Path | None, options: Options, output: Path | None
+) -> Iterator[Sampled]:
+    name = path.name if path else ""
+    with sampled_together({name: (given, options)}, path and path.parent, output and output.parent) as found:
+        yield found[name]

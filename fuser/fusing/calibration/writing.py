@@ -1,0 +1,154 @@
+"""A decoder, run a token at a time: to write texts, or to follow given ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuser.contracts.passes import Progress
+from fuser.errors import FuserError
+from fuser.fusing.calibration.runner import Row, Runner, alike
+from fuser.run.calls import Continued
+from fuser.run.engine import Arrays, EngineError, SessionSettings
+from fuser.run.inputs.feeds import Feed, pairs, shareable
+from fuser.run.inputs.sizing import StepSizes
+from fuser.run.isolation import Child, borrowed
+from matchers.interface.inputs import InputKind
+
+Texts = NDArray[np.int64]
+"""[texts, tokens]"""
+
+_MOST_CACHE_BYTES, _MOST_RECORDED_BYTES, _LARGEST_BATCH = 1.1e9, 4e8, 48
+_SHORTEST = 4
+# A text that has ended, or is in a loop, repeats a few tokens or a longer phrase.
+_MOST_SHARE, _LONGEST_REPEAT, _PENALTY = 1 / 8, 8, 1e4
+
+
+@dataclass(frozen=True)
+class Style:
+    start: Sequence[int] = ()
+    """The tokens that every text begins with."""
+    is_prompted: bool = False
+    """An encoder's states tell the texts apart. Otherwise a random token follows the `start`."""
+    banned: Sequence[int] = ()
+
+
+class Decoder:
+    def __init__(self, runner: Runner, child: Child) -> None:
+        assert runner.tokens is not None
+        self._runner, self._child, self._tokens = runner, child, runner.tokens.name
+        self._buffers = shareable(runner.measured)
+
+    def write(
+        self, rows: Sequence[Row], length: int, style: Style, seed: int, progress: Progress
+    ) -> list[Row]:
+        """Each of the rows with a text, at temperature 1. It is shorter where the model's positions end."""
+        random, length = np.random.default_rng(seed), self._runner.context(length)
+        found: list[Row] = []
+        for group in alike(rows):
+            done = 0
+            for lasting, count in self._batches(group, length):
+                texts = np.tile(np.array(style.start, np.int64), (count, 1))
+                if not (style.is_prompted and style.start):
+                    texts = np.column_stack([texts, random.integers(0, self._runner.words, count)])
+                step, count = self.steps(lasting, length), min(count, len(group) - done)
+                for read in range(1, length):
+                    try:
+                        logits = step(texts[:, :read])[:, : self._runner.words]
+                    except EngineError:
+                        if read <= _SHORTEST:
+                            raise
+                        texts, length = texts[:, : read - 1], read - 1
+                        break
+                    if read == texts.shape[1]:
+                        texts = np.column_stack([texts, _next_tokens(logits, texts, style.banned, random)])
+                    progress(len(found) * length + count * read, len(rows) * length)
+                found += [row | {self._tokens: x[None]} for row, x in zip(group[done:], texts, strict=False)]
+                done += count
+        return found
+
+    def record(self, rows: Sequence[Row]) -> list[Feed]:
+        """The calls in which it reads the rows' texts, each with its states, as far as memory allows."""
+        groups, found = alike(rows), []
+        for group in groups:
+            batches = list(self._batches(group, group[0][self._tokens].size))
+            for arrays, _ in batches:
+                texts, room = arrays.pop(self._tokens), _MOST_RECORDED_BYTES / len(groups) / len(batches)
+                step = self.steps(arrays, texts.shape[1], in_place=False)
+                for read in range(1, texts.shape[1] + 1):
+                    step(texts[:, :read])
+                    fed = self._child.call("fed", set(arrays))
+                    found.append(self._runner.feed(arrays | fed, StepSizes(len(texts), 1, read - 1)))
+                    if (room := room - sum(x.nbytes for x in fed.values())) < 0:
+                        break
+        return found
+
+    def steps(
+        self, lasting: Arrays, length: int, *, in_place: bool = True
+    ) -> Callable[[Texts], NDArray[Any]]:
+        """A function from texts that grow by a token at each call, to the logits of their next tokens."""
+        runner, interface = self._runner, self._runner.interface
+        buffers = self._buffers if in_place else []
+        cross = {x.name for x in interface.inputs if x.is_cross}
+        own = {past: present for past, present in interface.presents.items() if past not in cross}
+        started = interface.presents if interface.of_kind(InputKind.BRANCH) else own
+        kept = {*lasting, *interface.presents, *cross}
+
+        def step(texts: Texts) -> NDArray[Any]:
+            batch, read = texts.shape
+            if not interface.is_decoder:  # it reads the whole text again
+                padded = np.pad(texts, [(0, 0), (0, max(runner.length(read) - read, 0))])
+                arrays = runner.feed(lasting | {self._tokens: padded}).arrays
+                return np.asarray(self._child.call("step", arrays, runner.logits, read - 1, {}, {}))
+            sizes = StepSizes(batch, 1, read - 1, capacity=length)
+            feed = runner.feed(lasting | {self._tokens: texts[:, -1:]}, sizes, kept if sizes.past else ())
+            if (feed.sizes.sequence, feed.sizes.past) != (1, sizes.past):
+                raise EngineError("it cannot start from an empty past, and go on a token at a time")
+            arrays = feed.arrays | (runner.feeder.lengths(sizes) if buffers else {})
+            for each in (x for x in buffers if x.grows and not sizes.past):
+                shape = [length if n == each.axis else size for n, size in enumerate(arrays[each.past].shape)]
+                arrays[each.past] = np.zeros(shape, arrays[each.past].dtype)
+            carried = own if sizes.past else started
+            return np.asarray(self._child.call("step", arrays, runner.logits, 0, carried, pairs(buffers)))
+
+        self._child.call("restart")
+        return step
+
+    def _batches(self, rows: Sequence[Row], length: int) -> Iterator[tuple[Arrays, int]]:
+        """As large as the bytes of their caches allow, each with its size."""
+        runner = self._runner
+        lasting = {name: array for name, array in rows[0].items() if name != self._tokens}
+        last = runner.feed(lasting, StepSizes(1, 1, length - 1, capacity=length))
+        size = sum(x.nbytes for x in last.arrays.values()) / last.sizes.batch * (1 if self._buffers else 3)
+        most = min(int(_MOST_CACHE_BYTES / size), _LARGEST_BATCH)
+        for batch in runner.batches([row | {"": np.zeros(1)} for row in rows], most):
+            count = len(batch.pop(""))
+            yield batch, count
+
+
+@contextmanager
+def decoding(runner: Runner) -> Iterator[Decoder]:
+    """In a process of its own, which keeps the states."""
+    with borrowed(runner.feeder.limits) as child:
+        child.hold(Continued, runner.measured.path, SessionSettings(tiled=runner.measured.tiled))
+        yield Decoder(runner, child)
+
+
+def _next_tokens(
+    logits: NDArray[Any], texts: Texts, banned: Sequence[int], random: np.random.Generator
+) -> Texts:
+    scores, (count, length) = logits.astype(np.float32), texts.shape
+    if not np.isfinite(scores.max(1)).all():
+        raise FuserError("its logits hold NaN or Inf")
+    unwanted = (texts[:, :, None] == texts[:, None]).sum(2) > 1 + _MOST_SHARE * length
+    if length > _LONGEST_REPEAT:
+        phrases = np.lib.stride_tricks.sliding_window_view(texts, _LONGEST_REPEAT, 1)
+        unwanted[:, _LONGEST_REPEAT:] |= (phrases[:, :-1] == phrases[:, -1:]).all(2)
+    rows, places = np.nonzero(unwanted)
+    scores[rows, texts[rows, places]] -= _PENALTY
+    scores[:, [token for token in banned if token < scores.shape[1]]] -= _PENALTY
+    sums = np.exp(scores - scores.max(1, keepdims=True)).cumsum(1, np.float64)
+    return np.asarray((sums <= random.random((count, 1)) * sums[:, -1:]).sum(1), np.int64)
