@@ -30,6 +30,10 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f'; did you mean "{close[0]}"?' if close else ""
 
 
+def flag(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
+
+
 class InvalidModel(Exception):
     """The cause alone. `blaming` adds the file."""
 

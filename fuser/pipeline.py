@@ -31,6 +31,7 @@ from fuser.passes.layers.rounding import RoundAttentions
 from fuser.passes.naming import DeclareScans, RenameHidingValues, RenameUnequalSizes
 from fuser.passes.padding.skipping import SkipPadding
 from fuser.passes.products import JoinProducts, ReleaseChains, UnflattenProducts
+from fuser.passes.screening import ScreenOptions
 from fuser.passes.shapes.sweep import FoldShapes
 from fuser.quantize.quantizing import QuantizeFloats
 from fuser.registry import KINDS, OPERATORS
@@ -41,6 +42,7 @@ OPENING = (
     FreezeInitializers,
     InlineFunctions,
     SeparateNodes,
+    ScreenOptions,
     OpenIntegers,
     OpenLatents,
     OpenMasks,
@@ -100,6 +102,7 @@ def apply(factories: Iterable[PassFactory], model: ir.Model, job: Job, done: Pas
         if factory not in settled and (step := factory(job, done)).group not in job.skip:
             result = step.run(model)
             settled, done = {factory} if result.changed else settled | {factory}, done.then(result)
+            job = job.without(result.left_out)
     return done
 
 
@@ -109,7 +112,7 @@ def run(model: ir.Model, job: Job, notes: Sequence[str]) -> tuple[Report, PassRe
     with constant_initializers(model):
         done = apply(passes(job.backend.layers), model, job, PassResult(notes=notes))
     tidy(model, OPERATORS)
-    return last_report(before, model, job, done), done
+    return last_report(before, model, job.without(done.left_out), done), done
 
 
 def skipped(names: str | Iterable[str]) -> frozenset[str]:

@@ -12,6 +12,7 @@ from fuser.accounting.ledger import ledger, matrices, storage
 from fuser.accounting.suggestions import Advisor
 from fuser.contracts.outcomes import LayerOutcome, PassResult, WeightOutcome
 from fuser.contracts.passes import Job
+from fuser.errors import flag
 from fuser.formats import DOMAIN, SHARED_CACHE
 from fuser.kernels import library
 from fuser.operators.checks import type_name
@@ -26,6 +27,8 @@ from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.graph.ops import name_of
 from matchers.graph.scopes import all_graphs, all_nodes
+
+_FAST = "target", "quantize", "accuracy", "shared_cache", "cache_type", "last_logits", "skip_padding"
 
 
 def first_report(model: ir.Model, job: Job) -> Report:
@@ -45,13 +48,19 @@ def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> R
     advisor, weights = Advisor(dag, job, done, entries), _weights(dag, done, integers)
     stored, others = storage(entries), tuple(matrices(entries, integers))
     all_float = not weights and any(each.is_float for each in others)
-    notes = [*done.notes, *map(Caution, advisor.slower_note()), *_too_old(runtime, needed)]
+    notes = [
+        *fast_note(job.left_out),
+        *done.notes,
+        *map(Caution, advisor.slower_note()),
+        *_too_old(runtime, needed),
+    ]
     notes += [*advisor.folded_note(), *advisor.float_note(stored, all_float=all_float)]
     return replace(
         first,
         weights=weights,
         layers=tuple(_layer(node, outcome, done) for node, outcome in done.layers.items()),
         quantize=job.quantize,
+        fast=_flags(job),
         operators_after=_operators(model),
         bytes_after=stored_bytes(model),
         runtime_version=needed and f"{runtime} {needed}",
@@ -63,6 +72,20 @@ def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> R
         skipped=tuple(sorted(job.skip)),
         shared_cache=SHARED_CACHE in model.metadata_props,
     )
+
+
+def _flags(job: Job) -> tuple[str, ...]:
+    """Those that `--fast` stood for, as they are typed."""
+    values = {name: job.profile.name if name == "target" else getattr(job, name) for name in job.implied}
+    names = (name for name in _FAST if values.get(name))
+    return tuple(flag(name) if values[name] is True else f"{flag(name)} {values[name]}" for name in names)
+
+
+def fast_note(left_out: Mapping[str, str]) -> list[str]:
+    """One line for all that `--fast` left out, if there is any."""
+    names = (name for name in _FAST if name in left_out)
+    parts = [f"{flag(name)}{' fuser' * (name == 'target')} ({left_out[name]})" for name in names]
+    return [f"--fast leaves out {', '.join(parts)}"] if parts else []
 
 
 def _library(model: ir.Model) -> str | None:

@@ -42,12 +42,18 @@ Json = Annotated[bool, Option("--json", help="Print JSON in place of text.")]
 
 def _choices(
     *,
+    fast: Annotated[
+        bool,
+        Option("--fast", help="All that makes the model fast, with int8 weights. Other flags override it."),
+    ] = False,
     target: Annotated[
-        str,
+        str | None,
         Option(
-            metavar="T", help="The runtime to write for: a name from `onnx-fuser targets`, or a profile file."
+            metavar="T",
+            help="The runtime to write for: a name from `onnx-fuser targets`, or a profile file. "
+            "The default is onnxruntime, and fuser under --fast.",
         ),
-    ] = "onnxruntime",
+    ] = None,
     accuracy: Annotated[
         str | None,
         Option(

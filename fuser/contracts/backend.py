@@ -60,9 +60,9 @@ class LayerBackend(ABC):
 
 
 class CannotShare(FuserError):
-    @classmethod
-    def because(cls, reason: str) -> "CannotShare":
-        return cls(f"--shared-cache cannot be applied: {reason}")
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"--shared-cache cannot be applied: {reason}")
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,19 @@ class CacheBackend:
     sharing_notes: ClassVar[Sequence[str]] = ()
     """What else changes for the user of a shared cache."""
 
+    def why_not(self) -> str | None:
+        """Why the target shares no cache of a model that takes a prompt, if it does not."""
+        return None
+
     def could_share(self, analysis: Analysis, node: ir.Node) -> bool:
         """As far as can be told without changing the model."""
         return True
 
     def prepare_sharing(self, analysis: Analysis, mask: ir.Value | None, nodes: Sequence[ir.Node]) -> None:
-        """Called while the caches still grow. `mask` is the model's input. Raises CannotShare."""
+        """Called while the caches still grow. `mask` is the model's input.
+
+        Raises CannotShare, and then has changed nothing.
+        """
 
     def check_shared(self, analysis: Analysis, node: ir.Node) -> None:
         """Called once the node has its lengths. Raises CannotShare if it could not be written in place."""

@@ -126,6 +126,8 @@ class PassResult:
     cache: Cache | None = None
     could_skip_padding: bool = False
     """`--skip-padding` is not in force, and would work."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The options that `--fast` stood for and that do not apply, each with its reason."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

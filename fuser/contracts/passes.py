@@ -1,15 +1,17 @@
 """The contract of a pass: it changes the model in place, and returns what it did."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, Self
 
 import onnx_ir as ir
 
 from fuser.contracts.backend import Backend
 from fuser.contracts.calibration import Calibration
 from fuser.contracts.outcomes import PassResult
+from fuser.errors import FuserError, flag
 from fuser.storage.spool import Spool
 from fuser.targets import Profile
 
@@ -21,6 +23,7 @@ Progress = Callable[[int, int], None]
 class PassOptions:
     """The keywords of `fuse` that passes read."""
 
+    fast: bool
     accuracy: str | None
     freeze_initializers: bool
     skip: frozenset[str]
@@ -40,6 +43,15 @@ class PassOptions:
     """It is the encoder or the decoder of a pair that genai runs. No keyword sets this either."""
     gives_caches: frozenset[str] = frozenset()
     """The outputs that another model of the folder takes in the type of `cache_type`."""
+
+    implied: frozenset[str] = frozenset()
+    """The options that only `fast` has set. One that does not apply is left out, and is no error."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """Those that have been left out, each with its reason."""
+
+    def without(self, reasons: Mapping[str, str]) -> Self:
+        off: dict[str, Any] = {name: False if getattr(self, name) is True else None for name in reasons}
+        return replace(self, **off, implied=self.implied - off.keys(), left_out={**self.left_out, **reasons})
 
     @property
     def quantizes(self) -> bool:
@@ -73,6 +85,12 @@ class Pass(ABC):
     @abstractmethod
     def run(self, model: ir.Model) -> PassResult:
         """`self.earlier` holds what the passes before this one did."""
+
+    def step_back(self, option: str, reason: str) -> PassResult:
+        """For an option that does not apply, while the model is unchanged. One that was given is an error."""
+        if option not in self.job.implied:
+            raise FuserError(f"{flag(option)} cannot be applied: {reason}")
+        return PassResult(left_out={option: reason})
 
 
 PassFactory = Callable[[Job, PassResult], Pass]

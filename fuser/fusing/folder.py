@@ -7,11 +7,20 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
+from fuser.accounting.building import fast_note
 from fuser.backends import backend_for
 from fuser.errors import CheckError, FuserError, shown
 from fuser.fusing.genai.configs import Configs
 from fuser.fusing.genai.whisper import check_pair
-from fuser.fusing.members import Member, decoders_among, members_of, options_for_each, pairs_of, passes_caches
+from fuser.fusing.members import (
+    Member,
+    applicable,
+    decoders_among,
+    members_of,
+    options_for_each,
+    pairs_of,
+    passes_caches,
+)
 from fuser.fusing.model import FuseResult, fuse_model
 from fuser.fusing.options import Options
 from fuser.fusing.rewiring.folder import rewired
@@ -51,6 +60,8 @@ def _fuse_members(
 ) -> FolderResult:
     """`members` stand in for the `originals` of their names, and for those that they lack."""
     names = [each.name for each in members]
+    options = applicable(options, members)
+    notes += fast_note(options.left_out) if len(members) > 1 else ()
     decoders = decoders_among(members, options)
     if options.cache_type == "int8" and passes_caches(members, decoders):
         options = replace(options, cache_type="float16")
@@ -87,6 +98,9 @@ def _fuse_members(
             )
             for name, source in copies.items():
                 copy(source, stage / name)
+            reports = (x for member, (x, _) in zip(members, done, strict=True) if member in decoders)
+            if "shared_cache" in options.implied and any("--shared-cache" not in x.fast for x in reports):
+                configs = Configs(listing, members, decoders, replace(options, shared_cache=False))
             configs.write(stage)
     left_out |= {name: "replaced" for name in listing.models if name not in names}
     notes += [

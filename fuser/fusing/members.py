@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fuser import io
-from fuser.errors import FuserError
+from fuser.errors import FuserError, flag
 from fuser.formats import LAST_LOGITS
 from fuser.fusing.options import Options
 from fuser.fusing.progress import part
 from fuser.io.folders.listing import Listing
+from fuser.passes.decoding.last_logits import MASK_OPSET
 from fuser.run.measured import MeasuredModel
 from matchers.interface.pairs import Outline, Pair, pairs_among
 
@@ -59,10 +60,7 @@ def decoders_among(members: Sequence[Member], options: Options) -> list[Member]:
     """Those that take a cache, if an option asks. A lone model counts, and says itself why it is none."""
     if not options.shared_cache or len(members) == 1:
         return list(members)
-    found = [each for each in members if each.outline.is_decoder]
-    if not found:
-        raise FuserError("--shared-cache cannot be applied: no model of the folder takes a cache")
-    return found
+    return [each for each in members if each.outline.is_decoder]
 
 
 def passes_caches(members: Sequence[Member], decoders: Sequence[Member]) -> bool:
@@ -81,20 +79,33 @@ def _encoders_among(members: Sequence[Member], pairs: Sequence[Pair]) -> list[Me
         if each.outline.masks or each.outline.has_logits
         if not (each.outline.has_logits and any(any(each.outline.starts(x.outline)) for x in members))
     ]
-    if not found and len(members) > 1:
-        raise FuserError(
-            "--skip-padding cannot be applied: the folder has no encoder that takes a mask, and whose "
-            "decoder takes that mask too"
+    return found if len(members) > 1 else list(members)
+
+
+def applicable(options: Options, members: Sequence[Member]) -> Options:
+    """Without those of `--fast` that are for no model of the folder. One that was given is an error."""
+    reasons = {}
+    if options.shared_cache and not decoders_among(members, options):
+        reasons["shared_cache"] = "no model of the folder takes a cache"
+    if options.last_logits and not any(each.outline.has_logits for each in members):
+        reasons["last_logits"] = "no model of the folder gives logits"
+    if "last_logits" in options.implied and any(
+        x.outline.has_logits and x.opset < MASK_OPSET for x in members
+    ):
+        reasons["last_logits"] = f"it follows genai's padding only from opset {MASK_OPSET}"
+    if options.skip_padding and not _encoders_among(members, pairs_of(members)):
+        reasons["skip_padding"] = (
+            "the folder has no encoder that takes a mask, and whose decoder takes that mask too"
         )
-    return found or list(members)
+    for name in (name for name in reasons if name not in options.implied):
+        raise FuserError(f"{flag(name)} cannot be applied: {reasons[name]}")
+    return options.without(reasons)
 
 
 def options_for_each(
     options: Options, members: Sequence[Member], decoders: Sequence[Member]
 ) -> Iterator[tuple[Member, Options, list[str]]]:
     """Each model with its own options, and with the flags that are not for it."""
-    if options.last_logits and not any(each.outline.has_logits for each in members):
-        raise FuserError("--last-logits cannot be applied: no model of the folder gives logits")
     if (given := options.inputs) is not None:
         from fuser.run.inputs.given import read_arrays  # it loads onnxruntime
 
@@ -106,6 +117,7 @@ def options_for_each(
         own = replace(
             options,
             report=None,
+            left_out={} if len(members) > 1 else options.left_out,  # The folder says it once.
             keeps_inputs=not options.genai,
             input_shapes=shapes[index],
             inputs=arrays[index],
@@ -119,14 +131,15 @@ def options_for_each(
         if options.shared_cache and member not in decoders:
             gives = frozenset(_narrowed(member, decoders, pairs, genai=options.genai))
             own = replace(own, shared_cache=False, genai=False, gives_caches=gives)
-            spared.append("--shared-cache")
+            spared.append("shared_cache")
         if options.last_logits and not member.outline.has_logits:
             own = replace(own, last_logits=False)
-            spared.append("--last-logits")
+            spared.append("last_logits")
         if options.skip_padding and member not in encoders:
             own = replace(own, skip_padding=False)
-            spared.append("--skip-padding")
-        yield member, own, [] if own.whisper else spared  # the flags are for the pair
+            spared.append("skip_padding")
+        flags = [flag(name) for name in spared if name not in options.implied]
+        yield member, own, [] if own.whisper else flags  # the flags are for the pair
 
 
 def _narrowed(

@@ -1,7 +1,7 @@
 """The keywords of `fuse`, checked before any work is done."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from fuser.backends import backend_for
 from fuser.contracts.passes import Job, PassOptions
-from fuser.errors import FuserError
+from fuser.errors import FuserError, flag
 from fuser.formats import ACCURACIES
+from fuser.fusing.fast import with_fast
 from fuser.pipeline import skipped
 from fuser.registry import check_traits
 from fuser.storage.spool import Spool
@@ -34,15 +35,19 @@ class Options(PassOptions):
     atol: float | None
     save_as_external_data: bool
     report: StrPath | None
+    is_built: bool = False
+    """The input was built from a checkpoint, so no program counts on its inputs and outputs yet."""
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
         """From the arguments of a call to `fuse`."""
-        given = {each.name: arguments[each.name] for each in fields(cls) if each.default is MISSING}
+        given = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
         given["shared_cache"] = given["shared_cache"] or given["genai"]
         given["skip"] = skipped(() if given["skip"] is None else given["skip"])
         given["keep_float"] = _patterns(given["keep_float"])
-        options = cls(**given)
+        has_target = given["target"] is not None
+        options = cls(**given if has_target else given | {"target": "onnxruntime"})
+        options = with_fast(options, has_target=has_target) if options.fast else options
         options._validate()
         return options
 
@@ -76,7 +81,7 @@ class Options(PassOptions):
         if not isinstance(self.calibrate, str | PathLike | None):
             raise FuserError(f"calibrate must be self, none or a file, and not {self.calibrate!r}")
         if not self.check and (unused := [name for name, value in self.limits.items() if value is not None]):
-            raise FuserError(f"--{unused[0].replace('_', '-')} has no effect without --check")
+            raise FuserError(f"{flag(unused[0])} has no effect without --check")
 
     def _validate_accuracy(self) -> None:
         profile, accuracy = self.profile, self.accuracy

@@ -46,6 +46,11 @@ def rewired(originals: Sequence[Member], options: Options) -> Iterator[tuple[lis
     if options.genai and pairs:
         unused = {name for pair in pairs for name in (pair.encoder, pair.first, pair.step)}
         unused, pairs = unused - {pairs[0].encoder, pairs[0].step}, pairs[:1]
+    if "shared_cache" in options.implied and not options.is_built:  # --fast keeps the inputs and outputs
+        steps = (x.step for x in pairs if x.first == x.step)
+        slow = (x for x in steps if not members[x].outline.cross and not members[x].outline.is_merged)
+        notes += [f"--shared-cache would spare {x} work at every step, but changes its inputs" for x in slow]
+        pairs = []
     outlines = {each.name: each.outline for each in originals}
     served = Counter(pair.encoder for name in outlines if (pair := pair_of(name, outlines)))
     with TemporaryDirectory(prefix="onnx-fuser-") if pairs else nullcontext("") as scratch:

@@ -143,7 +143,7 @@ class AttentionKind(LayerKind):
                 return group_query_attention.emit(layer, job.profile)
             return operator.emit(layer)
         except Unreadable as error:
-            if job.shared_cache:
+            if job.shared_cache and layer.optional(In.PAST_LENGTHS):
                 raise FuserError(f"--shared-cache cannot be applied: {error}") from None
             raise
 

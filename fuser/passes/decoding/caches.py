@@ -62,18 +62,16 @@ def route_of(state: State, flow: Flow) -> Route:
     """Raises CannotShare."""
     past, present, name = state.past, state.present, state.past.name
     if present is None or state.axis is None:
-        raise CannotShare.because(f"the model does not return the cache {name!r}")
+        raise CannotShare(f"the model does not return the cache {name!r}")
     values = list(_handed_on(present, flow))
     copies = [value for value in values if op_of(value.producer()) == "If" or source_of(value, flow)]
     ends = [value for value in values if value not in copies]
     written = [value for value in ends if _continues(value, past, flow)]
     route = Route(past, state.axis, written, copies, flow)
     if not written or any(flow.depends(value, past) for value in route.started):
-        raise CannotShare.because(_why_not_written(state, ends))
+        raise CannotShare(_why_not_written(state, ends))
     for other in (x for x in past.consumers() if x not in route.writers and not reads_only_shape(x)):
-        raise CannotShare.because(
-            f"the cache {name!r} is also read by {describe(other)} before it is written"
-        )
+        raise CannotShare(f"the cache {name!r} is also read by {describe(other)} before it is written")
     return route
 
 

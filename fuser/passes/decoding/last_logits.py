@@ -12,7 +12,6 @@ import onnx_ir as ir
 
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
-from fuser.errors import FuserError
 from fuser.formats import LAST_LOGITS, LAST_SHOWN, SHARED_CACHE
 from fuser.graph.editing import Editor, Patch
 from fuser.layers.activation import operator as activation
@@ -49,10 +48,8 @@ class KeepLastLogits(Pass):
             or (last := logits.producer()) is None
             or analysis.dag.opset < 10
         ):
-            raise FuserError(
-                "--last-logits cannot be applied: the model gives no logits of [batch, tokens, "
-                "vocabulary], or its opset is below 10"
-            )
+            reason = "the model gives no logits of [batch, tokens, vocabulary], or its opset is below 10"
+            return self.step_back("last_logits", reason)
         narrowed: dict[ir.Node, None] = {}
         for node in reversed(model.graph):
             needed = all(y is logits or (not y.is_graph_output() and y.uses()) for y in node.outputs)

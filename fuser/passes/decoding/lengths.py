@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.contracts.backend import CannotShare
-from fuser.graph.editing import Patch
+from fuser.graph.editing import Editor, Patch
 from fuser.layers.attention.signature import In, Settings
 from fuser.results.report import Caution
 from matchers.interface.description import Interface
@@ -52,7 +52,14 @@ class LengthSource:
         given = (x for x in interface.of_kind(InputKind.POSITIONS) if counts and not x.optional)
         count = (analysis.dims(tokens) or ())[1:2]
         positions = (x.value for x in given if x.rank < 3 and (analysis.dims(x.value) or ())[-1:] == count)
-        return cls(tokens, mask.value if mask else None, next(positions, None))
+        source, model = cls(tokens, mask.value if mask else None, next(positions, None)), analysis.dag.model
+        if source.adds_input(model):
+            _check_free(Editor(model))
+        return source
+
+    def adds_input(self, model: ir.Model) -> bool:
+        is_told = self.mask is not None or self.positions is not None
+        return not is_told and all(value.name != PAST_LENGTH for value in model.graph.inputs)
 
     @property
     def note(self) -> str | None:
@@ -88,14 +95,18 @@ def past_length_input(patch: Patch, *, is_optional: bool) -> ir.Value:
     for value in model.graph.inputs:
         if value.name == PAST_LENGTH:
             return patch.reshape(value, [1])
-    if patch.editor.fresh(PAST_LENGTH) != PAST_LENGTH:
-        raise CannotShare.because(f"it needs a new input {PAST_LENGTH!r}, and that name is taken")
+    _check_free(patch.editor)
     value = ir.Value(name=PAST_LENGTH, shape=ir.Shape([1]), type=ir.TensorType(ir.DataType.INT32))
     model.graph.inputs.append(value)
     if is_optional and model.ir_version >= 4:
         value.const_value = ir.tensor(np.array([-1], np.int32), name=PAST_LENGTH)
         model.graph.register_initializer(value)
     return value
+
+
+def _check_free(editor: Editor) -> None:
+    if editor.fresh(PAST_LENGTH) != PAST_LENGTH:
+        raise CannotShare(f"it needs a new input {PAST_LENGTH!r}, and that name is taken")
 
 
 def token_input(analysis: Analysis, interface: Interface, nodes: Sequence[ir.Node]) -> ir.Value:
@@ -106,7 +117,7 @@ def token_input(analysis: Analysis, interface: Interface, nodes: Sequence[ir.Nod
         dims = analysis.dims(each.value) or ()
         if counts - {(0,)} == {dims[1:2]} and each is not interface.mask and len(dims) in (2, 3):
             return each.value
-    raise CannotShare.because("no input of the model is as long as the new tokens")
+    raise CannotShare("no input of the model is as long as the new tokens")
 
 
 def _covers_the_keys(analysis: Analysis, interface: Interface, node: ir.Node) -> bool:

@@ -12,7 +12,6 @@ import onnx_ir as ir
 from fuser.contracts.backend import CannotShare
 from fuser.contracts.outcomes import Cache, PassResult
 from fuser.contracts.passes import Pass
-from fuser.errors import FuserError
 from fuser.formats import SHARED_CACHE
 from fuser.graph.editing import Editor, data_type, set_inputs
 from fuser.layers.attention import operator as attention
@@ -45,29 +44,24 @@ class ShareCache(Pass):
         )
         if not job.shared_cache:
             return PassResult(notes=notes, cache=Cache(is_float32, self._could_share(analysis, interface)))
-        routes = self._routes(interface)
-        writers = writers_of(routes)
-        if job.cache_type is not None and not backend.converts_caches:
-            raise FuserError(
-                "--cache-type cannot be applied: only the attention of --target fuser converts its cache"
-            )
-        for node in (x for x in writers if job.cache_type and not attention.OPERATOR.describes(x)):
-            raise FuserError(
-                f"--cache-type cannot be applied: {describe(node)} stays, and keeps its cache's type"
-            )
+        try:
+            routes = self._routes(interface)
+            writers = writers_of(routes)
+            reason = job.cache_type and self._why_not_converted(writers)
+            done = self.step_back("cache_type", reason) if reason else PassResult()
+            attentions = [node for node in writers if grows(node) or lengths_of(node)]
+            for node in (node for node in writers if node not in attentions):
+                backend.check_static(node)
+            source = self._prepare(analysis, interface, list(filter(grows, writers)))
+        except CannotShare as error:
+            return PassResult(notes=notes).then(self.step_back("shared_cache", error.reason))
+        job = job.without(done.left_out)
         cache_type, sizes = job.cache_type, [buffers.head_size_of(x) if job.cache_type else 0 for x in routes]
         # genai gives all caches one type.
         if cache_type == "int8" and (reason := next(filter(None, map(buffers.why_not_int8, routes)), None)):
             cache_type = "float16"
             notes.append(Caution(f"the cache is float16, and not int8, as {reason}"))
-        growing = list(filter(grows, writers))
-        source = LengthSource.of(analysis, interface, growing, genai=job.genai) if growing else None
-        if source is not None:
-            backend.prepare_sharing(analysis, source.mask, growing)
-            notes += filter(None, [None if job.whisper else source.note])
-        attentions = [node for node in writers if grows(node) or lengths_of(node)]
-        for node in (node for node in writers if node not in attentions):
-            backend.check_static(node)
+        notes += filter(None, [source.note if source and not job.whisper else None])
         masked = [*attentions, *buffers.borrowers_of(routes)]
         if job.genai and (attentions or not routes):
             notes += fit_to_padding(analysis, interface, masked, source)
@@ -83,7 +77,28 @@ class ShareCache(Pass):
             declare_states(model, interface_of(model) if cache_type == "int8" else interface)
         model.metadata_props[SHARED_CACHE] = "1"
         notes += backend.sharing_notes if attentions else ()
-        return PassResult(True, notes, cache=Cache(is_float32, False) if ours else None)
+        return done.then(PassResult(True, notes, cache=Cache(is_float32, False) if ours else None))
+
+    def _why_not_converted(self, writers: Sequence[ir.Node]) -> str | None:
+        if not self.job.backend.caches.converts_caches:
+            return "only the attention of --target fuser converts its cache"
+        others = (node for node in writers if not attention.OPERATOR.describes(node))
+        return next((f"{describe(node)} stays, and keeps its cache's type" for node in others), None)
+
+    def _prepare(
+        self, analysis: Analysis, interface: Interface, growing: Sequence[ir.Node]
+    ) -> LengthSource | None:
+        """The last step that may raise CannotShare, and the first that may change the model."""
+        if not growing:
+            return None
+        model = analysis.dag.model
+        source = LengthSource.of(analysis, interface, growing, genai=self.job.genai)
+        if "shared_cache" in self.job.implied and source.adds_input(model) and model.ir_version < 4:
+            raise CannotShare(
+                "it needs a new input, which below IR version 4 every caller would have to feed"
+            )
+        self.job.backend.caches.prepare_sharing(analysis, source.mask, growing)
+        return source
 
     def _routes(self, interface: Interface) -> list[Route]:
         """Raises CannotShare, with the cause of an attention that is not fused if there is one."""
@@ -95,9 +110,11 @@ class ShareCache(Pass):
             reports = (each.report for each in self.earlier.layers.values())
             left = ((x.node, x.reason.message) for x in reports if x.kind == "attention" and x.reason)
             for node, message in left:
-                raise CannotShare(f"{error}; the attention at {node!r} is left, as {message}") from None
+                raise CannotShare(
+                    f"{error.reason}; the attention at {node!r} is left, as {message}"
+                ) from None
             raise
-        raise CannotShare.because("no attention of the model has a cache that it takes and returns")
+        raise CannotShare("no attention of the model has a cache that it takes and returns")
 
     def _could_share(self, analysis: Analysis, interface: Interface) -> bool:
         """All that can be told without changing the model."""
@@ -113,7 +130,8 @@ class ShareCache(Pass):
     def _share(self, analysis: Analysis, routes: Sequence[Route], source: LengthSource) -> None:
         editor, backend = Editor(analysis.dag.model), self.job.backend.caches
         measures = [(route, reader) for route in routes for reader in buffers.measures_of(route)]
-        own_length = (routes[0].past, routes[0].axis) if self.job.keeps_inputs else None
+        keeps_inputs = self.job.keeps_inputs or "shared_cache" in self.job.implied
+        own_length = (routes[0].past, routes[0].axis) if keeps_inputs else None
         lengths = source.write(editor.at(editor.model.graph[0]), own_length)
         for route, reader in measures:
             buffers.answer(editor, route, reader, lengths)

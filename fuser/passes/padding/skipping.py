@@ -4,7 +4,6 @@ import onnx_ir as ir
 
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Job, Pass
-from fuser.errors import FuserError
 from fuser.graph.padding import SKIPS_PADDING, SkippedPadding
 from fuser.layers.attention import operator as attention
 from fuser.passes.padding.packing import Packer
@@ -31,7 +30,7 @@ class SkipPadding(Pass):
         try:
             reach = _reach(model, self.job)
         except Leak as leak:
-            raise FuserError(f"--skip-padding cannot be applied: {leak}") from None
+            return self.step_back("skip_padding", str(leak))
         spreads = {y.name or "": reach.spreads[y] for y in model.graph.outputs if y in reach.spreads}
         mark = SkippedPadding(
             reach.padding.mask.name or "",
@@ -55,8 +54,8 @@ def _could_skip(model: ir.Model, job: Job) -> bool:
         return False
 
 
-def _reach(model: ir.Model, job: Job) -> Reach:
-    interface = interface_of(model)
+def padding_mask(model: ir.Model, interface: Interface) -> Input:
+    """Raises a Leak if the inputs and outputs alone show that no padding can be skipped."""
     if interface.is_decoder:
         raise Leak("the model is a decoder, whose states hold the padded positions too")
     masks = [x for x in interface.of_kind(InputKind.MASK) if x.rank == 2 and x.masking.hidden in (0, 1)]
@@ -66,7 +65,12 @@ def _reach(model: ir.Model, job: Job) -> Reach:
         )
     if model.opset_imports.get("", 0) < _OPSET:
         raise Leak(f"the model's opset is below {_OPSET}")
-    analysis, mask = analyse(model), interface.mask if interface.mask in masks else masks[0]
+    return interface.mask if interface.mask in masks else masks[0]
+
+
+def _reach(model: ir.Model, job: Job) -> Reach:
+    interface = interface_of(model)
+    mask, analysis = padding_mask(model, interface), analyse(model)
     padding = Padding(
         analysis.ordinary, mask.value, int(mask.masking.shown), _lead(analysis, interface, mask)
     )

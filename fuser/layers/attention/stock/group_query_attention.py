@@ -36,6 +36,10 @@ _DEFAULTS = {
 _LONGEST_CHECKED = 8192
 _GUARDS_SINCE = "1.32"
 """From which it is known to give zeros for a row that sees no key."""
+HEAD_SIZES = (
+    "GroupQueryAttention needs one head size, a multiple of 8, and a cache of the model's type; "
+    "the attention of --target fuser does not"
+)
 BIDIRECTIONAL_SINCE = "1.30"
 """The first release that takes `causal=0`."""
 
@@ -165,10 +169,7 @@ def emit(node: Layer, profile: Profile | None = None) -> Results:
     patch, settings = layer.patch, layer.settings
     size, value_size = (head_size(layer, index, settings.kv_heads) for index in (In.KEY, In.VALUE))
     if size != value_size or size % 8 or layer.fact(In.PAST_KEY).dtype != layer.dtype:
-        raise Unreadable(
-            "GroupQueryAttention needs one head size, a multiple of 8, and a cache of the model's type; "
-            "the attention of --target fuser does not"
-        )
+        raise Unreadable(HEAD_SIZES)
     turning = _turning(layer, size) if is_cpu else []
     given = [layer.input(index) for index in (In.QUERY, In.KEY, In.VALUE)]
     query, key, value = given if turning else (parts.flat_operand(layer, In(index)) for index in range(3))

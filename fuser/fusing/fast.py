@@ -1,0 +1,50 @@
+"""The options that `--fast` stands for, as far as the target and the other options tell.
+
+What depends on the model is left out later: by `members.py` in a folder, and by the passes.
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from fuser.backends import backend_for
+from fuser.kernels import library
+from fuser.quantize.rounding import BLOCK
+from fuser.targets import Form
+
+if TYPE_CHECKING:
+    from fuser.fusing.options import Options
+
+
+def with_fast(options: "Options", *, has_target: bool) -> "Options":
+    """An option that was given stays as it is. So does one that such an option needs."""
+    if not has_target:
+        options = _implying(options, "target", "fuser")
+        if reason := library.missing():
+            left_out = {"target": f"{reason}; this is the fastest for stock onnxruntime"}
+            options = replace(options, target="onnxruntime", implied=frozenset(), left_out=left_out)
+    profile, caches = options.profile, backend_for(options.profile).caches
+    wanted: dict[str, object] = {"accuracy": "int8", "skip_padding": True}
+    wanted |= {"quantize": "int8"} if options.bits is None else {}
+    wanted |= {"cache_type": "float16", "last_logits": True} if options.genai else {}
+    if options.cache_type is None:
+        wanted["shared_cache"] = True
+    else:
+        options = replace(options, shared_cache=True)
+    for name, value in wanted.items():
+        options = options if getattr(options, name) else _implying(options, name, value)
+
+    accuracy = "int8" if "int8" in profile.accuracies else "exact"
+    forms = (Form("matmul", 8, BLOCK, "float32", zeros, accuracy) for zeros in ("none", "packed"))
+    gains = any(not profile.rejects(form) and profile.cost(form) < 1 for form in forms)
+    reasons = {
+        "accuracy": accuracy != "int8" and f"{profile.name} has no int8 mode",
+        "quantize": not gains and f"{profile.name} has no 8-bit product that is known to beat a float one",
+        "shared_cache": "--skip names the attention" if "attention" in options.skip else caches.why_not(),
+        "cache_type": not caches.converts_caches and "only --target fuser converts a cache",
+        "skip_padding": options.genai and "genai runs no encoder that takes a mask",
+    }
+    return options.without({name: why for name, why in reasons.items() if why and name in options.implied})
+
+
+def _implying(options: "Options", name: str, value: object) -> "Options":
+    return replace(options, implied=options.implied | {name}, **{name: value})  # type: ignore[arg-type]
