@@ -17,6 +17,7 @@ from fuser.graph.editing import Patch
 from fuser.operators.operator import LayerOperator, Operator
 from fuser.storage.spool import Spool
 from fuser.targets import Profile
+from matchers.interface.description import Interface
 from matchers.layers.analysis import Analysis
 
 if TYPE_CHECKING:
@@ -80,8 +81,8 @@ class CacheBackend:
     sharing_notes: ClassVar[Sequence[str]] = ()
     """What else changes for the user of a shared cache."""
 
-    def why_not(self) -> str | None:
-        """Why the target shares no cache of a model that takes a prompt, if it does not."""
+    def why_not(self, interface: Interface) -> str | None:
+        """Why a decoder's caches are unlikely to be shared, if that shows before its layers are fused."""
         return None
 
     def could_share(self, analysis: Analysis, node: ir.Node) -> bool:

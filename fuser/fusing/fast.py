@@ -39,7 +39,7 @@ def with_fast(options: "Options", *, has_target: bool) -> "Options":
     reasons = {
         "accuracy": accuracy != "int8" and f"{profile.name} has no int8 mode",
         "quantize": not gains and f"{profile.name} has no 8-bit product that is known to beat a float one",
-        "shared_cache": "--skip names the attention" if "attention" in options.skip else caches.why_not(),
+        "shared_cache": "attention" in options.skip and "--skip names the attention",
         "cache_type": not caches.converts_caches and "only --target fuser converts a cache",
         "skip_padding": options.genai and "genai runs no encoder that takes a mask",
     }

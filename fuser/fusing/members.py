@@ -87,11 +87,10 @@ def applicable(options: Options, members: Sequence[Member]) -> Options:
     reasons = {}
     if options.shared_cache and not decoders_among(members, options):
         reasons["shared_cache"] = "no model of the folder takes a cache"
-    if options.last_logits and not any(each.outline.has_logits for each in members):
+    opsets = [each.opset for each in members if each.outline.has_logits]
+    if options.last_logits and not opsets:
         reasons["last_logits"] = "no model of the folder gives logits"
-    if "last_logits" in options.implied and any(
-        x.outline.has_logits and x.opset < MASK_OPSET for x in members
-    ):
+    elif "last_logits" in options.implied and min(opsets) < MASK_OPSET:
         reasons["last_logits"] = f"it follows genai's padding only from opset {MASK_OPSET}"
     if options.skip_padding and not _encoders_among(members, pairs_of(members)):
         reasons["skip_padding"] = (

@@ -18,6 +18,8 @@ class ScreenOptions(Pass):
         interface, reasons = interface_of(model), {}
         if not interface.is_decoder:
             reasons["shared_cache"] = "the model takes no cache"
+        elif reason := self.job.backend.caches.why_not(interface):
+            reasons["shared_cache"] = reason
         try:
             padding_mask(model, interface)
         except Leak as leak:

@@ -17,6 +17,8 @@ from fuser.results.report import Caution
 from fuser.targets import LayerForm
 from fuser.targets.versions import is_newer
 from matchers.graph.ops import describe, name_of, operand, operands
+from matchers.interface.description import Interface
+from matchers.interface.states import StateKind
 from matchers.layers.analysis import Analysis
 from matchers.masks.proofs import causal
 
@@ -25,19 +27,21 @@ class StockCaches(CacheBackend):
     converts_caches = lends_caches = False
     sharing_notes = (
         Caution(
-            "with a shared cache on this target, positions that are padding may hold other finite values than "
-            "in the original, and a batch above 1 takes several tokens at once only without a past"
+            "with a shared cache on this target, positions that are padding may hold other finite values "
+            "than in the original, and a batch above 1 takes several tokens at once only without a past"
         ),
     )
 
-    def why_not(self) -> str | None:
-        name, traits = (
-            group_query_attention.OPERATOR.name,
-            {"cache", "shared_cache", "causal", "many_queries"},
-        )
-        if any(self.profile.allows(LayerForm(name, x, frozenset(traits))) for x in ("float32", "float16")):
-            return None
-        return f"{self.profile.name} has no attention that is known to write a prompt's cache in place"
+    def why_not(self, interface: Interface) -> str | None:
+        growing = [state.past for state in interface.states if state.kind is StateKind.GROWING]
+        name, flow = group_query_attention.OPERATOR.name, interface.flow
+        traits = frozenset({"cache", "shared_cache", "causal", "many_queries"})
+        forms = (LayerForm(name, type_name(past.dtype or ir.DataType.FLOAT), traits) for past in growing)
+        if not all(map(self.profile.allows, forms)):
+            return f"{self.profile.name} has no attention that is known to write a prompt's cache in place"
+        sizes = [flow.size(past, -1) or 0 for past in growing]  # A layer's key is followed by its value.
+        fits = sizes[::2] == sizes[1::2] and not any(size % 8 for size in sizes)
+        return None if fits else group_query_attention.HEAD_SIZES
 
     def could_share(self, analysis: Analysis, node: ir.Node) -> bool:
         """It has one head size, a multiple of 8, and only masks that can be added."""

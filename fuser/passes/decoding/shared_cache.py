@@ -94,9 +94,7 @@ class ShareCache(Pass):
         model = analysis.dag.model
         source = LengthSource.of(analysis, interface, growing, genai=self.job.genai)
         if "shared_cache" in self.job.implied and source.adds_input(model) and model.ir_version < 4:
-            raise CannotShare(
-                "it needs a new input, which below IR version 4 every caller would have to feed"
-            )
+            raise CannotShare("it needs a new input, which cannot be optional below IR version 4")
         self.job.backend.caches.prepare_sharing(analysis, source.mask, growing)
         return source
 
@@ -109,10 +107,8 @@ class ShareCache(Pass):
         except CannotShare as error:
             reports = (each.report for each in self.earlier.layers.values())
             left = ((x.node, x.reason.message) for x in reports if x.kind == "attention" and x.reason)
-            for node, message in left:
-                raise CannotShare(
-                    f"{error.reason}; the attention at {node!r} is left, as {message}"
-                ) from None
+            for node, why in left:
+                raise CannotShare(f"{error.reason}; the attention at {node!r} is left, as {why}") from None
             raise
         raise CannotShare("no attention of the model has a cache that it takes and returns")
 
