@@ -1,5 +1,7 @@
 """How a low-bit weight is described and laid out, for the profiles, the operators and the kernels."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,7 @@ from matchers.weights.widths import BITS
 __all__ = [
     "ACCURACIES",
     "BITS",
+    "BLOCK",
     "CROSS_CACHE",
     "DOMAIN",
     "ENCODES_ONCE",
@@ -51,6 +54,23 @@ ACCURACIES = ("exact", "int16", "int8")
 """From the finest to the coarsest. The native library numbers them, and the zero points, in this order."""
 INT8_LEVEL = 4
 """MatMulNBits' `accuracy_level` for int8 activations."""
+
+BLOCK = 32
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a matrix is stored: codes of `bits`, and a scale for each `block` of neighbours along K."""
+
+    bits: int
+    block: int
+    zero_point: bool
+    """Whether each block has its own. Else it is the middle code, and a scale may be negative."""
+
+    @classmethod
+    def usual(cls, bits: int) -> "Scheme":
+        """8 bits gain little from zero points."""
+        return cls(bits, BLOCK, bits < 8)
 
 
 def is_block_size(size: int) -> bool:

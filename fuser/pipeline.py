@@ -33,6 +33,7 @@ from fuser.passes.padding.skipping import SkipPadding
 from fuser.passes.products import JoinProducts, ReleaseChains, UnflattenProducts
 from fuser.passes.screening import ScreenOptions
 from fuser.passes.shapes.sweep import FoldShapes
+from fuser.quantize.calibration.calibrating import Calibrate
 from fuser.quantize.quantizing import QuantizeFloats
 from fuser.registry import KINDS, OPERATORS
 from fuser.results.report import Report
@@ -58,6 +59,7 @@ def passes(backend: LayerBackend) -> list[PassFactory]:
     return [
         *OPENING,
         CountPositions,
+        Calibrate,
         OpenExperts,
         QuantizeFloats,
         FuseWeights,

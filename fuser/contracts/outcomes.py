@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from fuser.formats import Scheme
 from fuser.results.report import LayerReport, Step, WeightReport
 from fuser.targets import Form
 from matchers.graph.refusals import Refusal
@@ -42,6 +43,18 @@ class Rounded:
     """The norm of the difference, over the matrix's own."""
     reference: QuantizedMatrix | None
     """In a checked run."""
+    loss_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a float matrix is to be rounded, by calibration or under a budget of bits."""
+
+    scheme: Scheme
+    load: Callable[[], Weight] | None = None
+    """Reads it from the spool, if it has been rounded with samples already."""
+    error: float = 0.0
+    loss_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +133,8 @@ class PassResult:
     """For each node that needs one, the oldest release of the target's runtime that runs it."""
     quantized: Sequence[QuantizedMatrix] = ()
     """In a checked run, the matrices that were quantized."""
+    choices: Mapping[tuple[ir.Node, int], Choice] = field(default_factory=dict)
+    """By the node and the input that read the matrix."""
     quantization: Quantization | None = None
     floats: Sequence[FloatWeight] = ()
     """Without `--quantize`."""

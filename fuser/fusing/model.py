@@ -18,7 +18,7 @@ from fuser.fusing.options import Options
 from fuser.fusing.progress import STEPS
 from fuser.graph.editing import constant_initializers
 from fuser.pipeline import OPENING, apply, run
-from fuser.quantize.quantizing import has_readers, put_in_place
+from fuser.quantize.reference import has_readers, put_in_place
 from fuser.report.files import check_report_path, write_report
 from fuser.report.phrases import counted
 from fuser.results.report import Report

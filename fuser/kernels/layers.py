@@ -326,12 +326,8 @@ def experts(
     *,
     function: str,
     alpha: float = 1.0,
-    gate_min: float = -math.inf,
-    gate_max: float = math.inf,
-    up_min: float = -math.inf,
-    up_max: float = math.inf,
-    up_offset: float = 0.0,
     weights_first: int = 0,
+    **limits: float,
 ) -> Array:
     """`gate`, `up` and `down` are dequantized, [experts, n, k]. Only the result is rounded to `x`'s type."""
     rows = x.reshape(-1, x.shape[-1]).astype(np.float32)
@@ -344,12 +340,30 @@ def experts(
 
     for (row, choice), expert in np.ndenumerate(ids):
         before, after = (weights[row, choice], 1) if weights_first else (1, weights[row, choice])
-        clipped = np.clip(linear(before * rows[row], gate, gate_bias, expert), gate_min, gate_max)
-        inner = activation(clipped, function=function, alpha=alpha)
-        if up is not None:
-            inner *= np.clip(linear(before * rows[row], up, up_bias, expert), up_min, up_max) + up_offset
+        stacks = [(gate, gate_bias)] if up is None else [(gate, gate_bias), (up, up_bias)]
+        products = (linear(before * rows[row], stack, bias, expert) for stack, bias in stacks)
+        inner = gated(*products, function=function, alpha=alpha, **limits)
         y[row] += after * linear(inner, down, down_bias, expert)
     return y.reshape(*x.shape[:-1], y.shape[1]).astype(x.dtype)
+
+
+@np.errstate(all="ignore")
+def gated(
+    gate: Array,
+    up: Array | None = None,
+    /,
+    *,
+    function: str,
+    alpha: float,
+    gate_min: float = -math.inf,
+    gate_max: float = math.inf,
+    up_min: float = -math.inf,
+    up_max: float = math.inf,
+    up_offset: float = 0.0,
+) -> Array:
+    """What lies between an expert's products."""
+    inner = activation(np.clip(gate, gate_min, gate_max), function=function, alpha=alpha)
+    return inner if up is None else np.asarray(inner * (np.clip(up, up_min, up_max) + up_offset))
 
 
 @np.errstate(all="ignore")

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fuser.formats import Scheme
 from fuser.quantize.moments import Factor, Moments
-from fuser.quantize.rounding import Scheme, as_blocks, best_grid, levels_of, quantized
+from fuser.quantize.rounding import as_blocks, best_grid, levels_of, quantized
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Window
 from matchers.weights.levels import Rows

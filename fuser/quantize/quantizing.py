@@ -4,32 +4,31 @@ The graph stays as it is. The codes wait in the spool for the weights' pass, whi
 it does any others, so a matrix that the target has no form for keeps its floats.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 
 import numpy as np
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import NodeKey, PassResult, Quantization, QuantizedMatrix, Rounded
+from fuser.contracts.outcomes import Choice, NodeKey, PassResult, Quantization, Rounded
 from fuser.contracts.passes import Job, Pass
-from fuser.formats import pack_bits, unpack_bits
-from fuser.graph.editing import Editor, remove_dead
+from fuser.formats import Scheme, pack_bits, unpack_bits
 from fuser.operators.lowbit.packed import spooled
-from fuser.quantize.rounding import Scheme, for_long_sums, quantized
+from fuser.quantize.reference import as_floats, node_keys
+from fuser.quantize.rounding import for_long_sums, quantized
 from fuser.quantize.sparing import check_not_spared
 from fuser.registry import dag_of
 from fuser.storage.spool import Spool
 from fuser.weights.deciding import for_each_tensor
 from fuser.weights.sources import FloatMatrix
 from matchers.graph.refusals import Refusal
-from matchers.graph.scopes import all_nodes
-from matchers.lazy.expr import Window
 from matchers.weights.consumers.use import Site
 from matchers.weights.matrix_kinds import MatrixKind
 from matchers.weights.sites import WeightSites
 from matchers.weights.weight import Weight
+
+_NEARER_TO_EIGHT = 6.5
 
 
 class QuantizeFloats(Pass):
@@ -37,7 +36,9 @@ class QuantizeFloats(Pass):
         if not self.job.quantizes:
             return PassResult()
         sites = WeightSites(dag_of(model))
-        quantizer = _Quantizer(self.job, sites, node_keys(model) if self.job.check else None)
+        quantizer = _Quantizer(
+            self.job, sites, self.earlier.choices, node_keys(model) if self.job.check else None
+        )
         rounded = for_each_tensor(quantizer.round_plain, sites.by_tensor(floats=True), self.job, stage=0)
         matrices = MappingProxyType(quantizer.evened(dict(rounded)))
         return PassResult(quantization=Quantization(sites, matrices, quantizer.round_late))
@@ -48,10 +49,16 @@ def bits_for(kind: MatrixKind, quantize: str | None) -> int:
     return 4 if quantize == "int4" and kind == "projection" else 8
 
 
+def usual_choice(kind: MatrixKind, job: Job) -> Choice:
+    is_narrow = job.bits is not None and job.bits < _NEARER_TO_EIGHT
+    return Choice(Scheme.usual(bits_for(kind, "int4" if is_narrow else job.quantize)))
+
+
 @dataclass(frozen=True)
 class _Quantizer:
     job: Job
     sites: WeightSites
+    choices: Mapping[tuple[ir.Node, int], Choice]
     keys: Mapping[ir.Node, NodeKey] | None
     """Of all nodes, where each matrix is also to be kept as floats, for a check against it."""
 
@@ -74,6 +81,8 @@ class _Quantizer:
 
     def evened(self, found: dict[Site, Rounded | Refusal]) -> dict[Site, Rounded | Refusal]:
         """Products of one activation can become one node only if their blocks are equally long."""
+        if self.job.bits is not None:
+            return found
         products = {site: x for site, x in found.items() if isinstance(x, Rounded) and x.use.kind == "matmul"}
         shortest = {x.use.input: x.block for x in sorted(products.values(), key=lambda x: -x.block)}
         uneven = ((site, x) for site, x in products.items() if x.block > shortest[x.use.input])
@@ -83,24 +92,44 @@ class _Quantizer:
         n, k, spool = matrix.n, matrix.k, self.job.spool
         check_not_spared(matrix, self.job)
         matrix.chain.check_batch()
-        bits, half = bits_for(matrix.kind, self.job.quantize), matrix.dtype == ir.DataType.FLOAT16
+        choice = self.choices.get((matrix.site.node, matrix.site.index)) or usual_choice(
+            matrix.kind, self.job
+        )
+        half = matrix.dtype == ir.DataType.FLOAT16
         rows, is_expert = matrix.chain.original, matrix.site.node in self.sites.kinds.of_experts
         long_sums = self.job.backend.weights.sums_long and self.job.accuracy == "int8"
-        if long_sums and bits == 8 and matrix.kind == "projection" and not is_expert:
+        # The rounding of the activations then outweighs all that calibration could gain.
+        if long_sums and self.job.quantize == "int8" and matrix.kind == "projection" and not is_expert:
             result = for_long_sums(rows, n, k, half=half, longest=longest)
+        elif choice.load is not None:
+            reference = None if self.keys is None else as_floats(matrix, choice.load(), self.keys, spool)
+            return Rounded(
+                matrix.use, choice.load, choice.scheme.block, choice.error, reference, choice.loss_share
+            )
         else:
-            result = quantized(rows, n, k, Scheme.usual(bits), half=half)
+            result = quantized(rows, n, k, choice.scheme, half=half)
         if result is None:
             raise Refusal("not-finite", None, "it holds NaN or Inf")
         weight, error = result
         reference = None if self.keys is None else as_floats(matrix, weight, self.keys, spool)
-        return Rounded(matrix.use, _set_aside(weight, spool), weight.group, error, reference)
+        return Rounded(
+            matrix.use, set_aside(weight, spool), weight.group, error, reference, choice.loss_share
+        )
 
     def round_late(self, site: Site, longest: int | None = None) -> Rounded:
         return self.round(FloatMatrix(site, site.cone(self.sites.dag), self.sites.kinds), longest)
 
 
-def _set_aside(weight: Weight, spool: Spool) -> Callable[[], Weight]:
+def stacked(parts: Sequence[tuple[Weight, float]]) -> tuple[Weight, float]:
+    """The rounded matrices of a stack as one, with the root mean square of their errors."""
+    if len(parts) == 1:
+        return parts[0]
+    weights, errors = zip(*parts, strict=True)
+    arrays = {x: np.concatenate([getattr(each, x) for each in weights]) for x in ("codes", "scale", "zero")}
+    return replace(weights[0], **arrays), float(np.sqrt(np.mean(np.square(errors))))
+
+
+def set_aside(weight: Weight, spool: Spool) -> Callable[[], Weight]:
     """Gives the way to get it back, which holds on to no array."""
     k, bits, group = weight.k, weight.bits, weight.group
     arrays = pack_bits(weight.codes, bits), weight.scale, weight.zero.astype(np.uint8)
@@ -108,45 +137,3 @@ def _set_aside(weight: Weight, spool: Spool) -> Callable[[], Weight]:
     return lambda: Weight(
         unpack_bits(codes.numpy(), bits)[:, :k], bits, group, scale.numpy(), zero.numpy().astype(np.float32)
     )
-
-
-def node_keys(model: ir.Model) -> dict[ir.Node, NodeKey]:
-    """What each node is known by in another copy of its model. Names that branches share count up."""
-    keys: dict[ir.Node, NodeKey] = {}
-    seen: Counter[tuple[str, str | None]] = Counter()
-    for node in all_nodes(model):
-        name = node.op_type, node.outputs[0].name if node.outputs else None
-        keys[node] = (*name, seen[name])
-        seen[name] += 1
-    return keys
-
-
-def as_floats(
-    matrix: FloatMatrix, weight: Weight, keys: Mapping[ir.Node, NodeKey], spool: Spool
-) -> QuantizedMatrix:
-    """The rounded weight in the matrix's own type and shape: what a quantized result must agree with."""
-    site, shape, axes = matrix.site, matrix.chain.root.shape, (*matrix.use.n_axes, *matrix.use.k_axes)
-    rows = weight.dequantized(Window(0, 0, weight.n)).astype(matrix.dtype.numpy())
-    moved = rows.reshape([shape[axis] for axis in axes]).transpose(np.argsort(axes))
-    repeats = tuple(axis for axis in range(len(shape)) if axis not in axes)
-    tensor = spool.add(np.broadcast_to(np.expand_dims(moved, repeats), shape), matrix.dtype, shape)
-    reader, index = site.node, site.index
-    if site.batch is not None and (carried := reader.inputs[index]) is not None:
-        reader, index = carried.producer() or reader, 0
-    picker = None if site.route is None else keys[next(iter(site.route.nodes))]
-    return QuantizedMatrix(keys[reader], index, tensor, picker)
-
-
-def has_readers(model: ir.Model, matrices: Iterable[QuantizedMatrix]) -> bool:
-    return set(node_keys(model).values()) >= {each.reader for each in matrices}
-
-
-def put_in_place(model: ir.Model, matrices: Iterable[QuantizedMatrix]) -> None:
-    editor, nodes, replaced = Editor(model), {key: node for node, key in node_keys(model).items()}, []
-    for matrix in (each for each in matrices if each.reader in nodes):
-        node, value = nodes[matrix.reader], editor.constant("quantized", matrix.tensor)
-        if matrix.picker and (gather := nodes.get(matrix.picker)) is not None:
-            value = editor.at(node).op(gather.op_type, value, gather.inputs[1])
-        replaced.append(node.inputs[matrix.index])
-        node.replace_input_with(matrix.index, value)
-    remove_dead((), filter(None, replaced))

@@ -1,16 +1,14 @@
 """Quantizes a float matrix without data: each block takes the scale that leaves it the least error."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from fuser.formats import BLOCK, Scheme
 from fuser.kernels.tiled import EVEN_CODE_NORM, half_norms
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array
 from matchers.weights.levels import Rows
 from matchers.weights.weight import Weight
 
-BLOCK = 32
 # Normal weights are off by 0.8% in the longest. Outliers raise that, as each coarsens its whole block.
 _LONG_BLOCKS, _LONG_BLOCKS_ERROR = (128, 64, BLOCK), 0.01
 # The steps that are tried, as shares of the one that just spans a block. Those under 1 clip its extremes,
@@ -26,21 +24,6 @@ _SHARES = {
 # Scales in this range are rounded to float16 before the codes are chosen, which halves their bytes.
 _HALF_RANGE = (2.0**-20, 65504.0)
 _TINY = np.float32(1e-35)
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """How a matrix is stored: codes of `bits`, and a scale for each `block` of neighbours along K."""
-
-    bits: int
-    block: int
-    zero_point: bool
-    """Whether each block has its own. Else it is the middle code, and a scale may be negative."""
-
-    @classmethod
-    def usual(cls, bits: int) -> "Scheme":
-        """8 bits gain little from zero points."""
-        return cls(bits, BLOCK, bits < 8)
 
 
 def for_long_sums(

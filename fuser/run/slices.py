@@ -198,9 +198,9 @@ class Slice:
         """Some exports copy an expert's matrix for each token that picks it."""
         for node in (node for node in self.nodes if op_of(node) in ("Gather", "GatherND")):
             data, indices = (feed.get(x.name or "") for x in operands(node))
-            if data is not None and indices is not None and data.ndim > 2 and data.size:
-                if indices.size * data[0].nbytes > _MOST_GATHERED_BYTES:
-                    raise EngineError("the float model would copy gigabytes of matrices for one prompt")
+            is_stack = data is not None and data.ndim > 2 and data.size
+            if is_stack and indices is not None and indices.size * data[0].nbytes > _MOST_GATHERED_BYTES:
+                raise EngineError("the float model would copy gigabytes of matrices for one prompt")
 
 
 def _is_stored(node: ir.Node) -> bool:

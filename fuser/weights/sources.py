@@ -256,6 +256,7 @@ class FloatSource(Source):
         found = as_found(chain_steps(self.cone, node), k=weight.k, n=weight.n, bits=weight.bits)
         error, reference = (rounded.error, rounded.reference) if rounded else (None, None)
         found = replace(found, from_float="quantized" if rounded else "recovered", error=error)
+        found = replace(found, loss_share=rounded.loss_share) if rounded else found
         self._decision = Decision(node, found, tuple(self.cone.leaves), None, reference=reference)
         cost = None if use.kind == "gather" or self._site.route else 1.0
         return Candidate(node, node.outputs[0], use, match, cost_before=cost)

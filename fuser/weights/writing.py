@@ -17,7 +17,7 @@ from fuser.operators.lowbit.packed import Packed
 from fuser.weights.planning import Plan
 from fuser.weights.wired import multiply_again, multiply_inputs
 from matchers.graph.dag import Dag
-from matchers.weights.consumers.use import Link, Term
+from matchers.weights.consumers.use import Link, Term, Use
 from matchers.weights.inputs import FedWeight
 
 # In a shorter row, GatherElements does not win back the time of the nodes that make its indices.
@@ -37,13 +37,11 @@ class Rewriter:
 
     def apply(self, node: ir.Node, plan: Plan) -> list[ir.Node]:
         patch, use, epilogue = self._editor.at(node), plan.use, plan.epilogue
-        x = _follow(patch, self._current(use.input), use.before)
-        if use.windows:
-            x = patch.node(WINDOWS.name, [x], use.windows._asdict(), domain=WINDOWS.domain).outputs[0]
+        x = rows_for(patch, self._current(use.input), use)
         # The consumer's own factors apply before its result is rounded.
         dtype = plan.form.dtype if epilogue.scales_later else plan.dtype
         y = patch.retype(self._core(patch, x, plan), plan.form.dtype, dtype)
-        y = _follow(patch, y, use.after)
+        y = follow_links(patch, y, use.after)
         if use.batch is not None:
             y = patch.op("Expand", y, leading_shape(patch, self._current(use.batch), 2, [1, 1]))
         for term in epilogue.terms:
@@ -81,7 +79,7 @@ class Rewriter:
                 self._arranged[key] = _arrange(patch, typed, rank, weight, by_elements)
             if (stack := plan.use.stack) is not None:
                 if isinstance(stack.picks, ir.Value):
-                    stack = replace(stack, picks=_follow(patch, self._current(stack.picks), stack.links))
+                    stack = replace(stack, picks=follow_links(patch, self._current(stack.picks), stack.links))
                 return weight.storage.multiply_stack(patch, self._arranged[key], rank, weight, stack)
             y = multiply(patch, self._arranged[key], rank, weight, inside)
         return y if bias is inside else patch.op("Add", y, bias)
@@ -100,7 +98,15 @@ class Rewriter:
         return patch.op("Add", y, scaled(operand, operand_type))
 
 
-def _follow(patch: Patch, value: ir.Value, links: Sequence[Link]) -> ir.Value:
+def rows_for(patch: Patch, x: ir.Value, use: Use) -> ir.Value:
+    """A consumer's input as its product takes it: [..., K]."""
+    x = follow_links(patch, x, use.before)
+    if use.windows is None:
+        return x
+    return patch.node(WINDOWS.name, [x], use.windows._asdict(), domain=WINDOWS.domain).outputs[0]
+
+
+def follow_links(patch: Patch, value: ir.Value, links: Sequence[Link]) -> ir.Value:
     for link in links:
         operands = [patch.constant("operand", operand) for operand in link.operands]
         value = patch.node(link.op, [value, *operands], link.attributes).outputs[0]

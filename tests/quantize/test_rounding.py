@@ -5,7 +5,8 @@ import pytest
 
 from fuser.quantize.feedback import calibrated, predicted_errors
 from fuser.quantize.moments import Moments
-from fuser.quantize.rounding import Scheme, quantized
+from fuser.formats import Scheme
+from fuser.quantize.rounding import quantized
 from matchers.lazy.expr import Window
 
 N, K = 48, 300

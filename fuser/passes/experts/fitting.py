@@ -8,18 +8,18 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import NodeKey, QuantizedMatrix
+from fuser.contracts.outcomes import Choice, NodeKey, QuantizedMatrix
 from fuser.contracts.passes import Job
 from fuser.contracts.weights import Packing
-from fuser.formats import DOMAIN
+from fuser.formats import DOMAIN, Scheme
 from fuser.layers.experts.matrices import Coding, Matrices
 from fuser.layers.experts.stacks import Stack
 from fuser.layers.experts.stock.grouped import form_of
 from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.lowbit.packed import Arrays, Packed
-from fuser.quantize.quantizing import bits_for
-from fuser.quantize.rounding import BLOCK, Scheme, quantized
+from fuser.quantize.quantizing import stacked, usual_choice
+from fuser.quantize.rounding import quantized
 from fuser.quantize.sparing import why_spared
 from fuser.targets import Form
 from fuser.weights.deciding import for_each_tensor
@@ -57,6 +57,7 @@ class Held:
 class StackFitter:
     job: Job
     dag: Dag
+    choices: Mapping[tuple[ir.Node, int], Choice]
     keys: Mapping[ir.Node, NodeKey] | None
     """Of all nodes, where a rounded stack is also to be kept as floats, for a check against it."""
 
@@ -83,10 +84,13 @@ class StackFitter:
     def _fit(self, held: Held) -> Fitted:
         """Floats that are not to be rounded stay as they are. Raises a Refusal."""
         job, matrices, dtype = self.job, held.matrices, held.dtype
+        choice = self.choices.get((held.layer.node, held.places[0])) or usual_choice("projection", job)
         if (form := form_of(matrices, dtype)) is not None:
             match, error = _decoded(held, form), None
         elif held.is_rounded_by(job):
-            weight, error = _rounded(matrices, bits_for("projection", job.quantize), dtype)
+            weight, error = (
+                (choice.load(), choice.error) if choice.load else _rounded(matrices, choice.scheme, dtype)
+            )
             match = Match(weight, dtype, dtype, weight.dequantized)
         else:
             return matrices, None
@@ -112,7 +116,7 @@ class StackFitter:
         )
         if form is not None:
             return fitted, decision
-        found = replace(decision.found, from_float="quantized", error=error)
+        found = replace(decision.found, from_float="quantized", error=error, loss_share=choice.loss_share)
         return fitted, replace(decision, found=found, reference=self._reference(held, fitted))
 
     def _decision(self, held: Held, form: Form, accuracy: str) -> Decision:
@@ -155,24 +159,14 @@ def _decoded(held: Held, form: Form) -> Match:
     )
 
 
-def _rounded(matrices: Matrices, bits: int, dtype: ir.DataType) -> tuple[Weight, float]:
-    """One expert at a time. With the norm of the error over the stack's own."""
-    weights, error, total = [], 0.0, 0.0
+def _rounded(matrices: Matrices, scheme: Scheme, dtype: ir.DataType) -> tuple[Weight, float]:
+    """One expert at a time."""
+    parts, half = [], dtype == ir.DataType.FLOAT16
     for matrix in matrices.floats():
-        result = quantized(
-            partial(Window.of, array=matrix),
-            matrices.n,
-            matrices.k,
-            Scheme.usual(bits),
-            half=dtype == ir.DataType.FLOAT16,
-        )
-        if result is None:
+        if (part := quantized(partial(Window.of, array=matrix), *matrix.shape, scheme, half=half)) is None:
             raise Unreadable("its weights hold NaN or Inf", "not-finite")
-        square = float(np.square(matrix, dtype=np.float64).sum())
-        weights.append(result[0])
-        error, total = error + result[1] ** 2 * square, total + square
-    codes, scale, zero = map(np.concatenate, zip(*((x.codes, x.scale, x.zero) for x in weights), strict=True))
-    return Weight(codes, bits, BLOCK, scale, zero), (error / total) ** 0.5 if total else 0.0
+        parts.append(part)
+    return stacked(parts)
 
 
 def _matrices(packing: Packing, like: Matrices) -> Matrices:

@@ -11,8 +11,6 @@ from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.graph.editing import DraftEditor, drop_unused_imports
 from fuser.layers.experts import operator as experts
 from fuser.layers.experts.kind import ExpertsKind
-from fuser.layers.experts.matrices import Matrices
-from fuser.layers.experts.operator import Input
 from fuser.layers.experts.stock import moe, reading
 from fuser.layers.kind import nothing_faster, require_opset
 from fuser.operators.checks import type_name
@@ -22,7 +20,7 @@ from fuser.passes.experts.check import routing_agrees
 from fuser.passes.experts.fitting import Fitted, Held, StackFitter
 from fuser.passes.layers.conversion_check import Verdicts
 from fuser.passes.layers.converting import DIFFERS, outcome_of
-from fuser.quantize.quantizing import node_keys
+from fuser.quantize.reference import node_keys
 from fuser.registry import OPERATORS, dag_of, layer_nodes, ordinary_shapes
 from fuser.targets.versions import installed_release, is_newer
 from fuser.unfusing import expanded
@@ -68,7 +66,9 @@ class OpenExperts(Pass):
         editor, shapes, verdicts = DraftEditor(model), ordinary_shapes(model), Verdicts()
         patches = {node: editor.at(node) for node in nodes}
         blocks = [self._read(Layer(x, patches[x], shapes), each, verdicts) for x, each in nodes.items()]
-        fitter = StackFitter(job, dag_of(model), node_keys(model) if job.check else None)
+        fitter = StackFitter(
+            job, dag_of(model), self.earlier.choices, node_keys(model) if job.check else None
+        )
         fitted = fitter.fit_all([held for block in blocks if block.gains for held in block.held])
         blocks = [self._drafted(x, fitted) if x.gains else self._kept(x, fitter) for x in blocks]
         result, written = self._result(blocks, fitter), list[tuple[Layer, Results | None]]()
@@ -110,7 +110,7 @@ class OpenExperts(Pass):
                     raise found
                 stacks[held.places[0]], decision = found
                 decisions += [decision] if decision else []
-            ours = _emit(layer, stacks, self._release)
+            ours = reading.emit(layer, stacks, self._release)
             if not _KIND.has_form(self.job, ours, layer.shapes, layer.dtype, layer.patch.opset):
                 raise nothing_faster(self.job.profile)
         except Refusal as refusal:
@@ -200,21 +200,5 @@ def _has_levels(layer: Layer, held: Sequence[Held]) -> bool:
 
 
 def _held(layer: Layer, operator: LayerOperator) -> list[Held]:
-    if operator is experts.OPERATOR:
-        stacks = dict(zip((Input.GATE, Input.UP, Input.DOWN), experts.read(layer.node)[:3], strict=True))
-        found: Mapping[int, Matrices] = {place: each for place, each in stacks.items() if each}
-    else:
-        found = reading.stacks(layer)
-    return [
-        Held(layer, layer.dtype, (place, *operator.weights[place]), each) for place, each in found.items()
-    ]
-
-
-def _emit(layer: Layer, held: Mapping[int, Matrices], release: str) -> ir.Node:
-    if layer.node.domain != DOMAIN:
-        return reading.emit(layer, held, release)
-    mlps = experts.read(layer.node)._replace(
-        gate=held[Input.GATE], up=held.get(Input.UP), down=held[Input.DOWN]
-    )
-    x, ids, weights = map(layer.input, range(Input.GATE))
-    return experts.emit(layer.patch, x, ids, weights, mlps, layer.dtype)
+    stacks = reading.held_by(layer).items()
+    return [Held(layer, layer.dtype, (place, *operator.weights[place]), each) for place, each in stacks]

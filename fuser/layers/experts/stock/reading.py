@@ -82,14 +82,32 @@ def stacks(layer: Layer) -> dict[int, Matrices]:
 
 def emit(layer: Layer, held: Mapping[int, Matrices], release: str | None = None) -> ir.Node:
     """Writes the router, and our node with these stacks. Without a release, they run on any."""
+    mlps = mlps_of(layer, held)
+    return experts.emit(
+        layer.patch, layer.input(0), *route(layer, mlps.down.count, release), mlps, layer.dtype
+    )
+
+
+def held_by(layer: Layer) -> dict[int, Matrices]:
+    """The stacks of a MoE, a QMoE or a node of ours, by their places."""
+    if layer.node.domain == MICROSOFT:
+        return stacks(layer)
+    places = (experts.Input.GATE, experts.Input.UP, experts.Input.DOWN)
+    return {place: each for place, each in zip(places, experts.read(layer.node)[:3], strict=True) if each}
+
+
+def mlps_of(layer: Layer, held: Mapping[int, Matrices]) -> experts.Mlps:
+    """What such a node computes with these stacks in the places of its own."""
+    if layer.node.domain != MICROSOFT:
+        gate, up, down = held[experts.Input.GATE], held.get(experts.Input.UP), held[experts.Input.DOWN]
+        return experts.read(layer.node)._replace(gate=gate, up=up, down=down)
     first, down, *others = held.values()
     gate, up, half = first, next(iter(others), None), first.n // 2
     if _fusion(layer) == _INTERLEAVED:
         gate, up = first.columns(slice(0, None, 2)), first.columns(slice(1, None, 2))
     elif _fusion(layer) == _HALVES:
         gate, up = first.columns(slice(half)), first.columns(slice(half, None))
-    mlps = experts.Mlps(gate, up, down, _gating(layer))
-    return experts.emit(layer.patch, layer.input(0), *_route(layer, down.count, release), mlps, layer.dtype)
+    return experts.Mlps(gate, up, down, _gating(layer))
 
 
 def has_usual_kernel(layer: Layer) -> bool:
@@ -158,8 +176,10 @@ def _gating(layer: Layer) -> Gating:
     return Gating(curve, -math.inf, limit, -limit, limit, layer.setting("activation_beta", 0.0))
 
 
-def _route(layer: Layer, count: int, release: str | None) -> tuple[ir.Value, ir.Value]:
-    """The ids and the weights."""
+def route(layer: Layer, count: int, release: str | None) -> tuple[ir.Value, ir.Value]:
+    """The ids and the weights. Our own node is given them."""
+    if layer.node.domain != MICROSOFT:
+        return layer.input(experts.Input.IDS), layer.input(experts.Input.WEIGHTS)
     patch, is_usual, given = layer.patch, has_usual_kernel(layer), layer.typed(ROUTER_WEIGHTS)
     normalizes = layer.setting("normalize_routing_weights", 0) or ignores_its_setting(layer)
     if given is None and (chosen := _chosen_before(layer)) is not None:

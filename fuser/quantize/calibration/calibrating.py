@@ -1,0 +1,133 @@
+"""The pass that decides each matrix's width, and with samples its codes. The passes after it write them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.contracts.calibration import Calibration
+from fuser.contracts.outcomes import Choice, PassResult
+from fuser.contracts.passes import Pass
+from fuser.errors import FuserError
+from fuser.formats import Scheme
+from fuser.quantize.calibration.matrices import Matrix, find_matrices, units_of
+from fuser.quantize.calibration.readers import Reader
+from fuser.quantize.calibration.sweeps import Sweeps, Trial
+from fuser.quantize.calibration.widths import Offers, spend
+from fuser.quantize.feedback import predicted_errors
+from fuser.quantize.quantizing import set_aside, usual_choice
+from fuser.results.report import Caution
+from matchers.lazy.expr import Window
+
+Sizes = Mapping[Scheme, float]
+
+# All trials together get about this many multiplications for each probe after the first.
+_PROBE_WORK = 3e12
+# Without samples, a matrix's loss is taken to be its relative error squared, times this.
+_IMPORTANCE = {"head": 16.0, "embedding": 2.0}
+_SLACK = 0.01
+
+
+class Calibrate(Pass):
+    def run(self, model: ir.Model) -> PassResult:
+        job = self.job
+        if job.bits is None and job.calibration is None:
+            return PassResult()
+        matrices = find_matrices(model, job)
+        offers = Offers(job)
+        sizes = {x: offers.sizes(x) if job.bits else {usual_choice(x.kind, job).scheme: 0} for x in matrices}
+        sizes = {matrix: own for matrix, own in sizes.items() if own}
+        if not sizes:
+            return PassResult()
+        notes = []
+        if job.calibration is not None:
+            try:
+                return self._calibrated(model, sizes, job.calibration)
+            except FuserError as error:
+                notes.append(Caution(f"the weights were rounded without samples, as {error}"))
+        if job.bits is None:
+            return PassResult(notes=notes)
+        schemes, short = self._schemes(sizes, [])
+        choices = {_place(x): Choice(scheme) for matrix, scheme in schemes.items() for x in matrix.readers}
+        return PassResult(notes=[*notes, *short], choices=choices)
+
+    def _calibrated(self, model: ir.Model, sizes: Mapping[Matrix, Sizes], given: Calibration) -> PassResult:
+        job, elements = self.job, sum(matrix.n * matrix.k for matrix in sizes)
+        sweeps = Sweeps(model, list(sizes), given, self._bar(2 * elements))
+        units, tried = units_of(list(sizes)), {}
+        for unit in units:
+            shared = _shared(unit, sizes)
+            bits = {x: 8 * size / sum(each.n * each.k for each in unit) for x, size in shared.items()}
+            tried |= dict.fromkeys(unit, min(bits, key=lambda x: abs(bits[x] - (job.bits or 0))))
+        offered = {matrix: list(_shared(unit, sizes)) for unit in units for matrix in unit}
+        probes = 1 + int(_PROBE_WORK / (len(units) * elements * 64)) * (job.bits is not None)
+        trials = sweeps.measure(tried, offered, -(-len(given.samples) // 2), probes)
+        schemes, notes = self._schemes(sizes, trials)
+
+        losses: defaultdict[Reader, float] = defaultdict(float)
+        for trial in trials:
+            losses.update(
+                dict.fromkeys(trial.readers, trial.losses[schemes[trial.matrix]] / len(trial.readers))
+            )
+        total, choices = sum(losses.values()), {x: Choice(scheme) for x, scheme in schemes.items()}
+        for matrix, (weight, error) in sweeps.round(schemes):
+            choices[matrix] = Choice(schemes[matrix], set_aside(weight, job.spool), error)
+        by_place = {
+            _place(reader): replace(choice, loss_share=losses[reader] / total if total else None)
+            for matrix, choice in choices.items()
+            for reader in matrix.readers
+        }
+        return PassResult(notes=notes, choices=by_place)
+
+    def _schemes(
+        self, sizes: Mapping[Matrix, Sizes], trials: Sequence[Trial]
+    ) -> tuple[dict[Matrix, Scheme], list[str]]:
+        """With a note if they take more than was asked for."""
+        if (bits := self.job.bits) is None:
+            return {matrix: next(iter(own)) for matrix, own in sizes.items()}, []
+        units, measured = units_of(list(sizes)), defaultdict(list)
+        for trial in trials:
+            measured[trial.matrix.partners].append(trial.losses)
+        choices = []
+        for unit in units:
+            shared = _shared(unit, sizes)
+            losses = measured.get(unit[0].partners) or [_guessed(x, list(shared)) for x in unit]
+            choices.append({x: (size, sum(each[x] for each in losses)) for x, size in shared.items()})
+        elements = sum(matrix.n * matrix.k for matrix in sizes)
+        chosen = spend(bits * elements / 8, choices)
+        taken = 8 * sum(own[x][0] for own, x in zip(choices, chosen, strict=True)) / elements
+        note = f"--bits {bits:g} is too few, as {self.job.profile.name} runs nothing under {taken:.2f} fast"
+        schemes = {matrix: x for unit, x in zip(units, chosen, strict=True) for matrix in unit}
+        return schemes, [Caution(note)] * (taken > bits + _SLACK)
+
+    def _bar(self, total: int) -> Callable[[int], None]:
+        done = 0
+
+        def advance(elements: int) -> None:
+            nonlocal done
+            done = min(done + elements, total)
+            if self.job.progress is not None:
+                self.job.progress(done, total)
+
+        return advance
+
+
+def _place(reader: Reader) -> tuple[ir.Node, int]:
+    return reader.node, reader.index
+
+
+def _shared(unit: Sequence[Matrix], sizes: Mapping[Matrix, Sizes]) -> Sizes:
+    """The schemes that all of them are offered, with the bytes of all."""
+    return {
+        x: sum(sizes[each][x] for each in unit) for x in sizes[unit[0]] if all(x in sizes[y] for y in unit)
+    }
+
+
+def _guessed(matrix: Matrix, schemes: Sequence[Scheme]) -> dict[Scheme, float]:
+    floats = matrix.load()
+    errors = predicted_errors(partial(Window.of, array=floats), matrix.n, matrix.k, schemes, None)
+    factor = _IMPORTANCE.get(matrix.kind, 1.0) / (float(np.vecdot(floats, floats).sum()) or 1)
+    return {scheme: error * factor for scheme, error in zip(schemes, errors, strict=True)}
