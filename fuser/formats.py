@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from matchers.weights.widths import BITS
+from matchers.weights.widths import ALL_BITS, BITS, SPLIT_BITS, whole_bits
 
 __all__ = [
     "ACCURACIES",
+    "ALL_BITS",
     "BITS",
     "BLOCK",
     "CROSS_CACHE",
@@ -22,11 +23,13 @@ __all__ = [
     "NARROW_OUTPUTS",
     "REFUSES_PADDING",
     "SHARED_CACHE",
+    "SPLIT_BITS",
     "UNPADDED_DISTANCES",
     "ZERO_POINTS",
     "is_block_size",
     "pack_bits",
     "unpack_bits",
+    "whole_bits",
 ]
 
 DOMAIN = "ai.fuser"
@@ -54,6 +57,7 @@ ACCURACIES = ("exact", "int16", "int8")
 """From the finest to the coarsest. The native library numbers them, and the zero points, in this order."""
 INT8_LEVEL = 4
 """MatMulNBits' `accuracy_level` for int8 activations."""
+_CACHED_WORDS = 2**14
 
 BLOCK = 32
 
@@ -80,8 +84,11 @@ def is_block_size(size: int) -> bool:
 def pack_bits(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     """Pack codes below 2**bits along the last axis, which is padded with zeros to a whole byte.
 
-    The order is MatMulNBits': the first code of a byte is in its lowest bits.
+    The order is MatMulNBits': the first code of a byte is in its lowest bits. A code of 3, 5 or 6 bits
+    may run on into the next byte.
     """
+    if bits in SPLIT_BITS:
+        return _regrouped(codes, 8, bits)[..., : -(-codes.shape[-1] * bits // 8)]
     per_byte = 8 // bits
     if spare := -codes.shape[-1] % per_byte:
         codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, spare)])
@@ -94,7 +101,9 @@ def pack_bits(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
 
 
 def unpack_bits(packed: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
-    """Give one code per byte: the last axis grows 8 // bits times."""
+    """Give one code per byte: the last axis grows 8 / bits times, rounded down."""
+    if bits in SPLIT_BITS:
+        return _regrouped(packed, bits, 8)[..., : packed.shape[-1] * 8 // bits]
     per_byte = 8 // bits
     stored = packed.astype(f"<u{per_byte}", order="C")
     words = stored
@@ -102,3 +111,20 @@ def unpack_bits(packed: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
         words = words | (stored << (place * (8 - bits)))
     words &= int.from_bytes(bytes([2**bits - 1] * per_byte), "little")
     return words.view(np.uint8)
+
+
+def _regrouped(data: NDArray[np.uint8], old: int, new: int) -> NDArray[np.uint8]:
+    """Codes that lie `old` bits apart, moved to lie `new` bits apart. Eight codes are one word meanwhile."""
+    if spare := -data.shape[-1] % old:
+        data = np.pad(data, [(0, 0)] * (data.ndim - 1) + [(0, spare)])
+    eights = data.reshape(-1, old)
+    result, mask = np.empty((len(eights), new), np.uint8), 2 ** min(old, new) - 1
+    for start in range(0, len(eights), _CACHED_WORDS):
+        some = eights[start : start + _CACHED_WORDS]
+        words = np.zeros(len(some), "<u8")
+        words.view(np.uint8).reshape(-1, 8)[:, :old] = some
+        moved = words & mask
+        for place in range(1, 8):
+            moved |= (words >> place * old & mask) << place * new
+        result[start : start + _CACHED_WORDS] = moved.view(np.uint8).reshape(-1, 8)[:, :new]
+    return result.reshape(*data.shape[:-1], data.shape[-1] // old * new)

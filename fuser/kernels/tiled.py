@@ -9,10 +9,14 @@ A tile holds 16 output columns, and is one stream. For each block along K, in or
 The blob is the tiles one after another. Columns that pad the last tile are all zero bytes.
 
 That is version 1. Version 2 has the same bytes, and a codebook: a 4-bit code stands for one of 16 levels.
+
+Version 3 has 3, 5 or 6 bits. There, byte j of a column's words holds codes j, j + 4, j + 8 and so on of a
+run, which is 32 codes in 3 or 5 words, or 16 codes in 3 words at 6 bits. Word by word, the bytes take as many
+whole codes as fit, lowest bits first. The top bits that are left over, in the same order, hold the rest.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,10 +25,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuser.errors import FuserError
-from fuser.formats import BITS, ZERO_POINTS, pack_bits, unpack_bits
+from fuser.formats import ALL_BITS, SPLIT_BITS, ZERO_POINTS, pack_bits, unpack_bits
 from matchers.weights.widths import CODEBOOK_LEVELS
 
-LAYOUT_VERSION, CODEBOOK_VERSION = 1, 2
+LAYOUT_VERSION, CODEBOOK_VERSION, SPLIT_VERSION = 1, 2, 3
 TILE_N = 16
 
 _DTYPES: dict[str, np.dtype[Any]] = {
@@ -49,10 +53,16 @@ def check_format(k: int, bits: int, block_size: int) -> None:
             raise FuserError(f"{name} must be an integer, got {value!r}")
     if not 1 <= k <= MAX_DIMENSION:
         raise FuserError(f"K must be from 1 to {MAX_DIMENSION}, got {k}")
-    if bits not in BITS:
-        raise FuserError(f"bits must be 2, 4 or 8, got {bits}")
-    if not 16 <= block_size <= MAX_BLOCK_SIZE or block_size & (block_size - 1):
-        raise FuserError(f"block_size must be a power of two from 16 to {MAX_BLOCK_SIZE}, got {block_size}")
+    if bits not in ALL_BITS:
+        raise FuserError(f"bits must be 2, 3, 4, 5, 6 or 8, got {bits}")
+    if not (least := _run(bits)) <= block_size <= MAX_BLOCK_SIZE or block_size & (block_size - 1):
+        sizes = f"from {least} to {MAX_BLOCK_SIZE}"
+        raise FuserError(f"block_size must be a power of two {sizes}, got {block_size}")
+
+
+def _run(bits: int) -> int:
+    """A number of codes that fills whole words."""
+    return 32 if bits % 2 else 16
 
 
 def checked_codebook(levels: Any, bits: int, zero_point: str) -> tuple[float, ...]:
@@ -98,6 +108,12 @@ class TileLayout:
     def blocks(self) -> int:
         return -(-self.k // self.block_size)
 
+    @property
+    def version(self) -> int:
+        if self.bits in SPLIT_BITS:
+            return SPLIT_VERSION
+        return LAYOUT_VERSION if self.codebook is None else CODEBOOK_VERSION
+
     def nbytes(self, n: int) -> int:
         """The size of the blob of `n` columns."""
         return -(-n // TILE_N) * self.blocks * self._record().itemsize
@@ -111,7 +127,7 @@ class TileLayout:
             "zero_point": self.zero_point,
             "scale_type": self.scale_type,
             "tile_shape": [int(self.block_size), TILE_N],
-            "layout_version": LAYOUT_VERSION if self.codebook is None else CODEBOOK_VERSION,
+            "layout_version": self.version,
             **({} if self.codebook is None else {"codebook": list(self.codebook)}),
         }
 
@@ -125,13 +141,15 @@ class TileLayout:
             value = attributes[name]
             return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-        if (version := get("layout_version")) not in (LAYOUT_VERSION, CODEBOOK_VERSION):
-            known = f"{LAYOUT_VERSION} and {CODEBOOK_VERSION}"
+        if (version := get("layout_version")) not in (LAYOUT_VERSION, CODEBOOK_VERSION, SPLIT_VERSION):
+            known = f"{LAYOUT_VERSION} to {SPLIT_VERSION}"
             raise FuserError(f"layout_version {version!r} is unknown: this release reads {known}")
-        if version == LAYOUT_VERSION and "codebook" in attributes:
+        if version != CODEBOOK_VERSION and "codebook" in attributes:
             raise FuserError(f"a codebook needs layout_version {CODEBOOK_VERSION}")
         codebook = get("codebook") if version == CODEBOOK_VERSION else None
         layout = cls(get("K"), get("bits"), get("block_size"), get("zero_point"), get("scale_type"), codebook)
+        if version != layout.version:
+            raise FuserError(f"{layout.bits} bits need layout_version {layout.version}")
         shape, expected = get("tile_shape"), [layout.block_size, TILE_N]
         if not isinstance(shape, list | tuple) or list(shape) != expected:
             raise FuserError(f"tile_shape must be {expected}, got {shape!r}")
@@ -146,6 +164,8 @@ class TileLayout:
         _expect("scales", scales, (n, self.blocks))
         if (zero_points is None) != (self.zero_point == "none"):
             raise FuserError(f"the zero points given do not fit zero_point={self.zero_point!r}")
+        if self.bits in SPLIT_BITS:
+            b = _split(b, self.bits)
         fields = {
             "codes": np.ascontiguousarray(b).view("<u4"),
             "scales": self._narrow("scales", scales),
@@ -187,7 +207,8 @@ class TileLayout:
             if zero_points.max(initial=0) >= 2**self.bits:
                 raise FuserError(f"the tiled weight holds a zero point of more than {self.bits} bits")
             zero_points = pack_bits(zero_points, self.bits)
-        return field("codes").view(np.uint8), field("scales"), zero_points
+        b = field("codes").view(np.uint8)
+        return _joined(b, self.bits) if self.bits in SPLIT_BITS else b, field("scales"), zero_points
 
     def retiled(self, blob: NDArray[np.uint8], other: "TileLayout") -> NDArray[np.uint8]:
         """The same tiles in a layout with a wider `scale_type`."""
@@ -208,6 +229,37 @@ class TileLayout:
         if values.dtype != _DTYPES[self.scale_type] and not holds(self.scale_type, values):
             raise FuserError(f"{name} of type {values.dtype} would be rounded in {self.scale_type}")
         return values.astype(_DTYPES[self.scale_type], copy=False)
+
+
+def _pieces(bits: int) -> Iterator[tuple[int, int, int, int, int]]:
+    """Where a run's codes lie: which four codes and their first bit, which word and its first, and a mask."""
+    words, per_byte = _run(bits) * bits // 32, 8 // bits
+    for step in range(words * per_byte):
+        yield step, 0, step // per_byte, step % per_byte * bits, 0x01010101 * (2**bits - 1)
+    spare, done = 8 % bits, 0
+    while done < words * spare:
+        (step, low), (word, taken) = divmod(done, bits), divmod(done, spare)
+        count = min(bits - low, spare - taken)
+        yield words * per_byte + step, low, word, 8 - spare + taken, 0x01010101 * (2**count - 1)
+        done += count
+
+
+def _split(b: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """From codes that follow each other bit by bit to the words of version 3."""
+    steps = unpack_bits(b, bits).reshape(-1, _run(bits)).view("<u4")
+    words = np.zeros((len(steps), _run(bits) * bits // 32), "<u4")
+    for step, low, word, place, mask in _pieces(bits):
+        words[:, word] |= (steps[:, step] >> low & mask) << place
+    return words.view(np.uint8).reshape(b.shape)
+
+
+def _joined(b: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """The inverse of `_split`."""
+    words = b.reshape(-1, _run(bits) * bits // 8).view("<u4")
+    steps = np.zeros((len(words), _run(bits) // 4), "<u4")
+    for step, low, word, place, mask in _pieces(bits):
+        steps[:, step] |= (words[:, word] >> place & mask) << low
+    return pack_bits(steps.view(np.uint8), bits).reshape(b.shape)
 
 
 def half_norms(values: NDArray[Any]) -> NDArray[Any]:

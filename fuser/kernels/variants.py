@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from fuser.formats import ACCURACIES
+from fuser.formats import ACCURACIES, BITS
 from fuser.kernels.operands import Operands
 
 INSTRUCTION_SETS = ("avx512vnni", "avxvnni", "avx2", "neon", "portable")
@@ -30,7 +30,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Variant:
-    """One kernel. All take every width, block size and kind of zero point."""
+    """One kernel. All take every block size and kind of zero point."""
 
     backend: str
     family: str  # the instruction set of a native kernel; else the backend
@@ -48,6 +48,8 @@ class Variant:
         """Why this kernel cannot compute `problem` on any machine, if so."""
         if problem.device.partition(":")[0] != self.device:
             return f"it takes {self.device} arrays, and these are on {problem.device}"
+        if self.device != "cpu" and problem.bits not in BITS:
+            return f"only the CPU kernels take {problem.bits} bits"
         if problem.dtype not in self.dtypes:
             return f"it takes {' or '.join(self.dtypes)} activations, not {problem.dtype}"
         if problem.accuracy not in self.accuracies:

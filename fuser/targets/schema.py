@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 from msgspec import Meta, Struct, field
 from msgspec.structs import force_setattr
 
-from fuser.formats import ACCURACIES, BITS, ZERO_POINTS, is_block_size
+from fuser.formats import ACCURACIES, ALL_BITS, BITS, ZERO_POINTS, is_block_size
 from fuser.targets.versions import VERSION
 
 FORMAT = 1
@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # mypy takes no Literal that is made from a constant.
     Part = str
     ZeroPoint = str
 else:
-    Bits, Accuracy, Dtype = Literal[BITS], Literal[ACCURACIES], Literal[DTYPES]
+    Bits, Accuracy, Dtype = Literal[ALL_BITS], Literal[ACCURACIES], Literal[DTYPES]
     Part, ZeroPoint = Literal[PARTS], Literal[ZERO_POINTS]
 
 T = TypeVar("T")
@@ -252,6 +252,9 @@ class ProfileFile(Section, frozen=True, kw_only=True):
             raise ValueError(
                 'accuracies has "int16", which no accuracy_level stands for; only tiled targets have it'
             )
+        widths = {*self.matmul.bits, *(self.gather.bits if self.gather else ())}
+        if (split := widths.difference(BITS)) and self.tile_columns is None:
+            raise ValueError(f"bits has {min(split)}, which no stock operator takes; only tiled targets do")
         if self.gather and (self.gather.bias or self.gather.g_idx):
             raise ValueError("[gather] takes neither bias nor g_idx")
         for name in self.operators:

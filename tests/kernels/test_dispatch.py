@@ -43,7 +43,7 @@ CALL = {
         ({"zero_points": np.zeros((6, 3), np.uint8)}, r"zero_points must have shape \[6, 2\]"),
         ({"zero_points": np.zeros((6, 2), np.int8)}, "zero_points must be uint8 or"),
         ({"bias": WEIGHT.bias[:5]}, r"bias must have shape \[6\]"),
-        ({"bits": 3}, "bits must be 2, 4 or 8"),
+        ({"bits": 7}, "bits must be 2, 3, 4, 5, 6 or 8"),
         ({"block_size": 48}, "power of two"),
         ({"block_size": 32.0}, "block_size must be an integer"),
         ({"accuracy": "fast"}, "accuracy must be one of exact, int16, int8"),

@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 
 import fuser
-from fuser.formats import ACCURACIES, BITS, ZERO_POINTS
+from fuser.formats import ACCURACIES, ALL_BITS, ZERO_POINTS
 from fuser.kernels.reference import dequantize
 from tests.kernels.weights import (
     INFERS_LATER_OUTPUTS,
@@ -94,7 +94,7 @@ def test_concurrent_runs():
         np.testing.assert_array_equal(actual, runner.run(None, feed))
 
 
-@pytest.mark.parametrize(("bits", "zero_point"), list(itertools.product(BITS, ZERO_POINTS)))
+@pytest.mark.parametrize(("bits", "zero_point"), list(itertools.product(ALL_BITS, ZERO_POINTS)))
 @pytest.mark.parametrize(("index_type", "dtype"), [("int64", "float32"), ("int32", "float16")])
 def test_gather_gives_the_dequantized_rows(bits, zero_point, index_type, dtype):
     weight = random_weight(35, 75, bits, 32, zero_point, dtype)

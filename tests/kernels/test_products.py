@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from fuser.formats import ACCURACIES, BITS, ZERO_POINTS
+from fuser.formats import ACCURACIES, ALL_BITS, ZERO_POINTS, pack_bits
 from fuser.kernels import matmul_nbits
 from tests.kernels.weights import (
     NATIVE,
@@ -28,8 +28,9 @@ every_native_kernel = pytest.mark.parametrize(("backend", "accuracy"), KERNELS[1
 
 @every_kernel
 def test_every_form_at_every_height_of_register_tile(backend, accuracy):
-    forms = itertools.product(BITS, (16, 32, 128), ZERO_POINTS, ("float32", "float16"))
+    forms = itertools.product(ALL_BITS, (16, 32, 128), ZERO_POINTS, ("float32", "float16"))
     for seed, (bits, block_size, zero_point, dtype) in enumerate(forms):
+        block_size = 64 if block_size * bits % 32 else block_size
         weight = random_weight(37, 300, bits, block_size, zero_point, dtype, bias=seed % 3 == 0, seed=seed)
         prepared, a = weight.prepare(backend), activations(13, 300, dtype=dtype, seed=seed)
         expected = weight.product(a)
@@ -52,8 +53,10 @@ def test_every_form_at_every_height_of_register_tile(backend, accuracy):
         (15, 20, 5000, 4096),  # a block deeper than a panel
     ],
 )
-def test_ragged_shapes(backend, accuracy, m, n, k, block_size):
-    weight, a = random_weight(n, k, 4, block_size, "packed", bias=True), activations(m, k)
+@pytest.mark.parametrize("bits", [4, 5])
+def test_ragged_shapes(backend, accuracy, m, n, k, block_size, bits):
+    block_size = max(block_size, 32 * (bits % 2))
+    weight, a = random_weight(n, k, bits, block_size, "packed", bias=True), activations(m, k)
     assert error(weight.prepare(backend)(a, accuracy=accuracy), weight.product(a)) < tolerance(accuracy)
 
 
@@ -102,7 +105,7 @@ def test_int16_rounds_an_activation_by_a_share_of_its_largest_neighbour(backend,
 
 
 @every_native_kernel
-@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("bits", ALL_BITS)
 def test_extreme_codes_and_activations_do_not_overflow(backend, accuracy, bits):
     for byte, zero_byte, sign in itertools.product((0, 255), (0, 255), (-1, 1)):
         weight = random_weight(16, 256, bits, 256, "packed")
@@ -117,14 +120,15 @@ def test_extreme_codes_and_activations_do_not_overflow(backend, accuracy, bits):
 
 @every_kernel
 @pytest.mark.parametrize("zero_point", ["none", "packed", "float"])
-@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("bits", ALL_BITS)
 def test_codes_close_to_their_zero_point_do_not_cancel(backend, accuracy, bits, zero_point):
     weight, a = random_weight(16, 4096, bits, 128, zero_point), np.abs(activations(1, 4096)) / 10 + 0.9
     zero = 2 ** (bits - 1) if zero_point == "none" else 2**bits - 2
-    byte = zero * 255 // (2**bits - 1)
-    weight.b[:], weight.b[:, ::8, 0] = byte, byte + 1
+    codes = np.full((16, 32, 128), zero, np.uint8)
+    codes[:, ::8, 0] += 1
+    weight.b = pack_bits(codes, bits)
     if weight.zero_points is not None:
-        weight.zero_points[:] = byte if zero_point == "packed" else zero + 2**-12
+        weight.zero_points[:] = pack_bits(codes[..., 1], bits) if zero_point == "packed" else zero + 2**-12
     assert error(weight.prepare(backend)(a, accuracy=accuracy), weight.product(a)) < tolerance(accuracy)
 
 

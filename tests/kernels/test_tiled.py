@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from fuser import FuserError
-from fuser.formats import BITS, ZERO_POINTS
+from fuser.formats import ALL_BITS, ZERO_POINTS
 from fuser.kernels.reference import dequantize
 from fuser.kernels.tiled import SCALE_TYPES, TileLayout, narrowest
 from tests.kernels.weights import error, random_weight, tolerance
@@ -17,11 +17,11 @@ DATA = Path(__file__).parent / "data"
 
 
 @pytest.mark.parametrize(
-    ("bits", "zero_point", "dtype"), list(itertools.product(BITS, ZERO_POINTS, SCALE_TYPES))
+    ("bits", "zero_point", "dtype"), list(itertools.product(ALL_BITS, ZERO_POINTS, SCALE_TYPES))
 )
 @pytest.mark.parametrize("n", [1, 16, 37])
 def test_unpack_inverts_pack_and_slabs_concatenate(bits, zero_point, dtype, n):
-    weight = random_weight(n, 120, bits, 32, zero_point, dtype)
+    weight = random_weight(n, 250, bits, 32, zero_point, dtype)
     layout, blob = weight.layout, weight.blob()
     operands = weight.b, weight.scales, weight.zero_points
     assert blob.shape == (layout.nbytes(n),)
@@ -64,7 +64,10 @@ def test_a_stored_model_of_layout_version_1_still_unpacks():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"layout_version": 3}, "layout_version 3 is unknown"),
+        ({"layout_version": 4}, "layout_version 4 is unknown"),
+        ({"layout_version": 3}, "4 bits need layout_version 1"),
+        ({"bits": 6}, "6 bits need layout_version 3"),
+        ({"bits": 5, "block_size": 16}, "block_size must be a power of two from 32"),
         ({"K": -1}, "K must be from 1"),
         ({"bits": [4]}, "bits must be an integer"),
         ({"zero_point": b"\xff"}, "zero_point must be one of"),

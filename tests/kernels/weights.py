@@ -63,7 +63,8 @@ class Weight:
 
         def codes(packed):
             bits = np.unpackbits(packed.reshape(self.n, -1), axis=1, bitorder="little")
-            return bits.reshape(self.n, -1, self.bits) @ 2.0 ** np.arange(self.bits)
+            whole = bits[:, : bits.shape[1] // self.bits * self.bits]
+            return whole.reshape(self.n, -1, self.bits) @ 2.0 ** np.arange(self.bits)
 
         block = np.arange(self.k) // self.block_size
         if self.codebook is not None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import onnx_ir as ir
 
-from fuser.formats import ACCURACIES, ZERO_POINTS, pack_bits, unpack_bits
+from fuser.formats import ACCURACIES, ZERO_POINTS, pack_bits, unpack_bits, whole_bits
 from fuser.kernels.reference import dequantize
 from fuser.operators.layer import Unreadable
 from fuser.operators.lowbit.packed import Arrays, Packed
@@ -109,6 +109,13 @@ class Matrices:
             return self
         added = np.broadcast_to(bias.astype(np.float32).reshape(-1, self.n), (self.count, self.n))
         return replace(self, bias=added if self.bias is None else self.bias + added)
+
+    def in_whole_bits(self) -> Self:
+        """In a width that stock operators take."""
+        if (coding := self.coding) is None:
+            return self
+        wide = coding._replace(bits=whole_bits(coding.bits))
+        return replace(self, coding=wide, each=lambda: (x.in_whole_bits(coding.bits) for x in self.each()))
 
     def floats(self) -> Iterator[Array]:
         """Each matrix in float32, [n, k]."""

@@ -55,6 +55,10 @@ class Mlps(NamedTuple):
     weights_first: bool = False
     """The routing weight multiplies an expert's input, and not its result."""
 
+    def in_whole_bits(self) -> "Mlps":
+        up = self.up and self.up.in_whole_bits()
+        return self._replace(gate=self.gate.in_whole_bits(), up=up, down=self.down.in_whole_bits())
+
 
 def emit(
     patch: Patch, x: ir.Value, ids: ir.Value, weights: ir.Value, mlps: Mlps, dtype: ir.DataType

@@ -103,6 +103,7 @@ class Expander:
 
     def _weight(self, patch: Patch, packed: Packed, k_axis: int) -> tuple[ir.Value, ir.Value | None]:
         """As floats, and the order of its K columns if they were sorted. Only typed codes can be [k, n]."""
+        packed = packed.in_whole_bits()
         if self._is_typed(packed):
             x = self._once(packed, k_axis, lambda: chains.store_typed(patch, self._spool, packed, k_axis))
             block, count = packed.form.block_size, packed.n * packed.blocks

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from fuser.formats import DOMAIN, unpack_bits
+from fuser.formats import DOMAIN, pack_bits, unpack_bits, whole_bits
 from fuser.graph.editing import data_type
 from fuser.storage.spool import Spool
 from fuser.targets.schema import Form
@@ -64,6 +64,17 @@ class Arrays(NamedTuple):
         if form.zero_point == "packed":
             return unpack_bits(self.zero_points, form.bits)[:, : self.scales.shape[1]]
         return self.zero_points
+
+    def in_whole_bits(self, bits: int) -> "Arrays":
+        """The same weight, which has codes of `bits`, in a width that stock operators take."""
+        if (wide := whole_bits(bits)) == bits:
+            return self
+        codes, zeros = unpack_bits(self.b, bits), self.zero_points
+        if zeros is None:
+            codes += 2 ** (wide - 1) - 2 ** (bits - 1)
+        elif zeros.dtype == np.uint8:
+            zeros = pack_bits(unpack_bits(zeros, bits)[:, : self.scales.shape[1]], wide)
+        return self._replace(b=pack_bits(codes, wide), zero_points=zeros)
 
 
 class Repair(NamedTuple):
@@ -136,6 +147,10 @@ class Packed:
         """Read the weight. Only for a plain node whose `form.variable` is empty."""
         assert self.plain and not self.form.variable
         return self.load(self)
+
+    def in_whole_bits(self) -> "Packed":
+        form = replace(self.form, bits=whole_bits(self.form.bits))
+        return replace(self, form=form, load=lambda _: self.arrays().in_whole_bits(self.form.bits))
 
     def bias_array(self) -> NDArray[Any] | None:
         """This output's bias; None if there is none, or it is not constant."""

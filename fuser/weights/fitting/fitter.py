@@ -13,7 +13,7 @@ from fuser.results.report import Proof
 from fuser.storage.spool import Spool
 from fuser.targets import Form
 from fuser.weights.fitting.recipes import Recipe, find_recipes, pack
-from fuser.weights.fitting.respelling import without_flat_groups
+from fuser.weights.fitting.respelling import in_best_width, without_flat_groups
 from matchers.graph.refusals import Refusal
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Window
@@ -55,7 +55,9 @@ class Fitter:
 
     def _spelled(self, match: Match, wanted: Form) -> Match:
         weight = match.weight if match.weight.table is None else self.backend.respell_codebook(match, wanted)
-        return replace(match, weight=weight if weight.table is not None else without_flat_groups(weight))
+        if weight.table is None:
+            weight = in_best_width(without_flat_groups(weight), self.backend.profile.matmul.bits)
+        return replace(match, weight=weight)
 
     def _recipes(self, match: Match, wanted: Form) -> list[Recipe]:
         recipes = find_recipes(match, wanted, self.backend)

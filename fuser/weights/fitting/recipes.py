@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuser.contracts.weights import Packing, WeightBackend
-from fuser.formats import BITS, pack_bits
+from fuser.formats import ALL_BITS, BITS, pack_bits
 from fuser.operators.lowbit.packed import Arrays, spooled
 from fuser.storage.spool import Spool
 from fuser.targets import Form, Profile
@@ -127,15 +127,16 @@ def _encodings(match: Match, wanted: Form, backend: WeightBackend) -> Iterator[_
     weight, own, profile = match.weight, wanted.dtype, backend.profile
     epsilon = EPSILON[match.precision]
     floats = float_zero_points(weight)
+    sizes = [size for size, _ in block_choices(profile, weight.group, weight.k)]
     for dtype in dict.fromkeys((own, "float32")):
         penalty = _OTHER_TYPE * (dtype != own)
         if not backend.keeps_exactly(weight.scale, dtype):
             continue
         fitted = False
-        for bits in BITS:
+        for bits in BITS if weight.bits in BITS else ALL_BITS:
             form = replace(wanted, bits=bits, dtype=dtype)
-            # Finding zero points for a wider type takes a pass over the codes, and 8 bits are never faster.
-            if bits < weight.bits or (bits == 8 and fitted):
+            # Finding zero points for a wider type takes a pass over the codes, and only 4 bits may be faster.
+            if bits < weight.bits or (bits > 4 and fitted):
                 continue
             zeros = integer_zero_points(weight, bits, epsilon)
             if zeros.is_symmetric(bits):
@@ -148,8 +149,8 @@ def _encodings(match: Match, wanted: Form, backend: WeightBackend) -> Iterator[_
                 yield _Encoding(replace(form, bits=4, zero_point="packed"), zeros, penalty, planes=True)
             if np.isfinite(floats).all() and backend.keeps_exactly(floats, dtype):
                 yield _Encoding(replace(form, zero_point="float"), None, penalty + 2 * _TIE)
-            plainest = replace(form, block_size=profile.block_sizes[0], zero_point="packed", bias=False)
-            fitted |= zeros.residue is None and profile.rejects(plainest) is None
+            plainest = (replace(form, block_size=size, zero_point="packed", bias=False) for size in sizes)
+            fitted |= zeros.residue is None and not all(map(profile.rejects, plainest))
 
 
 def pack(weight: Weight, recipe: Recipe, backend: WeightBackend, spool: Spool) -> Packing:

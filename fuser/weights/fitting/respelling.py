@@ -5,12 +5,14 @@ point can move up or down together. That centres narrow codes in a wider type, a
 such as GPTQ's 16 back into range. A codebook whose levels are multiples of one step can be integers.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fuser.formats import SPLIT_BITS, whole_bits
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array
 from matchers.weights.weight import Floats, Weight, group_extremes, per_column
@@ -20,6 +22,7 @@ ROUNDED = "8-bit integers would round the levels of its codebook"
 
 # Steps between 0 and the largest level that are tried. More could never be written in 8 bits.
 _MOST_STEPS = 255
+_FIRST_ROWS = 16
 
 
 class Grid(NamedTuple):
@@ -93,6 +96,35 @@ def without_flat_groups(weight: Weight) -> Weight:
         zero=np.where(flat, np.float32(0), weight.zero),
         offset=np.where(flat, np.float32(0), weight.offset),
     )
+
+
+def in_best_width(weight: Weight, widths: Sequence[int]) -> Weight:
+    """In 3, 5 or 6 bits if the codes need just so many and `widths` has them. Else in a width of a byte."""
+    if weight.bits in SPLIT_BITS:
+        return weight if weight.bits in widths else replace(weight, bits=whole_bits(weight.bits))
+    narrower = [bits for bits in SPLIT_BITS if bits in widths and bits < weight.bits]
+    # The first rows rule nearly every weight out.
+    low, high = group_extremes(weight.codes[:_FIRST_ROWS], weight.group)
+    if _width(high - low) > max(narrower, default=-1):
+        return weight
+    low, high = (edge.astype(np.float32) for edge in group_extremes(weight.codes, weight.group))
+    # Groups move on their own only as far as their zero points stay among the codes.
+    zero = np.rint(weight.zero)
+    moves = [(np.full_like(low, low.min()), high), (np.minimum(low, zero), np.maximum(high, zero))]
+    floor, ceiling = min(moves, key=lambda edges: _width(edges[1] - edges[0]))
+    if (bits := _width(ceiling - floor)) not in narrower:
+        return weight
+    if high.max() < 2**bits:
+        return replace(weight, bits=bits)
+    codes = np.empty_like(weight.codes)
+    for window in slabs(weight.n, weight.k):
+        shift = window.of(floor).astype(np.int16).astype(np.uint8)
+        window.of(codes)[...] = window.of(weight.codes) - per_column(shift, weight.group, weight.k)
+    return replace(weight, codes=codes, bits=bits, zero=weight.zero - floor)
+
+
+def _width(spans: Array) -> int:
+    return int(spans.max(initial=0)).bit_length()
 
 
 def float_zero_points(weight: Weight) -> Floats:

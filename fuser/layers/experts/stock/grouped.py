@@ -33,13 +33,13 @@ def runs_on(profile: Profile, mlps: experts.Mlps, dtype: ir.DataType, opset: int
     """No other runtime is known to run a product on a number of rows that may be none."""
     if profile.runtime != "onnxruntime" or opset < GROUPING_OPSET:
         return False
-    forms = filter(None, (form_of(each, dtype) for each in (mlps.gate, mlps.down)))
+    forms = filter(None, (form_of(each.in_whole_bits(), dtype) for each in (mlps.gate, mlps.down)))
     has_codebook = any(each.coding and each.coding.codebook for each in (mlps.gate, mlps.down))
     return keeps_scales(mlps, dtype) and not has_codebook and not any(map(profile.rejects, forms))
 
 
 def write(layer: Layer, profile: Profile, spool: Spool) -> Results:
-    patch, dtype, mlps = layer.patch, layer.dtype, experts.read(layer.node)
+    patch, dtype, mlps = layer.patch, layer.dtype, experts.read(layer.node).in_whole_bits()
     choices = Choices.of(layer, mlps)
     groups = Groups.by(patch, choices.ids, mlps.gate.count)
 

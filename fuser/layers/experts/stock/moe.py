@@ -52,12 +52,12 @@ def _fits(mlps: experts.Mlps) -> bool:
 
 
 def _takes_floats(node: ir.Node, dtype: ir.DataType) -> bool:
-    mlps = experts.read(node)
+    mlps = experts.read(node).in_whole_bits()
     return _fits(mlps) and mlps.gate.coding is None and mlps.down.coding is None
 
 
 def _takes_codes(node: ir.Node, dtype: ir.DataType) -> bool:
-    mlps = experts.read(node)
+    mlps = experts.read(node).in_whole_bits()
     first, second = mlps.gate.coding, mlps.down.coding
     if (
         not _fits(mlps)
@@ -109,7 +109,7 @@ def _inputs(
 
 
 def _emit(layer: Layer) -> Results:
-    patch, dtype, mlps = layer.patch, layer.dtype, experts.read(layer.node)
+    patch, dtype, mlps = layer.patch, layer.dtype, experts.read(layer.node).in_whole_bits()
     choices, coding = Choices.of(layer, mlps), mlps.gate.coding
     # Without normalization, MoE may overwrite its input before it has read it.
     name, attrs = "MoE", {"k": 1, "normalize_routing_weights": 1, **(_activation(mlps) or {})}

@@ -15,7 +15,9 @@ namespace {
 
 inline Kernel best_integer_kernel(const Layout& layout, Accuracy accuracy, Algorithm algorithm) {
 #if defined(FUSER_SHORT_DOTS)
-  if (sums_longer(layout, accuracy, algorithm) && layout.code_norm <= kLargestUsefulNorm) {
+  const bool bounded = layout.code_norm ? layout.code_norm <= kLargestUsefulNorm
+                                        : (layout.bits == 5 || layout.bits == 6) && layout.block_size >= 32;
+  if (bounded && accuracy == Accuracy::kInt8 && algorithm == Algorithm::kPanel) {
     return (layout.block_size == 32   ? Bounded<32>::kernel
             : layout.block_size == 64 ? Bounded<64>::kernel
                                       : Bounded<128>::kernel)(layout);

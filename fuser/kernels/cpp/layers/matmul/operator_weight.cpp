@@ -7,9 +7,9 @@ using std::to_string;
 Layout layout_of(const Attributes& attributes, const std::string& prefix) {
   const auto named = [&](const char* name) { return prefix + name; };
   const int64_t version = attributes.integer(named("layout_version").c_str());
-  if (version != kLayoutVersion && version != kCodebookVersion) {
+  if (version < kLayoutVersion || version > kSplitVersion) {
     throw Error("layout_version " + to_string(version) + " is unknown: this release reads " +
-                to_string(kLayoutVersion) + " and " + to_string(kCodebookVersion));
+                to_string(kLayoutVersion) + " to " + to_string(kSplitVersion));
   }
   const auto zero_point =
       ZeroPoint(attributes.choice(named("zero_point").c_str(), {"none", "packed", "float"}));
@@ -21,7 +21,11 @@ Layout layout_of(const Attributes& attributes, const std::string& prefix) {
   if (attributes.integers(named("tile_shape").c_str()) != std::vector<int64_t>{layout.block_size, kTileN}) {
     throw Error("tile_shape must be [" + to_string(layout.block_size) + ", " + to_string(kTileN) + "]");
   }
-  if (version == kLayoutVersion) {
+  if (const bool split = 8 % layout.bits; split != (version == kSplitVersion)) {
+    throw Error(to_string(layout.bits) + " bits need layout_version " +
+                to_string(split ? kSplitVersion : kLayoutVersion));
+  }
+  if (version != kCodebookVersion) {
     if (attributes.has(named("codebook").c_str()))
       throw Error("a codebook needs layout_version " + to_string(kCodebookVersion));
     return layout;

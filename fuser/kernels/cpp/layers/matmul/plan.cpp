@@ -49,8 +49,9 @@ using std::to_string;
 
 Layout make_layout(int64_t k, int64_t bits, int64_t block_size, ZeroPoint zero_point, ScaleType scale_type) {
   in_range("K", k, 1, kMaxDimension);
-  if (bits != 2 && bits != 4 && bits != 8) throw Error("bits must be 2, 4 or 8, got " + to_string(bits));
-  in_range("block_size", block_size, 16, kMaxBlockSize);
+  if (bits < 2 || bits == 7 || bits > 8)
+    throw Error("bits must be 2, 3, 4, 5, 6 or 8, got " + to_string(bits));
+  in_range("block_size", block_size, bits % 2 ? 32 : 16, kMaxBlockSize);
   if (block_size & (block_size - 1)) {
     throw Error("block_size must be a power of two, got " + to_string(block_size));
   }

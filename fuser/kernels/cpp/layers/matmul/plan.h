@@ -8,7 +8,7 @@
 
 namespace fuser {
 
-constexpr int64_t kLayoutVersion = 1, kCodebookVersion = 2;
+constexpr int64_t kLayoutVersion = 1, kCodebookVersion = 2, kSplitVersion = 3;
 // As with 8-bit codes, a sum of levels times ordinary activations then cannot overflow before it is scaled.
 constexpr int kLargestLevel = 256;
 constexpr int64_t kMaxBlockSize = 1 << 20;

@@ -1,9 +1,10 @@
-// The int8 panel kernel for AVX2 without VNNI, for 8-bit codes whose norm is known.
+// The int8 panel kernel for AVX2 without VNNI, for codes whose norm is known: 8-bit codes that claim one,
+// and all of 5 or 6 bits.
 //
 // vpmaddubsw gives sums of 16 bits, and widening one costs as much as making it. Here eight are added first,
 // so each half of a lane sums 16 products. Every 32 activations take the finest step at which that is exact:
 //
-//   - Two neighbours add up to 128 at most. Times codes of up to 255, vpmaddubsw then never saturates.
+//   - At 8 bits, two neighbours add up to 128 at most. Times 255, vpmaddubsw then never saturates.
 //   - The norm of a half's 16, times Layout::code_norm, fits 16 bits. By Cauchy-Schwarz, so does their
 //     product with the centred codes. A sum starts from the centring, and may wrap around on its way there.
 //
@@ -23,12 +24,17 @@ constexpr int kLargestUsefulNorm = 300;
 template <int Group>
 struct BoundedRecord {
   static constexpr int kGroup = Group, kPart = 32, kParts = Group / kPart;
-  // The steps of `scale` in the largest magnitude. No multiple exceeds 2^11, so no sum exceeds 2^29.
-  static constexpr float kUnits = kLargestByte * 256;
 
   uint8_t levels[kParts][kPart];
   uint32_t centring[kParts], multiple[kParts];  // one for each half of a lane
   float scale, negated_sum;                     // the sum is of the values that the levels stand for
+};
+
+template <int Bits, int Group>
+struct BoundedQuantizer : BoundedRecord<Group> {
+  static constexpr int kParts = BoundedRecord<Group>::kParts, kCentre = 1 << (Bits - 1);
+  // The steps of `scale` in the largest magnitude. No multiple exceeds 2^11, so no sum exceeds 2^29.
+  static constexpr float kUnits = kLargestByte * 256;
 
   // The parts' numbers are computed side by side, one in each lane of half a vector.
   FUSER_INLINE bool write(const Activations<Group>& group, const Kernel& kernel) {
@@ -36,7 +42,7 @@ struct BoundedRecord {
     if (range == 0) return false;
     const float to_units = kUnits / range;
     // Rounding moves each of 16 values by a half at most, and so their norm by 2.
-    const float norm = 32767.0f / float(kernel.code_norm) - 2.01f;
+    const float norm = 32767.0f / float(Bits == 8 ? kernel.code_norm : 4 * kCentre) - 2.01f;
     Ints found[4] = {};
     FUSER_UNROLL
     for (int part = 0; part < kParts; ++part)
@@ -48,17 +54,18 @@ struct BoundedRecord {
     FUSER_UNROLL
     for (int part = 0; part < kParts; ++part) {
       const __m256i bytes = rounded(group.values + 4 * part, factors[part]);
-      store(levels[part], bytes);
+      store(this->levels[part], bytes);
       found[part] = Ints(_mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes));
     }
     const __m128i sums =
         across(found, [](__m256i a, __m256i b) FUSER_LAMBDA { return _mm256_add_epi16(a, b); });
-    const Quad centrings = Quad(_mm_mullo_epi16(sums, _mm_set1_epi16(-128))), multiples = steps | steps << 16;
-    __builtin_memcpy(centring, &centrings, sizeof(centring));
-    __builtin_memcpy(multiple, &multiples, sizeof(multiple));
+    const Quad centrings = Quad(_mm_mullo_epi16(sums, _mm_set1_epi16(-kCentre))),
+               multiples = steps | steps << 16;
+    __builtin_memcpy(this->centring, &centrings, sizeof(this->centring));
+    __builtin_memcpy(this->multiple, &multiples, sizeof(this->multiple));
     const Quad totals = Quad(_mm_madd_epi16(sums, __m128i(multiples)));
-    scale = range * (1 / kUnits);
-    negated_sum = float(totals[0] + totals[1] + totals[2] + totals[3]) * -scale;
+    this->scale = range * (1 / kUnits);
+    this->negated_sum = float(totals[0] + totals[1] + totals[2] + totals[3]) * -this->scale;
     return true;
   }
 
@@ -73,7 +80,7 @@ struct BoundedRecord {
     FUSER_UNROLL
     for (int i = 0; i < 4; ++i) {
       const Floats x = values[i] * to_units, square = x * x, pair = x + neighbours(x);
-      most = larger(most, larger(square, pair * pair));
+      most = larger(most, Bits == 8 ? larger(square, pair * pair) : square);
       squares += square;
     }
     squares += neighbours(squares);
@@ -106,7 +113,7 @@ struct BoundedRecord {
 template <int Group>
 struct Bounded {
   using Record = BoundedRecord<Group>;
-  using Source = PanelSource<ByteDots<true, Group>>;
+  using Source = PanelSource<ByteDots<8, Group>>;
   static constexpr int kSteps = Record::kPart / 4;
 
   template <int Rows>
@@ -177,9 +184,14 @@ struct Bounded {
   };
 
   static Kernel kernel(const Layout& layout) {
-    Kernel kernel = kernel_reading<Record>();
+    return (layout.bits == 5 ? kernel_of<5> : layout.bits == 6 ? kernel_of<6> : kernel_of<8>)(layout);
+  }
+
+  template <int Bits>
+  static Kernel kernel_of(const Layout& layout) {
+    Kernel kernel = kernel_reading<BoundedQuantizer<Bits, Group>>();
     kernel.code_norm = layout.code_norm;
-    set_unpacking<PackedSource<8, Group>>(kernel);
+    set_unpacking<PackedSource<Bits, Group>>(kernel);
     set_rows<Micro, kIntegerPanelRows>(kernel);
     return kernel;
   }

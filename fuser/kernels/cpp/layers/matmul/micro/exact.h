@@ -20,12 +20,13 @@ struct ExactPanel {
     TileReader<Bits, Record::kGroup> tile(span);
     for (int64_t left = span.groups; left > 0; --left, tile.next()) {
       const Affine affine = tile.affine();
+      FUSER_UNROLL
       for (int w = 0; w < tile.kWords; ++w) {
         Words words[kVectors];
         FUSER_UNROLL
         for (int v = 0; v < kVectors; ++v) words[v] = tile.word(w, v);
         FUSER_UNROLL
-        for (int shift = 0; shift < 32; shift += Bits, panel += kStepBytes) {
+        for (int shift = 0; shift < 32; shift += tile.kSpacing, panel += kStepBytes) {
           FUSER_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             const Floats codes = to_floats(Ints(words[v] >> shift & ((1u << Bits) - 1)));
@@ -96,12 +97,6 @@ struct ExactPanel {
   }
 };
 
-template <int Bits>
-Kernel exact_kernel_of(const Layout& layout, Algorithm algorithm) {
-  if (algorithm == Algorithm::kPanel) return ExactPanel::kernel(ExactPanel::unpack<Bits>);
-  return layout.block_size == 16 ? ExactStream<Bits, 16>::kernel() : ExactStream<Bits, 32>::kernel();
-}
-
 inline Kernel exact_codebook_kernel(const Layout& layout, Algorithm algorithm) {
   if (algorithm == Algorithm::kPanel) return ExactPanel::kernel(ExactPanel::unpack_levels);
   return layout.block_size == 16 ? CodebookStream<16>::kernel() : CodebookStream<32>::kernel();
@@ -109,8 +104,10 @@ inline Kernel exact_codebook_kernel(const Layout& layout, Algorithm algorithm) {
 
 inline Kernel exact_kernel(const Layout& layout, Algorithm algorithm) {
   if (layout.codebook.used) return exact_codebook_kernel(layout, algorithm);
-  if (layout.bits == 2) return exact_kernel_of<2>(layout, algorithm);
-  return layout.bits == 4 ? exact_kernel_of<4>(layout, algorithm) : exact_kernel_of<8>(layout, algorithm);
+  return with_format(layout, [&](auto bits, auto group) {
+    return algorithm == Algorithm::kPanel ? ExactPanel::kernel(ExactPanel::unpack<bits.value>)
+                                          : ExactStream<bits.value, group.value>::kernel();
+  });
 }
 
 }  // namespace

@@ -11,8 +11,8 @@ namespace {
 // the zero point from a group's sum instead would cancel where the codes lie close to it.
 template <int Bits, int Group>
 struct ExactStream {
-  static constexpr int kPerWord = 32 / Bits;
-  static constexpr int kMasks = Bits == 8 ? 2 : 4;  // codes taken between two shifts
+  static constexpr int kSpacing = spacing(Bits), kPerWord = 32 / kSpacing;
+  static constexpr int kMasks = kSpacing == 8 ? 2 : 4;  // codes taken between two shifts
 
   struct Record : FloatRecord<Group, false> {
     float negated_sum;
@@ -44,7 +44,7 @@ struct ExactStream {
       Floats rest[kVectors] = {};
       FUSER_UNROLL
       for (int i = 0; i < kMasks; ++i)
-        masks[i] = splat_word(((1u << Bits) - 1) << i * Bits | (127 + 23 - i * Bits) << 23);
+        masks[i] = splat_word(((1u << Bits) - 1) << i * kSpacing | (127 + 23 - i * kSpacing) << 23);
       const ZeroPoint zero_point = span.layout->zero_point;
       const auto* record = reinterpret_cast<const Record*>(records);
       for (int64_t left = span.groups; left > 0; --left, record += Rows, tile.next()) {
@@ -57,7 +57,7 @@ struct ExactStream {
                 zero_point == ZeroPoint::kFloat ? nearest_within(zero, 0, (1 << Bits) - 1) : zero;
             rest[v] = zero - whole;
             FUSER_UNROLL
-            for (int i = 0; i < kMasks; ++i) offsets[i][v] = whole + float(1 << (23 - i * Bits));
+            for (int i = 0; i < kMasks; ++i) offsets[i][v] = whole + float(1 << (23 - i * kSpacing));
           }
         }
         Floats sums[kChains][Rows][kVectors] = {};
@@ -94,7 +94,7 @@ struct ExactStream {
         FUSER_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           if (i % kMasks == 0) {
-            words[v] = tile.word(index, v) >> i * Bits | 0x7F800000;
+            words[v] = tile.word(index, v) >> i * kSpacing | 0x7F800000;
             pin(words[v]);
           }
           codes[v] = Floats(words[v] & masks[i % kMasks]) - offsets[i % kMasks][v];

@@ -20,6 +20,16 @@ FUSER_INLINE Ints column_codes(const uint8_t* words, int64_t step) {
   return Ints(spread >> (bit & 31) & ((1u << Bits) - 1));
 }
 
+// Those of the run that begins at `step`, one in each byte.
+template <int Bits>
+FUSER_INLINE void split_column_codes(const uint8_t* words, int64_t step, uint8_t* codes) {
+  words += step * Bits / 32 * kWordRowBytes;
+  const auto word = [&](int w) FUSER_LAMBDA { return load<uint32_t>(words + w * kWordRowBytes); };
+  FUSER_UNROLL
+  for (int i = 0; i < SplitCodes<Bits>::kSteps; ++i)
+    store(codes + 4 * i, SplitCodes<Bits>::step(i, word) & 0x01010101u * ((1u << Bits) - 1));
+}
+
 FUSER_INLINE Floats levels_of(const Codebook& codebook, Ints codes) {
   Floats levels{};
   FUSER_UNROLL
@@ -36,8 +46,15 @@ void gather_column(const Layout& layout, const uint8_t* weight, int64_t column, 
     const Affine affine = TileReader<Bits, 16>(span).affine();
     const float scale = affine.scale[lane / kLanes][lane % kLanes],
                 zero = affine.zero[lane / kLanes][lane % kLanes];
+    [[maybe_unused]] uint8_t run[SplitCodes<Bits>::kRun] = {};
     for_vectors(lesser(layout.block_size, layout.k - start), [&](int64_t step, int n) FUSER_LAMBDA {
-      const Ints codes = column_codes<Bits>(block + 4 * lane, step);
+      Ints codes;
+      if constexpr (is_split(Bits)) {
+        if (step % sizeof(run) == 0) split_column_codes<Bits>(block + 4 * lane, step, run);
+        codes = load_bytes(run + step % sizeof(run));
+      } else {
+        codes = column_codes<Bits>(block + 4 * lane, step);
+      }
       const bool looked_up = Bits == 4 && layout.codebook.used;
       put(row, start + step,
           (looked_up ? levels_of(layout.codebook, codes) : to_floats(codes) - zero) * scale, n);
@@ -47,9 +64,7 @@ void gather_column(const Layout& layout, const uint8_t* weight, int64_t column, 
 }
 
 inline void gather(const Layout& layout, const uint8_t* weight, int64_t column, Results row) {
-  (layout.bits == 2   ? gather_column<2>
-   : layout.bits == 4 ? gather_column<4>
-                      : gather_column<8>)(layout, weight, column, row);
+  with_format(layout, [&](auto bits, auto) { gather_column<bits.value>(layout, weight, column, row); });
 }
 
 }  // namespace

@@ -17,12 +17,15 @@ struct Integer {
   static constexpr int kWidth = Source::kWidth;
   static constexpr bool kCentresLate = centres_after_scaling(Source::kWide, Planes);
   using Sums = Ints[Planes][kWidth];  // of one row
+  using Codes = Words[kWidth][Source::kAtOnce];
 
-  static FUSER_INLINE void add_step(const Words (&codes)[kWidth], const Record& record, int step,
-                                    Sums& sums) {
+  static FUSER_INLINE void add_step(const Codes& codes, const Record& record, int step, Sums& sums) {
     FUSER_UNROLL
     for (int p = 0; p < Planes; ++p) {
-      const Words values = splat_word(load<uint32_t>(record.planes[p] + 4 * step));
+      Words values[Source::kAtOnce];
+      FUSER_UNROLL
+      for (int i = 0; i < Source::kAtOnce; ++i)
+        values[i] = splat_word(load<uint32_t>(record.planes[p] + 4 * (step + i)));
       FUSER_UNROLL
       for (int v = 0; v < kWidth; ++v) {
         sums[p][v] = Source::dot(sums[p][v], codes[v], values);
@@ -71,10 +74,13 @@ struct Integer {
           }
         }
         FUSER_UNROLL
-        for (int step = 0; step < Source::kSteps; ++step) {
-          Words codes[kWidth];
+        for (int step = 0; step < Source::kSteps; step += Source::kAtOnce) {
+          Codes codes;
           FUSER_UNROLL
-          for (int v = 0; v < kWidth; ++v) codes[v] = source.codes(step, v);
+          for (int v = 0; v < kWidth; ++v) {
+            FUSER_UNROLL
+            for (int i = 0; i < Source::kAtOnce; ++i) codes[v][i] = source.codes(step + i, v);
+          }
           FUSER_UNROLL
           for (int r = 0; r < Rows; ++r) add_step(codes, record[r], step, sums[r]);
         }
@@ -150,23 +156,31 @@ void set_panel(Kernel& kernel) {
 
 // A row of int16 takes the registers of two rows of int8.
 template <class Tile, int Planes>
-Kernel integer_kernel_of(Algorithm algorithm) {
-  constexpr int Bits = Tile::kBits, Group = 4 * Tile::kSteps;
-  Kernel kernel = kernel_reading<Quantizer<Tile::kStoredBits, Bits, Group, Planes>>();
-  if (algorithm == Algorithm::kStream) {
-    set_rows<Integer<Tile, Planes>::template Micro, (Bits == 8 ? kByteRows : kIntegerStreamRows) / Planes>(
-        kernel);
-  } else {
-    set_panel<Tile, ByteDots<Bits == 8, Group>, Planes, (Bits == 8 ? kByteRows : kIntegerPanelRows) / Planes>(
-        kernel);
-  }
+Kernel integer_stream() {
+  Kernel kernel = kernel_reading<Quantizer<Tile::kSpacing, Tile::kBits, Tile::kGroup, Planes>>();
+  constexpr int kRows = Tile::kBits == 8 ? kByteRows : kIntegerStreamRows;
+  set_rows<Integer<Tile, Planes>::template Micro, kRows / Planes>(kernel);
   return kernel;
 }
 
-template <int Bits, int Planes>
-Kernel integer_kernel_by_group(const Layout& layout, Algorithm algorithm) {
-  return layout.block_size == 16 ? integer_kernel_of<PackedSource<Bits, 16>, Planes>(algorithm)
-                                 : integer_kernel_of<PackedSource<Bits, 32>, Planes>(algorithm);
+// Its inner loop is that for 4 bits or for 8, whatever the width.
+template <class Tile, int Planes>
+Kernel integer_panel() {
+  constexpr int Bits = Tile::kBits, Group = Tile::kGroup;
+  if constexpr (Bits < 8 && (Tile::kAtOnce == 2 || Tile::outgrows_floats(Planes))) {
+    return integer_panel<WidenedSource<Bits, Group>, Planes>();
+  } else {
+    constexpr bool kBytes = Bits == 8;
+    Kernel kernel = kernel_reading<Quantizer<Tile::kSpacing, Bits, Group, Planes>>();
+    set_panel<Tile, ByteDots<kBytes ? 8 : 4, Group>, Planes,
+              (kBytes ? kByteRows : kIntegerPanelRows) / Planes>(kernel);
+    return kernel;
+  }
+}
+
+template <class Tile, int Planes>
+Kernel integer_kernel_of(Algorithm algorithm) {
+  return algorithm == Algorithm::kStream ? integer_stream<Tile, Planes>() : integer_panel<Tile, Planes>();
 }
 
 template <int Planes>
@@ -175,16 +189,16 @@ Kernel integer_kernel_by_bits(const Layout& layout, Algorithm algorithm) {
     return layout.block_size == 16 ? integer_kernel_of<CodebookSource<16>, Planes>(algorithm)
                                    : integer_kernel_of<CodebookSource<32>, Planes>(algorithm);
   }
-  if (layout.bits == 2) return integer_kernel_by_group<2, Planes>(layout, algorithm);
-  if (layout.bits == 4) return integer_kernel_by_group<4, Planes>(layout, algorithm);
-  return integer_kernel_by_group<8, Planes>(layout, algorithm);
+  return with_format(layout, [&](auto bits, auto group) {
+    return integer_kernel_of<PackedSource<bits.value, group.value>, Planes>(algorithm);
+  });
 }
 
 // The int8 panel kernel for 8-bit codes with a norm, where a dot product has 32 bits: a group may be longer.
 template <int Group>
 Kernel long_kernel() {
   Kernel kernel = kernel_reading<Quantizer<8, 8, Group, 1>>();
-  set_panel<BiasedSource<Group>, ByteDots<false, Group>, 1, kIntegerPanelRows>(kernel);
+  set_panel<BiasedSource<Group>, ByteDots<4, Group>, 1, kIntegerPanelRows>(kernel);
   return kernel;
 }
 

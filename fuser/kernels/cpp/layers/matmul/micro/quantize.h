@@ -38,6 +38,9 @@ struct Quantized {
   };
 };
 
+// Whether a group's products with such codes are summed in 32 bits.
+constexpr bool has_wide_sums(int bits) { return bits > 4 || kWideSmallDots; }
+
 // Where a sum cannot start from the centring, adding it as an integer takes one more operation. Only int16
 // needs that precision.
 constexpr bool centres_after_scaling(bool wide_sums, int planes) { return !wide_sums && planes == 1; }
@@ -52,8 +55,8 @@ FUSER_INLINE float range_of(const Activations<Group>& group) {
   return load<float>(&bits);
 }
 
-// For codes of `Bits`, which are taken from the tile as codes of `StoredBits` are.
-template <int StoredBits, int Bits, int Group, int Planes>
+// For codes of `Bits`, which lie `Spacing` bits apart in the tile's words.
+template <int Spacing, int Bits, int Group, int Planes>
 struct Quantizer : Quantized<Group, Planes> {
   static constexpr int kGroup = Group;
 
@@ -80,13 +83,13 @@ struct Quantizer : Quantized<Group, Planes> {
     for (int p = 0; p < Planes; ++p) {
       FUSER_UNROLL
       for (int i = 0; i < Group; i += 16) {
-        store(this->planes[p] + i, narrow(levels[p] + i / kLanes, extraction_order<StoredBits>()));
+        store(this->planes[p] + i, narrow(levels[p] + i / kLanes, extraction_order<Spacing>()));
       }
     }
     this->scale = range * (1.0f / (Planes == 2 ? kLargestByte * kPlaneRatio : kLargestByte));
     this->negated_sum = -sum_lanes(sum);
     const float centring = this->negated_sum * float((1 << (Bits - 1)) - (Bits == 8 ? kByteBias : 0));
-    if constexpr (centres_after_scaling(Bits == 8 || kWideSmallDots, Planes)) {
+    if constexpr (centres_after_scaling(has_wide_sums(Bits), Planes)) {
       this->scaled_centring = centring * this->scale;
     } else {
       this->centring = int32_t(centring);

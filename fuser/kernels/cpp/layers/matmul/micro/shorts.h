@@ -13,12 +13,12 @@ using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 
 template <int Group>
 struct ShortDots {
-  static constexpr int kGroup = Group, kSteps = Group / 2;
+  static constexpr int kGroup = Group, kSteps = Group / 2, kAtOnce = 1;
   static constexpr bool kWide = true;
   static constexpr bool outgrows_floats(int) { return true; }
 
-  static FUSER_INLINE Ints dot(Ints sums, Words codes, Words values) {
-    return sums + Ints(_mm256_madd_epi16(__m256i(codes), __m256i(values)));
+  static FUSER_INLINE Ints dot(Ints sums, const Words* codes, const Words* values) {
+    return dot_shorts(sums, *codes, *values);
   }
 
   static FUSER_INLINE Ints times(Ints sums, int16_t factor) { return sums * factor; }
@@ -37,9 +37,9 @@ class ShortTile : public TileReader<Bits, Group>, public ShortDots<Group> {
       const Words zero = centred_ ? Words(to_ints(this->zero(vector))) : Words{};
       zeros_[vector] = Shorts(zero | zero << 16);
     }
-    constexpr int kStepsPerWord = 16 / Bits;
-    const Words word = this->word(step / kStepsPerWord, vector);
-    const Words pair = word >> step % kStepsPerWord * Bits & 0x00010001u * ((1u << Bits) - 1);
+    constexpr int kStepsPerWord = 16 / spacing(Bits);
+    const Words pair =
+        this->template fields<16>(step / kStepsPerWord, vector, step % kStepsPerWord * spacing(Bits));
     return Words(Shorts(pair) - zeros_[vector]);
   }
 
@@ -86,20 +86,14 @@ struct ShortQuantizer : Quantized<2 * Group, 1> {
 
 template <int Bits, int Group>
 Kernel short_kernel_of() {
-  Kernel kernel = kernel_reading<ShortQuantizer<Bits, Group>>();
+  Kernel kernel = kernel_reading<ShortQuantizer<spacing(Bits), Group>>();
   set_panel<ShortTile<Bits, Group>, ShortDots<Group>, 1, kIntegerPanelRows>(kernel);
   return kernel;
 }
 
-template <int Group>
-Kernel short_kernel_by_bits(int bits) {
-  if (bits == 2) return short_kernel_of<2, Group>();
-  return bits == 4 ? short_kernel_of<4, Group>() : short_kernel_of<8, Group>();
-}
-
 inline Kernel short_kernel(const Layout& layout) {
-  return layout.block_size == 16 ? short_kernel_by_bits<16>(layout.bits)
-                                 : short_kernel_by_bits<32>(layout.bits);
+  return with_format(layout,
+                     [](auto bits, auto group) { return short_kernel_of<bits.value, group.value>(); });
 }
 
 }  // namespace

@@ -1,26 +1,30 @@
 // Where an integer kernel reads its codes: the tile itself, or a panel that holds one code per byte.
 #pragma once
 
-#include "layers/matmul/micro/tile.h"
+#include "layers/matmul/micro/quantize.h"
 
 namespace fuser {
 namespace {
 
-// How a group's codes, one per byte, meet int8 activations.
-template <bool WholeBytes, int Group>
+// How a group's codes of up to `Bits`, one per byte, meet int8 activations.
+template <int Bits, int Group>
 struct ByteDots {
   static constexpr int kGroup = Group, kSteps = Group / 4;
   // Whether a lane's sum is one number of 32 bits from the start.
-  static constexpr bool kWide = WholeBytes || kWideSmallDots;
+  static constexpr bool kWide = has_wide_sums(Bits);
+  // The steps that `dot` takes at once. Codes of 5 or 6 bits fill sums of 16 bits in two.
+  static constexpr int kAtOnce = Bits > 4 && Bits < 8 && !kWideSmallDots ? 2 : 1;
   // Whether a group's sum can have more digits than a float.
-  static constexpr bool outgrows_floats(int planes) { return WholeBytes && planes == 2; }
+  static constexpr bool outgrows_floats(int planes) { return Bits > 4 && planes == 2; }
 
-  static FUSER_INLINE Ints dot(Ints sums, Words codes, Words values) {
-    return WholeBytes ? dot_bytes(sums, codes, values) : dot_small(sums, codes, values);
+  static FUSER_INLINE Ints dot(Ints sums, const Words* codes, const Words* values) {
+    if constexpr (kAtOnce == 2)
+      return sums + widen(dot_small(dot_small(Ints{}, codes[0], values[0]), codes[1], values[1]), 1);
+    return Bits == 8 ? dot_bytes(sums, *codes, *values) : dot_small(sums, *codes, *values);
   }
 
   static FUSER_INLINE Ints times(Ints sums, int16_t factor) {
-    return WholeBytes ? sums * factor : widen(sums, factor);
+    return kWide ? sums * factor : widen(sums, factor);
   }
 
   // Whether the records' `centring` is all that the zero point asks for.
@@ -28,11 +32,11 @@ struct ByteDots {
 };
 
 template <int Bits, int Group>
-struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits == 8, Group> {
+struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits, Group> {
   using TileReader<Bits, Group>::TileReader;
 
   static constexpr int kWidth = kVectors;
-  static constexpr int kStoredBits = Bits, kBits = Bits;  // of a code in the tile, and as codes() gives it
+  static constexpr int kBits = Bits;  // of a code as codes() gives it
 
   // It is relative to the default zero point, which the records' `centring` takes care of.
   FUSER_INLINE Floats zero(int vector) const {
@@ -41,9 +45,20 @@ struct PackedSource : TileReader<Bits, Group>, ByteDots<Bits == 8, Group> {
 
   // Four codes of each column, one per byte.
   FUSER_INLINE Words codes(int step, int vector) const {
-    constexpr int kStepsPerWord = 8 / Bits;
-    const Words word = this->word(step / kStepsPerWord, vector);
-    return word >> step % kStepsPerWord * Bits & 0x01010101u * ((1u << Bits) - 1);
+    constexpr int kStepsPerWord = 8 / spacing(Bits);
+    return this->template fields<8>(step / kStepsPerWord, vector, step % kStepsPerWord * Bits);
+  }
+};
+
+// Narrower codes as the 8-bit codes of the same weights.
+template <int Bits, int Group>
+struct WidenedSource : PackedSource<Bits, Group> {
+  using PackedSource<Bits, Group>::PackedSource;
+
+  static constexpr int kBits = 8;
+
+  FUSER_INLINE Words codes(int step, int vector) const {
+    return PackedSource<Bits, Group>::codes(step, vector) + 0x01010101u * (128 - (1u << (Bits - 1)));
   }
 };
 
@@ -59,10 +74,10 @@ struct BiasedSource : PackedSource<8, Group> {
 
 // 4-bit codes of a codebook of whole levels, as the 8-bit codes that they stand for.
 template <int Group>
-class CodebookSource : public TileReader<4, Group>, public ByteDots<true, Group> {
+class CodebookSource : public TileReader<4, Group>, public ByteDots<8, Group> {
  public:
   static constexpr int kWidth = kVectors;
-  static constexpr int kStoredBits = 4, kBits = 8;
+  static constexpr int kBits = 8;
 
   FUSER_INLINE explicit CodebookSource(const Span& span)
       : TileReader<4, Group>(span), table_(span.layout->codebook.bytes) {}

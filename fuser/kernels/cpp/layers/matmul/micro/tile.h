@@ -1,6 +1,8 @@
 // Reading a tile, group by group. Include one instruction set's header from simd/ first.
 #pragma once
 
+#include <type_traits>
+
 #include "layers/matmul/kernel.h"
 #include "simd/arrays.h"
 
@@ -29,11 +31,69 @@ struct Affine {
   Floats zero[kVectors];
 };
 
+// Codes of 3, 5 or 6 bits, in the runs that tiled.py describes. A step is four codes, one in each byte.
+template <int Bits>
+struct SplitCodes {
+  static constexpr int kRun = Bits % 2 ? 32 : 16, kWords = kRun * Bits / 32, kSteps = kRun / 4;
+  static constexpr int kPerByte = 8 / Bits, kSpare = 8 % Bits, kWhole = kWords * kPerByte;
+
+  // `word` gives the stored words by their number. Above a code, a byte holds other bits if `has_others`.
+  template <class Read>
+  static FUSER_INLINE auto step(int index, Read word) {
+    const int first = index / kSteps * kWords, place = index % kSteps;
+    if (!has_others(index)) {
+      decltype(word(0)) codes{};
+      FUSER_UNROLL
+      for (int w = 0; w < kWords; ++w) {
+        // Where the word's spare bits begin, counted from the code's first.
+        const int at = w * kSpare - (place - kWhole) * Bits;
+        const int low = greater(at, 0), high = lesser(at + kSpare, Bits);
+        if (low < high)
+          codes |= word(first + w) >> (8 - kSpare - at) & 0x01010101u * ((1u << high) - (1u << low));
+      }
+      return codes;
+    }
+    return word(first + place / kPerByte) >> place % kPerByte * Bits;
+  }
+
+  static constexpr bool has_others(int index) { return index % kSteps < kWhole; }
+};
+
+constexpr bool is_split(int bits) { return 8 % bits != 0; }
+
+// The bits from one code to the next, in the words that a TileReader gives.
+constexpr int spacing(int bits) { return is_split(bits) ? 8 : bits; }
+
+// Calls `take` with the layout's width and the group that its kernels take, as constants.
+template <class Take>
+auto with_format(const Layout& layout, Take take) {
+  const auto with_group = [&](auto bits) {
+    if constexpr (bits.value % 2 == 0) {
+      if (layout.block_size == 16) return take(bits, std::integral_constant<int, 16>());
+    }
+    return take(bits, std::integral_constant<int, 32>());
+  };
+  switch (layout.bits) {
+    case 2:
+      return with_group(std::integral_constant<int, 2>());
+    case 3:
+      return with_group(std::integral_constant<int, 3>());
+    case 4:
+      return with_group(std::integral_constant<int, 4>());
+    case 5:
+      return with_group(std::integral_constant<int, 5>());
+    case 6:
+      return with_group(std::integral_constant<int, 6>());
+    default:
+      return with_group(std::integral_constant<int, 8>());
+  }
+}
+
 template <int Bits, int Group>
 class TileReader {
  public:
-  static constexpr int kWords = Group * Bits / 32;
-  static constexpr int kGroupBytes = kWords * kWordRowBytes;
+  static constexpr int kSpacing = spacing(Bits), kWords = Group * kSpacing / 32;
+  static constexpr int kGroupBytes = Group * Bits * kTileN / 8, kLines = kGroupBytes / kCacheLine;
 
   FUSER_INLINE explicit TileReader(const Span& span)
       : codes_(span.codes),
@@ -47,7 +107,28 @@ class TileReader {
     return codes_ + index * kWordRowBytes + vector * kVectorBytes;
   }
 
-  FUSER_INLINE Words word(int index, int vector) const { return load<Words>(words_at(index, vector)); }
+  // Codes that lie kSpacing apart. Other bits may lie between them.
+  FUSER_INLINE Words word(int index, int vector) const {
+    if constexpr (!is_split(Bits)) {
+      return load<Words>(words_at(index, vector));
+    } else {
+      const auto step = [&](int number, int back) FUSER_LAMBDA {
+        return SplitCodes<Bits>::step(
+            number, [&](int w) FUSER_LAMBDA { return load<Words>(words_at(w, vector) - back); });
+      };
+      const bool second_half = Group < SplitCodes<Bits>::kRun && (trailer_ - codes_) % (2 * kGroupBytes);
+      return second_half ? step(index + kWords, kGroupBytes) : step(index, 0);
+    }
+  }
+
+  // The codes of that word which begin `shift` bits into each `Field`, with nothing else.
+  template <int Field>
+  FUSER_INLINE Words fields(int index, int vector, int shift) const {
+    if constexpr (is_split(Bits) && Field == 8) {
+      if (!SplitCodes<Bits>::has_others(index)) return word(index, vector);
+    }
+    return word(index, vector) >> shift & 0xFFFFFFFFu / ((1u << Field) - 1) * ((1u << Bits) - 1);
+  }
 
   FUSER_INLINE Floats scale(int vector) const { return load_scales(trailer_, vector, scale_type_); }
 
@@ -68,8 +149,8 @@ class TileReader {
   // The lines of the codes, and one or two for the trailer.
   FUSER_INLINE void prefetch_ahead() const {
     const uintptr_t ahead = reinterpret_cast<uintptr_t>(codes_) + kStreamPrefetchBytes;
-    prefetch<kWords + 1, kToL1>(ahead);
-    if (trailer_bytes_ > kCacheLine) prefetch<1, kToL1>(ahead + (kWords + 1) * kCacheLine);
+    prefetch<kLines + 1, kToL1>(ahead);
+    if (trailer_bytes_ > kCacheLine) prefetch<1, kToL1>(ahead + (kLines + 1) * kCacheLine);
   }
 
   FUSER_INLINE void next() {
