@@ -18,7 +18,8 @@ import onnxruntime
 from benchmarks import gemm_tables as tables
 from benchmarks.gemm_contenders import OPENVINO, Contender, Form, Stack, contender, openvino, unpin
 from benchmarks.gemm_tables import BASELINES, Case
-from benchmarks.measuring import read_bandwidth
+from benchmarks.measuring import print_table, read_bandwidth
+from fuser.formats import ALL_BITS
 from fuser.kernels import crossovers, native
 
 SHAPES = ["4096x4096", "4096x11008", "11008x4096", "576x1536", "1536x576"]  # K x N
@@ -28,13 +29,16 @@ PRODUCTS_PER_RUN = 2**30
 CHECKED_ROWS, CHECKED_COLUMNS = 16, 256
 
 
-def race(runners: dict[str, Contender], stack: Stack, m: int, threads: int, seconds: float) -> Case:
-    form, count = stack.form, len(stack.layers)
+def race(
+    runners: dict[str, Contender], stacks: Sequence[Stack], m: int, threads: int, seconds: float
+) -> Case:
+    """Each runner has a stack, and all those have one shape."""
+    form, count = stacks[0].form, len(stacks[0].layers)
     a = np.random.default_rng(m).standard_normal((m, form.k), np.float32)
     working = min(count, math.ceil(PRODUCTS_PER_RUN / (m * form.k * form.n)))
     case = Case(form, m, threads, {name: [] for name in runners}, {})
 
-    for name, runner in runners.items():
+    for (name, runner), stack in zip(runners.items(), stacks, strict=True):
         dtype = "float16" if name.endswith("float16") else "float32"
         checked = a[:CHECKED_ROWS].astype(dtype)
         expected = stack.expected(checked, CHECKED_COLUMNS, dtype)
@@ -63,7 +67,7 @@ def measure(
     for threads in args.threads:
         runners = {name: contender(name, stack, threads) for name in names}
         for m in rows:
-            yield race(runners, stack, m, threads, args.seconds)
+            yield race(runners, [stack] * len(names), m, threads, args.seconds)
 
 
 def main_part(args: argparse.Namespace) -> None:
@@ -105,6 +109,21 @@ def forms_part(args: argparse.Namespace) -> None:
         tables.speed_ups(cases, baselines)
 
 
+def widths_part(args: argparse.Namespace) -> None:
+    rows = []
+    for (k, n), block_size, zero_point in itertools.product(args.shapes, args.blocks, args.zero_points):
+        forms = [Form(k, n, block_size, zero_point, bits, "float16") for bits in ALL_BITS]
+        sizes = {str(form.bits): form.layout().nbytes(n) for form in forms}
+        stacks = [Stack(form, math.ceil((args.megabytes << 20) / sum(sizes.values()))) for form in forms]
+        for mode, threads in itertools.product(args.modes, args.threads):
+            runners = {str(stack.form.bits): contender(mode, stack, threads) for stack in stacks}
+            for m in args.rows:
+                case = race(runners, stacks, m, threads, args.seconds)
+                rows.append([str(forms[0]), mode, str(threads), str(m), *tables.by_width(case, sizes)])
+    print("### Time over that of 4 bits (at M=1, also over what the bytes predict from 4 and 8 bits)\n")
+    print_table(["weight", "mode", "threads", "M", *(f"{bits} bits" for bits in ALL_BITS)], rows)
+
+
 def shape(text: str) -> tuple[int, int]:
     k, n = text.split("x")
     return int(k), int(n)
@@ -113,7 +132,7 @@ def shape(text: str) -> tuple[int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("--parts", nargs="+", choices=["main", "forms"], default=["main", "forms"])
+    add("--parts", nargs="+", choices=["main", "forms", "widths"], default=["main", "forms"])
     add("--shapes", nargs="+", type=shape, default=[shape(text) for text in SHAPES], metavar="KxN")
     add("--rows", nargs="+", type=int, default=[1, 4, 16, 128, 512], metavar="M")
     add("--modes", nargs="+", choices=list(BASELINES), default=list(BASELINES))
@@ -142,6 +161,8 @@ def main() -> None:
         main_part(args)
     if "forms" in args.parts:
         forms_part(args)
+    if "widths" in args.parts:
+        widths_part(args)
 
 
 if __name__ == "__main__":

@@ -37,9 +37,11 @@ class Form:
     block_size: int
     zero_point: str
     bits: int = 4
+    scale_type: str | None = None
+    """Of a tiled weight. By default it is the activations' type."""
 
     def layout(self, dtype: str = "float32") -> TileLayout:
-        return TileLayout(self.k, self.bits, self.block_size, self.zero_point, dtype)
+        return TileLayout(self.k, self.bits, self.block_size, self.zero_point, self.scale_type or dtype)
 
     def __str__(self) -> str:
         zero = "no" if self.zero_point == "none" else self.zero_point
@@ -69,7 +71,7 @@ class Stack:
         b, scales, zero_points = self.layers[0]
         weight = dequantize(
             b[:columns],
-            scales[:columns].astype(dtype),
+            scales[:columns].astype(self.form.layout(dtype).scale_type),
             None if zero_points is None else zero_points[:columns],
             k=self.form.k,
             bits=self.form.bits,
@@ -86,7 +88,9 @@ class Stack:
     def tiled_model(self, accuracy: str, dtype: str) -> bytes:
         layout = self.form.layout(dtype)
         attributes = layout.attributes() | {"N": [self.form.n], "accuracy": accuracy}
-        constants = [[layout.pack(b, scales.astype(dtype), zeros)] for b, scales, zeros in self.layers]
+        constants = [
+            [layout.pack(b, scales.astype(layout.scale_type), zeros)] for b, scales, zeros in self.layers
+        ]
         return self._model(DOMAIN, "TiledMatMulNBits", attributes, constants, dtype)
 
     def _model(

@@ -52,6 +52,16 @@ def speed_ups(cases: Sequence[Case], baselines: Mapping[str, str]) -> None:
     print_table(["mode", "against", "M", "threads", "speed-up", "spread", "worst case"], rows)
 
 
+def by_width(case: Case, sizes: Mapping[str, int]) -> list[str]:
+    """The contenders are named by their bits. The bytes predict a line through the times of 4 and 8."""
+    times = {name: case.speed_up("4", name) for name in sizes}
+    slope = (times["8"] - 1) / (sizes["8"] - sizes["4"])
+    return [
+        f"{time:.2f}" + f" ({time / (1 + slope * (sizes[name] - sizes['4'])):.2f})" * (case.m == 1)
+        for name, time in times.items()
+    ]
+
+
 def errors(cases: Sequence[Case]) -> None:
     by_name = {name: [case.errors[name] for case in cases] for name in cases[0].errors}
     rows = [[name, f"{median(values):.1e}", f"{max(values):.1e}"] for name, values in by_name.items()]

@@ -140,10 +140,6 @@ class WeightBackend(ABC):
         """`k` counts the node's columns."""
 
     @abstractmethod
-    def stored_bits(self, bits: int, block: int, zero_point: str) -> float:
-        """What a weight takes in the file, with scales that float16 holds, in a float32 model."""
-
-    @abstractmethod
     def cost_of_many_rows(self, form: Form) -> float:
         """Where a float product takes 1. Arithmetic limits both, so fewer bits gain nothing."""
 

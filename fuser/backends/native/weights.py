@@ -12,7 +12,6 @@ from fuser.graph.editing import Patch
 from fuser.kernels.tiled import (
     CODE_NORM,
     LARGEST_LEVEL,
-    TILE_N,
     TileLayout,
     code_norm,
     has_integer_modes,
@@ -75,9 +74,6 @@ class NativeWeights(WeightBackend):
         floats = [scales] if zero_points is None or form.zero_point != "float" else [scales, zero_points]
         layout = TileLayout(k, form.bits, form.block_size, form.zero_point, narrowest(*floats), codebook)
         return _Tiles([spooled(spool, layout.pack(b, scales, zero_points))], layout, _claims(b, form, k))
-
-    def stored_bits(self, bits: int, block: int, zero_point: str) -> float:
-        return 8 * TileLayout(block, bits, block, zero_point, "float16").nbytes(TILE_N) / (block * TILE_N)
 
     def cost_of_many_rows(self, form: Form) -> float:
         return _MANY_ROWS[form.accuracy]

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from fuser.backends.stock.stacks import multiply_each, multiply_routed
 from fuser.contracts.weights import Codebook, Packing, Storage, WeightBackend
-from fuser.formats import whole_bits
 from fuser.graph.editing import Patch
 from fuser.graph.grouping import GROUPING_OPSET
 from fuser.kernels.tiled import holds
@@ -95,11 +94,6 @@ class StockWeights(WeightBackend):
             ranks = (3, self.profile.scales_ranks[0], self.profile.zero_point_ranks[0])
             parts = [part.ravel() if rank == 1 else part for part, rank in zip(parts, ranks, strict=False)]
         return _Blocks([spooled(spool, part) for part in parts], spool)
-
-    def stored_bits(self, bits: int, block: int, zero_point: str) -> float:
-        """Scales have the activations' type."""
-        bits = whole_bits(bits)
-        return bits + (32 + {"none": 0, "packed": bits, "float": 32}[zero_point]) / block
 
     def cost_of_many_rows(self, form: Form) -> float:
         is_slow = form.accuracy == "int8" and (form.bits != 4 or form.block_size < 32)
