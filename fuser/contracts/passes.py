@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import onnx_ir as ir
 
@@ -17,6 +17,7 @@ from fuser.targets import Profile
 
 Progress = Callable[[int, int], None]
 """Called with the steps done, and their total."""
+Stage = Literal["calibrating", "rounding", "fusing"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,13 @@ class Job(PassOptions):
     @property
     def profile(self) -> Profile:
         return self.backend.profile
+
+    def advance(self, stage: Stage, done: int, total: int) -> None:
+        """Moves one bar on, of which each stage of this run has its part."""
+        sizes = {"calibrating": 10 * bool(self.calibration), "rounding": int(self.quantizes), "fusing": 1}
+        before = sum(list(sizes.values())[: list(sizes).index(stage)])
+        if self.progress is not None:
+            self.progress(before * total + sizes[stage] * done, sum(sizes.values()) * total)
 
 
 class Pass(ABC):

@@ -39,7 +39,7 @@ class QuantizeFloats(Pass):
         quantizer = _Quantizer(
             self.job, sites, self.earlier.choices, node_keys(model) if self.job.check else None
         )
-        rounded = for_each_tensor(quantizer.round_plain, sites.by_tensor(floats=True), self.job, stage=0)
+        rounded = for_each_tensor(quantizer.round_plain, sites.by_tensor(floats=True), self.job, "rounding")
         matrices = MappingProxyType(quantizer.evened(dict(rounded)))
         return PassResult(quantization=Quantization(sites, matrices, quantizer.round_late))
 

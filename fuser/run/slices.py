@@ -208,7 +208,8 @@ def _is_stored(node: ir.Node) -> bool:
 
 
 def _needs_constants(node: ir.Node) -> bool:
-    return any(map(is_packed, (node, *(x for body in bodies(node) for x in body.all_nodes()))))
+    nodes = (node, *(x for body in bodies(node) for x in body.all_nodes()))
+    return any(is_packed(x) or x.op_type == "QMoE" for x in nodes)
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from fuser.contracts.outcomes import Quantization
-from fuser.contracts.passes import Job
+from fuser.contracts.passes import Job, Stage
 from fuser.kernels.native import usable_cores
 from fuser.operators.lowbit.packed import Packed
 from fuser.weights.fitting.fitter import Fitter
@@ -33,19 +33,18 @@ _THREADED_BYTES = 1 << 16
 
 
 def for_each_tensor(
-    work: Callable[[T], Sequence[R]], readers: Mapping[ir.Value, T], job: Job, stage: int
+    work: Callable[[T], Sequence[R]], readers: Mapping[ir.Value, T], job: Job, stage: Stage
 ) -> list[R]:
-    """Works on the readers of each stored tensor together. Under `--quantize` that is done in two stages."""
+    """Works on the readers of each stored tensor together."""
     # The largest first: the output head would otherwise run alone at the end.
     tensors = sorted(readers, key=tensor_bytes, reverse=True)
     is_large = bool(tensors) and tensor_bytes(tensors[0]) >= _THREADED_BYTES
     with ThreadPoolExecutor(min(usable_cores(), MOST_THREADS) if is_large else 1) as pool:
         futures = [pool.submit(work, readers[tensor]) for tensor in tensors]
         try:
-            for done, future in enumerate(as_completed(futures), stage * len(futures) + 1):
+            for done, future in enumerate(as_completed(futures), 1):
                 future.result()
-                if job.progress is not None:
-                    job.progress(done, len(futures) * (2 if job.quantizes else 1))
+                job.advance(stage, done, len(futures))
         finally:
             pool.shutdown(cancel_futures=True)
     return [result for future in futures for result in future.result()]
@@ -71,7 +70,7 @@ class Decider:
             readers[tensor] += group
         too_deep = (site for site in sites.sites if site in sites.too_deep)
         unread = [left_unread(sites.dag, site, sites.largest_leaf(site)) for site in too_deep]
-        return [*unread, *for_each_tensor(self._decide, readers, self.job, stage=bool(self.quantization))]
+        return [*unread, *for_each_tensor(self._decide, readers, self.job, "fusing")]
 
     def _decide(self, readers: Sequence[Reader]) -> list[Verdict]:
         """Whether one reader's choice stores the weight twice shows only once all have chosen."""

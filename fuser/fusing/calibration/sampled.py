@@ -33,7 +33,7 @@ class Sampled:
     def with_loss(self, report: Report, result: Path) -> Report:
         """And with where its samples came from."""
         sampler, drawn, notes = self._sampler, self._drawn, (*report.notes, *self._drawn.notes)
-        if drawn.calibration and drawn.source != "made-up":
+        if any(x.loss_share is not None for x in report.weights) and drawn.source != "made-up":
             report = replace(report, calibration=drawn.source)
         self._drawn = Drawn("made-up")  # a folder's later models need the memory
         try:

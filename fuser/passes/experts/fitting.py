@@ -79,7 +79,7 @@ class StackFitter:
                 return held, refusal.detached()
 
         quiet = replace(self.job, progress=None)
-        return dict(for_each_tensor(lambda group: list(map(attempt, group)), readers, quiet, stage=0))
+        return dict(for_each_tensor(lambda group: list(map(attempt, group)), readers, quiet, "rounding"))
 
     def _fit(self, held: Held) -> Fitted:
         """Floats that are not to be rounded stay as they are. Raises a Refusal."""

@@ -76,7 +76,7 @@ class Calibrate(Pass):
         for matrix, (weight, error) in sweeps.round(schemes):
             choices[matrix] = Choice(schemes[matrix], set_aside(weight, job.spool), error)
         by_place = {
-            _place(reader): replace(choice, loss_share=losses[reader] / total if total else None)
+            _place(reader): replace(choice, loss_share=losses[reader] / (total or 1))
             for matrix, choice in choices.items()
             for reader in matrix.readers
         }
@@ -109,8 +109,7 @@ class Calibrate(Pass):
         def advance(elements: int) -> None:
             nonlocal done
             done = min(done + elements, total)
-            if self.job.progress is not None:
-                self.job.progress(done, total)
+            self.job.advance("calibrating", done, total)
 
         return advance
 
