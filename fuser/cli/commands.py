@@ -1,6 +1,7 @@
 """The commands. Each imports what it runs, so that `--help` loads neither onnx nor numpy."""
 
 import platform
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ from fuser.errors import CheckError, FuserError
 from fuser.report.measurements import render_bench, render_verification
 from fuser.report.phrases import counted
 from fuser.report.terminal import text
-from fuser.results.report import FolderResult
+from fuser.results.report import FolderReport, FolderResult, Report
 from fuser.results.runs import Verification
 
 app = Typer(
@@ -68,14 +69,15 @@ def fuse(
     report: Annotated[
         Path | None, Option(metavar="X.json|X.html", help="Also write the full report to this file.")
     ] = None,
+    verbose: Annotated[
+        bool, Option("--verbose", help="Before the summary, show every weight, layer, note and check.")
+    ] = False,
     **choices: Any,
 ) -> None:
     """Fuse a model, or every model of a folder, and say what was left."""
     if out and output:
         raise FuserError("the output is given twice: use OUT or -o, not both")
     shapes = flags.parse_shapes(input_shapes)
-    from fuser.report.summary import render_summary
-
     try:
         with progress_bar("Fusing") as progress:
             result = fuser.fuse(
@@ -93,36 +95,37 @@ def fuse(
                 **choices,
             )
     except CheckError as error:
-        if error.report:
-            show(render_summary(replace(error.report, output=None)))
-        _show_check(error.verification)
+        checks = {"": error.verification} if error.verification else {}
+        _show_run(error.report and replace(error.report, output=None), checks, verbose=verbose, failed=True)
         raise
-    show(render_summary(result.report))
-    checks = (
-        {**result.verifications, **result.wholes}
-        if isinstance(result, FolderResult)
-        else {"": result.verification}
-    )
-    for name, verification in checks.items():
-        _show_check(verification, name)
-        if verification and verification.inconclusive:
-            show(text("Warning: the runs could not confirm this result; try it on real inputs", "yellow"))
+    if isinstance(result, FolderResult):
+        checks = {**result.verifications, **result.wholes}
+    else:
+        checks = {"": result.verification} if result.verification else {}
+    _show_run(result.report, checks, verbose=verbose, failed=False)
 
 
-def _show_check(verification: Verification | None, name: str = "") -> None:
-    if verification is not None:
-        show("")
-        if name:
-            show(text(name, "bold"))
-        show(render_verification(verification))
+def _show_run(
+    report: Report | FolderReport | None, checks: Mapping[str, Verification], *, verbose: bool, failed: bool
+) -> None:
+    from fuser.report.explanation import render_explanation
+    from fuser.report.summary import render_summary
+
+    if verbose and report:
+        show(render_explanation(report), "")
+    for name, verification in checks.items() if verbose or not report else ():
+        show(text(f"Check of {name}" if name else "Check", "bold underline"))
+        show(render_verification(verification), "")
+    if report:
+        show(render_summary(report, checks, failed=failed, is_alone=not verbose))
 
 
 @app.command()
 @flags.with_choices
 def explain(model: flags.ModelOrFolder, json: flags.Json = False, **choices: Any) -> None:
     """Show each low-bit weight: what it is, and fused or why not."""
+    from fuser.report.explanation import render_explanation
     from fuser.report.files import report_json
-    from fuser.report.summary import render_explanation
 
     with progress_bar("Reading") as progress:
         report = fuser.explain(model, progress=progress, **choices)

@@ -4,13 +4,17 @@ import io
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
+from time import monotonic
 
-from rich.console import Console, RenderableType
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.console import Console, Group, RenderableType
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from fuser.report.phrases import printable
 from fuser.report.terminal import text
+
+_SECONDS_BETWEEN_LINES = 60
 
 
 class _Console(Console):
@@ -19,12 +23,12 @@ class _Console(Console):
         raise BrokenPipeError
 
 
-def show(renderable: RenderableType) -> None:
+def show(*renderables: RenderableType) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name may be in a script that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     # A line of code is left whole, to be copied.
-    _Console(markup=False, highlight=False, emoji=False).print(renderable, crop=False)
+    _Console(markup=False, highlight=False, emoji=False).print(Group(*renderables), crop=False)
 
 
 def show_rows(rows: Iterable[Sequence[str]], headings: Sequence[str] = ()) -> None:
@@ -48,12 +52,30 @@ def complain(message: str) -> None:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """Give a `progress` callback that draws a bar, or None where standard error is no terminal."""
-    if not sys.stderr.isatty():
-        yield None
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Give a `progress` callback. It draws a bar on a terminal, and elsewhere writes a line a minute."""
+    console = Console(stderr=True)
+    if not (sys.stderr.isatty() and console.is_interactive):
+        yield _progress_lines(label)
         return
-    columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    columns = TextColumn(label), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield lambda done, total: bar.update(task, completed=_percent(done, total), total=100)
+
+
+def _progress_lines(label: str) -> Callable[[int, int], None]:
+    start = last = monotonic()
+
+    def write(done: int, total: int) -> None:
+        nonlocal last
+        if (now := monotonic()) - last >= _SECONDS_BETWEEN_LINES:
+            last = now
+            complain(f"{label.lower()}: {_percent(done, total)}% after {timedelta(seconds=int(now - start))}")
+
+    return write
+
+
+def _percent(done: int, total: int) -> int:
+    """Never 100, at which the bar would stop its clock, since checking and writing come after the steps."""
+    return min(100 * done // max(total, 1), 99)

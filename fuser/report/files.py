@@ -36,7 +36,7 @@ def report_json(report: Report | FolderReport) -> str:
 
 
 def _with_counts(report: Report | FolderReport) -> dict[str, object]:
-    layers = report.layers if isinstance(report, Report) else total(report).layers
+    layers = total(report).layers
     counts = {status: report.count(status) for status in get_args(Status)}
     found = Counter((layer.kind, layer.status) for layer in layers)
     layer_counts = {kind.name: {status: found[kind.name, status] for status in counts} for kind in KINDS}

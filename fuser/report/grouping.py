@@ -23,7 +23,9 @@ def by_chain(weights: Iterable[WeightReport]) -> list[Weights]:
 
     def kind(weight: WeightReport) -> Hashable:
         before, after = ((step.op, step.dtype) for step in weight.chain), (step.op for step in weight.result)
-        form = weight.bits, weight.zero_point, weight.proof, weight.accuracy, weight.moves
+        # The shares of the loss give each one's width, and a mix of widths would split every kind.
+        coding = (weight.bits, weight.zero_point) if weight.loss_share is None else None
+        form = coding, weight.proof, weight.accuracy, weight.moves
         fate = weight.status, weight.from_float, weight.integer_kernel
         return fate, tuple(before), tuple(after), form, _cause(weight), fault_index(weight)
 
@@ -38,8 +40,13 @@ def by_reason(weights: Iterable[WeightReport]) -> list[Weights]:
 def by_warning(weights: Iterable[WeightReport]) -> list[tuple[str, Weights]]:
     """Each warning as its first weight has it, and all the weights that have one like it."""
     pairs = ((warning, weight) for weight in weights for warning in weight.warnings)
-    groups = _group(pairs, lambda pair: _masked(pair[0]).replace("0.0", "0"))
-    return [(group[0][0], tuple(weight for _, weight in group)) for group in groups]
+    return _alike(pairs)
+
+
+def by_note(report: Report | FolderReport) -> list[tuple[str, tuple[Report | None, ...]]]:
+    """Each note as it is first worded, and the model of each one like it. A folder's own have None."""
+    own = [(note, None) for note in report.notes] if isinstance(report, FolderReport) else []
+    return _alike([*own, *((note, model) for model in models(report) for note in model.notes)])
 
 
 def by_name(weights: Sequence[WeightReport], most: int) -> list[Weights]:
@@ -71,10 +78,17 @@ def common_name(group: Weights | Layers | Matrices) -> str:
     return "".join(piece[0] if len(set(piece)) == 1 else "*" for piece in pieces)
 
 
-def total(folder: FolderReport) -> Report:
-    """The folder's models as one, for the figures that add up."""
+def models(report: Report | FolderReport) -> tuple[Report, ...]:
+    return (report,) if isinstance(report, Report) else report.models
+
+
+def total(folder: Report | FolderReport) -> Report:
+    """A folder's models as one, for the figures that add up."""
+    if isinstance(folder, Report):
+        return folder
     models = folder.models
     first = models[0] if models else Report(None, None, "", None, (), {}, {}, 0, 0)
+    needs = [model.runtime_version for model in models if model.runtime_version]
     return replace(
         first,
         source=folder.source,
@@ -85,14 +99,17 @@ def total(folder: FolderReport) -> Report:
         operators_after=sum((Counter(model.operators_after) for model in models), Counter()),
         bytes_before=sum(model.bytes_before for model in models),
         bytes_after=sum(model.bytes_after for model in models),
-        runtime_version=None,
+        runtime_version=max(needs, key=lambda need: [*map(int, _NUMBER.findall(need))], default=None),
         notes=folder.notes,
         storage=Storage(
             *map(sum, zip(*(astuple(model.storage or Storage()) for model in models), strict=True))
         ),
         matrices=tuple(matrix for model in models for matrix in model.matrices),
         suggestions=(),
-        library=None,
+        library=next((model.library for model in models if model.library), None),
+        calibration=next((model.calibration for model in models if model.calibration), None),
+        loss=None,
+        fast=tuple(dict.fromkeys(flag for model in models for flag in model.fast)),
     )
 
 
@@ -117,10 +134,17 @@ def abridged(steps: Sequence[Step], fault: int | None, most: int) -> list[tuple[
 
 
 def _cause(item: WeightReport | LayerReport) -> Hashable:
-    """Messages quote names and sizes, which differ between layers that fail alike."""
-    if item.reason is None:
-        return None
-    return item.reason.code, _masked(re.sub(r"(?<!\w)'[^']*'", "''", item.reason.message))
+    return item.reason and (item.reason.code, _gist(item.reason.message))
+
+
+def _alike(pairs: Iterable[tuple[str, T]]) -> list[tuple[str, tuple[T, ...]]]:
+    groups = _group(pairs, lambda pair: _gist(pair[0]))
+    return [(group[0][0], tuple(item for _, item in group)) for group in groups]
+
+
+def _gist(message: str) -> str:
+    """Messages quote names and sizes, which differ between layers that fare alike."""
+    return _masked(re.sub(r"(?<!\w)'[^']*'", "''", message)).replace("0.0", "0")
 
 
 def _masked(text: str) -> str:

@@ -6,18 +6,18 @@ Every string reaches the page through `tag`, which escapes all that is not alrea
 import hashlib
 import re
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from html import escape
 from importlib.resources import files
 from pathlib import PurePath
 
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.registry import OPERATORS
-from fuser.report import grouping, phrases
+from fuser.report import advice, grouping, loss, phrases
 from fuser.report.grouping import Weights, common_name
 from fuser.report.phrases import printable
-from fuser.results.report import FolderReport, LayerReport, Report, Step, WeightReport
+from fuser.results.report import Caution, FolderReport, LayerReport, Report, Step, WeightReport
 
 _STEP_CLASSES = {"Initializer": "stored", "Input": "stored"} | {
     each.name: "packed" for each in OPERATORS.values() if isinstance(each, WeightOperator | CompositeOperator)
@@ -29,7 +29,20 @@ _COLUMNS = (
     *("Weight", "Status", "Read by", "In", "Out", "Bits", "Block", "Zero point"),
     *("Before", "After", "Outcome"),
 )
-_NUMERIC = ("In", "Out", "Bits", "Block", "Before", "After")
+_NUMERIC = (
+    "In",
+    "Out",
+    "Bits",
+    "Block",
+    "Before",
+    "After",
+    "Count",
+    "Size",
+    "Share",
+    "Weights",
+    "Layers",
+    "Loss",
+)
 
 
 class Html(str):
@@ -51,10 +64,17 @@ def section(key: str, heading: str, parts: Sequence[str]) -> str:
     return tag("section", tag("h2", heading), *parts, id=key) if parts else ""
 
 
-def plain_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    head = tag("thead", tag("tr", *(tag("th", heading, scope="col") for heading in headings)))
-    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
-    return [tag("div", tag("table", head, body), class_="card scroll")] if rows else []
+def plain_table(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], total: Sequence[str] = ()
+) -> list[str]:
+    kinds = ["number" if heading in _NUMERIC else None for heading in headings]
+
+    def row(name: str, cells: Sequence[str]) -> str:
+        return tag("tr", *(tag(name, cell, class_=kind) for cell, kind in zip(cells, kinds, strict=True)))
+
+    parts = [tag("thead", row("th", headings)), tag("tbody", *(row("td", cells) for cells in rows))]
+    parts += [tag("tfoot", row("td", total))] if total and len(rows) > 1 else []
+    return [tag("div", tag("table", *parts), class_="card scroll")] if rows else []
 
 
 def prose(sentence: str) -> list[str]:
@@ -85,32 +105,52 @@ def report_html(report: Report | FolderReport) -> str:
         tag("title", f"{name} - onnx-fuser"),
         tag("style", Html(style)),
     )
-    parts = _model(report, name, "") if isinstance(report, Report) else _folder(report, name)
+    parts = (
+        [*_overview(report, name), *_steps(report), *_model(report, "")]
+        if isinstance(report, Report)
+        else _folder(report, name)
+    )
     body = tag("body", tag("main", *parts), tag("script", Html(script)))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
 def _folder(folder: FolderReport, name: str) -> list[str]:
-    whole = grouping.total(folder)
     named = [(f"model-{i}", phrases.name_in(folder, model), model) for i, model in enumerate(folder.models)]
-    links = [
-        tag("li", tag("a", path, href=f"#{key}"), f" {phrases.headline(model)}") for key, path, model in named
-    ]
+    rows = [(tag("a", path, href=f"#{key}"), *_model_cells(model)) for key, path, model in named]
+    headings = "Model", "Weights", "Layers", "Before", "After", "Loss"
+    table = plain_table(headings, rows, ("In all", *_model_cells(grouping.total(folder))))
     copied = tag("p", f"Copied: {', '.join(folder.copied)}", class_="muted") if folder.copied else ""
     files = [copied, *(tag("p", f"Left out, {line}", class_="muted") for line in phrases.left_out(folder))]
+    is_one = len(named) == 1
     return [
-        *_overview(whole, name),
-        _loading(folder),
-        _remarks(replace(whole, weights=())),
-        section("models", phrases.counted(len(named), "model"), [tag("ul", *links, class_="card"), *files]),
+        *_overview(folder, name),
+        *_steps(folder),
+        section("models", phrases.counted(len(named), "model"), [*table, *files]),
         *(
-            tag("div", *_model(replace(model, library=None), path, f"{key}-"), id=key, class_="model")
-            for key, path, model in named
+            tag(
+                "div",
+                *([] if is_one else _overview(x, path, "")),
+                *_model(x, f"{key}-"),
+                id=key,
+                class_="model",
+            )
+            for key, path, x in named
         ),
     ]
 
 
-def _model(report: Report, name: str, scope: str) -> list[str]:
+def _model_cells(model: Report) -> tuple[str, ...]:
+    found = loss.worst(model)
+    sizes = map(phrases.size, (model.bytes_before, model.bytes_after))
+    return (
+        f"{len(model.weights):,}",
+        f"{len(model.layers):,}",
+        *sizes,
+        loss.figures(found[2]) if found else "",
+    )
+
+
+def _model(report: Report, scope: str) -> list[str]:
     """Every id begins with `scope`, so that a page can hold several models."""
     kinds = {
         f"{scope}kind-{index}": weights for index, weights in enumerate(grouping.by_chain(report.weights))
@@ -119,45 +159,52 @@ def _model(report: Report, name: str, scope: str) -> list[str]:
     sections = (
         ("faster", phrases.FASTER, plain_table(("Add", "For", "What else changes"), faster)),
         ("left", "Left unfused", [_kind(*kind) for kind in kinds.items() if kind[1][0].reason]),
+        ("shares", phrases.SHARES, _shares(report)),
         ("fused", "Low-bit weights", [_kind(*kind) for kind in kinds.items() if not kind[1][0].reason]),
         ("matrices", "Still float, or inside operators", _matrices(report)),
         ("layers", "Layers", _layers(report)),
         ("operators", "Operators", _operators(report)),
         ("weights", "All weights", _weights(report, kinds, scope)),
     )
-    head = [*_overview(report, name), _remarks(report), _loading(report)]
-    return [*head, *(section(scope + key, heading, parts) for key, heading, parts in sections)]
+    return [section(scope + key, heading, parts) for key, heading, parts in sections]
 
 
 def _digest(source: str) -> str:
     return f"'sha256-{b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-def _overview(report: Report, name: str) -> list[str]:
+def _overview(report: Report | FolderReport, name: str, eyebrow: str = "onnx-fuser report") -> list[str]:
+    whole = grouping.total(report)
     facts = [
-        f"Target {report.target}",
-        phrases.accuracies(report),
-        report.runtime_version and f"needs {report.runtime_version} or later",
+        f"Target {phrases.target(whole)}",
         report.output and f"written to {report.output}",
     ]
-    eyebrow = tag("p", "onnx-fuser report", class_="eyebrow")
-    headline = tag("p", phrases.headline(report), class_="headline")
-    header = tag("header", eyebrow, tag("h1", name), headline, dotted("p", facts))
-    return [header, _totals(report), _storage(report)]
+    headline = tag("p", phrases.headline(whole), class_="headline")
+    header = tag("header", tag("p", eyebrow, class_="eyebrow"), tag("h1", name), headline, dotted("p", facts))
+    return [header, _totals(report, whole), _storage(whole), _remarks(report, whole)]
 
 
-def _totals(report: Report) -> str:
-    left = report.count("left")
-    before, after = sum(report.operators_before.values()), sum(report.operators_after.values())
-    reasons = ", ".join(dict.fromkeys(weight.reason.code for weight in report.weights if weight.reason))
-    lossy = sum(phrases.outcome(weight) == "quantized" for weight in report.weights)
-    proofs = phrases.listed(phrases.proofs(report), f"{lossy:,} lossy" if lossy else "")
-    tiles = [
-        ("Weights on low-bit kernels", f"{len(report.weights) - left:,}", proofs, "good"),
-        ("Weights left unfused", f"{left:,}", reasons, "bad" if left else ""),
+def _totals(report: Report | FolderReport, whole: Report) -> str:
+    left = Counter(
+        weight.reason.code for weight in whole.weights if weight.status == "left" and weight.reason
+    )
+    reasons = ", ".join(f"{count:,} {code}" for code, count in left.most_common())
+    layers = Counter(map(_fate, whole.layers))
+    fates = ", ".join(f"{count:,} {fate}" for fate, count in layers.most_common())
+    before, after = sum(whole.operators_before.values()), sum(whole.operators_after.values())
+    tiles = []
+    if count := len(whole.weights) - whole.count("left"):
+        tiles.append(("Weights on low-bit kernels", f"{count:,}", phrases.proofs(whole), "good"))
+    if count := whole.count("left"):
+        tiles.append(("Weights left unfused", f"{count:,}", reasons, "bad"))
+    if layers:
+        tiles.append(("Layers", f"{len(whole.layers):,}", fates, ""))
+    tiles += [
         ("Nodes", f"{after:,}", f"from {before:,}", ""),
-        ("Stored tensors", phrases.size(report.bytes_after), f"from {phrases.size(report.bytes_before)}", ""),
+        ("Stored tensors", phrases.size(whole.bytes_after), f"from {phrases.size(whole.bytes_before)}", ""),
     ]
+    if found := loss.worst(report):
+        tiles.append(("Loss", loss.grade(found[2]), loss.figures(found[2]), ""))
     return tag(
         "div",
         *(
@@ -179,31 +226,68 @@ def _storage(report: Report) -> str:
     return tag("div", tag("svg", *bars, aria_hidden="true"), legend, class_="card storage") if shares else ""
 
 
-def _loading(report: Report | FolderReport) -> str:
-    lines = phrases.loading(report)
-    rows = (
-        labelled(label, tag("code", line) if is_code else tag("p", *prose(line)))
-        for label, line, is_code in lines
-    )
-    return tag("div", tag("b", phrases.NEEDS_LIBRARY), *rows, class_="card loading") if lines else ""
+def _steps(report: Report | FolderReport) -> list[str]:
+    """How to run the result, and what to try next."""
+    rows = [
+        labelled(x.label, tag("code", x.line) if x.is_code else tag("p", x.line))
+        for x in advice.ways_to_run(report)
+    ]
+    step = advice.next_step(report)
+    rows.append(labelled("Next", tag("p", tag("b", f"{step.action}. "), *prose(step.reason))))
+    return [tag("div", *rows, class_="card steps")]
+
+
+def _shares(report: Report) -> list[str]:
+    weights = loss.by_share(report)
+    most = max((weight.loss_share or 0 for _, weight in weights), default=0) or 1
+    rows = [
+        (
+            tag("code", name),
+            phrases.matrix(weight),
+            str(weight.bits),
+            f"{weight.loss_share:.1%}",
+            tag(
+                "svg",
+                tag("rect", width=f"{(weight.loss_share or 0) / most:.1%}", height="100%"),
+                class_="bar",
+            ),
+        )
+        for name, weight in weights
+    ]
+    hint = tag("p", *prose("The worst come first, under names that --keep-float takes."), class_="muted")
+    return [hint, *plain_table(("Weight", "In x out", "Bits", "Share", ""), rows)] if rows else []
 
 
 def _matrices(report: Report) -> list[str]:
     cells = map(phrases.matrix_cells, grouping.by_shape(report.matrices))
     rows = [(tag("code", name), count, tag("code", tensor), *rest) for name, count, tensor, *rest in cells]
-    return plain_table(("Matrix", "Count", "Type", "Size", "Read by"), rows)
+    size = phrases.size(sum(matrix.bytes for matrix in report.matrices))
+    total = "In all", f"{len(report.matrices):,}", "", size, ""
+    return plain_table(("Matrix", "Count", "Type", "Size", "Read by"), rows, total)
 
 
-def _remarks(report: Report) -> str:
-    labelled_lines = [
-        (f"{label.capitalize()}: ", line, "warning" if label == "quantized" else "note")
-        for label, line in phrases.origins(report)
+def _remarks(report: Report | FolderReport, whole: Report) -> str:
+    facts = [
+        ("Fast", " ".join(whole.fast)),
+        ("Widths", loss.rounding(whole)),
+        ("Loss", "; ".join(loss.sentences(report))),
+        *phrases.origins(whole),
     ]
-    for text, weights in grouping.by_warning(report.weights):
-        labelled_lines.append((f"Warning on {phrases.first_of(weights)}: ", text, "warning"))
-    remarks = (tag("p", tag("b", label), line, class_=tone) for label, line, tone in labelled_lines)
-    notes = (tag("p", *prose(note), class_="note") for note in report.notes)
-    return tag("div", *remarks, *notes, class_="remarks")
+    warnings = [
+        f"{phrases.first_of(weights)}: {line}" for line, weights in grouping.by_warning(whole.weights)
+    ]
+    warnings += [phrases.note_of(report, *x) for x in grouping.by_note(report) if isinstance(x[0], Caution)]
+    # Where a folder has several models, each has an overview with its own notes.
+    models = report.models if isinstance(report, FolderReport) and len(report.models) == 1 else ()
+    notes = [*report.notes, *(note for model in models for note in model.notes)]
+    facts += [("Note", note) for note in notes if not isinstance(note, Caution)]
+    rows = [labelled(label, tag("p", *prose(line))) for label, line in facts if line]
+    return tag(
+        "div",
+        *(tag("p", tag("b", "Warning: "), *prose(line), class_="warning") for line in warnings),
+        tag("div", *rows, class_="card facts") if rows else "",
+        class_="remarks",
+    )
 
 
 def _fate(item: WeightReport | LayerReport) -> str:
@@ -229,14 +313,14 @@ def _kind(key: str, weights: Weights) -> str:
         tag("li", tag("code", common_name(row)), f" {phrases.matrix(row[0])} ({len(row):,})")
         for row in rows[:_MOST_LAYERS]
     ]
-    if len(rows) > _MOST_LAYERS:
-        listed.append(tag("li", f"and {phrases.counted(len(rows) - _MOST_LAYERS, 'other shape')}"))
+    if count := sum(map(len, rows[_MOST_LAYERS:])):
+        listed.append(tag("li", f"of other shapes ({count:,})"))
     parts.append(labelled("Weights", tag("ul", *listed, class_="layers")))
     return tag("article", *parts, class_=f"card kind {first.status}", id=key)
 
 
 def _layers(report: Report) -> list[str]:
-    tallies = dotted("p", (f"{kind}: {tally}" for kind, tally in phrases.layer_tallies(report)))
+    tallies = dotted("p", phrases.layer_tallies(report))
     cards: list[str] = []
     for count, group in phrases.layer_groups(report.layers):
         first = group[0]
@@ -281,7 +365,11 @@ def _operators(report: Report) -> list[str]:
         )
         for op, before, after in phrases.operator_changes(report)
     ]
-    return [tag("ul", *changes, class_="card operators")] if changes else []
+    same = sum(
+        count for op, count in report.operators_after.items() if report.operators_before.get(op) == count
+    )
+    others = tag("li", tag("span", "all others"), tag("span", f"{same:,} \N{RIGHTWARDS ARROW} {same:,}"))
+    return [tag("ul", *changes, others if same else "", class_="card operators")] if changes else []
 
 
 def _weights(report: Report, kinds: Mapping[str, Weights], scope: str) -> list[str]:

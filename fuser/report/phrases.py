@@ -1,11 +1,10 @@
 """The wording that the terminal and the HTML page share."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 
-from fuser.report.grouping import Layers, Matrices, by_outcome, by_shape, common_name
+from fuser.report.grouping import Layers, Matrices, by_outcome, common_name
 from fuser.results.report import (
     FolderReport,
     LayerReport,
@@ -42,10 +41,8 @@ _OMISSIONS: dict[Omission, str] = {
     "hidden": "hidden",
     "link": "links back to a folder above",
 }
-_NOTABLE = 0.05
-NEEDS_LIBRARY = "onnxruntime can load it only with onnx-fuser's library"
 FASTER = "Options that should make it faster"
-_CALIBRATION = "A quantizer that calibrates on data, such as GPTQ or AWQ, gives better int4; fuse its export."
+SHARES = "Shares of the loss"
 
 
 def printable(text: str) -> str:
@@ -91,11 +88,11 @@ def matrix(weight: WeightReport) -> str:
 
 def _encoding(weights: Sequence[WeightReport]) -> str:
     """Such as `4-bit, block 32, no zero point` for weights of one kind, less what is unknown or differs."""
-    weight = weights[0]
-    parts = [f"{weight.bits}-bit"] if weight.bits else []
+    weight, widths = weights[0], sorted({each.bits for each in weights if each.bits})
+    parts = [f"{widths[0]} to {widths[-1]} bits"] if len(widths) > 1 else [f"{bits}-bit" for bits in widths]
     if weight.block_size and all(other.block_size == weight.block_size for other in weights):
         parts.append(f"block {weight.block_size}")
-    if weight.zero_point:
+    if weight.zero_point and all(other.zero_point == weight.zero_point for other in weights):
         parts.append(f"{'no' if weight.zero_point == 'none' else weight.zero_point} zero point")
     return ", ".join(parts)
 
@@ -104,21 +101,15 @@ def first_of(weights: Sequence[WeightReport]) -> str:
     return weights[0].name + (f" and {len(weights) - 1:,} more" if len(weights) > 1 else "")
 
 
-def _from_floats(report: Report, how: str) -> list[WeightReport]:
-    """The matrices that were `recovered` or `quantized`. One with several readers counts once."""
-    made = (weight for weight in report.weights if weight.from_float == how and weight.status != "left")
-    return list({(weight.name, weight.error): weight for weight in made}.values())
-
-
 def headline(report: Report) -> str:
+    """As everywhere, a weight is a matrix as one node reads it, so all counts of weights add up."""
     if not report.weights:
         return _headline_without_weights(report)
     tally = Counter(map(outcome, report.weights))
     fused, left, integers = tally["fused"] + tally["recovered"], tally["left"], tally["integer"]
-    quantized = len(_from_floats(report, "quantized"))
     parts = {
         f"fused {fused:,} of {counted(fused + left, 'low-bit weight')}": fused + left,
-        f"quantized {counted(quantized, 'float matrix')}": quantized,
+        f"quantized {counted(tally['quantized'], 'float weight')}": tally["quantized"],
         f"repacked {counted(tally['rewritten'], 'low-bit weight')} for this target": tally["rewritten"],
         f"{counted(tally['kept'], 'low-bit weight')} needed no change": tally["kept"],
         f"{counted(integers, 'weight')} already on integer kernels": integers,
@@ -151,9 +142,22 @@ def proof(item: WeightReport | LayerReport) -> str:
 
 
 def proofs(report: Report) -> str:
-    """Such as `211 bit-exact, 14 equal but for float rounding`. Empty where nothing was rewritten."""
-    counts = Counter(proof(each) for each in report.weights if each.proof and outcome(each) != "quantized")
+    """Such as `211 bit-exact, 14 lossy, 2 unchanged`, of all the weights that were not left."""
+    counts = Counter(proof(each) or "unchanged" for each in report.weights if each.status != "left")
     return ", ".join(f"{count:,} {words}" for words, count in counts.most_common())
+
+
+def target(report: Report) -> str:
+    needs = f"; needs {report.runtime_version} or later" if report.runtime_version else ""
+    return listed(report.target, accuracies(report)) + needs
+
+
+def sizes(report: Report) -> str:
+    return f"{size(report.bytes_before)} -> {size(report.bytes_after)}"
+
+
+def nodes(report: Report) -> str:
+    return f"{sum(report.operators_before.values()):,} -> {sum(report.operators_after.values()):,}"
 
 
 def activations(accuracy: str) -> str:
@@ -171,7 +175,7 @@ def accuracies(report: Report) -> str:
 def facts(weights: Sequence[WeightReport]) -> list[str]:
     """What a heading says of weights of one kind. Some may be empty."""
     first = weights[0]
-    return [first.reason.code if first.reason else "", _encoding(weights), proof(first), _error(weights)]
+    return [first.reason.code if first.reason else "", _encoding(weights), proof(first), error(weights)]
 
 
 def operator_changes(report: Report) -> list[tuple[str, int, int]]:
@@ -202,27 +206,18 @@ def matrix_cells(group: Matrices) -> tuple[str, str, str, str, str]:
     return common_name(group), f"{len(group):,}", tensor, total, readers
 
 
-def largest_float(report: Report) -> str:
-    """Empty for a float model, in which no matrix is news, and where floats are a small part."""
-    floats = [each for each in report.matrices if not each.in_operator]
-    if not report.weights or sum(each.bytes for each in floats) <= _NOTABLE * report.bytes_after:
-        return ""
-    largest = by_shape(floats)[0]
-    (name, _, _, total, readers), others = matrix_cells(largest), len(floats) - len(largest)
-    rest = f"; and {others:,} more, which `onnx-fuser explain` lists" if others else ""
-    return f"{name} ({total}, read by {readers}){rest}"
-
-
 def origins(report: Report) -> Iterator[tuple[str, str]]:
-    """A label and a sentence for the weights that were floats, and for those on integer kernels."""
-    if recovered := _from_floats(report, "recovered"):
-        count = counted(len(recovered), "float matrix")
-        widths = " or ".join(f"{group[0].bits}-bit" for group in _by_bits(recovered))
+    """A label and a sentence for the weights that were recovered, are shared, or are on integer kernels."""
+    if recovered := [weight for weight in report.weights if outcome(weight) == "recovered"]:
+        count = counted(len(recovered), "float weight")
+        widths = " or ".join(f"{bits}-bit" for bits in sorted({weight.bits or 0 for weight in recovered}))
         yield "recovered", f"{count} held {widths} values, and went back to that form without loss"
-    if quantized := _from_floats(report, "quantized"):
-        yield "quantized", f"this is lossy: {'; '.join(map(_loss, _by_bits(quantized)))}"
-        if report.quantize == "int4":
-            yield "advice", _CALIBRATION
+    if shared := sum(weight.shared for weight in report.weights):
+        yield (
+            "shared",
+            f"{shared:,} of the weights share a stored tensor, as a tied head, experts or two branches may; "
+            "each reader counts as one weight, with its part of the bytes",
+        )
     if integers := [weight for weight in report.weights if weight.integer_kernel]:
         operators = ", ".join(sorted({weight.consumer for weight in integers}))
         healthy = "" if any(weight.warnings for weight in integers) else ", and nothing is wrong"
@@ -232,7 +227,7 @@ def origins(report: Report) -> Iterator[tuple[str, str]]:
         )
 
 
-def _error(weights: Sequence[WeightReport]) -> str:
+def error(weights: Sequence[WeightReport]) -> str:
     """Such as `changed by 8.1% on average, 11% at most`. Empty for weights that were not quantized."""
     errors = [weight.error for weight in weights if weight.error is not None]
     if not errors:
@@ -241,28 +236,20 @@ def _error(weights: Sequence[WeightReport]) -> str:
     return f"changed by {mean}" if mean == most else f"changed by {mean} on average and {most} at most"
 
 
-def _by_bits(weights: Sequence[WeightReport]) -> list[list[WeightReport]]:
-    widths = sorted({weight.bits or 0 for weight in weights})
-    return [[weight for weight in weights if (weight.bits or 0) == bits] for bits in widths]
-
-
-def _loss(weights: Sequence[WeightReport]) -> str:
-    return listed(f"{counted(len(weights), 'matrix')} now in {weights[0].bits} bits", _error(weights))
-
-
 def _layer_nouns() -> dict[str, str]:
     from fuser.registry import KINDS  # it loads onnx
 
     return {kind.name: kind.noun for kind in KINDS}
 
 
-def layer_tallies(report: Report) -> Iterator[tuple[str, str]]:
-    """For each kind that the model has, such as `attention` and `28 fused, 2 left unfused`."""
+def layer_tallies(report: Report) -> Iterator[str]:
+    """For each kind that the model has, such as `attention: 28 fused, 2 left unfused`."""
     for kind in _layer_nouns():
         if kind in report.skipped:
-            yield kind, "not looked at, because of --skip"
+            yield f"{kind}: not looked at, because of --skip"
         elif counts := Counter(layer.status for layer in report.layers if layer.kind == kind):
-            yield kind, ", ".join(f"{counts[x]:,} {fate}" for x, fate in _LAYER_FATES.items() if counts[x])
+            fates = (f"{counts[x]:,} {fate}" for x, fate in _LAYER_FATES.items() if counts[x])
+            yield f"{kind}: {', '.join(fates)}"
 
 
 def layer_groups(layers: Iterable[LayerReport]) -> list[tuple[str, Layers]]:
@@ -271,14 +258,13 @@ def layer_groups(layers: Iterable[LayerReport]) -> list[tuple[str, Layers]]:
     return [(counted(len(group), nouns[group[0].kind]), group) for group in by_outcome(layers, list(nouns))]
 
 
-def kept_layers(report: Report) -> list[str]:
-    """Such as `2 norms (already LayerNormalization, other-operator): it runs over several axes`."""
-    groups = layer_groups(layer for layer in report.layers if layer.status != "left")
-    return [
-        f"{count} ({listed(first.description, first.reason.code)}): {first.reason.message}"
-        for count, (first, *_) in groups
-        if first.reason
-    ]
+def layers_changed(report: Report) -> str:
+    """Such as `fused 28 attentions, 57 norms; kept 2; left 1`."""
+    counts = Counter(x.kind if x.status in ("fused", "rewritten") else x.status for x in report.layers)
+    fused = ", ".join(counted(counts[kind], noun) for kind, noun in _layer_nouns().items() if counts[kind])
+    others = (f"{fate} {counts[fate]:,}" for fate in ("kept", "left") if counts[fate])
+    skipped = ["some not looked at, because of --skip"] * any(x in report.skipped for x in _layer_nouns())
+    return "; ".join(filter(None, [fused and f"fused {fused}", *others, *skipped]))
 
 
 def replacement(layer: LayerReport) -> str:
@@ -299,26 +285,11 @@ def left_out(folder: FolderReport) -> list[str]:
     return [f"{_OMISSIONS[why]}: {', '.join(names)}" for why, names in groups.items() if names]
 
 
-def loading(report: Report | FolderReport) -> list[tuple[str, str, bool]]:
-    """How to load the largest model that has our operators: a label, a line, and whether that is code."""
-    models = [report] if isinstance(report, Report) else report.models
-    model = max((each for each in models if each.library), key=lambda each: each.bytes_after, default=None)
-    if model is None:
-        return []
-    copied = report.copied if isinstance(report, FolderReport) else ()
-    copies, library = {PurePath(report.output or "", name) for name in copied}, PurePath(model.library or "")
-    if model.output and (beside := PurePath(model.output).with_name(library.name)) in copies:
-        library = beside
-    lines = [
-        ("Python", f"session = fuser.session({_quoted(model.output) if model.output else 'path'})", True),
-        ("or", f"options.register_custom_ops_library({_quoted(library)})", True),
-        ("", "on onnxruntime's SessionOptions; C, C++, C# and Java have the same call", False),
-        ("Node", "cannot load such a library, nor can a browser: for those, use another --target", False),
-    ]
-    if any(path.name == "genai_config.json" for path in copies):
-        lines.insert(0, ("genai", "onnxruntime-genai finds it through genai_config.json", False))
-    return lines
-
-
-def _quoted(path: str | PurePath) -> str:
-    return json.dumps(PurePath(path).as_posix(), ensure_ascii=False)
+def note_of(report: Report | FolderReport, note: str, models: Sequence[Report | None]) -> str:
+    """With the first of the models that it is about, and how many are like it."""
+    first, *others = models
+    if first and isinstance(report, FolderReport) and len(report.models) > 1:
+        if sum(note in model.notes for model in report.models) == len(models) == len(report.models):
+            return note
+        note = f"{name_in(report, first)}: {note}"
+    return note + f" (and {len(others):,} like it)" * bool(others)

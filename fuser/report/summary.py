@@ -1,44 +1,74 @@
-"""A report in the terminal. `fuse` prints the summary: the totals, what was left, and how to go on.
+"""What `fuse` prints: what changed, the size, the loss, how to run the result, and the next step.
 
-`explain` prints the explanation: each kind of chain once, and under it the weights that have it.
+It fits a screen. Each part has a rank, and the parts are taken in that order while there is room.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from os.path import commonprefix
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from types import MappingProxyType
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
-from fuser.report import grouping, phrases, terminal
-from fuser.report.grouping import Weights, common_name
-from fuser.report.terminal import LabelledLine, Verbatim, field, fields, text
-from fuser.results.report import FolderReport, LayerReport, Matrix, Reason, Report, Step
+from fuser.report import advice, grouping, loss, phrases, terminal
+from fuser.report.phrases import counted
+from fuser.report.terminal import Verbatim, field, fields, listing, text
+from fuser.results.report import Caution, FolderReport, Report
+from fuser.results.runs import Verification
 
-_MOST_STEPS = 9
-_MOST_ROWS = 12
-_MOST_COPIES = 8
-_HEADINGS = {
-    "left": "Left {} unfused",
-    "fused": "Fused {}",
-    "recovered": "Recovered {} from floats",
-    "quantized": "Quantized {}",
-    "rewritten": "Repacked {} for this target",
-    "kept": "Kept {}, needing no change",
-    "integer": "Kept {}, on an integer kernel already",
-}
-_LAYER_HEADINGS = _HEADINGS | {"rewritten": "Converted {}", "kept": "Kept {}"}
+LINES, COLUMNS = 29, 80
+_MOST_MODELS = 6
+_MOST_REASONS = 3
+_MOST_NOTES = 2
+_NOTABLE = 0.05
+"""Of a model's bytes."""
+
+Checks = Mapping[str, Verification]
+"""What `--check` found, by the names of the models."""
 
 
-def render_summary(report: Report | FolderReport) -> RenderableType:
-    outcome = text(f"Wrote {report.output}" if report.output else "No model was written.")
-    return Group(*_each_model(report, _summarized), Text(), outcome, *_loading(report), *_faster(report))
+class _Rank(IntEnum):
+    ALWAYS = 0
+    RESULT = 1
+    RUNNING = 2
+    REASONS = 3
+    DETAIL = 4
 
 
-def render_explanation(report: Report | FolderReport) -> RenderableType:
-    return Group(*_each_model(report, _explained), *_faster(report))
+@dataclass(frozen=True, eq=False)
+class _Part:
+    rank: _Rank
+    lines: Sequence[RenderableType]
+    counts_as: str = ""
+    """The noun under which it is counted if it is left out."""
+
+
+def render_summary(
+    report: Report | FolderReport,
+    checks: Checks = MappingProxyType({}),
+    *,
+    failed: bool = False,
+    is_alone: bool = True,
+) -> RenderableType:
+    """A run that `failed` has written nothing, and its next step is to read why.
+
+    Where it `is_alone`, and not under the explanation, a line points to that.
+    """
+    whole = grouping.total(report)
+    parts = [*_result(report, whole), *_checked(checks), *_models(report), *_files(report)]
+    parts += [*_left(whole), *_remarks(report)]
+    ending = [*_running(report), *(() if failed else _next(report))]
+    shown = _fitting([*parts, *ending], LINES - 1)
+    others = Counter(part.counts_as for part in parts if part.counts_as and part not in shown)
+    rest = " and ".join(counted(count, f"more {noun}") for noun, count in sorted(others.items()))
+    more = [field("details", f"--verbose shows every weight and layer{rest and ', and '}{rest}")] * is_alone
+    above, below = (
+        [line for part in group if part in shown for line in part.lines] for group in (parts, ending)
+    )
+    return Group(*above, *more, *below)
 
 
 class PrintableReport(Report):
@@ -53,222 +83,101 @@ class PrintableFolderReport(FolderReport):
         return terminal.as_text(render_summary(self))
 
 
-def _summarized(report: Report) -> Iterator[RenderableType]:
-    moves = Counter(move for weight in report.weights for move in weight.moves)
-    changed = [f"{move} ({phrases.counted(count, 'weight')})" for move, count in moves.most_common()]
-    yield from _totals(report, phrases.proofs(report), changed)
-    yield field("float", phrases.largest_float(report))
-    before, after = sum(report.operators_before.values()), sum(report.operators_after.values())
-    yield field("nodes", f"{before:,} -> {after:,}")
-    if changes := phrases.operator_changes(report):
-        yield LabelledLine("operators", _aligned(changes))
-    for weights in grouping.by_reason(report.weights):
-        reason = weights[0].reason
-        title = f"Left {phrases.counted(len(weights), 'weight')} unfused: {reason and reason.code}"
-        yield from terminal.heading(title, (), is_left=True)
-        yield field("weights" if len(weights) > 1 else "weight", common_name(weights))
-        yield from _refusal(reason, len(weights))
-    yield from _layers(layer for layer in report.layers if layer.status == "left")
-    if kept := phrases.kept_layers(report):
-        yield Text()
-        yield from fields("kept", kept)
-    yield from _remarks(report)
+def _fitting(parts: Iterable[_Part], room: int) -> set[_Part]:
+    shown = set()
+    for part in sorted((each for each in parts if each.lines), key=lambda each: each.rank):
+        height = terminal.height(Group(*part.lines), COLUMNS)
+        if height <= room or part.rank is _Rank.ALWAYS:
+            shown.add(part)
+            room -= height
+    return shown
 
 
-def _loading(report: Report | FolderReport) -> Iterator[RenderableType]:
-    if report.output and (lines := phrases.loading(report)):
-        yield Text()
-        yield text(phrases.NEEDS_LIBRARY, "bold")
-        for label, line, is_code in lines:
-            yield Verbatim(label, line) if is_code else field(label, line)
+def _result(report: Report | FolderReport, whole: Report) -> Iterator[_Part]:
+    count = len(grouping.models(report))
+    yield _Part(_Rank.ALWAYS, [terminal.title(whole, f"{counted(count, 'model')}: " * (count != 1))])
+    yield _Part(_Rank.RESULT, [listing("--fast", " ".join(whole.fast))])
+    yield _Part(_Rank.RESULT, [listing("target", phrases.target(whole))])
+    if len(loss.quantized(whole)) < len(whole.weights):
+        yield _Part(_Rank.REASONS, [field("weights", phrases.proofs(whole))])
+    yield _Part(_Rank.RESULT, [listing("layers", phrases.layers_changed(whole))])
+    yield _Part(_Rank.RESULT, [listing("widths", loss.widths(whole))])
+    yield _Part(_Rank.DETAIL, [field("nodes", phrases.nodes(whole))])
+    floats = whole.storage.float if whole.storage and whole.weights else 0
+    still = f", of which {phrases.size(floats)} is still float" * (floats > _NOTABLE * whole.bytes_after)
+    yield _Part(_Rank.ALWAYS, [field("size", phrases.sizes(whole) + still)])
+    for place, line in enumerate(fields("loss", loss.sentences(report))):
+        yield _Part(_Rank.RESULT if place else _Rank.ALWAYS, [line])
 
 
-def _aligned(changes: list[tuple[str, int, int]]) -> list[Text]:
-    """Cells of one width, which fall into as many columns as the terminal has room for."""
-    rows = [(text(op), f"{before:,}", f"{after:,}") for op, before, after in changes]
-    name_width, before_width, after_width = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        Text.assemble(
-            op, f"{before:>{name_width - len(op) + before_width + 1}} -> {after:<{after_width + 2}}"
-        )
-        for op, before, after in rows
-    ]
-
-
-def _explained(report: Report) -> Iterator[RenderableType]:
-    yield from _totals(report)
-    for weights in grouping.by_chain(report.weights):
-        yield from _kind(weights)
-    yield from _matrices("Still float", [each for each in report.matrices if not each.in_operator])
-    yield from _matrices("Inside operators", [each for each in report.matrices if each.in_operator])
-    yield from _layers(report.layers)
-    yield from _remarks(report)
-
-
-def _matrices(heading: str, matrices: Sequence[Matrix]) -> Iterator[RenderableType]:
-    if not matrices:
+def _checked(checks: Checks) -> Iterator[_Part]:
+    """The verdict of the worst check."""
+    if not checks:
         return
-    total = phrases.size(sum(matrix.bytes for matrix in matrices))
-    yield from terminal.heading(heading, [phrases.counted(len(matrices), "matrix"), total])
-    table = terminal.table("matrix", "count")
-    table.add_column("type", overflow="fold")
-    table.add_column("size", justify="right", no_wrap=True)
-    table.add_column("read by", overflow="fold")
-    groups = grouping.by_shape(matrices)
-    for group in groups[:_MOST_ROWS]:
-        table.add_row(*map(text, phrases.matrix_cells(group)))
-    if rest := tuple(each for group in groups[_MOST_ROWS:] for each in group):
-        _, count, _, size, _ = phrases.matrix_cells(rest)
-        table.add_row(text("other shapes (see --json)", "dim"), count, "", size)
-    yield Padding(table, (0, 0, 0, 2), expand=False)
+    worst = min(checks.values(), key=lambda each: (each.passed, each.inconclusive))
+    if worst.passed:
+        found = worst.summary if len(checks) == 1 else f"the outputs match in all {len(checks):,} comparisons"
+        yield _Part(_Rank.ALWAYS, [field("check", f"passed: {found}", "green")])
+        return
+    verdict = "inconclusive, so try the result on real inputs" if worst.inconclusive else "failed"
+    yield _Part(_Rank.ALWAYS, [field("check", verdict, "bold yellow" if worst.inconclusive else "bold red")])
+    yield _Part(_Rank.RESULT, [field("", worst.summary)])
 
 
-def _kind(weights: Weights) -> Iterator[RenderableType]:
-    first = weights[0]
-    heading = _HEADINGS[phrases.outcome(first)].format(phrases.counted(len(weights), "weight"))
-    yield from terminal.heading(heading, phrases.facts(weights), is_left=first.reason is not None)
-    yield LabelledLine("chain", _chain(first.chain, grouping.fault_index(first)))
-    if first.result:
-        yield LabelledLine("becomes", _chain(first.result, None))
-        before, after = sum(w.bytes_before for w in weights), sum(w.bytes_after for w in weights)
-        yield field("size", f"{phrases.size(before)} -> {phrases.size(after)}")
-    if any(weight.shared for weight in weights):
-        yield field(
-            "shared", "other nodes read the same tensor, which is stored once; its size is split among them"
-        )
-    yield field("changes", "; ".join(first.moves))
-    yield from _refusal(first.reason, len(weights))
-    yield Padding(_names(weights), (0, 0, 0, 2), expand=False)
+def _models(report: Report | FolderReport) -> Iterator[_Part]:
+    if isinstance(report, FolderReport) and 1 < len(report.models) <= _MOST_MODELS:
+        names = [phrases.name_in(report, model) for model in report.models]
+        width = max(map(len, names))
+        rows = (f"{name:{width}}  {phrases.sizes(x)}" for name, x in zip(names, report.models, strict=True))
+        yield _Part(_Rank.DETAIL, fields("models", rows))
 
 
-def _chain(steps: Sequence[Step], fault: int | None) -> list[Text]:
-    """A step shows its type and its shape only where they change."""
-    items: list[Text] = []
-    previous: Step | None = None
-    for entry in grouping.abridged(steps, fault, _MOST_STEPS):
-        arrow = Text("-> " if items else "", "dim")
-        if isinstance(entry, int):
-            items.append(Text.assemble(arrow, (f"({entry:,} more)", "dim")))
-            previous = None
-            continue
-        step, at_fault = entry
-        dtype = "" if previous and previous.dtype == step.dtype else (step.dtype or "").lower()
-        shape = "" if previous and previous.shape == step.shape else phrases.dimensions(step)
-        if at_fault:
-            op = text(f"{step.op} (at fault)", "bold red")
+def _files(report: Report | FolderReport) -> Iterator[_Part]:
+    if isinstance(report, FolderReport) and report.left_out:
+        line = f"{counted(len(report.left_out), 'path')} of the input, which the result does not need"
+        yield _Part(_Rank.DETAIL, [field("left out", line)])
+
+
+def _left(whole: Report) -> Iterator[_Part]:
+    """The commonest reasons, those of weights first."""
+    groups = [(counted(len(each), "weight"), each[0].reason) for each in grouping.by_reason(whole.weights)]
+    layers = phrases.layer_groups(layer for layer in whole.layers if layer.status == "left")
+    groups += [(count, each[0].reason) for count, each in sorted(layers, key=lambda each: -len(each[1]))]
+    for place, (count, reason) in enumerate(groups):
+        if reason is not None:
+            why = field("left", f"{count} ({reason.code}): {reason.message}", "bold yellow")
+            lines = [why, field("", reason.advice)] * (place < _MOST_REASONS)
+            yield _Part(_Rank.REASONS if place else _Rank.RUNNING, lines, "reason")
+
+
+def _remarks(report: Report | FolderReport) -> Iterator[_Part]:
+    """Every warning, and of the notes those that say what became of an option."""
+    for warning, weights in grouping.by_warning(grouping.total(report).weights):
+        line = f"{counted(len(weights), 'weight')}: {warning}"
+        yield _Part(_Rank.ALWAYS, [field("warning", line, "bold yellow")])
+    others = 0
+    for note, models in grouping.by_note(report):
+        line = phrases.note_of(report, note, models)
+        if isinstance(note, Caution):
+            yield _Part(_Rank.ALWAYS, [field("warning", line, "bold yellow")])
+        elif note.startswith("--fast"):
+            yield _Part(_Rank.RUNNING, [field("note", line, "cyan")], "note")
         else:
-            op = text("" if step.op == "Initializer" and dtype + shape else step.op)
-        items.append(Text.assemble(arrow, Text(" ").join(filter(None, [op, text(dtype + shape, "cyan")]))))
-        previous = step
-    return items
+            others += note.startswith("--")
+            is_wanted = note.startswith("--") and others <= _MOST_NOTES
+            yield _Part(_Rank.DETAIL, [field("note", line, "cyan")] * is_wanted, "note")
 
 
-def _names(weights: Weights) -> Table:
-    # The heading gives a block size that all share, which leaves more room for names.
-    mixed = len({weight.block_size for weight in weights}) > 1
-    rows = grouping.by_name(weights, _MOST_ROWS)
-    ending = _shared_ending(list(map(common_name, rows)))
-    names = f"weight (+ {ending})" if ending else "weight"
-    table = terminal.table(names, "count", "in x out", "size", *(["block"] if mixed else []))
-    for row in rows[:_MOST_ROWS]:
-        first = row[0]
-        size = phrases.size(sum(weight.bytes_before for weight in row))
-        block = [str(first.block_size or "?")] if mixed else []
-        name = text(common_name(row).removesuffix(ending))
-        table.add_row(name, f"{len(row):,}", phrases.matrix(first), size, *block)
-    if count := sum(map(len, rows[_MOST_ROWS:])):
-        table.add_row(text("other shapes (see --json)", "dim"), f"{count:,}")
-    return table
+def _running(report: Report | FolderReport) -> Iterator[_Part]:
+    wrote = text(f"Wrote {report.output}" if report.output else "No model was written.", "bold")
+    yield _Part(_Rank.ALWAYS, [Text(), wrote])
+    ways = advice.ways_to_run(report)
+    lines = [Verbatim(x.label, x.line) if x.is_code else field(x.label, x.line) for x in ways]
+    yield _Part(_Rank.RESULT, lines[:1])
+    yield _Part(_Rank.RUNNING, lines[1:])
 
 
-def _shared_ending(names: Sequence[str]) -> str:
-    """A long ending that an exporter gave every name, such as `.parametrizations.weight.original0`."""
-    if len(set(names)) < 2:
-        return ""
-    shared = commonprefix([name.split(".")[:0:-1] for name in names])  # noqa: RUF071
-    ending = "".join(f".{part}" for part in reversed(shared))
-    return ending if len(ending) > len(".weight_quantized") else ""
-
-
-def _each_model(
-    report: Report | FolderReport, render: Callable[[Report], Iterable[RenderableType]]
-) -> Iterator[RenderableType]:
-    """One model, or a folder's models under their names and then the totals of several."""
-    if isinstance(report, Report):
-        yield from render(report)
-        return
-    for model in report.models:
-        yield text(phrases.name_in(report, model), "bold underline")
-        yield from render(model)
-        yield Text()
-    if len(report.models) != 1:
-        whole = grouping.total(report)
-        yield text(f"In all, {phrases.counted(len(report.models), 'model')}", "bold underline")
-        yield _title(whole)
-        yield from _sizes(whole)
-    shown = report.copied[:_MOST_COPIES] if len(report.copied) > _MOST_COPIES + 1 else report.copied
-    others = len(report.copied) - len(shown)
-    yield field("copied", ", ".join(shown) + (f" and {others:,} more" if others else ""))
-    yield from (field("left out", line) for line in phrases.left_out(report))
-    yield from (field("note", note, "cyan") for note in report.notes)
-
-
-def _title(report: Report) -> Text:
-    return text(phrases.headline(report), "bold yellow" if report.count("left") else "bold green")
-
-
-def _totals(report: Report, proofs: str = "", changes: Iterable[str] = ()) -> Iterator[RenderableType]:
-    yield _title(report)
-    needs = f"; needs {report.runtime_version} or later" if report.runtime_version else ""
-    yield field("target", phrases.listed(report.target, phrases.accuracies(report)) + needs)
-    yield field("weights", proofs)
-    for label, sentence in phrases.origins(report):
-        yield field(label, sentence, "bold yellow" if label == "quantized" else "dim")
-    yield from fields("changes", changes)
-    yield from (field(kind, tally) for kind, tally in phrases.layer_tallies(report))
-    yield from _sizes(report)
-
-
-def _sizes(report: Report) -> Iterator[LabelledLine]:
-    yield field("size", f"{phrases.size(report.bytes_before)} -> {phrases.size(report.bytes_after)}")
-    yield from fields("of which", (words for *_, words in phrases.shares(report)))
-
-
-def _layers(layers: Iterable[LayerReport]) -> Iterator[RenderableType]:
-    for count, group in phrases.layer_groups(layers):
-        first = group[0]
-        facts = [first.reason.code if first.reason else "", first.description, phrases.proof(first)]
-        title = _LAYER_HEADINGS[first.status].format(count)
-        yield from terminal.heading(title, facts, is_left=first.status == "left")
-        yield field("nodes" if len(group) > 1 else "node", common_name(group))
-        yield field("becomes", phrases.replacement(first))
-        yield from _refusal(first.reason, len(group))
-
-
-def _faster(report: Report | FolderReport) -> Iterator[RenderableType]:
-    for model in [report] if isinstance(report, Report) else report.models:
-        if model.suggestions:
-            name = f"{phrases.name_in(report, model)}: " if isinstance(report, FolderReport) else ""
-            yield Text()
-            yield text(name + phrases.FASTER, "bold")
-        for each in model.suggestions:
-            yield Text.assemble("  ", text(each.options, "cyan"), text(f": for {each.workload}"))
-            yield field("", each.caveat)
-
-
-def _refusal(reason: Reason | None, count: int) -> Iterator[LabelledLine]:
-    """Why that many weights or layers that fail alike were left, in the words of the first."""
-    if reason:
-        yield field("why", reason.message)
-        yield field("first at" if count > 1 else "at", reason.node)
-        yield field("advice", reason.advice)
-
-
-def _remarks(report: Report) -> Iterator[RenderableType]:
-    warnings = grouping.by_warning(report.weights)
-    if warnings or report.notes:
-        yield Text()
-    for warning, weights in warnings:
-        yield field("warning", f"{phrases.first_of(weights)}: {warning}", "bold yellow")
-    for note in report.notes:
-        yield field("note", note, "cyan")
+def _next(report: Report | FolderReport) -> Iterator[_Part]:
+    step = advice.next_step(report)
+    yield _Part(_Rank.ALWAYS, [Text(), Text.assemble(("Next: ", "bold"), text(step.action, "bold cyan"))])
+    yield _Part(_Rank.RESULT, [Padding(text(step.reason), (0, 0, 0, 2), expand=False)])

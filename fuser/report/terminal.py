@@ -1,17 +1,20 @@
 """The pieces of which all that is printed is made. All text from the model goes through `text`."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
 
-from fuser.report.phrases import listed, printable
+from fuser.report.phrases import headline, listed, printable
+from fuser.results.report import Report
 
-_LABEL_WIDTH = 11
+_LABEL_WIDTH = 10
 _PRINTED_WIDTH = 100
 
 
@@ -19,14 +22,20 @@ def text(content: str, style: str = "") -> Text:
     return Text(printable(content), style)
 
 
-def as_text(content: RenderableType) -> str:
+def as_text(content: RenderableType, width: int = _PRINTED_WIDTH) -> str:
     """For `print`, which knows no terminal."""
     file = io.StringIO()
     console = Console(
-        file=file, width=_PRINTED_WIDTH, color_system=None, force_jupyter=False, highlight=False
+        file=file, width=width, color_system=None, force_jupyter=False, legacy_windows=False, highlight=False
     )
     console.print(content, crop=False)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def height(content: RenderableType, width: int) -> int:
+    """The rows that it takes in a terminal, which wraps the lines that are left whole."""
+    printed = as_text(content, width)
+    return sum(-(-cell_len(line) // width) or 1 for line in printed.split("\n")) if printed else 0
 
 
 @dataclass(frozen=True)
@@ -69,9 +78,20 @@ def field(label: str, content: str, style: str = "dim") -> LabelledLine:
     return LabelledLine(label, [text(content)] if content else [], style)
 
 
+def listing(label: str, content: str) -> LabelledLine:
+    """A field that breaks only between the items of a list, or before an option."""
+    return LabelledLine(label, [text(item) for item in re.split(r"(?<=[,;]) | (?=--)", content) if item])
+
+
 def fields(label: str, lines: Iterable[str]) -> list[LabelledLine]:
     """Several lines under one label."""
     return [field("" if place else label, line) for place, line in enumerate(lines)]
+
+
+def title(report: Report, start: str = "") -> Text:
+    line = headline(report)
+    line = start + line[0].lower() + line[1:] if start else line
+    return text(line, "bold yellow" if report.count("left") else "bold green")
 
 
 def heading(title: str, facts: Iterable[str], *, is_left: bool = False) -> Iterator[Text]:

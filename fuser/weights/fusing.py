@@ -103,8 +103,9 @@ def _bfloat16_notes(before: Dag, profile: Profile) -> list[str]:
         return []
     return [
         Caution(
-            f"the model still computes in bfloat16 ({', '.join(operators)}), and onnxruntime on a CPU has almost "
-            "no kernels for that type, so the output may not load; export the model in float16 or float32"
+            f"the model still computes in bfloat16 ({', '.join(operators)}), and onnxruntime on a CPU has "
+            "almost no kernels for that type, so the output may not load; export the model in float16 or "
+            "float32"
         )
     ]
 

@@ -15,7 +15,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKern
 
 import fuser
 from fuser.cli import main
-from fuser.report.summary import render_explanation
+from fuser.report.explanation import render_explanation
 from matchers.lazy import evaluate
 from tests.accounting import integer_products as products
 from tests.report.test_terminal import words

@@ -8,8 +8,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 import fuser
+from fuser.report.explanation import render_explanation
 from fuser.results.report import Storage
 from tests.models.exports import export
+from tests.report.test_terminal import words
 from tests.weights.checking import stored_bytes
 from tests.weights.spellings import K, N, qdq, weight
 
@@ -76,7 +78,7 @@ def test_operators_that_keep_their_floats_to_themselves(g):
     report = account(g.case(lstm, g.Custom(g.x(3), np.arange(99, dtype=np.uint8), domain="other")))
     assert report.storage == Storage(in_operators=report.bytes_after)
     assert all(matrix.in_operator for matrix in report.matrices)
-    assert "inside operators that stay as they are: Custom, LSTM" in " ".join(str(report).split())
+    assert "inside operators that stay as they are: Custom, LSTM" in words(render_explanation(report))
 
 
 def test_a_chain_that_is_left_is_low_bit_with_its_scales(g):

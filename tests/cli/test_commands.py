@@ -62,7 +62,15 @@ def test_an_html_report(cli):
 def test_check_takes_several_shapes_before_the_paths(cli):
     code, out, _ = cli("fuse --check --input-shapes x:5,64 y:0:7,64 good.onnx out.onnx")
     assert (code, new_files()) == (0, ["out.onnx"])
-    assert "Passed" in out
+    assert "passed" in out
+
+
+@pytest.mark.slow
+def test_verbose_gives_the_explanation_and_the_check_above_the_summary(cli):
+    short, long = (cli(f"fuse mixed.onnx out.onnx --check {flag}").out for flag in ("", "--verbose"))
+    details = "Tanh (at fault)", "largest error"
+    assert not any(part in short for part in details)
+    assert long.index(details[0]) < long.index(details[1]) < long.index("Wrote out.onnx")
 
 
 @pytest.mark.parametrize(
@@ -84,7 +92,8 @@ def test_a_path_after_a_shape_is_a_path(path):
 def test_a_failed_check_exits_1_and_writes_nothing(cli):
     code, out, err = cli("fuse good.onnx out.onnx --accuracy int8 --check --rtol 0 --atol 0")
     assert (code, new_files(), err.count("\n")) == (1, [], 1)
-    assert "Failed" in out
+    assert "failed" in out
+    assert "Next" not in out
 
 
 def test_explain(cli):

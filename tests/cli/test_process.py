@@ -10,6 +10,8 @@ from pathlib import Path
 import onnx
 import pytest
 
+from fuser.cli.console import progress_bar
+
 COMMAND = (sys.executable, "-m", "fuser")
 posix = pytest.mark.skipif(os.name != "posix", reason="needs a POSIX terminal")
 
@@ -58,6 +60,16 @@ def test_output_to_a_full_disk_gets_one_line():
     with Path("/dev/full").open("w") as full:
         done = subprocess.run([*COMMAND, "--version"], stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+def test_a_log_gets_a_line_of_progress_a_minute(capsys, monkeypatch):
+    seconds = iter([0, 59, 61, 100, 3725])
+    monkeypatch.setattr("fuser.cli.console.monotonic", lambda: next(seconds))
+    with progress_bar("Fusing") as progress:
+        for done in range(1, 5):
+            progress(done, 4)
+    lines = "onnx-fuser: fusing: 50% after 0:01:01\nonnx-fuser: fusing: 99% after 1:02:05\n"
+    assert capsys.readouterr() == ("", lines)
 
 
 def test_ctrl_c_gets_one_line_and_writes_nothing(cli, monkeypatch):

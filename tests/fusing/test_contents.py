@@ -8,6 +8,8 @@ import pytest
 import fuser
 from fuser.cli import main
 from fuser.kernels.library import FILE_NAME
+from fuser.report.explanation import render_explanation
+from fuser.report.terminal import as_text
 from tests.fusing.building import link, put, two_models, visible
 from tests.io.models import X, assert_computes, contents, unpack_chain, write
 from tests.models.exports import export
@@ -56,7 +58,8 @@ def test_assets_are_copied_and_all_that_is_not_is_listed(tmp_path, form):
     report = fuser.fuse(source, tmp_path / "out", report=tmp_path / f"report.{form}").report
     assert set(visible(tmp_path / "out")) == {*WRITTEN, *assets}
     assert report.left_out == expected
-    for text in (str(report), (tmp_path / f"report.{form}").read_text("utf-8")):
+    assert f"{len(expected)} paths of the input" in str(report)
+    for text in (as_text(render_explanation(report)), (tmp_path / f"report.{form}").read_text("utf-8")):
         assert all(name in text for name in expected)
 
 

@@ -12,10 +12,11 @@ from onnx import helper, numpy_helper
 
 import fuser
 from fuser.registry import KINDS
+from fuser.report.explanation import render_explanation
 from fuser.report.files import report_json
 from fuser.report.page import report_html
 from fuser.report.phrases import layer_groups
-from fuser.report.summary import render_explanation, render_summary
+from fuser.report.summary import render_summary
 from fuser.report.terminal import as_text
 from tests.weights.checking import nodes
 
@@ -81,12 +82,12 @@ def renderings(report):
 
 
 def assert_reasons_agree(report):
-    """Each layer that is not ours in the end has a reason, and every form of the report gives that one."""
+    """Each layer that is not ours in the end has a reason, and every full form of the report gives it."""
     ours = {kind.operator.name for kind in KINDS} | {"TiledLayerMatMul"}
     for layer, stored in zip(report.layers, json.loads(report_json(report))["layers"], strict=True):
         assert layer.reason or layer.status in ("fused", "rewritten") or layer.operator in ours
         assert stored["reason"] == (layer.reason and vars(layer.reason))
     reasons = [group[0].reason for _, group in layer_groups(report.layers) if group[0].reason]
-    for text in renderings(report) if reasons else ():
+    for text in renderings(report)[1:] if reasons else ():
         assert all(reason.code in text and reason.message in text for reason in reasons)
     assert report.target != "fuser" or not any(reason.code == "target" for reason in reasons)

@@ -15,6 +15,7 @@ from fuser.run.isolation import Limits, borrowed
 from fuser.run.measured import MeasuredModel
 from fuser.targets.profile_files import SHIPPED
 from tests.models.exports import TARGETS, assert_reasons_agree
+from tests.report.totals import assert_totals_add_up
 from tests.weights.checking import nodes
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -90,6 +91,7 @@ def test_the_output_runs_optimized_and_gives_the_originals_results(path):
         assert not ends_in_an_empty_input(result.model)
         assert_reasons_agree(result.report)
         assert not [x for x in result.report.layers if x.reason and x.reason.code == "check-failed"]
+    assert_totals_add_up(results["fuser"].report)
     expected = reference(path, original, feeds)
     for target in TARGETS:
         written = results[target].model.SerializeToString()

@@ -35,11 +35,16 @@ def test_the_json_counts_each_kind_and_gives_the_reason(path, capsys):
     assert left["reason"]["node"] == left["node"] == "/model/layers.0/self_attn/Softmax"
 
 
-@pytest.mark.parametrize("command", ["fuse", "explain"])
+@pytest.mark.parametrize("command", ["fuse --verbose", "explain"])
 def test_the_text_names_what_was_left(path, command, capsys):
-    assert main([command, path]) == 0
+    assert main([*command.split(), path]) == 0
     text = capsys.readouterr().out
     assert all(part in text for part in ("1 fused, 1 left", "read-outside", "layers.0/self_attn/Softmax"))
+
+
+def test_the_summary_says_why_a_layer_was_left(path, capsys):
+    assert main(["fuse", path]) == 0
+    assert "1 attention (read-outside)" in capsys.readouterr().out
 
 
 def test_the_page_names_what_was_left(path, tmp_path):

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from fuser.report.summary import PrintableReport
-from fuser.results.report import Matrix, Reason, Step, Storage, WeightReport
+from fuser.results.report import Loss, Matrix, Reason, Step, Storage, WeightReport
+from fuser.results.runs import Distance
 
 PROJECTIONS = {
     **{f"self_attn.{name}_proj": (4096, 4096) for name in "qkvo"},
@@ -71,6 +72,27 @@ def llama(refused=()):
             weight = fused(f"model.layers.{layer}.{name}.weight", *shape)
             weights.append(left(weight) if layer in refused and "down" in name else weight)
     return report(*weights, fused("lm_head.weight", 4096, 32000), runtime_version="onnxruntime 1.24")
+
+
+def calibrated(**fields):
+    """Five float32 matrices in a mix of widths, each with half a bit of scales a value."""
+    weights = []
+    for name, bits, share in (
+        ("a", 3, 5),
+        ("b", 3, 10),
+        ("onnx::MatMul_7", 8, 40),
+        ("c", 5, 15),
+        ("d", 6, 30),
+    ):
+        weight = replace(
+            fused(name, 64, 8), bytes_before=2048, bytes_after=64 * bits + 32, node="/mlp/MatMul"
+        )
+        chain = Step("Initializer", name, "float32", (64, 8)), weight.chain[-1]
+        weights.append(
+            replace(weight, chain=chain, bits=bits, from_float="quantized", error=0.1, loss_share=share / 100)
+        )
+    loss = Loss("self", 2048, (Distance("logits", 0.039, 0.91),))
+    return report(*weights, **{"bits": 5.5, "calibration": "self", "loss": loss} | fields)
 
 
 def hostile():

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from fuser.report.summary import PrintableFolderReport, render_explanation, render_summary
+from fuser.report.explanation import render_explanation
+from fuser.report.summary import PrintableFolderReport, render_summary
 from fuser.results.report import Matrix, Storage, Suggestion
 from tests.report import samples
 from tests.report.test_files import Page, written
@@ -27,20 +28,21 @@ def quantized(name, bits, error):
 def test_quantized_weights_are_lossy_whatever_their_proof(show):
     weights = quantized("a", 4, 0.08), quantized("b", 4, 0.1), quantized("head", 8, 0.005)
     text = show(samples.report(*weights, weights[-1], quantize="int4"))
-    assert "Quantized 3 float matrices" in text
-    assert "2 matrices now in 4 bits, changed by 9% on average and 10% at most" in text
-    assert "1 matrix now in 8 bits, changed by 0.5%" in text
-    assert "GPTQ or AWQ" in text
+    assert "Quantized 4 float weights" in text
+    assert "2 at 4 bits, 2 at 8" in text
+    assert "quantizing is lossy, and the weights changed by 4.8% on average and 10% at most" in text
     assert not any(word in text for word in ("bit-exact", "unchanged", "Fused"))
 
 
 def test_recovered_weights_are_proved_like_others(show):
-    text = show(samples.report(replace(samples.fused("w", 64, 8), from_float="recovered")))
-    assert all(part in text for part in ("Fused 1 of 1", "1 float matrix held 4-bit values", "bit-exact"))
+    report = samples.report(replace(samples.fused("w", 64, 8), from_float="recovered"))
+    assert "1 float weight held 4-bit values" in words(render_explanation(report))
+    text = show(report)
+    assert all(part in text for part in ("Fused 1 of 1", "bit-exact"))
     assert "lossy" not in text
 
 
-def test_the_bytes_the_float_matrices_and_the_options(show):
+def test_the_bytes_the_float_matrices_and_the_options(tmp_path):
     report = samples.report(
         samples.fused("w", 64, 8),
         bytes_after=173_000_000,
@@ -48,10 +50,10 @@ def test_the_bytes_the_float_matrices_and_the_options(show):
         matrices=(Matrix("embed", "float32", (49152, 576), 113_000_000, ("Gather", "MatMul"), "n"),),
         suggestions=(Suggestion("--quantize int8", None, "each token", "at some loss"),),
     )
-    text = show(report)
-    for part in ("59.9 MB (35%) low-bit", "113 MB (65%) still float", "Gather, MatMul", "each token"):
-        assert part in text
-    assert str(report).endswith("at some loss")
+    for text in (words(render_explanation(report)), Page(written(report, tmp_path / "report.html")).text):
+        for part in ("59.9 MB (35%) low-bit", "113 MB (65%) still float", "Gather, MatMul", "each token"):
+            assert part in text
+    assert "173 MB, of which 113 MB is still float" in str(report)
 
 
 def test_a_model_with_our_operators_says_how_to_load_it(tmp_path):

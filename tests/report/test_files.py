@@ -13,6 +13,7 @@ from fuser.report.phrases import printable
 from fuser.results.report import (
     FolderReport,
     LayerReport,
+    Loss,
     Matrix,
     Reason,
     Report,
@@ -50,7 +51,7 @@ def test_json_keeps_names_exactly_and_is_safe_to_print(tmp_path):
 
 def test_every_json_field_and_reason_code_is_documented():
     manual = (Path(__file__).resolve().parents[2] / "docs/reference/report.md").read_text("utf-8")
-    kinds = (Report, WeightReport, LayerReport, Step, Reason, Storage, Matrix, Suggestion, FolderReport)
+    kinds = (Report, WeightReport, LayerReport, Step, Reason, Storage, Matrix, Suggestion, Loss, FolderReport)
     names = {field.name for kind in kinds for field in fields(kind)}
     assert set(names) <= set(re.findall(r"`([\w-]+)`", manual))
     refusals = (Path(__file__).parents[2] / "docs/reference/weights.md").read_text()

@@ -2,9 +2,8 @@ import json
 import re
 from dataclasses import replace
 
-import pytest
-
-from fuser.report.summary import render_explanation, render_summary
+from fuser.report.explanation import render_explanation
+from fuser.report.summary import render_summary
 from fuser.results.report import FolderReport
 from tests.report import samples
 from tests.report.test_files import Page, written
@@ -20,17 +19,21 @@ def folder():
     return FolderReport("in", "out", models, ("config.json", "tokenizer.json"), ("a note",))
 
 
-@pytest.mark.parametrize("render", [render_summary, render_explanation])
-def test_the_text_gives_each_model_and_then_the_totals(render):
-    text = words(render(folder()))
+def test_the_summary_gives_the_totals_and_each_models_size():
+    text = words(render_summary(folder()))
+    assert text.startswith("2 models: fused 2 of 3")
+    assert "onnx/encoder.onnx 328 B -> 328 B onnx/decoder.onnx 656 B -> 656 B" in text
+
+
+def test_the_explanation_gives_each_model_and_then_the_totals():
+    text = words(render_explanation(folder()))
     parts = "onnx/encoder.onnx Fused 1 of 1", "onnx/decoder.onnx Fused 1 of 2", "2 models Fused 2 of 3"
     places = [text.index(part) for part in (*parts, "config.json, tokenizer.json", "a note")]
     assert places == sorted(places)
-    assert text.count("Wrote") == (render is render_summary)
 
 
 def test_a_single_model_is_not_totalled():
-    text = words(render_summary(replace(folder(), models=folder().models[:1])))
+    text = words(render_explanation(replace(folder(), models=folder().models[:1])))
     assert text.count("Fused 1 of 1") == 1
     assert "config.json, tokenizer.json" in text
 

@@ -94,7 +94,7 @@ def test_a_given_tolerance_is_a_requirement():
 def test_check_writes_an_inconclusive_result_with_a_warning_and_verify_exits_with_1(tmp_path, capsys):
     paths = [str(saved(around(**CHAOS), tmp_path / "a.onnx")), str(tmp_path / "b.onnx")]
     assert main(["fuse", *paths, "--check", "--accuracy", "int8"]) == 0
-    assert "Warning" in capsys.readouterr().out
+    assert "inconclusive, so try the result on real inputs" in capsys.readouterr().out
     assert main(["verify", *paths]) == 1
     assert "Inconclusive" in capsys.readouterr().out
 

@@ -107,8 +107,8 @@ def _notes(reach: Reach, mark: SkippedPadding) -> list[str]:
         which = " or ".join("last" if end else "first" for end in mark.ends)
         notes.append(
             Caution(
-                f"the model reads the {which} position; where that is padding, the original may compute it from "
-                "other padding, and the result does not"
+                f"the model reads the {which} position; where that is padding, the original may compute "
+                "it from other padding, and the result does not"
             )
         )
     return notes
