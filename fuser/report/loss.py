@@ -20,7 +20,6 @@ _SAMPLES = {
 }
 _KL_MEANING = "top-1 is how often it picks the float model's token; KL 0 is exact"
 _COSINE_MEANING = "a cosine of 1 would be the float model's own output"
-_FLOAT_BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 _NUMBERED = re.compile(r"(onnx::\w+|val)_\d+")
 
 
@@ -29,9 +28,8 @@ def quantized(report: Report) -> list[WeightReport]:
 
 
 def average_bits(weights: Sequence[WeightReport]) -> float:
-    """With their scales. The readers of one matrix divide its bytes, so its values count once."""
-    values = sum(8 * x.bytes_before / _FLOAT_BITS.get(x.chain[0].dtype or "", 32) for x in weights)
-    return 8 * sum(weight.bytes_after for weight in weights) / (values or 1)
+    """With their scales."""
+    return 8 * sum(weight.bytes_after for weight in weights) / (sum(weight.values for weight in weights) or 1)
 
 
 def widths(report: Report) -> str:

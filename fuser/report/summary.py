@@ -64,7 +64,7 @@ def render_summary(
     shown = _fitting([*parts, *ending], LINES - 1)
     others = Counter(part.counts_as for part in parts if part.counts_as and part not in shown)
     rest = " and ".join(counted(count, f"more {noun}") for noun, count in sorted(others.items()))
-    more = [field("details", f"--verbose shows every weight and layer{rest and ', and '}{rest}")] * is_alone
+    more = [field("details", f"--verbose has the rest{rest and ', with '}{rest}")] * is_alone
     above, below = (
         [line for part in group if part in shown for line in part.lines] for group in (parts, ending)
     )

@@ -75,6 +75,8 @@ class WeightReport:
     """The runtime multiplies the codes as they are, in an operator such as MatMulInteger. It is `kept`."""
     loss_share: float | None = None
     """Of a calibrated matrix: its part of the model's loss, from 0 to 1."""
+    values: int = 0
+    """How many `bytes_after` holds: k times n, or its part of them if nodes share the result."""
 
 
 @dataclass(frozen=True)

@@ -59,8 +59,8 @@ _FOR_UNSIGNED = "quantize the activations to uint8 too"
 
 def weight_reports(decisions: Sequence[Decision], job: Job) -> list[WeightReport]:
     return [
-        replace(_report(decision, job), bytes_before=before, bytes_after=after, shared=shared)
-        for decision, (before, after, shared) in zip(decisions, _stored_bytes(decisions), strict=True)
+        replace(_report(decision, job), **stored)
+        for decision, stored in zip(decisions, _storage(decisions), strict=True)
     ]
 
 
@@ -129,19 +129,29 @@ def _advice(code: Code, weight: Step) -> str:
     return _ADVICE[code]
 
 
-def _stored_bytes(decisions: Sequence[Decision]) -> list[tuple[int, int, bool]]:
-    """For each weight its bytes before and after, and whether others read its largest tensor too.
+def _storage(decisions: Sequence[Decision]) -> list[dict[str, Any]]:
+    """For each weight its bytes before and after, its values, and whether others read its largest tensor too.
 
     A tensor with several readers is divided among them.
     """
     weights = [(decision.found.k or 0) * (decision.found.n or 0) for decision in decisions]
-    read = [_stored(decision.stored) for decision in decisions]
-    before, after = _divided(read, weights), _divided([_after(decision) for decision in decisions], weights)
-    largest = [max(tensors, key=tensors.__getitem__, default=None) for tensors in read]
+    read, written = [_stored(decision.stored) for decision in decisions], list(map(_after, decisions))
+    before, after = _divided(read, weights), _divided(written, weights)
     return [
-        (sum(old.values()), sum(new.values()), key is not None and old[key] < tensors[key])
-        for old, new, key, tensors in zip(before, after, largest, read, strict=True)
+        {
+            "bytes_before": sum(before[place].values()),
+            "bytes_after": sum(after[place].values()),
+            "values": round(count * _part(after[place], written[place])),
+            "shared": _part(before[place], read[place]) < 1,
+        }
+        for place, count in enumerate(weights)
     ]
+
+
+def _part(own: Tensors, whole: Tensors) -> float:
+    """A reader's part of its largest tensor."""
+    key = max(whole, key=whole.__getitem__, default=None)
+    return own[key] / whole[key] if whole.get(key) else 1.0
 
 
 def _stored(values: Iterable[ir.Value]) -> Tensors:

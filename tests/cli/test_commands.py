@@ -200,7 +200,7 @@ def test_names_from_the_model_stay_text(cli):
     for node in model.graph.node:
         node.name += "[/bold]\x1b]0;title\x07"
     onnx.save(model, "mixed.onnx")
-    for command in ("fuse", "explain"):
+    for command in ("fuse --verbose", "explain"):
         out = cli(f"{command} mixed.onnx").out
         assert "[/bold]\\x1b]0;title\\x07" in out
         assert "\x1b" not in out

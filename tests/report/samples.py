@@ -35,6 +35,7 @@ def fused(name, k, n):
         *(name, chain[-1].name, "MatMul", "fused", chain, result, k, n, 4, 32, "integer", size, size),
         proof="bit-exact",
         accuracy="exact",
+        values=k * n,
     )
 
 
@@ -87,10 +88,7 @@ def calibrated(**fields):
         weight = replace(
             fused(name, 64, 8), bytes_before=2048, bytes_after=64 * bits + 32, node="/mlp/MatMul"
         )
-        chain = Step("Initializer", name, "float32", (64, 8)), weight.chain[-1]
-        weights.append(
-            replace(weight, chain=chain, bits=bits, from_float="quantized", error=0.1, loss_share=share / 100)
-        )
+        weights.append(replace(weight, bits=bits, from_float="quantized", error=0.1, loss_share=share / 100))
     loss = Loss("self", 2048, (Distance("logits", 0.039, 0.91),))
     return report(*weights, **{"bits": 5.5, "calibration": "self", "loss": loss} | fields)
 
