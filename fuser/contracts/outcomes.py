@@ -66,6 +66,7 @@ class Quantization:
     """For each plain float matrix, its codes or why it is spared."""
     round_late: Callable[[Site], Rounded]
     """For one that seemed to hold low-bit values, and turns out not to. It raises a Refusal to spare it."""
+    has_budget: bool
 
 
 @dataclass(frozen=True)

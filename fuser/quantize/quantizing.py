@@ -41,7 +41,9 @@ class QuantizeFloats(Pass):
         )
         rounded = for_each_tensor(quantizer.round_plain, sites.by_tensor(floats=True), self.job, "rounding")
         matrices = MappingProxyType(quantizer.evened(dict(rounded)))
-        return PassResult(quantization=Quantization(sites, matrices, quantizer.round_late))
+        return PassResult(
+            quantization=Quantization(sites, matrices, quantizer.round_late, self.job.bits is not None)
+        )
 
 
 def bits_for(kind: MatrixKind, quantize: str | None) -> int:

@@ -33,6 +33,10 @@ class Spool:
         self._in_memory = 0
         self._on_disk = 0
 
+    def another(self) -> "Spool":
+        """In the same place, for tensors that will be dropped sooner."""
+        return Spool(self._folder)
+
     def add(
         self, data: NDArray[Any] | Iterable[NDArray[Any]], dtype: ir.DataType, shape: Sequence[int]
     ) -> ir.TensorProtocol:

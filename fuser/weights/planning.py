@@ -49,6 +49,8 @@ class Candidate:
     """Why a wired weight cannot be packed anew, where that is known in advance."""
     cost_before: float | None = None
     """The time that the node takes now at one row, in the profile's unit, where that is known."""
+    keeps_scales: bool = False
+    """No factor is folded into them, as they would then need more bytes than were counted."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,8 +222,10 @@ class Planner:
             return Epilogue(None, None, (), candidate.output)
         scalable = None
         # Where other nodes read the same codes, scales of its own would copy them.
-        if isinstance(weight, Match) and (
-            not self.fitter.shared if existing else self.fitter.may_scale(weight.weight, candidate.node)
+        if (
+            isinstance(weight, Match)
+            and not candidate.keeps_scales
+            and (not self.fitter.shared if existing else self.fitter.may_scale(weight.weight, candidate.node))
         ):
             scalable = weight
         own = None if existing is None else existing.bias_array()

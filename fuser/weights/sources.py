@@ -231,7 +231,8 @@ class FloatSource(Source):
         if isinstance(rounded := rounded or quantization.round_late(site), Refusal):
             raise rounded.detached()
         weight, dtype = rounded.load(), self.cone.lower().dtype
-        yield self._candidate(rounded.use, Match(weight, dtype, dtype, weight.dequantized), rounded)
+        candidate = self._candidate(rounded.use, Match(weight, dtype, dtype, weight.dequantized), rounded)
+        yield replace(candidate, keeps_scales=quantization.has_budget)
 
     def verdict(self, plan: Plan | None, refusal: Refusal | None) -> Verdict | None:
         if plan is not None and self._decision is not None:

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from fuser.formats import Scheme
 from fuser.quantize.feedback import calibrated, predicted_errors
 from fuser.quantize.moments import Moments
-from fuser.formats import Scheme
 from fuser.quantize.rounding import quantized
 from matchers.lazy.expr import Window
 

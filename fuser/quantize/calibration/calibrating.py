@@ -1,14 +1,13 @@
 """The pass that decides each matrix's width, and with samples its codes. The passes after it write them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from fuser.contracts.calibration import Calibration
 from fuser.contracts.outcomes import Choice, PassResult
 from fuser.contracts.passes import Pass
 from fuser.errors import FuserError
@@ -24,8 +23,8 @@ from matchers.lazy.expr import Window
 
 Sizes = Mapping[Scheme, float]
 
-# All trials together get about this many multiplications for each probe after the first.
-_PROBE_WORK = 3e12
+# For all trials, in operations. Each passes half the weights on average, at two operations a row.
+_TRIAL_WORK, _MOST_TRIAL_ROWS = 7e12, 1024
 # Without samples, a matrix's loss is taken to be its relative error squared, times this.
 _IMPORTANCE = {"head": 16.0, "embedding": 2.0}
 _SLACK = 0.01
@@ -45,7 +44,7 @@ class Calibrate(Pass):
         notes = []
         if job.calibration is not None:
             try:
-                return self._calibrated(model, sizes, job.calibration)
+                return self._calibrated(model, sizes)
             except FuserError as error:
                 notes.append(Caution(f"the weights were rounded without samples, as {error}"))
         if job.bits is None:
@@ -54,17 +53,18 @@ class Calibrate(Pass):
         choices = {_place(x): Choice(scheme) for matrix, scheme in schemes.items() for x in matrix.readers}
         return PassResult(notes=[*notes, *short], choices=choices)
 
-    def _calibrated(self, model: ir.Model, sizes: Mapping[Matrix, Sizes], given: Calibration) -> PassResult:
+    def _calibrated(self, model: ir.Model, sizes: Mapping[Matrix, Sizes]) -> PassResult:
         job, elements = self.job, sum(matrix.n * matrix.k for matrix in sizes)
-        sweeps = Sweeps(model, list(sizes), given, self._bar(2 * elements))
+        sweeps = Sweeps(model, list(sizes), job)
         units, tried = units_of(list(sizes)), {}
         for unit in units:
             shared = _shared(unit, sizes)
             bits = {x: 8 * size / sum(each.n * each.k for each in unit) for x, size in shared.items()}
             tried |= dict.fromkeys(unit, min(bits, key=lambda x: abs(bits[x] - (job.bits or 0))))
         offered = {matrix: list(_shared(unit, sizes)) for unit in units for matrix in unit}
-        probes = 1 + int(_PROBE_WORK / (len(units) * elements * 64)) * (job.bits is not None)
-        trials = sweeps.measure(tried, offered, -(-len(given.samples) // 2), probes)
+        # Fixed widths need the trials only for the report.
+        rows = min(_TRIAL_WORK / len(units) / elements, _MOST_TRIAL_ROWS) if job.bits else 0
+        trials = sweeps.measure(tried, offered, rows)
         schemes, notes = self._schemes(sizes, trials)
 
         losses: defaultdict[Reader, float] = defaultdict(float)
@@ -102,16 +102,6 @@ class Calibrate(Pass):
         note = f"--bits {bits:g} is too few, as {self.job.profile.name} runs nothing under {taken:.2f} fast"
         schemes = {matrix: x for unit, x in zip(units, chosen, strict=True) for matrix in unit}
         return schemes, [Caution(note)] * (taken > bits + _SLACK)
-
-    def _bar(self, total: int) -> Callable[[int], None]:
-        done = 0
-
-        def advance(elements: int) -> None:
-            nonlocal done
-            done = min(done + elements, total)
-            self.job.advance("calibrating", done, total)
-
-        return advance
 
 
 def _place(reader: Reader) -> tuple[ir.Node, int]:

@@ -1,8 +1,9 @@
 """The two ways through a model, a slice at a time: one measures what each matrix costs, one rounds."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import TypeVar
@@ -10,9 +11,10 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from fuser.contracts.calibration import Calibration
+from fuser.contracts.passes import Job
 from fuser.formats import Scheme
 from fuser.quantize.calibration.matrices import Matrix
+from fuser.quantize.calibration.probes import Gauge, Parking, unparked
 from fuser.quantize.calibration.readers import Copy, Reader
 from fuser.quantize.feedback import calibrated, predicted_errors
 from fuser.quantize.moments import Moments
@@ -44,12 +46,12 @@ class Trial:
 
 
 class Sweeps:
-    """`advance` is called with the elements of the matrices that a sweep has passed. Raises EngineError."""
+    """For a job with samples. Raises EngineError where the float model does not run on them."""
 
-    def __init__(
-        self, model: ir.Model, matrices: Sequence[Matrix], given: Calibration, advance: Callable[[int], None]
-    ) -> None:
-        copy, self._given, self._advance = Copy(model), given, advance
+    def __init__(self, model: ir.Model, matrices: Sequence[Matrix], job: Job) -> None:
+        assert job.calibration is not None
+        copy, given = Copy(model), job.calibration
+        self._given, self._job, self._done = given, job, 0
         self._matrix = {reader: matrix for matrix in matrices for reader in matrix.readers}
         self._fed = {
             reader: ir.val(copy.editor.fresh("matrix"), matrix.dtype, ir.Shape(reader.shape))
@@ -61,6 +63,9 @@ class Sweeps:
         readers = {fed: reader for reader, fed in self._fed.items()}
         slices = sliced(copy.model, [*given.samples, *given.probes], given.outputs, stops)
         self._slices = [(each, [readers[x] for x in each.weights]) for each in slices]
+        self._total = (
+            2 * sum(x.n * x.k for _, own in self._slices for x in {*map(self._matrix.get, own)} if x) or 1
+        )
         # Those in a loop, or in a branch that only some samples take, show nothing.
         self._watched = {
             reader
@@ -70,30 +75,34 @@ class Sweeps:
         }
 
     def measure(
-        self,
-        tried: Mapping[Matrix, Scheme],
-        offered: Mapping[Matrix, Sequence[Scheme]],
-        samples: int,
-        probes: int,
+        self, tried: Mapping[Matrix, Scheme], offered: Mapping[Matrix, Sequence[Scheme]], rows: float
     ) -> list[Trial]:
-        """Each trial runs the probes from its own slice to the end, beside the float model."""
-        lives, base = list(self._given.samples[:samples]), list(self._given.probes[:probes])
-        trials: dict[Trial, list[Values]] = {}
-        found = []
+        """Each trial runs the probes from its own slice to the end, beside the float model.
+
+        They are as many as give the first product these `rows`, and at least one.
+        """
+        lives = list(self._given.samples[: -(-len(self._given.samples) // 2)])
+        base, trials, found = list(self._given.probes), dict[Trial, list[Values]](), []
         for each, readers, floats, run in self._walk(base):
+            if rows < math.inf and (first := next((x for x in readers if x in self._watched), None)):
+                own = np.cumsum([math.prod(x[self._taps[first][0].name or ""].shape[:-1]) for x in base])
+                del base[max(int((own <= rows).sum()), 1) :]
+                rows = math.inf
             exact = self._feed(readers, floats)
             after = [run(live, exact) for live in base]
-            finish = _Gauge(self._given, after) if each is self._slices[-1][0] else None
-            running = dict.fromkeys(trials, exact).items()
+            gauge = Gauge(self._given, after) if each is self._slices[-1][0] else None
+            parking, running = Parking(self._job.spool, after), dict.fromkeys(trials, exact).items()
             for trial, changed in chain(running, self._trials(readers, floats, lives, tried, offered)):
-                trials[trial] = [run(live, {**exact, **changed}) for live in trials.get(trial, base)]
-                if finish:
-                    loss = finish.loss(trials.pop(trial))
-                    found.append(
-                        Trial(trial.readers, trial.matrix, {x: loss * y for x, y in trial.losses.items()})
-                    )
+                results = [
+                    run(unparked(x), {**exact, **changed}) for x in trials.pop(trial, base)[: len(base)]
+                ]
+                if gauge is None:
+                    trials[trial] = list(map(parking.park, results))
+                    continue
+                loss = gauge.loss(results)
+                found.append(replace(trial, losses={x: loss * ratio for x, ratio in trial.losses.items()}))
             base[:] = after
-            if not finish:
+            if gauge is None:
                 _move_on(lives, run, exact)
         return found
 
@@ -180,7 +189,8 @@ class Sweeps:
         for each, readers in self._slices:
             floats = {x: x.load() for x in dict.fromkeys(map(self._matrix.__getitem__, readers))}
             yield each, readers, floats, each.load(lives[0])
-            self._advance(sum(x.n * x.k for x in floats))
+            self._done += sum(x.n * x.k for x in floats)
+            self._job.advance("calibrating", self._done, self._total)
             floats.clear()
 
     def _feed(self, readers: Iterable[Reader], values: Mapping[Matrix, Array]) -> Values:
@@ -261,39 +271,3 @@ def _dequantized(weight: Weight, like: Array) -> Array:
     for window in slabs(weight.n, weight.k):
         window.of(values)[...] = weight.dequantized(window)
     return values
-
-
-class _Gauge:
-    """How far outputs are from the float model's: the KL divergence of logits, else one less the cosine."""
-
-    def __init__(self, given: Calibration, exact: Sequence[Values]) -> None:
-        self._names, self._logits = given.outputs, given.logits
-        self._exact = list(self._rows(exact))
-        with np.errstate(all="ignore"):
-            if given.logits:
-                chances = (np.exp(x - x.max(axis=1, keepdims=True)) for x in self._exact)
-                self._chances = [x / x.sum(axis=1, keepdims=True) for x in chances]
-
-    def _rows(self, lives: Sequence[Values]) -> Iterator[Array]:
-        arrays = (np.atleast_1d(live[name]) for live in lives for name in self._names)
-        return (x.reshape(-1, x.shape[-1]).astype(np.float32, copy=False) for x in arrays)
-
-    @np.errstate(all="ignore")
-    def loss(self, lives: Sequence[Values]) -> float:
-        """Small differences are taken first, as float32 would lose them in a sum."""
-        means = []
-        for place, (want, got) in enumerate(zip(self._exact, self._rows(lives), strict=True)):
-            if want.shape != got.shape:
-                continue
-            if self._logits:
-                chances = self._chances[place]
-                moved = np.subtract(got, want, out=np.zeros_like(want), where=chances > 0)
-                moved -= np.vecdot(chances, moved)[:, None]
-                rows = np.log1p(np.vecdot(chances, np.expm1(np.minimum(moved, 80)) - moved))
-            elif want.shape[1] == 1:
-                rows = np.square(got - want)[:, 0] / np.square(want).mean() / 2
-            else:
-                units = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (want, got))
-                rows = np.square(np.subtract(*units)).sum(axis=1) / 2
-            means += [float(rows.mean())] if (rows := rows[np.isfinite(rows)]).size else []
-        return float(np.mean(means)) if means else 0.0
