@@ -19,6 +19,7 @@ from fuser.graph.opsets import raise_opset
 from fuser.operators.layer import Layer, Results, Unreadable, replace_layers
 from fuser.operators.lowbit.expander import Expander, check_supported, opset_needed
 from fuser.operators.operator import MICROSOFT, CompositeOperator, LayerOperator, WeightOperator
+from fuser.operators.row_products import open_row_products
 from fuser.registry import OPERATORS, expandable_nodes, infer_shapes, operator_of, ordinary_shapes, read_all
 from fuser.storage.spool import Spool
 from matchers.graph.ops import describe
@@ -74,6 +75,7 @@ def expand_all(model: ir.Model, style: str, spool: Spool, path: Path | None) -> 
             raise FuserError(f"cannot unfuse {describe(node)}: this release has no such {DOMAIN} operator")
     inline(model, functions_holding(model, partial(_is_fused, model.opset_imports.get("", 0))))
     separate_composites(model)
+    open_row_products(model, spool)
     layers = expand_layers(model, foreign=model.opset_imports.get("", 0) >= 11)
     count = _expand_weights(model, style, spool, path)
     tidy(model, OPERATORS)

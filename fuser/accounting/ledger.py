@@ -19,6 +19,7 @@ from matchers.graph.ops import name_of
 from matchers.graph.readers import FinalReaders, Readers
 from matchers.graph.scopes import all_graphs
 from matchers.weights.integer_kernels import INTEGER_OPERATORS
+from matchers.weights.row_products import is_mixing, match_row_product
 
 Kind = Literal["low_bit", "float", "in_operators", "other"]
 
@@ -120,9 +121,9 @@ def _of_low_bit_weights(done: PassResult, integer_nodes: Collection[ir.Node]) ->
 
 
 def _holds_weight(node: ir.Node, index: int, tensor: ir.TensorProtocol, types: Types) -> bool:
-    """Whether that input of an operator of the registry is codes, scales or zero points."""
+    """Whether that input of an operator that we read is codes, scales or zero points."""
     if (operator := operator_of(node)) is None:
-        return False
+        return is_mixing(node) or match_row_product(node) is not None
     if tensor.dtype == ir.DataType.UINT8:
         return True
     if isinstance(operator, LayerOperator):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -14,10 +14,12 @@ from fuser.operators.lowbit.packed import Arrays, Packed
 from fuser.storage.spool import Spool
 from fuser.targets import Form, Profile
 from matchers.lazy.expr import Array, Window
-from matchers.weights.consumers.use import Stack
+from matchers.weights.consumers.use import Stack, Use
 from matchers.weights.weight import Floats, Match, Weight
 
 Codebook = tuple[float, ...]
+ByteGrid = Literal["blocks", "long sums", "columns"]
+"""How 8-bit codes are scaled: in the usual blocks, in long ones of a small norm, or by mixed columns."""
 
 _FACTOR = "a factor per input channel moved off the weight"
 # A ratio of times is no finer than this.
@@ -108,8 +110,6 @@ class WeightBackend(ABC):
 
     codebook_in_whole_blocks: ClassVar[bool]
     """Whether the rows of a weight with a codebook must be padded to whole blocks."""
-    sums_long: ClassVar[bool] = False
-    """Whether int8 products run faster on 8-bit codes of a small norm, in long blocks."""
 
     @abstractmethod
     def owns(self, packed: Packed) -> bool:
@@ -138,6 +138,10 @@ class WeightBackend(ABC):
     @abstractmethod
     def store(self, arrays: Arrays, form: Form, k: int, codebook: Codebook | None, spool: Spool) -> Storage:
         """`k` counts the node's columns."""
+
+    @abstractmethod
+    def fastest_grid(self, use: Use, n: int, k: int, dtype: ir.DataType, *, decodes: bool) -> ByteGrid:
+        """For a projection with int8 activations. A model that `decodes` mostly runs on one row."""
 
     @abstractmethod
     def cost_of_many_rows(self, form: Form) -> float:

@@ -11,14 +11,16 @@ from types import MappingProxyType
 import numpy as np
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import Choice, NodeKey, PassResult, Quantization, Rounded
+from fuser.contracts.outcomes import Choice, NodeKey, PassResult, Quantization, QuantizedMatrix, Rounded
 from fuser.contracts.passes import Job, Pass
+from fuser.contracts.weights import ByteGrid
 from fuser.formats import Scheme, pack_bits, unpack_bits
 from fuser.operators.lowbit.packed import spooled
+from fuser.quantize.columns import in_columns, mixed, with_mixing
 from fuser.quantize.reference import as_floats, node_keys
 from fuser.quantize.rounding import for_long_sums, quantized
 from fuser.quantize.sparing import check_not_spared
-from fuser.registry import dag_of
+from fuser.registry import dag_of, interface_of
 from fuser.storage.spool import Spool
 from fuser.weights.deciding import for_each_tensor
 from fuser.weights.sources import FloatMatrix
@@ -36,9 +38,8 @@ class QuantizeFloats(Pass):
         if not self.job.quantizes:
             return PassResult()
         sites = WeightSites(dag_of(model))
-        quantizer = _Quantizer(
-            self.job, sites, self.earlier.choices, node_keys(model) if self.job.check else None
-        )
+        keys, decodes = node_keys(model) if self.job.check else None, bool(interface_of(model).states)
+        quantizer = _Quantizer(self.job, sites, self.earlier.choices, keys, decodes)
         rounded = for_each_tensor(quantizer.round_plain, sites.by_tensor(floats=True), self.job, "rounding")
         matrices = MappingProxyType(quantizer.evened(dict(rounded)))
         return PassResult(
@@ -63,6 +64,7 @@ class _Quantizer:
     choices: Mapping[tuple[ir.Node, int], Choice]
     keys: Mapping[ir.Node, NodeKey] | None
     """Of all nodes, where each matrix is also to be kept as floats, for a check against it."""
+    decodes: bool
 
     def round_plain(self, readers: Sequence[Site]) -> list[tuple[Site, Rounded | Refusal]]:
         """All but those that may hold low-bit values already, which the weights' pass takes without loss."""
@@ -97,26 +99,39 @@ class _Quantizer:
         choice = self.choices.get((matrix.site.node, matrix.site.index)) or usual_choice(
             matrix.kind, self.job
         )
-        half = matrix.dtype == ir.DataType.FLOAT16
-        rows, is_expert = matrix.chain.original, matrix.site.node in self.sites.kinds.of_experts
-        long_sums = self.job.backend.weights.sums_long and self.job.accuracy == "int8"
-        # The rounding of the activations then outweighs all that calibration could gain.
-        if long_sums and self.job.quantize == "int8" and matrix.kind == "projection" and not is_expert:
+        rows, half = matrix.chain.original, matrix.dtype == ir.DataType.FLOAT16
+        use, grid = matrix.use, self._grid(matrix)
+        # On the first two grids, the rounding of the activations outweighs all that calibration could gain.
+        if grid == "columns":
+            result, use = in_columns(rows, n, k), with_mixing(use, k)
+        elif grid == "long sums":
             result = for_long_sums(rows, n, k, half=half, longest=longest)
         elif choice.load is not None:
-            reference = None if self.keys is None else as_floats(matrix, choice.load(), self.keys, spool)
-            return Rounded(
-                matrix.use, choice.load, choice.scheme.block, choice.error, reference, choice.loss_share
-            )
+            reference = self._reference(matrix, choice.load, grid)
+            return Rounded(use, choice.load, choice.scheme.block, choice.error, reference, choice.loss_share)
         else:
             result = quantized(rows, n, k, choice.scheme, half=half)
         if result is None:
             raise Refusal("not-finite", None, "it holds NaN or Inf")
         weight, error = result
-        reference = None if self.keys is None else as_floats(matrix, weight, self.keys, spool)
-        return Rounded(
-            matrix.use, set_aside(weight, spool), weight.group, error, reference, choice.loss_share
+        load = set_aside(weight, spool)
+        return Rounded(use, load, weight.group, error, self._reference(matrix, load, grid), choice.loss_share)
+
+    def _grid(self, matrix: FloatMatrix) -> ByteGrid:
+        job, is_expert = self.job, matrix.site.node in self.sites.kinds.of_experts
+        if not job.quantize == job.accuracy == "int8" or matrix.kind != "projection" or is_expert:
+            return "blocks"
+        return job.backend.weights.fastest_grid(
+            matrix.use, matrix.n, matrix.k, matrix.dtype, decodes=self.decodes
         )
+
+    def _reference(
+        self, matrix: FloatMatrix, load: Callable[[], Weight], grid: ByteGrid
+    ) -> QuantizedMatrix | None:
+        if self.keys is None:
+            return None
+        rows = load().dequantized
+        return as_floats(matrix, mixed(rows) if grid == "columns" else rows, self.keys, self.job.spool)
 
     def round_late(self, site: Site, longest: int | None = None) -> Rounded:
         return self.round(FloatMatrix(site, site.cone(self.sites.dag), self.sites.kinds), longest)

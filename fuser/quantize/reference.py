@@ -13,7 +13,7 @@ from fuser.weights.sources import FloatMatrix
 from matchers.graph.scopes import all_nodes
 from matchers.lazy.expr import Array, Shape, Window
 from matchers.weights.consumers.use import Site, Use
-from matchers.weights.weight import Weight
+from matchers.weights.levels import Rows
 
 
 def node_keys(model: ir.Model) -> dict[ir.Node, NodeKey]:
@@ -28,11 +28,11 @@ def node_keys(model: ir.Model) -> dict[ir.Node, NodeKey]:
 
 
 def as_floats(
-    matrix: FloatMatrix, weight: Weight, keys: Mapping[ir.Node, NodeKey], spool: Spool
+    matrix: FloatMatrix, rounded: Rows, keys: Mapping[ir.Node, NodeKey], spool: Spool
 ) -> QuantizedMatrix:
     """The rounded weight in the matrix's own type and shape: what a quantized result must agree with."""
     shape, (reader, index, picker) = matrix.chain.root.shape, place_of(matrix.site)
-    rows = weight.dequantized(Window(0, 0, weight.n)).astype(matrix.dtype.numpy())
+    rows = rounded(Window(0, 0, matrix.n)).astype(matrix.dtype.numpy())
     tensor = spool.add(as_read(rows, matrix.use, shape), matrix.dtype, shape)
     return QuantizedMatrix(keys[reader], index, tensor, picker and keys[picker])
 

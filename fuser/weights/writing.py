@@ -37,7 +37,10 @@ class Rewriter:
 
     def apply(self, node: ir.Node, plan: Plan) -> list[ir.Node]:
         patch, use, epilogue = self._editor.at(node), plan.use, plan.epilogue
-        x = rows_for(patch, self._current(use.input), use)
+        # Products that take one input through the very same links share their nodes.
+        key = (node.graph, use.input, *use.before, use.windows and node)
+        if (x := self._arranged.get(key)) is None:
+            x = self._arranged[key] = rows_for(patch, self._current(use.input), use)
         # The consumer's own factors apply before its result is rounded.
         dtype = plan.form.dtype if epilogue.scales_later else plan.dtype
         y = patch.retype(self._core(patch, x, plan), plan.form.dtype, dtype)

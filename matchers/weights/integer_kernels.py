@@ -15,7 +15,7 @@ from matchers.graph.dag import CODE_TYPES, Dag, sole_reader
 from matchers.graph.refusals import Refusal
 from matchers.lazy.cone import Cone
 from matchers.lazy.evaluate import slabs
-from matchers.lazy.expr import Shape
+from matchers.lazy.expr import Array, Shape
 
 _INT8, _UINT8 = ir.DataType.INT8, ir.DataType.UINT8
 _MICROSOFT = "com.microsoft"
@@ -36,6 +36,14 @@ INTEGER_OPERATORS = {
     (_MICROSOFT, "QMoE"): (2, 5, 8),
 }
 _NO_BYTE_PRODUCT = ("QEmbedLayerNormalization", "QMoE")
+LARGEST_PAIR = 128
+"""Of the sum of two signed neighbours. 255 * 128 and 128 * 256 are the largest products that 16 bits hold."""
+
+
+def pair_sums(rows: Array) -> Array:
+    """The magnitude of the sum of each two neighbours that the kernel adds."""
+    wide = rows.astype(np.promote_types(rows.dtype, np.int16), copy=False)
+    return np.asarray(np.abs(wide[:, :-1:2] + wide[:, 1::2]))
 
 
 @dataclass(frozen=True)
@@ -73,11 +81,9 @@ class IntegerWeight:
             return 0.0
         axes, (k, n) = self._summed_axes(codes.ndim), self.matrix(expr.shape)
         columns = np.moveaxis(codes, axes, range(-len(axes), 0))[(None,) * (codes.ndim == len(axes))]
-        # 255 * 128 and 128 * 256 are the largest products that 16 bits hold.
-        limit, over = 256 if is_left else 128, 0
+        limit, over = LARGEST_PAIR * (1 + is_left), 0
         for window in slabs(len(columns), codes.size // len(columns)):
-            slab = window.of(columns).reshape(-1, k).astype(np.int16)
-            over += int(np.count_nonzero(np.abs(slab[:, : k - 1 : 2] + slab[:, 1::2]) > limit))
+            over += int(np.count_nonzero(pair_sums(window.of(columns).reshape(-1, k)) > limit))
         return over / max(n * (k // 2), 1)
 
     def _summed_axes(self, rank: int) -> tuple[int, ...]:

@@ -30,6 +30,7 @@ from matchers.weights.activation_codes import (
     numbers,
     rounding_of,
 )
+from matchers.weights.row_products import match_row_product
 
 
 class Spelling(NamedTuple):
@@ -87,7 +88,7 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def match_product(dag: Dag, node: ir.Node) -> IntegerProduct | None:
-    if (spelling := SPELLINGS.get(op_of(node))) is None:
+    if (spelling := SPELLINGS.get(op_of(node))) is None or match_row_product(node):
         return None
     codes = [value for index in spelling.codes if (value := operand(node, index)) is not None]
     scales, zeros = ([input_at(node, index) for index in at] for at in (spelling.scales, spelling.zeros))

@@ -17,6 +17,7 @@ from matchers.weights.diagnosis import SAMPLE_ELEMENTS
 from matchers.weights.levels import is_whole
 from matchers.weights.matrix_kinds import MatrixKinds
 from matchers.weights.routes import Route, find_routes
+from matchers.weights.row_products import is_mixing
 
 _READING_STACKS = frozenset({("", "MatMul"), ("", "Gemm"), ("", "Einsum"), ("com.microsoft", "FusedMatMul")})
 
@@ -118,6 +119,8 @@ def _readers(dag: Dag, routes: Mapping[ir.Value, Route]) -> list[Site]:
             sites.extend(
                 Site(node, OUTPUT, y) for y in node.outputs if y.is_graph_output() and _is_chain(dag, y)
             )
+            continue
+        if is_mixing(node):
             continue
         site = _routed_site(dag, node, routes) or _consumer_site(dag, node, scaled)
         if site is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from fuser.contracts.weights import Codebook, Packing, Storage, WeightBackend
+from fuser.contracts.weights import ByteGrid, Codebook, Packing, Storage, WeightBackend
 from fuser.graph.editing import Patch
 from fuser.kernels.tiled import (
     CODE_NORM,
@@ -24,7 +24,7 @@ from fuser.targets import Form
 from fuser.weights.fitting.respelling import Grid, as_integers, coarsest_grid, stepped
 from fuser.weights.writing import for_planes, group_sums, result_of
 from matchers.lazy.expr import Array, Window
-from matchers.weights.consumers.use import Stack
+from matchers.weights.consumers.use import Stack, Use
 from matchers.weights.weight import Floats, Match, Weight
 
 # These follow from the race against float products in the benchmarks.
@@ -34,7 +34,6 @@ _SMALL_NORM = 192
 
 class NativeWeights(WeightBackend):
     codebook_in_whole_blocks = False
-    sums_long = True
 
     def owns(self, packed: Packed) -> bool:
         return packed.tiled
@@ -74,6 +73,9 @@ class NativeWeights(WeightBackend):
         floats = [scales] if zero_points is None or form.zero_point != "float" else [scales, zero_points]
         layout = TileLayout(k, form.bits, form.block_size, form.zero_point, narrowest(*floats), codebook)
         return _Tiles([spooled(spool, layout.pack(b, scales, zero_points))], layout, _claims(b, form, k))
+
+    def fastest_grid(self, use: Use, n: int, k: int, dtype: ir.DataType, *, decodes: bool) -> ByteGrid:
+        return "long sums"
 
     def cost_of_many_rows(self, form: Form) -> float:
         return _MANY_ROWS[form.accuracy]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from fuser.backends.stock.integers import MultiplyIntegers, takes_integers
 from fuser.contracts.backend import LayerBackend, StoredInputs
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
@@ -50,7 +51,7 @@ class KeepResidualsApart(Pass):
 
 
 class StockLayers(LayerBackend):
-    after_lowering = (KeepResidualsApart,)
+    after_lowering = (KeepResidualsApart, MultiplyIntegers)
 
     def has_kernel(self, ours: Operator) -> bool:
         return False
@@ -65,7 +66,9 @@ class StockLayers(LayerBackend):
             if attention.OPERATOR.describes(node) or activation.OPERATOR.describes(node):
                 found = list(dict.fromkeys(filter(None, map(_projection, operands(node)[:3]))))
                 family = [each for each in found if _form(each) == _form(found[-1])]
-                if len({each.graph for each in family}) == 1:
+                # Integer products share their rounding as they are, and a Split would only copy.
+                is_integer = any(takes_integers(self.profile, each) for each in family)
+                if len({each.graph for each in family}) == 1 and not is_integer:
                     yield family
 
     def join(

@@ -6,27 +6,32 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
+from fuser.backends.stock.integers import has_integer_product
 from fuser.backends.stock.stacks import multiply_each, multiply_routed
-from fuser.contracts.weights import Codebook, Packing, Storage, WeightBackend
+from fuser.contracts.weights import ByteGrid, Codebook, Packing, Storage, WeightBackend
 from fuser.graph.editing import Patch
 from fuser.graph.grouping import GROUPING_OPSET
 from fuser.kernels.tiled import holds
 from fuser.operators.lowbit import gather_block_quantized, matmul_bnb4, matmul_nbits
 from fuser.operators.lowbit.matmul_bnb4 import CODEBOOKS, swap_nibbles
 from fuser.operators.lowbit.packed import Arrays, Packed, spooled
+from fuser.operators.row_products import LONGEST_ROW
 from fuser.storage.spool import Spool
 from fuser.targets import Form
 from fuser.weights.fitting.respelling import as_integers, coarsest_grid, recoded, stepped
 from fuser.weights.writing import multiply
 from matchers.graph.refusals import Refusal
 from matchers.lazy.expr import Array, Window
-from matchers.weights.consumers.use import Stack
+from matchers.weights.consumers.use import Stack, Use
+from matchers.weights.row_products import MIXER
 from matchers.weights.weight import Floats, Match, Weight
 
 # Starting a node takes onnxruntime as long as dequantizing this many weights. For a few nodes it is noise.
 _WEIGHTS_PER_NODE, _FEW_NODES = 1024, 8
 # onnxruntime's int8 products on many rows, but for those of 4 bits in blocks of 32 or more.
 _SLOW_ROWS = 1.4
+# With fewer columns or rows, the nodes around an integer product take most of what it gains.
+_NARROWEST_IN_COLUMNS = 128
 
 
 class StockWeights(WeightBackend):
@@ -94,6 +99,12 @@ class StockWeights(WeightBackend):
             ranks = (3, self.profile.scales_ranks[0], self.profile.zero_point_ranks[0])
             parts = [part.ravel() if rank == 1 else part for part, rank in zip(parts, ranks, strict=False)]
         return _Blocks([spooled(spool, part) for part in parts], spool)
+
+    def fastest_grid(self, use: Use, n: int, k: int, dtype: ir.DataType, *, decodes: bool) -> ByteGrid:
+        is_plain = dtype == ir.DataType.FLOAT and use.rank and not (use.stack or use.windows)
+        fits = min(n, k) >= _NARROWEST_IN_COLUMNS and k <= LONGEST_ROW and k % len(MIXER) == 0
+        is_faster = has_integer_product(self.profile) and not decodes
+        return "columns" if is_plain and fits and is_faster else "blocks"
 
     def cost_of_many_rows(self, form: Form) -> float:
         is_slow = form.accuracy == "int8" and (form.bits != 4 or form.block_size < 32)

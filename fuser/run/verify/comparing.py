@@ -13,6 +13,7 @@ from fuser.layers.experts.stock.reading import always_rounds
 from fuser.results.runs import Comparison, Distance, Tolerance, worst
 from fuser.run.measured import MeasuredModel
 from matchers.graph.ops import CASTS, REARRANGES
+from matchers.weights.row_products import match_row_product
 
 _MOST_SAMPLES = 1 << 16
 # Entries that are masked out are this large at least, and this many times larger than all the others.
@@ -197,7 +198,12 @@ def _accuracy(node: ir.Node) -> str:
         return coarsest_mode([x.value for name, x in node.attributes.items() if name.endswith("accuracy")])
     has_level = node.op_type in ("MatMulNBits", "QMoE")
     rounds = has_level and node.attributes.get_int("accuracy_level") == INT8_LEVEL
-    return "int8" if rounds or always_rounds(node) else "exact"
+    return "int8" if rounds or has_no_exact_mode(node) else "exact"
+
+
+def has_no_exact_mode(node: ir.Node) -> bool:
+    """Whether it rounds its activations, whatever its attributes say."""
+    return always_rounds(node) or match_row_product(node) is not None
 
 
 def _fused_at_load(node: ir.Node) -> bool:

@@ -16,11 +16,11 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.io.proto.walks import named_tensors, scopes_within
-from fuser.layers.experts.stock.reading import always_rounds, may_clear_its_input
+from fuser.layers.experts.stock.reading import may_clear_its_input
 from fuser.run.engine import UNSHARED, Arrays, Engine, EngineError, SessionSettings, Shared
 from fuser.run.isolation import Limits, Metered, borrowed
 from fuser.run.measured import MeasuredModel
-from fuser.run.verify.comparing import sums_products
+from fuser.run.verify.comparing import has_no_exact_mode, sums_products
 from fuser.run.verify.taps import Taps
 from fuser.run.verify.unspecified import Change, fillings, underspecified_nodes
 from fuser.targets.versions import installed_release
@@ -92,7 +92,7 @@ def _engine(measured: MeasuredModel, mode: RunMode, taps: Taps | None) -> tuple[
     """Its class, and the arguments of that. A model that is altered leaves its external data where it is."""
     settings = SessionSettings(optimize=mode.optimize, tiled=measured.tiled, exact=mode.exact)
     nodes = list(measured.model.graph.all_nodes())
-    if mode.exact and any(map(always_rounds, nodes)):
+    if mode.exact and any(map(has_no_exact_mode, nodes)):
         mode = replace(mode, form="unfused")
     if not (
         taps or mode != RunMode(mode.form, mode.optimize) or any(node.op_type in RANDOM for node in nodes)
