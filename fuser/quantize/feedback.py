@@ -1,24 +1,28 @@
 """Quantizes a float matrix for the inputs that it will see: each column makes up for the errors before it.
 
 This is GPTQ (Frantar and others, 2022) in the form of LDLQ (Chee and others, 2023), which needs no inverse.
+The columns of a block follow each other, so that it is rounded on several grids, and the best is kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from fuser.formats import Scheme
 from fuser.quantize.moments import Factor, Moments
-from fuser.quantize.rounding import as_blocks, best_grid, levels_of, quantized
-from matchers.lazy.evaluate import slabs
+from fuser.quantize.rounding import as_blocks, best_grid, grids, levels_of, narrowed, quantized, relative
 from matchers.lazy.expr import Array, Window
 from matchers.weights.levels import Rows
 from matchers.weights.weight import Weight
 
-# Each column costs a few calls for each slab, so these slabs are larger than others.
-_SLAB_ELEMENTS = 1 << 23
-# Errors are passed on by one product for so many columns, then for fewer among those, then one by one.
-_SPANS = (256, 16)
+# Each column costs a few calls for each slab of rows, and a block on all its grids should fit the cache.
+_SLAB_ROWS = 2048
+# Errors are passed on by one product for so many columns, then for a block, a run in it, and a column.
+_PANEL, _RUN = 256, 8
+# The least and the most of the steps that are tried, as shares of the one that just spans a block.
+_SHARES = {2: (0.55, 0.9), 3: (0.76, 1.0), 4: (0.89, 1.03), 5: (0.95, 1.03), 6: (0.98, 1.04), 8: (1.0, 1.02)}
+_GRIDS = 5
 _SAMPLED_RUNS, _SAMPLED_RUN = 16, 4
 
 
@@ -40,17 +44,21 @@ def calibrated(
     codes = np.empty((n, k), np.uint8)
     scale, zero = (np.empty((n, -(-k // scheme.block)), np.float32) for _ in range(2))
     error = total = 0.0
-    count = -(-n * k // _SLAB_ELEMENTS)
+    count = -(-n // _SLAB_ROWS)
     for window in (Window(0, n * i // count, n * (i + 1) // count) for i in range(count)):
         values = np.asarray(rows(window), np.float32)
         if not np.isfinite(values).all():
             return None
-        step, origin = window.of(scale), window.of(zero)
-        for part in slabs(len(values), 8 * k):
-            blocks, weights = _weighted_blocks(part.of(values), factor.pivots, scheme.block)
-            grid = best_grid(blocks, scheme, half=half, norm=norm, weights=weights)
-            part.of(step).flat, part.of(origin).flat = grid
-        window.of(codes)[...], errors = _swept(values, step, origin, scheme, factor)
+        errors = np.empty(values.shape[::-1], np.float32)
+        for span, carried in _blocks(factor, scheme.block, errors):
+            order = factor.order[span]
+            first, within = int(order.min()), order % scheme.block
+            columns, block = slice(first, first + len(order)), first // scheme.block
+            own = values[:, columns].copy().T[within]
+            levels, step, origin = _rounded(own, carried, factor, span, scheme, half, norm)
+            errors[span] = own - levels * step
+            window.of(codes)[:, columns] = (levels + origin).astype(np.uint8)[np.argsort(within)].T
+            window.of(scale)[:, block], window.of(zero)[:, block] = step, origin
         error += float(np.einsum("ij,ij->", errors, errors, dtype=np.float64))
         total += float(np.einsum("ij,ij->", values, values, dtype=np.float64))
     return Weight(codes, scheme.bits, scheme.block, scale, zero), (error / total) ** 0.5 if total else 0.0
@@ -62,40 +70,67 @@ def predicted_errors(
     """For each scheme, about the squared error that `calibrated` leaves in the product, from a few rows."""
     starts = np.unique(np.arange(_SAMPLED_RUNS) * n // _SAMPLED_RUNS // _SAMPLED_RUN) * _SAMPLED_RUN
     windows = (Window(0, start, min(start + _SAMPLED_RUN, n)) for start in starts.tolist())
-    values = np.nan_to_num(
-        np.concatenate([rows(window) for window in windows], dtype=np.float32), posinf=0, neginf=0
-    )
+    values = np.concatenate([rows(window) for window in windows], dtype=np.float32)
+    values[~np.isfinite(values)] = 0
     pivots = moments.factor(plain_share).pivots if moments and moments.rows else np.ones(k, np.float32)
     errors = []
     for scheme in schemes:
-        blocks, weights = _weighted_blocks(values, pivots, scheme.block)
+        blocks = as_blocks(values, scheme.block)
+        weights = np.tile(as_blocks(pivots[None], scheme.block), len(values))
         step, origin = best_grid(blocks, scheme, half=False, weights=weights)
         error = levels_of(blocks, step, origin, scheme.bits) * step - blocks
         errors.append(float((np.square(error, dtype=np.float64) * weights).sum()) * n / len(values))
     return errors
 
 
-def _weighted_blocks(values: Array, pivots: Array, block: int) -> tuple[Array, Array]:
-    return as_blocks(values, block), np.tile(as_blocks(pivots[None], block), len(values))
+def _blocks(factor: Factor, block: int, errors: Array) -> Iterator[tuple[slice, Array]]:
+    """Each block's place in the order, and what it takes of the `errors` that the caller has set by then."""
+    edges = np.flatnonzero(np.diff(factor.order // block, prepend=-1, append=-1)).tolist()
+    count = _PANEL // block
+    for panel in (edges[at : at + count + 1] for at in range(0, len(edges) - 1, count)):
+        first, last = panel[0], panel[-1]
+        far = factor.feedback[first:last, :first] @ errors[:first]
+        for start, stop in pairwise(panel):
+            near = factor.feedback[start:stop, first:start] @ errors[first:start]
+            yield slice(start, stop), near + far[start - first : stop - first]
 
 
-def _swept(values: Array, step: Array, zero: Array, scheme: Scheme, factor: Factor) -> tuple[Array, Array]:
-    """The codes of [rows, k] on the given grids, and their errors as [k, rows] in the order of rounding."""
-    order, feedback, (wide, narrow) = factor.order, factor.feedback, _SPANS
-    step, zero = np.ascontiguousarray(step.T), np.ascontiguousarray(zero.T)
-    errors = np.empty(values.shape[::-1], np.float32)
-    for window in slabs(len(values), 8 * len(order)):
-        errors[:, window.start : window.stop] = window.of(values).take(order, axis=1).T
-    codes = np.empty(errors.shape, np.uint8)
-    for first in range(0, len(order), wide):
-        wanted = errors[first : first + wide] + feedback[first : first + wide, :first] @ errors[:first]
-        for start in range(first, first + len(wanted), narrow):
-            near = wanted[start - first :][:narrow]
-            near += feedback[start : start + narrow, first:start] @ errors[first:start]
-            for at, column in enumerate(near, start):
-                column += feedback[at, start:at] @ errors[start:at]
-                block = order[at] // scheme.block
-                levels = levels_of(column, step[block], zero[block], scheme.bits)
-                codes[order[at]] = levels + zero[block]
-                errors[at] -= levels * step[block]
-    return codes.T, errors
+def _rounded(
+    own: Array, carried: Array, factor: Factor, span: slice, scheme: Scheme, half: bool, norm: int | None
+) -> tuple[Array, Array, Array]:
+    """The levels of one block of [columns, rows], and each row's step and zero point."""
+    order, feedback = factor.order[span], np.tril(factor.feedback[span, span])
+    pivots, each = factor.pivots[order], np.arange(own.shape[1])
+    wanted = own + np.linalg.inv(feedback) @ carried
+
+    stored = np.zeros((scheme.block, len(each)), np.float32)
+    stored[order % scheme.block], size = relative(wanted)
+    steps, zeros = grids(stored, scheme, norm, np.linspace(*_SHARES[scheme.bits], _GRIDS).tolist())
+    steps = narrowed(steps * size, half)
+    errors = wanted[:, None] / steps
+    errors += zeros
+    costs = _sweep(errors.reshape(len(own), -1), feedback, pivots, 2**scheme.bits - 1).reshape(steps.shape)
+    best = np.argmin(costs * np.square(steps / size), axis=0)
+    step, error = steps[best, each], errors.reshape(len(own), -1).take(best * len(each) + each, axis=1)
+    levels = np.rint(wanted / step - error)
+
+    # Least squares corrects the step for these levels.
+    whitening = feedback * np.sqrt(pivots)[:, None]
+    along, left = whitening @ levels, whitening @ error
+    change = np.einsum("ij,ij->j", along, left) / np.maximum(np.einsum("ij,ij->j", along, along), 1e-20)
+    return levels, narrowed(step * (1 + np.clip(change, -0.5, 0.5)), half), zeros[best, each]
+
+
+def _sweep(values: Array, feedback: Array, pivots: Array, top: int) -> Array:
+    """Rounds [columns, tries] to codes up to `top`. Leaves the errors there, and gives each try's cost."""
+    costs, code = np.zeros_like(values[0]), np.empty_like(values[0])
+    for start in range(0, len(values), _RUN):
+        stop = start + _RUN
+        wanted = feedback[start:stop, :start] @ values[:start]
+        for at, column in enumerate(wanted, start):
+            column += feedback[at, start : at + 1] @ values[start : at + 1]
+            np.rint(column, out=code).clip(0, top, out=code)
+            values[at] -= code
+            column -= code
+        costs += pivots[start:stop] @ np.square(wanted, out=wanted)
+    return costs

@@ -5,10 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fuser.quantize.rounding import BLOCKS
 from matchers.lazy.expr import Array
 
 _PANEL = 256
-_DAMPING, _SHRINKAGE = 0.01, 0.5
+# Samples are few, and other text is not like them. So the diagonal grows by a share of itself and one of its
+# mean, times the root of K over the rows. Under a few dozen rows, not even the diagonal is to be trusted.
+_OWN_SHARE, _MEAN_SHARE, _FEW_ROWS = 0.3, 0.5, 32
+# A row is scaled to this power of its norm, up to so many times the median. At full weight, the massive
+# activations of a few tokens would drown all others.
+_NORM_POWER, _LARGEST_NORM = 0.25, 1e4
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,9 +23,9 @@ class Factor:
 
     order: NDArray[np.intp]
     feedback: Array
-    """U', of which only the part below the diagonal is set: how much of each earlier error a column takes."""
+    """U', set only up to its diagonal: how much of each earlier error a column takes."""
     pivots: Array
-    """D in the input's own order: what the squared error of a column costs, once later ones made up for it."""
+    """D in the input's own order: what a column's squared error costs once later ones made up for it."""
 
 
 class Moments:
@@ -36,7 +42,11 @@ class Moments:
         x = np.asarray(x, np.float32).reshape(-1, self.k)
         norms = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))
         telling = np.isfinite(norms) & (norms > 1e-30)
-        x = x[telling] * (1 / norms[telling, None]).astype(np.float32)
+        if not telling.any():
+            return
+        norms = norms[telling]
+        scaled = np.minimum(norms, _LARGEST_NORM * np.median(norms)) ** _NORM_POWER
+        x = x[telling] * (scaled / norms).astype(np.float32)[:, None]
         for start in range(0, self.k, _PANEL):
             stop = start + _PANEL
             self._sums[start:stop, :stop] += x[:, start:stop].T @ x[:, :stop]
@@ -53,11 +63,11 @@ class Moments:
         k, sums = self.k, self._sums
         for start in range(_PANEL, k, _PANEL):
             sums[:start, start : start + _PANEL] = sums[start : start + _PANEL, :start].T
-        unit = np.float32(k / self.rows * (1 - plain_share))
-        diagonal = sums.diagonal() * unit
-        doubt = min(_SHRINKAGE * k / self.rows, 1e3)
-        diagonal = diagonal * (1 + doubt) + _DAMPING + plain_share + (1 + doubt) * 16 / self.rows
-        order = np.argsort(-diagonal, kind="stable")
+        unit = np.float32((1 - plain_share) / sums.diagonal().mean())
+        doubt = (k / self.rows) ** 0.5
+        diagonal = sums.diagonal() * unit * (1 + _OWN_SHARE * doubt)
+        diagonal += _MEAN_SHARE * doubt * (1 + _FEW_ROWS / self.rows) + plain_share
+        order = _order(diagonal)
         matrix = np.empty_like(sums)
         for start in range(0, k, _PANEL):
             stop = start + _PANEL
@@ -66,6 +76,15 @@ class Moments:
         pivots = np.empty(k, np.float32)
         pivots[order] = _factor_in_place(matrix)
         return Factor(order, matrix, pivots)
+
+
+def _order(diagonal: Array) -> NDArray[np.intp]:
+    """The costliest columns first, as most others can then make up for them, but each block's together."""
+    keys = [-diagonal]
+    for block in BLOCKS:
+        blocks = np.arange(len(diagonal)) // block
+        keys += [blocks, -(np.bincount(blocks, diagonal) / np.bincount(blocks))[blocks]]
+    return np.lexsort(keys)
 
 
 def _factor_in_place(matrix: Array) -> Array:
