@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fuser import io
+from fuser.checkpoints.fusing import fuse_checkpoint, fuse_from_hub
 from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
 from fuser.fusing.folder import fuse_folder
 from fuser.fusing.model import FuseResult, fuse_model
 from fuser.fusing.options import Options, StrPath
+from fuser.io.folders.listing import HUB, Listing
 from fuser.results.report import Report
 
 if TYPE_CHECKING:
@@ -48,13 +50,16 @@ def fuse(
 ) -> FuseResult | Any:
     """Fuse every low-bit weight that can be proved unchanged, and write the model if `output` is given.
 
-    For a folder, `output` is a folder too, and the result is a FolderResult. What is passed in is not
-    changed. Raises CheckError, and writes nothing, if `strict` finds a weight left or `check` finds other
-    results than the original's; FuserError for bad usage or bad input.
+    For a folder or the string "hf:OWNER/NAME", `output` is a folder, and the result is a FolderResult. What
+    is passed in is not changed. Raises CheckError, and writes nothing, if `strict` finds a weight left or
+    `check` finds other results than the original's; FuserError for bad usage or bad input.
     """
     options, path = Options.of(locals()), None if output is None else Path(output)
+    if isinstance(model_or_path, str) and model_or_path.startswith(HUB):
+        return fuse_from_hub(model_or_path, path, options)
     if isinstance(model_or_path, str | os.PathLike) and os.path.isdir(model_or_path):  # noqa: PTH112
-        return fuse_folder(Path(model_or_path), path, options)
+        listing = Listing.of(Path(model_or_path), needs_models=False)
+        return (fuse_folder if listing.models else fuse_checkpoint)(listing, path, options)
     if genai:
         raise FuserError("--genai needs a folder, with the model, its config.json and its tokenizer")
     return fuse_model(model_or_path, path, options)

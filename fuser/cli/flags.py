@@ -21,7 +21,12 @@ _LIKE_A_SHAPE = re.compile(
 
 Model = Annotated[Path, Argument(metavar="IN", help="The ONNX model.", show_default=False)]
 ModelOrFolder = Annotated[
-    Path, Argument(metavar="IN", help="The ONNX model, or a folder of models.", show_default=False)
+    str,
+    Argument(
+        metavar="IN",
+        help="An ONNX model, a folder of them, a checkpoint, or hf:OWNER/NAME.",
+        show_default=False,
+    ),
 ]
 InputShapes = Annotated[
     list[str] | None,

@@ -1,6 +1,6 @@
 """Fuses every model of a folder, and gives the output all else that a runtime needs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from fuser.fusing.options import Options
 from fuser.fusing.rewiring.folder import rewired
 from fuser.io.folders import record
 from fuser.io.folders.listing import Listing, is_model
-from fuser.io.folders.writing import check_apart, copy, lies_in, writing
+from fuser.io.folders.writing import check_apart, check_folder, copy, lies_in, writing
 from fuser.kernels import library
 from fuser.report.files import check_report_form, check_report_path, write_report
 from fuser.report.summary import PrintableFolderReport
@@ -34,20 +34,29 @@ from fuser.results.report import Caution, FolderResult, Report
 from fuser.results.runs import Verification
 
 
-def fuse_folder(root: Path, output: Path | None, options: Options) -> FolderResult:
-    listing = Listing.of(root)
+def check_destinations(listing: Listing, output: Path | None, options: Options) -> None:
+    """What can be refused before any model is read, or built."""
     if output is not None:
-        check_apart(root, listing.names, output)
+        check_apart(listing.root, listing.names, output)
         if is_model(output.name) and not output.is_dir():
-            raise FuserError(
-                f"{shown(root)}: this is a folder, so the output must be one too; to write "
-                f"{shown(output)}, name a model file, such as {listing.models[0]!r}"
-            )
+            hint = f"; to write {shown(output)}, name a model file, such as "
+            hint = f"{hint}{listing.models[0]!r}" if listing.models else ""
+            raise FuserError(f"{shown(listing.root)}: this is a folder, so the output must be one too{hint}")
+        check_folder(output)
+    if options.report is not None:
+        _check_report(Path(options.report), listing, output, {})
+
+
+def fuse_folder(
+    listing: Listing, output: Path | None, options: Options, earlier: Sequence[str] = ()
+) -> FolderResult:
+    """`earlier` has notes on where the folder came from."""
+    check_destinations(listing, output, options)
     originals = members_of(listing, options)
     if options.genai and (pairs := pairs_of(originals)):
         check_pair(listing, pairs[0])
     with rewired(originals, options) as (members, notes):
-        return _fuse_members(listing, output, options, originals, members, notes)
+        return _fuse_members(listing, output, options, originals, members, [*earlier, *notes])
 
 
 def _fuse_members(
@@ -86,7 +95,7 @@ def _fuse_members(
         )
     else:
         read = [name for name in listing.names if name not in left_out]
-        with writing(output, record.Origin.of(listing.root, read), planned) as (stage, ownership):
+        with writing(output, record.Origin.of(listing, read), planned) as (stage, ownership):
             done, wholes = _fuse_all(
                 listing.root,
                 originals,
@@ -109,9 +118,11 @@ def _fuse_members(
         if flags
     ]
     report = PrintableFolderReport(
-        str(listing.root),
+        listing.name,
         str(output) if output else None,
-        tuple(replace(x, source=str(listing.root / name)) for name, (x, _) in zip(names, done, strict=True)),
+        tuple(
+            replace(x, source=str(Path(listing.name, name))) for name, (x, _) in zip(names, done, strict=True)
+        ),
         tuple(sorted([*copies, *configs.names])) if output else (),
         (*notes, *configs.notes),
         {name: reason for name, reason in left_out.items() if name not in copies} if output else {},

@@ -20,12 +20,15 @@ VERSION = 1
 T = TypeVar("T")
 
 
+def folder() -> Path:
+    """Ours, in the user's cache folder."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
+    return Path(home, "onnx-fuser")
+
+
 def path() -> Path:
     """ONNX_FUSER_TUNING, or tuning.json in the user's cache folder."""
-    if named := os.environ.get("ONNX_FUSER_TUNING"):
-        return Path(named)
-    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (never raises)
-    return Path(folder, "onnx-fuser", "tuning.json")
+    return Path(os.environ.get("ONNX_FUSER_TUNING") or folder() / "tuning.json")
 
 
 def load(device: str, parse: Callable[[Any], T]) -> T | None:
@@ -51,8 +54,8 @@ def store(device: str, section: Any) -> None:
     target = path()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, target.name)
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            draft = Path(scratch, target.name)
             draft.write_text(text, encoding="utf-8")
             draft.replace(target)
     except OSError as error:

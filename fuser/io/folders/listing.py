@@ -12,6 +12,8 @@ from fuser.errors import FuserError, blaming, shown
 from fuser.io.read.external import LIBRARIES
 from fuser.results.report import Omission
 
+HUB = "hf:"
+"""The start of a model's name on the Hugging Face hub."""
 # One file for a model, or one for each tensor, under the names that torch's exporter gives them.
 _DATA = re.compile(
     r".*\.onnx(_data(_\d+)?|(\.[0-9a-f]+)?\.data)|onnx__\w+_\d+|.+\.(weight|bias)|.*_attr__value",
@@ -35,15 +37,28 @@ class Listing:
     names: tuple[str, ...]
     passed_over: Mapping[str, Omission]
     """What was not even looked into."""
+    alias: str | None = None
+    """The checkpoint that the user named, if `root` only stands in for it."""
 
     @classmethod
-    def of(cls, root: Path) -> "Listing":
+    def of(cls, root: Path, *, needs_models: bool = True) -> "Listing":
         found = {path.relative_to(root).as_posix(): why for path, why in _walk(root, ())}
         names = tuple(name for name, why in found.items() if why is None)
         listing = cls(root, names, {name: why for name, why in found.items() if why is not None})
-        if not listing.models:
+        if needs_models and not listing.models:
             raise FuserError(f"{shown(root)}: this folder and its subfolders hold no .onnx file")
         return listing
+
+    @property
+    def name(self) -> str:
+        return self.alias or str(self.root)
+
+    @property
+    def place(self) -> str:
+        """It is the same however the input is spelt, and for each revision on the hub."""
+        return (
+            self.name.partition("@")[0] if (self.alias or "").startswith(HUB) else os.path.realpath(self.name)
+        )
 
     @property
     def models(self) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fuser.errors import FuserError, blaming, shown
-from fuser.io.folders.listing import is_model, is_our_library
+from fuser.io.folders.listing import Listing, is_model, is_our_library
 from fuser.io.read.external import DataUsers
 from fuser.io.write.atomic import STAGE_PREFIX, digest, write_synced
 
@@ -24,18 +24,18 @@ class Origin:
     """An input folder. It stays the same one when it is edited, and when it is moved."""
 
     place: str
-    """The SHA-256 of its real path, which is not itself stored, as output folders are published."""
+    """The SHA-256 of `Listing.place`, which is not itself stored, as output folders are published."""
     content: str
     """The SHA-256 of the names and the bytes of the files that a run reads."""
     models: frozenset[str]
 
     @classmethod
-    def of(cls, root: Path, names: Collection[str]) -> "Origin":
-        digests = {}
+    def of(cls, listing: Listing, names: Collection[str]) -> "Origin":
+        root, digests = listing.root, {}
         for name in sorted(names):
             with blaming(root / name, "read it"):
                 digests[name] = digest(root / name)
-        parts = os.fsencode(os.path.realpath(root)), json.dumps(digests).encode()
+        parts = os.fsencode(listing.place), json.dumps(digests).encode()
         place, content = (hashlib.sha256(part).hexdigest() for part in parts)
         return cls(place, content, frozenset(filter(is_model, names)))
 

@@ -33,6 +33,15 @@ def check_apart(inputs: Path, names: Iterable[str], output: Path) -> None:
             raise InvalidModel(f"cannot write it: the input's {linked!r} is a link into this folder")
 
 
+def check_folder(output: Path) -> None:
+    with blaming(output, "write it"):
+        real = Path(os.path.realpath(output))
+        if not real.parent.is_dir():
+            raise InvalidModel(f"cannot write it: the folder {shown(output.parent)} does not exist")
+        if real.exists() and not real.is_dir():
+            raise InvalidModel("cannot write it: the input is a folder, and this is a file")
+
+
 def lies_in(path: Path, folder: Path) -> bool:
     """By the disk, and not by the names: a file system may ignore case, or be mounted twice."""
     real = Path(os.path.realpath(path))
@@ -49,11 +58,7 @@ def writing(
     """
     with blaming(output, "write it"):
         real = Path(os.path.realpath(output))
-        if not real.parent.is_dir():
-            raise InvalidModel(f"cannot write it: the folder {shown(output.parent)} does not exist")
-        if (exists := real.exists()) and not real.is_dir():
-            raise InvalidModel("cannot write it: the input is a folder, and this is a file")
-        ownership = Ownership(output, origin)
+        exists, ownership = real.exists(), Ownership(output, origin)
         ownership.check(planned)
         # Inside a folder that exists, as it may be another disk, or the only place that we can write to.
         with atomic.staging(real / record.NAME if exists else real) as stage:
