@@ -115,7 +115,7 @@ def _fuse(listing: Listing, output: Path | None, options: Options, notes: list[s
     try:
         if not options.genai and _suits_genai(listing, options):
             try:
-                return fuse_folder(listing, output, for_genai(options), notes)
+                return fuse_folder(listing, output, _for_genai(options), notes)
             except FuserError as error:
                 if isinstance(error, CheckError) or not re.search(
                     "genai|--shared-cache|_token_id", renamed(error)
@@ -130,13 +130,16 @@ def _fuse(listing: Listing, output: Path | None, options: Options, notes: list[s
         raise
 
 
-def for_genai(options: Options) -> Options:
-    return replace(options, genai=True, shared_cache=True, skip_padding=False)
+def _for_genai(options: Options) -> Options:
+    """Without what `--fast` adds under a `--genai` that was given, which changes types and shapes."""
+    implied = options.implied - {"shared_cache", "skip_padding"}
+    return replace(options, genai=True, shared_cache=True, skip_padding=False, implied=implied)
 
 
 def _suits_genai(listing: Listing, options: Options) -> bool:
     """A lone decoder does. Whisper gets other inputs and outputs, so it does only if it is newly built."""
-    if "attention" in options.skip or backend_for(options.profile).caches.why_not():
+    is_refused = "attention" in options.skip or backend_for(options.profile).caches.why_not()
+    if is_refused or (options.skip_padding and "skip_padding" not in options.implied):
         return False
     members = members_of(listing, replace(options, genai=True))
     if options.is_built and (pairs := pairs_of(members)):
