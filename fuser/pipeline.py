@@ -1,6 +1,7 @@
 """The passes of `fuse`, in order."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -38,6 +39,7 @@ from fuser.quantize.quantizing import QuantizeFloats
 from fuser.registry import KINDS, OPERATORS
 from fuser.results.report import Report
 from fuser.weights.fusing import FuseWeights
+from matchers.weights.naming import NamedMatrices
 
 OPENING = (
     FreezeInitializers,
@@ -110,7 +112,7 @@ def apply(factories: Iterable[PassFactory], model: ir.Model, job: Job, done: Pas
 
 def run(model: ir.Model, job: Job, notes: Sequence[str]) -> tuple[Report, PassResult]:
     """Changes the model in place. `notes` are those from reading it."""
-    before = first_report(model, job)
+    before, job = first_report(model, job), replace(job, kept=NamedMatrices(job.keep_float, model))
     with constant_initializers(model):
         done = apply(passes(job.backend.layers), model, job, PassResult(notes=notes))
     tidy(model, OPERATORS)

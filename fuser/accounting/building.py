@@ -1,7 +1,7 @@
 """The report of one model: its totals before the first pass, and all the rest after the last."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from fuser.accounting.ledger import ledger, matrices, storage
 from fuser.accounting.suggestions import Advisor
-from fuser.contracts.outcomes import LayerOutcome, PassResult, WeightOutcome
+from fuser.contracts.outcomes import LayerOutcome, PassResult, Spared, WeightOutcome
 from fuser.contracts.passes import Job
 from fuser.errors import flag
 from fuser.formats import DOMAIN, SHARED_CACHE
@@ -18,6 +18,7 @@ from fuser.kernels import library
 from fuser.operators.checks import type_name
 from fuser.operators.operator import CompositeOperator, WeightOperator
 from fuser.registry import dag_of, infer_shapes, operator_of, release_needed
+from fuser.report.phrases import counted
 from fuser.report.summary import PrintableReport
 from fuser.results.report import Caution, LayerReport, Report, Step, WeightReport
 from fuser.storage.tensors import stored_bytes
@@ -46,11 +47,15 @@ def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> R
     integers = {node: reports for node, reports in found.items() if node not in written}
     entries = ledger(model, infer_shapes(model).types, done, integers)
     advisor, weights = Advisor(dag, job, done, entries), _weights(dag, done, integers)
-    stored, others = storage(entries), tuple(matrices(entries, integers))
+    spared = {id(tensor): each.reason for each in done.spared for tensor in each.tensors}
+    reasons = {entry.name: spared.get(id(entry.tensor)) for entry in entries}
+    others = tuple(replace(each, reason=reasons[each.name]) for each in matrices(entries, integers))
+    stored = storage(entries)
     all_float = not weights and any(each.is_float for each in others)
     notes = [
         *fast_note(job.left_out),
         *done.notes,
+        *_spared_notes(job, done.spared),
         *map(Caution, advisor.slower_note()),
         *_too_old(runtime, needed),
     ]
@@ -86,6 +91,14 @@ def fast_note(left_out: Mapping[str, str]) -> list[str]:
     names = (name for name in _FAST if name in left_out)
     parts = [f"{flag(name)}{' fuser' * (name == 'target')} ({left_out[name]})" for name in names]
     return [f"--fast leaves out {', '.join(parts)}"] if parts else []
+
+
+def _spared_notes(job: Job, spared: Sequence[Spared]) -> Iterator[str]:
+    option, reasons = "--quantize" if job.quantize else "--bits", Counter(each.reason for each in spared)
+    for why, count in sorted(reasons.items()):
+        yield f"{option} left {counted(count, 'weight')} float: {why}"
+    for pattern in (x for x in job.kept.idle if not any(repr(x) in why for why in reasons)):
+        yield f"--keep-float {pattern!r} matches no float matrix, nor a node that reads one"
 
 
 def _library(model: ir.Model) -> str | None:

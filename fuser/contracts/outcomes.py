@@ -81,6 +81,14 @@ class FloatWeight:
     """For low-bit values that would run slower: their form, and how much padding widens them."""
 
 
+@dataclass(frozen=True, eq=False)
+class Spared:
+    """A matrix that quantizing leaves float, as one node reads it."""
+
+    tensors: Sequence[ir.TensorProtocol]
+    reason: str
+
+
 @dataclass(frozen=True)
 class Cache:
     """The keys and values that a decoder's fused attentions keep."""
@@ -139,6 +147,7 @@ class PassResult:
     quantization: Quantization | None = None
     floats: Sequence[FloatWeight] = ()
     """Without `--quantize`."""
+    spared: Sequence[Spared] = ()
     cache: Cache | None = None
     could_skip_padding: bool = False
     """`--skip-padding` is not in force, and would work."""

@@ -14,6 +14,7 @@ from fuser.contracts.outcomes import PassResult
 from fuser.errors import FuserError, flag
 from fuser.storage.spool import Spool
 from fuser.targets import Profile
+from matchers.weights.naming import NamedMatrices
 
 Progress = Callable[[int, int], None]
 """Called with the steps done, and their total."""
@@ -68,6 +69,8 @@ class Job(PassOptions):
     path: Path | None
     """Of the input, for messages."""
     calibration: Calibration | None = None
+    kept: NamedMatrices = field(default_factory=NamedMatrices)
+    """What `keep_float` names."""
 
     @property
     def profile(self) -> Profile:

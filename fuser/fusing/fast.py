@@ -36,6 +36,7 @@ def with_fast(options: "Options", *, has_target: bool) -> "Options":
     accuracy = "int8" if "int8" in profile.accuracies else "exact"
     forms = (Form("matmul", 8, BLOCK, "float32", zeros, accuracy) for zeros in ("none", "packed"))
     gains = any(not profile.rejects(form) and profile.cost(form) < 1 for form in forms)
+    gains |= bool(options.keep_float or options.calibrate)
     reasons = {
         "accuracy": accuracy != "int8" and f"{profile.name} has no int8 mode",
         "quantize": not gains and f"{profile.name} has no 8-bit product that is known to beat a float one",

@@ -9,6 +9,7 @@ from fuser import io
 from fuser.errors import FuserError, flag
 from fuser.formats import LAST_LOGITS
 from fuser.fusing.options import Options
+from fuser.fusing.patterns import check_patterns
 from fuser.fusing.progress import part
 from fuser.io.folders.listing import Listing
 from fuser.passes.decoding.last_logits import MASK_OPSET
@@ -49,6 +50,7 @@ class Member:
 def members_of(listing: Listing, options: Options) -> list[Member]:
     are_several = (options.shared_cache or options.check or options.skip_padding) and len(listing.models) > 1
     outlined = options.last_logits or options.genai or are_several
+    check_patterns([listing.root / name for name in listing.models], options)
     return [Member.of(listing.root, name, outlined=outlined) for name in listing.models]
 
 

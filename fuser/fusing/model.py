@@ -15,6 +15,7 @@ from fuser.contracts.outcomes import PassResult, QuantizedMatrix
 from fuser.contracts.passes import Job
 from fuser.errors import CheckError, FuserError
 from fuser.fusing.options import Options
+from fuser.fusing.patterns import check_patterns
 from fuser.fusing.progress import STEPS
 from fuser.graph.editing import constant_initializers
 from fuser.pipeline import OPENING, apply, run
@@ -65,6 +66,8 @@ def fuse_model(
         io.check_output(output)
     if options.report is not None:
         _check_report(Path(options.report), given, output)
+    if sampled is None:  # A folder's patterns need only match in one of its models.
+        check_patterns([given], options)
     source = io.load(given)
     with ExitStack() as stack:
         if options.quantizes and sampled is None:

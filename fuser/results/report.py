@@ -123,6 +123,8 @@ class Matrix:
     node: str | None
     """The name of one such node."""
     in_operator: bool = False
+    reason: str | None = None
+    """Why quantizing left it float, where it could have been taken for a weight."""
 
     @property
     def is_float(self) -> bool:

@@ -123,7 +123,8 @@ class Decider:
         if not site.is_float:
             yield ChainSource(site, cone, profile)
         if site.is_consumer and dag.is_stored(site.weight) and self._reads_floats:
-            recover = "recover" not in self.job.skip
+            is_kept = self.job.kept.pattern_for(site.node, [*cone.nodes, *cone.leaves])
+            recover = "recover" not in self.job.skip and not is_kept
             yield FloatSource(site, cone, self.sites.kinds, self.quantization, recover=recover)
 
 

@@ -1,13 +1,13 @@
 """The pass itself: it decides for every weight, and then writes them all."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from functools import cache, partial
 
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import FloatWeight, PassResult, WeightOutcome
+from fuser.contracts.outcomes import FloatWeight, PassResult, Spared, WeightOutcome
 from fuser.contracts.passes import Pass
 from fuser.contracts.weights import Packing
 from fuser.formats import DOMAIN
@@ -17,13 +17,12 @@ from fuser.report.phrases import counted
 from fuser.results.report import Caution, WeightReport
 from fuser.targets import Profile
 from fuser.weights.deciding import Decider
-from fuser.weights.planning import Decision, Verdict
+from fuser.weights.planning import Decision
 from fuser.weights.reporting import node_step, weight_reports
 from fuser.weights.writing import Rewriter
 from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
 from matchers.graph.ops import CASTS, CONTROL_FLOW, MEASURES, REARRANGES, SLICES, op_of
-from matchers.graph.refusals import Refusal
 from matchers.graph.scopes import all_nodes
 from matchers.weights.matrix_kinds import MatrixKind
 from matchers.weights.sites import WeightSites
@@ -53,11 +52,12 @@ class FuseWeights(Pass):
         plans = [decision.plan for decision in decisions if decision.plan]
         result = PassResult(
             changed=bool(rewriter.replaced) or any(trimmed),
-            notes=[*_spared_notes(verdicts), *_bfloat16_notes(dag, job.profile)],
+            notes=_bfloat16_notes(dag, job.profile),
             weights=outcomes,
             versions=[version for x in plans if (version := x.backend.profile.version_needed(x.form))],
             quantized=[decision.reference for decision in decisions if decision.reference],
             floats=[each for each in verdicts if isinstance(each, FloatWeight)],
+            spared=[each for each in verdicts if isinstance(each, Spared)],
         )
         return losses.then(result)
 
@@ -77,17 +77,6 @@ def _trim_inputs(node: ir.Node) -> bool:
         return False
     node.resize_inputs(count)
     return True
-
-
-def _spared_notes(verdicts: Sequence[Verdict]) -> list[str]:
-    """Each reason is without the names and sizes of one matrix, so that many share a note."""
-    overridable = "a caller may override an initializer that is a graph input; pass --freeze-initializers"
-    reasons = Counter(
-        overridable if each.code == "overridable" else each.message.partition(": its kernel")[0]
-        for each in verdicts
-        if isinstance(each, Refusal)
-    )
-    return [f"--quantize left {counted(n, 'weight')} float: {why}" for why, n in sorted(reasons.items())]
 
 
 def _bfloat16_notes(before: Dag, profile: Profile) -> list[str]:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.contracts.backend import Backend
-from fuser.contracts.outcomes import FloatWeight, QuantizedMatrix
+from fuser.contracts.outcomes import FloatWeight, QuantizedMatrix, Spared
 from fuser.contracts.passes import Job
 from fuser.contracts.weights import Packing, WeightBackend
 from fuser.layers.windows import CONV
@@ -107,7 +107,7 @@ class Decision:
         return self.plan is not None and self.plan.weight is None
 
 
-Verdict = Decision | FloatWeight | Refusal
+Verdict = Decision | FloatWeight | Spared
 """For a matrix that stays float, that is the matrix or, under `--quantize`, why it was spared."""
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import FloatWeight, Quantization, Rounded
+from fuser.contracts.outcomes import FloatWeight, Quantization, Rounded, Spared
 from fuser.contracts.weights import WeightBackend
 from fuser.formats import unpack_bits
 from fuser.operators.lowbit import matmul_bnb4
@@ -31,6 +31,7 @@ from matchers.weights.levels import find_blocks
 from matchers.weights.matrix_kinds import MatrixKinds
 from matchers.weights.recovery import MANY_ROWS, is_large_enough, may_have_grids, recovered
 from matchers.weights.sites import MOST_WEIGHTS_BEFORE
+from matchers.weights.tables import is_computed
 from matchers.weights.weight import EPSILON, Match, Weight
 
 # Up to here, reading a tensor whole is as quick.
@@ -240,11 +241,16 @@ class FloatSource(Source):
         if self._quantization is None:
             return self._left
         shape = self.cone.dag.shape(self._site.weight)
-        return refusal if shape is not None and sum(dim != 1 for dim in shape) > 1 else None
+        if refusal is None or shape is None or sum(dim != 1 for dim in shape) < 2:
+            return None
+        return Spared(tuple(filter(None, map(stored_tensor, self.cone.leaves))), _in_general(refusal))
 
     def _recovered(self) -> Iterator[Candidate]:
         matrix = FloatMatrix(self._site, self.cone, self._kinds)
-        if matrix.may_be_folded():
+        # A mask or a permutation lies on a grid too. Quantizing leaves it float, with exact activations.
+        if matrix.may_be_folded() and not (
+            self._quantization and is_computed(matrix.chain.original, matrix.n)
+        ):
             matrix.chain.check_batch()
             rows, dtype = matrix.chain.original, matrix.dtype
             for weight in recovered(rows, matrix.n, matrix.k, dtype):
@@ -261,6 +267,13 @@ class FloatSource(Source):
         self._decision = Decision(node, found, tuple(self.cone.leaves), None, reference=reference)
         cost = None if use.kind == "gather" or self._site.route else 1.0
         return Candidate(node, node.outputs[0], use, match, cost_before=cost)
+
+
+def _in_general(refusal: Refusal) -> str:
+    """Without the names and sizes of one matrix, so that many share a note."""
+    if refusal.code == "overridable":
+        return "a caller may override an initializer that is a graph input; pass --freeze-initializers"
+    return refusal.message.partition(": its kernel")[0]
 
 
 class FloatMatrix:

@@ -14,15 +14,26 @@ from matchers.weights.consumers.use import Site
 from matchers.weights.experts import expert_nodes
 
 MatrixKind = Literal[
-    "projection", "convolution", "embedding", "head", "router", "biases", "factors", "indices", "sinusoids"
+    "projection",
+    "convolution",
+    "embedding",
+    "head",
+    "router",
+    "biases",
+    "factors",
+    "indices",
+    "scores",
+    "sinusoids",
 ]
 """`convolution` is the kernel of a Conv that is not pointwise.
 `biases` is a table with a row for each expert, which a router's choice looks up.
 `factors` is a table whose rows multiply the activations, as the sines and cosines of positions do.
-`indices` is one whose rows are cast to integers. `sinusoids` is known by its values, however it is read: the
-tables of a rotary or of fixed positions, and the matrices of a Fourier or cosine transform."""
+`indices` is one whose rows are cast to integers, and `scores` one whose rows are added to those of a Softmax.
+`sinusoids` is known by its values, however it is read: the tables of a rotary or of fixed positions, and the
+matrices of a Fourier or cosine transform."""
 
 _CARRYING = MOVES | CASTS | {"Neg", "Where"}
+_BIASING = _CARRYING | {"Add", "Sub", "Max"}
 # What may stand between a product and the logits, or the choice of experts, that it gives.
 _ON_SCORES = _CARRYING | ARITHMETIC | {"Tanh", "Sigmoid", "Softmax", "LogSoftmax"}
 _CHOOSING = CHOOSERS | {"MoE", "QMoE"}
@@ -64,6 +75,11 @@ class MatrixKinds:
                 return "indices"
             if n <= _MOST_EXPERTS and node in self.of_experts:
                 return "biases"
+            sums = [
+                y for reader, _ in uses if reader.op_type == "Add" for y in self._reached(reader, _BIASING)
+            ]
+            if any(reader.op_type == "Softmax" for y in sums for reader in y.consumers()):
+                return "scores"
             return "factors" if any(self._multiplies(*use) for use in uses) else "embedding"
         if node.op_type == "Conv" and any(size != 1 for size in (self._dag.shape(site.weight) or ())[2:]):
             return "convolution"

@@ -31,6 +31,7 @@ def quick_copy(
         cache_type=None,
         progress=None,
         gives_caches=frozenset(),
+        implied=frozenset(),
         **dict.fromkeys(("shared_cache", "last_logits", "skip_padding", "genai", "whisper", "check"), False),
     )
     with TemporaryDirectory(dir=scratch) as folder:

@@ -20,7 +20,7 @@ from fuser.operators.layer import Layer, Unreadable
 from fuser.operators.lowbit.packed import Arrays, Packed
 from fuser.quantize.quantizing import stacked, usual_choice
 from fuser.quantize.rounding import quantized
-from fuser.quantize.sparing import why_spared
+from fuser.quantize.sparing import why_block_is_kept, why_spared
 from fuser.targets import Form
 from fuser.weights.deciding import for_each_tensor
 from fuser.weights.fitting.fitter import Fitter
@@ -50,7 +50,10 @@ class Held:
 
     def is_rounded_by(self, job: Job) -> bool:
         matrices = self.matrices
-        return job.quantizes and not matrices.coding and not why_spared("projection", matrices.n, matrices.k)
+        is_spared = why_block_is_kept(job, self.layer.node) or why_spared(
+            "projection", matrices.n, matrices.k
+        )
+        return job.quantizes and not matrices.coding and not is_spared
 
 
 @dataclass(frozen=True)

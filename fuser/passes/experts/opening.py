@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from fuser.contracts.outcomes import PassResult, WeightOutcome
+from fuser.contracts.outcomes import PassResult, Spared, WeightOutcome
 from fuser.contracts.passes import Pass
 from fuser.formats import DOMAIN, INT8_LEVEL
 from fuser.graph.editing import DraftEditor, drop_unused_imports
@@ -21,11 +21,13 @@ from fuser.passes.experts.fitting import Fitted, Held, StackFitter
 from fuser.passes.layers.conversion_check import Verdicts
 from fuser.passes.layers.converting import DIFFERS, outcome_of
 from fuser.quantize.reference import node_keys
+from fuser.quantize.sparing import why_block_is_kept
 from fuser.registry import OPERATORS, dag_of, layer_nodes, ordinary_shapes
 from fuser.targets.versions import installed_release, is_newer
 from fuser.unfusing import expanded
 from fuser.weights.planning import Decision
 from fuser.weights.reporting import node_step, weight_reports
+from matchers.graph.constants import origin, stored_tensor
 from matchers.graph.refusals import Refusal
 
 _KIND = ExpertsKind()
@@ -187,6 +189,13 @@ class OpenExperts(Pass):
             layers=outcomes,
             replaced_by={block.layer.node: block.ours for block in blocks if block.ours},
             quantized=[each.reference for _, each in decisions if each.reference],
+            spared=[
+                Spared(list(filter(None, [stored_tensor(origin(x.layer.input(held.places[0])))])), reason)
+                for x in blocks
+                if (reason := why_block_is_kept(self.job, x.layer.node))
+                for held in x.held
+                if not held.matrices.coding
+            ],
             floats=list(
                 _KIND.float_weights(block.layer.node for block in blocks if block.held and not block.ours)
             ),

@@ -17,7 +17,7 @@ from fuser.layers.windows import CONV
 from fuser.operators.checks import type_name
 from fuser.operators.layer import Layer
 from fuser.quantize.calibration.readers import BlockReader, ProductReader, Reader
-from fuser.quantize.sparing import check_not_spared, why_spared
+from fuser.quantize.sparing import check_not_spared, why_block_is_kept, why_spared
 from fuser.registry import dag_of, layer_nodes, ordinary_shapes
 from fuser.weights.sources import FloatMatrix
 from matchers.graph.refusals import Refusal
@@ -125,7 +125,7 @@ def _of_blocks(model: ir.Model, job: Job) -> Iterator[Matrix]:
             stacks = reading.held_by(layer)
             mlps = reading.mlps_of(layer, stacks)
             for place, each in stacks.items():
-                if each.coding or why_spared("projection", each.n, each.k):
+                if each.coding or why_block_is_kept(job, node) or why_spared("projection", each.n, each.k):
                     continue
                 shape = tuple(layer.size(place, axis) for axis in range(len(layer.dims(place))))
                 reader = BlockReader(node, place, shape, True, each, mlps, each is mlps.down)
