@@ -11,7 +11,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fuser.backends import backend_for
 from fuser.checkpoints import hub
 from fuser.checkpoints.files import Repository
 from fuser.errors import CheckError, FuserError, InvalidModel, blaming, root_cause, shown
@@ -138,8 +137,7 @@ def _for_genai(options: Options) -> Options:
 
 def _suits_genai(listing: Listing, options: Options) -> bool:
     """A lone decoder does. Whisper gets other inputs and outputs, so it does only if it is newly built."""
-    is_refused = "attention" in options.skip or backend_for(options.profile).caches.why_not()
-    if is_refused or (options.skip_padding and "skip_padding" not in options.implied):
+    if "attention" in options.skip or (options.skip_padding and "skip_padding" not in options.implied):
         return False
     members = members_of(listing, replace(options, genai=True))
     if options.is_built and (pairs := pairs_of(members)):
