@@ -12,7 +12,6 @@ import onnx_ir as ir
 
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Patch
-from fuser.kernels.tiled import CODE_NORM
 from fuser.layers.activation import operator as activation
 from fuser.operators.layer import Layer, Results, Unreadable, setting
 from fuser.operators.lowbit import tiled
@@ -45,10 +44,6 @@ def emit(
 ) -> ir.Node:
     """`x` is the input of `windows`, or with `first` the same with channels first."""
     attrs = {**product.attributes, **windows.attributes, **(after.attributes if after else {})}
-    if product.attributes.get_string("accuracy") == "int8":
-        # Filters respond to the small differences between neighbours, which int8 would round away.
-        attrs.pop(CODE_NORM, None)
-        attrs["accuracy"] = ir.AttrString("accuracy", "int16")
     inputs = [x, operand(product, 1), operand(product, 2)]
     return patch.node(CONV.name, inputs, attrs | ({"channels_first": 1} if first else {}), domain=DOMAIN)
 

@@ -15,7 +15,7 @@ from fuser.contracts.backend import Backend
 from fuser.contracts.outcomes import FloatWeight, QuantizedMatrix, Spared
 from fuser.contracts.passes import Job
 from fuser.contracts.weights import Packing, WeightBackend
-from fuser.layers.windows import CONV
+from fuser.layers.windows import CONV, WINDOWS
 from fuser.operators.lowbit.packed import DTYPE_NAMES, Packed
 from fuser.results.report import Proof, WeightReport
 from fuser.targets import Form
@@ -242,8 +242,12 @@ class Planner:
     def _accuracy(self, candidate: Candidate) -> str:
         """An existing node keeps its own, unless another was asked for or the target lacks it."""
         own = "exact" if candidate.existing is None else candidate.existing.form.accuracy
-        if candidate.use.kind == "matmul" and self.job.accuracy:
-            return self.job.accuracy
+        use, asked = candidate.use, self.job.accuracy
+        if use.kind == "matmul" and asked:
+            # Filters respond to the small differences between neighbours, which int8 would round away.
+            source = use.input.producer()
+            is_convolution = use.windows is not None or (source is not None and WINDOWS.describes(source))
+            return "int16" if is_convolution and asked == "int8" else asked
         return own if own in self.job.profile.accuracies else "exact"
 
     def _check_opset(self) -> None:

@@ -119,6 +119,8 @@ def test_int8_accuracy_keeps_the_faint_edges_of_a_bright_image(g):
     assert_close(run(result.model, case.feeds), run(case.model, case.feeds), 0.01)
     again = fuser.fuse(result.model, target="fuser", accuracy="int8")
     assert_close(run(again.model, case.feeds), run(result.model, case.feeds), 0)
+    found = [(x.status, x.accuracy) for each in (result, again) for x in each.report.weights]
+    assert found == [("fused", "int16"), ("kept", "int16")]
 
 
 @pytest.mark.parametrize(

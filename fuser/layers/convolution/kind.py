@@ -102,9 +102,7 @@ class ConvolutionKind(LayerKind):
         return [each for each in found if not _is_beaten(backend.profile, each, dtype)]
 
     def reason_to_keep(self, job: Job, layer: Layer, operator: LayerOperator) -> Refusal | None:
-        # Only ours can be told where genai has padded a batch.
-        needs_mask = job.genai and job.profile.operator(STANDARD, type_name(layer.dtype)) is not None
-        if needs_mask or _is_beaten(job.profile, operator, layer.dtype):
+        if _is_beaten(job.profile, operator, layer.dtype):
             return None
         return super().reason_to_keep(job, layer, operator)
 
