@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 PAIRS = Path(__file__).parents[2] / "onnx_models" / "pairs"
 MERGED, FIRST, STEP = (f"decoder_{x}.onnx" for x in ("model_merged", "model", "with_past_model"))
-FOR_GENAI = SimpleNamespace(shared_cache=True, genai=True)
+FOR_GENAI = SimpleNamespace(shared_cache=True, genai=True, implied=())
 TOKENS = np.random.default_rng(0).integers(3, 64, (2, 20))
 SOURCE = {
     "input_ids": TOKENS[:, ::-4],
@@ -169,7 +169,7 @@ def test_they_stay_beside_a_decoder_of_the_prompt_as_optimum_loads_the_two(tmp_p
     folder = folder_of(tmp_path, "mobius_t5")
     edit(shutil.copy(folder / "decoder/model.onnx", folder / "decoder/prompt.onnx"), without_a_past)
     originals = members(folder)
-    with rewired(originals, SimpleNamespace(shared_cache=True, genai=False)) as (found, _):
+    with rewired(originals, SimpleNamespace(shared_cache=True, genai=False, implied=())) as (found, _):
         assert found == originals
 
 
@@ -236,7 +236,7 @@ def test_no_step_returns_a_copy_of_the_cross_caches(tmp_path, name, without):
     edit(folder_of(tmp_path, "optimum_t5", without) / name, return_cross_caches)
     originals = members(tmp_path / "in")
     assert any(each.outline.copies_cross for each in originals)
-    with rewired(originals, SimpleNamespace(shared_cache=True, genai=False)) as (found, _):
+    with rewired(originals, SimpleNamespace(shared_cache=True, genai=False, implied=())) as (found, _):
         assert not any(each.outline.copies_cross for each in found)
         assert_close(logits(found), logits(originals))
 

@@ -348,3 +348,10 @@ def test_products_for_each_expert_are_kept_in_a_second_run():
     assert operators(first.model)["QuickGelu"] == 1
     assert operators(second.model) == operators(first.model)
     assert {each.status for each in second.report.layers} == {"kept"}
+
+
+def test_keep_float_leaves_a_whole_block_float(target):
+    case = block()
+    report = fuser.explain(case.model, target=target, quantize="int8", keep_float=node_of(case).input[4])
+    assert not report.weights
+    assert any("left 2 weights float: --keep-float" in note for note in report.notes)
