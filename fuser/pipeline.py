@@ -106,7 +106,7 @@ def apply(factories: Iterable[PassFactory], model: ir.Model, job: Job, done: Pas
         if factory not in settled and (step := factory(job, done)).group not in job.skip:
             result = step.run(model)
             settled, done = {factory} if result.changed else settled | {factory}, done.then(result)
-            job = job.without(result.left_out)
+            job = job.without(result.left_out) if result.left_out else job
     return done
 
 

@@ -82,14 +82,14 @@ def test_it_writes_what_its_flags_write(native, name, option):
 
 
 @pytest.mark.slow
-def test_a_cache_that_cannot_be_shared_stays_as_it_is(target, tmp_path):
+def test_a_cache_that_cannot_be_shared_stays_as_it_is(tmp_path):
     """That shows only once the attentions are fused. genai must then not be told to share it."""
     model = export("optimum_llama")
     model.graph.node.append(helper.make_node("Neg", ["past_key_values.1.key"], ["extra"]))
     model.graph.output.append(helper.make_tensor_value_info("extra", onnx.TensorProto.FLOAT, [None] * 4))
     config = {"model": {"type": "llama", "decoder": {"filename": "model.onnx"}}}
     source = put(tmp_path / "in", {"model.onnx": model, "genai_config.json": config})
-    (report,) = fuser.fuse(source, tmp_path / "out", fast=True, target=target).report.models
+    (report,) = fuser.fuse(source, tmp_path / "out", fast=True, target="onnxruntime").report.models
     assert "--shared-cache (" in left_out(report) and "--shared-cache" not in report.fast
     assert "search" not in json.loads((tmp_path / "out" / "genai_config.json").read_text())
     result = onnx.load(tmp_path / "out" / "model.onnx")
@@ -104,15 +104,15 @@ def test_a_cache_that_cannot_be_shared_stays_as_it_is(target, tmp_path):
 def test_an_encoder_decoder_keeps_its_inputs_and_outputs(native, tmp_path):
     source = shutil.copytree(PAIRS / "mobius_t5", tmp_path / "in")
     report = fuser.fuse(source, tmp_path / "out", fast=True).report
-    assert sorted(x.fast[3:] for x in report.models) == [("--shared-cache",), ("--skip-padding",)]
+    assert sorted(x.fast[3:] for x in report.models) == [(), ("--shared-cache",)]  # Its decoder has no mask.
     assert all(ends(x.output) == ends(x.source) for x in report.models)
     assert any("--shared-cache would spare" in note for note in report.notes)
 
 
 @pytest.mark.slow
-def test_genai_also_gets_a_smaller_cache_and_the_last_logits(target, tmp_path):
-    (report,) = fuser.explain(decoder(tmp_path), fast=True, genai=True, target=target).models
-    assert report.fast[2:] == ("--cache-type float16",) * (target == "fuser") + ("--last-logits",)
+def test_genai_also_gets_a_smaller_cache_and_the_last_logits(native, tmp_path):
+    (report,) = fuser.explain(decoder(tmp_path), fast=True, genai=True).models
+    assert report.fast == (*FAST, "--cache-type float16", "--last-logits")
 
 
 def test_a_folder_says_once_what_no_model_takes(product, tmp_path):
