@@ -82,7 +82,9 @@ def _steps(
     """Quality comes before speed, and speed before size."""
     whole = grouping.total(report)
     yield from (_offer(each) for each in offered if each.options == "--freeze-initializers")
-    if any((x.bits or 8) < 8 for model in models if not model.calibration for x in loss.quantized(model)):
+    plain = (x for model in models if not model.calibration for x in loss.quantized(model))
+    has_file = any(model.calibration in ("text", "inputs") for model in models)
+    if not has_file and any((weight.bits or 8) < 8 for weight in plain):
         yield NextStep(
             "add --calibrate FILE",
             "Rounding loses less when it sees samples of your own: a page of text in FILE.txt, or the "
@@ -95,7 +97,8 @@ def _steps(
         yield from _fast(whole, offered)
     if isinstance(report, FolderReport) and len(models) == 1 and models[0].shared_cache:
         names = {PurePath(name).name for name in report.copied}
-        if _GENAI not in names and {"config.json", "tokenizer.json"} <= names:
+        is_settled = _GENAI in names or any(note.startswith("--genai") for note in report.notes)
+        if not is_settled and {"config.json", "tokenizer.json"} <= names:
             yield NextStep(
                 "add --genai", "onnxruntime-genai then runs the folder, and keeps its cache for you."
             )

@@ -72,6 +72,7 @@ def _matrices(heading: str, matrices: Sequence[Matrix]) -> Iterator[RenderableTy
         _, count, _, size, _ = phrases.matrix_cells(rest)
         table.add_row(text("other shapes (see --json)", "dim"), count, "", size)
     yield Padding(table, (0, 0, 0, 2), expand=False)
+    yield from fields("why", (f"{common_name(x)}: {x[0].reason}" for x in groups[:_MOST_ROWS] if x[0].reason))
 
 
 def _kind(weights: Weights) -> Iterator[RenderableType]:

@@ -59,7 +59,7 @@ def by_name(weights: Sequence[WeightReport], most: int) -> list[Weights]:
 
 def by_shape(matrices: Iterable[Matrix]) -> list[Matrices]:
     """The most bytes first."""
-    groups = _group(matrices, lambda matrix: (matrix.dtype, matrix.shape, matrix.readers))
+    groups = _group(matrices, lambda matrix: (matrix.dtype, matrix.shape, matrix.readers, matrix.reason))
     return sorted(groups, key=lambda group: -sum(matrix.bytes for matrix in group))
 
 

@@ -194,7 +194,7 @@ def _totals(report: Report | FolderReport, whole: Report) -> str:
     before, after = sum(whole.operators_before.values()), sum(whole.operators_after.values())
     tiles = []
     if count := len(whole.weights) - whole.count("left"):
-        tiles.append(("Weights on low-bit kernels", f"{count:,}", phrases.proofs(whole), "good"))
+        tiles.append(("Weights in low bits", f"{count:,}", phrases.proofs(whole), "good"))
     if count := whole.count("left"):
         tiles.append(("Weights left unfused", f"{count:,}", reasons, "bad"))
     if layers:
@@ -243,7 +243,6 @@ def _shares(report: Report) -> list[str]:
     rows = [
         (
             tag("code", name),
-            phrases.matrix(weight),
             str(weight.bits),
             f"{weight.loss_share:.1%}",
             tag(
@@ -255,20 +254,21 @@ def _shares(report: Report) -> list[str]:
         for name, weight in weights
     ]
     hint = tag("p", *prose("The worst come first, under names that --keep-float takes."), class_="muted")
-    return [hint, *plain_table(("Weight", "In x out", "Bits", "Share", ""), rows)] if rows else []
+    return [hint, *plain_table(("Weight", "Bits", "Share", ""), rows)] if rows else []
 
 
 def _matrices(report: Report) -> list[str]:
-    cells = map(phrases.matrix_cells, grouping.by_shape(report.matrices))
-    rows = [(tag("code", name), count, tag("code", tensor), *rest) for name, count, tensor, *rest in cells]
-    size = phrases.size(sum(matrix.bytes for matrix in report.matrices))
-    total = "In all", f"{len(report.matrices):,}", "", size, ""
+    rows = []
+    for group in grouping.by_shape(report.matrices):
+        name, count, tensor, size, readers = phrases.matrix_cells(group)
+        why = tag("p", *prose(group[0].reason), class_="muted") if group[0].reason else ""
+        rows.append((tag("div", tag("code", name), why), count, tag("code", tensor), size, readers))
+    total = "In all", f"{len(report.matrices):,}", "", phrases.size(sum(x.bytes for x in report.matrices)), ""
     return plain_table(("Matrix", "Count", "Type", "Size", "Read by"), rows, total)
 
 
 def _remarks(report: Report | FolderReport, whole: Report) -> str:
     facts = [
-        ("Fast", " ".join(whole.fast)),
         ("Widths", loss.rounding(whole)),
         ("Loss", "; ".join(loss.sentences(report))),
         *phrases.origins(whole),
@@ -281,7 +281,8 @@ def _remarks(report: Report | FolderReport, whole: Report) -> str:
     models = report.models if isinstance(report, FolderReport) and len(report.models) == 1 else ()
     notes = [*report.notes, *(note for model in models for note in model.notes)]
     facts += [("Note", note) for note in notes if not isinstance(note, Caution)]
-    rows = [labelled(label, tag("p", *prose(line))) for label, line in facts if line]
+    rows = [labelled("Fast", tag("code", " ".join(whole.fast)))] if whole.fast else []
+    rows += [labelled(label, tag("p", *prose(line))) for label, line in facts if line]
     return tag(
         "div",
         *(tag("p", tag("b", "Warning: "), *prose(line), class_="warning") for line in warnings),

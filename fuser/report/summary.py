@@ -10,7 +10,6 @@ from enum import IntEnum
 from types import MappingProxyType
 
 from rich.console import Group, RenderableType
-from rich.padding import Padding
 from rich.text import Text
 
 from fuser.report import advice, grouping, loss, phrases, terminal
@@ -155,17 +154,20 @@ def _remarks(report: Report | FolderReport) -> Iterator[_Part]:
     for warning, weights in grouping.by_warning(grouping.total(report).weights):
         line = f"{counted(len(weights), 'weight')}: {warning}"
         yield _Part(_Rank.ALWAYS, [field("warning", line, "bold yellow")])
-    others = 0
-    for note, models in grouping.by_note(report):
-        line = phrases.note_of(report, note, models)
+    notes = [
+        (note, phrases.note_of(report, note, models), models) for note, models in grouping.by_note(report)
+    ]
+    others, count = 0, len(grouping.models(report))
+    for note, line, models in sorted(notes, key=lambda each: not isinstance(each[0], Caution)):
+        lines = [field("note", line, "cyan")]
         if isinstance(note, Caution):
             yield _Part(_Rank.ALWAYS, [field("warning", line, "bold yellow")])
         elif note.startswith("--fast"):
-            yield _Part(_Rank.RUNNING, [field("note", line, "cyan")], "note")
+            # It is no news that an option suits only some of a folder's models.
+            yield _Part(_Rank.RUNNING, lines * (models[0] is None or len(models) >= count), "note")
         else:
             others += note.startswith("--")
-            is_wanted = note.startswith("--") and others <= _MOST_NOTES
-            yield _Part(_Rank.DETAIL, [field("note", line, "cyan")] * is_wanted, "note")
+            yield _Part(_Rank.DETAIL, lines * (note.startswith("--") and others <= _MOST_NOTES), "note")
 
 
 def _running(report: Report | FolderReport) -> Iterator[_Part]:
@@ -180,4 +182,4 @@ def _running(report: Report | FolderReport) -> Iterator[_Part]:
 def _next(report: Report | FolderReport) -> Iterator[_Part]:
     step = advice.next_step(report)
     yield _Part(_Rank.ALWAYS, [Text(), Text.assemble(("Next: ", "bold"), text(step.action, "bold cyan"))])
-    yield _Part(_Rank.RESULT, [Padding(text(step.reason), (0, 0, 0, 2), expand=False)])
+    yield _Part(_Rank.RESULT, [field("why", step.reason)])

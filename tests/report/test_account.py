@@ -47,11 +47,21 @@ def test_the_bytes_the_float_matrices_and_the_options(tmp_path):
         samples.fused("w", 64, 8),
         bytes_after=173_000_000,
         storage=Storage(59_900_000, 113_000_000, 0, 100_000),
-        matrices=(Matrix("embed", "float32", (49152, 576), 113_000_000, ("Gather", "MatMul"), "n"),),
+        matrices=(
+            Matrix(
+                "embed", "float32", (49152, 576), 113_000_000, ("Gather", "MatMul"), "n", reason="a table"
+            ),
+        ),
         suggestions=(Suggestion("--quantize int8", None, "each token", "at some loss"),),
     )
     for text in (words(render_explanation(report)), Page(written(report, tmp_path / "report.html")).text):
-        for part in ("59.9 MB (35%) low-bit", "113 MB (65%) still float", "Gather, MatMul", "each token"):
+        for part in (
+            "59.9 MB (35%) low-bit",
+            "113 MB (65%) still float",
+            "Gather, MatMul",
+            "a table",
+            "each token",
+        ):
             assert part in text
     assert "173 MB, of which 113 MB is still float" in str(report)
 

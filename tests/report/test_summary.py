@@ -103,7 +103,7 @@ def test_shares_of_the_loss_come_worst_first(tmp_path):
         zip(names, "86533", ("40", "30", "15", "10", "5"), strict=True)
     )
     page = Page(written(report, tmp_path / "report.html")).text.partition("Shares of the loss")[2]
-    assert page.index("/mlp/MatMul64 x 8840.0%") < page.index("a64 x 835.0%")
+    assert page.index("/mlp/MatMul840.0%") < page.index("a35.0%")
 
 
 def offering(*options):
