@@ -16,7 +16,7 @@ from matchers.lazy.expr import Array, Window
 from matchers.weights.levels import Rows
 from matchers.weights.weight import Weight
 
-# Each column costs a few calls for each slab of rows, and a block on all its grids should fit the cache.
+# Each column costs a few calls for each slab of rows, but a block on all its grids should fit the cache.
 _SLAB_ROWS = 2048
 # Errors are passed on by one product for so many columns, then for a block, a run in it, and a column.
 _PANEL, _RUN = 256, 8
@@ -101,6 +101,7 @@ def _rounded(
     """The levels of one block of [columns, rows], and each row's step and zero point."""
     order, feedback = factor.order[span], np.tril(factor.feedback[span, span])
     pivots, each = factor.pivots[order], np.arange(own.shape[1])
+    # The values that would best make up for earlier blocks, if this one were not rounded.
     wanted = own + np.linalg.inv(feedback) @ carried
 
     stored = np.zeros((scheme.block, len(each)), np.float32)
@@ -110,7 +111,7 @@ def _rounded(
     errors = wanted[:, None] / steps
     errors += zeros
     costs = _sweep(errors.reshape(len(own), -1), feedback, pivots, 2**scheme.bits - 1).reshape(steps.shape)
-    best = np.argmin(costs * np.square(steps / size), axis=0)
+    best = np.argmin(costs * np.square(steps / steps[0]), axis=0)
     step, error = steps[best, each], errors.reshape(len(own), -1).take(best * len(each) + each, axis=1)
     levels = np.rint(wanted / step - error)
 

@@ -11,7 +11,7 @@ from matchers.lazy.expr import Array
 _PANEL = 256
 # Samples are few, and other text is not like them. So the diagonal grows by a share of itself and one of its
 # mean, times the root of K over the rows. Under a few dozen rows, not even the diagonal is to be trusted.
-_OWN_SHARE, _MEAN_SHARE, _FEW_ROWS = 0.3, 0.5, 32
+_OWN_SHARE, _MEAN_SHARE, _FEW_ROWS, _LEAST_DOUBT = 0.3, 0.5, 32, 0.1
 # A row is scaled to this power of its norm, up to so many times the median. At full weight, the massive
 # activations of a few tokens would drown all others.
 _NORM_POWER, _LARGEST_NORM = 0.25, 1e4
@@ -64,11 +64,11 @@ class Moments:
         for start in range(_PANEL, k, _PANEL):
             sums[:start, start : start + _PANEL] = sums[start : start + _PANEL, :start].T
         unit = np.float32((1 - plain_share) / sums.diagonal().mean())
-        doubt = (k / self.rows) ** 0.5
+        doubt = max((k / self.rows) ** 0.5, _LEAST_DOUBT)
         diagonal = sums.diagonal() * unit * (1 + _OWN_SHARE * doubt)
         diagonal += _MEAN_SHARE * doubt * (1 + _FEW_ROWS / self.rows) + plain_share
         order = _order(diagonal)
-        matrix = np.empty_like(sums)
+        matrix, unit = np.empty_like(sums), unit * np.float32(1 - _chance(sums, self.rows) ** 2)
         for start in range(0, k, _PANEL):
             stop = start + _PANEL
             matrix[start:stop, :stop] = sums[order[start:stop]].take(order[:stop], axis=1) * unit
@@ -76,6 +76,15 @@ class Moments:
         pivots = np.empty(k, np.float32)
         pivots[order] = _factor_in_place(matrix)
         return Factor(order, matrix, pivots)
+
+
+def _chance(sums: Array, rows: int) -> float:
+    """The share of the squares off the diagonal that as many rows of unrelated columns would give."""
+    diagonal = sums.diagonal().astype(np.float64)
+    on = float(diagonal @ diagonal)
+    off = float(np.einsum("ij,ij->", sums, sums, dtype=np.float64)) - on
+    expected = (float(diagonal.sum()) ** 2 - on) / rows
+    return expected / off if 0 < expected < off else 1.0
 
 
 def _order(diagonal: Array) -> NDArray[np.intp]:
