@@ -1,16 +1,22 @@
 """Samples from the file that `--calibrate` names."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fuser.errors import FuserError, blaming, shown
-from fuser.fusing.calibration.runner import Row, Runner
+from fuser.fusing.calibration.models import Models
+from fuser.fusing.calibration.runner import Row, Runner, stacked
+from fuser.fusing.genai.checkpoint import TOKENIZER
 from fuser.run.engine import Arrays
 from fuser.run.inputs.given import read_arrays, read_given
+from matchers.interface.inputs import InputKind
+
+Source = Literal["self", "text", "inputs", "made-up"]
 
 HELD_OUT_TOKENS = 1024
 _HELD_OUT_SHARE = 1 / 6
@@ -21,12 +27,12 @@ _WINDOWS, _WINDOW_TOKENS, _MOST_OVERLAP = (16, 32, 64, 128, 256), 12288, 4
 
 @dataclass(frozen=True)
 class Rows:
-    source: Literal["self", "text", "inputs", "made-up"]
+    source: Source
     samples: Sequence[Row] = ()
     held_out: Sequence[Row] = ()
     probes: Sequence[Row] = ()
     """If there are none to spare, the samples serve."""
-    notes: Sequence[str] = field(default_factory=tuple)
+    notes: Sequence[str] = ()
 
 
 class Tokenizer:
@@ -59,18 +65,8 @@ class Text:
     before: Sequence[int]
     after: Sequence[int]
 
-    @classmethod
-    def of(cls, path: Path, text: str, tokenizer: Tokenizer, runner: Runner) -> "Text":
-        found = cls(tokenizer.tokens(text), tokenizer.before, tokenizer.after)
-        if len(found.tokens) < _FEWEST_TOKENS:
-            raise FuserError(f"{shown(path)}: this is too little text to calibrate on; a page is enough")
-        rows = runner.tokens.rows if runner.tokens else None
-        if rows and (largest := max(*found.tokens, *found.before, *found.after)) >= rows:
-            raise FuserError(f"the tokenizer gives the token {largest}, and the model has only {rows}")
-        return found
-
     def for_decoder(self, runner: Runner, length: int, count: int) -> Rows:
-        """Up to `count` texts that do not overlap, and the probes."""
+        """Up to `count` texts, from all over it."""
         length = runner.longest(length) if runner.length(length) > 1 else runner.context(length)
         kept, held_out = self._split()
         rows = self._windows(runner, kept, length, lambda room: max(room, len(kept) // count), ())
@@ -88,9 +84,8 @@ class Text:
 
             return [row for x in lengths for row in self._windows(runner, tokens, x, stride, self.after)]
 
-        return Rows(
-            "text", windows(kept, _WINDOW_TOKENS * longest // 256), windows(held_out, HELD_OUT_TOKENS)
-        )
+        total = _WINDOW_TOKENS * longest // _WINDOWS[-1]
+        return Rows("text", windows(kept, total), windows(held_out, HELD_OUT_TOKENS))
 
     def _split(self) -> tuple[Sequence[int], Sequence[int]]:
         end = len(self.tokens) - min(int(_HELD_OUT_SHARE * len(self.tokens)), HELD_OUT_TOKENS)
@@ -105,15 +100,34 @@ class Text:
         after: Sequence[int],
     ) -> list[Row]:
         """The last one ends with the text. For a model that takes only longer ones, that is repeated."""
-        assert runner.tokens is not None
         around = len(self.before) + len(after)
-        room = (
-            max(runner.length(min(length, len(tokens) + around)), min(length, len(tokens) + around)) - around
-        )
+        length = min(length, len(tokens) + around)
+        room = max(runner.length(length), length, around + 1) - around
         last, looped = max(len(tokens) - room, 0), np.resize(tokens, max(room, len(tokens)))
-        starts = [*range(0, last, stride(max(room, 1))), last]
-        texts = ([*self.before, *looped[start : start + room], *after] for start in starts)
-        return [{runner.tokens.name: np.array([text], np.int64)} for text in texts]
+        starts = [*range(0, last, stride(room)), last]
+        return [runner.row([*self.before, *looped[start : start + room], *after]) for start in starts]
+
+
+def texts_in(path: Path, models: Models) -> dict[str, Text]:
+    """For each model that reads text and nothing else."""
+    text, found = read_text(path), {}
+    for name in models:
+        if not (spec := models[name].tokens) or not models[name].reads_text:
+            continue
+        if (beside := models.beside(name, TOKENIZER)) is None:
+            raise FuserError(
+                f"--calibrate: a text needs the model's {TOKENIZER}, and there is none beside the model; "
+                "put it there, or give the tokens in an .npz file"
+            )
+        tokenizer = Tokenizer(beside)
+        found[name] = Text(tokens := tokenizer.tokens(text), tokenizer.before, tokenizer.after)
+        if len(tokens) < _FEWEST_TOKENS:
+            raise FuserError(f"{shown(path)}: this is too little text to calibrate on; a page is enough")
+        if (last := max(*tokens, *tokenizer.before, *tokenizer.after)) >= (spec.rows or 0):
+            raise FuserError(f"{shown(beside)}: it gives the token {last}, and the model has {spec.rows}")
+    if not found:
+        raise FuserError("--calibrate: a text needs a model that takes only tokens; name an .npz file")
+    return found
 
 
 def read_text(path: Path) -> str:
@@ -143,31 +157,49 @@ def read_samples(path: Path) -> Arrays:
     return arrays
 
 
-def rows_of(arrays: Arrays, runner: Runner) -> Rows:
+def rows_in(path: Path, models: Models) -> dict[str, Rows]:
+    """For each model that it has more than masks for. A decoder gets its own from its encoder."""
+    arrays, found = read_samples(path), {}
+    inputs = [spec for name in models for spec in models[name].interface.inputs]
+    for unknown in sorted(arrays.keys() - {spec.name for spec in inputs}):
+        known = list(dict.fromkeys(spec.name for spec in inputs if not spec.state))
+        raise FuserError(f"{shown(path)}: no input is named {unknown!r}; there are {', '.join(known[:8])}")
+    for name in (name for name in models if not models.pair(name)):
+        runner = models[name]
+        given = (x for x in runner.interface.inputs if x.name in arrays and arrays[x.name].ndim)
+        if any(x.kind not in (InputKind.MASK, InputKind.POSITIONS) for x in given):
+            try:
+                found[name] = rows = _rows(arrays, runner)
+                runner.run(runner.calls([max(rows.samples, key=runner.cost)]), runner.outputs)
+            except FuserError as error:
+                raise FuserError(f"{shown(path)}: {error}") from error
+    if not found:
+        raise FuserError(f"{shown(path)}: this file has no samples of an input such as tokens or images")
+    return found
+
+
+def _rows(arrays: Arrays, runner: Runner) -> Rows:
     """An array with one axis more than its input holds whole calls."""
-    specs = {x.name: x for x in runner.interface.inputs if x.name in arrays}
-    count, rows = max(len(arrays[name]) for name in specs if arrays[name].ndim), []
-    is_fixed = runner.batch(1) > 1
+    ranks = {x.name: x.rank for x in runner.interface.inputs if x.name in arrays}
+    count, batch = max(len(x) for x in arrays.values() if x.ndim), runner.batch(1)
 
-    def entry(name: str, index: int) -> np.ndarray:
-        array = arrays[name]
-        return (
-            array if not array.ndim else array[index] if array.ndim > specs[name].rank else array[index, None]
-        )
+    def entry(array: NDArray[Any], rank: int, index: int) -> NDArray[Any]:
+        if array.ndim > rank:
+            return array[index, ...]
+        return array[index, None] if array.ndim else array
 
-    for index in range(count):
-        row = {name: entry(name, index) for name in specs}
-        whole = next(iter(runner.batches([row], 1))) if is_fixed and len(row[next(iter(row))]) == 1 else row
-        converted = read_given(runner.interface, None, whole).arrays
-        rows.append(_unpadded(row if is_fixed else converted, runner))
-    if (tokens := runner.tokens) and tokens.name in arrays:
-        lowest, highest = arrays[tokens.name].min(), arrays[tokens.name].max()
-        if lowest < 0 or highest >= (tokens.rows or 0):
-            raise FuserError(f"{tokens.name!r} holds tokens beyond the model's {tokens.rows}")
-    rows = [rows[index] for index in np.random.default_rng(0).permutation(count)]
+    rows = [{name: entry(arrays[name], rank, n) for name, rank in ranks.items()} for n in range(count)]
+    are_calls = any(arrays[name].ndim > rank > 0 for name, rank in ranks.items())
+    for row in rows:  # It refuses other shapes, and values that the inputs' types cannot hold.
+        read_given(runner.interface, None, row if are_calls else stacked([row], [0] * batch))
+    tokens = [runner.tokens] if runner.tokens else []
+    for spec in (x for x in tokens if x.name in arrays):
+        if not 0 <= arrays[spec.name].min() <= arrays[spec.name].max() < (spec.rows or 0):
+            raise FuserError(f"{spec.name!r} holds tokens beyond the model's {spec.rows}")
+    rows = [_unpadded(rows[index], runner) for index in np.random.default_rng(0).permutation(count)]
     held = max(int(_HELD_OUT_SHARE * count), count > 1)
-    made_up = sorted(runner.content.union([tokens.name] if tokens else []) - arrays.keys())
-    notes = [f"the samples have no {name!r}, so that input was made up" for name in made_up]
+    made_up = sorted(runner.content.union(x.name for x in tokens if not runner.embedding) - arrays.keys())
+    notes = [f"--calibrate: the samples have no {name!r}, so that input was made up" for name in made_up]
     return Rows("inputs", rows[held:], rows[:held], notes=notes)
 
 

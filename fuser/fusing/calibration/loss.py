@@ -22,7 +22,7 @@ _ELEMENTS_AT_ONCE = 1 << 20
 
 
 def loss_of(original: Runner, result: Runner, drawn: Drawn) -> Loss:
-    feeds, names = drawn.held_out, original.outputs
+    feeds, names = drawn.held_out, original.floats
     runs = list(_runs(original, result, feeds, original.run(feeds, names))) if names else []
     distances, counts = [], []
     for name in names:
@@ -40,7 +40,9 @@ def loss_of(original: Runner, result: Runner, drawn: Drawn) -> Loss:
             for step in [max(_ELEMENTS_AT_ONCE // want.shape[1], 1)]
             for start in range(0, len(want), step)
         ]
-        if found := pieces and distance(name, pieces, is_logits=original.gives_logits and not is_lone):
+        if found := pieces and distance(
+            name, pieces, is_logits=name in original.interface.scores and not is_lone
+        ):
             distances.append(found)
             counts.append(rows)
     if not distances:
@@ -54,40 +56,32 @@ def _runs(
     original: Runner, result: Runner, feeds: Sequence[Feed], expected: Sequence[Arrays]
 ) -> Iterator[tuple[Arrays, Arrays]]:
     """The outputs of both. A decoder that gives only the last logits reads each text a token at a time."""
-    tokens, is_cut = original.tokens, result.measured.is_marked(LAST_LOGITS)
-    if (
-        is_cut
-        and tokens
-        and result.words
-        and result.interface.is_decoder
-        and _are_whole(original, feeds, expected)
-    ):
-        lasting = {x.name for x in original.interface.inputs if not x.per_step} & {
-            x.name for x in result.interface.inputs if not x.per_step
-        }
-        with decoding(result) as decoder:
-            for feed, want in zip(feeds, expected, strict=True):
-                texts = feed.arrays[tokens.name]
-                step = decoder.steps(
-                    {x: feed.arrays[x] for x in lasting & feed.arrays.keys()}, texts.shape[1]
-                )
-                logits = [step(texts[:, :read]) for read in range(1, texts.shape[1] + 1)]
-                yield want, {original.logits: np.stack(logits, 1)}
+    if result.measured.is_marked(LAST_LOGITS) and _can_follow(original, result, feeds):
+        yield from zip(expected, _followed(original, result, feeds), strict=True)
         return
     convention = CallingConvention(original.measured, result.measured, original.interface)
     with load(result.measured, DEPLOYED, original.feeder.limits) as run:
         for feed, want in zip(feeds, expected, strict=True):
-            got = run(convention.fed(feed).arrays, list(want))
+            got = run(convention.fed(feed).arrays, [name for name in want if name in result.floats])
             yield convention.comparable(want, feed, cut=True), convention.comparable(got, feed, cut=False)
 
 
-def _are_whole(original: Runner, feeds: Sequence[Feed], expected: Sequence[Arrays]) -> bool:
-    """Whether they are prompts without padding, with logits for every token."""
-    return all(
-        not feed.sizes.past and want[original.logits].shape[:-1] == real.shape and real.all()
-        for feed, want in zip(feeds, expected, strict=True)
-        for real in [_shown(feed, original)]
-    )
+def _can_follow(original: Runner, result: Runner, feeds: Sequence[Feed]) -> bool:
+    """Whether they are prompts without padding, and the original has logits for all their tokens."""
+    if not (result.words and result.interface.is_decoder) or original.measured.is_marked(LAST_LOGITS):
+        return False
+    return not result.embedding and all(not x.sizes.past and _shown(x, original).all() for x in feeds)
+
+
+def _followed(original: Runner, result: Runner, feeds: Sequence[Feed]) -> Iterator[Arrays]:
+    assert original.tokens is not None
+    names = {x.name for x in result.interface.inputs if not x.per_step} - result.zeros
+    with decoding(result) as decoder:
+        for feed in feeds:
+            texts = feed.arrays[original.tokens.name]
+            step = decoder.steps({x: feed.arrays[x] for x in names & feed.arrays.keys()}, texts.shape[1])
+            logits = [step(texts[:, : past + 1]) for past in range(texts.shape[1])]
+            yield {original.logits: np.stack(logits, 1)}
 
 
 def _shown(feed: Feed, original: Runner) -> NDArray[np.bool_]:

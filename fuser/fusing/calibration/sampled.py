@@ -10,6 +10,7 @@ from fuser import io
 from fuser.contracts.passes import Job
 from fuser.errors import FuserError, blaming
 from fuser.fusing.calibration.loss import loss_of
+from fuser.fusing.calibration.models import Models
 from fuser.fusing.calibration.runner import Runner
 from fuser.fusing.calibration.sampler import Drawn, Sampler
 from fuser.fusing.options import Options
@@ -23,7 +24,7 @@ _DRAWN, _FUSED = 0.25, 0.9
 
 class Sampled:
     def __init__(self, sampler: Sampler, name: str) -> None:
-        self._sampler, self._name, self._drawn = sampler, name, Drawn("made-up")
+        self._sampler, self._name, self._drawn = sampler, name, Drawn()
 
     def calibrated(self, job: Job) -> Job:
         self._drawn = self._sampler.draw(self._name, part(job.progress, 0, _DRAWN))
@@ -35,11 +36,12 @@ class Sampled:
         sampler, drawn, notes = self._sampler, self._drawn, (*report.notes, *self._drawn.notes)
         if any(x.loss_share is not None for x in report.weights) and drawn.source != "made-up":
             report = replace(report, calibration=drawn.source)
-        self._drawn = Drawn("made-up")  # a folder's later models need the memory
+        self._drawn = Drawn()  # a folder's later models need the memory
         try:
-            runner = Runner(MeasuredModel(result, "", result))
-            drawn = drawn if drawn.held_out else sampler.held_out(self._name, runner)
-            return replace(report, loss=loss_of(sampler.runner(self._name), runner, drawn), notes=notes)
+            original = sampler.models[self._name]
+            runner = Runner(MeasuredModel(result, "", result), original.embedding)
+            loss = loss_of(original, runner, sampler.held_out(self._name, drawn, runner))
+            return replace(report, loss=loss, notes=notes)
         except FuserError as error:
             flag = "--quantize" if report.quantize else "--bits"
             return replace(report, notes=(*notes, f"{flag}: the loss could not be measured here: {error}"))
@@ -53,7 +55,7 @@ def sampled_together(
     with blaming(near or "the temporary folder", "write in it"):
         scratch = TemporaryDirectory(prefix=".onnx-fuser-", dir=near)
     with scratch:
-        sampler = Sampler(models, root, Path(scratch.name))
+        sampler = Sampler(Models(models, root, Path(scratch.name)))
         yield {name: Sampled(sampler, name) for name in models}
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
-from fuser.fusing.calibration.runner import Row, Runner, alike
+from fuser.fusing.calibration.runner import Row, Runner, alike, stacked
 from fuser.run.calls import Continued
 from fuser.run.engine import Arrays, EngineError, SessionSettings
 from fuser.run.inputs.feeds import Feed, pairs, shareable
@@ -19,8 +19,10 @@ from fuser.run.isolation import Child, borrowed
 from matchers.interface.inputs import InputKind
 
 Texts = NDArray[np.int64]
-"""[texts, tokens]"""
+"""[texts, tokens], or one text."""
 
+PIECE = 24
+"""Without a cache, a text costs its length squared. So it is written in pieces of this many tokens."""
 _MOST_CACHE_BYTES, _MOST_RECORDED_BYTES, _LARGEST_BATCH = 1.1e9, 4e8, 48
 _SHORTEST = 4
 # A text that has ended, or is in a loop, repeats a few tokens or a longer phrase.
@@ -42,48 +44,42 @@ class Decoder:
         self._runner, self._child, self._tokens = runner, child, runner.tokens.name
         self._buffers = shareable(runner.measured)
 
-    def write(
-        self, rows: Sequence[Row], length: int, style: Style, seed: int, progress: Progress
-    ) -> list[Row]:
-        """Each of the rows with a text, at temperature 1. It is shorter where the model's positions end."""
-        random, length = np.random.default_rng(seed), self._runner.context(length)
-        found: list[Row] = []
-        for group in alike(rows):
-            done = 0
-            for lasting, count in self._batches(group, length):
-                texts = np.tile(np.array(style.start, np.int64), (count, 1))
-                if not (style.is_prompted and style.start):
-                    texts = np.column_stack([texts, random.integers(0, self._runner.words, count)])
-                step, count = self.steps(lasting, length), min(count, len(group) - done)
-                for read in range(1, length):
-                    try:
-                        logits = step(texts[:, :read])[:, : self._runner.words]
-                    except EngineError:
-                        if read <= _SHORTEST:
-                            raise
-                        texts, length = texts[:, : read - 1], read - 1
-                        break
-                    if read == texts.shape[1]:
-                        texts = np.column_stack([texts, _next_tokens(logits, texts, style.banned, random)])
-                    progress(len(found) * length + count * read, len(rows) * length)
-                found += [row | {self._tokens: x[None]} for row, x in zip(group[done:], texts, strict=False)]
-                done += count
-        return found
+    def write(self, rows: Sequence[Row], length: int, style: Style, progress: Progress) -> list[Texts]:
+        """A text for each row, at temperature 1. It is shorter where the model's positions end."""
+        random, words = np.random.default_rng(0), self._runner.words
+        found: dict[int, Texts] = {}
+        length = self._runner.context(length)
+        for batch in self._batches(rows, length):
+            texts = np.tile(np.array(style.start, np.int64), (len(batch), 1))
+            if not style.is_prompted:
+                texts = np.column_stack([texts, random.integers(0, words, len(batch))])
+            step = self.steps(stacked(rows, batch), length)
+            for read in range(1, length + 1):
+                try:
+                    logits = step(texts[:, :read])[:, :words]
+                except EngineError:
+                    if read <= _SHORTEST:
+                        raise
+                    length = read - 1
+                    break
+                if read == texts.shape[1]:
+                    texts = np.column_stack([texts, _next_tokens(logits, texts, style.banned, random)])
+                progress(len(found) * length + len({*batch}) * read, len(rows) * length)
+            found |= zip(batch, texts[:, :length], strict=True)
+        return [found[number] for number in range(len(rows))]
 
     def record(self, rows: Sequence[Row]) -> list[Feed]:
         """The calls in which it reads the rows' texts, each with its states, as far as memory allows."""
-        groups, found = alike(rows), []
-        for group in groups:
-            batches = list(self._batches(group, group[0][self._tokens].size))
-            for arrays, _ in batches:
-                texts, room = arrays.pop(self._tokens), _MOST_RECORDED_BYTES / len(groups) / len(batches)
-                step = self.steps(arrays, texts.shape[1], in_place=False)
-                for read in range(1, texts.shape[1] + 1):
-                    step(texts[:, :read])
-                    fed = self._child.call("fed", set(arrays))
-                    found.append(self._runner.feed(arrays | fed, StepSizes(len(texts), 1, read - 1)))
-                    if (room := room - sum(x.nbytes for x in fed.values())) < 0:
-                        break
+        batches, found = self._batches(rows, max(row[self._tokens].size for row in rows)), []
+        for lasting in (stacked(rows, batch) for batch in batches):
+            texts, room = lasting.pop(self._tokens), _MOST_RECORDED_BYTES / len(batches)
+            step = self.steps(lasting, texts.shape[1], in_place=False)
+            for past in range(texts.shape[1]):
+                step(texts[:, : past + 1])
+                fed = self._child.call("fed", set(lasting))
+                found.append(self._runner.feed(lasting | fed, StepSizes(len(texts), 1, past)))
+                if (room := room - sum(array.nbytes for array in fed.values())) < 0:
+                    break
         return found
 
     def steps(
@@ -117,16 +113,16 @@ class Decoder:
         self._child.call("restart")
         return step
 
-    def _batches(self, rows: Sequence[Row], length: int) -> Iterator[tuple[Arrays, int]]:
-        """As large as the bytes of their caches allow, each with its size."""
-        runner = self._runner
-        lasting = {name: array for name, array in rows[0].items() if name != self._tokens}
-        last = runner.feed(lasting, StepSizes(1, 1, length - 1, capacity=length))
-        size = sum(x.nbytes for x in last.arrays.values()) / last.sizes.batch * (1 if self._buffers else 3)
-        most = min(int(_MOST_CACHE_BYTES / size), _LARGEST_BATCH)
-        for batch in runner.batches([row | {"": np.zeros(1)} for row in rows], most):
-            count = len(batch.pop(""))
-            yield batch, count
+    def _batches(self, rows: Sequence[Row], length: int) -> list[list[int]]:
+        """As large as the bytes of their caches allow. One that grows is held twice, with room to spare."""
+        found = []
+        for group in alike(rows):
+            lasting = {name: array for name, array in rows[group[0]].items() if name != self._tokens}
+            last = self._runner.feed(lasting, StepSizes(1, 1, length - 1, capacity=length))
+            size = sum(x.nbytes for x in last.arrays.values()) * (1 if self._buffers else 3)
+            most = int(_MOST_CACHE_BYTES * last.sizes.batch / size)
+            found += self._runner.batches(group, min(most, _LARGEST_BATCH))
+        return found
 
 
 @contextmanager

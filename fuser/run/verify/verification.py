@@ -104,7 +104,7 @@ def judge(pair: AnyPair, rtol: float | None, atol: float | None) -> Verification
     runs = tuple(feed.describe() for feed in pair.feeds)
     found = Verification(False, "", (), tolerance, runs, tolerance_at_exact=at_exact)
     found = _judge(pair, found, limits_given=rtol is not None or atol is not None)
-    if found.outputs and not found.passed and _float_elements(pair.result) < _float_elements(pair.original):
+    if found.outputs and not found.passed and float_elements(pair.result) < float_elements(pair.original):
         pair.note(FEWER_FLOATS)
         found = replace(found, distances=distances(pair))
     return replace(found, notes=tuple(pair.notes))
@@ -133,10 +133,10 @@ def _pair(samples: Samples, a: Any, b: Any, *, as_it_is: bool, **given: Any) -> 
         yield pair
 
 
-def _float_elements(measured: MeasuredModel | EncoderDecoder) -> int:
+def float_elements(measured: MeasuredModel | EncoderDecoder) -> int:
     """Of the stored float matrices."""
     if isinstance(measured, EncoderDecoder):
-        return _float_elements(measured.models[measured.pair.encoder])  # a decoder may have lost a branch
+        return float_elements(measured.models[measured.pair.encoder])  # a decoder may have lost a branch
     read = {value for node in all_nodes(measured.model) for value in node.inputs[:2] if value is not None}
     tensors = filter(None, map(stored_tensor, read))
     return sum(each.size for each in tensors if each.dtype in FLOAT_TYPES and len(each.shape) > 1)
