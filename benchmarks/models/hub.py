@@ -65,6 +65,11 @@ def smollm2_large() -> Path:
     return folder / "model.onnx"
 
 
+def gpt2_float() -> Path:
+    export = partial(_export_with_optimum, "openai-community/gpt2", "text-generation-with-past")
+    return cached(CACHE / "gpt2", export) / "model.onnx"
+
+
 def minilm_float() -> Path:
     download = partial(_download, _MINILM, "onnx/model.onnx")
     return cached(_ENCODERS / "minilm_float.onnx", download)

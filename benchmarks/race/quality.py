@@ -110,11 +110,22 @@ def _chunks(tokens: NDArray[np.int64]) -> list[NDArray[np.int64]]:
 
 
 def _logs(model: OnnxModel, chunks: list[NDArray[np.int64]]) -> Logs:
-    logs = list(map(Decoder(model).reader(sum(map(len, chunks))), chunks))
-    for logits in logs:
-        logits -= logits.max(-1, keepdims=True)
-        logits -= np.log(np.exp(logits).sum(-1, keepdims=True))
-    return logs
+    read = Decoder(model).reader(sum(map(len, chunks)))
+    return [log_softmax(read(chunk)) for chunk in chunks]
+
+
+def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    """In place."""
+    logits -= logits.max(-1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(-1, keepdims=True))
+    return logits
+
+
+def divergences(logs: NDArray[np.float32], original: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The KL at each position. Adding q - p, whose sum is zero, makes every term positive, so rounding cannot
+    hide a tiny KL."""
+    gap = logs - original
+    return np.asarray((np.exp(original) * (np.expm1(gap) - gap)).sum(-1))
 
 
 def _scores(logs: Logs, original: Logs, answers: list[NDArray[np.int64]]) -> list[str]:
@@ -123,13 +134,9 @@ def _scores(logs: Logs, original: Logs, answers: list[NDArray[np.int64]]) -> lis
 
 
 def _distances(logs: Logs, original: Logs) -> list[str]:
-    divergences, agreements = [], []
-    for ours, theirs in zip(logs, original, strict=True):
-        # Adding q - p, whose sum is zero, makes every term positive, so rounding cannot hide a tiny KL.
-        gap = ours - theirs
-        divergences.append((np.exp(theirs) * (np.expm1(gap) - gap)).sum(-1))
-        agreements.append(ours.argmax(-1) == theirs.argmax(-1))
-    divergence = np.concatenate(divergences)
+    pairs = list(zip(logs, original, strict=True))
+    divergence = np.concatenate([divergences(ours, theirs) for ours, theirs in pairs])
+    agreements = [ours.argmax(-1) == theirs.argmax(-1) for ours, theirs in pairs]
     return [
         f"{divergence.mean():.2e}",
         f"{divergence.max():.1e}",

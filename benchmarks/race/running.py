@@ -105,6 +105,7 @@ class OnnxModel(Engine):
         options.log_severity_level = 4
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")  # a copy of every weight
         if library is None:
             self.session = fuser.session(path, options)
         else:
@@ -120,6 +121,10 @@ class OnnxModel(Engine):
 
     def turn(self, workload: Workload) -> Turn:
         return turn_of(workload.call(self))
+
+    def logits(self, tokens: NDArray[np.int64]) -> NDArray[np.float32]:
+        """At every position of a text."""
+        return Decoder(self).reader(len(tokens))(tokens)
 
     def bytes_read(self, step: Step) -> int | None:
         # A growing cache is also copied, and onnxruntime rewrites the weights of a plain export.
