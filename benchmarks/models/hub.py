@@ -132,6 +132,13 @@ def from_genai_builder(name: str, folder: Path, precision: str) -> Path:
     return folder
 
 
+def checkpoint(name: str) -> Path:
+    """The folder with the weights, the config and the tokenizer."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
 @contextmanager
 def scratch() -> Iterator[Path]:
     """Beside the cache, because models take gigabytes, and the temporary folder may be memory."""

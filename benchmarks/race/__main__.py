@@ -29,7 +29,7 @@ def parse() -> argparse.Namespace:
     names = sorted({contender.name for each in measurements for contender in each.contenders})
     models = sorted({each.source.name for each in measurements})
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
-    add, gguf = parser.add_argument, hub.SMOLLM2_FOLDER / "q4_0.gguf"
+    add = parser.add_argument
     add("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
     add("--models", nargs="+", choices=models, default=models, metavar="MODEL", help=", ".join(models))
     add("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
@@ -40,7 +40,9 @@ def parse() -> argparse.Namespace:
     add("--prepare", action="store_true", help="make the models, and measure nothing")
     add("--builder", type=existing, help="the model that onnxruntime-genai's builder wrote, or its folder")
     add("--llama-bench", type=existing, help="default: the llama-cpp-python package")
-    add("--gguf", type=existing, default=gguf, help="SmolLM2 in pure Q4_0 (default: %(default)s)")
+    add("--llama-convert", type=existing, help="llama.cpp's convert_hf_to_gguf.py, to make its models")
+    add("--gguf", type=existing, help="SmolLM2 in pure Q4_0, if it is not to be made")
+    add("--plots", type=existing, metavar="FOLDER", help="where the frontier part draws speed against KL")
     add(
         "--earlier", type=existing, metavar="PYTHON", help="of an environment with another onnx-fuser to race"
     )
@@ -65,7 +67,7 @@ def main() -> None:
                     chosen.append(contender)
             if chosen:
                 with excused(measurement.source.name):
-                    measurement.prepare(options)
+                    measurement.prepare(chosen, options)
                     if not prepare:
                         measurement.run(chosen, options)
 

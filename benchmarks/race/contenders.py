@@ -27,8 +27,10 @@ class Options:
     folder: Path
     builder: Path | None
     llama_bench: Path | None
-    gguf: Path
+    gguf: Path | None
     earlier: Path | None
+    llama_convert: Path | None
+    plots: Path | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Fusion:
     last_logits: bool = False
     quantize: str | None = None
     skip_padding: bool = False
+    bits: float | None = None
+    calibrate: str | None = None
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -59,6 +63,7 @@ class Fusion:
     def name(self) -> str:
         words = [SHORT_TARGETS[self.target], self.accuracy, "shared" * self.shared_cache, self.cache_type]
         words += ["last" * self.last_logits, self.quantize and f"q{self.quantize[-1]}"]
+        words += [f"b{self.bits:g}" if self.bits else None, "uncalibrated" * (self.calibrate == "none")]
         return "-".join(filter(None, [*words, "unpadded" * self.skip_padding]))
 
 
@@ -124,7 +129,7 @@ class Measurement(ABC, Generic[C]):
     source: Source
     contenders: Sequence[C]
 
-    def prepare(self, options: Options) -> None:
+    def prepare(self, chosen: Sequence[C], options: Options) -> None:
         """Makes what it needs beside the contenders' models."""
 
     @abstractmethod

@@ -1,71 +1,52 @@
 """What is measured, for which models and contenders.
 
-A new model is a Source here, with its export in benchmarks/models. A new contender is a row of a measurement:
-an Onnx, or for another runtime a class like peers.LlamaCpp. A new column of a race is a Workload.
+A new contender is a row of a measurement: an Onnx, or for another runtime a class like LlamaCpp. A new column
+of a race is a Workload.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.models import hub, hybrids, llama_shaped, samples
-from benchmarks.race.contenders import Contender, Fusion, Measurement, Onnx, Options, Source, fused
+from benchmarks.models import hub, hybrids, samples
+from benchmarks.race import ggufs
+from benchmarks.race.contenders import Contender, Fusion, Measurement, Onnx, Source, fused
+from benchmarks.race.frontier import Frontier, Ours, Theirs
 from benchmarks.race.fusing import Commands, Counts, Memory
+from benchmarks.race.ggufs import Gguf
 from benchmarks.race.intel import OpenVino
-from benchmarks.race.peers import OPTIMIZER, Earlier, LlamaCpp, optimized
+from benchmarks.race.llama import LlamaCpp
+from benchmarks.race.passages import KINDS, Passages
+from benchmarks.race.peers import OPTIMIZER, Earlier, optimized
 from benchmarks.race.quality import Divergence, GreedyText, Perplexity
 from benchmarks.race.running import Batch, Runner, Step
 from benchmarks.race.similarity import Heard, Similarity
+from benchmarks.race.sources import (
+    BUILDER,
+    FLOAT,
+    GPT2,
+    LARGE,
+    LATENT,
+    LLAMA_1B,
+    MINILM,
+    QDQ,
+    TORCHAO,
+    WHISPER,
+    WHISPER_BUILDER,
+    WHISPER_DECODER,
+    WHISPER_ENCODER,
+)
 from benchmarks.race.speech import CTranslate2, Genai, Speech, Transcriptions
 from benchmarks.race.speed import Goal, Quality, Speed
 from fuser.run.engine import Arrays
 
-
-def _from_builder(options: Options) -> Path:
-    given = options.builder or hub.from_genai_builder(hub.SMOLLM2, hub.SMOLLM2_FOLDER / "builder", "int4")
-    return given / "model.onnx" if given.is_dir() else given
-
-
-def _llama_1b(options: Options) -> Path:
-    size = llama_shaped.Size(layers=16, hidden=2048, intermediate=8192, vocabulary=128256)
-    write = partial(llama_shaped.write, size, key_heads=8)
-    return hub.cached(options.folder / "made" / f"{size.name}.onnx", write)
-
-
-def _latent(options: Options) -> Path:
-    size = llama_shaped.Size(layers=3, hidden=2048, intermediate=8448, vocabulary=8192)
-    return hub.cached(
-        options.folder / "made" / f"latent-{size.name}.onnx", partial(llama_shaped.write_latent, size)
-    )
-
-
-FLOAT = Source("smollm2-float", lambda _: hub.smollm2_float(), hub.smollm2_tokenizer)
-TORCHAO = Source("smollm2-torchao", lambda _: hub.smollm2_torchao(), hub.smollm2_tokenizer)
-QDQ = Source("smollm2-qdq", lambda _: hub.smollm2_qdq(), hub.smollm2_tokenizer)
-LARGE = Source("smollm2-1.7b", lambda _: hub.smollm2_large())
-BUILDER = Source("smollm2-builder", _from_builder)
-LLAMA_1B = Source("llama-1b", _llama_1b)
-LATENT = Source("latent", _latent)
-MINILM = Source("minilm", lambda _: hub.minilm_qdq())
-WHISPER_ENCODER = Source("whisper-encoder", lambda _: hub.whisper_qdq("encoder_model"))
-WHISPER_DECODER = Source("whisper-decoder", lambda _: hub.whisper_qdq("decoder_model_merged"))
-WHISPER = Source(
-    "whisper",
-    lambda _: hub.whisper_float("encoder_model").parent,
-    lambda: hub.whisper_float("encoder_model").with_name("tokenizer.json"),
-)
-WHISPER_BUILDER = Source(
-    "whisper-builder",
-    lambda options: hub.from_genai_builder(hub.WHISPER, options.folder / "made" / "whisper-builder", "fp32"),
-)
-
 OURS = Fusion("fuser", shared_cache=True)
 STOCK = Fusion("onnxruntime", shared_cache=True)
 _INT8 = Fusion("fuser", quantize="int8")
+_INT4 = replace(OURS, quantize="int4", calibrate="none")  # calibration takes minutes, and changes no speed
 
 # Those that a goal compares stand close together, so that they meet the same noise.
 _DECODERS: Sequence[Contender[Runner]] = (
@@ -155,17 +136,9 @@ _SHARING = (
 _PROMPT = "<|im_start|>user\nWhy is the sky blue?<|im_end|>\n<|im_start|>assistant\n"
 
 
-def _quantizing() -> list[Measurement[Any]]:
-    """What `--quantize` costs beside onnxruntime's quantizer, and what it gains in speed."""
-    int4, plain = (
-        fused(FLOAT, Fusion("fuser", shared_cache=True, quantize="int4"), "float-"),
-        Onnx("float-exported", FLOAT),
-    )
-    errors = [
-        fused(QDQ, Fusion("fuser", "exact"), "qdq-"),  # the error of its quantizer alone
-        *(fused(FLOAT, Fusion("fuser", "exact", quantize=how), "float-") for how in ("int4", "int8")),
-        int4,
-    ]
+def _quantizing() -> Speed:
+    """What `--quantize` gains in speed."""
+    int4, plain = fused(FLOAT, _INT4, "float-"), Onnx("float-exported", FLOAT)
     speeds, goals = [], []
     for target in ("onnxruntime", "fuser"):
         speeds += [
@@ -174,7 +147,37 @@ def _quantizing() -> list[Measurement[Any]]:
         goals.append(Goal(speeds[-1].name, speeds[-2].name, (1.5, None)))
     goals.append(Goal(int4.name, plain.name, (None, None)))
     title, steps = "SmolLM2-135M with --quantize: tokens a second", (Step(1, 1, 64), Step(1, 512))
-    return [Perplexity(FLOAT, errors), Speed(FLOAT, [*speeds, int4, plain], title, steps, goals)]
+    return Speed(FLOAT, [*speeds, int4, plain], title, steps, goals)
+
+
+def _frontiers() -> list[Frontier]:
+    fast = replace(OURS, cache_type="float16")
+    settings = {
+        "int4-uncalibrated": replace(fast, quantize="int4", calibrate="none"),
+        "int4": replace(fast, quantize="int4"),
+        "stock-int4": replace(STOCK, quantize="int4"),
+        **{f"bits-{bits}": replace(fast, bits=bits) for bits in (4.5, 4.9, 5.3, 6.2)},
+        "int8": replace(fast, quantize="int8"),
+    }
+
+    def ours(source: Source, *names: str) -> list[Ours]:
+        return [Ours(name, source, settings[name]) for name in names]
+
+    small = ours(FLOAT, *(name for name in settings if name != "bits-4.9"))
+    theirs = [Theirs(Gguf(ggufs.SMALL, name)) for name in ("Q4_0", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q8_0")]
+    large = ours(LARGE, "int4-uncalibrated", "bits-4.9")  # Q4_K_M has 4.93 bits a weight there
+    steps = Step(1, 1, 64), Step(1, 512)
+    return [
+        Frontier(FLOAT, [*small, *theirs], "SmolLM2-135M-Instruct", Passages(FLOAT), steps),
+        Frontier(
+            LARGE,
+            [*large, Theirs(Gguf(ggufs.LARGE, "Q4_K_M"))],
+            "SmolLM2-1.7B-Instruct",
+            Passages(LARGE, KINDS[:4]),
+            (Step(1, 1, 64), Step(1, 128)),
+        ),
+        Frontier(GPT2, ours(GPT2, "int4-uncalibrated", "int4", "bits-5.3"), "gpt2", Passages(GPT2), steps),
+    ]
 
 
 _SPOKEN = {
@@ -266,10 +269,10 @@ def _int8_encoders() -> list[Speed]:
     ]
 
 
-_LONG = Fusion("fuser", shared_cache=True, cache_type="int8", quantize="int4")
+_LONG = replace(_INT4, cache_type="int8")
 
 
-def _over_llama_cpp(source: Source, title: str, gguf: Path | None, least: float) -> Speed:
+def _over_llama_cpp(source: Source, title: str, gguf: Gguf | None, least: float) -> Speed:
     ours, step = fused(source, _LONG), Step(1, 1, 2048)
     goals = [Goal(ours.name, LlamaCpp.name, [least])]
     return Speed(
@@ -308,7 +311,7 @@ def _over_masked_experts() -> Speed:
     """Six experts are chosen in both models, so a token should take as long in either."""
     sources = [_made(shape, "mobius") for shape in hybrids.DEEPSEEKS]
     exports = [Onnx(source.name, source) for source in sources]
-    few, many = (fused(source, replace(OURS, quantize="int4"), f"{source.name}-") for source in sources)
+    few, many = (fused(source, _INT4, f"{source.name}-") for source in sources)
     goals = [Goal(many.name, few.name, (0.9, None)), Goal(exports[1].name, exports[0].name, (None, None))]
     goals += [Goal(x.name, y.name, (None, None)) for x, y in zip((few, many), exports, strict=True)]
     title = "Random weights in the shape of DeepSeek, with 8 and 24 experts: tokens a second"
@@ -347,7 +350,7 @@ PARTS: dict[str, Sequence[Measurement[Any]]] = {
     "hybrids": [
         *_over_the_builder(
             hybrids.QWEN_WITH_VISION,
-            fused(_made(hybrids.QWEN, "mobius"), replace(OURS, quantize="int4"), "mobius-"),
+            fused(_made(hybrids.QWEN, "mobius"), _INT4, "mobius-"),
         ),
         *_over_the_builder(hybrids.LFM2),
         *_over_the_builder(hybrids.GPT_OSS),
@@ -374,13 +377,14 @@ PARTS: dict[str, Sequence[Measurement[Any]]] = {
     "contexts": [
         _over_llama_cpp(FLOAT, "SmolLM2-135M", None, 2.5),
         Perplexity(FLOAT, [fused(FLOAT, _LONG)]),
-        _over_llama_cpp(LARGE, "SmolLM2-1.7B", hub.SMOLLM2_LARGE_FOLDER / "q4_0.gguf", 1.6),
+        _over_llama_cpp(LARGE, "SmolLM2-1.7B", Gguf(ggufs.LARGE, "Q4_0"), 1.6),
     ],
     "speech": [_transcribing()],
     "quality": [
         Perplexity(TORCHAO, [*_forms(TORCHAO, "exact", "int8"), *(fused(TORCHAO, each) for each in _SHARING)])
     ],
-    "quantizing": _quantizing(),
+    "quantizing": [_quantizing()],
+    "frontier": _frontiers(),
     # torchao quantizes the output head too.
     "fusion": [Counts(QDQ, _forms(QDQ, "exact"), 210), Counts(TORCHAO, _forms(TORCHAO, "exact"), 211)],
     "greedy": [GreedyText(each, _forms(each, "exact", "int16", "int8"), _PROMPT) for each in (QDQ, TORCHAO)],

@@ -1,10 +1,12 @@
 """How far a decoder strays from the float model on texts of several kinds, whichever runtime runs it."""
 
+import json
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +24,11 @@ _FOLDER = Path(models.__file__).with_name("passages")
 _ROWS = 8  # so few stay in the processor's cache
 
 Tokens = NDArray[np.int64]
+
+
+class Reader(Protocol):
+    def logits(self, tokens: Tokens) -> NDArray[np.float32]:
+        """At every position of a text."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +59,26 @@ class Passages:
             text = (_FOLDER / f"{kind}.txt").read_text(encoding="utf-8")
             tokens = np.array(tokenizer.encode(text).ids[:TOKENS], np.int64)
             name = f"{self.reference.name}-{kind}-{zlib.crc32(tokens.tobytes()):08x}.npy"
-            return tokens, cached(
-                options.folder / "made" / name, lambda path: np.save(path, log_softmax(model().logits(tokens)))
-            )
+            path = options.folder / "made" / name
+            return tokens, cached(path, lambda output: np.save(output, log_softmax(model().logits(tokens))))
 
         tokenizer = tokenizer_of(self.reference)
         return [saved(kind) for kind in self.kinds]
 
-    def loss(self, logits: Callable[[Tokens], NDArray[np.float32]], options: Options) -> Loss:
+    def loss(self, model: Path, load: Callable[[], Reader], options: Options) -> Loss:
+        """It is kept until the model's file or a passage changes."""
+        references = self.prepare(options)
+        key = repr([str(model), model.stat().st_mtime_ns, *(path.name for _, path in references)])
+        saved = cached(
+            options.folder / "made" / "losses" / f"{model.stem}-{zlib.crc32(key.encode()):08x}.json",
+            lambda path: path.write_text(json.dumps(asdict(self._measure(load(), references)))),
+        )
+        return Loss(**json.loads(saved.read_text()))
+
+    def _measure(self, reader: Reader, references: list[tuple[Tokens, Path]]) -> Loss:
         by_kind, agreements = {}, []
-        for kind, (tokens, path) in zip(self.kinds, self.prepare(options), strict=True):
-            ours, original = logits(tokens), np.load(path, mmap_mode="r")
+        for kind, (tokens, path) in zip(self.kinds, references, strict=True):
+            ours, original = reader.logits(tokens), np.load(path, mmap_mode="r")
             rows = [slice(start, start + _ROWS) for start in range(0, len(tokens), _ROWS)]
             each = np.concatenate([divergences(log_softmax(ours[x]), original[x]) for x in rows])
             by_kind[kind] = float(each.mean())

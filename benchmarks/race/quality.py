@@ -47,7 +47,7 @@ class Divergence(Measurement[Onnx]):
     reference: Onnx
     vocabulary: int
 
-    def prepare(self, options: Options) -> None:
+    def prepare(self, chosen: Sequence[Onnx], options: Options) -> None:
         self.reference.path(options)
 
     def run(self, chosen: Sequence[Onnx], options: Options) -> None:

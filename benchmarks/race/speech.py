@@ -147,7 +147,7 @@ class Transcriptions(Measurement[Contender[Transcribe]]):
     workloads: Sequence[Speech]
     goals: Sequence[Goal]
 
-    def prepare(self, options: Options) -> None:
+    def prepare(self, chosen: Sequence[Contender[Transcribe]], options: Options) -> None:
         for speech in self.workloads:
             speech.recorded(options)
 

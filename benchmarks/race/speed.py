@@ -37,34 +37,39 @@ class Speed(Measurement[Contender[Runner]]):
     goals: Sequence[Goal]
     qualities: Sequence[Quality] = ()
 
-    def prepare(self, options: Options) -> None:
+    def prepare(self, chosen: Sequence[Contender[Runner]], options: Options) -> None:
         for quality in self.qualities:
             quality.prepare(options)
 
     def run(self, chosen: Sequence[Contender[Runner]], options: Options) -> None:
-        runners = {}
-        for contender in chosen:
-            with excused(contender.name):
-                runners[contender.name] = contender.load(options)
+        runners = loaded(chosen, options)
         if not runners:
             return
         timings, bandwidth = {}, 0.0
         for workload in self.workloads:
-            timings[workload] = _time(runners, workload, options.rounds)
+            timings[workload] = timed(runners, workload, options.rounds)
             if isinstance(workload, Step):
                 wait_until_idle()
                 # The best of several readings counts: one taken in a busy moment would flatter every share.
                 bandwidth = max(bandwidth, read_bandwidth(options.threads, _BANDWIDTH_MEGABYTES))
         print(f"### {self.title}\n")
         scores = {x.heading: {name: x.of(runners[name], options) for name in runners} for x in self.qualities}
-        _print_rates(runners, timings, scores)
+        print_rates(runners, timings, scores)
         print_goals(self.goals, timings)
         _print_shares(runners, timings, bandwidth)
         for runner in runners.values():
             print(runner.notes(), end="")
 
 
-def _time(runners: Mapping[str, Runner], workload: Workload, rounds: int) -> Seconds:
+def loaded(chosen: Sequence[Contender[Runner]], options: Options) -> dict[str, Runner]:
+    runners = {}
+    for contender in chosen:
+        with excused(contender.name):
+            runners[contender.name] = contender.load(options)
+    return runners
+
+
+def timed(runners: Mapping[str, Runner], workload: Workload, rounds: int) -> Seconds:
     turns = {}
     for name, runner in runners.items():
         with excused(f"{name}, {workload}"):
@@ -73,7 +78,7 @@ def _time(runners: Mapping[str, Runner], workload: Workload, rounds: int) -> Sec
     return interleave(turns, rounds)
 
 
-def _print_rates(
+def print_rates(
     runners: Mapping[str, Runner],
     timings: Mapping[Workload, Seconds],
     scores: Mapping[str, Mapping[str, str]],
