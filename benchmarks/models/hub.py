@@ -60,7 +60,7 @@ def smollm2_large() -> Path:
     """In float32, from mobius, which never holds all of it in memory."""
     if not (folder := SMOLLM2_LARGE_FOLDER / "mobius").exists():
         raise MissingError(
-            f"with the `hybrids` extra, run mobius build --model {SMOLLM2_LARGE} --dtype f32 {folder}"
+            f"with the `checkpoints` extra, run mobius build --model {SMOLLM2_LARGE} --dtype f32 {folder}"
         )
     return folder / "model.onnx"
 
