@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,8 +27,8 @@ from matchers.interface.pairs import Pair
 T = TypeVar("T")
 
 _SPARE = 4
-"""The texts for the probes, and again those for the loss."""
-_PROBE_TOKENS, _MOST_PIECES, _MOST_LOGITS = 128, 128, 1 << 27
+"""The texts for the probes."""
+_PROBE_TOKENS, _MOST_PIECES, _MOST_LOGITS = 128, 160, 1 << 27
 _MOST_PROMPTS, _ANSWERED_TOKENS = 96, 4096
 _SILENT = part(None, 0, 1)
 
@@ -91,7 +92,7 @@ class Sampler:
         with suppress(FuserError):
             if runner.is_large and runner.writes:
                 with decoding(result) as decoder:
-                    own = self._write(name, decoder, 16, HELD_OUT_TOKENS // 16, _SILENT)
+                    own = self._write(name, 16, HELD_OUT_TOKENS // 16, _SILENT, range(0), decoder)
                 rows = Rows("self", held_out=own)
             else:
                 rows = self._rows_of(name, _SILENT)
@@ -109,28 +110,33 @@ class Sampler:
 
     def _new_rows(self, name: str, progress: Progress) -> Rows:
         runner, text = self.models[name], self._texts.get(name)
-        count, length = (16, 32) if runner.is_tiny else (32, 256)
+        # At equal tokens, many short texts guide the rounding better than a few long ones.
+        count, length, held = (16, 32, _SPARE) if runner.is_tiny else (64, 128, 2 * _SPARE)
         count *= self.calibrates
         if runner.writes:
             wanted = count + _SPARE * self.calibrates
             rows = text.for_decoder(runner, length, wanted) if text else Rows("self")
             found = [*rows.samples]
-            if lacking := wanted - len(found) + (0 if text else _SPARE):
-                found += self.models.decode(name, lambda x: self._write(name, x, lacking, length, progress))
+            if lacking := wanted - len(found) + (0 if text else held):
+                straying = range(2, count - len(found), 3)
+                write = partial(self._write, name, lacking, length, progress, straying)
+                found += self.models.decode(name, write)
             return Rows(rows.source, found[:count], rows.held_out or found[wanted:], found[count:wanted])
         if text:
-            return text.for_encoder(runner, length)
+            return text.for_encoder(runner, 32 if runner.is_tiny else 256)
         if pair := echoing(self.models, name):
-            found = echoes(self.models, pair, _SPARE + 2 * count, min(length, 64), progress)
-            return Rows("self", found[_SPARE:], found[:_SPARE])
+            found = echoes(self.models, pair, held + count, length // 2, progress)
+            return Rows("self", found[held:], found[:held])
         return Rows("made-up")
 
-    def _write(self, name: str, decoder: Decoder, count: int, length: int, progress: Progress) -> list[Row]:
+    def _write(
+        self, name: str, count: int, length: int, progress: Progress, straying: range, decoder: Decoder
+    ) -> list[Row]:
         """A text begins as the tokenizer would begin it, if there is one. Some models need that token."""
         runner, start = self.models[name], list[int]()
         with suppress(FuserError):
             start = Tokenizer(path).before if (path := self.models.beside(name, TOKENIZER)) else []
-        style = Style([token for token in start if token < runner.words])
+        style = Style([token for token in start if token < runner.words], straying=straying)
         if runner.interface.is_decoder:
             return list(map(runner.row, decoder.write([{}] * count, length, style, progress)))
         length = runner.longest(length)

@@ -1,6 +1,6 @@
 """A decoder, run a token at a time: to write texts, or to follow given ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +23,8 @@ Texts = NDArray[np.int64]
 
 PIECE = 24
 """Without a cache, a text costs its length squared. So it is written in pieces of this many tokens."""
-_MOST_CACHE_BYTES, _MOST_RECORDED_BYTES, _LARGEST_BATCH = 1.1e9, 4e8, 48
-_SHORTEST = 4
+_MOST_CACHE_BYTES, _MOST_RECORDED_BYTES, _LARGEST_BATCH = 1.1e9, 4e8, 80
+_SHORTEST, _STRAY_SHARE, _BLOCK = 4, 1 / 12, 256
 # A text that has ended, or is in a loop, repeats a few tokens or a longer phrase.
 _MOST_SHARE, _LONGEST_REPEAT, _PENALTY = 1 / 8, 8, 1e4
 
@@ -36,6 +36,8 @@ class Style:
     is_prompted: bool = False
     """An encoder's states tell the texts apart. Otherwise a random token follows the `start`."""
     banned: Sequence[int] = ()
+    straying: Container[int] = ()
+    """The texts in which now and then a token is random. They reach other scripts and rare words."""
 
 
 class Decoder:
@@ -63,7 +65,10 @@ class Decoder:
                     length = read - 1
                     break
                 if read == texts.shape[1]:
-                    texts = np.column_stack([texts, _next_tokens(logits, texts, style.banned, random)])
+                    chosen = _next_tokens(logits, texts, style.banned, random)
+                    strays = random.random(len(batch)) < [_STRAY_SHARE * (x in style.straying) for x in batch]
+                    chosen[strays] = random.integers(0, words, strays.sum())
+                    texts = np.column_stack([texts, chosen])
                 progress(len(found) * length + len({*batch}) * read, len(rows) * length)
             found |= zip(batch, texts[:, :length], strict=True)
         return [found[number] for number in range(len(rows))]
@@ -137,8 +142,6 @@ def _next_tokens(
     logits: NDArray[Any], texts: Texts, banned: Sequence[int], random: np.random.Generator
 ) -> Texts:
     scores, (count, length) = logits.astype(np.float32), texts.shape
-    if not np.isfinite(scores.max(1)).all():
-        raise FuserError("its logits hold NaN or Inf")
     unwanted = (texts[:, :, None] == texts[:, None]).sum(2) > 1 + _MOST_SHARE * length
     if length > _LONGEST_REPEAT:
         phrases = np.lib.stride_tricks.sliding_window_view(texts, _LONGEST_REPEAT, 1)
@@ -146,5 +149,16 @@ def _next_tokens(
     rows, places = np.nonzero(unwanted)
     scores[rows, texts[rows, places]] -= _PENALTY
     scores[:, [token for token in banned if token < scores.shape[1]]] -= _PENALTY
-    sums = np.exp(scores - scores.max(1, keepdims=True)).cumsum(1, np.float64)
-    return np.asarray((sums <= random.random((count, 1)) * sums[:, -1:]).sum(1), np.int64)
+    if not np.isfinite(highest := scores.max(1, keepdims=True)).all():
+        raise FuserError("its logits hold NaN or Inf")
+    scores -= highest
+    # First a block of words and then one of them, as a running sum over all of them is slow.
+    odds = np.pad(np.exp(scores, out=scores), [(0, 0), (0, -scores.shape[1] % _BLOCK)])
+    blocks = odds.reshape(count, -1, _BLOCK)
+    block = _drawn(blocks.sum(2), random)
+    return block * _BLOCK + _drawn(blocks[np.arange(count), block], random)
+
+
+def _drawn(odds: NDArray[Any], random: np.random.Generator) -> Texts:
+    sums = odds.cumsum(1, np.float64)
+    return np.asarray((sums <= random.random((len(sums), 1)) * sums[:, -1:]).sum(1), np.int64)
