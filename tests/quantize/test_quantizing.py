@@ -285,4 +285,4 @@ def test_a_matrix_that_only_starts_on_a_grid_is_rounded(g):
 def test_progress_runs_once_through_rounding_and_packing(g):
     case, calls = g.case(g.MatMul(g.MatMul(g.x(3, K), g.normal(K, N)), g.normal(N, K))), []
     fuser.fuse(case.model, quantize="int4", progress=lambda *call: calls.append(call))
-    assert calls == [(1, 4), (2, 4), (3, 4), (4, 4)]
+    assert calls == [(done, 1000) for done in (225, 450, 675, 900, 1000)]
