@@ -134,4 +134,4 @@ def _sweep(values: Array, feedback: Array, pivots: Array, top: int) -> Array:
             values[at] -= code
             column -= code
         costs += pivots[start:stop] @ np.square(wanted, out=wanted)
-    return costs
+    return np.asarray(costs)
