@@ -1,8 +1,7 @@
 """Answer each prompt with onnxruntime-genai. Several prompts run as one padded batch.
 
-pip install onnxruntime-genai
-onnx-fuser fuse exported/ fused/ --target fuser --quantize int4 --accuracy int8 --genai
-python examples/generate_with_genai.py fused/ "What is the capital of France?"
+onnx-fuser fuse hf:HuggingFaceTB/SmolLM2-360M-Instruct chat/ --fast
+python examples/generate_with_genai.py chat/ "What is the capital of France?"
 """
 
 import json

@@ -1,8 +1,7 @@
 """Transcribe up to 30 seconds of each sound file with onnxruntime-genai. Several files run as one batch.
 
-pip install onnxruntime-genai
-onnx-fuser fuse whisper/ fused/ --target fuser --quantize int8 --accuracy int8 --genai
-python examples/transcribe_with_genai.py fused/ speech.wav --beams 4
+onnx-fuser fuse hf:openai/whisper-tiny speech/ --fast --genai
+python examples/transcribe_with_genai.py speech/ speech.wav --beams 4
 """
 
 import argparse

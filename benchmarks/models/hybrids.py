@@ -1,7 +1,7 @@
 """Hybrids and mixtures of experts: a few layers at real widths, with random weights.
 
 Their exporters need transformers 5, which optimum cannot share an environment with. So, in one that has
-the `hybrids` extra, `python -m benchmarks.models.hybrids FOLDER` makes them all for the race's --folder.
+the `checkpoints` extra, `python -m benchmarks.models.hybrids FOLDER` makes them all for the race's --folder.
 """
 
 import argparse
@@ -149,7 +149,7 @@ def from_mobius(shape: Shape, folder: Path) -> Path:
 @contextmanager
 def _checkpoint(shape: Shape, built: Path) -> Iterator[Path]:
     if importlib.util.find_spec("mobius") is None:
-        raise hub.MissingError(f"with the `hybrids` extra, run python -m {__name__} {built.parents[1]}")
+        raise hub.MissingError(f"with the `checkpoints` extra, run python -m {__name__} {built.parents[1]}")
     built.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=built.parent) as checkpoint:
         shape.save(Path(checkpoint))

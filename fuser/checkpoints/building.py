@@ -53,8 +53,7 @@ def build(root: Path, weights: Sequence[Path], folder: Path, thorough: bool) -> 
     reference, expected, notes = Reference(root), [], list[str]()
     cases = [reference.case(*sizes) for sizes in (_THOROUGH_SIZES if thorough else _SIZES)]
     with _failing("its weights cannot be read"):
-        for path in weights:
-            safetensors.safe_open(path, "pt")
+        stored = [name for path in weights for name in safetensors.safe_open(path, "pt").offset_keys()]
     if getattr(reference.config, "quantization_config", None) and not thorough:
         notes.append(Caution("the graph was run, but not compared with transformers, as it is quantized"))
         unused = []
@@ -63,7 +62,6 @@ def build(root: Path, weights: Sequence[Path], folder: Path, thorough: bool) -> 
             model, unused = reference.load(weights)
             with _unmapping(weights):
                 expected = [run(model, case) for case in cases]
-            pooler = [name for name, _ in model.named_parameters() if name.startswith("pooler.")]
             del model
 
     def attempt(builder: str, make: Callable[[], Models]) -> None:
@@ -80,8 +78,10 @@ def build(root: Path, weights: Sequence[Path], folder: Path, thorough: bool) -> 
             fault = error if isinstance(error, CheckError) else f"fails: {error}"
             raise CheckError(f"nothing was written, as {builder}'s graph {fault}") from None
         if errors:
-            notes.append(f"{builder} built the graph, which agrees with transformers to {max(errors):.0e}")
-            unused.extend(pooler if "pooler_output" not in found[0] else ())
+            finding = f"{builder}'s graph agrees with transformers' model to {max(errors):.0e} of its outputs"
+            notes.append(f"--check found that {finding}" if thorough else finding)
+            if "pooler_output" in expected[0].keys() - found[0].keys():
+                unused.extend(name for name in stored if "pooler." in name)
 
     try:
         attempt("mobius", lambda: _with_mobius(root, reference, weights, None if expected else unused))
@@ -90,7 +90,7 @@ def build(root: Path, weights: Sequence[Path], folder: Path, thorough: bool) -> 
             raise
         attempt("torch", lambda: _with_torch(reference, weights, list(expected[0])))
     if unused:
-        notes.append(f"the graph leaves out {listed(unused)}")
+        notes.append(Caution(f"of the checkpoint, the graph does not use {listed(unused)}"))
     if reference.generates and _is_multimodal(reference.config):
         notes.append(Caution("only the language model was built, so it takes no images or sound"))
     return notes
@@ -109,7 +109,7 @@ def _with_mobius(
 ) -> Models:
     """Its own reader refuses the links of the hub's cache. `unused` gains the weights that it passes over."""
     state = {name: x for path in weights for name, x in safetensors.torch.load_file(path).items()}
-    choice = {}
+    choice, is_pair = {}, reference.config.is_encoder_decoder
     if reference.generates and _is_multimodal(reference.config):
         state = {name.replace("language_model.", ""): x for name, x in state.items()}
         kind = _text_type(reference.config)
@@ -126,7 +126,7 @@ def _with_mobius(
         patch("mobius._model_package._log_weight_mapping", record),
     ):
         models: Models = dict(mobius.build(str(root), dtype="f32", **choice))
-    if set(models) not in ({"model"}, {"encoder", "decoder"}):
+    if set(models) != ({"encoder", "decoder"} if reference.generates and is_pair else {"model"}):
         raise ValueError(f"it comes in the parts {', '.join(models)}, which cannot be checked")
     for model in models.values():
         if empty := [name for name, x in model.graph.initializers.items() if x.const_value is None]:

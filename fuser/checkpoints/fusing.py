@@ -59,12 +59,12 @@ def _build_and_fuse(found: Repository, output: Path | None, options: Options) ->
     for package in (x for x in _PACKAGES if importlib.util.find_spec(x) is None):
         raise FuserError(f"{label}: building this checkpoint needs {package}; {hub.INSTALL}")
     with _scratch(output) as scratch:
-        notes = _build(found, scratch, thorough=options.check)
+        notes = _build(found, scratch, options)
         listing = replace(Listing.of(scratch), alias=found.label)
         return _fuse(listing, output, replace(options, is_built=True), notes)
 
 
-def _build(found: Repository, scratch: Path, *, thorough: bool) -> list[str]:
+def _build(found: Repository, scratch: Path, options: Options) -> list[str]:
     """Gives the notes. The architecture is refused, if it must be, before the weights are fetched."""
     root = found.fetch(companions := found.companions())
     for name in companions:
@@ -82,7 +82,10 @@ def _build(found: Repository, scratch: Path, *, thorough: bool) -> list[str]:
 
         call("hold", imported, "fuser.checkpoints.building")
         call("recognize", root.absolute())
-        return list(call("build", root.absolute(), found.weights(), scratch, thorough))
+        weights = found.weights()
+        if options.progress:
+            options.progress(0, 1)
+        return list(call("build", root.absolute(), weights, scratch, options.check))
 
 
 def imported(name: str) -> ModuleType:

@@ -31,7 +31,7 @@ def repository(label: str) -> tuple[Repository, str]:
 
     with _asking(label):
         try:
-            info = hub.model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER)
+            info = hub.HfApi().model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER)
         except Exception as error:
             if _is_offline(error) and isinstance(
                 config := hub.try_to_load_from_cache(name, CONFIG, revision=revision), str

@@ -98,7 +98,10 @@ class Reference:
         if lacks := [name for name in lacks if not name.endswith("masked_spec_embed")]:
             raise FuserError(f"it lacks {listed(lacks)}, which a {self.kind.__name__} needs")
         for module in list(model.modules()):
-            for name, weight in list(module.named_parameters(recurse=False)):
+            for name, weight in [
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            ]:
                 if weight.dtype in (torch.float16, torch.bfloat16):
                     register_parametrization(module, name, _Widened(), unsafe=True)
         return model, sorted(found["unexpected_keys"])

@@ -79,7 +79,7 @@ def fuse(
         raise FuserError("the output is given twice: use OUT or -o, not both")
     shapes = flags.parse_shapes(input_shapes)
     try:
-        with progress_bar("Fusing") as progress:
+        with progress_bar("Fusing", waits=model.startswith("hf:")) as progress:
             result = fuser.fuse(
                 model,
                 out or output,
@@ -127,7 +127,7 @@ def explain(model: flags.ModelOrFolder, json: flags.Json = False, **choices: Any
     from fuser.report.explanation import render_explanation
     from fuser.report.files import report_json
 
-    with progress_bar("Reading") as progress:
+    with progress_bar("Reading", waits=model.startswith("hf:")) as progress:
         report = fuser.explain(model, progress=progress, **choices)
     if json:
         emit(report_json(report))

@@ -52,16 +52,29 @@ def complain(message: str) -> None:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Give a `progress` callback. It draws a bar on a terminal, and elsewhere writes a line a minute."""
+def progress_bar(label: str, *, waits: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """Give a `progress` callback. It draws a bar on a terminal, and elsewhere writes a line a minute.
+
+    A bar that `waits` for the first call leaves the terminal to the bars of a download until then.
+    """
     console = Console(stderr=True)
     if not (sys.stderr.isatty() and console.is_interactive):
         yield _progress_lines(label)
         return
     columns = TextColumn(label), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=_percent(done, total), total=100)
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task(label, total=None)
+
+    def update(done: int, total: int) -> None:
+        bar.start()
+        bar.update(task, completed=_percent(done, total), total=100)
+
+    try:
+        if not waits:
+            bar.start()
+        yield update
+    finally:
+        bar.stop()
 
 
 def _progress_lines(label: str) -> Callable[[int, int], None]:

@@ -55,7 +55,7 @@ def fuse_folder(
     originals = members_of(listing, options)
     if options.genai and (pairs := pairs_of(originals)):
         check_pair(listing, pairs[0])
-    with rewired(originals, options) as (members, notes):
+    with rewired(originals, options, listing.root.parent if options.is_built else None) as (members, notes):
         return _fuse_members(listing, output, options, originals, members, [*earlier, *notes])
 
 

@@ -177,7 +177,8 @@ class Slice:
                 graph.initializer[-1].name = name
         graph.node.extend(ir.serde.serialize_node(node) for node in self.nodes if not _is_stored(node))
         live = {name: example[name] for x in self.reads if (name := x.name or "") in example}
-        graph.input.extend(_declared(*each) for each in (stored | live).items())
+        shapes = {x.name: x.shape for x in self.reads if x.is_graph_input()}
+        graph.input.extend(_declared(name, x, shapes.get(name)) for name, x in (stored | live).items())
         graph.input.extend(map(ir.serde.serialize_value, self.weights))
         graph.output.extend(onnx.ValueInfoProto(name=y.name) for y in self.gives)
         imports = [onnx.helper.make_opsetid(*each) for each in self.model.opset_imports.items()]
@@ -212,9 +213,11 @@ def _needs_constants(node: ir.Node) -> bool:
     return any(is_packed(x) or x.op_type == "QMoE" for x in nodes)
 
 
-def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
+def _declared(name: str, value: Any, shape: ir.Shape | None) -> onnx.ValueInfoProto:
+    """A fixed size stays, as ONNX infers a width of 0 for an Attention whose past has no known head size."""
     if isinstance(value, list):
         dtype = onnx.helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
         return onnx.helper.make_tensor_sequence_value_info(name, dtype, None)
     dtype = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-    return onnx.helper.make_tensor_value_info(name, dtype, [None] * value.ndim)
+    sizes = [x if isinstance(x, int) else None for x in shape] if shape else [None] * value.ndim
+    return onnx.helper.make_tensor_value_info(name, dtype, sizes)

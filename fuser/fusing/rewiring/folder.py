@@ -36,10 +36,13 @@ _REPLACED = (InputKind.ENCODED, InputKind.BRANCH)
 
 
 @contextmanager
-def rewired(originals: Sequence[Member], options: Options) -> Iterator[tuple[list[Member], list[str]]]:
+def rewired(
+    originals: Sequence[Member], options: Options, near: Path | None = None
+) -> Iterator[tuple[list[Member], list[str]]]:
     """The members that are to be fused, and notes. genai runs one pair, so it gets only the likeliest.
 
     optimum needs its decoders as they are, and most project once already. So only `--genai` joins them.
+    The stand-ins lie in `near`, or else in the temporary folder.
     """
     members, notes = {each.name: each for each in originals}, list[str]()
     pairs, unused = pairs_of(originals) if options.shared_cache else [], set[str]()
@@ -53,7 +56,7 @@ def rewired(originals: Sequence[Member], options: Options) -> Iterator[tuple[lis
         pairs = []
     outlines = {each.name: each.outline for each in originals}
     served = Counter(pair.encoder for name in outlines if (pair := pair_of(name, outlines)))
-    with TemporaryDirectory(prefix="onnx-fuser-") if pairs else nullcontext("") as scratch:
+    with TemporaryDirectory(prefix="onnx-fuser-", dir=near) if pairs else nullcontext("") as scratch:
         for pair in pairs:
             is_alone = options.genai or served[pair.encoder] == 1
             notes += _rewire(_Rewiring(pair, members, Path(scratch)), genai=options.genai, is_alone=is_alone)
