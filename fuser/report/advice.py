@@ -121,9 +121,8 @@ def _fast(whole: Report, offered: list[Suggestion]) -> Iterator[NextStep]:
     if whole.accuracy:
         flags.discard("--accuracy int8")
     if flags - {"--target fuser"}:
-        rounded = ["float weights"] * (not whole.quantize and not whole.bits) + ["activations"] * (
-            not whole.accuracy
-        )
+        added = {"float weights": not (whole.quantize or whole.bits), "activations": not whole.accuracy}
+        rounded = [part for part, is_added in added.items() if is_added]
         does = [f"rounds {' and '.join(rounded)} to 8 bits, at a small loss"] * bool(rounded)
         does += [words for flag, words in _IN_FAST.items() if words and flag in flags]
         plain = "Fusing alone gains little on a float model. " * (not whole.weights)

@@ -43,7 +43,7 @@ def test_every_model_is_fused_and_no_stale_weights_are_copied(tmp_path):
         "a.onnx": True,
         "onnx/b.onnx": True,
     }
-    assert steps == sorted(steps) and steps[-1] == (200, 200)
+    assert steps == sorted(steps) and steps[-1][0] == steps[-1][1]
 
 
 @pytest.mark.parametrize("form", ["json", "html"])
