@@ -43,6 +43,8 @@ class PassOptions:
     """A loader such as optimum's runs the model, and feeds no input that is added. No keyword sets this."""
     whisper: bool = False
     """It is the encoder or the decoder of a pair that genai runs. No keyword sets this either."""
+    is_temporary: bool = False
+    """The result only writes samples, so it is not worth a search for its fastest grid."""
     gives_caches: frozenset[str] = frozenset()
     """The outputs that another model of the folder takes in the type of `cache_type`."""
 

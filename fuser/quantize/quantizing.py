@@ -121,6 +121,8 @@ class _Quantizer:
         job, is_expert = self.job, matrix.site.node in self.sites.kinds.of_experts
         if not job.quantize == job.accuracy == "int8" or matrix.kind != "projection" or is_expert:
             return "blocks"
+        if job.is_temporary:
+            return "blocks"
         return job.backend.weights.fastest_grid(
             matrix.use, matrix.n, matrix.k, matrix.dtype, decodes=self.decodes
         )

@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+import onnx_ir as ir
+
 from fuser import io
 from fuser.errors import FuserError
 from fuser.fusing.calibration.runner import Runner
@@ -17,6 +19,7 @@ from fuser.fusing.options import Options
 from fuser.kernels import library
 from fuser.pipeline import run
 from fuser.run.measured import MeasuredModel
+from fuser.run.verify.comparing import coarsest_type
 from matchers.interface.pairs import Outline, Pair, pair_of, pairs_among
 
 T = TypeVar("T")
@@ -79,7 +82,7 @@ class Models:
         return Style()
 
     def decode(self, name: str, work: Callable[[Decoder], T], *, as_it_is: bool = False) -> T:
-        """By the model itself if it is small, and else by a temporary int8 copy.
+        """By the model itself if it is small, and else by a temporary fused copy.
 
         `as_it_is` keeps the copy's inputs and outputs.
         """
@@ -93,7 +96,7 @@ class Models:
         for change in (*changes, {}):
             try:
                 with TemporaryDirectory(dir=self._scratch) as folder:
-                    copy = None if change is None else self._copy(name, change, Path(folder, "int8.onnx"))
+                    copy = None if change is None else self._copy(name, change, Path(folder, "copy.onnx"))
                     with decoding(Runner(copy, runner.embedding) if copy else runner) as decoder:
                         return work(decoder)
             except FuserError as error:
@@ -101,12 +104,14 @@ class Models:
         raise refusals[-1 if runner.is_large else 0]
 
     def _copy(self, name: str, changes: Mapping[str, Any], path: Path) -> MeasuredModel:
-        model, options = self._given[name]
+        """Rounding takes longer than it saves, unless the floats would not fit or must be converted."""
+        (model, options), runner = self._given[name], self[name]
         options = replace(
             options,
             target="onnxruntime" if library.missing() else "fuser",
             runtime_version=None,
-            quantize="int8",
+            quantize=None if runner.fits and coarsest_type(runner.measured) == ir.DataType.FLOAT else "int8",
+            is_temporary=True,
             accuracy="int8",
             bits=None,
             skip=frozenset({"recover"}),

@@ -33,7 +33,7 @@ class Runner:
         self.measured, self.embedding, self.interface = measured, embedding, measured.interface
         size = measured.size
         self.is_tiny, self.is_large = size < _TINY_BYTES, size > _LARGE_BYTES
-        self._fits = size <= _MOST_LOADED_BYTES
+        self.fits = size <= _MOST_LOADED_BYTES
 
     @cached_property
     def feeder(self) -> Feeder:
@@ -173,7 +173,7 @@ class Runner:
 
     def run(self, feeds: Sequence[Feed], names: Sequence[str]) -> list[Arrays]:
         """A large model is run a few layers at a time."""
-        if not self._fits:
+        if not self.fits:
             found = outputs_in_slices(self.measured.model, [feed.arrays for feed in feeds], names)
             return [dict(zip(names, each, strict=True)) for each in found]
         refusals = []

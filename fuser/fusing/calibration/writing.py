@@ -141,20 +141,21 @@ def decoding(runner: Runner) -> Iterator[Decoder]:
 def _next_tokens(
     logits: NDArray[Any], texts: Texts, banned: Sequence[int], random: np.random.Generator
 ) -> Texts:
-    scores, (count, length) = logits.astype(np.float32), texts.shape
+    (count, length), words = texts.shape, logits.shape[1]
+    scores = np.empty((count, words + -words % _BLOCK), np.float32)
+    scores[:, :words], scores[:, words:] = logits, -np.inf
     unwanted = (texts[:, :, None] == texts[:, None]).sum(2) > 1 + _MOST_SHARE * length
     if length > _LONGEST_REPEAT:
         phrases = np.lib.stride_tricks.sliding_window_view(texts, _LONGEST_REPEAT, 1)
         unwanted[:, _LONGEST_REPEAT:] |= (phrases[:, :-1] == phrases[:, -1:]).all(2)
     rows, places = np.nonzero(unwanted)
     scores[rows, texts[rows, places]] -= _PENALTY
-    scores[:, [token for token in banned if token < scores.shape[1]]] -= _PENALTY
+    scores[:, [token for token in banned if token < words]] -= _PENALTY
     if not np.isfinite(highest := scores.max(1, keepdims=True)).all():
         raise FuserError("its logits hold NaN or Inf")
     scores -= highest
     # First a block of words and then one of them, as a running sum over all of them is slow.
-    odds = np.pad(np.exp(scores, out=scores), [(0, 0), (0, -scores.shape[1] % _BLOCK)])
-    blocks = odds.reshape(count, -1, _BLOCK)
+    blocks = np.exp(scores, out=scores).reshape(count, -1, _BLOCK)
     block = _drawn(blocks.sum(2), random)
     return block * _BLOCK + _drawn(blocks[np.arange(count), block], random)
 
