@@ -53,7 +53,7 @@ def main() -> None:
         stack = Stack(form, math.ceil((args.megabytes << 20) / form.layout().nbytes(form.n)))
         runners = contenders(stack, args.threads)
         for m in args.rows:
-            case = race(runners, stack, m, args.threads, args.seconds)
+            case = race(runners, [stack] * len(runners), m, args.threads, args.seconds)
             unit = f"{statistics.median(case.seconds[FLOAT]) * 1e3:.2f} ms"
             rows.append([label, m, unit, *(f"{1 / case.speed_up(name, FLOAT):.2f}" for name in names)])
     print_table(["weight", "M", FLOAT, *names], rows)
