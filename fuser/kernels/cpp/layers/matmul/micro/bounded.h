@@ -40,6 +40,7 @@ struct BoundedQuantizer : BoundedRecord<Group> {
   FUSER_INLINE bool write(const Activations<Group>& group, const Kernel& kernel) {
     const float range = range_of(group);
     if (range == 0) return false;
+    if constexpr (Bits < 8 && kParts == 1) return write_one_part(group.values, range), true;
     const float to_units = kUnits / range;
     // Rounding moves each of 16 values by a half at most, and so their norm by 2.
     const float norm = 32767.0f / float(Bits == 8 ? kernel.code_norm : 4 * kCentre) - 2.01f;
@@ -71,6 +72,35 @@ struct BoundedQuantizer : BoundedRecord<Group> {
 
  private:
   using Quad = int32_t __attribute__((vector_size(16)));
+
+  // Narrow codes seldom need a coarser step than the finest, so that is tried first. A half's sum of
+  // magnitudes bounds its product.
+  FUSER_INLINE void write_one_part(const Floats* values, float range) {
+    constexpr int kMost = 32767 / kCentre;
+    __m256i bytes = rounded(values, kLargestByte / range);
+    if constexpr (16 * kLargestByte > kMost) {
+      const uint32_t sizes = halves(_mm256_abs_epi8(bytes));
+      if (const int most = int(greater(sizes >> 16, sizes & 0xFFFF)); most > kMost) {
+        range *= float(most + 8) / (kMost - 8);  // rounding moves a sum by 8 at most
+        bytes = rounded(values, kLargestByte / range);
+      }
+    }
+    store(this->levels[0], bytes);
+    const uint32_t sums = halves(bytes);
+    const int low = int16_t(sums), high = int16_t(sums >> 16);
+    this->centring[0] = uint16_t(low * -kCentre) | uint32_t(high * -kCentre) << 16;
+    this->multiple[0] = 0x00010001;
+    this->scale = range * (1.0f / kLargestByte);
+    this->negated_sum = float(low + high) * -this->scale;
+  }
+
+  // The sum of each half's 16 bytes.
+  static FUSER_INLINE uint32_t halves(__m256i bytes) {
+    const Ints pairs = Ints(_mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes));
+    __m128i sums = _mm_add_epi16(low_lanes(pairs), high_lanes(pairs));
+    sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4E));
+    return _mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xB1)));
+  }
 
   static FUSER_INLINE Floats neighbours(Floats x) { return _mm256_permute_ps(x, 0xB1); }
 
@@ -139,17 +169,16 @@ struct Bounded {
         Floats dots[Rows][kVectors];
         each(dots, [&](int r, int v) FUSER_LAMBDA { return to_floats(sums[r][v]); });
         each(dots, [&](int r, int v) FUSER_LAMBDA { return dots[r][v] * record[r].scale; });
+        if (!centred) {
+          each(dots, [&](int r, int v) FUSER_LAMBDA {
+            return fma(source.zero(v), splat(record[r].negated_sum), dots[r][v]);
+          });
+        }
         FUSER_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const Floats scale = source.scale(v);
           FUSER_UNROLL
           for (int r = 0; r < Rows; ++r) totals.add(r, v, dots[r][v], scale);
-        }
-        FUSER_UNROLL
-        for (int v = 0; v < kVectors && !centred; ++v) {
-          const Floats offset = source.zero(v) * source.scale(v);
-          FUSER_UNROLL
-          for (int r = 0; r < Rows; ++r) totals.add(r, v, splat(record[r].negated_sum), offset);
         }
       }
     }
