@@ -19,6 +19,9 @@ constexpr int kByteRows = 2;
 constexpr bool kWideSmallDots = false;
 constexpr int kByteBias = 128;
 
+// Copies of a loop over lanes in every kernel would be much of the time that a build takes.
+#define FUSER_OUT_OF_LINE inline __attribute__((noinline))
+
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(kVectorBytes)));
 
@@ -30,13 +33,13 @@ FUSER_INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum += a * b; }
 template <class Vector>
 FUSER_INLINE void pin(Vector&) {}
 
-inline Floats load_halves(const uint8_t* from) {
+FUSER_OUT_OF_LINE Floats load_halves(const uint8_t* from) {
   Floats x{};
   for (int i = 0; i < kLanes; ++i) x[i] = from_half(load<uint16_t>(from + 2 * i));
   return x;
 }
 
-inline void store_halves(uint8_t* to, Floats x) {
+FUSER_OUT_OF_LINE void store_halves(uint8_t* to, Floats x) {
   for (int i = 0; i < kLanes; ++i) store(to + 2 * i, to_half(x[i]));
 }
 
@@ -54,7 +57,7 @@ FUSER_INLINE int32_t max_lane(Ints x) {
 
 FUSER_INLINE float sum_lanes(Floats x) { return (x[0] + x[1]) + (x[2] + x[3]); }
 
-inline Bytes16 narrow(const Ints* values, Bytes16 order) {
+FUSER_OUT_OF_LINE Bytes16 narrow(const Ints* values, Bytes16 order) {
   Bytes16 bytes{};
   for (int i = 0; i < 16; ++i) bytes[i] = uint8_t(values[order[i] / kLanes][order[i] % kLanes]);
   return bytes;
