@@ -26,7 +26,7 @@ from matchers.graph.ops import CASTS, CONTROL_FLOW, MEASURES, REARRANGES, SLICES
 from matchers.graph.scopes import all_nodes
 from matchers.weights.matrix_kinds import MatrixKind
 from matchers.weights.sites import WeightSites
-from matchers.weights.widths import BITS
+from matchers.weights.widths import whole_bits
 
 # onnxruntime runs these on any type, since they compute nothing in it.
 _ANY_TYPE = REARRANGES | CASTS | MEASURES | SLICES | CONTROL_FLOW | {"Concat", "Gather", "Constant"}
@@ -116,7 +116,7 @@ def without_losses(decisions: Sequence[Decision], sites: WeightSites) -> tuple[l
     for each in (each for each in recovered if each in lost):
         tensor, packing = _matrix(each), _packing(each)
         kind: MatrixKind = "embedding" if each in lookups else "projection"
-        form = replace(packing.form, bits=min(bits for bits in BITS if bits >= (each.found.bits or 8)))
+        form = replace(packing.form, bits=whole_bits(each.found.bits or 8))
         folded = (form, len(packing.columns) / packing.k) if each in slower else None
         floats.append(FloatWeight(tensor, kind, packing.n, packing.k, folded))
     note = (

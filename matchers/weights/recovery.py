@@ -15,6 +15,7 @@ from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Window
 from matchers.weights.levels import SMALLEST_GROUP, Rows
 from matchers.weights.weight import EPSILON, Weight, group_extremes, per_column
+from matchers.weights.widths import ALL_BITS
 
 # A value may be this many epsilons of its group's largest off the grid: its own rounding, and that of the
 # two ends from which the step is measured.
@@ -277,7 +278,7 @@ def _weight(rows: Rows, n: int, k: int, grouping: Grouping, dtype: ir.DataType) 
         window.of(first)[...] = grids.first.reshape(count, -1)
         window.of(scale)[...] = step.reshape(count, -1)
     last = group_extremes(codes, grouping.size)[1]
-    bits = 2 if last.max() < 4 else grouping.kind.bits
+    bits = next(each for each in ALL_BITS if last.max() < 2**each)
     if grouping.kind.through_zero:
         _centre(codes, first, last, scale, bits, grouping.size)
     return Weight(codes, bits, grouping.size, scale, -first, order=grouping.order)

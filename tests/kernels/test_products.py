@@ -118,6 +118,18 @@ def test_extreme_codes_and_activations_do_not_overflow(backend, accuracy, bits):
         np.testing.assert_allclose(actual, weight.product(a), rtol=tolerance(accuracy), atol=rounding)
 
 
+@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize(("bits", "block_size"), [(5, 32), (5, 128), (6, 32), (6, 64)])
+def test_no_sum_of_narrow_codes_overflows_however_flat_the_activations(backend, bits, block_size):
+    """The rows go from one large value in each 32 to nothing but large ones."""
+    a = np.where(np.arange(128) % 32, np.linspace(0, 1, 100)[:, None], 1).astype(np.float32)
+    for byte, sign in itertools.product((0, 255), (-1, 1)):
+        weight = random_weight(16, 128, bits, block_size)
+        weight.b[:], weight.scales[:] = byte, 1
+        actual, step = weight.prepare(backend)(sign * a, accuracy="int8"), 1 / 60
+        np.testing.assert_allclose(actual, weight.product(sign * a), atol=128 * 2 ** (bits - 1) * step / 2)
+
+
 @every_kernel
 @pytest.mark.parametrize("zero_point", ["none", "packed", "float"])
 @pytest.mark.parametrize("bits", ALL_BITS)

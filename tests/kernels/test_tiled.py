@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from fuser import FuserError
-from fuser.formats import ALL_BITS, ZERO_POINTS
+from fuser.formats import ALL_BITS, ZERO_POINTS, pack_bits
 from fuser.kernels.reference import dequantize
 from fuser.kernels.tiled import SCALE_TYPES, TileLayout, narrowest
 from tests.kernels.weights import error, random_weight, tolerance
@@ -49,6 +49,13 @@ def test_the_bytes_are_as_documented():
         64, b"\0"
     )
     assert blob.tobytes() == words + b"\x00\x3c\x00\x40".ljust(32, b"\0") + b"\3\4".ljust(16, b"\0")
+
+
+def test_the_bytes_of_version_3_are_as_documented():
+    codes = np.uint8([[[*range(1, 13), 0b111001, 0, 0, 0b000011]]])
+    blob = TileLayout(16, 6, 16, "none", "float16").pack(pack_bits(codes, 6), np.float16([[1]]))
+    words = [[1 | 0x40, 2, 3, 4 | 0xC0], [5 | 0x80, 6, 7, 8], [9 | 0xC0, 10, 11, 12]]
+    assert blob.tobytes() == b"".join(bytes(x).ljust(64, b"\0") for x in words) + b"\0\x3c".ljust(32, b"\0")
 
 
 def test_a_stored_model_of_layout_version_1_still_unpacks():

@@ -138,7 +138,9 @@ def alike(parts: Sequence[Matrices]) -> Sequence[Matrices]:
         raise Unreadable("its experts' weights are in formats that no one stack can hold")
     widths, sizes, zero_points, accuracies, codebooks = zip(*codings, strict=True)
     zero_point = max([*zero_points, *["packed"] * (len(set(widths)) > 1)], key=ZERO_POINTS.index)
-    common = Coding(max(widths), min(sizes), zero_point, min(accuracies, key=ACCURACIES.index), codebooks[0])
+    bits, block = max(widths), min(sizes)
+    bits += bits * block % 32 > 0  # A block fills whole words.
+    common = Coding(bits, block, zero_point, min(accuracies, key=ACCURACIES.index), codebooks[0])
     return [_widened(part, own, common) for part, own in zip(parts, codings, strict=True)]
 
 

@@ -40,6 +40,16 @@ double put(uint8_t* values, int64_t index, ScaleType type, double value) {
   return load<float>(&bits);
 }
 
+// Where among a column's words a bit of a code lies.
+int64_t place_of(int bits, int64_t code, int bit) {
+  if (8 % bits == 0) return code * bits + bit;
+  const int run = bits % 2 ? 32 : 16, words = run * bits / 32, whole = 8 / bits, spare = 8 % bits;
+  const int64_t step = code % run / 4, byte = code / run * words * 32 + code % 4 * 8;
+  if (step < words * whole) return byte + step / whole * 32 + step % whole * bits + bit;
+  const int64_t left_over = (step - words * whole) * bits + bit;
+  return byte + left_over / spare * 32 + 8 - spare + left_over % spare;
+}
+
 struct Inputs {
   Layout layout;
   int64_t tiles = 0;
@@ -99,9 +109,11 @@ struct Inputs {
     if (c.zero_point == ZeroPoint::kPacked) zero = zeros[lane] = uint8_t(drawn);
     if (c.zero_point == ZeroPoint::kFloat) zero = put(zeros, lane, layout.scale_type, drawn);
     for (int64_t i = 0; i < c.block_size; ++i) {
-      const int64_t code = is_extreme(c) ? extreme : least + random_bits() % (most - least + 1),
-                    bit = i * c.bits;
-      codes[(bit / 32 * kTileN + lane) * 4 + bit % 32 / 8] |= code << bit % 8;
+      const int64_t code = is_extreme(c) ? extreme : least + random_bits() % (most - least + 1);
+      for (int own = 0; own < c.bits; ++own) {
+        const int64_t bit = place_of(c.bits, i, own);
+        codes[(bit / 32 * kTileN + lane) * 4 + bit % 32 / 8] |= (code >> own & 1) << bit % 8;
+      }
       if (const int64_t step = block * c.block_size + i; step < c.k)
         weights[column * c.k + step] = (c.levels == Levels::kEven ? code - zero : levels[code]) * scale;
     }
@@ -147,8 +159,9 @@ std::vector<double> multiply(const Isa& isa, const Case& c, const Inputs& in, Ac
 
 std::vector<Case> all_cases() {
   std::vector<Case> cases;
-  for (int bits : {2, 4, 8}) {
-    for (int64_t block_size : {16, 32, 128}) {
+  for (int bits : {2, 3, 4, 5, 6, 8}) {
+    const int64_t shortest = bits % 2 ? 32 : 16;
+    for (int64_t block_size : {shortest, 2 * shortest, int64_t{128}}) {
       for (ZeroPoint zero : {ZeroPoint::kNone, ZeroPoint::kPacked, ZeroPoint::kFloat}) {
         for (int64_t m : {1, 2, 3, 4, 5, 7, 13, 22}) {
           const int64_t k = 40 + random_bits() % 260, split_k = 1 + random_bits() % 3;
@@ -167,8 +180,8 @@ std::vector<Case> all_cases() {
         }
       }
     }
-    cases.push_back({40, 1, {1}, bits, 16, ZeroPoint::kNone, kHalf, 5, Values::kRandom});
-    cases.push_back({151, 33, {150, 0, 3}, bits, 16, ZeroPoint::kPacked, kSingle, 1, Values::kRandom});
+    cases.push_back({40, 1, {1}, bits, shortest, ZeroPoint::kNone, kHalf, 5, Values::kRandom});
+    cases.push_back({151, 33, {150, 0, 3}, bits, shortest, ZeroPoint::kPacked, kSingle, 1, Values::kRandom});
     cases.push_back({7, 2500, {33}, bits, 2048, ZeroPoint::kFloat, kHalf, 2, Values::kRandom});
   }
   for (Levels levels : {Levels::kWhole, Levels::kAny}) {

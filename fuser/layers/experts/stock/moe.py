@@ -52,7 +52,7 @@ def _fits(mlps: experts.Mlps) -> bool:
 
 
 def _takes_floats(node: ir.Node, dtype: ir.DataType) -> bool:
-    mlps = experts.read(node).in_whole_bits()
+    mlps = experts.read(node)
     return _fits(mlps) and mlps.gate.coding is None and mlps.down.coding is None
 
 

@@ -288,7 +288,7 @@ def _matrices(layer: Layer, places: Places, count: int, n: int, k: int) -> Matri
 
     def load() -> Arrays:
         b = codes.numpy().reshape(rows, -1)
-        b = _from_three_bits(b) if bits == 3 else b
+        b = pack_bits(unpack_bits(b, bits) + np.uint8(4), wide) if bits == 3 else b
         if k % block:
             b = np.pad(b, [(0, 0), (0, -k % block * wide // 8)])
         steps = scales.numpy().astype(np.float32).reshape(count, -1)
@@ -315,11 +315,3 @@ def _require_rows(layer: Layer) -> None:
     # By default that is left to the provider, and only the CPU's takes plain rows.
     if not (layout == (kind != "int") or (layout == -1 and has_usual_kernel(layer))):
         raise Unreadable("its weights are prepacked in a layout of the CUDA provider")
-
-
-def _from_three_bits(stream: Array) -> Array:
-    """As 4-bit codes of the same values. Three bytes hold eight codes."""
-    first, second, third = (stream[:, start::3].astype(np.uint32) for start in range(3))
-    words = first | second << 8 | third << 16
-    codes = np.stack([(words >> shift & 7).astype(np.uint8) + 4 for shift in range(0, 24, 3)], axis=-1)
-    return pack_bits(codes.reshape(len(stream), -1), 4)
