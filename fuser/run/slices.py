@@ -6,8 +6,9 @@ Every node runs as late as it can, which keeps few values alive between two slic
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import networkx as nx
 import numpy as np
@@ -19,6 +20,7 @@ from onnx_ir.passes.common import NameFixPass
 from fuser.formats import DOMAIN
 from fuser.graph.editing import Editor, unlist_initializers
 from fuser.graph.inlining import inline, take_branch
+from fuser.kernels.native import usable_cores
 from fuser.registry import is_packed
 from fuser.run.engine import Engine, EngineError, SessionSettings
 from fuser.storage.tensors import SMALL_BYTES
@@ -27,12 +29,17 @@ from matchers.graph.constants import stored_tensor
 from matchers.graph.ops import MAYBE_RANDOM, op_of, operands
 from matchers.graph.scopes import all_nodes, bodies, read_by
 
+T = TypeVar("T")
+R = TypeVar("R")
 Values = Mapping[str, Any]
 """Arrays by name."""
+Step = Callable[[Values, Values], Values]
+"""From the values that are alive before a slice, and its fed weights, to those that are alive after it."""
 Stops = Mapping[ir.Value, Sequence[ir.Value]]
 """Weights that the caller feeds, each with the values that it wants to see before it does."""
 
 _LARGE_BYTES = 4 << 20
+_MOST_WORKERS = 4
 _MOST_GATHERED_BYTES = 1 << 30
 # The first in which an initializer need not be an input.
 _LEAST_IR_VERSION = 4
@@ -50,11 +57,30 @@ def outputs_in_slices(
 def _outputs(slices: Sequence["Slice"], feeds: Sequence[Values], names: Sequence[str]) -> list[list[Any]]:
     lives = list(feeds)
     for each in slices:
-        run = each.load(lives[0])
-        for place, live in enumerate(lives):
-            lives[place] = run(live, {})
-        del run
+        move_on(lives, each.load(lives[0], len(lives)), {})
     return [[live[name] for name in names] for live in lives]
+
+
+def move_on(lives: list[Values], run: Step, weights: Values) -> None:
+    """Puts each one's successor in its place."""
+
+    def step(place: int) -> None:
+        lives[place] = run(lives[place], weights)
+
+    side_by_side(step, range(len(lives)))
+
+
+def side_by_side(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Whole runs on threads of their own waste less time than threads that share each small node."""
+    with ThreadPoolExecutor(_workers()) as pool:
+        try:
+            return list(pool.map(work, items))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _workers() -> int:
+    return min(usable_cores(), _MOST_WORKERS)
 
 
 def sliced(
@@ -162,8 +188,8 @@ class Slice:
     keeps: Set[str]
     """The names of the values that are alive after it."""
 
-    def load(self, example: Values) -> Callable[[Values, Values], Values]:
-        """Gives a function of the live values and of the weights, whose result is alive afterwards."""
+    def load(self, example: Values, runs: int) -> Step:
+        """For about so many `runs`, side by side."""
         graph, stored = onnx.GraphProto(name="slice"), {}
         given = {x.name: stored_tensor(x) for x in self.reads if x.name not in example}
         given |= {x.outputs[0].name: stored_tensor(x.outputs[0]) for x in self.nodes if _is_stored(x)}
@@ -185,7 +211,10 @@ class Slice:
         version = max(self.model.ir_version, _LEAST_IR_VERSION)
         proto = onnx.ModelProto(graph=graph, opset_import=imports, ir_version=version)
         tiled = any(node.domain == DOMAIN for node in all_nodes(self.model))
-        engine = Engine(proto.SerializeToString(), SessionSettings(optimize=False, tiled=tiled))
+        threads = usable_cores() - min(_workers(), runs) + 1
+        engine = Engine(
+            proto.SerializeToString(), SessionSettings(optimize=False, tiled=tiled, threads=threads)
+        )
 
         def run(live: Values, weights: Values) -> Values:
             feed = {**live, **stored, **weights}

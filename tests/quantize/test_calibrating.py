@@ -7,7 +7,7 @@ import pytest
 
 import fuser
 from fuser.formats import Scheme
-from fuser.quantize.calibration import probes
+from fuser.quantize.calibration import trials
 from fuser.quantize.calibration.widths import spend
 from tests.graphs import Graph
 from tests.running import run
@@ -157,8 +157,8 @@ def test_two_runs_give_the_same_file_whether_trials_wait_in_memory_or_on_disk(tm
     g = Graph()
     case = g.case(g.MatMul(g.Relu(g.MatMul(g.Tanh(twice(g)), weight(g, K, K))), weight(g, K, K)))
     first = calibrated(case, tmp_path, bits=4.5, target="fuser")
-    monkeypatch.setattr(probes, "_MEMORY_BYTES", 0)
-    monkeypatch.setattr(probes, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(trials, "_MEMORY_BYTES", 0)
+    monkeypatch.setattr(trials, "_SMALL_BYTES", 0)
     assert calibrated(case, tmp_path, bits=4.5, target="fuser").model == first.model
 
 

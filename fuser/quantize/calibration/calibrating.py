@@ -1,20 +1,22 @@
 """The pass that decides each matrix's width, and with samples its codes. The passes after it write them."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
+from fuser.contracts.calibration import Calibration
 from fuser.contracts.outcomes import Choice, PassResult
-from fuser.contracts.passes import Pass
+from fuser.contracts.passes import Pass, Progress
 from fuser.errors import FuserError
 from fuser.formats import Scheme
 from fuser.quantize.calibration.matrices import Matrix, find_matrices, units_of
 from fuser.quantize.calibration.readers import Reader
-from fuser.quantize.calibration.sweeps import Sweeps, Trial
+from fuser.quantize.calibration.sweep import Sweep
+from fuser.quantize.calibration.trials import Trial, Trials
 from fuser.quantize.calibration.widths import Offers, spend
 from fuser.quantize.feedback import predicted_errors
 from fuser.quantize.quantizing import set_aside, usual_choice
@@ -27,6 +29,8 @@ Sizes = Mapping[Scheme, float]
 _TRIAL_WORK, _MOST_TRIAL_ROWS = 7e12, 1024
 # Without samples, a matrix's loss is taken to be its relative error squared, times this.
 _IMPORTANCE = {"head": 16.0, "embedding": 2.0}
+# The trials need only the ratios of the losses, so their matrices are rounded on a part of the samples.
+_FEWER_SAMPLES = 3
 _SLACK = 0.01
 
 
@@ -44,7 +48,7 @@ class Calibrate(Pass):
         notes = []
         if job.calibration is not None:
             try:
-                return self._calibrated(model, sizes)
+                return self._calibrated(model, sizes, job.calibration)
             except FuserError as error:
                 notes.append(Caution(f"the weights were rounded without samples, as {error}"))
         if job.bits is None:
@@ -53,28 +57,33 @@ class Calibrate(Pass):
         choices = {_place(x): Choice(scheme) for matrix, scheme in schemes.items() for x in matrix.readers}
         return PassResult(notes=[*notes, *short], choices=choices)
 
-    def _calibrated(self, model: ir.Model, sizes: Mapping[Matrix, Sizes]) -> PassResult:
-        job, elements = self.job, sum(matrix.n * matrix.k for matrix in sizes)
-        sweeps = Sweeps(model, list(sizes), job)
-        units, tried = units_of(list(sizes)), {}
+    def _calibrated(self, model: ir.Model, sizes: Mapping[Matrix, Sizes], given: Calibration) -> PassResult:
+        """A budget takes a sweep of its own for the trials. Fixed widths need them only for the report."""
+        job, units, sweep = self.job, units_of(list(sizes)), Sweep(model, list(sizes), given)
+        offered, schemes = {}, {}
         for unit in units:
-            shared = _shared(unit, sizes)
-            bits = {x: 8 * size / sum(each.n * each.k for each in unit) for x, size in shared.items()}
-            tried |= dict.fromkeys(unit, min(bits, key=lambda x: abs(bits[x] - (job.bits or 0))))
-        offered = {matrix: list(_shared(unit, sizes)) for unit in units for matrix in unit}
-        # Fixed widths need the trials only for the report.
-        rows = min(_TRIAL_WORK / len(units) / elements, _MOST_TRIAL_ROWS) if job.bits else 0
-        trials = sweeps.measure(tried, offered, rows)
-        schemes, notes = self._schemes(sizes, trials)
+            shared, wanted = _shared(unit, sizes), (job.bits or 0) * _elements(unit) / 8
+            offered |= dict.fromkeys(unit, tuple(shared))
+            schemes |= dict.fromkeys(unit, _nearest(shared, wanted))
+        rows = min(_TRIAL_WORK / len(units) / _elements(sizes), _MOST_TRIAL_ROWS) if job.bits else 0
+        trials, notes = Trials(given, offered, rows, job.spool), list[str]()
+        if job.bits is None:
+            roundings = sweep.run(given.samples, schemes, trials, self._part(0, 1))
+        else:
+            some = given.samples[: -(-len(given.samples) // _FEWER_SAMPLES)]
+            deque(sweep.run(some, schemes, trials, self._part(0, 2)), maxlen=0)
+            schemes, notes = self._schemes(sizes, trials.finished)
+            roundings = sweep.run(given.samples, schemes, None, self._part(1, 2))
+        choices = {matrix: Choice(scheme) for matrix, scheme in schemes.items()}
+        for matrix, (weight, error, _) in roundings:
+            choices[matrix] = Choice(schemes[matrix], set_aside(weight, job.spool), error)
 
         losses: defaultdict[Reader, float] = defaultdict(float)
-        for trial in trials:
+        for trial in trials.finished:
             losses.update(
                 dict.fromkeys(trial.readers, trial.losses[schemes[trial.matrix]] / len(trial.readers))
             )
-        total, choices = sum(losses.values()), {x: Choice(scheme) for x, scheme in schemes.items()}
-        for matrix, (weight, error) in sweeps.round(schemes):
-            choices[matrix] = Choice(schemes[matrix], set_aside(weight, job.spool), error)
+        total = sum(losses.values())
         by_place = {
             _place(reader): replace(choice, loss_share=losses[reader] / (total or 1))
             for matrix, choice in choices.items()
@@ -86,8 +95,8 @@ class Calibrate(Pass):
         self, sizes: Mapping[Matrix, Sizes], trials: Sequence[Trial]
     ) -> tuple[dict[Matrix, Scheme], list[str]]:
         """With a note if they take more than was asked for."""
-        if (bits := self.job.bits) is None:
-            return {matrix: next(iter(own)) for matrix, own in sizes.items()}, []
+        bits = self.job.bits
+        assert bits is not None
         units, measured = units_of(list(sizes)), defaultdict(list)
         for trial in trials:
             measured[trial.matrix.partners].append(trial.losses)
@@ -96,12 +105,23 @@ class Calibrate(Pass):
             shared = _shared(unit, sizes)
             losses = measured.get(unit[0].partners) or [_guessed(x, list(shared)) for x in unit]
             choices.append({x: (size, sum(each[x] for each in losses)) for x, size in shared.items()})
-        elements = sum(matrix.n * matrix.k for matrix in sizes)
+        elements = _elements(sizes)
         chosen = spend(bits * elements / 8, choices)
         taken = 8 * sum(own[x][0] for own, x in zip(choices, chosen, strict=True)) / elements
         note = f"--bits {bits:g} is too few, as {self.job.profile.name} runs nothing under {taken:.2f} fast"
         schemes = {matrix: x for unit, x in zip(units, chosen, strict=True) for matrix in unit}
         return schemes, [Caution(note)] * (taken > bits + _SLACK)
+
+    def _part(self, before: int, sweeps: int) -> Progress:
+        return lambda done, total: self.job.advance("calibrating", before * total + done, sweeps * total)
+
+
+def _elements(matrices: Iterable[Matrix]) -> int:
+    return sum(matrix.n * matrix.k for matrix in matrices)
+
+
+def _nearest(sizes: Sizes, wanted: float) -> Scheme:
+    return min(sizes, key=lambda scheme: abs(sizes[scheme] - wanted))
 
 
 def _place(reader: Reader) -> tuple[ir.Node, int]:

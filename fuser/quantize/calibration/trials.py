@@ -1,12 +1,16 @@
-"""The probes on their way through the trials: where they wait between slices, and the loss at their end."""
+"""Measures what each matrix costs: the loss on a few probes, in a model in which it alone is rounded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fuser.contracts.calibration import Calibration
+from fuser.formats import Scheme
 from fuser.operators.lowbit.packed import spooled
-from fuser.run.slices import Values
+from fuser.quantize.calibration.matrices import Matrix
+from fuser.quantize.calibration.readers import Reader
+from fuser.run.slices import Step, Values, move_on, side_by_side
 from fuser.storage.spool import Spool
 from fuser.storage.tensors import StoredTensor
 from matchers.lazy.expr import Array
@@ -14,7 +18,56 @@ from matchers.lazy.expr import Array
 _MEMORY_BYTES, _SMALL_BYTES = 384 << 20, 1 << 16
 
 
-class Parking:
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """Of the readers in one slice whose matrices are partners."""
+
+    readers: Sequence[Reader]
+    matrix: Matrix
+    """One of theirs."""
+    losses: Mapping[Scheme, float]
+    """Measured in one scheme, and scaled to the others by the error that each leaves in the products."""
+
+
+class Trials:
+    """Each runs the probes from its own slice to the end, beside the float model."""
+
+    def __init__(
+        self, given: Calibration, offered: Mapping[Matrix, Sequence[Scheme]], rows: float, spool: Spool
+    ) -> None:
+        self.offered, self.finished = offered, list[Trial]()
+        self._given, self._rows, self._spool = given, rows, spool
+        self._exact, self._running = list(given.probes), dict[Trial, list[Values]]()
+
+    def limit(self, rows_of: Callable[[Values], int]) -> None:
+        """The first call keeps as many probes as have the wanted rows in all, and at least one."""
+        if self._rows < np.inf:
+            fitting = np.cumsum(list(map(rows_of, self._exact))) <= self._rows
+            del self._exact[max(int(fitting.sum()), 1) :]
+            self._rows = np.inf
+
+    def advance(self, run: Step, weights: Values, begun: Mapping[Trial, Values], *, is_last: bool) -> None:
+        """Through one slice. Those that begin here have a loss of 1 so far, and weights of their own."""
+        running, exact = self._running, self._exact
+        running |= {trial: list(exact) for trial in begun}
+        move_on(exact, run, weights)
+
+        def results(trial: Trial) -> list[Values]:
+            own = {**weights, **begun.get(trial, {})}
+            return [run(_unparked(live), own) for live in running[trial][: len(exact)]]
+
+        if is_last:
+            gauge = _Gauge(self._given, exact)
+            losses = side_by_side(lambda trial: gauge.loss(results(trial)), running)
+            for trial, loss in zip(running, losses, strict=True):
+                self.finished.append(replace(trial, losses={x: loss * y for x, y in trial.losses.items()}))
+            running.clear()
+        else:
+            parking = _Parking(self._spool, exact)
+            side_by_side(lambda x: running.update({x: list(map(parking.park, results(x)))}), list(running))
+
+
+class _Parking:
     """For the live values of all trials after one slice. What memory cannot hold waits on disk."""
 
     def __init__(self, spool: Spool, shared: Sequence[Values]) -> None:
@@ -34,11 +87,11 @@ class Parking:
         return parked
 
 
-def unparked(live: Values) -> Values:
+def _unparked(live: Values) -> Values:
     return {name: x.numpy() if isinstance(x, StoredTensor) else x for name, x in live.items()}
 
 
-class Gauge:
+class _Gauge:
     """How far outputs are from the float model's: the KL divergence of logits, else one less the cosine."""
 
     def __init__(self, given: Calibration, exact: Sequence[Values]) -> None:
@@ -64,11 +117,11 @@ class Gauge:
                 chances = self._chances[place]
                 moved = np.subtract(got, want, out=np.zeros_like(want), where=chances > 0)
                 moved -= np.vecdot(chances, moved)[:, None]
-                rows = np.log1p(np.vecdot(chances, np.expm1(np.minimum(moved, 80)) - moved))
+                rows = np.log1p(np.vecdot(chances, np.exp(np.minimum(moved, 80)) - 1 - moved))
             elif want.shape[1] == 1:
                 rows = np.square(got - want)[:, 0] / np.square(want).mean() / 2
             else:
                 units = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (want, got))
                 rows = np.square(np.subtract(*units)).sum(axis=1) / 2
             means += [float(rows.mean())] if (rows := rows[np.isfinite(rows)]).size else []
-        return float(np.mean(means)) if means else 0.0
+        return max(float(np.mean(means)), 0.0) if means else 0.0

@@ -1,0 +1,190 @@
+"""Runs samples through the float model a slice at a time, and rounds each matrix for its inputs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import onnx_ir as ir
+
+from fuser.contracts.calibration import Calibration
+from fuser.errors import FuserError
+from fuser.formats import Scheme
+from fuser.quantize.calibration.matrices import Matrix
+from fuser.quantize.calibration.readers import Copy, Reader
+from fuser.quantize.calibration.trials import Trial, Trials
+from fuser.quantize.feedback import calibrated, predicted_errors
+from fuser.quantize.moments import Moments
+from fuser.quantize.quantizing import stacked
+from fuser.run.slices import Values, move_on, sliced
+from matchers.lazy.evaluate import slabs
+from matchers.lazy.expr import Array, Window
+from matchers.weights.weight import Weight
+
+T = TypeVar("T")
+
+# How much the plain error of a tied head counts, since its rows are embeddings too.
+_PLAIN_SHARE = 0.1
+
+
+class Rounding(NamedTuple):
+    weight: Weight
+    error: float
+    """The norm of the difference, over the matrix's own."""
+    predicted: Array
+    """The squared error that each of the schemes on offer would leave in the product."""
+
+
+class Sweep:
+    """Raises FuserError where the float model does not run on the samples."""
+
+    def __init__(self, model: ir.Model, matrices: Sequence[Matrix], given: Calibration) -> None:
+        copy = Copy(model)
+        self._matrix = {reader: matrix for matrix in matrices for reader in matrix.readers}
+        self._fed = {
+            reader: ir.val(copy.editor.fresh("matrix"), matrix.dtype, ir.Shape(reader.shape))
+            for reader, matrix in self._matrix.items()
+        }
+        copy.model.graph.inputs.extend(self._fed.values())
+        self._taps = {reader: reader.wire(copy, fed) for reader, fed in self._fed.items()}
+        readers = {fed: reader for reader, fed in self._fed.items()}
+        stops = {fed: self._taps[reader] for fed, reader in readers.items()}
+        slices = sliced(copy.model, [*given.samples, *given.probes], given.outputs, stops)
+        self._slices = [(each, [readers[x] for x in each.weights]) for each in slices]
+        # A lookup shows no inputs. Nor does a product in a loop, or in a branch that only some samples take.
+        self._watched = {
+            reader
+            for _, own in self._slices
+            for reader in own
+            if reader.source is not None and all(x.graph is copy.model.graph for x in self._taps[reader])
+        }
+
+    def run(
+        self,
+        samples: Sequence[Values],
+        schemes: Mapping[Matrix, Scheme],
+        trials: Trials | None,
+        progress: Callable[[int, int], None],
+    ) -> Iterator[tuple[Matrix, Rounding]]:
+        """Gives each matrix that the samples reach, once all its readers have shown their inputs."""
+        lives, last = list(samples), self._slices[-1][0]
+        unseen = {matrix: self._watched.intersection(matrix.readers) for matrix in schemes}
+        earlier: dict[Matrix, list[Moments]] = {}
+        work = [sum(self._matrix[x].n * self._matrix[x].k for x in own) for _, own in self._slices]
+        for done, (each, readers) in enumerate(self._slices, 1):
+            floats = {x: x.load() for x in dict.fromkeys(map(self._matrix.__getitem__, readers))}
+            roundings: dict[Matrix, Rounding] = {}
+            for group in _grouped(floats, self._inputs):
+                own = [x for x in group[0].readers if x in self._watched and x in readers]
+                waits = bool(unseen.get(group[0], set()).difference(own))
+                moments: Iterable[Moments] = self._moments(own, lives, group[0], earlier.pop(group[0], None))
+                if waits:
+                    unseen[group[0]].difference_update(own)
+                    moments = earlier[group[0]] = list(moments)
+                if trials or (group[0] in unseen and not waits):
+                    offered = trials.offered if trials else {}
+                    roundings |= _rounded({x: floats[x] for x in group}, moments, schemes, offered)
+                finished = [] if waits else [x for x in group if unseen.pop(x, None) is not None]
+                yield from ((x, roundings[x]) for x in finished)
+            run, exact = each.load(lives[0], len(lives)), self._feed(readers, floats)
+            if trials:
+                if first := next((x for x in readers if x in self._watched), None):
+                    trials.limit(lambda live, tap=self._taps[first][0]: math.prod(live[tap.name].shape[:-1]))
+                begun = dict(self._trials(readers, floats, roundings, schemes, trials))
+                trials.advance(run, exact, begun, is_last=each is last)
+            if each is not last:
+                move_on(lives, run, exact)
+            del run, exact, floats
+            progress(sum(work[:done]), sum(work) or 1)
+
+    def _inputs(self, matrix: Matrix) -> Hashable:
+        """Equal for matrices that multiply the same rows and no others, and so share their moments."""
+        own = [x for x in matrix.readers if x in self._watched]
+        return own[0].source if len(own) == 1 and not matrix.is_looked_up else matrix
+
+    def _moments(
+        self,
+        readers: Sequence[Reader],
+        lives: Sequence[Values],
+        matrix: Matrix,
+        earlier: list[Moments] | None,
+    ) -> Iterator[Moments]:
+        """Of all that these readers multiply, for one matrix of a stack after another."""
+        stacks = [
+            reader.rows([[live[x.name or ""] for x in self._taps[reader]] for live in lives])
+            for reader in {x.source: x for x in readers}.values()
+        ]
+        for number in range(matrix.count):
+            moments = earlier[number] if earlier else Moments(matrix.k)
+            for rows in (rows for stack in stacks for rows in next(stack)):
+                moments.add(rows)
+            yield moments
+
+    def _trials(
+        self,
+        readers: Sequence[Reader],
+        floats: Mapping[Matrix, Array],
+        roundings: Mapping[Matrix, Rounding],
+        schemes: Mapping[Matrix, Scheme],
+        trials: Trials,
+    ) -> Iterator[tuple[Trial, Values]]:
+        """One for each group of partners in a slice, with the rounded matrices that it is fed."""
+        for group in _grouped(readers, lambda x: self._matrix[x].partners):
+            matrices = list(dict.fromkeys(map(self._matrix.__getitem__, group)))
+            errors = np.sum([roundings[x].predicted for x in matrices], axis=0).tolist()
+            by_scheme = dict(zip(trials.offered[matrices[0]], errors, strict=True))
+            tried = by_scheme[schemes[matrices[0]]] or 1
+            trial = Trial(group, matrices[0], {scheme: x / tried for scheme, x in by_scheme.items()})
+            yield (
+                trial,
+                self._feed(group, {x: _dequantized(roundings[x].weight, floats[x]) for x in matrices}),
+            )
+
+    def _feed(self, readers: Iterable[Reader], values: Mapping[Matrix, Array]) -> Values:
+        feed = {}
+        for reader in readers:
+            matrix = self._matrix[reader]
+            typed = values[matrix].astype(matrix.dtype.numpy(), copy=False)
+            feed[self._fed[reader].name or ""] = np.ascontiguousarray(reader.arranged(typed))
+        return feed
+
+
+def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> Iterable[list[T]]:
+    groups: defaultdict[Hashable, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups.values()
+
+
+def _rounded(
+    floats: Mapping[Matrix, Array],
+    statistics: Iterable[Moments],
+    schemes: Mapping[Matrix, Scheme],
+    offered: Mapping[Matrix, Sequence[Scheme]],
+) -> dict[Matrix, Rounding]:
+    """Matrices that share their moments. Those of a stack are made and dropped one at a time."""
+    parts: defaultdict[Matrix, list[tuple[Weight, float]]] = defaultdict(list)
+    predicted = {matrix: np.zeros(len(offered.get(matrix, ()))) for matrix in floats}
+    for number, moments in enumerate(statistics):
+        for matrix, values in floats.items():
+            n, half = matrix.n // matrix.count, matrix.dtype == ir.DataType.FLOAT16
+            own = partial(Window.of, array=values[number * n : number * n + n]), n, matrix.k
+            share = _PLAIN_SHARE * matrix.is_looked_up
+            if (part := calibrated(*own, schemes[matrix], moments, half=half, plain_share=share)) is None:
+                raise FuserError("a matrix holds NaN or Inf")
+            parts[matrix].append(part)
+            if len(others := offered.get(matrix, ())) > 1:
+                predicted[matrix] += predicted_errors(*own, others, moments, share)
+            else:
+                predicted[matrix] += 1
+    return {matrix: Rounding(*stacked(own), predicted[matrix]) for matrix, own in parts.items()}
+
+
+def _dequantized(weight: Weight, like: Array) -> Array:
+    """In the same order in memory, so that feeding it copies nothing."""
+    values = np.empty_like(like)
+    for window in slabs(weight.n, weight.k):
+        window.of(values)[...] = weight.dequantized(window)
+    return values
