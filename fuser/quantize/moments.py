@@ -37,7 +37,7 @@ class Moments:
         """Only the panels on and below the diagonal."""
         self._factors: dict[float, Factor] = {}
 
-    def add(self, x: Array, exact: Array | None = None) -> None:
+    def add(self, x: Array) -> None:
         """Takes [rows, k]. Rows that are zero or not finite say nothing."""
         x = np.asarray(x, np.float32).reshape(-1, self.k)
         norms = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))

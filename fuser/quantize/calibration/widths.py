@@ -18,15 +18,9 @@ from matchers.graph.refusals import Refusal
 from matchers.lazy.expr import Window
 from matchers.weights.weight import Match
 
-SCHEMES = (
-    *(
-        Scheme(bits, block, zero_point)
-        for bits in (2, 3, 4, 5, 6)
-        for block in (128, 64, 32)
-        for zero_point in (False, True)
-    ),
-    Scheme.usual(8),
-)
+# Blocks, and whether they have zero points. The longest need them, and the others are about as good without.
+_GRIDS = ((128, True), (64, False), (64, True), (32, False), (32, True))
+SCHEMES = (*(Scheme(bits, *grid) for bits in (2, 3, 4, 5, 6) for grid in _GRIDS), Scheme.usual(8))
 _ROWS = 16
 # A form counts as fast if it beats a float product, or takes at most this many times the best one's time.
 _SLOWEST = 2.5

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from fuser.errors import FuserError
+from fuser.registry import layer_nodes
 from fuser.results.runs import Comparison, Distance, Divergence, Tolerance, Verification, worst
 from fuser.run.engine import EngineError
 from fuser.run.generation import EncoderDecoder, in_folder, is_folder
@@ -137,8 +138,9 @@ def float_elements(measured: MeasuredModel | EncoderDecoder) -> int:
     """Of the stored float matrices."""
     if isinstance(measured, EncoderDecoder):
         return float_elements(measured.models[measured.pair.encoder])  # a decoder may have lost a branch
-    read = {value for node in all_nodes(measured.model) for value in node.inputs[:2] if value is not None}
-    tensors = filter(None, map(stored_tensor, read))
+    read = {value for node in all_nodes(measured.model) for value in node.inputs[:2]}
+    read.update(x for node, each in layer_nodes(measured.model).items() if each.weights for x in node.inputs)
+    tensors = filter(None, map(stored_tensor, filter(None, read)))
     return sum(each.size for each in tensors if each.dtype in FLOAT_TYPES and len(each.shape) > 1)
 
 
