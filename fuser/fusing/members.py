@@ -140,6 +140,7 @@ def options_for_each(
             own = replace(own, skip_padding=False)
             spared.append("skip_padding")
         flags = [flag(name) for name in spared if name not in options.implied]
+        own = replace(own, implied=own.implied.difference(spared))
         yield member, own, [] if own.whisper else flags  # the flags are for the pair
 
 
