@@ -12,10 +12,9 @@ from fuser.backends import backend_for
 from fuser.contracts.outcomes import PassResult, WeightOutcome
 from fuser.contracts.passes import Job
 from fuser.contracts.weights import WeightBackend
-from fuser.formats import LAST_LOGITS
+from fuser.formats import BLOCK, LAST_LOGITS
 from fuser.passes.integers import opens_integers
 from fuser.quantize.quantizing import bits_for
-from fuser.quantize.rounding import BLOCK
 from fuser.quantize.sparing import quantizable
 from fuser.registry import interface_of
 from fuser.report.phrases import counted, size
