@@ -228,7 +228,7 @@ def _over_openvino(
 def _int8_encoders() -> list[Speed]:
     minilm = Source("minilm-float", lambda _: hub.minilm_float())
     published = Source("minilm-quantized", lambda _: hub.minilm_quantized())
-    ours = fused(published, Fusion("fuser"))
+    ours, stock = fused(published, Fusion("fuser")), fused(minilm, replace(_INT8, target="onnxruntime"))
     decoder = Source("whisper-decoder-float", lambda _: hub.whisper_float("decoder_model"))
     photo = Batch("1 image", 1, lambda: {name: x[:1] for name, x in samples.PHOTOS.held_out().items()})
     return [
@@ -264,6 +264,14 @@ def _int8_encoders() -> list[Speed]:
             "MiniLM as it is published in dynamic int8: tokens a second",
             [_sentences(8, 256)],
             [Goal(ours.name, "exported", [2]), Goal(ours.name, Earlier.name, [None])],
+            [Similarity(minilm, samples.TEXTS)],
+        ),
+        Speed(
+            minilm,
+            [Onnx("exported", minilm), stock, Onnx("dynamic", published)],
+            "MiniLM on stock onnxruntime: tokens a second",
+            [_sentences(1, 32), _sentences(8, 256)],
+            [Goal(stock.name, each, [None, None]) for each in ("exported", "dynamic")],
             [Similarity(minilm, samples.TEXTS)],
         ),
     ]
