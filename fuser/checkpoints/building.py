@@ -53,7 +53,8 @@ def build(root: Path, weights: Sequence[Path], folder: Path, thorough: bool) -> 
     reference, expected, notes = Reference(root), [], list[str]()
     cases = [reference.case(*sizes) for sizes in (_THOROUGH_SIZES if thorough else _SIZES)]
     with _failing("its weights cannot be read"):
-        stored = [name for path in weights for name in safetensors.safe_open(path, "pt").offset_keys()]
+        for path in weights:
+            safetensors.safe_open(path, "pt")
     if getattr(reference.config, "quantization_config", None) and not thorough:
         notes.append(Caution("the graph was run, but not compared with transformers, as it is quantized"))
         unused = []
@@ -81,7 +82,7 @@ def build(root: Path, weights: Sequence[Path], folder: Path, thorough: bool) -> 
             finding = f"{builder}'s graph agrees with transformers' model to {max(errors):.0e} of its outputs"
             notes.append(f"--check found that {finding}" if thorough else finding)
             if "pooler_output" in expected[0].keys() - found[0].keys():
-                unused.extend(name for name in stored if "pooler." in name)
+                notes.append("the graph has no pooler, and gives only the states of the tokens")
 
     try:
         attempt("mobius", lambda: _with_mobius(root, reference, weights, None if expected else unused))

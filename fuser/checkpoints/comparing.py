@@ -42,6 +42,8 @@ def largest_error(expected: Arrays, actual: Arrays, case: Arrays) -> float:
         is_per_token = MASK in case and DECODER_TOKENS not in case and want.ndim > 2
         if is_per_token and want.shape == got.shape and want.shape[:2] == case[MASK].shape:
             want, got = want[case[MASK] > 0], got[case[MASK] > 0]
+        elif name == "logits" and want.ndim > 2:  # GPT-2's are all near -100, which would hide a fault
+            want, got = (x - x.mean(-1, keepdims=True) for x in (want, got))
         if not (found := compare(name, want, got, _TOLERANCE)).passed:
             raise CheckError(f"differs from transformers' model: its {name} {found.problem}")
         errors.append(found.relative_error or 0.0)

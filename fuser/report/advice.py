@@ -59,7 +59,9 @@ def ways_to_run(report: Report | FolderReport) -> list[Way]:
     if any(each.shared_cache for each in models):
         ways.append(Way("cache", "bind one buffer as each past and its present: docs/guide/decode.md", False))
     files = [PurePath(each.output or "").relative_to(report.output).as_posix() for each in models]
-    if all(any(part in name for name in files) for part in ("encoder", "decoder")):
+    if (report.source or "").startswith("hf:"):  # The others need optimum, which its extra rules out.
+        ways.append(Way("recipes", "docs/guide/checkpoints.md"))
+    elif all(any(part in name for name in files) for part in ("encoder", "decoder")):
         ways.append(Way("recipes", "docs/guide/translate.md"))
     elif _SENTENCES in names:
         ways.append(Way("recipe", "examples/embed_with_sentence_transformers.py"))
