@@ -87,7 +87,7 @@ def _continued(command: Sequence[object]) -> float:
     return float(found[1]) / 1e3
 
 
-def _in_package(gguf: Path, options: Options, tokens: int, setting: Setting, all_logits: bool = False) -> Any:
+def _opened(gguf: Path, options: Options, tokens: int, setting: Setting, all_logits: bool = False) -> Any:
     if importlib.util.find_spec("llama_cpp") is None:
         raise MissingError("it needs llama-cpp-python: pip install '.[llama]'")
     try:
@@ -111,7 +111,7 @@ class LlamaReader:
     """llama-cpp-python, as none of llama.cpp's programs gives every logit for given tokens."""
 
     def __init__(self, gguf: Path, options: Options, most_tokens: int) -> None:
-        self._model = _in_package(gguf, options, most_tokens, Setting(flash=False), all_logits=True)
+        self._model = _opened(gguf, options, most_tokens, Setting(flash=False), all_logits=True)
 
     def logits(self, tokens: NDArray[np.int64]) -> NDArray[np.float32]:
         self._model.reset()
@@ -187,7 +187,7 @@ class _LlamaRunner:
         return turn
 
     def _in_package(self, step: Step, setting: Setting) -> Turn:
-        model = _in_package(self._gguf, self._options, step.past + step.new, setting)
+        model = _opened(self._gguf, self._options, step.past + step.new, setting)
         tokens = np.random.default_rng(0).integers(0, model.n_vocab(), step.past + step.new).tolist()
         model.eval(tokens[: step.past])
 

@@ -1,5 +1,6 @@
 """Speed against KL, as an SVG that reads on light and on dark pages."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,9 +54,10 @@ def _draw(axes: Any, points: Sequence[Point]) -> None:
         best = [x for index, x in enumerate(own) if all(x.rate > better.rate for better in own[:index])]
         axes.plot([x.kl for x in best], [x.rate for x in best], color=colour, linewidth=1)
         axes.scatter([x.kl for x in own], [x.rate for x in own], color=colour, marker=marker, label=family)
-        for index, x in enumerate(own):  # neighbours' names go on opposite sides
-            place = {"xytext": (0, -14 if index % 2 else 7), "textcoords": "offset points", "ha": "center"}
-            axes.annotate(x.name, (x.kl, x.rate), color=colour, fontsize=8, **place)
+        for x in own:
+            offset, side = (6, "bottom") if x in best else (-7, "top")
+            place = {"xytext": (0, offset), "textcoords": "offset points", "ha": "center", "va": side}
+            axes.annotate(textwrap.fill(x.name, 12), (x.kl, x.rate), color=colour, fontsize=8, **place)
     axes.set(xscale="log", xlabel="KL from the float model (lower is better)", ylabel="tokens a second")
     axes.set_ylim(0, 1.12 * max(x.rate for x in points))
     axes.margins(x=0.12)
