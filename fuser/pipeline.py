@@ -119,12 +119,17 @@ def run(model: ir.Model, job: Job, notes: Sequence[str]) -> tuple[Report, PassRe
     return last_report(before, model, job.without(done.left_out), done), done
 
 
-def skipped(names: str | Iterable[str]) -> frozenset[str]:
-    """The passes that `--skip` names, in a list or separated by commas."""
-    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+def words_of(given: str | Iterable[str], rule: str) -> tuple[str, ...]:
+    """From a list, or separated by commas. `rule` is for the error about anything else."""
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(item, str) for item in listed):
-        raise FuserError(f"skip takes the names of passes, not {names!r}")
-    words = {word.strip() for item in listed for word in item.split(",")} - {""}
+        raise FuserError(f"{rule}, not {given!r}")
+    return tuple(dict.fromkeys(filter(None, (word.strip() for item in listed for word in item.split(",")))))
+
+
+def skipped(names: str | Iterable[str]) -> frozenset[str]:
+    """The passes that `--skip` names."""
+    words = set(words_of(names, "skip takes the names of passes"))
     known = (*LAYERS, "layers", "recover")
     for word in sorted(words - set(known)):
         raise FuserError(f"--skip: {word!r} is not one of {', '.join(known)}{did_you_mean(word, known)}")

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from fuser.backends import backend_for
+from fuser.formats import BLOCK
 from fuser.kernels import library
-from fuser.quantize.rounding import BLOCK
 from fuser.targets import Form
 
 if TYPE_CHECKING:

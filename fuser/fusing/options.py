@@ -1,6 +1,6 @@
 """The keywords of `fuse`, checked before any work is done."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from os import PathLike
@@ -12,7 +12,7 @@ from fuser.contracts.passes import Job, PassOptions
 from fuser.errors import FuserError, flag
 from fuser.formats import ACCURACIES
 from fuser.fusing.fast import with_fast
-from fuser.pipeline import skipped
+from fuser.pipeline import skipped, words_of
 from fuser.registry import check_traits
 from fuser.storage.spool import Spool
 from fuser.targets import Profile, load_profile
@@ -44,7 +44,7 @@ class Options(PassOptions):
         given = {each.name: arguments[each.name] for each in fields(cls) if each.name in arguments}
         given["shared_cache"] = given["shared_cache"] or given["genai"]
         given["skip"] = skipped(() if given["skip"] is None else given["skip"])
-        given["keep_float"] = _patterns(given["keep_float"])
+        given["keep_float"] = words_of(given["keep_float"] or (), "keep_float takes patterns")
         has_target = given["target"] is not None
         options = cls(**given if has_target else given | {"target": "onnxruntime"})
         options = with_fast(options, has_target=has_target) if options.fast else options
@@ -102,8 +102,3 @@ class Options(PassOptions):
             raise FuserError(
                 "--shared-cache cannot be applied: it needs the attention pass, which --skip leaves out"
             )
-
-
-def _patterns(given: str | Iterable[str] | None) -> tuple[str, ...]:
-    words = (given if isinstance(given, str) else ",".join(given or ())).split(",")
-    return tuple(dict.fromkeys(filter(None, map(str.strip, words))))
