@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from fuser.contracts.outcomes import FloatWeight
 from fuser.contracts.passes import Job
-from fuser.quantize.rounding import BLOCK
+from fuser.formats import BLOCK
 from fuser.weights.sources import FloatMatrix
 from matchers.graph.constants import origin
 from matchers.graph.ops import operands
