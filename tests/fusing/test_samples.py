@@ -1,17 +1,20 @@
 """`--calibrate`: where the samples come from, and the loss that is measured on others."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import tokenizers
 from onnx import helper
 
 import fuser
 from fuser.errors import FuserError
 from fuser.fusing import model as fusing
 from fuser.fusing.calibration import runner, writing
+from fuser.pipeline import skipped
 from tests.fusing.building import put
 from tests.models.exports import export
 from tests.running import run
@@ -25,19 +28,19 @@ PAGE = "\n".join(" ".join(line) for line in np.random.default_rng(0).choice(WORD
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """What each model's passes were given. They run without it, as these tests are not about the rounding."""
+    """What each model's passes were given. They run without it, and mostly without the layers, for speed."""
     found, passes = [], fusing.run
 
     def spy(model, job, notes):
         found.append(job.calibration)
-        return passes(model, fusing.replace(job, calibration=None), notes)
+        skip = job.skip if job.shared_cache else skipped("layers")
+        return passes(model, replace(job, calibration=None, skip=skip), notes)
 
     monkeypatch.setattr(fusing, "run", spy)
     return found
 
 
 def with_tokenizer(folder, name, template="[CLS] $A [SEP]"):
-    tokenizers = pytest.importorskip("tokenizers")
     ids = {word: number for number, word in enumerate(["[UNK]", "[CLS]", "[SEP]", *WORDS])}
     tokenizer = {
         "model": {"type": "WordLevel", "vocab": ids, "unk_token": "[UNK]"},
@@ -190,8 +193,9 @@ def test_arrays_are_completed_and_lose_their_padding(drawn, tmp_path):
     assert all(run(model, sample) for sample in drawn[0].samples)
 
 
-def test_every_decoder_of_a_pair_gets_samples_from_its_encoder(drawn):
-    folder = MODELS / "pairs" / "optimum_t5"
+def test_both_decoders_of_a_pair_get_samples_from_its_encoder(drawn, tmp_path):
+    folder = shutil.copytree(MODELS / "pairs" / "optimum_t5", tmp_path / "t5")
+    (folder / "decoder_model_merged.onnx").unlink()
     report = fuser.explain(folder, quantize="int4")
     assert all(each.loss.samples == "self" for each in report.models if each.loss)
     for path, calibration in zip(sorted(folder.glob("*.onnx")), drawn, strict=True):

@@ -130,6 +130,15 @@ def texts_in(path: Path, models: Models) -> dict[str, Text]:
     return found
 
 
+def holds_arrays(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def check_file(path: Path) -> None:
+    """For a refusal before a model is fetched, built or rewired."""
+    (read_samples if holds_arrays(path) else read_text)(path)
+
+
 def read_text(path: Path) -> str:
     """Of a long one, pieces from all over it."""
     with blaming(path, "read it"):

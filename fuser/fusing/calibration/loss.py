@@ -47,8 +47,6 @@ def loss_of(original: Runner, result: Runner, drawn: Drawn) -> Loss:
             counts.append(rows)
     if not distances:
         raise FuserError("the model gives no finite float output")
-    if not np.isfinite([x.cosine if x.kl is None else x.kl for x in distances]).all():
-        raise FuserError("the result gives NaN or Inf where the float model does not")
     return Loss(drawn.source, max(counts), tuple(distances))
 
 

@@ -1,5 +1,6 @@
 """One model's part in it: its samples before the passes, and its loss after them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,7 +16,7 @@ from fuser.fusing.calibration.runner import Runner
 from fuser.fusing.calibration.sampler import Drawn, Sampler
 from fuser.fusing.options import Options
 from fuser.fusing.progress import part
-from fuser.results.report import Report
+from fuser.results.report import Caution, Report
 from fuser.run.measured import MeasuredModel
 
 # Where on the bar the writing of samples ends, and the passes do.
@@ -27,9 +28,10 @@ class Sampled:
         self._sampler, self._name, self._drawn = sampler, name, Drawn()
 
     def calibrated(self, job: Job) -> Job:
-        self._drawn = self._sampler.draw(self._name, part(job.progress, 0, _DRAWN))
-        start = _DRAWN if self._sampler.calibrates else 0
-        return replace(job, calibration=self._drawn.calibration, progress=part(job.progress, start, _FUSED))
+        bar = part(job.progress, 0, 1)
+        self._drawn = self._sampler.draw(self._name, part(bar, 0, _DRAWN))
+        start = _DRAWN if self._drawn.calibration else 0
+        return replace(job, calibration=self._drawn.calibration, progress=part(bar, start, _FUSED))
 
     def with_loss(self, report: Report, result: Path) -> Report:
         """And with where its samples came from."""
@@ -41,10 +43,13 @@ class Sampled:
             original = sampler.models[self._name]
             runner = Runner(MeasuredModel(result, "", result), original.embedding)
             loss = loss_of(original, runner, sampler.held_out(self._name, drawn, runner))
-            return replace(report, loss=loss, notes=notes)
         except FuserError as error:
             flag = "--quantize" if report.quantize else "--bits"
             return replace(report, notes=(*notes, f"{flag}: the loss could not be measured here: {error}"))
+        if all(math.isfinite(x.kl or x.cosine or 0) for x in loss.distances):
+            return replace(report, loss=loss, notes=notes)
+        caution = Caution("the result gives NaN or Inf on samples on which the float model does not")
+        return replace(report, notes=(*notes, caution))
 
 
 @contextmanager

@@ -13,7 +13,16 @@ from fuser.contracts.calibration import Calibration
 from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
 from fuser.fusing.calibration.answers import answers, echoes, echoing, encoded
-from fuser.fusing.calibration.files import HELD_OUT_TOKENS, Rows, Source, Text, Tokenizer, rows_in, texts_in
+from fuser.fusing.calibration.files import (
+    HELD_OUT_TOKENS,
+    Rows,
+    Source,
+    Text,
+    Tokenizer,
+    holds_arrays,
+    rows_in,
+    texts_in,
+)
 from fuser.fusing.calibration.models import Models
 from fuser.fusing.calibration.runner import CALL_TOKENS, Row, Runner, row_at
 from fuser.fusing.calibration.writing import PIECE, Decoder, Style, Texts, decoding
@@ -51,14 +60,14 @@ class Sampler:
         self._answered: dict[str, tuple[Source, list[Row], list[Texts], int]] = {}
         given = options.calibrate
         self._is_asked = given not in (None, "none")
-        self.calibrates = self._is_asked or (given is None and options.quantize != "int8")
+        self._calibrates = self._is_asked or (given is None and options.quantize != "int8")
         if given == "self":
             if not any(models[name].writes or echoing(models, name) for name in models):
                 raise FuserError(
                     "--calibrate self needs a decoder that takes tokens and gives logits; "
                     "name a .txt or an .npz file of samples"
                 )
-        elif given is not None and Path(given).suffix.lower() == ".npz":
+        elif given is not None and holds_arrays(Path(given)):
             self._rows = rows_in(Path(given), models)
         elif given is not None and self._is_asked:
             self._texts = texts_in(Path(given), models)
@@ -66,7 +75,7 @@ class Sampler:
     def draw(self, name: str, progress: Progress) -> Drawn:
         """The samples that guide quantizing, if any do, and the others that were drawn with them."""
         runner = self.models[name]
-        if not self.calibrates or not float_elements(runner.measured):
+        if not self._calibrates or not float_elements(runner.measured):
             return Drawn()
         try:
             rows = self._rows_of(name, progress)
@@ -112,9 +121,9 @@ class Sampler:
         runner, text = self.models[name], self._texts.get(name)
         # At equal tokens, many short texts guide the rounding better than a few long ones.
         count, length, held = (16, 32, _SPARE) if runner.is_tiny else (64, 128, 2 * _SPARE)
-        count *= self.calibrates
+        count *= self._calibrates
         if runner.writes:
-            wanted = count + _SPARE * self.calibrates
+            wanted = count + _SPARE * self._calibrates
             rows = text.for_decoder(runner, length, wanted) if text else Rows("self")
             found = [*rows.samples]
             if lacking := wanted - len(found) + (0 if text else held):
