@@ -159,10 +159,10 @@ def _fuse_all(
         for member, own, _ in work:
             if staged := stage and stage / member.name:
                 staged.parent.mkdir(parents=True, exist_ok=True)
-            checking = (check.samples(member.name), check.reference(member.name)) if check else (None, None)
-            fuse = partial(
-                fuse_model, member.path, staged, own, suffix(member), *checking, sampled.get(member.name)
-            )
+            samples = check.samples(member.name) if check else None
+            reference = check.reference(member.name) if check else None
+            given = samples, reference, sampled.get(member.name)
+            fuse = partial(fuse_model, member.path, staged, own, suffix(member), *given)
             done.append(_fuse(fuse, member, own, staged, str(output / member.name) if output else None))
         return done, dict(check.wholes(stage, notes)) if check and stage else {}
 
