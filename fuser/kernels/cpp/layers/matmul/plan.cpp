@@ -109,8 +109,10 @@ Plan make_plan(const Isa& isa, const Problem& problem, std::optional<Algorithm> 
   const Tuning tuning = tuning_of(isa);
   const int64_t k = problem.layout.k, tasks = tasks_worth(problem);
   if (!algorithm) {
-    // Only a panel kernel gains from a norm, and so pays sooner.
-    const int64_t worth = problem.layout.code_norm && problem.accuracy == Accuracy::kInt8 ? 2 : 1;
+    // Only a panel kernel gains from a norm, which 5 and 6 bits have by their width, and so pays sooner.
+    const Layout& layout = problem.layout;
+    const bool bounded = layout.code_norm || (layout.bits > 4 && layout.bits < 8 && layout.block_size >= 32);
+    const int64_t worth = bounded && problem.accuracy == Accuracy::kInt8 ? 2 : 1;
     algorithm = problem.m * worth >= tuning.panel_rows[int(problem.accuracy)] ? Algorithm::kPanel
                                                                               : Algorithm::kStream;
   }
