@@ -176,3 +176,8 @@ print({"onnx", "onnxruntime", "psutil", "rich", "torch", "typer", "fuser.kernels
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["[-128.]", "set()"]
+
+
+def test_a_gpu_refuses_widths_that_only_the_cpu_takes():
+    with pytest.raises(FuserError, match="triton: only the CPU kernels take 5 bits"):
+        choose(Problem(1, 16, 32, bits=5, device="cuda:0"))
