@@ -34,7 +34,7 @@ def as_floats(
     shape, (reader, index, picker) = matrix.chain.root.shape, place_of(matrix.site)
     rows = rounded(Window(0, 0, matrix.n)).astype(matrix.dtype.numpy())
     tensor = spool.add(as_read(rows, matrix.use, shape), matrix.dtype, shape)
-    return QuantizedMatrix(keys[reader], index, tensor, picker and keys[picker])
+    return QuantizedMatrix(keys[reader], index, tensor, None if picker is None else keys[picker])
 
 
 def place_of(site: Site) -> tuple[ir.Node, int, ir.Node | None]:

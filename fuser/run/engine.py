@@ -178,9 +178,7 @@ def _is_lent(array: NDArray[Any]) -> bool:
 
 def _to_value(array: NDArray[Any]) -> Any:
     if isinstance(array, list) or array.dtype.kind == "O":
-        return (
-            array  # an OrtValue cannot be made of these, but `run` takes them as they are
-        )
+        return array  # an OrtValue cannot be made of these, but `run` takes them as they are
     if array.dtype not in _FOREIGN:
         return ort.OrtValue.ortvalue_from_numpy(np.asarray(array, order="C"))
     number, bits = _FOREIGN[array.dtype]

@@ -151,7 +151,7 @@ def _cut(model: ir.Model, outputs: Sequence[ir.Value], stops: Stops) -> list["Sl
         order.add_node(node)
     for node in list(order):
         before = (*reads[node], *(x for weight in reads[node] for x in seen.get(weight, ())))
-        order.add_edges_from((x.producer(), node) for x in before if x.producer() in order)
+        order.add_edges_from((maker, node) for x in before if (maker := x.producer()) and maker in order)
 
     # A node's height is the greatest number of starts on a way from it to the end.
     heights: dict[ir.Node, int] = {}
@@ -228,8 +228,9 @@ class Slice:
         """Some exports copy an expert's matrix for each token that picks it."""
         for node in (node for node in self.nodes if op_of(node) in ("Gather", "GatherND")):
             data, indices = (feed.get(x.name or "") for x in operands(node))
-            is_stack = data is not None and data.ndim > 2 and data.size
-            if is_stack and indices is not None and indices.size * data[0].nbytes > _MOST_GATHERED_BYTES:
+            if data is None or indices is None or data.ndim < 3:
+                continue
+            if indices.size * data[:1].nbytes > _MOST_GATHERED_BYTES and not node.attributes.get_int("axis"):
                 raise EngineError("the float model would copy gigabytes of matrices for one prompt")
 
 

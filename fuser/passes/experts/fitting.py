@@ -166,7 +166,8 @@ def _rounded(matrices: Matrices, scheme: Scheme, dtype: ir.DataType) -> tuple[We
     """One expert at a time."""
     parts, half = [], dtype == ir.DataType.FLOAT16
     for matrix in matrices.floats():
-        if (part := quantized(partial(Window.of, array=matrix), *matrix.shape, scheme, half=half)) is None:
+        rows = partial(Window.of, array=matrix)
+        if (part := quantized(rows, matrices.n, matrices.k, scheme, half=half)) is None:
             raise Unreadable("its weights hold NaN or Inf", "not-finite")
         parts.append(part)
     return stacked(parts)

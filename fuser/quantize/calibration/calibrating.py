@@ -60,7 +60,7 @@ class Calibrate(Pass):
     def _calibrated(self, model: ir.Model, sizes: Mapping[Matrix, Sizes], given: Calibration) -> PassResult:
         """A budget takes a sweep of its own for the trials. Fixed widths need them only for the report."""
         job, units, sweep = self.job, units_of(list(sizes)), Sweep(model, list(sizes), given)
-        offered, schemes = {}, {}
+        offered, schemes = dict[Matrix, Sequence[Scheme]](), dict[Matrix, Scheme]()
         for unit in units:
             shared, wanted = _shared(unit, sizes), (job.bits or 0) * _elements(unit) / 8
             offered |= dict.fromkeys(unit, tuple(shared))

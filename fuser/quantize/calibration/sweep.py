@@ -1,6 +1,5 @@
 """Runs samples through the float model a slice at a time, and rounds each matrix for its inputs."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -91,7 +90,7 @@ class Sweep:
             run, exact = each.load(lives[0], len(lives)), self._feed(readers, floats)
             if trials:
                 if first := next((x for x in readers if x in self._watched), None):
-                    trials.limit(lambda live, tap=self._taps[first][0]: math.prod(live[tap.name].shape[:-1]))
+                    trials.limit(self._taps[first][0].name or "")
                 begun = dict(self._trials(readers, floats, roundings, schemes, trials))
                 trials.advance(run, exact, begun, is_last=each is last)
             if each is not last:

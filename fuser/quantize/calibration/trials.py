@@ -1,6 +1,7 @@
 """Measures what each matrix costs: the loss on a few probes, in a model in which it alone is rounded."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -39,10 +40,10 @@ class Trials:
         self._given, self._rows, self._spool = given, rows, spool
         self._exact, self._running = list(given.probes), dict[Trial, list[Values]]()
 
-    def limit(self, rows_of: Callable[[Values], int]) -> None:
-        """The first call keeps as many probes as have the wanted rows in all, and at least one."""
+    def limit(self, name: str) -> None:
+        """The first call keeps as many probes as have the wanted rows in this value, and at least one."""
         if self._rows < np.inf:
-            fitting = np.cumsum(list(map(rows_of, self._exact))) <= self._rows
+            fitting = np.cumsum([math.prod(live[name].shape[:-1]) for live in self._exact]) <= self._rows
             del self._exact[max(int(fitting.sum()), 1) :]
             self._rows = np.inf
 
