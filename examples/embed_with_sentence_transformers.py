@@ -1,7 +1,7 @@
 """Print how alike the first sentence is to each of the others, with sentence-transformers.
 
 pip install "sentence-transformers[onnx]"
-onnx-fuser fuse exported/ fused/ --target fuser --quantize int8 --accuracy int8
+onnx-fuser fuse exported/ fused/ --fast
 python examples/embed_with_sentence_transformers.py fused/ "A cat sleeps" "A kitten naps" "Rates rose"
 """
 

@@ -1,7 +1,7 @@
 """Answer a prompt with transformers' `generate`, through optimum.
 
 pip install "optimum-onnx[onnxruntime]"
-onnx-fuser fuse exported/ fused/ --target fuser --quantize int4 --accuracy int8
+onnx-fuser fuse exported/ fused/ --fast
 python examples/generate_with_optimum.py fused/ "What is the capital of France?"
 """
 

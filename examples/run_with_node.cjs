@@ -1,8 +1,8 @@
 // Run a fused text encoder in Node, and print the first token's vector.
-// onnxruntime-node cannot load custom operators, so fuse for the stock target, which is the default.
+// onnxruntime-node cannot load custom operators, so fuse for the stock target.
 //
 // npm install --ignore-scripts onnxruntime-node
-// onnx-fuser fuse exported/ fused/ --quantize int8 --accuracy int8
+// onnx-fuser fuse exported/ fused/ --fast --target onnxruntime
 // node examples/run_with_node.cjs fused/model.onnx 101 7592 102
 
 const ort = require("onnxruntime-node");

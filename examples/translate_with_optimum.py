@@ -1,7 +1,7 @@
 """Answer a prompt with an encoder-decoder, such as T5 or BART, through optimum.
 
 pip install "optimum-onnx[onnxruntime]"
-onnx-fuser fuse exported/ fused/ --target fuser --shared-cache
+onnx-fuser fuse exported/ fused/ --fast
 python examples/translate_with_optimum.py fused/ "translate English to German: How old are you?"
 """
 
