@@ -57,7 +57,7 @@ def build(root: Path, weights: Sequence[Path], folder: Path, thorough: bool) -> 
             safetensors.safe_open(path, "pt")
     if getattr(reference.config, "quantization_config", None) and not thorough:
         notes.append(Caution("the graph was run, but not compared with transformers, as it is quantized"))
-        unused = []
+        unused: list[str] = []
     else:
         with _failing("transformers cannot run it"):
             model, unused = reference.load(weights)

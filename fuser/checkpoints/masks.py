@@ -12,6 +12,7 @@ from matchers.graph.ops import op_of, operand, operands
 
 MASK, ENCODER_MASK = "attention_mask", "encoder_attention_mask"
 _MASK_SLOT = 3
+_LOWEST = float(ir.DataType.FLOAT.min)
 
 
 def mask_encoder(model: ir.Model) -> None:
@@ -61,6 +62,6 @@ def _hide_padding(model: ir.Model, attentions: Collection[ir.Node], mask: ir.Val
                 shape = patch.op("Concat", patch.size(queries, 1), patch.ints([1]), axis=0)
                 masks[bias] = patch.op("Expand", shown, shape)
             else:
-                hidden = patch.op("Where", shown, patch.scalar(0), patch.scalar(ir.DataType.FLOAT.min))
+                hidden = patch.op("Where", shown, patch.scalar(0), patch.scalar(_LOWEST))
                 masks[bias] = patch.op("Add", bias, hidden)
         set_inputs(node, {_MASK_SLOT: masks[bias]})

@@ -35,8 +35,8 @@ class Reference:
             )
         self.config = transformers.AutoConfig.from_pretrained(root, trust_remote_code=False)
         name = next(iter(self.config.architectures or ()), "")
-        own = getattr(transformers, name, None)
-        if not (isinstance(own, type) and issubclass(own, transformers.PreTrainedModel)):
+        own: Any = getattr(transformers, name, None)
+        if not hasattr(own, "can_generate"):
             if "auto_map" in given:
                 raise FuserError(f"its class {name!r} needs the checkpoint's own code, which is never run")
             own = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None) if name else None

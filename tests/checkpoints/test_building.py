@@ -48,7 +48,8 @@ def test_the_command_turns_a_checkpoint_into_a_folder_that_chats(tmp_path, capsy
     put(source, {"config.json": config, "own.py": f"open({str(tmp_path / 'ran')!r}, 'w')"})
     capsys.readouterr()
     assert main(["fuse", str(source), str(output), "--check", "--report", str(report)]) == 0
-    assert not capsys.readouterr().err and "stage" not in report.read_text()
+    assert all("% after" in line for line in capsys.readouterr().err.splitlines())  # only our progress
+    assert "stage" not in report.read_text()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint", "out", "report.json"]
     assert not any(name.endswith((".py", ".safetensors", ".index.json")) for name in visible(output))
 
