@@ -168,7 +168,9 @@ def test_an_encoder_gets_windows_of_a_page(drawn, tmp_path):
     found, kept = texts(drawn[0].samples), " ".join(PAGE.split()[:100])
     assert found == texts(drawn[1].samples)
     assert {(len(text), text[0], text[-1]) for text in found} == {(16, 1, 2), (32, 1, 2)}
-    assert all(" ".join(WORDS[token - 3] for token in text[1:-1]) in kept for text in found)
+    plain = [" ".join(f"w{token - 3}" for token in text[1:-1]) for text in found]
+    assert 0.2 < np.mean([text in kept for text in plain]) < 0.4  # the others have random words
+    assert not any(" ".join(PAGE.split()[-4:]) in text for text in plain)
     assert not any(sample["token_type_ids"].any() for sample in drawn[0].samples)
     assert (report.loss.samples, drawn[0].logits) == ("text", False)
 

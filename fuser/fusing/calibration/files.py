@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ Source = Literal["self", "text", "inputs", "made-up"]
 HELD_OUT_TOKENS = 1024
 _HELD_OUT_SHARE = 1 / 6
 _FEWEST_TOKENS = 16
+_RANDOM_SHARES = (0, 0.25, 0.5, 0.75)
 _PIECES, _PIECE_CHARACTERS = 128, 4096
 _WINDOWS, _WINDOW_TOKENS, _MOST_OVERLAP = (16, 32, 64, 128, 256), 12288, 4
 
@@ -85,7 +87,20 @@ class Text:
             return [row for x in lengths for row in self._windows(runner, tokens, x, stride, self.after)]
 
         total = _WINDOW_TOKENS * longest // _WINDOWS[-1]
-        return Rows("text", windows(kept, total), windows(held_out, HELD_OUT_TOKENS))
+        samples = windows(kept, total)
+        if len(kept) < total:
+            self._vary(samples, runner)
+        return Rows("text", samples, windows(held_out, HELD_OUT_TOKENS))
+
+    def _vary(self, rows: Sequence[Row], runner: Runner) -> None:
+        """A page has few different words, and rounding would suit only those. So some become random ones."""
+        assert runner.tokens is not None
+        random = np.random.default_rng(0)
+        for row, share in zip(rows, cycle(_RANDOM_SHARES)):
+            text = row[runner.tokens.name][0]
+            words = text[len(self.before) : len(text) - len(self.after)]
+            chosen = random.random(len(words)) < share
+            words[chosen] = random.integers(0, runner.tokens.rows, chosen.sum())
 
     def _split(self) -> tuple[Sequence[int], Sequence[int]]:
         end = len(self.tokens) - min(int(_HELD_OUT_SHARE * len(self.tokens)), HELD_OUT_TOKENS)
