@@ -276,7 +276,7 @@ def integer_parts(dag: Dag) -> IntegerParts:
     ]
     if not weighted or dag.opset < _OLDEST_OPSET:
         return IntegerParts(frozenset(), (), 0)
-    kept = {value for node in nodes if node.op_type in _CONVOLUTIONS for value in _codes_around(dag, node)}
+    kept = {value for node in nodes if node.op_type in _CONVOLUTIONS for value in _codes_around(node)}
     joined: nx.Graph[ir.Node] = nx.Graph()
     joined.add_nodes_from(nodes)
     for node in (node for node in nodes if node.op_type not in MEASURES):
@@ -307,7 +307,7 @@ def _dequantized(value: ir.Value) -> ir.Value | None:
     return None
 
 
-def _codes_around(dag: Dag, conv: ir.Node) -> list[ir.Value]:
+def _codes_around(conv: ir.Node) -> list[ir.Value]:
     x, y = operands(conv)[0], conv.outputs[0]
     if conv.op_type != "QLinearConv":
         if (codes := _dequantized(x)) is None:

@@ -1,6 +1,5 @@
 """--skip-padding: the real tokens keep their results, the padded ones get zeros, and a leak is refused."""
 
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +10,12 @@ import fuser
 import onnx_models
 from tests.graphs import Graph
 from tests.running import assert_close, native_library, run
+from tests.weights.checking import operators
 
 MODELS = Path(onnx_models.__file__).parent
 BERT = MODELS / "layers/optimum_bert.onnx"
 WIDTH, HEADS, LONGEST = 32, 2, 80
-ONE, ZERO, LOWEST = np.float32(1), np.float32(0), np.finfo(np.float32).min
+ONE, LOWEST = np.float32(1), np.finfo(np.float32).min
 # Full, right, left, holes, nothing but padding, one token, and two rows alike.
 ROWS = ["1111111", "1111000", "0001111", "1001101", "0000000", "0010000", "0111110", "0111110"]
 MASKS = [
@@ -25,13 +25,6 @@ MASKS = [
     np.zeros((2, 3)),
     np.ones((0, 3)),
 ]
-
-
-@pytest.fixture(params=["fuser", "onnxruntime"])
-def target(request):
-    if request.param == "fuser":
-        native_library()
-    return request.param
 
 
 class Encoder(Graph):
@@ -83,10 +76,6 @@ class Encoder(Graph):
 def feed_of(mask, ids=None):
     ids = np.random.default_rng(0).integers(3, 50, ids or mask.shape)
     return {"ids": ids, "mask": mask.astype(np.int64)}
-
-
-def operators(model):
-    return Counter(node.op_type for node in model.graph.node)
 
 
 def assert_skips(original, result, masks=MASKS):

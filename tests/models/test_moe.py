@@ -1,6 +1,5 @@
 """onnxruntime's MoE and QMoE, read and written, and the standard form that stands in for them."""
 
-from collections import Counter
 from functools import reduce
 
 import ml_dtypes
@@ -16,6 +15,7 @@ from fuser.targets.profile_files import load_profile, to_toml
 from fuser.targets.versions import installed_release, is_newer
 from tests.graphs import Graph
 from tests.running import assert_close, run
+from tests.weights.checking import operators
 
 COUNT, WIDTH, INNER, ROWS = 5, 64, 96, 9
 SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1}
@@ -60,10 +60,6 @@ def block(bits=0, *, zeros=False, bias=True, weighted=False, dtype=np.float32, w
     else:
         y = g.MoE(*inputs, *first, *second, domain="com.microsoft", **attributes)
     return g.case(g.cast(y, dtype))
-
-
-def operators(model):
-    return Counter(node.op_type for node in model.graph.node)
 
 
 def node_of(case):

@@ -21,10 +21,10 @@ from tests.weights.spellings import (
 )
 
 
-def assert_fuses(g, codes, w, bits=4):
+def assert_fuses(g, codes, w):
     result = fused(product(g, sub_mul(g, codes, w)))
     (report,) = result.report.weights
-    assert (report.k, report.n, report.bits, report.block_size) == (K, N, bits, 32)
+    assert (report.k, report.n, report.bits, report.block_size) == (K, N, 4, 32)
     assert report.proof == "bit-exact"
     assert report.warnings == ()
     return report

@@ -39,7 +39,7 @@ class TakeCaches(Pass):
         analysis, editor, pairs = analyse(model), Editor(model), list[Sequence[ir.Node]]()
         if wants_joins:
             joins = [x.writer for x in interface_of(model).states if x.writer and x.writer in joins]
-            pairs = [x for x in zip(joins[::2], joins[1::2], strict=False) if _can_join(analysis, x)]
+            pairs = [x for x in zip(joins[::2], joins[1::2], strict=False) if _grow_alike(analysis, x)]
         for pair in pairs:
             _write_alone(analysis, editor, pair)
         firsts = [node for node in readers if _can_take(analysis, node)]
@@ -96,7 +96,7 @@ def _take(analysis: Analysis, patch: Patch, node: ir.Node) -> ir.Node:
     return new
 
 
-def _can_join(analysis: Analysis, pair: Sequence[ir.Node]) -> bool:
+def _grow_alike(analysis: Analysis, pair: Sequence[ir.Node]) -> bool:
     """Whether both lengthen [batch, heads, tokens, size] alike, and neither is read before both can run."""
     if any(len(x.inputs) != 2 or x.attributes.get_int("axis") not in (2, -2) for x in pair):
         return False

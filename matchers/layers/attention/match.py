@@ -146,7 +146,7 @@ def _attention(
     inside += cache.nodes if cache else ()
     region = Region.of(analysis.dag, inside, [result.tensor.value, *(cache.presents if cache else ())])
     # A rotary whose result is read outside would be computed twice.
-    if rotated and any(_is_read_outside(analysis, place, region) for place in rotaries):
+    if rotated and any(_is_read_outside(place, region) for place in rotaries):
         return None
     query, key, value = (Operand(place.tensor, layout) for place, layout in chosen)
     scale = core.scale * chosen[0][0].factor * chosen[1][0].factor
@@ -155,7 +155,7 @@ def _attention(
     return Attention(region, core, axes, dtype, scale, query, key, value, result, cache, rotation, repeats)
 
 
-def _is_read_outside(analysis: Analysis, place: OperandPath, region: Region) -> bool:
+def _is_read_outside(place: OperandPath, region: Region) -> bool:
     private = [place.tensor.value.producer(), *place.nodes]
     joins = {value.producer() for value in region.outputs[1:]}
     if after_cache := [index for index, node in enumerate(place.nodes) if node in joins]:
