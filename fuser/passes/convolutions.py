@@ -111,7 +111,9 @@ class TakeWindows(Pass):
             if first := bool(before and is_narrow and _perm(before) == windows.channels_last(len(taps) + 2)):
                 (x,) = operands(before or node)
             reader = sole_reader(product.outputs[0])
-            after = reader if reader and reader.graph is product.graph and _is_activation(reader) else None
+            after = (
+                reader if reader and reader.graph is product.graph and activation.is_ungated(reader) else None
+            )
             patch = editor.at(last := after or product)
             conv = windows.emit(patch, x, node, product, after, first=first)
             editor.at(product).inherit(conv)
@@ -132,13 +134,8 @@ def _passed_by(node: ir.Node) -> ir.Node | None:
     if op_of(reader) == "Reshape":
         is_image = len(perm) > 3 and perm == [0, len(perm) - 1, *range(1, len(perm) - 1)]
         return reader if is_image and len(reader.inputs) == 2 else None
-    return reader if _perm(reader) or _is_activation(reader) or op_of(reader) in _UNARY else None
+    return reader if _perm(reader) or activation.is_ungated(reader) or op_of(reader) in _UNARY else None
 
 
 def _perm(node: ir.Node) -> list[int]:
     return list(node.attributes.get_ints("perm", ())) if op_of(node) == "Transpose" else []
-
-
-def _is_activation(node: ir.Node) -> bool:
-    """Of ours, with no gate."""
-    return activation.OPERATOR.describes(node) and len(node.inputs) == 1 and "halves" not in node.attributes

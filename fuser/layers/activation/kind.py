@@ -62,5 +62,4 @@ class ActivationKind(LayerKind):
 
 
 def curve_of(node: ir.Node) -> Curve | None:
-    plain = activation.OPERATOR.describes(node) and len(node.inputs) == 1 and "halves" not in node.attributes
-    return activation.read(node) if plain else None
+    return activation.read(node) if activation.is_ungated(node) else None

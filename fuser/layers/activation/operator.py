@@ -36,6 +36,11 @@ def emit(patch: Patch, curve: Curve, x: ir.Value, up: ir.Value | None = None, ha
     return patch.node(OPERATOR.name, [x, up], attrs, domain=DOMAIN)
 
 
+def is_ungated(node: ir.Node) -> bool:
+    """Whether it is a node of ours that only applies its function."""
+    return OPERATOR.describes(node) and len(node.inputs) == 1 and "halves" not in node.attributes
+
+
 def read(node: ir.Node) -> Curve:
     if (name := setting(node, "function")) not in NAMES:
         raise Unreadable(f"its function {name!r} is unknown")
