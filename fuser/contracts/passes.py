@@ -70,7 +70,8 @@ class Job(PassOptions):
     spool: Spool
     path: Path | None
     """Of the input, for messages."""
-    calibration: Calibration | None = None
+    draw_samples: Callable[[], Calibration | None] | None = None
+    """It can take minutes, so it is called only once there is a product to calibrate."""
     kept: NamedMatrices = field(default_factory=NamedMatrices)
     """What `keep_float` names."""
 
@@ -80,7 +81,7 @@ class Job(PassOptions):
 
     def advance(self, stage: Stage, done: int, total: int) -> None:
         """Moves one bar on, of which each stage of this run has its part."""
-        sizes = {"calibrating": 10 * bool(self.calibration), "rounding": int(self.quantizes), "fusing": 1}
+        sizes = {"calibrating": 10 * bool(self.draw_samples), "rounding": int(self.quantizes), "fusing": 1}
         before = sum(list(sizes.values())[: list(sizes).index(stage)])
         if self.progress is not None:
             self.progress(before * total + sizes[stage] * done, sum(sizes.values()) * total)

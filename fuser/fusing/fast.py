@@ -4,7 +4,7 @@ What depends on the model is left out later: by `members.py` in a folder, and by
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from fuser.backends import backend_for
 from fuser.formats import BLOCK
@@ -14,8 +14,10 @@ from fuser.targets import Form
 if TYPE_CHECKING:
     from fuser.fusing.options import Options
 
+T = TypeVar("T", bound="Options")
 
-def with_fast(options: "Options", *, has_target: bool) -> "Options":
+
+def with_fast(options: T, *, has_target: bool) -> T:
     """An option that was given stays as it is. So does one that such an option needs."""
     if not has_target:
         options = _implying(options, "target", "fuser")
@@ -47,5 +49,5 @@ def with_fast(options: "Options", *, has_target: bool) -> "Options":
     return options.without({name: why for name, why in reasons.items() if why and name in options.implied})
 
 
-def _implying(options: "Options", name: str, value: object) -> "Options":
+def _implying(options: T, name: str, value: object) -> T:
     return replace(options, implied=options.implied | {name}, **{name: value})  # type: ignore[arg-type]

@@ -29,7 +29,8 @@ def items_of(model: ir.Model) -> Iterator[Item]:
     for graph in all_graphs(model, functions=True):
         yield from graph.initializers.values()
         for node in graph:
-            yield from (node, *node.outputs) if node.op_type == "Constant" else (node,)
+            yield node
+            yield from node.outputs if node.op_type == "Constant" else ()
 
 
 def glob(pattern: str) -> re.Pattern[str]:

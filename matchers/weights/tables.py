@@ -79,7 +79,7 @@ def _follows(x: Array) -> bool:
     lagged = sliding_window_view(lines, order + 1, axis=1)
     lagged = lagged - lagged.mean(axis=1, keepdims=True)
     # The last element of R is what a least-squares fit leaves of the last column.
-    left = np.abs(np.linalg.qr(lagged, mode="r")[:, -1, -1])
+    left = np.abs(np.linalg.qr(lagged, mode="r"))[:, -1, -1]
     return bool(np.mean(left < _NOISE * np.linalg.norm(lagged[..., -1], axis=1)) > 0.6)
 
 

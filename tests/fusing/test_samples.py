@@ -32,9 +32,9 @@ def drawn(monkeypatch):
     found, passes = [], fusing.run
 
     def spy(model, job, notes):
-        found.append(job.calibration)
+        found.append(job.draw_samples and job.draw_samples())
         skip = job.skip if job.shared_cache else skipped("layers")
-        return passes(model, replace(job, calibration=None, skip=skip), notes)
+        return passes(model, replace(job, draw_samples=None, skip=skip), notes)
 
     monkeypatch.setattr(fusing, "run", spy)
     return found

@@ -7,6 +7,7 @@ import pytest
 
 import fuser
 from fuser.formats import Scheme
+from fuser.fusing.calibration.sampler import Sampler
 from fuser.quantize.calibration import trials
 from fuser.quantize.calibration.widths import spend
 from tests.graphs import Graph
@@ -176,3 +177,10 @@ def test_spending_keeps_to_the_budget_and_comes_near_the_best(seed):
     size, loss = totals(spend(budget, choices))
     assert size <= budget
     assert loss <= 1.3 * best
+
+
+def test_no_text_is_written_where_only_an_embedding_is_float(monkeypatch):
+    monkeypatch.setattr(Sampler, "draw", lambda *_: pytest.fail("there is no product to calibrate"))
+    g = Graph()
+    case = g.case(g.Gather(g.normal(200, K), g.input(np.arange(8).reshape(2, 4))))
+    assert [each.bits for each in fuser.explain(case.model, quantize="int4").weights] == [8]

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fuser import io
+from fuser.contracts.calibration import Calibration
 from fuser.contracts.passes import Job
 from fuser.errors import FuserError, blaming
 from fuser.fusing.calibration.loss import loss_of
@@ -29,9 +30,14 @@ class Sampled:
 
     def calibrated(self, job: Job) -> Job:
         bar = part(job.progress, 0, 1)
-        self._drawn = self._sampler.draw(self._name, part(bar, 0, _DRAWN))
-        start = _DRAWN if self._drawn.calibration else 0
-        return replace(job, calibration=self._drawn.calibration, progress=part(bar, start, _FUSED))
+
+        def draw() -> Calibration | None:
+            self._drawn = self._sampler.draw(self._name, part(bar, 0, _DRAWN))
+            return self._drawn.calibration
+
+        if not self._sampler.calibrates:
+            return replace(job, progress=part(bar, 0, _FUSED))
+        return replace(job, draw_samples=draw, progress=part(bar, _DRAWN, _FUSED))
 
     def with_loss(self, report: Report, result: Path) -> Report:
         """And with where its samples came from."""

@@ -30,7 +30,6 @@ from fuser.fusing.genai.checkpoint import TOKENIZER
 from fuser.fusing.progress import part
 from fuser.run.inputs.feeds import Feed, Feeder
 from fuser.run.inputs.sizing import StepSizes
-from fuser.run.verify.verification import float_elements
 from matchers.interface.pairs import Pair
 
 T = TypeVar("T")
@@ -60,7 +59,7 @@ class Sampler:
         self._answered: dict[str, tuple[Source, list[Row], list[Texts], int]] = {}
         given = options.calibrate
         self._is_asked = given not in (None, "none")
-        self._calibrates = self._is_asked or (given is None and options.quantize != "int8")
+        self.calibrates = self._is_asked or (given is None and options.quantize != "int8")
         if given == "self":
             if not any(models[name].writes or echoing(models, name) for name in models):
                 raise FuserError(
@@ -73,10 +72,8 @@ class Sampler:
             self._texts = texts_in(Path(given), models)
 
     def draw(self, name: str, progress: Progress) -> Drawn:
-        """The samples that guide quantizing, if any do, and the others that were drawn with them."""
+        """The samples that guide quantizing, if there are any, and the others that were drawn with them."""
         runner = self.models[name]
-        if not self._calibrates or not float_elements(runner.measured):
-            return Drawn()
         try:
             rows = self._rows_of(name, progress)
             if not rows.samples:
@@ -121,9 +118,9 @@ class Sampler:
         runner, text = self.models[name], self._texts.get(name)
         # At equal tokens, many short texts guide the rounding better than a few long ones.
         count, length, held = (16, 32, _SPARE) if runner.is_tiny else (64, 128, 2 * _SPARE)
-        count *= self._calibrates
+        count *= self.calibrates
         if runner.writes:
-            wanted = count + _SPARE * self._calibrates
+            wanted = count + _SPARE * self.calibrates
             rows = text.for_decoder(runner, length, wanted) if text else Rows("self")
             found = [*rows.samples]
             if lacking := wanted - len(found) + (0 if text else held):

@@ -37,7 +37,7 @@ _SLACK = 0.01
 class Calibrate(Pass):
     def run(self, model: ir.Model) -> PassResult:
         job = self.job
-        if job.bits is None and job.calibration is None:
+        if job.bits is None and job.draw_samples is None:
             return PassResult()
         matrices = find_matrices(model, job)
         offers = Offers(job)
@@ -46,9 +46,11 @@ class Calibrate(Pass):
         if not sizes:
             return PassResult()
         notes = []
-        if job.calibration is not None:
+        # Lookups are rounded without samples. Those could only tell how to share a budget among several.
+        gains = any(x.is_multiplied for x in sizes) or (job.bits is not None and len(sizes) > 1)
+        if gains and job.draw_samples and (given := job.draw_samples()):
             try:
-                return self._calibrated(model, sizes, job.calibration)
+                return self._calibrated(model, sizes, given)
             except FuserError as error:
                 notes.append(Caution(f"the weights were rounded without samples, as {error}"))
         if job.bits is None:

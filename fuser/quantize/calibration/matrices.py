@@ -44,6 +44,10 @@ class Matrix:
     readers: list[Reader] = field(default_factory=list)
 
     @property
+    def is_multiplied(self) -> bool:
+        return any(reader.source is not None for reader in self.readers)
+
+    @property
     def is_looked_up(self) -> bool:
         return any(reader.source is None for reader in self.readers)
 

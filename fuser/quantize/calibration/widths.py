@@ -32,9 +32,8 @@ class Offers:
 
     def sizes(self, matrix: Matrix) -> dict[Scheme, float]:
         """The bytes that it takes in each scheme that the target runs fast. Empty if it must stay float."""
-        products = [x for x in matrix.readers if x.source is not None]
-        is_expert = any(x.is_routed for x in products)
-        found = self._row_bytes(matrix.k, matrix.dtype, bool(products), matrix.is_looked_up, is_expert)
+        is_expert = any(reader.is_routed for reader in matrix.readers)
+        found = self._row_bytes(matrix.k, matrix.dtype, matrix.is_multiplied, matrix.is_looked_up, is_expert)
         return {scheme: size * matrix.n for scheme, size in found.items()}
 
     def _fit_all(

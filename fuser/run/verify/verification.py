@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from fuser.errors import FuserError
-from fuser.registry import layer_nodes
 from fuser.results.runs import Comparison, Distance, Divergence, Tolerance, Verification, worst
 from fuser.run.engine import EngineError
 from fuser.run.generation import EncoderDecoder, in_folder, is_folder
@@ -105,7 +104,7 @@ def judge(pair: AnyPair, rtol: float | None, atol: float | None) -> Verification
     runs = tuple(feed.describe() for feed in pair.feeds)
     found = Verification(False, "", (), tolerance, runs, tolerance_at_exact=at_exact)
     found = _judge(pair, found, limits_given=rtol is not None or atol is not None)
-    if found.outputs and not found.passed and float_elements(pair.result) < float_elements(pair.original):
+    if found.outputs and not found.passed and _float_elements(pair.result) < _float_elements(pair.original):
         pair.note(FEWER_FLOATS)
         found = replace(found, distances=distances(pair))
     return replace(found, notes=tuple(pair.notes))
@@ -134,13 +133,12 @@ def _pair(samples: Samples, a: Any, b: Any, *, as_it_is: bool, **given: Any) -> 
         yield pair
 
 
-def float_elements(measured: MeasuredModel | EncoderDecoder) -> int:
+def _float_elements(measured: MeasuredModel | EncoderDecoder) -> int:
     """Of the stored float matrices."""
     if isinstance(measured, EncoderDecoder):
-        return float_elements(measured.models[measured.pair.encoder])  # a decoder may have lost a branch
-    read = {value for node in all_nodes(measured.model) for value in node.inputs[:2]}
-    read.update(x for node, each in layer_nodes(measured.model).items() if each.weights for x in node.inputs)
-    tensors = filter(None, map(stored_tensor, filter(None, read)))
+        return _float_elements(measured.models[measured.pair.encoder])  # a decoder may have lost a branch
+    read = {value for node in all_nodes(measured.model) for value in node.inputs[:2] if value is not None}
+    tensors = filter(None, map(stored_tensor, read))
     return sum(each.size for each in tensors if each.dtype in FLOAT_TYPES and len(each.shape) > 1)
 
 
