@@ -204,6 +204,7 @@ class Slice:
         graph.node.extend(ir.serde.serialize_node(node) for node in self.nodes if not _is_stored(node))
         live = {name: example[name] for x in self.reads if (name := x.name or "") in example}
         shapes = {x.name: x.shape for x in self.reads if x.is_graph_input()}
+        shapes |= {name: ir.Shape(array.shape) for name, array in stored.items()}
         graph.input.extend(_declared(name, x, shapes.get(name)) for name, x in (stored | live).items())
         graph.input.extend(map(ir.serde.serialize_value, self.weights))
         graph.output.extend(onnx.ValueInfoProto(name=y.name) for y in self.gives)
@@ -244,7 +245,7 @@ def _needs_constants(node: ir.Node) -> bool:
 
 
 def _declared(name: str, value: Any, shape: ir.Shape | None) -> onnx.ValueInfoProto:
-    """A fixed size stays, as ONNX infers a width of 0 for an Attention whose past has no known head size."""
+    """A fixed size stays, as ONNX infers a width of 0 for an Attention whose values have no known size."""
     if isinstance(value, list):
         dtype = onnx.helper.np_dtype_to_tensor_dtype(value[0].dtype) if value else onnx.TensorProto.FLOAT
         return onnx.helper.make_tensor_sequence_value_info(name, dtype, None)

@@ -102,6 +102,15 @@ def test_a_graph_that_ignores_the_padding_is_refused(tmp_path, monkeypatch):
         build(tmp_path)
 
 
+def test_of_a_hybrid_that_takes_images_the_language_model_is_built(tmp_path):
+    text = SIZES | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    text |= {"num_key_value_heads": 2, "head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "out_hidden_size": 64}
+    checkpoint(tmp_path, "Qwen3_5ForConditionalGeneration", {"text_config": text, "vision_config": vision})
+    agreement, caution = build(tmp_path)
+    assert "agrees with transformers" in agreement and "only the language model" in caution
+
+
 def test_a_head_that_is_left_out_is_named(tmp_path):
     checkpoint(tmp_path, "BertForMaskedLM")
     assert "does not use 5 weights, such as cls." in build(tmp_path)[1]
