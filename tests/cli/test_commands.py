@@ -151,7 +151,7 @@ def test_info(cli):
     [
         ("fuse", "IN"),
         ("melt good.onnx", "melt"),
-        ("fuse good.onnx --fast", "--fast"),
+        ("fuse good.onnx --quick", "--quick"),
         ("fuse good.onnx --target", "--target"),
         ("fuse missing.onnx out.onnx", "missing.onnx"),
         ("fuse good.onnx a.onnx -o b.onnx", "twice"),

@@ -74,7 +74,7 @@ def test_a_log_gets_a_line_of_progress_a_minute(capsys, monkeypatch):
 
 def test_ctrl_c_gets_one_line_and_writes_nothing(cli, monkeypatch):
     @contextlib.contextmanager
-    def interrupting(label):
+    def interrupting(label, **_):
         yield lambda done, total: signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr("fuser.cli.commands.progress_bar", interrupting)
