@@ -146,7 +146,7 @@ def _fuse_all(
     done, check, sampled = [], None, {}
     with ExitStack() as stack:
         if work[0][1].quantizes:
-            from fuser.fusing.calibration.sampled import sampled_together  # it loads onnxruntime
+            from fuser.fusing.sampling.sampled import sampled_together  # it loads onnxruntime
 
             models = {member.name: (member.path, own) for member, own, _ in work}
             sampled = stack.enter_context(sampled_together(models, root, stage))

@@ -26,7 +26,7 @@ from fuser.results.report import Report
 from fuser.results.runs import Verification
 
 if TYPE_CHECKING:
-    from fuser.fusing.calibration.sampled import Sampled
+    from fuser.fusing.sampling.sampled import Sampled
     from fuser.run.verify.folders import Samples
 
 INCONCLUSIVE = (
@@ -71,7 +71,7 @@ def fuse_model(
     source = io.load(given)
     with ExitStack() as stack:
         if options.quantizes and sampled is None:
-            from fuser.fusing.calibration.sampled import sampled_alone  # it loads onnxruntime
+            from fuser.fusing.sampling.sampled import sampled_alone  # it loads onnxruntime
 
             sampled = stack.enter_context(sampled_alone(given, source.path, options, output))
         return _fuse(given, source, output, options, data_suffix, samples, reference, sampled)

@@ -81,7 +81,7 @@ class Options(PassOptions):
         if not isinstance(self.calibrate, str | PathLike | None):
             raise FuserError(f"calibrate must be self, none or a file, and not {self.calibrate!r}")
         if self.calibrate is not None and self.calibrate not in ("self", "none"):
-            from fuser.fusing.calibration.files import check_file  # it loads onnxruntime
+            from fuser.fusing.sampling.files import check_file  # it loads onnxruntime
 
             check_file(Path(self.calibrate))
         if not self.check and (unused := [name for name, value in self.limits.items() if value is not None]):

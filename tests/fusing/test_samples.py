@@ -13,7 +13,7 @@ from onnx import helper
 import fuser
 from fuser.errors import FuserError
 from fuser.fusing import model as fusing
-from fuser.fusing.calibration import runner, writing
+from fuser.fusing.sampling import runner, writing
 from fuser.pipeline import skipped
 from tests.fusing.building import put
 from tests.models.exports import export

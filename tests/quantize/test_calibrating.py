@@ -7,7 +7,7 @@ import pytest
 
 import fuser
 from fuser.formats import Scheme
-from fuser.fusing.calibration.sampler import Sampler
+from fuser.fusing.sampling.sampler import Sampler
 from fuser.quantize.calibration import trials
 from fuser.quantize.calibration.widths import spend
 from tests.graphs import Graph

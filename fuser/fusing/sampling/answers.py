@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from fuser.contracts.passes import Progress
-from fuser.fusing.calibration.models import Models
-from fuser.fusing.calibration.runner import Row, alike, row_at
-from fuser.fusing.calibration.writing import PIECE, Texts
 from fuser.fusing.progress import part
+from fuser.fusing.sampling.models import Models
+from fuser.fusing.sampling.runner import Row, alike, row_at
+from fuser.fusing.sampling.writing import PIECE, Texts
 from matchers.interface.pairs import Pair
 
 _MOST_ENCODED_BYTES, _FEWEST_ENCODED = 6e8, 8

@@ -12,8 +12,10 @@ import numpy as np
 from fuser.contracts.calibration import Calibration
 from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
-from fuser.fusing.calibration.answers import answers, echoes, echoing, encoded
-from fuser.fusing.calibration.files import (
+from fuser.fusing.genai.checkpoint import TOKENIZER
+from fuser.fusing.progress import part
+from fuser.fusing.sampling.answers import answers, echoes, echoing, encoded
+from fuser.fusing.sampling.files import (
     HELD_OUT_TOKENS,
     Rows,
     Source,
@@ -23,11 +25,9 @@ from fuser.fusing.calibration.files import (
     rows_in,
     texts_in,
 )
-from fuser.fusing.calibration.models import Models
-from fuser.fusing.calibration.runner import CALL_TOKENS, Row, Runner, row_at
-from fuser.fusing.calibration.writing import PIECE, Decoder, Style, Texts, decoding
-from fuser.fusing.genai.checkpoint import TOKENIZER
-from fuser.fusing.progress import part
+from fuser.fusing.sampling.models import Models
+from fuser.fusing.sampling.runner import CALL_TOKENS, Row, Runner, row_at
+from fuser.fusing.sampling.writing import PIECE, Decoder, Style, Texts, decoding
 from fuser.run.inputs.feeds import Feed, Feeder
 from fuser.run.inputs.sizing import StepSizes
 from matchers.interface.pairs import Pair

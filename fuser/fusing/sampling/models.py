@@ -12,10 +12,10 @@ import onnx_ir as ir
 
 from fuser import io
 from fuser.errors import FuserError
-from fuser.fusing.calibration.runner import Runner
-from fuser.fusing.calibration.writing import Decoder, Style, decoding
 from fuser.fusing.genai.checkpoint import CONFIG, GENERATION, JsonFile
 from fuser.fusing.options import Options
+from fuser.fusing.sampling.runner import Runner
+from fuser.fusing.sampling.writing import Decoder, Style, decoding
 from fuser.kernels import library
 from fuser.pipeline import run
 from fuser.run.measured import MeasuredModel

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuser.errors import FuserError, blaming, shown
-from fuser.fusing.calibration.models import Models
-from fuser.fusing.calibration.runner import Row, Runner, stacked
 from fuser.fusing.genai.checkpoint import TOKENIZER
+from fuser.fusing.sampling.models import Models
+from fuser.fusing.sampling.runner import Row, Runner, stacked
 from fuser.run.engine import Arrays
 from fuser.run.inputs.given import read_arrays, read_given
 from matchers.interface.inputs import InputKind

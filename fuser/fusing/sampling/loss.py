@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from fuser.errors import FuserError
 from fuser.formats import LAST_LOGITS
-from fuser.fusing.calibration.runner import Runner
-from fuser.fusing.calibration.sampler import Drawn
-from fuser.fusing.calibration.writing import decoding
+from fuser.fusing.sampling.runner import Runner
+from fuser.fusing.sampling.sampler import Drawn
+from fuser.fusing.sampling.writing import decoding
 from fuser.results.report import Loss
 from fuser.run.engine import Arrays
 from fuser.run.inputs.feeds import Feed

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
-from fuser.fusing.calibration.runner import Row, Runner, alike, stacked
+from fuser.fusing.sampling.runner import Row, Runner, alike, stacked
 from fuser.run.calls import Continued
 from fuser.run.engine import Arrays, EngineError, SessionSettings
 from fuser.run.inputs.feeds import Feed, pairs, shareable

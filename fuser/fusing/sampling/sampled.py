@@ -11,12 +11,12 @@ from fuser import io
 from fuser.contracts.calibration import Calibration
 from fuser.contracts.passes import Job
 from fuser.errors import FuserError, blaming
-from fuser.fusing.calibration.loss import loss_of
-from fuser.fusing.calibration.models import Models
-from fuser.fusing.calibration.runner import Runner
-from fuser.fusing.calibration.sampler import Drawn, Sampler
 from fuser.fusing.options import Options
 from fuser.fusing.progress import part
+from fuser.fusing.sampling.loss import loss_of
+from fuser.fusing.sampling.models import Models
+from fuser.fusing.sampling.runner import Runner
+from fuser.fusing.sampling.sampler import Drawn, Sampler
 from fuser.results.report import Caution, Report
 from fuser.run.measured import MeasuredModel
 
