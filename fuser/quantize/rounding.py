@@ -25,7 +25,7 @@ _SHARES = {
     8: (1.0, 1.008, 1.016),
 }
 # Scales in this range are rounded to float16 before the codes are chosen, which halves their bytes.
-_HALF_RANGE = (2.0**-20, 65504.0)
+HALF_RANGE = (2.0**-20, 65504.0)
 _TINY = np.float32(1e-35)
 
 
@@ -141,7 +141,7 @@ def levels_of(blocks: Array, step: Array, zero: Array, bits: int) -> Array:
 
 
 def narrowed(step: Array, half: bool) -> Array:
-    least, most = _HALF_RANGE
+    least, most = HALF_RANGE
     size = np.abs(step)
     rounded = np.clip(size, np.finfo(np.float16).smallest_subnormal, most).astype(np.float16)
     fits = half | ((size >= least) & (size <= most))

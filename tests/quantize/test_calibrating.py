@@ -148,6 +148,52 @@ def test_a_budget_holds_without_samples():
     assert report.calibration is None
 
 
+def test_a_budget_holds_with_dead_channels():
+    g = Graph()
+    matrix = weight(g, 256, 256)
+    matrix[:, :3] *= 1e-7
+    report = fuser.explain(g.case(g.MatMul(g.x(4, 256), matrix)).model, bits=4.5, target="fuser")
+    assert 4 < 8 * report.storage.low_bit / matrix.size <= 4.5
+
+
+UNMEASURABLE = {
+    "integers": lambda g, y: g.cast(g.Relu(y), np.int64),
+    "empty": lambda g, y: g.Slice(y, [0], [0], [2]),
+    "nan": lambda g, y: g.Log(g.Neg(g.Abs(y))),
+}
+
+
+@pytest.mark.parametrize("name", UNMEASURABLE)
+def test_a_matrix_whose_loss_does_not_show_is_calibrated_and_gets_its_bits(name, tmp_path):
+    g = Graph()
+    case = g.case(UNMEASURABLE[name](g, READERS["matmul"](g)))
+    report = calibrated(case, tmp_path, bits=5.5, target="fuser").report
+    assert [each.bits for each in report.weights] == [5]
+    assert report.calibration == "inputs"
+
+
+@pytest.mark.parametrize("stage", ["sampler.Sampler._rows_of", "sampled.loss_of"])
+def test_running_out_of_memory_on_samples_leaves_a_note(stage, monkeypatch):
+    def fail(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(f"fuser.fusing.sampling.{stage}", fail)
+    report = fuser.explain(loud_and_quiet()[0].model, quantize="int4")
+    assert [each.bits for each in report.weights] == [4, 4]
+    assert any("no room" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.7])
+def test_an_interrupt_leaves_nothing(share, tmp_path):
+    def interrupt(done, total):
+        if done > share * total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        calibrated(loud_and_quiet()[0], tmp_path, output=tmp_path / "out.onnx", bits=5, progress=interrupt)
+    assert [each.name for each in tmp_path.iterdir()] == ["x.npz"]
+
+
 def test_too_small_a_budget_gives_the_narrowest_and_says_so():
     report = fuser.explain(loud_and_quiet()[0].model, bits=2.5)
     assert {each.bits for each in report.weights} == {4}

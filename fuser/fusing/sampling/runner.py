@@ -89,8 +89,9 @@ class Runner:
 
     @property
     def outputs(self) -> list[str]:
-        """The logits, or else all of those."""
-        return [name for name in self.floats if name in self.interface.scores] or self.floats
+        """The logits, or else all of those, or else whatever it gives."""
+        scores = [name for name in self.floats if name in self.interface.scores]
+        return scores or self.floats or [x.name or "" for x in self.interface.flow.graph.outputs]
 
     @property
     def gives_logits(self) -> bool:

@@ -8,9 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fuser import io
-from fuser.contracts.calibration import Calibration
+from fuser.contracts.calibration import SAMPLE_ERRORS, Calibration
 from fuser.contracts.passes import Job
-from fuser.errors import FuserError, blaming
+from fuser.errors import blaming
 from fuser.fusing.options import Options
 from fuser.fusing.progress import part
 from fuser.fusing.sampling.loss import loss_of
@@ -49,7 +49,7 @@ class Sampled:
             original = sampler.models[self._name]
             runner = Runner(MeasuredModel(result, "", result), original.embedding)
             loss = loss_of(original, runner, sampler.held_out(self._name, drawn, runner))
-        except FuserError as error:
+        except SAMPLE_ERRORS as error:
             flag = "--quantize" if report.quantize else "--bits"
             return replace(report, notes=(*notes, f"{flag}: the loss could not be measured here: {error}"))
         if all(math.isfinite(x.kl or x.cosine or 0) for x in loss.distances):

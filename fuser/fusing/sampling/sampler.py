@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fuser.contracts.calibration import Calibration
+from fuser.contracts.calibration import SAMPLE_ERRORS, Calibration
 from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
 from fuser.fusing.genai.checkpoint import TOKENIZER
@@ -83,7 +83,7 @@ class Sampler:
             inputs = ([feed.arrays for feed in each] for each in (samples, probes[: 2 * _SPARE]))
             calibration = Calibration(next(inputs), next(inputs), runner.outputs, runner.gives_logits)
             return Drawn(rows.source, calibration, self._for_loss(name, rows), rows.notes)
-        except FuserError as error:
+        except SAMPLE_ERRORS as error:
             if self._is_asked:
                 raise FuserError(f"--calibrate: {error}") from error
             return Drawn(notes=[f"--calibrate self failed, so no samples guided the rounding: {error}"])

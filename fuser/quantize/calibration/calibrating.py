@@ -8,10 +8,9 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from fuser.contracts.calibration import Calibration
+from fuser.contracts.calibration import SAMPLE_ERRORS, Calibration
 from fuser.contracts.outcomes import Choice, PassResult
 from fuser.contracts.passes import Pass, Progress
-from fuser.errors import FuserError
 from fuser.formats import Scheme
 from fuser.quantize.calibration.matrices import Matrix, find_matrices, units_of
 from fuser.quantize.calibration.readers import Reader
@@ -51,7 +50,7 @@ class Calibrate(Pass):
         if gains and job.draw_samples and (given := job.draw_samples()):
             try:
                 return self._calibrated(model, sizes, given)
-            except FuserError as error:
+            except SAMPLE_ERRORS as error:
                 notes.append(Caution(f"the weights were rounded without samples, as {error}"))
         if job.bits is None:
             return PassResult(notes=notes)
@@ -100,7 +99,8 @@ class Calibrate(Pass):
         bits = self.job.bits
         assert bits is not None
         units, measured = units_of(list(sizes)), defaultdict(list)
-        for trial in trials:
+        # One that changed nothing was not reached by the probes, or ends in another output. It may matter.
+        for trial in (x for x in trials if any(x.losses.values())):
             measured[trial.matrix.partners].append(trial.losses)
         choices = []
         for unit in units:

@@ -104,15 +104,18 @@ class _Gauge:
                 self._chances = [x / x.sum(axis=1, keepdims=True) for x in chances]
 
     def _rows(self, lives: Sequence[Values]) -> Iterator[Array]:
-        arrays = (np.atleast_1d(live[name]) for live in lives for name in self._names)
-        return (x.reshape(-1, x.shape[-1]).astype(np.float32, copy=False) for x in arrays)
+        """Labels, texts and sequences have none."""
+        for x in (live[name] for live in lives for name in self._names):
+            has_rows = isinstance(x, np.ndarray) and x.size and x.dtype.kind in "fV"  # V is bfloat16
+            x = np.atleast_2d(x) if has_rows else np.empty((0, 1))
+            yield x.reshape(-1, x.shape[-1]).astype(np.float32, copy=False)
 
     @np.errstate(all="ignore")
     def loss(self, lives: Sequence[Values]) -> float:
         """Small differences are taken first, as float32 would lose them in a sum."""
         means = []
         for place, (want, got) in enumerate(zip(self._exact, self._rows(lives), strict=True)):
-            if want.shape != got.shape:
+            if want.shape != got.shape or not want.size:
                 continue
             if self._logits:
                 chances = self._chances[place]

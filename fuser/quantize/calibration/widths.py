@@ -7,14 +7,15 @@ import numpy as np
 import onnx_ir as ir
 
 from fuser.contracts.passes import Job
-from fuser.formats import Scheme
+from fuser.formats import BLOCK, Scheme
 from fuser.operators.checks import type_name
 from fuser.quantize.calibration.matrices import Matrix
-from fuser.quantize.rounding import quantized
+from fuser.quantize.rounding import HALF_RANGE, as_blocks, quantized
 from fuser.storage.spool import Spool
 from fuser.targets import Form
 from fuser.weights.fitting.fitter import Fitter
 from matchers.graph.refusals import Refusal
+from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Window
 from matchers.weights.weight import Match
 
@@ -33,15 +34,21 @@ class Offers:
     def sizes(self, matrix: Matrix) -> dict[Scheme, float]:
         """The bytes that it takes in each scheme that the target runs fast. Empty if it must stay float."""
         is_expert = any(reader.is_routed for reader in matrix.readers)
-        found = self._row_bytes(matrix.k, matrix.dtype, matrix.is_multiplied, matrix.is_looked_up, is_expert)
-        return {scheme: size * matrix.n for scheme, size in found.items()}
+        row_bytes = partial(
+            self._row_bytes, matrix.k, matrix.dtype, matrix.is_multiplied, matrix.is_looked_up, is_expert
+        )
+        # One scale that float16 cannot hold, as of a dead channel, makes all of them float32.
+        room, usual = _faintest(matrix) / HALF_RANGE[0], row_bytes(False)
+        return {x: row_bytes(2**x.bits > room).get(x, size) * matrix.n for x, size in usual.items()}
 
     def _fit_all(
-        self, k: int, dtype: ir.DataType, multiplied: bool, looked_up: bool, is_expert: bool
+        self, k: int, dtype: ir.DataType, multiplied: bool, looked_up: bool, is_expert: bool, is_faint: bool
     ) -> dict[Scheme, float]:
         """A few random rows go the way that the matrix will."""
         job, sizes, costs = self._job, {}, {}
-        rows = partial(Window.of, array=np.random.default_rng(0).standard_normal((_ROWS, k), np.float32))
+        values = np.random.default_rng(0).standard_normal((_ROWS, k), np.float32)
+        values[0] *= HALF_RANGE[0] / 16 if is_faint else 1
+        rows = partial(Window.of, array=values)
         forms = [Form("matmul", 0, 0, type_name(dtype), "none", job.accuracy or "exact")] * multiplied
         forms += [Form("gather", 0, 0, type_name(dtype), "none", "exact")] * looked_up
         for scheme in SCHEMES:
@@ -59,6 +66,13 @@ class Offers:
                 sizes[scheme], costs[scheme] = sum(tensors.values()) / _ROWS, packings[0].cost
         limit = max(1.0, _SLOWEST * min(costs.values(), default=0))
         return {scheme: size for scheme, size in sizes.items() if costs[scheme] <= limit}
+
+
+def _faintest(matrix: Matrix) -> float:
+    """The least of its blocks' largest values. A block of zeros takes any scale."""
+    floats = matrix.load()
+    peaks = (np.abs(as_blocks(x.of(floats), BLOCK)).max(axis=0) for x in slabs(matrix.n, matrix.k))
+    return min(float(x.min(initial=np.inf, where=x > 0)) for x in peaks)
 
 
 def spend(budget: float, choices: Sequence[Mapping[Scheme, tuple[float, float]]]) -> list[Scheme]:
