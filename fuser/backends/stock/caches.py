@@ -27,8 +27,8 @@ class StockCaches(CacheBackend):
     converts_caches = lends_caches = False
     sharing_notes = (
         Caution(
-            "with a shared cache on this target, positions that are padding may hold other finite values "
-            "than in the original, and a batch above 1 takes several tokens at once only without a past"
+            "with --shared-cache on this target, several tokens after a past are an error in a batch "
+            "above 1, and padded positions may hold other values; --target fuser has neither limit"
         ),
     )
 
