@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fuser import io
 from fuser.checkpoints.fusing import fuse_checkpoint, fuse_from_hub
+from fuser.checkpoints.hub import refuse_bare_name
 from fuser.contracts.passes import Progress
 from fuser.errors import FuserError
 from fuser.fusing.folder import fuse_folder
@@ -60,6 +61,8 @@ def fuse(
     if isinstance(model_or_path, str | os.PathLike) and os.path.isdir(model_or_path):  # noqa: PTH112
         listing = Listing.of(Path(model_or_path), needs_models=False)
         return (fuse_folder if listing.models else fuse_checkpoint)(listing, path, options)
+    if isinstance(model_or_path, str):
+        refuse_bare_name(model_or_path)
     if genai:
         raise FuserError("--genai needs a folder, with the model, its config.json and its tokenizer")
     return fuse_model(model_or_path, path, options)

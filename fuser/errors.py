@@ -13,6 +13,10 @@ class FuserError(Exception):
     """Bad usage or bad input. The message is one line that names the cause; the CLI exits with 2."""
 
 
+class OptionError(FuserError):
+    """An option cannot be applied to this input, which could be fused without it."""
+
+
 class CheckError(FuserError):
     """A check failed, or `strict` found a weight left. Nothing was written; the CLI exits with 1."""
 

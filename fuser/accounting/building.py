@@ -81,7 +81,8 @@ def last_report(first: Report, model: ir.Model, job: Job, done: PassResult) -> R
 
 def _flags(job: Job) -> tuple[str, ...]:
     """Those that `--fast` stood for, as they are typed."""
-    values = {name: job.profile.name if name == "target" else getattr(job, name) for name in job.implied}
+    chosen = job.implied | job.needed
+    values = {name: job.profile.name if name == "target" else getattr(job, name) for name in chosen}
     names = (name for name in _FAST if values.get(name))
     return tuple(flag(name) if values[name] is True else f"{flag(name)} {values[name]}" for name in names)
 

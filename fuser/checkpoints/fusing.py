@@ -3,21 +3,22 @@
 import importlib
 import importlib.util
 import os
-import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fuser.backends import backend_for
 from fuser.checkpoints import hub
 from fuser.checkpoints.files import Repository
-from fuser.errors import CheckError, FuserError, InvalidModel, blaming, root_cause, shown
+from fuser.errors import CheckError, FuserError, InvalidModel, OptionError, blaming, root_cause, shown
+from fuser.fusing.fast import NO_PADDING_IN_GENAI
 from fuser.fusing.folder import check_destinations, fuse_folder
 from fuser.fusing.genai.checkpoint import CONFIG
-from fuser.fusing.genai.whisper import check_pair
-from fuser.fusing.members import members_of, pairs_of
+from fuser.fusing.genai.whisper import is_whisper
+from fuser.fusing.members import Member, pairs_of
 from fuser.fusing.options import Options
 from fuser.io.folders.listing import HUB, Listing
 from fuser.io.folders.writing import copy
@@ -25,6 +26,7 @@ from fuser.io.write import atomic
 from fuser.kernels import cache
 from fuser.results.report import FolderResult
 from fuser.run.isolation import Child, Crash
+from fuser.run.measured import MeasuredModel
 
 _PACKAGES = ("mobius", "torch", "transformers")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -115,14 +117,10 @@ def _fuse(listing: Listing, output: Path | None, options: Options, notes: list[s
         return str(text).replace(str(listing.root), listing.name)
 
     try:
-        if not options.genai and _suits_genai(listing, options):
+        if not options.genai and (decoder := _decoder_for_genai(listing, options)):
             try:
-                return fuse_folder(listing, output, _for_genai(options), notes)
-            except FuserError as error:
-                if isinstance(error, CheckError) or not re.search(
-                    "genai|--shared-cache|_token_id", renamed(error)
-                ):
-                    raise
+                return fuse_folder(listing, output, _for_genai(options, decoder), notes)
+            except OptionError as error:
                 notes = [*notes, f"--genai is left out: {renamed(error)}"]
         return fuse_folder(listing, output, options, notes)
     except FuserError as error:
@@ -132,19 +130,23 @@ def _fuse(listing: Listing, output: Path | None, options: Options, notes: list[s
         raise
 
 
-def _for_genai(options: Options) -> Options:
+def _for_genai(options: Options, decoder: Path) -> Options:
     """Without what `--fast` adds under a `--genai` that was given, which changes types and shapes."""
-    implied = options.implied - {"shared_cache", "skip_padding"}
-    return replace(options, genai=True, shared_cache=True, skip_padding=False, implied=implied)
+    if "shared_cache" in options.implied or not options.shared_cache:
+        # The passes would find this only after the calibration.
+        interface = MeasuredModel(decoder, "", decoder).interface
+        if reason := backend_for(options.profile).caches.why_not(interface):
+            raise OptionError(f"it needs a shared cache, and {reason}")
+    options = options.without(dict.fromkeys(options.implied & {"skip_padding"}, NO_PADDING_IN_GENAI))
+    needed = options.needed | (options.implied & {"shared_cache"})
+    return replace(options, genai=True, shared_cache=True, implied=options.implied - needed, needed=needed)
 
 
-def _suits_genai(listing: Listing, options: Options) -> bool:
-    """A lone decoder does. Whisper gets other inputs and outputs, so it does only if it is newly built."""
+def _decoder_for_genai(listing: Listing, options: Options) -> Path | None:
+    """A lone one. Whisper gets other inputs and outputs, so its decoder counts only if it is newly built."""
     if "attention" in options.skip or (options.skip_padding and "skip_padding" not in options.implied):
-        return False
-    members = members_of(listing, replace(options, genai=True))
-    if options.is_built and (pairs := pairs_of(members)):
-        with suppress(FuserError):
-            check_pair(listing, pairs[0])
-            return True
-    return len(members) == 1 and members[0].outline.is_decoder
+        return None
+    members = [Member.of(listing.root, name, outlined=True) for name in listing.models]
+    if options.is_built and (pairs := pairs_of(members)) and is_whisper(listing, pairs[0]):
+        return listing.root / pairs[0].step
+    return members[0].path if len(members) == 1 and members[0].outline.is_decoder else None

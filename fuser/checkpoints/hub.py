@@ -1,6 +1,7 @@
 """The Hugging Face hub. Nothing else in the package uses the network."""
 
 import logging
+import os
 import re
 import sys
 import warnings
@@ -12,11 +13,23 @@ from unittest.mock import patch
 from fuser.checkpoints.files import Repository
 from fuser.errors import FuserError, root_cause, shown
 from fuser.fusing.genai.checkpoint import CONFIG
+from fuser.io.folders.listing import HUB, is_model
 from fuser.io.folders.record import files_in
 
 _NAME = re.compile(r"hf:(?P<name>[\w.-]+/[\w.-]+)(/(?P<part>[^@]*?))?/?(@(?P<revision>.+))?", re.ASCII)
+_SITE = "https://huggingface.co/"
 _SECONDS_TO_ANSWER = 10
-INSTALL = 'install the extra with: pip install "onnx-fuser[checkpoints]"'
+INSTALL = 'in the clone of onnx-fuser, run: pip install ".[checkpoints]"'
+
+
+def refuse_bare_name(path: str) -> None:
+    """A name without `hf:` is a path, and so never reaches the network."""
+    name = path.removeprefix(_SITE)
+    is_like_one = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@.+)?", name) and not is_model(name)
+    if is_like_one and not os.path.lexists(path.partition("/")[0]):
+        raise FuserError(
+            f"{shown(path)}: no such file; for the model on the Hugging Face hub, write {HUB}{name}"
+        )
 
 
 def repository(label: str) -> tuple[Repository, str]:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from fuser.contracts.backend import Backend
 from fuser.contracts.calibration import Calibration
 from fuser.contracts.outcomes import PassResult
-from fuser.errors import FuserError, flag
+from fuser.errors import OptionError, flag
 from fuser.storage.spool import Spool
 from fuser.targets import Profile
 from matchers.weights.naming import NamedMatrices
@@ -52,6 +52,8 @@ class PassOptions:
     """The options that only `fast` has set. One that does not apply is left out, and is no error."""
     left_out: Mapping[str, str] = field(default_factory=dict)
     """Those that have been left out, each with its reason."""
+    needed: frozenset[str] = frozenset()
+    """Those that `fast` has set and another option needs, so that they cannot be left out."""
 
     def without(self, reasons: Mapping[str, str]) -> Self:
         off: dict[str, Any] = {name: False if getattr(self, name) is True else None for name in reasons}
@@ -103,7 +105,7 @@ class Pass(ABC):
     def step_back(self, option: str, reason: str) -> PassResult:
         """For an option that does not apply, while the model is unchanged. One that was given is an error."""
         if option not in self.job.implied:
-            raise FuserError(f"{flag(option)} cannot be applied: {reason}")
+            raise OptionError(f"{flag(option)} cannot be applied: {reason}")
         return PassResult(left_out={option: reason})
 
 

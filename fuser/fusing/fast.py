@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fuser.fusing.options import Options
 
 T = TypeVar("T", bound="Options")
+NO_PADDING_IN_GENAI = "it is only for an encoder with a mask"
 
 
 def with_fast(options: T, *, has_target: bool) -> T:
@@ -30,8 +31,8 @@ def with_fast(options: T, *, has_target: bool) -> T:
     wanted |= {"cache_type": "float16", "last_logits": True} if options.genai else {}
     if options.cache_type is None:
         wanted["shared_cache"] = True
-    else:
-        options = replace(options, shared_cache=True)
+    elif not options.shared_cache:
+        options = replace(options, shared_cache=True, needed=frozenset({"shared_cache"}))
     for name, value in wanted.items():
         options = options if getattr(options, name) else _implying(options, name, value)
 
@@ -44,7 +45,7 @@ def with_fast(options: T, *, has_target: bool) -> T:
         "quantize": not gains and f"{profile.name} has no 8-bit product that is known to beat a float one",
         "shared_cache": "attention" in options.skip and "--skip names the attention",
         "cache_type": not caches.converts_caches and "only --target fuser converts a cache",
-        "skip_padding": options.genai and "genai runs no encoder that takes a mask",
+        "skip_padding": options.genai and NO_PADDING_IN_GENAI,
     }
     return options.without({name: why for name, why in reasons.items() if why and name in options.implied})
 

@@ -9,9 +9,9 @@ from tempfile import TemporaryDirectory
 
 from fuser.accounting.building import fast_note
 from fuser.backends import backend_for
-from fuser.errors import CheckError, FuserError, shown
+from fuser.errors import CheckError, FuserError, OptionError, shown
 from fuser.fusing.genai.configs import Configs
-from fuser.fusing.genai.whisper import check_pair
+from fuser.fusing.genai.whisper import check_pair, is_whisper
 from fuser.fusing.members import (
     Member,
     applicable,
@@ -30,8 +30,12 @@ from fuser.io.folders.writing import check_apart, check_folder, copy, lies_in, w
 from fuser.kernels import library
 from fuser.report.files import check_report_form, check_report_path, write_report
 from fuser.report.summary import PrintableFolderReport
-from fuser.results.report import Caution, FolderResult, Report
+from fuser.results.report import Caution, FolderResult, Report, Suggestion
 from fuser.results.runs import Verification
+
+_WHISPER_IN_GENAI = Suggestion(
+    "--genai", None, "each token", "onnxruntime-genai then runs the folder, and optimum no longer does"
+)
 
 
 def check_destinations(listing: Listing, output: Path | None, options: Options) -> None:
@@ -78,7 +82,10 @@ def _fuse_members(
             Caution("the caches are float16, and not int8, as a decoder continues another model's work")
         )
     work = list(options_for_each(options, members, decoders))
-    configs = Configs(listing, members, decoders, options)
+    try:
+        configs = Configs(listing, members, decoders, options)
+    except FuserError as error:
+        raise OptionError(*error.args) from None
     copied, left_out = listing.companions({path for each in originals for path in each.data_files})
     copies = {name: listing.root / name for name in copied if name not in configs.names}
     if output is not None and backend_for(options.profile).caches.needs_library:
@@ -107,8 +114,8 @@ def _fuse_members(
             )
             for name, source in copies.items():
                 copy(source, stage / name)
-            reports = (x for member, (x, _) in zip(members, done, strict=True) if member in decoders)
-            if "shared_cache" in options.implied and any("--shared-cache" not in x.fast for x in reports):
+            used = (x.fast for member, (x, _) in zip(members, done, strict=True) if member in decoders)
+            if "shared_cache" in options.implied and any("--shared-cache" not in flags for flags in used):
                 configs = Configs(listing, members, decoders, replace(options, shared_cache=False))
             configs.write(stage)
     left_out |= {name: "replaced" for name in listing.models if name not in names}
@@ -117,12 +124,17 @@ def _fuse_members(
         for member, _, flags in work
         if flags
     ]
+    reports = [
+        replace(x, source=str(Path(listing.name, name))) for name, (x, _) in zip(names, done, strict=True)
+    ]
+    for pair in pairs_of(members)[:1] if options.fast and not options.genai else ():
+        step = reports[place := names.index(pair.step)]
+        if step.shared_cache and is_whisper(listing, pair):
+            reports[place] = replace(step, suggestions=(_WHISPER_IN_GENAI, *step.suggestions))
     report = PrintableFolderReport(
         listing.name,
         str(output) if output else None,
-        tuple(
-            replace(x, source=str(Path(listing.name, name))) for name, (x, _) in zip(names, done, strict=True)
-        ),
+        tuple(reports),
         tuple(sorted([*copies, *configs.names])) if output else (),
         (*notes, *configs.notes),
         {name: reason for name, reason in left_out.items() if name not in copies} if output else {},
@@ -183,7 +195,7 @@ def _fuse(
             message = f"{shown(member.path)}: {message}"
         if isinstance(error, CheckError):
             raise CheckError(message, error.report, error.verification) from error
-        raise FuserError(message) from error
+        raise (OptionError if isinstance(error, OptionError) else FuserError)(message) from error
     return replace(result.report, output=place), result.verification
 
 

@@ -59,7 +59,9 @@ def ways_to_run(report: Report | FolderReport) -> list[Way]:
     if any(each.shared_cache for each in models):
         ways.append(Way("cache", "bind one buffer as each past and its present: docs/guide/decode.md", False))
     files = [PurePath(each.output or "").relative_to(report.output).as_posix() for each in models]
-    if (report.source or "").startswith("hf:"):  # The others need optimum, which its extra rules out.
+    is_built = _SENTENCES in names and files == ["model.onnx"]  # sentence-transformers exports to onnx/
+    if is_built or (report.source or "").startswith("hf:"):
+        # The other recipes need optimum, which the extra for checkpoints rules out.
         ways.append(Way("recipes", "docs/guide/checkpoints.md"))
     elif all(any(part in name for name in files) for part in ("encoder", "decoder")):
         ways.append(Way("recipes", "docs/guide/translate.md"))
@@ -97,8 +99,9 @@ def _steps(
         yield NextStep(_in_bits(whole, round(average + 1, 1)), "It is larger, and should lose much less.")
     if not whole.fast:
         yield from _fast(whole, offered)
-    if isinstance(report, FolderReport) and len(models) == 1 and models[0].shared_cache:
-        names = {PurePath(name).name for name in report.copied}
+    yield from (_offer(each) for each in offered if each.options == "--genai")
+    names = {PurePath(name).name for name in report.copied} if isinstance(report, FolderReport) else set()
+    if len(models) == 1 and models[0].shared_cache:
         is_settled = _GENAI in names or any(note.startswith("--genai") for note in report.notes)
         if not is_settled and {"config.json", "tokenizer.json"} <= names:
             yield NextStep(
@@ -109,6 +112,12 @@ def _steps(
         yield NextStep(
             _in_bits(whole, _SMALLER),
             "The weights shrink by a third, so tokens come faster, at some more loss. It takes minutes.",
+        )
+    if whole.fast and _GENAI in names and any(x.options == "--cache-type float16" for x in offered):
+        yield NextStep(
+            "add --genai",
+            "With it, --fast also makes the cache float16 and keeps only the last logits, which speeds up "
+            "long texts.",
         )
     # What was given stays as it is, and --fast has taken all of its own that apply.
     yield from (_offer(x) for x in offered if not (whole.fast and _flags(x) & _IN_FAST.keys()))

@@ -105,6 +105,38 @@ def test_a_decoder_gets_a_config_for_genai_or_a_note(tmp_path, hub):
 
 
 @pytest.mark.slow
+def test_a_setting_that_genai_refuses_costs_only_its_config(tmp_path, hub):
+    hub.files["onnx/model.onnx"] = export("optimum_llama").SerializeToString()
+    hub.files["generation_config.json"] = b'{"num_beams": 100}'
+    report = fuser.fuse("hf:owner/name", tmp_path / "out").report
+    assert "genai_config.json" not in report.copied and "num_beams must be" in report.notes[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "shares"), [("onnxruntime", True), ("migraphx", False)])
+def test_fast_names_the_shared_cache_that_genai_needs(tmp_path, hub, target, shares):
+    hub.files["onnx/model.onnx"] = export("optimum_llama").SerializeToString()
+    report = fuser.fuse("hf:owner/name", tmp_path / "out", fast=True, target=target).report
+    assert ("--shared-cache" in report.models[0].fast) == ("genai_config.json" in report.copied) == shares
+    assert any("--skip-padding (" in note for note in report.models[0].notes)
+
+
+@pytest.mark.parametrize(
+    ("path", "ending"),
+    [
+        ("owner/name-1.7B", "write hf:owner/name-1.7B"),
+        ("https://huggingface.co/owner/name", "write hf:owner/name"),
+        ("owner/model.onnx", "no such file"),
+        ("here/name", "no such file"),
+    ],
+)
+def test_a_name_without_its_prefix_gets_a_hint(tmp_path, monkeypatch, path, ending):
+    monkeypatch.chdir(put(tmp_path, {"here/a.txt": ""}))
+    with pytest.raises(FuserError, match=f"{ending}$"):
+        fuser.explain(path)
+
+
+@pytest.mark.slow
 def test_without_a_network_only_what_was_downloaded_is_there(hub):
     fuser.explain("hf:owner/name")
     hub.shutdown()
@@ -140,7 +172,7 @@ def test_a_bad_output_is_refused_before_the_hub_is_asked(tmp_path, hub):
 
 @pytest.mark.parametrize(
     ("weights", "message"),
-    [("model.safetensors", r"needs mobius; .*onnx-fuser\[checkpoints\]"), ("pytorch_model.bin", "pickles")],
+    [("model.safetensors", r"needs mobius; .*\.\[checkpoints\]"), ("pytorch_model.bin", "pickles")],
 )
 def test_a_checkpoint_that_cannot_be_built_says_what_to_do(tmp_path, monkeypatch, weights, message):
     monkeypatch.setattr(importlib.util, "find_spec", lambda *_: None)

@@ -11,6 +11,7 @@ from onnx import helper
 import fuser
 from fuser.formats import SHARED_CACHE
 from fuser.kernels import library
+from fuser.report.advice import next_step
 from tests.fusing.building import decoder, put
 from tests.fusing.test_pairs import PAIRS
 from tests.models.exports import export
@@ -114,6 +115,18 @@ def test_an_encoder_decoder_keeps_its_inputs_and_outputs(native, tmp_path):
 def test_genai_also_gets_a_smaller_cache_and_the_last_logits(native, tmp_path):
     (report,) = fuser.explain(decoder(tmp_path), fast=True, genai=True).models
     assert report.fast == (*FAST, "--cache-type float16", "--last-logits")
+
+
+@pytest.mark.slow
+def test_it_names_the_shared_cache_that_a_cache_type_needs(native):
+    report = fuser.explain(export("optimum_llama"), fast=True, cache_type="float16")
+    assert report.fast == (*FAST, "--shared-cache")
+
+
+@pytest.mark.slow
+def test_whisper_is_offered_genai(native, tmp_path):
+    source = put(shutil.copytree(PAIRS / "optimum_whisper", tmp_path / "in"), {"tokenizer.json": {}})
+    assert next_step(fuser.explain(source, fast=True)).action == "add --genai"
 
 
 def test_a_folder_says_once_what_no_model_takes(product, tmp_path):

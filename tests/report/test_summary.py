@@ -137,6 +137,12 @@ LARGE = Loss("self", 9, (Distance("logits", 0.5, 0.6),))
         (replace(INT8, fast=FAST), "try --bits 5.3"),
         (INT8, "try --bits 5.3 in place of --quantize int8"),
         (in_a_folder(INT8, "config.json", "tokenizer.json"), "add --genai"),
+        (
+            in_a_folder(
+                samples.report(fast=FAST, suggestions=offering("--cache-type float16")), "genai_config.json"
+            ),
+            "add --genai",
+        ),
         (samples.calibrated(output="m.onnx"), "time it with onnx-fuser bench"),
         (samples.report(), "give an output after the input"),
     ],

@@ -43,6 +43,15 @@ def check_pair(listing: Listing, pair: Pair) -> None:
     _home(listing, pair)
 
 
+def is_whisper(listing: Listing, pair: Pair) -> bool:
+    """One that genai could run."""
+    try:
+        check_pair(listing, pair)
+    except FuserError:
+        return False
+    return True
+
+
 def _home(listing: Listing, pair: Pair) -> str:
     for folder in PurePosixPath(posixpath.commonpath([pair.encoder, pair.step]), NAME).parents:
         if any(str(folder / name) in listing.names for name in (NAME, TOKENIZER)):

@@ -39,7 +39,10 @@ _KINDS = (
     (rb"GGUF", f"this is a GGUF file, {_EXPORT}"),
     (rb"....ORTM", "this is an .ort file, not an ONNX model; use the .onnx file that it was made from"),
     (rb"....TFL3", f"this is a TensorFlow Lite file, {_EXPORT}"),
-    (rb"....\0\0\0\0\{\s*[\"}]", f"this is a safetensors file, {_EXPORT}"),
+    (
+        rb"....\0\0\0\0\{\s*[\"}]",
+        "this is a safetensors file; give `fuse` the folder that holds it and its config.json",
+    ),
     (rb"PK\x03\x04", f"this is a PyTorch checkpoint or another zip archive, {_EXPORT}"),
     (rb"\x80[\x02-\x05]", f"this is a PyTorch checkpoint or another pickle, {_EXPORT}"),
     (rb"\x89HDF", f"this is an HDF5 file, {_EXPORT}"),

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from fuser.contracts.outcomes import PassResult
 from fuser.contracts.passes import Pass
-from fuser.errors import FuserError
+from fuser.errors import OptionError
 from fuser.graph.editing import Editor, Patch, set_inputs
 from fuser.passes.decoding.guards import refuse
 from fuser.registry import interface_of
@@ -50,7 +50,7 @@ def add_mask(model: ir.Model, interface: Interface) -> ir.Value:
     """A model without attention needs none by itself, but only a mask tells it where genai has padded."""
     batch = (new_tokens(interface).dims or (None,))[0]
     if Editor(model).fresh(MASK) != MASK:
-        raise FuserError(f"--genai cannot be applied: it needs a new input {MASK!r}, and that name is taken")
+        raise OptionError(f"--genai cannot be applied: it needs a new input {MASK!r}, and that name is taken")
     model.graph.inputs.append(mask := ir.val(MASK, INT64, ir.Shape([batch, "total_sequence_length"])))
     return mask
 
@@ -58,7 +58,7 @@ def add_mask(model: ir.Model, interface: Interface) -> ir.Value:
 def new_tokens(interface: Interface) -> Input:
     for each in interface.of_kind(InputKind.TOKENS, InputKind.EMBEDDED):
         return each
-    raise FuserError("--genai cannot be applied: the model takes no tokens")
+    raise OptionError("--genai cannot be applied: the model takes no tokens")
 
 
 def can_mask(interface: Interface) -> bool:
