@@ -1,6 +1,7 @@
 """What samples say of a product's input: the sum of x'x, and the factor of it that rounding needs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,9 +34,12 @@ class Moments:
 
     def __init__(self, k: int) -> None:
         self.k, self.rows = k, 0
-        self._sums = np.zeros((k, k), np.float32)
-        """Only the panels on and below the diagonal."""
         self._factors: dict[float, Factor] = {}
+
+    @cached_property
+    def _sums(self) -> Array:
+        """Only the panels on and below the diagonal."""
+        return np.zeros((self.k, self.k), np.float32)
 
     def add(self, x: Array) -> None:
         """Takes [rows, k]. Rows that are zero or not finite say nothing."""

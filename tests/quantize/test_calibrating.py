@@ -10,6 +10,7 @@ from fuser.formats import Scheme
 from fuser.fusing.sampling.sampler import Sampler
 from fuser.quantize.calibration import trials
 from fuser.quantize.calibration.widths import spend
+from fuser.quantize.moments import Moments
 from tests.graphs import Graph
 from tests.running import run
 
@@ -116,6 +117,13 @@ def test_an_expert_that_no_sample_chose_is_rounded_as_without_them(tmp_path):
     options, feeds = {"quantize": "int4", "target": "fuser"}, case.feeds | {ids: case.feeds[ids] + 1}
     results = calibrated(case, tmp_path, **options), fuser.fuse(case.model, **options)
     np.testing.assert_array_equal(*(run(each.model, feeds)[0] for each in results))
+
+
+def test_a_very_long_and_narrow_matrix_gathers_no_statistics(tmp_path, monkeypatch):
+    monkeypatch.setattr(Moments, "_sums", property(lambda _: pytest.fail("they would take 400 MB")))
+    g = Graph()
+    case = g.case(g.MatMul(g.input(g.normal(8, 10240), ["batch", 10240]), weight(g, 10240, 16)))
+    assert error(case, calibrated(case, tmp_path, bits=5.5, target="fuser")) < 0.06
 
 
 def loud_and_quiet():

@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 # How much the plain error of a tied head counts, since its rows are embeddings too.
 _PLAIN_SHARE = 0.1
+# Moments take K x K floats. Above this K, they may be at most so many times as large as their matrix.
+_ANY_K, _MOST_K_A_ROW = 8192, 16
 
 
 class Rounding(NamedTuple):
@@ -58,6 +60,7 @@ class Sweep:
             for _, own in self._slices
             for reader in own
             if reader.source is not None and all(x.graph is copy.model.graph for x in self._taps[reader])
+            if (matrix := self._matrix[reader]).k <= max(_ANY_K, _MOST_K_A_ROW * matrix.n // matrix.count)
         }
 
     def run(
