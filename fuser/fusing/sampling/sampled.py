@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +17,7 @@ from fuser.fusing.sampling.loss import loss_of
 from fuser.fusing.sampling.models import Models
 from fuser.fusing.sampling.runner import Runner
 from fuser.fusing.sampling.sampler import Drawn, Sampler
+from fuser.io.write import atomic
 from fuser.results.report import Caution, Report
 from fuser.run.measured import MeasuredModel
 
@@ -75,5 +76,9 @@ def sampled_alone(
     given: io.Loadable, path: Path | None, options: Options, output: Path | None
 ) -> Iterator[Sampled]:
     name = path.name if path else ""
-    with sampled_together({name: (given, options)}, path and path.parent, output and output.parent) as found:
-        yield found[name]
+    with ExitStack() as stack:
+        # What a killed run leaves in a stage is removed by the next one.
+        with blaming(output or "", "write it"):
+            near = output and stack.enter_context(atomic.staging(output))
+        models = {name: (given, options)}
+        yield stack.enter_context(sampled_together(models, path and path.parent, near))[name]
