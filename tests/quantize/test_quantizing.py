@@ -6,6 +6,7 @@ import pytest
 from onnx import helper
 
 import fuser
+from fuser.formats import Scheme
 from fuser.quantize import rounding
 from fuser.weights import writing
 from matchers.lazy.expr import Window
@@ -182,7 +183,9 @@ def test_matrices_in_a_function_and_in_branches(g):
 def test_the_error_does_not_depend_on_the_size_of_the_values(g, size, width):
     matrix = g.normal(64, 256) * np.float32(size * 100)
     matrix[0], matrix[1, :32] = 0, matrix[1, 0]
-    weight, error = rounding.quantized(lambda window: window.of(matrix), 64, 256, width, half=False)
+    weight, error = rounding.quantized(
+        lambda window: window.of(matrix), 64, 256, Scheme.usual(width), half=False
+    )
     values = weight.dequantized(Window(0, 0, 64))
     assert error == pytest.approx(relative(values, matrix), rel=1e-3)
     assert error < MOST_ERROR[width]
