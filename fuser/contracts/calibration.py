@@ -1,6 +1,6 @@
 """The samples that quantizing is guided by."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,3 +25,5 @@ class Calibration:
     """Those that the loss is measured on: the logits, or else the outputs that are no states."""
     logits: bool
     """Whether they are logits."""
+    progress: Callable[[int, int], None] = lambda done, total: None
+    """For calibrating's own part of the bar."""

@@ -18,7 +18,7 @@ from matchers.weights.naming import NamedMatrices
 
 Progress = Callable[[int, int], None]
 """Called with the steps done, and their total."""
-Stage = Literal["calibrating", "rounding", "fusing"]
+Stage = Literal["rounding", "fusing"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,10 +83,9 @@ class Job(PassOptions):
 
     def advance(self, stage: Stage, done: int, total: int) -> None:
         """Moves one bar on, of which each stage of this run has its part."""
-        sizes = {"calibrating": 10 * bool(self.draw_samples), "rounding": int(self.quantizes), "fusing": 1}
-        before = sum(list(sizes.values())[: list(sizes).index(stage)])
+        before = total if self.quantizes and stage == "fusing" else 0
         if self.progress is not None:
-            self.progress(before * total + sizes[stage] * done, sum(sizes.values()) * total)
+            self.progress(before + done, (1 + self.quantizes) * total)
 
 
 class Pass(ABC):

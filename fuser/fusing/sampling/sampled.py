@@ -21,8 +21,8 @@ from fuser.io.write import atomic
 from fuser.results.report import Caution, Report
 from fuser.run.measured import MeasuredModel
 
-# Where on the bar the writing of samples ends, and the passes do.
-_DRAWN, _FUSED = 0.25, 0.9
+# Where on the bar the writing of samples ends, calibrating does, and the passes do.
+_DRAWN, _CALIBRATED, _FUSED = 0.2, 0.85, 0.9
 
 
 class Sampled:
@@ -34,11 +34,13 @@ class Sampled:
 
         def draw() -> Calibration | None:
             self._drawn = self._sampler.draw(self._name, part(bar, 0, _DRAWN))
-            return self._drawn.calibration
+            found = self._drawn.calibration
+            return found and replace(found, progress=part(bar, _DRAWN, _CALIBRATED))
 
-        if not self._sampler.calibrates:
-            return replace(job, progress=part(bar, 0, _FUSED))
-        return replace(job, draw_samples=draw, progress=part(bar, _DRAWN, _FUSED))
+        def progress(done: int, total: int) -> None:
+            part(bar, _CALIBRATED if self._drawn.calibration else 0, _FUSED)(done, total)
+
+        return replace(job, draw_samples=draw if self._sampler.calibrates else None, progress=progress)
 
     def with_loss(self, report: Report, result: Path) -> Report:
         """And with where its samples came from."""

@@ -96,7 +96,9 @@ def _lead(analysis: Analysis, interface: Interface, mask: Input) -> tuple[Size, 
 
 
 def _notes(reach: Reach, mark: SkippedPadding) -> list[str]:
-    zeros = f"; {', '.join(mark.outputs)} will hold zeros there" * bool(mark.outputs)
+    names = list(mark.outputs)
+    names = names if len(names) <= 3 else [f"{names[0]} and {len(names) - 1} other outputs"]
+    zeros = f"; {', '.join(names)} will hold zeros there" * bool(names)
     skips = f"{counted(len(reach.packed), 'node')} skip the tokens that {mark.mask} marks as padding"
     notes: list[str] = [Caution(skips + zeros) if zeros else skips]
     if whole := len(reach.masks.keys() - reach.packed.keys()):

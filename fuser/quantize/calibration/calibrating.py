@@ -69,12 +69,12 @@ class Calibrate(Pass):
         rows = min(_TRIAL_WORK / len(units) / _elements(sizes), _MOST_TRIAL_ROWS) if job.bits else 0
         trials, notes = Trials(given, offered, rows, job.spool), list[str]()
         if job.bits is None:
-            roundings = sweep.run(given.samples, schemes, trials, self._part(0, 1))
+            roundings = sweep.run(given.samples, schemes, trials, given.progress)
         else:
             some = given.samples[: -(-len(given.samples) // _FEWER_SAMPLES)]
-            deque(sweep.run(some, schemes, trials, self._part(0, 2)), maxlen=0)
+            deque(sweep.run(some, schemes, trials, _part(given.progress, 0, 2)), maxlen=0)
             schemes, notes = self._schemes(sizes, trials.finished)
-            roundings = sweep.run(given.samples, schemes, None, self._part(1, 2))
+            roundings = sweep.run(given.samples, schemes, None, _part(given.progress, 1, 2))
         choices = {matrix: Choice(scheme) for matrix, scheme in schemes.items()}
         for matrix, (weight, error, _) in roundings:
             choices[matrix] = Choice(schemes[matrix], set_aside(weight, job.spool), error)
@@ -114,8 +114,9 @@ class Calibrate(Pass):
         schemes = {matrix: x for unit, x in zip(units, chosen, strict=True) for matrix in unit}
         return schemes, [Caution(note)] * (taken > bits + _SLACK)
 
-    def _part(self, before: int, sweeps: int) -> Progress:
-        return lambda done, total: self.job.advance("calibrating", before * total + done, sweeps * total)
+
+def _part(progress: Progress, before: int, sweeps: int) -> Progress:
+    return lambda done, total: progress(before * total + done, sweeps * total)
 
 
 def _elements(matrices: Iterable[Matrix]) -> int:
