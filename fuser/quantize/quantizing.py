@@ -94,11 +94,11 @@ class _Quantizer:
 
     def round(self, matrix: FloatMatrix, longest: int | None = None) -> Rounded:
         n, k, spool = matrix.n, matrix.k, self.job.spool
-        check_not_spared(matrix, self.job)
-        matrix.chain.check_batch()
-        choice = self.choices.get((matrix.site.node, matrix.site.index)) or usual_choice(
-            matrix.kind, self.job
-        )
+        # One that has a choice has passed these checks, which read all its values.
+        if (choice := self.choices.get((matrix.site.node, matrix.site.index))) is None:
+            check_not_spared(matrix, self.job)
+            matrix.chain.check_batch()
+            choice = usual_choice(matrix.kind, self.job)
         rows, half = matrix.chain.original, matrix.dtype == ir.DataType.FLOAT16
         use, grid = matrix.use, self._grid(matrix)
         # On the first two grids, the rounding of the activations outweighs all that calibration could gain.

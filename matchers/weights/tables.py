@@ -10,9 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Window
-from matchers.weights.levels import is_whole
-
-Rows = Callable[[Window], Array]
+from matchers.weights.levels import Rows, is_whole
 
 _ROWS, _LINES, _LINE_LENGTH = 128, 32, 512
 _MOST = 0.85

@@ -1,10 +1,11 @@
 """Finds the matrices that are going to be rounded, and those of them that have to share a width."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -26,6 +27,8 @@ from matchers.weights.consumers.use import Site
 from matchers.weights.matrix_kinds import MatrixKind
 from matchers.weights.recovery import recovered
 from matchers.weights.sites import WeightSites
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +146,11 @@ def _load_stack(matrices: Matrices) -> Array:
 
 def units_of(matrices: Sequence[Matrix]) -> list[list[Matrix]]:
     """The groups that get one width each."""
-    units: defaultdict[Hashable, list[Matrix]] = defaultdict(list)
-    for matrix in matrices:
-        units[matrix.partners].append(matrix)
-    return list(units.values())
+    return grouped(matrices, lambda matrix: matrix.partners)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: defaultdict[Hashable, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())

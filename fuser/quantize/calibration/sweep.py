@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from fuser.contracts.calibration import Calibration
 from fuser.errors import FuserError
 from fuser.formats import Scheme
-from fuser.quantize.calibration.matrices import Matrix
+from fuser.quantize.calibration.matrices import Matrix, grouped
 from fuser.quantize.calibration.readers import Copy, Reader
 from fuser.quantize.calibration.trials import Trial, Trials
 from fuser.quantize.feedback import calibrated, predicted_errors
@@ -21,8 +21,6 @@ from fuser.run.slices import Values, move_on, sliced
 from matchers.lazy.evaluate import slabs
 from matchers.lazy.expr import Array, Window
 from matchers.weights.weight import Weight
-
-T = TypeVar("T")
 
 # How much the plain error of a tied head counts, since its rows are embeddings too.
 _PLAIN_SHARE = 0.1
@@ -78,7 +76,7 @@ class Sweep:
         for done, (each, readers) in enumerate(self._slices, 1):
             floats = {x: x.load() for x in dict.fromkeys(map(self._matrix.__getitem__, readers))}
             roundings: dict[Matrix, Rounding] = {}
-            for group in _grouped(floats, self._inputs):
+            for group in grouped(floats, self._inputs):
                 own = [x for x in group[0].readers if x in self._watched and x in readers]
                 waits = bool(unseen.get(group[0], set()).difference(own))
                 moments: Iterable[Moments] = self._moments(own, lives, group[0], earlier.pop(group[0], None))
@@ -133,7 +131,7 @@ class Sweep:
         trials: Trials,
     ) -> Iterator[tuple[Trial, Values]]:
         """One for each group of partners in a slice, with the rounded matrices that it is fed."""
-        for group in _grouped(readers, lambda x: self._matrix[x].partners):
+        for group in grouped(readers, lambda x: self._matrix[x].partners):
             matrices = list(dict.fromkeys(map(self._matrix.__getitem__, group)))
             errors = np.sum([roundings[x].predicted for x in matrices], axis=0).tolist()
             by_scheme = dict(zip(trials.offered[matrices[0]], errors, strict=True))
@@ -151,13 +149,6 @@ class Sweep:
             typed = values[matrix].astype(matrix.dtype.numpy(), copy=False)
             feed[self._fed[reader].name or ""] = np.ascontiguousarray(reader.arranged(typed))
         return feed
-
-
-def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> Iterable[list[T]]:
-    groups: defaultdict[Hashable, list[T]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups.values()
 
 
 def _rounded(
