@@ -37,7 +37,7 @@ def test_every_form_against_onnxruntime(variant, dtype, bits, zero_point):
     ids=str,
 )
 def test_ragged_shapes(shape):
-    shared.test_ragged_shapes("triton", "exact", *shape)
+    shared.test_ragged_shapes("triton", "exact", *shape, bits=4)
 
 
 @pytest.mark.slow
