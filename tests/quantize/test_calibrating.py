@@ -8,7 +8,7 @@ import pytest
 import fuser
 from fuser.formats import Scheme
 from fuser.fusing.sampling.sampler import Sampler
-from fuser.quantize.calibration import trials
+from fuser.quantize.calibration import sweep, trials
 from fuser.quantize.calibration.widths import spend
 from fuser.quantize.moments import Moments
 from tests.graphs import Graph
@@ -99,6 +99,34 @@ def test_samples_lower_the_error_on_other_inputs(name, tmp_path):
     assert error(case, result) < 0.7 * error(case, fuser.fuse(case.model, **options))
     assert result.report.calibration == "inputs"
     assert sum(each.loss_share for each in result.report.weights) == pytest.approx(1)
+
+
+def deep(g):
+    x = given(g)
+    for _ in range(8):
+        x = g.Add(x, g.MatMul(g.Tanh(x), weight(g, K, K) / 2))
+    return g.MatMul(x, weight(g, K, K))
+
+
+def test_later_matrices_make_up_for_earlier_ones(tmp_path, monkeypatch):
+    g, options = Graph(), {"quantize": "int4", "target": "fuser", "check": True}
+    case = g.case(deep(g))
+    followed = calibrated(case, tmp_path, **options)
+    monkeypatch.setattr(sweep, "_MOST_FOLLOWED_WEIGHTS", 0)
+    alone = calibrated(case, tmp_path, **options)
+    assert error(case, followed) < 0.95 * error(case, alone)
+    shares = ([each.loss_share for each in result.report.weights] for result in (followed, alone))
+    assert next(shares) == pytest.approx(next(shares), rel=0.3)
+
+
+def test_rows_that_rounding_selects_otherwise_are_not_compared(tmp_path):
+    g, options = Graph(), {"quantize": "int4", "target": "fuser"}
+    x = g.Reshape(g.MatMul(given(g), weight(g, K, K)), [-1, K])
+    kept = g.Compress(x, g.Greater(g.Gather(x, np.int64(0), axis=1), np.float32(0)), axis=0)
+    case = g.case(g.ReduceMean(g.Abs(g.MatMul(kept, weight(g, K, K))), [0]))
+    result = calibrated(case, tmp_path, **options)
+    assert result.report.calibration == "inputs"
+    assert error(case, result) < 0.1
 
 
 def test_our_own_float_experts_are_calibrated(tmp_path):

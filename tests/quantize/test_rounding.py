@@ -140,3 +140,38 @@ def test_slabs_of_rows_give_the_same_weight(monkeypatch):
     monkeypatch.setattr("fuser.quantize.feedback._SLAB_ROWS", 12)
     # A product of another shape may round differently, and change the rest of a row.
     assert np.isclose(error_of(rounded(INT4, MOMENTS)), error_of(whole)).all(axis=1).mean() > 0.8
+
+
+def drifted(x):
+    """As an earlier matrix's errors would move them."""
+    return x + x @ np.random.default_rng(4).standard_normal((K, K), np.float32) / 200
+
+
+def corrected(rows, exact):
+    moments, matrix = Moments(K), MATRIX.copy()
+    moments.add(rows, exact)
+    moments.correct(matrix)
+    return matrix
+
+
+def test_a_factor_solves_what_it_factors():
+    factor = MOMENTS.factor()
+    lower, back = np.tril(factor.feedback), np.argsort(factor.order)
+    matrix = ((lower.T * factor.pivots[factor.order]) @ lower)[back][:, back]
+    assert np.allclose(matrix @ factor.solve(MATRIX.T), MATRIX.T, atol=1e-3)
+
+
+def test_a_correction_undoes_much_of_a_drift_on_unseen_rows():
+    before, after = (
+        np.linalg.norm(drifted(UNSEEN) @ matrix.T - UNSEEN @ MATRIX.T)
+        for matrix in (MATRIX, corrected(drifted(SEEN), SEEN))
+    )
+    assert after < 0.7 * before
+
+
+@pytest.mark.parametrize("stray", [np.nan, np.inf, 1e30, 1e3])
+def test_a_row_that_went_another_way_moves_no_matrix(stray):
+    rows = drifted(SEEN)
+    clean, exact = SEEN.copy(), SEEN.copy()
+    clean[7], exact[7, 3] = rows[7], stray
+    assert np.array_equal(corrected(rows, exact), corrected(rows, clean))

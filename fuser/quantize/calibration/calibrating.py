@@ -69,14 +69,14 @@ class Calibrate(Pass):
         rows = min(_TRIAL_WORK / len(units) / _elements(sizes), _MOST_TRIAL_ROWS) if job.bits else 0
         trials, notes = Trials(given, offered, rows, job.spool), list[str]()
         if job.bits is None:
-            roundings = sweep.run(given.samples, schemes, trials, given.progress)
+            roundings = sweep.run(given.samples, schemes, trials, given.progress, is_final=True)
         else:
             some = given.samples[: -(-len(given.samples) // _FEWER_SAMPLES)]
-            deque(sweep.run(some, schemes, trials, _part(given.progress, 0, 2)), maxlen=0)
+            deque(sweep.run(some, schemes, trials, _part(given.progress, 0, 2), is_final=False), maxlen=0)
             schemes, notes = self._schemes(sizes, trials.finished)
-            roundings = sweep.run(given.samples, schemes, None, _part(given.progress, 1, 2))
+            roundings = sweep.run(given.samples, schemes, None, _part(given.progress, 1, 2), is_final=True)
         choices = {matrix: Choice(scheme) for matrix, scheme in schemes.items()}
-        for matrix, (weight, error, _) in roundings:
+        for matrix, (weight, error, *_) in roundings:
             choices[matrix] = Choice(schemes[matrix], set_aside(weight, job.spool), error)
 
         losses: defaultdict[Reader, float] = defaultdict(float)
