@@ -25,7 +25,7 @@ from matchers.lazy.expr import Window
 Sizes = Mapping[Scheme, float]
 
 # For all trials, in operations. Each passes half the weights on average, at two operations a row.
-_TRIAL_WORK, _MOST_TRIAL_ROWS = 7e12, 1024
+_TRIAL_WORK, _MOST_TRIAL_ROWS = 4e12, 1024
 # Without samples, a matrix's loss is taken to be its relative error squared, times this.
 _IMPORTANCE = {"head": 16.0, "embedding": 2.0}
 # The trials need only the ratios of the losses, so their matrices are rounded on a part of the samples.

@@ -17,6 +17,7 @@ from fuser.storage.tensors import StoredTensor
 from matchers.lazy.expr import Array
 
 _MEMORY_BYTES, _SMALL_BYTES = 384 << 20, 1 << 16
+_MOST_WORDS = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,16 +93,22 @@ def _unparked(live: Values) -> Values:
     return {name: x.numpy() if isinstance(x, StoredTensor) else x for name, x in live.items()}
 
 
+@np.errstate(all="ignore")
+def _likeliest(logits: Array) -> tuple[Array, Array]:
+    """The words that hold nearly all of each row's probability, and their shares of that."""
+    count = min(_MOST_WORDS, logits.shape[1])
+    words = np.sort(np.argpartition(logits, -count)[:, -count:])
+    chances = np.exp(np.take_along_axis(logits, words, 1) - logits.max(axis=1, keepdims=True))
+    return words, chances / chances.sum(axis=1, keepdims=True)
+
+
 class _Gauge:
     """How far outputs are from the float model's: the KL divergence of logits, else one less the cosine."""
 
     def __init__(self, given: Calibration, exact: Sequence[Values]) -> None:
         self._names, self._logits = given.outputs, given.logits
         self._exact = list(self._rows(exact))
-        with np.errstate(all="ignore"):
-            if given.logits:
-                chances = (np.exp(x - x.max(axis=1, keepdims=True)) for x in self._exact)
-                self._chances = [x / x.sum(axis=1, keepdims=True) for x in chances]
+        self._likeliest = [_likeliest(x) for x in self._exact if given.logits]
 
     def _rows(self, lives: Sequence[Values]) -> Iterator[Array]:
         """Labels, texts and sequences have none."""
@@ -118,10 +125,11 @@ class _Gauge:
             if want.shape != got.shape or not want.size:
                 continue
             if self._logits:
-                chances = self._chances[place]
-                moved = np.subtract(got, want, out=np.zeros_like(want), where=chances > 0)
+                words, chances = self._likeliest[place]
+                moved = np.take_along_axis(got, words, 1) - np.take_along_axis(want, words, 1)
+                moved[~(chances > 0)] = 0
                 moved -= np.vecdot(chances, moved)[:, None]
-                rows = np.log1p(np.vecdot(chances, np.exp(np.minimum(moved, 80)) - 1 - moved))
+                rows = np.log1p(np.vecdot(chances, np.expm1(np.minimum(moved, 80)) - moved))
             elif want.shape[1] == 1:
                 rows = np.square(got - want)[:, 0] / np.square(want).mean() / 2
             else:
