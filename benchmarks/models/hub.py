@@ -23,7 +23,7 @@ BLOCK_SIZE = 32
 SMOLLM2, SMOLLM2_FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", CACHE / "smollm2"
 SMOLLM2_LARGE, SMOLLM2_LARGE_FOLDER = "HuggingFaceTB/SmolLM2-1.7B-Instruct", CACHE / "smollm2-1.7b"
 _BERT, _MINILM = "google-bert/bert-base-uncased", "Xenova/all-MiniLM-L6-v2"
-WHISPER = "openai/whisper-tiny"
+WHISPER, MINILM = "openai/whisper-tiny", "sentence-transformers/all-MiniLM-L6-v2"
 _ENCODERS = CACHE / "newcomer"
 
 

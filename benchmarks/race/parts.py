@@ -32,14 +32,16 @@ from benchmarks.race.sources import (
     LATENT,
     LLAMA_1B,
     MINILM,
+    MINILM_FLOAT,
     QDQ,
     TORCHAO,
     WHISPER,
     WHISPER_BUILDER,
     WHISPER_DECODER,
     WHISPER_ENCODER,
+    from_checkpoint,
 )
-from benchmarks.race.speech import CTranslate2, Genai, Speech, Transcriptions
+from benchmarks.race.speech import CTranslate2, Genai, Speech, Transcribe, Transcriptions
 from benchmarks.race.speed import Goal, Quality, Speed
 from fuser.run.engine import Arrays
 
@@ -190,6 +192,7 @@ _SPOKEN = {
         "cheese, and went home through the fields."
     ),
 }
+_SPEECHES = [Speech(title, text, beams) for beams in (1, 4) for title, text in _SPOKEN.items()]
 
 
 def _transcribing() -> Transcriptions:
@@ -199,11 +202,11 @@ def _transcribing() -> Transcriptions:
         Genai("fuser-int8", WHISPER, _INT8),
         Genai("fuser-int8-float16", WHISPER, replace(_INT8, cache_type="float16")),
     ]
-    speeches = [Speech(title, text, beams) for beams in (1, 4) for title, text in _SPOKEN.items()]
-    least = [2 if speech.beams == 1 else 1.2 for speech in speeches]
+    least = [2 if speech.beams == 1 else 1.2 for speech in _SPEECHES]
     goals = [Goal(each.name, CTranslate2.name, least) for each in ours[1:]]
-    goals.append(Goal(ours[0].name, "builder", [None] * len(speeches)))
-    return Transcriptions(WHISPER, [Genai("builder", WHISPER_BUILDER), *ours, CTranslate2()], speeches, goals)
+    goals.append(Goal(ours[0].name, "builder", [None] * len(_SPEECHES)))
+    contenders: list[Contender[Transcribe]] = [Genai("builder", WHISPER_BUILDER), *ours, CTranslate2()]
+    return Transcriptions(WHISPER, contenders, _SPEECHES, goals)
 
 
 def _over_openvino(
@@ -226,14 +229,13 @@ def _over_openvino(
 
 
 def _int8_encoders() -> list[Speed]:
-    minilm = Source("minilm-float", lambda _: hub.minilm_float())
     published = Source("minilm-quantized", lambda _: hub.minilm_quantized())
-    ours, stock = fused(published, Fusion("fuser")), fused(minilm, replace(_INT8, target="onnxruntime"))
+    ours, stock = fused(published, Fusion("fuser")), fused(MINILM_FLOAT, replace(_INT8, target="onnxruntime"))
     decoder = Source("whisper-decoder-float", lambda _: hub.whisper_float("decoder_model"))
     photo = Batch("1 image", 1, lambda: {name: x[:1] for name, x in samples.PHOTOS.held_out().items()})
     return [
         _over_openvino(
-            minilm,
+            MINILM_FLOAT,
             "MiniLM from float: tokens a second",
             samples.TEXTS,
             {_sentences(1, 32): 1.6, _sentences(8, 256): 1.2, _half_padding(8, 256): None},
@@ -264,15 +266,15 @@ def _int8_encoders() -> list[Speed]:
             "MiniLM as it is published in dynamic int8: tokens a second",
             [_sentences(8, 256)],
             [Goal(ours.name, "exported", [2]), Goal(ours.name, Earlier.name, [None])],
-            [Similarity(minilm, samples.TEXTS)],
+            [Similarity(MINILM_FLOAT, samples.TEXTS)],
         ),
         Speed(
-            minilm,
-            [Onnx("exported", minilm), stock, Onnx("dynamic", published)],
+            MINILM_FLOAT,
+            [Onnx("exported", MINILM_FLOAT), stock, Onnx("dynamic", published)],
             "MiniLM on stock onnxruntime: tokens a second",
             [_sentences(1, 32), _sentences(8, 256)],
             [Goal(stock.name, each, [None, None]) for each in ("exported", "dynamic")],
-            [Similarity(minilm, samples.TEXTS)],
+            [Similarity(MINILM_FLOAT, samples.TEXTS)],
         ),
     ]
 
@@ -337,6 +339,27 @@ def _over_an_expanded_past() -> Speed:
     return Speed(LATENT, [Onnx("exported", LATENT), *ours], title, steps, goals)
 
 
+def _checkpoints() -> list[Measurement[Any]]:
+    """`fuse hf:NAME --fast` against the same model as the other parts race it."""
+
+    def speed(source: Source, name: str, fusion: Fusion, *steps: Step | Batch) -> Speed:
+        contenders = [
+            Onnx("checkpoint", from_checkpoint(name), shares_as_given=fusion.shared_cache),
+            fused(source, fusion),
+        ]
+        goal = Goal("checkpoint", fusion.name, [0.95] * len(steps))
+        return Speed(source, contenders, f"{name} from its checkpoint: tokens a second", steps, [goal])
+
+    decoding, raced = replace(OURS, quantize="int8"), replace(_INT8, cache_type="float16")
+    whispers = [Genai("checkpoint", from_checkpoint(hub.WHISPER, genai=True)), Genai("raced", WHISPER, raced)]
+    return [
+        speed(FLOAT, hub.SMOLLM2, decoding, Step(1, 1, 64), Step(1, 512)),
+        speed(LARGE, hub.SMOLLM2_LARGE, decoding, Step(1, 1, 64), Step(1, 128)),
+        speed(MINILM_FLOAT, hub.MINILM, _INT8, _sentences(1, 32), _sentences(8, 256)),
+        Transcriptions(WHISPER, whispers, _SPEECHES, [Goal("checkpoint", "raced", [0.95] * len(_SPEECHES))]),
+    ]
+
+
 PARTS: dict[str, Sequence[Measurement[Any]]] = {
     "decoder": [
         Speed(
@@ -388,6 +411,7 @@ PARTS: dict[str, Sequence[Measurement[Any]]] = {
         _over_llama_cpp(LARGE, "SmolLM2-1.7B", Gguf(ggufs.LARGE, "Q4_0"), 1.6),
     ],
     "speech": [_transcribing()],
+    "checkpoints": _checkpoints(),
     "quality": [
         Perplexity(TORCHAO, [*_forms(TORCHAO, "exact", "int8"), *(fused(TORCHAO, each) for each in _SHARING)])
     ],

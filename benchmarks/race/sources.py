@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import fuser
 from benchmarks.models import hub, llama_shaped
 from benchmarks.race.contenders import Options, Source
 
@@ -25,6 +26,19 @@ def _latent(options: Options) -> Path:
     )
 
 
+def from_checkpoint(name: str, *, genai: bool = False) -> Source:
+    """What `fuse hf:NAME --fast` writes: the folder for genai, or else its one model."""
+
+    def find(options: Options) -> Path:
+        folder = options.folder / "fused" / f"{name.partition('/')[2]}-fast"
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            fuser.fuse(f"hf:{name}", folder, fast=True, genai=genai)
+        return folder if genai else folder / "model.onnx"
+
+    return Source(name, find)
+
+
 FLOAT = Source("smollm2-float", lambda _: hub.smollm2_float(), hub.smollm2_tokenizer)
 TORCHAO = Source("smollm2-torchao", lambda _: hub.smollm2_torchao(), hub.smollm2_tokenizer)
 QDQ = Source("smollm2-qdq", lambda _: hub.smollm2_qdq(), hub.smollm2_tokenizer)
@@ -34,6 +48,7 @@ BUILDER = Source("smollm2-builder", _from_builder)
 LLAMA_1B = Source("llama-1b", _llama_1b)
 LATENT = Source("latent", _latent)
 MINILM = Source("minilm", lambda _: hub.minilm_qdq())
+MINILM_FLOAT = Source("minilm-float", lambda _: hub.minilm_float())
 WHISPER_ENCODER = Source("whisper-encoder", lambda _: hub.whisper_qdq("encoder_model"))
 WHISPER_DECODER = Source("whisper-decoder", lambda _: hub.whisper_qdq("decoder_model_merged"))
 WHISPER = Source(
