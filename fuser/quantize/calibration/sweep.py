@@ -118,7 +118,7 @@ class Sweep:
             if each is not last and followed:
                 floats |= {x: _dequantized(roundings[x].weight, floats[x]) for x in settled}
                 move_on(followed, run, self._feed(readers, floats))
-            del run, exact, floats
+            del run, exact, floats, roundings
             progress(sum(work[:done]), sum(work) or 1)
 
     def _inputs(self, matrix: Matrix) -> Hashable:
