@@ -3,6 +3,7 @@
 Where it can, it runs them through the matrices that are rounded so far too, and rounds for those inputs.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -216,7 +217,7 @@ def _error(weight: Weight, values: Array) -> float:
         np.square(weight.dequantized(x) - x.of(values), dtype=np.float64) for x in slabs(*values.shape)
     )
     total = np.einsum("ij,ij->", values, values, dtype=np.float64)
-    return float(sum(x.sum() for x in squares) / (total or 1)) ** 0.5
+    return math.sqrt(sum(x.sum() for x in squares) / (total or 1))
 
 
 def _tried(rounding: Rounding, floats: Array) -> Array:
