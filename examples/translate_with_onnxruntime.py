@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from onnxruntime import OrtValue
+from onnxruntime import OrtValue, SessionOptions
 from tokenizers import Tokenizer
 
 import fuser
@@ -27,7 +27,9 @@ merged = next(folder.rglob("decoder_model_merged.onnx"), None)
 encoder = fuser.session(merged.with_name("encoder_model.onnx") if merged else folder / "encoder/model.onnx")
 states, *encoded = encoder.run(None, {"input_ids": ids, "attention_mask": mask})
 
-decoder = fuser.session(merged or folder / "decoder/model.onnx")
+options = SessionOptions()
+options.log_severity_level = 3  # onnxruntime warns of every optional input
+decoder = fuser.session(merged or folder / "decoder/model.onnx", options)
 binding, cross = decoder.io_binding(), []
 if merged:
     binding.bind_cpu_input("encoder_hidden_states", states)
