@@ -90,9 +90,8 @@ class Decider:
         splits = self.sites.kinds.of_experts.isdisjoint(reader.node for reader in readers)
         fitter = Fitter(job.backend.weights, job.spool, shared, tied, unscaled, splits)
         # Products choose the packing, since their speed depends on it. A tied embedding follows.
-        verdicts = self._verdicts(
-            Planner(job, self.sites.dag, fitter, force), sorted(readers, key=_is_lookup)
-        )
+        planner = Planner(job, self.sites.dag, self.sites.kinds, fitter, force)
+        verdicts = self._verdicts(planner, sorted(readers, key=_is_lookup))
         return [verdict for verdict in verdicts if verdict is not None], fitter.repeated()
 
     def _verdicts(self, planner: Planner, readers: Sequence[Reader]) -> Iterator[Verdict | None]:

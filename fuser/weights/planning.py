@@ -28,6 +28,7 @@ from matchers.graph.refusals import Refusal
 from matchers.weights.consumers.use import Use, on_axes
 from matchers.weights.epilogue import Epilogue, find_epilogue
 from matchers.weights.inputs import FedWeight
+from matchers.weights.matrix_kinds import MatrixKinds, has_outliers
 from matchers.weights.weight import Match
 
 # The nodes written around a fused one take their pads and slices as inputs.
@@ -133,6 +134,7 @@ class Planner:
 
     job: Job
     dag: Dag
+    kinds: MatrixKinds
     fitter: Fitter
     force: bool
 
@@ -242,13 +244,19 @@ class Planner:
     def _accuracy(self, candidate: Candidate) -> str:
         """An existing node keeps its own, unless another was asked for or the target lacks it."""
         own = "exact" if candidate.existing is None else candidate.existing.form.accuracy
-        use, asked = candidate.use, self.job.accuracy
-        if use.kind == "matmul" and asked:
-            # Filters respond to the small differences between neighbours, which int8 would round away.
-            source = use.input.producer()
-            is_convolution = use.windows is not None or (source is not None and WINDOWS.describes(source))
-            return "int16" if is_convolution and asked == "int8" else asked
+        if candidate.use.kind == "matmul" and (asked := self.job.accuracy):
+            return "int16" if asked == "int8" and self._needs_finer_rows(candidate) else asked
         return own if own in self.job.profile.accuracies else "exact"
+
+    def _needs_finer_rows(self, candidate: Candidate) -> bool:
+        use, weight = candidate.use, candidate.weight
+        source, matrix = use.input.producer(), weight.weight if isinstance(weight, Match) else weight
+        # Filters respond to the small differences between neighbours, which int8 would round away.
+        if use.windows is not None or (source is not None and WINDOWS.describes(source)):
+            return True
+        # An outlier sets the scale of its neighbours, and a head passes their errors straight to the logits.
+        is_head = "int16" in self.job.profile.accuracies and self.kinds.is_head(candidate.node, matrix.n)
+        return is_head and has_outliers(self.dag, use.input, matrix.k)
 
     def _check_opset(self) -> None:
         if (opset := self.dag.opset) < OLDEST_OPSET:

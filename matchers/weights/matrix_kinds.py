@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
+from matchers.graph.constants import stored_tensor
 from matchers.graph.dag import Dag
-from matchers.graph.ops import ARITHMETIC, CASTS, CHOOSERS, MOVES
+from matchers.graph.ops import ARITHMETIC, CASTS, CHOOSERS, GATHERS, MOVES
 from matchers.graph.scopes import bodies
 from matchers.lazy.expr import Array
 from matchers.weights.consumers.use import Site
@@ -36,9 +37,13 @@ _CARRYING = MOVES | CASTS | {"Neg", "Where"}
 _BIASING = _CARRYING | {"Add", "Sub", "Max"}
 # What may stand between a product and the logits, or the choice of experts, that it gives.
 _ON_SCORES = _CARRYING | ARITHMETIC | {"Tanh", "Sigmoid", "Softmax", "LogSoftmax"}
+# And between a norm and the product that reads it.
+_AFTER_A_GAIN = MOVES | GATHERS | CASTS | ARITHMETIC
 _CHOOSING = CHOOSERS | {"MoE", "QMoE"}
 _MOST_EXPERTS = 1024
 _DEEPEST = 12
+# Times the median. The last norms of SmolLM2 and Whisper stay under 5, and those of GPT-2 and T5 exceed 13.
+_OUTLYING_GAIN = 8
 # Rounding to bfloat16 stays under this.
 _SINUSOID_NOISE = 0.005
 
@@ -60,9 +65,15 @@ class MatrixKinds:
         self.of_experts = expert_nodes(dag)
         self._before_a_weight = set(dag.cone(*inputs))
 
-    def is_last(self, site: Site) -> bool:
+    def is_last(self, node: ir.Node) -> bool:
         """Whether no other weight comes after it."""
-        return site.node not in self._before_a_weight
+        return node not in self._before_a_weight
+
+    def is_head(self, node: ir.Node, n: int) -> bool:
+        if not self.is_last(node):
+            return False
+        names = [y.name or "" for y in self._reached(node, _ON_SCORES) if y.is_graph_output()]
+        return bool(names and n in self._vocabularies) or any("logits" in name for name in names)
 
     def of(self, site: Site, n: int, corner: Array) -> MatrixKind:
         """`corner` is the matrix's first rows and columns."""
@@ -83,11 +94,9 @@ class MatrixKinds:
             return "factors" if any(self._multiplies(*use) for use in uses) else "embedding"
         if node.op_type == "Conv" and any(size != 1 for size in (self._dag.shape(site.weight) or ())[2:]):
             return "convolution"
+        if self.is_head(node, n):
+            return "head"
         later = self._reached(node, _ON_SCORES)
-        if self.is_last(site):
-            names = [y.name or "" for y in later if y.is_graph_output()]
-            if (names and n in self._vocabularies) or any("logits" in name for name in names):
-                return "head"
         chooses = any(each.op_type in _CHOOSING for y in later for each in y.consumers())
         # A residual's Add also leads on to the next router, but only through a norm or a product.
         return "router" if chooses and n <= _MOST_EXPERTS else "projection"
@@ -115,6 +124,25 @@ class MatrixKinds:
         """An embedding may be multiplied by a mask, which has no features."""
         shapes = [self._dag.shape(value) for value in node.inputs if value]
         return not any(shape is not None and (not shape or shape[-1] == 1) for shape in shapes)
+
+
+def has_outliers(dag: Dag, x: ir.Value, k: int) -> bool:
+    """Whether the gain of the norm before `x` makes a few of its `k` features far larger than the rest."""
+    for _ in range(_DEEPEST):
+        if (node := x.producer()) is None:
+            break
+        operands = list(dag.operands(node))
+        if node.op_type == "Mul" or "Norm" in node.op_type:
+            # Every norm takes its gain before its bias.
+            for tensor in map(stored_tensor, dag.leaves(*filter(dag.is_stored, operands))):
+                if tensor is not None and tensor.dtype.is_floating_point() and tensor.size == k > 1:
+                    gain = np.abs(tensor.numpy().astype(np.float64))
+                    return bool(gain.max() > _OUTLYING_GAIN * np.median(gain))
+        varying = [each for each in operands if not dag.is_stored(each)]
+        if node.op_type not in _AFTER_A_GAIN or not varying:
+            break
+        x = varying[0]
+    return False
 
 
 def _makes_integers(dag: Dag, node: ir.Node) -> bool:

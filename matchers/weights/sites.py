@@ -64,7 +64,7 @@ class WeightSites:
         groups: defaultdict[ir.Value, list[Site]] = defaultdict(list)
         for site in sites:
             leaf = self.largest_leaf(site)
-            may_be_tied = site.is_float and (site.is_lookup or self.kinds.is_last(site))
+            may_be_tied = site.is_float and (site.is_lookup or self.kinds.is_last(site.node))
             groups[by_size.get(tensor_bytes(leaf), leaf) if may_be_tied else leaf].append(site)
         return groups
 

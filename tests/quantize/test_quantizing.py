@@ -85,6 +85,53 @@ def test_a_tied_head_and_its_embedding_are_one_tensor_of_8_bits(g, target, copie
     assert stored_bytes(result.model) < 2 * WORDS * 128
 
 
+def rms(g, x):
+    return g.Div(x, g.Sqrt(g.ReduceMean(g.Mul(x, x), [-1])))
+
+
+NORMS = {
+    "layer": lambda g, x, gain: g.LayerNormalization(x, gain, g.normal(K)),
+    "spelled": lambda g, x, gain: g.Mul(gain, rms(g, x)),
+    "cast and scaled": lambda g, x, gain: g.Mul(
+        g.Mul(rms(g, x), g.cast(gain.astype(np.float16), np.float32)), np.float32(0.1)
+    ),
+    "last row": lambda g, x, gain: g.Slice(g.Add(g.Mul(rms(g, x), gain), g.normal(K)), [-1], [9], [1]),
+}
+
+
+def normed_model(g, norm, outlier):
+    """A projection and then a head, each after a norm. Neither reads the features that stand out."""
+    gain, matrices = np.ones(K, np.float32), [g.normal(K, K), g.normal(K, WORDS)]
+    gain[::32] = outlier
+    y = g.Gather(g.normal(WORDS, K), g.input(g.rng.integers(0, WORDS, (2, 3))))
+    for matrix, own in zip(matrices, (np.where(gain > 1, 9, gain), gain), strict=True):
+        matrix[::32] = 0
+        y = g.MatMul(NORMS[norm](g, y, own), matrix)
+    case = g.case(y)
+    case.model.graph.node[-1].output[0] = case.model.graph.output[0].name = "logits"
+    return case
+
+
+def accuracies(result):
+    return [each.accuracy for each in result.report.weights[1:]]
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_head_whose_norm_makes_outliers_gets_finer_activations(g, norm):
+    case, options = normed_model(g, norm, 200), {"target": "fuser", "accuracy": "int8"}
+    result = fuser.fuse(case.model, quantize="int8", **options)
+    assert accuracies(result) == accuracies(fuser.fuse(result.model, **options)) == ["int8", "int16"]
+    assert relative(run(result.model, case.feeds)[0], run(case.model, case.feeds)[0]) < 0.05
+
+
+@pytest.mark.parametrize(("outlier", "target"), [(4, "fuser"), (200, "onnxruntime")])
+def test_any_other_head_keeps_the_accuracy_that_was_asked_for(g, outlier, target):
+    result = fuser.fuse(
+        normed_model(g, "layer", outlier).model, quantize="int8", accuracy="int8", target=target
+    )
+    assert accuracies(result) == ["int8", "int8"]
+
+
 def test_a_router_and_a_tiny_matrix_stay_float(g):
     x = g.x(3, K)
     weights, _ = g.TopK(g.Softmax(g.MatMul(x, g.normal(K, 64))), [2], outputs=2)
