@@ -139,9 +139,22 @@ def test_a_refusal_of_the_cache_names_the_flag_that_was_given(tmp_path):
 
 
 @pytest.mark.slow
-def test_what_genai_would_miss_later_is_noted(tmp_path):
-    assert "tokenizer_config.json" in fuser.explain(decoder(tmp_path), genai=True).notes[0]
-    assert not fuser.explain(put(tmp_path, {"tokenizer_config.json": {}}), genai=True).notes
+@pytest.mark.parametrize(
+    ("given", "added"),
+    [
+        (None, {"bos_token": "a", "eos_token": "b"}),
+        ({"model_max_length": 9}, {"bos_token": "a", "eos_token": "b"}),
+        ({"eos_token": "c"}, {"bos_token": "a"}),
+        ({"tokenizer_class": "GPT2Tokenizer"}, {}),
+    ],
+)
+def test_the_tokenizer_gets_the_class_that_genai_needs(tmp_path, given, added):
+    files = {"tokenizer.json": {"model": {"vocab": {"a": 1, "b": 2, "c": 3}}}}
+    files |= {"tokenizer_config.json": given} if given else {}
+    source = put(decoder(tmp_path / "in", bos_token_id=1, eos_token_id=2), files)
+    fuser.fuse(source, tmp_path / "out", genai=True)
+    written = json.loads((tmp_path / "out" / "tokenizer_config.json").read_text())
+    assert written == {"tokenizer_class": "PreTrainedTokenizerFast", **added, **(given or {})}
 
 
 def test_a_config_keeps_whatever_text_it_has(tmp_path):

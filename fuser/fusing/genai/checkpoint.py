@@ -125,6 +125,18 @@ class Tokenizer:
                 settings.reject(key, token, "a token's text")
         return None
 
+    def with_class(self, model: Json) -> Json | None:
+        """Its config, unless that names a class. genai needs one, and old checkpoints have none.
+
+        This class takes all from tokenizer.json. Which tokens start and end a text, it has to be told.
+        """
+        config, words = self._settings[0], {token: word for word, token in self._ids.items()}
+        if "tokenizer_class" in config.values:
+            return None
+        ids = {x: JsonFile(config.path, model).wholes(f"{x}_id")[0] for x in ("bos_token", "eos_token")}
+        tokens = {key: words[n] for key, n in ids.items() if n in words and self.named(key) is None}
+        return {**tokens, **config.values, "tokenizer_class": "PreTrainedTokenizerFast"}
+
     def in_templates(self) -> set[int]:
         return {token for token, word in self._special.items() if word in self._templates}
 

@@ -17,6 +17,7 @@ from fuser.fusing.genai.checkpoint import (
     TOKENIZER_CONFIG,
     Json,
     JsonFile,
+    Tokenizer,
     read_json,
     special_tokens,
 )
@@ -43,7 +44,7 @@ class Configs:
         self._decoders = {each.name: each for each in decoders}
         found = [name for name in listing.names if posixpath.basename(name) == NAME]
         self._configs = {name: read_json(listing.root / name) for name in found}
-        self._processors: dict[str, Json] = {}
+        self._companions: dict[str, Json] = {}
         if options.genai and (pairs := pairs_of(members)):
             self._describe_whisper(pairs[0], {each.name: each.path for each in members})
         elif options.genai:
@@ -57,10 +58,10 @@ class Configs:
 
     @property
     def names(self) -> list[str]:
-        return [*self._configs, *self._processors]
+        return [*self._configs, *self._companions]
 
     def write(self, stage: Path) -> None:
-        for name, config in (self._configs | self._processors).items():
+        for name, config in (self._configs | self._companions).items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
             text = json.dumps(config, indent=4, ensure_ascii=False)
             write_synced(stage / name, [f"{text}\n".encode(errors="backslashreplace")])
@@ -75,7 +76,8 @@ class Configs:
             if name not in self._configs:
                 filename = member.name.removeprefix(f"{home}/")
                 self._configs[name] = new_config(member.path, self._listing.root / home, filename, self.notes)
-                self._note_missing(home, TOKENIZER_CONFIG)
+                if settings := Tokenizer(self._listing.root / home).with_class(self._configs[name]["model"]):
+                    self._companions[posixpath.join(home, TOKENIZER_CONFIG)] = settings
                 self.notes += [f"{name} runs {member.name}, one of several decoders"] if others else []
 
     def _describe_whisper(self, pair: Pair, paths: Mapping[str, Path]) -> None:
@@ -85,16 +87,13 @@ class Configs:
             with _as_a_config(self._listing.root / name):
                 self._configs[name] = whisper.config(self._configs.get(name, {}), self.notes)
             if audio not in self._listing.names:
-                self._processors[audio] = whisper.audio_config()
+                self._companions[audio] = whisper.audio_config()
         except InvalidModel as error:
             raise FuserError(f"{shown(self._listing.root)}: --genai cannot be applied: {error}") from None
-        self._note_missing(whisper.home, TOKENIZER, TOKENIZER_CONFIG)
-
-    def _note_missing(self, home: str, *files: str) -> None:
         self.notes += [
-            Caution(f"genai's tokenizer needs a {file} beside {posixpath.join(home, NAME)}, which is missing")
-            for file in files
-            if posixpath.join(home, file) not in self._listing.names
+            Caution(f"genai's tokenizer needs a {file} beside {name}, which is missing")
+            for file in (TOKENIZER, TOKENIZER_CONFIG)
+            if posixpath.join(whisper.home, file) not in self._listing.names
         ]
 
     def _home(self, member: Member) -> str:
