@@ -125,17 +125,8 @@ class Tokenizer:
                 settings.reject(key, token, "a token's text")
         return None
 
-    def with_class(self, model: Json) -> Json | None:
-        """Its config, unless that names a class. genai needs one, and old checkpoints have none.
-
-        This class takes all from tokenizer.json. Which tokens start and end a text, it has to be told.
-        """
-        config, words = self._settings[0], {token: word for word, token in self._ids.items()}
-        if "tokenizer_class" in config.values:
-            return None
-        ids = {x: JsonFile(config.path, model).wholes(f"{x}_id")[0] for x in ("bos_token", "eos_token")}
-        tokens = {key: words[n] for key, n in ids.items() if n in words and self.named(key) is None}
-        return {**tokens, **config.values, "tokenizer_class": "PreTrainedTokenizerFast"}
+    def word(self, token: int) -> str | None:
+        return next((word for word, n in reversed(self._ids.items()) if n == token), None)
 
     def in_templates(self) -> set[int]:
         return {token for token, word in self._special.items() if word in self._templates}
@@ -151,6 +142,21 @@ class Tokenizer:
         yield next((token for token in reversed(range(vocabulary)) if token not in known), None)
         yield from map(self._ids.get, _NEVER_IN_UTF8[: 1 + self._is_bytewise])
         yield unknown
+
+
+def with_tokenizer_class(home: Path, model: Json) -> Json | None:
+    """The tokenizer's config, unless that names a class. genai needs one, and old checkpoints have none.
+
+    This class takes all from tokenizer.json. Which tokens start and end a text, it has to be told.
+    """
+    config = JsonFile.of(home / TOKENIZER_CONFIG)
+    if "tokenizer_class" in config.values:
+        return None
+    tokenizer, ids, tokens = Tokenizer(home), JsonFile(home / NAME, model), {}
+    for key in ("bos_token", "eos_token"):
+        if (word := tokenizer.word(ids.wholes(f"{key}_id")[0])) is not None and tokenizer.named(key) is None:
+            tokens[key] = word
+    return {**tokens, **config.values, "tokenizer_class": "PreTrainedTokenizerFast"}
 
 
 def special_tokens(home: Path, sources: Collection[JsonFile], vocabulary: int, notes: list[str]) -> Json:

@@ -17,9 +17,9 @@ from fuser.fusing.genai.checkpoint import (
     TOKENIZER_CONFIG,
     Json,
     JsonFile,
-    Tokenizer,
     read_json,
     special_tokens,
+    with_tokenizer_class,
 )
 from fuser.fusing.genai.describing import complete, new_config
 from fuser.fusing.genai.whisper import AUDIO, TYPE, Whisper
@@ -76,7 +76,7 @@ class Configs:
             if name not in self._configs:
                 filename = member.name.removeprefix(f"{home}/")
                 self._configs[name] = new_config(member.path, self._listing.root / home, filename, self.notes)
-                if settings := Tokenizer(self._listing.root / home).with_class(self._configs[name]["model"]):
+                if settings := with_tokenizer_class(self._listing.root / home, self._configs[name]["model"]):
                     self._companions[posixpath.join(home, TOKENIZER_CONFIG)] = settings
                 self.notes += [f"{name} runs {member.name}, one of several decoders"] if others else []
 
