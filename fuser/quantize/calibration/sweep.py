@@ -116,9 +116,9 @@ class Sweep:
                 trials.advance(run, exact, begun, is_last=each is last)
             if each is not last:
                 move_on(lives, run, exact)
-            if each is not last and followed:
-                floats |= {x: _dequantized(roundings[x].weight, floats[x]) for x in settled}
-                move_on(followed, run, self._feed(readers, floats))
+                if followed:
+                    floats |= {x: _dequantized(roundings[x].weight, floats[x]) for x in settled}
+                    move_on(followed, run, self._feed(readers, floats))
             del run, exact, floats, roundings
             progress(sum(work[:done]), sum(work) or 1)
 
@@ -206,8 +206,10 @@ def _rounded(
             else:
                 predicted[matrix] += 1
     found = {}
-    for matrix, (weight, error) in zip(parts, map(stacked, parts.values()), strict=True):
-        error = _error(weight, floats[matrix]) if matrix in aims else error
+    for matrix, each in parts.items():
+        weight, error = stacked(each)
+        if matrix in aims:  # That error is from the aim, and not from the float values.
+            error = _error(weight, floats[matrix])
         found[matrix] = Rounding(weight, error, predicted[matrix], aims.get(matrix, floats[matrix]))
     return found
 
